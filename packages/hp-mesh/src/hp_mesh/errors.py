@@ -1,0 +1,2 @@
+class MeshError(ValueError):
+    """A device, backend or layout that cannot be had. The message gives the cause and the fix."""

@@ -1,0 +1,48 @@
+"""The global gradient norm, with each element counted once."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from hp_mesh.context import MeshContext
+
+# A CPU sums a long fp32 vector nearly in order, which loses digits; short pieces do not.
+_CPU_PIECE = 1 << 18
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of a tensor, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def gradient_norm(
+    parameters: Iterable[torch.Tensor],
+    mesh: MeshContext,
+    *,
+    also_sum: Mapping[str, torch.Tensor] | None = None,
+) -> tuple[float, dict[str, torch.Tensor]]:
+    """The L2 norm of reduced gradients, and the sums of `also_sum`, which share its one collective.
+
+    A plain gradient is taken to be the same on every rank; a DTensor says how it is spread.
+    """
+    mine = [local_part(p.grad) for p in parameters if p.grad is not None and _counts_here(p.grad, mesh)]
+    totals = mesh.sum({**(also_sum or {}), "": _sum_of_squares([grad for grad in mine if grad.numel()])})
+    return float(totals.pop("").sqrt()), totals
+
+
+def _counts_here(gradient: torch.Tensor, mesh: MeshContext) -> bool:
+    if not isinstance(gradient, DTensor):
+        return mesh.rank == 0
+    places = zip(gradient.placements, gradient.device_mesh.get_coordinate() or (), strict=True)
+    return all(index == 0 for placement, index in places if placement.is_replicate())
+
+
+def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if not tensors:
+        return torch.zeros(())
+    if tensors[0].is_cpu:
+        pieces = (piece.float() for tensor in tensors for piece in tensor.flatten().split(_CPU_PIECE))
+        return torch.stack([piece.dot(piece) for piece in pieces]).sum()
+    return torch.stack(torch._foreach_norm(tensors)).square().sum()

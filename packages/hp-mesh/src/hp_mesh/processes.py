@@ -1,0 +1,78 @@
+"""Joining the processes that torchrun started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from hp_mesh.errors import MeshError
+
+_BACKENDS = {"cpu": ("gloo",), "cuda": ("nccl", "gloo")}
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place among all ranks, and among those of its machine."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def current(cls) -> "World":
+        if has_group():
+            rank, size = dist.get_rank(), dist.get_world_size()
+        else:
+            rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        return cls(
+            rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        )
+
+
+@contextmanager
+def process_group(
+    device: torch.device,
+    *,
+    backend: str | None = None,
+    timeout_seconds: float = 1800,
+    even_alone: bool = False,
+) -> Iterator[None]:
+    """Hold the default process group open. One that exists already is used, and left open.
+
+    One process gets no group, unless `even_alone`.
+    """
+    offered = _BACKENDS[device.type]
+    backend = backend or offered[0]
+    if backend not in offered:
+        raise MeshError(f"backend={backend} does not run on {device.type}.\nUse {' or '.join(offered)}.")
+    world = World.current()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if has_group() or (world.size == 1 and not even_alone):
+        yield
+        return
+    dist.init_process_group(
+        # Offloaded shards and checkpoint plans travel between hosts.
+        backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
+        timeout=timedelta(seconds=timeout_seconds),
+        store=dist.HashStore() if world.size == 1 else None,
+        rank=world.rank,
+        world_size=world.size,
+    )
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        # Closing on an error would fail the other ranks before this one has said why.
+        if finished or world.size == 1:
+            dist.destroy_process_group()
