@@ -1,0 +1,59 @@
+"""Who attends to whom."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+
+class Range(NamedTuple):
+    """One row of a ranges tensor. Positions count up by one inside a range."""
+
+    query_start: int
+    query_end: int
+    key_start: int
+    key_end: int
+    causal: int  # 1: a query sees no key at a later position
+    query_position: int  # of the first query
+    key_position: int  # of the first key
+
+    @property
+    def queries(self) -> slice:
+        return slice(self.query_start, self.query_end)
+
+    @property
+    def keys(self) -> slice:
+        return slice(self.key_start, self.key_end)
+
+    @property
+    def is_document(self) -> bool:
+        """Whether this is plain causal self-attention."""
+        return bool(self.causal) and self.queries == self.keys and self.query_position == self.key_position
+
+    @property
+    def reach(self) -> int:
+        """The smallest window that hides no key."""
+        return self.query_position + self.query_end - self.query_start - self.key_position
+
+
+@dataclass(frozen=True)
+class Settings:
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    seed: int = 0
+
+
+def document_ranges(bounds: torch.Tensor, *, chunk: int | None = None) -> torch.Tensor:
+    """Ranges in which each document attends causally to itself, or each `chunk` tokens of it do.
+
+    `bounds` is [documents + 1], on the host: where each document starts, then the total length.
+    """
+    rows = []
+    for first, last in pairwise(bounds.tolist()):
+        for start in range(first, last, chunk or max(last - first, 1)):
+            end = min(start + chunk, last) if chunk else last
+            rows.append(Range(start, end, start, end, 1, start - first, start - first))
+    return torch.tensor(rows, dtype=torch.int64).view(-1, len(Range._fields))
