@@ -1,0 +1,31 @@
+"""Files and tables to records, samples, steps and batches."""
+
+from hp_data.config import DataConfig, Source
+from hp_data.corpus import Corpus
+from hp_data.dataset import Dataset, load_dataset
+from hp_data.errors import DataError
+from hp_data.packing import Batch, Packing, pack
+from hp_data.records import Record
+from hp_data.report import Report
+from hp_data.samples import Sample
+from hp_data.shapes import read_records
+from hp_data.sources.locate import pin_source
+from hp_data.templates.tokenizer import adapt_tokenizer
+
+__all__ = [
+    "Batch",
+    "Corpus",
+    "DataConfig",
+    "DataError",
+    "Dataset",
+    "Packing",
+    "Record",
+    "Report",
+    "Sample",
+    "Source",
+    "adapt_tokenizer",
+    "load_dataset",
+    "pack",
+    "pin_source",
+    "read_records",
+]

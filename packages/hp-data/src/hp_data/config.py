@@ -1,0 +1,35 @@
+"""The settings that decide which tokens are learned, and in what order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, folder, glob, URL, `hf://` data set or `iceberg://` table.
+
+    If any source has a `weight`, each one's share of the records drawn is its weight (1 if it has none)
+    over their sum. Otherwise each record comes once an epoch.
+    """
+
+    address: str
+    weight: float | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    max_seq_len: int = 8192
+    too_long: Literal["auto", "cut", "drop", "error"] = "auto"
+    on_error: Literal["error", "skip"] = "error"
+    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    columns: Mapping[str, str] = field(default_factory=dict)
+    system: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    today: date = field(default_factory=date.today)  # for templates that print the date
+    stop_token_ids: tuple[int, ...] = ()  # what generation stops on, beside the tokenizer's end token
+    eval_fraction: float = 0.0
+    shuffle: bool = True
+    seed: int = 42

@@ -1,0 +1,106 @@
+"""Several sources' tokenized records under one numbering."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from hp_data.cache import TokenStore, open_store
+from hp_data.config import DataConfig, Source
+from hp_data.errors import DataError
+from hp_data.records import Origin
+from hp_data.samples import Flag, Sample
+
+Numbers = NDArray[np.int64]
+_MOST_THAT_MAY_LOSE_TARGETS = 0.05
+
+
+class Corpus:
+    """Records are numbered from 0 in file order, source after source; dropped ones keep their numbers."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        tokenizer: PreTrainedTokenizerBase,
+        config: DataConfig,
+        *,
+        evaluation: bool = False,
+    ) -> None:
+        self.names = _names(sources)
+        self.stores = [
+            open_store(source.address, tokenizer, config, evaluation=evaluation) for source in sources
+        ]
+        for source, store in zip(sources, self.stores, strict=True):
+            _refuse_heavy_losses(source.address, store, config)
+        self.records = np.concatenate([store.records for store in self.stores])
+        self.starts = np.cumsum([0, *(len(store.records) for store in self.stores)])
+
+    def kept(self, source: int) -> Numbers:
+        """The numbers of a source's records that have something to learn."""
+        return np.flatnonzero(self.stores[source].records["samples"]) + int(self.starts[source])
+
+    def flagged(self, flag: Flag) -> NDArray[np.bool_]:
+        return np.asarray(self.records["flags"] & int(flag) != 0)
+
+    def samples(self, records: Iterable[int]) -> list[Sample]:
+        found = []
+        for record in map(int, records):
+            source, index = self._find(record)
+            found += self.stores[source].samples(index, record=record, source=source)
+        return found
+
+    def origin(self, record: int) -> Origin:
+        source, index = self._find(record)
+        return self.stores[source].origin(index)
+
+    def digest(self, records: Numbers) -> str:
+        """Changes with these records' tokens, weights or order, and with nothing else."""
+        return hashlib.sha256(self.records["hash"][records].tobytes()).hexdigest()
+
+    def _find(self, record: int) -> tuple[int, int]:
+        source = int(np.searchsorted(self.starts, record, side="right")) - 1
+        return source, record - int(self.starts[source])
+
+
+def _names(sources: Sequence[Source]) -> list[str]:
+    given = [source.name for source in sources if source.name]
+    if len(set(given)) < len(given):
+        raise DataError(f"two sources have one name: {', '.join(given)}.\nGive each its own.")
+    names: list[str] = []
+    for number, source in enumerate(sources, 1):
+        last = PurePath(source.address.partition("?")[0]).name
+        name = last if source.address.startswith("iceberg://") else last.partition(".")[0].strip("*")
+        names.append(source.name or (f"{name}_{number}" if not name or name in names + given else name))
+    return names
+
+
+def _refuse_heavy_losses(address: str, store: TokenStore, config: DataConfig) -> None:
+    records, limit = store.records, f"data.max_seq_len={config.max_seq_len}"
+    if not len(records):
+        raise DataError(f"{address} holds no records.\nAdd some, or name another source.")
+    flags, longest = records["flags"], int(records["length"].max())
+    if not records["samples"].any():
+        if len(store.problems) == len(records):
+            raise DataError(
+                f"{address}: every record is broken. The first, {store.origin(0)}: {store.problems[0]}"
+            )
+        if longest > config.max_seq_len:
+            raise DataError(
+                f"{address}: no record has a target left within {limit}.\nSet data.max_seq_len={longest} to fit all."
+            )
+        raise DataError(
+            f"{address}: no record has a target, and none is over {limit}.\n"
+            "A conversation needs an assistant turn with a weight above 0, and text must not be blank."
+        )
+    conversations = np.count_nonzero(flags & int(Flag.CONVERSATION))
+    losing = np.flatnonzero(flags & int(Flag.LOST_TARGETS))
+    if config.too_long == "auto" and len(losing) > _MOST_THAT_MAY_LOSE_TARGETS * conversations:
+        raise DataError(
+            f"{address}: {len(losing)} of {conversations} conversations would lose targets at {limit} "
+            f"(the first is {store.origin(int(losing[0]))}).\n"
+            f"Set data.max_seq_len={int(records['length'][losing].max())} to fit all, "
+            "or data.too_long to cut or drop."
+        )

@@ -1,0 +1,82 @@
+"""What a run trains and evaluates on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hp_data.config import DataConfig, Source
+from hp_data.corpus import Corpus, Numbers
+from hp_data.errors import DataError
+from hp_data.order import Order, scrambled
+
+Sources = str | Sequence[Source]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    config: DataConfig
+    corpus: Corpus
+    records: Numbers  # those of `corpus` that are trained on, in file order
+    order: Order
+    eval_corpus: Corpus  # `corpus` itself, unless evaluation has its own sources
+    eval_records: Numbers
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The tokens that training teaches to end with, which generation must stop on."""
+        return sorted({token for store in self.corpus.stores for token in store.end_tokens})
+
+    @property
+    def longest(self) -> int:
+        """The longest sample's length."""
+        return max(int(store.lengths.max()) for store in self.corpus.stores + self.eval_corpus.stores)
+
+    @property
+    def largest_token(self) -> int:
+        return max(store.largest_token for store in self.corpus.stores + self.eval_corpus.stores)
+
+
+def load_dataset(
+    sources: Sources,
+    tokenizer: PreTrainedTokenizerBase,
+    config: DataConfig | None = None,
+    *,
+    eval_sources: Sources = (),
+) -> Dataset:
+    """Read and tokenize the sources, or open their cached tokens, and set the order of their records."""
+    config = config or DataConfig()
+    sources, eval_sources = ([Source(s)] if isinstance(s, str) else s for s in (sources, eval_sources))
+    if eval_sources and config.eval_fraction:
+        raise DataError("data.eval_source and data.eval_fraction are both set.\nKeep one.")
+    if any(source.weight is not None for source in eval_sources):
+        raise DataError("an evaluation source has a weight, and each of its records counts once.\nRemove it.")
+    if not sources or any(source.weight is not None and not source.weight > 0 for source in sources):
+        raise DataError("data.source needs at least one source, and weights above 0.\nCorrect it.")
+    corpus = Corpus(sources, tokenizer, config)
+    split = [_hold_out(corpus, index, config) for index in range(len(sources))]
+    pools, held_out = [pool for pool, _ in split], np.concatenate([held for _, held in split])
+    eval_corpus = corpus
+    if eval_sources:
+        eval_corpus = Corpus(eval_sources, tokenizer, config, evaluation=True)
+        held_out = np.flatnonzero(eval_corpus.records["samples"])
+    weighted = len(sources) > 1 and any(source.weight for source in sources)
+    weights = [source.weight or 1.0 for source in sources] if weighted else None
+    order = Order(pools, weights, shuffle=config.shuffle, seed=config.seed)
+    return Dataset(config, corpus, np.concatenate(pools), order, eval_corpus, held_out)
+
+
+def _hold_out(corpus: Corpus, source: int, config: DataConfig) -> tuple[Numbers, Numbers]:
+    kept = corpus.kept(source)
+    if not config.eval_fraction:
+        return kept, kept[:0]
+    count = max(1, round(config.eval_fraction * len(kept)))
+    if count >= len(kept):
+        raise DataError(
+            f"data.eval_fraction={config.eval_fraction} leaves none of the {len(kept)} records of "
+            f"{corpus.names[source]} to train on.\nLower it, or add records."
+        )
+    # By content, so that copies of one record stay on one side where the count allows.
+    shuffled = kept[scrambled(corpus.records["hash"][kept], config.seed, "held out")]
+    return np.sort(shuffled[count:]), np.sort(shuffled[:count])

@@ -1,0 +1,71 @@
+"""One conversation or text, in the one form that every shape is read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Chat = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a record stands. Both numbers count from 1, and are 0 where they say nothing."""
+
+    file: str
+    line: int = 0
+    row: int = 0
+
+    def __str__(self) -> str:
+        if self.line and self.row:
+            return f"{self.file}, line {self.line} (record {self.row})"
+        return f"{self.file}, line {self.line}" if self.line else f"{self.file}, row {self.row}"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any]
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    weight: float = 1.0
+    name: str | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        calls = [
+            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"id": call.id} if call.id else {})
+            for call in self.tool_calls
+        ]
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": calls,
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+        }
+        # Templates test for these keys, so an empty one must be absent.
+        return {"role": self.role, "content": self.content} | {k: v for k, v in optional.items() if v}
+
+
+@dataclass(frozen=True)
+class Record:
+    """A conversation, or plain text if `text` is not None."""
+
+    origin: Origin
+    shape: str
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    text: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    unused_columns: tuple[str, ...] = ()
+
+    def chat(self) -> Chat:
+        """The messages as `apply_chat_template` takes them."""
+        return [message.for_template() for message in self.messages]

@@ -1,0 +1,199 @@
+"""From a Record to token ids and a loss weight for each."""
+
+import os
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from enum import IntFlag, auto
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from hp_data.config import DataConfig
+from hp_data.errors import DataError, RecordError
+from hp_data.records import Record
+from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
+from hp_data.templates.endings import any_of
+from hp_data.templates.rendering import Renderer
+from hp_data.templates.spans import Rendering, TurnFinder
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One document. `weights[i]` is the weight of predicting `input_ids[i]`; the first is always 0."""
+
+    input_ids: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    record: int = 0
+    source: int = 0
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def head(self, length: int) -> "Sample":
+        return Sample(self.input_ids[:length], self.weights[:length], self.record, self.source)
+
+
+class Flag(IntFlag):
+    """What happened to a record."""
+
+    CONVERSATION = auto()
+    BROKEN = auto()
+    TOO_LONG = auto()
+    LOST_TARGETS = auto()
+    SPLIT = auto()  # plain text in several samples
+    PER_TURN = auto()  # a conversation in several, because the template rewrites history
+    SPECIAL_TEXT = auto()
+    EMPTY_ANSWER = auto()
+
+
+@dataclass(frozen=True)
+class Encoded:
+    samples: list[Sample]
+    flags: Flag
+    length: int = 0  # of the longest sample, before any cut
+    end_tokens: frozenset[int] = frozenset()
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+        self._tokenizer, self._config = tokenizer, config
+        self._control = {
+            i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self._special_text = any_of(text for text in self._control.values() if text.strip())
+
+    @cached_property
+    def _finder(self) -> TurnFinder:
+        """Made on first use: plain text needs no template."""
+        render = Renderer.of(self._tokenizer, self._config.template_kwargs, self._config.today)
+        return TurnFinder(render, self._config.stop_token_ids)
+
+    def __call__(self, record: Record) -> Encoded:
+        calls = [call for message in record.messages for call in message.tool_calls]
+        said = [
+            record.text or "",
+            *(m.content + m.reasoning for m in record.messages),
+            repr((calls, record.tools)),
+        ]
+        flags = Flag.SPECIAL_TEXT if any(map(self._special_text.search, said)) else Flag(0)
+        if sum(map(len, said)) > MAX_RECORD_CHARACTERS:
+            raise RecordError(TOO_LARGE)
+        return self._conversation(record, flags) if record.text is None else self._text(record.text, flags)
+
+    def _text(self, text: str, flags: Flag) -> Encoded:
+        end, limit, policy = self._tokenizer.eos_token_id, self._config.max_seq_len, self._config.too_long
+        if end is None:
+            raise DataError(
+                "plain text needs an end token, and the tokenizer has none.\nSet model.eos_token."
+            )
+        if not text.strip():
+            return Encoded([], flags)
+        ids = self._tokenize(text, add_special_tokens=True)["input_ids"]
+        ids = np.array(ids if ids[-1:] == [end] else [*ids, end], np.int32)
+        # Pieces overlap by one token, so that each one's first is learned in the piece before.
+        starts = range(0, len(ids) - 1, limit - 1)
+        if len(ids) > limit:
+            self._refuse_if_asked(len(ids))
+            flags |= Flag.SPLIT if policy == "auto" else Flag.TOO_LONG | Flag.LOST_TARGETS
+            starts = starts[: {"auto": len(starts), "cut": 1, "drop": 0}[policy]]
+        pieces = [ids[start : start + limit] for start in starts]
+        samples = [Sample(piece, (np.arange(len(piece)) > 0).astype(np.float32)) for piece in pieces]
+        return Encoded(samples, flags, len(ids), frozenset([end]))
+
+    def _conversation(self, record: Record, flags: Flag) -> Encoded:
+        messages, everything = record.messages, self._config.train_on == "all"
+        flags |= Flag.CONVERSATION
+        # Only the newer tokenizers have this setting.
+        if Flag.SPECIAL_TEXT in flags and vars(self._tokenizer).get("sanitize_control_tokens"):
+            raise RecordError(
+                "a message holds a special token's text, which this tokenizer escapes.\nRemove it."
+            )
+        if everything and any(m.weight != 1 for m in messages if m.role != "assistant"):
+            raise RecordError(
+                "a turn that is not the assistant's has a weight, which data.train_on=all cannot apply.\n"
+                "Remove the weight, or use data.train_on=assistant."
+            )
+        answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
+        answers = answers[-1:] if self._config.train_on == "last_turn" else answers
+        learned = [turn for turn in answers if messages[turn].weight > 0 or everything]
+        if not learned and not everything:
+            return Encoded([], flags)
+        if any(
+            not (messages[t].content.strip() or messages[t].reasoning or messages[t].tool_calls)
+            for t in learned
+        ):
+            flags |= Flag.EMPTY_ANSWER
+        renderings = self._finder.renderings(record, learned)
+        samples, longest, end_tokens = [], 0, set[int]()
+        for rendering in renderings:
+            whole = everything and rendering is renderings[-1]
+            if not rendering.spans and not whole:
+                continue
+            ids, ranges = self._locate(rendering)
+            sample = Sample(np.array(ids, np.int32), np.full(len(ids), whole, np.float32))
+            for span, (first, end) in zip(rendering.spans, ranges, strict=True):
+                sample.weights[first:end] = messages[span.turn].weight
+                end_tokens.add(ids[end - 1])
+            sample.weights[:1] = 0
+            longest = max(longest, len(sample))
+            if len(sample) > self._config.max_seq_len:
+                kept = self._cut(sample, [end for _, end in ranges])
+                flags |= Flag.TOO_LONG | (Flag.LOST_TARGETS if sample.weights[kept:].any() else Flag(0))
+                sample = sample.head(kept)
+            if sample.weights.any():
+                samples.append(sample)
+        if Flag.TOO_LONG in flags and self._config.too_long == "drop":
+            samples = []
+        return Encoded(
+            samples, flags | Flag.PER_TURN if len(samples) > 1 else flags, longest, frozenset(end_tokens)
+        )
+
+    def _cut(self, sample: Sample, turn_ends: list[int]) -> int:
+        self._refuse_if_asked(len(sample))
+        limit = self._config.max_seq_len
+        return (
+            limit if self._config.too_long == "cut" else max([0, *(end for end in turn_ends if end <= limit)])
+        )
+
+    def _refuse_if_asked(self, length: int) -> None:
+        if self._config.too_long == "error":
+            raise RecordError(
+                f"the record has {length} tokens, over data.max_seq_len={self._config.max_seq_len}.\n"
+                "Raise that, or set data.too_long to cut or drop."
+            )
+
+    def _locate(self, rendering: Rendering) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens, and each span's range of them. A token that lies partly in a span belongs to it."""
+        text = rendering.text
+        encoding = self._tokenize(text, add_special_tokens=False)
+        ids: list[int] = encoding["input_ids"]
+        if not encoding.encodings:
+
+            def before(character: int) -> int:
+                prefix = self._tokenize(text[:character], add_special_tokens=False)["input_ids"]
+                return len(os.path.commonprefix([prefix, ids]))
+
+            return ids, [(before(span.start), before(span.end)) for span in rendering.spans]
+        offsets, ranges = encoding.encodings[0].offsets, []
+        for span in rendering.spans:
+            first = bisect_right(offsets, span.start, key=itemgetter(1))
+            # A header token may swallow the spaces after it.
+            first += offsets[first][0] < span.start and ids[first] in self._control
+            ranges.append((first, bisect_left(offsets, span.end, key=itemgetter(0))))
+        return ids, ranges
+
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RecordError(
+                f"the text after {text[max(0, error.start - 20) : error.start]!r} is not valid Unicode: "
+                "the file is not UTF-8, or a character was cut in half.\nSave the file as UTF-8."
+            ) from None
+        return self._tokenizer(
+            text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+        )

@@ -1,0 +1,247 @@
+"""From a row of any known shape to a Record."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from hp_data.config import DataConfig
+from hp_data.errors import DataError, RecordError
+from hp_data.records import Message, Origin, Record
+from hp_data.sources.locate import locate
+from hp_data.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
+
+_CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT", "conversation": "messages"}
+_ANSWERS = ("output", "response", "completion", "answer")
+# A shape's name, its column for the user's turn, and those for the answer.
+_PAIRS = (
+    ("Alpaca", "instruction", _ANSWERS),
+    ("prompt/completion", "prompt", ("completion", *_ANSWERS)),
+    ("question/answer", "question", ("answer", *_ANSWERS)),
+    ("question/answer", "query", _ANSWERS),
+    ("user/assistant", "user", ("assistant",)),
+    ("input/output", "input", _ANSWERS),
+)
+_EXTRA_INPUT = ("input", "context")
+_SYSTEM = ("system", "system_prompt")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MAPPED = ("system", "user", "assistant", "messages", "tools", "text")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_TURNS_IN_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:', re.I)
+
+
+def read_records(address: str, config: DataConfig | None = None) -> Iterator[Record]:
+    """A source's records in order, without tokenizing them. A broken one raises, or is skipped."""
+    config = config or DataConfig()
+    shapes = Shapes(config)
+    with locate(address, evaluation=True) as found:
+        for part in found.parts:
+            for row in part.rows(shapes.known_columns):
+                origin = Origin(part.name, row.line, row.number)
+                try:
+                    yield shapes.record(row.value, origin)
+                except RecordError as error:
+                    if config.on_error != "skip":
+                        raise bad_record(origin, str(error)) from None
+
+
+def bad_record(origin: Origin, problem: str) -> DataError:
+    return DataError(f"{origin}: {problem}\n(data.on_error=skip passes over such records, and lists them.)")
+
+
+class _Fields:
+    """A row's columns in any letter case, with a note of which were read."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self.names = list(row)
+        self.values = lower_keys(row)
+        self.unread = dict.fromkeys(self.values)
+
+    def holds(self, name: str) -> bool:
+        return self.values.get(name) not in (None, "", [], "[]")
+
+    def take(self, *names: str) -> Any:
+        """The first of these columns that has a value; else an empty one; else None."""
+        for name in sorted(names, key=lambda name: not self.holds(name)):
+            if (value := first_of(self.values, name)) is not None:
+                self.unread.pop(name, None)
+                return value
+        return None
+
+
+class Shapes:
+    def __init__(self, config: DataConfig) -> None:
+        _check_columns(config.columns)
+        self._columns, self._system = config.columns, config.system
+        named = [
+            name for spec in config.columns.values() for name in (spec, *_PLACEHOLDER.findall(spec)) if name
+        ]
+        pairs = [name for _, user, answers in _PAIRS for name in (user, *answers)]
+        usual = [*_CONVERSATIONS, *pairs, *_EXTRA_INPUT, *_SYSTEM, "history", "tools", "text"]
+        self.known_columns = frozenset(name.strip().lower() for name in (*usual, *named))
+
+    def record(self, row: Any, origin: Origin) -> Record:
+        if isinstance(row, RecordError):
+            raise row
+        if isinstance(row, list):
+            row = {"messages": row}
+        if not isinstance(row, dict):
+            raise RecordError('the record is not an object.\nWrite {"messages": [...]} or {"text": "..."}.')
+        fields = _Fields(row)
+        shape, content = self._mapped(fields) or self._found(fields)
+        if isinstance(content, str):
+            return Record(origin, shape, text=content, unused_columns=self._unused(fields))
+        if media := next(filter(fields.holds, _MEDIA), None):
+            raise RecordError(f"the record has {media}, which a text model cannot read.\nRemove that column.")
+        if content[0].role != "system":
+            system = self._optional(fields, "system", *_SYSTEM)
+            if system := as_text(system, "system") if system else self._system:
+                content.insert(0, Message("system", system))
+        tools = parse_tools(self._optional(fields, "tools", "tools", "functions"))
+        kwargs = as_data(fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
+        if not isinstance(kwargs, dict):
+            raise RecordError(
+                'chat_template_kwargs is not an object.\nWrite {"enable_thinking": false}, say.'
+            )
+        return Record(origin, shape, tuple(content), tools, None, kwargs, self._unused(fields))
+
+    def _mapped(self, fields: _Fields) -> tuple[str, list[Message] | str] | None:
+        if "text" in self._columns:
+            return "data.columns", as_text(self._column(fields, "text"), self._columns["text"])
+        if "messages" in self._columns:
+            return "data.columns", parse_turns(self._column(fields, "messages"), self._columns["messages"])
+        if "user" in self._columns:
+            user, answer = (
+                _side(self._column(fields, r), r, self._columns[r]) for r in ("user", "assistant")
+            )
+            return "data.columns", _exchange(user, answer)
+        return None
+
+    def _found(self, fields: _Fields) -> tuple[str, list[Message] | str]:
+        for column, shape in _CONVERSATIONS.items():
+            if fields.holds(column):
+                return shape, parse_turns(fields.take(column), column)
+        pairs = [
+            pair for pair in _PAIRS if pair[1] in fields.values and any(a in fields.values for a in pair[2])
+        ]
+        # A table of mixed shapes has empty cells for the other shapes' columns.
+        for shape, column, answers in sorted(pairs, key=lambda pair: not fields.holds(pair[1])):
+            if fields.holds(column) or not fields.holds("text"):
+                return shape, _pair(fields, column, answers)
+        # Beside an answer or an instruction, `text` is one side of a pair and not the whole.
+        if "text" in fields.values and not any(
+            map(fields.holds, (*_ANSWERS, "instruction", "prompt", "question"))
+        ):
+            return "text", as_text(fields.take("text"), "text")
+        for column in _CONVERSATIONS:
+            if column in fields.values:
+                raise RecordError(f"{column} is empty.\nAdd the turns.")
+        for _, column, answers in _PAIRS[:3]:
+            if set(fields.values) <= {column, *_EXTRA_INPUT, *_SYSTEM, "history"} and column in fields.values:
+                raise RecordError(f"the record has {column} and no {answers[0]}.\nAdd it.")
+        raise _unknown_shape(fields)
+
+    def _optional(self, fields: _Fields, role: str, *usual: str) -> Any:
+        return self._column(fields, role) if role in self._columns else fields.take(*usual)
+
+    def _column(self, fields: _Fields, role: str) -> Any:
+        spec = self._columns[role]
+
+        def value(name: str) -> Any:
+            if name.strip().lower() not in fields.values:
+                raise RecordError(
+                    f"data.columns.{role} asks for {name!r}, and the columns are {', '.join(fields.names)}.\n"
+                    "Name one of those."
+                )
+            return fields.take(name.strip().lower())
+
+        def filled(match: re.Match[str]) -> str:
+            return match[0][0] if match[1] is None else as_text(_or_blank(value(match[1])), match[1])
+
+        if spec.strip().lower() in fields.values or not _PLACEHOLDER.search(spec):
+            return value(spec)
+        return _PLACEHOLDER.sub(filled, spec)
+
+    @staticmethod
+    def _unused(fields: _Fields) -> tuple[str, ...]:
+        return tuple(filter(fields.holds, fields.unread))
+
+
+def _pair(fields: _Fields, column: str, answers: tuple[str, ...]) -> list[Message]:
+    user = _side(fields.take(column), "user", column)
+    if isinstance(user, str):
+        extra = _or_blank(fields.take(*(name for name in _EXTRA_INPUT if name != column)))
+        user = "\n".join(text for text in (user, as_text(extra, "input")) if text)
+    present = next(name for name in answers if name in fields.values)
+    exchange = _exchange(user, _side(fields.take(*answers), "assistant", present))
+    history = as_data(fields.take("history"), "history") or []
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        roles = ("user", "assistant")
+        earlier = [
+            Message(r, as_text(t, "history")) for pair in history for r, t in zip(roles, pair, strict=True)
+        ]
+        return earlier + exchange
+    return parse_turns(history, "history") + exchange
+
+
+def _side(value: Any, role: str, column: str) -> list[Message] | str:
+    """One side of a pair: text, or turns as in TRL's conversational prompt and completion."""
+    turns = value
+    if isinstance(value, str) and _TURNS_IN_TEXT.match(value):
+        try:
+            turns = as_data(value, column)
+        except RecordError:
+            return value
+    if isinstance(turns, list) and turns and all(map(_is_turn, turns)):
+        messages = parse_turns(turns, column)
+        # The prompt's own assistant turns are context.
+        return [replace(m, weight=0.0) if role == "user" and m.role == "assistant" else m for m in messages]
+    return as_text(value, column)
+
+
+def _is_turn(item: Any) -> bool:
+    keys = set(lower_keys(item)) if isinstance(item, dict) else set()
+    return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
+
+
+def _exchange(user: list[Message] | str, answer: list[Message] | str) -> list[Message]:
+    asked = [Message("user", user)] if isinstance(user, str) else user
+    return asked + ([Message("assistant", answer)] if isinstance(answer, str) else answer)
+
+
+def _or_blank(value: Any) -> Any:
+    return "" if value is None else value
+
+
+def _check_columns(columns: Mapping[str, str]) -> None:
+    for role in columns:
+        if role not in _MAPPED:
+            raise DataError(f"data.columns.{role} is unknown.\nThe keys are {', '.join(_MAPPED)}.")
+    content = {"user", "assistant", "messages", "text"} & set(columns)
+    if content not in (set(), {"user", "assistant"}, {"messages"}, {"text"}):
+        raise DataError(
+            f"data.columns maps {' and '.join(sorted(content))}.\nMap user and assistant, or messages, or text."
+        )
+    if "text" in columns and len(columns) > 1:
+        raise DataError(
+            "data.columns.text makes plain text, which has no system message or tools.\nRemove those."
+        )
+
+
+def _unknown_shape(fields: _Fields) -> RecordError:
+    def size(name: str) -> int:
+        return len(str(_or_blank(fields.values[name.strip().lower()])))
+
+    longest = sorted(fields.names, key=size)[-2:]
+    guess = [name for name in fields.names if name in longest]
+    roles = ("user", "assistant") if len(guess) == 2 else ("text",)
+    for name in fields.names:
+        value = fields.values[name.strip().lower()]
+        if (isinstance(value, list) and value and _is_turn(value[0])) or _TURNS_IN_TEXT.match(str(value)):
+            roles, guess = ("messages",), [name]
+    quoted = (name if re.fullmatch(r"\w+", name) else json.dumps(name, ensure_ascii=False) for name in guess)
+    mapping = " ".join(f"data.columns.{role}={name}" for role, name in zip(roles, quoted, strict=False))
+    return RecordError(
+        f"no known shape has the columns {', '.join(fields.names) or '(none)'}.\nSay which is which, as in: {mapping}"
+    )

@@ -1,0 +1,83 @@
+"""Apache Iceberg tables: `iceberg://CATALOG/NAMESPACE.TABLE?filter=EXPRESSION&snapshot=ID`."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from urllib.parse import unquote
+
+from pyiceberg.catalog import load_catalog
+from pyiceberg.io.pyarrow import ArrowScan
+
+from hp_data.errors import DataError
+from hp_data.sources.arrow_rows import rows_of
+from hp_data.sources.rows import Row
+
+_ADDRESS = re.compile(r"iceberg://([^/?]+)/([^/?]+\.[^/?]+)(?:\?((?:filter|snapshot)=.*))?", re.S)
+
+
+class IcebergTable:
+    """A table at one snapshot: the one in the address, else the current one."""
+
+    def __init__(self, address: str) -> None:
+        match = _ADDRESS.fullmatch(address)
+        if not match:
+            raise DataError(
+                f"{address} is not a table's address.\n"
+                "Write iceberg://CATALOG/NAMESPACE.TABLE, then optionally ?filter=EXPRESSION&snapshot=ID."
+            )
+        pairs = re.split(r"&(?=(?:filter|snapshot)=)", match[3]) if match[3] else []
+        options = {key: unquote(value) for key, _, value in (pair.partition("=") for pair in pairs)}
+        self.name = f"iceberg://{match[1]}/{match[2]}"
+        self._filter = options.get("filter", "true")
+        with self._explained(
+            f"Define the catalog in .pyiceberg.yaml or PYICEBERG_CATALOG__{match[1].upper()}__URI"
+        ):
+            catalog = load_catalog(match[1])
+        with self._explained("Check the namespace and the table's name"):
+            self._table = catalog.load_table(match[2])
+        wanted = options.get("snapshot")
+        if wanted is None:
+            snapshot = self._table.current_snapshot()
+        else:
+            snapshot = self._table.snapshot_by_id(int(wanted)) if wanted.isdecimal() else None
+        if snapshot is None:
+            missing = "no rows yet" if wanted is None else f"no snapshot {wanted}; it may have expired"
+            raise DataError(f"{self.name} has {missing}.\nName a table and snapshot that hold data.")
+        self._snapshot = snapshot
+        self.pinned = (
+            address if wanted else f"{address}{'&' if pairs else '?'}snapshot={snapshot.snapshot_id}"
+        )
+
+    def identity(self) -> str:
+        return json.dumps([str(self._table.metadata.table_uuid), self._snapshot.snapshot_id, self._filter])
+
+    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
+        with self._explained(f"Check the filter ({self._filter}), and that the table's files can be reached"):
+            scan = self._table.scan(row_filter=self._filter, snapshot_id=self._snapshot.snapshot_id)
+            reader = ArrowScan(self._table.metadata, self._table.io, scan.projection(), scan.row_filter)
+            age = self._ages()
+            tasks = sorted(scan.plan_files(), key=lambda task: age[task.file.file_path])
+            # One file at a time: a whole scan reads ahead without bound.
+            yield from rows_of(batch for task in tasks for batch in reader.to_record_batches([task]))
+
+    def _ages(self) -> dict[str, tuple[int, int, int]]:
+        """A sort key for each file: oldest commit first, then as written."""
+        # Format 1 has no sequence numbers; a commit that has expired is older than those that remain.
+        commits = sorted(self._table.snapshots(), key=lambda snapshot: snapshot.timestamp_ms)
+        ranks: dict[int | None, int] = {commit.snapshot_id: rank for rank, commit in enumerate(commits)}
+        io = self._table.io
+        entries = (
+            e for manifest in self._snapshot.manifests(io)[::-1] for e in manifest.fetch_manifest_entry(io)
+        )
+        return {
+            entry.data_file.file_path: (entry.sequence_number or 0, ranks.get(entry.snapshot_id, -1), index)
+            for index, entry in enumerate(entries)
+        }
+
+    @contextmanager
+    def _explained(self, fix: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each catalog and file system has its own
+            raise DataError(f"{self.name}: {str(error).strip().partition(chr(10))[0]}\n{fix}.") from None

@@ -1,0 +1,130 @@
+"""JSON Lines, JSON arrays and objects one after another, without holding the file."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from hp_data.errors import DataError, RecordError
+from hp_data.sources.rows import (
+    DECODER,
+    MAX_RECORD_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Row,
+    check_depth,
+    parse_json,
+    read_lines,
+)
+
+_BLOCK = 1 << 20
+_SPACE = re.compile(r"[\s\ufeff]*")
+_LIST_OF_TURNS = re.compile(r'\[ *\{ *"(role|from)"', re.I)
+_WRAPPERS = ("data", "records", "examples", "instances", "rows", "items", "train")
+
+
+def has_one_record_a_line(head: str) -> bool:
+    first, second, *_ = [*filter(str.strip, head.lstrip().split("\n")), "", ""]
+    if first.startswith("["):
+        return bool(_LIST_OF_TURNS.match(first))
+    return not second or second.startswith("{") or first.rstrip().endswith("}")
+
+
+def read_json_lines(stream: TextIO) -> Iterator[Row]:
+    for row in read_lines(stream):
+        try:
+            value = row.value if isinstance(row.value, RecordError) else parse_json(row.value, "the line")
+        except RecordError as error:
+            value = error
+        yield from _unwrapped(row._replace(value=value))
+
+
+def read_json(stream: TextIO, name: str) -> Iterator[Row]:
+    scanner, number = _Scanner(stream, name), 0
+    while scanner.peek():
+        for line, value in scanner.items():
+            number += 1
+            yield from _unwrapped(Row(line, number, value))
+
+
+def _unwrapped(row: Row) -> Iterator[Row]:
+    """The records in `{"data": [...]}`, else the row itself."""
+    if isinstance(row.value, dict):
+        lists = [key for key, value in row.value.items() if isinstance(value, list)]
+        if len(lists) == 1 and lists[0] in _WRAPPERS and row.number <= 1 and row.line <= 2:
+            items = row.value[lists[0]]
+            if items and all(isinstance(item, dict) and not {"role", "from"} & set(item) for item in items):
+                yield from (Row(row.line, number, item) for number, item in enumerate(items, 1))
+                return
+    yield row
+
+
+class _Scanner:
+    def __init__(self, stream: TextIO, name: str) -> None:
+        self._stream, self._name = stream, name
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            assert space
+            self._advance(space.end())
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def items(self) -> Iterator[tuple[int, Any]]:
+        """The elements of the array that comes next, or the one value that does, with their lines."""
+        if self.peek() != "[":
+            yield self._value()
+            return
+        self._at += 1
+        while self.peek() != "]":
+            yield self._value()
+            if self.peek() == ",":
+                self._at += 1
+            elif self.peek() != "]":
+                problem = "a comma is missing" if self.peek() else "the file ends inside the array"
+                raise self._broken(self._line, problem)
+        self._at += 1
+
+    def _value(self) -> tuple[int, Any]:
+        line = self._line
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._text, self._at)
+                break
+            except RecursionError:
+                raise DataError(f"{self._name}, line {line}: {TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                at_edge = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if at_edge and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
+                    raise DataError(f"{self._name}, line {line}: {TOO_LARGE}") from None
+                if not (at_edge and self._read_more()):
+                    raise self._broken(
+                        line + self._text.count("\n", self._at, error.pos), error.msg
+                    ) from None
+            except ValueError as error:
+                raise self._broken(line, str(error)) from None
+        try:
+            check_depth(value, self._text[self._at : end])
+        except RecordError as error:
+            value = error
+        self._advance(end)
+        return line, value
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        block = self._stream.read(_BLOCK)
+        if block:
+            self._text, self._at = self._text[self._at :] + block, 0
+        return bool(block)
+
+    def _broken(self, line: int, problem: str) -> DataError:
+        return DataError(
+            f"{self._name}, line {line}: not valid JSON ({problem}).\n"
+            "Correct the file: the records after this place cannot be told apart."
+        )

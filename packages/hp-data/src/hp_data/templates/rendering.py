@@ -1,0 +1,91 @@
+"""A tokenizer's chat template, applied the same way on every day of a run."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hp_data.errors import DataError, RecordError
+from hp_data.records import Chat
+
+_DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "dmjHIMS"] + [
+    f"%{c}" for c in "aAbBeyYpFDTxXcZz"
+]
+_ARGUMENTS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {
+    "documents"
+}
+
+
+def mark(label: object) -> str:
+    """Text to find again in a rendering: no record holds it, and no filter changes it."""
+    return f"hp7x{label}x3qz"
+
+
+@dataclass(frozen=True)
+class Renderer:
+    tokenizer: PreTrainedTokenizerBase
+    templates: Mapping[str, str]  # `default`, and perhaps `tool_use`
+    kwargs: Mapping[str, Any]
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], today: date) -> "Renderer":
+        own = tokenizer.chat_template
+        templates = own if isinstance(own, dict) else {"default": own}
+        if not templates.get("default"):
+            raise DataError(
+                f"{tokenizer.name_or_path} has no chat template, and the data holds conversations.\n"
+                "Add model.chat_template=chatml, or name a Jinja file or a model to take one from."
+            )
+        return cls(tokenizer, {name: _dated(text, today) for name, text in templates.items()}, kwargs)
+
+    def for_record(self, tools: tuple[dict[str, Any], ...], kwargs: Mapping[str, Any]) -> "Renderer":
+        return replace(self, tools=tools, kwargs={**self.kwargs, **kwargs}) if tools or kwargs else self
+
+    def __call__(self, chat: Chat, *, prompt: bool = False) -> str:
+        if taken := _ARGUMENTS.intersection(self.kwargs):
+            raise RecordError(
+                f"chat_template_kwargs sets {min(taken)}, which is no template variable.\nRemove it."
+            )
+        template = self.templates["tool_use" if self.tools and "tool_use" in self.templates else "default"]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                chat,
+                tools=list(self.tools) or None,
+                chat_template=template,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self.kwargs,
+            )
+        except Exception as error:  # a template can raise anything
+            raise RecordError(
+                f"the chat template refuses this conversation: {error}\n"
+                "Change the record, or set model.chat_template. "
+                "data.tool_format=hermes writes tools and system messages for a template that has none."
+            ) from None
+        assert isinstance(text, str)
+        return text
+
+    def attempt(self, chat: Chat, *, prompt: bool = False) -> str:
+        """The rendering of a conversation that we made up, or "" if the template refuses it."""
+        try:
+            return self(chat, prompt=prompt)
+        except RecordError:
+            return ""
+
+
+def _dated(template: str, today: date) -> str:
+    """Shadow transformers' `strftime_now` with a macro, since a function cannot be passed in."""
+    if "strftime_now" not in template:
+        return template
+    filters = "".join(f"|replace('{code}', {json.dumps(_format(today, code))})" for code in _DATE_CODES)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
+
+
+def _format(today: date, code: str) -> str:
+    # Windows has no %-d.
+    return str(int(today.strftime(code.replace("-", "")))) if "-" in code else today.strftime(code)

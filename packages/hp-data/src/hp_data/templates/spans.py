@@ -1,0 +1,151 @@
+"""Where each assistant turn lies in the text that a chat template gives.
+
+Many templates are not prefix-stable, so the length of a partial rendering says nothing about the whole.
+Each turn is rendered as the last one, which shows what to learn, and then found again in the whole.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from hp_data.errors import RecordError
+from hp_data.records import Chat, Record
+from hp_data.templates.dropped import DropCheck
+from hp_data.templates.endings import any_of, find_endings
+from hp_data.templates.rendering import Renderer, mark
+
+
+class Span(NamedTuple):
+    """An assistant turn's characters, from the end of the generation prompt through its end token."""
+
+    start: int
+    end: int
+    turn: int
+
+
+@dataclass
+class Rendering:
+    text: str
+    turns: int  # how many messages it holds
+    spans: list[Span] = field(default_factory=list)
+
+
+class TurnFinder:
+    def __init__(self, render: Renderer, stop_token_ids: Sequence[int]) -> None:
+        self._render = render
+        self._after_text, self._after_calls = find_endings(render, stop_token_ids)
+        self._end_tokens = any_of({self._after_text.token, self._after_calls.token})
+        self._check_nothing_dropped = DropCheck()
+
+    def renderings(self, record: Record, learned: Sequence[int]) -> list[Rendering]:
+        """The whole conversation, last; before it, a shorter one for each turn that the whole rewrites."""
+        real = self._render.for_record(record.tools, record.template_kwargs)
+        real_chat = record.chat()
+        render, chat = real, real_chat
+        # An end token inside a message must not end it: search a copy in which it is misspelt.
+        if self._end_tokens.search(repr((chat, real.tools, real.kwargs))):
+            render = replace(real, tools=self._disguised(real.tools), kwargs=self._disguised(real.kwargs))
+            chat = self._disguised(chat)
+        answers = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+        for before, turn in zip([-1, *answers], answers, strict=False):
+            self._check_nothing_dropped(render, chat[: turn + 1], since=before + 1)
+
+        found = [Rendering(render(chat), len(chat))]
+        for turn in reversed(learned):
+            prompt = render.attempt(chat[:turn], prompt=True) if turn else ""
+            alone = found[0] if turn == len(chat) - 1 else Rendering(render(chat[: turn + 1]), turn + 1)
+            own = self._last_turn(render, chat, alone, prompt)
+            for host in found if alone is not found[0] else ():
+                if span := self._earlier_turn(
+                    render, chat, host, turn, prompt, alone.text[own.start : own.end]
+                ):
+                    host.spans.insert(0, span)
+                    break
+            else:
+                alone.spans.append(own)
+                if alone is not found[0]:
+                    found.append(alone)
+        if chat is not real_chat:
+            for rendering in found:
+                text = real(real_chat[: rendering.turns])
+                if len(text) != len(render(chat[: rendering.turns])):
+                    raise RecordError(
+                        "a message holds the end token, and the template acts on it.\nRemove it."
+                    )
+                rendering.text = text + rendering.text[len(text) :]
+        return found[::-1]
+
+    def _last_turn(self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str) -> Span:
+        """The span of a rendering's last message. If the template leaves it open, it is closed."""
+        turn = rendering.turns - 1
+        start = _start(render, chat[: turn + 1], rendering.text, turn, prompt)
+        if start is None:
+            raise RecordError(
+                f"the start of turn {turn + 1} cannot be found in what the chat template gives.\n"
+                "Set model.chat_template to another template."
+            )
+        ending = self._after_calls if "tool_calls" in chat[turn] else self._after_text
+        if rendering.text.find(ending.token, start) < 0:
+            rendering.text += ending.closing
+        return Span(start, rendering.text.rindex(ending.token) + len(ending.token), turn)
+
+    def _earlier_turn(
+        self, render: Renderer, chat: Chat, host: Rendering, turn: int, prompt: str, own: str
+    ) -> Span | None:
+        """The turn's span in a longer rendering, if that keeps all that the turn says, and its end token."""
+        start = _start(render, chat[: host.turns], host.text, turn, prompt)
+        if start is None:
+            return None
+        if host.text.startswith(own, start):
+            return Span(start, start + len(own), turn)
+        # The last turn alone may get more, such as an empty thinking block.
+        message, end = chat[turn], self._end_tokens.search(host.text, start)
+        if end is None or "reasoning_content" in message:
+            return None
+        shown = host.text[start : end.end()]
+        said = [
+            message["content"].strip(),
+            *(call["function"]["name"] for call in message.get("tool_calls", ())),
+        ]
+        if own.endswith(shown.lstrip()) and all(text in shown for text in said):
+            return Span(start, end.end(), turn)
+        return None
+
+    def _disguised(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._end_tokens.sub(_misspelt, value)
+        if isinstance(value, Mapping):
+            return {self._disguised(key): self._disguised(item) for key, item in value.items()}
+        return type(value)(map(self._disguised, value)) if isinstance(value, list | tuple) else value
+
+
+def _misspelt(token: re.Match[str]) -> str:
+    """Other text of the same length, also once it is escaped as JSON."""
+    return re.sub(r"[A-Za-z0-9]|.$", lambda letter: "x" if letter[0] != "x" else "y", token[0], count=1)
+
+
+def _start(render: Renderer, chat: Chat, text: str, turn: int, prompt: str) -> int | None:
+    """Where the generation prompt for `turn` ends in `text`, the rendering of `chat`."""
+    if prompt and text.startswith(prompt):
+        return len(prompt)
+    key = "reasoning_content" if "reasoning_content" in chat[turn] else "content"
+    opened = {**chat[turn], key: mark("b") + chat[turn][key]}
+    if not prompt:
+        head, found, _ = render.attempt([*chat[:turn], opened, *chat[turn + 1 :]]).partition(mark("b"))
+        return _shared(head, text) if found and text.startswith(head.rstrip()) else None
+    # What comes earlier differs, so compare only what follows the message before.
+    before = [*chat[: turn - 1], {**chat[turn - 1], "content": chat[turn - 1]["content"] + mark("a")}]
+    _, in_prompt, header = render.attempt(before, prompt=True).partition(mark("a"))
+    _, in_text, rest = render.attempt([*before, *chat[turn:]]).partition(mark("a"))
+    if not (in_prompt and in_text and text.endswith(rest)):
+        return None
+    # The turn's own text may begin like the prompt's tail, as "<b>" does like "<think>".
+    opened = {**chat[turn], "content": mark("b") + chat[turn]["content"]}
+    rest_if_marked = render.attempt([*before, opened, *chat[turn + 1 :]]).partition(mark("a"))[2] or rest
+    return len(text) - len(rest) + _shared(header, rest, rest_if_marked)
+
+
+def _shared(*texts: str) -> int:
+    return len(os.path.commonprefix(texts))

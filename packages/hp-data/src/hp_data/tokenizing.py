@@ -1,0 +1,160 @@
+"""Tokenizing rows in chunks, on every core, in order."""
+
+import hashlib
+import multiprocessing
+import os
+import signal
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hp_data.config import DataConfig
+from hp_data.errors import DataError, RecordError
+from hp_data.records import Origin
+from hp_data.samples import Encoded, Encoder, Flag
+from hp_data.shapes import Shapes, bad_record
+from hp_data.sources.locate import Part
+from hp_data.sources.rows import Row
+
+_ROWS_A_CHUNK = 256
+_CHUNKS_WORTH_A_POOL = 8
+_MAX_WORKERS = 32
+
+# One entry for each record read, whether it was kept or not.
+RECORD = np.dtype(
+    [
+        ("part", "<i4"),
+        ("line", "<i8"),
+        ("row", "<i8"),
+        ("flags", "<u2"),
+        ("samples", "<i4"),
+        ("length", "<i4"),
+        ("tokens", "<i8"),
+        ("supervised", "<i8"),
+        ("weight", "<f8"),
+        ("hash", "<u8"),
+    ]
+)
+ARRAYS = {
+    "records": RECORD,
+    "lengths": np.dtype("<i4"),
+    "tokens": np.dtype("<i4"),
+    "weights": np.dtype("<f4"),
+}
+
+Chunk = tuple[int, str, list[Row]]  # the part's index and name, and its rows
+
+
+@dataclass
+class Tokenized:
+    """One chunk's bytes for each of ARRAYS, and what there is to say about it."""
+
+    arrays: dict[str, bytearray] = field(default_factory=lambda: {name: bytearray() for name in ARRAYS})
+    shapes: Counter[str] = field(default_factory=Counter)
+    unused_columns: set[str] = field(default_factory=set)
+    end_tokens: set[int] = field(default_factory=set)
+    problems: list[str] = field(default_factory=list)  # one for each broken record
+    rows: int = 0
+
+
+class _Worker:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+        self.shapes, self._encode, self._skip = (
+            Shapes(config),
+            Encoder(tokenizer, config),
+            config.on_error == "skip",
+        )
+
+    def __call__(self, chunk: Chunk) -> Tokenized:
+        part, name, rows = chunk
+        done, entries = Tokenized(rows=len(rows)), []
+        for row in rows:
+            origin = Origin(name, row.line, row.number)
+            try:
+                record = self.shapes.record(row.value, origin)
+                encoded = self._encode(record)
+                done.shapes[record.shape] += 1
+                done.unused_columns.update(record.unused_columns)
+            except RecordError as error:
+                if not self._skip:
+                    raise bad_record(origin, str(error)) from None
+                encoded = Encoded([], Flag.BROKEN)
+                done.problems.append(str(error))
+            done.end_tokens |= encoded.end_tokens
+            digest, tokens, supervised, weight = hashlib.blake2b(digest_size=8), 0, 0, 0.0
+            for sample in encoded.samples:
+                data = {
+                    "lengths": len(sample).to_bytes(4, "little"),
+                    "tokens": sample.input_ids.tobytes(),
+                    "weights": sample.weights.tobytes(),
+                }
+                for key, value in data.items():
+                    done.arrays[key] += value
+                    digest.update(value)
+                tokens += len(sample)
+                supervised += int(np.count_nonzero(sample.weights))
+                weight += float(sample.weights.sum(dtype=np.float64))
+            sizes = (len(encoded.samples), encoded.length, tokens, supervised, weight)
+            entries.append(
+                (part, row.line, row.number, int(encoded.flags), *sizes, int.from_bytes(digest.digest()))
+            )
+        done.arrays["records"] += np.array(entries, RECORD).tobytes()
+        return done
+
+
+def tokenize(
+    parts: list[Part], tokenizer: PreTrainedTokenizerBase, config: DataConfig
+) -> Iterator[Tokenized]:
+    worker = _Worker(tokenizer, config)
+    chunks = _chunks(parts, worker.shapes, stop_at_fault=config.on_error != "skip")
+    # The first alone, so that a file of the wrong shape is refused at once.
+    yield from map(worker, islice(chunks, 1))
+    ahead = list(islice(chunks, _CHUNKS_WORTH_A_POOL))
+    # Only forking spares the workers the imports, and the user's script a __main__ guard.
+    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS) if sys.platform == "linux" else 1
+    if len(ahead) < _CHUNKS_WORTH_A_POOL or workers == 1 or multiprocessing.current_process().daemon:
+        yield from map(worker, chain(ahead, chunks))
+        return
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (worker,)) as pool:
+        running: deque[Future[Tokenized]] = deque()
+        for chunk in chain(ahead, chunks):
+            running.append(pool.submit(_work, chunk))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _chunks(parts: list[Part], shapes: Shapes, *, stop_at_fault: bool) -> Iterator[Chunk]:
+    for index, part in enumerate(parts):
+        rows: list[Row] = []
+        try:
+            for row in part.rows(shapes.known_columns):
+                rows.append(row)
+                if len(rows) == _ROWS_A_CHUNK or (stop_at_fault and isinstance(row.value, RecordError)):
+                    yield index, part.name, rows
+                    rows = []
+        except DataError:
+            # A fault in the rows before may be the cause of this one.
+            yield index, part.name, rows
+            raise
+        yield index, part.name, rows
+
+
+_adopted: list[_Worker] = []
+
+
+def _adopt(worker: _Worker) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _adopted.append(worker)
+
+
+def _work(chunk: Chunk) -> Tokenized:
+    return _adopted[0](chunk)

@@ -1,0 +1,187 @@
+"""Turns, tool calls and tool schemas as OpenAI, ShareGPT and LLaMA-Factory write them."""
+
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+from hp_data.errors import RecordError
+from hp_data.records import Message, ToolCall
+from hp_data.sources.rows import parse_json
+
+MAX_TURNS = 2000
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"
+    ),
+    **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response"), "tool"),
+}
+
+
+def lower_keys(fields: dict[Any, Any]) -> dict[str, Any]:
+    """Keys in lower case. Of two that differ only in case, the one with a value wins."""
+    lowered: dict[str, Any] = {}
+    for key, value in fields.items():
+        name = str(key).strip().lower()
+        if lowered.get(name) is None:
+            lowered[name] = value
+        elif value is not None and value != lowered[name]:
+            lowered[name] = RecordError(f"two fields are named {name!r}, in different case.\nRemove one.")
+    return lowered
+
+
+def first_of(fields: dict[str, Any], *names: str) -> Any:
+    for name in names:
+        if isinstance(value := fields.get(name), RecordError):
+            raise value
+        if value is not None:
+            return value
+    return None
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text as it is; a number, list or object as JSON."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        raise RecordError(f"{what} is missing.\nAdd it.")
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def as_data(value: Any, what: str) -> Any:
+    """A list or object, which may stand in a string as JSON. A blank string is None."""
+    if isinstance(value, str):
+        return parse_json(value, what) if value.strip() else None
+    return value
+
+
+def parse_turns(value: Any, what: str) -> list[Message]:
+    turns = as_data(value, what)
+    if not isinstance(turns, list) or not turns:
+        raise RecordError(
+            f'{what} is not a list of turns.\nWrite [{{"role": "user", "content": "..."}}, ...].'
+        )
+    if len(turns) > MAX_TURNS:
+        raise RecordError(
+            f"{what} has {len(turns):,} turns, over the limit of {MAX_TURNS:,}.\nSplit the record."
+        )
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        if not isinstance(turn, dict):
+            raise RecordError(f"turn {number} of {what} is not an object.\nGive it a role and content.")
+        fields = lower_keys(turn)
+        said = as_text(first_of(fields, "role", "from"), f"the role of turn {number}").strip().lower()
+        message = _message(fields, said, f"turn {number}")
+        # ShareGPT writes a turn's text and each of its calls as turns of their own.
+        if (
+            said.endswith("_call")
+            and messages
+            and (messages[-1].role, messages[-1].weight) == ("assistant", message.weight)
+        ):
+            before = messages.pop()
+            message = replace(before, tool_calls=before.tool_calls + message.tool_calls)
+        messages.append(message)
+    return messages
+
+
+def parse_tools(value: Any) -> tuple[dict[str, Any], ...]:
+    """Tool schemas in OpenAI's wrapping, which templates expect."""
+    tools = []
+    for tool in _objects(value, "tools"):
+        bare = {key: item for key, item in tool.items() if key != "type"}
+        function = tool.get("function", bare)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RecordError(
+                'a tool has no name.\nWrite {"name": ..., "description": ..., "parameters": ...}.'
+            )
+        tools.append({"type": "function", "function": function})
+    return tuple(tools)
+
+
+def _message(fields: dict[str, Any], said: str, what: str) -> Message:
+    if said not in _ROLES:
+        raise RecordError(f"{what} has the unknown role {said!r}.\nUse system, user, assistant or tool.")
+    role, content = _ROLES[said], first_of(fields, "content", "value", "text", "refusal")
+    reasoning = as_text(first_of(fields, "reasoning_content", "reasoning", "thinking") or "", what)
+    calls = _calls(first_of(fields, "tool_calls", "function_call"), what)
+    if said.endswith("_call"):
+        content, calls = "", calls + _calls(content, what)
+    elif isinstance(content, list) and _are_parts(content, role):
+        content, thought, called = _parts(content, what)
+        reasoning, calls = reasoning + thought, calls + called
+    if role != "assistant" and (reasoning or calls):
+        raise RecordError(
+            f"{what} has reasoning or tool calls, and is not the assistant's.\nCorrect its role."
+        )
+    content = "" if content is None and (calls or reasoning) else as_text(content, f"the content of {what}")
+    name, call_id = (first_of(fields, key) for key in ("name", "tool_call_id"))
+    weight = _weight(first_of(fields, "weight", "loss_weight"), what)
+    return Message(role, content, reasoning, calls, weight, name and str(name), call_id and str(call_id))
+
+
+def _are_parts(content: list[Any], role: str) -> bool:
+    """A tool may return any list; only typed text is parts there."""
+    typed = [item.get("type", item.get("Type")) if isinstance(item, dict) else None for item in content]
+    if role == "tool":
+        return bool(content) and all(kind == "text" for kind in typed)
+    return not content or any(typed)
+
+
+def _parts(parts: list[Any], what: str) -> tuple[str, str, tuple[ToolCall, ...]]:
+    text, reasoning, calls = "", "", tuple[ToolCall, ...]()
+    for part in parts:
+        fields = lower_keys(part) if isinstance(part, dict) else {"type": "text", "text": part}
+        kind = str(fields.get("type")).lower()
+        value = first_of(fields, "text", "value", "content", kind)
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            text += as_text(value, f"a text part of {what}")
+        elif kind in ("reasoning", "thinking"):
+            reasoning += as_text(value, f"the reasoning of {what}")
+        elif kind in ("tool_call", "function_call", "tool_use"):
+            calls += _calls(fields if value is None else value, what)
+        else:
+            raise RecordError(
+                f"{what} has a part of type {kind!r}, which a text model cannot read.\nRemove it."
+            )
+    return text, reasoning, calls
+
+
+def _calls(value: Any, what: str) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in _objects(value, f"the tool call of {what}"):
+        fields = lower_keys(call)
+        function = lower_keys(fields["function"]) if isinstance(fields.get("function"), dict) else fields
+        arguments = as_data(
+            first_of(function, "arguments", "parameters", "input"), f"the arguments of {what}"
+        )
+        if not isinstance(function.get("name"), str) or not isinstance(arguments, dict | None):
+            raise RecordError(
+                f'{what} has a broken tool call.\nWrite {{"name": "...", "arguments": {{...}}}}.'
+            )
+        call_id = first_of(fields, "id")
+        calls.append(ToolCall(function["name"], arguments or {}, call_id and str(call_id)))
+    return tuple(calls)
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    value = as_data(value, what)
+    items = [as_data(item, what) for item in (value if isinstance(value, list) else [value] if value else [])]
+    if not all(isinstance(item, dict) for item in items):
+        raise RecordError(f"{what} is not a JSON object or a list of them.\nCorrect it.")
+    return items
+
+
+def _weight(value: Any, what: str) -> float:
+    try:
+        weight = 1.0 if value is None or value == "" else float(value)
+    except (TypeError, ValueError, OverflowError):
+        weight = math.nan
+    if not 0 <= weight <= 1e9:
+        raise RecordError(f"{what} has the weight {value!r}.\nGive a number from 0 to 1e9.")
+    return weight
