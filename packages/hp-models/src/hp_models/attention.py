@@ -1,0 +1,70 @@
+"""The attention primitive, offered to models through transformers' interfaces."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from hp_parallel import attend
+
+PACKED = "hp_packed"
+
+
+@dataclass(frozen=True)
+class Documents:
+    """A micro-batch's ranges, handed down through the model's keyword arguments."""
+
+    whole: torch.Tensor
+    chunked: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class _Local:
+    """Stands in for a mask. Some families put their window nowhere else that a layer can see."""
+
+    window: int | None  # None: the config's chunks
+
+
+def _mask(
+    *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> _Local | None:
+    if use_vmap:
+        raise NotImplementedError("the model adds a pattern of its own to the attention mask")
+    if local_size is None:
+        return None
+    return _Local(None if local_size == vars(config).get("attention_chunk_size") else local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    hp_documents: Documents | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """`query`, `key` and `value` are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
+    if hp_documents is None:
+        raise NotImplementedError("the model does not hand document bounds to its attention")
+    if not isinstance(attention_mask, _Local | None) or len(query) != 1 or query.shape[2] != key.shape[2]:
+        raise NotImplementedError("the model builds its own attention mask or keys")
+    for name, argument in others.items():
+        if isinstance(argument, torch.Tensor) and name not in ("position_ids", "cache_position"):
+            raise NotImplementedError(f"the model's attention takes {name}")
+    window = attention_mask and attention_mask.window
+    ranges = hp_documents.chunked if attention_mask and window is None else hp_documents.whole
+    assert ranges is not None
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    out = attend(q, k, v, ranges, scale=scaling, window=window, softcap=softcap, sinks=s_aux, dropout=dropout)
+    return out.unsqueeze(0), None
+
+
+AttentionInterface.register(PACKED, _attention)
+AttentionMaskInterface.register(PACKED, _mask)  # type: ignore[arg-type]

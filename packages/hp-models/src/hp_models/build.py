@@ -1,0 +1,129 @@
+"""A model's modules without its weights."""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from hp_models.errors import ModelError, first_line
+
+
+def build_model(
+    config: PreTrainedConfig,
+    *,
+    attention: str = "eager",
+    dtype: torch.dtype = torch.float32,
+    min_vocab_size: int = 0,
+    init_device: str = "meta",
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """The model with its parameters on `meta`, tied as its config says, and its buffers computed.
+
+    `init_device` is where the constructor runs, for the few that cannot run on `meta`.
+    """
+    config = copy.deepcopy(config)
+    text = config.get_text_config(decoder=True)
+    if min_vocab_size and min_vocab_size > text.vocab_size:
+        text.vocab_size = min_vocab_size
+    try:
+        with torch.device(init_device):
+            model = from_config(config, attention=attention, dtype=dtype, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each family's constructor raises its own
+        if "Unrecognized configuration class" in str(error):
+            raise ModelError(
+                f"{config.model_type} is not a causal language model.\nName a decoder."
+            ) from None
+        raise ModelError(
+            f"{config.model_type} cannot be built on {init_device}: {first_line(error)}\n"
+            "Check its config.json; training.init_device=cpu helps a constructor that needs real tensors."
+        ) from None
+    # The grouped matmul needs rows of a multiple of 16 bytes.
+    if any(
+        p.ndim == 3 and "expert" in name and (p.shape[1] % 8 or p.shape[2] % 8)
+        for name, p in model.named_parameters()
+    ):
+        model.set_experts_implementation("eager")
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+    _compute_buffers(model)
+    return model
+
+
+def from_config(
+    config: PreTrainedConfig, *, attention: str, dtype: torch.dtype, trust_remote_code: bool
+) -> PreTrainedModel:
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        copy.deepcopy(config), attn_implementation=attention, dtype=dtype, trust_remote_code=trust_remote_code
+    )
+    return model.train()
+
+
+def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
+    """Freeze the parameters with a name that a regex is found in. None freezes only what text never reaches."""
+    names = list(model.named_parameters(remove_duplicate=False))
+    if patterns is None:
+        if model.config.get_text_config(decoder=True) is not model.config:
+            parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+            reached = {parameter for part in parts if part is not None for parameter in part.parameters()}
+            for parameter in set(model.parameters()) - reached:
+                parameter.requires_grad_(False)
+        return
+    for pattern in patterns:
+        matched = [parameter for name, parameter in names if re.search(pattern, name)]
+        if not matched:
+            examples = ", ".join(name for name, _ in (*names[:2], names[-1]))
+            raise ModelError(
+                f"model.freeze: {pattern!r} matches no parameter.\nTheir names are like {examples}."
+            )
+        for parameter in matched:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for _, parameter in names):
+        raise ModelError("model.freeze leaves nothing to train.\nNarrow its patterns.")
+
+
+def decoder_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The layers in the decoder's largest list, by name."""
+    inside = set(model.get_decoder().modules())
+    lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and m in inside}
+    if not lists:
+        return {}
+    name = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
+    blocks = {f"{name}.{index}": block for index, block in lists[name].named_children()}
+    # Layers that share weights have to be gathered together, with the root.
+    owned = [parameter for block in blocks.values() for parameter in block.parameters()]
+    return blocks if len(set(owned)) == len(owned) else {}
+
+
+def owners(
+    module: nn.Module, owner: PreTrainedModel, name: str = ""
+) -> Iterator[tuple[str, nn.Module, PreTrainedModel]]:
+    """Each module, children first, with the model whose `_init_weights` is meant for it."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    for key, child in module.named_children():
+        yield from owners(child, owner, f"{name}.{key}".lstrip("."))
+    yield name, module, owner
+
+
+@torch.no_grad()
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Rotary frequencies and the like, which `meta` leaves without values and no file holds."""
+    saved = set(model.state_dict())
+    in_fp32 = model._keep_in_fp32_modules_strict or ()
+    for name, module, owner in owners(model, model):
+        empty = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
+        for key in empty:
+            buffer = module.get_buffer(key)
+            dtype = torch.float32 if any(part in f"{name}.{key}" for part in in_fp32) else buffer.dtype
+            unset = torch.nan if buffer.is_floating_point() and f"{name}.{key}" not in saved else 0
+            setattr(module, key, torch.full(buffer.shape, unset, dtype=dtype))
+        if empty:
+            owner._init_weights(module)
+    for name, buffer in model.named_buffers():
+        if buffer.isnan().any():
+            raise ModelError(
+                f"the model computes {name} only in its constructor.\nSet training.init_device=cpu."
+            )

@@ -1,0 +1,63 @@
+"""What differs between families, read from a config. The probe checks it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+# How a model type's config scales the logits: the key, and whether it divides. Matched by prefix.
+_LOGIT_SCALES = {
+    "cohere": ("logit_scale", False),
+    "falcon_h1": ("lm_head_multiplier", False),
+    "granite": ("logits_scaling", True),
+    "hyperclovax": ("logits_scaling", False),
+}
+_LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+
+
+@dataclass(frozen=True)
+class Family:
+    vocab_size: int
+    logit_scale: float
+    logit_softcap: float | None
+    max_positions: int | None
+    extrapolates: bool  # whether it computes, by a fixed rule, positions past max_positions
+    rope_changes_above: int | None  # a longer document switches the frequencies of its whole call
+    attention_chunk: int | None
+    active_experts: int
+    drops_layers: bool
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "Family":
+        text = config.get_text_config(decoder=True)
+        settings = text.to_dict()
+        scale = 1.0
+        for prefix, (key, divides) in _LOGIT_SCALES.items():
+            if text.model_type.startswith(prefix) and settings.get(key) is not None:
+                scale = 1 / settings[key] if divides else settings[key]
+        rope = settings.get("rope_parameters") or {}
+        ropes = [part for part in rope.values() if isinstance(part, dict)] or [rope]
+        positions = _first(settings, _POSITIONS)
+        switches = [
+            part["original_max_position_embeddings"] for part in ropes if part.get("rope_type") == "longrope"
+        ]
+        # Dynamic RoPE remembers the longest document so far, which would tie the result to the layout.
+        dynamic = any("dynamic" in str(part.get("rope_type")) for part in ropes)
+        active = _first(settings, _ACTIVE_EXPERTS)
+        return cls(
+            vocab_size=text.vocab_size,
+            logit_scale=scale,
+            logit_softcap=_first(settings, _LOGIT_CAPS),
+            max_positions=positions if positions and positions > 0 else None,
+            extrapolates=bool(rope) and not dynamic,
+            rope_changes_above=min(switches, default=None),
+            attention_chunk=settings.get("attention_chunk_size"),
+            active_experts=active if isinstance(active, int) else 1,
+            drops_layers=bool(_first(settings, ("layerdrop", "decoder_layerdrop"))),
+        )
+
+
+def _first(settings: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((settings[key] for key in keys if settings.get(key)), None)

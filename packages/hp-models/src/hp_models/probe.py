@@ -1,0 +1,126 @@
+"""An unknown family is checked, not trusted: our loss and gradients against its own eager ones."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
+
+from hp_models.attention import PACKED
+from hp_models.errors import ModelError, first_line
+from hp_models.families import Family
+from hp_models.miniature import random_model, shrink
+from hp_models.stage import Method, Stage
+
+_LENGTHS = (7, 13, 9)
+_TOLERANCE = 1e-3
+_FASTEST_FIRST = (Method(), Method("sdpa"), Method("eager"), Method(PACKED, False), Method("sdpa", False))
+
+Outcome = dict[str, Tensor]  # each gradient, and each target's loss under "the loss"
+
+
+def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Method:
+    """The fastest way to run this model that gives its own result, found on a small random one."""
+    with _quietly(), torch.enable_grad():
+        try:
+            small = shrink(config)
+            reference = random_model(small, "eager", trust_remote_code)
+            generator = torch.Generator().manual_seed(0)
+            vocabulary = Family.of(small).vocab_size
+            documents = [
+                torch.randint(vocabulary // 2, vocabulary, (n,), generator=generator) for n in _LENGTHS
+            ]
+            causal = _is_causal(reference, documents[1])
+            expected = _plainly(reference, documents)
+        except Exception as error:  # whatever a shrunk config upsets
+            return _explained(Method("eager", False), f"no small copy of it runs ({first_line(error)})")
+        if not causal:
+            raise ModelError(
+                f"{config.model_type} lets a token see later ones, so it cannot learn to predict them.\nName a decoder."
+            )
+        del reference
+        faults: list[str] = []
+        for method in _FASTEST_FIRST:
+            try:
+                stage = Stage(random_model(small, method.attention, trust_remote_code), method)
+                fault = _difference(_staged(stage, documents), expected)
+            except Exception as error:  # a model that does not take this method may fail in any way
+                fault = first_line(error)
+            if fault is None:
+                return _explained(method, faults[0]) if faults else method
+            faults.append(fault)
+        return _explained(Method("eager", False), faults[0])
+
+
+def _is_causal(model: PreTrainedModel, document: Tensor) -> bool:
+    changed = torch.cat([document[:-1], document[-1:] - 1])
+    with torch.no_grad():
+        a, b = (model(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in (document, changed))
+    return not (a - b).norm() > 1e-4 * a.norm()
+
+
+def _plainly(model: PreTrainedModel, documents: list[Tensor]) -> Outcome:
+    logits = [model(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents]
+    losses = F.cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in documents]), reduction="none")
+    return _outcome(model, losses.sum(), losses.detach())
+
+
+def _staged(stage: Stage, documents: list[Tensor]) -> Outcome:
+    results = []
+    for group in [documents] if stage.method.attention == PACKED else [[ids] for ids in documents]:
+        ids, positions = torch.cat(group), torch.cat([torch.arange(len(ids)) for ids in group])
+        bounds = torch.tensor([0, *accumulate(map(len, group))])
+        targets = positions.nonzero()[:, 0]
+        results.append(stage(ids, positions, bounds, targets - 1, ids[targets], torch.ones(len(targets))))
+    total = torch.stack([result.total for result in results]).sum()
+    return _outcome(stage.model, total, torch.cat([result.per_row for result in results]))
+
+
+def _outcome(model: PreTrainedModel, total: Tensor, losses: Tensor) -> Outcome:
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    gradients = torch.autograd.grad(
+        total, list(trainable.values()), allow_unused=True, materialize_grads=True
+    )
+    return {"the loss": losses} | {
+        f"the gradient of {name}": g for name, g in zip(trainable, gradients, strict=True)
+    }
+
+
+def _difference(found: Outcome, expected: Outcome) -> str | None:
+    floor = 1e-4 * torch.stack([tensor.norm() for tensor in list(expected.values())[1:]]).norm()
+    for name, tensor in expected.items():
+        error = float((found[name] - tensor).norm() / (tensor.norm() + floor))
+        if not error < _TOLERANCE:
+            return f"{name} is off by {error:.1e} in a small copy"
+    return None
+
+
+def _explained(method: Method, fault: str) -> Method:
+    slower = (
+        []
+        if method.attention == PACKED
+        else [f"one document at a time, with its own {method.attention} attention"]
+    )
+    slower += [] if method.chunked_head else ["with its full logits"]
+    return replace(
+        method,
+        note=f"this model runs {' and '.join(slower)}, which is exact but slower. On the fast path, {fault}",
+    )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A shrunk config draws warnings that say nothing about the real one."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,129 @@
+"""Config and tokenizer files: copied, and edited only where training changed them.
+
+Saving them through transformers would rewrite them in a form that older servers misread.
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hp_models.families import Family
+from hp_models.source import SERVED_FILES, ModelSource
+
+
+@dataclass(frozen=True)
+class TokenizerEdits:
+    """How the trained model's tokenizer differs from the source's, as plain JSON values."""
+
+    chat_template: str | dict[str, str] | None
+    added_tokens: list[dict[str, Any]]
+    eos_token: str | None
+    eos_token_id: int | None
+    end_tokens: list[int]  # that the model learned to end with
+
+    @classmethod
+    def between(
+        cls, before: PreTrainedTokenizerBase, after: PreTrainedTokenizerBase, end_tokens: Iterable[int] = ()
+    ) -> "TokenizerEdits":
+        known, new_eos = before.added_tokens_decoder, after.eos_token != before.eos_token
+        added = [
+            {"id": i} | token.__getstate__()
+            for i, token in after.added_tokens_decoder.items()
+            if i not in known
+        ]
+        return cls(
+            chat_template=after.chat_template if after.chat_template != before.chat_template else None,
+            added_tokens=added,
+            eos_token=after.eos_token if new_eos else None,
+            eos_token_id=after.eos_token_id if new_eos else None,
+            end_tokens=sorted({*end_tokens, *([after.eos_token_id] if new_eos else [])}),
+        )
+
+    @property
+    def min_vocab_size(self) -> int:
+        return max((token["id"] + 1 for token in self.added_tokens), default=0)
+
+
+def write_served_files(
+    source: ModelSource, folder: Path, edits: TokenizerEdits, vocab_size: int, dtype: torch.dtype | None
+) -> None:
+    for pattern in SERVED_FILES:
+        for file in filter(Path.is_file, source.folder.glob(pattern)):
+            copy = folder / file.relative_to(source.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    with _edited(folder / "config.json") as config:
+        text = config.get("text_config") or config
+        if vocab_size != Family.of(source.config).vocab_size:
+            text["vocab_size"] = vocab_size
+        if edits.eos_token_id is not None:
+            text["eos_token_id"] = edits.eos_token_id
+        if dtype is not None:
+            for holder in (config, *(part for part in config.values() if isinstance(part, dict))):
+                keys = [key for key in ("dtype", "torch_dtype") if key in holder]
+                holder |= dict.fromkeys(
+                    keys or (["torch_dtype"] if holder is config else []), str(dtype).split(".")[1]
+                )
+    if missing := [token for token in edits.end_tokens if token not in source.stop_token_ids]:
+        with _edited(folder / "generation_config.json") as generation:
+            if not generation:
+                generation |= {
+                    key: text[key] for key in ("bos_token_id", "pad_token_id") if text.get(key) is not None
+                }
+            generation["eos_token_id"] = [*missing, *source.stop_token_ids]
+            # With this mark, transformers may take the stop tokens from config.json instead.
+            generation.pop("_from_model_config", None)
+    _edit_tokens(folder, edits)
+    if edits.chat_template is not None:
+        _edit_template(folder, edits.chat_template)
+
+
+def _edit_tokens(folder: Path, edits: TokenizerEdits) -> None:
+    if edits.added_tokens:
+        with _edited(folder / "tokenizer.json", create=False) as tokenizer:
+            tokenizer["added_tokens"] = [*tokenizer.get("added_tokens", []), *edits.added_tokens]
+        with _edited(folder / "added_tokens.json", create=not (folder / "tokenizer.json").exists()) as added:
+            added |= {token["content"]: token["id"] for token in edits.added_tokens}
+        with _edited(folder / "tokenizer_config.json") as config:
+            for token in edits.added_tokens if "added_tokens_decoder" in config else ():
+                config["added_tokens_decoder"][str(token["id"])] = {
+                    k: v for k, v in token.items() if k != "id"
+                }
+    if edits.eos_token is not None:
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            with _edited(folder / name, create=name == "tokenizer_config.json") as config:
+                config["eos_token"] = edits.eos_token
+
+
+def _edit_template(folder: Path, template: str | dict[str, str]) -> None:
+    named = template if isinstance(template, dict) else {"default": template}
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    for name, text in named.items():
+        file = folder / (
+            "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+        )
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text, encoding="utf-8", newline="\n")
+    # Older servers look only here.
+    listed = [{"name": name, "template": text} for name, text in named.items()]
+    with _edited(folder / "tokenizer_config.json") as config:
+        config["chat_template"] = template if isinstance(template, str) else listed
+    with _edited(folder / "chat_template.json", create=False) as config:
+        config["chat_template"] = named["default"]
+
+
+@contextmanager
+def _edited(file: Path, *, create: bool = True) -> Iterator[dict[str, Any]]:
+    """A JSON file's content, written back only if it changed."""
+    original = file.read_text(encoding="utf-8") if file.exists() else "{}"
+    content = json.loads(original)
+    yield content
+    if content != json.loads(original) and (create or file.exists()):
+        file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,81 @@
+"""Weight files, one tensor at a time."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from hp_models.errors import ModelError, first_line
+
+_SHARD_BYTES = 4 << 30
+
+
+class TensorFiles:
+    """`outline` has each tensor's shape and type, on `meta`."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.outline: dict[str, torch.Tensor] = {}
+        self._where: dict[str, Path] = {}
+        self._pickled: dict[str, torch.Tensor] = {}
+        for file in files:
+            try:
+                if file.suffix == ".safetensors":
+                    with safe_open(file, "pt") as tensors:
+                        # Mapped, not read.
+                        found = {key: tensors.get_tensor(key).to("meta") for key in tensors.keys()}  # noqa: SIM118
+                else:
+                    mapped = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+                    self._pickled |= mapped
+                    found = {key: tensor.to("meta") for key, tensor in mapped.items()}
+            except Exception as error:  # safetensors' and pickle's own
+                raise ModelError(
+                    f"{file} cannot be read ({first_line(error)}).\nCopy the model again."
+                ) from None
+            self.outline |= found
+            self._where |= dict.fromkeys(found, file)
+
+    def read(self, key: str) -> torch.Tensor:
+        if key in self._pickled:
+            return self._pickled[key]
+        # Opened anew, so that the pages of earlier tensors do not stay mapped.
+        with safe_open(self._where[key], "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(key)
+            return tensor
+
+
+def write_safetensors(
+    tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = _SHARD_BYTES
+) -> None:
+    """Under transformers' file names, holding one shard at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+    held_bytes = total_bytes = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for key, tensor in tensors:
+        if held and held_bytes + tensor.nbytes > shard_bytes:
+            flush()
+            held_bytes = 0
+        held[key] = tensor.clone(memory_format=torch.contiguous_format)
+        held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
+    flush()
+    count = len(shards)
+    names = (
+        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+        if count > 1
+        else ["model.safetensors"]
+    )
+    for number, name in enumerate(names):
+        # safetensors writes for the owner alone, which a server under another user cannot read.
+        (folder / f"shard-{number}").rename(folder / name).chmod(folder.stat().st_mode & 0o666)
+    if count > 1:
+        places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
