@@ -1,0 +1,67 @@
+"""Progress for a person: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+from collections import deque
+from statistics import fmean
+from typing import Literal, TextIO
+
+from tqdm import tqdm
+
+from hp_monitor.sinks import Metrics
+
+_STEPS_FOR_TIME_LEFT = 50
+
+
+class Console:
+    """A sink that reports every `every` steps, with the means since the last report."""
+
+    def __init__(
+        self,
+        total_steps: int,
+        *,
+        done: int = 0,
+        every: int = 1,
+        style: Literal["auto", "bar", "line"] = "auto",
+        stream: TextIO | None = None,
+    ) -> None:
+        self._total, self._every, self._stream = total_steps, every, stream or sys.stdout
+        self._unreported: list[Metrics] = []
+        self._seconds: deque[float] = deque(maxlen=_STEPS_FOR_TIME_LEFT)
+        self._bar = None
+        if style == "bar" or (style == "auto" and self._stream.isatty()):
+            layout = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
+            self._bar = tqdm(
+                total=total_steps, initial=done, file=self._stream, bar_format=layout, dynamic_ncols=True
+            )
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        if "performance/step_time" in metrics:
+            self._unreported.append(metrics)
+            self._seconds.append(metrics["performance/step_time"])
+            if step % self._every == 0 or step == self._total:
+                self._report(step)
+        if "eval/loss" in metrics:
+            self.say(f"step {step}/{self._total}  eval loss {metrics['eval/loss']:.4f}")
+
+    def say(self, line: str) -> None:
+        """Print without breaking the bar."""
+        tqdm.write(line, file=self._stream)
+        self._stream.flush()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _report(self, step: int) -> None:
+        steps, self._unreported = self._unreported, []
+        loss = f"loss {fmean(m['training/total_loss'] for m in steps):.4f}"
+        rate = sum(m["data/step_tokens"] for m in steps) / sum(m["performance/step_time"] for m in steps)
+        pace = (
+            f"{rate:,.0f} tokens/s  {tqdm.format_interval(fmean(self._seconds) * (self._total - step))} left"
+        )
+        if self._bar is None:
+            update = f"grad norm {steps[-1]['training/grad_norm']:.3f}  lr {steps[-1]['training/lr']:.2e}"
+            self.say(f"step {step}/{self._total}  {loss}  {update}  {pace}")
+        else:
+            self._bar.n = step
+            self._bar.set_description_str(f"{loss}  {pace}")

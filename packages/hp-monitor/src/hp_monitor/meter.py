@@ -1,0 +1,82 @@
+"""A step's sizes, speed and memory as named metrics."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+_GB = 2**30
+
+
+@dataclass(frozen=True)
+class StepSizes:
+    """One step, over all ranks. Padding and filler never count."""
+
+    records: int
+    tokens: int
+    supervised_tokens: int
+
+
+@dataclass(frozen=True)
+class Consumed:
+    """Totals so far. Save them with a checkpoint, and give them to the next Meter."""
+
+    records: int = 0
+    tokens: int = 0
+
+
+class Meter:
+    def __init__(
+        self,
+        device: torch.device,
+        consumed: Consumed | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.consumed = consumed or Consumed()
+        self._device, self._clock = device, clock
+        self._since = clock()
+
+    def restart_clock(self) -> None:
+        """Leave the time since the last step, such as an evaluation's, out of the next step's."""
+        self._since = self._clock()
+
+    def record(self, sizes: StepSizes) -> dict[str, float]:
+        """Call as a step ends."""
+        now = self._clock()
+        seconds, self._since = now - self._since, now
+        self.consumed = Consumed(self.consumed.records + sizes.records, self.consumed.tokens + sizes.tokens)
+        return {
+            "training/avg_sample_seq_len": sizes.tokens / sizes.records,
+            "training/avg_effective_len": sizes.tokens / sizes.records,
+            "performance/step_time": seconds,
+            "performance/tokens_per_second": sizes.tokens / seconds,
+            "data/step_samples": sizes.records,
+            "data/step_tokens": sizes.tokens,
+            "data/step_supervised_tokens": sizes.supervised_tokens,
+            "data/step_computed_tokens": sizes.tokens,
+            "data/consumed_samples": self.consumed.records,
+            "data/consumed_tokens": self.consumed.tokens,
+            "memory/host_peak_rss_gb": _peak_rss() / _GB,
+        } | self._device_memory()
+
+    def _device_memory(self) -> dict[str, float]:
+        if self._device.type == "cpu":
+            return {}
+        stats = torch.accelerator.memory_stats(self._device)
+        return {
+            "memory/device_max_allocated_gb": stats["allocated_bytes.all.peak"] / _GB,
+            "memory/device_max_reserved_gb": stats["reserved_bytes.all.peak"] / _GB,
+            "memory/alloc_retries": stats["num_alloc_retries"],
+        }
+
+
+def _peak_rss() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(peak, psutil.Process().memory_info().rss)
