@@ -1,0 +1,168 @@
+"""The command line that every app shares."""
+
+import argparse
+import os
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from hp_trainer.app import App, Example
+from hp_trainer.errors import InputError, TrainingError
+from hp_trainer.launch import claim_failure, launch
+from hp_trainer.output import labelled, quieten_if_asked
+
+if TYPE_CHECKING:
+    from hp_trainer.config.schema import Config
+
+_HELP = """\
+usage: {name} COMMAND ...
+
+{description}
+
+  train   RUN [--nproc N]              train, resume if the folder holds a run, export
+  data    RUN [--show N] [--json]      what would be trained on; loads no weights
+  export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder
+  chat    DIR [--prompt TEXT]          try a trained model
+  chat    DIR --data FILE --to FILE    answer each record's last turn, into a file
+  init    [--example NAME]             print a short, commented config
+
+RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
+chat also takes --max-new-tokens N [512], and data.KEY=VALUE for reading FILE.
+
+  {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
+  {name} train runs/a/config.yaml training.epochs=3 --nproc 2
+
+examples: {examples}"""
+_OVERRIDE = re.compile(r"[A-Za-z_][\w.-]*=")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.\nSee {self.prog} --help.")
+
+
+def main(app: App, argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not arguments or {"-h", "--help"} & set(arguments):
+        text = _HELP.format(name=app.name, description=app.description, examples=", ".join(app.examples))
+        print(text, file=sys.stdout if arguments else sys.stderr)
+        return 0 if arguments else 2
+    quieten_if_asked()
+    try:
+        return _run(app, arguments)
+    except InputError as error:
+        status, message = 2, labelled("error", str(error))
+    except TrainingError as error:
+        status, message = 1, labelled("error", str(error))
+    except KeyboardInterrupt:
+        status, message = 130, "interrupted"
+    except BrokenPipeError:
+        # As under `| head`: keep the flush at exit from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception:
+        status, message = 1, traceback.format_exc().rstrip()
+    with claim_failure(status) as first:
+        if first:
+            print(message, file=sys.stderr, flush=True)
+    return status
+
+
+def _run(app: App, arguments: list[str]) -> int:
+    command = arguments[0]
+    options = _parser(app, command).parse_intermixed_args(arguments[1:])
+    if command == "init":
+        starter = (Path(__file__).parent / "config" / "starter.yaml").read_text(encoding="utf-8")
+        print(
+            _example(app, options.example).text() if options.example else starter.replace("{app}", app.name),
+            end="",
+        )
+    elif command == "train":
+        config = _config(app, options)
+        if config.output_dir is None:
+            raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
+        if "TORCHELASTIC_RUN_ID" not in os.environ and (options.nproc or 1) > 1:
+            return launch(app.module, arguments, options.nproc)
+        if options.nproc and options.nproc != int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            raise InputError("--nproc differs from the number of ranks that torchrun started.\nLeave it out.")
+        from hp_trainer.commands.train import run_training
+
+        run_training(config, app, prompt=_example(app, options.example).prompt if options.example else None)
+    elif command == "data":
+        config = _config(app, options)
+        from hp_trainer.commands.data import show_data
+
+        show_data(config, show=options.show, as_json=options.json)
+    elif command == "export":
+        from hp_trainer.commands.export import export_run
+
+        export_run(options.dir, options.to, step=options.step)
+    else:
+        if (options.data is None) != (options.to is None) or (options.data and options.prompt is not None):
+            raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
+        from hp_trainer.commands.chat import chat
+
+        chat(options.dir, options.prompt, options.data, options.to, options.settings, options.max_new_tokens)
+    return 0
+
+
+def _parser(app: App, command: str) -> _Parser:
+    parser = _Parser(prog=app.name, add_help=False, allow_abbrev=False)
+    add = parser.add_argument
+    if command in ("train", "data"):
+        add("settings", nargs="*")
+        for flag in ("--example", "--model", "--data", "--out"):
+            add(flag)
+    if command == "train":
+        add("--nproc", type=_count)
+    elif command == "data":
+        add("--show", type=int)
+        add("--json", action="store_true")
+    elif command == "export":
+        add("dir", type=Path, metavar="DIR")
+        add("--to", type=Path, required=True)
+        add("--step", type=_count)
+    elif command == "chat":
+        add("dir", metavar="DIR")
+        add("settings", nargs="*", default=[])
+        add("--prompt")
+        add("--data")
+        add("--to", type=Path)
+        add("--max-new-tokens", type=_count, default=512)
+    elif command == "init":
+        add("--example")
+    else:
+        parser.error(f"unknown command {command!r}; the commands are train, data, export, chat and init")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _example(app: App, name: str) -> Example:
+    if name not in app.examples:
+        raise InputError(f"there is no example {name!r}.\nThe examples are: {', '.join(app.examples)}.")
+    return app.examples[name]
+
+
+def _config(app: App, options: argparse.Namespace) -> "Config":
+    from hp_trainer.config.reading import parse_override, read_file, read_text, validate
+
+    files = [setting for setting in options.settings if not _OVERRIDE.match(setting)]
+    if len(files) + bool(options.example) > 1:
+        raise InputError(
+            f"{files[-1]!r} is not KEY=VALUE, and a run has one config or example.\nRemove or correct it."
+        )
+    content = read_file(Path(files[0])) if files else {}
+    if options.example:
+        content = read_text(_example(app, options.example).text(), options.example)
+    flags = {"model.name_or_path": options.model, "data.source": options.data, "output_dir": options.out}
+    overrides = [(key, value) for key, value in flags.items() if value is not None]
+    return validate(content, overrides + [parse_override(s) for s in options.settings if s not in files])

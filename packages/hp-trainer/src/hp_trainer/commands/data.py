@@ -1,0 +1,44 @@
+"""`data`: what would be trained on."""
+
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from datetime import date
+
+from hp_data import Report
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.inputs import read_inputs
+from hp_trainer.output import note
+
+_SHOWN = {"debug": 10, "info": 2}
+
+
+def show_data(config: Config, *, show: int | None, as_json: bool) -> None:
+    if show is not None and show < 0:
+        raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
+    with as_input_errors(), redirect_stdout(sys.stderr):
+        inputs = read_inputs(config, date.today())
+    report = Report(inputs.dataset, inputs.tokenizer)
+    if as_json:
+        for warning in report.warnings():
+            note(warning)
+        print(json.dumps(report.as_json(show or 0)))
+    else:
+        print_report(report, "info", show, warn_on_stdout=True)
+
+
+def print_report(
+    report: Report, level: str | None, show: int | None = None, *, warn_on_stdout: bool = False
+) -> None:
+    """The summary and warnings always; with a level the histogram too; from `info` on, samples."""
+    for line in report.summary():
+        print(f"data: {line}", flush=True)
+    for warning in report.warnings():
+        print(f"data: {warning}") if warn_on_stdout else note(warning)
+    if level is not None:
+        print(*report.histogram(), sep="\n")
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    if samples := report.samples(_SHOWN.get(level or "", 0) if show is None else show, colour=colour):
+        print("\nWhat is learned is " + ("green." if colour else "in double brackets."), *samples, sep="\n")

@@ -1,0 +1,208 @@
+"""From a YAML file and KEY=VALUE arguments to a checked Config."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from hp_trainer.config.schema import ALTERNATIVES, Config, Section, Text
+from hp_trainer.errors import InputError
+
+_FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars, in which `1e-4` is a number and `off` is text. A key may stand once."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} stands twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever either version of YAML would not read back as text."""
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}.items():
+    for _side in (_Loader, _Dumper):
+        _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        return read_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"the config {path} cannot be read ({error.strerror}).\nCheck the path.") from None
+
+
+def read_text(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        content = yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            name, cause = f"{name}, line {error.problem_mark.line + 1}", error.problem
+        else:
+            cause = str(error).splitlines()[0]
+        raise InputError(
+            f"{name}: not a valid config ({cause}).\nCorrect it; a data file goes after --data."
+        ) from None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{name} is not a config: it has no sections.\nA data file goes after --data.")
+    return content or {}
+
+
+def parse_override(argument: str) -> tuple[str, Any]:
+    """A value is YAML, except that a key that takes text gets unquoted text just as it was typed."""
+    key, _, text = argument.partition("=")
+    field = dict(_fields(Config)).get(key)
+    takes_text = field is not None and field.annotation in (str, Text | None)
+    try:
+        value = yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        if takes_text or not text.startswith(("[", "{")) or key == "model.freeze":
+            return key, text
+        raise InputError(
+            f"{argument}: the value is not valid YAML.\nCheck its brackets and quotes."
+        ) from None
+    quoted = isinstance(value, str) and text.startswith(("'", '"'))
+    is_address = key.endswith("source") and not text.startswith(("[", "{"))
+    return key, text if (takes_text or is_address) and not quoted and text not in ("", "null", "~") else value
+
+
+def validate(content: Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = ()) -> Config:
+    settings, overridden = _plain(content), dict(overrides)
+    for section in ("model", "data"):
+        settings.setdefault(section, None)
+    # An empty section, as when all its keys are commented out.
+    settings = {key: {} if value is None and key in _SECTIONS else value for key, value in settings.items()}
+    for group in ALTERNATIVES:
+        if any(overridden.get(key) for key in group):
+            for key in group:
+                _holder(settings, key).pop(key.rpartition(".")[2], None)
+    # A revision pins one model, and says nothing about another.
+    if overridden.get("model.name_or_path") not in (
+        None,
+        _holder(settings, "model.revision").get("name_or_path"),
+    ):
+        _holder(settings, "model.revision").pop("revision", None)
+    for key, value in overridden.items():
+        holder, name = _holder(settings, key), key.rpartition(".")[2]
+        merges = key in _SECTIONS and isinstance(value, dict) and isinstance(holder.get(name), dict)
+        holder[name] = holder[name] | value if merges else value
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """A copy that is safe to change, with paths as text."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _holder(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    for name in key.split(".")[:-1]:
+        if settings.get(name) is None:
+            settings[name] = {}
+        if not isinstance(settings[name], dict):
+            raise InputError(
+                f"{key} cannot be set, since {name} is {settings[name]!r} and not a section.\nSet it whole."
+            )
+        settings = settings[name]
+    return settings
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in _sections_in(field.annotation):
+            yield from _fields(inner, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
+
+
+_SECTIONS = {name for name, field in Config.model_fields.items() if _sections_in(field.annotation)}
+
+
+def _explain(error: ValidationError) -> str:
+    """The first fault alone. A later version explains unknown keys, and a misspelt key a missing one."""
+    known = [key for key, _ in _fields(Config)]
+    faults = sorted(
+        error.errors(),
+        key=lambda e: (e["loc"] != ("version",), e["type"] != "extra_forbidden", -len(e["loc"])),
+    )
+
+    def key_of(place: tuple[int | str, ...]) -> str:
+        # A place also holds list indices, and pydantic's names for the arms of a union.
+        key = ""
+        for part in place:
+            key = longer if (longer := f"{key}.{part}".lstrip(".")) in known else key
+        return key
+
+    fault = faults[0]
+    key, value = key_of(fault["loc"]), fault["input"]
+    if fault["type"] == "extra_forbidden":
+        key = f"{key}.{fault['loc'][-1]}".lstrip(".")
+        while isinstance(value, dict) and value:
+            key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
+        if key in known:
+            return f"{key} is written with a dot inside the config.\nIndent it under its section."
+        return f"unknown key {key}.\nThe nearest is {max(known, key=lambda other: _likeness(key, other))}."
+    if fault["type"] == "missing" and isinstance(fault["loc"][-1], str):
+        return f"{key} is missing.\n" + (
+            f"Give {_FLAGS[key]}, or set it in a config." if key in _FLAGS else "Add it."
+        )
+    reasons = [
+        re.sub(r"^(Value error,|Input|String|List|Tuple) ", "", e["msg"])
+        for e in faults
+        if key_of(e["loc"]) == key
+    ]
+    if not key:
+        return reasons[0]
+    wanted = ", or ".join(dict.fromkeys(reason.partition(", unable")[0] for reason in reasons))
+    return f"{key}={value!r} is impossible.\nIt {re.sub(r'a valid dictionary or instance of .*', 'a section of keys', wanted)}."
+
+
+# What other trainers call a key.
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "num_train_epochs": "epochs",
+    "max_steps": "train_iters",
+    "max_length": "max_seq_len",
+}
+
+
+def _likeness(unknown: str, key: str) -> float:
+    last = unknown.rpartition(".")[2]
+    pairs = ((unknown, key), (_ELSEWHERE.get(last, last), key.rpartition(".")[2]))
+    whole, own_name = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+    return whole + 2 * own_name

@@ -1,0 +1,236 @@
+"""Every key, its default and its range."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+
+VERSION = 1
+# At most one key of each group is set. Overriding one clears the others.
+ALTERNATIVES = (
+    ("training.train_iters", "training.train_samples", "training.epochs"),
+    ("training.micro_batch_tokens", "training.micro_batch_size"),
+    ("lr_scheduler.warmup_steps", "lr_scheduler.warmup_ratio"),
+    ("data.eval_source", "data.eval_fraction"),
+)
+
+
+def _no_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    return pattern
+
+
+_NUMBER = BeforeValidator(_no_truth_value)
+_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_DTYPE = BeforeValidator(lambda value: _DTYPE_NAMES.get(value, value) if isinstance(value, str) else value)
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1), _NUMBER]
+Whole = Annotated[int, Field(ge=0), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NotNegative = Annotated[float, Field(ge=0), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+Text = Annotated[str, Field(min_length=1)]
+Regex = Annotated[str, AfterValidator(_regex)]
+ExportType = Annotated[Literal["bf16", "fp16", "fp32"], _DTYPE]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Model(Section):
+    name_or_path: Text
+    revision: Text | None = None
+    trust_remote_code: bool = False
+    from_scratch: bool = False
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    new_tokens: Annotated[list[Text], _ONE_OR_MANY] = []
+    eos_token: Text | None = None
+    freeze: Annotated[list[Regex] | None, _ONE_OR_MANY] = None
+    activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
+
+
+class Source(Section):
+    source: Text
+    weight: Positive | None = None
+    name: Text | None = None
+
+
+def _as_sources(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [{"source": item} if isinstance(item, str) else item for item in value]
+    return [value] if isinstance(value, dict) else value
+
+
+Sources = Annotated[Text | Annotated[list[Source], Field(min_length=1)], BeforeValidator(_as_sources)]
+
+
+class Columns(Section):
+    system: Text | None = None
+    user: Text | None = None
+    assistant: Text | None = None
+    messages: Text | None = None
+    tools: Text | None = None
+    text: Text | None = None
+
+
+class Data(Section):
+    source: Sources
+    eval_source: Sources | None = None
+    eval_fraction: BelowOne = 0.0
+    columns: Columns = Columns()
+    system: Text | None = None
+    max_seq_len: Annotated[int, Field(ge=2), _NUMBER] | None = None
+    too_long: Literal["auto", "cut", "drop", "error"] = "auto"
+    on_error: Literal["error", "skip"] = "error"
+    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    tool_format: Literal["template", "hermes"] = "template"
+    shuffle: bool = True
+    packing: bool = True
+
+
+class Training(Section):
+    train_iters: Count | None = None
+    train_samples: Count | None = None
+    epochs: Positive | None = None  # 1, if none of the three is set
+    lr_scheduler_iters: Count | None = None
+    stop_at_step: Count | None = None
+    global_batch_size: Count = 8
+    micro_batch_tokens: Auto | Count = "auto"
+    micro_batch_size: Count | None = None
+    max_grad_norm: NotNegative = 1.0
+    loss_aggregation: Literal["token_weighted", "rank_average"] = "token_weighted"
+    precision: Annotated[Literal["auto", "bf16", "fp32"], _DTYPE] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["gloo", "nccl"] | None = None
+    init_device: Literal["meta", "cpu", "cuda"] = "meta"
+    seed: Annotated[int, _NUMBER] = 42
+    enable_full_determinism: bool = False
+    eval_steps: Whole = 0
+    eval_epochs: Whole = 1
+    eval_iters: Count | None = None
+    logging_steps: Count = 1
+    gc_steps: Whole = 0
+    empty_cache_steps: Whole = 0
+    empty_cache_before_backward: bool = False
+    timeout_seconds: Positive = 1800
+    callbacks: Annotated[list[Text], _ONE_OR_MANY] = []
+
+
+class Group(Section):
+    match: Regex
+    name: Literal["adamw"] | None = None
+    lr: NotNegative | None = None
+    weight_decay: NotNegative | None = None
+
+
+class Optimizer(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: NotNegative = 2e-5
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NotNegative = 0.0
+    groups: list[Group] = []
+
+
+class Scheduler(Section):
+    name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    warmup_steps: Whole = 0
+    warmup_ratio: Fraction = 0.0
+    min_lr: NotNegative = 0.0
+    decay_ratio: Annotated[float, Field(gt=0, le=1), _NUMBER] = 0.1
+
+
+class Fsdp(Section):
+    dp_shard_size: Count | None = None
+    reshard_after_forward: Auto | bool = "auto"
+    cpu_offload: bool = False
+
+
+class Checkpoint(Section):
+    every_steps: Whole = 0
+    every_minutes: NotNegative = 30
+    keep: Count = 2
+    resume: Text = "auto"
+    export: Literal["best"] | bool = True
+    export_every_epochs: Whole = 0
+    export_dtype: ExportType | None = None
+
+
+class Metrics(Section):
+    tensorboard: bool = True
+    log_style: Literal["auto", "bar", "line"] = "auto"
+
+
+class Debug(Section):
+    check_dataset: Literal["debug", "info", "warn"] | None = None
+
+
+class Config(Section):
+    version: int = VERSION
+    output_dir: Text | None = None
+    model: Model
+    data: Data
+    training: Training = Training()
+    optimizer: Optimizer = Optimizer()
+    lr_scheduler: Scheduler = Scheduler()
+    fsdp_config: Fsdp = Fsdp()
+    checkpoint: Checkpoint = Checkpoint()
+    metrics: Metrics = Metrics()
+    debug: Debug = Debug()
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != VERSION:
+            raise ValueError(f"should be {VERSION}; a later one needs a newer hp")
+        return version
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        values = self.flat()
+        for group in ALTERNATIVES:
+            chosen = [key for key in group if values[key] not in (None, 0, "auto")]
+            if len(chosen) > 1:
+                raise ValueError(f"{' and '.join(chosen)} are set together.\nKeep one.")
+        if self.lr_scheduler.min_lr > self.optimizer.lr:
+            raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr={self.optimizer.lr}.\nLower it.")
+        evaluates = self.data.eval_source or self.data.eval_fraction
+        for key, needs_it in (
+            ("checkpoint.export", self.checkpoint.export == "best"),
+            ("training.eval_steps", self.training.eval_steps),
+        ):
+            if needs_it and not evaluates:
+                raise ValueError(
+                    f"{key}={values[key]} needs evaluation data.\nSet data.eval_source or data.eval_fraction."
+                )
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Each section's values under dotted keys, as JSON."""
+        sections = self.model_dump(mode="json").items()
+        return {
+            f"{name}.{key}": v for name, part in sections if isinstance(part, dict) for key, v in part.items()
+        }

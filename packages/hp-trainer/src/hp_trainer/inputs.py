@@ -1,0 +1,107 @@
+"""From the config to the model's source, its tokenizer and the tokenized data."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from hp_data import DataConfig, Dataset, Source, adapt_tokenizer, load_dataset
+from hp_models import Family, ModelSource, TokenizerEdits
+from hp_trainer.config import schema
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+
+_LONGEST_BY_DEFAULT = 8192
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: ModelSource
+    tokenizer: PreTrainedTokenizerBase
+    dataset: Dataset
+    edits: TokenizerEdits
+
+
+def open_model(model: schema.Model) -> ModelSource:
+    return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)
+
+
+def read_inputs(config: Config, today: date) -> Inputs:
+    model, data = config.model, config.data
+    source = open_model(model)
+    family, tokenizer = Family.of(source.config), source.tokenizer
+    if model.chat_template or model.new_tokens or model.eos_token or data.tool_format != "template":
+        tokenizer = copy.deepcopy(tokenizer)
+        adapt_tokenizer(
+            tokenizer,
+            chat_template=model.chat_template,
+            new_tokens=model.new_tokens,
+            eos_token=model.eos_token,
+            tool_format=data.tool_format,
+        )
+    settings = DataConfig(
+        max_seq_len=data.max_seq_len or min(family.max_positions or _LONGEST_BY_DEFAULT, _LONGEST_BY_DEFAULT),
+        too_long=data.too_long,
+        on_error=data.on_error,
+        train_on=data.train_on,
+        columns=data.columns.model_dump(exclude_none=True),
+        system=data.system,
+        template_kwargs=model.chat_template_kwargs,
+        today=today,
+        stop_token_ids=source.stop_token_ids,
+        eval_fraction=data.eval_fraction,
+        shuffle=data.shuffle,
+        seed=config.training.seed,
+    )
+    dataset = load_dataset(
+        _sources(data.source), tokenizer, settings, eval_sources=_sources(data.eval_source)
+    )
+    edits = TokenizerEdits.between(source.tokenizer, tokenizer, dataset.end_tokens)
+    if family.max_positions and dataset.longest > family.max_positions and not family.extrapolates:
+        raise InputError(
+            f"a sample has {dataset.longest} tokens, and {source.name} has {family.max_positions} positions.\n"
+            f"Set data.max_seq_len={family.max_positions} or less."
+        )
+    if dataset.largest_token >= max(family.vocab_size, edits.min_vocab_size):
+        token = tokenizer.convert_ids_to_tokens(dataset.largest_token)
+        raise InputError(
+            f"the data holds the token {token!r} (id {dataset.largest_token}), and {source.name} embeds only "
+            f"{family.vocab_size}.\nUse the model's own tokenizer; model.new_tokens adds tokens to both."
+        )
+    return Inputs(source, tokenizer, dataset, edits)
+
+
+def with_addresses(config: Config, change: Callable[[str], str]) -> Config:
+    """The config with `change` applied to each data source's address."""
+
+    def changed(sources: str | list[schema.Source] | None) -> str | list[schema.Source] | None:
+        if isinstance(sources, list):
+            return [source.model_copy(update={"source": change(source.source)}) for source in sources]
+        return sources and change(sources)
+
+    update = {"source": changed(config.data.source), "eval_source": changed(config.data.eval_source)}
+    return config.model_copy(update={"data": config.data.model_copy(update=update)})
+
+
+def repeatable(config: Config, source: ModelSource) -> Config:
+    """The config with the model's revision pinned, and paths that hold from any folder."""
+
+    def absolute(path: str) -> str:
+        return path if "://" in path else str(Path(path).expanduser().absolute())
+
+    model = {"revision": source.revision} if source.revision else {"name_or_path": absolute(source.name)}
+    if (template := config.model.chat_template) not in (None, "chatml") and Path(
+        str(template)
+    ).expanduser().exists():
+        model["chat_template"] = absolute(str(template))
+    update = {"model": config.model.model_copy(update=model), "output_dir": absolute(str(config.output_dir))}
+    return with_addresses(config.model_copy(update=update), absolute)
+
+
+def _sources(sources: str | list[schema.Source] | None) -> list[Source]:
+    if isinstance(sources, str):
+        return [Source(sources)]
+    return [Source(source.source, source.weight, source.name) for source in sources or ()]
