@@ -1,0 +1,3 @@
+from hp_text_sft import main
+
+main()
