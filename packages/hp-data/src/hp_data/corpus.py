@@ -89,7 +89,8 @@ def _refuse_heavy_losses(address: str, store: TokenStore, config: DataConfig) ->
             )
         if longest > config.max_seq_len:
             raise DataError(
-                f"{address}: no record has a target left within {limit}.\nSet data.max_seq_len={longest} to fit all."
+                f"{address}: no record has a target left within {limit}.\n"
+                f"Set data.max_seq_len={longest} to fit all."
             )
         raise DataError(
             f"{address}: no record has a target, and none is over {limit}.\n"

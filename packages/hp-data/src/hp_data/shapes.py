@@ -221,7 +221,8 @@ def _check_columns(columns: Mapping[str, str]) -> None:
     content = {"user", "assistant", "messages", "text"} & set(columns)
     if content not in (set(), {"user", "assistant"}, {"messages"}, {"text"}):
         raise DataError(
-            f"data.columns maps {' and '.join(sorted(content))}.\nMap user and assistant, or messages, or text."
+            f"data.columns maps {' and '.join(sorted(content))}.\n"
+            "Map user and assistant, or messages, or text."
         )
     if "text" in columns and len(columns) > 1:
         raise DataError(
@@ -243,5 +244,6 @@ def _unknown_shape(fields: _Fields) -> RecordError:
     quoted = (name if re.fullmatch(r"\w+", name) else json.dumps(name, ensure_ascii=False) for name in guess)
     mapping = " ".join(f"data.columns.{role}={name}" for role, name in zip(roles, quoted, strict=False))
     return RecordError(
-        f"no known shape has the columns {', '.join(fields.names) or '(none)'}.\nSay which is which, as in: {mapping}"
+        f"no known shape has the columns {', '.join(fields.names) or '(none)'}.\n"
+        f"Say which is which, as in: {mapping}"
     )

@@ -58,7 +58,7 @@ def _attention(
     for name, argument in others.items():
         if isinstance(argument, torch.Tensor) and name not in ("position_ids", "cache_position"):
             raise NotImplementedError(f"the model's attention takes {name}")
-    window = attention_mask and attention_mask.window
+    window = attention_mask.window if attention_mask else None
     ranges = hp_documents.chunked if attention_mask and window is None else hp_documents.whole
     assert ranges is not None
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
@@ -67,4 +67,4 @@ def _attention(
 
 
 AttentionInterface.register(PACKED, _attention)
-AttentionMaskInterface.register(PACKED, _mask)  # type: ignore[arg-type]
+AttentionMaskInterface.register(PACKED, _mask)

@@ -59,11 +59,12 @@ def from_config(
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
         copy.deepcopy(config), attn_implementation=attention, dtype=dtype, trust_remote_code=trust_remote_code
     )
-    return model.train()
+    model.train()
+    return model
 
 
 def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
-    """Freeze the parameters with a name that a regex is found in. None freezes only what text never reaches."""
+    """Freeze the parameters in whose name a regex is found. None freezes what text never reaches."""
     names = list(model.named_parameters(remove_duplicate=False))
     if patterns is None:
         if model.config.get_text_config(decoder=True) is not model.config:

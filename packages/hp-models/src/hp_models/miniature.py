@@ -66,7 +66,8 @@ def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bo
                 parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)
             elif parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def _capped(value: Any, most: float) -> Any:

@@ -42,7 +42,8 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
             return _explained(Method("eager", False), f"no small copy of it runs ({first_line(error)})")
         if not causal:
             raise ModelError(
-                f"{config.model_type} lets a token see later ones, so it cannot learn to predict them.\nName a decoder."
+                f"{config.model_type} lets a token see later ones, so it cannot learn to predict them.\n"
+                "Name a decoder."
             )
         del reference
         faults: list[str] = []
@@ -118,7 +119,7 @@ def _explained(method: Method, fault: str) -> Method:
 def _quietly() -> Iterator[None]:
     """A shrunk config draws warnings that say nothing about the real one."""
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(logging.log_levels["critical"])
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

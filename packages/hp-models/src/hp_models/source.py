@@ -132,7 +132,8 @@ class ModelSource:
         except Exception as error:  # each family's classes raise their own
             if "trust_remote_code" in str(error):
                 raise ModelError(
-                    f"{self.name} runs code of its own.\nIf you trust its authors, set model.trust_remote_code=true."
+                    f"{self.name} runs code of its own.\n"
+                    "If you trust its authors, set model.trust_remote_code=true."
                 ) from None
             raise ModelError(
                 f"the {what} of {self.name} does not load: {first_line(error)}\n"
@@ -150,7 +151,8 @@ class ModelSource:
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
             raise ModelError(
-                f"{name} of {self.name} cannot be downloaded ({first_line(error)}).\nCheck the network and the disk."
+                f"{name} of {self.name} cannot be downloaded ({first_line(error)}).\n"
+                "Check the network and the disk."
             ) from None
 
 

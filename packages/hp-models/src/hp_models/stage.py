@@ -50,7 +50,7 @@ class Stage(nn.Module):
         targets: Tensor,
         weights: Tensor,
     ) -> TokenLoss:
-        """`input_ids` and `positions` are [tokens]; `bounds` [documents + 1], best on the host; the rest [targets]."""
+        """`input_ids`, `positions`: [tokens]. `bounds`: [documents + 1], on the host. Others: [targets]."""
         inputs = self._inputs(input_ids, positions, bounds)
         if not self.method.chunked_head:
             logits = self.model(**inputs).logits[0, loss_positions]

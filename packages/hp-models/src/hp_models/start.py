@@ -47,7 +47,7 @@ class StartingWeights:
         return [key for key in self._naming.unused if key.endswith("weight")]
 
     def load(self, assign: Callable[[str, Tensor], None], *, skip: Collection[str] = ()) -> None:
-        """Call `assign(name, whole tensor)` for each parameter not in `skip`, and fill the model's buffers."""
+        """Call `assign(name, whole tensor)` for each parameter not in `skip`, and fill the buffers."""
         for name, tensor in self._values(skip):
             if name in self._shapes:
                 assign(name, tensor)
@@ -57,7 +57,7 @@ class StartingWeights:
     def as_in_source(
         self, trained: Collection[str], read: Callable[[str], Tensor], dtype: torch.dtype | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor of the source under its own name: `read(name)` for the trained, the rest as they were."""
+        """Each tensor of the source by its own name: `read(name)` if trained, else as it was."""
         random = dict(self._values(trained)) if self._seed is not None else None
         for group, names in self._groups:
             if random is not None:
@@ -101,7 +101,7 @@ class StartingWeights:
         }
 
     def _grown(self, name: str, tensor: Tensor) -> Tensor:
-        """A new token starts as the mean of the old ones, which leaves the model's predictions nearly alone."""
+        """A new token starts as the mean of the old ones, which hardly moves the model's predictions."""
         wanted = self._shapes.get(self._names.get(name, ""), tensor.shape)
         if wanted == tensor.shape or (*wanted[:1], *tensor.shape[:1]) != (
             self.vocab_size,
@@ -148,7 +148,8 @@ class StartingWeights:
                 first, *others = (self._read(group)[alias] for group, alias in places)
                 if not all(torch.equal(first, other) for other in others):
                     raise ModelError(
-                        f"{self.source.name} ties {places[0][1]} to {places[1][1]}, and its files hold two different "
+                        f"{self.source.name} ties {places[0][1]} to {places[1][1]}, and its files hold "
+                        "two different "
                         "tensors.\nSet tie_word_embeddings to false in its config.json."
                     )
 

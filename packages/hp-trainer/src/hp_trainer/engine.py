@@ -44,7 +44,7 @@ class EagerEngine:
         self.needs = Needs(self.weights.in_lockstep, stage.alone_above)
 
     def forward_backward(self, batches: Sequence[Batch], normalizer: float) -> list[torch.Tensor]:
-        losses = []
+        losses: list[torch.Tensor] = []
         for batch in batches:
             self.weights.before_micro_batch(last=len(losses) == len(batches) - 1)
             total, per_row = self._forward(batch, normalizer)

@@ -62,7 +62,8 @@ def read_inputs(config: Config, today: date) -> Inputs:
     edits = TokenizerEdits.between(source.tokenizer, tokenizer, dataset.end_tokens)
     if family.max_positions and dataset.longest > family.max_positions and not family.extrapolates:
         raise InputError(
-            f"a sample has {dataset.longest} tokens, and {source.name} has {family.max_positions} positions.\n"
+            f"a sample has {dataset.longest} tokens, and {source.name} has "
+            f"{family.max_positions} positions.\n"
             f"Set data.max_seq_len={family.max_positions} or less."
         )
     if dataset.largest_token >= max(family.vocab_size, edits.min_vocab_size):

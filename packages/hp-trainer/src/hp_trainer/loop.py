@@ -79,7 +79,8 @@ class Loop:
             self.reporter.write(step.number, metrics)
             origins = "; ".join(str(self.feed.dataset.corpus.origin(record)) for record in work.records[:8])
             raise TrainingError(
-                f"step {step.number} has the loss {loss} and the gradient norm {norm}; the weights were not updated.\n"
+                f"step {step.number} has the loss {loss} and the gradient norm {norm}; the weights were "
+                "not updated.\n"
                 f"Its records include {origins}.\nTry a lower optimizer.lr, or training.precision=fp32."
             )
 

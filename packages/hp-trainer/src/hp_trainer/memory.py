@@ -84,15 +84,17 @@ def check_fit(size: Footprint, layout: Layout, device: Device, config: Config) -
             )
         raise InputError(
             f"{config.model.name_or_path} does not fit in memory: weights, gradients and optimizer state for "
-            f"{(size.trainable + size.frozen) / 1e9:.2f} billion parameters need {needed / _GB:,.1f} GB on each rank "
-            f"({layout}), and a rank has {memory / _GB:,.1f} GB on {place}.\nTo fit it, {'; or '.join(fixes)}."
+            f"{(size.trainable + size.frozen) / 1e9:.2f} billion parameters need {needed / _GB:,.1f} GB "
+            "on each rank "
+            f"({layout}), and a rank has {memory / _GB:,.1f} GB on {place}.\n"
+            f"To fit it, {'; or '.join(fixes)}."
         )
 
 
 def choose(
     size: Footprint, layout: Layout, device: Device, config: Config, dtype: torch.dtype, longest: int
 ) -> tuple[ParallelConfig, int | None]:
-    """The layout's settings and the tokens in a micro-batch. Not recomputing comes first, then less traffic."""
+    """The layout's settings and a micro-batch's tokens. Not recomputing comes first, then less traffic."""
     fsdp, training = config.fsdp_config, config.training
     held = size.on_device(layout.dp_shard, offload=fsdp.cpu_offload and device.torch.type != "cpu")
     room = _USABLE * (device.memory or math.inf) - held

@@ -33,7 +33,8 @@ def group_parameters(model: nn.Module, config: schema.Optimizer) -> list[Group]:
         ]
         if not names:
             raise InputError(
-                f"optimizer.groups: {group.match!r} matches no trainable parameter that an earlier group left.\n"
+                f"optimizer.groups: {group.match!r} matches no trainable parameter that an earlier "
+                "group left.\n"
                 f"Their names are like {', '.join(names[0] for names in list(aliases.values())[:3])}."
             )
         lr = config.lr if group.lr is None else group.lr

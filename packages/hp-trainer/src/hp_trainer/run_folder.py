@@ -162,6 +162,7 @@ def _read_versioned(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} cannot be read ({error}).\nRestore it, or move its folder away.") from None
     if content.get("format_version") != FORMAT_VERSION:
         raise InputError(
-            f"{file} has format version {content.get('format_version')}, and this hp reads {FORMAT_VERSION}.\nUpgrade hp."
+            f"{file} has format version {content.get('format_version')}, and this hp reads "
+            f"{FORMAT_VERSION}.\nUpgrade hp."
         )
     return content

@@ -89,13 +89,14 @@ def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str 
     width = max(index for index, name in enumerate(names, 1) if name)
     if any(cell.strip() for cell in cells[width:]):
         return RecordError(
-            f"the row has {len(cells)} cells, and the header {width}.\nPut cells that hold {delimiter!r} in quotes."
+            f"the row has {len(cells)} cells, and the header {width}.\n"
+            f"Put cells that hold {delimiter!r} in quotes."
         )
     return {name: cells[index] if index < len(cells) else None for index, name in enumerate(names) if name}
 
 
 def _ignores_quotes(open_text: OpenText, header: Header) -> bool:
-    """Whether the file was written by joining cells with tabs: quotes do not pair, and all lines are whole."""
+    """Whether the cells were just joined with tabs: quotes do not pair, and all lines are whole."""
     with open_text() as stream, suppress(csv.Error):
         for _ in csv.reader(stream, delimiter="\t", strict=True):
             pass

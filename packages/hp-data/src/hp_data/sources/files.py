@@ -117,7 +117,8 @@ class DataFile:
 
     def _unreadable(self, kind: str) -> DataError:
         return DataError(
-            f"{self.name} is {kind}.\nGive JSON, JSON Lines, CSV, TSV, Parquet, Arrow or text, plain or gzipped."
+            f"{self.name} is {kind}.\n"
+            "Give JSON, JSON Lines, CSV, TSV, Parquet, Arrow or text, plain or gzipped."
         )
 
 

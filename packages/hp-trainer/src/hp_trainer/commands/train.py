@@ -134,7 +134,8 @@ def _announce(job: Job, mesh: MeshContext, device: Device) -> None:
     trained = sum(parameter.numel() for parameter in stage.parameters() if parameter.requires_grad)
     scratch = ", from scratch" if config.model.from_scratch else ""
     print(
-        f"model: {job.inputs.source.name}, {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained{scratch}"
+        f"model: {job.inputs.source.name}, {total:,} parameters, "
+        f"{'all' if trained == total else f'{trained:,}'} trained{scratch}"
     )
     print_report(Report(job.inputs.dataset, job.inputs.tokenizer), config.debug.check_dataset)
     size = (
@@ -143,8 +144,10 @@ def _announce(job: Job, mesh: MeshContext, device: Device) -> None:
         else f"{config.training.micro_batch_size} samples"
     )
     print(
-        f"run: {job.schedule.total:,} steps of {config.training.global_batch_size} records on {device.name}, {mesh.layout}, "
-        f"{job.record.identity['training.precision']}; micro-batches of {size if config.data.packing else 'one sample'}; "
+        f"run: {job.schedule.total:,} steps of {config.training.global_batch_size} records on {device.name}, "
+        f"{mesh.layout}, "
+        f"{job.record.identity['training.precision']}; micro-batches of "
+        f"{size if config.data.packing else 'one sample'}; "
         f"activation checkpointing {job.parallel.activation_checkpointing}",
         flush=True,
     )
@@ -155,11 +158,13 @@ def _announce(job: Job, mesh: MeshContext, device: Device) -> None:
         notes.append("fsdp_config.cpu_offload saves no memory on a CPU")
     if stage.family.max_positions and job.inputs.dataset.longest > stage.family.max_positions:
         notes.append(
-            f"some samples are longer than the {stage.family.max_positions} positions that the model was made for"
+            f"some samples are longer than the {stage.family.max_positions} positions that the "
+            "model was made for"
         )
     if unused := job.weights.unused:
         notes.append(
-            f"{len(unused)} tensors of the source, such as {unused[0]}, are not trained; the export keeps them"
+            f"{len(unused)} tensors of the source, such as {unused[0]}, are not trained; the "
+            "export keeps them"
         )
     for text in filter(None, notes):
         note(text)
@@ -189,7 +194,8 @@ def _say_where(result: Result, job: Job, app: App | None) -> None:
         )
     elif result.status != "finished":
         print(
-            f"{result.status} at step {result.step} of {job.schedule.total}. To go on, raise or remove training.stop_at_step."
+            f"{result.status} at step {result.step} of {job.schedule.total}. To go on, raise or remove "
+            "training.stop_at_step."
         )
     if result.model_dir:
         best = (

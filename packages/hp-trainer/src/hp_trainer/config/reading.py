@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -20,7 +20,7 @@ _FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's scalars, in which `1e-4` is a number and `off` is text. A key may stand once."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
@@ -189,7 +189,8 @@ def _explain(error: ValidationError) -> str:
     if not key:
         return reasons[0]
     wanted = ", or ".join(dict.fromkeys(reason.partition(", unable")[0] for reason in reasons))
-    return f"{key}={value!r} is impossible.\nIt {re.sub(r'a valid dictionary or instance of .*', 'a section of keys', wanted)}."
+    wanted = re.sub(r"a valid dictionary or instance of .*", "a section of keys", wanted)
+    return f"{key}={value!r} is impossible.\nIt {wanted}."
 
 
 # What other trainers call a key.
