@@ -1,0 +1,1 @@
+"""Test helpers. `ranks` needs only torch; `tiny` and `oracle` need transformers."""

@@ -1,0 +1,91 @@
+"""Tiny random models of real families, with a tokenizer in which a token is a byte."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 256 + len(_SPECIAL)  # odd and not a multiple of 3, on purpose
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+_LOCAL_THEN_GLOBAL = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# Each has something that a fast path can get wrong. None leaves a common key out.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},  # biases
+    "qwen3": {"head_dim": 8},  # per-head norms
+    "mistral": {"sliding_window": 8},
+    "gemma2": {"head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+    | _LOCAL_THEN_GLOBAL,
+    "gemma3_text": {"head_dim": 8} | _LOCAL_THEN_GLOBAL,
+    "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "num_key_value_heads": None},
+    "phi3": {},  # fused projections
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.5},
+    "mixtral": _EXPERTS,  # fused as it loads
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8},
+    "granitemoe": _EXPERTS | {"tie_word_embeddings": True, "logits_scaling": 2.0},
+    "gpt_oss": _EXPERTS
+    | _LOCAL_THEN_GLOBAL
+    | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},  # state across documents
+}
+
+
+def tiny_tokenizer(chat_template: str | None = CHATML) -> PreTrainedTokenizerFast:
+    alphabet = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(_SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=chat_template
+    )
+
+
+def tiny_config(family: str, **changes: Any) -> PreTrainedConfig:
+    settings = _COMMON | FAMILIES.get(family, {}) | changes
+    kept = {key: value for key, value in settings.items() if value is not None or key.endswith("_id")}
+    return AutoConfig.for_model(family, **kept)
+
+
+def tiny_model(family: str, **changes: Any) -> PreTrainedModel:
+    """In fp32 with eager attention. Its weights are large enough for windows, caps and biases to matter."""
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    return model
+
+
+def save_tiny(
+    folder: Path, family: str = "llama", *, chat_template: str | None = CHATML, **changes: Any
+) -> Path:
+    tiny_model(family, **changes).save_pretrained(folder)
+    tiny_tokenizer(chat_template).save_pretrained(folder)
+    return folder
