@@ -171,7 +171,7 @@ def _explain(error: ValidationError) -> str:
     fault = faults[0]
     key, value = key_of(fault["loc"]), fault["input"]
     if fault["type"] == "extra_forbidden":
-        key = f"{key}.{fault['loc'][-1]}".lstrip(".")
+        key = f"{key_of(fault['loc'][:-1])}.{fault['loc'][-1]}".lstrip(".")
         while isinstance(value, dict) and value:
             key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
         if key in known:

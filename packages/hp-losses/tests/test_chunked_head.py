@@ -1,0 +1,85 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hp_losses import chunked_cross_entropy, rank_average_scales
+
+
+def inputs(rows, vocabulary=37, width=8):
+    torch.manual_seed(rows)
+    learned = [
+        torch.randn(*shape, requires_grad=True)
+        for shape in ((rows, width), (vocabulary, width), (vocabulary,))
+    ]
+    return *learned, torch.randint(vocabulary, (rows,)), torch.rand(rows)
+
+
+@given(
+    rows=st.integers(0, 20),
+    chunk_rows=st.integers(1, 9),
+    scale=st.sampled_from([1.0, 0.25]),
+    softcap=st.sampled_from([None, 1.5]),
+)
+def test_loss_and_gradients_are_those_of_cross_entropy(rows, chunk_rows, scale, softcap):
+    hidden, head, bias, targets, weights = inputs(rows)
+    logits = F.linear(hidden, head, bias) * scale
+    per_row = F.cross_entropy(
+        softcap * (logits / softcap).tanh() if softcap else logits, targets, reduction="none"
+    )
+    found = chunked_cross_entropy(
+        hidden, head, targets, weights, bias=bias, scale=scale, softcap=softcap, chunk_rows=chunk_rows
+    )
+    torch.testing.assert_close(tuple(found), (per_row @ weights, per_row))
+    gradients = (
+        torch.autograd.grad(3 * total, (hidden, head, bias)) for total in (found.total, per_row @ weights)
+    )
+    torch.testing.assert_close(*gradients)
+
+
+class Matmuls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket is torch.ops.aten.mm:
+            self.shapes.append(tuple(result.shape))
+        return result
+
+
+def test_only_a_chunk_of_logits_exists_and_a_frozen_head_costs_no_gradient():
+    hidden, head, _, targets, weights = inputs(10)
+    with Matmuls() as seen:
+        chunked_cross_entropy(hidden, head.detach(), targets, weights, chunk_rows=5).total.backward()
+    assert seen.shapes == [(5, 37), (5, 8)] * 2
+    with Matmuls() as seen, torch.no_grad():
+        chunked_cross_entropy(hidden, head, targets, weights)
+    assert seen.shapes == [(10, 37)]
+
+
+def test_bf16_inputs_give_an_fp32_loss():
+    hidden, head, _, targets, weights = inputs(64)
+    hidden, head = hidden.bfloat16(), head.bfloat16()
+    expected = F.cross_entropy(F.linear(hidden, head).float(), targets, reduction="none") @ weights
+    torch.testing.assert_close(
+        chunked_cross_entropy(hidden, head, targets, weights, chunk_rows=7).total, expected
+    )
+
+
+def test_a_batch_dimension_is_refused():
+    hidden, head, _, targets, weights = inputs(4)
+    with pytest.raises(ValueError, match=r"hidden \[rows, width\]"):
+        chunked_cross_entropy(hidden[None], head, targets, weights)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"), [(1, 25 / 8), (2, (7 / 4 + 18 / 4) / 2), (5, (1 + 2 + 4.5) / 3)]
+)
+def test_rank_average_scales_give_the_mean_of_slice_means(ranks, expected):
+    weights, sums = torch.tensor([1.0, 3, 4]), torch.tensor([1.0, 6, 18])
+    scales = rank_average_scales(weights, ranks).float()
+    assert float(scales @ sums / (scales @ weights)) == pytest.approx(expected)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from transformers import AutoConfig
+
+from hp_models import Method, ModelError, attention, families, probe
+from hp_testkit.tiny import FAMILIES, tiny_config
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "lfm2"])
+def test_common_families_take_the_fast_path(family):
+    assert probe(tiny_config(family)) == Method()
+
+
+def test_state_that_crosses_documents_falls_back_with_a_reason():
+    method = probe(tiny_config("lfm2"))
+    assert (method.attention, method.chunked_head) == ("sdpa", True)
+    assert "one document at a time" in method.note
+
+
+@pytest.mark.parametrize(
+    ("family", "feature"), [("mistral", "window"), ("gemma2", "softcap"), ("gpt_oss", "sinks")]
+)
+def test_a_feature_that_attention_ignores_is_caught_at_its_real_size(family, feature, monkeypatch):
+    real = attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *a, **options: real(*a, **options | {feature: None}))
+    sizes = {"sliding_window": 4096} | ({"attn_logit_softcapping": 50.0} if feature == "softcap" else {})
+    assert probe(tiny_config(family, **sizes)).attention != Method().attention
+
+
+def test_an_unknown_logit_scale_falls_back_to_the_models_own_head(monkeypatch):
+    monkeypatch.setattr(families, "_LOGIT_SCALES", {})
+    method = probe(tiny_config("granite"))
+    assert (method.attention, method.chunked_head) == (Method().attention, False)
+
+
+def test_an_encoder_is_refused():
+    with pytest.raises(ModelError, match="see later ones"):
+        probe(AutoConfig.for_model("bert", num_hidden_layers=1))
+
+
+def test_the_probe_leaves_the_random_state_alone():
+    before = torch.get_rng_state()
+    probe(tiny_config("llama"))
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hp_models import ModelError, ModelSource, StartingWeights, build_model, export_model
+from hp_models.tensor_files import write_safetensors
+from hp_testkit import oracle
+from hp_testkit.tiny import FAMILIES, VOCABULARY, save_tiny, tiny_model
+
+
+def start_from(folder, **options):
+    source = ModelSource(str(folder))
+    model = build_model(source.config, **options)
+    start, loaded = StartingWeights(source, model), {}
+    start.load(loaded.__setitem__)
+    return model, start, loaded
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loading_gives_what_from_pretrained_does_and_export_gives_it_back(family, tmp_path):
+    folder = save_tiny(tmp_path / "source", family)
+    model, start, loaded = start_from(folder)
+    expected = oracle.load(folder)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    torch.testing.assert_close(loaded, oracle.weights_of(expected), rtol=0, atol=0)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
+
+    export_model(start, loaded, lambda name: loaded[name] * 2, tmp_path / "export")
+    doubled = {key: 2 * tensor for key, tensor in load_file(folder / "model.safetensors").items()}
+    torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), doubled, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["shards", "pickle"])
+def test_other_file_layouts_load(form, tmp_path):
+    save_tiny(tmp_path, "mixtral")
+    tensors = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    if form == "pickle":
+        torch.save(tensors, tmp_path / "pytorch_model.bin")
+    else:
+        write_safetensors(tensors.items(), tmp_path, shard_bytes=20_000)
+        assert len(list(tmp_path.glob("*.safetensors"))) > 5
+    expected = oracle.weights_of(tiny_model("mixtral"))
+    torch.testing.assert_close(start_from(tmp_path)[2], expected, rtol=0, atol=0)
+    torch.testing.assert_close(oracle.weights_of(oracle.load(tmp_path)), expected, rtol=0, atol=0)
+
+
+def test_new_rows_start_as_the_mean_of_the_old(tmp_path):
+    loaded = start_from(save_tiny(tmp_path, "qwen3"), min_vocab_size=VOCABULARY + 2)[2]
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        torch.testing.assert_close(loaded[name][VOCABULARY:], loaded[name][:VOCABULARY].mean(0).expand(2, -1))
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda t: {key: value for key, value in t.items() if key != NORM}, f"no file holds {NORM}"),
+        (lambda t: t | {NORM: torch.ones(5)}, r"is \(5,\) in the files, and \(32,\) by the config"),
+        (lambda t: t | {NORM: t[NORM].to(torch.int8)}, "is quantized"),
+        (lambda t: t | {"lm_head.weight": -t["model.embed_tokens.weight"]}, "two different tensors"),
+    ],
+)
+def test_files_that_do_not_fit_are_refused(change, said, tmp_path):
+    rewrite(save_tiny(tmp_path), change)
+    with pytest.raises(ModelError, match=said):
+        start_from(tmp_path)
+
+
+def test_a_cut_file_is_named(tmp_path):
+    file = save_tiny(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ModelError, match="model.safetensors cannot be read"):
+        start_from(tmp_path)
+
+
+def test_a_failed_export_leaves_the_earlier_one(tmp_path):
+    _, start, loaded = start_from(save_tiny(tmp_path / "source"))
+    export_model(start, loaded, loaded.__getitem__, tmp_path / "export")
+    with pytest.raises(ModelError, match="too large for fp16"):
+        export_model(start, loaded, lambda name: loaded[name] * 1e9, tmp_path / "export", dtype=torch.float16)
+    torch.testing.assert_close(oracle.weights_of(oracle.load(tmp_path / "export")), loaded)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "source"]

@@ -1,0 +1,126 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hp_parallel import attend, document_ranges
+from hp_parallel.attention import fast
+
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+def inputs(queries, keys=None, device="cpu", dtype=torch.float32):
+    torch.manual_seed(0)
+    shapes = ((queries, 4, 16), (keys or queries, 2, 16), (keys or queries, 2, 16), (4,))
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def dense(query, key, value, ranges, *, scale=0.25, window=None, softcap=None, sinks=None):
+    """One softmax under a full mask, in fp64."""
+    seen = torch.zeros(len(query), len(key), dtype=torch.bool)
+    for q_start, q_end, k_start, k_end, causal, q_position, k_position in ranges.tolist():
+        back = (torch.arange(q_end - q_start) + q_position)[:, None] - (
+            torch.arange(k_end - k_start) + k_position
+        )
+        seen[q_start:q_end, k_start:k_end] = ((back >= 0) | (not causal)) & (back < (window or 10**9))
+    key, value = (tensor.double().repeat_interleave(2, 1) for tensor in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    weights = scores.exp() * seen.to(query.device)
+    total = weights.sum(-1, keepdim=True) + (1e-100 if sinks is None else sinks.double().exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value).to(query.dtype)
+
+
+def assert_like_dense(tensors, ranges, tolerance=2e-5, *, sinks=False, **options):
+    outs = [f(*tensors[:3], ranges, sinks=tensors[3] if sinks else None, **options) for f in (attend, dense)]
+    slope = torch.randn_like(outs[0])
+    found, expected = ((out, *torch.autograd.grad(out, tensors[: 3 + sinks], slope)) for out in outs)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+options = st.fixed_dictionaries(
+    {
+        "scale": st.sampled_from([0.25, 0.6]),
+        "window": st.sampled_from([None, 1, 5]),
+        "softcap": st.sampled_from([None, 1.0]),
+        "sinks": st.booleans(),
+    }
+)
+
+
+@given(
+    lengths=st.lists(st.integers(1, 12), min_size=1, max_size=4),
+    chunk=st.sampled_from([None, 4]),
+    options=options,
+)
+def test_documents_match_dense_attention(lengths, chunk, options):
+    bounds = torch.tensor([0, *lengths]).cumsum(0)
+    assert_like_dense(inputs(sum(lengths)), document_ranges(bounds, chunk=chunk), **options)
+
+
+@given(options=options)
+def test_a_query_takes_one_softmax_over_all_its_ranges(options):
+    prefix_then_own = [[0, 6, 0, 5, 0, 5, 0], [0, 6, 5, 11, 1, 5, 5]]
+    later_part_of_a_document = [[6, 9, 11, 20, 1, 6, 0]]
+    assert_like_dense(inputs(10, 20), torch.tensor(prefix_then_own + later_part_of_a_document), **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-5), (torch.bfloat16, 4e-2)])
+@pytest.mark.filterwarnings("error:flash attention is off")
+def test_long_documents_match_on_each_device(device, window, dtype, tolerance):
+    ranges = document_ranges(torch.tensor([0, 600, 650]))
+    assert_like_dense(inputs(650, device=device, dtype=dtype), ranges, tolerance, window=window)
+
+
+def test_packed_documents_cannot_see_each_other():
+    query, key, value, _ = inputs(9)
+    attend(query, key, value, document_ranges(torch.tensor([0, 4, 9])))[4:].sum().backward()
+    assert not key.grad[:4].any()
+    assert not value.grad[:4].any()
+    assert value.grad[4:].all()
+
+
+def test_dropout_uses_one_mask_in_forward_and_backward():
+    query, key, value, _ = inputs(40)
+    ranges = document_ranges(torch.tensor([0, 40]))
+    out = attend(query, key, value, ranges, dropout=0.5)
+    slope = torch.randn_like(out)
+    # The output is linear in the values.
+    torch.testing.assert_close(
+        (torch.autograd.grad(out, value, slope)[0] * value).sum(), (out * slope).sum(), rtol=1e-4, atol=1e-4
+    )
+    kept = attend(query, key, torch.ones_like(value), ranges, dropout=0.5).detach()
+    assert kept.mean() == pytest.approx(1, abs=0.1)
+    assert kept.std() > 0.1
+
+
+def test_a_wrong_fast_kernel_is_found_and_not_used(monkeypatch):
+    real = fast.forward
+    monkeypatch.setattr(fast, "forward", lambda *arguments: [1.01 * part for part in real(*arguments)])
+    monkeypatch.setattr(fast, "_agrees_with_plain", fast._agrees_with_plain.__wrapped__)
+    with pytest.warns(UserWarning, match="other results than plain attention"):
+        assert_like_dense(inputs(9), document_ranges(torch.tensor([0, 9])))
+
+
+def test_the_op_can_be_captured():
+    query, key, value, sinks = inputs(9)
+    arguments = (
+        query,
+        key,
+        value,
+        sinks,
+        document_ranges(torch.tensor([0, 4, 9])),
+        None,
+        0.25,
+        None,
+        None,
+        0.0,
+    )
+    assert set(torch.library.opcheck(torch.ops.hp.attention.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_a_range_outside_the_tensors_is_refused():
+    with pytest.raises(ValueError, match="does not lie within 9 queries"):
+        attend(*inputs(9)[:3], document_ranges(torch.tensor([0, 10])))

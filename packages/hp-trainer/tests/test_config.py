@@ -1,0 +1,50 @@
+import pytest
+
+from hp_trainer import InputError
+from hp_trainer.config.reading import parse_override, read_text, to_yaml, validate
+
+LEAST = "model: {name_or_path: m}\ndata: {source: d}\n"
+
+
+def config(text="", *overrides):
+    return validate(read_text(LEAST + text, "c.yaml"), map(parse_override, overrides))
+
+
+def test_overrides_win_and_are_yaml():
+    found = config("optimizer: {lr: 1e-4, eps: 1e-6}", "optimizer.lr=3e-4", "optimizer.betas=[0.5, 0.6]")
+    assert (found.optimizer.lr, found.optimizer.eps, found.optimizer.betas) == (3e-4, 1e-6, (0.5, 0.6))
+
+
+@pytest.mark.parametrize("text", ["007", "off", "1e3", "Be brief: very", "{a} #1", "2026-01-01"])
+def test_text_stays_text_on_the_command_line_and_in_the_saved_config(text):
+    found = config("", f"data.system={text}")
+    assert found.data.system == text
+    assert validate(read_text(to_yaml(found), "saved")) == found
+
+
+def test_an_override_replaces_its_alternatives():
+    training = config("training: {epochs: 3}", "training.train_iters=5").training
+    assert (training.epochs, training.train_iters) == (None, 5)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("training: {learning_rate: 1}", "unknown key training.learning_rate.\nThe nearest is optimizer.lr."),
+        ("optimizer: {groups: [{match: a, lrr: 1}]}", "The nearest is optimizer.groups.lr."),
+        ("optimizer.lr: 1", "Indent it under its section"),
+        ("optimizer: {lr: -1}", "optimizer.lr=-1 is impossible"),
+        ("optimizer: {lr: .nan}", "optimizer.lr="),
+        ("optimizer: {groups: [{match: '('}]}", "regular expression"),
+        ("training: {epochs: true}", "training.epochs=True is impossible"),
+        ("training: {epochs: 1, train_iters: 2}", "are set together"),
+        ("training: {precision: fp16}", "'bf16'"),
+        ("checkpoint: {export: best}", "needs evaluation data"),
+        ("version: 2\nnovelty: 1", "needs a newer hp"),
+        ("data: {source: e}", "c.yaml, line 3: not a valid config (data stands twice)"),
+    ],
+)
+def test_a_fault_is_named(text, said):
+    with pytest.raises(InputError) as error:
+        config(text)
+    assert said in str(error.value)
