@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,23 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from hp_data.config import DataConfig
+from hp_data.config import DataConfig, cache_root
 from hp_data.errors import DataError
 from hp_data.records import Origin
 from hp_data.samples import Sample
 from hp_data.sources.locate import Found, locate
-from hp_data.tokenizing import ARRAYS, tokenize
+from hp_data.tokenizing import ARRAYS, hash_of, tokenize
 
 
 class TokenStore:
     """One source's records, in file order. `records` has an entry for each, dropped ones too."""
 
     def __init__(self, folder: Path, found: Found) -> None:
-        summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+        self._summary_file = folder / "summary"
+        checksum, _, text = self._summary_file.read_bytes().partition(b"\n")
+        if int(checksum) != zlib.crc32(text):
+            raise ValueError(f"{self._summary_file} is damaged")
+        summary = json.loads(text)
         self.part_names, self.left_out = [part.name for part in found.parts], found.left_out
         self.shapes: dict[str, int] = summary["shapes"]
         self.unused_columns: list[str] = summary["unused_columns"]
@@ -39,16 +44,26 @@ class TokenStore:
             name: _mapped(folder / name, dtype, summary["bytes"][name]) for name, dtype in ARRAYS.items()
         }
         self.records, self.lengths = arrays["records"], arrays["lengths"]
+        # Tokens and weights are too many to check now; `samples` checks those that it reads.
+        if _checksum(self.records, self.lengths) != summary["checksum"]:
+            raise ValueError(f"{folder} is damaged")
         self._tokens, self._weights = arrays["tokens"], arrays["weights"]
-        self._first_sample = np.concatenate([[0], np.cumsum(self.records["samples"], dtype=np.int64)])
-        self._first_token = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
+        self._first_sample, self._first_token = _starts(self.records["samples"]), _starts(self.lengths)
 
     def samples(self, index: int, *, record: int, source: int) -> list[Sample]:
         bounds = self._first_token[self._first_sample[index] : self._first_sample[index + 1] + 1]
         ranges = map(slice, bounds[:-1], bounds[1:])
-        return [
+        samples = [
             Sample(np.array(self._tokens[at]), np.array(self._weights[at]), record, source) for at in ranges
         ]
+        if hash_of(samples) != int(self.records["hash"][index]):
+            with suppress(OSError):
+                self._summary_file.unlink()
+            raise DataError(
+                f"the token cache in {self._summary_file.parent} is damaged.\n"
+                "Start again, and it is made anew."
+            )
+        return samples
 
     def origin(self, index: int) -> Origin:
         entry = self.records[index]
@@ -58,11 +73,13 @@ class TokenStore:
 def open_store(
     address: str, tokenizer: PreTrainedTokenizerBase, config: DataConfig, *, evaluation: bool
 ) -> TokenStore:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hp"
-    root = Path(os.environ.get("HP_CACHE") or base) / "tokens"
+    root = cache_root() / "tokens"
     with locate(address, evaluation=evaluation) as found:
         identities = [part.identity() for part in found.parts]
         folder = root / _key(identities, tokenizer, config)
+        # Without the lock first, so that a cache on a read-only disk serves.
+        with suppress(OSError, ValueError):
+            return TokenStore(folder, found)
         try:
             root.mkdir(parents=True, exist_ok=True)
             # Ranks and runs that race wait here for the first.
@@ -73,7 +90,7 @@ def open_store(
                     shutil.rmtree(folder, ignore_errors=True)
                 draft = folder.with_suffix(".draft")
                 try:
-                    _write(draft, found, tokenizer, config)
+                    _write(draft, address, found, tokenizer, config)
                     if identities != [part.identity() for part in found.parts]:
                         raise DataError(
                             f"{address} changed while it was read.\nStart again once it is written."
@@ -90,6 +107,8 @@ def open_store(
 
 def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> str:
     if isinstance(tokenizer, PreTrainedTokenizerFast):
+        # A call drops the padding and truncation that the backend came with, and the key must not move then.
+        tokenizer("a")
         vocabulary: object = tokenizer.backend_tokenizer.to_str()
     else:
         vocabulary = [sorted(tokenizer.get_vocab().items()), tokenizer("a b\n")["input_ids"]]
@@ -102,6 +121,7 @@ def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: Data
         type(tokenizer),
         tokenizer.special_tokens_map,
         tokenizer.chat_template,
+        [vars(tokenizer).get(name) for name in ("split_special_tokens", "sanitize_control_tokens")],
     ]
     digest = hashlib.sha256(json.dumps([described, settings, transformers.__version__], default=str).encode())
     # The code is the format's version: a corrected reader must never meet its old results.
@@ -110,9 +130,12 @@ def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: Data
     return digest.hexdigest()[:32]
 
 
-def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+def _write(
+    folder: Path, address: str, found: Found, tokenizer: PreTrainedTokenizerBase, config: DataConfig
+) -> None:
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
+    absent = Counter[str]()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         bar = stack.enter_context(
@@ -123,6 +146,7 @@ def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, confi
                 files[name].write(data)
             shapes += done.shapes
             unused |= done.unused_columns
+            absent += done.absent_columns
             end_tokens |= done.end_tokens
             problems += done.problems
             largest = int(np.frombuffer(done.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
@@ -131,6 +155,13 @@ def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, confi
             file.flush()
             os.fsync(file.fileno())
         sizes = {name: file.tell() for name, file in files.items()}
+    for role, count in absent.items():
+        if count == shapes.total():
+            raise DataError(
+                f"{address}: data.columns.{role} asks for {config.columns[role]!r}, which no record has.\n"
+                f"Correct the name. The columns not used are {', '.join(sorted(unused)) or '(none)'}."
+            )
+    index = [_mapped(folder / name, ARRAYS[name], sizes[name]) for name in ("records", "lengths")]
     summary = {
         "shapes": shapes,
         "unused_columns": sorted(unused),
@@ -138,11 +169,23 @@ def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, confi
         "problems": problems,
         "largest_token": largest,
         "bytes": sizes,
+        "checksum": _checksum(*index),
     }
-    (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
+    text = json.dumps(summary).encode()
+    (folder / "summary").write_bytes(b"%d\n%s" % (zlib.crc32(text), text))
+
+
+def _checksum(records: NDArray[Any], lengths: NDArray[Any]) -> int:
+    return zlib.crc32(lengths.view(np.uint8).data, zlib.crc32(records.view(np.uint8).data))
+
+
+def _starts(counts: NDArray[Any]) -> NDArray[np.int64]:
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    return starts
 
 
 def _mapped(file: Path, dtype: np.dtype[Any], size: int) -> NDArray[Any]:
     if file.stat().st_size != size:
         raise ValueError(f"{file} was cut short")
-    return np.memmap(file, dtype, mode="r") if size else np.empty(0, dtype)
+    return np.asarray(np.memmap(file, dtype, mode="r")) if size else np.empty(0, dtype)

@@ -1,9 +1,24 @@
 """The settings that decide which tokens are learned, and in what order."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
+from pathlib import Path
 from typing import Any, Literal
+
+from hp_data.errors import DataError
+
+_CHOICES = {
+    "too_long": ("auto", "cut", "drop", "error"),
+    "on_error": ("error", "skip"),
+    "train_on": ("assistant", "last_turn", "all"),
+}
+
+
+def cache_root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hp"
+    return Path(os.environ.get("HP_CACHE") or usual).expanduser()
 
 
 @dataclass(frozen=True)
@@ -33,3 +48,14 @@ class DataConfig:
     eval_fraction: float = 0.0
     shuffle: bool = True
     seed: int = 42
+
+    def __post_init__(self) -> None:
+        for key, choices in _CHOICES.items():
+            if vars(self)[key] not in choices:
+                raise DataError(f"data.{key}={vars(self)[key]} is unknown.\nUse {', '.join(choices)}.")
+        if self.max_seq_len < 2:
+            raise DataError(f"data.max_seq_len={self.max_seq_len} leaves no room for a target.\nRaise it.")
+        if not 0 <= self.eval_fraction < 1:
+            raise DataError(
+                f"data.eval_fraction={self.eval_fraction} is no fraction.\nGive 0 or more, below 1."
+            )

@@ -13,6 +13,7 @@ from hp_data.config import DataConfig, Source
 from hp_data.errors import DataError
 from hp_data.records import Origin
 from hp_data.samples import Flag, Sample
+from hp_data.wording import counted
 
 Numbers = NDArray[np.int64]
 _MOST_THAT_MAY_LOSE_TARGETS = 0.05
@@ -35,7 +36,8 @@ class Corpus:
         ]
         for source, store in zip(sources, self.stores, strict=True):
             _refuse_heavy_losses(source.address, store, config)
-        self.records = np.concatenate([store.records for store in self.stores])
+        tables = [store.records for store in self.stores]
+        self.records = tables[0] if len(tables) == 1 else np.concatenate(tables)  # one stays on disk
         self.starts = np.cumsum([0, *(len(store.records) for store in self.stores)])
 
     def kept(self, source: int) -> Numbers:
@@ -73,7 +75,9 @@ def _names(sources: Sequence[Source]) -> list[str]:
     for number, source in enumerate(sources, 1):
         last = PurePath(source.address.partition("?")[0]).name
         name = last if source.address.startswith("iceberg://") else last.partition(".")[0].strip("*")
-        names.append(source.name or (f"{name}_{number}" if not name or name in names + given else name))
+        names.append(
+            source.name or (f"{name or 'source'}_{number}" if not name or name in names + given else name)
+        )
     return names
 
 
@@ -96,12 +100,12 @@ def _refuse_heavy_losses(address: str, store: TokenStore, config: DataConfig) ->
             f"{address}: no record has a target, and none is over {limit}.\n"
             "A conversation needs an assistant turn with a weight above 0, and text must not be blank."
         )
-    conversations = np.count_nonzero(flags & int(Flag.CONVERSATION))
+    conversations = int(np.count_nonzero(flags & int(Flag.CONVERSATION)))
     losing = np.flatnonzero(flags & int(Flag.LOST_TARGETS))
     if config.too_long == "auto" and len(losing) > _MOST_THAT_MAY_LOSE_TARGETS * conversations:
         raise DataError(
-            f"{address}: {len(losing)} of {conversations} conversations would lose targets at {limit} "
-            f"(the first is {store.origin(int(losing[0]))}).\n"
+            f"{address}: {len(losing):,} of {counted(conversations, 'conversation')} would lose targets "
+            f"at {limit} (the first is {store.origin(int(losing[0]))}).\n"
             f"Set data.max_seq_len={int(records['length'][losing].max())} to fit all, "
             "or data.too_long to cut or drop."
         )

@@ -10,6 +10,7 @@ from hp_data.config import DataConfig, Source
 from hp_data.corpus import Corpus, Numbers
 from hp_data.errors import DataError
 from hp_data.order import Order, scrambled
+from hp_data.wording import counted
 
 Sources = str | Sequence[Source]
 
@@ -52,7 +53,7 @@ def load_dataset(
         raise DataError("data.eval_source and data.eval_fraction are both set.\nKeep one.")
     if any(source.weight is not None for source in eval_sources):
         raise DataError("an evaluation source has a weight, and each of its records counts once.\nRemove it.")
-    if not sources or any(source.weight is not None and not source.weight > 0 for source in sources):
+    if not sources or any(source.weight is not None and not 0 < source.weight < np.inf for source in sources):
         raise DataError("data.source needs at least one source, and weights above 0.\nCorrect it.")
     corpus = Corpus(sources, tokenizer, config)
     split = [_hold_out(corpus, index, config) for index in range(len(sources))]
@@ -74,8 +75,8 @@ def _hold_out(corpus: Corpus, source: int, config: DataConfig) -> tuple[Numbers,
     count = max(1, round(config.eval_fraction * len(kept)))
     if count >= len(kept):
         raise DataError(
-            f"data.eval_fraction={config.eval_fraction} leaves none of the {len(kept)} records of "
-            f"{corpus.names[source]} to train on.\nLower it, or add records."
+            f"data.eval_fraction={config.eval_fraction} leaves nothing to train on in "
+            f"{corpus.names[source]}, which has {counted(len(kept), 'record')}.\nLower it, or add records."
         )
     # By content, so that copies of one record stay on one side where the count allows.
     shuffled = kept[scrambled(corpus.records["hash"][kept], config.seed, "held out")]

@@ -65,6 +65,7 @@ class Record:
     text: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     unused_columns: tuple[str, ...] = ()
+    absent_columns: tuple[str, ...] = ()  # the optional keys of `columns` whose column this row lacks
 
     def chat(self) -> Chat:
         """The messages as `apply_chat_template` takes them."""

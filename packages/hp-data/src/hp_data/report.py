@@ -1,5 +1,6 @@
 """What a data set holds and what became of it, for people and for scripts."""
 
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -10,15 +11,17 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.corpus import Corpus
 from hp_data.dataset import Dataset
 from hp_data.samples import Flag, Sample
+from hp_data.wording import counted
 
 _SKIPPED_SHOWN = 20
+_COLUMNS_SHOWN = 12
 _BAR_WIDTH = 40
 
 
 class Report:
     def __init__(self, dataset: Dataset, tokenizer: PreTrainedTokenizerBase) -> None:
         self._dataset, self._tokenizer, self._corpus = dataset, tokenizer, dataset.corpus
-        self._trained = dataset.corpus.records[dataset.records]
+        self._tokens, self._supervised = (int(self._trained(key).sum()) for key in ("tokens", "supervised"))
 
     def as_json(self, show: int = 0) -> dict[str, Any]:
         dataset, corpus = self._dataset, self._corpus
@@ -28,12 +31,12 @@ class Report:
             "records": len(kept),
             "dropped": int((~kept).sum()),
             "cut": int((kept & corpus.flagged(Flag.TOO_LONG)).sum()),
-            "tokens": int(self._trained["tokens"].sum()),
-            "supervised_tokens": int(self._trained["supervised"].sum()),
+            "tokens": self._tokens,
+            "supervised_tokens": self._supervised,
             "training_records": len(dataset.records),
             "eval_records": len(dataset.eval_records),
-            "duplicates": len(self._repeats()),
-            "eval_overlap": len(self._overlap()),
+            "duplicates": len(self._repeats),
+            "eval_overlap": len(self._overlap),
             "special_text": int(corpus.flagged(Flag.SPECIAL_TEXT).sum()),
             "longest": dataset.longest,
             "sources": [
@@ -45,7 +48,8 @@ class Report:
                 }
                 for name, store, draws in sources
             ],
-            "skipped": _skipped(corpus),
+            "skipped": _skipped(corpus)
+            + (_skipped(dataset.eval_corpus) if dataset.eval_corpus is not corpus else []),
         }
         samples = [
             {
@@ -59,45 +63,35 @@ class Report:
 
     def summary(self) -> list[str]:
         """A line for each source, and one for the totals."""
-        dataset, lines = self._dataset, []
-        for name, store, draws in zip(
-            self._corpus.names, self._corpus.stores, dataset.order.draws, strict=True
-        ):
-            files = (
-                store.part_names[0]
-                if len(store.part_names) == 1
-                else f"{name} ({len(store.part_names)} files)"
-            )
-            share = (
-                f"; {draws / dataset.order.epoch_size:.0%} of each epoch"
-                if len(self._corpus.names) > 1
-                else ""
-            )
-            unused = (
-                f"; columns not used: {', '.join(store.unused_columns[:12])}" if store.unused_columns else ""
-            )
-            lines.append(
-                f"{files}: {len(store.records):,} records, shape {' and '.join(store.shapes)}{share}{unused}"
-            )
-        tokens, supervised = int(self._trained["tokens"].sum()), int(self._trained["supervised"].sum())
-        held_out = (
-            f"; {len(dataset.eval_records):,} records for evaluation" if len(dataset.eval_records) else ""
+        dataset, corpus, lines = self._dataset, self._corpus, []
+        for name, store, draws in zip(corpus.names, corpus.stores, dataset.order.draws, strict=True):
+            parts = store.part_names
+            line = parts[0] if len(parts) == 1 else f"{name} ({len(parts)} files)"
+            line += f": {counted(len(store.records), 'record')}, shape {' and '.join(store.shapes)}"
+            if len(corpus.names) > 1:
+                line += f"; {draws / dataset.order.epoch_size:.0%} of each epoch"
+            if store.unused_columns:
+                line += f"; columns not used: {', '.join(store.unused_columns[:_COLUMNS_SHOWN])}"
+            lines.append(line)
+        total = (
+            f"training on {counted(len(dataset.records), 'record')}: {self._tokens:,} tokens, "
+            f"{self._supervised:,} of them learned ({self._supervised / self._tokens:.0%})"
         )
-        lines.append(
-            f"training on {len(dataset.records):,} records: {tokens:,} tokens, "
-            f"{supervised:,} of them learned ({supervised / tokens:.0%}){held_out}"
-        )
-        return lines
+        if len(dataset.eval_records):
+            total += f"; {counted(len(dataset.eval_records), 'record')} for evaluation"
+        return [*lines, total]
 
     def warnings(self) -> list[str]:
         """A line for each thing that was cut, dropped or is suspect, with its first record."""
-        dataset = self._dataset
-        lines = _fates(self._corpus, "records", dataset.config.max_seq_len)
-        lines += _counted(self._corpus, self._repeats(), "records repeat an earlier one, and are kept")
+        dataset, limit = self._dataset, self._dataset.config.max_seq_len
+        lines = _fates(self._corpus, "record", limit)
+        lines += _counted(
+            self._corpus, self._repeats, "record", "repeat[s|] an earlier one, and [is|are] kept"
+        )
         if dataset.eval_corpus is not self._corpus:
-            lines += _fates(dataset.eval_corpus, "evaluation records", dataset.config.max_seq_len)
+            lines += _fates(dataset.eval_corpus, "evaluation record", limit)
         return lines + _counted(
-            dataset.eval_corpus, self._overlap(), "evaluation records are also trained on"
+            dataset.eval_corpus, self._overlap, "evaluation record", "[is|are] also trained on"
         )
 
     def histogram(self) -> list[str]:
@@ -128,49 +122,67 @@ class Report:
     def _first(self, count: int) -> list[Sample]:
         return self._corpus.samples(self._dataset.records[:count])[:count]
 
-    def _repeats(self) -> NDArray[np.int64]:
-        return np.delete(self._dataset.records, np.unique(self._trained["hash"], return_index=True)[1])
+    def _trained(self, column: str) -> NDArray[Any]:
+        return np.asarray(self._corpus.records[column][self._dataset.records])
 
+    @cached_property
+    def _repeats(self) -> NDArray[np.int64]:
+        hashes = self._trained("hash")
+        order = np.argsort(hashes, kind="stable")
+        hashes.sort()
+        return np.asarray(self._dataset.records[np.sort(order[1:][hashes[1:] == hashes[:-1]])])
+
+    @cached_property
     def _overlap(self) -> NDArray[np.int64]:
-        records = self._dataset.eval_records
-        return records[np.isin(self._dataset.eval_corpus.records["hash"][records], self._trained["hash"])]
+        records, trained = self._dataset.eval_records, self._trained("hash")
+        trained.sort()
+        hashes = self._dataset.eval_corpus.records["hash"][records]
+        return np.asarray(records[trained.take(np.searchsorted(trained, hashes), mode="clip") == hashes])
 
 
 def _fates(corpus: Corpus, noun: str, limit: int) -> list[str]:
     kept, too_long = corpus.records["samples"] > 0, corpus.flagged(Flag.TOO_LONG)
     fates = {
-        f"were cut to data.max_seq_len={limit}": kept & too_long,
-        f"were dropped: over data.max_seq_len={limit}": ~kept & too_long,
-        "were dropped: nothing in them is a target": ~kept & ~too_long & ~corpus.flagged(Flag.BROKEN),
-        f"were split into samples of data.max_seq_len={limit}, and lose nothing": corpus.flagged(Flag.SPLIT),
-        "give several samples, since the template rewrites earlier turns": corpus.flagged(Flag.PER_TURN),
-        "hold a special token's text, which the model sees as that token": corpus.flagged(Flag.SPECIAL_TEXT),
-        "have an empty answer, which teaches the model to say nothing": corpus.flagged(Flag.EMPTY_ANSWER),
+        f"[was|were] cut to data.max_seq_len={limit}": kept & too_long,
+        f"[was|were] dropped: over data.max_seq_len={limit}": ~kept & too_long,
+        "[was|were] dropped: nothing in [it|them] is a target": ~(
+            kept | too_long | corpus.flagged(Flag.BROKEN)
+        ),
     }
+    notes = {
+        Flag.SPLIT: f"[was|were] split into samples of data.max_seq_len={limit}, and lose[s|] nothing",
+        Flag.PER_TURN: "give[s|] several samples, since the template writes earlier turns differently",
+        Flag.SPECIAL_TEXT: "hold[s|] a special token's text, which the model sees as that token",
+        Flag.EMPTY_ANSWER: "[has|have] an empty answer, which teaches the model to say nothing",
+    }
+    fates |= {note: corpus.flagged(flag) for flag, note in notes.items()}
     lines = [
-        line
-        for fate, mask in fates.items()
-        for line in _counted(corpus, np.flatnonzero(mask), f"{noun} {fate}")
+        line for fate, mask in fates.items() for line in _counted(corpus, np.flatnonzero(mask), noun, fate)
     ]
     if skipped := _skipped(corpus):
         more = ["and more; `data --json` lists them all"] if len(skipped) > _SKIPPED_SHOWN else []
-        lines.append(
-            "\n  ".join([f"{len(skipped):,} {noun} were skipped:", *skipped[:_SKIPPED_SHOWN], *more])
-        )
+        heading = counted(len(skipped), noun, "[was|were] skipped:")
+        lines.append("\n  ".join([heading, *skipped[:_SKIPPED_SHOWN], *more]))
     for store in corpus.stores:
         if store.left_out:
-            lines.append(
-                f"files named for another split were left out of the {noun}: {', '.join(store.left_out)}"
-            )
+            heading = counted(len(store.left_out), "file", "named for another split [was|were] left out")
+            lines.append(f"{heading} of the {noun}s: {', '.join(store.left_out)}")
     return lines
 
 
-def _counted(corpus: Corpus, records: NDArray[np.int64], what: str) -> list[str]:
-    return [f"{len(records):,} {what} (first: {corpus.origin(int(records[0]))})"] if len(records) else []
+def _counted(corpus: Corpus, records: NDArray[np.int64], noun: str, what: str) -> list[str]:
+    if not len(records):
+        return []
+    first = "first: " if len(records) > 1 else ""
+    return [f"{counted(len(records), noun, what)} ({first}{corpus.origin(int(records[0]))})"]
 
 
 def _skipped(corpus: Corpus) -> list[str]:
-    problems = [problem.splitlines()[0] for store in corpus.stores for problem in store.problems]
+    problems = [
+        problem.splitlines()[0].encode(errors="replace").decode()
+        for store in corpus.stores
+        for problem in store.problems
+    ]
     broken = np.flatnonzero(corpus.flagged(Flag.BROKEN))
     return [
         f"{corpus.origin(int(record))}: {problem}" for record, problem in zip(broken, problems, strict=True)

@@ -61,10 +61,10 @@ class Encoded:
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
-        self._control = {
-            i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
-        self._special_text = any_of(text for text in self._control.values() if text.strip())
+        self._added = dict(tokenizer.added_tokens_decoder)
+        self._special_text = any_of(
+            t.content for t in self._added.values() if t.special and t.content.strip()
+        )
 
     @cached_property
     def _finder(self) -> TurnFinder:
@@ -127,7 +127,12 @@ class Encoder:
             for t in learned
         ):
             flags |= Flag.EMPTY_ANSWER
-        renderings = self._finder.renderings(record, learned)
+        renderings = self._finder.renderings(record, learned, to_the_end=everything)
+        if everything and any(messages[s.turn].weight != 1 for r in renderings[:-1] for s in r.spans):
+            raise RecordError(
+                "a turn that the template rewrites has a weight, which data.train_on=all cannot apply.\n"
+                "Remove the weight, or use data.train_on=assistant."
+            )
         samples, longest, end_tokens = [], 0, set[int]()
         for rendering in renderings:
             whole = everything and rendering is renderings[-1]
@@ -168,7 +173,7 @@ class Encoder:
 
     def _locate(self, rendering: Rendering) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens, and each span's range of them. A token that lies partly in a span belongs to it."""
-        text = rendering.text
+        text = rendering.text + rendering.closing
         encoding = self._tokenize(text, add_special_tokens=False)
         ids: list[int] = encoding["input_ids"]
         if not encoding.encodings:
@@ -182,7 +187,13 @@ class Encoder:
         for span in rendering.spans:
             first = bisect_right(offsets, span.start, key=itemgetter(1))
             # A header token may swallow the spaces after it.
-            first += offsets[first][0] < span.start and ids[first] in self._control
+            start, end = offsets[first]
+            first += (
+                start < span.start
+                and ids[first] in self._added
+                and text[span.start : end].isspace()
+                and not text[start:end].isspace()
+            )
             ranges.append((first, bisect_left(offsets, span.end, key=itemgetter(0))))
         return ids, ranges
 

@@ -57,6 +57,7 @@ class _Fields:
         self.names = list(row)
         self.values = lower_keys(row)
         self.unread = dict.fromkeys(self.values)
+        self.absent: list[str] = []
 
     def holds(self, name: str) -> bool:
         return self.values.get(name) not in (None, "", [], "[]")
@@ -104,7 +105,9 @@ class Shapes:
             raise RecordError(
                 'chat_template_kwargs is not an object.\nWrite {"enable_thinking": false}, say.'
             )
-        return Record(origin, shape, tuple(content), tools, None, kwargs, self._unused(fields))
+        return Record(
+            origin, shape, tuple(content), tools, None, kwargs, self._unused(fields), tuple(fields.absent)
+        )
 
     def _mapped(self, fields: _Fields) -> tuple[str, list[Message] | str] | None:
         if "text" in self._columns:
@@ -125,6 +128,8 @@ class Shapes:
         pairs = [
             pair for pair in _PAIRS if pair[1] in fields.values and any(a in fields.values for a in pair[2])
         ]
+        # Beside another prompt, even a missing one, `input` is only its supplement.
+        pairs = [pair for pair in pairs if pair[1] != "input"] or pairs
         # A table of mixed shapes has empty cells for the other shapes' columns.
         for shape, column, answers in sorted(pairs, key=lambda pair: not fields.holds(pair[1])):
             if fields.holds(column) or not fields.holds("text"):
@@ -143,7 +148,13 @@ class Shapes:
         raise _unknown_shape(fields)
 
     def _optional(self, fields: _Fields, role: str, *usual: str) -> Any:
-        return self._column(fields, role) if role in self._columns else fields.take(*usual)
+        if role not in self._columns:
+            return fields.take(*usual)
+        name = self._columns[role].strip().lower()
+        if name not in fields.values and not _PLACEHOLDER.search(name):
+            fields.absent.append(role)
+            return None
+        return self._column(fields, role)
 
     def _column(self, fields: _Fields, role: str) -> Any:
         spec = self._columns[role]
@@ -165,14 +176,15 @@ class Shapes:
 
     @staticmethod
     def _unused(fields: _Fields) -> tuple[str, ...]:
-        return tuple(filter(fields.holds, fields.unread))
+        # A name that is not UTF-8 could not be printed.
+        return tuple(name.encode(errors="replace").decode() for name in filter(fields.holds, fields.unread))
 
 
 def _pair(fields: _Fields, column: str, answers: tuple[str, ...]) -> list[Message]:
     user = _side(fields.take(column), "user", column)
     if isinstance(user, str):
-        extra = _or_blank(fields.take(*(name for name in _EXTRA_INPUT if name != column)))
-        user = "\n".join(text for text in (user, as_text(extra, "input")) if text)
+        extra = as_text(_or_blank(fields.take(*(name for name in _EXTRA_INPUT if name != column))), "input")
+        user += f"\n{extra}" if extra else ""
     present = next(name for name in answers if name in fields.values)
     exchange = _exchange(user, _side(fields.take(*answers), "assistant", present))
     history = as_data(fields.take("history"), "history") or []

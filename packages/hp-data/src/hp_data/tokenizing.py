@@ -1,10 +1,12 @@
 """Tokenizing rows in chunks, on every core, in order."""
 
+import gc
 import hashlib
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -17,12 +19,13 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError
 from hp_data.records import Origin
-from hp_data.samples import Encoded, Encoder, Flag
+from hp_data.samples import Encoded, Encoder, Flag, Sample
 from hp_data.shapes import Shapes, bad_record
 from hp_data.sources.locate import Part
 from hp_data.sources.rows import Row
 
 _ROWS_A_CHUNK = 256
+_CHARACTERS_A_CHUNK = 1 << 19
 _CHUNKS_WORTH_A_POOL = 8
 _MAX_WORKERS = 32
 
@@ -58,9 +61,19 @@ class Tokenized:
     arrays: dict[str, bytearray] = field(default_factory=lambda: {name: bytearray() for name in ARRAYS})
     shapes: Counter[str] = field(default_factory=Counter)
     unused_columns: set[str] = field(default_factory=set)
+    absent_columns: Counter[str] = field(default_factory=Counter)
     end_tokens: set[int] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)  # one for each broken record
     rows: int = 0
+
+
+def hash_of(samples: list[Sample]) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for sample in samples:
+        digest.update(
+            len(sample).to_bytes(4, "little") + sample.input_ids.tobytes() + sample.weights.tobytes()
+        )
+    return int.from_bytes(digest.digest())
 
 
 class _Worker:
@@ -81,29 +94,23 @@ class _Worker:
                 encoded = self._encode(record)
                 done.shapes[record.shape] += 1
                 done.unused_columns.update(record.unused_columns)
+                done.absent_columns.update(record.absent_columns)
             except RecordError as error:
                 if not self._skip:
                     raise bad_record(origin, str(error)) from None
                 encoded = Encoded([], Flag.BROKEN)
                 done.problems.append(str(error))
             done.end_tokens |= encoded.end_tokens
-            digest, tokens, supervised, weight = hashlib.blake2b(digest_size=8), 0, 0, 0.0
+            tokens, supervised, weight = 0, 0, 0.0
             for sample in encoded.samples:
-                data = {
-                    "lengths": len(sample).to_bytes(4, "little"),
-                    "tokens": sample.input_ids.tobytes(),
-                    "weights": sample.weights.tobytes(),
-                }
-                for key, value in data.items():
-                    done.arrays[key] += value
-                    digest.update(value)
+                done.arrays["lengths"] += len(sample).to_bytes(4, "little")
+                done.arrays["tokens"] += sample.input_ids.tobytes()
+                done.arrays["weights"] += sample.weights.tobytes()
                 tokens += len(sample)
                 supervised += int(np.count_nonzero(sample.weights))
                 weight += float(sample.weights.sum(dtype=np.float64))
             sizes = (len(encoded.samples), encoded.length, tokens, supervised, weight)
-            entries.append(
-                (part, row.line, row.number, int(encoded.flags), *sizes, int.from_bytes(digest.digest()))
-            )
+            entries.append((part, row.line, row.number, int(encoded.flags), *sizes, hash_of(encoded.samples)))
         done.arrays["records"] += np.array(entries, RECORD).tobytes()
         return done
 
@@ -112,7 +119,16 @@ def tokenize(
     parts: list[Part], tokenizer: PreTrainedTokenizerBase, config: DataConfig
 ) -> Iterator[Tokenized]:
     worker = _Worker(tokenizer, config)
-    chunks = _chunks(parts, worker.shapes, stop_at_fault=config.on_error != "skip")
+    faults: list[DataError] = []
+    yield from _in_order(
+        worker, _chunks(parts, worker.shapes, faults, stop_at_fault=config.on_error != "skip")
+    )
+    # Only now, since a fault in the rows before may be the cause of this one.
+    if faults:
+        raise faults[0]
+
+
+def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
     # The first alone, so that a file of the wrong shape is refused at once.
     yield from map(worker, islice(chunks, 1))
     ahead = list(islice(chunks, _CHUNKS_WORTH_A_POOL))
@@ -131,20 +147,26 @@ def tokenize(
             yield running.popleft().result()
 
 
-def _chunks(parts: list[Part], shapes: Shapes, *, stop_at_fault: bool) -> Iterator[Chunk]:
+def _chunks(
+    parts: list[Part], shapes: Shapes, faults: list[DataError], *, stop_at_fault: bool
+) -> Iterator[Chunk]:
+    """A file that cannot be read on ends the chunks, and adds its error to `faults`."""
     for index, part in enumerate(parts):
         rows: list[Row] = []
+        size = 0
         try:
             for row in part.rows(shapes.known_columns):
                 rows.append(row)
-                if len(rows) == _ROWS_A_CHUNK or (stop_at_fault and isinstance(row.value, RecordError)):
+                size += row.size
+                full = len(rows) == _ROWS_A_CHUNK or size >= _CHARACTERS_A_CHUNK
+                if full or (stop_at_fault and isinstance(row.value, RecordError)):
                     yield index, part.name, rows
-                    rows = []
-        except DataError:
-            # A fault in the rows before may be the cause of this one.
-            yield index, part.name, rows
-            raise
+                    rows, size = [], 0
+        except DataError as error:
+            faults.append(error)
         yield index, part.name, rows
+        if faults:
+            return
 
 
 _adopted: list[_Worker] = []
@@ -152,8 +174,20 @@ _adopted: list[_Worker] = []
 
 def _adopt(worker: _Worker) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     _adopted.append(worker)
+    # An orphan would wait for work forever, and hold the cache's lock.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # The collector writes to every object that it visits, which would copy the parent's pages.
+    gc.freeze()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _work(chunk: Chunk) -> Tokenized:

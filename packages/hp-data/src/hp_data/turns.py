@@ -18,6 +18,9 @@ _ROLES = {
     ),
     **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response"), "tool"),
 }
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
+_CALL_KEYS = {"name", "id", "call_id", "type", "index", *_ARGUMENTS}
 
 
 def lower_keys(fields: dict[Any, Any]) -> dict[str, Any]:
@@ -85,7 +88,8 @@ def parse_turns(value: Any, what: str) -> list[Message]:
             and (messages[-1].role, messages[-1].weight) == ("assistant", message.weight)
         ):
             before = messages.pop()
-            message = replace(before, tool_calls=before.tool_calls + message.tool_calls)
+            reasoning = "\n".join(filter(None, (before.reasoning, message.reasoning)))
+            message = replace(before, reasoning=reasoning, tool_calls=before.tool_calls + message.tool_calls)
         messages.append(message)
     return messages
 
@@ -108,8 +112,8 @@ def _message(fields: dict[str, Any], said: str, what: str) -> Message:
     if said not in _ROLES:
         raise RecordError(f"{what} has the unknown role {said!r}.\nUse system, user, assistant or tool.")
     role, content = _ROLES[said], first_of(fields, "content", "value", "text", "refusal")
-    reasoning = as_text(first_of(fields, "reasoning_content", "reasoning", "thinking") or "", what)
-    calls = _calls(first_of(fields, "tool_calls", "function_call"), what)
+    reasoning = as_text(next(filter(None, (first_of(fields, key) for key in _REASONING)), ""), what)
+    calls = _calls(first_of(fields, "tool_calls"), what) or _calls(first_of(fields, "function_call"), what)
     if said.endswith("_call"):
         content, calls = "", calls + _calls(content, what)
     elif isinstance(content, list) and _are_parts(content, role):
@@ -127,17 +131,21 @@ def _message(fields: dict[str, Any], said: str, what: str) -> Message:
 
 def _are_parts(content: list[Any], role: str) -> bool:
     """A tool may return any list; only typed text is parts there."""
-    typed = [item.get("type", item.get("Type")) if isinstance(item, dict) else None for item in content]
+    typed = [_kind(lower_keys(item)) if isinstance(item, dict) else None for item in content]
     if role == "tool":
         return bool(content) and all(kind == "text" for kind in typed)
     return not content or any(typed)
+
+
+def _kind(part: dict[str, Any]) -> str:
+    return str(part.get("type") or ("text" if list(part) == ["text"] else "")).lower()
 
 
 def _parts(parts: list[Any], what: str) -> tuple[str, str, tuple[ToolCall, ...]]:
     text, reasoning, calls = "", "", tuple[ToolCall, ...]()
     for part in parts:
         fields = lower_keys(part) if isinstance(part, dict) else {"type": "text", "text": part}
-        kind = str(fields.get("type")).lower()
+        kind = _kind(fields)
         value = first_of(fields, "text", "value", "content", kind)
         if kind in ("text", "input_text", "output_text", "refusal"):
             text += as_text(value, f"a text part of {what}")
@@ -157,15 +165,16 @@ def _calls(value: Any, what: str) -> tuple[ToolCall, ...]:
     for call in _objects(value, f"the tool call of {what}"):
         fields = lower_keys(call)
         function = lower_keys(fields["function"]) if isinstance(fields.get("function"), dict) else fields
-        arguments = as_data(
-            first_of(function, "arguments", "parameters", "input"), f"the arguments of {what}"
-        )
-        if not isinstance(function.get("name"), str) or not isinstance(arguments, dict | None):
+        arguments = as_data(first_of(function, *_ARGUMENTS), f"the arguments of {what}")
+        # Arguments under another name must not turn into a call that has none.
+        astray = arguments is None and any(function[key] for key in function.keys() - _CALL_KEYS)
+        name = function.get("name")
+        if astray or not (name and isinstance(name, str)) or not isinstance(arguments, dict | None):
             raise RecordError(
                 f'{what} has a broken tool call.\nWrite {{"name": "...", "arguments": {{...}}}}.'
             )
         call_id = first_of(fields, "id")
-        calls.append(ToolCall(function["name"], arguments or {}, call_id and str(call_id)))
+        calls.append(ToolCall(name, arguments or {}, call_id and str(call_id)))
     return tuple(calls)
 
 

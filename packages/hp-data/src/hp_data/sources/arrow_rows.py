@@ -1,13 +1,13 @@
 """Parquet and Arrow, a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hp_data.errors import DataError
-from hp_data.sources.rows import Row
+from hp_data.errors import DataError, RecordError
+from hp_data.sources.rows import Row, parse_json
 
 _ROWS_AT_ONCE = 512
 
@@ -32,16 +32,49 @@ def read_arrow(stream: IO[bytes], name: str, magic: bytes) -> Iterator[Row]:
 def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
     number = 0
     for batch in batches:
+        size = batch.nbytes // max(len(batch), 1)
         for start in range(0, len(batch), _ROWS_AT_ONCE):
-            for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="lossy"):
+            columns = map(_values, batch.slice(start, _ROWS_AT_ONCE).columns)
+            for cells in zip(*columns, strict=True):
                 number += 1
-                yield Row(0, number, {column: _without_nulls(value) for column, value in row.items()})
+                yield Row(0, number, _named(batch.schema.names, cells), size)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives a struct every key that any row has; the added ones would show in tool calls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return None if value != value else value
+def _named(names: list[str], cells: tuple[Any, ...]) -> dict[str, Any] | RecordError:
+    if len(set(names)) < len(names):
+        return RecordError(f"two columns have one name: {', '.join(names)}.\nRename one.")
+    return dict(zip(names, cells, strict=True))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    """A cell that cannot be read becomes its error, which counts only if the column is used."""
+    try:
+        values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    except (ValueError, OverflowError, TypeError) as error:
+        if len(column) > 1:
+            return [_values(column.slice(index, 1))[0] for index in range(len(column))]
+        return [RecordError(f"a cell of type {column.type} cannot be read ({error}).\nStore it as text.")]
+    plain = _plain(column.type)
+    for index, value in enumerate(values):
+        try:
+            values[index] = plain(value)
+        except RecordError as error:
+            values[index] = error
+    return values
+
+
+def _plain(kind: pa.DataType) -> Callable[[Any], Any]:
+    """What turns a value of this type into the one that was written."""
+    if isinstance(kind, pa.JsonType):
+        return lambda value: value and parse_json(value, "a JSON cell")
+    if pa.types.is_struct(kind):
+        # Arrow gives a struct every key that any row has; the added ones would show in tool calls.
+        fields = {field.name: _plain(field.type) for field in kind}
+        return lambda value: value and {k: fields[k](v) for k, v in value.items() if v is not None}
+    if pa.types.is_map(kind):
+        item = _plain(kind.item_type)
+        return lambda value: value and {k: item(v) for k, v in value.items()}
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        item = _plain(kind.value_type)
+        return lambda value: value and list(map(item, value))
+    return lambda value: None if value != value else value

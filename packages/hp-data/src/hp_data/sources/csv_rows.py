@@ -5,14 +5,15 @@ import io
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TextIO
 
 from hp_data.errors import DataError, RecordError
 from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE, Row
 
-_ROWS_ABOVE_HEADER = 30
+_ROWS_EXAMINED = 40
+_WORDS_IN_A_NAME = 4
 
 OpenText = Callable[[], AbstractContextManager[TextIO]]
 
@@ -23,31 +24,61 @@ class Header:
     index: int  # rows above it
     cells: tuple[str, ...]
     known: int  # how many of its names mean something to us
+    agreeing: float = 0  # the share of the rows below it that have as many cells
 
     @property
     def width(self) -> int:
+        """Spreadsheets pad a title with empty cells, which do not count."""
+        return max((index for index, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
+    @property
+    def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
 def find_header(head: str, known_columns: Collection[str], prefer_tabs: bool) -> Header:
-    """The row with the most known names under any delimiter; failing that, the first of the usual width."""
-    known, usual = [], []
+    """The first row that is no title, under the delimiter that gives it the most known names."""
+    headers = []
     for delimiter in "\t,;|" if prefer_tabs else ",;\t|":
         rows: list[Header] = []
         with suppress(csv.Error):
             for index, cells in enumerate(
-                islice(csv.reader(io.StringIO(head), delimiter=delimiter), _ROWS_ABOVE_HEADER)
+                islice(csv.reader(io.StringIO(head), delimiter=delimiter), _ROWS_EXAMINED)
             ):
                 names = {cell.strip().strip('"').lower() for cell in cells}
                 rows.append(Header(delimiter, index, tuple(cells), len(names.intersection(known_columns))))
-        rows = [row for row in rows if row.width]
-        known += [row for row in rows if row.known]
-        if rows:
-            width, count = Counter(row.width for row in rows).most_common(1)[0]
-            usual.append((count * (width > 1), next(row for row in rows if row.width == width)))
-    if known:
-        return max(known, key=lambda row: (row.known, -row.index if row.known > 1 else row.width))
-    return max(usual, key=lambda pair: pair[0])[1] if usual else Header(",", 0, (), 0)
+        if rows := [row for row in rows if row.width]:
+            header = _first_below_titles(rows)
+            below = [len(row.cells) == len(header.cells) for row in rows if row.index > header.index]
+            headers.append(replace(header, agreeing=sum(below) / max(len(below), 1)))
+    return max(
+        headers,
+        key=lambda h: (h.known, -h.index if h.known else 0, h.agreeing * (h.known or h.width > 1)),
+        default=Header(",", 0, (), 0),
+    )
+
+
+def _first_below_titles(rows: list[Header]) -> Header:
+    """A cell of data may read "text" or "question" too, and must not make its row the header."""
+    usual = Counter(row.width for row in reversed(rows)).most_common(1)[0][0]
+    full = [row for row in rows if row.width >= usual and (row.filled > 1 or row.known or usual == 1)]
+    first = (full or rows)[0]
+    # A title may be one word that is also a column's name.
+    titled = usual > 1 and first.known > 1
+    for row in rows:
+        stands_out = all(other.filled < row.filled for other in rows if other.index < row.index)
+        if row.known > 1 or (row.known and (row is first or (not titled and (stands_out or row.width == 1)))):
+            return row
+    return first
+
+
+def is_clearly_a_table(header: Header) -> bool:
+    """For a file whose name says otherwise. Prose has commas too, and words like "question"."""
+    if header.width < 2 or not all(len(cell.split()) <= _WORDS_IN_A_NAME for cell in header.cells):
+        return False
+    if header.known > 1:
+        return header.agreeing >= 0.5
+    return header.index == 0 and header.agreeing == 1 and all(cell.isidentifier() for cell in header.cells)
 
 
 def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
@@ -74,7 +105,7 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
             line = reader.line_num + 1
             for cells in reader:
                 if "".join(cells).strip() and cells != first:
-                    yield Row(line, 0, _named(names, cells, header.delimiter))
+                    yield Row(line, 0, _named(names, cells, header.delimiter), sum(map(len, cells)))
                 line = reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
@@ -86,7 +117,7 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
 
 
 def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | None] | RecordError:
-    width = max(index for index, name in enumerate(names, 1) if name)
+    width = max((index for index, name in enumerate(names, 1) if name), default=0)
     if any(cell.strip() for cell in cells[width:]):
         return RecordError(
             f"the row has {len(cells)} cells, and the header {width}.\n"

@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import hashlib
 import io
 import re
 import zlib
@@ -13,7 +12,8 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from hp_data.errors import DataError
-from hp_data.sources.csv_rows import find_header, read_csv
+from hp_data.sources.csv_rows import find_header, is_clearly_a_table, read_csv
+from hp_data.sources.digests import file_digest
 from hp_data.sources.json_rows import has_one_record_a_line, read_json, read_json_lines
 from hp_data.sources.rows import Row, read_lines
 
@@ -44,8 +44,8 @@ class DataFile:
     path: Path
 
     def identity(self) -> str:
-        with self._explained(), self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() + suffix_of(self.name)
+        with self._explained():
+            return file_digest(self.path) + suffix_of(self.name)
 
     def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
         with self._explained():
@@ -67,14 +67,16 @@ class DataFile:
         with self._text() as stream:
             head = stream.read(_HEAD)
         if "\0" in head:
-            raise self._unreadable("binary")
+            raise self._unreadable("binary, or text with NUL characters in it")
         if not head.strip():
             return
+        if head.lstrip().startswith("```") and suffix not in _TEXT_SUFFIXES:
+            raise DataError(f"{self.name} is wrapped in a Markdown code fence.\nRemove the lines with ```.")
         is_json = bool(_JSON_START.match(head))
         if not is_json:
             header = find_header(head, known_columns, prefer_tabs=suffix == ".tsv")
-            clearly_a_table = header.known > 1 or (header.known and header.index == 0)
-            if clearly_a_table or suffix not in _TEXT_SUFFIXES + _JSON_SUFFIXES:
+            one_column = suffix in _JSON_SUFFIXES and header.known and header.index == 0
+            if is_clearly_a_table(header) or one_column or suffix not in _TEXT_SUFFIXES + _JSON_SUFFIXES:
                 yield from read_csv(self._text, self.name, header)
                 return
         with self._text() as stream:

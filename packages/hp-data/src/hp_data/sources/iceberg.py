@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
+import pyarrow as pa
 from pyiceberg.catalog import load_catalog
 from pyiceberg.io.pyarrow import ArrowScan
+from pyiceberg.table import FileScanTask
 
 from hp_data.errors import DataError
 from hp_data.sources.arrow_rows import rows_of
@@ -58,8 +60,7 @@ class IcebergTable:
             reader = ArrowScan(self._table.metadata, self._table.io, scan.projection(), scan.row_filter)
             age = self._ages()
             tasks = sorted(scan.plan_files(), key=lambda task: age[task.file.file_path])
-            # One file at a time: a whole scan reads ahead without bound.
-            yield from rows_of(batch for task in tasks for batch in reader.to_record_batches([task]))
+            yield from rows_of(batch for task in tasks for batch in _batches(reader, task))
 
     def _ages(self) -> dict[str, tuple[int, int, int]]:
         """A sort key for each file: oldest commit first, then as written."""
@@ -81,3 +82,12 @@ class IcebergTable:
             yield
         except Exception as error:  # each catalog and file system has its own
             raise DataError(f"{self.name}: {str(error).strip().partition(chr(10))[0]}\n{fix}.") from None
+
+
+def _batches(reader: ArrowScan, task: FileScanTask) -> Iterator[pa.RecordBatch]:
+    """One file's rows. The public call holds the whole file in memory, so it is the second choice."""
+    streaming = getattr(reader, "_record_batches_from_scan_tasks_and_deletes", None)
+    if streaming is None or task.delete_files:
+        yield from reader.to_record_batches([task])
+    else:
+        yield from streaming([task], {})

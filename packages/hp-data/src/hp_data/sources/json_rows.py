@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from hp_data.errors import DataError, RecordError
 from hp_data.sources.rows import (
@@ -26,8 +26,20 @@ _WRAPPERS = ("data", "records", "examples", "instances", "rows", "items", "train
 def has_one_record_a_line(head: str) -> bool:
     first, second, *_ = [*filter(str.strip, head.lstrip().split("\n")), "", ""]
     if first.startswith("["):
-        return bool(_LIST_OF_TURNS.match(first))
+        return _is_list_of_turns(first)
+    if first.rstrip().endswith(("[", "{", ":")):
+        return False
     return not second or second.startswith("{") or first.rstrip().endswith("}")
+
+
+def _is_list_of_turns(line: str) -> bool:
+    """One conversation, as against an array of records."""
+    try:
+        turn = DECODER.raw_decode(line[1:].lstrip())[0]
+    except (ValueError, RecursionError):
+        return bool(_LIST_OF_TURNS.match(line))
+    keys = {key.lower() for key in turn} if isinstance(turn, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def read_json_lines(stream: TextIO) -> Iterator[Row]:
@@ -42,9 +54,9 @@ def read_json_lines(stream: TextIO) -> Iterator[Row]:
 def read_json(stream: TextIO, name: str) -> Iterator[Row]:
     scanner, number = _Scanner(stream, name), 0
     while scanner.peek():
-        for line, value in scanner.items():
+        for row in scanner.items():
             number += 1
-            yield from _unwrapped(Row(line, number, value))
+            yield from _unwrapped(row._replace(number=number))
 
 
 def _unwrapped(row: Row) -> Iterator[Row]:
@@ -54,7 +66,10 @@ def _unwrapped(row: Row) -> Iterator[Row]:
         if len(lists) == 1 and lists[0] in _WRAPPERS and row.number <= 1 and row.line <= 2:
             items = row.value[lists[0]]
             if items and all(isinstance(item, dict) and not {"role", "from"} & set(item) for item in items):
-                yield from (Row(row.line, number, item) for number, item in enumerate(items, 1))
+                yield from (
+                    Row(row.line, number, item, row.size // len(items))
+                    for number, item in enumerate(items, 1)
+                )
                 return
     yield row
 
@@ -73,7 +88,7 @@ class _Scanner:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def items(self) -> Iterator[tuple[int, Any]]:
+    def items(self) -> Iterator[Row]:
         """The elements of the array that comes next, or the one value that does, with their lines."""
         if self.peek() != "[":
             yield self._value()
@@ -88,7 +103,7 @@ class _Scanner:
                 raise self._broken(self._line, problem)
         self._at += 1
 
-    def _value(self) -> tuple[int, Any]:
+    def _value(self) -> Row:
         line = self._line
         while True:
             try:
@@ -110,8 +125,9 @@ class _Scanner:
             check_depth(value, self._text[self._at : end])
         except RecordError as error:
             value = error
+        size = end - self._at
         self._advance(end)
-        return line, value
+        return Row(line, 0, RecordError(TOO_LARGE) if size > MAX_RECORD_CHARACTERS else value, size)
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)

@@ -19,6 +19,7 @@ class Row(NamedTuple):
     line: int
     number: int
     value: Any  # a RecordError if the row could not be read
+    size: int = 0  # roughly, in characters
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -56,4 +57,4 @@ def read_lines(stream: TextIO) -> Iterator[Row]:
                 line = stream.readline(MAX_RECORD_CHARACTERS)
         # Joined files carry a byte-order mark in the middle.
         elif (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
-            yield Row(number, 0, line)
+            yield Row(number, 0, line, len(line))

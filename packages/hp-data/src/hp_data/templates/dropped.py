@@ -1,6 +1,7 @@
 """Finding content that a template leaves out without a word."""
 
 import copy
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,28 +9,35 @@ from hp_data.errors import RecordError
 from hp_data.records import Chat
 from hp_data.templates.rendering import Renderer, mark
 
-_OUTLINES_KEPT = 10_000
+_OUTLINES_KEPT = 100_000
+# Templates cut an answer at these, and keep only some of the stretches between them.
+_THINK_TAG = re.compile(r"(</?think>)")
 
 
 class DropCheck:
     """Marks each piece of a conversation and looks for the marks, once for each outline of turns."""
 
     def __init__(self) -> None:
-        self._sound: set[object] = set()
+        self._sound: set[int] = set()
 
     def __call__(self, render: Renderer, chat: Chat, *, since: int) -> None:
         """Refuse unless the tools, the system message and the turns from `since` on all show."""
         turns = tuple(
-            (m["role"], bool(m["content"]), "</think>" in m["content"], len(m), len(m.get("tool_calls", ())))
-            for m in chat
+            (
+                *m,
+                m["role"],
+                _stretches(m) if index >= since or m["role"] == "system" else (),
+                len(m.get("tool_calls", ())),
+            )
+            for index, m in enumerate(chat)
         )
-        outline = (turns, tuple(chat[-1]), since, len(render.tools), repr(render.kwargs))
+        outline = hash((turns, since, len(render.tools), repr(render.kwargs)))
         if outline in self._sound:
             return
         pieces: list[str] = []
-        chat, tools = copy.deepcopy((chat, render.tools))
+        chat, tools = list(chat), copy.deepcopy(render.tools)
 
-        def marked(holder: dict[str, Any], key: str, piece: str) -> None:
+        def marked(holder: Any, key: str | int, piece: str) -> None:
             holder[key] += mark(len(pieces))
             pieces.append(piece)
 
@@ -37,11 +45,13 @@ class DropCheck:
             if index < since and message["role"] != "system":
                 continue
             turn = f"turn {index + 1} ({message['role']})"
-            if message["role"] == "assistant" and "</think>" in message["content"]:
-                message["content"] = message["content"].replace("</think>", mark(len(pieces)) + "</think>", 1)
-                pieces.append(f"the reasoning of {turn}")
-            if message["content"]:
-                marked(message, "content", f"the text of {turn}")
+            chat[index] = message = copy.deepcopy(message)
+            parts = _parts(message)
+            for at in range(0, len(parts), 2):
+                if parts[at].strip():
+                    kind = "reasoning" if parts[at + 1 : at + 2] == ["</think>"] else "text"
+                    marked(parts, at, f"the {kind} of {turn}")
+            message["content"] = "".join(parts)
             if "reasoning_content" in message:
                 marked(message, "reasoning_content", f"the reasoning of {turn}")
             for call in message.get("tool_calls", ()):
@@ -60,3 +70,12 @@ class DropCheck:
                 )
         if len(self._sound) < _OUTLINES_KEPT:
             self._sound.add(outline)
+
+
+def _parts(message: dict[str, Any]) -> list[str]:
+    """Stretches of the content, with a tag between each two."""
+    return _THINK_TAG.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
+
+
+def _stretches(message: dict[str, Any]) -> tuple[str | bool, ...]:
+    return tuple(part if at % 2 else bool(part.strip()) for at, part in enumerate(_parts(message)))

@@ -16,6 +16,8 @@ _CALL_ID = "call00001"  # Mistral's templates ask for nine letters or digits
 class Ending:
     token: str
     closing: str  # to append where the template leaves the last turn open; ends with the token
+    surplus: int = 0  # how often the template writes the token again, after the last turn has ended
+    earlier: str = ""  # another stop token, if that ends every turn but the last
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -42,10 +44,11 @@ def find_endings(render: Renderer, stop_token_ids: Iterable[int]) -> tuple[Endin
         return render.attempt(chat[:2]).partition(mark("a"))[2], between if found else ""
 
     def ending(token: str, last: str, between: str) -> Ending:
+        surplus = max(0, last.count(token) - 1)
         if token not in between:
-            return Ending(token, token)
+            return Ending(token, token, surplus, next((t for t in tokens.findall(between) if t in stops), ""))
         lead = between[: between.index(token)]
-        return Ending(token, lead[len(os.path.commonprefix([lead, last])) :] + token)
+        return Ending(token, lead[len(os.path.commonprefix([lead, last])) :] + token, surplus)
 
     last, between = tails(Message("assistant", mark("a")), Message("user", mark("b")), render)
     closing, opening = tokens.findall(last), tokens.findall(between)

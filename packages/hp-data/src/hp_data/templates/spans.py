@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 from hp_data.errors import RecordError
 from hp_data.records import Chat, Record
 from hp_data.templates.dropped import DropCheck
-from hp_data.templates.endings import any_of, find_endings
+from hp_data.templates.endings import Ending, any_of, find_endings
 from hp_data.templates.rendering import Renderer, mark
+
+_OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
 class Span(NamedTuple):
@@ -30,17 +32,23 @@ class Rendering:
     text: str
     turns: int  # how many messages it holds
     spans: list[Span] = field(default_factory=list)
+    closing: str = ""  # what we add, where the template leaves the last turn open
 
 
 class TurnFinder:
     def __init__(self, render: Renderer, stop_token_ids: Sequence[int]) -> None:
         self._render = render
         self._after_text, self._after_calls = find_endings(render, stop_token_ids)
-        self._end_tokens = any_of({self._after_text.token, self._after_calls.token})
+        self._end_tokens = any_of(
+            t for e in (self._after_text, self._after_calls) for t in (e.token, e.earlier)
+        )
         self._check_nothing_dropped = DropCheck()
 
-    def renderings(self, record: Record, learned: Sequence[int]) -> list[Rendering]:
-        """The whole conversation, last; before it, a shorter one for each turn that the whole rewrites."""
+    def renderings(self, record: Record, learned: Sequence[int], *, to_the_end: bool) -> list[Rendering]:
+        """The whole conversation, last; before it, a shorter one for each turn that the whole rewrites.
+
+        `to_the_end` says that turns after the last answer are learned too.
+        """
         real = self._render.for_record(record.tools, record.template_kwargs)
         real_chat = record.chat()
         render, chat = real, real_chat
@@ -48,8 +56,10 @@ class TurnFinder:
         if self._end_tokens.search(repr((chat, real.tools, real.kwargs))):
             render = replace(real, tools=self._disguised(real.tools), kwargs=self._disguised(real.kwargs))
             chat = self._disguised(chat)
-        answers = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-        for before, turn in zip([-1, *answers], answers, strict=False):
+        # A template may drop what earlier turns said, so each is checked where it comes last.
+        lasts = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+        lasts += [len(chat) - 1] if to_the_end and chat[-1]["role"] != "assistant" else []
+        for before, turn in zip([-1, *lasts], lasts, strict=False):
             self._check_nothing_dropped(render, chat[: turn + 1], since=before + 1)
 
         found = [Rendering(render(chat), len(chat))]
@@ -57,10 +67,9 @@ class TurnFinder:
             prompt = render.attempt(chat[:turn], prompt=True) if turn else ""
             alone = found[0] if turn == len(chat) - 1 else Rendering(render(chat[: turn + 1]), turn + 1)
             own = self._last_turn(render, chat, alone, prompt)
+            said = (alone.text + alone.closing)[own.start : own.end]
             for host in found if alone is not found[0] else ():
-                if span := self._earlier_turn(
-                    render, chat, host, turn, prompt, alone.text[own.start : own.end]
-                ):
+                if span := self._earlier_turn(render, chat, host, turn, prompt, said):
                     host.spans.insert(0, span)
                     break
             else:
@@ -70,11 +79,11 @@ class TurnFinder:
         if chat is not real_chat:
             for rendering in found:
                 text = real(real_chat[: rendering.turns])
-                if len(text) != len(render(chat[: rendering.turns])):
+                if len(text) != len(rendering.text):
                     raise RecordError(
                         "a message holds the end token, and the template acts on it.\nRemove it."
                     )
-                rendering.text = text + rendering.text[len(text) :]
+                rendering.text = text
         return found[::-1]
 
     def _last_turn(self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str) -> Span:
@@ -86,10 +95,16 @@ class TurnFinder:
                 f"the start of turn {turn + 1} cannot be found in what the chat template gives.\n"
                 "Set model.chat_template to another template."
             )
-        ending = self._after_calls if "tool_calls" in chat[turn] else self._after_text
+        ending = self._ending(chat[turn])
         if rendering.text.find(ending.token, start) < 0:
-            rendering.text += ending.closing
-        return Span(start, rendering.text.rindex(ending.token) + len(ending.token), turn)
+            rendering.closing = ending.closing
+        # A turn may hold its end token more than once, as after its text and after each call.
+        text = rendering.text + rendering.closing
+        before = text[start:].rsplit(ending.token, 1 + ending.surplus)[0]
+        return Span(start, start + len(before) + len(ending.token), turn)
+
+    def _ending(self, message: dict[str, Any]) -> Ending:
+        return self._after_calls if "tool_calls" in message else self._after_text
 
     def _earlier_turn(
         self, render: Renderer, chat: Chat, host: Rendering, turn: int, prompt: str, own: str
@@ -98,8 +113,11 @@ class TurnFinder:
         start = _start(render, chat[: host.turns], host.text, turn, prompt)
         if start is None:
             return None
-        if host.text.startswith(own, start):
-            return Span(start, start + len(own), turn)
+        ending = self._ending(chat[turn])
+        forms = [own, own.removesuffix(ending.token) + ending.earlier] if ending.earlier else [own]
+        for form in forms:
+            if host.text.startswith(form, start):
+                return Span(start, start + len(form), turn)
         # The last turn alone may get more, such as an empty thinking block.
         message, end = chat[turn], self._end_tokens.search(host.text, start)
         if end is None or "reasoning_content" in message:
@@ -109,7 +127,7 @@ class TurnFinder:
             message["content"].strip(),
             *(call["function"]["name"] for call in message.get("tool_calls", ())),
         ]
-        if own.endswith(shown.lstrip()) and all(text in shown for text in said):
+        if any(form.endswith(shown.lstrip()) for form in forms) and all(text in shown for text in said):
             return Span(start, end.end(), turn)
         return None
 
@@ -144,7 +162,10 @@ def _start(render: Renderer, chat: Chat, text: str, turn: int, prompt: str) -> i
     # The turn's own text may begin like the prompt's tail, as "<b>" does like "<think>".
     opened = {**chat[turn], "content": mark("b") + chat[turn]["content"]}
     rest_if_marked = render.attempt([*before, opened, *chat[turn + 1 :]]).partition(mark("a"))[2] or rest
-    return len(text) - len(rest) + _shared(header, rest, rest_if_marked)
+    shared = _shared(header, rest, rest_if_marked)
+    # The prompt's "<think>" and the template's "</think>" part inside a tag, which is learned whole.
+    tag = _OPEN_TAG.search(header, 0, shared) if shared < len(header) else None
+    return len(text) - len(rest) + (tag.start() if tag else shared)
 
 
 def _shared(*texts: str) -> int:

@@ -30,8 +30,10 @@ def adapt_tokenizer(
     if chat_template is not None:
         tokenizer.chat_template, needed = _find_template(chat_template)
         control = needed + control
-    vocabulary = tokenizer.get_vocab() if control or new_tokens else {}
-    added = [AddedToken(t, special=True, normalized=False) for t in control if t not in vocabulary]
+    vocabulary = tokenizer.get_vocab() if new_tokens else {}
+    # Being in the vocabulary is not enough: only an added token is never merged with its neighbours.
+    whole = tokenizer.get_added_vocab()
+    added = [AddedToken(t, special=True, normalized=False) for t in control if t not in whole]
     added += [AddedToken(t, normalized=False) for t in new_tokens if t not in vocabulary and t not in control]
     if added:
         tokenizer.add_tokens(added)

@@ -1,0 +1,9 @@
+"""Counts in sentences."""
+
+import re
+
+
+def counted(count: int, noun: str, rest: str = "") -> str:
+    """The count, its noun and the rest, in which `[was|were]` gives a word's two forms."""
+    words = f"{count:,} {noun}[|s] {rest}".rstrip()
+    return re.sub(r"\[(\w*)\|(\w*)\]", r"\1" if count == 1 else r"\2", words)
