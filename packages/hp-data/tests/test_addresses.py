@@ -1,0 +1,112 @@
+"""Folders, globs and URLs."""
+
+import functools
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from loading import learned, pairs, said, write
+from styles import styled
+
+from hp_data import DataError, Report, load_dataset, pin_source
+
+
+def answers(address):
+    return [
+        runs[0].removesuffix("<|im_end|>") for runs in learned(load_dataset(str(address), styled("chatml")))
+    ]
+
+
+def fill(folder, *names):
+    """Each file's one answer is its name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write(folder / name, [{"prompt": "q", "completion": name}])
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{running.server_port}"
+        running.shutdown()
+
+
+@pytest.fixture
+def memory():
+    system = fsspec.filesystem("memory")
+    yield system
+    system.store.clear()
+    system.pseudo_dirs[:] = [""]
+
+
+def test_a_folder_and_a_glob_give_their_data_files_in_natural_order(tmp_path):
+    fill(tmp_path, "p10.csv", "p2.jsonl", "sub/p1.parquet", ".hidden/p.jsonl", "dataset_info.json")
+    (tmp_path / "README.md").write_text("About")
+    assert answers(tmp_path) == ["p2.jsonl", "p10.csv", "sub/p1.parquet"]
+    assert answers(tmp_path / "p*") == ["p2.jsonl", "p10.csv"]
+
+
+def test_a_folders_test_split_is_never_trained_on_and_that_is_said(tmp_path):
+    fill(tmp_path, "train-0.jsonl", "test-0.jsonl")
+    dataset = load_dataset(str(tmp_path), styled("chatml"), eval_sources=str(tmp_path))
+    assert dataset.corpus.stores[0].part_names == [str(tmp_path / "train-0.jsonl")]
+    assert dataset.eval_corpus.stores[0].part_names == [str(tmp_path / "test-0.jsonl")]
+    warning = Report(dataset, styled("chatml")).warnings()[0]
+    assert warning == "1 file named for another split was left out of the records: test-0.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("gone.jsonl", "no such file"), ("*.csv", "no such file"), ("", "holds no data files")],
+)
+def test_an_address_without_data_is_refused(name, cause, tmp_path):
+    with pytest.raises(DataError, match=cause):
+        said(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["d.jsonl", "d.parquet"])
+def test_a_url_gives_what_it_holds_now(name, server, tmp_path):
+    address = f"http://{server}/{name}?signature=1"
+    fill(tmp_path, name)
+    assert answers(pin_source(address)) == [name]
+    write(tmp_path / name, pairs(2))
+    assert answers(address) == ["a0", "a1"]
+
+
+@pytest.mark.parametrize("name", ["missing.jsonl", "bad.jsonl"])
+def test_messages_name_a_url_without_its_secrets(name, server, tmp_path):
+    write(tmp_path / "bad.jsonl", [{"prompt": "q"}])
+    with pytest.raises(DataError, match=f"^http://{server}/{name}") as caught:
+        said(f"http://me:hunter2@{server}/{name}?signature=hunter2%2F")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_any_file_system_gives_files_folders_and_globs(memory, tmp_path):
+    fill(tmp_path, "p10.csv", "p2.jsonl")
+    memory.put(f"{tmp_path}/", "/set", recursive=True)
+    assert answers("memory://set/p10.csv") == answers("memory://set/*.csv") == ["p10.csv"]
+    assert answers("memory://set") == answers(tmp_path.as_uri()) == ["p2.jsonl", "p10.csv"]
+    with pytest.raises(DataError, match="memory://gone.csv cannot be fetched"):
+        said("memory://gone.csv")
+
+
+class Hub(MemoryFileSystem):
+    def resolve_path(self, path):
+        _, _, owner, name, inside = path.split("/", 4)
+        return SimpleNamespace(repo_id=f"{owner}/{name}", path_in_repo=inside, revision="main")
+
+
+def test_a_hub_data_set_gives_one_subsets_training_split(memory, tmp_path, monkeypatch):
+    fill(tmp_path, "en/train-0.parquet", "en/test-0.parquet", "de/train-0.parquet")
+    memory.put(f"{tmp_path}/", "/datasets/me/set", recursive=True)
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda address: (Hub(), address.removeprefix("hf:/")))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: tmp_path / name)
+    assert answers("hf://me/set/en") == answers("hf://datasets/me/set/en") == ["en/train-0.parquet"]
+    with pytest.raises(DataError, match="(?s)several subsets.*me/set/de, .*me/set/en"):
+        answers("hf://datasets/me/set")

@@ -1,0 +1,147 @@
+"""Files as people save them read like the clean file."""
+
+import codecs
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from loading import said, turns, write
+
+from hp_data import DataError, read_records
+
+ROWS = [{"prompt": 'é, "x";\ny', "completion": "007"}, {"prompt": "NA", "completion": "1e3"}]
+CLEAN = [list(row.values()) for row in ROWS]
+SAVED = {
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv"])
+@pytest.mark.parametrize("saved", SAVED)
+def test_encodings_and_line_ends_change_nothing(suffix, saved, tmp_path):
+    write(file := tmp_path / f"d{suffix}", ROWS)
+    file.write_bytes(SAVED[saved](file.read_text(encoding="utf-8")))
+    assert said(file) == CLEAN
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"])
+def test_the_content_tells_the_format(suffix, tmp_path):
+    write(file := tmp_path / f"d{suffix}", ROWS)
+    for name in ("x.json", "x.jsonl", "x.csv", "x.tsv", "x.txt", "x.parquet", "x", "x.gz"):
+        (tmp_path / name).write_bytes(
+            gzip.compress(file.read_bytes()) if name == "x.gz" else file.read_bytes()
+        )
+        assert said(tmp_path / name) == CLEAN, name
+
+
+TABLES = {
+    "semicolons": "prompt;completion\na, b;c\nd;e\n",
+    "a title": 'Support answers\nExported 1 May, 2031\n\nprompt,completion\n"a, b",c\nd,e\n',
+    "a padded title": 'Prompt,\n,\nprompt,completion\n"a, b",c\n,\nd,e\n',
+    "Excel's hint": "sep=;\nprompt;completion\na, b;c\nd;e\n",
+    "case and spaces": 'PROMPT, Completion\n"a, b", c\nd, e\n',
+    "an index": ',prompt,completion\n0,"a, b",c\n1,d,e\n',
+    "joined files": 'prompt,completion\n"a, b",c\nprompt,completion\nd,e\n',
+    "a short row": 'prompt,completion,note\n"a, b",c\nd,e,f\n',
+}
+
+
+@pytest.mark.parametrize("text", TABLES.values(), ids=TABLES)
+def test_spreadsheet_habits_change_nothing(text, tmp_path):
+    (file := tmp_path / "d.csv").write_text(text)
+    assert said(file) == [["a, b", "c"], ["d", "e"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("text,label\nfirst,x\nquestion,answer\nlast,y\n", ["first", "question", "last"]),
+        ("text\nfirst\none; text; two\nlast\n", ["first", "one; text; two", "last"]),
+    ],
+)
+def test_a_cell_that_reads_like_a_column_name_is_data(text, expected, tmp_path):
+    (file := tmp_path / "d.csv").write_text(text)
+    assert said(file) == expected
+
+
+def test_a_single_column_needs_no_quotes_around_commas(tmp_path):
+    (file := tmp_path / "d.csv").write_text("text\nOne, two\nThree, four\n")
+    assert said(file) == ["One, two", "Three, four"]
+
+
+def test_a_cell_that_reads_text_does_not_hide_an_unknown_header(tmp_path):
+    (file := tmp_path / "d.csv").write_text("q,a,kind\nx,y,text\nz,w,code\n")
+    with pytest.raises(DataError, match="no known shape has the columns q, a, kind"):
+        said(file)
+
+
+def test_cells_that_were_only_joined_with_tabs_keep_their_quotes(tmp_path):
+    (file := tmp_path / "d.tsv").write_text('prompt\tcompletion\n"Hi" he said\t5" nail\n')
+    assert said(file) == [['"Hi" he said', '5" nail']]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Question", "What is it?", "[1] a note"],
+        ["Images, text, and audio", "One, two, three", "Four, five, six"],
+        ["It takes a prompt, context, answer, and more", "So it goes."],
+    ],
+)
+def test_prose_is_a_record_a_line(lines, tmp_path):
+    (file := tmp_path / "d.txt").write_text("\n\n".join(lines))
+    assert said(file) == lines
+
+
+def test_a_table_of_unknown_columns_is_not_taken_for_prose(tmp_path):
+    (file := tmp_path / "d.txt").write_text("q\ta\nWhat is it?\tA cat.\n")
+    with pytest.raises(DataError, match="no known shape has the columns q, a"):
+        said(file)
+
+
+JSONS = {
+    "one line": json.dumps(ROWS),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped": json.dumps({"version": 1, "data": ROWS}),
+    "wrapped, a record a line": '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "\n]}",
+    "a role column": json.dumps([{"role": "clerk"} | row for row in ROWS]),
+    "bare turns": "\n".join(json.dumps(turns(*texts), sort_keys=True) for texts in CLEAN),
+    "NaN for nothing": json.dumps([row | {"system": float("nan")} for row in ROWS]),
+}
+
+
+@pytest.mark.parametrize("text", JSONS.values(), ids=JSONS)
+def test_json_layouts_change_nothing(text, tmp_path):
+    (file := tmp_path / "d.json").write_text(text)
+    assert said(file) == CLEAN
+
+
+@pytest.mark.parametrize("block", [1, 7, 64])
+def test_an_array_reads_the_same_wherever_its_blocks_end(block, tmp_path, monkeypatch):
+    monkeypatch.setattr("hp_data.sources.json_rows._BLOCK", block)
+    rows = [row | {"extra": [1.5e-3, None, False, "🙂"]} for row in ROWS]
+    file = write(tmp_path / "d.json", rows * 3)
+    assert said(file) == CLEAN * 3
+    assert [record.origin.line for record in read_records(file)] == list(range(2, 62, 10))
+
+
+def test_arrow_json_cells_are_decoded(tmp_path):
+    cells = pa.array([json.dumps(turn) for turn in turns("q", "a")], pa.json_())
+    answers = pa.array(['"b"'], pa.json_())
+    pq.write_table(pa.table({"messages": pa.ListArray.from_arrays([0, 2], cells)}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"prompt": ["r"], "completion": answers}), tmp_path / "2.parquet")
+    assert said(tmp_path) == [["q", "a"], ["r", "b"]]
+
+
+def test_an_unused_column_that_python_cannot_hold_does_no_harm(tmp_path):
+    table = pa.Table.from_pylist(ROWS).append_column("when", pa.array([1, 2**62], pa.timestamp("us")))
+    pq.write_table(table.append_column("exact", pa.array([1, 2], pa.timestamp("ns"))), tmp_path / "d.parquet")
+    assert said(tmp_path / "d.parquet") == CLEAN

@@ -1,0 +1,87 @@
+"""Tables in a real SQLite catalog."""
+
+import pyarrow as pa
+import pytest
+from loading import calling, load, said, tokens_of, turns
+from pyiceberg import catalog as catalogs
+from pyiceberg.utils.config import Config
+from styles import styled
+
+from hp_data import DataError, load_dataset, pin_source
+
+ADDRESS = "iceberg://lake/sft.chats"
+
+
+@pytest.fixture
+def catalog(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYICEBERG_CATALOG__LAKE__URI", f"sqlite:///{tmp_path}/catalog.db")
+    monkeypatch.setenv("PYICEBERG_CATALOG__LAKE__WAREHOUSE", tmp_path.as_uri())
+    # pyiceberg reads the environment once, as it is imported.
+    monkeypatch.setattr(catalogs, "_ENV_CONFIG", Config())
+    with catalogs.load_catalog("lake") as opened:
+        opened.create_namespace("sft")
+        yield opened
+
+
+def rows(*numbers):
+    return pa.Table.from_pylist([{"n": n, "prompt": "q", "completion": str(n)} for n in numbers])
+
+
+def table_of(catalog, *commits, **properties):
+    table = catalog.create_table("sft.chats", commits[0].schema, properties=properties)
+    for commit in commits:
+        table.append(commit)
+    return table
+
+
+def numbers(address):
+    return [int(answer) for _, answer in said(address)]
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("merged", ["false", "true"])
+def test_rows_come_oldest_commit_first(version, merged, catalog):
+    merging = {"commit.manifest-merge.enabled": merged, "commit.manifest.min-count-to-merge": "2"}
+    table_of(catalog, rows(5, 6), rows(1), rows(9, 3), rows(4), **{"format-version": version}, **merging)
+    assert numbers(ADDRESS) == [5, 6, 1, 9, 3, 4]
+
+
+def test_a_pinned_address_does_not_see_later_commits(catalog):
+    table = table_of(catalog, rows(1, 2))
+    pinned = pin_source(ADDRESS)
+    before = tokens_of(load_dataset(ADDRESS, styled("chatml")))
+    table.append(rows(3))
+    table.delete("n = 1")
+    assert (numbers(pinned), sorted(numbers(ADDRESS)), pin_source(pinned)) == ([1, 2], [2, 3], pinned)
+    assert tokens_of(load_dataset(pinned, styled("chatml"))) == before
+    assert tokens_of(load_dataset(ADDRESS, styled("chatml"))) != before
+
+
+def test_a_filter_chooses_rows_and_has_its_own_tokens(catalog):
+    table_of(catalog, rows(1, 2), rows(3, 4))
+    filtered = pin_source(f"{ADDRESS}?filter=n > 1 and completion != '3'")
+    assert numbers(filtered) == [2, 4]
+    assert [len(load_dataset(a, styled("chatml")).records) for a in (ADDRESS, filtered)] == [4, 2]
+
+
+def test_nested_turns_give_the_files_tokens(catalog):
+    some = [{"messages": [*turns("q"), calling(arguments)]} for arguments in ({"city": "Köln"}, {"days": 3})]
+    table_of(catalog, pa.Table.from_pylist(some))
+    assert tokens_of(load_dataset(ADDRESS, styled("qwen3"))) == tokens_of(load(some, styled("qwen3")))
+
+
+def test_each_fault_is_named(catalog):
+    table_of(catalog, rows(1))
+    catalog.create_table("sft.empty", rows(1).schema)
+    faults = {
+        "iceberg://lake/chats": "not a table's address",
+        "iceberg://pond/sft.chats": "PYICEBERG_CATALOG__POND__URI",
+        "iceberg://lake/sft.gone": "Check the namespace",
+        "iceberg://lake/sft.empty": "no rows yet",
+        f"{ADDRESS}?snapshot=1": "no snapshot 1",
+        f"{ADDRESS}?filter=m > 1": "Check the filter",
+        f"{ADDRESS}?filter=n > 1": "holds no records",
+    }
+    for address, cause in faults.items():
+        with pytest.raises(DataError, match=cause):
+            load_dataset(address, styled("chatml"))

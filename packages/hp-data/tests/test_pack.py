@@ -1,0 +1,64 @@
+"""Packing loses, doubles and shifts nothing, on any number of ranks."""
+
+from itertools import pairwise
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hp_data import Packing, Sample, pack
+
+lengths = st.lists(st.integers(2, 30), min_size=1, max_size=12)
+packings = st.builds(
+    Packing,
+    max_tokens=st.none() | st.integers(2, 50),
+    max_samples=st.none() | st.integers(1, 4),
+    alone_above=st.none() | st.integers(2, 30),
+    equal_counts=st.booleans(),
+)
+
+
+def made_up(sizes):
+    """A token says where it stands: 100 x its record + its position."""
+    return [
+        Sample(100 * r + np.arange(n, dtype=np.int32), np.arange(n, dtype=np.float32) % 3, r, r % 2)
+        for r, n in enumerate(sizes)
+    ]
+
+
+@given(lengths, packings, st.integers(1, 4))
+def test_each_target_is_predicted_once_from_the_token_before_it(sizes, packing, ranks):
+    found = []
+    for batch in (b for rank in range(ranks) for b in pack(made_up(sizes), packing, rank=rank, ranks=ranks)):
+        before, position = batch.input_ids[batch.loss_positions], batch.positions[batch.loss_positions]
+        columns = (batch.records, position, before, batch.targets, batch.weights, batch.sources)
+        found += [row for row in zip(*(column.tolist() for column in columns), strict=True) if row[4]]
+    assert sorted(found) == [
+        (r, at - 1, 100 * r + at - 1, 100 * r + at, at % 3, r % 2)
+        for r, size in enumerate(sizes)
+        for at in range(size)
+        if at % 3
+    ]
+
+
+@given(lengths, packings, st.integers(1, 4))
+def test_micro_batches_keep_their_limits(sizes, packing, ranks):
+    dealt = [pack(made_up(sizes), packing, rank=rank, ranks=ranks) for rank in range(ranks)]
+    assert len(set(map(len, dealt))) == 1 or not packing.equal_counts
+    for batch in (batch for batches in dealt for batch in batches):
+        documents = [end - start for start, end in pairwise(batch.bounds.tolist())]
+        assert batch.positions.tolist() == [at for size in documents for at in range(size)]
+        if len(documents) > 1:
+            assert sum(documents) <= (packing.max_tokens or np.inf)
+            assert len(documents) <= (packing.max_samples or np.inf)
+            assert max(documents) <= (packing.alone_above or np.inf)
+
+
+def test_a_rank_without_samples_gets_filler_that_counts_for_nothing():
+    (batch,) = pack(made_up([5]), Packing(equal_counts=True), rank=1, ranks=2)
+    assert (set(batch.weights.tolist()), set(batch.records.tolist())) == ({0}, {-1})
+
+
+def test_ranks_get_even_work():
+    samples = made_up([20, 10, 5, 5])
+    assert [len(pack(samples, Packing(), rank=rank, ranks=2)[0].input_ids) for rank in (0, 1)] == [20, 20]
