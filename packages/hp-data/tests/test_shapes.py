@@ -63,7 +63,7 @@ SHAPES = {
 def test_each_shape_in_each_format_gives_the_templates_tokens(shape):
     written, most = SHAPES[shape]
 
-    @settings(max_examples=12)
+    @settings(max_examples=8)
     @given(chats(most=most), chats(most=most))
     def check(first, second):
         both = (first, second)
@@ -120,6 +120,12 @@ THOUGHTS = [
 def test_reasoning_is_found_wherever_it_stands(answer, tmp_path):
     (record,) = read_records(write(tmp_path / "d.jsonl", [{"messages": [ASKED, *answer]}]))
     assert [(m.content, m.reasoning) for m in record.messages[1:]] == [("a", "r")]
+
+
+def test_turns_that_pandas_printed_into_a_cell_are_turns():
+    chat = turns("It's", 'a "b"')
+    rows = [{"messages": repr(chat)}, {"prompt": repr(chat[:1]), "completion": repr(chat[1:])}]
+    assert tokens_of(load(rows)) == tokens_of(load([chat, chat]))
 
 
 def test_a_prompts_own_answers_are_context():

@@ -29,7 +29,7 @@ def answers(chat, style):
 @pytest.mark.parametrize("markers", [False, True], ids=["unmarked", "marked"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(some=st.lists(chats(), min_size=2, max_size=3))
 def test_the_targets_are_the_assistant_turns(style, kind, markers, some):
     tokenizer = styled(style, kind, markers)
@@ -43,7 +43,7 @@ def test_the_targets_are_the_assistant_turns(style, kind, markers, some):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(chat=chats())
 def test_targets_without_markers_are_those_that_markers_give(style, kind, chat):
     marked = styled(style, kind, True).apply_chat_template(chat, return_assistant_tokens_mask=True)

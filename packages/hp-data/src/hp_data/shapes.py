@@ -28,7 +28,7 @@ _SYSTEM = ("system", "system_prompt")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _MAPPED = ("system", "user", "assistant", "messages", "tools", "text")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_TURNS_IN_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:', re.I)
+_TURNS_IN_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", re.I)
 
 
 def read_records(address: str, config: DataConfig | None = None) -> Iterator[Record]:

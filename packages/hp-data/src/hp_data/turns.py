@@ -1,7 +1,9 @@
 """Turns, tool calls and tool schemas as OpenAI, ShareGPT and LLaMA-Factory write them."""
 
+import ast
 import json
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -59,9 +61,13 @@ def as_text(value: Any, what: str) -> str:
 
 def as_data(value: Any, what: str) -> Any:
     """A list or object, which may stand in a string as JSON. A blank string is None."""
-    if isinstance(value, str):
-        return parse_json(value, what) if value.strip() else None
-    return value
+    if not isinstance(value, str):
+        return value
+    # pandas writes a list to CSV as Python prints it.
+    if value.startswith("[{'"):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = json.dumps(ast.literal_eval(value))
+    return parse_json(value, what) if value.strip() else None
 
 
 def parse_turns(value: Any, what: str) -> list[Message]:
