@@ -34,11 +34,17 @@ def print_report(
 ) -> None:
     """The summary and warnings always; with a level the histogram too; from `info` on, samples."""
     for line in report.summary():
-        print(f"data: {line}", flush=True)
+        _say(f"data: {line}")
     for warning in report.warnings():
-        print(f"data: {warning}") if warn_on_stdout else note(warning)
+        _say(f"data: {warning}") if warn_on_stdout else note(warning)
     if level is not None:
-        print(*report.histogram(), sep="\n")
+        _say(*report.histogram())
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if samples := report.samples(_SHOWN.get(level or "", 0) if show is None else show, colour=colour):
-        print("\nWhat is learned is " + ("green." if colour else "in double brackets."), *samples, sep="\n")
+        _say("\nWhat is learned is " + ("green." if colour else "in double brackets."), *samples)
+
+
+def _say(*lines: str) -> None:
+    """Data holds characters that an ASCII or Windows console has no code for."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
