@@ -1,6 +1,19 @@
 """Language-model losses as sums, so that any split of a step adds up to the same result."""
 
 from hp_losses.aggregation import rank_average_scales
+from hp_losses.balance import moe_balance_loss
 from hp_losses.chunked_head import TokenLoss, chunked_cross_entropy
+from hp_losses.multi_token import multi_token_rows, multi_token_scales
+from hp_losses.vocab_parallel import VocabShard, cross_entropy, nll_loss
 
-__all__ = ["TokenLoss", "chunked_cross_entropy", "rank_average_scales"]
+__all__ = [
+    "TokenLoss",
+    "VocabShard",
+    "chunked_cross_entropy",
+    "cross_entropy",
+    "moe_balance_loss",
+    "multi_token_rows",
+    "multi_token_scales",
+    "nll_loss",
+    "rank_average_scales",
+]

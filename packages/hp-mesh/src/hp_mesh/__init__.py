@@ -1,6 +1,6 @@
 """Devices, process start-up, device meshes and the gradient norm."""
 
-from hp_mesh.context import MeshContext
+from hp_mesh.context import Axis, MeshContext
 from hp_mesh.devices import Device, choose_device, keep_freed_memory
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
@@ -8,6 +8,7 @@ from hp_mesh.norm import gradient_norm, local_part
 from hp_mesh.processes import World, process_group
 
 __all__ = [
+    "Axis",
     "Device",
     "Layout",
     "MeshContext",

@@ -1,11 +1,13 @@
 """A rank's view of the mesh, and the small collectives over it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
@@ -14,10 +16,28 @@ from hp_mesh.processes import has_group
 T = TypeVar("T")
 
 
-class MeshContext:
-    """A layout over the default process group, or over one process with no group."""
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one along one axis only. `group` is None without a process group."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    size: int = 1
+    rank: int = 0
+    group: "dist.ProcessGroup | None" = None
+
+    def share(self, count: int) -> range:
+        """This rank's run of `count` things. Earlier ranks take the odd ones."""
+        each, odd = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, odd)
+        return range(start, start + each + (self.rank < odd))
+
+
+class MeshContext:
+    """A layout over the default process group, or over one process with no group. Every rank makes it.
+
+    Ranks are numbered with TP innermost, then CP, DP and PP, so that the busiest axes share a machine.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device, *, timeout_seconds: float = 1800) -> None:
         self.layout = layout
         self.device = device
         self.rank = dist.get_rank() if has_group() else 0
@@ -27,26 +47,36 @@ class MeshContext:
                 f"the layout ({layout}) needs {layout.world_size} ranks, and there are {self.size}.\n"
                 f"Use Layout.fit({self.size})."
             )
-        self._mesh: DeviceMesh | None = None
-        if has_group():
-            sizes = (layout.dp_replicate, layout.dp_shard)
-            self._mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("dp_replicate", "dp_shard"))
-
-    @property
-    def dp_rank(self) -> int:
-        """Which share of a step's data this rank takes."""
-        return self.rank
-
-    @property
-    def dp_size(self) -> int:
-        return self.layout.dp_replicate * self.layout.dp_shard
+        self._timeout = timedelta(seconds=timeout_seconds)
+        self._groups: dict[str, Any] = {}
+        ranks = torch.arange(self.size, device="cpu")
+        work = ranks.view(layout.pp, layout.dp, layout.cp, layout.tp)
+        dense = ranks.view(layout.pp, layout.dp_replicate, layout.dp_shard, layout.tp)
+        experts = ranks.view(layout.pp, -1, layout.edp_shard, layout.ep)
+        self.pp, self.dp, self.cp, self.tp = (self._axis(work, dim) for dim in range(4))
+        self.dp_replicate, self.dp_shard = (self._axis(dense, dim) for dim in (1, 2))
+        self.edp_replicate, self.edp_shard, self.ep = (self._axis(experts, dim) for dim in (1, 2, 3))
+        self.dp_cp = self._axis(work.flatten(1, 2), 1)  # whose losses add up to the step's
+        self.edp = self._axis(experts.flatten(1, 2), 1)
+        self.pp_ends = self._axis(work[sorted({0, layout.pp - 1})], 0)  # for tied weights; alone in between
+        self._dense, self._experts = (
+            dense[self.pp.rank, ..., self.tp.rank],
+            experts[self.pp.rank, ..., self.ep.rank],
+        )
 
     @property
     def fsdp_mesh(self) -> DeviceMesh:
         """The mesh for `fully_shard`: one dimension for FSDP, two for HSDP."""
-        if self._mesh is None:
-            raise MeshError("FSDP needs a process group.\nOpen one with process_group(even_alone=True).")
-        return self._mesh if self.layout.dp_replicate > 1 else self._mesh["dp_shard"]
+        return self._sharding_mesh(self._dense, dp_replicate=self.dp_replicate, dp_shard=self.dp_shard)
+
+    @property
+    def expert_mesh(self) -> DeviceMesh:
+        """The same for this rank's experts."""
+        return self._sharding_mesh(self._experts, edp_replicate=self.edp_replicate, edp_shard=self.edp_shard)
+
+    def sub_mesh(self, axis: Axis) -> DeviceMesh:
+        """One axis as a mesh for DTensors."""
+        return DeviceMesh.from_group(_group_of(axis), self.device.type)
 
     def sum(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Each value summed over all ranks, on the host: one fp32 collective, one read from the device."""
@@ -73,3 +103,33 @@ class MeshContext:
         if outcome[1] is not None:
             raise outcome[1]
         return cast(T, outcome[0])
+
+    def gather_objects(self, mine: T) -> list[T]:
+        """Each rank's picklable value, on every rank."""
+        gathered: list[Any] = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, mine)
+        return gathered
+
+    def _axis(self, grid: torch.Tensor, dim: int) -> Axis:
+        lines = grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()
+        mine = next((line for line in lines if self.rank in line), None)
+        # Axes over the same ranks share a group, since each one costs connections and buffers.
+        if has_group() and str(lines) not in self._groups:
+            whole = len(lines[0]) == self.size
+            self._groups[str(lines)] = (
+                dist.group.WORLD if whole else dist.new_subgroups_by_enumeration(lines, self._timeout)[0]
+            )
+        return Axis(len(mine), mine.index(self.rank), self._groups.get(str(lines))) if mine else Axis()
+
+    def _sharding_mesh(self, ranks: torch.Tensor, **axes: Axis) -> DeviceMesh:
+        if len(ranks) == 1:
+            ranks, axes = ranks[0], dict([axes.popitem()])
+        groups = [_group_of(axis) for axis in axes.values()]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(axes))
+
+
+def _group_of(axis: Axis) -> "dist.ProcessGroup":
+    if axis.group is None:
+        raise MeshError("a device mesh needs a process group.\nOpen one with process_group(even_alone=True).")
+    return axis.group

@@ -21,13 +21,16 @@ def gradient_norm(
     parameters: Iterable[torch.Tensor],
     mesh: MeshContext,
     *,
+    counted: bool = False,
     also_sum: Mapping[str, torch.Tensor] | None = None,
 ) -> tuple[float, dict[str, torch.Tensor]]:
     """The L2 norm of reduced gradients, and the sums of `also_sum`, which share its one collective.
 
-    A plain gradient is taken to be the same on every rank; a DTensor says how it is spread.
+    A plain gradient is taken to be the same on every rank; a DTensor says how it is spread. Where
+    neither holds, pass each rank only the parameters whose local part it is to count, and `counted`.
     """
-    mine = [local_part(p.grad) for p in parameters if p.grad is not None and _counts_here(p.grad, mesh)]
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    mine = [local_part(gradient) for gradient in gradients if counted or _counts_here(gradient, mesh)]
     totals = mesh.sum({**(also_sum or {}), "": _sum_of_squares([grad for grad in mine if grad.numel()])})
     return float(totals.pop("").sqrt()), totals
 
