@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
+
+import torch
+from peft import PeftModel
 
 import hp_trainer
 from hp_testkit import oracle
@@ -49,6 +53,27 @@ def assert_matches_plain_loop(config, chats, model=None, **options):
     settings = {"lr": config["optimizer.lr"], "eps": config["optimizer.eps"]} | options
     expected = oracle.train_plainly(model, steps_of(chats), **settings)
     oracle.assert_same_training(oracle.read_run(config["output_dir"]), expected, start)
+
+
+def assert_lora_matches_plain_peft(config, chats):
+    """peft starts from the adapter of a run that learns nothing, since each draws its own first weights."""
+    run, base = config["output_dir"], config["model.name_or_path"]
+    alone = {
+        key: value for key, value in config.items() if not key.startswith(("accelerator.", "fsdp_config."))
+    }
+    train(alone | {"output_dir": run.with_name("start"), "optimizer.lr": 0, "training.train_iters": 1})
+
+    def adapted(folder):
+        return PeftModel.from_pretrained(oracle.load(base), folder / "adapter", is_trainable=True)
+
+    model = adapted(run.with_name("start"))
+    start = oracle.weights_of(model)
+    expected = oracle.train_plainly(
+        model, steps_of(chats), lr=config["optimizer.lr"], eps=config["optimizer.eps"]
+    )
+    found = oracle.read_run(run)
+    oracle.assert_same_training(replace(found, weights=oracle.weights_of(adapted(run))), expected, start)
+    torch.testing.assert_close(found.weights, oracle.weights_of(adapted(run).merge_and_unload()))
 
 
 def snapshot(folder):

@@ -12,7 +12,7 @@ def start_from(folder, **options):
     source = ModelSource(str(folder))
     model = build_model(source.config, **options)
     start, loaded = StartingWeights(source, model), {}
-    start.load(loaded.__setitem__)
+    start.load(loaded.__setitem__, buffers_of=model)
     return model, start, loaded
 
 

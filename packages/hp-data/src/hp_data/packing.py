@@ -11,6 +11,7 @@ from hp_data.samples import Sample
 
 # The length at which a document's attention costs about as much as its matmuls.
 _ATTENTION_PARITY = 8192
+_LONGEST_FILLER = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +22,20 @@ class Packing:
     max_samples: int | None = None
     alone_above: int | None = None  # a longer sample must have no neighbours
     equal_counts: bool = False  # every rank gets as many micro-batches, if need be of filler
+    min_count: int = 0  # of a rank's micro-batches
+    count_multiple: int = 1
+    length_multiple: int = 1
+    equal_lengths: bool = False  # among a rank's micro-batches
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Documents end to end, with no padding. Row `loss_positions[i]` predicts `targets[i]`."""
+    """Documents end to end, then any filler. Row `loss_positions[i]` predicts `targets[i]`."""
 
     input_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens], from 0 in each document
     bounds: torch.Tensor  # [documents + 1]
+    documents: int  # those that are not filler
     loss_positions: torch.Tensor  # [targets]
     targets: torch.Tensor  # [targets]
     weights: torch.Tensor  # [targets], fp32
@@ -37,16 +43,29 @@ class Batch:
     sources: torch.Tensor  # [targets]
 
 
-_FILLER = Sample(np.zeros(2, np.int32), np.zeros(2, np.float32), record=-1)
-
-
 def pack(samples: Sequence[Sample], packing: Packing, *, rank: int = 0, ranks: int = 1) -> list[Batch]:
     """One rank's micro-batches of a step. Every rank passes all of the step's samples."""
-    dealt = [_fill(hand, packing) for hand in _deal(samples, ranks)]
-    mine = dealt[rank]
-    if packing.equal_counts:
-        mine += [[_FILLER]] * (max(map(len, dealt)) - len(mine))
-    return [_batch(documents) for documents in mine]
+    hands = _deal(samples, ranks)
+    mine = _fill(hands[rank], packing)
+    count = max(len(_fill(hand, packing)) for hand in hands) if packing.equal_counts else len(mine)
+    count = _round_up(max(count, packing.min_count), packing.count_multiple)
+    mine += [[] for _ in range(count - len(mine))]
+    # Groups of like length need the least filler.
+    if packing.equal_lengths and all(_allowed(group, packing) for group in _deal(hands[rank], count)):
+        mine = _deal(hands[rank], count)
+    lengths = [_round_up(max(sum(map(len, group)), 2), packing.length_multiple) for group in mine]
+    lengths = [max(lengths)] * count if packing.equal_lengths and count else lengths
+    # No filler is longer than a real sample, so its positions exist and change nothing for its neighbours.
+    longest = min([*map(len, samples), _LONGEST_FILLER])
+    return [_batch(group, length, longest) for group, length in zip(mine, lengths, strict=True)]
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _allowed(group: list[Sample], packing: Packing) -> bool:
+    return len(_fill(group, packing)) <= 1
 
 
 def _deal(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
@@ -77,7 +96,10 @@ def _fill(longest_first: list[Sample], packing: Packing) -> list[list[Sample]]:
     return groups
 
 
-def _batch(documents: list[Sample]) -> Batch:
+def _batch(real: list[Sample], length: int, longest_filler: int) -> Batch:
+    missing = length - sum(map(len, real))
+    fillers = [min(longest_filler, missing - start) for start in range(0, missing, longest_filler)]
+    documents = real + [Sample(np.zeros(n, np.int32), np.zeros(n, np.float32), record=-1) for n in fillers]
     lengths = [len(document) for document in documents]
     bounds = np.cumsum([0, *lengths])
     ids = np.concatenate([document.input_ids for document in documents])
@@ -94,6 +116,7 @@ def _batch(documents: list[Sample]) -> Batch:
         input_ids=integers(ids),
         positions=integers(np.arange(len(ids)) - np.repeat(bounds[:-1], lengths)),
         bounds=integers(bounds),
+        documents=len(real),
         loss_positions=integers(targets - 1),
         targets=integers(ids[targets]),
         weights=torch.from_numpy(weights[targets]).float(),

@@ -4,22 +4,33 @@ from hp_models.build import build_model, freeze
 from hp_models.errors import ModelError
 from hp_models.export import export_model
 from hp_models.families import Family
+from hp_models.inputs import Inputs, Totals
+from hp_models.lora import Lora
+from hp_models.miniature import miniature
+from hp_models.planning import plan_stage
 from hp_models.probe import probe
 from hp_models.served_files import TokenizerEdits
 from hp_models.source import ModelSource
-from hp_models.stage import Method, Stage
+from hp_models.stage import Losses, Method, Objective, Stage
 from hp_models.start import StartingWeights
 
 __all__ = [
     "Family",
+    "Inputs",
+    "Lora",
+    "Losses",
     "Method",
     "ModelError",
     "ModelSource",
+    "Objective",
     "Stage",
     "StartingWeights",
     "TokenizerEdits",
+    "Totals",
     "build_model",
     "export_model",
     "freeze",
+    "miniature",
+    "plan_stage",
     "probe",
 ]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from hp_parallel import attend
+from hp_parallel import ContextCut, attend
 
 PACKED = "hp_packed"
 
@@ -17,7 +17,8 @@ class Documents:
     """A micro-batch's ranges, handed down through the model's keyword arguments."""
 
     whole: torch.Tensor
-    chunked: torch.Tensor | None
+    chunked: torch.Tensor
+    cut: ContextCut
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ def _attention(
             raise NotImplementedError(f"the model's attention takes {name}")
     window = attention_mask.window if attention_mask else None
     ranges = hp_documents.chunked if attention_mask and window is None else hp_documents.whole
-    assert ranges is not None
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    k, v = hp_documents.cut.gather(k, v)
     out = attend(q, k, v, ranges, scale=scaling, window=window, softcap=softcap, sinks=s_aux, dropout=dropout)
     return out.unsqueeze(0), None
 

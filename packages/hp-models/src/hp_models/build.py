@@ -99,6 +99,14 @@ def decoder_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     return blocks if len(set(owned)) == len(owned) else {}
 
 
+def name_of(model: nn.Module, part: nn.Module) -> str:
+    return next(str(name) for name, module in model.named_modules() if module is part)
+
+
+def embedding_width(model: PreTrainedModel) -> int:
+    return int(model.get_input_embeddings().get_parameter("weight").shape[1])
+
+
 def owners(
     module: nn.Module, owner: PreTrainedModel, name: str = ""
 ) -> Iterator[tuple[str, nn.Module, PreTrainedModel]]:

@@ -1,14 +1,21 @@
 """A trained model as a folder that whatever served its source can serve."""
 
+import json
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from hp_models.lora import Adapter
+from hp_models.mtp import PREFIX
 from hp_models.served_files import TokenizerEdits, write_served_files
 from hp_models.start import StartingWeights
 from hp_models.tensor_files import write_safetensors
+
+_MTP_FORMAT_VERSION = 1
 
 
 def export_model(
@@ -19,29 +26,54 @@ def export_model(
     *,
     edits: TokenizerEdits | None = None,
     dtype: torch.dtype | None = None,
+    adapter: Adapter | None = None,
+    beside: Path | None = None,
 ) -> None:
     """Write the model to `to`, replacing what is there once the new folder is whole.
 
     `read(name)` gives a trained parameter, whole. Where that is a collective, the other ranks call
-    this too, with `to=None`. Each tensor keeps the source's type unless `dtype` is given.
+    this too, with `to=None`. Each tensor keeps the source's type unless `dtype` is given. A Stage's
+    `adapter` is merged in; it and any prediction modules also get folders in `beside`, by default `to`.
     """
-    tensors = start.as_in_source(trained, read, dtype)
+    own, whole = (adapter.read(read), adapter.whole_modules(read)) if adapter else ({}, {})
+    predictors = {name: read(name) for name in trained if name.startswith(f"{PREFIX}.")}
+    tensors = start.as_in_source(trained, read, dtype, partial(adapter.merged, own) if adapter else None)
     if to is None:
         for _ in tensors:
             pass
         return
-    to = to.resolve()
-    draft, old = (to.with_name(f".{to.name}.{state}") for state in ("draft", "old"))
+    edits = edits or TokenizerEdits(None, [], None, None, [])
+    with _replacing(to) as draft:
+        write_safetensors(tensors, draft)
+        write_served_files(start.source, draft, edits, start.vocab_size, dtype)
+        if adapter:
+            with _replacing((beside or draft) / "adapter") as folder:
+                write_served_files(start.source, folder, edits, start.vocab_size, dtype)
+                # With a config, transformers would take the folder for a whole model.
+                (folder / "config.json").unlink()
+                adapter.write(folder, own, whole, start)
+        if predictors:
+            with _replacing((beside or draft) / PREFIX) as folder:
+                write_safetensors(((name, t.to(dtype or t.dtype)) for name, t in predictors.items()), folder)
+                described = {
+                    "format_version": _MTP_FORMAT_VERSION,
+                    "depth": len({n.split(".")[1] for n in predictors}),
+                }
+                (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    folder = folder.resolve()
+    draft, old = (folder.with_name(f".{folder.name}.{state}") for state in ("draft", "old"))
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
-        write_safetensors(tensors, draft)
-        edits = edits or TokenizerEdits(None, [], None, None, [])
-        write_served_files(start.source, draft, edits, start.vocab_size, dtype)
-        if to.exists():
+        yield draft
+        if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
-            to.rename(old)
-        draft.rename(to)
+            folder.rename(old)
+        draft.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

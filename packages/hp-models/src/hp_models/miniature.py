@@ -1,66 +1,84 @@
 """A small random model with a config's features, shrunk until they bind on a few tokens."""
 
 import copy
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
 
 from hp_models.build import from_config
+from hp_models.errors import ModelError, first_line
 
-VOCABULARY = 96
+_VOCABULARY = 96
 _MAX_PARAMETERS = 200_000_000
-_AT_MOST: dict[str, float] = {
-    # Reach and caps: a wrong one must show in documents of a dozen tokens.
+_NARROW_HEAD = 16
+# Reach and caps: a wrong one must show in documents of a dozen tokens.
+_BINDING: dict[str, float] = {
     **dict.fromkeys(
         ("sliding_window", "sliding_window_size", "window_size", "index_topk", "keep_window_size"), 4
     ),
     **dict.fromkeys(("attention_chunk_size", "floor_scale"), 5),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "logits_soft_cap"), 1.5),
-    # Widths that nothing else depends on.
-    **dict.fromkeys(
-        ("intermediate_size", "moe_intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"), 32
-    ),
-    **dict.fromkeys(("shared_intermediate_size", "shared_expert_intermediate_size", "ffn_hidden_size"), 32),
-    **dict.fromkeys(("dense_intermediate_size", "expert_ffn_hidden_size", "q_lora_rank", "kv_lora_rank"), 32),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
+    # A state-space layer's plain scan takes gigabytes at its usual chunk.
+    **dict.fromkeys(("chunk_size", "mamba_chunk_size"), 4),
     **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts", "n_group"), 2),
-    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"), VOCABULARY),
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"), _VOCABULARY),
     "topk_group": 1,
     "pad_token_id": 0,
 }
+# That nothing else depends on.
+_WIDTHS = (
+    *("intermediate_size", "moe_intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"),
+    *(
+        "shared_intermediate_size",
+        "shared_expert_intermediate_size",
+        "ffn_hidden_size",
+        "dense_intermediate_size",
+    ),
+    *("expert_ffn_hidden_size", "q_lora_rank", "kv_lora_rank"),
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Every layer stays, so each kind is there whatever key chooses it. A head's width stays, for RoPE."""
-    config = copy.deepcopy(config)
-    text = config.get_text_config(decoder=True)
-    for part in {
-        id(c): c for c in (config, text, *(vars(config).get(key) for key in config.sub_configs)) if c
-    }.values():
-        settings = vars(part)
-        for key, most in _AT_MOST.items():
-            if isinstance(settings.get(key), list):
-                settings[key] = [_capped(item, most) for item in settings[key]]
-            elif key in settings:
-                settings[key] = _capped(settings[key], most)
-        _narrow(part)
-    return config
+def miniature(
+    config: PreTrainedConfig, *, tp: int = 1, ep: int = 1, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    """In fp32 with eager attention, the same on every call, and divisible by `tp` and `ep` if the model is.
+
+    Every layer stays, so each kind is there whatever key chooses it. Raises ModelError if none runs.
+    """
+    faults = []
+    # RoPE settings may depend on a head's width, so that is narrowed only where many heads must stay.
+    for narrow_heads in (True, False) if tp > 1 else (False,):
+        try:
+            with quietly(), torch.no_grad():
+                model = random_model(_shrunk(config, tp, ep, narrow_heads), "eager", trust_remote_code)
+                model(input_ids=torch.arange(7)[None], use_cache=False)
+            return model
+        except Exception as error:  # whatever a shrunk config upsets
+            faults.append(first_line(error))
+    raise ModelError(f"no small copy of it runs ({faults[-1]})")
 
 
 def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bool) -> PreTrainedModel:
     """The same weights on every call. They are large enough for each mechanism to matter."""
+    options: dict[str, Any] = {
+        "attention": attention,
+        "dtype": torch.float32,
+        "trust_remote_code": trust_remote_code,
+    }
     with torch.device("meta"):
-        outline = from_config(
-            config, attention=attention, dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
-    if sum(parameter.numel() for parameter in outline.parameters()) > _MAX_PARAMETERS:
+        outline = from_config(config, **options)
+    if sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers())) > _MAX_PARAMETERS:
         raise NotImplementedError("its config does not shrink")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = from_config(
-            config, attention=attention, dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
+        model = from_config(config, **options)
         for parameter in model.parameters():
             if parameter.ndim > 1:
                 parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)
@@ -70,24 +88,57 @@ def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bo
     return model
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A shrunk config draws warnings that say nothing about the real one."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.log_levels["critical"])
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _shrunk(config: PreTrainedConfig, tp: int, ep: int, narrow_heads: bool) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    limits = (
+        _BINDING | dict.fromkeys(_WIDTHS, math.lcm(32, tp)) | dict.fromkeys(_EXPERT_COUNTS, math.lcm(4, ep))
+    )
+    parts = (
+        config,
+        config.get_text_config(decoder=True),
+        *(vars(config).get(key) for key in config.sub_configs),
+    )
+    for part in {id(part): part for part in parts if part}.values():
+        settings = vars(part)
+        for key, most in limits.items():
+            if isinstance(settings.get(key), list):
+                settings[key] = [_capped(item, most) for item in settings[key]]
+            elif key in settings:
+                settings[key] = _capped(settings[key], most)
+        _narrow(part, tp, narrow_heads)
+    return config
+
+
 def _capped(value: Any, most: float) -> Any:
     return min(value, most) if type(value) in (int, float) else value
 
 
-def _narrow(config: PreTrainedConfig) -> None:
-    """Two heads, and the width that goes with two."""
-    settings = vars(config)
+def _narrow(config: PreTrainedConfig, tp: int, narrow_heads: bool) -> None:
+    """Two heads for each TP rank, and the width that goes with them."""
+    settings, fewer = vars(config), 2 * tp
     heads_key, width_key = (
         config.attribute_map.get(key, key) for key in ("num_attention_heads", "hidden_size")
     )
     heads, width = settings.get(heads_key), settings.get(width_key)
-    if not isinstance(heads, int) or not isinstance(width, int) or heads <= 2 or width <= 256:
+    if not isinstance(heads, int) or not isinstance(width, int) or heads <= fewer or width <= 256:
         return
-    narrow = 2 * (width // heads) if width % heads == 0 else 128
-    settings.update({heads_key: 2, width_key: narrow})
+    narrow = fewer * (_NARROW_HEAD if narrow_heads else width // heads if width % heads == 0 else 64)
+    settings.update({heads_key: fewer, width_key: narrow})
     for key in ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads"):
         if isinstance(settings.get(key), int):
-            settings[key] = 2 if settings[key] == heads else 1
+            settings[key] = fewer if settings[key] == heads else math.gcd(tp, settings[key])
     for key in ("word_embed_proj_dim", "embedding_size"):
         if settings.get(key) == width:
             settings[key] = narrow

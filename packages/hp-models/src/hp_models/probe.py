@@ -1,8 +1,5 @@
 """An unknown family is checked, not trusted: our loss and gradients against its own eager ones."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 
@@ -10,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging
 
 from hp_models.attention import PACKED
 from hp_models.errors import ModelError, first_line
 from hp_models.families import Family
-from hp_models.miniature import random_model, shrink
+from hp_models.miniature import miniature, quietly, random_model
 from hp_models.stage import Method, Stage
 
 _LENGTHS = (7, 13, 9)
@@ -27,11 +23,10 @@ Outcome = dict[str, Tensor]  # each gradient, and each target's loss under "the 
 
 def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Method:
     """The fastest way to run this model that gives its own result, found on a small random one."""
-    with _quietly(), torch.enable_grad():
+    with quietly(), torch.enable_grad():
         try:
-            small = shrink(config)
-            reference = random_model(small, "eager", trust_remote_code)
-            generator = torch.Generator().manual_seed(0)
+            reference = miniature(config, trust_remote_code=trust_remote_code)
+            small, generator = reference.config, torch.Generator().manual_seed(0)
             vocabulary = Family.of(small).vocab_size
             documents = [
                 torch.randint(vocabulary // 2, vocabulary, (n,), generator=generator) for n in _LENGTHS
@@ -39,7 +34,7 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
             causal = _is_causal(reference, documents[1])
             expected = _plainly(reference, documents)
         except Exception as error:  # whatever a shrunk config upsets
-            return _explained(Method("eager", False), f"no small copy of it runs ({first_line(error)})")
+            return _explained(Method("eager", False), first_line(error))
         if not causal:
             raise ModelError(
                 f"{config.model_type} lets a token see later ones, so it cannot learn to predict them.\n"
@@ -74,11 +69,13 @@ def _plainly(model: PreTrainedModel, documents: list[Tensor]) -> Outcome:
 
 def _staged(stage: Stage, documents: list[Tensor]) -> Outcome:
     results = []
-    for group in [documents] if stage.method.attention == PACKED else [[ids] for ids in documents]:
+    for group in [documents] if stage.method.packed else [[ids] for ids in documents]:
         ids, positions = torch.cat(group), torch.cat([torch.arange(len(ids)) for ids in group])
         bounds = torch.tensor([0, *accumulate(map(len, group))])
         targets = positions.nonzero()[:, 0]
-        results.append(stage(ids, positions, bounds, targets - 1, ids[targets], torch.ones(len(targets))))
+        results.append(
+            stage(stage.prepare(ids, positions, bounds, targets - 1, ids[targets], torch.ones(len(targets))))
+        )
     total = torch.stack([result.total for result in results]).sum()
     return _outcome(stage.model, total, torch.cat([result.per_row for result in results]))
 
@@ -103,25 +100,9 @@ def _difference(found: Outcome, expected: Outcome) -> str | None:
 
 
 def _explained(method: Method, fault: str) -> Method:
-    slower = (
-        []
-        if method.attention == PACKED
-        else [f"one document at a time, with its own {method.attention} attention"]
-    )
+    slower = [] if method.packed else [f"one document at a time, with its own {method.attention} attention"]
     slower += [] if method.chunked_head else ["with its full logits"]
     return replace(
         method,
         note=f"this model runs {' and '.join(slower)}, which is exact but slower. On the fast path, {fault}",
     )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A shrunk config draws warnings that say nothing about the real one."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.log_levels["critical"])
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)

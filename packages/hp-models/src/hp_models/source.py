@@ -10,6 +10,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from hp_models.errors import ModelError, first_line
@@ -156,6 +157,13 @@ class ModelSource:
             ) from None
 
 
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    """For a few small files, which are mostly there already."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
 def _fetch_small_files(name: str, revision: str | None) -> Path:
     if Path(name).is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise ModelError(
@@ -163,7 +171,9 @@ def _fetch_small_files(name: str, revision: str | None) -> Path:
         )
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=[*SERVED_FILES, "*.index.json"])
+            snapshot_download(
+                name, revision=revision, allow_patterns=[*SERVED_FILES, "*.index.json"], tqdm_class=_NoBar
+            )
         )
     except Exception as error:  # the Hub's, the network's or the disk's
         at = f" at revision {revision}" if revision else ""

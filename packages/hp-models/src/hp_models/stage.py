@@ -1,18 +1,27 @@
-"""From a micro-batch's tensors to its loss sum."""
+"""From a micro-batch's tensors to its loss sums."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_losses import TokenLoss, chunked_cross_entropy
+from hp_losses import TokenLoss, VocabShard, chunked_cross_entropy, multi_token_rows
+from hp_mesh import Axis, MeshContext
 from hp_models.attention import PACKED, Documents
-from hp_models.build import decoder_blocks
+from hp_models.build import decoder_blocks, name_of
+from hp_models.errors import ModelError
 from hp_models.families import Family
-from hp_parallel import document_ranges
+from hp_models.inputs import Inputs, Routed, Rows, Totals, ids_ahead
+from hp_models.lora import Adapter, Lora
+from hp_models.mtp import Predictors
+from hp_models.routing import Choices, Routers
+from hp_models.start import StartingWeights
+from hp_parallel import ContextCut, Plan, StageEnd, document_ranges
 
 
 @dataclass(frozen=True)
@@ -23,25 +32,96 @@ class Method:
     chunked_head: bool = True
     note: str | None = None  # why this is not the fast path
 
+    @property
+    def packed(self) -> bool:
+        return self.attention == PACKED
 
-class Stage(nn.Module):
-    """`model` must have been built with `method.attention`."""
 
-    def __init__(self, model: PreTrainedModel, method: Method) -> None:
-        super().__init__()
-        self.model, self.method, self.family = model, method, Family.of(model.config)
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """What is minimised beside the next token's cross-entropy."""
+
+    mtp_depth: int = 0
+    mtp_weight: float = 0.3
+    moe_balance_weight: float = 0.0
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
 
     @property
-    def blocks(self) -> list[nn.Module]:
-        """The decoder layers: the units to shard and to recompute."""
-        return list(decoder_blocks(self.model).values())
+    def terms(self) -> list[str]:
+        used = {
+            "z_loss": self.z_loss,
+            "mtp_loss": self.mtp_depth,
+            "moe_balance_loss": self.moe_balance_weight,
+        }
+        return [name for name, setting in used.items() if setting]
+
+
+class Losses(NamedTuple):
+    """`per_row` and `terms` are detached, and add up over all ranks to the step's."""
+
+    total: Tensor  # to call backward on
+    per_row: Tensor  # [targets] cross-entropy before weighting; 0 where another rank reports it
+    terms: dict[str, Tensor]  # what else is in `total`
+
+
+class Stage(nn.Module):
+    """`model` must have been built with `method.attention`. It gains the adapter and prediction modules."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        method: Method,
+        objective: Objective | None = None,
+        lora: Lora | None = None,
+    ) -> None:
+        super().__init__()
+        self.model, self.method, self.family = model, method, Family.of(model.config)
+        self.objective = objective = objective or Objective()
+        head = model.get_output_embeddings()
+        if method.chunked_head and type(head) is not nn.Linear:
+            raise NotImplementedError("the output head is not one linear layer")
+        if objective.mtp_depth and not method.chunked_head:
+            raise ModelError(
+                f"multi-token prediction needs a plain output head: {method.note}.\nSet model.mtp_depth=0."
+            )
+        self.head_name, layers = name_of(model, head), decoder_blocks(model)
+        self.layer_names = list(layers)
+        self.routers = Routers(model, for_balance=objective.moe_balance_weight > 0)
+        self.predictors = Predictors(model, self.layer_names, objective.mtp_depth)
+        self.adapter = Adapter(model, lora, self.layer_names, self.routers.names) if lora else None
+        self.predictors.attach(model)
+        # The units to shard and to recompute.
+        self.blocks = [*layers.values(), *self.predictors.blocks]
+        self.on_routing: Callable[[Inputs, Choices], None] | None = None
 
     @property
     def alone_above(self) -> int | None:
         """A longer document must have a micro-batch to itself."""
-        return self.family.rope_changes_above if self.method.attention == PACKED else 0
+        return self.family.rope_changes_above if self.method.packed else 0
 
-    def forward(
+    def load(
+        self,
+        start: StartingWeights,
+        assign: Callable[[str, Tensor], None],
+        *,
+        seed: int,
+        wanted: Callable[[str], bool],
+    ) -> None:
+        """Give each wanted parameter its first value, whole, and fill the buffers."""
+        name_here = self.adapter.name_in_model if self.adapter else str
+        skip = [name for name in start.names if not wanted(name_here(name))]
+        start.load(lambda name, value: assign(name_here(name), value), skip=skip, buffers_of=self.model)
+        for name, value in self.new_weights(seed):
+            if wanted(name):
+                assign(name, value)
+
+    def new_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """First values of what the source lacks, from the seed and their names."""
+        yield from self.predictors.first_weights(seed)
+        yield from self.adapter.first_weights(seed) if self.adapter else ()
+
+    def prepare(
         self,
         input_ids: Tensor,
         positions: Tensor,
@@ -49,46 +129,166 @@ class Stage(nn.Module):
         loss_positions: Tensor,
         targets: Tensor,
         weights: Tensor,
-    ) -> TokenLoss:
-        """`input_ids`, `positions`: [tokens]. `bounds`: [documents + 1], on the host. Others: [targets]."""
-        inputs = self._inputs(input_ids, positions, bounds)
+        *,
+        documents: int | None = None,
+        totals: Totals | None = None,
+        mesh: MeshContext | None = None,
+        plan: Plan | None = None,
+    ) -> Inputs:
+        """Whole and on the host: `input_ids`, `positions` [tokens]; `bounds` [n + 1]; others [targets].
+
+        Those after the first `documents` are filler. Without `totals`, the loss is the weighted sum of
+        plain cross-entropy, as for evaluation.
+        """
+        cp, tp, device = (mesh.cp, mesh.tp, mesh.device) if mesh else (Axis(), Axis(), input_ids.device)
+        plan, documents = plan or Plan(), len(bounds) - 1 if documents is None else documents
+        # Filler at the end of a call cannot reach the document before it.
+        if not self.method.packed and (documents > 1 or cp.size > 1):
+            raise ValueError(f"{self.method.attention} attention takes one whole document at a time")
+        cut, shard = ContextCut(bounds, cp), None
+        if plan.styles.get(self.head_name) == "vocab":
+            assert tp.group is not None
+            shard = VocabShard(tp.group, tp.share(self.family.vocab_size).start, self.family.vocab_size)
+
+        def sent(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=True)
+
+        scales = (
+            [1 / totals.weight, *(self.objective.mtp_weight * s for s in totals.mtp_scales)]
+            if totals
+            else [1]
+        )
+        if totals and len(totals.mtp_scales) != self.objective.mtp_depth:
+            raise ValueError(
+                f"totals has {len(totals.mtp_scales)} scales for {self.objective.mtp_depth} depths"
+            )
+        rows, computed = [], []
+        for depth, scale in enumerate(scales):
+            kept, places = multi_token_rows(positions, loss_positions, depth)
+            held, own_rows = cut.rows(places)
+            # With the whole head on each TP rank, they share the rows instead.
+            kept, own_rows = (
+                t if shard else t.tensor_split(tp.size)[tp.rank] for t in (kept[held], own_rows)
+            )
+            rows.append(Rows(sent(own_rows), sent(targets[kept]), sent(weights[kept] * scale)))
+            computed.append(kept)
+        routed = cut.tokens.chunk(tp.size)[tp.rank] if plan.sequence_parallel else cut.tokens
+        copies = 1 if plan.sequence_parallel else tp.size
+        real = torch.arange(len(bounds) - 1) < documents
+        each = self.objective.moe_balance_weight / (totals.documents * copies) if totals else 0.0
+        chunk = self.family.attention_chunk
+        ranges = [cut.ranges(document_ranges(bounds, chunk=size)) for size in dict.fromkeys((None, chunk))]
+        return Inputs(
+            whole_ids=input_ids,
+            bounds=bounds,
+            input_ids=[sent(ids_ahead(input_ids, depth)[cut.tokens]) for depth in range(len(scales))],
+            positions=sent(positions[cut.tokens]),
+            documents=Documents(ranges[0], ranges[-1], cut),
+            rows=rows,
+            computed=sent(computed[0]),
+            target_count=len(targets),
+            shard=shard,
+            routed=Routed(
+                routed,
+                sent(torch.searchsorted(bounds, routed, right=True) - 1),
+                sent(real * each),
+                (cp, tp) if plan.sequence_parallel else (cp,),
+            ),
+            learning=totals is not None,
+        )
+
+    def forward(self, inputs: Inputs) -> Losses:
+        balanced = inputs.learning and self.objective.moe_balance_weight > 0
+        with ExitStack() as hooks:
+            seen = self.routers.watch(hooks) if balanced or self.on_routing else Choices()
+            last_call = self.predictors.watch(self.model, hooks)
+            if self.adapter:
+                self.adapter.add_token_rows(self.model, hooks)
+            try:
+                hidden, logits = self._run(inputs)
+            except StageEnd as end:
+                end.loss = self.routers.balance(seen, inputs.routed) if balanced else None
+                raise
+            finally:
+                if self.on_routing:
+                    self.on_routing(inputs, seen)
+            depths = self.predictors.run(self.model, hidden, inputs.input_ids[1:], last_call)
+        smoothing, z_loss = (
+            (self.objective.label_smoothing, self.objective.z_loss) if inputs.learning else (0, 0)
+        )
+        main = self._head(hidden, logits, inputs.rows[0], inputs.shard, smoothing, z_loss)
+        total, terms = main.total, {"z_loss": main.z_term}
+        if depths:
+            sums = (
+                self._head(h, None, rows, inputs.shard).total
+                for h, rows in zip(depths, inputs.rows[1:], strict=True)
+            )
+            ahead = torch.stack(list(sums)).sum()
+            total, terms["mtp_loss"] = total + ahead, ahead.detach()
+        # Each rank of a cut head has the whole loss, and the first reports it.
+        reports = inputs.shard is None or inputs.shard.start == 0
+        terms = {name: value * reports for name, value in terms.items()}
+        if balanced and (balance := self.routers.balance(seen, inputs.routed)) is not None:
+            total, terms["moe_balance_loss"] = total + balance, balance.detach()
+        per_row = main.per_row.new_zeros(inputs.target_count).index_copy_(
+            0, inputs.computed, main.per_row * reports
+        )
+        return Losses(total, per_row, terms)
+
+    def _run(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """What reaches the head [1, tokens, width], and the logits if the model has to make them itself."""
+        arguments: dict[str, Any] = {"input_ids": inputs.input_ids[0][None], "use_cache": False}
+        if self.method.packed:
+            # Without a mask, transformers would read the positions back to look for documents.
+            mask = torch.ones_like(inputs.positions, dtype=torch.bool)[None]
+            arguments |= {
+                "position_ids": inputs.positions[None],
+                "attention_mask": mask,
+                "hp_documents": inputs.documents,
+            }
         if not self.method.chunked_head:
-            logits = self.model(**inputs).logits[0, loss_positions]
-            losses = F.cross_entropy(logits.float(), targets, reduction="none")
-            return TokenLoss(losses.dot(weights), losses.detach())
-        head = self.model.get_output_embeddings()
-        if type(head) is not nn.Linear:
-            raise NotImplementedError("the output head is not one linear layer")
+            logits = self.model(**arguments).logits
+            return logits, logits
         reached: list[Tensor] = []
 
-        def divert(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        def divert(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
             # Whatever the family does before its head has been done; the head itself gets no rows.
-            reached.append(arguments[0])
-            return arguments[0][..., :0, :]
+            reached.append(given[0])
+            return given[0][..., :0, :]
 
-        with head.register_forward_pre_hook(divert):
-            self.model(**inputs)
+        with self.model.get_submodule(self.head_name).register_forward_pre_hook(divert):
+            self.model(**arguments)
         (hidden,) = reached
+        return hidden, None
+
+    def _head(
+        self,
+        hidden: Tensor,
+        logits: Tensor | None,
+        rows: Rows,
+        shard: VocabShard | None,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+    ) -> TokenLoss:
+        if logits is not None:
+            logits = logits[0, rows.rows].float()
+            losses = F.cross_entropy(logits, rows.targets, reduction="none", label_smoothing=label_smoothing)
+            z_term = (
+                z_loss * logits.logsumexp(-1).square().dot(rows.weights) if z_loss else losses.new_zeros(())
+            )
+            return TokenLoss(losses.dot(rows.weights) + z_term, losses.detach(), z_term.detach())
+        head: Any = self.model.get_submodule(self.head_name)
+        hidden = hidden.squeeze(0).index_select(0, rows.rows)
         return chunked_cross_entropy(
-            hidden.squeeze(0).index_select(0, loss_positions),
+            hidden,
             head.weight,
-            targets,
-            weights,
+            rows.targets,
+            rows.weights,
             bias=head.bias,
+            added=self.adapter.token_logits(self.model, hidden) if self.adapter else None,
             scale=self.family.logit_scale,
             softcap=self.family.logit_softcap,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+            shard=shard,
         )
-
-    def _inputs(self, input_ids: Tensor, positions: Tensor, bounds: Tensor) -> dict[str, Any]:
-        inputs = {"input_ids": input_ids[None], "use_cache": False}
-        if self.method.attention != PACKED:
-            if len(bounds) != 2:
-                raise ValueError(f"{self.method.attention} attention takes one document at a time")
-            return inputs
-        chunk = self.family.attention_chunk
-        documents = Documents(
-            document_ranges(bounds), document_ranges(bounds, chunk=chunk) if chunk else None
-        )
-        # Given a mask, transformers does not read the positions back from the device to look for documents.
-        mask = torch.ones_like(input_ids, dtype=torch.bool)[None]
-        return inputs | {"position_ids": positions[None], "attention_mask": mask, "hp_documents": documents}

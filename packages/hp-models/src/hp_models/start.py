@@ -1,5 +1,6 @@
 """The weights that a run starts from, and the way back to their names."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -28,10 +29,13 @@ class StartingWeights:
     def __init__(
         self, source: ModelSource, model: PreTrainedModel, *, scratch_seed: int | None = None
     ) -> None:
+        # A copy, since adapters and layouts change the model's modules and shapes.
+        model = copy.deepcopy(model)
         self.source, self._model, self._seed = source, model, scratch_seed
         self.vocab_size = Family.of(model.config).vocab_size
         self._old_vocab_size = Family.of(source.config).vocab_size
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self.names = list(self._shapes)
         first_names = {parameter: name for name, parameter in model.named_parameters()}
         # A tied parameter goes by the first of its names.
         self._names = {name: first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
@@ -46,18 +50,33 @@ class StartingWeights:
         """The source's weight matrices that the model has no place for. The export keeps them."""
         return [key for key in self._naming.unused if key.endswith("weight")]
 
-    def load(self, assign: Callable[[str, Tensor], None], *, skip: Collection[str] = ()) -> None:
-        """Call `assign(name, whole tensor)` for each parameter not in `skip`, and fill the buffers."""
+    def load(
+        self,
+        assign: Callable[[str, Tensor], None],
+        *,
+        skip: Collection[str] = (),
+        buffers_of: torch.nn.Module,
+    ) -> None:
+        """Call `assign(name, whole tensor)` for each parameter not in `skip`, and fill a model's buffers."""
+        buffers = dict(buffers_of.named_buffers(remove_duplicate=False))
         for name, tensor in self._values(skip):
             if name in self._shapes:
                 assign(name, tensor)
-            else:
-                self._model.get_buffer(name).copy_(tensor)
+            elif name in buffers:
+                buffers[name].copy_(tensor)
+
+    def value(self, name: str) -> Tensor:
+        name = self._names[name]
+        return dict(self._values(set(self.names) - {name}))[name]
 
     def as_in_source(
-        self, trained: Collection[str], read: Callable[[str], Tensor], dtype: torch.dtype | None = None
+        self,
+        trained: Collection[str],
+        read: Callable[[str], Tensor],
+        dtype: torch.dtype | None = None,
+        change: Callable[[str, Tensor], Tensor] | None = None,
     ) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor of the source by its own name: `read(name)` if trained, else as it was."""
+        """Each tensor of the source by its own name: `read(name)` if trained, else as it was or `change`d."""
         random = dict(self._values(trained)) if self._seed is not None else None
         for group, names in self._groups:
             if random is not None:
@@ -67,6 +86,7 @@ class StartingWeights:
                 }
             else:
                 start = {} if all(self._names.get(name) in trained for name in names) else self._read(group)
+            start = {n: change(n, value) for n, value in start.items()} if change else start
             values = {n: read(self._names[n]) if self._names.get(n) in trained else start[n] for n in names}
             for key, tensor in self._naming.to_file(group, values).items():
                 cast = tensor.to(dtype if dtype and names[0] in self._names else self._outline[key].dtype)
@@ -80,7 +100,7 @@ class StartingWeights:
             yield key, tensor.to(dtype) if dtype and key in self.unused else tensor
 
     def _values(self, skip: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        done = set(skip)
+        done = set(skip).intersection(self._shapes)
         if self._seed is not None:
             if done < set(self._shapes):
                 twin = build_model(self._model.config, trust_remote_code=self.source.trust_remote_code)
@@ -108,8 +128,8 @@ class StartingWeights:
             self._old_vocab_size,
         ):
             return tensor
-        mean = tensor.mean(0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
-        return torch.cat([tensor, mean.expand(self.vocab_size - len(tensor), *tensor.shape[1:])])
+        mean = tensor.mean(0, keepdim=True, dtype=torch.float32)
+        return torch.cat([tensor.float(), mean.expand(self.vocab_size - len(tensor), *tensor.shape[1:])])
 
     def _checked(self, group: Group) -> list[str]:
         """The names that a group fills, found by converting it there and back on `meta`."""

@@ -47,7 +47,10 @@ class TensorFiles:
 
 
 def write_safetensors(
-    tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = _SHARD_BYTES
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    folder: Path,
+    shard_bytes: int = _SHARD_BYTES,
+    stem: str = "model",
 ) -> None:
     """Under transformers' file names, holding one shard at a time."""
     shards: list[list[str]] = []
@@ -68,9 +71,9 @@ def write_safetensors(
     flush()
     count = len(shards)
     names = (
-        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+        [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
         if count > 1
-        else ["model.safetensors"]
+        else [f"{stem}.safetensors"]
     )
     for number, name in enumerate(names):
         # safetensors writes for the owner alone, which a server under another user cannot read.
@@ -78,4 +81,4 @@ def write_safetensors(
     if count > 1:
         places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
         index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")

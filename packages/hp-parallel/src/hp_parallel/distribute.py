@@ -1,24 +1,19 @@
 """Parallelism applied to a plain module, in one visible order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
-import torch
 from torch import nn
 
 from hp_mesh import MeshContext
+from hp_parallel.config import ParallelConfig
+from hp_parallel.experts import dispatch
+from hp_parallel.pipeline import drop_other_stages
+from hp_parallel.places import Place
+from hp_parallel.plan import Plan
+from hp_parallel.planning import derive_plan
 from hp_parallel.replicated import ReplicatedWeights
-from hp_parallel.weights import Weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class ParallelConfig:
-    compute_dtype: torch.dtype = torch.float32
-    activation_checkpointing: Literal["none", "selective", "full"] = "none"
-    reshard_after_forward: bool = True
-    reduce_once: bool = False  # keep whole fp32 gradients until the step's last micro-batch
-    cpu_offload: bool = False
+from hp_parallel.tensor import split_computation
+from hp_parallel.weights import Weights, replace_data
 
 
 def distribute(
@@ -27,32 +22,44 @@ def distribute(
     mesh: MeshContext,
     config: ParallelConfig | None = None,
     *,
+    plan: Plan | None = None,
     names_from: nn.Module | None = None,
 ) -> Weights:
     """Lay `module` out over `mesh`, in place. `blocks` are the units to shard and to recompute.
 
     Parameters on `meta` get empty storage, to be filled with `Weights.assign`; real ones must be equal
     on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
+    A plan that does not fit raises PlanError before anything is changed.
     """
-    config = config or ParallelConfig()
-    named = module if names_from is None else names_from
+    config, model = config or ParallelConfig(), module if names_from is None else names_from
+    plan = plan or derive_plan(model, blocks, mesh.layout)
+    shares = plan.check(model, mesh.layout)
+    parameters = dict(model.named_parameters())
+    places = {name: Place.of(parameter, shares[name], mesh) for name, parameter in parameters.items()}
+    first_names = {parameter: name for name, parameter in parameters.items()}
+    names = {name: first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
+    module_names = {part: name for name, part in model.named_modules()}
+    experts = [model.get_submodule(name) for name, style in plan.styles.items() if style == "experts"]
+
+    split_computation(model, [module_names[block] for block in blocks], plan, mesh)
+    for stacked in experts:
+        dispatch(stacked, mesh, tokens_are_cut=plan.sequence_parallel)
+    drop_other_stages(model, plan, mesh)
+    for name, place in places.items():
+        if place.runs and place.held:
+            replace_data(parameters[name], place.cut(parameters[name].detach()))
+    held = set(model.modules())
+    blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
+
     # FSDP and recomputation are slow to import, and one process may need neither.
     if config.activation_checkpointing != "none":
         from hp_parallel.recompute import recompute
 
         for block in blocks:
             recompute(block, selective=config.activation_checkpointing == "selective")
-    if mesh.layout.dp_shard == 1 and not config.cpu_offload:
-        return ReplicatedWeights(module, named, mesh, config.compute_dtype)
+    sharded_experts = mesh.edp_shard.size > 1 and any(place.expert for place in places.values())
+    if mesh.dp_shard.size == 1 and not sharded_experts and not config.cpu_offload:
+        return ReplicatedWeights(model, names, places, mesh, config.compute_dtype)
     from hp_parallel.sharded import ShardedWeights
 
-    return ShardedWeights(
-        module,
-        named,
-        blocks,
-        mesh,
-        config.compute_dtype,
-        reshard_after_forward=config.reshard_after_forward,
-        reduce_once=config.reduce_once,
-        cpu_offload=config.cpu_offload,
-    )
+    return ShardedWeights(module, model, blocks, experts, names, places, mesh, config)

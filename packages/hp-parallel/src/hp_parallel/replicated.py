@@ -1,71 +1,84 @@
-"""A whole copy of the model on each rank. One rank needs no process group."""
+"""No FSDP: each data-parallel rank holds all that its module computes on. One rank needs no process group."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from hp_mesh import MeshContext
-from hp_parallel.weights import Weights, by_role, replace_data
-
-_ELEMENTS_A_COLLECTIVE = 1 << 26
+from hp_mesh import Axis, MeshContext
+from hp_parallel.places import Place
+from hp_parallel.weights import Weights, by_role, replace_data, sum_over
 
 
 class ReplicatedWeights(Weights):
     """The module computes on its own parameters; unless they are fp32, the masters lie beside them."""
 
-    in_lockstep = False
-
-    def __init__(self, module: nn.Module, named: nn.Module, mesh: MeshContext, dtype: torch.dtype) -> None:
-        self._mesh = mesh
-        self._computing, self.frozen = by_role(named)
-        sizes = [parameter.numel() for parameter in self._computing.values()]
-        self._gradients = torch.empty(sum(sizes), device=mesh.device)
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Mapping[str, str],
+        places: Mapping[str, Place],
+        mesh: MeshContext,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(places, mesh)
+        self.in_lockstep = mesh.ep.size > 1
+        self._computing, self.frozen = by_role(model, names)
         self._awaited = set(self._computing)  # their slots hold an earlier step's gradient
         self.trainable = {}
-        for (name, parameter), slot in zip(
-            self._computing.items(), self._gradients.split(sizes), strict=True
-        ):
+        for name, parameter in self._computing.items():
             master = nn.Parameter(_placed(parameter, mesh.device, torch.float32))
-            master.grad = slot.view(master.shape)
+            master.grad = torch.empty_like(master)
             replace_data(parameter, master.detach().to(dtype))
-            parameter.register_post_accumulate_grad_hook(partial(self._collect, name, master.grad))
+            parameter.register_post_accumulate_grad_hook(partial(_collect, self._awaited, name, master.grad))
             self.trainable[name] = master
         for parameter in self.frozen.values():
             frozen_type = dtype if parameter.is_floating_point() else parameter.dtype
             replace_data(parameter, _placed(parameter, mesh.device, frozen_type))
-        module.to(mesh.device)
-
-    def _collect(self, name: str, slot: torch.Tensor, parameter: torch.Tensor) -> None:
-        assert parameter.grad is not None
-        # Overwriting on first arrival saves zeroing every slot, and then reading the zeros.
-        if name in self._awaited:
-            self._awaited.remove(name)
-            slot.copy_(parameter.grad)
-        else:
-            slot.add_(parameter.grad)
-        parameter.grad = None
+        model.to(mesh.device)
 
     def before_micro_batch(self, *, last: bool) -> None:
         pass
 
-    def finish_gradients(self) -> None:
+    def before_pipeline(self) -> None:
+        pass
+
+    def after_backward(self) -> None:
+        pass
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        self._awaited.update(self._computing)
+        for name, parameter in self._computing.items():
+            if parameter.dtype != torch.float32:
+                parameter.copy_(self.trainable[name])
+
+    def _reduce_over_data(self) -> None:
         for name in self._awaited:
             gradient = self.trainable[name].grad
             assert gradient is not None
             gradient.zero_()
         self._awaited.clear()
-        if self._mesh.size > 1:
-            for piece in self._gradients.split(_ELEMENTS_A_COLLECTIVE):
-                dist.all_reduce(piece)
+        for axis in dict.fromkeys((self._mesh.dp_cp, self._mesh.edp)):
+            sum_over(
+                axis, [p for name, p in self.trainable.items() if self._replicas(self._places[name]) == axis]
+            )
 
-    @torch.no_grad()
-    def after_update(self) -> None:
-        self._awaited = set(self._computing)
-        for name, parameter in self._computing.items():
-            if parameter.dtype != torch.float32:
-                parameter.copy_(self.trainable[name])
+    def _replicas(self, place: Place) -> Axis:
+        return self._mesh.edp if place.expert else self._mesh.dp_cp
+
+
+def _collect(awaited: set[str], name: str, slot: torch.Tensor, parameter: torch.Tensor) -> None:
+    if parameter.grad is None:
+        return
+    # Overwriting on first arrival saves zeroing every slot, and then reading the zeros.
+    if name in awaited:
+        awaited.remove(name)
+        slot.copy_(parameter.grad)
+    else:
+        slot.add_(parameter.grad)
+    parameter.grad = None
 
 
 def _placed(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """FSDP2 and HSDP, with gradients summed and never averaged."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,73 +12,101 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.distributed.tensor import Shard
 
-from hp_mesh import MeshContext
+from hp_mesh import Axis, MeshContext
+from hp_parallel.calls import map_hidden_output
+from hp_parallel.config import ParallelConfig
+from hp_parallel.places import Place
+from hp_parallel.watch import FsdpWatch
 from hp_parallel.weights import Weights, by_role, replace_data
 
 
 class ShardedWeights(Weights):
-    """Each block is gathered as it runs; what lies outside the blocks is gathered with the root."""
+    """Each block is gathered as it runs; what lies outside the blocks is gathered with the root.
+
+    In a pipeline, a stage stays gathered through the step, and its gradients are reduced once.
+    """
 
     in_lockstep = True
 
     def __init__(
         self,
         module: nn.Module,
-        named: nn.Module,
+        model: nn.Module,
         blocks: Sequence[nn.Module],
+        experts: Sequence[nn.Module],
+        names: Mapping[str, str],
+        places: Mapping[str, Place],
         mesh: MeshContext,
-        dtype: torch.dtype,
-        *,
-        reshard_after_forward: bool,
-        reduce_once: bool,
-        cpu_offload: bool,
+        config: ParallelConfig,
     ) -> None:
-        self._reduce_once, self._stay_gathered = reduce_once, not reshard_after_forward
+        super().__init__(places, mesh)
+        self._reduce_once, self._in_pipeline = config.reduce_once, mesh.pp.size > 1
+        self._reshard = config.reshard_after_forward and not self._in_pipeline
         for parameter in module.parameters():
             if parameter.is_floating_point():
-                replace_data(
-                    parameter, parameter.detach().to(torch.float32 if parameter.requires_grad else dtype)
-                )
+                dtype = torch.float32 if parameter.requires_grad else config.compute_dtype
+                replace_data(parameter, parameter.detach().to(dtype).contiguous())
         on_meta = any(parameter.is_meta for parameter in module.parameters())
-        # Casting inputs would round fp32 ones, such as loss weights.
-        precision = MixedPrecisionPolicy(
-            param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
-        )
-        offload = CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu") if cpu_offload else OffloadPolicy()
-        self._units = [cast(FSDPModule, unit) for unit in (*blocks, module)]
         for block in blocks:
-            if any(isinstance(child, nn.ModuleList | nn.ModuleDict) for child in block.modules()):
+            # A list of experts leaves other ones idle on each rank.
+            lists = (child for child in block.modules() if isinstance(child, nn.ModuleList | nn.ModuleDict))
+            if any(len(child) > 1 for child in lists):
                 block.register_forward_hook(_use_every_parameter)
-        for unit in (*blocks, module):
-            reshard = reshard_after_forward and unit is not module
-            fully_shard(
-                unit,
-                mesh=mesh.fsdp_mesh,
-                reshard_after_forward=reshard,
-                mp_policy=precision,
-                offload_policy=offload,
+        policies: dict[str, Any] = {
+            # Casting inputs would round fp32 ones, such as loss weights.
+            "mp_policy": MixedPrecisionPolicy(config.compute_dtype, torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(mesh.device.type != "cpu")
+            if config.cpu_offload
+            else OffloadPolicy(),
+        }
+
+        def evenly(parameter: nn.Parameter) -> Shard:
+            """A rank may hold fewer experts than it has peers to share them with."""
+            return Shard(
+                next((d for d, size in enumerate(parameter.shape) if size % mesh.edp_shard.size == 0), 0)
             )
+
+        dense, sparse = mesh.fsdp_mesh, mesh.expert_mesh
+        for unit in experts:
+            fully_shard(
+                unit, mesh=sparse, reshard_after_forward=self._reshard, shard_placement_fn=evenly, **policies
+            )
+        for unit in (*blocks, module):
+            fully_shard(
+                unit, mesh=dense, reshard_after_forward=self._reshard and unit is not module, **policies
+            )
+        self._units = [cast(FSDPModule, unit) for unit in (*experts, *blocks, module)]
+        self._root = self._units[-1]
         for sharded in self._units:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         buffers = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
         if on_meta:
-            module.to_empty(device="cpu" if cpu_offload else mesh.device)
+            module.to_empty(device="cpu" if config.cpu_offload else mesh.device)
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(mesh.device))
-        self.trainable, self.frozen = by_role(named)
+        self.trainable, self.frozen = by_role(model, names)
+        self._watch = (
+            FsdpWatch(model, [*experts, *blocks], released=self._reshard) if config.check_runtime else None
+        )
 
     def before_micro_batch(self, *, last: bool) -> None:
-        root = self._units[-1]
-        root.set_requires_gradient_sync(last or not self._reduce_once)
-        root.set_requires_all_reduce(last)
-        root.set_reshard_after_backward(last or not self._stay_gathered)
+        self._root.set_requires_gradient_sync(last or not self._reduce_once)
+        self._root.set_requires_all_reduce(last)
+        self._root.set_reshard_after_backward(last or self._reshard)
+        if self._watch:
+            self._watch.before_micro_batch(reduces=last or not self._reduce_once)
 
-    def finish_gradients(self) -> None:
-        for parameter in self.trainable.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+    def before_pipeline(self) -> None:
+        self._last_backward(False)
+        if self._watch and torch.is_grad_enabled():
+            self._watch.before_micro_batch(reduces=True)
+
+    def after_backward(self) -> None:
+        # No public call ends a backward by hand; torch's own pipeline does it this way.
+        fully_shard.state(self._root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
 
     def after_update(self) -> None:
         for unit in self._units:
@@ -86,11 +114,29 @@ class ShardedWeights(Weights):
         for parameter in self.trainable.values():
             parameter.grad = None
 
+    def _reduce_over_data(self) -> None:
+        if self._in_pipeline:
+            self._last_backward(True)
+            self.after_backward()
+        if self._watch:
+            self._watch.after_step()
+        for parameter in self.trainable.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def _replicas(self, place: Place) -> Axis:
+        return self._mesh.edp_replicate if place.expert else self._mesh.dp_replicate
+
+    def _last_backward(self, last: bool) -> None:
+        self._root.set_is_last_backward(last)
+        self._root.set_requires_gradient_sync(last)
+        self._root.set_reshard_after_backward(last)
+
 
 def _use_every_parameter(block: nn.Module, _: Any, output: Any) -> Any:
-    """A list of experts leaves other ones idle on each rank, and FSDP reduces only what has a gradient."""
+    """FSDP reduces only what has a gradient, which must be the same on all ranks."""
     trainable = [parameter for parameter in block.parameters() if parameter.requires_grad]
     if not torch.is_grad_enabled() or not trainable:
         return output
     nothing = torch.stack([parameter.flatten()[:0].sum() for parameter in trainable]).sum()
-    return output + nothing if isinstance(output, torch.Tensor) else (output[0] + nothing, *output[1:])
+    return map_hidden_output(output, lambda hidden: hidden + nothing)

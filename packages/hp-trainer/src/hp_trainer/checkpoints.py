@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,7 +12,8 @@ import torch.distributed.checkpoint as dcp
 from hp_mesh import MeshContext
 from hp_parallel import Weights
 from hp_trainer.errors import InputError, TrainingError
-from hp_trainer.optimizer import AdamW
+from hp_trainer.optimizer import MOMENTS, AdamW
+from hp_trainer.planners import Held, Reader, Writer
 from hp_trainer.run_folder import Checkpoint, RunFolder
 
 
@@ -27,8 +28,9 @@ def save(checkpoint: Checkpoint, weights: Weights, optimizer: AdamW, mesh: MeshC
     with _explained(
         TrainingError, f"{checkpoint.path} cannot be written", "Make room, and run the same command again"
     ):
+        writer = dcp.FileSystemWriter(draft)
         dcp.save(
-            _state(weights, optimizer), storage_writer=dcp.FileSystemWriter(draft), no_dist=mesh.size == 1
+            {}, storage_writer=writer, planner=Writer(written(weights, optimizer)), no_dist=mesh.size == 1
         )
         mesh.on_first_rank(publish)
 
@@ -42,7 +44,12 @@ def prune(folder: RunFolder, keep: int) -> None:
 def load(checkpoint: Checkpoint, weights: Weights, optimizer: AdamW, mesh: MeshContext) -> None:
     with _reading(checkpoint):
         reader = dcp.FileSystemReader(checkpoint.path)
-        dcp.load(_state(weights, optimizer), storage_reader=reader, no_dist=mesh.size == 1)
+        dcp.load(
+            {},
+            storage_reader=reader,
+            planner=Reader(_held(weights, optimizer, weights.trainable)),
+            no_dist=mesh.size == 1,
+        )
 
 
 def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
@@ -70,9 +77,22 @@ class _ReadsMetadataOnce(dcp.FileSystemReader):
         return self._metadata
 
 
-def _state(weights: Weights, optimizer: AdamW) -> dict[str, torch.Tensor]:
-    model = {f"model.{name}": parameter.detach() for name, parameter in weights.trainable.items()}
-    return model | {f"optimizer.{name}": moment for name, moment in optimizer.state.items()}
+def keys_of(name: str) -> list[str]:
+    """Those of a parameter and its moments."""
+    return [f"model.{name}", *(f"optimizer.{moment}.{name}" for moment in MOMENTS)]
+
+
+def written(weights: Weights, optimizer: AdamW) -> dict[str, Held]:
+    """What this rank saves: each element is written by its one owner."""
+    return _held(weights, optimizer, filter(weights.owns, weights.trainable))
+
+
+def _held(weights: Weights, optimizer: AdamW, names: Iterable[str]) -> dict[str, Held]:
+    return {
+        key: Held(weights.shapes[name], weights.pieces(name, tensor))
+        for name in names
+        for key, tensor in zip(keys_of(name), (None, *optimizer.moments[name]), strict=True)
+    }
 
 
 def _draft(path: Path) -> Path:

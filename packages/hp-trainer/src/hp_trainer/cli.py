@@ -24,12 +24,14 @@ usage: {name} COMMAND ...
 
   train   RUN [--nproc N]              train, resume if the folder holds a run, export
   data    RUN [--show N] [--json]      what would be trained on; loads no weights
+  verify  RUN [--nproc N] [--json]     one step in this layout against one plain device
   export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder
   chat    DIR [--prompt TEXT]          try a trained model
   chat    DIR --data FILE --to FILE    answer each record's last turn, into a file
   init    [--example NAME]             print a short, commented config
 
 RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
+verify also takes --layers N, to keep a large model's first layers.
 chat also takes --max-new-tokens N [512], and data.KEY=VALUE for reading FILE.
 
   {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
@@ -81,14 +83,18 @@ def _run(app: App, arguments: list[str]) -> int:
             _example(app, options.example).text() if options.example else starter.replace("{app}", app.name),
             end="",
         )
-    elif command == "train":
+    elif command in ("train", "verify"):
         config = _config(app, options)
-        if config.output_dir is None:
+        if command == "train" and config.output_dir is None:
             raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
         if "TORCHELASTIC_RUN_ID" not in os.environ and (options.nproc or 1) > 1:
             return launch(app.module, arguments, options.nproc)
         if options.nproc and options.nproc != int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
             raise InputError("--nproc differs from the number of ranks that torchrun started.\nLeave it out.")
+        if command == "verify":
+            from hp_trainer.commands.verify import verify
+
+            return verify(config, app, layers=options.layers, as_json=options.json)
         from hp_trainer.commands.train import run_training
 
         run_training(config, app, prompt=_example(app, options.example).prompt if options.example else None)
@@ -113,12 +119,16 @@ def _run(app: App, arguments: list[str]) -> int:
 def _parser(app: App, command: str) -> _Parser:
     parser = _Parser(prog=app.name, add_help=False, allow_abbrev=False)
     add = parser.add_argument
-    if command in ("train", "data"):
+    if command in ("train", "data", "verify"):
         add("settings", nargs="*")
         for flag in ("--example", "--model", "--data", "--out"):
             add(flag)
     if command == "train":
         add("--nproc", type=_count)
+    elif command == "verify":
+        add("--nproc", type=_count)
+        add("--layers", type=_count)
+        add("--json", action="store_true")
     elif command == "data":
         add("--show", type=int)
         add("--json", action="store_true")
@@ -136,7 +146,9 @@ def _parser(app: App, command: str) -> _Parser:
     elif command == "init":
         add("--example")
     else:
-        parser.error(f"unknown command {command!r}; the commands are train, data, export, chat and init")
+        parser.error(
+            f"unknown command {command!r}; the commands are train, data, verify, export, chat and init"
+        )
     return parser
 
 

@@ -1,78 +1,142 @@
 """What runs a step's micro-batches through the model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 
-from hp_data import Batch
+from hp_data import Batch, Packing
 from hp_mesh import MeshContext
-from hp_models import Stage
-from hp_parallel import ParallelConfig, Weights, distribute
+from hp_models import Inputs, Losses, Stage, Totals
+from hp_parallel import ParallelConfig, Pipeline, Plan, Weights, distribute
 from hp_trainer.config.schema import Config
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What an engine asks of the packer."""
+class Reported:
+    """This rank's share of a step's losses, on the device. The ranks' shares add up."""
 
-    equal_counts: bool
-    alone_above: int | None
+    per_row: list[torch.Tensor] = field(default_factory=list)  # for each batch [targets], unweighted
+    terms: dict[str, torch.Tensor] = field(default_factory=dict)  # what else is in the total
 
 
 class Engine(Protocol):
-    """Both methods give each batch's [targets] losses on this rank, unweighted and on the device."""
-
     weights: Weights
-    needs: Needs
+    needs: Packing  # what it asks of the packer, less the limits on size
 
-    def forward_backward(self, batches: Sequence[Batch], normalizer: float) -> list[torch.Tensor]:
-        """Leave in `weights` the gradient of all ranks' weighted loss sum over `normalizer`."""
+    def forward_backward(self, batches: Sequence[Batch], totals: Totals) -> Reported:
+        """Leave in `weights` the gradient of the whole step's loss."""
 
-    def evaluate(self, batches: Sequence[Batch]) -> list[torch.Tensor]: ...
+    def evaluate(self, batches: Sequence[Batch]) -> Reported: ...
 
 
-EngineFactory = Callable[[Stage, MeshContext, ParallelConfig, Config], Engine]
+EngineFactory = Callable[[Stage, Plan, MeshContext, ParallelConfig, Config], Engine]
+
+
+def default_engine(
+    stage: Stage, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+) -> Engine:
+    return (PipelineEngine if plan.stages else EagerEngine)(stage, plan, mesh, parallel, config)
 
 
 class EagerEngine:
-    def __init__(self, stage: Stage, mesh: MeshContext, parallel: ParallelConfig, config: Config) -> None:
-        self._stage, self._device = stage, mesh.device
-        self._empty_cache = config.training.empty_cache_before_backward
-        self.weights = distribute(stage, stage.blocks, mesh, parallel, names_from=stage.model)
-        self.needs = Needs(self.weights.in_lockstep, stage.alone_above)
+    """One micro-batch after the other."""
 
-    def forward_backward(self, batches: Sequence[Batch], normalizer: float) -> list[torch.Tensor]:
-        losses: list[torch.Tensor] = []
-        for batch in batches:
-            self.weights.before_micro_batch(last=len(losses) == len(batches) - 1)
-            total, per_row = self._forward(batch, normalizer)
-            if self._empty_cache:
-                empty_cache(self._device)
-            total.backward()
-            losses.append(per_row)
+    def __init__(
+        self, stage: Stage, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+    ) -> None:
+        self._stage, self._plan, self._mesh = stage, plan, mesh
+        self._empty_cache = config.training.empty_cache_before_backward
+        self.weights = distribute(stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model)
+        self._token_parts = mesh.cp.size * (mesh.tp.size if plan.sequence_parallel else 1)
+        self.needs = Packing(
+            alone_above=stage.alone_above,
+            equal_counts=self.weights.in_lockstep,
+            length_multiple=self._token_parts,
+        )
+
+    def forward_backward(self, batches: Sequence[Batch], totals: Totals) -> Reported:
+        reported = self._run(batches, totals)
         self.weights.finish_gradients()
-        return losses
+        return reported
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
+    def evaluate(self, batches: Sequence[Batch]) -> Reported:
         self._stage.eval()
-        losses = [self._forward(batch, 1.0)[1] for batch in batches]
+        reported = self._run(batches, None)
         self._stage.train()
-        return losses
+        return reported
 
-    def _forward(self, batch: Batch, normalizer: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def _run(self, batches: Sequence[Batch], totals: Totals | None) -> Reported:
+        reported = self._nothing(batches)
+        for index, batch in enumerate(batches):
+            if totals:
+                self.weights.before_micro_batch(last=index == len(batches) - 1)
+            total = self._take(self._stage(self._inputs(batch, totals)), index, reported)
+            if totals:
+                total.backward()
+        return reported
+
+    def _nothing(self, batches: Sequence[Batch]) -> Reported:
+        device = self._mesh.device
+        terms = {name: torch.zeros((), device=device) for name in self._stage.objective.terms}
+        return Reported([torch.zeros(len(batch.targets), device=device) for batch in batches], terms)
+
+    def _inputs(self, batch: Batch, totals: Totals | None) -> Inputs:
         tensors = (
             batch.input_ids,
             batch.positions,
+            batch.bounds,
             batch.loss_positions,
             batch.targets,
-            batch.weights / normalizer,
+            batch.weights,
         )
-        ids, positions, *supervision = (tensor.to(self._device, non_blocking=True) for tensor in tensors)
-        total, per_row = self._stage(ids, positions, batch.bounds, *supervision)
-        return total, per_row
+        return self._stage.prepare(
+            *tensors, documents=batch.documents, totals=totals, mesh=self._mesh, plan=self._plan
+        )
+
+    def _take(self, losses: Losses, index: int, reported: Reported) -> torch.Tensor:
+        reported.per_row[index] = losses.per_row
+        for name in reported.terms.keys() & losses.terms.keys():
+            reported.terms[name] += losses.terms[name]
+        if self._empty_cache:
+            empty_cache(self._mesh.device)
+        return losses.total
+
+
+class PipelineEngine(EagerEngine):
+    """All micro-batches at once, each stage working on another."""
+
+    def __init__(
+        self, stage: Stage, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+    ) -> None:
+        super().__init__(stage, plan, mesh, parallel, config)
+        self._pipeline = Pipeline(stage, stage.blocks, self.weights, plan, mesh, names_from=stage.model)
+        self._width, self._dtype = (
+            stage.model.config.get_text_config(decoder=True).hidden_size,
+            parallel.compute_dtype,
+        )
+        self.needs = replace(
+            self.needs,
+            min_count=mesh.pp.size,
+            count_multiple=self._pipeline.count_multiple,
+            equal_lengths=True,
+        )
+
+    def _run(self, batches: Sequence[Batch], totals: Totals | None) -> Reported:
+        reported, inputs = self._nothing(batches), [self._inputs(batch, totals) for batch in batches]
+
+        def run(index: int) -> torch.Tensor:
+            output = self._stage(inputs[index])
+            return output if isinstance(output, torch.Tensor) else self._take(output, index, reported)
+
+        tokens = len(batches[0].input_ids) // self._token_parts
+        hidden = torch.empty(1, tokens, self._width, dtype=self._dtype, device="meta")
+        balance = self._pipeline.step(run, len(batches), hidden)
+        if "moe_balance_loss" in reported.terms:
+            reported.terms["moe_balance_loss"] += balance
+        return reported
 
 
 def empty_cache(device: torch.device) -> None:

@@ -1,17 +1,21 @@
-"""A step's records as this rank's micro-batches, and their losses as sums for each source."""
+"""A step's records as this rank's micro-batches, and their losses as named sums."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from hp_data import Batch, Corpus, Dataset, Packing, Sample, pack
-from hp_losses import rank_average_scales
+from hp_data import Batch, Dataset, Packing, Sample, pack
+from hp_losses import multi_token_scales, rank_average_scales
 from hp_mesh import MeshContext
+from hp_models import Totals
 from hp_monitor import StepSizes
-from hp_trainer.config.schema import Training
+from hp_trainer.config.schema import Config
+from hp_trainer.engine import Reported
 from hp_trainer.schedule import Step
+
+_TERM = "term "
 
 
 @dataclass(frozen=True)
@@ -19,59 +23,95 @@ class Work:
     """`batches` are this rank's; the rest is about all ranks, and known before the forward pass."""
 
     batches: list[Batch]
+    samples: list[Sample]
     records: list[int]
-    sizes: StepSizes
     weights: torch.Tensor  # [sources] each one's total target weight
+    totals: Totals
 
-    def sums(self, losses: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-        """[sources] this rank's weighted loss sums."""
+    @classmethod
+    def of(
+        cls,
+        samples: list[Sample],
+        records: list[int],
+        sources: int,
+        config: Config,
+        packing: Packing,
+        mesh: MeshContext,
+    ) -> "Work":
+        weights = torch.zeros(sources, dtype=torch.float64)
+        for sample in samples:
+            weights[sample.source] += sample.weights.sum(dtype=np.float64)
+        scales = multi_token_scales(
+            [torch.from_numpy(sample.weights) for sample in samples], config.model.mtp_depth
+        )
+        batches = pack(samples, packing, rank=mesh.dp.rank, ranks=mesh.dp.size)
+        return cls(batches, samples, records, weights, Totals(float(weights.sum()), len(samples), scales))
+
+    @property
+    def sizes(self) -> StepSizes:
+        supervised = sum(int(np.count_nonzero(sample.weights)) for sample in self.samples)
+        return StepSizes(len(self.records), sum(map(len, self.samples)), supervised)
+
+    def sums(self, reported: Reported, device: torch.device) -> dict[str, torch.Tensor]:
+        """What this rank adds: under `sources` each one's weighted loss sum, and each further term."""
         sums = torch.zeros(len(self.weights), device=device)
-        for batch, per_row in zip(self.batches, losses, strict=True):
+        for batch, per_row in zip(self.batches, reported.per_row, strict=True):
             # A product, where index_add_ would add in any order on a GPU.
             shares = (batch.sources == torch.arange(len(sums))[:, None]) * batch.weights
             sums += (shares.to(device, non_blocking=True) * per_row).sum(1)
-        return sums
+        return {"sources": sums} | {_TERM + name: value for name, value in reported.terms.items()}
+
+    def losses(self, summed: Mapping[str, torch.Tensor]) -> dict[str, float]:
+        """The metrics, from `sums` over all ranks. The terms add up to the total."""
+        terms = {"training/lm_loss": float(summed["sources"].sum() / self.weights.sum())}
+        terms |= {
+            f"training/{key.removeprefix(_TERM)}": float(v)
+            for key, v in summed.items()
+            if key.startswith(_TERM)
+        }
+        return {"training/total_loss": sum(terms.values())} | terms
 
 
 class Feed:
-    def __init__(self, dataset: Dataset, packing: Packing, mesh: MeshContext, training: Training) -> None:
-        self.dataset, self._packing, self._mesh, self._training = dataset, packing, mesh, training
+    def __init__(
+        self,
+        dataset: Dataset,
+        config: Config,
+        needs: Packing,
+        micro_batch_tokens: int | None,
+        mesh: MeshContext,
+    ) -> None:
+        self.dataset, self._mesh, self._config = dataset, mesh, config
+        most = config.training.micro_batch_size if config.data.packing else 1
+        self._packing = replace(needs, max_tokens=micro_batch_tokens, max_samples=most)
 
     def training(self, step: Step) -> Work:
         corpus, records = self.dataset.corpus, self.dataset.order.take(step.cursor, step.records)
         groups = [corpus.samples([record]) for record in records]
-        if self._training.loss_aggregation == "rank_average":
+        if self._config.training.loss_aggregation == "rank_average":
             scales = rank_average_scales(
-                torch.from_numpy(corpus.records["weight"][records]), self._mesh.dp_size
+                torch.from_numpy(corpus.records["weight"][records]), self._mesh.dp.size
             )
             groups = [
                 [replace(sample, weights=sample.weights * np.float32(scale)) for sample in group]
                 for group, scale in zip(groups, scales.tolist(), strict=True)
             ]
-        return self._work(corpus, records.tolist(), [sample for group in groups for sample in group])
+        samples = [sample for group in groups for sample in group]
+        return Work.of(samples, records.tolist(), len(corpus.names), self._config, self._packing, self._mesh)
 
     def evaluation(self) -> Iterator[Work]:
-        corpus, records, size = (
-            self.dataset.eval_corpus,
-            self.dataset.eval_records,
-            self._training.global_batch_size,
-        )
-        if self._training.eval_iters:
+        corpus, records, training = self.dataset.eval_corpus, self.dataset.eval_records, self._config.training
+        size = training.global_batch_size
+        if training.eval_iters:
             # In turns, so that a limit does not leave the later sources out.
             sources = np.searchsorted(corpus.starts, records, side="right")
             turns = np.arange(len(records)) - np.searchsorted(sources, sources)
-            records = records[np.argsort(turns, kind="stable")][: self._training.eval_iters * size]
+            records = records[np.argsort(turns, kind="stable")][: training.eval_iters * size]
         for start in range(0, len(records), size):
             chosen = records[start : start + size].tolist()
-            yield self._work(corpus, chosen, corpus.samples(chosen))
-
-    def _work(self, corpus: Corpus, records: list[int], samples: list[Sample]) -> Work:
-        weights = torch.zeros(len(corpus.names), dtype=torch.float64)
-        for sample in samples:
-            weights[sample.source] += sample.weights.sum(dtype=np.float64)
-        supervised = sum(int(np.count_nonzero(sample.weights)) for sample in samples)
-        batches = pack(samples, self._packing, rank=self._mesh.dp_rank, ranks=self._mesh.dp_size)
-        return Work(batches, records, StepSizes(len(records), sum(map(len, samples)), supervised), weights)
+            yield Work.of(
+                corpus.samples(chosen), chosen, len(corpus.names), self._config, self._packing, self._mesh
+            )
 
 
 def by_source(

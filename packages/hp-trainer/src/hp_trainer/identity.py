@@ -10,8 +10,15 @@ from hp_trainer.errors import InputError
 from hp_trainer.inputs import Inputs
 
 # Listed, and not the rest, so that a new key counts until somebody decides otherwise.
+_SECTIONS_THAT_MAY_CHANGE = (
+    "accelerator.",
+    "checkpoint.",
+    "debug.",
+    "fsdp_config.",
+    "metrics.",
+    "model_integration.",
+)
 _MAY_CHANGE = (
-    *("checkpoint.", "debug.", "fsdp_config.", "metrics."),
     # Known by content instead.
     *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
     *("model.trust_remote_code", "model.activation_checkpointing", "data.packing", "data.on_error"),
@@ -31,7 +38,9 @@ def identify(config: Config, inputs: Inputs, *, precision: str, dp_size: int) ->
     """All but the weights' digest, which needs them downloaded."""
     dataset, source = inputs.dataset, inputs.source
     keys = {
-        k: v for k, v in config.flat().items() if k not in _MAY_CHANGE and not k.startswith(_MAY_CHANGE[:4])
+        k: v
+        for k, v in config.flat().items()
+        if k not in _MAY_CHANGE and not k.startswith(_SECTIONS_THAT_MAY_CHANGE)
     }
     keys |= {"training.precision": precision, "data.max_seq_len": dataset.config.max_seq_len}
     settings = {
@@ -48,7 +57,7 @@ def identify(config: Config, inputs: Inputs, *, precision: str, dp_size: int) ->
         "the records that each source gives an epoch (the weights in data.source)": dataset.order.draws,
     }
     if config.training.loss_aggregation == "rank_average":
-        identity["the number of ranks, under training.loss_aggregation=rank_average"] = dp_size
+        identity["the number of data-parallel ranks, under training.loss_aggregation=rank_average"] = dp_size
     if config.checkpoint.export == "best":
         evaluation = [dataset.eval_corpus.digest(dataset.eval_records), config.training.eval_iters]
         identity["the evaluation data, under checkpoint.export=best"] = _digest(evaluation)
@@ -57,6 +66,8 @@ def identify(config: Config, inputs: Inputs, *, precision: str, dp_size: int) ->
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any], where: Path) -> None:
     """Compare what both know. A key that an older run lacks had its default."""
+    defaults = Config.model_validate({"model": {"name_or_path": "-"}, "data": {"source": "-"}}).flat()
+    before = defaults | before
     changes = [
         f"  {key}: was {json.dumps(before[key])}, is now {json.dumps(value)}"
         for key, value in now.items()

@@ -24,6 +24,29 @@ class Inputs:
     dataset: Dataset
     edits: TokenizerEdits
 
+    @property
+    def untrained_tokens(self) -> list[int]:
+        """Tokens that the source cannot have learned: the new ones, and the template's in a base model.
+
+        A base model is one that was given another template, or that does not stop where a turn ends.
+        """
+        tokens = {token["id"] for token in self.edits.added_tokens}
+        if self._is_base:
+            template, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder
+            tokens |= {i for i, token in added.items() if token.content.strip() and token.content in template}
+            tokens |= set(self.edits.end_tokens)
+        return sorted(token for token in tokens if token <= self.dataset.largest_token)
+
+    @property
+    def _is_base(self) -> bool:
+        # A prelude for tools leaves the model's own template inside.
+        own = self.source.tokenizer.chat_template
+        own = own["default"] if isinstance(own, dict) else own
+        replaced = self.edits.chat_template is not None and (
+            not own or own not in str(self.edits.chat_template)
+        )
+        return replaced or not set(self.edits.end_tokens) <= set(self.source.stop_token_ids)
+
 
 def open_model(model: schema.Model) -> ModelSource:
     return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)

@@ -14,13 +14,16 @@ from hp_trainer.output import labelled
 _FIRST_FAILURE = "first_failure"
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def launch(module: str, arguments: list[str], ranks: int) -> int:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
     # The launcher would add its own account of a failure that a rank has explained.
     logging.disable(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="hp-launch-") as logs:

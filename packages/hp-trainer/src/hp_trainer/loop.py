@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hp_mesh import MeshContext, gradient_norm
+from hp_mesh import MeshContext
 from hp_monitor import Consumed, Meter
 from hp_trainer.config.schema import Training
 from hp_trainer.engine import Engine, empty_cache
@@ -17,6 +17,7 @@ from hp_trainer.errors import TrainingError
 from hp_trainer.feed import Feed, Work, by_source
 from hp_trainer.job import Job
 from hp_trainer.optimizer import AdamW, clip_divisor
+from hp_trainer.proof.integration import Integration
 from hp_trainer.reporting import Reporter
 from hp_trainer.saving import Saver, is_due
 from hp_trainer.schedule import Step
@@ -32,7 +33,8 @@ class Loop:
     saver: Saver
     reporter: Reporter
 
-    def run(self) -> None:
+    def run(self, evidence: Integration | None = None) -> None:
+        """`evidence` is taken on the first step."""
         training, weights, mesh = self.job.config.training, self.engine.weights, self.mesh
         evaluates = len(self.feed.dataset.eval_records) > 0
         if evaluates and self.job.start is None:
@@ -41,14 +43,19 @@ class Loop:
         for step in self.job.schedule:
             _seed_dropout(training.seed, step.number, mesh)
             work = self.feed.training(step)
-            losses = self.engine.forward_backward(work.batches, normalizer=float(work.weights.sum()))
-            shared = {"losses": work.sums(losses, mesh.device), "save": torch.tensor(self.saver.time_is_up())}
-            norm, totals = gradient_norm(weights.trainable.values(), mesh, also_sum=shared)
-            metrics = self._losses(work, totals["losses"]) | {"training/grad_norm": norm}
+            reported = self.engine.forward_backward(work.batches, work.totals)
+            shared = work.sums(reported, mesh.device) | {"save": torch.tensor(self.saver.time_is_up())}
+            norm, totals = weights.gradient_norm(also_sum=shared)
+            metrics = self._losses(work, totals) | {"training/grad_norm": norm}
+            if evidence:
+                evidence.check_gradients()
             self._refuse_non_finite(step, work, metrics)
             clip = clip_divisor(norm, training.max_grad_norm)
             metrics["training/lr"] = self.optimizer.step(step.number, step.lr_factor, clip)
             weights.after_update()
+            if evidence:
+                evidence.check_replicas()
+                evidence = None
             _tidy(step, training, mesh.device)
             metrics |= meter.record(work.sizes)
             if evaluates and _evaluation_is_due(step, training):
@@ -59,16 +66,15 @@ class Loop:
             )
             meter.restart_clock()
 
-    def _losses(self, work: Work, sums: torch.Tensor) -> dict[str, float]:
-        loss = float(sums.sum() / work.weights.sum())
-        sources = by_source("training/loss", self.feed.dataset.corpus.names, sums, work.weights)
-        return {"training/total_loss": loss, "training/lm_loss": loss} | sources
+    def _losses(self, work: Work, totals: dict[str, torch.Tensor]) -> dict[str, float]:
+        names = self.feed.dataset.corpus.names
+        return work.losses(totals) | by_source("training/loss", names, totals["sources"], work.weights)
 
     def _evaluate(self) -> dict[str, float]:
         names, device = self.feed.dataset.eval_corpus.names, self.mesh.device
         sums, weights = torch.zeros(len(names), device=device), torch.zeros(len(names), dtype=torch.float64)
         for work in self.feed.evaluation():
-            sums += work.sums(self.engine.evaluate(work.batches), device)
+            sums += work.sums(self.engine.evaluate(work.batches), device)["sources"]
             weights += work.weights
         sums = self.mesh.sum({"losses": sums})["losses"]
         return {"eval/loss": float(sums.sum() / weights.sum())} | by_source("eval/loss", names, sums, weights)
@@ -102,7 +108,9 @@ def process_settings(training: Training) -> Iterator[None]:
 
 
 def _seed_dropout(seed: int, step: int, mesh: MeshContext) -> None:
-    value = int.from_bytes(hashlib.blake2b(f"{seed} {step} {mesh.dp_rank}".encode(), digest_size=7).digest())
+    """TP ranks hold the same activations, and so get the same seed."""
+    place = f"{seed} {step} {mesh.dp_cp.rank} {mesh.pp.rank}"
+    value = int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
     torch.default_generator.manual_seed(value)
     if mesh.device.type != "cpu":
         torch.get_device_module(mesh.device).manual_seed(value)

@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from hp_mesh import Device, Layout
+from hp_mesh import Device, Layout, World
 from hp_models import Stage
-from hp_parallel import ParallelConfig
+from hp_parallel import ParallelConfig, Plan
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 
@@ -26,35 +26,75 @@ Recomputation = Literal["none", "selective", "full"]
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model's sizes in parameters, and the compute type's in bytes."""
+    """The fullest rank's sizes in parameters, before FSDP unless said, and the compute type's in bytes."""
 
-    trainable: int
-    frozen: int
-    gathered: int  # what FSDP holds whole at one time: the root and two blocks
-    widths: int  # inputs and outputs of the blocks' matmuls, for one token
+    layout: Layout
+    whole: int  # the model
+    trainable: float
+    frozen: float
+    own_trainable: float  # after FSDP
+    own_frozen: float
+    gathered: float  # what FSDP holds whole at one time: the root and two blocks, or a pipeline stage
+    widths: float  # inputs and outputs of the blocks' matmuls, for one of a micro-batch's tokens
     blocks: int
     element: int
+    bytes_trained: int  # for an fp32 weight, its gradient and the optimizer's state
 
     @classmethod
-    def of(cls, stage: Stage, dtype: torch.dtype) -> "Footprint":
-        total = sum(p.numel() for p in stage.parameters())
-        trainable = sum(p.numel() for p in stage.parameters() if p.requires_grad)
-        blocks = [sum(p.numel() for p in block.parameters()) for block in stage.blocks]
+    def of(
+        cls, stage: Stage, plan: Plan, layout: Layout, dtype: torch.dtype, *, optimizer: bool = True
+    ) -> "Footprint":
+        shares, named = plan.check(stage.model, layout), dict(stage.model.named_parameters())
         matrices = [p for block in stage.blocks for p in block.parameters() if p.ndim > 1]
         widths = sum(
             sum(p.shape[-2:]) * (stage.family.active_experts if p.ndim == 3 else 1) for p in matrices
         )
-        gathered = total - sum(blocks) + sum(sorted(blocks)[-2:])
-        return cls(trainable, total - trainable, gathered, widths, len(blocks), dtype.itemsize)
+        # Without sequence parallelism, about a third of the activations is whole on each TP rank.
+        spread = layout.cp / (1 / layout.tp if plan.sequence_parallel else (1 + 2 / layout.tp) / 3)
 
-    def state(self, shards: int) -> float:
-        """Bytes on a rank for fp32 weights, gradients and AdamW's two moments, and for frozen weights."""
-        return (16 * self.trainable + self.element * self.frozen) / shards
+        def on(rank: int) -> "Footprint":
+            held, own = {}, {}
+            for name, share in shares.items():
+                if rank in share.stage_ranks:
+                    parts = 1 if share.split is None else layout.ep if share.expert else layout.tp
+                    held[named[name]] = named[name].numel() / parts
+                    own[named[name]] = held[named[name]] / (
+                        layout.edp_shard if share.expert else layout.dp_shard
+                    )
+            blocks = [sum(held.get(p, 0) for p in block.parameters()) for block in stage.blocks]
+            gathered = sum(held.values()) - (0 if plan.stages else sum(sorted(blocks)[:-2]))
+            trainable, frozen, own_trainable, own_frozen = (
+                sum(size for p, size in sizes.items() if p.requires_grad == trains)
+                for sizes in (held, own)
+                for trains in (True, False)
+            )
+            whole = sum(p.numel() for p in named.values())
+            counts = (
+                whole,
+                trainable,
+                frozen,
+                own_trainable,
+                own_frozen,
+                gathered,
+                widths / spread,
+                len(blocks),
+            )
+            return cls(layout, *counts, dtype.itemsize, 16 if optimizer else 8)
 
-    def on_device(self, shards: int, *, offload: bool) -> float:
-        if shards == 1 and not offload:
-            return self.state(1) + (self.element * self.trainable if self.element < 4 else 0)
-        return (0 if offload else self.state(shards)) + 2 * self.element * self.gathered
+        return max(map(on, range(layout.pp)), key=lambda size: size.state)
+
+    @property
+    def state(self) -> float:
+        """Bytes on a rank for weights, gradients and the optimizer's moments."""
+        return self.bytes_trained * self.own_trainable + self.element * self.own_frozen
+
+    def on_device(self, *, offload: bool) -> float:
+        if (self.own_trainable, self.own_frozen) == (self.trainable, self.frozen) and not offload:
+            return self.state + (self.element * self.trainable if self.element < 4 else 0)
+        working = self.element * self.gathered + (
+            4 * self.trainable if self.layout.pp > 1 else self.element * self.gathered
+        )
+        return (0 if offload else self.state) + working
 
     def token(self, recomputation: Recomputation) -> float:
         """Bytes of activations for one token. A recomputed block holds all of its own for a while."""
@@ -62,29 +102,47 @@ class Footprint:
         return max(self.widths, 1) * self.element * (_SAVED[recomputation] + one_block)
 
 
-def check_fit(size: Footprint, layout: Layout, device: Device, config: Config) -> None:
-    on_cpu = device.torch.type == "cpu"
+def check_reference_fits(stage: Stage, device: Device, config: Config) -> None:
+    """`verify`'s plain side has the host to itself."""
+    needed = sum(p.numel() * (8 if p.requires_grad else 4) for p in stage.parameters())
+    memory = (device.host_memory or math.inf) * World.current().local_size
+    if needed > memory:
+        raise InputError(
+            f"the plain copy of {config.model.name_or_path} needs {needed / _GB:,.1f} GB for weights "
+            "and gradients, "
+            f"and the host has {memory / _GB:,.1f} GB.\nKeep its first layers only, as with --layers 4."
+        )
+
+
+def check_fit(size: Footprint, device: Device, config: Config) -> None:
+    layout, on_cpu = size.layout, device.torch.type == "cpu"
     offload = config.fsdp_config.cpu_offload and not on_cpu
-    needs = [(size.on_device(layout.dp_shard, offload=offload), device.memory, device.name)]
-    needs += [(size.state(layout.dp_shard), device.host_memory, "the host")] if offload else []
+    needs = [(size.on_device(offload=offload), device.memory, device.name)]
+    needs += [(size.state, device.host_memory, "the host")] if offload else []
     for needed, memory, place in needs:
         if memory is None or needed <= memory:
             continue
         per_device = 80 * _GB if on_cpu else memory
         room = _USABLE * per_device - 2 * size.element * size.gathered
-        fixes = ["train fewer weights with model.freeze", "use a smaller model"]
+        fixes = ["train fewer weights with lora.rank=16 or model.freeze", "use a smaller model"]
+        fixes += ["verify the first layers only, with --layers"] if size.bytes_trained < 16 else []
         if on_cpu:
             fixes.append(f"use a machine with over {needed * layout.world_size / _USABLE / _GB:,.0f} GB")
-        elif not offload and size.state(layout.dp_shard) < (device.host_memory or 0):
+        elif not offload and size.state < (device.host_memory or 0):
             fixes.append("set fsdp_config.cpu_offload=true")
         if room > 0:
-            count = math.ceil(size.state(1) / room)
+            count = math.ceil(
+                (size.bytes_trained * size.trainable + size.element * size.frozen)
+                * layout.tp
+                * layout.pp
+                / room
+            )
             fixes.append(
                 f"shard over {count} GPU(s) of {per_device / _GB:.0f} GB (--nproc, fsdp_config.dp_shard_size)"
             )
         raise InputError(
             f"{config.model.name_or_path} does not fit in memory: weights, gradients and optimizer state for "
-            f"{(size.trainable + size.frozen) / 1e9:.2f} billion parameters need {needed / _GB:,.1f} GB "
+            f"{size.whole / 1e9:.2f} billion parameters need {needed / _GB:,.1f} GB "
             "on each rank "
             f"({layout}), and a rank has {memory / _GB:,.1f} GB on {place}.\n"
             f"To fit it, {'; or '.join(fixes)}."
@@ -92,11 +150,11 @@ def check_fit(size: Footprint, layout: Layout, device: Device, config: Config) -
 
 
 def choose(
-    size: Footprint, layout: Layout, device: Device, config: Config, dtype: torch.dtype, longest: int
+    size: Footprint, device: Device, config: Config, dtype: torch.dtype, longest: int
 ) -> tuple[ParallelConfig, int | None]:
     """The layout's settings and a micro-batch's tokens. Not recomputing comes first, then less traffic."""
     fsdp, training = config.fsdp_config, config.training
-    held = size.on_device(layout.dp_shard, offload=fsdp.cpu_offload and device.torch.type != "cpu")
+    held = size.on_device(offload=fsdp.cpu_offload and device.torch.type != "cpu")
     room = _USABLE * (device.memory or math.inf) - held
     asked = None if training.micro_batch_tokens == "auto" else training.micro_batch_tokens
     least = (
@@ -110,7 +168,7 @@ def choose(
         recomputation = next((mode for mode in lighter if least * size.token(mode) <= room), "full")
     tokens = asked
     if asked is None and not training.micro_batch_size:
-        fitting = min(room / size.token(recomputation), _MOST_TOKENS[device.torch.type])
+        fitting = min(room / size.token(recomputation), _MOST_TOKENS[device.torch.type] * size.layout.cp)
         tokens = int(max(fitting // _FEWEST_TOKENS, 1)) * _FEWEST_TOKENS
     room -= max(least, tokens or 0) * size.token(recomputation)
     reduce_once = 4 * size.trainable <= room
@@ -124,5 +182,6 @@ def choose(
         else reshard,
         reduce_once=reduce_once,
         cpu_offload=fsdp.cpu_offload,
+        check_runtime=config.debug.check_fsdp_runtime,
     )
     return parallel, tokens

@@ -12,6 +12,8 @@ from hp_mesh import local_part
 from hp_trainer.config import schema
 from hp_trainer.errors import InputError
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 @dataclass(frozen=True)
 class Group:
@@ -53,9 +55,9 @@ class AdamW:
         self, parameters: Mapping[str, nn.Parameter], groups: list[Group], config: schema.Optimizer
     ) -> None:
         self._parameters, self._groups, self._config = parameters, groups, config
-        self.state = {
-            f"{moment}.{name}": torch.zeros_like(parameter, requires_grad=False)
-            for moment in ("exp_avg", "exp_avg_sq")
+        self.names = [name for group in groups for name in group.names if name in parameters]
+        self.moments = {
+            name: [torch.zeros_like(local_part(parameter)) for _ in MOMENTS]
             for name, parameter in parameters.items()
         }
 
@@ -63,7 +65,11 @@ class AdamW:
     def step(self, number: int, lr_factor: float, divide_gradients_by: float) -> float:
         """Make update `number`, counted from 1. Returns the largest learning rate used."""
         for group in self._groups:
-            mine = {name: p for name in group.names if local_part(p := self._parameters[name]).numel()}
+            mine = {
+                n: self._parameters[n]
+                for n in group.names
+                if n in self.moments and self.moments[n][0].numel()
+            }
             if not mine:
                 continue
             values = [local_part(parameter) for parameter in mine.values()]
@@ -71,8 +77,8 @@ class AdamW:
             adamw(
                 values,
                 [local_part(parameter.grad) for parameter in mine.values() if parameter.grad is not None],
-                [local_part(self.state[f"exp_avg.{name}"]) for name in mine],
-                [local_part(self.state[f"exp_avg_sq.{name}"]) for name in mine],
+                [self.moments[name][0] for name in mine],
+                [self.moments[name][1] for name in mine],
                 [],
                 list(torch.full((len(mine),), number - 1.0, device=device)),
                 fused=True,

@@ -11,7 +11,7 @@ from typing import Any
 from hp_trainer.errors import InputError
 
 FORMAT_VERSION = 1
-_OURS = ("run.json", "metrics.jsonl", "checkpoints", "model", "exports", "tensorboard")
+_OURS = ("run.json", "metrics.jsonl", "checkpoints", "model", "adapter", "mtp", "exports", "tensorboard")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class RunRecord:
     pinned_sources: dict[str, str]
     tokenizer_edits: dict[str, Any]
     resumed_from: str | None = None  # a checkpoint outside this folder
+    untrained_tokens: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from hp_mesh import MeshContext
 from hp_models import ModelError, export_model
 from hp_parallel import Weights
 from hp_trainer import checkpoints
+from hp_trainer.assembly import DTYPES
 from hp_trainer.errors import TrainingError
 from hp_trainer.events import CheckpointSaved, Event
-from hp_trainer.job import DTYPES, Job
+from hp_trainer.job import Job
 from hp_trainer.optimizer import AdamW
 from hp_trainer.run_folder import Checkpoint, Progress
 from hp_trainer.schedule import Step
@@ -20,13 +21,8 @@ class Saver:
     def __init__(
         self, job: Job, weights: Weights, optimizer: AdamW, mesh: MeshContext, notify: Callable[[Event], None]
     ) -> None:
-        self._job, self._weights, self._optimizer, self._mesh, self._notify = (
-            job,
-            weights,
-            optimizer,
-            mesh,
-            notify,
-        )
+        self._job, self._weights, self._optimizer = job, weights, optimizer
+        self._mesh, self._notify = mesh, notify
         self._config = job.config.checkpoint
         self._best = job.progress.best_eval_loss
         self._saved_at = time.monotonic()
@@ -50,7 +46,7 @@ class Saver:
         if step.number == self._job.schedule.stop or time_is_up or is_due(step.number, config.every_steps):
             progress = Progress(step.number, step.cursor + step.records, tokens, self._best)
             checkpoint = Checkpoint(
-                folder.checkpoint(step.number), self._job.record, progress, list(self._weights.trainable)
+                folder.checkpoint(step.number), self._job.record, progress, list(self._weights.shapes)
             )
             checkpoints.save(checkpoint, self._weights, self._optimizer, self._mesh)
             self._mesh.on_first_rank(lambda: checkpoints.prune(folder, config.keep))
@@ -58,19 +54,21 @@ class Saver:
             self._notify(CheckpointSaved(step.number, checkpoint.path))
 
     def export(self, step: int) -> None:
-        self._write(self._job.folder.model)
+        self._write(self._job.folder.model, beside=self._job.folder.path)
         self._mesh.on_first_rank(lambda: self._job.folder.note_export(step))
 
-    def _write(self, to: Path) -> None:
+    def _write(self, to: Path, beside: Path | None = None) -> None:
         dtype = self._config.export_dtype
         try:
             export_model(
                 self._job.weights,
-                self._weights.trainable,
+                self._weights.shapes,
                 self._weights.gather,
                 to if self._mesh.rank == 0 else None,
                 edits=self._job.inputs.edits,
                 dtype=DTYPES[dtype] if dtype else None,
+                adapter=self._job.stage.adapter,
+                beside=beside,
             )
         except (OSError, ModelError) as error:
             raise TrainingError(

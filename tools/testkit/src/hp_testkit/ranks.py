@@ -23,9 +23,11 @@ _PRELOADED = [
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "torch._dynamo",
+    "peft",
     "hp_parallel",
     "hp_models",
     "hp_trainer.commands.train",
+    "hp_trainer.commands.verify",
     "hp_testkit.oracle",
     "hp_testkit.tiny",
 ]

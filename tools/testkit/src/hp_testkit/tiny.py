@@ -52,6 +52,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gpt_oss": _EXPERTS
     | _LOCAL_THEN_GLOBAL
     | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "deepseek_v3": {  # latent attention, shared experts, sigmoid routing
+        **{"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 8},
+        **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "n_routed_experts": 4},
+        **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16},
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},  # state across documents
 }
 

@@ -16,13 +16,13 @@ def serves(query: Tensor, key: Tensor, value: Tensor, span: Range, settings: Set
     """Whether the flash kernel computes exactly this range."""
     if settings.softcap is not None or settings.dropout or query.shape[-1] != value.shape[-1]:
         return False
-    if (span.causal and not span.is_document) or (
-        settings.window is not None and settings.window < span.reach
-    ):
+    if (span.causal and not span.is_diagonal) or (settings.window or span.reach) < span.reach:
         return False
     if not query.is_cpu and not (query.is_cuda and query.dtype in (torch.bfloat16, torch.float16)):
         return False
-    return _agrees_with_plain(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
+    return _agrees_with_plain(
+        query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2], span.causal
+    )
 
 
 def forward(
@@ -75,14 +75,14 @@ def _for_cpu(*tensors: Tensor) -> list[Tensor]:
 
 @functools.cache
 def _agrees_with_plain(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int, causal: int
 ) -> bool:
-    length, generator = 37, torch.Generator().manual_seed(0)
+    queries, keys, generator = 37, 37 if causal else 53, torch.Generator().manual_seed(0)
     q, k, v, d_out = (
         torch.randn(length, count, width, generator=generator).to(device, dtype)
-        for count in (heads, key_heads, key_heads, heads)
+        for length, count in ((queries, heads), (keys, key_heads), (keys, key_heads), (queries, heads))
     )
-    case = Range(0, length, 0, length, 1, 0, 0), Settings(scale=0.7 * width**-0.5)
+    case = Range(0, queries, 0, keys, causal, 0, 0), Settings(scale=0.7 * width**-0.5)
     out, lse = plain.forward(q, k, v, *case)
     expected = (out, lse, *plain.backward(d_out, q, k, v, out, lse, *case))
     try:

@@ -31,6 +31,8 @@ def attend(
     takes one softmax over all their keys; one in none gives zeros. A `window` hides keys that lie
     that many positions back or more. `sinks` [heads] are scores that join the softmax with no value.
     """
+    if window is not None and window < 1:
+        raise ValueError(f"a window of {window} hides every key; None is no window")
     # Drawn outside the op, so that backward and recomputation see the same mask.
     seed = torch.randint(2**62, ()) if dropout else None
     scale = query.shape[-1] ** -0.5 if scale is None else scale

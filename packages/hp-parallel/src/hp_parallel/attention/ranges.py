@@ -27,9 +27,10 @@ class Range(NamedTuple):
         return slice(self.key_start, self.key_end)
 
     @property
-    def is_document(self) -> bool:
-        """Whether this is plain causal self-attention."""
-        return bool(self.causal) and self.queries == self.keys and self.query_position == self.key_position
+    def is_diagonal(self) -> bool:
+        """Whether queries and keys are the same tokens."""
+        lengths = self.query_end - self.query_start, self.key_end - self.key_start
+        return lengths[0] == lengths[1] and self.query_position == self.key_position
 
     @property
     def reach(self) -> int:

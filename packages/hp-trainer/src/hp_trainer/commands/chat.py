@@ -1,6 +1,7 @@
 """`chat`: a trained model's greedy answers, through plain transformers."""
 
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TextStreamer
 from transformers.utils import logging
 
 from hp_data import DataConfig, Record, read_records
@@ -28,7 +29,11 @@ class Responder:
 
     def __init__(self, name: str, config: Config, device: Device, max_new_tokens: int) -> None:
         self._config, self._device, self._max_new_tokens = config, device.torch, max_new_tokens
-        source = ModelSource(name, trust_remote_code=config.model.trust_remote_code)
+        adapter = (
+            Path(name).expanduser() if Path(name, "adapter_config.json").expanduser().is_file() else None
+        )
+        base, revision = _base_of(adapter) if adapter else (name, None)
+        source = ModelSource(base, revision=revision, trust_remote_code=config.model.trust_remote_code)
         self._tokenizer, self._positions = source.tokenizer, Family.of(source.config).max_positions
         logging.disable_progress_bar()
         self._model: Any = AutoModelForCausalLM.from_pretrained(
@@ -36,7 +41,20 @@ class Responder:
             dtype="auto" if device.torch.type != "cpu" else torch.float32,
             trust_remote_code=source.trust_remote_code,
         )
+        if adapter:
+            self._put_on(adapter, source.trust_remote_code)
         self._model.to(device.torch)
+
+    def _put_on(self, adapter: Path, trust_remote_code: bool) -> None:
+        from peft import PeftModel
+
+        if (adapter / "tokenizer_config.json").is_file():
+            self._tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code)
+        if (adapter / "generation_config.json").is_file():
+            self._model.generation_config = GenerationConfig.from_pretrained(adapter)
+        if len(self._tokenizer) > len(self._model.get_input_embeddings().weight):
+            self._model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
+        self._model = PeftModel.from_pretrained(self._model, adapter)
 
     def opening(self, prompt: str) -> Chat:
         system = [{"role": "system", "content": self._config.data.system}] if self._config.data.system else []
@@ -79,6 +97,15 @@ class Responder:
         )[0, ids.shape[1] :].tolist()
         # Other special tokens may be part of the answer, as around a tool call.
         return str(self._tokenizer.decode(new[:-1] if new[-1] in stops else new))
+
+
+def _base_of(adapter: Path) -> tuple[str, str | None]:
+    file = adapter / "adapter_config.json"
+    try:
+        settings = json.loads(file.read_text(encoding="utf-8"))
+        return os.fspath(settings["base_model_name_or_path"]), settings.get("revision")
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{file} names no base model.\nSet base_model_name_or_path in it.") from None
 
 
 def chat(

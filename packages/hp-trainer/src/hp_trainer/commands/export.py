@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from hp_models import StartingWeights, TokenizerEdits, build_model, export_model
+from hp_models import Method, StartingWeights, TokenizerEdits, export_model
+from hp_trainer.assembly import DTYPES, assemble
 from hp_trainer.checkpoints import weight_reader
 from hp_trainer.config.reading import read_file, validate
 from hp_trainer.errors import InputError, TrainingError, as_input_errors
 from hp_trainer.identity import WEIGHTS
 from hp_trainer.inputs import open_model
-from hp_trainer.job import DTYPES
 from hp_trainer.run_folder import Checkpoint, RunFolder
 
 
@@ -35,17 +35,21 @@ def export_run(run: Path, to: Path, *, step: int | None) -> None:
                 f"{source.name} no longer holds the weights that this run started from.\n"
                 f"Point model.name_or_path in {folder.config} at them."
             )
-        model = build_model(
-            source.config,
-            min_vocab_size=edits.min_vocab_size,
-            init_device="meta" if config.training.init_device == "meta" else "cpu",
-            trust_remote_code=source.trust_remote_code,
-        )
-        start = StartingWeights(source, model, scratch_seed=scratch_seed)
+        tokens = checkpoint.record.untrained_tokens
+        # Nothing is computed, so any method that the model can be built with will do.
+        method = Method("eager", chunked_head=config.model.mtp_depth > 0)
+        made = assemble(config, source.config, method, min_vocab_size=edits.min_vocab_size, tokens=tokens)
+        start = StartingWeights(source, made.as_in_source, scratch_seed=scratch_seed)
         dtype = DTYPES[config.checkpoint.export_dtype] if config.checkpoint.export_dtype else None
         try:
             export_model(
-                start, set(checkpoint.trained), weight_reader(checkpoint), to, edits=edits, dtype=dtype
+                start,
+                dict.fromkeys(checkpoint.trained),
+                weight_reader(checkpoint),
+                to,
+                edits=edits,
+                dtype=dtype,
+                adapter=made.stage.adapter,
             )
         except OSError as error:
             raise TrainingError(f"{to} cannot be written ({error}).\nGive another --to.") from None

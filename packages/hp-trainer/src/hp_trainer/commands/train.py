@@ -8,22 +8,22 @@ from contextlib import closing
 
 from tqdm import tqdm
 
-from hp_data import Packing, Report
-from hp_mesh import Device, Layout, MeshContext, World, choose_device, keep_freed_memory, process_group
+from hp_mesh import Device, MeshContext, keep_freed_memory
 from hp_trainer import checkpoints
+from hp_trainer.announcement import announce
 from hp_trainer.app import App
+from hp_trainer.assembly import open_mesh
 from hp_trainer.commands.chat import Responder
-from hp_trainer.commands.data import print_report
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
-from hp_trainer.engine import EagerEngine
+from hp_trainer.engine import EngineFactory, default_engine
 from hp_trainer.errors import as_input_errors
 from hp_trainer.events import Result
 from hp_trainer.feed import Feed
 from hp_trainer.job import Job, prepare
 from hp_trainer.loop import Loop, process_settings
 from hp_trainer.optimizer import AdamW
-from hp_trainer.output import note
+from hp_trainer.proof.integration import Integration
 from hp_trainer.reporting import Reporter
 from hp_trainer.run_folder import write_atomically
 from hp_trainer.saving import Saver
@@ -33,24 +33,15 @@ def run_training(config: Config, app: App | None, *, prompt: str | None = None) 
     training = config.training
     if training.enable_full_determinism:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    make_engine = (app and app.engine) or default_engine
     with as_input_errors():
-        world = World.current()
-        layout = Layout.fit(world.size, dp_shard=config.fsdp_config.dp_shard_size)
-        device = choose_device(training.device, world)
-        offload = config.fsdp_config.cpu_offload
-        with process_group(
-            device.torch,
-            backend=training.backend,
-            timeout_seconds=training.timeout_seconds,
-            even_alone=offload,
-        ):
-            mesh = MeshContext(layout, device.torch)
-            job = prepare(config, mesh, device)
+        with open_mesh(config) as (mesh, device):
+            job = prepare(config, mesh, device, make_engine)
             result = _already_done(job, mesh)
             if result is None:
                 with process_settings(training):
-                    result = _train(job, mesh, device, app)
-        if world.rank == 0:
+                    result = _train(job, mesh, device, make_engine)
+        if mesh.rank == 0:
             if prompt and result.status == "finished" and result.model_dir:
                 _before_and_after(job, prompt, device)
             _say_where(result, job, app)
@@ -75,30 +66,38 @@ def _already_done(job: Job, mesh: MeshContext) -> Result | None:
     )
 
 
-def _train(job: Job, mesh: MeshContext, device: Device, app: App | None) -> Result:
-    config, began = job.config, time.monotonic()
+def _train(job: Job, mesh: MeshContext, device: Device, make_engine: EngineFactory) -> Result:
+    config, laid, began = job.config, job.laid_out, time.monotonic()
     if mesh.rank == 0:
-        _announce(job, mesh, device)
+        announce(job, mesh, device)
     if mesh.device.type == "cpu":
         keep_freed_memory()
-    engine = ((app and app.engine) or EagerEngine)(job.stage, mesh, job.parallel, config)
+    engine = make_engine(job.stage, laid.plan, mesh, laid.parallel, config)
     weights = engine.weights
-    job.weights.load(weights.assign, skip=weights.trainable if job.start else ())
+    saved = weights.shapes if job.start else {}
+    job.stage.load(
+        job.weights,
+        weights.assign,
+        seed=config.training.seed,
+        wanted=lambda n: weights.holds(n) and n not in saved,
+    )
     optimizer = AdamW(weights.trainable, job.groups, config.optimizer)
     if job.start:
         checkpoints.load(job.start, weights, optimizer, mesh)
     weights.after_update()
-    packing = Packing(
-        max_tokens=job.micro_batch_tokens,
-        max_samples=config.training.micro_batch_size if config.data.packing else 1,
-        alone_above=engine.needs.alone_above,
-        equal_counts=engine.needs.equal_counts,
-    )
     mesh.on_first_rank(lambda: _begin_folder(job))
+    mode, integration = (
+        config.model_integration.mode,
+        Integration(weights, mesh, job.folder.path / "model_integration.json"),
+    )
+    if mode != "off":
+        integration.check_build(job.stage, optimizer, job.inputs)
     with closing(Reporter(job, active=mesh.rank == 0)) as reporter:
         saver = Saver(job, weights, optimizer, mesh, reporter.notify)
-        feed = Feed(job.inputs.dataset, packing, mesh, config.training)
-        Loop(job, mesh, engine, optimizer, feed, saver, reporter).run()
+        feed = Feed(job.inputs.dataset, config, engine.needs, laid.micro_batch_tokens, mesh)
+        Loop(job, mesh, engine, optimizer, feed, saver, reporter).run(
+            integration if mode == "runtime" else None
+        )
     step = job.schedule.stop
     if mesh.on_first_rank(lambda: _owes_export(job, step)):
         saver.export(step)
@@ -126,52 +125,6 @@ def _begin_folder(job: Job) -> None:
         write_atomically(
             job.folder.path / "held_out.jsonl", "".join(json.dumps(entry) + "\n" for entry in held_out)
         )
-
-
-def _announce(job: Job, mesh: MeshContext, device: Device) -> None:
-    config, stage = job.config, job.stage
-    total = sum(parameter.numel() for parameter in stage.parameters())
-    trained = sum(parameter.numel() for parameter in stage.parameters() if parameter.requires_grad)
-    scratch = ", from scratch" if config.model.from_scratch else ""
-    print(
-        f"model: {job.inputs.source.name}, {total:,} parameters, "
-        f"{'all' if trained == total else f'{trained:,}'} trained{scratch}"
-    )
-    print_report(Report(job.inputs.dataset, job.inputs.tokenizer), config.debug.check_dataset)
-    size = (
-        f"{job.micro_batch_tokens:,} tokens"
-        if job.micro_batch_tokens
-        else f"{config.training.micro_batch_size} samples"
-    )
-    print(
-        f"run: {job.schedule.total:,} steps of {config.training.global_batch_size} records on {device.name}, "
-        f"{mesh.layout}, "
-        f"{job.record.identity['training.precision']}; micro-batches of "
-        f"{size if config.data.packing else 'one sample'}; "
-        f"activation checkpointing {job.parallel.activation_checkpointing}",
-        flush=True,
-    )
-    notes = [device.note, stage.method.note]
-    if config.training.loss_aggregation == "rank_average":
-        notes.append(f"under rank_average the result depends on the number of ranks, which is {mesh.dp_size}")
-    if config.fsdp_config.cpu_offload and mesh.device.type == "cpu":
-        notes.append("fsdp_config.cpu_offload saves no memory on a CPU")
-    if stage.family.max_positions and job.inputs.dataset.longest > stage.family.max_positions:
-        notes.append(
-            f"some samples are longer than the {stage.family.max_positions} positions that the "
-            "model was made for"
-        )
-    if unused := job.weights.unused:
-        notes.append(
-            f"{len(unused)} tensors of the source, such as {unused[0]}, are not trained; the "
-            "export keeps them"
-        )
-    for text in filter(None, notes):
-        note(text)
-    if job.start:
-        print(f"resuming after step {job.progress.step}, from {job.start.path}", flush=True)
-    elif job.folder.metrics.exists():
-        print(f"{job.folder.path} has no checkpoint, so the run starts from step 1", flush=True)
 
 
 def _before_and_after(job: Job, prompt: str, device: Device) -> None:
@@ -203,6 +156,8 @@ def _say_where(result: Result, job: Job, app: App | None) -> None:
             if job.config.checkpoint.export == "best"
             else ""
         )
+        if job.stage.adapter:
+            print(f"The adapter alone is in {result.output_dir / 'adapter'}.")
         print(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
     else:
         print(f"To export the checkpoint: {command} export {folder} --to DIR")

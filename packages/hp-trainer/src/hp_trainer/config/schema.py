@@ -42,6 +42,13 @@ _NUMBER = BeforeValidator(_no_truth_value)
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _DTYPE = BeforeValidator(lambda value: _DTYPE_NAMES.get(value, value) if isinstance(value, str) else value)
+_SCHEDULES = {
+    "1f1b": "1f1b",
+    "interleaved1f1b": "interleaved",
+    "zerobubble": "zero_bubble",
+    "interleavedzerobubble": "zero_bubble",
+}
+_SCHEDULE = BeforeValidator(lambda value: _SCHEDULES.get(re.sub("[-_]", "", str(value).lower()), value))
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1), _NUMBER]
@@ -70,6 +77,7 @@ class Model(Section):
     eos_token: Text | None = None
     freeze: Annotated[list[Regex] | None, _ONE_OR_MANY] = None
     activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
+    mtp_depth: Whole = 0
 
 
 class Source(Section):
@@ -163,8 +171,35 @@ class Scheduler(Section):
     decay_ratio: Annotated[float, Field(gt=0, le=1), _NUMBER] = 0.1
 
 
+class Loss(Section):
+    mtp_weight: NotNegative = 0.3
+    moe_balance_weight: NotNegative = 0.0
+    label_smoothing: Fraction = 0.0
+    z_loss: NotNegative = 0.0
+
+
+class Lora(Section):
+    rank: Whole = 0
+    alpha: Positive | None = None  # 2 x rank
+    dropout: BelowOne = 0.0
+    targets: Annotated[Annotated[list[Text], Field(min_length=1)] | None, _ONE_OR_MANY] = None
+    also_train: Annotated[list[Text], _ONE_OR_MANY] = []
+
+
+class Accelerator(Section):
+    tp_size: Count = 1
+    cp_size: Count = 1
+    pp_size: Count = 1
+    ep_size: Count = 1
+    sequence_parallel: bool = False
+    loss_parallel: bool = True
+    pp_schedule: Annotated[Literal["1f1b", "interleaved", "zero_bubble"], _SCHEDULE] = "1f1b"
+    plan_overrides: dict[Text, Text] = {}
+
+
 class Fsdp(Section):
     dp_shard_size: Count | None = None
+    edp_shard_size: Count | None = None
     reshard_after_forward: Auto | bool = "auto"
     cpu_offload: bool = False
 
@@ -186,6 +221,13 @@ class Metrics(Section):
 
 class Debug(Section):
     check_dataset: Literal["debug", "info", "warn"] | None = None
+    check_fsdp_runtime: bool = False
+
+
+class ModelIntegration(Section):
+    mode: Annotated[
+        Literal["off", "build", "runtime"], BeforeValidator(lambda v: "off" if v is False else v)
+    ] = "off"
 
 
 class Config(Section):
@@ -196,10 +238,22 @@ class Config(Section):
     training: Training = Training()
     optimizer: Optimizer = Optimizer()
     lr_scheduler: Scheduler = Scheduler()
+    loss: Loss = Loss()
+    lora: Lora = Lora()
+    accelerator: Accelerator = Accelerator()
     fsdp_config: Fsdp = Fsdp()
     checkpoint: Checkpoint = Checkpoint()
     metrics: Metrics = Metrics()
     debug: Debug = Debug()
+    model_integration: ModelIntegration = ModelIntegration()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_for_lora(cls, given: Any) -> Any:
+        lora, optimizer = given.get("lora"), given.get("optimizer", {})
+        if isinstance(lora, dict) and lora.get("rank") not in (None, 0, "0") and isinstance(optimizer, dict):
+            return given | {"optimizer": {"lr": 2e-4} | optimizer}
+        return given
 
     @field_validator("version")
     @classmethod

@@ -1,0 +1,86 @@
+"""A Stage's sharding plan, from transformers' own tensor-parallel plan where the family has one."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from torch import nn
+
+from hp_mesh import Layout
+from hp_models.build import name_of
+from hp_models.errors import ModelError
+from hp_models.mtp import PREFIX
+from hp_models.stage import Stage
+from hp_parallel import Custom, Plan, PlanError, derive_plan
+
+# Its other styles say which gradients to sum, and here all are.
+_STYLES = {style: style for style in ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")}
+_STYLES |= {"unit_colwise": "colwise", "packed_colwise": "packed_colwise"}
+
+
+def plan_stage(
+    stage: Stage,
+    layout: Layout,
+    *,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = True,
+    schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b",
+    overrides: Mapping[str, str | Custom] | None = None,
+) -> Plan:
+    """With `loss_parallel` each TP rank has a part of the head, and without it a part of the rows."""
+    model = stage.model
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    first, last = name_of(model, embedding), stage.head_name
+    hints = _hints(stage)
+    cut_head = loss_parallel and stage.method.chunked_head
+    if isinstance(embedding, nn.Embedding) and (cut_head or embedding.weight is not head.weight):
+        hints[first] = "vocab"
+    if cut_head and (first in hints or embedding.weight is not head.weight):
+        hints[last] = "vocab"
+    costs = {name: _work(model.get_submodule(name), stage) for name in stage.layer_names}
+    costs[last] = head.weight.numel() * (1 + stage.objective.mtp_depth)
+    try:
+        plan = derive_plan(
+            model,
+            stage.blocks,
+            layout,
+            hints=hints,
+            overrides=overrides,
+            sequence_parallel=sequence_parallel,
+            schedule=schedule,
+            first=[first],
+            last=[last, first, PREFIX] if stage.objective.mtp_depth else [last],
+            costs=costs,
+            same_output=False,
+        )
+    except PlanError as error:
+        raise ModelError(str(error)) from None
+    # The loss reads the head's weight itself.
+    on_head = {name: style for name, style in plan.styles.items() if f"{name}.".startswith(f"{last}.")}
+    if on_head not in ({}, {last: "vocab"} if stage.method.chunked_head else {}):
+        raise ModelError(
+            f"the output head {last} cannot be {next(iter(on_head.values()))}.\nMake it vocab or replicate."
+        )
+    return plan
+
+
+def _hints(stage: Stage) -> dict[str, str | Custom]:
+    theirs = stage.model.config.get_text_config(decoder=True).base_model_tp_plan or {}
+    inside = {
+        pattern.partition(".*.")[2]: _STYLES[style] for pattern, style in theirs.items() if style in _STYLES
+    }
+    hints: dict[str, str | Custom] = {}
+    for block in stage.blocks:
+        prefix = name_of(stage.model, block)
+        for name, _ in block.named_modules():
+            parent = block.get_submodule(name.rpartition(".")[0])
+            # transformers gathers a fused gate and up projection, whose halves can each be cut.
+            fused = [key for key, _ in parent.named_children() if key == "gate_up_proj"]
+            if name and name in inside and not fused:
+                hints[f"{prefix}.{name}"] = inside[name]
+    return hints
+
+
+def _work(layer: nn.Module, stage: Stage) -> float:
+    """A token meets only its own experts."""
+    active = stage.family.active_experts
+    return sum(p.numel() * (min(active / len(p), 1) if p.ndim == 3 else 1) for p in layer.parameters())

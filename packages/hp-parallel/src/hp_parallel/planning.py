@@ -1,0 +1,174 @@
+"""Deriving a plan from a module's structure and names."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import accumulate, pairwise
+
+from torch import nn
+
+from hp_mesh import Layout
+from hp_parallel.errors import PlanError
+from hp_parallel.plan import Plan, Schedule, inside
+from hp_parallel.styles import Style, core_of, is_linear, is_stacked_experts
+
+# Layers that widen, and the one beside them that narrows again, as well-known models name them.
+_PAIRS = (
+    ({"q_proj", "k_proj", "v_proj"}, "o_proj"),
+    ({"q_proj", "k_proj", "v_proj"}, "out_proj"),
+    ({"wq", "wk", "wv"}, "wo"),
+    ({"gate_proj", "up_proj"}, "down_proj"),
+    ({"gate_up_proj"}, "down_proj"),
+    ({"up_proj"}, "down_proj"),
+    ({"w1", "w3"}, "w2"),
+    ({"fc1"}, "fc2"),
+    ({"fc_in"}, "fc_out"),
+    ({"c_fc"}, "c_proj"),
+    ({"dense_h_to_4h"}, "dense_4h_to_h"),
+)
+_STAGES_A_RANK = {"1f1b": 1, "interleaved": 2, "zero_bubble": 2}
+
+
+def derive_plan(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    layout: Layout,
+    *,
+    hints: Mapping[str, Style] | None = None,
+    overrides: Mapping[str, Style] | None = None,
+    sequence_parallel: bool = False,
+    schedule: Schedule = "1f1b",
+    first: Sequence[str] = (),
+    last: Sequence[str] = (),
+    costs: Mapping[str, float] | None = None,
+    same_output: bool = True,
+) -> Plan:
+    """A checked plan for `model`, whose repeated layers are `blocks`.
+
+    `hints` are styles by full name, as a model's author gives them; linear layers with no hinted
+    neighbour go by their names. `overrides` win, and are by pattern: `*` stands for any text, and the
+    start of a name may be left out. In a pipeline, the modules named in `first` and `last` are on those
+    stages only, and `costs` gives a module's work where its number of parameters would mislead.
+    """
+    names = {module: name for name, module in model.named_modules()}
+    styles: dict[str, Style] = {}
+    for block in blocks:
+        for name, module in block.named_modules(prefix=names[block]):
+            if is_stacked_experts(module):
+                if max(layout.ep, layout.tp) > 1 or layout.edp_shard != layout.dp_shard:
+                    styles[name] = "experts"
+            elif layout.tp > 1 and not any(is_linear(model.get_submodule(n)) for n in _ancestors(name)):
+                styles |= _linear_styles(name, module, hints or {}, layout.tp)
+    if layout.tp > 1:
+        styles |= hints or {}
+    for pattern, style in (overrides or {}).items():
+        for name in _matches(model, pattern):
+            styles = {other: s for other, s in styles.items() if not inside(other, name)} | {name: style}
+    if layout.ep > 1 and "experts" not in styles.values():
+        raise PlanError(
+            f"ep_size={layout.ep} needs stacked experts, and the model has none.\n"
+            "Use ep_size=1, or stack a list of experts with hp_parallel.stack_experts."
+        )
+    stages: list[tuple[str, ...]] = []
+    if layout.pp > 1:
+        parent = names[blocks[0]].rpartition(".")[0] if blocks else None
+        layers = [names[block] for block in blocks if names[block].rpartition(".")[0] == parent]
+        stages = _stages(model, layers, first, last, costs or {}, layout.pp, schedule)
+    plan = Plan(
+        styles={name: style for name, style in styles.items() if style != "replicate"},
+        sequence_parallel=sequence_parallel and layout.tp > 1,
+        stages=tuple(stages),
+        schedule=schedule,
+        same_output=same_output,
+    )
+    plan.check(model, layout)
+    return plan
+
+
+def _ancestors(name: str) -> list[str]:
+    return list(accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}"))
+
+
+def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp: int) -> dict[str, Style]:
+    linears = {key: child for key, child in module.named_children() if is_linear(child)}
+    if any(f"{name}.{key}" in hints for key in linears) or isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return {}
+    # Anything else with weights, such as a norm between the two, may need the whole width.
+    others = {key.partition(".")[0] for key, _ in module.named_parameters()} - set(linears)
+    for widening, narrowing in _PAIRS if others <= {"sinks"} else ():
+        if set(linears) == {*widening, narrowing}:
+            style = "packed_colwise" if widening == {"gate_up_proj"} else "colwise"
+            styles = (
+                dict.fromkeys(linears, style) | {narrowing: "rowwise"} | dict.fromkeys(others, "shard(0)")
+            )
+            return {f"{name}.{key}": style for key, style in styles.items()}
+    # Exact whatever the module does, at the price of a collective for each layer.
+    has_experts = any(map(is_stacked_experts, module.children()))
+    return {
+        f"{name}.{key}": "colwise_gather_output"
+        for key, child in linears.items()
+        if not has_experts and not any(size % tp for size in core_of(child).get_parameter("weight").shape)
+    }
+
+
+def _matches(model: nn.Module, pattern: str) -> list[str]:
+    """Modules, else parameters. Of a module and one inside it, the outer."""
+    for names in (dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))):
+        found = [
+            name
+            for name in names
+            if name and (fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}"))
+        ]
+        if found:
+            return [name for name in found if not set(_ancestors(name)[:-1]).intersection(found)]
+    linears = (re.sub(r"\.\d+\.", ".*.", name) for name, module in model.named_modules() if is_linear(module))
+    raise PlanError(
+        f"the plan's override {pattern!r} matches no module or parameter.\n"
+        f"Patterns are like {', '.join(list(dict.fromkeys(linears))[:3])}."
+    )
+
+
+def _stages(
+    model: nn.Module,
+    layers: list[str],
+    first: Sequence[str],
+    last: Sequence[str],
+    costs: Mapping[str, float],
+    pp: int,
+    schedule: Schedule,
+) -> list[tuple[str, ...]]:
+    count = pp * _STAGES_A_RANK[schedule]
+    if len(layers) < count:
+        fewer = "a smaller pp_size" + (", or pp_schedule=1f1b" if count > pp else "")
+        raise PlanError(
+            f"pp_size={pp} with the {schedule} schedule makes {count} stages, and the model has "
+            f"{len(layers)} layers to deal out.\nUse {fewer}."
+        )
+
+    def cost(name: str) -> float:
+        module = model.get_submodule(name)
+        return costs.get(
+            name, 0 if isinstance(module, nn.Embedding) else sum(p.numel() for p in module.parameters())
+        )
+
+    work = [cost(name) for name in layers]
+    work[0] += sum(map(cost, first))
+    work[-1] += sum(map(cost, last))
+    stages = [tuple(layers[start:end]) for start, end in pairwise(_even_cuts(work, count))]
+    return [(*first, *stages[0]), *stages[1:-1], (*stages[-1], *last)]
+
+
+def _even_cuts(work: list[float], count: int) -> list[int]:
+    """The edges of `count` runs, none empty, with the least sum of squared work."""
+    before = [0, *accumulate(work)]
+    best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
+    for runs in range(1, count + 1):
+        best = {
+            end: min(
+                (s + (before[end] - before[at]) ** 2, [*edges, end])
+                for at, (s, edges) in best.items()
+                if at < end
+            )
+            for end in range(runs, len(work) + 1)
+        }
+    return best[len(work)][1]

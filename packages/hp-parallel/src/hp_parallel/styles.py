@@ -1,0 +1,123 @@
+"""The ways in which a module can be spread over ranks, and what each does to its parameters."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import nn
+
+from hp_parallel.errors import PlanError
+
+LINEAR_STYLES = ("colwise", "packed_colwise", "colwise_gather_output", "rowwise", "rowwise_split_input")
+STYLES = ("replicate", *LINEAR_STYLES, "vocab", "experts")
+
+
+@dataclass(frozen=True)
+class Split:
+    """A cut along `dim`, in whole `unit`s. Each of `parts`, which lie end to end, is cut alike."""
+
+    dim: int
+    parts: int = 1
+    unit: int = 1
+    uneven: bool = False
+    axis: Literal["tp", "ep"] = "tp"
+
+
+@dataclass(frozen=True)
+class Custom:
+    """Your own computation on local shards: `compute(module, mesh, ...)`, with forward's arguments.
+
+    `splits` has the module's parameters to cut, by their names inside it; the others stay whole.
+    With hp_parallel's collectives in `compute`, gradients need no care.
+    """
+
+    compute: Callable[..., Any]
+    splits: Mapping[str, Split] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"custom ({getattr(self.compute, '__name__', 'function')})"
+
+
+Style = str | Custom
+
+
+def core_of(module: nn.Module) -> nn.Module:
+    """The layer that a peft adapter wraps, else the module itself."""
+    return dict(module.named_children()).get("base_layer", module)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Conv1D is GPT-2's linear layer, with its weight transposed."""
+    return isinstance(core_of(module), nn.Linear) or type(core_of(module)).__name__ == "Conv1D"
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """A module that is called with tokens, their experts and their weights, and counts its `num_experts`."""
+    parameters, count = list(module.parameters()), vars(module).get("num_experts")
+    stacked = any(p.ndim == 3 for p in parameters) and all(p.shape[:1] == (count,) for p in parameters)
+    return stacked and len(inspect.signature(module.forward).parameters) == 3
+
+
+def splits_of(name: str, target: nn.Module | nn.Parameter, style: Style, unit: int) -> dict[str, Split]:
+    """By full parameter name. `unit` is a head's width, if `target` is part of an attention module."""
+    if style == "replicate":
+        return {}
+    if isinstance(target, nn.Parameter):
+        if not (match := re.fullmatch(r"shard\((-?\d+)\)", str(style))):
+            raise PlanError(
+                f"{name} is a parameter, and {style} is not for one.\nUse shard(DIM) or replicate."
+            )
+        return {name: Split(int(match[1]))}
+    own = dict(target.named_parameters())
+    if isinstance(style, Custom):
+        _check_custom(name, target, style)
+        inner = dict(style.splits)
+    elif style == "experts" and is_stacked_experts(target):
+        inner = dict.fromkeys(own, Split(0, axis="ep"))
+    elif style == "vocab" and isinstance(target, nn.Embedding | nn.Linear):
+        inner = dict.fromkeys(own, Split(0, uneven=True))
+    elif style in LINEAR_STYLES and is_linear(target):
+        inner = _linear_splits(target, style, unit if style in ("colwise", "rowwise") else 1)
+    elif style in STYLES:
+        raise PlanError(
+            f"{name} is a {type(target).__name__}, which {style} is not for.\nNarrow the pattern."
+        )
+    else:
+        raise PlanError(f"{name}: {style!r} is no style for a module.\nUse one of {', '.join(STYLES)}.")
+    return {f"{name}.{key}".lstrip("."): split for key, split in inner.items()}
+
+
+def _linear_splits(module: nn.Module, style: str, unit: int) -> dict[str, Split]:
+    """An adapter's A faces the input and its B the output, so each is cut only with that side."""
+    by_output, splits = "colwise" in style, {}
+    transposed = not isinstance(core_of(module), nn.Linear)
+    for name, parameter in module.named_parameters():
+        adapter = name.startswith("lora_")
+        if name.startswith("lora_A" if by_output else "lora_B") or (parameter.ndim == 1 and not by_output):
+            continue
+        dim = int(by_output == (transposed and not adapter)) if parameter.ndim > 1 else 0
+        splits[name] = Split(dim, parts=2 if style == "packed_colwise" else 1, unit=unit)
+    return splits
+
+
+def _check_custom(name: str, module: nn.Module, style: Custom) -> None:
+    own = dict(module.named_parameters())
+    if missing := [key for key in style.splits if key not in own]:
+        raise PlanError(f"{name} has no parameter {missing[0]}.\nIt has {', '.join(own)}.")
+    if any(split.axis != "tp" for split in style.splits.values()):
+        raise PlanError(f"{name} is custom, and cut over EP ranks.\nUse the style experts for that.")
+    forward = inspect.signature(module.forward)
+    given, wanted = list(inspect.signature(style.compute).parameters.values()), forward.parameters.values()
+
+    def outline(parameters: Any) -> list[tuple[str, object, bool]]:
+        return [(p.name, p.kind, p.default is p.empty) for p in parameters]
+
+    if len(given) < 2 or outline(given[2:]) != outline(wanted):
+        expected = ", ".join(["module", "mesh", *(str(p.replace(annotation=p.empty)) for p in wanted)])
+        raise PlanError(
+            f"the function for {name} takes ({', '.join(p.name for p in given)}), unlike that "
+            "module's forward.\n"
+            f"Let it take ({expected})."
+        )

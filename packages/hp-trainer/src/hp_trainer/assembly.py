@@ -1,0 +1,90 @@
+"""From the config to a mesh, a Stage on `meta` and its plan, alike for every command."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hp_mesh import Device, Layout, MeshContext, World, choose_device, process_group
+from hp_models import Lora, Method, Objective, Stage, build_model, freeze, plan_stage
+from hp_parallel import Plan
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Assembly:
+    stage: Stage
+    as_in_source: PreTrainedModel  # on meta, with no adapter and never cut
+
+
+def assemble(
+    config: Config,
+    model_config: PreTrainedConfig,
+    method: Method,
+    *,
+    dtype: torch.dtype = torch.float32,
+    min_vocab_size: int = 0,
+    tokens: Sequence[int] = (),
+) -> Assembly:
+    """`tokens` are those that the source never learned, whose rows LoRA trains too."""
+    model = build_model(
+        model_config,
+        attention=method.attention,
+        dtype=dtype,
+        min_vocab_size=min_vocab_size,
+        init_device=config.training.init_device
+        if config.training.init_device != "cuda" or torch.cuda.is_available()
+        else "cpu",
+        trust_remote_code=config.model.trust_remote_code,
+    )
+    as_in_source, settings, lora = copy.deepcopy(model), config.lora, None
+    freeze(model, config.model.freeze)
+    if min_vocab_size and not (settings.rank or model.get_input_embeddings().weight.requires_grad):
+        raise InputError(
+            "model.freeze holds the embedding, so the new tokens could not be learned.\nLeave it out."
+        )
+    if settings.rank:
+        lora = Lora(
+            **settings.model_dump(exclude={"alpha"}), alpha=settings.alpha or 2 * settings.rank, tokens=tokens
+        )
+    objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump())
+    return Assembly(Stage(model, method, objective, lora), as_in_source)
+
+
+def plan_of(config: Config, stage: Stage, layout: Layout) -> Plan:
+    accelerator = config.accelerator
+    return plan_stage(
+        stage,
+        layout,
+        sequence_parallel=accelerator.sequence_parallel,
+        loss_parallel=accelerator.loss_parallel,
+        schedule=accelerator.pp_schedule,
+        overrides=accelerator.plan_overrides,
+    )
+
+
+@contextmanager
+def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
+    world, training, sizes, fsdp = World.current(), config.training, config.accelerator, config.fsdp_config
+    layout = Layout.fit(
+        world.size,
+        tp=sizes.tp_size,
+        cp=sizes.cp_size,
+        pp=sizes.pp_size,
+        ep=sizes.ep_size,
+        dp_shard=fsdp.dp_shard_size,
+        edp_shard=fsdp.edp_shard_size,
+    )
+    device, timeout = choose_device(training.device, world), training.timeout_seconds
+    if training.init_device not in ("meta", "cpu", device.torch.type):
+        raise InputError(f"training.init_device={training.init_device} is not this run's device.\nUse meta.")
+    with process_group(
+        device.torch, backend=training.backend, timeout_seconds=timeout, even_alone=fsdp.cpu_offload
+    ):
+        yield MeshContext(layout, device.torch, timeout_seconds=timeout), device

@@ -1,0 +1,1 @@
+"""Evidence that a layout gives the one-device result."""

@@ -1,0 +1,192 @@
+"""The reference: one step in plain transformers and torch, a document at a time. It shares no fast path."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hp_trainer.config.schema import Config
+
+Document = tuple[Tensor, Tensor]  # token ids, and the weight of predicting each
+Routes = Mapping[tuple[bytes, str], Tensor]  # by a document's ids and an MoE module: its tokens' experts
+_NEAR_TIE = 1e-4
+
+
+class PlainStep:
+    """`model` is in fp32 with eager attention. `added` has the values of the parameters that it lacks."""
+
+    def __init__(
+        self,
+        model: Any,
+        added: Mapping[str, Tensor],
+        config: Config,
+        *,
+        tokens: Sequence[int],
+        last_layer: str,
+        routers: Mapping[str, str],
+        sigmoid: bool,
+    ) -> None:
+        self._model, self._config, self._routers, self._sigmoid = model.eval(), config, routers, sigmoid
+        self._added = {name: value.clone().requires_grad_() for name, value in added.items()}
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters()) | self._added
+        self.near_ties = self.misrouted = 0
+        self._layers = [copy.deepcopy(model.get_submodule(last_layer)) for _ in range(config.model.mtp_depth)]
+        self._last_layer, self._seen = last_layer, dict[str, Any]()
+        for name in (name.partition(".lora_A.")[0] for name in added if ".lora_A." in name):
+            model.get_submodule(name).register_forward_hook(partial(self._lora, name))
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._tokens = torch.tensor(tokens, dtype=torch.long)
+        if "token_rows.embedding" in added:
+            embedding.register_forward_hook(self._token_rows_in)
+        tied = embedding.weight is head.weight
+        if (rows := self._added.get("token_rows.embedding" if tied else "token_rows.head")) is not None:
+            head.register_forward_hook(lambda _, x, out: out.index_add(-1, self._tokens, x[0] @ rows.T))
+
+    def run(self, documents: Sequence[Document], routes: Routes) -> float:
+        """Leave each parameter its gradient, and return the loss. Near-ties are broken as `routes` did."""
+        loss, total = self._config.loss, 0.0
+        depths = range(self._config.model.mtp_depth + 1)
+        weight_at = [sum(float(weights[depth + 1 :].sum()) for _, weights in documents) for depth in depths]
+        for ids, weights in documents:
+            logits = self._forward(ids, routes)[0, :-1].float()
+            per_token = F.cross_entropy(
+                logits, ids[1:], reduction="none", label_smoothing=loss.label_smoothing
+            )
+            value = (per_token + loss.z_loss * logits.logsumexp(-1).square()) @ weights[1:] / weight_at[0]
+            if loss.moe_balance_weight:
+                value = value + loss.moe_balance_weight * self._balance() / len(documents)
+            hidden = self._seen["hidden"]
+            for depth in depths[1:]:
+                hidden = self._predict(depth - 1, hidden, ids.roll(-depth))
+                ahead = self._logits_of(hidden, ids)[0, : -depth - 1].float()
+                per_token = F.cross_entropy(ahead, ids[depth + 1 :], reduction="none")
+                value = value + loss.mtp_weight / depths[-1] * per_token @ weights[depth + 1 :] / (
+                    weight_at[depth] or 1
+                )
+            value.backward()
+            total += value.item()
+        return total
+
+    def _forward(self, ids: Tensor, routes: Routes) -> Tensor:
+        model, seen, ties = self._model, self._seen, _Ties(self)
+        hooks = [
+            model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0]))
+        ]
+        if self._layers:
+            layer = model.get_submodule(self._last_layer)
+            hooks.append(
+                layer.register_forward_pre_hook(lambda _, *call: seen.update(call=call), with_kwargs=True)
+            )
+        for name, router in self._routers.items():
+            theirs = routes.get((ids.numpy().tobytes(), name))
+            hooks += [
+                model.get_submodule(router).register_forward_pre_hook(
+                    partial(self._routing, name, theirs, ties)
+                ),
+                model.get_submodule(f"{name}.experts").register_forward_pre_hook(
+                    partial(self._routed, name, ties)
+                ),
+            ]
+        with ties:
+            logits: Tensor = model(input_ids=ids[None], use_cache=False).logits
+        for hook in hooks:
+            hook.remove()
+        return logits
+
+    def _routing(
+        self, name: str, theirs: Tensor | None, ties: "_Ties", router: nn.Module, x: tuple[Tensor]
+    ) -> None:
+        self._seen[name], ties.theirs = (router, x[0].flatten(0, -2)), theirs
+
+    def _routed(self, name: str, ties: "_Ties", _: nn.Module, given: tuple[Tensor, ...]) -> None:
+        self._seen[f"{name} chose"] = chosen = next((t for t in given if not t.is_floating_point()), None)
+        if ties.theirs is not None and chosen is not None:
+            self.misrouted += int(
+                (chosen.flatten(0, -2).sort().values != ties.theirs.sort().values).any(-1).sum()
+            )
+        ties.theirs = None
+
+    def _balance(self) -> Tensor:
+        """DeepSeek-V3, equations 17 to 20, averaged over the layers."""
+        losses = []
+        for name in self._routers:
+            (router, x), chosen = self._seen[name], self._seen[f"{name} chose"]
+            own = {key.rpartition(".")[2]: parameter for key, parameter in router.named_parameters()}
+            logits = F.linear(x, own["weight"], own.get("bias"))
+            scores = logits.sigmoid() if self._sigmoid else logits.softmax(-1)
+            load = chosen.flatten().bincount(minlength=scores.shape[1]) * scores.shape[1] / chosen.numel()
+            losses.append(load @ (scores / scores.sum(-1, keepdim=True)).mean(0))
+        return torch.stack(losses).mean()
+
+    def _predict(self, index: int, hidden: Tensor, ahead: Tensor) -> Tensor:
+        """DeepSeek-V3, equations 21 and 22."""
+        prefix = f"mtp.{index}."
+        own = {
+            name.removeprefix(prefix): value for name, value in self._added.items() if name.startswith(prefix)
+        }
+        eps = vars(self._model.config.get_text_config(decoder=True)).get("rms_norm_eps") or 1e-6
+
+        def norm(name: str, x: Tensor) -> Tensor:
+            return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * own[f"{name}.weight"]
+
+        embedded = self._model.get_input_embeddings()(ahead[None])
+        joined = torch.cat([norm("enorm", embedded), norm("hnorm", hidden)], -1) @ own["eh_proj.weight"].T
+        args, kwargs = self._seen["call"]
+        args, kwargs = ((joined, *args[1:]), kwargs) if args else ((), kwargs | {"hidden_states": joined})
+        layer, inner = self._layers[index], "mtp_block."
+        values = {name.removeprefix(inner): value for name, value in own.items() if name.startswith(inner)}
+        # A new layer's router has no learned bias.
+        values |= {
+            name: torch.zeros_like(b) for name, b in layer.named_buffers() if "score_correction" in name
+        }
+        out = torch.func.functional_call(layer, values, args, kwargs)
+        return norm("post_norm", out if isinstance(out, Tensor) else out[0])
+
+    def _logits_of(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """Through the model's own forward, which scales and caps them as its family does."""
+        with self._model.get_output_embeddings().register_forward_pre_hook(lambda *_: hidden):
+            logits: Tensor = self._model(input_ids=ids[None, :1], use_cache=False).logits
+        return logits
+
+    def _lora(self, name: str, _: nn.Module, x: tuple[Tensor], out: Tensor) -> Tensor:
+        a, b = (self._added[f"{name}.lora_{side}.default.weight"] for side in "AB")
+        lora = self._config.lora
+        return out + x[0] @ a.T @ b.T * ((lora.alpha or 2 * lora.rank) / lora.rank)
+
+    def _token_rows_in(self, embedding: nn.Module, ids: tuple[Tensor], out: Tensor) -> Tensor:
+        rows = self._added["token_rows.embedding"] * getattr(embedding, "embed_scale", 1.0)
+        return out + (ids[0][..., None] == self._tokens).float() @ rows
+
+
+class _Ties(TorchFunctionMode):
+    """Where rounding alone could have chosen `theirs`, a router's top-k does so too."""
+
+    def __init__(self, step: PlainStep) -> None:
+        super().__init__()
+        self._step = step
+        self.theirs: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        theirs = self.theirs
+        if (
+            func.__name__ != "topk"
+            or theirs is None
+            or result[1].shape != theirs.shape
+            or theirs.max() >= args[0].shape[-1]
+        ):
+            return result
+        scores, mine = args[0], result[1]
+        shortfall = (result[0].sort().values - scores.gather(-1, theirs).sort().values).amax(-1)
+        differs = (mine.sort().values != theirs.sort().values).any(-1)
+        tied = differs & (shortfall <= _NEAR_TIE * scores.nan_to_num(neginf=0).abs().amax(-1))
+        self._step.near_ties += int(tied.sum())
+        chosen = torch.where(tied[:, None], theirs, mine)
+        return type(result)((scores.gather(-1, chosen), chosen))

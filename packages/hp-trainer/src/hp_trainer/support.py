@@ -1,0 +1,115 @@
+"""Which layouts, models and options do not go together: one table, checked before weights load.
+
+`python -m hp_trainer.support` prints it for the docs. Whatever it does not list goes together.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hp_mesh import Layout
+from hp_models import Stage
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+
+
+@dataclass(frozen=True)
+class Case:
+    config: Config
+    layout: Layout
+    stage: Stage
+    longest: int  # sample
+
+
+@dataclass(frozen=True)
+class Limit:
+    option: str
+    clashes_with: str
+    cause: str
+    fix: str
+    applies: Callable[[Case], object]
+
+
+def _switches_rope(case: Case) -> bool:
+    return case.longest > (case.stage.family.rope_changes_above or case.longest)
+
+
+_UNPACKED = "a model that runs one document at a time"
+_LONG_ROPE = "longrope, and a sample past its short context"
+LIMITS = (
+    Limit(
+        "accelerator.cp_size",
+        _UNPACKED,
+        "its layers pass state along the sequence by other means than our attention",
+        "Use FSDP or TP",
+        lambda case: case.layout.cp > 1 and not case.stage.method.packed,
+    ),
+    Limit(
+        "accelerator.sequence_parallel",
+        _UNPACKED,
+        "its layers pass state along the sequence by other means than our attention",
+        "Leave it off",
+        lambda case: (
+            case.layout.tp > 1 and case.config.accelerator.sequence_parallel and not case.stage.method.packed
+        ),
+    ),
+    Limit(
+        "accelerator.cp_size",
+        _LONG_ROPE,
+        "each rank would choose frequencies by the positions that it holds",
+        "Use TP with sequence_parallel, or lower data.max_seq_len",
+        lambda case: case.layout.cp > 1 and _switches_rope(case),
+    ),
+    Limit(
+        "accelerator.pp_size",
+        f"{_LONG_ROPE}, in {_UNPACKED}",
+        "filler would change the frequencies of short samples",
+        "Use FSDP, or lower data.max_seq_len",
+        lambda case: case.layout.pp > 1 and _switches_rope(case) and not case.stage.method.packed,
+    ),
+    Limit(
+        "FSDP, TP, CP, PP or EP",
+        "a model that skips layers at random (layerdrop)",
+        "the ranks would wait for different layers",
+        "Use replicas alone, with fsdp_config.dp_shard_size=1",
+        lambda case: (
+            case.stage.family.drops_layers and (case.layout.dp_shard > 1 or case.layout.splits_the_model)
+        ),
+    ),
+    Limit(
+        "accelerator.ep_size or fsdp_config.edp_shard_size",
+        "a model without experts",
+        "there is nothing to spread",
+        "Use FSDP or TP",
+        lambda case: (
+            max(case.layout.ep, case.config.fsdp_config.edp_shard_size or 1) > 1
+            and not case.stage.routers.names
+        ),
+    ),
+    Limit(
+        "fsdp_config.reshard_after_forward=true",
+        "accelerator.pp_size",
+        "a stage stays gathered through the step, since its micro-batches overlap",
+        "Leave it at auto",
+        lambda case: case.layout.pp > 1 and case.config.fsdp_config.reshard_after_forward is True,
+    ),
+)
+
+
+def check_support(case: Case) -> None:
+    for limit in LIMITS:
+        if limit.applies(case):
+            raise InputError(
+                f"{limit.option} does not go with {limit.clashes_with} ({case.config.model.name_or_path}): "
+                f"{limit.cause}.\n{limit.fix}."
+            )
+
+
+def as_markdown() -> str:
+    rows = [(limit.option, limit.clashes_with, limit.cause, limit.fix) for limit in LIMITS]
+    return "\n".join(
+        f"| {' | '.join(row)} |" for row in [("this", "with", "why not", "instead"), ("---",) * 4, *rows]
+    )
+
+
+if __name__ == "__main__":
+    print(as_markdown())
