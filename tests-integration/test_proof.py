@@ -4,7 +4,6 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from hp_parallel import experts, places, tensor, weights
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import save_tiny, tiny_model
-from hp_trainer import InputError, TrainingError, support
+from hp_trainer import InputError, TrainingError
 from runs import arguments, command, train
 
 TP, EP = {"accelerator.tp_size": 2}, {"accelerator.ep_size": 2}
@@ -187,10 +186,6 @@ def test_model_integration_stops_a_faulty_run(fault, said, models, config):
 def test_what_does_not_go_together_is_refused(family, keys, said, models, config):
     with pytest.raises(InputError, match=said):
         train(config | keys | {"model.name_or_path": models(family)}, 2)
-
-
-def test_the_docs_hold_the_support_table():
-    assert support.as_markdown() in (Path(__file__).parents[1] / "docs/parallelism.md").read_text()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Packing loses, doubles and shifts nothing, on any number of ranks."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -62,3 +63,26 @@ def test_a_rank_without_samples_gets_filler_that_counts_for_nothing():
 def test_ranks_get_even_work():
     samples = made_up([20, 10, 5, 5])
     assert [len(pack(samples, Packing(), rank=rank, ranks=2)[0].input_ids) for rank in (0, 1)] == [20, 20]
+
+
+@given(lengths, packings, st.integers(1, 3), st.integers(1, 4), st.integers(1, 6))
+def test_filler_meets_an_engines_needs_and_is_never_learned(sizes, packing, ranks, stages, multiple):
+    needs = {
+        "min_count": stages,
+        "count_multiple": stages,
+        "length_multiple": multiple,
+        "equal_lengths": True,
+    }
+    dealt = [pack(made_up(sizes), replace(packing, **needs), rank=rank, ranks=ranks) for rank in range(ranks)]
+    real = []
+    for batches in dealt:
+        (length,) = {len(batch.input_ids) for batch in batches}
+        assert len(batches) % stages == length % multiple == 0
+        for batch in batches:
+            documents = batch.bounds.diff().tolist()
+            real += documents[: batch.documents]
+            assert batch.documents <= (packing.max_samples or len(sizes))
+            assert batch.documents < 2 or batch.bounds[batch.documents] <= (packing.max_tokens or length)
+            assert max(documents[batch.documents :], default=0) <= min(sizes)
+            assert not batch.weights[batch.loss_positions >= batch.bounds[batch.documents]].any()
+    assert sorted(real) == sorted(sizes)

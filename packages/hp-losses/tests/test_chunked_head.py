@@ -32,7 +32,7 @@ def test_loss_and_gradients_are_those_of_cross_entropy(rows, chunk_rows, scale, 
     found = chunked_cross_entropy(
         hidden, head, targets, weights, bias=bias, scale=scale, softcap=softcap, chunk_rows=chunk_rows
     )
-    torch.testing.assert_close(tuple(found), (per_row @ weights, per_row))
+    torch.testing.assert_close(found[:2], (per_row @ weights, per_row))
     gradients = (
         torch.autograd.grad(3 * total, (hidden, head, bias)) for total in (found.total, per_row @ weights)
     )

@@ -223,11 +223,10 @@ def _inject(
     # Slow to import, and most runs have no adapter.
     from peft import LoraConfig, inject_adapter_in_model
 
-    # As a regex, since peft reads a plain name like gate_proj in an MoE model as the stacked experts.
-    general = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in targets}
-    pattern = "|".join(sorted(general))
-    if [name for name in modules if re.fullmatch(pattern, name)] != targets:
-        pattern = "|".join(map(re.escape, targets))
+    # In an MoE model, peft reads a short name like gate_proj as the stacked experts too.
+    short = {name.rpartition(".")[2] for name in targets}
+    same = [name for name in modules if name.rpartition(".")[2] in short] == targets
+    names = sorted(short) if same and not any("experts" in name for name in modules) else targets
 
     def config() -> Any:
         return LoraConfig(
@@ -235,7 +234,7 @@ def _inject(
             r=lora.rank,
             lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
             lora_dropout=lora.dropout,
-            target_modules=pattern,
+            target_modules=list(names),
             fan_in_fan_out=transposed,
         )
 

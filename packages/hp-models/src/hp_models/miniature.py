@@ -139,6 +139,11 @@ def _narrow(config: PreTrainedConfig, tp: int, narrow_heads: bool) -> None:
     for key in ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads"):
         if isinstance(settings.get(key), int):
             settings[key] = fewer if settings[key] == heads else math.gcd(tp, settings[key])
+    if narrow_heads and isinstance(settings.get("head_dim"), int):
+        settings["head_dim"] = min(settings["head_dim"], _NARROW_HEAD)
+    if {"mamba_n_heads", "mamba_expand", "mamba_d_head"} <= settings.keys():
+        inner = settings.get("mamba_d_ssm") or settings["mamba_expand"] * narrow
+        settings.update(mamba_n_heads=2, mamba_n_groups=1, mamba_d_head=inner // 2)
     for key in ("word_embed_proj_dim", "embedding_size"):
         if settings.get(key) == width:
             settings[key] = narrow

@@ -157,11 +157,11 @@ class ModelSource:
             ) from None
 
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
+class _NoBar(tqdm):
     """For a few small files, which are mostly there already."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def _fetch_small_files(name: str, revision: str | None) -> Path:

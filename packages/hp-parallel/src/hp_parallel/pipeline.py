@@ -31,6 +31,7 @@ class Absent(nn.Module):
         super().__init__()
         self.embedding_dim: int | None = None
         self._passes_on = passes_on  # None: it comes after the running stage
+        self.weight = None if passes_on is None else passes_on.new_empty(0)  # models ask it for their device
         vars(self).update({key: value for key, value in vars(module).items() if _is_plain(key, value)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:

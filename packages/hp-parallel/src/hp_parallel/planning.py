@@ -95,7 +95,9 @@ def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp:
         return {}
     # Anything else with weights, such as a norm between the two, may need the whole width.
     others = {key.partition(".")[0] for key, _ in module.named_parameters()} - set(linears)
-    for widening, narrowing in _PAIRS if others <= {"sinks"} else ():
+    # One that counts its heads may shape its tensors by that count.
+    counts_heads = any(re.fullmatch(r"n(um)?_(attention_)?heads?", key) for key in vars(module))
+    for widening, narrowing in _PAIRS if others <= {"sinks"} and not counts_heads else ():
         if set(linears) == {*widening, narrowing}:
             style = "packed_colwise" if widening == {"gate_up_proj"} else "colwise"
             styles = (
@@ -103,11 +105,13 @@ def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp:
             )
             return {f"{name}.{key}": style for key, style in styles.items()}
     # Exact whatever the module does, at the price of a collective for each layer.
-    has_experts = any(map(is_stacked_experts, module.children()))
+    # Beside experts or a convolution, a layer is a router or has its weight read directly.
+    if any(p.ndim > 2 for p in module.parameters()):
+        return {}
     return {
         f"{name}.{key}": "colwise_gather_output"
         for key, child in linears.items()
-        if not has_experts and not any(size % tp for size in core_of(child).get_parameter("weight").shape)
+        if not any(size % tp for size in core_of(child).get_parameter("weight").shape)
     }
 
 

@@ -35,11 +35,12 @@ class FsdpWatch:
                 if other is not unit and other in unit.modules()
                 for p in other.parameters()
             }
-            learns = any(parameter.requires_grad for parameter in set(unit.parameters()) - inner)
-            if learns and self._reductions[name] != self._planned:
+            own = set(unit.parameters()) - inner
+            # Under HSDP the hook sees only the reduction that ends with the sum over replicas.
+            planned = 1 if any(cast(DTensor, p).device_mesh.ndim > 1 for p in own) else self._planned
+            if any(parameter.requires_grad for parameter in own) and self._reductions[name] != planned:
                 raise RuntimeError(
-                    f"the gradients of {name} were reduced {self._reductions[name]} times, not "
-                    f"{self._planned}"
+                    f"the gradients of {name} were reduced {self._reductions[name]} times, not {planned}"
                 )
         self._planned, self._reductions = 0, Counter()
 

@@ -36,6 +36,11 @@ def rehearse(
             source.config, tp=layout.tp, ep=layout.ep, trust_remote_code=source.trust_remote_code
         )
     except ModelError as error:
+        if method.note and str(error) in method.note and layout.splits_the_model:
+            raise InputError(
+                f"{source.name} cannot be checked with {layout}, since {error}.\n"
+                "Use FSDP alone, which serves every model."
+            ) from None
         return f"this layout was not tried on the model, since {error}; `verify` checks the real one"
     words, generator = Family.of(model.config).vocab_size, np.random.default_rng(0)
     samples = [
