@@ -12,7 +12,7 @@ MEMBERS = {
     for file in sorted([*ROOT.glob("packages/*/pyproject.toml"), *ROOT.glob("apps/*/pyproject.toml")])
 }
 # Pins that are chosen, not refreshed: torch-npu asks for this torch, and the benchmark names its peer.
-HELD = {"torch", "transformers", "trl"}
+HELD = {"torch", "torchvision", "transformers", "trl"}
 
 nox.options.default_venv_backend = "none"
 

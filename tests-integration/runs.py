@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,10 +26,9 @@ def nested(flat):
     return config
 
 
-def train(flat, ranks=1):
-    if ranks == 1:
-        return hp_trainer.train(nested(flat))
-    return run_ranks(ranks, hp_trainer.train, nested(flat))[0]
+def train(flat, ranks=1, app=None):
+    run = partial(hp_trainer.train, nested(flat), app=app)
+    return run() if ranks == 1 else run_ranks(ranks, run)[0]
 
 
 def arguments(flat):
@@ -38,12 +38,12 @@ def arguments(flat):
     ]
 
 
-def command(*words):
-    return hp_trainer.main(APP, [str(word) for word in words])
+def command(*words, app=APP):
+    return hp_trainer.main(app, [str(word) for word in words])
 
 
 def steps_of(chats, size=5):
-    documents = oracle.as_documents(chats)
+    documents = chats if isinstance(chats[0], oracle.Document) else oracle.as_documents(chats)
     return [documents[at : at + size] for at in range(0, len(documents), size)]
 
 
@@ -55,13 +55,15 @@ def assert_matches_plain_loop(config, chats, model=None, **options):
     oracle.assert_same_training(oracle.read_run(config["output_dir"]), expected, start)
 
 
-def assert_lora_matches_plain_peft(config, chats):
+def assert_lora_matches_plain_peft(config, chats, app=None):
     """peft starts from the adapter of a run that learns nothing, since each draws its own first weights."""
     run, base = config["output_dir"], config["model.name_or_path"]
     alone = {
         key: value for key, value in config.items() if not key.startswith(("accelerator.", "fsdp_config."))
     }
-    train(alone | {"output_dir": run.with_name("start"), "optimizer.lr": 0, "training.train_iters": 1})
+    train(
+        alone | {"output_dir": run.with_name("start"), "optimizer.lr": 0, "training.train_iters": 1}, app=app
+    )
 
     def adapted(folder):
         return PeftModel.from_pretrained(oracle.load(base), folder / "adapter", is_trainable=True)
@@ -74,6 +76,10 @@ def assert_lora_matches_plain_peft(config, chats):
     found = oracle.read_run(run)
     oracle.assert_same_training(replace(found, weights=oracle.weights_of(adapted(run))), expected, start)
     torch.testing.assert_close(found.weights, oracle.weights_of(adapted(run).merge_and_unload()))
+
+
+def sizes(**axes):
+    return {f"accelerator.{axis}_size": size for axis, size in axes.items()}
 
 
 def snapshot(folder):

@@ -48,8 +48,8 @@ def test_json_is_all_that_stdout_gets(config, chats):
     done = subprocess.run([sys.executable, "-m", "hp_text_sft", *words], capture_output=True, text=True)
     found, documents = json.loads(done.stdout), oracle.as_documents(chats)
     assert (done.returncode, found["records"], found["dropped"], found["cut"]) == (0, 12, 1, 0)
-    assert found["tokens"] == sum(len(ids) for ids, _ in documents)
-    assert found["supervised_tokens"] == sum((weights > 0).sum() for _, weights in documents)
+    assert found["tokens"] == sum(len(ids) for ids, _, _ in documents)
+    assert found["supervised_tokens"] == sum((weights > 0).sum() for _, weights, _ in documents)
     assert found["samples"] == [
         {"record": record, "input_ids": ids.tolist(), "weights": weights.tolist()}
         for record, (ids, weights) in enumerate(documents[:2])
@@ -125,7 +125,7 @@ def test_a_run_lists_the_records_that_it_held_out(config, chats):
     with torch.no_grad():
         loss = float(oracle.mean_loss(oracle.load(config["model.name_or_path"]), held))
     assert lines[0]["eval/loss"] == pytest.approx(loss, rel=1e-5)
-    everything = sum(len(ids) for ids, _ in oracle.as_documents(chats))
+    everything = sum(len(ids) for ids, _, _ in oracle.as_documents(chats))
     assert lines[-1]["data/consumed_tokens"] == everything - sum(len(ids) for ids, _ in held)
 
 

@@ -13,7 +13,7 @@ EXTRAS = {"loss.label_smoothing": 0.1, "loss.z_loss": 0.01, "loss.moe_balance_we
 
 def smoothed_and_balanced(model, documents):
     total, balance = 0, 0
-    for ids, weights in documents:
+    for ids, weights, _ in documents:
         out = model(input_ids=ids[None], output_router_logits=True)
         logits = out.logits[0, :-1]
         losses = F.cross_entropy(logits, ids[1:], reduction="none", label_smoothing=0.1)
@@ -21,7 +21,7 @@ def smoothed_and_balanced(model, documents):
         for layer in out.router_logits:
             load = layer.topk(2).indices.flatten().bincount(minlength=4) * 4 / (2 * len(ids))
             balance += load @ layer.softmax(-1).mean(0) / len(out.router_logits)
-    return total / sum(weights.sum() for _, weights in documents) + 0.5 * balance / len(documents)
+    return total / sum(weights.sum() for _, weights, _ in documents) + 0.5 * balance / len(documents)
 
 
 @pytest.mark.parametrize(

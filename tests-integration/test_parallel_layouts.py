@@ -7,7 +7,7 @@ import pytest
 
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES
-from runs import assert_lora_matches_plain_peft, assert_matches_plain_loop, train
+from runs import assert_lora_matches_plain_peft, assert_matches_plain_loop, sizes, train
 
 AXES = ("dp", "tp", "cp", "pp", "ep")
 LAYOUTS = [(axis,) for axis in AXES] + list(combinations(AXES, 2)) + [("tp", "cp", "pp")]
@@ -40,10 +40,6 @@ def cases():
                 yield pytest.param(
                     axes, family, kind, id=name, marks=() if name in DEFAULT else pytest.mark.slow
                 )
-
-
-def sizes(**axes):
-    return {f"accelerator.{axis}_size": size for axis, size in axes.items()}
 
 
 @pytest.mark.parametrize(("axes", "family", "kind"), list(cases()))

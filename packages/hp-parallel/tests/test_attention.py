@@ -92,7 +92,7 @@ def test_dropout_uses_one_mask_in_forward_and_backward():
         (torch.autograd.grad(out, value, slope)[0] * value).sum(), (out * slope).sum(), rtol=1e-4, atol=1e-4
     )
     kept = attend(query, key, torch.ones_like(value), ranges, dropout=0.5).detach()
-    assert kept.mean() == pytest.approx(1, abs=0.1)
+    assert kept.mean().item() == pytest.approx(1, abs=0.1)
     assert kept.std() > 0.1
 
 

@@ -3,9 +3,10 @@
 from hp_data.config import DataConfig, Source
 from hp_data.corpus import Corpus
 from hp_data.dataset import Dataset, load_dataset
-from hp_data.errors import DataError
+from hp_data.errors import DataError, RecordError
+from hp_data.media import Attachment, MediaReader, as_parts, place_media
 from hp_data.packing import Batch, Packing, pack
-from hp_data.records import Record
+from hp_data.records import Medium, Message, Origin, Record
 from hp_data.report import Report
 from hp_data.samples import Sample
 from hp_data.shapes import read_records
@@ -13,19 +14,27 @@ from hp_data.sources.locate import pin_source
 from hp_data.templates.tokenizer import adapt_tokenizer
 
 __all__ = [
+    "Attachment",
     "Batch",
     "Corpus",
     "DataConfig",
     "DataError",
     "Dataset",
+    "MediaReader",
+    "Medium",
+    "Message",
+    "Origin",
     "Packing",
     "Record",
+    "RecordError",
     "Report",
     "Sample",
     "Source",
     "adapt_tokenizer",
+    "as_parts",
     "load_dataset",
     "pack",
     "pin_source",
+    "place_media",
     "read_records",
 ]

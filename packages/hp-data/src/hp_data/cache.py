@@ -7,6 +7,7 @@ import shutil
 import zlib
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_data.config import DataConfig, cache_root
 from hp_data.errors import DataError
+from hp_data.media import Attachment
 from hp_data.records import Origin
 from hp_data.samples import Sample
 from hp_data.sources.locate import Found, locate
-from hp_data.tokenizing import ARRAYS, hash_of, tokenize
+from hp_data.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 
 
 class TokenStore:
@@ -49,6 +51,11 @@ class TokenStore:
             raise ValueError(f"{folder} is damaged")
         self._tokens, self._weights = arrays["tokens"], arrays["weights"]
         self._first_sample, self._first_token = _starts(self.records["samples"]), _starts(self.lengths)
+        self._media, self._first_byte = arrays["media"], _starts(arrays["media_sizes"])
+        self.media: dict[tuple[str, int], int] = {(kind, slots): n for kind, slots, n in summary["media"]}
+        with (folder / "media_files").open("rb") as files:
+            if any(stamp_of(path) != stamp for path, stamp in map(json.loads, files)):
+                raise ValueError("a medium has changed")
 
     def samples(self, index: int, *, record: int, source: int) -> list[Sample]:
         bounds = self._first_token[self._first_sample[index] : self._first_sample[index + 1] + 1]
@@ -56,6 +63,10 @@ class TokenStore:
         samples = [
             Sample(np.array(self._tokens[at]), np.array(self._weights[at]), record, source) for at in ranges
         ]
+        if len(self._media):
+            first = int(self._first_sample[index])
+            with suppress(ValueError, TypeError):  # damage shows in the hash
+                samples = [replace(s, media=self._attachments(first + n)) for n, s in enumerate(samples)]
         if hash_of(samples) != int(self.records["hash"][index]):
             with suppress(OSError):
                 self._summary_file.unlink()
@@ -64,6 +75,10 @@ class TokenStore:
                 "Start again, and it is made anew."
             )
         return samples
+
+    def _attachments(self, sample: int) -> tuple[Attachment, ...]:
+        listed = self._media[self._first_byte[sample] : self._first_byte[sample + 1]].tobytes()
+        return tuple(Attachment(*fields) for fields in json.loads(listed))
 
     def origin(self, index: int) -> Origin:
         entry = self.records[index]
@@ -76,7 +91,9 @@ def open_store(
     root = cache_root() / "tokens"
     with locate(address, evaluation=evaluation) as found:
         identities = [part.identity() for part in found.parts]
-        folder = root / _key(identities, tokenizer, config)
+        # Media is looked for beside each file.
+        beside = [str(Path(part.name).absolute()) for part in found.parts] if config.media else []
+        folder = root / _key(identities + beside, tokenizer, config)
         # Without the lock first, so that a cache on a read-only disk serves.
         with suppress(OSError, ValueError):
             return TokenStore(folder, found)
@@ -135,7 +152,7 @@ def _write(
 ) -> None:
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
-    absent = Counter[str]()
+    absent, media = Counter[str](), Counter[tuple[str, int]]()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         bar = stack.enter_context(
@@ -147,6 +164,7 @@ def _write(
             shapes += done.shapes
             unused |= done.unused_columns
             absent += done.absent_columns
+            media += done.media
             end_tokens |= done.end_tokens
             problems += done.problems
             largest = int(np.frombuffer(done.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
@@ -168,6 +186,7 @@ def _write(
         "end_tokens": sorted(end_tokens),
         "problems": problems,
         "largest_token": largest,
+        "media": [(*key, count) for key, count in media.items()],
         "bytes": sizes,
         "checksum": _checksum(*index),
     }

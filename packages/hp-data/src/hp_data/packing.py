@@ -1,12 +1,13 @@
 """A step's samples dealt to ranks and packed into micro-batches. Labels are shifted here, and only here."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from hp_data.media import Attachment
 from hp_data.samples import Sample
 
 # The length at which a document's attention costs about as much as its matmuls.
@@ -41,6 +42,8 @@ class Batch:
     weights: torch.Tensor  # [targets], fp32
     records: torch.Tensor  # [targets] each one's record, or -1 for filler
     sources: torch.Tensor  # [targets]
+    media: tuple[tuple[int, Attachment], ...] = ()  # each with its document, in the order of their tokens
+    pixels: tuple[Mapping[str, torch.Tensor], ...] = ()  # each of `media`, once it is loaded
 
 
 def pack(samples: Sequence[Sample], packing: Packing, *, rank: int = 0, ranks: int = 1) -> list[Batch]:
@@ -122,4 +125,5 @@ def _batch(real: list[Sample], length: int, longest_filler: int) -> Batch:
         weights=torch.from_numpy(weights[targets]).float(),
         records=integers(np.array([document.record for document in documents])[owners]),
         sources=integers(np.array([document.source for document in documents])[owners]),
+        media=tuple((index, one) for index, document in enumerate(documents) for one in document.media),
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Chat = list[dict[str, Any]]
+# Unicode sets these aside for a program's own use. In a turn's content, each stands for a medium.
+MARKS = {"image": "\ufdd0", "video": "\ufdd1"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Medium:
+    kind: str  # image or video
+    value: Any  # a path, URL or bytes, or an object that holds one; None until a column gives it
+
+
+@dataclass(frozen=True)
 class Message:
     role: str  # system, user, assistant or tool
     content: str
@@ -37,6 +45,7 @@ class Message:
     weight: float = 1.0
     name: str | None = None
     tool_call_id: str | None = None
+    media: tuple[Medium, ...] = ()  # one for each mark in `content`
 
     def for_template(self) -> dict[str, Any]:
         calls = [

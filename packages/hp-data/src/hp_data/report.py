@@ -1,7 +1,9 @@
 """What a data set holds and what became of it, for people and for scripts."""
 
+import re
 from functools import cached_property
 from itertools import groupby
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from hp_data.wording import counted
 _SKIPPED_SHOWN = 20
 _COLUMNS_SHOWN = 12
 _BAR_WIDTH = 40
+_LOWERED_BY = {"image": "data.max_image_tokens", "video": "data.video_frames"}
 
 
 class Report:
@@ -39,6 +42,7 @@ class Report:
             "eval_overlap": len(self._overlap),
             "special_text": int(corpus.flagged(Flag.SPECIAL_TEXT).sum()),
             "longest": dataset.longest,
+            "media": self._media(),
             "sources": [
                 {
                     "name": name,
@@ -79,6 +83,12 @@ class Report:
         )
         if len(dataset.eval_records):
             total += f"; {counted(len(dataset.eval_records), 'record')} for evaluation"
+        for kind, entry in self._media().items():
+            lines.append(
+                f"{counted(entry['count'], kind)}: {entry['tokens'] / entry['count']:,.0f} tokens each on "
+                "average, "
+                f"{entry['most_tokens']:,} at most; {_LOWERED_BY[kind]} lowers that"
+            )
         return [*lines, total]
 
     def warnings(self) -> list[str]:
@@ -113,11 +123,29 @@ class Report:
             pairs = zip(sample.input_ids.tolist(), sample.weights.tolist(), strict=True)
             for weight, run in groupby(pairs, key=lambda pair: pair[1]):
                 piece = str(self._tokenizer.decode([token for token, _ in run])).replace("\x1b", "\\x1b")
+                piece = self._without_repeats(piece) if sample.media else piece
                 text += f"{opening}{piece}{closing}" if weight else piece
                 text += f"(weight {weight:g})" if weight not in (0, 1) else ""
             counts = f"{len(sample)} tokens, {np.count_nonzero(sample.weights)} learned"
             shown.append(f"--- {self._corpus.origin(sample.record)}: {counts}\n{text}")
         return shown
+
+    def _without_repeats(self, text: str) -> str:
+        media = self._dataset.config.media
+        for token in media.control_tokens.values() if media else ():
+            first, *others = re.split(f"((?:{re.escape(token)}){{2,}})", text)
+            runs = (f"{token} x {len(run) // len(token)} " for run in others[::2])
+            text = first + "".join(map(add, runs, others[1::2]))
+        return text
+
+    def _media(self) -> dict[str, dict[str, int]]:
+        """For each kind that there is: how many, and the tokens that they take."""
+        found: dict[str, dict[str, int]] = {}
+        for (kind, slots), n in (item for store in self._corpus.stores for item in store.media.items()):
+            entry = found.setdefault(kind, {"count": 0, "tokens": 0, "most_tokens": 0})
+            entry.update(count=entry["count"] + n, tokens=entry["tokens"] + n * slots)
+            entry["most_tokens"] = max(entry["most_tokens"], slots)
+        return found
 
     def _first(self, count: int) -> list[Sample]:
         return self._corpus.samples(self._dataset.records[:count])[:count]

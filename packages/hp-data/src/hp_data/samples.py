@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntFlag, auto
 from functools import cached_property
 from operator import itemgetter
@@ -14,6 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError
+from hp_data.expansion import Expansion, Ranges
+from hp_data.media import Attachment
 from hp_data.records import Record
 from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
 from hp_data.templates.endings import any_of
@@ -29,12 +31,13 @@ class Sample:
     weights: NDArray[np.float32]
     record: int = 0
     source: int = 0
+    media: tuple[Attachment, ...] = ()  # in the order of their tokens
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     def head(self, length: int) -> "Sample":
-        return Sample(self.input_ids[:length], self.weights[:length], self.record, self.source)
+        return Sample(self.input_ids[:length], self.weights[:length], self.record, self.source, self.media)
 
 
 class Flag(IntFlag):
@@ -70,6 +73,8 @@ class Encoder:
     def _finder(self) -> TurnFinder:
         """Made on first use: plain text needs no template."""
         render = Renderer.of(self._tokenizer, self._config.template_kwargs, self._config.today)
+        if self._config.media:
+            render = replace(render, apply=self._config.media.render)
         return TurnFinder(render, self._config.stop_token_ids)
 
     def __call__(self, record: Record) -> Encoded:
@@ -127,7 +132,10 @@ class Encoder:
             for t in learned
         ):
             flags |= Flag.EMPTY_ANSWER
-        renderings = self._finder.renderings(record, learned, to_the_end=everything)
+        expansion = Expansion(record, self._config.media) if self._config.media else None
+        renderings = self._finder.renderings(
+            expansion.record if expansion else record, learned, to_the_end=everything
+        )
         if everything and any(messages[s.turn].weight != 1 for r in renderings[:-1] for s in r.spans):
             raise RecordError(
                 "a turn that the template rewrites has a weight, which data.train_on=all cannot apply.\n"
@@ -138,8 +146,16 @@ class Encoder:
             whole = everything and rendering is renderings[-1]
             if not rendering.spans and not whole:
                 continue
-            ids, ranges = self._locate(rendering)
-            sample = Sample(np.array(ids, np.int32), np.full(len(ids), whole, np.float32))
+            ids, ranges, media = (
+                self._with_media(rendering, expansion) if expansion else (*self._locate(rendering), [])
+            )
+            sample = Sample(
+                np.array(ids, np.int32),
+                np.full(len(ids), whole, np.float32),
+                media=tuple(a for a, _ in media),
+            )
+            for _, (first, end) in media:
+                sample.weights[first:end] = 0
             for span, (first, end) in zip(rendering.spans, ranges, strict=True):
                 sample.weights[first:end] = messages[span.turn].weight
                 end_tokens.add(ids[end - 1])
@@ -147,6 +163,9 @@ class Encoder:
             longest = max(longest, len(sample))
             if len(sample) > self._config.max_seq_len:
                 kept = self._cut(sample, [end for _, end in ranges])
+                # A medium stays whole, or goes.
+                kept = min([kept, *(first for _, (first, end) in media if end > kept)])
+                sample = replace(sample, media=tuple(a for a, (_, end) in media if end <= kept))
                 flags |= Flag.TOO_LONG | (Flag.LOST_TARGETS if sample.weights[kept:].any() else Flag(0))
                 sample = sample.head(kept)
             if sample.weights.any():
@@ -156,6 +175,25 @@ class Encoder:
         return Encoded(
             samples, flags | Flag.PER_TURN if len(samples) > 1 else flags, longest, frozenset(end_tokens)
         )
+
+    def _with_media(
+        self, rendering: Rendering, expansion: Expansion
+    ) -> tuple[list[int], Ranges, list[tuple[Attachment, tuple[int, int]]]]:
+        """As `_locate`, and each medium with its range of tokens."""
+        expanded, attachments = expansion.expanded(rendering)
+        (ids, ranges), turns = self._locate(expanded), len(rendering.spans)
+        ids, ranges = expansion.spelled_out(ids, ranges, ranges[turns:], self._spell)
+        return ids, ranges[:turns], list(zip(attachments, ranges[turns:], strict=True))
+
+    def _spell(self, token: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(token, add_special_tokens=False, split_special_tokens=True)
+        if len(ids) > 1:
+            return ids
+        return [
+            i
+            for part in (token[:1], token[1:])
+            for i in self._tokenizer.encode(part, add_special_tokens=False)
+        ]
 
     def _cut(self, sample: Sample, turn_ends: list[int]) -> int:
         self._refuse_if_asked(len(sample))

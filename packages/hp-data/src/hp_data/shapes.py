@@ -8,6 +8,7 @@ from typing import Any
 
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError
+from hp_data.media import place_media
 from hp_data.records import Message, Origin, Record
 from hp_data.sources.locate import locate
 from hp_data.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
@@ -26,7 +27,7 @@ _PAIRS = (
 _EXTRA_INPUT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_MAPPED = ("system", "user", "assistant", "messages", "tools", "text")
+_MAPPED = ("system", "user", "assistant", "messages", "tools", "text", "images", "videos")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _TURNS_IN_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", re.I)
 
@@ -75,6 +76,7 @@ class Shapes:
     def __init__(self, config: DataConfig) -> None:
         _check_columns(config.columns)
         self._columns, self._system = config.columns, config.system
+        self._takes_media = config.media is not None
         named = [
             name for spec in config.columns.values() for name in (spec, *_PLACEHOLDER.findall(spec)) if name
         ]
@@ -92,9 +94,12 @@ class Shapes:
         fields = _Fields(row)
         shape, content = self._mapped(fields) or self._found(fields)
         if isinstance(content, str):
+            if self._takes_media and (media := next(filter(fields.holds, _MEDIA), None)):
+                raise RecordError(
+                    f"the record has {media} beside plain text.\nMake it a question and an answer."
+                )
             return Record(origin, shape, text=content, unused_columns=self._unused(fields))
-        if media := next(filter(fields.holds, _MEDIA), None):
-            raise RecordError(f"the record has {media}, which a text model cannot read.\nRemove that column.")
+        content = self._with_media(content, fields)
         if content[0].role != "system":
             system = self._optional(fields, "system", *_SYSTEM)
             if system := as_text(system, "system") if system else self._system:
@@ -108,6 +113,22 @@ class Shapes:
         return Record(
             origin, shape, tuple(content), tools, None, kwargs, self._unused(fields), tuple(fields.absent)
         )
+
+    def _with_media(self, turns: list[Message], fields: _Fields) -> list[Message]:
+        if self._takes_media:
+            columns = {
+                kind: self._optional(fields, f"{kind}s", f"{kind}s", kind) for kind in ("image", "video")
+            }
+            turns = place_media(turns, columns)
+        elif kinds := [medium.kind for turn in turns for medium in turn.media]:
+            raise RecordError(
+                f"a turn has a part of type {kinds[0]!r}, which a text model cannot read.\n"
+                "Remove it, or use hp-vlm-sft."
+            )
+        if left := next((name for name in _MEDIA if name in fields.unread and fields.holds(name)), None):
+            model = "the model" if self._takes_media else "a text model"
+            raise RecordError(f"the record has {left}, which {model} cannot read.\nRemove that column.")
+        return turns
 
     def _mapped(self, fields: _Fields) -> tuple[str, list[Message] | str] | None:
         if "text" in self._columns:

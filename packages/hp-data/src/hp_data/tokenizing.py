@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import multiprocessing
 import os
 import signal
@@ -10,10 +11,12 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
@@ -25,6 +28,7 @@ from hp_data.sources.locate import Part
 from hp_data.sources.rows import Row
 
 _ROWS_A_CHUNK = 256
+_ROWS_WITH_MEDIA = 16
 _CHARACTERS_A_CHUNK = 1 << 19
 _CHUNKS_WORTH_A_POOL = 8
 _MAX_WORKERS = 32
@@ -49,6 +53,10 @@ ARRAYS = {
     "lengths": np.dtype("<i4"),
     "tokens": np.dtype("<i4"),
     "weights": np.dtype("<f4"),
+    # Empty without a media reader.
+    "media": np.dtype("u1"),  # each sample's attachments, as JSON
+    "media_sizes": np.dtype("<i8"),
+    "media_files": np.dtype("u1"),  # a line of JSON for each: its path and its stamp
 }
 
 Chunk = tuple[int, str, list[Row]]  # the part's index and name, and its rows
@@ -64,6 +72,7 @@ class Tokenized:
     absent_columns: Counter[str] = field(default_factory=Counter)
     end_tokens: set[int] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)  # one for each broken record
+    media: Counter[tuple[str, int]] = field(default_factory=Counter)  # by kind and slots
     rows: int = 0
 
 
@@ -73,7 +82,18 @@ def hash_of(samples: list[Sample]) -> int:
         digest.update(
             len(sample).to_bytes(4, "little") + sample.input_ids.tobytes() + sample.weights.tobytes()
         )
+        for attachment in sample.media:
+            digest.update(attachment.digest.encode())
     return int.from_bytes(digest.digest())
+
+
+def stamp_of(path: str) -> list[int]:
+    """Changes when the file is written, made or removed."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return []
+    return [status.st_size, status.st_mtime_ns]
 
 
 class _Worker:
@@ -83,6 +103,7 @@ class _Worker:
             Encoder(tokenizer, config),
             config.on_error == "skip",
         )
+        self.media = config.media
 
     def __call__(self, chunk: Chunk) -> Tokenized:
         part, name, rows = chunk
@@ -106,12 +127,19 @@ class _Worker:
                 done.arrays["lengths"] += len(sample).to_bytes(4, "little")
                 done.arrays["tokens"] += sample.input_ids.tobytes()
                 done.arrays["weights"] += sample.weights.tobytes()
+                if self.media:
+                    listed = json.dumps([astuple(attachment) for attachment in sample.media]).encode()
+                    done.arrays["media"] += listed
+                    done.arrays["media_sizes"] += len(listed).to_bytes(8, "little")
+                    done.media.update((attachment.kind, attachment.slots) for attachment in sample.media)
                 tokens += len(sample)
                 supervised += int(np.count_nonzero(sample.weights))
                 weight += float(sample.weights.sum(dtype=np.float64))
             sizes = (len(encoded.samples), encoded.length, tokens, supervised, weight)
             entries.append((part, row.line, row.number, int(encoded.flags), *sizes, hash_of(encoded.samples)))
         done.arrays["records"] += np.array(entries, RECORD).tobytes()
+        for path in self.media.files_seen() if self.media else ():
+            done.arrays["media_files"] += json.dumps([path, stamp_of(path)]).encode() + b"\n"
         return done
 
 
@@ -121,7 +149,14 @@ def tokenize(
     worker = _Worker(tokenizer, config)
     faults: list[DataError] = []
     yield from _in_order(
-        worker, _chunks(parts, worker.shapes, faults, stop_at_fault=config.on_error != "skip")
+        worker,
+        _chunks(
+            parts,
+            worker.shapes,
+            faults,
+            _ROWS_WITH_MEDIA if config.media else _ROWS_A_CHUNK,
+            stop_at_fault=config.on_error != "skip",
+        ),
     )
     # Only now, since a fault in the rows before may be the cause of this one.
     if faults:
@@ -148,7 +183,7 @@ def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
 
 
 def _chunks(
-    parts: list[Part], shapes: Shapes, faults: list[DataError], *, stop_at_fault: bool
+    parts: list[Part], shapes: Shapes, faults: list[DataError], most: int, *, stop_at_fault: bool
 ) -> Iterator[Chunk]:
     """A file that cannot be read on ends the chunks, and adds its error to `faults`."""
     for index, part in enumerate(parts):
@@ -158,7 +193,7 @@ def _chunks(
             for row in part.rows(shapes.known_columns):
                 rows.append(row)
                 size += row.size
-                full = len(rows) == _ROWS_A_CHUNK or size >= _CHARACTERS_A_CHUNK
+                full = len(rows) == most or size >= _CHARACTERS_A_CHUNK
                 if full or (stop_at_fault and isinstance(row.value, RecordError)):
                     yield index, part.name, rows
                     rows, size = [], 0
@@ -176,6 +211,7 @@ def _adopt(worker: _Worker) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(1)  # a processor computes, and the parent's thread pool does not survive a fork
     _adopted.append(worker)
     # An orphan would wait for work forever, and hold the cache's lock.
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.records import Message, ToolCall
+from hp_data.records import MARKS, Medium, Message, ToolCall
 from hp_data.sources.rows import parse_json
 
 MAX_TURNS = 2000
@@ -120,10 +120,11 @@ def _message(fields: dict[str, Any], said: str, what: str) -> Message:
     role, content = _ROLES[said], first_of(fields, "content", "value", "text", "refusal")
     reasoning = as_text(next(filter(None, (first_of(fields, key) for key in _REASONING)), ""), what)
     calls = _calls(first_of(fields, "tool_calls"), what) or _calls(first_of(fields, "function_call"), what)
+    media: list[Medium] = []
     if said.endswith("_call"):
         content, calls = "", calls + _calls(content, what)
     elif isinstance(content, list) and _are_parts(content, role):
-        content, thought, called = _parts(content, what)
+        content, thought, called = _parts(content, what, media)
         reasoning, calls = reasoning + thought, calls + called
     if role != "assistant" and (reasoning or calls):
         raise RecordError(
@@ -132,7 +133,9 @@ def _message(fields: dict[str, Any], said: str, what: str) -> Message:
     content = "" if content is None and (calls or reasoning) else as_text(content, f"the content of {what}")
     name, call_id = (first_of(fields, key) for key in ("name", "tool_call_id"))
     weight = _weight(first_of(fields, "weight", "loss_weight"), what)
-    return Message(role, content, reasoning, calls, weight, name and str(name), call_id and str(call_id))
+    return Message(
+        role, content, reasoning, calls, weight, name and str(name), call_id and str(call_id), tuple(media)
+    )
 
 
 def _are_parts(content: list[Any], role: str) -> bool:
@@ -147,7 +150,8 @@ def _kind(part: dict[str, Any]) -> str:
     return str(part.get("type") or ("text" if list(part) == ["text"] else "")).lower()
 
 
-def _parts(parts: list[Any], what: str) -> tuple[str, str, tuple[ToolCall, ...]]:
+def _parts(parts: list[Any], what: str, media: list[Medium]) -> tuple[str, str, tuple[ToolCall, ...]]:
+    """The text, the reasoning and the calls. Images and videos are added to `media`."""
     text, reasoning, calls = "", "", tuple[ToolCall, ...]()
     for part in parts:
         fields = lower_keys(part) if isinstance(part, dict) else {"type": "text", "text": part}
@@ -159,10 +163,11 @@ def _parts(parts: list[Any], what: str) -> tuple[str, str, tuple[ToolCall, ...]]
             reasoning += as_text(value, f"the reasoning of {what}")
         elif kind in ("tool_call", "function_call", "tool_use"):
             calls += _calls(fields if value is None else value, what)
+        elif (medium := kind.removeprefix("input_").removesuffix("_url")) in MARKS:
+            text += MARKS[medium]
+            media.append(Medium(medium, first_of(fields, medium, f"{medium}_url", "url", "path", "bytes")))
         else:
-            raise RecordError(
-                f"{what} has a part of type {kind!r}, which a text model cannot read.\nRemove it."
-            )
+            raise RecordError(f"{what} has a part of type {kind!r}, which the model cannot read.\nRemove it.")
     return text, reasoning, calls
 
 

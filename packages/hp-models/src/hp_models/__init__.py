@@ -1,11 +1,12 @@
 """An unmodified transformers model as a Stage: checked, loaded a tensor at a time, and exported."""
 
-from hp_models.build import build_model, freeze
+from hp_models.build import auto_class, build_model, freeze
 from hp_models.errors import ModelError
 from hp_models.export import export_model
-from hp_models.families import Family
+from hp_models.families import VISION, Family
 from hp_models.inputs import Inputs, Totals
 from hp_models.lora import Lora
+from hp_models.media import MediumInput
 from hp_models.miniature import miniature
 from hp_models.planning import plan_stage
 from hp_models.probe import probe
@@ -15,10 +16,12 @@ from hp_models.stage import Losses, Method, Objective, Stage
 from hp_models.start import StartingWeights
 
 __all__ = [
+    "VISION",
     "Family",
     "Inputs",
     "Lora",
     "Losses",
+    "MediumInput",
     "Method",
     "ModelError",
     "ModelSource",
@@ -27,6 +30,7 @@ __all__ = [
     "StartingWeights",
     "TokenizerEdits",
     "Totals",
+    "auto_class",
     "build_model",
     "export_model",
     "freeze",

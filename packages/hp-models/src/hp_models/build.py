@@ -3,12 +3,14 @@
 import copy
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from hp_models.errors import ModelError, first_line
+from hp_models.families import VISION
 
 
 def build_model(
@@ -53,11 +55,19 @@ def build_model(
     return model
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    """The class of transformers that builds and loads this model."""
+    return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
+
+
 def from_config(
     config: PreTrainedConfig, *, attention: str, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), attn_implementation=attention, dtype=dtype, trust_remote_code=trust_remote_code
+    # A vision tower keeps transformers' own attention.
+    parts = {"": "sdpa", "vision_config": "sdpa", "text_config": attention}
+    chosen = parts if config.model_type in VISION and attention != "eager" else attention
+    model: PreTrainedModel = auto_class(config).from_config(
+        copy.deepcopy(config), attn_implementation=chosen, dtype=dtype, trust_remote_code=trust_remote_code
     )
     model.train()
     return model

@@ -18,6 +18,20 @@ _ACTIVE_EXPERTS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 
 
 @dataclass(frozen=True)
+class VisionFamily:
+    two_way: bool = False  # an image's tokens all see each other
+    three_axes: bool = False  # positions count time, height and width
+
+
+# No probe can make up a family's pixels, so these are the ones that tests compare with their own forward.
+VISION = {
+    **dict.fromkeys(("idefics3", "smolvlm", "llava"), VisionFamily()),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl"), VisionFamily(three_axes=True)),
+    "gemma3": VisionFamily(two_way=True),
+}
+
+
+@dataclass(frozen=True)
 class Family:
     vocab_size: int
     logit_scale: float

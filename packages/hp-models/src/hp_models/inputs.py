@@ -9,6 +9,7 @@ from torch import Tensor
 from hp_losses import VocabShard
 from hp_mesh import Axis
 from hp_models.attention import Documents
+from hp_models.media import Placed
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Inputs:
     whole_ids: Tensor  # [all tokens], on the host
     bounds: Tensor  # [documents + 1], on the host
     input_ids: list[Tensor]  # [own tokens]
-    positions: Tensor  # [own tokens]
+    positions: Tensor  # [own tokens], or [3, own tokens]
+    media: Placed | None
     documents: Documents
     rows: list[Rows]
     computed: Tensor  # which of the micro-batch's targets `rows[0]` are

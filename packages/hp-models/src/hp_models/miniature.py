@@ -131,6 +131,7 @@ def _narrow(config: PreTrainedConfig, tp: int, narrow_heads: bool) -> None:
     heads_key, width_key = (
         config.attribute_map.get(key, key) for key in ("num_attention_heads", "hidden_size")
     )
+    heads_key = heads_key if heads_key in settings else "num_heads"
     heads, width = settings.get(heads_key), settings.get(width_key)
     if not isinstance(heads, int) or not isinstance(width, int) or heads <= fewer or width <= 256:
         return

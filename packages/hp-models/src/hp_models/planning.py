@@ -1,6 +1,7 @@
 """A Stage's sharding plan, from transformers' own tensor-parallel plan where the family has one."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 from torch import nn
@@ -38,20 +39,25 @@ def plan_stage(
         hints[last] = "vocab"
     costs = {name: _work(model.get_submodule(name), stage) for name in stage.layer_names}
     costs[last] = head.weight.numel() * (1 + stage.objective.mtp_depth)
+    derive = partial(
+        derive_plan,
+        model,
+        stage.blocks,
+        layout,
+        hints=hints,
+        overrides=overrides,
+        sequence_parallel=sequence_parallel,
+        schedule=schedule,
+        last=[last, first, PREFIX] if stage.objective.mtp_depth else [last],
+        costs=costs,
+        same_output=False,
+    )
+    vision = stage.vision
     try:
-        plan = derive_plan(
-            model,
-            stage.blocks,
-            layout,
-            hints=hints,
-            overrides=overrides,
-            sequence_parallel=sequence_parallel,
-            schedule=schedule,
-            first=[first],
-            last=[last, first, PREFIX] if stage.objective.mtp_depth else [last],
-            costs=costs,
-            same_output=False,
-        )
+        plan = derive(first=[first, *(vision.parts if vision else ())])
+        # A later stage that adds the tower's features needs a tower too.
+        if vision and plan.stages and not set(vision.deep_layers) <= set(plan.stages[0]):
+            plan = derive(first=[first])
     except PlanError as error:
         raise ModelError(str(error)) from None
     # The loss reads the head's weight itself.

@@ -7,7 +7,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class TokenizerEdits:
     eos_token: str | None
     eos_token_id: int | None
     end_tokens: list[int]  # that the model learned to end with
+    processor_files: dict[str, Any] = field(default_factory=dict)  # the content of each that changed
 
     @classmethod
     def between(
@@ -80,6 +81,9 @@ def write_served_files(
             generation["eos_token_id"] = [*missing, *source.stop_token_ids]
             # With this mark, transformers may take the stop tokens from config.json instead.
             generation.pop("_from_model_config", None)
+    for name, content in edits.processor_files.items():
+        with _edited(folder / Path(name).name) as settings:
+            settings |= content
     _edit_tokens(folder, edits)
     if edits.chat_template is not None:
         _edit_template(folder, edits.chat_template)

@@ -1,6 +1,6 @@
 """From a micro-batch's tensors to its loss sums."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,9 +15,10 @@ from hp_mesh import Axis, MeshContext
 from hp_models.attention import PACKED, Documents
 from hp_models.build import decoder_blocks, name_of
 from hp_models.errors import ModelError
-from hp_models.families import Family
+from hp_models.families import VISION, Family
 from hp_models.inputs import Inputs, Routed, Rows, Totals, ids_ahead
 from hp_models.lora import Adapter, Lora
+from hp_models.media import MediumInput, Vision
 from hp_models.mtp import Predictors
 from hp_models.routing import Choices, Routers
 from hp_models.start import StartingWeights
@@ -88,6 +89,7 @@ class Stage(nn.Module):
         self.head_name, layers = name_of(model, head), decoder_blocks(model)
         self.layer_names = list(layers)
         self.routers = Routers(model, for_balance=objective.moe_balance_weight > 0)
+        self.vision = Vision(model, self.layer_names) if model.config.model_type in VISION else None
         self.predictors = Predictors(model, self.layer_names, objective.mtp_depth)
         self.adapter = Adapter(model, lora, self.layer_names, self.routers.names) if lora else None
         self.predictors.attach(model)
@@ -131,6 +133,7 @@ class Stage(nn.Module):
         weights: Tensor,
         *,
         documents: int | None = None,
+        media: Sequence[MediumInput] = (),
         totals: Totals | None = None,
         mesh: MeshContext | None = None,
         plan: Plan | None = None,
@@ -176,13 +179,24 @@ class Stage(nn.Module):
         copies = 1 if plan.sequence_parallel else tp.size
         real = torch.arange(len(bounds) - 1) < documents
         each = self.objective.moe_balance_weight / (totals.documents * copies) if totals else 0.0
-        chunk = self.family.attention_chunk
-        ranges = [cut.ranges(document_ranges(bounds, chunk=size)) for size in dict.fromkeys((None, chunk))]
+        chunk, placed, two_way = self.family.attention_chunk, None, []
+        if media and not (self.vision and self.method.packed):
+            raise ValueError("this model takes no media")
+        if self.vision:
+            slots = self.vision.places(input_ids, bounds, media)
+            placed = self.vision.place(media, slots, cut, tp, sent, alone=mesh is None or mesh.size == 1)
+            positions = self.vision.positions(self.model, input_ids, positions, bounds, media)
+            two_way = self.vision.two_way(slots)
+        ranges = [
+            cut.ranges(document_ranges(bounds, chunk=size, two_way=two_way))
+            for size in dict.fromkeys((None, chunk))
+        ]
         return Inputs(
             whole_ids=input_ids,
             bounds=bounds,
             input_ids=[sent(ids_ahead(input_ids, depth)[cut.tokens]) for depth in range(len(scales))],
-            positions=sent(positions[cut.tokens]),
+            positions=sent(positions[..., cut.tokens]),
+            media=placed,
             documents=Documents(ranges[0], ranges[-1], cut),
             rows=rows,
             computed=sent(computed[0]),
@@ -204,6 +218,8 @@ class Stage(nn.Module):
             last_call = self.predictors.watch(self.model, hooks)
             if self.adapter:
                 self.adapter.add_token_rows(self.model, hooks)
+            if self.vision and inputs.media:
+                self.vision.inject(self.model, inputs.media, len(inputs.input_ids[0]), hooks)
             try:
                 hidden, logits = self._run(inputs)
             except StageEnd as end:
@@ -240,9 +256,9 @@ class Stage(nn.Module):
         arguments: dict[str, Any] = {"input_ids": inputs.input_ids[0][None], "use_cache": False}
         if self.method.packed:
             # Without a mask, transformers would read the positions back to look for documents.
-            mask = torch.ones_like(inputs.positions, dtype=torch.bool)[None]
+            mask = torch.ones_like(inputs.input_ids[0], dtype=torch.bool)[None]
             arguments |= {
-                "position_ids": inputs.positions[None],
+                "position_ids": inputs.positions.unsqueeze(-2),
                 "attention_mask": mask,
                 "hp_documents": inputs.documents,
             }

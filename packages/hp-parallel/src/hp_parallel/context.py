@@ -1,5 +1,6 @@
 """Context parallelism: packed documents cut over ranks, with equal tokens and nearly equal attention."""
 
+from bisect import bisect_right
 from itertools import accumulate, pairwise
 
 import torch
@@ -48,19 +49,22 @@ class ContextCut:
         """`document_ranges` of the whole, for this rank's queries and the gathered keys."""
         if self._axis.size == 1:
             return whole
-        spans, found, row = iter(Range(*span) for span in whole.tolist()), [], 0
-        span = next(spans)
-        for run in self._runs:
-            start = run.start
-            while start < run.stop:
-                while span.query_end <= start:
-                    span = next(spans)
-                end, position = min(run.stop, span.query_end), span.query_position + start - span.query_start
-                queries = (row, row + end - start)
+        found, ends = [], [run.stop for run in self._runs]
+        rows = list(accumulate(map(len, self._runs), initial=0))
+        for span in (Range(*row) for row in whole.tolist()):
+            for index in range(bisect_right(ends, span.query_start), len(ends)):
+                run = self._runs[index]
+                start, end = max(run.start, span.query_start), min(run.stop, span.query_end)
+                if start >= end:
+                    break
+                row, position = (
+                    rows[index] + start - run.start,
+                    span.query_position + start - span.query_start,
+                )
+                queries, before = (row, row + end - start), start if span.causal else span.key_end
                 # Apart, the square on the diagonal and all before it each suit a flash kernel.
-                found.append(Range(*queries, start, end, 1, position, position))
-                found.append(Range(*queries, span.key_start, start, 0, position, span.key_position))
-                start, row = end, queries[1]
+                found += [Range(*queries, start, end, 1, position, position)] if span.causal else []
+                found.append(Range(*queries, span.key_start, before, 0, position, span.key_position))
         return torch.tensor(found)
 
     def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,7 @@ def assemble(
     dtype: torch.dtype = torch.float32,
     min_vocab_size: int = 0,
     tokens: Sequence[int] = (),
+    media: bool = False,
 ) -> Assembly:
     """`tokens` are those that the source never learned, whose rows LoRA trains too."""
     model = build_model(
@@ -44,7 +45,10 @@ def assemble(
         trust_remote_code=config.model.trust_remote_code,
     )
     as_in_source, settings, lora = copy.deepcopy(model), config.lora, None
-    freeze(model, config.model.freeze)
+    if media and config.model.freeze is None:
+        model.get_encoder("image").requires_grad_(False)
+    else:
+        freeze(model, config.model.freeze)
     if min_vocab_size and not (settings.rank or model.get_input_embeddings().weight.requires_grad):
         raise InputError(
             "model.freeze holds the embedding, so the new tokens could not be learned.\nLeave it out."

@@ -32,7 +32,7 @@ usage: {name} COMMAND ...
 
 RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
 verify also takes --layers N, to keep a large model's first layers.
-chat also takes --max-new-tokens N [512], and data.KEY=VALUE for reading FILE.
+chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
 
   {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
   {name} train runs/a/config.yaml training.epochs=3 --nproc 2
@@ -97,12 +97,12 @@ def _run(app: App, arguments: list[str]) -> int:
             return verify(config, app, layers=options.layers, as_json=options.json)
         from hp_trainer.commands.train import run_training
 
-        run_training(config, app, prompt=_example(app, options.example).prompt if options.example else None)
+        run_training(config, app, example=_example(app, options.example) if options.example else None)
     elif command == "data":
         config = _config(app, options)
         from hp_trainer.commands.data import show_data
 
-        show_data(config, show=options.show, as_json=options.json)
+        show_data(config, app, show=options.show, as_json=options.json)
     elif command == "export":
         from hp_trainer.commands.export import export_run
 
@@ -112,7 +112,8 @@ def _run(app: App, arguments: list[str]) -> int:
             raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
         from hp_trainer.commands.chat import chat
 
-        chat(options.dir, options.prompt, options.data, options.to, options.settings, options.max_new_tokens)
+        asked = (options.prompt, options.image, options.data, options.to)
+        chat(app, options.dir, *asked, options.settings, options.max_new_tokens)
     return 0
 
 
@@ -140,6 +141,7 @@ def _parser(app: App, command: str) -> _Parser:
         add("dir", metavar="DIR")
         add("settings", nargs="*", default=[])
         add("--prompt")
+        add("--image", action="append", default=[])
         add("--data")
         add("--to", type=Path)
         add("--max-new-tokens", type=_count, default=512)

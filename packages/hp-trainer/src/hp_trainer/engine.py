@@ -8,8 +8,9 @@ import torch
 
 from hp_data import Batch, Packing
 from hp_mesh import MeshContext
-from hp_models import Inputs, Losses, Stage, Totals
+from hp_models import Inputs, Losses, MediumInput, Stage, Totals
 from hp_parallel import ParallelConfig, Pipeline, Plan, Weights, distribute
+from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 
 
@@ -32,6 +33,10 @@ class Engine(Protocol):
 
 
 EngineFactory = Callable[[Stage, Plan, MeshContext, ParallelConfig, Config], Engine]
+
+
+def engine_of(app: App | None) -> EngineFactory:
+    return (app and app.engine) or default_engine
 
 
 def default_engine(
@@ -92,8 +97,10 @@ class EagerEngine:
             batch.targets,
             batch.weights,
         )
+        loaded = zip(batch.media, batch.pixels, strict=True)
+        media = [MediumInput(document, one.slots, pixels) for (document, one), pixels in loaded]
         return self._stage.prepare(
-            *tensors, documents=batch.documents, totals=totals, mesh=self._mesh, plan=self._plan
+            *tensors, documents=batch.documents, media=media, totals=totals, mesh=self._mesh, plan=self._plan
         )
 
     def _take(self, losses: Losses, index: int, reported: Reported) -> torch.Tensor:

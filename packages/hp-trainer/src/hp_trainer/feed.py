@@ -1,7 +1,9 @@
 """A step's records as this rank's micro-batches, and their losses as named sums."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from hp_trainer.engine import Reported
 from hp_trainer.schedule import Step
 
 _TERM = "term "
+_DECODERS = 8
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,17 @@ class Feed:
         most = config.training.micro_batch_size if config.data.packing else 1
         self._packing = replace(needs, max_tokens=micro_batch_tokens, max_samples=most)
 
+    def steps(self, steps: Iterable[Step]) -> Iterator[tuple[Step, Work]]:
+        """With media, each step's is decoded while the step before it runs."""
+        if self.dataset.config.media is None:
+            yield from ((step, self.training(step)) for step in steps)
+            return
+        with ThreadPoolExecutor(1) as worker:
+            asked = ((step, worker.submit(self.training, step)) for step in steps)
+            for current, _ in pairwise(chain(asked, [None])):
+                assert current
+                yield current[0], current[1].result()
+
     def training(self, step: Step) -> Work:
         corpus, records = self.dataset.corpus, self.dataset.order.take(step.cursor, step.records)
         groups = [corpus.samples([record]) for record in records]
@@ -97,7 +111,7 @@ class Feed:
                 for group, scale in zip(groups, scales.tolist(), strict=True)
             ]
         samples = [sample for group in groups for sample in group]
-        return Work.of(samples, records.tolist(), len(corpus.names), self._config, self._packing, self._mesh)
+        return self._work(samples, records.tolist(), len(corpus.names))
 
     def evaluation(self) -> Iterator[Work]:
         corpus, records, training = self.dataset.eval_corpus, self.dataset.eval_records, self._config.training
@@ -109,8 +123,19 @@ class Feed:
             records = records[np.argsort(turns, kind="stable")][: training.eval_iters * size]
         for start in range(0, len(records), size):
             chosen = records[start : start + size].tolist()
-            yield Work.of(
-                corpus.samples(chosen), chosen, len(corpus.names), self._config, self._packing, self._mesh
+            yield self._work(corpus.samples(chosen), chosen, len(corpus.names))
+
+    def _work(self, samples: list[Sample], records: list[int], sources: int) -> Work:
+        work, reader = (
+            Work.of(samples, records, sources, self._config, self._packing, self._mesh),
+            self.dataset.config.media,
+        )
+        if reader is None:
+            return work
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _DECODERS)) as pool:
+            pixels = [pool.map(reader.load, [one for _, one in batch.media]) for batch in work.batches]
+            return replace(
+                work, batches=[replace(b, pixels=tuple(p)) for b, p in zip(work.batches, pixels, strict=True)]
             )
 
 

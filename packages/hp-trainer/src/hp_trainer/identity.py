@@ -21,7 +21,14 @@ _SECTIONS_THAT_MAY_CHANGE = (
 _MAY_CHANGE = (
     # Known by content instead.
     *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
-    *("model.trust_remote_code", "model.activation_checkpointing", "data.packing", "data.on_error"),
+    *(
+        "model.trust_remote_code",
+        "model.activation_checkpointing",
+        "data.packing",
+        "data.on_error",
+        "data.media_root",
+        "data.fetch_urls",
+    ),
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step")),
     *(
         f"training.{key}"
@@ -56,6 +63,10 @@ def identify(config: Config, inputs: Inputs, *, precision: str, dp_size: int) ->
         },
         "the records that each source gives an epoch (the weights in data.source)": dataset.order.draws,
     }
+    if inputs.media:
+        identity["the processor's settings (model.name_or_path, data.processor)"] = _digest(
+            inputs.media.settings
+        )
     if config.training.loss_aggregation == "rank_average":
         identity["the number of data-parallel ranks, under training.loss_aggregation=rank_average"] = dp_size
     if config.checkpoint.export == "best":

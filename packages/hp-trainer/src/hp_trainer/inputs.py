@@ -2,19 +2,31 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
+from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
-from hp_data import DataConfig, Dataset, Source, adapt_tokenizer, load_dataset
-from hp_models import Family, ModelSource, TokenizerEdits
+from hp_data import DataConfig, Dataset, MediaReader, Source, adapt_tokenizer, load_dataset
+from hp_models import VISION, Family, ModelSource, TokenizerEdits
+from hp_trainer.app import App
 from hp_trainer.config import schema
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 
 _LONGEST_BY_DEFAULT = 8192
+
+
+class Processor(MediaReader, Protocol):
+    """What an app's `media` makes."""
+
+    tokenizer: PreTrainedTokenizerBase
+    edited_files: dict[str, dict[str, Any]]
+
+    @property
+    def settings(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Inputs:
     tokenizer: PreTrainedTokenizerBase
     dataset: Dataset
     edits: TokenizerEdits
+    media: Processor | None
 
     @property
     def untrained_tokens(self) -> list[int]:
@@ -52,9 +65,38 @@ def open_model(model: schema.Model) -> ModelSource:
     return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)
 
 
-def read_inputs(config: Config, today: date) -> Inputs:
+def open_media(config: Config, source: ModelSource, app: App | None) -> Processor | None:
+    """From here on, the source's tokenizer is its processor's."""
+    data = config.data
+    if app is None or app.media is None:
+        given = data.about_media | {
+            "columns.images": data.columns.images,
+            "columns.videos": data.columns.videos,
+        }
+        if key := next((key for key, value in given.items() if value), None):
+            raise InputError(
+                f"data.{key} is about media, and this command trains on text.\nRemove it, or use hp-vlm-sft."
+            )
+        return None
+    if source.config.model_type not in VISION:
+        raise InputError(
+            f"{source.name} is a {source.config.model_type}, and media is supported for "
+            f"{', '.join(VISION)}.\n"
+            "Name such a model; hp-text-sft trains on text."
+        )
+    if data.tool_format != "template":
+        raise InputError(
+            "data.tool_format=hermes writes text, and this model's template takes parts.\nLeave it out."
+        )
+    media = app.media(source.folder, data.about_media, source.trust_remote_code)
+    source.tokenizer = media.tokenizer
+    return media
+
+
+def read_inputs(config: Config, today: date, app: App | None) -> Inputs:
     model, data = config.model, config.data
     source = open_model(model)
+    media = open_media(config, source, app)
     family, tokenizer = Family.of(source.config), source.tokenizer
     if model.chat_template or model.new_tokens or model.eos_token or data.tool_format != "template":
         tokenizer = copy.deepcopy(tokenizer)
@@ -78,11 +120,13 @@ def read_inputs(config: Config, today: date) -> Inputs:
         eval_fraction=data.eval_fraction,
         shuffle=data.shuffle,
         seed=config.training.seed,
+        media=media,
     )
     dataset = load_dataset(
         _sources(data.source), tokenizer, settings, eval_sources=_sources(data.eval_source)
     )
     edits = TokenizerEdits.between(source.tokenizer, tokenizer, dataset.end_tokens)
+    edits = replace(edits, processor_files=media.edited_files) if media else edits
     if family.max_positions and dataset.longest > family.max_positions and not family.extrapolates:
         raise InputError(
             f"a sample has {dataset.longest} tokens, and {source.name} has "
@@ -95,7 +139,7 @@ def read_inputs(config: Config, today: date) -> Inputs:
             f"the data holds the token {token!r} (id {dataset.largest_token}), and {source.name} embeds only "
             f"{family.vocab_size}.\nUse the model's own tokenizer; model.new_tokens adds tokens to both."
         )
-    return Inputs(source, tokenizer, dataset, edits)
+    return Inputs(source, tokenizer, dataset, edits, media)
 
 
 def with_addresses(config: Config, change: Callable[[str], str]) -> Config:
@@ -121,7 +165,14 @@ def repeatable(config: Config, source: ModelSource) -> Config:
         str(template)
     ).expanduser().exists():
         model["chat_template"] = absolute(str(template))
-    update = {"model": config.model.model_copy(update=model), "output_dir": absolute(str(config.output_dir))}
+    data = config.data.model_copy(
+        update={"media_root": config.data.media_root and absolute(config.data.media_root)}
+    )
+    update = {
+        "model": config.model.model_copy(update=model),
+        "data": data,
+        "output_dir": absolute(str(config.output_dir)),
+    }
     return with_addresses(config.model_copy(update=update), absolute)
 
 

@@ -13,9 +13,10 @@ from hp_mesh import Device, MeshContext
 from hp_models import Stage, StartingWeights, probe
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer import memory
+from hp_trainer.app import App
 from hp_trainer.assembly import DTYPES, Assembly, assemble, plan_of
 from hp_trainer.config.schema import Config
-from hp_trainer.engine import EngineFactory
+from hp_trainer.engine import engine_of
 from hp_trainer.errors import InputError
 from hp_trainer.events import Callback, import_callback
 from hp_trainer.identity import WEIGHTS, identify, refuse_changes
@@ -61,7 +62,7 @@ class Job:
         return self.start.progress if self.start else Progress()
 
 
-def prepare(config: Config, mesh: MeshContext, device: Device, make_engine: EngineFactory) -> Job:
+def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) -> Job:
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nSet it in the config.")
     folder, resume = RunFolder(Path(config.output_dir)), config.checkpoint.resume
@@ -89,7 +90,7 @@ def prepare(config: Config, mesh: MeshContext, device: Device, make_engine: Engi
             update={"model": config.model.model_copy(update={"revision": earlier.revision})}
         )
 
-    inputs = read_inputs(config, date.fromisoformat(today))
+    inputs = read_inputs(config, date.fromisoformat(today), app)
     precision = config.training.precision
     precision = ("bf16" if device.fast_bf16 else "fp32") if precision == "auto" else precision
     identity = identify(config, inputs, precision=precision, dp_size=mesh.dp.size)
@@ -99,7 +100,7 @@ def prepare(config: Config, mesh: MeshContext, device: Device, make_engine: Engi
 
     laid = lay_out(config, inputs, mesh, device, DTYPES[precision])
     groups = group_parameters(laid.assembly.stage.model, config.optimizer)
-    untried = rehearse(config, inputs.source, laid.assembly.stage.method, mesh, laid.parallel, make_engine)
+    untried = rehearse(config, inputs.source, laid.assembly.stage.method, mesh, laid.parallel, engine_of(app))
 
     scratch_seed = config.training.seed if config.model.from_scratch else None
     weights = StartingWeights(inputs.source, laid.assembly.as_in_source, scratch_seed=scratch_seed)
@@ -147,9 +148,10 @@ def lay_out(
         dtype=dtype,
         min_vocab_size=inputs.edits.min_vocab_size,
         tokens=inputs.untrained_tokens,
+        media=inputs.media is not None,
     )
     assembly = make()
-    check_support(Case(config, layout, assembly.stage, longest))
+    check_support(Case(config, layout, assembly.stage, longest, inputs.media is not None))
     plan = plan_of(config, assembly.stage, layout)
     size = memory.Footprint.of(assembly.stage, plan, layout, dtype, optimizer=optimizer)
     memory.check_fit(size, device, config)

@@ -40,9 +40,8 @@ class Loop:
         if evaluates and self.job.start is None:
             self.reporter.write(0, self._evaluate())
         meter = Meter(mesh.device, Consumed(self.job.progress.records, self.job.progress.tokens))
-        for step in self.job.schedule:
+        for step, work in self.feed.steps(self.job.schedule):
             _seed_dropout(training.seed, step.number, mesh)
-            work = self.feed.training(step)
             reported = self.engine.forward_backward(work.batches, work.totals)
             shared = work.sums(reported, mesh.device) | {"save": torch.tensor(self.saver.time_is_up())}
             norm, totals = weights.gradient_norm(also_sum=shared)

@@ -18,6 +18,7 @@ class Case:
     layout: Layout
     stage: Stage
     longest: int  # sample
+    media: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,20 @@ def _switches_rope(case: Case) -> bool:
 _UNPACKED = "a model that runs one document at a time"
 _LONG_ROPE = "longrope, and a sample past its short context"
 LIMITS = (
+    Limit(
+        "model.mtp_depth",
+        "images and video",
+        "a prediction module would embed their placeholders, and not their features",
+        "Set it to 0",
+        lambda case: case.media and case.config.model.mtp_depth,
+    ),
+    Limit(
+        "images and video",
+        _UNPACKED,
+        "their positions and masks come from our attention",
+        "Use another language model",
+        lambda case: case.media and not case.stage.method.packed,
+    ),
     Limit(
         "accelerator.cp_size",
         _UNPACKED,

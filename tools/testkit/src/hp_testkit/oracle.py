@@ -5,17 +5,23 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from hp_testkit.tiny import tiny_tokenizer
 
 Chat = list[dict[str, Any]]
-Document = tuple[torch.Tensor, torch.Tensor]  # token ids, and the weight of predicting each
 Tensors = Mapping[str, torch.Tensor]
+
+
+class Document(NamedTuple):
+    ids: torch.Tensor
+    weights: torch.Tensor  # of predicting each
+    media: Tensors = MappingProxyType({})  # the model's further arguments
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,13 @@ def as_documents(chats: Sequence[Chat]) -> list[Document]:
             for text, weight in pieces.items():
                 piece = tokenizer.encode(text, add_special_tokens=False)
                 ids, weights = ids + piece, weights + [weight] * len(piece)
-        documents.append((torch.tensor(ids), torch.tensor(weights)))
+        documents.append(Document(torch.tensor(ids), torch.tensor(weights)))
     return documents
 
 
 def load(folder: Path) -> PreTrainedModel:
-    model, info = AutoModelForCausalLM.from_pretrained(
+    sees = "vision_config" in json.loads((folder / "config.json").read_text())
+    model, info = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
@@ -71,10 +78,11 @@ def load(folder: Path) -> PreTrainedModel:
 
 def mean_loss(model: torch.nn.Module, documents: Sequence[Document]) -> torch.Tensor:
     sums = [
-        F.cross_entropy(model(input_ids=ids[None]).logits[0, :-1], ids[1:], reduction="none") @ weights[1:]
-        for ids, weights in documents
+        F.cross_entropy(model(input_ids=ids[None], **media).logits[0, :-1], ids[1:], reduction="none")
+        @ weights[1:]
+        for ids, weights, media in documents
     ]
-    return sum(sums) / sum(weights.sum() for _, weights in documents)
+    return sum(sums) / sum(document.weights.sum() for document in documents)
 
 
 def train_plainly(
@@ -121,4 +129,8 @@ def assert_same_training(found: Trained, expected: Trained, start: Tensors) -> N
     assert found.weights.keys() == expected.weights.keys()
     for name, weight in expected.weights.items():
         error, update = (found.weights[name] - weight).norm(), (weight - start[name]).norm()
+        if "vision" in name and name.endswith("k_proj.bias"):
+            # Without RoPE the softmax cancels this bias: its true update is 0, so the queries' is used.
+            twin = name.replace("k_proj", "q_proj")
+            update = (expected.weights[twin] - start[twin]).norm()
         assert error <= 1e-3 * update, f"{name} is off by {error:.1e}, in an update of {update:.1e}"

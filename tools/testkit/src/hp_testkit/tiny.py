@@ -1,5 +1,6 @@
 """Tiny random models of real families, with a tokenizer in which a token is a byte."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +62,18 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_tokenizer(chat_template: str | None = CHATML) -> PreTrainedTokenizerFast:
+def tiny_tokenizer(chat_template: str | None = CHATML, **options: Any) -> PreTrainedTokenizerFast:
     alphabet = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(_SPECIAL)
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=chat_template
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=chat_template,
+        **options,
     )
 
 
@@ -79,10 +84,16 @@ def tiny_config(family: str, **changes: Any) -> PreTrainedConfig:
 
 
 def tiny_model(family: str, **changes: Any) -> PreTrainedModel:
-    """In fp32 with eager attention. Its weights are large enough for windows, caps and biases to matter."""
+    """In fp32 with eager attention."""
+    config = tiny_config(family, **changes)
+    return with_large_weights(lambda: AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def with_large_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+    """Large enough for windows, caps and biases to matter, and the same on every call."""
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
+        model = build()
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
     return model

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
@@ -31,6 +31,7 @@ class Renderer:
     templates: Mapping[str, str]  # `default`, and perhaps `tool_use`
     kwargs: Mapping[str, Any]
     tools: tuple[dict[str, Any], ...] = ()
+    apply: Callable[..., str] | None = None  # in place of the tokenizer's own way to apply a template
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], today: date) -> "Renderer":
@@ -53,14 +54,10 @@ class Renderer:
             )
         template = self.templates["tool_use" if self.tools and "tool_use" in self.templates else "default"]
         try:
-            text = self.tokenizer.apply_chat_template(
-                chat,
-                tools=list(self.tools) or None,
-                chat_template=template,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self.kwargs,
-            )
+            options = {"tools": list(self.tools) or None, "add_generation_prompt": prompt, **self.kwargs}
+            if self.apply:
+                return self.apply(chat, template, **options)
+            text = self.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
             raise RecordError(
                 f"the chat template refuses this conversation: {error}\n"

@@ -1,5 +1,6 @@
 """Who attends to whom."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -47,14 +48,19 @@ class Settings:
     seed: int = 0
 
 
-def document_ranges(bounds: torch.Tensor, *, chunk: int | None = None) -> torch.Tensor:
+def document_ranges(
+    bounds: torch.Tensor, *, chunk: int | None = None, two_way: Sequence[tuple[int, int]] = ()
+) -> torch.Tensor:
     """Ranges in which each document attends causally to itself, or each `chunk` tokens of it do.
 
     `bounds` is [documents + 1], on the host: where each document starts, then the total length.
+    Inside each run of `two_way`, given by its start and end, tokens see later ones too.
     """
-    rows = []
+    rows, edges, blocks = [], sorted({at for run in two_way for at in run}), set(two_way)
     for first, last in pairwise(bounds.tolist()):
         for start in range(first, last, chunk or max(last - first, 1)):
             end = min(start + chunk, last) if chunk else last
-            rows.append(Range(start, end, start, end, 1, start - first, start - first))
+            for a, b in pairwise([start, *(at for at in edges if start < at < end), end]):
+                rows.append(Range(a, b, a, b, (a, b) not in blocks, a - first, a - first))
+                rows += [Range(a, b, start, a, 0, a - first, start - first)] if a > start else []
     return torch.tensor(rows, dtype=torch.int64).view(-1, len(Range._fields))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,34 +10,47 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TextStreamer
+from transformers import AutoTokenizer, GenerationConfig, TextStreamer
 from transformers.utils import logging
 
-from hp_data import DataConfig, Record, read_records
+from hp_data import (
+    DataConfig,
+    MediaReader,
+    Message,
+    Origin,
+    Record,
+    RecordError,
+    as_parts,
+    place_media,
+    read_records,
+)
 from hp_mesh import Device, choose_device
-from hp_models import Family, ModelSource
+from hp_models import Family, ModelSource, auto_class
+from hp_trainer.app import App
 from hp_trainer.config.reading import parse_override, read_file, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.inputs import open_media
 from hp_trainer.output import note
 from hp_trainer.run_folder import RunFolder
-
-Chat = list[dict[str, Any]]
 
 
 class Responder:
     """A model, prompted the way `config` trained it."""
 
-    def __init__(self, name: str, config: Config, device: Device, max_new_tokens: int) -> None:
+    def __init__(
+        self, name: str, config: Config, device: Device, app: App | None, max_new_tokens: int
+    ) -> None:
         self._config, self._device, self._max_new_tokens = config, device.torch, max_new_tokens
         adapter = (
             Path(name).expanduser() if Path(name, "adapter_config.json").expanduser().is_file() else None
         )
         base, revision = _base_of(adapter) if adapter else (name, None)
         source = ModelSource(base, revision=revision, trust_remote_code=config.model.trust_remote_code)
+        self.media = open_media(config, source, app)
         self._tokenizer, self._positions = source.tokenizer, Family.of(source.config).max_positions
         logging.disable_progress_bar()
-        self._model: Any = AutoModelForCausalLM.from_pretrained(
+        self._model: Any = auto_class(source.config).from_pretrained(
             source.weight_files[0].parent,
             dtype="auto" if device.torch.type != "cpu" else torch.float32,
             trust_remote_code=source.trust_remote_code,
@@ -49,33 +63,64 @@ class Responder:
         from peft import PeftModel
 
         if (adapter / "tokenizer_config.json").is_file():
-            self._tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code)
+            own, self._tokenizer = (
+                self._tokenizer,
+                AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code),
+            )
+            self._tokenizer.chat_template = self._tokenizer.chat_template or own.chat_template
         if (adapter / "generation_config.json").is_file():
             self._model.generation_config = GenerationConfig.from_pretrained(adapter)
         if len(self._tokenizer) > len(self._model.get_input_embeddings().weight):
             self._model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
         self._model = PeftModel.from_pretrained(self._model, adapter)
 
-    def opening(self, prompt: str) -> Chat:
-        system = [{"role": "system", "content": self._config.data.system}] if self._config.data.system else []
-        return [*system, {"role": "user", "content": prompt}]
+    def _with_media(
+        self, media: MediaReader, text: str, turns: Sequence[Message], origin: Origin | None
+    ) -> Any:
+        described = [media.describe(medium, origin or Origin(".")) for turn in turns for medium in turn.media]
+        expansions = iter(expansion for expansion, _ in described)
+        text = re.sub(
+            "|".join(map(re.escape, media.placeholders.values())), lambda m: next(expansions, m[0]), text
+        )
+        ids = self._tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"][0]
+        return media.model_inputs(ids, [attachment for _, attachment in described])
+
+    def opening(self, prompt: str, images: Sequence[str] = ()) -> list[Message]:
+        system = [Message("system", self._config.data.system)] if self._config.data.system else []
+        if images and not self.media:
+            raise InputError("--image needs a vision-language model.\nUse hp-vlm-sft chat.")
+        turns = [*system, Message("user", prompt)]
+        return (
+            place_media(turns, {"image": [str(Path(image).absolute()) for image in images], "video": []})
+            if self.media
+            else turns
+        )
 
     def answer(
         self,
-        chat: Chat,
+        turns: Sequence[Message],
         *,
         tools: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
+        origin: Origin | None = None,
         stream: bool = False,
     ) -> str:
-        if self._tokenizer.chat_template:
-            variables = {**self._config.model.chat_template_kwargs, **(kwargs or {})}
-            encoded: Any = self._tokenizer.apply_chat_template(
-                chat, tools=list(tools) or None, add_generation_prompt=True, return_tensors="pt", **variables
+        chat, template = [turn.for_template() for turn in turns], self._tokenizer.chat_template
+        options = {**self._config.model.chat_template_kwargs, **(kwargs or {})}
+        options |= {"tools": list(tools) or None, "add_generation_prompt": True}
+        encoded: Any
+        if self.media:
+            encoded = self._with_media(
+                self.media, self.media.render(chat, template, **options), turns, origin
             )
+        elif template:
+            encoded = self._tokenizer.apply_chat_template(chat, return_tensors="pt", **options)
         else:
             # A base model goes on with the text.
-            encoded = self._tokenizer(chat[-1]["content"], return_tensors="pt")
+            encoded = self._tokenizer(turns[-1].content, return_tensors="pt")
+        pixels = {
+            key: value.to(self._device) for key, value in encoded.items() if self.media and key != "input_ids"
+        }
         ids = encoded["input_ids"].to(self._device)
         room = self._positions - ids.shape[1] if self._positions else self._max_new_tokens
         if room < 1 or not ids.numel():
@@ -85,6 +130,7 @@ class Responder:
         stops = self._model.generation_config.eos_token_id
         stops = [stops] if isinstance(stops, int) else list(stops or ())
         new = self._model.generate(
+            **pixels,
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(room, self._max_new_tokens),
@@ -109,7 +155,14 @@ def _base_of(adapter: Path) -> tuple[str, str | None]:
 
 
 def chat(
-    name: str, prompt: str | None, data: str | None, to: Path | None, settings: list[str], max_new_tokens: int
+    app: App,
+    name: str,
+    prompt: str | None,
+    images: list[str],
+    data: str | None,
+    to: Path | None,
+    settings: list[str],
+    max_new_tokens: int,
 ) -> None:
     folder, content = RunFolder(Path(name)), {"model": {"name_or_path": name}, "data": {"source": "-"}}
     if folder.config.is_file() and not (folder.path / "config.json").is_file():
@@ -120,18 +173,17 @@ def chat(
         name, content = str(folder.model), read_file(folder.config)
     config = validate(content, map(parse_override, settings))
     with as_input_errors():
-        records = _questions(data, to, config) if data and to else []
-        responder = Responder(name, config, choose_device(), max_new_tokens)
-    if to is not None:
-        _answer_all(responder, records, to)
-    elif prompt is not None:
-        responder.answer(responder.opening(prompt), stream=True)
-    else:
-        _converse(responder)
+        responder = Responder(name, config, choose_device(), app, max_new_tokens)
+        if data and to:
+            _answer_all(responder, _questions(data, to, config, responder.media), to)
+        elif prompt is not None:
+            responder.answer(responder.opening(prompt, images), stream=True)
+        else:
+            _converse(responder, images)
 
 
-def _converse(responder: Responder) -> None:
-    history: Chat = []
+def _converse(responder: Responder, images: Sequence[str]) -> None:
+    history: list[Message] = []
     if sys.stdin.isatty():
         print("Type a message. An empty line starts a new conversation, and Ctrl-D leaves.")
     while True:
@@ -142,17 +194,20 @@ def _converse(responder: Responder) -> None:
         if not line.strip():
             history = []
             continue
-        history += [{"role": "user", "content": line}] if history else responder.opening(line)
-        history.append({"role": "assistant", "content": responder.answer(history, stream=True)})
+        history += [Message("user", line)] if history else responder.opening(line, images)
+        history.append(Message("assistant", responder.answer(history, stream=True)))
 
 
-def _questions(data: str, to: Path, config: Config) -> list[Record]:
+def _questions(data: str, to: Path, config: Config, media: MediaReader | None) -> list[Record]:
     if to.is_dir() or to.resolve() == Path(data).resolve():
         raise InputError(f"--to {to} is a folder, or the data itself.\nName another file.")
     columns = config.data.columns.model_dump(exclude_none=True)
     records = list(
         read_records(
-            data, DataConfig(columns=columns, system=config.data.system, on_error=config.data.on_error)
+            data,
+            DataConfig(
+                columns=columns, system=config.data.system, on_error=config.data.on_error, media=media
+            ),
         )
     )
     for record in records:
@@ -163,10 +218,14 @@ def _questions(data: str, to: Path, config: Config) -> list[Record]:
     return records
 
 
-def _prompt(record: Record) -> Chat:
+def _prompt(record: Record) -> Sequence[Message]:
     """All before the last turn if that is the assistant's, else all."""
-    turns = record.chat()
-    return turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
+    turns = record.messages
+    return turns[:-1] if turns and turns[-1].role == "assistant" else turns
+
+
+def _tagged(content: str) -> str:
+    return "".join(part.get("text", f"<{part['type']}>") for part in as_parts(content))
 
 
 def _answer_all(responder: Responder, records: list[Record], to: Path) -> None:
@@ -177,11 +236,14 @@ def _answer_all(responder: Responder, records: list[Record], to: Path) -> None:
         raise InputError(f"{to} cannot be written ({error.strerror}).\nGive another --to.") from None
     with file:
         for record in tqdm(records, unit=" records", disable=None):
-            messages = _prompt(record)
+            turns = _prompt(record)
+            messages = [turn.for_template() | {"content": _tagged(turn.content)} for turn in turns]
             reference = next(iter(record.chat()[len(messages) :]), {})
             try:
-                answer = responder.answer(messages, tools=record.tools, kwargs=record.template_kwargs)
-            except InputError as error:
+                answer = responder.answer(
+                    turns, origin=record.origin, tools=record.tools, kwargs=record.template_kwargs
+                )
+            except (InputError, RecordError) as error:
                 note(f"{record.origin} has no answer: {str(error).splitlines()[0]}")
                 answer = None
             line = {

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from datetime import date
 
 from hp_data import Report
+from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.inputs import read_inputs
@@ -15,11 +16,11 @@ from hp_trainer.output import note
 _SHOWN = {"debug": 10, "info": 2}
 
 
-def show_data(config: Config, *, show: int | None, as_json: bool) -> None:
+def show_data(config: Config, app: App, *, show: int | None, as_json: bool) -> None:
     if show is not None and show < 0:
         raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
     with as_input_errors(), redirect_stdout(sys.stderr):
-        inputs = read_inputs(config, date.today())
+        inputs = read_inputs(config, date.today(), app)
     report = Report(inputs.dataset, inputs.tokenizer)
     if as_json:
         for warning in report.warnings():

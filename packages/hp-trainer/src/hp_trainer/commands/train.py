@@ -11,12 +11,12 @@ from tqdm import tqdm
 from hp_mesh import Device, MeshContext, keep_freed_memory
 from hp_trainer import checkpoints
 from hp_trainer.announcement import announce
-from hp_trainer.app import App
+from hp_trainer.app import App, Example
 from hp_trainer.assembly import open_mesh
 from hp_trainer.commands.chat import Responder
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
-from hp_trainer.engine import EngineFactory, default_engine
+from hp_trainer.engine import EngineFactory, engine_of
 from hp_trainer.errors import as_input_errors
 from hp_trainer.events import Result
 from hp_trainer.feed import Feed
@@ -29,21 +29,20 @@ from hp_trainer.run_folder import write_atomically
 from hp_trainer.saving import Saver
 
 
-def run_training(config: Config, app: App | None, *, prompt: str | None = None) -> Result:
+def run_training(config: Config, app: App | None, *, example: Example | None = None) -> Result:
     training = config.training
     if training.enable_full_determinism:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    make_engine = (app and app.engine) or default_engine
     with as_input_errors():
         with open_mesh(config) as (mesh, device):
-            job = prepare(config, mesh, device, make_engine)
+            job = prepare(config, mesh, device, app)
             result = _already_done(job, mesh)
             if result is None:
                 with process_settings(training):
-                    result = _train(job, mesh, device, make_engine)
+                    result = _train(job, mesh, device, engine_of(app))
         if mesh.rank == 0:
-            if prompt and result.status == "finished" and result.model_dir:
-                _before_and_after(job, prompt, device)
+            if example and example.prompt and result.status == "finished" and result.model_dir:
+                _before_and_after(job, example, device, app)
             _say_where(result, job, app)
     return result
 
@@ -127,13 +126,14 @@ def _begin_folder(job: Job) -> None:
         )
 
 
-def _before_and_after(job: Job, prompt: str, device: Device) -> None:
-    print(f"\nA prompt that training never saw:\n  {prompt}")
+def _before_and_after(job: Job, example: Example, device: Device, app: App | None) -> None:
+    images = [str(example.folder / example.image)] if example.image else []
+    print("\nA prompt that training never saw:", *images, example.prompt, sep="\n  ")
     before = [] if job.config.model.from_scratch else [("Before", job.inputs.source.folder)]
     for label, folder in (*before, ("After", job.folder.model)):
         if label == "After" or job.inputs.source.tokenizer.chat_template:
-            responder = Responder(str(folder), job.config, device, max_new_tokens=64)
-            answer = responder.answer(responder.opening(prompt))
+            responder = Responder(str(folder), job.config, device, app, max_new_tokens=64)
+            answer = responder.answer(responder.opening(str(example.prompt), images))
             print(f"{label}:\n  " + answer.strip().replace("\n", "\n  "))
     print()
 

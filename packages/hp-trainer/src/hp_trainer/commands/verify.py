@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.utils import logging
 
 from hp_mesh import Device, MeshContext, World
-from hp_models import ModelSource, StartingWeights
+from hp_models import ModelSource, StartingWeights, auto_class
 from hp_trainer.app import App
 from hp_trainer.assembly import open_mesh
 from hp_trainer.config.schema import Config
-from hp_trainer.engine import default_engine
+from hp_trainer.engine import engine_of
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.feed import Feed
 from hp_trainer.inputs import read_inputs
@@ -57,7 +57,7 @@ def _layout_side(
     config: Config, app: App, layers: int | None, mesh: MeshContext, device: Device, scratch: Path
 ) -> Callable[[], Verdict]:
     """The gradients go to files, so that the two sides need not fit in memory together."""
-    inputs = read_inputs(config, date.today())
+    inputs = read_inputs(config, date.today(), app)
     source = copy.copy(inputs.source)
     source.config = _first_layers(source.config, layers)
     inputs = replace(inputs, source=source)
@@ -73,7 +73,7 @@ def _layout_side(
             print(laid.plan, flush=True)
         if stage.method.note:
             note(stage.method.note)
-    engine = (app.engine or default_engine)(stage, laid.plan, mesh, laid.parallel, config)
+    engine = engine_of(app)(stage, laid.plan, mesh, laid.parallel, config)
     weights = engine.weights
     stage.load(
         start,
@@ -100,7 +100,9 @@ def _layout_side(
 
     def against_reference() -> Verdict:
         plain = plain_step(_plain_model(source, start, config), twin, config)
-        return compare(plain, work.samples, loss, routes, list(files), lambda name: torch.load(files[name]))
+        return compare(
+            plain, work.samples, loss, routes, list(files), lambda name: torch.load(files[name]), inputs.media
+        )
 
     return against_reference
 
@@ -124,9 +126,9 @@ def _plain_model(source: ModelSource, start: StartingWeights, config: Config) ->
     # It would list the layers that --layers leaves out.
     logging.set_verbosity_error()
     if config.model.from_scratch:
-        model = AutoModelForCausalLM.from_config(source.config, **options)
+        model = auto_class(source.config).from_config(source.config, **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(
+        model = auto_class(source.config).from_pretrained(
             source.weight_files[0].parent, config=source.config, **options
         )
     if (known := len(model.get_input_embeddings().weight)) < start.vocab_size:

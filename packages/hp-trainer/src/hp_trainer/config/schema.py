@@ -102,6 +102,8 @@ class Columns(Section):
     messages: Text | None = None
     tools: Text | None = None
     text: Text | None = None
+    images: Text | None = None
+    videos: Text | None = None
 
 
 class Data(Section):
@@ -117,6 +119,17 @@ class Data(Section):
     tool_format: Literal["template", "hermes"] = "template"
     shuffle: bool = True
     packing: bool = True
+    media_root: Text | None = None
+    processor: dict[str, JsonValue] = {}
+    max_image_tokens: Count | None = None
+    video_frames: Count | None = None
+    fetch_urls: bool = False
+
+    @property
+    def about_media(self) -> dict[str, Any]:
+        return self.model_dump(
+            include={"media_root", "processor", "max_image_tokens", "video_frames", "fetch_urls"}
+        )
 
 
 class Training(Section):

@@ -4,19 +4,20 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hp_data import Sample
+from hp_data import MediaReader, Sample
 from hp_mesh import MeshContext
 from hp_models import Inputs, Stage
 from hp_trainer.config.schema import Config
 from hp_trainer.engine import Engine
 from hp_trainer.feed import Work
-from hp_trainer.proof.plain import PlainStep, Routes
+from hp_trainer.proof.plain import Document, PlainStep, Routes
 
 TOLERANCE = 1e-3
 
@@ -93,12 +94,19 @@ def compare(
     routes: Routes,
     names: Sequence[str],
     gradient: Callable[[str], Tensor],
+    media: MediaReader | None = None,
 ) -> Verdict:
     """`names` are the trained parameters; `gradient` gives the layout's, one at a time."""
     trained = set(names)
     for name, parameter in plain.parameters.items():
         parameter.requires_grad_(name in trained)
-    documents = [(torch.from_numpy(s.input_ids).long(), torch.from_numpy(s.weights)) for s in samples]
+    documents: list[Document] = []
+    for sample in samples:
+        ids = torch.from_numpy(sample.input_ids).long()
+        arguments = (
+            partial(media.model_inputs, ids, sample.media) if media else partial(dict, input_ids=ids[None])
+        )
+        documents.append((ids, torch.from_numpy(sample.weights), arguments))
     reference_loss = plain.run(documents, routes)
 
     def expected() -> Iterator[tuple[str, Tensor]]:

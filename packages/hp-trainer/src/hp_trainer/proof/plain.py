@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from hp_trainer.config.schema import Config
 
-Document = tuple[Tensor, Tensor]  # token ids, and the weight of predicting each
+# Token ids, the weight of predicting each, and what makes the model's arguments of them.
+Document = tuple[Tensor, Tensor, Callable[[], dict[str, Tensor]]]
 Routes = Mapping[tuple[bytes, str], Tensor]  # by a document's ids and an MoE module: its tokens' experts
 _NEAR_TIE = 1e-4
 
@@ -51,9 +52,11 @@ class PlainStep:
         """Leave each parameter its gradient, and return the loss. Near-ties are broken as `routes` did."""
         loss, total = self._config.loss, 0.0
         depths = range(self._config.model.mtp_depth + 1)
-        weight_at = [sum(float(weights[depth + 1 :].sum()) for _, weights in documents) for depth in depths]
-        for ids, weights in documents:
-            logits = self._forward(ids, routes)[0, :-1].float()
+        weight_at = [
+            sum(float(weights[depth + 1 :].sum()) for _, weights, _ in documents) for depth in depths
+        ]
+        for ids, weights, arguments in documents:
+            logits = self._forward(ids, arguments(), routes)[0, :-1].float()
             per_token = F.cross_entropy(
                 logits, ids[1:], reduction="none", label_smoothing=loss.label_smoothing
             )
@@ -72,7 +75,7 @@ class PlainStep:
             total += value.item()
         return total
 
-    def _forward(self, ids: Tensor, routes: Routes) -> Tensor:
+    def _forward(self, ids: Tensor, arguments: dict[str, Tensor], routes: Routes) -> Tensor:
         model, seen, ties = self._model, self._seen, _Ties(self)
         hooks = [
             model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0]))
@@ -93,7 +96,7 @@ class PlainStep:
                 ),
             ]
         with ties:
-            logits: Tensor = model(input_ids=ids[None], use_cache=False).logits
+            logits: Tensor = model(**arguments, use_cache=False).logits
         for hook in hooks:
             hook.remove()
         return logits

@@ -1,0 +1,3 @@
+from hp_vlm_sft import main
+
+main()

@@ -1,0 +1,224 @@
+"""A model's processor as hp-data's MediaReader."""
+
+import base64
+import binascii
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers.video_utils import VideoMetadata
+
+from hp_data import Attachment, DataError, Medium, Origin, RecordError, as_parts
+from hp_data_vlm.images import decode_image
+from hp_data_vlm.joining import joined
+from hp_data_vlm.settings import MediaConfig, load_processor
+from hp_data_vlm.video import decode_video
+
+MAX_BYTES = 1 << 31
+_OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
+
+
+class Media:
+    """For hp-data's `DataConfig.media`, with its `tokenizer`. `folder` holds the processor's files."""
+
+    def __init__(
+        self, folder: Path, config: MediaConfig | None = None, *, trust_remote_code: bool = False
+    ) -> None:
+        self._config = config = config or MediaConfig()
+        self.processor, self.edited_files = load_processor(Path(folder), config, trust_remote_code)
+        processor, self._seen = self.processor, list[str]()
+        self.tokenizer = processor.tokenizer
+        self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
+        self.placeholders = {"image": str(processor.image_token)}
+        if vars(processor).get("video_processor"):
+            self.placeholders["video"] = _video_placeholder(processor)
+        self._slots = {
+            "image": set(processor.image_token_ids) - {None},
+            "video": set(processor.video_token_ids) - {None},
+        }
+        added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        self.control_tokens = {
+            index: text
+            for index, text in added.items()
+            if text in self.placeholders.values() or index in self._slots["image"] | self._slots["video"]
+        }
+        # What an image becomes depends on its size alone.
+        self._text_of_size = lru_cache(4096)(lambda size: self._process("image", Image.new("RGB", size))[0])
+
+    def __str__(self) -> str:
+        code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+        root = self._config.media_root and Path(self._config.media_root).expanduser().absolute()
+        return json.dumps([self.settings, repr(self._config), str(root), hashlib.sha256(code).hexdigest()])
+
+    @property
+    def settings(self) -> str:
+        """Changes when the pixels that the model gets may."""
+        parts = (vars(self.processor).get(name) for name in ("image_processor", "video_processor"))
+        own = {
+            k: v
+            for k, v in vars(self.processor).items()
+            if isinstance(v, int | float | str) and "path" not in k
+        }
+        return json.dumps([own, *(part.to_json_string() for part in parts if part)], sort_keys=True)
+
+    def render(self, chat: list[dict[str, Any]], template: str, **options: Any) -> str:
+        typed = [message | {"content": as_parts(message["content"])} for message in chat]
+        # Left to itself, SmolVLM's processor takes another template for video.
+        chosen = None if template == self.processor.chat_template else template
+        settled = {"processor_kwargs": {"return_tensors": None}}
+        return str(
+            self.processor.apply_chat_template(
+                typed, chat_template=chosen, tokenize=False, **settled, **options
+            )
+        )
+
+    def describe(self, medium: Medium, origin: Origin) -> tuple[str, Attachment]:
+        if medium.kind not in self.placeholders:
+            raise RecordError(f"the record has a {medium.kind}, which this model cannot read.\nRemove it.")
+        data, path = self._find(medium.value, origin)
+        name = path or f"the record's {medium.kind}"
+        if medium.kind == "image":
+            text = self._text_of_size(decode_image(data, name).size)
+        else:
+            text = self._process("video", *decode_video(data, name, self._frames))[0]
+        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        slots = sum(token in self._slots["image"] or token in self._slots["video"] for token in tokens)
+        if medium.kind == "image" and slots > (self._config.max_image_tokens or slots):
+            raise RecordError(
+                f"{name} takes {slots} tokens at the least, over data.max_image_tokens.\n"
+                f"Raise that to {slots}."
+            )
+        held = None if path else base64.b64encode(data).decode()
+        return text, Attachment(medium.kind, slots, hashlib.sha256(data).hexdigest()[:32], path, held)
+
+    def files_seen(self) -> list[str]:
+        seen, self._seen = self._seen, []
+        return seen
+
+    def load(self, attachment: Attachment) -> dict[str, Tensor]:
+        name = attachment.path or f"a record's {attachment.kind}"
+        data = _read(Path(attachment.path)) if attachment.path else base64.b64decode(attachment.data or "")
+        if not hashlib.sha256(data).hexdigest().startswith(attachment.digest):
+            raise DataError(f"{name} has changed since the run began.\nPut it back.")
+        if attachment.kind == "image":
+            return self._process("image", decode_image(data, name))[1]
+        return self._process("video", *decode_video(data, name, self._frames))[1]
+
+    def model_inputs(self, input_ids: Tensor, attachments: Sequence[Attachment]) -> dict[str, Tensor]:
+        inputs = {"input_ids": input_ids[None]} | joined(
+            [self.load(one) for one in attachments], one_sample=True
+        )
+        kinds = torch.zeros_like(input_ids)
+        for number, ids in enumerate(self._slots.values(), 1):
+            kinds[torch.isin(input_ids, torch.tensor(list(ids), dtype=input_ids.dtype))] = number
+        for key in ("token_type_ids", "mm_token_type_ids"):
+            if key in self.processor.model_input_names and (
+                "mm_" not in key or "image_grid_thw" in self.processor.model_input_names
+            ):
+                inputs[key] = kinds[None]
+        return inputs
+
+    def _process(
+        self, kind: str, pixels: Any, metadata: VideoMetadata | None = None
+    ) -> tuple[str, dict[str, Tensor]]:
+        """The text that the processor puts in the placeholder's place, and its tensors."""
+        given: dict[str, Any] = {"images": [[pixels]]}
+        if kind == "video":
+            given = {"videos": [pixels], "video_metadata": [metadata], "do_sample_frames": False}
+            given["input_data_format"] = "channels_last"
+        try:
+            out = self.processor(
+                text=[self.placeholders[kind]], return_text_replacement_offsets=True, **given
+            )
+        except (ValueError, RuntimeError) as error:
+            raise RecordError(
+                f"the processor refuses the {kind}: {error}\nReplace it, or change data.processor."
+            ) from None
+        tensors = {key: _as_tensor(value) for key, value in out.items() if key not in _OF_TEXT}
+        return out["text_replacement_offsets"][0][0]["replacement"], tensors
+
+    def _frames(self, metadata: VideoMetadata) -> Sequence[int]:
+        own, total = self.processor.video_processor, metadata.total_num_frames
+        if self._config.video_frames:
+            return list(np.linspace(0, total - 1, min(self._config.video_frames, total)).round())
+        return (
+            list(own.sample_frames(metadata))
+            if own.do_sample_frames or own.fps or own.num_frames
+            else range(total)
+        )
+
+    def _find(self, value: Any, origin: Origin) -> tuple[bytes, str | None]:
+        """A medium's bytes, and its path if it is a local file."""
+        if isinstance(value, dict):
+            value = next(filter(None, map(value.get, ("bytes", "url", "path"))), None)
+        if isinstance(value, bytes):
+            return value, None
+        if not isinstance(value, str):
+            raise RecordError("a medium is no path, URL or bytes.\nGive one of these.")
+        if value.startswith("data:"):
+            try:
+                return base64.b64decode(value.partition("base64,")[2]), None
+            except binascii.Error as error:
+                raise RecordError(f"a data URI is not valid base64 ({error}).\nEncode it again.") from None
+        value = value.removeprefix("file://")
+        if "://" in value:
+            return self._fetch(value), None
+        if self._config.media_root is None and "://" in origin.file and not Path(value).is_absolute():
+            raise RecordError(f"{value} is relative, and the data has no folder here.\nSet data.media_root.")
+        root = (
+            Path(self._config.media_root).expanduser()
+            if self._config.media_root
+            else Path(origin.file).parent
+        )
+        path = (root / value).absolute()
+        if not path.exists() and "\\" in value:
+            path = (root / value.replace("\\", "/")).absolute()
+        self._seen.append(str(path))
+        return _read(path), str(path)
+
+    def _fetch(self, url: str) -> bytes:
+        shown = url.partition("?")[0].rpartition("@")[2]
+        if not self._config.fetch_urls or not url.startswith(("http://", "https://")):
+            raise RecordError(
+                f"{shown} is a URL.\nTo let records have http(s) addresses fetched, set data.fetch_urls=true."
+            )
+        try:
+            with fsspec.open(url, block_size=0, client_kwargs={"trust_env": True}) as file:
+                return bytes(file.read())
+        except Exception as error:  # the network's or the server's
+            raise RecordError(
+                f"{shown} cannot be fetched ({type(error).__name__}).\nCheck the address."
+            ) from None
+
+
+def _video_placeholder(processor: Any) -> str:
+    """Qwen3-VL replaces the marks around its video token too."""
+    token, own = str(processor.video_token), vars(processor)
+    wrapped = f"{own.get('vision_start_token', '')}{token}{own.get('vision_end_token', '')}"
+    (replaced,), _ = processor.get_text_with_replacements([wrapped], videos_replacements=["-"])
+    return wrapped if replaced == "-" else token
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise RecordError(f"{str(path)[:300]}: no such file.\nCorrect the path, or set data.media_root.")
+        if path.stat().st_size > MAX_BYTES:
+            raise RecordError(f"{path} is over the limit of {MAX_BYTES:,} bytes.\nShorten it.")
+        return path.read_bytes()
+    except OSError as error:
+        raise RecordError(f"{str(path)[:300]} cannot be read ({error.strerror}).\nCheck the path.") from None
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, list) and not isinstance(value[0], int | float):
+        return torch.stack([_as_tensor(item) for item in value])
+    return torch.as_tensor(value)

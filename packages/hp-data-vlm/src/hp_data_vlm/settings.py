@@ -1,0 +1,125 @@
+"""The processor with the user's changes, loaded from edited files so that an export behaves the same."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor
+
+from hp_data import DataError
+
+_OWN_FILES = {
+    "image_processor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
+_JOINT_FILE = "processor_config.json"
+_SMALL = 1 << 26  # bytes: all but the weights
+
+Files = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaConfig:
+    media_root: str | None = None  # None: the data file's folder
+    processor: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # of images; those of video under `video_processor`
+    max_image_tokens: int | None = None
+    video_frames: int | None = None  # None: as the processor samples them
+    fetch_urls: bool = False
+
+
+def load_processor(folder: Path, config: MediaConfig, trust_remote_code: bool) -> tuple[Any, Files]:
+    """The processor, and the whole content of each file that differs from the model's."""
+    processor = _load(folder, {}, trust_remote_code)
+    given = dict(config.processor)
+    changes = {part: dict(given.pop(part, None) or {}) for part in _OWN_FILES}
+    changes["image_processor"] |= given
+    for part, settings in changes.items():
+        _check_keys(processor, part, settings)
+    if files := _edited(folder, processor, changes):
+        processor = _load(folder, files, trust_remote_code)
+    if config.max_image_tokens and (limit := _limit(processor, config.max_image_tokens)):
+        changes["image_processor"] |= limit
+        files = _edited(folder, processor, changes)
+        processor = _load(folder, files, trust_remote_code)
+    return processor, files
+
+
+def _load(folder: Path, files: Files, trust_remote_code: bool) -> Any:
+    try:
+        with tempfile.TemporaryDirectory(prefix="hp-processor-") as scratch:
+            for file in folder.iterdir() if files else ():
+                if file.is_file() and file.stat().st_size < _SMALL:
+                    shutil.copyfile(file, Path(scratch, file.name))
+            for name, content in files.items():
+                Path(scratch, name).write_text(json.dumps(content), encoding="utf-8")
+            processor = AutoProcessor.from_pretrained(
+                scratch if files else folder, trust_remote_code=trust_remote_code
+            )
+    except Exception as error:  # each family's classes raise their own
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise DataError(
+            f"the processor in {folder} does not load: {cause}\nCheck its files and data.processor."
+        ) from None
+    if "image_processor" not in vars(processor):
+        raise DataError(
+            f"{folder} has no image processor.\nName a vision-language model, or use hp-text-sft."
+        )
+    return processor
+
+
+def _check_keys(processor: Any, part: str, settings: Mapping[str, Any]) -> None:
+    own = vars(processor).get(part)
+    known = {*own.to_dict(), *own.valid_kwargs.__annotations__} if own else set()
+    # The processor passes these itself at each call, whatever its files say.
+    known -= set(vars(type(processor)).get("images_kwargs") or ())
+    for key in settings.keys() - known:
+        raise DataError(
+            f"data.processor: {key} is no setting of this {part}.\nIt has {', '.join(sorted(known))}."
+        )
+
+
+def _edited(folder: Path, processor: Any, changes: Files) -> Files:
+    def read(name: str) -> dict[str, Any]:
+        return files.get(name) or (
+            json.loads((folder / name).read_text("utf-8")) if (folder / name).exists() else {}
+        )
+
+    files: Files = {}
+    for part, settings in changes.items():
+        if not settings:
+            continue
+        joint = read(_JOINT_FILE)
+        name = _JOINT_FILE if part in joint else _OWN_FILES[part]
+        files[name] = (
+            joint if part in joint else read(name) or json.loads(vars(processor)[part].to_json_string())
+        )
+        held = files[name][part] if part in joint else files[name]
+        held |= settings
+        # Qwen's older names win over `size`.
+        for old, new in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+            if old in held and old not in settings and new in settings.get("size", ()):
+                held[old] = settings["size"][new]
+    return files
+
+
+def _limit(processor: Any, tokens: int) -> dict[str, Any]:
+    """Settings under which no image takes more slots. `Media` checks what they cannot bound."""
+    own = processor.image_processor.to_dict()
+    if own.get("merge_size"):
+        pixels = min(tokens * (own["patch_size"] * own["merge_size"]) ** 2, own["size"]["longest_edge"])
+        size = {"longest_edge": pixels, "shortest_edge": min(own["size"]["shortest_edge"], pixels // 4)}
+        changed = {"size": size, "max_pixels": pixels, "min_pixels": size["shortest_edge"]}
+        return changed if pixels < own["size"]["longest_edge"] else {}
+    if own.get("do_image_splitting"):
+        # A square of tiles, and the whole image once more.
+        side = math.isqrt(max(tokens // processor.image_seq_len - 1, 0))
+        edge = min(side * own["max_image_size"]["longest_edge"], own["size"]["longest_edge"])
+        return {"size": {"longest_edge": edge}} if side > 1 else {"do_image_splitting": False}
+    return {}

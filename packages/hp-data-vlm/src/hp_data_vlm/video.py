@@ -1,0 +1,85 @@
+"""A video's chosen frames, through PyAV."""
+
+import io
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import av
+import numpy as np
+from transformers.video_utils import VideoMetadata
+
+from hp_data import RecordError
+
+MAX_PIXELS = 2_000_000_000  # of the chosen frames together
+
+
+def decode_video(
+    data: bytes, name: str, choose: Callable[[VideoMetadata], Sequence[int]]
+) -> tuple[np.ndarray, VideoMetadata]:
+    """Frames [n, height, width, 3], upright."""
+    try:
+        with _opened(data) as container:
+            stream = container.streams.video[0]
+            # Packets cost little, and a container's own count of frames may be missing or wrong.
+            packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
+            fps = float(stream.average_rate or stream.guessed_rate or 24)
+            metadata = VideoMetadata(
+                len(packets), fps, stream.width, stream.height, len(packets) / fps, "pyav"
+            )
+        metadata.frames_indices = indices = [int(index) for index in choose(metadata)]
+        if len(indices) * stream.width * stream.height > MAX_PIXELS:
+            raise RecordError(
+                f"{len(indices)} frames of {name} are over the limit of {MAX_PIXELS:,} pixels.\n"
+                "Set data.video_frames."
+            )
+        frames = _by_seeking(data, packets, indices) or dict(_from_the_start(data, indices))
+        if not indices or len(frames) < len(set(indices)):
+            raise ValueError("it ends early")
+        return np.stack([frames[index] for index in indices]), metadata
+    except RecordError:
+        raise
+    except (av.FFmpegError, IndexError, ValueError) as error:
+        raise RecordError(f"{name} is no readable video ({error}).\nReplace it.") from None
+
+
+def _opened(data: bytes) -> Any:
+    # From memory and with no protocols, so that a playlist cannot have other files or addresses opened.
+    return av.open(io.BytesIO(data), options={"protocol_whitelist": "none"})
+
+
+def _by_seeking(
+    data: bytes, packets: list[tuple[Any, bool]], indices: list[int]
+) -> dict[int, np.ndarray] | None:
+    """From the key frame before each one. None if the time stamps are not to be trusted."""
+    if any(time is None for time, _ in packets):
+        return None
+    times, keys = sorted(time for time, _ in packets), sorted(time for time, is_key in packets if is_key)
+    found: dict[int, np.ndarray] = {}
+    with _opened(data) as container:
+        # An AVI file counts frames in the order of decoding.
+        if container.format.name == "avi" or not keys:
+            return None
+        stream, reached = container.streams.video[0], keys[0]
+        frames = container.decode(stream)
+        for index in sorted(set(indices)):
+            if (key := keys[max(bisect_right(keys, times[index]) - 1, 0)]) > reached:
+                container.seek(key, stream=stream)
+                frames = container.decode(stream)
+            frame = next((f for f in frames if f.pts is None or f.pts >= times[index]), None)
+            if frame is None or frame.pts != times[index]:
+                return None
+            found[index], reached = _upright(frame), frame.pts
+    return found
+
+
+def _from_the_start(data: bytes, indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+    wanted = set(indices)
+    with _opened(data) as container:
+        for index, frame in zip(range(max(indices, default=-1) + 1), container.decode(video=0), strict=False):
+            if index in wanted:
+                yield index, _upright(frame)
+
+
+def _upright(frame: Any) -> np.ndarray:
+    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))

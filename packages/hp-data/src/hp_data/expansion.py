@@ -1,0 +1,71 @@
+"""Media in a sample's tokens: each placeholder grows to what the processor makes of it."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hp_data.errors import RecordError
+from hp_data.media import Attachment, MediaReader
+from hp_data.records import Record
+from hp_data.templates.endings import any_of
+from hp_data.templates.spans import Rendering, Span
+
+_BREAK = "\ufdd2"  # inside a placeholder's text that a message only quotes
+Ranges = list[tuple[int, int]]
+
+
+class Expansion:
+    """For one record."""
+
+    def __init__(self, record: Record, reader: MediaReader) -> None:
+        self._reader, quoted = reader, any_of(reader.placeholders.values())
+        self._media = [
+            (turn, *reader.describe(medium, record.origin))
+            for turn, message in enumerate(record.messages)
+            for medium in message.media
+        ]
+
+        def broken(text: str) -> str:
+            return quoted.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
+
+        messages = (
+            replace(m, content=broken(m.content), reasoning=broken(m.reasoning)) for m in record.messages
+        )
+        self.record = replace(record, messages=tuple(messages))  # to render
+        self._changing = re.compile(f"{quoted.pattern}|{_BREAK}")
+
+    def expanded(self, rendering: Rendering) -> tuple[Rendering, list[Attachment]]:
+        """With one more span at the end for each medium."""
+        media = [(text, attachment) for turn, text, attachment in self._media if turn < rendering.turns]
+        found = list(self._changing.finditer(rendering.text))
+        expected = [self._reader.placeholders[attachment.kind] for _, attachment in media]
+        if [match[0] for match in found if match[0] != _BREAK] != expected:
+            raise RecordError(
+                "the chat template does not write one placeholder for each image and video.\n"
+                "Move them into user turns, or set model.chat_template."
+            )
+        texts = iter(text for text, _ in media)
+        changes = [(match, "" if match[0] == _BREAK else next(texts)) for match in found]
+
+        def moved(at: int) -> int:
+            return at + sum(len(new) - len(match[0]) for match, new in changes if match.end() <= at)
+
+        spans = [Span(moved(span.start), moved(span.end), span.turn) for span in rendering.spans]
+        spans += [Span(moved(match.start()), moved(match.end()), -1) for match, new in changes if new]
+        news = iter(new for _, new in changes)
+        text = self._changing.sub(lambda _: next(news), rendering.text)
+        return replace(rendering, text=text, spans=spans), [attachment for _, attachment in media]
+
+    def spelled_out(
+        self, ids: list[int], ranges: Ranges, media: Ranges, spell: Callable[[str], Sequence[int]]
+    ) -> tuple[list[int], Ranges]:
+        """Outside `media`, a token that stands for media becomes the tokens of its letters."""
+        control = self._reader.control_tokens
+        inside = {at for first, end in media for at in range(first, end)}
+        pieces = [spell(control[t]) if t in control and at not in inside else [t] for at, t in enumerate(ids)]
+        starts = np.cumsum([0, *map(len, pieces)]).tolist()
+        return [token for piece in pieces for token in piece], [
+            (starts[first], starts[end]) for first, end in ranges
+        ]
