@@ -83,3 +83,14 @@ def test_rank_average_scales_give_the_mean_of_slice_means(ranks, expected):
     weights, sums = torch.tensor([1.0, 3, 4]), torch.tensor([1.0, 6, 18])
     scales = rank_average_scales(weights, ranks).float()
     assert float(scales @ sums / (scales @ weights)) == pytest.approx(expected)
+
+
+def test_a_long_tail_of_small_probabilities_is_not_lost():
+    """A real head's rows share a large part, whose gradient cancels only if the probabilities sum to 1."""
+    head = torch.stack([torch.full((50_000,), -17.0), torch.full((50_000,), 100.0)], 1)
+    head[0, 0] = 0
+    hidden = torch.tensor([[1.0, 0.0]], requires_grad=True)
+    chunked_cross_entropy(hidden, head, torch.tensor([0]), torch.ones(1)).total.backward()
+    exact = hidden.detach().double().requires_grad_()
+    F.cross_entropy(exact @ head.double().T, torch.tensor([0])).backward()
+    torch.testing.assert_close(hidden.grad, exact.grad.float(), rtol=0, atol=1e-4)

@@ -1,10 +1,9 @@
 """The output head and cross-entropy in one pass, a chunk of rows at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,13 +19,15 @@ class TokenLoss(NamedTuple):
     z_term: Tensor  # the z-loss's part of `total`, detached
 
 
-@dataclass(frozen=True)
-class _Settings:
+class _Settings(NamedTuple):
     scale: float
     softcap: float | None
     label_smoothing: float
     z_loss: float
-    shard: VocabShard | None
+    group: str  # of the ranks that share the columns, if any
+    ranks: int
+    first: int  # of this rank's columns
+    size: int  # of all
     chunk_rows: int
 
 
@@ -58,67 +59,94 @@ def chunked_cross_entropy(
     if hidden.ndim != 2 or not targets.shape == weights.shape == hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
         raise ValueError(f"expected hidden [rows, width], targets [rows] and weights [rows]; got {shapes}")
+    start, size = (shard.start, shard.size) if shard else (0, head_weight.shape[0])
     places = values = None
     if added is not None:
-        owned, places = own_columns(added[0], shard.start if shard else 0, len(head_weight))
+        owned, places = own_columns(added[0], start, head_weight.shape[0])
         values = added[1] * owned
     learned = [hidden, head_weight, bias, values]
     if not torch.is_grad_enabled():
         learned = [None if tensor is None else tensor.detach() for tensor in learned]
-    settings = _Settings(scale, softcap, label_smoothing, z_loss, shard, chunk_rows)
+    group = (shard.group.group_name, shard.group.size()) if shard else ("", 1)
+    settings = _Settings(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
     return TokenLoss(*_Head.apply(*learned, places, targets, weights.float(), settings))
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        bias: Tensor | None,
-        values: Tensor | None,
-        places: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        settings: _Settings,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        needed = ctx.needs_input_grad[:4]
-        losses, lse = torch.empty_like(weights), torch.empty_like(weights)
-        d_hidden = torch.empty_like(hidden) if needed[0] else None
-        d_values = torch.empty_like(values) if values is not None and needed[3] else None
-        d_head = d_bias = None
-        # Each block of a shard would cost a collective.
-        small = hidden.is_cpu and settings.shard is None
-        block_rows = max(1, _CPU_BLOCK // len(head)) if small else settings.chunk_rows
-        for start in range(0, max(len(hidden), 1), settings.chunk_rows):
-            rows = slice(start, start + settings.chunk_rows)
-            logits = F.linear(hidden[rows], head, bias)
-            if values is not None:
-                logits.index_add_(1, places, values[rows])
-            blocks = (
-                t.split(block_rows) for t in (logits, targets[rows], weights[rows], losses[rows], lse[rows])
-            )
-            for block, block_targets, slopes, block_losses, block_lse in zip(*blocks, strict=True):
-                found = _loss_and_gradient(block, block_targets, slopes if any(needed) else None, settings)
-                block_losses[:], block_lse[:] = found
-            if d_hidden is not None:
-                torch.mm(logits, head, out=d_hidden[rows])
-            if needed[1]:
-                d_head = _add(d_head, logits.T @ hidden[rows])
-            if needed[2]:
-                d_bias = _add(d_bias, logits.sum(0, dtype=torch.float32))
-            if d_values is not None:
-                d_values[rows] = logits[:, places]
-        ctx.save_for_backward(
-            d_hidden, *(None if g is None else g.to(head.dtype) for g in (d_head, d_bias)), d_values
-        )
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *tensors, weights, settings = arguments
+        losses, lse, *gradients = _in_chunks(*tensors, weights, ctx.needs_input_grad[:4], *settings)
+        ctx.save_for_backward(*gradients)
         z_term = settings.z_loss * lse.square().dot(weights)
         ctx.mark_non_differentiable(losses, z_term)
         return losses.dot(weights) + z_term, losses, z_term
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if g is None else g * d_total for g in ctx.saved_tensors), *[None] * 4
+        gradients = iter(ctx.saved_tensors)
+        return *(next(gradients) * d_total if needed else None for needed in ctx.needs_input_grad[:4]), *[
+            None
+        ] * 4
+
+
+# One operator, so that a graph captures it for any number of rows.
+@torch.library.custom_op("hp::chunked_head", mutates_args=())
+def _in_chunks(
+    hidden: Tensor,
+    head: Tensor,
+    bias: Tensor | None,
+    values: Tensor | None,
+    places: Tensor | None,
+    targets: Tensor,
+    weights: Tensor,
+    needed: Sequence[bool],
+    scale: float,
+    softcap: float | None,
+    label_smoothing: float,
+    z_loss: float,
+    group: str,
+    ranks: int,
+    first: int,
+    size: int,
+    chunk_rows: int,
+) -> list[Tensor]:
+    """Each row's loss and log-sum-exp, then the `needed` gradients of the first four arguments."""
+    settings = _Settings(scale, softcap, label_smoothing, z_loss, group, ranks, first, size, chunk_rows)
+    losses, lse = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
+    d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
+    d_values = values.new_empty(values.shape) if values is not None and needed[3] else None
+    d_head = d_bias = None
+    # Each block of a shard would cost a collective.
+    block_rows = max(1, _CPU_BLOCK // len(head)) if hidden.is_cpu and not group else chunk_rows
+    for start in range(0, max(len(hidden), 1), chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        logits = F.linear(hidden[rows], head, bias)
+        if values is not None and places is not None:
+            logits.index_add_(1, places, values[rows])
+        blocks = (
+            t.split(block_rows) for t in (logits, targets[rows], weights[rows], losses[rows], lse[rows])
+        )
+        for block, block_targets, slopes, block_losses, block_lse in zip(*blocks, strict=True):
+            found = _loss_and_gradient(block, block_targets, slopes if any(needed) else None, settings)
+            block_losses[:], block_lse[:] = found
+        if d_hidden is not None:
+            torch.mm(logits, head, out=d_hidden[rows])
+        if needed[1]:
+            d_head = _add(d_head, logits.T @ hidden[rows])
+        if needed[2]:
+            d_bias = _add(d_bias, logits.sum(0, dtype=torch.float32))
+        if d_values is not None:
+            d_values[rows] = logits[:, places]
+    gradients = (d_hidden, *(None if g is None else g.to(head.dtype) for g in (d_head, d_bias)), d_values)
+    return [losses, lse, *(gradient for gradient in gradients if gradient is not None)]
+
+
+@_in_chunks.register_fake
+def _results_like(*arguments: Any) -> list[Tensor]:
+    weights, needed = arguments[6:8]
+    learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
+    return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
 
 
 def _add(total: Tensor | None, term: Tensor) -> Tensor:
@@ -130,32 +158,34 @@ def _loss_and_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor | None, settings: _Settings
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and log-sum-exp. Given `weights`, `logits` becomes the weighted sum's gradient."""
-    shard, smoothing = settings.shard, settings.label_smoothing
+    shard, smoothing, size = settings.group, settings.label_smoothing, settings.size
     scores = logits.float() if settings.scale == 1 else logits.float() * settings.scale
     squashed = None
     if settings.softcap is not None:
         squashed = (scores / settings.softcap).tanh_()
         scores = squashed * settings.softcap
-    size = shard.size if shard else logits.shape[1]
     owned, places = (
-        own_columns(targets, shard.start, logits.shape[1]) if shard else (torch.ones_like(targets), targets)
+        own_columns(targets, settings.first, logits.shape[1])
+        if shard
+        else (torch.ones_like(targets), targets)
     )
-    log_probabilities = scores.log_softmax(-1)  # among this rank's columns
-    picked, picked_score = (tensor.gather(1, places[:, None])[:, 0] for tensor in (log_probabilities, scores))
-    own_lse = lse = picked_score - picked
-    score_sum = scores.sum(-1) if smoothing else torch.zeros_like(lse)
+    # Not log_softmax: on a CPU its sum loses small terms, which a real model's gradients feel at 1e-3.
+    peak, picked_score = scores.amax(-1), scores.gather(1, places[:, None])[:, 0]
+    score_sum = scores.sum(-1) if smoothing else torch.zeros_like(peak)
+    powers = scores.sub_(peak[:, None]).exp_()
+    total, own_peak = powers.sum(-1), peak
     if shard:
-        mine = torch.stack([own_lse, picked_score * owned, score_sum])
-        everyones = [torch.empty_like(mine) for _ in range(shard.group.size())]
-        dist.all_gather(everyones, mine, shard.group)
-        lses, picked_scores, score_sums = torch.stack(everyones, 1)
-        lse, score_sum = lses.logsumexp(0), score_sums.sum(0)
-        picked = picked_scores.sum(0) - lse
+        mine, ops = torch.stack([peak, total, picked_score * owned, score_sum]), torch.ops._c10d_functional
+        everyones = ops.wait_tensor(ops.all_gather_into_tensor(mine[None], settings.ranks, shard))
+        peaks, totals, picked_scores, score_sums = everyones.unbind(1)
+        peak, picked_score, score_sum = peaks.amax(0), picked_scores.sum(0), score_sums.sum(0)
+        total = (totals * (peaks - peak).exp()).sum(0)
+    lse, picked = peak + total.log(), picked_score - peak - total.log()
     if weights is not None:
         weights = weights * settings.scale
         # d loss / d score = p (1 + 2 z lse) - (1 - smoothing) [target] - smoothing / size
-        spread = (own_lse - lse).exp() * (1 + 2 * settings.z_loss * lse) * weights
-        gradient = log_probabilities.exp_().mul_(spread[:, None])
+        spread = (own_peak - peak).exp() / total * (1 + 2 * settings.z_loss * lse) * weights
+        gradient = powers.mul_(spread[:, None])
         gradient.scatter_add_(1, places[:, None], ((smoothing - 1) * weights * owned)[:, None])
         if smoothing:
             gradient.sub_((smoothing / size * weights)[:, None])

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from hp_trainer.config.schema import Config
 
 # Token ids, the weight of predicting each, and what makes the model's arguments of them.
 Document = tuple[Tensor, Tensor, Callable[[], dict[str, Tensor]]]
 Routes = Mapping[tuple[bytes, str], Tensor]  # by a document's ids and an MoE module: its tokens' experts
-_NEAR_TIE = 1e-4
+_NEAR_TIE, _ROWS_IN_FP64 = 1e-4, 256
 
 
 class PlainStep:
@@ -57,9 +58,7 @@ class PlainStep:
         ]
         for ids, weights, arguments in documents:
             logits = self._forward(ids, arguments(), routes)[0, :-1].float()
-            per_token = F.cross_entropy(
-                logits, ids[1:], reduction="none", label_smoothing=loss.label_smoothing
-            )
+            per_token = _cross_entropy(logits, ids[1:], loss.label_smoothing)
             value = (per_token + loss.z_loss * logits.logsumexp(-1).square()) @ weights[1:] / weight_at[0]
             if loss.moe_balance_weight:
                 value = value + loss.moe_balance_weight * self._balance() / len(documents)
@@ -67,7 +66,7 @@ class PlainStep:
             for depth in depths[1:]:
                 hidden = self._predict(depth - 1, hidden, ids.roll(-depth))
                 ahead = self._logits_of(hidden, ids)[0, : -depth - 1].float()
-                per_token = F.cross_entropy(ahead, ids[depth + 1 :], reduction="none")
+                per_token = _cross_entropy(ahead, ids[depth + 1 :])
                 value = value + loss.mtp_weight / depths[-1] * per_token @ weights[depth + 1 :] / (
                     weight_at[depth] or 1
                 )
@@ -166,6 +165,23 @@ class PlainStep:
         return out + (ids[0][..., None] == self._tokens).float() @ rows
 
 
+def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """In fp64, a few rows at a time. A CPU's fp32 softmax alone puts a real model's gradients off by 1e-3."""
+
+    def of(rows: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(rows.double(), wanted, reduction="none", label_smoothing=smoothing).float()
+
+    parts = zip(logits.split(_ROWS_IN_FP64), targets.split(_ROWS_IN_FP64), strict=True)
+    return torch.cat([checkpoint(of, *part, use_reentrant=False) for part in parts])
+
+
+def _picks_one_expert(tensor: Tensor, index: Any) -> bool:
+    whole_number = type(index) is int or (
+        isinstance(index, Tensor) and not index.ndim and index.dtype == torch.long
+    )
+    return isinstance(tensor, nn.Parameter) and tensor.ndim == 3 and whole_number
+
+
 class _Ties(TorchFunctionMode):
     """Where rounding alone could have chosen `theirs`, a router's top-k does so too."""
 
@@ -173,10 +189,16 @@ class _Ties(TorchFunctionMode):
         super().__init__()
         self._step = step
         self.theirs: Tensor | None = None
+        self._experts: dict[Tensor, tuple[Tensor, ...]] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.__getitem__ and _picks_one_expert(*args):
+            # Indexing would give each expert a gradient of the whole stack's size, which takes minutes.
+            if args[0] not in self._experts:
+                self._experts[args[0]] = args[0].unbind()
+            return self._experts[args[0]][int(args[1])]
         result = func(*args, **kwargs or {})
         theirs = self.theirs
         if (
