@@ -25,6 +25,7 @@ class Packing:
     equal_counts: bool = False  # every rank gets as many micro-batches, if need be of filler
     min_count: int = 0  # of a rank's micro-batches
     count_multiple: int = 1
+    min_length: int = 2
     length_multiple: int = 1
     equal_lengths: bool = False  # among a rank's micro-batches
 
@@ -56,7 +57,9 @@ def pack(samples: Sequence[Sample], packing: Packing, *, rank: int = 0, ranks: i
     # Groups of like length need the least filler.
     if packing.equal_lengths and all(_allowed(group, packing) for group in _deal(hands[rank], count)):
         mine = _deal(hands[rank], count)
-    lengths = [_round_up(max(sum(map(len, group)), 2), packing.length_multiple) for group in mine]
+    lengths = [
+        _round_up(max(sum(map(len, group)), packing.min_length), packing.length_multiple) for group in mine
+    ]
     lengths = [max(lengths)] * count if packing.equal_lengths and count else lengths
     # No filler is longer than a real sample, so its positions exist and change nothing for its neighbours.
     longest = min([*map(len, samples), _LONGEST_FILLER])

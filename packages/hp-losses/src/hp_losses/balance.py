@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_OPS = torch.ops._c10d_functional  # out of place, which a graph can capture
+
 
 def moe_balance_loss(
     scores: Tensor,
@@ -22,10 +24,10 @@ def moe_balance_loss(
     over `groups`, the ranks' results add up to the whole.
     """
     layers, _, experts = scores.shape
-    picks = torch.zeros(scores.shape, device=scores.device).scatter_(-1, chosen, 1.0)
-    counts = picks.new_zeros(layers, len(document_weights), experts).index_add_(1, documents, picks)
+    picks = torch.zeros(scores.shape, device=scores.device).scatter(-1, chosen, 1.0)
+    counts = picks.new_zeros(layers, document_weights.shape[0], experts).index_add(1, documents, picks)
     for group in groups:
-        dist.all_reduce(counts, group=group)
+        counts = _OPS.wait_tensor(_OPS.all_reduce(counts, "sum", group.group_name))
     lengths = (counts.sum(-1, keepdim=True) / chosen.shape[-1]).clamp_min(1)
     load = counts * experts / (chosen.shape[-1] * lengths)
     shares = scores.float() / scores.float().sum(-1, keepdim=True)

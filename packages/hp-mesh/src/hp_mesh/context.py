@@ -70,6 +70,12 @@ class MeshContext:
         return self._sharding_mesh(self._dense, dp_replicate=self.dp_replicate, dp_shard=self.dp_shard)
 
     @property
+    def fsdp_tp_mesh(self) -> DeviceMesh:
+        """The same with TP as one more dimension, for a DTensor that both cut."""
+        ranks = self._dense[..., None] - self.tp.rank + torch.arange(self.tp.size, device="cpu")
+        return self._sharding_mesh(ranks, dp_replicate=self.dp_replicate, dp_shard=self.dp_shard, tp=self.tp)
+
+    @property
     def expert_mesh(self) -> DeviceMesh:
         """The same for this rank's experts."""
         return self._sharding_mesh(self._experts, edp_replicate=self.edp_replicate, edp_shard=self.edp_shard)
@@ -124,7 +130,7 @@ class MeshContext:
 
     def _sharding_mesh(self, ranks: torch.Tensor, **axes: Axis) -> DeviceMesh:
         if len(ranks) == 1:
-            ranks, axes = ranks[0], dict([axes.popitem()])
+            ranks, axes = ranks[0], dict(list(axes.items())[1:])
         groups = [_group_of(axis) for axis in axes.values()]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(axes))
 

@@ -38,7 +38,11 @@ def gradient_norm(
 def _counts_here(gradient: torch.Tensor, mesh: MeshContext) -> bool:
     if not isinstance(gradient, DTensor):
         return mesh.rank == 0
-    places = zip(gradient.placements, gradient.device_mesh.get_coordinate() or (), strict=True)
+    # The ranks outside its mesh hold copies, except those of another pipeline stage.
+    spread = gradient.device_mesh
+    if spread.size() < mesh.size and mesh.pp.rank * (mesh.size // mesh.pp.size) not in spread.mesh:
+        return False
+    places = zip(gradient.placements, spread.get_coordinate() or (), strict=True)
     return all(index == 0 for placement, index in places if placement.is_replicate())
 
 

@@ -54,7 +54,7 @@ def _attention(
     """`query`, `key` and `value` are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
     if hp_documents is None:
         raise NotImplementedError("the model does not hand document bounds to its attention")
-    if not isinstance(attention_mask, _Local | None) or len(query) != 1 or query.shape[2] != key.shape[2]:
+    if not isinstance(attention_mask, _Local | None) or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
         raise NotImplementedError("the model builds its own attention mask or keys")
     for name, argument in others.items():
         if isinstance(argument, torch.Tensor) and name not in ("position_ids", "cache_position"):

@@ -39,6 +39,7 @@ class Family:
     max_positions: int | None
     extrapolates: bool  # whether it computes, by a fixed rule, positions past max_positions
     rope_changes_above: int | None  # a longer document switches the frequencies of its whole call
+    rope_grows: bool  # with the longest document so far
     attention_chunk: int | None
     active_experts: int
     drops_layers: bool
@@ -67,6 +68,7 @@ class Family:
             max_positions=positions if positions and positions > 0 else None,
             extrapolates=bool(rope) and not dynamic,
             rope_changes_above=min(switches, default=None),
+            rope_grows=dynamic,
             attention_chunk=settings.get("attention_chunk_size"),
             active_experts=active if isinstance(active, int) else 1,
             drops_layers=bool(_first(settings, ("layerdrop", "decoder_layerdrop"))),

@@ -246,7 +246,7 @@ class Stage(nn.Module):
         terms = {name: value * reports for name, value in terms.items()}
         if balanced and (balance := self.routers.balance(seen, inputs.routed)) is not None:
             total, terms["moe_balance_loss"] = total + balance, balance.detach()
-        per_row = main.per_row.new_zeros(inputs.target_count).index_copy_(
+        per_row = main.per_row.new_zeros(inputs.target_count).index_copy(
             0, inputs.computed, main.per_row * reports
         )
         return Losses(total, per_row, terms)

@@ -16,6 +16,7 @@ from torch import Tensor
 from hp_mesh import Axis
 
 Operation = Callable[[Tensor], Tensor]
+_OPS = torch.ops._c10d_functional
 
 
 def all_reduce(part: Tensor, axis: Axis) -> Tensor:
@@ -43,7 +44,8 @@ def all_to_all(rows: Tensor, axis: Axis, sent: Sequence[int], received: Sequence
 
 def own_part(whole: Tensor, axis: Axis, dim: int) -> Tensor:
     check_divides(whole, axis, dim)
-    return whole.chunk(axis.size, dim)[axis.rank]
+    each = whole.shape[dim] // axis.size
+    return whole.narrow(dim, axis.rank * each, each)
 
 
 def shared_gradient(same: Tensor, axis: Axis) -> Tensor:
@@ -71,23 +73,25 @@ class _Linear(torch.autograd.Function):
         return ctx.adjoint(gradient), None, None
 
 
+def _run(collective: Callable[..., Tensor], axis: Axis, tensor: Tensor, *settings: object) -> Tensor:
+    """Out of place, which a graph can capture."""
+    assert axis.group
+    result: Tensor = _OPS.wait_tensor(collective(tensor.contiguous(), *settings, axis.group.group_name))
+    return result
+
+
 def _sum(axis: Axis, part: Tensor) -> Tensor:
-    total = part.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=axis.group)
-    return total
+    return _run(_OPS.all_reduce, axis, part, "sum")
 
 
 def _gather(axis: Axis, dim: int, part: Tensor) -> Tensor:
-    parts = [part.new_empty(part.shape) for _ in range(axis.size)]
-    dist.all_gather(parts, part.contiguous(), axis.group)
-    return torch.cat(parts, dim)
+    parts, dim = _run(_OPS.all_gather_into_tensor, axis, part[None], axis.size), dim % part.ndim
+    return torch.cat(parts.unbind(), dim)
 
 
 def _scatter(axis: Axis, dim: int, whole: Tensor) -> Tensor:
-    parts = [part.contiguous() for part in whole.chunk(axis.size, dim)]
-    mine = torch.empty_like(parts[0])
-    dist.reduce_scatter(mine, parts, group=axis.group)
-    return mine
+    parts = whole.unflatten(dim := dim % whole.ndim, (axis.size, -1)).movedim(dim, 0)
+    return _run(_OPS.reduce_scatter_tensor, axis, parts.flatten(0, 1), "sum", axis.size)
 
 
 def _exchange(axis: Axis, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:

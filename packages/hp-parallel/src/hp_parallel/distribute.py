@@ -1,12 +1,13 @@
 """Parallelism applied to a plain module, in one visible order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
 from hp_mesh import MeshContext
 from hp_parallel.config import ParallelConfig
 from hp_parallel.experts import dispatch
+from hp_parallel.external import ExternalWeights
 from hp_parallel.pipeline import drop_other_stages
 from hp_parallel.places import Place
 from hp_parallel.plan import Plan
@@ -24,12 +25,14 @@ def distribute(
     *,
     plan: Plan | None = None,
     names_from: nn.Module | None = None,
+    shard: Callable[[], object] | None = None,
 ) -> Weights:
     """Lay `module` out over `mesh`, in place. `blocks` are the units to shard and to recompute.
 
     Parameters on `meta` get empty storage, to be filled with `Weights.assign`; real ones must be equal
     on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
-    A plan that does not fit raises PlanError before anything is changed.
+    A plan that does not fit raises PlanError before anything is changed. With `shard`, data parallelism
+    and recomputation are the caller's: it is called to shard what the other axes leave.
     """
     config, model = config or ParallelConfig(), module if names_from is None else names_from
     plan = plan or derive_plan(model, blocks, mesh.layout)
@@ -48,6 +51,8 @@ def distribute(
     for name, place in places.items():
         if place.runs and place.held:
             replace_data(parameters[name], place.cut(parameters[name].detach()))
+    if shard:
+        return ExternalWeights(model, names, places, mesh, config.compute_dtype, shard)
     held = set(model.modules())
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 

@@ -38,15 +38,6 @@ class ReplicatedWeights(Weights):
             replace_data(parameter, _placed(parameter, mesh.device, frozen_type))
         model.to(mesh.device)
 
-    def before_micro_batch(self, *, last: bool) -> None:
-        pass
-
-    def before_pipeline(self) -> None:
-        pass
-
-    def after_backward(self) -> None:
-        pass
-
     @torch.no_grad()
     def after_update(self) -> None:
         self._awaited.update(self._computing)

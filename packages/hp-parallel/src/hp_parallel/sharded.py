@@ -19,7 +19,7 @@ from hp_parallel.calls import map_hidden_output
 from hp_parallel.config import ParallelConfig
 from hp_parallel.places import Place
 from hp_parallel.watch import FsdpWatch
-from hp_parallel.weights import Weights, by_role, replace_data
+from hp_parallel.weights import Weights, by_role, fill_missing_gradients, set_types
 
 
 class ShardedWeights(Weights):
@@ -44,10 +44,7 @@ class ShardedWeights(Weights):
         super().__init__(places, mesh)
         self._reduce_once, self._in_pipeline = config.reduce_once, mesh.pp.size > 1
         self._reshard = config.reshard_after_forward and not self._in_pipeline
-        for parameter in module.parameters():
-            if parameter.is_floating_point():
-                dtype = torch.float32 if parameter.requires_grad else config.compute_dtype
-                replace_data(parameter, parameter.detach().to(dtype).contiguous())
+        set_types(module, config.compute_dtype)
         on_meta = any(parameter.is_meta for parameter in module.parameters())
         for block in blocks:
             # A list of experts leaves other ones idle on each rank.
@@ -120,9 +117,7 @@ class ShardedWeights(Weights):
             self.after_backward()
         if self._watch:
             self._watch.after_step()
-        for parameter in self.trainable.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        fill_missing_gradients(self.trainable.values())
 
     def _replicas(self, place: Place) -> Axis:
         return self._mesh.edp_replicate if place.expert else self._mesh.dp_replicate

@@ -1,7 +1,7 @@
 """What optimizer, norm and checkpoint see of a module, whatever its layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,16 +43,13 @@ class Weights(ABC):
         # Of every trainable parameter, on whichever rank.
         self.shapes = {name: place.shape for name, place in places.items() if place.trainable}
 
-    @abstractmethod
-    def before_micro_batch(self, *, last: bool) -> None:
+    def before_micro_batch(self, *, last: bool) -> None:  # noqa: B027
         """Say whether the next micro-batch is the step's last."""
 
-    @abstractmethod
-    def before_pipeline(self) -> None:
+    def before_pipeline(self) -> None:  # noqa: B027
         """In place of `before_micro_batch`: forwards and backwards follow in any order."""
 
-    @abstractmethod
-    def after_backward(self) -> None:
+    def after_backward(self) -> None:  # noqa: B027
         """Take in gradients that came outside the module's own backward."""
 
     @abstractmethod
@@ -162,6 +159,22 @@ def by_role(
         {name: parameter for name, parameter in ordered.items() if parameter.requires_grad},
         {name: parameter for name, parameter in ordered.items() if not parameter.requires_grad},
     )
+
+
+def set_types(module: nn.Module, frozen: torch.dtype) -> None:
+    """What is trained is held in fp32."""
+    for parameter in module.parameters():
+        if parameter.is_floating_point():
+            replace_data(
+                parameter,
+                parameter.detach().to(torch.float32 if parameter.requires_grad else frozen).contiguous(),
+            )
+
+
+def fill_missing_gradients(parameters: Iterable[nn.Parameter]) -> None:
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
 
 
 def replace_data(parameter: nn.Parameter, data: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hp_trainer.engine import EngineFactory
     from hp_trainer.inputs import Processor
+    from hp_trainer.support import Limit
 
 # From a model's folder, the `data` keys about media, and whether its own code may run.
 MediaFactory = Callable[[Path, dict[str, Any], bool], "Processor"]
@@ -56,3 +57,5 @@ class App:
     examples: Mapping[str, Example] = field(default_factory=dict)
     engine: "EngineFactory | None" = None  # None: the eager engine
     media: MediaFactory | None = None  # None: text only
+    limits: "Callable[[], Sequence[Limit]]" = tuple  # its own rows of the support table
+    sections: Sequence[str] = ()  # of the config, that only some apps read

@@ -82,7 +82,7 @@ def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
         cp=sizes.cp_size,
         pp=sizes.pp_size,
         ep=sizes.ep_size,
-        dp_shard=fsdp.dp_shard_size,
+        dp_shard=config.dp_shard_size,
         edp_shard=fsdp.edp_shard_size,
     )
     device, timeout = choose_device(training.device, world), training.timeout_seconds

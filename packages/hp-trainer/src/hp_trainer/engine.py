@@ -49,11 +49,19 @@ class EagerEngine:
     """One micro-batch after the other."""
 
     def __init__(
-        self, stage: Stage, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+        self,
+        stage: Stage,
+        plan: Plan,
+        mesh: MeshContext,
+        parallel: ParallelConfig,
+        config: Config,
+        shard: Callable[[], object] | None = None,
     ) -> None:
         self._stage, self._plan, self._mesh = stage, plan, mesh
         self._empty_cache = config.training.empty_cache_before_backward
-        self.weights = distribute(stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model)
+        self.weights = distribute(
+            stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model, shard=shard
+        )
         self._token_parts = mesh.cp.size * (mesh.tp.size if plan.sequence_parallel else 1)
         self.needs = Packing(
             alone_above=stage.alone_above,
@@ -78,10 +86,13 @@ class EagerEngine:
         for index, batch in enumerate(batches):
             if totals:
                 self.weights.before_micro_batch(last=index == len(batches) - 1)
-            total = self._take(self._stage(self._inputs(batch, totals)), index, reported)
-            if totals:
-                total.backward()
+            self._micro_batch(batch, totals, index, reported)
         return reported
+
+    def _micro_batch(self, batch: Batch, totals: Totals | None, index: int, reported: Reported) -> None:
+        total = self._take(self._stage(self._inputs(batch, totals)), index, reported)
+        if totals:
+            total.backward()
 
     def _nothing(self, batches: Sequence[Batch]) -> Reported:
         device = self._mesh.device

@@ -15,6 +15,7 @@ _SECTIONS_THAT_MAY_CHANGE = (
     "checkpoint.",
     "debug.",
     "fsdp_config.",
+    "graph.",
     "metrics.",
     "model_integration.",
 )

@@ -15,7 +15,7 @@ from hp_parallel import ParallelConfig, Plan
 from hp_trainer import memory
 from hp_trainer.app import App
 from hp_trainer.assembly import DTYPES, Assembly, assemble, plan_of
-from hp_trainer.config.schema import Config
+from hp_trainer.config.schema import Config, Graph
 from hp_trainer.engine import engine_of
 from hp_trainer.errors import InputError
 from hp_trainer.events import Callback, import_callback
@@ -68,6 +68,9 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
     folder, resume = RunFolder(Path(config.output_dir)), config.checkpoint.resume
     start = mesh.on_first_rank(lambda: folder.starting_point(resume))
     earlier = start.record if start else None
+    # A run that began in graph mode may go on without it.
+    if config.graph != Graph() and not start and "graph" not in (app.sections if app else ()):
+        raise InputError("the graph keys are for graph mode.\nRemove them, or use hp-graph-train.")
     callbacks = [import_callback(path) for path in config.training.callbacks]
 
     # What may have moved on since the run began is taken as it was then.
@@ -98,7 +101,7 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
     if earlier:
         refuse_changes(earlier.identity, identity, run)
 
-    laid = lay_out(config, inputs, mesh, device, DTYPES[precision])
+    laid = lay_out(config, app, inputs, mesh, device, DTYPES[precision])
     groups = group_parameters(laid.assembly.stage.model, config.optimizer)
     untried = rehearse(config, inputs.source, laid.assembly.stage.method, mesh, laid.parallel, engine_of(app))
 
@@ -131,6 +134,7 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
 
 def lay_out(
     config: Config,
+    app: App | None,
     inputs: Inputs,
     mesh: MeshContext,
     device: Device,
@@ -151,7 +155,9 @@ def lay_out(
         media=inputs.media is not None,
     )
     assembly = make()
-    check_support(Case(config, layout, assembly.stage, longest, inputs.media is not None))
+    check_support(
+        Case(config, layout, assembly.stage, longest, inputs.media is not None), app.limits() if app else ()
+    )
     plan = plan_of(config, assembly.stage, layout)
     size = memory.Footprint.of(assembly.stage, plan, layout, dtype, optimizer=optimizer)
     memory.check_fit(size, device, config)

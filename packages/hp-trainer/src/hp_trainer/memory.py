@@ -162,8 +162,8 @@ def choose(
         if training.micro_batch_size
         else max(longest, asked or _FEWEST_TOKENS)
     )
-    recomputation = config.model.activation_checkpointing
-    if recomputation == "auto":
+    recomputation = config.activation_checkpointing
+    if recomputation is None:
         lighter: list[Recomputation] = ["none", "selective"]
         recomputation = next((mode for mode in lighter if least * size.token(mode) <= room), "full")
     tokens = asked
@@ -173,12 +173,12 @@ def choose(
     room -= max(least, tokens or 0) * size.token(recomputation)
     reduce_once = 4 * size.trainable <= room
     room -= 4 * size.trainable if reduce_once else 0
-    reshard = fsdp.reshard_after_forward
+    reshard = config.reshard_after_forward
     parallel = ParallelConfig(
         compute_dtype=dtype,
         activation_checkpointing=recomputation,
         reshard_after_forward=size.element * (size.trainable + size.frozen) > room
-        if reshard == "auto"
+        if reshard is None
         else reshard,
         reduce_once=reduce_once,
         cpu_offload=fsdp.cpu_offload,

@@ -3,7 +3,7 @@
 `python -m hp_trainer.support` prints it for the docs. Whatever it does not list goes together.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hp_mesh import Layout
@@ -34,7 +34,7 @@ def _switches_rope(case: Case) -> bool:
     return case.longest > (case.stage.family.rope_changes_above or case.longest)
 
 
-_UNPACKED = "a model that runs one document at a time"
+UNPACKED = "a model that runs one document at a time"
 _LONG_ROPE = "longrope, and a sample past its short context"
 LIMITS = (
     Limit(
@@ -46,21 +46,21 @@ LIMITS = (
     ),
     Limit(
         "images and video",
-        _UNPACKED,
+        UNPACKED,
         "their positions and masks come from our attention",
         "Use another language model",
         lambda case: case.media and not case.stage.method.packed,
     ),
     Limit(
         "accelerator.cp_size",
-        _UNPACKED,
+        UNPACKED,
         "its layers pass state along the sequence by other means than our attention",
         "Use FSDP or TP",
         lambda case: case.layout.cp > 1 and not case.stage.method.packed,
     ),
     Limit(
         "accelerator.sequence_parallel",
-        _UNPACKED,
+        UNPACKED,
         "its layers pass state along the sequence by other means than our attention",
         "Leave it off",
         lambda case: (
@@ -76,7 +76,7 @@ LIMITS = (
     ),
     Limit(
         "accelerator.pp_size",
-        f"{_LONG_ROPE}, in {_UNPACKED}",
+        f"{_LONG_ROPE}, in {UNPACKED}",
         "filler would change the frequencies of short samples",
         "Use FSDP, or lower data.max_seq_len",
         lambda case: case.layout.pp > 1 and _switches_rope(case) and not case.stage.method.packed,
@@ -110,8 +110,8 @@ LIMITS = (
 )
 
 
-def check_support(case: Case) -> None:
-    for limit in LIMITS:
+def check_support(case: Case, further: Sequence[Limit] = ()) -> None:
+    for limit in (*further, *LIMITS):
         if limit.applies(case):
             raise InputError(
                 f"{limit.option} does not go with {limit.clashes_with} ({case.config.model.name_or_path}): "
@@ -119,8 +119,8 @@ def check_support(case: Case) -> None:
             )
 
 
-def as_markdown() -> str:
-    rows = [(limit.option, limit.clashes_with, limit.cause, limit.fix) for limit in LIMITS]
+def as_markdown(limits: Sequence[Limit] = LIMITS) -> str:
+    rows = [(limit.option, limit.clashes_with, limit.cause, limit.fix) for limit in limits]
     return "\n".join(
         f"| {' | '.join(row)} |" for row in [("this", "with", "why not", "instead"), ("---",) * 4, *rows]
     )

@@ -61,7 +61,7 @@ def _layout_side(
     source = copy.copy(inputs.source)
     source.config = _first_layers(source.config, layers)
     inputs = replace(inputs, source=source)
-    laid = lay_out(config, inputs, mesh, device, torch.float32, optimizer=False)
+    laid = lay_out(config, app, inputs, mesh, device, torch.float32, optimizer=False)
     stage, seed = laid.assembly.stage, config.training.seed
     check_reference_fits(stage, device, config)
     start = StartingWeights(

@@ -40,6 +40,7 @@ def _regex(pattern: str) -> str:
 
 _NUMBER = BeforeValidator(_no_truth_value)
 _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_OFF = BeforeValidator(lambda value: "off" if value is False else value)  # as YAML 1.1 reads it
 _DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _DTYPE = BeforeValidator(lambda value: _DTYPE_NAMES.get(value, value) if isinstance(value, str) else value)
 _SCHEDULES = {
@@ -217,6 +218,20 @@ class Fsdp(Section):
     cpu_offload: bool = False
 
 
+class Graph(Section):
+    """None leaves the choice to `fsdp_config` and `model.activation_checkpointing`."""
+
+    dp_mode: Literal["fsdp", "ddp", "hsdp"] | None = None
+    fsdp_enabled: bool = True
+    fsdp_degree: Count | None = None
+    fsdp_reshard_after_forward: bool | None = None
+    fsdp_bucketing: bool = True
+    enable_overlap: bool = True
+    ac_mode: Literal["none", "selective", "full"] | None = None
+    inductor_mode: Annotated[Literal["off", "default", "max-autotune"], _OFF] = "default"
+    dump_path: Text | None = None
+
+
 class Checkpoint(Section):
     every_steps: Whole = 0
     every_minutes: NotNegative = 30
@@ -238,9 +253,15 @@ class Debug(Section):
 
 
 class ModelIntegration(Section):
-    mode: Annotated[
-        Literal["off", "build", "runtime"], BeforeValidator(lambda v: "off" if v is False else v)
-    ] = "off"
+    mode: Annotated[Literal["off", "build", "runtime"], _OFF] = "off"
+
+
+def _agreed(said: dict[str, Any]) -> Any:
+    """The value of several keys for one setting."""
+    chosen = {key: value for key, value in said.items() if value not in (None, "auto")}
+    if len(set(chosen.values())) > 1:
+        raise ValueError(f"{' and '.join(chosen)} contradict each other.\nKeep one.")
+    return next(iter(chosen.values()), None)
 
 
 class Config(Section):
@@ -255,6 +276,7 @@ class Config(Section):
     lora: Lora = Lora()
     accelerator: Accelerator = Accelerator()
     fsdp_config: Fsdp = Fsdp()
+    graph: Graph = Graph()
     checkpoint: Checkpoint = Checkpoint()
     metrics: Metrics = Metrics()
     debug: Debug = Debug()
@@ -293,7 +315,43 @@ class Config(Section):
                 raise ValueError(
                     f"{key}={values[key]} needs evaluation data.\nSet data.eval_source or data.eval_fraction."
                 )
+        if self.graph.dp_mode == "hsdp" and not self.dp_shard_size:
+            raise ValueError(
+                "graph.dp_mode=hsdp needs the ranks that share one copy.\nSet graph.fsdp_degree."
+            )
+        _ = self.dp_shard_size, self.reshard_after_forward, self.activation_checkpointing
         return self
+
+    @property
+    def dp_shard_size(self) -> int | None:
+        graph = self.graph
+        said = {
+            "graph.dp_mode": graph.dp_mode == "ddp" or None,
+            "graph.fsdp_enabled": not graph.fsdp_enabled or None,
+        }
+        said_too = {
+            "graph.fsdp_degree": graph.fsdp_degree,
+            "fsdp_config.dp_shard_size": self.fsdp_config.dp_shard_size,
+        }
+        size: int | None = _agreed({key: value and 1 for key, value in said.items()} | said_too)
+        return size
+
+    @property
+    def reshard_after_forward(self) -> bool | None:
+        """None is auto."""
+        keys = ("graph.fsdp_reshard_after_forward", "fsdp_config.reshard_after_forward")
+        values = (self.graph.fsdp_reshard_after_forward, self.fsdp_config.reshard_after_forward)
+        reshard: bool | None = _agreed(dict(zip(keys, values, strict=True)))
+        return reshard
+
+    @property
+    def activation_checkpointing(self) -> Literal["none", "selective", "full"] | None:
+        """None is auto."""
+        said = {
+            "graph.ac_mode": self.graph.ac_mode,
+            "model.activation_checkpointing": self.model.activation_checkpointing,
+        }
+        return _agreed(said)  # type: ignore[no-any-return]
 
     def flat(self) -> dict[str, Any]:
         """Each section's values under dotted keys, as JSON."""

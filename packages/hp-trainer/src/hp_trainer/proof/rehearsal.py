@@ -50,7 +50,9 @@ def rehearse(
     try:
         stage = assemble(config, model.config, method, tokens=[words - 1]).stage
         settings = replace(parallel, compute_dtype=torch.float32, check_runtime=False)
-        engine = make_engine(stage, plan_of(config, stage, layout), mesh, settings, config)
+        graph = config.graph.model_copy(update={"inductor_mode": "off", "dump_path": None})
+        uncompiled = config.model_copy(update={"graph": graph})
+        engine = make_engine(stage, plan_of(config, stage, layout), mesh, settings, uncompiled)
         name_here = stage.adapter.name_in_model if stage.adapter else str
         for name, value in (*model.named_parameters(), *stage.new_weights(config.training.seed)):
             engine.weights.assign(name_here(name), away_from_zero(name, value.detach()))

@@ -1,0 +1,3 @@
+from hp_graph_train import main
+
+main()

@@ -1,0 +1,113 @@
+"""The Engine that runs each micro-batch through a captured graph."""
+
+import os
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hp_data import Batch
+from hp_graph import CaptureError, GraphCompiler, PassConfig
+from hp_mesh import MeshContext
+from hp_models import Inputs, Losses, Stage, Totals
+from hp_models.routing import Choices
+from hp_parallel import ParallelConfig, Plan
+from hp_trainer import InputError
+from hp_trainer.app import cache_root
+from hp_trainer.config.schema import Config
+from hp_trainer.engine import EagerEngine, Reported
+
+
+class GraphEngine(EagerEngine):
+    def __init__(
+        self, stage: Stage, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+    ) -> None:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "inductor"))
+        graph = config.graph
+        passes = PassConfig(
+            fsdp_reshard_after_forward=parallel.reshard_after_forward,
+            fsdp_bucketing=graph.fsdp_bucketing,
+            enable_overlap=graph.enable_overlap,
+            ac_mode=parallel.activation_checkpointing,
+            inductor_mode=graph.inductor_mode,
+            gradient_reduction="sum",
+            compute_dtype=parallel.compute_dtype,
+            dump_dir=graph.dump_path,
+        )
+
+        def shard() -> None:
+            self.compiler = GraphCompiler(
+                stage, self._losses, passes, mesh_context=mesh, dynamic=True, on_progress=self._say
+            )
+
+        super().__init__(stage, plan, mesh, parallel, config, shard)
+        # A size of 1 would need a graph of its own.
+        self.needs = replace(self.needs, min_length=2 * self._token_parts)
+
+    def _say(self, text: str) -> None:
+        if self._mesh.rank == 0 and self.compiler.pass_config.inductor_mode != "off":
+            print(f"graph: {text}", file=sys.stderr, flush=True)
+
+    def _micro_batch(self, batch: Batch, totals: Totals | None, index: int, reported: Reported) -> None:
+        self._current = inputs = self._inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
+        watcher = self._stage.on_routing
+        try:
+            total, values = self.compiler.forward_backward(
+                **self._tensors(inputs), watched=watcher is not None
+            )
+        except CaptureError as error:
+            raise InputError(f"{str(error).splitlines()[0]}\nUse hp-text-sft for this model.") from None
+        if watcher:
+            watcher(inputs, Choices(chosen=values["chosen"]))
+        self._take(Losses(total, values["per_row"][: len(batch.targets)], values["terms"]), index, reported)
+
+    def _tensors(self, inputs: Inputs) -> dict[str, Any]:
+        """All of `inputs` that differs between micro-batches."""
+        documents, routed = inputs.documents, inputs.routed
+        balanced = self._stage.objective.moe_balance_weight
+        return {
+            "input_ids": inputs.input_ids,
+            "positions": inputs.positions,
+            # One more range, which is empty, and one more document, which has no weight.
+            "ranges": [F.pad(ranges, (0, 0, 0, 1)) for ranges in (documents.whole, documents.chunked)],
+            "routed": (routed.documents, F.pad(routed.document_weights, (0, 1))) if balanced else None,
+            "rows": [(rows.rows, rows.targets, rows.weights) for rows in inputs.rows],
+            "computed": inputs.computed,
+            "targets": torch.empty(inputs.target_count, device="meta"),
+        }
+
+    def _losses(self, stage: Stage, *, watched: bool, **given: Any) -> tuple[Tensor, dict[str, Any]]:
+        like, chosen, watcher = self._current, dict[str, Tensor](), stage.on_routing
+        inputs = replace(
+            like,
+            input_ids=given["input_ids"],
+            positions=given["positions"],
+            documents=replace(like.documents, whole=given["ranges"][0], chunked=given["ranges"][1]),
+            rows=[type(like.rows[0])(*rows) for rows in given["rows"]],
+            computed=given["computed"],
+            target_count=given["targets"].shape[0],
+        )
+        if routed := given["routed"]:
+            inputs = replace(
+                inputs, routed=replace(like.routed, documents=routed[0], document_weights=routed[1])
+            )
+        stage.on_routing = (lambda _, seen: chosen.update(seen.chosen)) if watched else None
+        try:
+            losses = stage(inputs)
+        finally:
+            stage.on_routing = watcher
+        return losses.total, {"per_row": losses.per_row, "terms": losses.terms, "chosen": chosen}
+
+
+def _with_enough_targets(batch: Batch, count: int) -> Batch:
+    """Further ones have no weight."""
+    missing = (0, max(count - len(batch.targets), 0))
+    return replace(
+        batch,
+        loss_positions=F.pad(batch.loss_positions, missing),
+        targets=F.pad(batch.targets, missing),
+        weights=F.pad(batch.weights, missing),
+    )

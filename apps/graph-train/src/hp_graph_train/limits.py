@@ -1,0 +1,47 @@
+"""What graph mode lacks: its rows of the support table."""
+
+from hp_trainer.support import UNPACKED, Limit
+
+_MODE, _FIX = "graph mode", "Use hp-text-sft"
+
+LIMITS = (
+    Limit(
+        "accelerator.cp_size, pp_size or ep_size",
+        _MODE,
+        "it has no passes for them",
+        "Use FSDP and TP, or hp-text-sft",
+        lambda case: (
+            max(case.layout.cp, case.layout.pp, case.layout.ep, case.config.fsdp_config.edp_shard_size or 1)
+            > 1
+        ),
+    ),
+    Limit(
+        "fsdp_config.cpu_offload, debug.check_fsdp_runtime or training.empty_cache_before_backward",
+        _MODE,
+        "they act between steps that the graph has joined",
+        _FIX,
+        lambda case: (
+            case.config.fsdp_config.cpu_offload
+            or case.config.debug.check_fsdp_runtime
+            or case.config.training.empty_cache_before_backward
+        ),
+    ),
+    Limit(
+        UNPACKED,
+        _MODE,
+        "its own attention or recurrence loops over lengths",
+        _FIX,
+        lambda case: not case.stage.method.packed,
+    ),
+    Limit(
+        "longrope, dynamic RoPE or layerdrop",
+        _MODE,
+        "they branch on a tensor's values",
+        _FIX,
+        lambda case: (
+            case.stage.family.rope_changes_above
+            or case.stage.family.rope_grows
+            or case.stage.family.drops_layers
+        ),
+    ),
+)

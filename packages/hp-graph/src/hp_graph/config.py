@@ -1,0 +1,86 @@
+"""Which passes run, and on which modules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from os import PathLike
+from typing import Literal, Protocol, Self
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+Pass = Callable[[GraphModule], GraphModule]
+_CHOICES = {
+    "dp_mode": ("fsdp", "ddp", "hsdp"),
+    "ac_mode": ("none", "selective", "full"),
+    "inductor_mode": ("off", "default", "max-autotune"),
+    "gradient_reduction": ("mean", "sum"),
+}
+
+
+class TrainerConfig(Protocol):
+    """Layout sizes, as another trainer's config may have them."""
+
+    @property
+    def dp_shard_size(self) -> int | None: ...
+
+    @property
+    def tp_size(self) -> int: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassConfig:
+    dp_mode: Literal["fsdp", "ddp", "hsdp"] = "fsdp"
+    fsdp_enabled: bool = True  # false is ddp
+    fsdp_degree: int | None = (
+        None  # ranks that share one copy; None: the mesh's, else all, or in hsdp a machine's
+    )
+    fsdp_reshard_after_forward: bool = True
+    fsdp_bucketing: bool = True
+    enable_overlap: bool = True
+    ac_mode: Literal["none", "selective", "full"] = "none"
+    inductor_mode: Literal["off", "default", "max-autotune"] = "default"
+    gradient_reduction: Literal["mean", "sum"] = "mean"
+    compute_dtype: torch.dtype | None = None  # of parameters inside the graph; gradients keep their own
+    extra_passes: Sequence[Pass] = ()  # run last before Inductor
+    dump_dir: str | PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for key, choices in _CHOICES.items():
+            if vars(self)[key] not in choices:
+                raise ValueError(f"{key}={vars(self)[key]!r} is unknown.\nUse {', '.join(choices)}.")
+        if self.replicates and (self.fsdp_degree or 1) > 1:
+            raise ValueError(
+                f"fsdp_degree={self.fsdp_degree} shards, and dp_mode=ddp or fsdp_enabled=false does not.\n"
+                "Keep one."
+            )
+
+    @property
+    def replicates(self) -> bool:
+        return self.dp_mode == "ddp" or not self.fsdp_enabled
+
+
+class GraphParallelPlan:
+    """The modules to shard; other parameters are replicated. With no mark, all are sharded."""
+
+    def __init__(self) -> None:
+        self._patterns: list[str] = []
+
+    def fsdp_mark(self, name: str) -> Self:
+        """One module, by its name in `named_modules`."""
+        return self.fsdp_mark_pattern("".join(f"[{c}]" if c in "*?[" else c for c in name))
+
+    def fsdp_mark_pattern(self, pattern: str) -> Self:
+        """Those whose names match a wildcard pattern, as `layers.*`."""
+        self._patterns.append(pattern)
+        return self
+
+    def marked(self, model: nn.Module) -> list[str]:
+        names = [name for name, _ in model.named_modules()]
+        for pattern in self._patterns:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise ValueError(
+                    f"the plan's {pattern!r} matches no module.\nThey are like {', '.join(names[1:4])}."
+                )
+        return [name for name in names if any(fnmatchcase(name, p) for p in self._patterns or [""])]

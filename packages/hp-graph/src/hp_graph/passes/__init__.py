@@ -1,0 +1,1 @@
+"""Each pass is a function from graph to graph."""

@@ -1,0 +1,115 @@
+"""DDP, FSDP and HSDP: parameters gathered before a block, and gradients reduced after its backward."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from hp_graph.nodes import (
+    GATHER,
+    REDUCE,
+    ROOT,
+    SCATTER,
+    WAIT,
+    Place,
+    add_before,
+    aten,
+    base_of,
+    hoist,
+    is_view,
+    place_of,
+    runs,
+)
+from hp_graph.sharding import Held
+from hp_mesh import Axis, MeshContext, local_part
+
+
+def data_parallel(
+    graph: GraphModule, held: Sequence[Held], mesh: MeshContext, *, reshard: bool, mean: bool
+) -> GraphModule:
+    """Afterwards the graph takes, and gives gradients for, what this rank holds, in the type that it has."""
+    ends = {node: (run[0], _next_anchor(run[-1])) for run in runs(graph.graph) for node in run}
+    output = graph.graph.output_node()
+    loss, values, gradients = output.args[0]  # type: ignore[misc, union-attr]
+    gradients, taken = dict(gradients), {base_of(n) for n in (loss, *values) if isinstance(n, Node)}  # type: ignore
+    # Reductions first: they go before the gathers that the next block starts with.
+    for one in (one for one in held if one.name in gradients):
+        gradient = gradients[one.name]
+        base = base_of(gradient)
+        anchor = ends[base][1] if place_of(base) else output
+        if gradient > anchor:
+            hoist(gradient, anchor)
+        shared = base in taken or base.op != "call_function"
+        gradients[one.name] = _reduced(gradient, one, anchor, mesh, mean=mean, shared=shared)
+        taken.add(base)
+    output.args = ((loss, values, gradients),)
+    for one, node in zip(held, graph.graph.find_nodes(op="placeholder"), strict=False):
+        dtype, local, copies = node.meta["val"].dtype, local_part(one.parameter), dict[str, Node]()
+        with graph.meta["fake_mode"]:
+            node.meta["val"] = torch.empty(local.shape, dtype=local.dtype, device=local.device)
+        for user in sorted(node.users):
+            place = place_of(user) or Place("backward", ROOT)
+            phase = place.phase if reshard and one.sharded and one.unit != ROOT else "forward"
+            if phase not in copies:
+                anchor = ends[user][0] if place_of(user) else user
+                copies[phase] = _gathered(node, one, dtype, Place(phase, one.unit), anchor, mesh.dp_shard)
+            user.replace_input_with(node, copies[phase])
+    return graph
+
+
+def _next_anchor(node: Node) -> Node:
+    """Past the views that only the output reads, which are about to move."""
+    node = node.next
+    while place_of(node) is None and is_view(node):
+        node = node.next
+    return node
+
+
+def _gathered(node: Node, held: Held, dtype: torch.dtype, carries: Place, anchor: Node, axis: Axis) -> Node:
+    if node.meta["val"].dtype != dtype:
+        node = add_before(anchor, aten._to_copy.default, node, dtype=dtype)
+    if not held.sharded:
+        return node
+    rows = -(-held.shape[0] // axis.size)
+    whole = _collective(anchor, carries, axis, GATHER, _with_rows(anchor, node, rows), axis.size)
+    return _with_rows(anchor, whole, held.shape[0])
+
+
+def _reduced(node: Node, held: Held, anchor: Node, mesh: MeshContext, *, mean: bool, shared: bool) -> Node:
+    """`shared`: its memory is another output's too, or an input's."""
+    run, local = partial(_collective, anchor, Place("backward", held.unit)), local_part(held.parameter)
+    if shared or node.meta["val"].dtype != local.dtype or not node.meta["val"].is_contiguous():
+        node = add_before(
+            anchor, aten._to_copy.default, node, dtype=local.dtype, memory_format=torch.contiguous_format
+        )
+    if held.sharded:
+        size = mesh.dp_shard.size
+        node = run(
+            mesh.dp_shard, SCATTER, _with_rows(anchor, node, -(-held.shape[0] // size) * size), "sum", size
+        )
+    if (replicas := mesh.dp_replicate if held.sharded else mesh.dp_cp).size > 1:
+        node = run(replicas, REDUCE, node, "sum")
+    if held.sharded:
+        node = _with_rows(anchor, node, len(local))
+    return (
+        add_before(anchor, aten.div.Scalar, node, mesh.dp_cp.size) if mean and mesh.dp_cp.size > 1 else node
+    )
+
+
+def _collective(anchor: Node, carries: Place, axis: Axis, op: Any, *args: Any) -> Node:
+    assert axis.group
+    launch = add_before(anchor, op, *args, axis.group.group_name)
+    launch.meta["carries"] = carries
+    return add_before(anchor, WAIT, launch)
+
+
+def _with_rows(anchor: Node, node: Node, rows: int) -> Node:
+    """Collectives need equal shards: cut to `rows`, or filled up with zeros."""
+    shape = node.meta["val"].shape
+    if shape[0] < rows:
+        return add_before(
+            anchor, aten.constant_pad_nd.default, node, [0] * (2 * len(shape) - 1) + [rows - shape[0]]
+        )
+    return node if shape[0] == rows else add_before(anchor, aten.slice.Tensor, node, 0, 0, rows)

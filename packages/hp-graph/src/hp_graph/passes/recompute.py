@@ -1,0 +1,53 @@
+"""A block's activations made again for its backward, in place of being kept."""
+
+import operator
+from collections import defaultdict
+
+import torch
+from torch.fx import GraphModule, Node
+
+from hp_graph.nodes import ROOT, aten, communicates, copy_before, is_size, is_view, operator_of, place_of
+
+_COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+
+
+def recompute(graph: GraphModule, *, selective: bool) -> GraphModule:
+    """`selective` keeps what matmuls and attention gave. Random numbers and collectives never run twice."""
+    units: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.graph.nodes:
+        if (place := place_of(node)) and place.phase == "forward" and place.unit != ROOT:
+            units[place.unit].append(node)
+    for unit, nodes in units.items():
+        again: set[Node] = set()
+        for node in reversed(nodes):
+            # What a later block reads is kept for that one's sake.
+            leaves = any(_in_forward(user) and user.meta["place"].unit != unit for user in node.users)
+            needed = any(user in again or _in_backward(user) for user in node.users)
+            if needed and (is_view(node) or not (leaves or _is_kept(node, selective))):
+                again.add(node)
+        users = sorted({user for node in again for user in node.users if _in_backward(user)})
+        copies: dict[Node, Node] = {}
+        for node in filter(again.__contains__, nodes):
+            copies[node] = copy_before(users[0], node, lambda given: copies.get(given, given))  # noqa: B023
+        for user in users:
+            for given in filter(copies.__contains__, user.all_input_nodes):
+                user.replace_input_with(given, copies[given])
+    graph.graph.eliminate_dead_code()
+    return graph
+
+
+def _in_forward(node: Node) -> bool:
+    return (place := place_of(node)) is not None and place.phase == "forward"
+
+
+def _in_backward(node: Node) -> bool:
+    return (place := place_of(node)) is not None and place.phase == "backward"
+
+
+def _is_kept(node: Node, selective: bool) -> bool:
+    if node.target is operator.getitem:
+        return _is_kept(node.all_input_nodes[0], selective)
+    op = operator_of(node)
+    if op is None or is_size(node) or communicates(node) or torch.Tag.nondeterministic_seeded in op.tags:
+        return True
+    return selective and (op.namespace != "aten" or op.overloadpacket in _COSTLY or "attention" in op.name())

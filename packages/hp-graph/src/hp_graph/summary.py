@@ -1,0 +1,61 @@
+"""What a graph communicates and holds, and the graph as text."""
+
+import operator
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils import _pytree as pytree
+
+from hp_graph.nodes import WAIT, base_of, communicates, mutates, operator_of
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Dynamic sizes count as they were at the capture."""
+
+    collectives: Counter[str]  # by operator
+    collective_bytes: Counter[str]  # of the larger of each one's input and result
+    peak_live_bytes: int  # beside the graph's inputs, if each node runs as it stands
+
+    def __str__(self) -> str:
+        lines = [
+            f"{name}: {count}, {self.collective_bytes[name]:,} bytes"
+            for name, count in self.collectives.items()
+        ]
+        return "\n".join(
+            [*(lines or ["no collectives"]), f"peak of live values: {self.peak_live_bytes:,} bytes"]
+        )
+
+
+def summarize(graph: GraphModule) -> Summary:
+    nodes, counts, sizes = list(graph.graph.nodes), Counter[str](), Counter[str]()
+    for node in nodes:
+        if communicates(node) and node.target is not WAIT and (op := operator_of(node)):
+            counts[op._opname] += 1
+            sizes[op._opname] += max(_bytes(node), _bytes(node.all_input_nodes[0]))
+    last_use = {base_of(given): at for at, node in enumerate(nodes) for given in node.all_input_nodes}
+    live, peak, freed = 0, 0, Counter[int]()
+    for at, node in enumerate(nodes):
+        # An operator with several results holds them through the nodes that pick them out.
+        makes = node.target is operator.getitem or isinstance(node.meta.get("val"), Tensor)
+        if node.op == "call_function" and makes and base_of(node) is node and not mutates(node):
+            live += _bytes(node)
+            freed[last_use.get(node, at)] += _bytes(node)
+        peak, live = max(peak, live), live - freed[at]
+    return Summary(counts, sizes, peak)
+
+
+def write(graph: GraphModule, file: Path) -> None:
+    graph.recompile()
+    heading = "".join(f"# {line}\n" for line in str(summarize(graph)).splitlines())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(heading + graph.print_readable(print_output=False), encoding="utf-8")
+
+
+def _bytes(node: Node) -> int:
+    tensors = (leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor))
+    return sum(optimization_hint(tensor.numel()) * tensor.element_size() for tensor in tensors)

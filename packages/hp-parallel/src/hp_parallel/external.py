@@ -1,0 +1,45 @@
+"""Data parallelism left to someone else, such as the passes over a captured graph."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hp_mesh import Axis, MeshContext
+from hp_parallel.places import Place
+from hp_parallel.weights import Weights, by_role, fill_missing_gradients, set_types
+
+
+class ExternalWeights(Weights):
+    """`shard()` replaces the parameters as FSDP2 would. Their gradients arrive summed over the data ranks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Mapping[str, str],
+        places: Mapping[str, Place],
+        mesh: MeshContext,
+        dtype: torch.dtype,
+        shard: Callable[[], object],
+    ) -> None:
+        super().__init__(places, mesh)
+        self.in_lockstep = True
+        set_types(model, dtype)
+        shard()
+        self.trainable, self.frozen = by_role(model, names)
+
+    def after_update(self) -> None:
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def owns(self, name: str) -> bool:
+        # A parameter without rows is not sharded.
+        whole = not isinstance(self.trainable[name], DTensor)
+        return super().owns(name) and not (whole and self._mesh.dp_shard.rank)
+
+    def _reduce_over_data(self) -> None:
+        fill_missing_gradients(self.trainable.values())
+
+    def _replicas(self, place: Place) -> Axis:
+        return self._mesh.dp_replicate

@@ -1,0 +1,144 @@
+import math
+
+import pytest
+import torch
+
+from hp_graph_train import APP
+from hp_testkit import oracle
+from hp_testkit.ranks import run_ranks
+from hp_testkit.tiny import FAMILIES
+from hp_trainer import InputError
+from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, command, sizes, train
+
+LAYOUTS = {
+    "one": (1, {}),
+    "ddp": (2, {"graph.dp_mode": "ddp"}),
+    "fsdp3": (3, {"graph.fsdp_reshard_after_forward": True, "graph.ac_mode": "full"}),
+    "hsdp": (4, {"graph.dp_mode": "hsdp", "graph.fsdp_degree": 2, "graph.fsdp_bucketing": False}),
+    "tp+fsdp": (4, sizes(tp=2) | {"graph.ac_mode": "selective"}),
+    "sp": (2, sizes(tp=2) | {"accelerator.sequence_parallel": True}),
+}
+DEFAULT = {
+    "llama-one",
+    "gpt2-one",
+    "mixtral-one",
+    "qwen3-ddp",
+    "gemma2-fsdp3",
+    "llama-hsdp",
+    "qwen3-tp+fsdp",
+    "llama-sp",
+}
+
+
+@pytest.fixture
+def config(config):
+    return config | {"graph.inductor_mode": "off"}
+
+
+def cases():
+    pairs = [
+        (family, layout) for family in ("llama", "qwen3", "gemma2") for layout in LAYOUTS if layout != "one"
+    ]
+    for pair in pairs + [(family, "one") for family in FAMILIES if family != "lfm2"]:
+        yield pytest.param(*pair, marks=() if "-".join(pair) in DEFAULT else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("family", "layout"), list(cases()))
+def test_a_layout_matches_the_plain_loop(family, layout, models, config, chats, capfd):
+    ranks, keys = LAYOUTS[layout]
+    config |= keys | {"model.name_or_path": models(family), "model_integration.mode": "runtime"}
+    train(config, ranks, APP)
+    assert_matches_plain_loop(config, chats)
+    assert "again" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_inductor_under_fsdp_matches_the_plain_loop(config, chats, capfd):
+    train(config | {"graph.inductor_mode": "default"}, 2, APP)
+    assert "graph: compiling part 1" in capfd.readouterr().err
+    assert_matches_plain_loop(config, chats)
+
+
+def test_twenty_shapes_of_batch_use_one_capture(config, tmp_path, monkeypatch):
+    from hp_graph_train.engine import GraphEngine
+
+    shapes, run = set(), GraphEngine._micro_batch
+
+    def watched(self, batch, *others):
+        shapes.add((len(batch.input_ids), batch.documents))
+        run(self, batch, *others)
+
+    monkeypatch.setattr(GraphEngine, "_micro_batch", watched)
+    chats = [*oracle.make_chats(90), [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}]]
+    config |= {
+        "data.source": oracle.write_chats(tmp_path / "many.jsonl", chats),
+        "training.micro_batch_tokens": 300,
+    }
+    train(config | {"graph.dump_path": tmp_path / "graphs"}, app=APP)
+    assert len({length for length, _ in shapes}) >= 20 and {count for _, count in shapes} >= {1, 2, 3, 4}
+    assert [folder.name for folder in (tmp_path / "graphs").iterdir()] == ["graph_1"]
+
+
+def test_checkpoints_move_between_graph_mode_and_eager_mode(config, chats):
+    train(config | {"training.stop_at_step": 1}, 2, APP)
+    train(config | {"training.stop_at_step": 2})
+    train(config, 1, APP)
+    assert_matches_plain_loop(config, chats)
+
+
+def test_lora_matches_plain_peft(config, chats):
+    config |= {"lora.rank": 4, "optimizer.lr": 0.1}
+    train(config, 2, APP)
+    assert_lora_matches_plain_peft(config, chats, APP)
+
+
+def test_bf16_and_evaluation_follow_eager_mode(config, tmp_path):
+    config |= {"training.precision": "bf16", "data.eval_fraction": 0.3, "model.freeze": [r"layers\.0\.mlp"]}
+    train(config, 2, APP)
+    train(config | {"output_dir": tmp_path / "eager", "graph.inductor_mode": "default"})
+    for found, expected in zip(
+        *map(oracle.read_metrics, (config["output_dir"], tmp_path / "eager")), strict=True
+    ):
+        for key in {"eval/loss", "training/total_loss", "training/grad_norm"} & set(expected):
+            assert math.isclose(found[key], expected[key], rel_tol=0.02), key
+
+
+def test_dropout_is_that_of_eager_mode(models, config, tmp_path):
+    config["model.name_or_path"] = models("gpt2", resid_pdrop=0.3, attn_pdrop=0.3)
+    train(config, app=APP)
+    train(config | {"output_dir": tmp_path / "eager", "graph.inductor_mode": "default"})
+    found, expected = map(oracle.read_run, (config["output_dir"], tmp_path / "eager"))
+    torch.testing.assert_close(found.losses, expected.losses, rtol=0, atol=1e-5)
+
+
+def verify(words):
+    return command("verify", *words, app=APP)
+
+
+def test_verify_covers_experts_and_every_loss_term(models, config):
+    config |= {"model.name_or_path": models("qwen3_moe"), "model.mtp_depth": 1}
+    assert run_ranks(2, verify, arguments(config | {"loss.moe_balance_weight": 0.5, "loss.z_loss": 0.1})) == [
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "keys", "said"),
+    [
+        ("llama", 2, sizes(cp=2), "does not go with graph mode"),
+        ("lfm2", 1, {}, "does not go with graph mode"),
+        ("llama", 1, {"graph.dp_mode": "ddp", "graph.fsdp_degree": 2}, "contradict each other"),
+        ("llama", 1, {"graph.dp_mode": "hsdp"}, "Set graph.fsdp_degree"),
+    ],
+    ids=str,
+)
+def test_what_graph_mode_lacks_is_refused(family, ranks, keys, said, models, config):
+    with pytest.raises(InputError, match=said):
+        train(config | keys | {"model.name_or_path": models(family)}, ranks, APP)
+    assert not config["output_dir"].exists()
+
+
+def test_eager_mode_does_not_pass_over_graph_keys(config, capsys):
+    assert command("train", *arguments(config)) == 2
+    assert "use hp-graph-train" in capsys.readouterr().err
