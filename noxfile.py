@@ -12,9 +12,18 @@ MEMBERS = {
     for file in sorted([*ROOT.glob("packages/*/pyproject.toml"), *ROOT.glob("apps/*/pyproject.toml")])
 }
 # Pins that are chosen, not refreshed: torch-npu asks for this torch, and the benchmark names its peer.
-HELD = {"torch", "torchvision", "transformers", "trl"}
+HELD = {"torch", "torch-npu", "torchvision", "transformers", "trl"}
 
 nox.options.default_venv_backend = "none"
+
+
+def _without_npu(package: str) -> list[str]:
+    """Once installed, torch_npu breaks `import torch` on a machine without CANN."""
+    return (
+        ["--no-extra", "npu"]
+        if "\nnpu = " in (ROOT / MEMBERS[package] / "pyproject.toml").read_text()
+        else []
+    )
 
 
 @nox.session(venv_backend="uv", reuse_venv=True)
@@ -23,7 +32,15 @@ def tests(session: nox.Session, package: str) -> None:
     """Test one package in an environment that holds only what it declares."""
     # Compiling the modules that get imported is quicker than compiling all of torch.
     session.env.update(UV_PROJECT_ENVIRONMENT=session.virtualenv.location, PYTHONDONTWRITEBYTECODE=None)
-    only = ["--package", package, "--all-extras", "--no-default-groups", "--group", "test"]
+    only = [
+        "--package",
+        package,
+        "--all-extras",
+        *_without_npu(package),
+        "--no-default-groups",
+        "--group",
+        "test",
+    ]
     session.run_install("uv", "sync", "--quiet", "--no-compile-bytecode", *only, external=True)
     session.run("pytest", "-q", str(MEMBERS[package] / "tests"), *session.posargs)
 
@@ -45,8 +62,18 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
-    """Run the quickstart and the tests on real weights."""
-    session.run("pytest", "-q", "-m", "slow", "tests-integration", *session.posargs)
+    """Run the quickstarts and the other tests that take minutes."""
+    for folder in ("packages/hp-graph", "tests-integration"):
+        session.run("pytest", "-q", "-m", "slow", folder, *session.posargs)
+
+
+@nox.session(default=False)
+def npu_contract(session: nox.Session) -> None:
+    """Check each name and keyword that hp uses of torch_npu against its source."""
+    folder = ROOT / ".nox" / "torch_npu"
+    wheel = ["--no-deps", "--no-compile-bytecode", "--python-platform", "x86_64-manylinux_2_28", "torch-npu"]
+    session.run("uv", "pip", "install", "--quiet", "--target", str(folder), *wheel)
+    session.run("python", "tools/npu_contract.py", str(folder))
 
 
 @nox.session(default=False)

@@ -78,6 +78,10 @@ def assert_lora_matches_plain_peft(config, chats, app=None):
     torch.testing.assert_close(found.weights, oracle.weights_of(adapted(run).merge_and_unload()))
 
 
+def assert_same_bits(run, other):
+    torch.testing.assert_close(vars(oracle.read_run(run)), vars(oracle.read_run(other)), rtol=0, atol=0)
+
+
 def sizes(**axes):
     return {f"accelerator.{axis}_size": size for axis, size in axes.items()}
 

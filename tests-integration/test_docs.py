@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from hp_graph_train.limits import LIMITS
 from hp_trainer import support
 from hp_trainer.config.reading import validate
 
@@ -25,6 +26,7 @@ def test_each_packages_example_runs(readme):
 
 def test_the_docs_hold_the_support_table():
     assert support.as_markdown() in (ROOT / "docs/parallelism.md").read_text()
+    assert support.as_markdown(LIMITS) in (ROOT / "docs/graph.md").read_text()
 
 
 def test_every_key_is_in_the_manual():

@@ -8,7 +8,15 @@ from transformers import AutoProcessor
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_vlm_sft import APP
-from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, command, sizes, train
+from runs import (
+    arguments,
+    assert_lora_matches_plain_peft,
+    assert_matches_plain_loop,
+    assert_same_bits,
+    command,
+    sizes,
+    train,
+)
 
 SP = {"accelerator.sequence_parallel": True}
 AXES = {
@@ -126,8 +134,7 @@ def test_a_run_resumes_exactly_and_refuses_another_picture(mixed, config, tmp_pa
     assert "the data's tokens" in capsys.readouterr().err
     (tmp_path / "10_0.png").write_bytes(before)
     train(config, app=APP)
-    found, expected = (oracle.read_run(run) for run in (config["output_dir"], tmp_path / "whole"))
-    torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)
+    assert_same_bits(config["output_dir"], tmp_path / "whole")
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])

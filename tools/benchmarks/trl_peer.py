@@ -12,23 +12,24 @@ STEPS, BATCH, LR, CLIP = 5, 8, 2e-5, 1.0
 _LEAN = {"activation_checkpointing": False, "pad_to_multiple_of": None}
 SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
+    "padded": _LEAN,
     "padding-free": {**_LEAN, "padding_free": True, "max_length": None},
     "accumulating": {**_LEAN, "per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
 }
 
 
-def as_chat(record: dict[str, str]) -> dict[str, list[dict[str, str]]]:
+def as_chat(record: dict[str, str]) -> dict[str, Any]:
     user = "\n".join(filter(None, (record["instruction"], record.get("input"))))
     return {
         "prompt": [{"role": "user", "content": user}],
         "completion": [{"role": "assistant", "content": record["output"]}],
-    }
+    } | ({"image": record["image"]} if "image" in record else {})
 
 
 def main(model: str, data: str, setting: str, precision: str, out: str) -> None:
     import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
+    from datasets import Dataset, Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
     ends = [time.perf_counter()]
@@ -54,9 +55,21 @@ def main(model: str, data: str, setting: str, precision: str, out: str) -> None:
         "report_to": "none",
     }
     records = Dataset.from_list([as_chat(record) for record in json.loads(Path(data).read_text())])
+    sees, subject, processor = "image" in records.column_names, model, None
+    if sees:
+        records, processor = records.cast_column("image", Image()), AutoProcessor.from_pretrained(model)
+        processor.image_processor.do_image_splitting = False
+        subject = AutoModelForImageTextToText.from_pretrained(model, **workload.pop("model_init_kwargs"))
+        subject.get_encoder("image").requires_grad_(False)
     config = SFTConfig(out, **workload | SETTINGS[setting])
-    trainer = SFTTrainer(model, config, train_dataset=records, callbacks=[Clock()])
-    lengths = [len(ids) for ids in trainer.train_dataset["input_ids"]]
+    trainer = SFTTrainer(
+        subject, config, train_dataset=records, processing_class=processor, callbacks=[Clock()]
+    )
+    rows = (
+        trainer.data_collator([row])["input_ids"][0] if sees else row["input_ids"]
+        for row in trainer.train_dataset
+    )
+    lengths = list(map(len, rows))
     trainer.train()
     run = {
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],

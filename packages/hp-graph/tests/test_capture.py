@@ -45,6 +45,7 @@ def test_dropout_draws_what_eager_mode_draws(ac_mode):
     assert compiler.captures == 2
 
 
+@pytest.mark.slow
 def test_inductor_compiles_equal_layers_once_and_serves_other_sizes():
     said = []
     compiler = GraphCompiler(Toy(8, 0.5), loss_of, dynamic=True, on_progress=said.append)

@@ -1,9 +1,11 @@
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hp_losses import chunked_cross_entropy, rank_average_scales
 
@@ -39,24 +41,22 @@ def test_loss_and_gradients_are_those_of_cross_entropy(rows, chunk_rows, scale, 
     torch.testing.assert_close(*gradients)
 
 
-class Matmuls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.shapes = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if func.overloadpacket is torch.ops.aten.mm:
-            self.shapes.append(tuple(result.shape))
-        return result
+@contextmanager
+def matmuls():
+    """The shapes of their results. The profiler sees inside an operator."""
+    seen = SimpleNamespace()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield seen
+    inputs = (event.input_shapes for event in profile.events() if event.name == "aten::mm")
+    seen.shapes = [(left[0], right[1]) for left, right, *_ in inputs]
 
 
 def test_only_a_chunk_of_logits_exists_and_a_frozen_head_costs_no_gradient():
     hidden, head, _, targets, weights = inputs(10)
-    with Matmuls() as seen:
+    with matmuls() as seen:
         chunked_cross_entropy(hidden, head.detach(), targets, weights, chunk_rows=5).total.backward()
     assert seen.shapes == [(5, 37), (5, 8)] * 2
-    with Matmuls() as seen, torch.no_grad():
+    with matmuls() as seen, torch.no_grad():
         chunked_cross_entropy(hidden, head, targets, weights)
     assert seen.shapes == [(10, 37)]
 

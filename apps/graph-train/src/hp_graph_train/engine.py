@@ -15,6 +15,7 @@ from hp_mesh import MeshContext
 from hp_models import Inputs, Losses, Stage, Totals
 from hp_models.routing import Choices
 from hp_parallel import ParallelConfig, Plan
+from hp_profiler import section
 from hp_trainer import InputError
 from hp_trainer.app import cache_root
 from hp_trainer.config.schema import Config
@@ -55,9 +56,10 @@ class GraphEngine(EagerEngine):
         self._current = inputs = self._inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
         watcher = self._stage.on_routing
         try:
-            total, values = self.compiler.forward_backward(
-                **self._tensors(inputs), watched=watcher is not None
-            )
+            with section("forward and backward"):
+                total, values = self.compiler.forward_backward(
+                    **self._tensors(inputs), watched=watcher is not None
+                )
         except CaptureError as error:
             raise InputError(f"{str(error).splitlines()[0]}\nUse hp-text-sft for this model.") from None
         if watcher:

@@ -27,6 +27,13 @@ LIMITS = (
         ),
     ),
     Limit(
+        "monitor.embedding_local_norm_threshold",
+        "graph mode on several data-parallel ranks",
+        "gradients leave the graph reduced",
+        "Use monitor.global_norm_spike_threshold",
+        lambda case: case.config.monitor.embedding_local_norm_threshold and case.layout.dp > 1,
+    ),
+    Limit(
         UNPACKED,
         _MODE,
         "its own attention or recurrence loops over lengths",

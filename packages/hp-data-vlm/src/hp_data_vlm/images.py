@@ -4,7 +4,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hp_data import RecordError
 
@@ -21,7 +21,7 @@ def decode_image(data: bytes, name: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise RecordError(f"{name} is over the limit of {MAX_PIXELS:,} pixels.\nScale it down.") from None
     except Exception as error:  # each format's decoder has its own
-        cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise RecordError(f"{name} is no readable image ({cause}).\nReplace it.") from None
 
 

@@ -82,4 +82,4 @@ def _from_the_start(data: bytes, indices: list[int]) -> Iterator[tuple[int, np.n
 
 
 def _upright(frame: Any) -> np.ndarray:
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+    return np.rot90(np.asarray(frame.to_ndarray(format="rgb24")), round(frame.rotation / 90))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -107,10 +107,12 @@ class _Stamps:
     def enter(self, unit: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         if self.place == ("forward", ROOT):
             self.move_to(Place("forward", unit))
-            self._on_gradient(
-                (args, kwargs),
-                lambda: self.place == ("backward", unit) and self.move_to(Place("backward", ROOT)),
-            )
+            self._on_gradient((args, kwargs), partial(self._end_backward, unit))
+
+    def _end_backward(self, unit: str) -> None:
+        # The block before may have begun its own already.
+        if self.place == ("backward", unit):
+            self.move_to(Place("backward", ROOT))
 
     def leave(self, unit: str, _: nn.Module, __: Any, output: Any) -> None:
         if self.place == ("forward", unit):
@@ -161,7 +163,7 @@ class _Step:
     def _swapped(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Iterator[None]:
         """The model holds these for a while. A buffer that it assigns anew is copied into the old one."""
         model, before, dice = self._subject.model, self._surroundings.now(), random.getstate()
-        saved = [
+        saved: list[tuple[Any, dict[str, Any]]] = [
             (table, dict(table)) for m in model.modules() for table in (vars(m), m._parameters, m._buffers)
         ]
         fakes = dict(zip(model.buffers(), buffers.values(), strict=True))
@@ -197,9 +199,9 @@ class _Step:
                     "Keep such state in a buffer, draw from torch, or give the value as an input."
                 )
         finally:
-            for table, content in saved:
-                table.clear()
-                table.update(content)
+            for own, content in saved:
+                own.clear()
+                own.update(content)
 
 
 def _checked(result: Any) -> tuple[Tensor, Mapping[str, Any]]:
@@ -255,7 +257,7 @@ def _tidy(graph: fx.GraphModule, names: Sequence[str], step: _Step) -> None:
         node._rename(re.sub(r"\W", "_", name))
         node.target = node.name
     output = graph.graph.output_node()
-    loss, *rest = output.args[0]  # type: ignore[misc, union-attr]
+    loss, *rest = cast(list[Any], output.args[0])
     count = step.structure.num_leaves
     output.args = ((loss, rest[:count], dict(zip(step.learned, rest[count:], strict=True))),)
     for node in list(graph.graph.nodes):

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from hp_graph.capture import Subject, capture
 from hp_graph.config import GraphParallelPlan, Pass, PassConfig, TrainerConfig
 from hp_graph.errors import CaptureError
+from hp_graph.nodes import outputs_of
 from hp_graph.passes.bucketing import bucket
 from hp_graph.passes.data_parallel import data_parallel
 from hp_graph.passes.inductor import compile_segments
@@ -184,8 +185,8 @@ class GraphCompiler:
             bool(node.users) for node in graph.graph.find_nodes(op="placeholder")[: len(self._subject.held)]
         ]
         digest = hashlib.blake2b(
-            repr((order, used, list(graph.graph.output_node().args[0][2]))).encode(), digest_size=7
-        )  # type: ignore
+            repr((order, used, list(outputs_of(graph.graph)[2]))).encode(), digest_size=7
+        )
         code = compile(guard or "True", "<guard>", "eval")
         return _Entry(
             graph, runner.forward, facts, self._surroundings.now(), code, int.from_bytes(digest.digest())
@@ -196,7 +197,10 @@ class GraphCompiler:
         yield "captured", localize_views
         if config.ac_mode != "none":
             yield "recompute", partial(recompute, selective=config.ac_mode == "selective")
-        choices = {"reshard": config.fsdp_reshard_after_forward, "mean": config.gradient_reduction == "mean"}
+        choices: dict[str, Any] = {
+            "reshard": config.fsdp_reshard_after_forward,
+            "mean": config.gradient_reduction == "mean",
+        }
         yield "data_parallel", partial(data_parallel, held=self._subject.held, mesh=self.mesh, **choices)
         if config.fsdp_bucketing:
             yield "bucketing", bucket

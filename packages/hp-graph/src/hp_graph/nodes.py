@@ -101,3 +101,9 @@ def _reach(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node
         found |= new
         left += new
     return found
+
+
+def outputs_of(graph: Graph) -> tuple[Node, list[Any], dict[str, Node]]:
+    """The loss, the named values, and the gradients by parameter name."""
+    found: Any = graph.output_node().args[0]
+    return found[0], list(found[1]), dict(found[2])

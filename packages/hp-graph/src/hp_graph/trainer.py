@@ -55,7 +55,7 @@ class GraphTrainer:
             groups.setdefault((spread := Spread.of(parameter)) and spread.mesh, []).append(parameter)
         self.optimizer = torch.optim.Adam(
             [{"params": group} for group in groups.values()], fused=True, **settings
-        )  # type: ignore[arg-type]
+        )
 
     @property
     def pass_config(self) -> PassConfig:

@@ -1,6 +1,7 @@
 """Which device to train on, and what it can do."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 import shutil
@@ -28,31 +29,52 @@ class Device:
 
 
 def choose_device(kind: str = "auto", world: World | None = None) -> Device:
-    """This rank's device: `cpu`, `cuda`, or with `auto` a GPU if one works."""
+    """This rank's device: `cpu`, `cuda`, `npu`, or with `auto` a GPU or else an NPU, if one works."""
     world = world or World.current()
-    if kind not in ("auto", "cpu", "cuda"):
-        raise MeshError(f"device={kind} is not supported.\nUse auto, cpu or cuda.")
+    if kind not in ("auto", "cpu", "cuda", "npu"):
+        raise MeshError(f"device={kind} is not supported.\nUse auto, cpu, cuda or npu.")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    npus, why_no_npu = _npus() if kind == "npu" or (kind == "auto" and not gpus) else (0, None)
     host = _host_memory()
     host = None if host is None else host // world.local_size
     if kind == "cuda" and not gpus:
         raise MeshError(f"device=cuda, but {_why_no_gpu() or 'this machine has no GPU'}.\nUse device=cpu.")
-    if kind == "cpu" or not gpus:
-        reason = "device=cpu leaves the GPU unused" if gpus else _why_no_gpu()
+    if kind == "npu" and not npus:
+        cause = why_no_npu or "torch_npu is not installed"
+        raise MeshError(f"device=npu, but {cause}.\nInstall CANN and the extra npu, or use device=cpu.")
+    if kind == "cpu" or not (gpus or npus):
+        reason = "device=cpu leaves the GPU unused" if gpus else _why_no_gpu() or why_no_npu
         name = f"CPU ({torch.get_num_threads()} threads)"
         return Device(
             torch.device("cpu"), name, _cpu_has_bf16(), host, host, reason and f"on the CPU: {reason}"
         )
-    if world.local_size > gpus:
+    count, noun = (npus, "NPU") if npus else (gpus, "GPU")
+    if world.local_size > count:
         raise MeshError(
-            f"{world.local_size} ranks were started on a machine with {gpus} GPU(s).\n"
-            f"Use --nproc {gpus}, or device=cpu."
+            f"{world.local_size} ranks were started on a machine with {count} {noun}(s).\n"
+            f"Use --nproc {count}, or device=cpu."
         )
+    idle = count - world.local_size
+    note = f"{idle} of {count} {noun}s are unused; --nproc {count} uses them all" if idle else None
+    if npus:
+        from hp_mesh import npu
+
+        return Device(torch.device("npu", world.local_rank), *npu.describe(world.local_rank), host, note)
     properties = torch.cuda.get_device_properties(world.local_rank)
-    idle = gpus - world.local_size
-    note = f"{idle} of {gpus} GPUs are unused; --nproc {gpus} uses them all" if idle else None
     device = torch.device("cuda", world.local_rank)
     return Device(device, properties.name, properties.major >= 8, properties.total_memory, host, note)
+
+
+def _npus() -> tuple[int, str | None]:
+    """How many, and why there are none although torch_npu is installed."""
+    if importlib.util.find_spec("torch_npu") is None:
+        return 0, None
+    try:
+        from hp_mesh import npu
+
+        return (count, None) if (count := npu.count()) else (0, "torch_npu finds no NPU")
+    except Exception as error:  # without CANN, its import fails in many ways
+        return 0, f"torch_npu does not load ({str(error).strip().partition(chr(10))[0]})"
 
 
 def keep_freed_memory() -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hp_mesh.errors import MeshError
 
-_BACKENDS = {"cpu": ("gloo",), "cuda": ("nccl", "gloo")}
+_BACKENDS = {"cpu": ("gloo",), "cuda": ("nccl", "gloo"), "npu": ("hccl",)}
 
 
 def has_group() -> bool:
@@ -55,8 +55,8 @@ def process_group(
     if backend not in offered:
         raise MeshError(f"backend={backend} does not run on {device.type}.\nUse {' or '.join(offered)}.")
     world = World.current()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
     if has_group() or (world.size == 1 and not even_alone):
         yield
         return

@@ -1,6 +1,7 @@
 """A trained model as a folder that whatever served its source can serve."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -70,6 +71,9 @@ def _replacing(folder: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
         if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)

@@ -36,6 +36,7 @@ class Routed:
 
     places: Tensor  # [tokens] in the whole micro-batch, on the host
     documents: Tensor  # [tokens]
+    real: Tensor  # [tokens] which are no filler, on the host
     document_weights: Tensor  # [documents] in the balance loss; 0 for filler
     axes: Sequence[Axis]  # along which other ranks see a document's other tokens
 

@@ -43,6 +43,7 @@ class Routers:
             name: (model.get_submodule(router), model.get_submodule(f"{name}.experts"))
             for name, router in self.names.items()
         }
+        self.experts = max((_count(experts) or 0 for _, experts in self._modules.values()), default=0)
         self.sigmoid = (
             False  # whether a token's affinities are the sigmoids of its logits, and not their softmax
         )

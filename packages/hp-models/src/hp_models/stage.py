@@ -205,6 +205,7 @@ class Stage(nn.Module):
             routed=Routed(
                 routed,
                 sent(torch.searchsorted(bounds, routed, right=True) - 1),
+                routed < bounds[documents],
                 sent(real * each),
                 (cp, tp) if plan.sequence_parallel else (cp,),
             ),

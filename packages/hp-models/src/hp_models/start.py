@@ -46,6 +46,10 @@ class StartingWeights:
         self._check_coverage()
 
     @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._outline.values())
+
+    @property
     def unused(self) -> list[str]:
         """The source's weight matrices that the model has no place for. The export keeps them."""
         return [key for key in self._naming.unused if key.endswith("weight")]

@@ -1,7 +1,34 @@
-"""Training metrics, and the places they are written to."""
+"""Training metrics, the places they are written to, and the health of gradients.
+
+Importing this loads no torch, so that `hp-monitor` answers at once.
+"""
 
 from hp_monitor.console import Console
+from hp_monitor.flops import Attention, Matmuls, ModelCost
+from hp_monitor.iceberg import IcebergTable
 from hp_monitor.meter import Consumed, Meter, StepSizes
-from hp_monitor.sinks import JsonLines, Sink, TensorBoard
+from hp_monitor.peaks import peak_tflops
+from hp_monitor.report import write_report
+from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, read_metrics
+from hp_monitor.state import StateMonitor, expert_metrics
 
-__all__ = ["Console", "Consumed", "JsonLines", "Meter", "Sink", "StepSizes", "TensorBoard"]
+__all__ = [
+    "Attention",
+    "Console",
+    "Consumed",
+    "Forgiving",
+    "IcebergTable",
+    "JsonLines",
+    "Matmuls",
+    "Meter",
+    "ModelCost",
+    "Sink",
+    "StateMonitor",
+    "StepSizes",
+    "TensorBoard",
+    "WandB",
+    "expert_metrics",
+    "peak_tflops",
+    "read_metrics",
+    "write_report",
+]

@@ -21,13 +21,13 @@ class Console:
         *,
         done: int = 0,
         every: int = 1,
-        style: Literal["auto", "bar", "line"] = "auto",
+        style: Literal["auto", "bar", "line", "megatron"] = "auto",
         stream: TextIO | None = None,
     ) -> None:
         self._total, self._every, self._stream = total_steps, every, stream or sys.stdout
         self._unreported: list[Metrics] = []
         self._seconds: deque[float] = deque(maxlen=_STEPS_FOR_TIME_LEFT)
-        self._bar = None
+        self._bar, self._style = None, style
         if style == "bar" or (style == "auto" and self._stream.isatty()):
             layout = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
             self._bar = tqdm(
@@ -54,6 +54,9 @@ class Console:
 
     def _report(self, step: int) -> None:
         steps, self._unreported = self._unreported, []
+        if self._style == "megatron":
+            self.say(_megatron_line(step, self._total, steps))
+            return
         loss = f"loss {fmean(m['training/total_loss'] for m in steps):.4f}"
         rate = sum(m["data/step_tokens"] for m in steps) / sum(m["performance/step_time"] for m in steps)
         pace = (
@@ -65,3 +68,28 @@ class Console:
         else:
             self._bar.n = step
             self._bar.set_description_str(f"{loss}  {pace}")
+
+
+def _megatron_line(step: int, total: int, steps: list[Metrics]) -> str:
+    last, seconds = steps[-1], sum(m["performance/step_time"] for m in steps)
+    busy = sum(m.get("performance/mfu", 0) * m["performance/step_time"] for m in steps)
+    peak = last["memory/host_peak_rss_gb"]
+    fields = {
+        "consumed samples": f"{last['data/consumed_samples']:10.0f}",
+        "consumed tokens": f"{last['data/consumed_tokens']:10.0f}",
+        "elapsed time per iteration (ms)": f"{1000 * seconds / len(steps):.2f}",
+        "tokens/s": f"{sum(m['data/step_tokens'] for m in steps) / seconds:.2f}",
+        "mfu": f"{100 * busy / seconds:.2f}",
+        "learning rate": f"{last['training/lr']:.6E}",
+        "global batch size": f"{last['data/step_samples']:5.0f}",
+        "lm loss": f"{fmean(m.get('training/lm_loss', m['training/total_loss']) for m in steps):.6E}",
+        "grad norm": f"{last['training/grad_norm']:.3f}",
+        "max_memory_allocated(GB)": f"{last.get('memory/device_max_allocated_gb', peak):.2f}",
+        "max_memory_reserved(GB)": f"{last.get('memory/device_max_reserved_gb', peak):.2f}",
+        "cpu_used_memory(GB)": f"{last['memory/host_used_gb']:.2f}",
+        "cpu_available_memory(GB)": f"{last['memory/host_available_gb']:.2f}",
+        "cpu_memory_usage(%)": f"{last['memory/host_percent']:.1f}",
+    }
+    return f" iteration {step:8d}/{total:8d} |" + "".join(
+        f" {name}: {text} |" for name, text in fields.items()
+    )

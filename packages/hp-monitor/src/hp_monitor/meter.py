@@ -4,9 +4,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import psutil
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 _GB = 2**30
 
@@ -18,6 +21,7 @@ class StepSizes:
     records: int
     tokens: int
     supervised_tokens: int
+    flops: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,14 @@ class Consumed:
 class Meter:
     def __init__(
         self,
-        device: torch.device,
+        device: "torch.device",
         consumed: Consumed | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        *,
+        peak_tflops: float | None = None,
     ) -> None:
+        """`peak_tflops` is that of all ranks together."""
+        self._peak, self._process = peak_tflops, psutil.Process()
         self.consumed = consumed or Consumed()
         self._device, self._clock = device, clock
         self._since = clock()
@@ -48,24 +56,34 @@ class Meter:
         now = self._clock()
         seconds, self._since = now - self._since, now
         self.consumed = Consumed(self.consumed.records + sizes.records, self.consumed.tokens + sizes.tokens)
+        host, rates = psutil.virtual_memory(), {}
+        if sizes.flops is not None:
+            rates["performance/tflops"] = tflops = sizes.flops / seconds / 1e12
+            rates |= {"performance/mfu": tflops / self._peak} if self._peak else {}
         return {
             "training/avg_sample_seq_len": sizes.tokens / sizes.records,
             "training/avg_effective_len": sizes.tokens / sizes.records,
             "performance/step_time": seconds,
             "performance/tokens_per_second": sizes.tokens / seconds,
+            **rates,
             "data/step_samples": sizes.records,
             "data/step_tokens": sizes.tokens,
             "data/step_supervised_tokens": sizes.supervised_tokens,
             "data/step_computed_tokens": sizes.tokens,
             "data/consumed_samples": self.consumed.records,
             "data/consumed_tokens": self.consumed.tokens,
-            "memory/host_peak_rss_gb": _peak_rss() / _GB,
+            "memory/host_peak_rss_gb": _peak_rss(self._process) / _GB,
+            "memory/host_used_gb": (host.total - host.available) / _GB,
+            "memory/host_available_gb": host.available / _GB,
+            "memory/host_percent": host.percent,
         } | self._device_memory()
 
     def _device_memory(self) -> dict[str, float]:
         if self._device.type == "cpu":
             return {}
-        stats = torch.accelerator.memory_stats(self._device)
+        import torch
+
+        stats = torch.get_device_module(self._device).memory_stats(self._device)
         return {
             "memory/device_max_allocated_gb": stats["allocated_bytes.all.peak"] / _GB,
             "memory/device_max_reserved_gb": stats["reserved_bytes.all.peak"] / _GB,
@@ -73,10 +91,10 @@ class Meter:
         }
 
 
-def _peak_rss() -> int:
+def _peak_rss(process: psutil.Process) -> int:
     if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
+        return int(process.memory_info().peak_wset)
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return max(peak, psutil.Process().memory_info().rss)
+    return max(peak, process.memory_info().rss)

@@ -1,11 +1,13 @@
-"""Files that metrics are written to. After a resume, each step stands in them once."""
+"""Places that metrics are written to. After a resume, each step stands in them once."""
 
 import json
 import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 Metrics = Mapping[str, float]
 
@@ -14,6 +16,49 @@ class Sink(Protocol):
     def write(self, step: int, metrics: Metrics) -> None: ...
 
     def close(self) -> None: ...
+
+
+def strictly(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or Infinity, so they become text."""
+    return {
+        k: json.dumps(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
+    }
+
+
+def read_metrics(path: Path) -> dict[int, dict[str, float]]:
+    """What JsonLines wrote, by step. A line that is cut off, or not ours, is passed over."""
+    steps = {}
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            values = {name: float(value) for name, value in json.loads(line).items()}
+            steps[int(values.pop("step"))] = values
+    return steps
+
+
+class Forgiving:
+    """A sink that warns of a failure, once, and never raises. One that could be opened is tried again."""
+
+    def __init__(self, name: str, make: Callable[[], Sink]) -> None:
+        self._name, self._warned = name, False
+        self._sink: Sink | None = self._attempt(make)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        if self._sink:
+            self._attempt(self._sink.write, step, metrics)
+
+    def close(self) -> None:
+        if self._sink:
+            self._attempt(self._sink.close)
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as error:  # a disk's, a server's or a library's
+            if not self._warned:
+                cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                print(f"warning: {self._name} fails ({cause}); training goes on", file=sys.stderr, flush=True)
+            self._warned = True
+            return None
 
 
 class JsonLines:
@@ -32,10 +77,7 @@ class JsonLines:
         self._file.seek(0, os.SEEK_END)
 
     def write(self, step: int, metrics: Metrics) -> None:
-        strict = {
-            name: value if math.isfinite(value) else json.dumps(value) for name, value in metrics.items()
-        }
-        self._file.write(json.dumps({"step": step, **strict}).encode() + b"\n")
+        self._file.write(json.dumps({"step": step, **strictly(metrics)}).encode() + b"\n")
         self._file.flush()
 
     def close(self) -> None:
@@ -56,6 +98,23 @@ class TensorBoard:
 
     def close(self) -> None:
         self._writer.close()
+
+
+class WandB:
+    """Needs the extra `wandb`. The same `run_id` goes on with a run, whose server passes over known steps."""
+
+    def __init__(
+        self, folder: Path, *, run_id: str, config: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        import wandb
+
+        self._run = wandb.init(dir=folder, id=run_id, resume="allow", config=dict(config or {}), **options)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        self._run.log(dict(metrics), step=step, commit=True)
+
+    def close(self) -> None:
+        self._run.finish()
 
 
 def _step_of(line: bytes) -> int:

@@ -40,6 +40,8 @@ class ExternalWeights(Weights):
 
     def _reduce_over_data(self) -> None:
         fill_missing_gradients(self.trainable.values())
+        if self._mesh.dp_cp.size == 1:
+            self._show_local_gradients()
 
     def _replicas(self, place: Place) -> Axis:
         return self._mesh.dp_replicate

@@ -51,6 +51,7 @@ class ReplicatedWeights(Weights):
             assert gradient is not None
             gradient.zero_()
         self._awaited.clear()
+        self._show_local_gradients()
         for axis in dict.fromkeys((self._mesh.dp_cp, self._mesh.edp)):
             sum_over(
                 axis, [p for name, p in self.trainable.items() if self._replicas(self._places[name]) == axis]

@@ -1,6 +1,7 @@
 """FSDP2 and HSDP, with gradients summed and never averaged."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from hp_mesh import Axis, MeshContext
 from hp_parallel.calls import map_hidden_output
@@ -85,6 +86,11 @@ class ShardedWeights(Weights):
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(mesh.device))
         self.trainable, self.frozen = by_role(model, names)
+        self._last, self._local_sums, self._tapped = False, dict[str, torch.Tensor](), set[str]()
+        prefixes = {part: f"{name}.".lstrip(".") for name, part in model.named_modules()}
+        for unit in (*experts, *blocks, module):
+            inner = model if unit is module else unit
+            unit.register_forward_pre_hook(partial(self._tap, inner, prefixes[inner], names))
         self._watch = (
             FsdpWatch(model, [*experts, *blocks], released=self._reshard) if config.check_runtime else None
         )
@@ -92,6 +98,7 @@ class ShardedWeights(Weights):
     def before_micro_batch(self, *, last: bool) -> None:
         self._root.set_requires_gradient_sync(last or not self._reduce_once)
         self._root.set_requires_all_reduce(last)
+        self._last = last
         self._root.set_reshard_after_backward(last or self._reshard)
         if self._watch:
             self._watch.before_micro_batch(reduces=last or not self._reduce_once)
@@ -115,12 +122,35 @@ class ShardedWeights(Weights):
         if self._in_pipeline:
             self._last_backward(True)
             self.after_backward()
+        while self._local_sums and self.on_local_gradient:
+            self.on_local_gradient(*self._local_sums.popitem())
         if self._watch:
             self._watch.after_step()
         fill_missing_gradients(self.trainable.values())
 
     def _replicas(self, place: Place) -> Axis:
         return self._mesh.edp_replicate if place.expert else self._mesh.dp_replicate
+
+    def _tap(self, unit: nn.Module, prefix: str, names: Mapping[str, str], *_: Any) -> None:
+        """Only a gathered parameter's hooks fire, and it is in its module only while that runs."""
+        for key, parameter in unit.named_parameters() if self.on_local_gradient else ():
+            name = names[prefix + key]
+            if name not in self._tapped and parameter.requires_grad and not isinstance(parameter, DTensor):
+                self._tapped.add(name)
+                parameter.register_hook(partial(self._arrived, name))
+
+    def _arrived(self, name: str, gradient: torch.Tensor | None) -> None:
+        if self.on_local_gradient is None or gradient is None:
+            return
+        if (earlier := self._local_sums.pop(name, None)) is not None:
+            gradient = earlier.add_(gradient.to(earlier.device))
+        elif not self._last:
+            # Where whole gradients do not fit the device, their sums wait on the host.
+            gradient = gradient.to(gradient.device if self._reduce_once else "cpu", torch.float32, copy=True)
+        if self._last:
+            self.on_local_gradient(name, gradient)
+        else:
+            self._local_sums[name] = gradient
 
     def _last_backward(self, last: bool) -> None:
         self._root.set_is_last_backward(last)

@@ -1,7 +1,7 @@
 """What optimizer, norm and checkpoint see of a module, whatever its layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,8 @@ class Weights(ABC):
 
     def __init__(self, places: Mapping[str, Place], mesh: MeshContext) -> None:
         self._places, self._mesh = places, mesh
+        # If set for a step, it sees each gradient of this rank's micro-batches, before any reduction.
+        self.on_local_gradient: Callable[[str, Tensor], None] | None = None
         # Of every trainable parameter, on whichever rank.
         self.shapes = {name: place.shape for name, place in places.items() if place.trainable}
 
@@ -62,6 +64,11 @@ class Weights(ABC):
     @abstractmethod
     def _replicas(self, place: Place) -> Axis:
         """The data-parallel ranks that hold the same elements."""
+
+    def _show_local_gradients(self) -> None:
+        for name, parameter in self.trainable.items():
+            if self.on_local_gradient and parameter.grad is not None:
+                self.on_local_gradient(name, parameter.grad)
 
     def finish_gradients(self) -> None:
         """Leave each trainable parameter its part of the whole step's gradient, zero if it was unused."""

@@ -3,7 +3,7 @@
 from hp_data import Report
 from hp_mesh import Device, MeshContext
 from hp_trainer.commands.data import print_report
-from hp_trainer.config.schema import Accelerator, Config, Lora, Loss
+from hp_trainer.config.schema import Accelerator, Config, Lora, Loss, Monitor
 from hp_trainer.job import Job
 from hp_trainer.output import labelled, note
 
@@ -36,10 +36,29 @@ def announce(job: Job, mesh: MeshContext, device: Device) -> None:
         None, [device.note, stage.method.note, job.note, *_cautions(job, mesh), *_idle_keys(config, mesh)]
     ):
         note(text)
+    for step, fault in job.damaged.items():
+        note(
+            f"{job.folder.checkpoint(step)} is damaged ({fault}); it is set aside, and an earlier one is used"
+        )
     if job.start:
         print(f"resuming after step {job.progress.step}, from {job.start.path}", flush=True)
+        if job.progress.planned_steps != job.schedule.total:
+            print(_new_length(job), flush=True)
     elif job.folder.metrics.exists():
         print(f"{job.folder.path} has no checkpoint, so the run starts from step 1", flush=True)
+
+
+def _new_length(job: Job) -> str:
+    config, done, before = job.config, job.progress.step, job.progress.planned_steps
+    said = f"the run now has {job.schedule.total:,} steps, and had {before:,}"
+    was, now = (config.optimizer.lr * job.schedule.lr_factor(done + 1, total) for total in (before, None))
+    if was == now:
+        return f"{said}; the learning rate goes on from {now:.2e}"
+    return (
+        f"{said}, so its schedule is laid over the new length: step {done + 1} has the learning rate "
+        f"{now:.2e} "
+        f"in place of {was:.2e}. training.lr_scheduler_iters, set from the start, fixes a schedule's length"
+    )
 
 
 def _cautions(job: Job, mesh: MeshContext) -> list[str]:
@@ -64,6 +83,12 @@ def _idle_keys(config: Config, mesh: MeshContext) -> list[str]:
     layout, sizes, usual = mesh.layout, config.accelerator, Accelerator()
     unsharded = max(layout.dp_shard, layout.edp_shard) == 1 and not config.fsdp_config.cpu_offload
     idle = {
+        "monitor.monitor_on is false, so its target and formats do nothing": not config.monitor.monitor_on
+        and any(
+            value != vars(Monitor())[key]
+            for key, value in config.monitor
+            if key.endswith(("format", "target"))
+        ),
         "fsdp_config.cpu_offload saves no memory on a CPU": config.fsdp_config.cpu_offload
         and mesh.device.type == "cpu",
         "accelerator.sequence_parallel does nothing with tp_size=1": sizes.sequence_parallel

@@ -16,6 +16,8 @@ from hp_trainer.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
+_GRACE_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Assembly:
@@ -39,9 +41,7 @@ def assemble(
         attention=method.attention,
         dtype=dtype,
         min_vocab_size=min_vocab_size,
-        init_device=config.training.init_device
-        if config.training.init_device != "cuda" or torch.cuda.is_available()
-        else "cpu",
+        init_device=_usable(config.training.init_device),
         trust_remote_code=config.model.trust_remote_code,
     )
     as_in_source, settings, lora = copy.deepcopy(model), config.lora, None
@@ -59,6 +59,16 @@ def assemble(
         )
     objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump())
     return Assembly(Stage(model, method, objective, lora), as_in_source)
+
+
+def _usable(init_device: str) -> str:
+    """`export` may run where the run's accelerator is missing."""
+    present = (
+        torch.accelerator.current_accelerator(check_available=True)
+        if init_device not in ("meta", "cpu")
+        else None
+    )
+    return init_device if init_device in ("meta", present and present.type) else "cpu"
 
 
 def plan_of(config: Config, stage: Stage, layout: Layout) -> Plan:
@@ -86,6 +96,8 @@ def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
         edp_shard=fsdp.edp_shard_size,
     )
     device, timeout = choose_device(training.device, world), training.timeout_seconds
+    # The watchdog comes first, since it can name the rank.
+    timeout += _GRACE_SECONDS
     if training.init_device not in ("meta", "cpu", device.torch.type):
         raise InputError(f"training.init_device={training.init_device} is not this run's device.\nUse meta.")
     with process_group(

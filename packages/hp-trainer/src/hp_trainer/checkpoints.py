@@ -1,41 +1,69 @@
 """A checkpoint's tensors, through torch's distributed checkpoint. Any layout loads what another saved."""
 
+import json
+import pathlib
+import pickle
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import filesystem, metadata
 
 from hp_mesh import MeshContext
 from hp_parallel import Weights
+from hp_trainer import checksums
 from hp_trainer.errors import InputError, TrainingError
 from hp_trainer.optimizer import MOMENTS, AdamW
 from hp_trainer.planners import Held, Reader, Writer
-from hp_trainer.run_folder import Checkpoint, RunFolder
+from hp_trainer.run_folder import Checkpoint, RunFolder, write_atomically
+
+_METADATA: tuple[type, ...] = (
+    *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, metadata.TensorStorageMetadata),
+    *(metadata.ChunkStorageMetadata, metadata.TensorProperties, metadata._MEM_FORMAT_ENCODING),
+    *(filesystem._StorageInfo, torch.Size),
+)
 
 
-def save(checkpoint: Checkpoint, weights: Weights, optimizer: AdamW, mesh: MeshContext) -> None:
-    """Under its name only once it is complete."""
-    draft = _draft(checkpoint.path)
+def save(
+    checkpoint: Checkpoint,
+    held: Mapping[str, Held],
+    folder: RunFolder,
+    keep: int,
+    group: "dist.ProcessGroup | None",
+) -> None:
+    """Written, synced, checksummed, and only then given its name. All ranks of `group` call this."""
+    draft, rank = _draft(checkpoint.path), group.rank() if group else 0
+    fix = "The earlier checkpoints are whole. Make room, and run the same command again"
+    with _explained(TrainingError, f"{checkpoint.path} cannot be written", fix):
+        try:
+            writer = dcp.FileSystemWriter(draft, sync_files=True)
+            dcp.save(
+                {}, storage_writer=writer, planner=Writer(held), process_group=group, no_dist=group is None
+            )
+            sums = [checksums.of(draft.glob(f"__{rank}_*"))] * (group.size() if group else 1)
+            if group:
+                dist.all_gather_object(sums, sums[0], group)
+            if rank == 0:
+                checkpoint.write_state(draft)
+                sums.append(checksums.of([draft / "state.json", draft / ".metadata"]))
+                write_atomically(draft / checksums.FILE, json.dumps(dict(ChainMap(*sums))))
+                folder.publish(draft, checkpoint.path)
+                _prune(folder, keep)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+    if group:
+        dist.barrier(group)
 
-    def publish() -> None:
-        checkpoint.write_state(draft)
-        draft.rename(checkpoint.path)
 
-    with _explained(
-        TrainingError, f"{checkpoint.path} cannot be written", "Make room, and run the same command again"
-    ):
-        writer = dcp.FileSystemWriter(draft)
-        dcp.save(
-            {}, storage_writer=writer, planner=Writer(written(weights, optimizer)), no_dist=mesh.size == 1
-        )
-        mesh.on_first_rank(publish)
-
-
-def prune(folder: RunFolder, keep: int) -> None:
+def _prune(folder: RunFolder, keep: int) -> None:
     for step in folder.steps()[:-keep]:
         # Renamed first: a half-deleted checkpoint must not stand under its name.
         shutil.rmtree(folder.checkpoint(step).rename(_draft(folder.checkpoint(step))))
@@ -43,7 +71,7 @@ def prune(folder: RunFolder, keep: int) -> None:
 
 def load(checkpoint: Checkpoint, weights: Weights, optimizer: AdamW, mesh: MeshContext) -> None:
     with _reading(checkpoint):
-        reader = dcp.FileSystemReader(checkpoint.path)
+        reader = _SafeReader(checkpoint.path)
         dcp.load(
             {},
             storage_reader=reader,
@@ -55,7 +83,7 @@ def load(checkpoint: Checkpoint, weights: Weights, optimizer: AdamW, mesh: MeshC
 def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
     """Reads one trained parameter at a time, whole, on one process."""
     with _reading(checkpoint):
-        reader = _ReadsMetadataOnce(checkpoint.path)
+        reader = _SafeReader(checkpoint.path)
 
     def read(name: str) -> torch.Tensor:
         with _reading(checkpoint):
@@ -68,10 +96,31 @@ def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
     return read
 
 
-class _ReadsMetadataOnce(dcp.FileSystemReader):
+class _OnlyMetadata(pickle.Unpickler):
+    """torch's index of a checkpoint is a pickle, which could otherwise run anything."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.serialization", "_get_layout"):
+            return super().find_class(module, name)
+        if module.partition(".")[0] == "pathlib":
+            return pathlib.PurePosixPath
+        for known in _METADATA:
+            if (module, name) == (known.__module__, known.__name__):
+                return known
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which no checkpoint needs")
+
+
+class _SafeReader(dcp.FileSystemReader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._metadata = super().read_metadata()
+        with (path / ".metadata").open("rb") as file:
+            self._metadata: dcp.Metadata = _OnlyMetadata(file).load()
+        # torch would import an extension by its name.
+        for stored in self._metadata.storage_data.values():
+            if stored.transform_descriptors or Path(stored.relative_path).name != stored.relative_path:
+                raise ValueError("its index points outside it")
 
     def read_metadata(self, *_: object, **__: object) -> dcp.Metadata:
         return self._metadata
@@ -108,14 +157,16 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
 @contextmanager
 def _explained(kind: type[Exception], what: str, fix: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
+        # For good: catch_warnings is not safe on a thread.
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield
     except (Exception, dcp.CheckpointException) as error:
         cause = (
             next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
         )
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
+        # torch.save buries the system's own words.
+        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
         reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
         raise kind(f"{what} ({reason}).\n{fix}.") from None

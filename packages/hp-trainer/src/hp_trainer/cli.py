@@ -4,15 +4,24 @@ import argparse
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from hp_trainer.app import App, Example
-from hp_trainer.errors import InputError, TrainingError
-from hp_trainer.launch import claim_failure, launch
-from hp_trainer.output import labelled, quieten_if_asked
+from hp_trainer.errors import RESUMES, InputError, TrainingError
+from hp_trainer.launch import claim_failure, hand_over, launch
+from hp_trainer.output import labelled, quieten_if_asked, without_secrets
+from hp_trainer.stopping import (
+    OUT_OF_TIME,
+    Signalled,
+    end_with_parent,
+    handling,
+    process_began,
+    raise_signalled,
+)
 
 if TYPE_CHECKING:
     from hp_trainer.config.schema import Config
@@ -39,6 +48,7 @@ chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image 
 
 examples: {examples}"""
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.-]*=")
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Read error|Broken pipe|remote process exited")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,20 +64,27 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
         print(text, file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     quieten_if_asked()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent()
     try:
-        return _run(app, arguments)
+        with handling(raise_signalled):
+            return hand_over(_run(app, arguments))
     except InputError as error:
         status, message = 2, labelled("error", str(error))
     except TrainingError as error:
         status, message = 1, labelled("error", str(error))
-    except KeyboardInterrupt:
-        status, message = 130, "interrupted"
+    except KeyboardInterrupt as stop:
+        status, message = 128 + (stop.number if isinstance(stop, Signalled) else 2), "interrupted"
     except BrokenPipeError:
         # As under `| head`: keep the flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Exception:
-        status, message = 1, traceback.format_exc().rstrip()
+    except Exception as error:
+        status, message = 1, without_secrets(traceback.format_exc().rstrip())
+        if _LOST_PEER.search(str(error)):
+            # The cause is elsewhere, and should be heard first.
+            time.sleep(3)
+            message = labelled("error", f"another rank has gone.\n{RESUMES}")
     with claim_failure(status) as first:
         if first:
             print(message, file=sys.stderr, flush=True)
@@ -97,7 +114,9 @@ def _run(app: App, arguments: list[str]) -> int:
             return verify(config, app, layers=options.layers, as_json=options.json)
         from hp_trainer.commands.train import run_training
 
-        run_training(config, app, example=_example(app, options.example) if options.example else None)
+        example = _example(app, options.example) if options.example else None
+        result = run_training(config, app, began=process_began(), example=example)
+        return {"interrupted": 128 + result.signal, "out of time": OUT_OF_TIME}.get(result.status, 0)
     elif command == "data":
         config = _config(app, options)
         from hp_trainer.commands.data import show_data
@@ -106,7 +125,7 @@ def _run(app: App, arguments: list[str]) -> int:
     elif command == "export":
         from hp_trainer.commands.export import export_run
 
-        export_run(options.dir, options.to, step=options.step)
+        export_run(options.dir, options.to, options.settings, step=options.step)
     else:
         if (options.data is None) != (options.to is None) or (options.data and options.prompt is not None):
             raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
@@ -135,6 +154,7 @@ def _parser(app: App, command: str) -> _Parser:
         add("--json", action="store_true")
     elif command == "export":
         add("dir", type=Path, metavar="DIR")
+        add("settings", nargs="*", default=[])
         add("--to", type=Path, required=True)
         add("--step", type=_count)
     elif command == "chat":

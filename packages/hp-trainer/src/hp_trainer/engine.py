@@ -1,5 +1,6 @@
 """What runs a step's micro-batches through the model."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -10,6 +11,7 @@ from hp_data import Batch, Packing
 from hp_mesh import MeshContext
 from hp_models import Inputs, Losses, MediumInput, Stage, Totals
 from hp_parallel import ParallelConfig, Pipeline, Plan, Weights, distribute
+from hp_profiler import section
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 
@@ -20,6 +22,7 @@ class Reported:
 
     per_row: list[torch.Tensor] = field(default_factory=list)  # for each batch [targets], unweighted
     terms: dict[str, torch.Tensor] = field(default_factory=dict)  # what else is in the total
+    ended: float = 0.0  # by perf_counter, before the gradients' last reduction
 
 
 class Engine(Protocol):
@@ -70,7 +73,7 @@ class EagerEngine:
         )
 
     def forward_backward(self, batches: Sequence[Batch], totals: Totals) -> Reported:
-        reported = self._run(batches, totals)
+        reported = replace(self._run(batches, totals), ended=time.perf_counter())
         self.weights.finish_gradients()
         return reported
 
@@ -90,9 +93,11 @@ class EagerEngine:
         return reported
 
     def _micro_batch(self, batch: Batch, totals: Totals | None, index: int, reported: Reported) -> None:
-        total = self._take(self._stage(self._inputs(batch, totals)), index, reported)
+        with section("forward"):
+            total = self._take(self._stage(self._inputs(batch, totals)), index, reported)
         if totals:
-            total.backward()
+            with section("backward"):
+                total.backward()
 
     def _nothing(self, batches: Sequence[Batch]) -> Reported:
         device = self._mesh.device
@@ -146,12 +151,14 @@ class PipelineEngine(EagerEngine):
         reported, inputs = self._nothing(batches), [self._inputs(batch, totals) for batch in batches]
 
         def run(index: int) -> torch.Tensor:
-            output = self._stage(inputs[index])
+            with section("forward"):
+                output = self._stage(inputs[index])
             return output if isinstance(output, torch.Tensor) else self._take(output, index, reported)
 
         tokens = len(batches[0].input_ids) // self._token_parts
         hidden = torch.empty(1, tokens, self._width, dtype=self._dtype, device="meta")
-        balance = self._pipeline.step(run, len(batches), hidden)
+        with section("forward and backward"):
+            balance = self._pipeline.step(run, len(batches), hidden)
         if "moe_balance_loss" in reported.terms:
             reported.terms["moe_balance_loss"] += balance
         return reported
@@ -159,4 +166,4 @@ class PipelineEngine(EagerEngine):
 
 def empty_cache(device: torch.device) -> None:
     if device.type != "cpu":
-        torch.accelerator.empty_cache()
+        torch.get_device_module(device).empty_cache()

@@ -1,6 +1,7 @@
 """Training from Python."""
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None
 
     Under torchrun, or inside a process group, every rank calls this. Raises InputError or TrainingError.
     """
+    began = time.time()
     checked = validate(config if isinstance(config, Mapping) else read_file(Path(config)))
     quieten_if_asked()
     from hp_trainer.commands.train import run_training
 
-    return run_training(checked, app)
+    return run_training(checked, app, began=began)

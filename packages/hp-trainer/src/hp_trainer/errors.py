@@ -12,6 +12,18 @@ class TrainingError(RuntimeError):
     """A run that cannot go on: exit status 1. Its checkpoints are intact."""
 
 
+def ran_out_of_memory(error: BaseException) -> bool:
+    said = str(error)
+    return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said
+
+
+RESUMES = "The same command resumes from the last checkpoint."
+MEMORY_FIX = (
+    "Lower training.micro_batch_tokens or data.max_seq_len, set model.activation_checkpointing=full, "
+    "train fewer weights with lora.rank=16, or shard over more devices."
+)
+
+
 @contextmanager
 def as_input_errors() -> Iterator[None]:
     """Give every package's refusals one type."""
@@ -23,3 +35,9 @@ def as_input_errors() -> Iterator[None]:
         yield
     except (DataError, MeshError, ModelError) as error:
         raise InputError(str(error)) from None
+    except (RuntimeError, MemoryError) as error:
+        if not ran_out_of_memory(error):
+            raise
+        raise TrainingError(
+            f"out of memory ({str(error).partition(chr(10))[0][:200]}).\n{MEMORY_FIX}"
+        ) from None

@@ -26,10 +26,13 @@ class CheckpointSaved:
 class Result:
     """How `train` ended, and a run's last event."""
 
-    status: Literal["finished", "stopped", "already finished", "already stopped"]
+    status: Literal[
+        "finished", "stopped", "already finished", "already stopped", "interrupted", "out of time"
+    ]
     step: int
     output_dir: Path
     model_dir: Path | None  # the export, if there is one
+    signal: int = 0  # that interrupted it
 
 
 Event = StepEnded | CheckpointSaved | Result

@@ -1,8 +1,9 @@
 """A step's records as this rank's micro-batches, and their losses as named sums."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
@@ -50,7 +51,7 @@ class Work:
         batches = pack(samples, packing, rank=mesh.dp.rank, ranks=mesh.dp.size)
         return cls(batches, samples, records, weights, Totals(float(weights.sum()), len(samples), scales))
 
-    @property
+    @cached_property
     def sizes(self) -> StepSizes:
         supervised = sum(int(np.count_nonzero(sample.weights)) for sample in self.samples)
         return StepSizes(len(self.records), sum(map(len, self.samples)), supervised)
@@ -88,16 +89,16 @@ class Feed:
         most = config.training.micro_batch_size if config.data.packing else 1
         self._packing = replace(needs, max_tokens=micro_batch_tokens, max_samples=most)
 
-    def steps(self, steps: Iterable[Step]) -> Iterator[tuple[Step, Work]]:
+    def works(self, steps: Iterable[Step]) -> Generator[Work, None, None]:
         """With media, each step's is decoded while the step before it runs."""
         if self.dataset.config.media is None:
-            yield from ((step, self.training(step)) for step in steps)
+            yield from map(self.training, steps)
             return
         with ThreadPoolExecutor(1) as worker:
-            asked = ((step, worker.submit(self.training, step)) for step in steps)
+            asked = (worker.submit(self.training, step) for step in steps)
             for current, _ in pairwise(chain(asked, [None])):
                 assert current
-                yield current[0], current[1].result()
+                yield current.result()
 
     def training(self, step: Step) -> Work:
         corpus, records = self.dataset.corpus, self.dataset.order.take(step.cursor, step.records)

@@ -16,7 +16,11 @@ _SECTIONS_THAT_MAY_CHANGE = (
     "debug.",
     "fsdp_config.",
     "graph.",
+    "memory.",
     "metrics.",
+    "monitor.",
+    "profiler.",
+    "wandb.",
     "model_integration.",
 )
 _MAY_CHANGE = (
@@ -30,7 +34,7 @@ _MAY_CHANGE = (
         "data.media_root",
         "data.fetch_urls",
     ),
-    *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step")),
+    *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(
         f"training.{key}"
         for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend", "init_device")

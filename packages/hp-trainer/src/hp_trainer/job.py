@@ -1,7 +1,9 @@
 """Everything that is checked and decided before weights load. Nothing here writes to the run's folder."""
 
+import importlib.util
+import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -25,6 +27,7 @@ from hp_trainer.optimizer import Group, group_parameters
 from hp_trainer.proof.rehearsal import rehearse
 from hp_trainer.run_folder import Checkpoint, Progress, RunFolder, RunRecord
 from hp_trainer.schedule import Schedule
+from hp_trainer.storage import find_start
 from hp_trainer.support import Case, check_support
 
 
@@ -52,6 +55,7 @@ class Job:
     groups: list[Group]
     callbacks: list[Callback]
     note: str | None  # why the layout could not be tried
+    damaged: dict[int, str]  # what is wrong with the checkpoints after `start`, by step
 
     @property
     def stage(self) -> Stage:
@@ -61,12 +65,19 @@ class Job:
     def progress(self) -> Progress:
         return self.start.progress if self.start else Progress()
 
+    def resumed(self, start: Checkpoint | None) -> "Job":
+        progress = start.progress if start else Progress()
+        schedule = Schedule(
+            self.config, self.inputs.dataset.order.epoch_size, progress.step, progress.records
+        )
+        return replace(self, start=start, schedule=schedule, damaged={})
+
 
 def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) -> Job:
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nSet it in the config.")
     folder, resume = RunFolder(Path(config.output_dir)), config.checkpoint.resume
-    start = mesh.on_first_rank(lambda: folder.starting_point(resume))
+    start, damaged = find_start(folder, resume, mesh)
     earlier = start.record if start else None
     # A run that began in graph mode may go on without it.
     if config.graph != Graph() and not start and "graph" not in (app.sections if app else ()):
@@ -97,11 +108,16 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
     precision = config.training.precision
     precision = ("bf16" if device.fast_bf16 else "fp32") if precision == "auto" else precision
     identity = identify(config, inputs, precision=precision, dp_size=mesh.dp.size)
+    for key in (
+        key for theirs in mesh.gather_objects(identity) for key in identity if theirs[key] != identity[key]
+    ):
+        raise InputError(f"the ranks differ in {key}.\nGive every machine the same config, model and data.")
     run = start.path.parent.parent if start else folder.path
     if earlier:
         refuse_changes(earlier.identity, identity, run)
 
     laid = lay_out(config, app, inputs, mesh, device, DTYPES[precision])
+    _check_watching(config, laid.assembly.stage, mesh)
     groups = group_parameters(laid.assembly.stage.model, config.optimizer)
     untried = rehearse(config, inputs.source, laid.assembly.stage.method, mesh, laid.parallel, engine_of(app))
 
@@ -129,7 +145,35 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
     progress = start.progress if start else Progress()
     schedule = Schedule(config, inputs.dataset.order.epoch_size, progress.step, progress.records)
     config = repeatable(config, source)
-    return Job(config, folder, record, start, schedule, inputs, laid, weights, groups, callbacks, untried)
+    return Job(
+        config, folder, record, start, schedule, inputs, laid, weights, groups, callbacks, untried, damaged
+    )
+
+
+def _check_watching(config: Config, stage: Stage, mesh: MeshContext) -> None:
+    """A setting that would watch nothing is a mistake."""
+    trained, monitor = [name for name, p in stage.model.named_parameters() if p.requires_grad], config.monitor
+    for pattern in monitor.target if monitor.monitor_on else ():
+        if not any(re.search(pattern, name) for name in trained):
+            raise InputError(
+                f"monitor.target: {pattern!r} matches no trainable parameter.\nThey are like {trained[0]}."
+            )
+    if monitor.embedding_local_norm_threshold and not stage.model.get_input_embeddings().weight.requires_grad:
+        raise InputError(
+            "monitor.embedding_local_norm_threshold is set, and the embedding is frozen.\nRemove it."
+        )
+    for key, ranks in {
+        "profiler.rank_ids": config.profiler.rank_ids or [0],
+        "memory.dump_ranks": config.memory.dump_ranks,
+    }.items():
+        if ranks and min(ranks) >= mesh.size:
+            raise InputError(f"{key}={ranks} names no rank of these {mesh.size}.\nRanks count from 0.")
+    for module, extra, wanted in (
+        ("wandb", "wandb", config.wandb.enabled),
+        ("pyiceberg", "iceberg", config.metrics.iceberg),
+    ):
+        if wanted and importlib.util.find_spec(module) is None:
+            raise InputError(f"these metrics need {module}.\nInstall the app's extra {extra}.")
 
 
 def lay_out(

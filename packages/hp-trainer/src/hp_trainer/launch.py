@@ -1,17 +1,25 @@
 """`--nproc`: local ranks through torch's launcher, with one message and one exit status between them."""
 
 import logging
+import math
 import os
+import signal
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hp_trainer.output import labelled
+import psutil
 
-_FIRST_FAILURE = "first_failure"
+from hp_trainer.errors import MEMORY_FIX, RESUMES
+from hp_trainer.output import labelled
+from hp_trainer.stopping import LAUNCHER, handling
+
+_FIRST_FAILURE, _DONE = "first_failure", "done_"
 
 
 def usable_cores() -> int:
@@ -19,14 +27,15 @@ def usable_cores() -> int:
 
 
 def launch(module: str, arguments: list[str], ranks: int) -> int:
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
+    os.environ[LAUNCHER] = str(os.getpid())
     # The launcher would add its own account of a failure that a rank has explained.
     logging.disable(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="hp-launch-") as logs:
+    with tempfile.TemporaryDirectory(prefix="hp-launch-") as logs, ThreadPoolExecutor(1) as thread:
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -38,32 +47,74 @@ def launch(module: str, arguments: list[str], ranks: int) -> int:
             local_addr="127.0.0.1",
             max_restarts=0,
         )
+        # Off the main thread, torch leaves the signals to us; its own handler allows a save 30 seconds.
+        keeper = _Keeper(Path(logs), ranks)
+        with handling(keeper.signals.append):
+            running = thread.submit(elastic_launch(config, sys.executable), "-m", module, *arguments)
+            while not wait([running], timeout=0.05).done:
+                keeper.look()
+        if keeper.signals.count(signal.SIGINT) > 1:
+            return 128 + signal.SIGINT
+        for file in Path(logs).rglob(_FIRST_FAILURE):
+            return int(file.read_text() or 1)
         try:
-            elastic_launch(config, sys.executable)("-m", module, *arguments)
-        except SignalException as stopped:
-            return 128 + stopped.sigval
+            running.result()
         except ChildFailedError as failed:
-            for file in Path(logs).rglob(_FIRST_FAILURE):
-                return int(file.read_text() or 1)
-            rank, failure = failed.get_first_failure()
+            rank, failure = min(failed.failures.items(), key=lambda item: item[1].pid != keeper.first_lost)
             if failure.exitcode > 0:
-                return 1
-            cause = f"rank {rank} was ended by {failure.signal_name()}."
-            print(
-                labelled("error", f"{cause}\nThe same command resumes from the last checkpoint."),
-                file=sys.stderr,
-            )
+                return failure.exitcode
+            cause = f"rank {rank} was ended by {failure.signal_name()}.\n{RESUMES}"
+            short = f"\nIf the system ran out of memory: {MEMORY_FIX}" * (-failure.exitcode == signal.SIGKILL)
+            print(labelled("error", cause + short), file=sys.stderr)
             return 128 - failure.exitcode
+        return max((int(file.read_text()) for file in Path(logs).rglob(f"{_DONE}*")), default=0)
+
+
+class _Keeper:
+    """Hands signals on to the ranks, and ends them all soon after one is lost."""
+
+    def __init__(self, logs: Path, ranks: int) -> None:
+        self.signals: list[int] = []
+        self.first_lost: int | None = None
+        self._logs, self._count, self._handed_on, self._end_at = logs, ranks, 0, math.inf
+        self._ranks: list[psutil.Process] = []
+
+    def look(self) -> None:
+        if len(self._ranks) < self._count:
+            self._ranks = list({*self._ranks, *psutil.Process().children()})
+            return
+        new, self._handed_on = self.signals[self._handed_on :], len(self.signals)
+        if self.signals.count(signal.SIGINT) > 1 or time.monotonic() > self._end_at:
+            new = [signal.SIGKILL]
+        for rank in self._ranks:
+            with suppress(psutil.NoSuchProcess):
+                for number in new:
+                    rank.send_signal(number)
+                if rank.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            if self.first_lost is None and not any(self._logs.rglob(f"{_DONE}{rank.pid}")):
+                self.first_lost, self._end_at = rank.pid, time.monotonic() + 1
+
+
+def hand_over(status: int) -> int:
+    """A rank that ends in order leaves its status for our launcher; torch's would stop the others."""
+    if LAUNCHER not in os.environ or not (attempt := _attempt()):
+        return status
+    (attempt / f"{_DONE}{os.getpid()}").write_text(str(status))
     return 0
+
+
+def _attempt() -> Path | None:
+    """torchrun keeps a folder for each attempt, and one inside it for each rank."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    attempt = Path(error_file).parent.parent if error_file and error_file != os.devnull else None
+    return attempt if attempt and attempt.is_dir() else None
 
 
 @contextmanager
 def claim_failure(status: int) -> Iterator[bool]:
     """True on the first rank of this machine to fail. The others wait until it has spoken."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    # torchrun keeps a folder for each attempt, and one inside it for each rank.
-    attempt = Path(error_file).parent.parent if error_file and error_file != os.devnull else None
-    if attempt is None or not attempt.is_dir():
+    if (attempt := _attempt()) is None:
         yield True
         return
     from filelock import FileLock

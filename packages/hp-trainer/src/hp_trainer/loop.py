@@ -2,25 +2,28 @@
 
 import gc
 import hashlib
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from hp_mesh import MeshContext
-from hp_monitor import Consumed, Meter
+from hp_profiler import section
+from hp_trainer.answers import answer_some
 from hp_trainer.config.schema import Training
 from hp_trainer.engine import Engine, empty_cache
-from hp_trainer.errors import TrainingError
 from hp_trainer.feed import Feed, Work, by_source
+from hp_trainer.guard import Guard
 from hp_trainer.job import Job
+from hp_trainer.observer import Observer
 from hp_trainer.optimizer import AdamW, clip_divisor
 from hp_trainer.proof.integration import Integration
 from hp_trainer.reporting import Reporter
 from hp_trainer.saving import Saver, is_due
 from hp_trainer.schedule import Step
+from hp_trainer.stopping import Stopper
+from hp_trainer.tracing import Tracing
 
 
 @dataclass(frozen=True)
@@ -32,62 +35,96 @@ class Loop:
     feed: Feed
     saver: Saver
     reporter: Reporter
+    observer: Observer
+    guard: Guard
+    stopper: Stopper
+    tracing: Tracing
+    beat: Callable[[], None]  # tells the watchdog that the run moves on
 
-    def run(self, evidence: Integration | None = None) -> None:
-        """`evidence` is taken on the first step."""
-        training, weights, mesh = self.job.config.training, self.engine.weights, self.mesh
+    def run(self, evidence: Integration | None = None) -> tuple[int, int]:
+        """The last step, and the exit status if it was an early one. `evidence` is taken on the first."""
+        training, schedule, observer = self.job.config.training, self.job.schedule, self.observer
         evaluates = len(self.feed.dataset.eval_records) > 0
         if evaluates and self.job.start is None:
-            self.reporter.write(0, self._evaluate())
-        meter = Meter(mesh.device, Consumed(self.job.progress.records, self.job.progress.tokens))
-        for step, work in self.feed.steps(self.job.schedule):
-            _seed_dropout(training.seed, step.number, mesh)
-            reported = self.engine.forward_backward(work.batches, work.totals)
-            shared = work.sums(reported, mesh.device) | {"save": torch.tensor(self.saver.time_is_up())}
-            norm, totals = weights.gradient_norm(also_sum=shared)
-            metrics = self._losses(work, totals) | {"training/grad_norm": norm}
-            if evidence:
-                evidence.check_gradients()
-            self._refuse_non_finite(step, work, metrics)
-            clip = clip_divisor(norm, training.max_grad_norm)
-            metrics["training/lr"] = self.optimizer.step(step.number, step.lr_factor, clip)
+            self.reporter.write(0, self._evaluate(0))
+        with closing(self.feed.works(schedule)) as works:
+            for step in schedule:
+                with self.tracing.step(step.number):
+                    observer.meter.restart_clock()
+                    with section("data"):
+                        work = next(works)
+                    metrics, totals = self._learn(step, work, evidence)
+                    evidence, status = None, 0 if step.last else self.stopper.status(totals["stop"].tolist())
+                    _tidy(step, training, self.mesh.device)
+                    metrics |= observer.pace(work, totals)
+                    if evaluates and _evaluation_is_due(step, training) and not self.guard.refusal:
+                        metrics |= self._evaluate(step.number)
+                    self.reporter.write(step.number, metrics)
+                    if self.guard.refusal:
+                        raise self.guard.refusal
+                    progress = self.guard.progress(step, observer.meter.consumed.tokens)
+                    with section("checkpoint"):
+                        self.saver.after(
+                            step,
+                            progress,
+                            metrics.get("eval/loss"),
+                            time_is_up=bool(totals["save"]),
+                            stopping=bool(status),
+                        )
+                if status:
+                    return step.number, status
+        return schedule.stop, 0
+
+    def _learn(
+        self, step: Step, work: Work, evidence: Integration | None
+    ) -> tuple[dict[str, float], dict[str, torch.Tensor]]:
+        training, weights, mesh = self.job.config.training, self.engine.weights, self.mesh
+        self.beat()
+        self.observer.before(step)
+        _seed_dropout(training.seed, step.number, mesh)
+        reported = self.engine.forward_backward(work.batches, work.totals)
+        self.tracing.after_backward(weights, self.optimizer)
+        shared = work.sums(reported, mesh.device) | self.observer.shared(work, reported) | self.guard.shared()
+        shared["save"] = torch.tensor(self.saver.time_is_up())
+        shared["stop"] = torch.tensor(self.stopper.wishes(self.saver.seconds_to_stop))
+        norm, totals = weights.gradient_norm(also_sum=shared)
+        self.beat()
+        metrics = self._losses(work, totals) | {
+            "training/grad_norm": norm,
+            "training/lr": self.optimizer.rate(step.lr_factor),
+        }
+        metrics |= self.observer.after(step, totals, metrics)
+        if evidence:
+            evidence.check_gradients()
+        accepted = self.guard.accepts(step, work, reported, metrics, totals)
+        with section("optimizer"):
+            if accepted:
+                self.optimizer.step(
+                    step.number - self.guard.counts.skipped,
+                    step.lr_factor,
+                    clip_divisor(norm, training.max_grad_norm),
+                )
             weights.after_update()
-            if evidence:
-                evidence.check_replicas()
-                evidence = None
-            _tidy(step, training, mesh.device)
-            metrics |= meter.record(work.sizes)
-            if evaluates and _evaluation_is_due(step, training):
-                metrics |= self._evaluate()
-            self.reporter.write(step.number, metrics)
-            self.saver.after(
-                step, meter.consumed.tokens, metrics.get("eval/loss"), time_is_up=bool(totals["save"])
-            )
-            meter.restart_clock()
+        if evidence:
+            evidence.check_replicas()
+        return metrics | ({} if accepted else {"training/skipped": 1}), totals
 
     def _losses(self, work: Work, totals: dict[str, torch.Tensor]) -> dict[str, float]:
         names = self.feed.dataset.corpus.names
         return work.losses(totals) | by_source("training/loss", names, totals["sources"], work.weights)
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self, step: int) -> dict[str, float]:
         names, device = self.feed.dataset.eval_corpus.names, self.mesh.device
         sums, weights = torch.zeros(len(names), device=device), torch.zeros(len(names), dtype=torch.float64)
-        for work in self.feed.evaluation():
-            sums += work.sums(self.engine.evaluate(work.batches), device)["sources"]
-            weights += work.weights
-        sums = self.mesh.sum({"losses": sums})["losses"]
+        with section("evaluation"):
+            for work in self.feed.evaluation():
+                self.beat()
+                sums += work.sums(self.engine.evaluate(work.batches), device)["sources"]
+                weights += work.weights
+            sums = self.mesh.sum({"losses": sums})["losses"]
+            if self.job.config.monitor.eval_answers:
+                answer_some(self.job, step, self.saver.write_model, self.mesh)
         return {"eval/loss": float(sums.sum() / weights.sum())} | by_source("eval/loss", names, sums, weights)
-
-    def _refuse_non_finite(self, step: Step, work: Work, metrics: dict[str, float]) -> None:
-        loss, norm = metrics["training/total_loss"], metrics["training/grad_norm"]
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            self.reporter.write(step.number, metrics)
-            origins = "; ".join(str(self.feed.dataset.corpus.origin(record)) for record in work.records[:8])
-            raise TrainingError(
-                f"step {step.number} has the loss {loss} and the gradient norm {norm}; the weights were "
-                "not updated.\n"
-                f"Its records include {origins}.\nTry a lower optimizer.lr, or training.precision=fp32."
-            )
 
 
 @contextmanager

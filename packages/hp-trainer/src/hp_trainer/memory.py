@@ -16,7 +16,7 @@ _GB = 2**30
 # The rest is left to the allocator, the runtime and what the estimates miss.
 _USABLE = 0.8
 # Larger micro-batches are no faster.
-_MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
+_MOST_TOKENS = {"cpu": 1024, "cuda": 16384, "npu": 16384}
 _FEWEST_TOKENS = 256
 # Saved activations, as a multiple of the widths that enter and leave a layer's matmuls.
 _SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06}

@@ -62,8 +62,8 @@ class AdamW:
         }
 
     @torch.no_grad()
-    def step(self, number: int, lr_factor: float, divide_gradients_by: float) -> float:
-        """Make update `number`, counted from 1. Returns the largest learning rate used."""
+    def step(self, number: int, lr_factor: float, divide_gradients_by: float) -> None:
+        """Make update `number`, counted from 1."""
         for group in self._groups:
             mine = {
                 n: self._parameters[n]
@@ -74,16 +74,22 @@ class AdamW:
                 continue
             values = [local_part(parameter) for parameter in mine.values()]
             device = values[0].device
+            # torch_npu's fused kernel is not known to divide by grad_scale.
+            fused = device.type != "npu"
+            gradients = [local_part(p.grad) for p in mine.values() if p.grad is not None]
+            if not fused:
+                torch._foreach_div_(gradients, divide_gradients_by)
             adamw(
                 values,
-                [local_part(parameter.grad) for parameter in mine.values() if parameter.grad is not None],
+                gradients,
                 [self.moments[name][0] for name in mine],
                 [self.moments[name][1] for name in mine],
                 [],
-                list(torch.full((len(mine),), number - 1.0, device=device)),
-                fused=True,
+                list(torch.full((len(mine),), number - 1.0, device=device if fused else "cpu")),
+                foreach=False,
+                fused=fused,
                 grad_scale=None
-                if divide_gradients_by == 1
+                if divide_gradients_by == 1 or not fused
                 else torch.full((), divide_gradients_by, device=device),
                 amsgrad=False,
                 beta1=self._config.betas[0],
@@ -93,6 +99,13 @@ class AdamW:
                 eps=self._config.eps,
                 maximize=False,
             )
+
+    def clear(self) -> None:
+        for moments in self.moments.values():
+            torch._foreach_zero_(moments)
+
+    def rate(self, lr_factor: float) -> float:
+        """The largest group's."""
         return max(group.lr for group in self._groups) * lr_factor
 
 

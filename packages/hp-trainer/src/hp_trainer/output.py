@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 
@@ -12,7 +13,13 @@ def note(text: str) -> None:
 
 
 def labelled(label: str, text: str) -> str:
-    return f"{label}: " + text.replace("\n", "\n" + " " * (len(label) + 2))
+    return f"{label}: " + without_secrets(text).replace("\n", "\n" + " " * (len(label) + 2))
+
+
+def without_secrets(text: str) -> str:
+    """A URL may hold a password, a token or a signature. A table's query holds none."""
+    text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
+    return re.sub(r"(\b(?!iceberg:)[a-z][a-z0-9]*://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
 def quieten_if_asked() -> None:

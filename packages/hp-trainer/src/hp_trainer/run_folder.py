@@ -1,9 +1,15 @@
 """A run's folder: what lies where, and which checkpoint a command goes on from."""
 
+import itertools
 import json
 import os
 import re
 import shutil
+import sys
+import threading
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +17,7 @@ from typing import Any
 from hp_trainer.errors import InputError
 
 FORMAT_VERSION = 1
+_NOTING = threading.Lock()  # a save in the background notes things too
 _OURS = ("run.json", "metrics.jsonl", "checkpoints", "model", "adapter", "mtp", "exports", "tensorboard")
 
 
@@ -34,6 +41,10 @@ class Progress:
     records: int = 0  # the cursor into the order
     tokens: int = 0
     best_eval_loss: float | None = None
+    planned_steps: int = 0  # the run's length as it then stood
+    skipped: int = 0  # steps without an update
+    skipped_in_a_row: int = 0
+    spikes_in_a_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,8 +88,11 @@ class RunFolder:
         )
         return sorted(int(name[1]) for name in names if name)
 
-    def starting_point(self, resume: str) -> Checkpoint | None:
-        """Changes nothing. Refuses a folder in which a run would overwrite what is not its own."""
+    def starting_point(self, resume: str, sound: int | None) -> Checkpoint | None:
+        """Changes nothing. Refuses a folder in which a run would overwrite what is not its own.
+
+        `sound` is the newest step whose checkpoint is whole.
+        """
         nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{nearest} is not a folder that can be written to.\nGive another --out.")
@@ -87,12 +101,11 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is in use, and checkpoint.resume=never.\nGive another --out, or remove it."
             )
-        steps = self.steps()
-        own = Checkpoint.read(self.checkpoint(steps[-1])) if steps else None
+        own = None if sound is None else Checkpoint.read(self.checkpoint(sound))
         if (
             own is None
             and used
-            and (not (self.path / "run.json").exists() or self.exported_step() is not None)
+            and (not (self.path / "run.json").exists() or (self.noted("saved") and self.model.is_dir()))
         ):
             raise InputError(
                 f"{self.path} holds {', '.join(used)}, and no checkpoint to go on from.\n"
@@ -124,7 +137,7 @@ class RunFolder:
         if not (self.path / "run.json").exists():
             if self.config.exists():
                 shutil.copyfile(self.config, self.path / "config.original.yaml")
-            self.note_export(None)
+            self.note(run_id=uuid.uuid4().hex[:16], exported_step=None)
         write_atomically(self.config, config_yaml)
         history = start and start.path.parent.parent / "metrics.jsonl"
         if history and history.is_file() and not self.steps():
@@ -132,15 +145,35 @@ class RunFolder:
         for leftover in self.path.glob("checkpoints/.*.draft"):
             shutil.rmtree(leftover)
 
+    def set_aside(self, damaged: Iterable[int]) -> None:
+        for step in damaged:
+            names = (
+                self.checkpoint(step).with_name(f"damaged_{n}_step_{step:06}") for n in itertools.count(1)
+            )
+            self.checkpoint(step).rename(next(name for name in names if not name.exists()))
+
+    def publish(self, draft: Path, checkpoint: Path) -> None:
+        if self.metrics.exists():
+            _sync(self.metrics)
+        draft.rename(checkpoint)
+        _sync(checkpoint.parent)
+        if not self.noted("saved"):
+            self.note(saved=True)
+
     def exported_step(self) -> int | None:
         """The step that model/ holds."""
-        if not (self.model.is_dir() and (self.path / "run.json").exists()):
-            return None
-        step: int | None = _read_versioned(self.path / "run.json").get("exported_step")
+        step: int | None = self.noted("exported_step") if self.model.is_dir() else None
         return step
 
-    def note_export(self, step: int | None) -> None:
-        _write_versioned(self.path / "run.json", {"exported_step": step})
+    def noted(self, key: str) -> Any:
+        return self._notes().get(key)
+
+    def note(self, **facts: Any) -> None:
+        with _NOTING:
+            _write_versioned(self.path / "run.json", self._notes() | facts)
+
+    def _notes(self) -> dict[str, Any]:
+        return _read_versioned(self.path / "run.json") if (self.path / "run.json").exists() else {}
 
 
 def write_atomically(file: Path, text: str) -> None:
@@ -150,6 +183,28 @@ def write_atomically(file: Path, text: str) -> None:
         stream.flush()
         os.fsync(stream.fileno())
     draft.replace(file)
+    _sync(file.parent)
+
+
+def _sync(path: Path) -> None:
+    """A folder is synced so that a new name in it outlasts a power cut. Windows cannot, and need not."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # some file systems cannot either
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def refuse_newer_format(checkpoint: Path) -> None:
+    """Before its checksums are looked at, which a later format may keep otherwise."""
+    try:
+        newer = json.loads((checkpoint / "state.json").read_bytes())["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if newer:
+        _read_versioned(checkpoint / "state.json")
 
 
 def _write_versioned(file: Path, content: dict[str, Any]) -> None:

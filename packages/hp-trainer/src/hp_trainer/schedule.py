@@ -42,10 +42,10 @@ class Schedule:
             yield Step(number, cursor, end - cursor, epoch, self.lr_factor(number), number == self.total)
             cursor = end
 
-    def lr_factor(self, number: int) -> float:
+    def lr_factor(self, number: int, total: int | None = None) -> float:
         """Never 0 on the first step or the last: warm-up ends on the full rate, and decay starts from it."""
         scheduler, peak = self._config.lr_scheduler, self._config.optimizer.lr
-        length = self._config.training.lr_scheduler_iters or self.total
+        length = self._config.training.lr_scheduler_iters or total or self.total
         warmup = scheduler.warmup_steps or _share(scheduler.warmup_ratio, length)
         if number <= warmup:
             return number / warmup

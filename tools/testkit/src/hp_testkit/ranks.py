@@ -61,6 +61,9 @@ def run_ranks(count: int, function: Callable[..., T], *arguments: Any) -> list[T
                 if process.is_alive():
                     process.kill()
                     process.join()
+            # The server keeps the streams that it began with, which pytest no longer reads.
+            for kind, stream in {"out": sys.stdout, "err": sys.stderr}.items():
+                stream.write("".join(file.read_text() for file in sorted(folder.glob(f"std{kind}*"))))
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(count)]
 
 
@@ -72,6 +75,8 @@ def _raise_first(folder: Path, status: int) -> None:
 
 
 def _rank(rank: int, count: int, folder: Path, environment: dict[str, str], work: bytes) -> None:
+    for descriptor, kind in enumerate(("out", "err"), 1):
+        os.dup2(os.open(folder / f"std{kind}{rank}", os.O_WRONLY | os.O_CREAT), descriptor)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)

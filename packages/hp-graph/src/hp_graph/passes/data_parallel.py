@@ -19,6 +19,7 @@ from hp_graph.nodes import (
     base_of,
     hoist,
     is_view,
+    outputs_of,
     place_of,
     runs,
 )
@@ -32,8 +33,8 @@ def data_parallel(
     """Afterwards the graph takes, and gives gradients for, what this rank holds, in the type that it has."""
     ends = {node: (run[0], _next_anchor(run[-1])) for run in runs(graph.graph) for node in run}
     output = graph.graph.output_node()
-    loss, values, gradients = output.args[0]  # type: ignore[misc, union-attr]
-    gradients, taken = dict(gradients), {base_of(n) for n in (loss, *values) if isinstance(n, Node)}  # type: ignore
+    loss, values, gradients = outputs_of(graph.graph)
+    taken = {base_of(node) for node in (loss, *values) if isinstance(node, Node)}
     # Reductions first: they go before the gathers that the next block starts with.
     for one in (one for one in held if one.name in gradients):
         gradient = gradients[one.name]

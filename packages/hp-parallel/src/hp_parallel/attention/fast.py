@@ -18,7 +18,7 @@ def serves(query: Tensor, key: Tensor, value: Tensor, span: Range, settings: Set
         return False
     if (span.causal and not span.is_diagonal) or (settings.window or span.reach) < span.reach:
         return False
-    if not query.is_cpu and not (query.is_cuda and query.dtype in (torch.bfloat16, torch.float16)):
+    if not query.is_cpu and (query.device.type not in ("cuda", "npu") or query.dtype.itemsize != 2):
         return False
     return _agrees_with_plain(
         query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2], span.causal
@@ -35,6 +35,10 @@ def forward(
             *inputs, 0.0, causal, scale=settings.scale
         )
         return out[0].transpose(0, 1), lse[0].T
+    if not query.is_cuda:
+        from hp_parallel.attention import npu
+
+        return npu.forward(query, key, value, causal, settings.scale)
     lengths = (None, None, len(query), len(key))
     out, lse, *_ = aten._flash_attention_forward(
         query[None], key[None], value[None], *lengths, 0.0, causal, False, scale=settings.scale
@@ -59,6 +63,10 @@ def backward(
             *inputs, 0.0, causal, scale=settings.scale
         )
         return dq[0].transpose(0, 1), dk[0].transpose(0, 1), dv[0].transpose(0, 1)
+    if not query.is_cuda:
+        from hp_parallel.attention import npu
+
+        return npu.backward(d_out, query, key, value, out, lse, causal, settings.scale)
     inputs = [tensor[None].contiguous() for tensor in (d_out, query, key, value, out.to(query.dtype), lse.T)]
     lengths = (None, None, len(query), len(key))
     no_dropout = torch.empty(2, dtype=torch.uint64, device=query.device), query.new_empty(0)
@@ -91,7 +99,7 @@ def _agrees_with_plain(
         if all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True)):
             return True
         problem = "it gives other results than plain attention"
-    except (RuntimeError, AttributeError) as error:
+    except (RuntimeError, AttributeError, TypeError) as error:
         problem = str(error).splitlines()[0]
     warnings.warn(f"flash attention is off on {device}, which is slower: {problem}", stacklevel=1)
     return False

@@ -27,7 +27,7 @@ from hp_data import (
 from hp_mesh import Device, choose_device
 from hp_models import Family, ModelSource, auto_class
 from hp_trainer.app import App
-from hp_trainer.config.reading import parse_override, read_file, validate
+from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.inputs import open_media
@@ -170,7 +170,7 @@ def chat(
             raise InputError(
                 f"{name} has no exported model yet.\nFinish the run, or use `export` and chat with that."
             )
-        name, content = str(folder.model), read_file(folder.config)
+        name, content = str(folder.model), read_saved(folder.config)
     config = validate(content, map(parse_override, settings))
     with as_input_errors():
         responder = Responder(name, config, choose_device(), app, max_new_tokens)

@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from hp_models import Method, StartingWeights, TokenizerEdits, export_model
+from hp_trainer import checksums
 from hp_trainer.assembly import DTYPES, assemble
 from hp_trainer.checkpoints import weight_reader
-from hp_trainer.config.reading import read_file, validate
+from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.errors import InputError, TrainingError, as_input_errors
 from hp_trainer.identity import WEIGHTS
 from hp_trainer.inputs import open_model
 from hp_trainer.run_folder import Checkpoint, RunFolder
 
 
-def export_run(run: Path, to: Path, *, step: int | None) -> None:
+def export_run(run: Path, to: Path, settings: list[str], *, step: int | None) -> None:
     folder, to = RunFolder(run), to.expanduser()
     steps = folder.steps()
     if not steps:
@@ -24,7 +25,11 @@ def export_run(run: Path, to: Path, *, step: int | None) -> None:
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder.\nGive another --to, or remove it.")
     checkpoint = Checkpoint.read(folder.checkpoint(step or steps[-1]))
-    config, edits = validate(read_file(folder.config)), TokenizerEdits(**checkpoint.record.tokenizer_edits)
+    checksums.require_sound(checkpoint.path)
+    config, edits = (
+        validate(read_saved(folder.config), map(parse_override, settings)),
+        TokenizerEdits(**checkpoint.record.tokenizer_edits),
+    )
     with as_input_errors():
         source = open_model(config.model)
         scratch_seed = config.training.seed if config.model.from_scratch else None

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from hp_trainer.config.schema import ALTERNATIVES, Config, Section, Text
 from hp_trainer.errors import InputError
+from hp_trainer.output import without_secrets
 
 _FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
 
@@ -46,7 +47,18 @@ for _tag, _pattern in {
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    def cleaned(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: cleaned(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [cleaned(item, key) for item in value]
+        return (
+            without_secrets(value) if isinstance(value, str) and key.endswith(("source", "_path")) else value
+        )
+
+    return yaml.dump(
+        cleaned(config.model_dump(mode="json")), Dumper=_Dumper, sort_keys=False, allow_unicode=True
+    )
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -54,6 +66,13 @@ def read_file(path: Path) -> dict[str, Any]:
         return read_text(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"the config {path} cannot be read ({error.strerror}).\nCheck the path.") from None
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """A run's own config, which may be somebody else's: only the command line can let a model's code run."""
+    content = read_file(path)
+    _holder(content, "model.trust_remote_code").pop("trust_remote_code", None)
+    return content
 
 
 def read_text(text: str | bytes, name: str) -> dict[str, Any]:

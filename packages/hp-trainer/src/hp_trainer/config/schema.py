@@ -139,15 +139,16 @@ class Training(Section):
     epochs: Positive | None = None  # 1, if none of the three is set
     lr_scheduler_iters: Count | None = None
     stop_at_step: Count | None = None
+    max_minutes: Positive | None = None
     global_batch_size: Count = 8
     micro_batch_tokens: Auto | Count = "auto"
     micro_batch_size: Count | None = None
     max_grad_norm: NotNegative = 1.0
     loss_aggregation: Literal["token_weighted", "rank_average"] = "token_weighted"
     precision: Annotated[Literal["auto", "bf16", "fp32"], _DTYPE] = "auto"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    backend: Literal["gloo", "nccl"] | None = None
-    init_device: Literal["meta", "cpu", "cuda"] = "meta"
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    backend: Literal["gloo", "nccl", "hccl"] | None = None
+    init_device: Literal["meta", "cpu", "cuda", "npu"] = "meta"
     seed: Annotated[int, _NUMBER] = 42
     enable_full_determinism: bool = False
     eval_steps: Whole = 0
@@ -236,6 +237,7 @@ class Checkpoint(Section):
     every_steps: Whole = 0
     every_minutes: NotNegative = 30
     keep: Count = 2
+    async_save: bool = True
     resume: Text = "auto"
     export: Literal["best"] | bool = True
     export_every_epochs: Whole = 0
@@ -244,11 +246,77 @@ class Checkpoint(Section):
 
 class Metrics(Section):
     tensorboard: bool = True
-    log_style: Literal["auto", "bar", "line"] = "auto"
+    iceberg: Annotated[str, Field(pattern=r"^iceberg://[^/?]+/[^/?]+\.[^/?]+$")] | None = None
+    log_style: Literal["auto", "bar", "line", "megatron"] = "auto"
+    peak_tflops: Positive | None = None
+
+
+class WandB(Section):
+    enabled: bool = False
+    project: Text | None = None
+    entity: Text | None = None
+
+
+def _as_formats(value: Any) -> Any:
+    return ["log", "tensorboard"] if value == "both" else [value] if isinstance(value, str) else value or []
+
+
+Formats = Annotated[list[Literal["log", "tensorboard"]], BeforeValidator(_as_formats)]
+Ranks = Annotated[list[Whole], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)]
+
+
+class Monitor(Section):
+    monitor_on: bool = False
+    dump_path: Text | None = None
+    step_interval: Count = 1
+    target: Annotated[list[Regex], _ONE_OR_MANY] = [".*"]
+    invert: bool = False
+    local_loss_format: Formats = ["tensorboard"]
+    device_local_loss_format: Formats = ["tensorboard"]
+    local_norm_format: Formats = ["tensorboard"]
+    device_local_norm_format: Formats = ["tensorboard"]
+    check_for_nan_in_loss_and_grad: bool = False
+    embedding_local_norm_threshold: Positive | None = None
+    global_norm_spike_threshold: Positive | None = None
+    global_norm_spike_count_threshold: Count = 1
+    abnormal_record_path: Text | None = None
+    on_abnormal: Literal["stop", "warn", "skip", "rollback"] = "stop"
+    max_tries: Count = 5
+    eval_answers: Whole = 0
+
+
+class Analysis(Section):
+    enable: bool = True
+    async_mode: bool = False
+
+
+class Profiler(Section):
+    enable: bool = False
+    start_step: Count = 1
+    stop_step: Count = 10
+    warmup_steps: Whole = 1
+    memory: bool = False
+    rank_ids: Ranks | None = None
+    output_path: Text | None = None
+    with_stack: bool = False
+    level: Annotated[int, Field(ge=0, le=2), _NUMBER] = 0
+    data_simplification: bool = True
+    analysis: Analysis = Analysis()
+
+
+class Memory(Section):
+    enable: bool = False
+    start_step: Whole = 1
+    end_step: Count = 2
+    save_path: Text | None = None
+    dump_ranks: Ranks = [0]
+    stacks: Literal["python", "all"] = "python"
+    mem_info: bool = False
 
 
 class Debug(Section):
     check_dataset: Literal["debug", "info", "warn"] | None = None
+    check_nan_inf: bool = False
     check_fsdp_runtime: bool = False
 
 
@@ -279,6 +347,10 @@ class Config(Section):
     graph: Graph = Graph()
     checkpoint: Checkpoint = Checkpoint()
     metrics: Metrics = Metrics()
+    monitor: Monitor = Monitor()
+    wandb: WandB = WandB()
+    profiler: Profiler = Profiler()
+    memory: Memory = Memory()
     debug: Debug = Debug()
     model_integration: ModelIntegration = ModelIntegration()
 
@@ -306,10 +378,19 @@ class Config(Section):
                 raise ValueError(f"{' and '.join(chosen)} are set together.\nKeep one.")
         if self.lr_scheduler.min_lr > self.optimizer.lr:
             raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr={self.optimizer.lr}.\nLower it.")
+        for first, last in (
+            ("profiler.start_step", "profiler.stop_step"),
+            ("memory.start_step", "memory.end_step"),
+        ):
+            if values[first] > values[last]:
+                raise ValueError(
+                    f"{first}={values[first]} comes after {last}={values[last]}.\nRaise the second."
+                )
         evaluates = self.data.eval_source or self.data.eval_fraction
         for key, needs_it in (
             ("checkpoint.export", self.checkpoint.export == "best"),
             ("training.eval_steps", self.training.eval_steps),
+            ("monitor.eval_answers", self.monitor.eval_answers),
         ):
             if needs_it and not evaluates:
                 raise ValueError(

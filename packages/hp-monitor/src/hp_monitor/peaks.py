@@ -1,0 +1,65 @@
+"""What a device could do at best, for MFU."""
+
+import functools
+import re
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+# Dense bf16 TFLOPS, as commonly quoted. The first that matches wins.
+_PEAKS = {
+    "H100 NVL|H200 NVL": 835,
+    "H100 PCIe": 756,
+    "H100|H200|H800": 989,
+    "H20": 148,
+    "GB200|GB300": 2500,
+    "B200|B300": 2250,
+    "A100|A800": 312,
+    "A40": 150,
+    "A30": 165,
+    "A10G": 70,
+    "A10": 125,
+    "A6000": 155,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "RTX 5090": 210,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+    "Ascend910B1": 400,
+    "Ascend910B2C?": 376,
+    "Ascend910B3": 313,
+    "Ascend910B4": 280,
+}
+
+
+def peak_tflops(device: "torch.device", dtype: "torch.dtype") -> float:
+    """From a table of accelerators. For any other device or type, a matmul's rate, measured once."""
+    import torch
+
+    if device.type != "cpu" and dtype.itemsize == 2:
+        name = torch.get_device_module(device).get_device_name(device)
+        for pattern, peak in _PEAKS.items():
+            if re.search(rf"\b({pattern})\b", name):
+                return peak
+    return _measured(device, dtype, torch.get_num_threads())
+
+
+@functools.cache
+def _measured(device: "torch.device", dtype: "torch.dtype", threads: int) -> float:
+    import torch
+
+    size, best = 256, 0.0
+    # Larger and larger, until one takes long enough to trust.
+    while size <= 8192:
+        square, times = torch.full((size, size), 0.5, device=device, dtype=dtype), []
+        for _ in range(3):
+            began = time.perf_counter()
+            float((square @ square)[0, 0])
+            times.append(time.perf_counter() - began)
+        best, size = max(best, 2 * size**3 / min(times) / 1e12), 2 * size
+        if min(times) > 0.01:
+            break
+    return best

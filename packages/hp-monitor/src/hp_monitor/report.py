@@ -1,0 +1,146 @@
+"""Runs' folders as one self-contained HTML page."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from hp_monitor.plots import Line, plot
+from hp_monitor.sinks import read_metrics, strictly
+
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
+_PLOTS = {
+    "Loss (dashed: evaluation)": ("training/total_loss", "eval/loss"),
+    "Gradient norm": ("training/grad_norm",),
+    "Learning rate": ("training/lr",),
+    "Tokens a second": ("performance/tokens_per_second",),
+    "MFU, as a fraction": ("performance/mfu",),
+    "Peak memory in GB (dashed: the device's)": ("memory/host_peak_rss_gb", "memory/device_max_allocated_gb"),
+}
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 76em; padding: 0 1em }
+h1 { font-size: 1.5em } h2 { font-size: 1.05em; margin: 1.4em 0 .4em }
+.table { overflow-x: auto } table { border-collapse: collapse }
+td, th { border-bottom: 1px solid #8884; padding: .3em 1.2em .3em 0; text-align: left }
+td { vertical-align: top; white-space: pre-wrap }
+main { display: grid; gap: 0 2em; grid-template-columns: repeat(auto-fill, minmax(min(21em, 100%), 1fr)) }
+text { fill: currentColor; font-size: 13px } polyline { fill: none; stroke-width: 1.8 }
+.grid { stroke: #8884 } .mark { stroke: #dc2626 }
+</style>"""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    steps: dict[int, dict[str, float]]
+    abnormal: list[dict[str, Any]]
+    answers: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        abnormal, answers = folder / "abnormal_training_state.json", folder / "answers.json"
+        lists: Iterable[Any] = (
+            json.loads(file.read_text(encoding="utf-8")) if file.exists() else []
+            for file in (abnormal, answers)
+        )
+        return cls(folder.resolve(), read_metrics(folder / "metrics.jsonl"), *lists)
+
+    def series(self, name: str) -> dict[int, float]:
+        return {step: values[name] for step, values in self.steps.items() if name in values}
+
+    def summary(self) -> dict[str, Any]:
+        losses, evaluations, speeds, mfus, memory, slowest, lags = (
+            list(self.series(name).values())
+            for name in (
+                *("training/total_loss", "eval/loss", "performance/tokens_per_second", "performance/mfu"),
+                *("memory/host_peak_rss_gb", "performance/slowest_rank", "performance/slowest_rank_lag"),
+            )
+        )
+        lost = Counter[int]()
+        for rank, lag in zip(slowest, lags, strict=False):
+            lost[int(rank)] += round(lag * 1e6)
+        found = {
+            "run": str(self.folder),
+            "steps": max(self.steps, default=0),
+            "first_loss": next(iter(losses), None),
+            "last_loss": next(reversed(losses), None),
+            "last_eval_loss": next(reversed(evaluations), None),
+            "tokens_per_second": median(speeds) if speeds else None,
+            "mfu": median(mfus) if mfus else None,
+            "host_peak_rss_gb": max(memory, default=None),
+            "slowest_rank": lost.most_common(1)[0][0] if lost else None,
+            "abnormal_steps": sorted({entry["step"] for entry in self.abnormal}),
+        }
+        return strictly(found)
+
+
+def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
+    """Several runs are drawn over each other. Returns each one's summary."""
+    runs = [Run.read(Path(folder)) for folder in folders]
+    distinct = len({run.folder.name for run in runs}) == len(runs)
+    names, summaries = (
+        [run.folder.name if distinct else str(run.folder) for run in runs],
+        [run.summary() for run in runs],
+    )
+    looks, title = list(zip(runs, names, cycle(_COLOURS))), escape(", ".join(names))
+    page = [
+        f"{_HEAD}<title>{title}</title><h1>",
+        ", ".join(f'<span style="color:{colour}">{escape(name)}</span>' for _, name, colour in looks)
+        + "</h1>",
+        _table(summary | {"run": name} for summary, name in zip(summaries, names, strict=True)),
+        "<main>",
+    ]
+    marks = [entry["step"] for run in runs for entry in run.abnormal]
+    for heading, keys in _PLOTS.items():
+        lines = [
+            Line(f"{name}: {key}", colour, points, key != keys[0])
+            for run, name, colour in looks
+            for key in keys
+            if (points := run.series(key))
+        ]
+        page += [f"<section><h2>{heading}</h2>{plot(lines, marks)}</section>"] if lines else []
+    page.append("</main>")
+    for heading, rows, columns in (
+        (
+            "Abnormal steps",
+            [run.abnormal for run in runs],
+            ("step", "rank", "metric", "value", "parameter", "action", "origins"),
+        ),
+        ("Generated answers", [run.answers for run in runs], ("step", "prompt", "reference", "answer")),
+    ):
+        listed = [
+            {"run": name} | {key: row.get(key) for key in columns}
+            for name, own in zip(names, rows, strict=True)
+            for row in own
+        ]
+        page += [f"<h2>{heading}</h2>{_table(listed)}"] if listed else []
+    (draft := to.with_name(f".{to.name}.draft")).write_text(
+        "\n".join(page), encoding="utf-8", errors="replace"
+    )
+    draft.replace(to)
+    return summaries
+
+
+def _table(rows: Iterable[dict[str, Any]]) -> str:
+    listed = list(rows)
+    head = "".join(f"<th>{escape(key.replace('_', ' '))}</th>" for key in listed[0])
+    body = (
+        "<tr>" + "".join(f"<td>{escape(_shown(value))}</td>" for value in row.values()) + "</tr>"
+        for row in listed
+    )
+    return f'<div class="table"><table><tr>{head}</tr>{"".join(body)}</table></div>'
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return "; ".join(map(_shown, value[:12])) + ("; ..." if len(value) > 12 else "") or "none"
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,130 @@
+"""Memory over a window of steps: an accelerator's allocator history, or a CPU's peak by kind."""
+
+import json
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import psutil
+
+from hp_profiler.outputs import forgiving
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Kinds = Callable[[], Mapping[str, Iterable["Tensor"]]]
+_GB = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryConfig:
+    start_step: int = 1  # of this process's steps; 0 is at once
+    end_step: int = 2
+    dump_ranks: Sequence[int] = (0,)
+    stacks: Literal["python", "all"] = "python"
+    mem_info: bool = False  # print a line for each step
+
+
+class MemoryWindow:
+    """Call `before_step`, `after_backward` and `after_step` in each step, and `close` at the end."""
+
+    def __init__(
+        self, config: MemoryConfig, folder: Path | str, *, device: str = "cpu", rank: int = 0
+    ) -> None:
+        self._config, self._folder, self._device, self._rank = config, Path(folder).expanduser(), device, rank
+        self._step, self._open, self._peaks = (
+            0,
+            None if rank not in config.dump_ranks else ExitStack(),
+            Counter[str](),
+        )
+        self._recording, self._saved, self._saved_bytes = False, Counter[int](), 0
+        self._begin_if_due()
+
+    def before_step(self) -> None:
+        self._step += 1
+        self._begin_if_due()
+
+    def after_backward(self, kinds: Kinds) -> None:
+        """`kinds()` gives the tensors that outlive a step, as `weights`, `gradients` and `optimizer`."""
+        if not self._recording:
+            return
+        seen = set[int]()
+        for kind, tensors in kinds().items():
+            sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+            self._peaks[kind] = max(
+                self._peaks[kind], sum(size for at, size in sizes.items() if at not in seen)
+            )
+            seen |= sizes.keys()
+
+    def after_step(self) -> None:
+        if self._recording and self._config.mem_info:
+            held = ", ".join(f"{kind} {size / _GB:.3f}" for kind, size in self._by_kind().items())
+            print(f"rank {self._rank}, memory in GB: {held}", flush=True)
+        if self._step >= self._config.end_step:
+            self.close()
+
+    def close(self) -> None:
+        opened, self._open = self._open, None
+        if opened is None or not self._recording:
+            return
+        with opened, forgiving(f"the memory record could not be written to {self._folder}"):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            record = {"format_version": 1, "peak_bytes": self._by_kind()}
+            (self._folder / f"rank_{self._rank}.json").write_text(json.dumps(record, indent=1) + "\n")
+            if self._device != "cpu":
+                self._allocator._dump_snapshot(str(self._folder / f"rank_{self._rank}.pickle"))
+        self._recording = False
+
+    @property
+    def _allocator(self) -> Any:
+        import torch
+
+        return torch.get_device_module(self._device).memory
+
+    def _by_kind(self) -> dict[str, int]:
+        if self._device != "cpu":
+            return {**self._peaks, "device": self._allocator.max_memory_allocated()}
+        return dict(self._peaks) | {
+            "process": max(self._peaks["process"], psutil.Process().memory_info().rss)
+        }
+
+    def _begin_if_due(self) -> None:
+        import torch
+
+        if self._open is None or self._step != self._config.start_step:
+            return
+        self._recording = True
+        if self._device == "cpu":
+            self._open.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda kept: kept.tensor)
+            )
+        else:
+            self._allocator._record_memory_history(enabled="all", stacks=self._config.stacks)
+            self._open.callback(self._allocator._record_memory_history, enabled=None)
+
+    def _pack(self, tensor: "Tensor") -> "_Kept":
+        import torch
+
+        kept, base = _Kept(tensor.detach()), tensor if tensor._base is None else tensor._base
+        if type(base) is torch.Tensor and base.layout == torch.strided:  # no parameter, and not fake
+            at, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+            self._count(at, size, 1)
+            weakref.finalize(kept, self._count, at, size, -1)
+        return kept
+
+    def _count(self, at: int, size: int, change: int) -> None:
+        self._saved[at] += change
+        if self._saved[at] == (change > 0):
+            self._saved_bytes += change * size
+        if change > 0 and self._saved_bytes > self._peaks["activations"]:
+            self._peaks["activations"] = self._saved_bytes
+            self._peaks["process"] = max(self._peaks["process"], psutil.Process().memory_info().rss)
+
+
+@dataclass(eq=False)
+class _Kept:
+    tensor: "Tensor"

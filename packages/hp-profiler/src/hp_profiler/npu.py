@@ -1,0 +1,33 @@
+"""torch_npu's profiler and allocator history. This has never run on an NPU."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch_npu
+
+if TYPE_CHECKING:
+    from hp_profiler.window import ProfilerConfig
+
+
+def open_session(config: "ProfilerConfig", folder: Path, warmup: int, active: int) -> Any:
+    levels = (
+        torch_npu.profiler.ProfilerLevel.Level0,
+        torch_npu.profiler.ProfilerLevel.Level1,
+        torch_npu.profiler.ProfilerLevel.Level2,
+    )
+    return torch_npu.profiler.profile(
+        activities=torch_npu.profiler.supported_activities(),
+        # Its arguments come in another order than torch's.
+        schedule=torch_npu.profiler.schedule(wait=0, warmup=warmup, active=active, repeat=1),
+        on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(
+            dir_name=str(folder),
+            worker_name=folder.name,
+            analyse_flag=config.analysis,
+            async_mode=config.async_analysis,
+        ),
+        profile_memory=config.memory,
+        with_stack=config.with_stack,
+        experimental_config=torch_npu.profiler._ExperimentalConfig(
+            profiler_level=levels[config.level], data_simplification=config.data_simplification
+        ),
+    )

@@ -1,0 +1,113 @@
+"""One rank's trace as seconds by kind of work. Each moment counts once, for the first kind that claims it."""
+
+import csv
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hp_profiler.window import PREFIX
+
+KINDS = (
+    "data",
+    "checkpoint",
+    "evaluation",
+    "optimizer",
+    "attention",
+    "matmul",
+    "other_compute",
+    "communication",
+    "overhead",
+)
+_ATTENTION = re.compile("attention|flash|fmha", re.I)
+_MATMUL = re.compile(
+    r"^aten::(_grouped_|add|b|badd|addb)?mm$|gemm|nvjet|cutlass|convolution|mkldnn::_linear", re.I
+)
+_COMMUNICATION = re.compile("^gloo:|nccl|c10d|record_param_comms", re.I)
+_OPERATOR = re.compile(r"^\w+::\w+$|CompiledFxGraph")
+
+
+@dataclass(frozen=True)
+class Spent:
+    steps: int
+    seconds: dict[str, float]  # a step, by kind
+    operators: dict[str, float]  # a step, less what each called
+
+
+def read_trace(file: Path) -> Spent:
+    events = [e for e in json.loads(file.read_bytes())["traceEvents"] if e.get("ph") == "X" and "dur" in e]
+    steps = [e for e in events if e["name"].startswith(f"{PREFIX}step ") and e["cat"] == "user_annotation"]
+    if not steps:
+        raise ValueError(f"{file} has no step of hp-profiler's")
+    kernels = [e for e in events if e["cat"] == "kernel"]
+    own = [
+        e
+        for e in events
+        if e["tid"] == steps[0]["tid"] and e["cat"] == "cpu_op" and _OPERATOR.search(e["name"])
+    ]
+    work, spans = kernels or own, [(e, "overhead") for e in steps]
+    for event in events:
+        name = event["name"].removeprefix(PREFIX)
+        # On an accelerator, the host is ahead of the optimizer's kernels.
+        side = "gpu_user_annotation" if kernels and name == "optimizer" else "user_annotation"
+        if event["name"] == PREFIX + name and name in KINDS and event["cat"] == side:
+            spans.append((event, name))
+        elif event["name"].startswith("gloo:"):
+            spans.append((event, "communication"))
+    return Spent(
+        len(steps),
+        _per(_swept(spans + [(e, _kind(e["name"])) for e in work]), len(steps)),
+        _per(_own_times(work), len(steps)),
+    )
+
+
+def read_npu_table(file: Path) -> Spent:
+    """torch_npu's step_trace_time.csv, which does not tell kinds of compute apart."""
+    with file.open(encoding="utf-8", newline="") as stream:
+        rows = list(csv.DictReader(stream))
+    columns = {
+        "other_compute": "Computing",
+        "communication": "Communication(Not Overlapped)",
+        "overhead": "Free",
+    }
+    totals = dict.fromkeys(KINDS, 0.0) | {
+        kind: sum(float(row[column]) for row in rows) for kind, column in columns.items()
+    }
+    return Spent(len(rows), _per(totals, len(rows)), {})
+
+
+def _per(microseconds: dict[str, float], steps: int) -> dict[str, float]:
+    return {name: total / 1e6 / steps for name, total in microseconds.items()}
+
+
+def _kind(name: str) -> str:
+    kinds = ((_COMMUNICATION, "communication"), (_ATTENTION, "attention"), (_MATMUL, "matmul"))
+    return next((kind for pattern, kind in kinds if pattern.search(name)), "other_compute")
+
+
+def _swept(spans: list[tuple[dict[str, Any], str]]) -> dict[str, float]:
+    edges = sorted(edge for e, kind in spans for edge in ((e["ts"], 1, kind), (e["ts"] + e["dur"], -1, kind)))
+    active, totals, since = Counter[str](), dict.fromkeys(KINDS, 0.0), 0.0
+    for at, change, kind in edges:
+        if active["overhead"] > 0:  # inside a step
+            totals[next(kind for kind in KINDS if active[kind] > 0)] += at - since
+        active[kind] += change
+        since = at
+    return totals
+
+
+def _own_times(events: list[dict[str, Any]]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    around: list[dict[str, Any]] = []
+    for event in sorted(events, key=lambda e: (str(e["tid"]), e["ts"], -e["dur"])):
+        while around and (
+            around[-1]["tid"] != event["tid"] or around[-1]["ts"] + around[-1]["dur"] <= event["ts"]
+        ):
+            around.pop()
+        if around:
+            totals[around[-1]["name"]] -= event["dur"]
+        totals[event["name"]] = totals.get(event["name"], 0) + event["dur"]
+        around.append(event)
+    return totals

@@ -1,0 +1,106 @@
+"""A trace of a window of steps."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hp_profiler.outputs import forgiving, upload
+
+PREFIX = "hp/"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfilerConfig:
+    start_step: int = 1
+    stop_step: int = 10  # inclusive
+    warmup_steps: int = 1  # before start_step, as far as there are any
+    memory: bool = False
+    with_stack: bool = False
+    rank_ids: Sequence[int] | None = None  # None: all
+    output_path: str | None = None  # a folder or an fsspec URL
+    # For an NPU.
+    level: int = 0
+    data_simplification: bool = True
+    analysis: bool = True
+    async_analysis: bool = False
+
+
+def section(name: str) -> AbstractContextManager[Any]:
+    """A named range in the trace. The summary knows `data`, `optimizer`, `checkpoint` and `evaluation`."""
+    from torch.profiler import record_function
+
+    return record_function(PREFIX + name)
+
+
+class Profiler:
+    """Traces go to `rank_N` in `output_path`, or else, and before an upload, in `folder`."""
+
+    def __init__(
+        self, config: ProfilerConfig, folder: Path | str = "profile", *, device: str = "cpu", rank: int = 0
+    ) -> None:
+        self._config, self._device, self._rank = config, device, rank
+        self._url = config.output_path if "://" in (config.output_path or "") else None
+        self.folder = (
+            Path(folder if self._url else config.output_path or folder).expanduser() / f"rank_{rank}"
+        )
+        self._session: Any = None
+        self._recorded: list[int] = []
+
+    @contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        """Wrap each step in this."""
+        config = self._config
+        chosen = config.rank_ids is None or self._rank in config.rank_ids
+        if not chosen or not config.start_step - config.warmup_steps <= number <= config.stop_step:
+            yield
+            return
+        if self._session is None:
+            self._session = self._open(
+                max(config.start_step - number, 0), config.stop_step + 1 - max(number, config.start_step)
+            )
+            self._session.start()
+        else:
+            self._session.step()
+        self._recorded += [number] * (number >= config.start_step)
+        with section(f"step {number}"):
+            yield
+        if number == config.stop_step:
+            self.close()
+
+    def close(self) -> None:
+        """Write what a run that ends inside the window has recorded."""
+        session, self._session = self._session, None
+        if session is not None:
+            with forgiving(f"the trace could not be written to {self.folder}"):
+                session.stop()
+            if self._url and self._recorded:
+                upload(self.folder, self._url)
+            self._recorded = []
+
+    def _open(self, warmup: int, active: int) -> Any:
+        import torch
+
+        config = self._config
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Profiler won't be using warmup")
+            if self._device == "npu":
+                from hp_profiler.npu import open_session
+
+                return open_session(config, self.folder, warmup, active)
+            kinds = torch.profiler.ProfilerActivity
+            return torch.profiler.profile(
+                activities=[kinds.CPU, kinds.CUDA] if self._device == "cuda" else [kinds.CPU],
+                schedule=torch.profiler.schedule(wait=0, warmup=warmup, active=active, repeat=1),
+                on_trace_ready=self._write,
+                profile_memory=config.memory,
+                with_stack=config.with_stack,
+            )
+
+    def _write(self, session: Any) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        session.export_chrome_trace(
+            str(self.folder / f"steps_{self._recorded[0]}-{self._recorded[-1]}.pt.trace.json")
+        )

@@ -1,0 +1,135 @@
+"""A Stage's FLOPs, from its modules on `meta` and its config."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from hp_models import Stage
+from hp_monitor import Attention, Matmuls, ModelCost
+from hp_trainer.feed import Work
+
+# These read a block's input, which needs no gradient unless something before it trains.
+_FIRST_IN_BLOCK = re.compile(
+    r"(\b(q|k|v|qkv|q_a|kv_a)_proj\w*|c_attn|query_key_value)\.(base_layer\.|lora_A\.\w+\.)?weight$"
+)
+
+
+class Costs:
+    """Make it before the Stage is laid out."""
+
+    def __init__(self, stage: Stage) -> None:
+        model, self._depths = stage.model, 1 + stage.objective.mtp_depth
+        text, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+        media = [model.get_submodule(name) for name in stage.vision.parts] if stage.vision else []
+        rows = any("token_rows.embedding" in name for name, _ in model.named_parameters())
+        learns = rows or _trains([model.get_input_embeddings(), *media])
+        kinds, settings = vars(text).get("layer_types") or [], text.to_dict()
+        body, layers = Matmuls(), []
+        for index, block in enumerate(stage.blocks):
+            norm = next(
+                (p for name, p in block.named_parameters() if p.ndim == 1 and "bias" not in name), None
+            )
+            reached = learns or (norm is not None and norm.requires_grad)
+            learns = learns or _trains([block])
+            body += _matmuls(block, stage.family.active_experts, first=reached, others=learns)
+            kind = kinds[min(index, len(kinds) - 1)] if kinds else "sliding_attention"
+            if (
+                "attention" in kind
+                and "linear" not in kind
+                and (heads := getattr(text, "num_attention_heads", None))
+            ):
+                key = settings.get("qk_head_dim") or settings.get("head_dim") or text.hidden_size // heads
+                window = settings.get("sliding_window") if kind == "sliding_attention" else None
+                chunk = stage.family.attention_chunk if kind == "chunked_attention" else None
+                layers.append(
+                    Attention(
+                        heads * (key + (settings.get("v_head_dim") or key)), learns, True, window, chunk
+                    )
+                )
+        joining = 2 * text.hidden_size**2 * stage.objective.mtp_depth
+        size = head.weight.numel()
+        self._text = ModelCost(
+            body + Matmuls(joining, joining, joining),
+            layers,
+            Matmuls(size, size * head.weight.requires_grad, size),
+        )
+        self._tower = _Tower(model, media) if media else None
+
+    def of_text(self, work: Work) -> float:
+        """The whole step's."""
+        return self._text.flops(
+            [len(sample) for sample in work.samples], work.sizes.supervised_tokens * self._depths
+        )
+
+    def of_media(self, work: Work) -> float:
+        """This rank's, since only it has seen their sizes."""
+        loaded = (pair for batch in work.batches for pair in zip(batch.media, batch.pixels, strict=True))
+        return (
+            sum(self._tower.flops(one.slots, pixels) for (_, one), pixels in loaded) if self._tower else 0.0
+        )
+
+
+class _Tower:
+    """Its embedding and its blocks work on patches, and all after them on the tokens that those become."""
+
+    def __init__(self, model: Any, parts: list[nn.Module]) -> None:
+        tower, self._config = model.get_encoder("image"), model.config.vision_config
+        lists = (module for module in tower.modules() if isinstance(module, nn.ModuleList))
+        blocks, learns = max(lists, key=len), _trains([tower])
+        embedding = next(m for m in tower.modules() if isinstance(m, nn.Conv2d | nn.Conv3d))
+        whole = sum((_matmuls(part, 1, first=learns, others=learns) for part in parts), Matmuls())
+        inner = _matmuls(blocks, 1, first=learns, others=learns)
+        first = _matmuls(embedding, 1, first=learns, others=learns)
+        self._joining = whole + Matmuls(
+            *(-a - b for a, b in zip(vars(inner).values(), vars(first).values(), strict=True))
+        )
+        settings = vars(self._config)
+        window = (
+            (settings["window_size"] // self._config.patch_size) ** 2 if "window_size" in settings else None
+        )
+        layers = [
+            Attention(
+                2 * self._config.hidden_size,
+                learns,
+                False,
+                chunk=None if at in settings.get("fullatt_block_indexes", ()) else window,
+            )
+            for at in range(len(blocks))
+        ]
+        self._cost = ModelCost(inner + Matmuls(first.weights, first.trained), layers)
+
+    def flops(self, slots: int, pixels: Mapping[str, Tensor]) -> float:
+        if (grid := pixels.get("image_grid_thw", pixels.get("video_grid_thw"))) is not None:
+            frames, patches = int(grid[0, 0]), int(grid[0, 1:].prod())
+        else:
+            shape = pixels["pixel_values"].shape
+            frames, patches = (
+                math.prod(shape[:-3]),
+                math.prod(side // self._config.patch_size for side in shape[-2:]),
+            )
+        return self._cost.flops([patches] * frames) + self._joining.flops(slots)
+
+
+def _trains(modules: Iterable[nn.Module]) -> bool:
+    return any(parameter.requires_grad for module in modules for parameter in module.parameters())
+
+
+def _matmuls(module: nn.Module, active_experts: int, *, first: bool, others: bool) -> Matmuls:
+    """Whose inputs need gradients: the `first` projections of a block, and the `others`."""
+    tables = {p for inner in module.modules() if isinstance(inner, nn.Embedding) for p in inner.parameters()}
+    total = Matmuls()
+    for name, parameter in module.named_parameters():
+        if parameter.ndim < 2 or parameter in tables or "bias" in name:
+            continue
+        size: float = parameter.numel()
+        if listed := re.match(r"(.*\bexperts)\.\d+\.", name):
+            size *= active_experts / len(list(module.get_submodule(listed[1]).children()))
+        elif parameter.ndim == 3 and "expert" in name:
+            size *= active_experts / len(parameter)
+        total += Matmuls(
+            size, size * parameter.requires_grad, size * (first if _FIRST_IN_BLOCK.search(name) else others)
+        )
+    return total

@@ -1,0 +1,72 @@
+"""One training run in a process of its own, and what was measured of it."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    tokens: list[int]
+    seconds: list[float]
+    peak_gb: float
+
+    @property
+    def rate(self) -> float:
+        """Step 1 is not timed."""
+        return sum(self.tokens[1:]) / sum(self.seconds[1:])
+
+
+def run_app(module: str, model: object, data: object, settings: Mapping[str, object]) -> Run:
+    """In file order and at a constant rate, as the peers train."""
+    settings = {"data.shuffle": "false", "lr_scheduler.name": "constant", **settings}
+    with tempfile.TemporaryDirectory() as out:
+        python(
+            "-m",
+            module,
+            "train",
+            "--model",
+            model,
+            "--data",
+            data,
+            "--out",
+            out,
+            *(f"{k}={v}" for k, v in settings.items()),
+        )
+        steps = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    losses, tokens, seconds = (
+        [step[key] for step in steps]
+        for key in ("training/total_loss", "data/step_tokens", "performance/step_time")
+    )
+    return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"])
+
+
+def python(*arguments: object) -> None:
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
+
+
+def fetched(model: str) -> str:
+    files = ["*.json", "*.jinja", "*.txt", "*.safetensors"]
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files)
+
+
+def check_same_job(ours: Run, peer: Run, name: str, tolerance: float) -> None:
+    if ours.tokens != peer.tokens:
+        sys.exit(f"void: hp trained on {ours.tokens} tokens, and {name} on {peer.tokens}")
+    if not all(abs(a - b) <= tolerance * b for a, b in zip(ours.losses, peer.losses, strict=True)):
+        sys.exit(f"void: hp's losses are {ours.losses}, and those of {name} {peer.losses}")
+
+
+def show(name: str, run: Run) -> Run:
+    losses = " ".join(f"{loss:.4f}" for loss in run.losses[:5])
+    print(f"{name:<22} {run.rate:8.1f} tokens/s {run.peak_gb:5.1f} GB  losses {losses}", flush=True)
+    return run
