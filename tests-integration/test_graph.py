@@ -18,16 +18,7 @@ LAYOUTS = {
     "tp+fsdp": (4, sizes(tp=2) | {"graph.ac_mode": "selective"}),
     "sp": (2, sizes(tp=2) | {"accelerator.sequence_parallel": True}),
 }
-DEFAULT = {
-    "llama-one",
-    "gpt2-one",
-    "mixtral-one",
-    "qwen3-ddp",
-    "gemma2-fsdp3",
-    "llama-hsdp",
-    "qwen3-tp+fsdp",
-    "llama-sp",
-}
+DEFAULT = {"llama-one", "mixtral-one", "gemma2-fsdp3", "qwen3-sp"}
 
 
 @pytest.fixture
@@ -86,6 +77,7 @@ def test_checkpoints_move_between_graph_mode_and_eager_mode(config, chats):
     assert_matches_plain_loop(config, chats)
 
 
+@pytest.mark.slow
 def test_lora_matches_plain_peft(config, chats):
     config |= {"lora.rank": 4, "optimizer.lr": 0.1}
     train(config, 2, APP)

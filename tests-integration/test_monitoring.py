@@ -210,8 +210,9 @@ def test_a_bad_step_leaves_weights_and_moments_alone_across_a_resume(action, ran
     assert [(entry["step"], entry["records"]) for entry in abnormal(config)] == [(2, [7])]
 
 
-@pytest.mark.parametrize("action", ["skip", "rollback"])
-def test_recovery_gives_up_after_its_tries(action, config):
+@pytest.mark.parametrize(("action", "every"), [("skip", 0), ("rollback", 0), ("rollback", 1)])
+def test_recovery_gives_up_after_its_tries(action, every, config):
+    config["checkpoint.every_steps"] = every
     config |= {
         "monitor.on_abnormal": action,
         "monitor.max_tries": 2,
@@ -223,6 +224,23 @@ def test_recovery_gives_up_after_its_tries(action, config):
         (2, action),
         (3, "stop"),
     ]
+
+
+def test_a_corrected_run_owes_nothing_to_the_rollbacks_before_it(config, chats):
+    config |= {"monitor.on_abnormal": "rollback", "monitor.max_tries": 1}
+    fail(config | {"monitor.global_norm_spike_threshold": 1e-3, "optimizer.lr": 5})
+    train(config)
+    assert_matches_plain_loop(config, chats)
+    assert not list(config["output_dir"].glob("abnormal*"))
+
+
+def test_a_rollback_undoes_a_whole_spike_wherever_a_save_fell(config, chats):
+    config |= {"monitor.global_norm_spike_threshold": 1e-3, "monitor.global_norm_spike_count_threshold": 2}
+    train(config | {"monitor.on_abnormal": "rollback", "checkpoint.every_steps": 1, "checkpoint.keep": 1})
+    expected = oracle.train_plainly(
+        oracle.load(config["model.name_or_path"]), steps_of(chats)[2:], lr=0.02, eps=0.01
+    )
+    torch.testing.assert_close(oracle.read_run(config["output_dir"]).weights, expected.weights)
 
 
 def test_spikes_count_in_a_row_across_a_resume(config, tmp_path):
@@ -300,6 +318,9 @@ def test_the_summary_finds_the_rank_with_a_slow_reader_under_fsdp(config):
     )
     found = hp_profiler.summarize(config["output_dir"])
     assert (found["straggler"], found["bottleneck"]) == (1, "data")
+    assert {line["performance/slowest_rank"] for line in oracle.read_metrics(config["output_dir"])[2:5]} == {
+        1
+    }
 
 
 def test_a_sink_that_fails_does_not_stop_training(config, chats, capsys):

@@ -213,6 +213,15 @@ def test_the_clock_saves_in_time_and_exits_75(by, config, chats, monkeypatch):
     assert_matches_plain_loop(config, chats)
 
 
+def test_a_run_whose_reader_has_gone_goes_on(config, chats, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert command("train", *arguments(config)) == 0
+    assert_matches_plain_loop(config, chats)
+
+
 def allocate_too_much(event):
     torch.empty(1 << 60, dtype=torch.uint8)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hp_data import DataConfig, DataError, load_dataset
-from hp_data_vlm import Media, MediaDataset, collate
+from hp_data_vlm import ChatTransform, Media, MediaDataset, collate
 from hp_testkit import oracle, vision
 
 
@@ -129,6 +129,30 @@ def test_processor_settings_and_the_frame_count_are_obeyed(read, tmp_path):
         [sample.media[0].slots for sample in read(records, "smolvlm", media)[1]] for media in ({}, settings)
     ]
     assert slots == [[20, 16], [4, 12]]
+
+
+@pytest.mark.parametrize("family", vision.WITH_VIDEO)
+@pytest.mark.parametrize(
+    "settings", [{"video_frames": 2}, {"processor": {"video_processor": {"num_frames": 2}}}], ids=str
+)
+def test_a_frame_count_holds_here_and_in_the_processor_that_is_saved(family, settings, read, tmp_path):
+    frames = [vision.picture(16, 16, n) for n in range(9)]
+    vision.write_video(tmp_path / "a.mkv", frames)
+    reader, (sample,) = read([chat("What?", video="a.mkv")], family, settings)
+    about = {"total_num_frames": 9, "fps": vision.FPS, "duration": 9 / vision.FPS}
+    served = reader.processor.video_processor(videos=[frames], video_metadata=[about], return_tensors="pt")
+    key = "pixel_values" if family == "smolvlm" else "pixel_values_videos"
+    torch.testing.assert_close(reader.load(sample.media[0])[key], served[key])
+    assert reader.edited_files and sample.media[0].slots == (8 if family == "smolvlm" else 4)
+
+
+def test_the_transform_gives_one_record_what_the_file_gives(read):
+    reader, (sample,) = read([chat(image="a.png")])
+    found = ChatTransform(reader)(chat(image=vision.picture(40, 24)))
+    assert (found.pop("labels")[0] >= 0).tolist() == (sample.weights > 0).tolist() and found.pop(
+        "attention_mask"
+    ).all()
+    torch.testing.assert_close(found, arguments(reader, sample))
 
 
 def test_an_image_that_changes_is_read_again_or_refused(read, tmp_path):

@@ -1,5 +1,6 @@
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,6 +108,36 @@ def test_what_a_graph_is_not_valid_for_is_captured_again(caplog):
         assert_as_eager(compiler, twin, function, batch={"x": torch.randn(shape)}, power=power)
         said = [record.message for record in caplog.records if record.name == "hp_graph"]
         assert said == ([f"capturing the graph again: {cause} has changed"] if cause else [])
+
+
+def test_values_are_watched_wherever_the_function_keeps_them(caplog):
+    def helper():
+        return settings["scale"][0]
+
+    def function(model, x):
+        calls["count"] += 1
+        return model(x).sum() * helper() * args.weight * step
+
+    twin = nn.Linear(3, 3)
+    compiler = GraphCompiler(copy.deepcopy(twin), function, OFF)
+    settings, args, calls = {"scale": [1.0]}, SimpleNamespace(weight=1.0), {"count": 0}
+    for settings["scale"][0], args.weight, step in [(1, 1, 1), (2, 1, 1), (2, 3, 1), (2, 3, 4), (2, 3, 4)]:  # noqa: B007
+        assert_as_eager(compiler, twin, function, x=torch.randn(3))
+    assert compiler.captures == 4 and "changes calls['count'], which happens at a capture only" in caplog.text
+
+
+def test_the_callers_autocast_leaves_an_fp32_region_alone():
+    def function(model, x):
+        with torch.autocast("cpu", enabled=False):
+            routed = model[0](x).relu_()
+        return model[1](routed).float().square().sum(), {"routed": routed}
+
+    twin, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(4, 8)
+    compiler = GraphCompiler(copy.deepcopy(twin), function, OFF)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, expected = compiler.forward_backward(x=x), function(twin, x)
+    expected[0].backward()
+    torch.testing.assert_close((found, gradients(compiler.model)), (expected, gradients(twin)))
 
 
 def test_two_parameters_with_one_gradient_do_not_share_its_memory():

@@ -17,7 +17,7 @@ def decode_image(data: bytes, name: str) -> Image.Image:
             opened = Image.open(io.BytesIO(data))
         if opened.width * opened.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return _as_rgb(ImageOps.exif_transpose(opened))
+        return as_shown(opened)
     except Image.DecompressionBombError:
         raise RecordError(f"{name} is over the limit of {MAX_PIXELS:,} pixels.\nScale it down.") from None
     except Exception as error:  # each format's decoder has its own
@@ -25,7 +25,8 @@ def decode_image(data: bytes, name: str) -> Image.Image:
         raise RecordError(f"{name} is no readable image ({cause}).\nReplace it.") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
         values = np.asarray(image, np.float32)

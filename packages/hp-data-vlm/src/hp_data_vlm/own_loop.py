@@ -1,11 +1,13 @@
-"""For a plain transformers loop: a map-style data set and its collator."""
+"""For a plain transformers loop: a map-style data set, a transform for single records, and a collator."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hp_data import Dataset
+from hp_data import DataConfig, Dataset, RecordEncoder, RecordError, Sample
 from hp_data_vlm.joining import joined, padded_cat
 from hp_data_vlm.reader import Media
 
@@ -29,15 +31,39 @@ class MediaDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         record, at = self._places[index]
-        sample = self._corpus.samples([record])[at]
-        if not set(sample.weights.tolist()) <= {0, 1}:
-            raise ValueError(f"{self._corpus.origin(record)} has turn weights, which labels cannot carry")
-        ids = torch.from_numpy(sample.input_ids).long()
-        labels = ids.where(torch.from_numpy(sample.weights) > 0, _IGNORED)[None]
-        return self._media.model_inputs(ids, sample.media) | {
-            "labels": labels,
-            "attention_mask": torch.ones_like(labels),
-        }
+        return _with_labels(self._corpus.samples([record])[at], self._media)
+
+
+class ChatTransform:
+    """One record, of any shape, as the model's arguments with `labels`. Its images may be Pillow's."""
+
+    def __init__(self, media: Media, config: DataConfig | None = None) -> None:
+        self._media, self._encode = (
+            media,
+            RecordEncoder(media.tokenizer, replace(config or DataConfig(), media=media)),
+        )
+
+    def __call__(self, record: Mapping[str, Any]) -> dict[str, Tensor]:
+        samples = self._encode(record)
+        self._media.files_seen()
+        if len(samples) != 1:
+            raise RecordError(
+                f"the record gives {len(samples)} samples.\nUse MediaDataset, which takes any number."
+            )
+        return _with_labels(samples[0], self._media)
+
+
+def _with_labels(sample: Sample, media: Media) -> dict[str, Tensor]:
+    if not set(sample.weights.tolist()) <= {0, 1}:
+        raise RecordError(
+            "a record has turn weights, which labels cannot carry.\nRemove them, or use hp-vlm-sft."
+        )
+    ids = torch.from_numpy(sample.input_ids).long()
+    labels = ids.where(torch.from_numpy(sample.weights) > 0, _IGNORED)[None]
+    return media.model_inputs(ids, sample.media) | {
+        "labels": labels,
+        "attention_mask": torch.ones_like(labels),
+    }
 
 
 def collate(samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import hashlib
+import io
 import json
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,30 +11,30 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from hp_data import Attachment, DataError, Medium, Origin, RecordError, as_parts
-from hp_data_vlm.images import decode_image
+from hp_data_vlm.images import as_shown, decode_image
 from hp_data_vlm.joining import joined
-from hp_data_vlm.settings import MediaConfig, load_processor
+from hp_data_vlm.settings import MediaConfig, folder_of, load_processor
 from hp_data_vlm.video import decode_video
 
 MAX_BYTES = 1 << 31
+_MOST_UNSAMPLED = 100_000_000  # pixels of a video whose every frame the processor would take
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
 
 
 class Media:
-    """For hp-data's `DataConfig.media`, with its `tokenizer`. `folder` holds the processor's files."""
+    """For hp-data's `DataConfig.media`, with its `tokenizer`. `model` is a folder, or a name on the Hub."""
 
     def __init__(
-        self, folder: Path, config: MediaConfig | None = None, *, trust_remote_code: bool = False
+        self, model: Path | str, config: MediaConfig | None = None, *, trust_remote_code: bool = False
     ) -> None:
         self._config = config = config or MediaConfig()
-        self.processor, self.edited_files = load_processor(Path(folder), config, trust_remote_code)
+        self.processor, self.edited_files = load_processor(folder_of(model), config, trust_remote_code)
         processor, self._seen = self.processor, list[str]()
         self.tokenizer = processor.tokenizer
         self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
@@ -50,6 +51,12 @@ class Media:
             for index, text in added.items()
             if text in self.placeholders.values() or index in self._slots["image"] | self._slots["video"]
         }
+        bos = self.tokenizer.bos_token_id
+        self._bos = (
+            str(self.tokenizer.bos_token)
+            if bos is not None and self.tokenizer("a")["input_ids"][0] == bos
+            else ""
+        )
         # What an image becomes depends on its size alone.
         self._text_of_size = lru_cache(4096)(lambda size: self._process("image", Image.new("RGB", size))[0])
 
@@ -74,11 +81,13 @@ class Media:
         # Left to itself, SmolVLM's processor takes another template for video.
         chosen = None if template == self.processor.chat_template else template
         settled = {"processor_kwargs": {"return_tensors": None}}
-        return str(
+        text = str(
             self.processor.apply_chat_template(
                 typed, chat_template=chosen, tokenize=False, **settled, **options
             )
         )
+        # Unlike a tokenizer, a processor adds the first token where its template leaves that out.
+        return text if text.startswith(self._bos) else self._bos + text
 
     def describe(self, medium: Medium, origin: Origin) -> tuple[str, Attachment]:
         if medium.kind not in self.placeholders:
@@ -147,18 +156,24 @@ class Media:
 
     def _frames(self, metadata: VideoMetadata) -> Sequence[int]:
         own, total = self.processor.video_processor, metadata.total_num_frames
-        if self._config.video_frames:
-            return list(np.linspace(0, total - 1, min(self._config.video_frames, total)).round())
-        return (
-            list(own.sample_frames(metadata))
-            if own.do_sample_frames or own.fps or own.num_frames
-            else range(total)
-        )
+        if (
+            not own.do_sample_frames
+            and total * (metadata.width or 0) * (metadata.height or 0) > _MOST_UNSAMPLED
+        ):
+            raise RecordError(
+                f"the model's processor would take all {total} frames of the video.\nSet data.video_frames."
+            )
+        if not own.do_sample_frames or (not own.fps and total <= (own.num_frames or 0)):
+            return range(total)
+        return list(own.sample_frames(metadata, num_frames=own.num_frames, fps=own.fps))
 
     def _find(self, value: Any, origin: Origin) -> tuple[bytes, str | None]:
         """A medium's bytes, and its path if it is a local file."""
         if isinstance(value, dict):
             value = next(filter(None, map(value.get, ("bytes", "url", "path"))), None)
+        if isinstance(value, Image.Image):
+            as_shown(value).save(file := io.BytesIO(), "BMP")
+            value = file.getvalue()
         if isinstance(value, bytes):
             return value, None
         if not isinstance(value, str):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from transformers import AutoProcessor
 
 from hp_data import DataError
@@ -40,6 +41,9 @@ def load_processor(folder: Path, config: MediaConfig, trust_remote_code: bool) -
     given = dict(config.processor)
     changes = {part: dict(given.pop(part, None) or {}) for part in _OWN_FILES}
     changes["image_processor"] |= given
+    if config.video_frames and vars(processor).get("video_processor"):
+        changes["video_processor"]["num_frames"] = config.video_frames
+    changes["video_processor"] = _sampling(vars(processor).get("video_processor"), changes["video_processor"])
     for part, settings in changes.items():
         _check_keys(processor, part, settings)
     if files := _edited(folder, processor, changes):
@@ -49,6 +53,35 @@ def load_processor(folder: Path, config: MediaConfig, trust_remote_code: bool) -
         files = _edited(folder, processor, changes)
         processor = _load(folder, files, trust_remote_code)
     return processor, files
+
+
+def folder_of(model: Path | str) -> Path:
+    if Path(model).expanduser().is_dir():
+        return Path(model).expanduser()
+    try:
+        return Path(
+            snapshot_download(str(model), allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "*.py"])
+        )
+    except Exception as error:  # the Hub's, the network's or the disk's
+        raise DataError(
+            f"{model} is no folder, and cannot be had from the Hub ({type(error).__name__}).\nCheck the name."
+        ) from None
+
+
+def _sampling(own: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """All that it takes for a count or a rate of frames to hold."""
+    if own is None or not (settings.get("num_frames") or settings.get("fps")):
+        return settings
+    # SmolVLM takes a rate and a limit together, and the others one of the two.
+    settings = (
+        {"do_sample_frames": True}
+        | ({} if own.fps and own.num_frames else {"fps": None, "num_frames": None})
+        | settings
+    )
+    if older := vars(own).get("video_sampling"):
+        names = {"fps": "fps", "num_frames": "max_frames"}
+        settings["video_sampling"] = older | {names[key]: settings[key] for key in names if settings.get(key)}
+    return settings
 
 
 def _load(folder: Path, files: Files, trust_remote_code: bool) -> Any:

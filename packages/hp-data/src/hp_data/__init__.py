@@ -10,6 +10,7 @@ from hp_data.records import Medium, Message, Origin, Record
 from hp_data.report import Report
 from hp_data.samples import Sample
 from hp_data.shapes import read_records
+from hp_data.single import RecordEncoder
 from hp_data.sources.locate import pin_source
 from hp_data.templates.tokenizer import adapt_tokenizer
 
@@ -26,6 +27,7 @@ __all__ = [
     "Origin",
     "Packing",
     "Record",
+    "RecordEncoder",
     "RecordError",
     "Report",
     "Sample",

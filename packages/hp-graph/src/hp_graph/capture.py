@@ -4,10 +4,10 @@ Its inputs are the parameters, the buffers and the call's tensors. Its output is
 values, and the gradients by parameter name.
 """
 
-import random
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -24,7 +24,10 @@ from torch.utils import _pytree as pytree
 from hp_graph.errors import CaptureError, explained
 from hp_graph.nodes import ROOT, Place, aten, mutates, operator_of
 from hp_graph.sharding import Held
-from hp_graph.signature import Call, Surroundings
+from hp_graph.signature import Call
+from hp_graph.surroundings import Surroundings, dice
+
+log = logging.getLogger("hp_graph")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Subject:
     held: Sequence[Held]
     units: Sequence[str]
     dtype: torch.dtype | None
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 def capture(subject: Subject, call: Call, surroundings: Surroundings) -> fx.GraphModule:
@@ -151,7 +155,10 @@ class _Step:
                     )
                 )
                 stack.enter_context(module.register_forward_hook(partial(stamps.leave, unit)))
-            loss, values = _checked(subject.function(subject.model, **self._call.with_tensors(list(given))))
+            with subject.autocast():
+                loss, values = _checked(
+                    subject.function(subject.model, **self._call.with_tensors(list(given)))
+                )
             stamps.move_to(Place("backward", ROOT))
             gradients = _gradients(loss, parameters) if torch.is_grad_enabled() else {}
         leaves, self.structure = pytree.tree_flatten(values)
@@ -162,7 +169,7 @@ class _Step:
     @contextmanager
     def _swapped(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Iterator[None]:
         """The model holds these for a while. A buffer that it assigns anew is copied into the old one."""
-        model, before, dice = self._subject.model, self._surroundings.now(), random.getstate()
+        model, drawn = self._subject.model, dice()
         saved: list[tuple[Any, dict[str, Any]]] = [
             (table, dict(table)) for m in model.modules() for table in (vars(m), m._parameters, m._buffers)
         ]
@@ -185,9 +192,12 @@ class _Step:
             for table, key, fake in slots:
                 table[key] = fake
             yield
-            changed = self._surroundings.changed(before) or (
-                random.getstate() != dice and "Python's random state"
-            )
+            own, others = self._surroundings.changed_by_the_step()
+            if others:
+                log.warning(
+                    "train_fn changes %s, which happens at a capture only, and not in each step", others[0]
+                )
+            changed = own[0] if own else "Python's or NumPy's random state" * (dice() != drawn)
             for table, key, fake in slots:
                 if (new := table[key]) is None or (new.shape, new.dtype) != (fake.shape, fake.dtype):
                     changed = f"the shape or type of {key}"

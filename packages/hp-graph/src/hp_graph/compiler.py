@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,10 @@ from hp_graph.passes.overlap import overlap
 from hp_graph.passes.recompute import recompute
 from hp_graph.passes.views import localize_views
 from hp_graph.sharding import like, mesh_for, shard, units_of
-from hp_graph.signature import Call, Dims, Surroundings
+from hp_graph.signature import Call, Dims
 from hp_graph.summary import write
-from hp_mesh import MeshContext, choose_device, local_part, process_group
+from hp_graph.surroundings import Surroundings
+from hp_mesh import MeshContext, MeshError, choose_device, local_part, process_group
 
 log = logging.getLogger("hp_graph")
 _GRAPHS_KEPT = 64
@@ -40,7 +41,7 @@ class _Entry:
     graph: GraphModule
     run: Callable[..., Any]
     facts: dict[str, Hashable]
-    surroundings: list[Any]
+    surroundings: Surroundings
     guard: Any  # code that holds for the sizes that the graph is valid for
     schedule: int  # a digest of its collectives' order
 
@@ -84,8 +85,16 @@ class GraphCompiler:
         self._subject = Subject(
             model, train_fn, shard(model, units, plan, self.mesh), units, config.compute_dtype
         )
+        if (
+            self.mesh.tp.size > 1
+            and not mesh_context
+            and not any(one.tensor_parallel for one in self._subject.held)
+        ):
+            raise MeshError(
+                f"tp_size is {self.mesh.tp.size}, and no parameter is cut by TP.\n"
+                "Apply parallelize_module first, or use 1."
+            )
         self._take_apart = partial(Call.of, dynamic=bool(dynamic), chosen=dynamic_arg_dims)
-        self._surroundings = Surroundings(model, train_fn)
         self._buffers = [
             (model.get_submodule(owner)._buffers, key)
             for owner, _, key in (name.rpartition(".") for name, _ in model.named_buffers())
@@ -146,9 +155,7 @@ class GraphCompiler:
             if entry.facts != facts:
                 cause = next(key for key in facts if facts[key] != entry.facts.get(key))
             else:
-                cause = self._surroundings.changed(entry.surroundings) or (
-                    "" if entry.fits(call.sizes) else "a size"
-                )
+                cause = entry.surroundings.changed() or ("" if entry.fits(call.sizes) else "a size")
             if not cause:
                 self._entries = [entry, *(other for other in self._entries if other is not entry)]
                 return entry
@@ -157,13 +164,20 @@ class GraphCompiler:
             )
         if reason:
             log.warning("capturing the graph again: %s has changed", reason)
-        self._entries = [self._build(call, facts), *self._entries[: _GRAPHS_KEPT - 1]]
+        # The caller's autocast is for the forward alone; the graph must not be cast a second time.
+        autocast = partial(
+            torch.autocast, kind, torch.get_autocast_dtype(kind), bool(facts["autocast"]), cache_enabled=False
+        )
+        with torch.autocast(kind, enabled=False):
+            entry = self._build(replace(self._subject, autocast=autocast), call, facts)
+        self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]
         return self._entries[0]
 
-    def _build(self, call: Call, facts: dict[str, Hashable]) -> _Entry:
+    def _build(self, subject: Subject, call: Call, facts: dict[str, Hashable]) -> _Entry:
         config = self.pass_config
         self._report("capturing the graph")
-        graph = capture(self._subject, call, self._surroundings)
+        surroundings = Surroundings(self.model, subject.function)
+        graph = capture(subject, call, surroundings)
         self.captures += 1
         for number, (name, apply) in enumerate(self._passes()):
             graph = apply(graph)
@@ -188,9 +202,7 @@ class GraphCompiler:
             repr((order, used, list(outputs_of(graph.graph)[2]))).encode(), digest_size=7
         )
         code = compile(guard or "True", "<guard>", "eval")
-        return _Entry(
-            graph, runner.forward, facts, self._surroundings.now(), code, int.from_bytes(digest.digest())
-        )
+        return _Entry(graph, runner.forward, facts, surroundings, code, int.from_bytes(digest.digest()))
 
     def _passes(self) -> Iterator[tuple[str, Pass]]:
         config = self.pass_config

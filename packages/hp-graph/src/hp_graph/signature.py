@@ -1,20 +1,18 @@
-"""What a graph is valid for: its inputs' kinds and shapes, and the Python values that it baked in."""
+"""What a graph is valid for: its inputs' kinds, shapes and Python values."""
 
 import enum
-import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from hp_graph.errors import CaptureError
 
 Dims = Mapping[str, int | Sequence[int]]
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Call:
         )
         for keys, leaf in found:
             path = ".".join(str(key).strip(".[]'") for key in keys)
-            if isinstance(leaf, _PLAIN):
+            if isinstance(leaf, PLAIN):
                 call.facts[path] = repr(leaf)
             elif type(leaf) is not Tensor or (leaf.requires_grad and torch.is_grad_enabled()):
                 raise CaptureError(
@@ -81,40 +79,3 @@ def _dims(chosen: Dims, path: str, tensor: Tensor) -> list[int]:
             f"dynamic_arg_dims gives {path} the dimensions {dims}, and it has {tensor.ndim}.\nCorrect it."
         )
     return sorted({dim % tensor.ndim for dim in dims})
-
-
-class Surroundings:
-    """What tracing reads and does not record: modules' attributes, and the function's own variables."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
-        # Pairs, since a module's attribute and a variable may have one name.
-        readers: list[tuple[str, Callable[[], Any]]] = [
-            (f"{name}.{key}".lstrip("."), partial(vars(module).get, key))
-            for name, module in model.named_modules()
-            for key in vars(module)
-        ]
-        while isinstance(function, partial):
-            function = function.func
-        if inspect.isfunction(inner := inspect.unwrap(getattr(function, "__func__", function))):
-            code, own = inner.__code__, getattr(getattr(function, "__self__", None), "__dict__", {})
-            readers += [
-                (key, partial(table.get, key))
-                for table in (inner.__globals__, own)
-                for key in code.co_names
-                if key in table
-            ]
-            cells = zip(code.co_freevars, inner.__closure__ or (), strict=True)
-            readers += [(key, partial(getattr, cell, "cell_contents")) for key, cell in cells]
-        self._readers = [(name, read) for name, read in readers if isinstance(read(), (*_PLAIN, Tensor))]
-
-    def now(self) -> list[Any]:
-        return [read() for _, read in self._readers]
-
-    def changed(self, before: Sequence[Any]) -> str | None:
-        """The name of the first that differs."""
-        for (name, read), old in zip(self._readers, before, strict=True):
-            if (new := read()) is not old and not (
-                type(new) is type(old) and isinstance(new, _PLAIN) and new == old
-            ):
-                return name
-        return None

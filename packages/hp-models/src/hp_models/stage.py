@@ -220,7 +220,7 @@ class Stage(nn.Module):
             if self.adapter:
                 self.adapter.add_token_rows(self.model, hooks)
             if self.vision and inputs.media:
-                self.vision.inject(self.model, inputs.media, len(inputs.input_ids[0]), hooks)
+                self.vision.inject(self.model, inputs.media, inputs.input_ids[0].shape[0], hooks)
             try:
                 hidden, logits = self._run(inputs)
             except StageEnd as end:

@@ -20,7 +20,7 @@ _PLOTS = {
     "Learning rate": ("training/lr",),
     "Tokens a second": ("performance/tokens_per_second",),
     "MFU, as a fraction": ("performance/mfu",),
-    "Peak memory in GB (dashed: the device's)": ("memory/host_peak_rss_gb", "memory/device_max_allocated_gb"),
+    "Peak GB (dashed: on the device)": ("memory/host_peak_rss_gb", "memory/device_max_allocated_gb"),
 }
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width">

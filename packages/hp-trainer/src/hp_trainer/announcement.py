@@ -70,6 +70,14 @@ def _cautions(job: Job, mesh: MeshContext) -> list[str]:
         )
     if positions and job.inputs.dataset.longest > positions:
         notes.append(f"some samples are longer than the {positions} positions that the model was made for")
+    window = job.config.profiler
+    if window.enable and not (
+        window.stop_step > job.progress.step and window.start_step <= job.schedule.stop
+    ):
+        notes.append(
+            f"nothing is profiled, since steps {job.progress.step + 1} to {job.schedule.stop} lie outside "
+            "profiler.start_step and profiler.stop_step"
+        )
     if unused := job.weights.unused:
         notes.append(
             f"{len(unused)} tensors of the source, such as {unused[0]}, are not trained; the "
@@ -83,6 +91,8 @@ def _idle_keys(config: Config, mesh: MeshContext) -> list[str]:
     layout, sizes, usual = mesh.layout, config.accelerator, Accelerator()
     unsharded = max(layout.dp_shard, layout.edp_shard) == 1 and not config.fsdp_config.cpu_offload
     idle = {
+        "model.freeze=[] frees nothing under LoRA; lora.also_train trains whole modules": config.lora.rank
+        and config.model.freeze == [],
         "monitor.monitor_on is false, so its target and formats do nothing": not config.monitor.monitor_on
         and any(
             value != vars(Monitor())[key]

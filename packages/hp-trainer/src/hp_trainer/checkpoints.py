@@ -55,7 +55,7 @@ def save(
                 sums.append(checksums.of([draft / "state.json", draft / ".metadata"]))
                 write_atomically(draft / checksums.FILE, json.dumps(dict(ChainMap(*sums))))
                 folder.publish(draft, checkpoint.path)
-                _prune(folder, keep)
+                remove(folder, folder.steps()[:-keep])
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
             raise
@@ -63,8 +63,8 @@ def save(
         dist.barrier(group)
 
 
-def _prune(folder: RunFolder, keep: int) -> None:
-    for step in folder.steps()[:-keep]:
+def remove(folder: RunFolder, steps: Iterable[int]) -> None:
+    for step in steps:
         # Renamed first: a half-deleted checkpoint must not stand under its name.
         shutil.rmtree(folder.checkpoint(step).rename(_draft(folder.checkpoint(step))))
 

@@ -29,7 +29,10 @@ class Abnormal(TrainingError):
 
 
 class RollBack(Exception):
-    """Every rank raises this, and goes back to the last checkpoint."""
+    """Every rank raises this, and goes back to the last checkpoint before the `offending` steps."""
+
+    def __init__(self, offending: list[int]) -> None:
+        self.offending = offending
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Guard:
         self._job, self._settings, self._embedding = job, job.config.monitor, embedding
         self._weights, self._state, self._mesh = weights, state, mesh
         self._rollbacks: list[list[int]] = mesh.on_first_rank(
-            lambda: job.folder.noted("rolled_back_over") or []
+            lambda: job.folder.noted("rolled_back_over") if self._settings.on_abnormal == "rollback" else []
         )
         self.counts = job.progress
         self.refusal: Exception | None = None  # to raise once the step's metrics are written
@@ -69,7 +72,7 @@ class Guard:
         settings, loss, norm = self._settings, metrics["training/total_loss"], metrics["training/grad_norm"]
         finite = math.isfinite(loss) and math.isfinite(norm)
         if any(step.number in steps for steps in self._rollbacks):
-            self.counts = replace(self.counts, skipped=self.counts.skipped + 1)
+            self._count(skipped=True, spikes=0)
             return False
         spikes = (
             self.counts.spikes_in_a_row + 1
@@ -78,16 +81,14 @@ class Guard:
         )
         spiked = spikes >= settings.global_norm_spike_count_threshold
         if finite and not spiked and not totals["embedding_over"]:
-            self.counts = replace(self.counts, spikes_in_a_row=spikes, skipped_in_a_row=0)
+            self._count(skipped=False, spikes=spikes)
             return True
         action = "skip" if settings.on_abnormal == "warn" and not finite else settings.on_abnormal
         offending = list(range(step.number - (spikes if spiked else 1) + 1, step.number + 1))
         saved = self._mesh.on_first_rank(lambda: max(self._job.folder.steps(), default=0))
-        tries = (
-            self.counts.skipped_in_a_row
-            if action == "skip"
-            else sum(steps[-1] > saved for steps in self._rollbacks)
-        )
+        tries = self.counts.skipped_in_a_row
+        if action == "rollback":
+            tries = max(tries // len(offending), sum(steps[-1] > saved for steps in self._rollbacks))
         given_up = action in ("skip", "rollback") and tries >= settings.max_tries
         findings = self._findings(step, work, reported, metrics, finite=finite)
         self._mesh.on_first_rank(lambda: self._record(findings, "stop" if given_up else action))
@@ -107,18 +108,13 @@ class Guard:
             }
             note(f"{said}\n{outcome[action]}.")
         if action == "rollback":
-            self._mesh.on_first_rank(
-                lambda: self._job.folder.note(rolled_back_over=[*self._rollbacks, offending])
-            )
-            self.refusal = RollBack()
-        skips = action != "warn"
-        self.counts = replace(
-            self.counts,
-            spikes_in_a_row=spikes,
-            skipped=self.counts.skipped + skips,
-            skipped_in_a_row=(self.counts.skipped_in_a_row + 1) * skips,
-        )
-        return not skips
+            self.refusal = RollBack(offending)
+        self._count(skipped=action != "warn", spikes=spikes)
+        return action == "warn"
+
+    def _count(self, *, skipped: bool, spikes: int) -> None:
+        total, in_a_row = self.counts.skipped + skipped, (self.counts.skipped_in_a_row + 1) * skipped
+        self.counts = replace(self.counts, spikes_in_a_row=spikes, skipped=total, skipped_in_a_row=in_a_row)
 
     def progress(self, step: Step, tokens: int) -> Progress:
         return replace(

@@ -88,6 +88,10 @@ def open_media(config: Config, source: ModelSource, app: App | None) -> Processo
         raise InputError(
             "data.tool_format=hermes writes text, and this model's template takes parts.\nLeave it out."
         )
+    if config.model.chat_template == "chatml":
+        raise InputError(
+            "model.chat_template=chatml has no place for media.\nName a vision-language model's template."
+        )
     media = app.media(source.folder, data.about_media, source.trust_remote_code)
     source.tokenizer = media.tokenizer
     return media

@@ -2,7 +2,7 @@
 
 import gc
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -24,6 +24,7 @@ from hp_trainer.saving import Saver, is_due
 from hp_trainer.schedule import Step
 from hp_trainer.stopping import Stopper
 from hp_trainer.tracing import Tracing
+from hp_trainer.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Loop:
     guard: Guard
     stopper: Stopper
     tracing: Tracing
-    beat: Callable[[], None]  # tells the watchdog that the run moves on
+    watchdog: Watchdog
 
     def run(self, evidence: Integration | None = None) -> tuple[int, int]:
         """The last step, and the exit status if it was an early one. `evidence` is taken on the first."""
@@ -50,6 +51,7 @@ class Loop:
         with closing(self.feed.works(schedule)) as works:
             for step in schedule:
                 with self.tracing.step(step.number):
+                    self.watchdog.beat()
                     observer.meter.restart_clock()
                     with section("data"):
                         work = next(works)
@@ -63,6 +65,7 @@ class Loop:
                     if self.guard.refusal:
                         raise self.guard.refusal
                     progress = self.guard.progress(step, observer.meter.consumed.tokens)
+                    self.watchdog.beat(writing=True)
                     with section("checkpoint"):
                         self.saver.after(
                             step,
@@ -79,7 +82,6 @@ class Loop:
         self, step: Step, work: Work, evidence: Integration | None
     ) -> tuple[dict[str, float], dict[str, torch.Tensor]]:
         training, weights, mesh = self.job.config.training, self.engine.weights, self.mesh
-        self.beat()
         self.observer.before(step)
         _seed_dropout(training.seed, step.number, mesh)
         reported = self.engine.forward_backward(work.batches, work.totals)
@@ -88,7 +90,7 @@ class Loop:
         shared["save"] = torch.tensor(self.saver.time_is_up())
         shared["stop"] = torch.tensor(self.stopper.wishes(self.saver.seconds_to_stop))
         norm, totals = weights.gradient_norm(also_sum=shared)
-        self.beat()
+        self.watchdog.beat()
         metrics = self._losses(work, totals) | {
             "training/grad_norm": norm,
             "training/lr": self.optimizer.rate(step.lr_factor),
@@ -116,13 +118,14 @@ class Loop:
     def _evaluate(self, step: int) -> dict[str, float]:
         names, device = self.feed.dataset.eval_corpus.names, self.mesh.device
         sums, weights = torch.zeros(len(names), device=device), torch.zeros(len(names), dtype=torch.float64)
-        with section("evaluation"):
+        with section("evaluation"), self.stopper.evaluating():
             for work in self.feed.evaluation():
-                self.beat()
+                self.watchdog.beat()
                 sums += work.sums(self.engine.evaluate(work.batches), device)["sources"]
                 weights += work.weights
             sums = self.mesh.sum({"losses": sums})["losses"]
             if self.job.config.monitor.eval_answers:
+                self.watchdog.beat(writing=True)
                 answer_some(self.job, step, self.saver.write_model, self.mesh)
         return {"eval/loss": float(sums.sum() / weights.sum())} | by_source("eval/loss", names, sums, weights)
 

@@ -69,6 +69,7 @@ class Observer:
         )
 
     def before(self, step: Step) -> None:
+        self._began = time.perf_counter()
         self._due = self._settings.monitor_on and step.number % self._settings.step_interval == 0
         self._weights.on_local_gradient = self.state.add if self._due or self._checks else None
         routers = self._stage.routers
@@ -82,7 +83,9 @@ class Observer:
     def shared(self, work: Work, reported: Reported) -> dict[str, Tensor]:
         mesh, self._stage.on_routing = self._mesh, None
         busy = torch.zeros(mesh.size)
-        busy[mesh.rank] = reported.ended - self._since
+        # Ranks that wait for each other in every block all end together.
+        together = self._weights.in_lockstep or mesh.layout.splits_the_model
+        busy[mesh.rank] = (self._began if together else reported.ended) - self._since
         reports_media = not (mesh.tp.rank or mesh.cp.rank or mesh.pp.rank)
         self._local = self.state.measure(self._losses_due(work, reported))
         routed = {"routed": torch.stack(list(self._routed.values()))} if self._routed else {}

@@ -5,6 +5,9 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO, cast
 
 
 def note(text: str) -> None:
@@ -20,6 +23,38 @@ def without_secrets(text: str) -> str:
     """A URL may hold a password, a token or a signature. A table's query holds none."""
     text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
     return re.sub(r"(\b(?!iceberg:)[a-z][a-z0-9]*://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+
+
+class _Unbreakable:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            # Or the flush at exit would change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        except OSError:
+            pass
+
+
+@contextmanager
+def unbreakable_output() -> Iterator[None]:
+    """Ctrl-C also ends the `tee` that a run writes to, and its save must still come."""
+    with (
+        redirect_stdout(cast(TextIO, _Unbreakable(sys.stdout))),
+        redirect_stderr(cast(TextIO, _Unbreakable(sys.stderr))),
+    ):
+        yield
 
 
 def quieten_if_asked() -> None:

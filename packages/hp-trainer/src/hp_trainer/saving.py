@@ -1,5 +1,6 @@
 """When a run saves and exports."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -78,7 +79,7 @@ class Saver:
         if (
             config.export == "best"
             and eval_loss is not None
-            and (self._best is None or eval_loss < self._best)
+            and eval_loss < (math.inf if self._best is None else self._best)
         ):
             self._best = eval_loss
             self.export(step.number)
@@ -133,7 +134,9 @@ class Saver:
 
     def _save(self, checkpoint: Checkpoint, held: Mapping[str, Held]) -> Checkpoint:
         began = time.monotonic()
-        checkpoints.save(checkpoint, held, self._job.folder, self._config.keep, self._group)
+        # A spike that goes on may need the checkpoint from before it began.
+        spare = checkpoint.progress.spikes_in_a_row * (self._job.config.monitor.on_abnormal == "rollback")
+        checkpoints.save(checkpoint, held, self._job.folder, self._config.keep + spare, self._group)
         self._seconds = time.monotonic() - began
         return checkpoint
 

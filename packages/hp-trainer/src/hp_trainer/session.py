@@ -1,8 +1,9 @@
 """A Job at work: its weights loaded, its loop run, and run again after a rollback."""
 
+import hashlib
 import json
-from contextlib import ExitStack, closing, suppress
-from functools import partial
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 from hp_mesh import Device, MeshContext
 from hp_trainer import checkpoints
@@ -12,7 +13,7 @@ from hp_trainer.engine import EngineFactory
 from hp_trainer.errors import InputError
 from hp_trainer.events import Result
 from hp_trainer.feed import Feed
-from hp_trainer.guard import Guard, RollBack
+from hp_trainer.guard import RECORD, Abnormal, Guard, RollBack
 from hp_trainer.job import Job
 from hp_trainer.loop import Loop
 from hp_trainer.observer import Observer
@@ -47,6 +48,7 @@ class Session:
         self._engine = make_engine(job.stage, laid.plan, mesh, laid.parallel, job.config)
         self._optimizer = AdamW(self._engine.weights.trainable, job.groups, job.config.optimizer)
         self._load()
+        self._watchdog = Watchdog(mesh, job.config.training.timeout_seconds)
 
     def run(self, lock: Lock, began: float) -> tuple[Result, History]:
         mesh, config = self._mesh, self._job.config
@@ -60,14 +62,33 @@ class Session:
         stopper = Stopper(config.training.max_minutes, began)
         with handling(stopper.on_signal):
             while True:
-                with suppress(RollBack):
+                try:
                     return self._attempt(stopper, evidence)
-                resume = "auto" if config.checkpoint.resume == "never" else config.checkpoint.resume
-                start, damaged = find_start(self._job.folder, resume, mesh)
-                self._job, evidence = self._job.resumed(start), None
-                mesh.on_first_rank(partial(self._job.folder.set_aside, damaged))
-                self._optimizer.clear()
-                self._load()
+                except RollBack as back:
+                    offending, evidence = back.offending, None
+                except Exception as error:
+                    # The others leave soon after they hear of it, so all that takes time comes first.
+                    self._tracing.close()
+                    if not isinstance(error, Abnormal):
+                        self._watchdog.tell_failure()
+                    raise
+                self._roll_back(offending)
+
+    def _roll_back(self, offending: list[int]) -> None:
+        folder, resume = self._job.folder, self._job.config.checkpoint.resume
+
+        def forget() -> None:
+            checkpoints.remove(folder, [step for step in folder.steps() if step >= offending[0]])
+            folder.note(
+                rolled_back_over=[*folder.noted("rolled_back_over"), offending], saved=bool(folder.steps())
+            )
+
+        self._mesh.on_first_rank(forget)
+        start, damaged = find_start(folder, "auto" if resume == "never" else resume, self._mesh)
+        self._mesh.on_first_rank(lambda: folder.set_aside(damaged))
+        self._job = self._job.resumed(start)
+        self._optimizer.clear()
+        self._load()
 
     def _load(self) -> None:
         job, weights = self._job, self._engine.weights
@@ -84,7 +105,7 @@ class Session:
 
     def _attempt(self, stopper: Stopper, evidence: Integration | None) -> tuple[Result, History]:
         job, mesh, engine, config = self._job, self._mesh, self._engine, self._job.config
-        watchdog = Watchdog(mesh, config.training.timeout_seconds)
+        watchdog = self._watchdog
         with ExitStack() as stack:
             reporter = stack.enter_context(closing(Reporter(job, active=mesh.rank == 0)))
             saver = stack.enter_context(
@@ -95,9 +116,9 @@ class Session:
             )
             guard = Guard(job, self._embedding, engine.weights, observer.state, mesh)
             feed = Feed(job.inputs.dataset, config, engine.needs, job.laid_out.micro_batch_tokens, mesh)
-            stack.enter_context(job.stage.register_forward_pre_hook(watchdog.beat))
+            stack.enter_context(job.stage.register_forward_pre_hook(lambda *_: watchdog.beat()))
             stack.enter_context(watchdog.watching())
-            parts = (saver, reporter, observer, guard, stopper, self._tracing, watchdog.beat)
+            parts = (saver, reporter, observer, guard, stopper, self._tracing, watchdog)
             step, status = Loop(job, mesh, engine, self._optimizer, feed, *parts).run(evidence)
         if mesh.on_first_rank(lambda: owes_export(job, step)):
             saver.export(step)
@@ -129,6 +150,12 @@ def _begin_folder(job: Job, lock: Lock) -> None:
             )
         folder.begin(to_yaml(job.config), job.start)
         folder.set_aside(job.damaged)
+        identity = hashlib.sha256(json.dumps(job.record.identity, sort_keys=True).encode()).hexdigest()[:16]
+        if folder.noted("identity") != identity:
+            # Without a checkpoint another run may start here, and owes nothing to the last one.
+            for stale in folder.path.glob(f"{Path(RECORD).stem}*.json") if not job.start else ():
+                stale.unlink()
+            folder.note(identity=identity, rolled_back_over=[])
         if job.config.data.eval_fraction:
             held_out = (
                 {"record": r, **vars(dataset.corpus.origin(r))} for r in dataset.eval_records.tolist()

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -44,7 +44,7 @@ class Stopper:
     """This rank's wishes. The ranks act on them only together."""
 
     def __init__(self, max_minutes: float | None, began: float) -> None:
-        self._signal, self._signalled_at, self._longest_step = 0, 0.0, 0.0
+        self._signal, self._signalled_at, self._longest_step, self._evaluation = 0, 0.0, 0.0, 0.0
         self._since, self._deadline = time.time(), began + 60 * max_minutes if max_minutes else None
         if not max_minutes and os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
             self._deadline = int(os.environ["SLURM_JOB_END_TIME"]) - _SPARE_SECONDS
@@ -55,15 +55,27 @@ class Stopper:
         if number == self._signal == signal.SIGINT and not echo:
             os._exit(128 + number)
         if not self._signal and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\nfinishing the step, then saving; a second Ctrl-C leaves at once\n")
+            with suppress(OSError):
+                os.write(2, b"\nfinishing the step, then saving; a second Ctrl-C leaves at once\n")
         self._signal, self._signalled_at = self._signal or number, time.time()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """One may come before the last save, so its time is kept in hand."""
+        began = time.time()
+        yield
+        self._evaluation = time.time() - began
+        self._since += self._evaluation
 
     def wishes(self, save_seconds: float) -> list[bool]:
         """Call once a step. One for each of SIGNALS, then whether a further step would end too late."""
         now = time.time()
         # A slow first step is forgotten by and by.
         self._longest_step, self._since = max(now - self._since, 0.9 * self._longest_step), now
-        late = self._deadline is not None and now + 1.5 * (self._longest_step + save_seconds) > self._deadline
+        late = (
+            self._deadline is not None
+            and now + 1.5 * (self._longest_step + self._evaluation + save_seconds) > self._deadline
+        )
         return [*(self._signal == number for number in SIGNALS), late]
 
     @staticmethod

@@ -85,7 +85,11 @@ def find_start(folder: RunFolder, resume: str, mesh: MeshContext) -> tuple[Check
 
 def check_room(folder: RunFolder, checkpoint: int, export: int, keep: int) -> str | None:
     """Sizes are in bytes. Refuses what cannot end well, and returns a caution about what may not."""
-    free = shutil.disk_usage(_nearest(folder)).free
+    # What a kill has left half written is about to be removed.
+    drafts = (
+        file for pattern in (".*.draft/*", "checkpoints/.*.draft/*") for file in folder.path.glob(pattern)
+    )
+    free = shutil.disk_usage(_nearest(folder)).free + sum(file.stat().st_size for file in drafts)
     least, most = checkpoint + export, max(keep + 1 - len(folder.steps()), 1) * checkpoint + export
     if free < least:
         raise InputError(

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from hp_mesh import MeshContext
 from hp_trainer.errors import RESUMES
-from hp_trainer.guard import Abnormal, RollBack
 from hp_trainer.launch import claim_failure
 from hp_trainer.output import labelled
 
+_LEAST_FOR_WRITING = 1800  # seconds
 _POLL_SECONDS, _ANSWER_SECONDS, _DEEPEST = 0.5, 2.0, 12
 # A rank whose innermost frame is in one of these waits for another.
 _WAITING = re.compile(r"torch.(distributed|_ops\.py|autograd|cuda)|hp_mesh|hp_parallel")
@@ -26,33 +26,32 @@ _WAITING = re.compile(r"torch.(distributed|_ops\.py|autograd|cuda)|hp_mesh|hp_pa
 
 class Watchdog:
     def __init__(self, mesh: MeshContext, seconds: float) -> None:
-        self._mesh, self._seconds, self._beat, self._done = mesh, seconds, time.monotonic(), threading.Event()
+        self._mesh, self._seconds, self._due, self._done = mesh, seconds, 0.0, threading.Event()
         self._watched, prefix = threading.get_ident(), mesh.on_first_rank(lambda: uuid.uuid4().hex)
         shared = dist.distributed_c10d._get_default_store() if mesh.size > 1 else None
         self._store = dist.PrefixStore(prefix, shared) if shared else None
 
-    def beat(self, *_: object) -> None:
-        """Say that the run has moved on."""
-        self._beat = time.monotonic()
+    def beat(self, *, writing: bool = False) -> None:
+        """Say that the run has moved on. If it is about to be `writing` files, it gets longer."""
+        self._due = time.monotonic() + max(self._seconds, _LEAST_FOR_WRITING * writing)
+
+    def tell_failure(self) -> None:
+        self._tell("failed", "1")
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         self.beat()
+        self._done.clear()
         (thread := threading.Thread(target=self._watch, daemon=True)).start()
         try:
             yield
-        except Exception as error:
-            # These two come on all ranks together, and a save that is under way may take long.
-            if not isinstance(error, RollBack | Abnormal):
-                self._tell("failed", "1")
-            raise
         finally:
             self._done.set()
             thread.join()
 
     def _watch(self) -> None:
         while not self._done.wait(_POLL_SECONDS):
-            if time.monotonic() - self._beat > self._seconds or self._heard("stalled"):
+            if time.monotonic() > self._due or self._heard("stalled"):
                 self._end_stalled()
             # A failure that all ranks share brings this one out by itself.
             if self._heard("failed") and not self._done.wait(5):

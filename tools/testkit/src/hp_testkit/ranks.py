@@ -24,6 +24,8 @@ _PRELOADED = [
     "torch.distributed.pipelining",
     "torch._dynamo",
     "peft",
+    "hp_graph",
+    "hp_data_vlm",
     "hp_parallel",
     "hp_models",
     "hp_trainer.commands.train",

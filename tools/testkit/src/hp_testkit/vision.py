@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers as tf
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from transformers.video_utils import VideoMetadata
 
@@ -64,6 +65,11 @@ def _smol(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any
 
 def _llava(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]:
     tokenizer = _tokenizer({"image": "<image>"})
+    # As in LLaVA-1.5, the tokenizer adds a first token that the template lacks.
+    tokenizer.bos_token = "<|endoftext|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
     images = tf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
     processor = tf.LlavaProcessor(
         images, tokenizer, 4, "default", _chatml("<image>\n"), num_additional_image_tokens=1
@@ -182,7 +188,8 @@ def as_documents(folder: Path, chats: Sequence[Chat]) -> list[Document]:
     processor, documents = tf.AutoProcessor.from_pretrained(folder), []
     tokenizer = processor.tokenizer
     header = tokenizer.encode(
-        "Assistant:" if "utterance" in tokenizer.eos_token else "<|im_start|>assistant\n"
+        "Assistant:" if "utterance" in tokenizer.eos_token else "<|im_start|>assistant\n",
+        add_special_tokens=False,
     )
     for chat in chats:
         parts = [part for turn in chat for part in turn["content"]]

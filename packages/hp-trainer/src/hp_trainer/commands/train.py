@@ -19,7 +19,7 @@ from hp_trainer.errors import as_input_errors
 from hp_trainer.events import Result
 from hp_trainer.job import Job, prepare
 from hp_trainer.loop import process_settings
-from hp_trainer.output import note
+from hp_trainer.output import note, unbreakable_output
 from hp_trainer.session import Session, owes_export
 from hp_trainer.storage import Lock, check_room
 from hp_trainer.tracing import Tracing
@@ -30,7 +30,7 @@ def run_training(config: Config, app: App | None, *, began: float, example: Exam
     if config.training.enable_full_determinism:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("HCCL_DETERMINISTIC", "true")
-    with as_input_errors(), closing(Lock(Path(config.output_dir or ""))) as lock:
+    with unbreakable_output(), as_input_errors(), closing(Lock(Path(config.output_dir or ""))) as lock:
         with open_mesh(config) as (mesh, device):
             with suppress(OSError):  # refused with better words
                 mesh.on_first_rank(lambda: lock.take(create=False))
