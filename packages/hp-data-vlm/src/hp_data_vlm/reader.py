@@ -156,14 +156,13 @@ class Media:
 
     def _frames(self, metadata: VideoMetadata) -> Sequence[int]:
         own, total = self.processor.video_processor, metadata.total_num_frames
-        if (
-            not own.do_sample_frames
-            and total * (metadata.width or 0) * (metadata.height or 0) > _MOST_UNSAMPLED
-        ):
+        # SmolVLM's processor samples in a chat, by its rate, although its flag is off.
+        samples = own.do_sample_frames or own.fps or own.num_frames
+        if not samples and total * (metadata.width or 0) * (metadata.height or 0) > _MOST_UNSAMPLED:
             raise RecordError(
                 f"the model's processor would take all {total} frames of the video.\nSet data.video_frames."
             )
-        if not own.do_sample_frames or (not own.fps and total <= (own.num_frames or 0)):
+        if not samples or (not own.fps and total <= (own.num_frames or 0)):
             return range(total)
         return list(own.sample_frames(metadata, num_frames=own.num_frames, fps=own.fps))
 
