@@ -52,7 +52,7 @@ def test_json_is_all_that_stdout_gets(config, chats):
     assert found["supervised_tokens"] == sum((weights > 0).sum() for _, weights, _ in documents)
     assert found["samples"] == [
         {"record": record, "input_ids": ids.tolist(), "weights": weights.tolist()}
-        for record, (ids, weights) in enumerate(documents[:2])
+        for record, (ids, weights, _) in enumerate(documents[:2])
     ]
     assert "1 record was skipped" in done.stderr
     assert not config["output_dir"].exists()
@@ -126,7 +126,7 @@ def test_a_run_lists_the_records_that_it_held_out(config, chats):
         loss = float(oracle.mean_loss(oracle.load(config["model.name_or_path"]), held))
     assert lines[0]["eval/loss"] == pytest.approx(loss, rel=1e-5)
     everything = sum(len(ids) for ids, _, _ in oracle.as_documents(chats))
-    assert lines[-1]["data/consumed_tokens"] == everything - sum(len(ids) for ids, _ in held)
+    assert lines[-1]["data/consumed_tokens"] == everything - sum(len(ids) for ids, _, _ in held)
 
 
 def test_a_hermes_export_renders_the_trained_tokens_in_plain_transformers(config, capsys):

@@ -84,6 +84,7 @@ def test_lora_matches_plain_peft(config, chats):
     assert_lora_matches_plain_peft(config, chats, APP)
 
 
+@pytest.mark.slow
 def test_bf16_and_evaluation_follow_eager_mode(config, tmp_path):
     config |= {"training.precision": "bf16", "data.eval_fraction": 0.3, "model.freeze": [r"layers\.0\.mlp"]}
     train(config, 2, APP)

@@ -124,6 +124,7 @@ def test_when_one_rank_fails_all_stop_and_the_cause_is_said_once(callback, statu
     assert launcher.returncode == status and err.count(said) == 1 and "by peer" not in err
 
 
+@slow
 def test_a_stalled_rank_is_named_with_its_stack(start):
     launcher = start("stall", "--nproc", "2", "training.timeout_seconds=6")
     _, err = launcher.communicate(timeout=120)

@@ -29,8 +29,8 @@ AXES = {
     "pp+fsdp": (4, sizes(pp=2)),
 }
 DEFAULT = {
-    *("fsdp-qwen3_vl", "fsdp-llava", "hsdp-smolvlm", "hsdp-gemma3", "tp-qwen2_5_vl", "sp-qwen3_vl"),
-    *("cp-gemma3", "cp-qwen3_vl", "pp-qwen3_vl", "pp+fsdp-idefics3"),
+    *("fsdp-qwen3_vl", "hsdp-gemma3", "tp-qwen2_5_vl", "sp-qwen3_vl"),
+    *("cp-gemma3", "pp-qwen3_vl", "pp+fsdp-idefics3"),
 }
 
 

@@ -2,6 +2,7 @@ import base64
 import functools
 import http.server
 import threading
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -153,6 +154,17 @@ def test_the_transform_gives_one_record_what_the_file_gives(read):
         "attention_mask"
     ).all()
     torch.testing.assert_close(found, arguments(reader, sample))
+
+
+@pytest.mark.parametrize("name", ["media", "media_sizes", "media_files"])
+def test_a_damaged_cache_of_media_is_made_anew(name, read, tmp_path, monkeypatch):
+    monkeypatch.setenv("HP_CACHE", str(tmp_path / "cache"))
+    _, (expected,) = read([chat(image="a.png")])
+    (file,) = tmp_path.glob(f"cache/tokens/*/{name}")
+    file.write_bytes(b"\x07" + file.read_bytes()[1:])
+    with nullcontext() if name == "media_files" else pytest.raises(DataError, match="is damaged"):
+        read(tmp_path / "records.jsonl")
+    assert read(tmp_path / "records.jsonl")[1][0].media == expected.media
 
 
 def test_an_image_that_changes_is_read_again_or_refused(read, tmp_path):

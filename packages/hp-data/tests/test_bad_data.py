@@ -29,7 +29,9 @@ BAD_LINES = {
     "not a list of turns": '{"messages": {"role": "user"}}',
     "unknown role 'narrator'": second_turn({"role": "narrator"}),
     "content of turn 2 is missing": second_turn({"content": None}),
-    "part of type 'image_url'": second_turn({"content": [{"type": "image_url", "image_url": "x.png"}]}),
+    "part of type 'image'.*hp-vlm-sft": second_turn(
+        {"content": [{"type": "image_url", "image_url": "x.png"}]}
+    ),
     "has images": '{"prompt": "q", "completion": "a", "images": ["x.png"]}',
     "the weight -1": second_turn({"weight": -1}),
     "arguments of turn 2 is not valid JSON": second_turn(calling("{oops")),

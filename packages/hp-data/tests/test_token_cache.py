@@ -106,7 +106,7 @@ DAMAGE = {"gone": os.remove, "empty": lambda file: file.write_bytes(b""), "flipp
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["summary", *tokenizing.ARRAYS])
+@pytest.mark.parametrize("name", ["summary", *(name for name in tokenizing.ARRAYS if "media" not in name)])
 def test_a_damaged_cache_is_made_anew(name, damage, root):
     expected = tokens_of(load(pairs(3)))
     DAMAGE[damage](*root.glob(f"*/{name}"))

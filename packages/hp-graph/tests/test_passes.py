@@ -42,7 +42,7 @@ def train_three_steps(settings, tp, marks):
         (2, {"enable_overlap": False, "fsdp_reshard_after_forward": False}, 1, ["layers.1"]),
         (4, {"dp_mode": "hsdp", "fsdp_degree": 2, "ac_mode": "selective"}, 1, []),
         (4, {}, 2, []),
-        (4, {"fsdp_enabled": False}, 2, []),
+        pytest.param(4, {"fsdp_enabled": False}, 2, [], marks=pytest.mark.slow),
     ],
     ids=str,
 )

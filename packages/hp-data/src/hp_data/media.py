@@ -30,8 +30,8 @@ class Attachment:
 class MediaReader(Protocol):
     """What hp-data asks of hp-data-vlm. `str()` of it changes whenever its results may."""
 
-    placeholders: Mapping[str, str]  # what the template writes for each kind that the model takes
-    control_tokens: Mapping[int, str]  # that stand for media, and so must not come from text
+    placeholders: dict[str, str]  # what the template writes for each kind that the model takes
+    control_tokens: dict[int, str]  # that stand for media, and so must not come from text
 
     def render(self, chat: Chat, template: str, **options: Any) -> str:
         """As `apply_chat_template`, for turns whose content holds marks."""
