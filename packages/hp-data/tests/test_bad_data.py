@@ -29,7 +29,7 @@ BAD_LINES = {
     "not a list of turns": '{"messages": {"role": "user"}}',
     "unknown role 'narrator'": second_turn({"role": "narrator"}),
     "content of turn 2 is missing": second_turn({"content": None}),
-    "part of type 'image'.*hp-vlm-sft": second_turn(
+    "part of type 'image', which a text model cannot read": second_turn(
         {"content": [{"type": "image_url", "image_url": "x.png"}]}
     ),
     "has images": '{"prompt": "q", "completion": "a", "images": ["x.png"]}',

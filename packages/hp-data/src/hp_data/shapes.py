@@ -126,8 +126,10 @@ class Shapes:
                 "Remove it, or use hp-vlm-sft."
             )
         if left := next((name for name in _MEDIA if name in fields.unread and fields.holds(name)), None):
-            model = "the model" if self._takes_media else "a text model"
-            raise RecordError(f"the record has {left}, which {model} cannot read.\nRemove that column.")
+            model, other = ("the model", "") if self._takes_media else ("a text model", ", or use hp-vlm-sft")
+            raise RecordError(
+                f"the record has {left}, which {model} cannot read.\nRemove that column{other}."
+            )
         return turns
 
     def _mapped(self, fields: _Fields) -> tuple[str, list[Message] | str] | None:
