@@ -24,7 +24,8 @@ from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError, StepEnded, TrainingError, checkpoints, checksums
 from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, nested, snapshot, train
 
-WRITES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
+# Not os.mkdir, whose count depends on which rank comes first.
+WRITES = ("open", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def train_and_die(config, victim, moment):
         trees.extend([inside] * (event == "shutil.rmtree"))
         # rmtree names files relative to their folder.
         if (inside and not reads) or (event == "os.remove" and given[1] != -1 and trees[-1]):
-            if len(seen) == moment and dist.get_rank() == victim:
+            if moment is not None and len(seen) >= moment and dist.get_rank() == victim:
                 os.kill(os.getpid(), signal.SIGKILL)
             seen.append(f"{event} {given[0]}")
 
