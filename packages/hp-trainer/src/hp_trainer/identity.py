@@ -30,6 +30,7 @@ _MAY_CHANGE = (
         "model.trust_remote_code",
         "model.activation_checkpointing",
         "data.packing",
+        "data.share_prefixes",
         "data.on_error",
         "data.media_root",
         "data.fetch_urls",

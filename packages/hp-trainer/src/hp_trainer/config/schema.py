@@ -120,6 +120,7 @@ class Data(Section):
     tool_format: Literal["template", "hermes"] = "template"
     shuffle: bool = True
     packing: bool = True
+    share_prefixes: Auto | bool = "auto"
     media_root: Text | None = None
     processor: dict[str, JsonValue] = {}
     max_image_tokens: Count | None = None
@@ -146,6 +147,7 @@ class Training(Section):
     max_grad_norm: NotNegative = 1.0
     loss_aggregation: Literal["token_weighted", "rank_average"] = "token_weighted"
     precision: Annotated[Literal["auto", "bf16", "fp32"], _DTYPE] = "auto"
+    low_precision: Annotated[Literal["off", "fp8"], _OFF] = "off"
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     backend: Literal["gloo", "nccl", "hccl"] | None = None
     init_device: Literal["meta", "cpu", "cuda", "npu"] = "meta"
@@ -164,13 +166,13 @@ class Training(Section):
 
 class Group(Section):
     match: Regex
-    name: Literal["adamw"] | None = None
+    name: Literal["adamw", "muon"] | None = None
     lr: NotNegative | None = None
     weight_decay: NotNegative | None = None
 
 
 class Optimizer(Section):
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     lr: NotNegative = 2e-5
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: Positive = 1e-8
