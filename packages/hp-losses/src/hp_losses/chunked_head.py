@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_losses.fused_head import fused_or, over_ranks, rows_a_chunk
 from hp_losses.vocab_parallel import VocabShard, own_columns
 
 # Logits that a CPU turns into gradients at once: the fp32 copies stay in its cache.
@@ -44,7 +45,7 @@ def chunked_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     shard: VocabShard | None = None,
-    chunk_rows: int = 512,
+    chunk_rows: int | None = None,
 ) -> TokenLoss:
     """Cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
 
@@ -60,6 +61,7 @@ def chunked_cross_entropy(
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
         raise ValueError(f"expected hidden [rows, width], targets [rows] and weights [rows]; got {shapes}")
     start, size = (shard.start, shard.size) if shard else (0, head_weight.shape[0])
+    chunk_rows = chunk_rows or rows_a_chunk(hidden, size)
     places = values = None
     if added is not None:
         owned, places = own_columns(added[0], start, head_weight.shape[0])
@@ -128,7 +130,8 @@ def _in_chunks(
             t.split(block_rows) for t in (logits, targets[rows], weights[rows], losses[rows], lse[rows])
         )
         for block, block_targets, slopes, block_losses, block_lse in zip(*blocks, strict=True):
-            found = _loss_and_gradient(block, block_targets, slopes if any(needed) else None, settings)
+            step = fused_or(_loss_and_gradient, block, settings)
+            found = step(block, block_targets, slopes if any(needed) else None, settings)
             block_losses[:], block_lse[:] = found
         if d_hidden is not None:
             torch.mm(logits, head, out=d_hidden[rows])
@@ -175,11 +178,8 @@ def _loss_and_gradient(
     powers = scores.sub_(peak[:, None]).exp_()
     total, own_peak = powers.sum(-1), peak
     if shard:
-        mine, ops = torch.stack([peak, total, picked_score * owned, score_sum]), torch.ops._c10d_functional
-        everyones = ops.wait_tensor(ops.all_gather_into_tensor(mine[None], settings.ranks, shard))
-        peaks, totals, picked_scores, score_sums = everyones.unbind(1)
-        peak, picked_score, score_sum = peaks.amax(0), picked_scores.sum(0), score_sums.sum(0)
-        total = (totals * (peaks - peak).exp()).sum(0)
+        mine = torch.stack([peak, total, picked_score * owned, score_sum])
+        peak, total, picked_score, score_sum = over_ranks(mine, settings)
     lse, picked = peak + total.log(), picked_score - peak - total.log()
     if weights is not None:
         weights = weights * settings.scale
