@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from hp_models import Method, ModelError, attention, families, probe
+from hp_models import Method, ModelError, attention, families, probe, stage
 from hp_testkit.tiny import FAMILIES, tiny_config
 
 
@@ -31,6 +31,24 @@ def test_an_unknown_logit_scale_falls_back_to_the_models_own_head(monkeypatch):
     monkeypatch.setattr(families, "_LOGIT_SCALES", {})
     method = probe(tiny_config("granite"))
     assert (method.attention, method.chunked_head) == (Method().attention, False)
+
+
+@pytest.mark.parametrize(
+    ("family", "noise"),
+    [("llama", "attention_dropout"), ("gpt2", "resid_pdrop"), ("mixtral", "router_jitter_noise")],
+)
+def test_noise_of_any_name_forbids_shared_rows(family, noise):
+    method = probe(tiny_config(family, **{noise: 0.1}))
+    assert method.packed
+    assert "dropout or noise" in method.unshared
+
+
+def test_a_model_that_is_wrong_only_on_shared_rows_is_still_packed(monkeypatch):
+    real = stage.document_ranges
+    monkeypatch.setattr(stage, "document_ranges", lambda bounds, shared, **options: real(bounds, **options))
+    method = probe(tiny_config("llama"))
+    assert method.packed
+    assert "with shared rows, the loss is off" in method.unshared
 
 
 def test_an_encoder_is_refused():

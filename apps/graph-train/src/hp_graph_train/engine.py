@@ -75,7 +75,9 @@ class GraphEngine(EagerEngine):
             "positions": inputs.positions,
             # One more range, which is empty, and one more document, which has no weight.
             "ranges": [F.pad(ranges, (0, 0, 0, 1)) for ranges in (documents.whole, documents.chunked)],
-            "routed": (routed.documents, F.pad(routed.document_weights, (0, 1))) if balanced else None,
+            "routed": (routed.rows, routed.documents, F.pad(routed.document_weights, (0, 1)))
+            if balanced and routed
+            else None,
             "rows": [(rows.rows, rows.targets, rows.weights) for rows in inputs.rows],
             "computed": inputs.computed,
             "targets": torch.empty(inputs.target_count, device="meta"),
@@ -92,9 +94,10 @@ class GraphEngine(EagerEngine):
             computed=given["computed"],
             target_count=given["targets"].shape[0],
         )
-        if routed := given["routed"]:
+        if given["routed"] and like.routed:
+            rows, documents, weights = given["routed"]
             inputs = replace(
-                inputs, routed=replace(like.routed, documents=routed[0], document_weights=routed[1])
+                inputs, routed=replace(like.routed, rows=rows, documents=documents, document_weights=weights)
             )
         stage.on_routing = (lambda _, seen: chosen.update(seen.chosen)) if watched else None
         try:

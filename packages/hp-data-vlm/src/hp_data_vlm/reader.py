@@ -46,10 +46,11 @@ class Media:
             "video": set(processor.video_token_ids) - {None},
         }
         added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        self.feature_tokens = frozenset(self._slots["image"] | self._slots["video"])
         self.control_tokens = {
             index: text
             for index, text in added.items()
-            if text in self.placeholders.values() or index in self._slots["image"] | self._slots["video"]
+            if text in self.placeholders.values() or index in self.feature_tokens
         }
         bos = self.tokenizer.bos_token_id
         self._bos = (
@@ -99,7 +100,7 @@ class Media:
         else:
             text = self._process("video", *decode_video(data, name, self._frames))[0]
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        slots = sum(token in self._slots["image"] or token in self._slots["video"] for token in tokens)
+        slots = sum(token in self.feature_tokens for token in tokens)
         if medium.kind == "image" and slots > (self._config.max_image_tokens or slots):
             raise RecordError(
                 f"{name} takes {slots} tokens at the least, over data.max_image_tokens.\n"

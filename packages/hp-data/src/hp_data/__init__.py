@@ -3,9 +3,10 @@
 from hp_data.config import DataConfig, Source
 from hp_data.corpus import Corpus
 from hp_data.dataset import Dataset, load_dataset
+from hp_data.dealing import Packing
 from hp_data.errors import DataError, RecordError
 from hp_data.media import Attachment, MediaReader, as_parts, place_media
-from hp_data.packing import Batch, Packing, pack
+from hp_data.packing import Batch, pack
 from hp_data.records import Medium, Message, Origin, Record
 from hp_data.report import Report
 from hp_data.samples import Sample

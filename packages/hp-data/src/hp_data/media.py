@@ -32,6 +32,7 @@ class MediaReader(Protocol):
 
     placeholders: dict[str, str]  # what the template writes for each kind that the model takes
     control_tokens: dict[int, str]  # that stand for media, and so must not come from text
+    feature_tokens: frozenset[int]  # those of them that features replace
 
     def render(self, chat: Chat, template: str, **options: Any) -> str:
         """As `apply_chat_template`, for turns whose content holds marks."""

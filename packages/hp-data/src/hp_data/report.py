@@ -1,6 +1,7 @@
 """What a data set holds and what became of it, for people and for scripts."""
 
 import re
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from operator import add
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.corpus import Corpus
 from hp_data.dataset import Dataset
+from hp_data.prefixes import Chain
 from hp_data.samples import Flag, Sample
 from hp_data.wording import counted
 
@@ -19,6 +21,22 @@ _SKIPPED_SHOWN = 20
 _COLUMNS_SHOWN = 12
 _BAR_WIDTH = 40
 _LOWERED_BY = {"image": "data.max_image_tokens", "video": "data.video_frames"}
+_TOKENS_TO_LOOK_AT = 1_000_000
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What computing common prefixes once would save in the first `steps`, if each were one micro-batch."""
+
+    steps: int
+    tokens: int
+    computed: int
+
+    def __str__(self) -> str:
+        return (
+            f"shared prefixes save up to {1 - self.computed / self.tokens:.0%}: {self.computed:,} of the "
+            f"{self.tokens:,} tokens in the first {counted(self.steps, 'step')} need computing"
+        )
 
 
 class Report:
@@ -90,6 +108,16 @@ class Report:
                 f"{entry['most_tokens']:,} at most; {_LOWERED_BY[kind]} lowers that"
             )
         return [*lines, total]
+
+    def sharing(self, records_a_step: int, min_shared: int = 1) -> Sharing:
+        """In the order of training, as far as one epoch or a million tokens."""
+        order, media = self._dataset.order, self._dataset.config.media
+        steps = tokens = computed = 0
+        while steps * records_a_step < order.epoch_size and tokens < _TOKENS_TO_LOOK_AT:
+            samples = self._corpus.samples(order.take(steps * records_a_step, records_a_step))
+            chain = Chain.of(samples, min_shared, media.feature_tokens if media else ())
+            steps, tokens, computed = steps + 1, tokens + sum(map(len, samples)), computed + chain.tokens
+        return Sharing(steps, tokens, computed)
 
     def warnings(self) -> list[str]:
         """A line for each thing that was cut, dropped or is suspect, with its first record."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -32,10 +33,11 @@ class Rows:
 
 @dataclass(frozen=True)
 class Routed:
-    """The tokens that this rank's routers see."""
+    """The tokens that this rank's routers see. A shared row is listed for each document that has it."""
 
-    places: Tensor  # [tokens] in the whole micro-batch, on the host
+    rows: Tensor  # [tokens] among those that the routers see
     documents: Tensor  # [tokens]
+    positions: Tensor  # [tokens] in their documents, on the host
     real: Tensor  # [tokens] which are no filler, on the host
     document_weights: Tensor  # [documents] in the balance loss; 0 for filler
     axes: Sequence[Axis]  # along which other ranks see a document's other tokens
@@ -46,7 +48,7 @@ class Inputs:
     """Made by `Stage.prepare`. Lists have an entry for each depth, the model's own first."""
 
     whole_ids: Tensor  # [all tokens], on the host
-    bounds: Tensor  # [documents + 1], on the host
+    paths: list[Tensor]  # each document's rows in those, on the host
     input_ids: list[Tensor]  # [own tokens]
     positions: Tensor  # [own tokens], or [3, own tokens]
     media: Placed | None
@@ -55,8 +57,22 @@ class Inputs:
     computed: Tensor  # which of the micro-batch's targets `rows[0]` are
     target_count: int
     shard: VocabShard | None
-    routed: Routed
+    routed: Routed | None  # None without routers
     learning: bool  # False: the plain cross-entropy alone
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory the copy joins the device's queue, and the host goes on to the next micro-batch."""
+    pins = device.type == "cuda" and tensor.is_cpu and torch.cuda.is_initialized()
+    return (tensor.pin_memory() if pins else tensor).to(device, non_blocking=True)
+
+
+def document_paths(bounds: Tensor, shared: Tensor) -> list[Tensor]:
+    """Each document's rows: those that it takes from the one before, and its own."""
+    paths = [bounds[:0]]
+    for own, count in zip(pairwise(bounds.tolist()), shared.tolist(), strict=True):
+        paths.append(torch.cat([paths[-1][:count], torch.arange(*own)]))
+    return paths[1:]
 
 
 def ids_ahead(input_ids: Tensor, depth: int) -> Tensor:

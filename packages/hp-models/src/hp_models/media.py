@@ -16,10 +16,12 @@ from hp_models.build import name_of
 from hp_models.families import VISION
 from hp_parallel import ContextCut
 
+Send = Callable[[Tensor], Tensor]  # from the host to the device
+
 
 @dataclass(frozen=True)
 class MediumInput:
-    """A micro-batch's media are listed in the order of their tokens."""
+    """A micro-batch's media are listed in the order of their tokens, a shared one once."""
 
     document: int
     slots: int  # how many of the document's media tokens are this one's
@@ -70,24 +72,28 @@ class Vision:
         return [(int(own[0]), int(own[-1]) + 1) for own in places] if self._family.two_way else []
 
     def positions(
-        self, model: Any, input_ids: Tensor, positions: Tensor, bounds: Tensor, media: Sequence[MediumInput]
+        self,
+        model: Any,
+        input_ids: Tensor,
+        positions: Tensor,
+        paths: Sequence[Tensor],
+        media: Sequence[MediumInput],
+        places: Sequence[Tensor],
     ) -> Tensor:
         """[3, tokens] for a family with time, height and width, counted in each document; else as given."""
         if not (self._family.three_axes and media):
             return positions
-        positions = positions.repeat(3, 1)
-        for document in dict.fromkeys(medium.document for medium in media):
-            own, tokens = (
-                [m.tensors for m in media if m.document == document],
-                slice(*bounds[document : document + 2]),
-            )
-            keys = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
-            grids = {key: torch.cat(found) for key in keys if (found := [t[key] for t in own if key in t])}
-            ids = input_ids[None, tokens]
-            kinds = (ids == self._ids["image"]) + 2 * (ids == self._ids["video"])
-            positions[:, tokens] = model.base_model.get_rope_index(ids, mm_token_type_ids=kinds, **grids)[0][
-                :, 0
-            ]
+        positions, firsts = positions.repeat(3, 1), torch.stack([rows[0] for rows in places])
+        for path in paths:
+            if own := [media[index].tensors for index in torch.isin(firsts, path).nonzero()[:, 0].tolist()]:
+                keys = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+                grids = {
+                    key: torch.cat(found) for key in keys if (found := [t[key] for t in own if key in t])
+                }
+                ids = input_ids[None, path]
+                kinds = (ids == self._ids["image"]) + 2 * (ids == self._ids["video"])
+                counted = model.base_model.get_rope_index(ids, mm_token_type_ids=kinds, **grids)[0]
+                positions[:, path] = counted[:, 0]
         return positions
 
     def place(
@@ -96,7 +102,7 @@ class Vision:
         places: Sequence[Tensor],
         cut: ContextCut,
         tp: Axis,
-        sent: Callable[[Tensor], Tensor],
+        sent: Send,
         *,
         alone: bool,
     ) -> Placed:

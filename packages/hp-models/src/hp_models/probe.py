@@ -1,5 +1,6 @@
 """An unknown family is checked, not trusted: our loss and gradients against its own eager ones."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,11 +12,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hp_models.attention import PACKED
 from hp_models.errors import ModelError, first_line
 from hp_models.families import Family
+from hp_models.inputs import document_paths
 from hp_models.miniature import miniature, quietly, random_model
 from hp_models.stage import Method, Stage
 
-_LENGTHS = (7, 13, 9)
+_LENGTHS = (7, 13, 9, 11)
+_SHARED = (0, 0, 6, 3)  # with the document before
 _TOLERANCE = 1e-3
+_DRAWS = "the model has dropout or noise, which each copy draws anew"
 _FASTEST_FIRST = (Method(), Method("sdpa"), Method("eager"), Method(PACKED, False), Method("sdpa", False))
 
 Outcome = dict[str, Tensor]  # each gradient, and each target's loss under "the loss"
@@ -31,8 +35,11 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
             documents = [
                 torch.randint(vocabulary // 2, vocabulary, (n,), generator=generator) for n in _LENGTHS
             ]
+            for before, document, count in zip(documents, documents[1:], _SHARED[1:], strict=False):
+                document[:count] = before[:count]
             causal = _is_causal(reference, documents[1])
             expected = _plainly(reference, documents)
+            drawn = _DRAWS if _draws(reference, documents[1]) else None
         except Exception as error:  # whatever a shrunk config upsets
             return _explained(Method("eager", False), first_line(error))
         if not causal:
@@ -45,7 +52,8 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
         for method in _FASTEST_FIRST:
             try:
                 stage = Stage(random_model(small, method.attention, trust_remote_code), method)
-                fault = _difference(_staged(stage, documents), expected)
+                fault, unshared = _tried(stage, documents, expected)
+                method = replace(method, unshared=(drawn or unshared) if method.packed else None)
             except Exception as error:  # a model that does not take this method may fail in any way
                 fault = first_line(error)
             if fault is None:
@@ -61,21 +69,43 @@ def _is_causal(model: PreTrainedModel, document: Tensor) -> bool:
     return not (a - b).norm() > 1e-4 * a.norm()
 
 
+def _draws(model: PreTrainedModel, document: Tensor) -> bool:
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        model.train()(input_ids=document[None], use_cache=False)
+        return not torch.equal(before, torch.get_rng_state())
+
+
+def _tried(stage: Stage, documents: list[Tensor], expected: Outcome) -> tuple[str | None, str | None]:
+    """What is wrong with a method, and what is wrong with it only where documents share rows."""
+    unshared = None
+    if stage.method.packed:
+        try:
+            fault = _difference(_staged(stage, documents, _SHARED), expected)
+        except Exception as error:  # a model that counts its own positions may fail in any way
+            fault = first_line(error)
+        if fault is None:
+            return None, None
+        unshared = f"with shared rows, {fault}"
+    return _difference(_staged(stage, documents, [0] * len(documents)), expected), unshared
+
+
 def _plainly(model: PreTrainedModel, documents: list[Tensor]) -> Outcome:
     logits = [model(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents]
     losses = F.cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in documents]), reduction="none")
     return _outcome(model, losses.sum(), losses.detach())
 
 
-def _staged(stage: Stage, documents: list[Tensor]) -> Outcome:
-    results = []
-    for group in [documents] if stage.method.packed else [[ids] for ids in documents]:
-        ids, positions = torch.cat(group), torch.cat([torch.arange(len(ids)) for ids in group])
-        bounds = torch.tensor([0, *accumulate(map(len, group))])
-        targets = positions.nonzero()[:, 0]
-        results.append(
-            stage(stage.prepare(ids, positions, bounds, targets - 1, ids[targets], torch.ones(len(targets))))
-        )
+def _staged(stage: Stage, documents: list[Tensor], counts: Sequence[int]) -> Outcome:
+    results, pairs = [], list(zip(documents, counts, strict=True))
+    for group in [pairs] if stage.method.packed else [[pair] for pair in pairs]:
+        own, shared = [ids[count:] for ids, count in group], torch.tensor([count for _, count in group])
+        positions = torch.cat([torch.arange(count, len(ids)) for ids, count in group])
+        bounds = torch.tensor([0, *accumulate(map(len, own))])
+        rows = torch.cat([path[:-1] for path in document_paths(bounds, shared)])
+        targets = torch.cat([ids[1:] for ids, _ in group])
+        tensors = (torch.cat(own), positions, bounds, rows, targets, torch.ones(len(targets)))
+        results.append(stage(stage.prepare(*tensors, shared=shared)))
     total = torch.stack([result.total for result in results]).sum()
     return _outcome(stage.model, total, torch.cat([result.per_row for result in results]))
 

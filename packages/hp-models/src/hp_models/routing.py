@@ -1,7 +1,7 @@
 """A mixture-of-experts model's routers, seen through hooks."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +13,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from hp_losses import moe_balance_loss
+from hp_mesh import Axis
 from hp_models.build import decoder_blocks, embedding_width
 from hp_models.errors import ModelError
 from hp_models.inputs import Routed
+from hp_models.media import Send
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,32 @@ class Routers:
             )
         return seen
 
-    def balance(self, seen: Choices, routed: Routed) -> Tensor | None:
+    def routed(
+        self,
+        paths: list[Tensor],
+        places: Tensor,
+        documents: int,
+        weight: float,
+        axes: Sequence[Axis],
+        sent: Send,
+    ) -> Routed | None:
+        """`places` are the rows that this rank's routers see; each of the first `documents` has `weight`."""
+        if not self.names:
+            return None
+        every = torch.cat(paths)
+        rows = torch.full((len(every),), -1).index_copy(0, places, torch.arange(len(places)))[every]
+        owners = torch.repeat_interleave(torch.tensor([len(path) for path in paths]))[here := rows >= 0]
+        positions = torch.cat([torch.arange(len(path)) for path in paths])[here]
+        weights = (torch.arange(len(paths)) < documents) * weight
+        return Routed(sent(rows[here]), sent(owners), positions, owners < documents, sent(weights), axes)
+
+    def balance(self, seen: Choices, routed: Routed | None) -> Tensor | None:
         """This rank's share of the mean over the whole model's layers, or None if it ran none."""
-        if not seen.logits:
+        if not (seen.logits and routed):
             return None
         logits = torch.stack([tensor.flatten(0, -2) for tensor in seen.logits.values()]).float()
         chosen = torch.stack([seen.chosen[name].flatten(0, -2) for name in seen.logits]).long()
+        logits, chosen = logits.index_select(1, routed.rows), chosen.index_select(1, routed.rows)
         scores = logits.sigmoid() if self.sigmoid else logits.softmax(-1)
         groups = [axis.group for axis in routed.axes if axis.size > 1 and axis.group]
         total = moe_balance_loss(scores, chosen, routed.documents, routed.document_weights, groups=groups)

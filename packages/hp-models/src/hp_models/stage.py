@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from hp_models.attention import PACKED, Documents
 from hp_models.build import decoder_blocks, name_of
 from hp_models.errors import ModelError
 from hp_models.families import VISION, Family
-from hp_models.inputs import Inputs, Routed, Rows, Totals, ids_ahead
+from hp_models.inputs import Inputs, Rows, Totals, document_paths, ids_ahead, to_device
 from hp_models.lora import Adapter, Lora
 from hp_models.media import MediumInput, Vision
 from hp_models.mtp import Predictors
@@ -32,6 +33,7 @@ class Method:
     attention: str = PACKED  # else one of transformers' own, which needs one document in each call
     chunked_head: bool = True
     note: str | None = None  # why this is not the fast path
+    unshared: str | None = None  # why documents cannot share rows
 
     @property
     def packed(self) -> bool:
@@ -102,6 +104,20 @@ class Stage(nn.Module):
         """A longer document must have a micro-batch to itself."""
         return self.family.rope_changes_above if self.method.packed else 0
 
+    @property
+    def unshared(self) -> str | None:
+        """Why computing a common prefix once would change the result, if it would."""
+        tower = vars(self.model.config.vision_config) if self.vision else {}
+        reasons = {
+            "the model runs one document at a time": not self.method.packed,
+            str(self.method.unshared): self.method.unshared,
+            "the model skips layers at random": self.family.drops_layers,
+            "the vision tower has dropout": any("drop" in key and value for key, value in tower.items()),
+            "lora.dropout draws a mask for each copy": self.adapter and self.adapter.lora.dropout,
+            "model.mtp_depth feeds each row the tokens after it": self.objective.mtp_depth,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
     def load(
         self,
         start: StartingWeights,
@@ -132,6 +148,7 @@ class Stage(nn.Module):
         targets: Tensor,
         weights: Tensor,
         *,
+        shared: Tensor | None = None,
         documents: int | None = None,
         media: Sequence[MediumInput] = (),
         totals: Totals | None = None,
@@ -140,22 +157,25 @@ class Stage(nn.Module):
     ) -> Inputs:
         """Whole and on the host: `input_ids`, `positions` [tokens]; `bounds` [n + 1]; others [targets].
 
-        Those after the first `documents` are filler. Without `totals`, the loss is the weighted sum of
-        plain cross-entropy, as for evaluation.
+        A document takes its first `shared` [n] tokens from the one before it. Those after the first
+        `documents` are filler. Without `totals`, the loss is the weighted sum of plain cross-entropy,
+        as for evaluation.
         """
         cp, tp, device = (mesh.cp, mesh.tp, mesh.device) if mesh else (Axis(), Axis(), input_ids.device)
         plan, documents = plan or Plan(), len(bounds) - 1 if documents is None else documents
         # Filler at the end of a call cannot reach the document before it.
         if not self.method.packed and (documents > 1 or cp.size > 1):
             raise ValueError(f"{self.method.attention} attention takes one whole document at a time")
+        shared = torch.zeros_like(bounds[1:]) if shared is None else shared
+        if shared.any() and self.unshared:
+            raise ValueError(f"documents cannot share rows, since {self.unshared}")
+        paths = document_paths(bounds, shared)
         cut, shard = ContextCut(bounds, cp), None
         if plan.styles.get(self.head_name) == "vocab":
             assert tp.group is not None
             shard = VocabShard(tp.group, tp.share(self.family.vocab_size).start, self.family.vocab_size)
 
-        def sent(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=True)
-
+        sent = partial(to_device, device=device)
         scales = (
             [1 / totals.weight, *(self.objective.mtp_weight * s for s in totals.mtp_scales)]
             if totals
@@ -177,7 +197,6 @@ class Stage(nn.Module):
             computed.append(kept)
         routed = cut.tokens.chunk(tp.size)[tp.rank] if plan.sequence_parallel else cut.tokens
         copies = 1 if plan.sequence_parallel else tp.size
-        real = torch.arange(len(bounds) - 1) < documents
         each = self.objective.moe_balance_weight / (totals.documents * copies) if totals else 0.0
         chunk, placed, two_way = self.family.attention_chunk, None, []
         if media and not (self.vision and self.method.packed):
@@ -185,15 +204,15 @@ class Stage(nn.Module):
         if self.vision:
             slots = self.vision.places(input_ids, bounds, media)
             placed = self.vision.place(media, slots, cut, tp, sent, alone=mesh is None or mesh.size == 1)
-            positions = self.vision.positions(self.model, input_ids, positions, bounds, media)
+            positions = self.vision.positions(self.model, input_ids, positions, paths, media, slots)
             two_way = self.vision.two_way(slots)
         ranges = [
-            cut.ranges(document_ranges(bounds, chunk=size, two_way=two_way))
+            cut.ranges(document_ranges(bounds, shared=shared, chunk=size, two_way=two_way))
             for size in dict.fromkeys((None, chunk))
         ]
         return Inputs(
             whole_ids=input_ids,
-            bounds=bounds,
+            paths=paths,
             input_ids=[sent(ids_ahead(input_ids, depth)[cut.tokens]) for depth in range(len(scales))],
             positions=sent(positions[..., cut.tokens]),
             media=placed,
@@ -202,12 +221,8 @@ class Stage(nn.Module):
             computed=sent(computed[0]),
             target_count=len(targets),
             shard=shard,
-            routed=Routed(
-                routed,
-                sent(torch.searchsorted(bounds, routed, right=True) - 1),
-                routed < bounds[documents],
-                sent(real * each),
-                (cp, tp) if plan.sequence_parallel else (cp,),
+            routed=self.routers.routed(
+                paths, routed, documents, each, (cp, tp) if plan.sequence_parallel else (cp,), sent
             ),
             learning=totals is not None,
         )

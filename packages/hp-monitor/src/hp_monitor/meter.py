@@ -21,7 +21,8 @@ class StepSizes:
     records: int
     tokens: int
     supervised_tokens: int
-    flops: float | None = None
+    flops: float | None = None  # of what was computed
+    shared_tokens: int = 0  # those of `tokens` that another sample's rows stood for
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Meter:
             "data/step_samples": sizes.records,
             "data/step_tokens": sizes.tokens,
             "data/step_supervised_tokens": sizes.supervised_tokens,
-            "data/step_computed_tokens": sizes.tokens,
+            "data/step_computed_tokens": sizes.tokens - sizes.shared_tokens,
             "data/consumed_samples": self.consumed.records,
             "data/consumed_tokens": self.consumed.tokens,
             "memory/host_peak_rss_gb": _peak_rss(self._process) / _GB,

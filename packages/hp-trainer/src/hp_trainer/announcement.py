@@ -68,6 +68,8 @@ def _cautions(job: Job, mesh: MeshContext) -> list[str]:
             "under rank_average the result depends on the number of data-parallel ranks, which is "
             f"{mesh.dp.size}"
         )
+    if job.config.data.share_prefixes and job.stage.unshared:
+        notes.append(f"common prefixes are computed for each sample, since {job.stage.unshared}")
     if positions and job.inputs.dataset.longest > positions:
         notes.append(f"some samples are longer than the {positions} positions that the model was made for")
     window = job.config.profiler
@@ -101,6 +103,8 @@ def _idle_keys(config: Config, mesh: MeshContext) -> list[str]:
         ),
         "fsdp_config.cpu_offload saves no memory on a CPU": config.fsdp_config.cpu_offload
         and mesh.device.type == "cpu",
+        "data.share_prefixes does nothing with one sample a micro-batch": config.data.share_prefixes is True
+        and (not config.data.packing or config.training.micro_batch_size == 1),
         "accelerator.sequence_parallel does nothing with tp_size=1": sizes.sequence_parallel
         and layout.tp == 1,
         "accelerator.pp_schedule does nothing with pp_size=1": sizes.pp_schedule != usual.pp_schedule

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from hp_models import Stage
@@ -59,10 +60,17 @@ class Costs:
         self._tower = _Tower(model, media) if media else None
 
     def of_text(self, work: Work) -> float:
-        """The whole step's."""
+        """The whole step's, were nothing shared."""
         return self._text.flops(
             [len(sample) for sample in work.samples], work.sizes.supervised_tokens * self._depths
         )
+
+    def saved(self, work: Work) -> float:
+        """What this rank's shared rows take off `of_text`."""
+        batches = [batch for batch in work.batches if batch.shared.any()]
+        asked = sum(int(np.count_nonzero(sample.weights)) for batch in batches for sample in batch.samples)
+        prefixes = [count for batch in batches for count in batch.shared.tolist()]
+        return self._text.flops(prefixes, asked - sum(len(batch.targets) for batch in batches))
 
     def of_media(self, work: Work) -> float:
         """This rank's, since only it has seen their sizes."""

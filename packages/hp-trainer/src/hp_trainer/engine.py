@@ -14,6 +14,7 @@ from hp_parallel import ParallelConfig, Pipeline, Plan, Weights, distribute
 from hp_profiler import section
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
+from hp_trainer.sharing import min_shared
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class EagerEngine:
             alone_above=stage.alone_above,
             equal_counts=self.weights.in_lockstep,
             length_multiple=self._token_parts,
+            min_shared=min_shared(config, stage),
         )
 
     def forward_backward(self, batches: Sequence[Batch], totals: Totals) -> Reported:
@@ -116,7 +118,13 @@ class EagerEngine:
         loaded = zip(batch.media, batch.pixels, strict=True)
         media = [MediumInput(document, one.slots, pixels) for (document, one), pixels in loaded]
         return self._stage.prepare(
-            *tensors, documents=batch.documents, media=media, totals=totals, mesh=self._mesh, plan=self._plan
+            *tensors,
+            shared=batch.shared,
+            documents=batch.documents,
+            media=media,
+            totals=totals,
+            mesh=self._mesh,
+            plan=self._plan,
         )
 
     def _take(self, losses: Losses, index: int, reported: Reported) -> torch.Tensor:

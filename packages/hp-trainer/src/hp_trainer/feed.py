@@ -87,7 +87,10 @@ class Feed:
     ) -> None:
         self.dataset, self._mesh, self._config = dataset, mesh, config
         most = config.training.micro_batch_size if config.data.packing else 1
-        self._packing = replace(needs, max_tokens=micro_batch_tokens, max_samples=most)
+        media_tokens = dataset.config.media.feature_tokens if dataset.config.media else ()
+        self._packing = replace(
+            needs, max_tokens=micro_batch_tokens, max_samples=most, media_tokens=media_tokens
+        )
 
     def works(self, steps: Iterable[Step]) -> Generator[Work, None, None]:
         """With media, each step's is decoded while the step before it runs."""

@@ -135,9 +135,7 @@ class Guard:
     ) -> list[Finding]:
         """Those of the ranks at which the fault shows before any reduction, else one about the whole step."""
         mesh, norms = self._mesh, self._state.norms
-        records = sorted(
-            {record for batch in work.batches for record in batch.records.tolist() if record >= 0}
-        )
+        records = sorted({sample.record for batch in work.batches for sample in batch.samples})
         rows = [
             (int(r), float(v))
             for b, own in zip(work.batches, reported.per_row, strict=True)

@@ -30,6 +30,8 @@ from hp_trainer.job import Job
 from hp_trainer.reporting import Reporter
 from hp_trainer.schedule import Step
 
+_RADIX = 4096
+
 
 class Observer:
     """For each step: `before`, `shared` after the backward, and `after` with the ranks' sums of that."""
@@ -61,12 +63,9 @@ class Observer:
                     "TensorBoard", partial(TensorBoard, folder / name, first_step=reporter.first_step)
                 )
             self._global = self._boards.get("global", reporter.board)
-        self._due, self._since, self._routed, self._local = (
-            False,
-            time.perf_counter(),
-            dict[str, Tensor](),
-            dict[str, float](),
-        )
+        self._due, self._losses = False, list[float]()
+        self._since = self._began = time.perf_counter()
+        self._routed, self._local = dict[str, Tensor](), dict[str, float]()
 
     def before(self, step: Step) -> None:
         self._began = time.perf_counter()
@@ -86,12 +85,18 @@ class Observer:
         # Ranks that wait for each other in every block all end together.
         together = self._weights.in_lockstep or mesh.layout.splits_the_model
         busy[mesh.rank] = (self._began if together else reported.ended) - self._since
-        reports_media = not (mesh.tp.rank or mesh.cp.rank or mesh.pp.rank)
-        self._local = self.state.measure(self._losses_due(work, reported))
+        reports = not (mesh.tp.rank or mesh.cp.rank or mesh.pp.rank)
+        self._losses = self._local_losses(work, reported) if self._due else []
+        self._local = self.state.measure(self._losses)
+        shared_tokens = sum(int(batch.shared.sum()) for batch in work.batches)
         routed = {"routed": torch.stack(list(self._routed.values()))} if self._routed else {}
         return {
             "busy": busy,
-            "media_flops": torch.tensor(self._costs.of_media(work) * reports_media),
+            "other_flops": torch.tensor(
+                float(self._costs.of_media(work) - self._costs.saved(work)) * reports
+            ),
+            # In two parts, each of which an fp32 sum holds exactly.
+            "shared_tokens": torch.tensor(divmod(shared_tokens * reports, _RADIX)),
         } | routed
 
     def after(
@@ -121,30 +126,21 @@ class Observer:
 
     def pace(self, work: Work, totals: Mapping[str, Tensor]) -> dict[str, float]:
         """Call as the step ends."""
-        return self.meter.record(
-            replace(work.sizes, flops=self._costs.of_text(work) + float(totals["media_flops"]))
-        )
+        flops = self._costs.of_text(work) + float(totals["other_flops"])
+        high, low = map(int, totals["shared_tokens"].tolist())
+        return self.meter.record(replace(work.sizes, flops=flops, shared_tokens=high * _RADIX + low))
 
     def close(self) -> None:
         for board in self._boards.values():
             board.close()
 
-    def _losses_due(self, work: Work, reported: Reported) -> list[float]:
+    def _local_losses(self, work: Work, reported: Reported) -> list[float]:
         """Each micro-batch's mean. The ranks that compute one together each have a part of its sum."""
-        self._losses: list[float] = []
-        if self._due:
-            own = [
-                float(rows.cpu() @ batch.weights)
-                for batch, rows in zip(work.batches, reported.per_row, strict=True)
-            ]
-            parts = [
-                sums
-                for rank, sums in self._mesh.gather_objects((self._mesh.dp.rank, own))
-                if rank == self._mesh.dp.rank
-            ]
-            pairs = zip(map(sum, zip(*parts, strict=True)), work.batches, strict=True)
-            self._losses = [total / float(batch.weights.sum()) for total, batch in pairs if batch.documents]
-        return self._losses
+        mesh, rows = self._mesh, zip(work.batches, reported.per_row, strict=True)
+        own = [float(per_row.cpu() @ batch.weights) for batch, per_row in rows]
+        parts = [sums for rank, sums in mesh.gather_objects((mesh.dp.rank, own)) if rank == mesh.dp.rank]
+        pairs = zip(map(sum, zip(*parts, strict=True)), work.batches, strict=True)
+        return [total / float(batch.weights.sum()) for total, batch in pairs if batch.documents]
 
     def _write_local(self, step: int, tag: str, value: float) -> None:
         settings = self._settings
@@ -163,7 +159,8 @@ class Observer:
             print(f"step {step}  rank {self._mesh.rank}  {tag} {value:.6g}\n", end="", flush=True)
 
     def _count_routes(self, inputs: Inputs, choices: Any) -> None:
+        assert inputs.routed
         real = inputs.routed.real.to(self._mesh.device, torch.float32)
         for name, chosen in choices.chosen.items():
-            picks = chosen.flatten(0, -2).long()
+            picks = chosen.flatten(0, -2).long()[inputs.routed.rows]
             self._routed[name].index_add_(0, picks.flatten(), real.repeat_interleave(picks.shape[1]))

@@ -49,18 +49,34 @@ class Settings:
 
 
 def document_ranges(
-    bounds: torch.Tensor, *, chunk: int | None = None, two_way: Sequence[tuple[int, int]] = ()
+    bounds: torch.Tensor,
+    *,
+    shared: torch.Tensor | None = None,
+    chunk: int | None = None,
+    two_way: Sequence[tuple[int, int]] = (),
 ) -> torch.Tensor:
     """Ranges in which each document attends causally to itself, or each `chunk` tokens of it do.
 
-    `bounds` is [documents + 1], on the host: where each document starts, then the total length.
+    `bounds` is [documents + 1], on the host: where each document's rows start, then the total length.
+    A document begins with the first `shared` [documents] tokens of the one before it, in that one's rows.
     Inside each run of `two_way`, given by its start and end, tokens see later ones too.
     """
     rows, edges, blocks = [], sorted({at for run in two_way for at in run}), set(two_way)
-    for first, last in pairwise(bounds.tolist()):
-        for start in range(first, last, chunk or max(last - first, 1)):
-            end = min(start + chunk, last) if chunk else last
-            for a, b in pairwise([start, *(at for at in edges if start < at < end), end]):
-                rows.append(Range(a, b, a, b, (a, b) not in blocks, a - first, a - first))
-                rows += [Range(a, b, start, a, 0, a - first, start - first)] if a > start else []
+    runs: list[tuple[int, int, int]] = []  # the last document's: first row, end row, first position
+    offsets = [0] * (len(bounds) - 1) if shared is None else shared.tolist()
+    for (first, last), offset in zip(pairwise(bounds.tolist()), offsets, strict=True):
+        runs = [(start, min(end, start + offset - at), at) for start, end, at in runs if at < offset]
+        if sum(end - start for start, end, _ in runs) != offset:
+            raise ValueError(f"a document shares {offset} tokens, and the one before it has fewer")
+        chunk_starts = range(first + -offset % chunk, last, chunk) if chunk else ()
+        for a, b in pairwise(sorted({first, last, *chunk_starts, *(e for e in edges if first < e < last)})):
+            position = offset + a - first
+            lowest = position - position % chunk if chunk else 0
+            rows.append(Range(a, b, a, b, (a, b) not in blocks, position, position))
+            for start, end, at in (*runs, (first, a, offset)):
+                if start + (hidden := max(lowest - at, 0)) < end:
+                    rows.append(Range(a, b, start + hidden, end, 0, position, at + hidden))
+        if runs and runs[-1][1] == first:
+            first, _, offset = runs.pop()
+        runs.append((first, last, offset))
     return torch.tensor(rows, dtype=torch.int64).view(-1, len(Range._fields))

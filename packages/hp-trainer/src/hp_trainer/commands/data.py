@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from datetime import date
 
 from hp_data import Report
@@ -12,6 +14,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.inputs import read_inputs
 from hp_trainer.output import note
+from hp_trainer.sharing import asked_to_share
 
 _SHOWN = {"debug": 10, "info": 2}
 
@@ -22,19 +25,25 @@ def show_data(config: Config, app: App, *, show: int | None, as_json: bool) -> N
     with as_input_errors(), redirect_stdout(sys.stderr):
         inputs = read_inputs(config, date.today(), app)
     report = Report(inputs.dataset, inputs.tokenizer)
+    sharing = report.sharing(config.training.global_batch_size, asked_to_share(config))
     if as_json:
         for warning in report.warnings():
             note(warning)
-        print(json.dumps(report.as_json(show or 0)))
+        print(json.dumps(report.as_json(show or 0) | {"sharing": asdict(sharing)}))
     else:
-        print_report(report, "info", show, warn_on_stdout=True)
+        print_report(report, "info", show, further=[str(sharing)], warn_on_stdout=True)
 
 
 def print_report(
-    report: Report, level: str | None, show: int | None = None, *, warn_on_stdout: bool = False
+    report: Report,
+    level: str | None,
+    show: int | None = None,
+    *,
+    further: Sequence[str] = (),
+    warn_on_stdout: bool = False,
 ) -> None:
     """The summary and warnings always; with a level the histogram too; from `info` on, samples."""
-    for line in report.summary():
+    for line in (*report.summary(), *further):
         _say(f"data: {line}")
     for warning in report.warnings():
         _say(f"data: {warning}") if warn_on_stdout else note(warning)

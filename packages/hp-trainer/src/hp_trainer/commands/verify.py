@@ -84,6 +84,12 @@ def _layout_side(
     weights.after_update()
     feed = Feed(inputs.dataset, config, engine.needs, laid.micro_batch_tokens, mesh)
     work = feed.training(next(iter(Schedule(config, inputs.dataset.order.epoch_size))))
+    shared = sum(mesh.gather_objects(sum(int(batch.shared.sum()) for batch in work.batches)))
+    if mesh.rank == 0 and shared:
+        print(
+            f"{shared * mesh.dp.size // mesh.size:,} of the step's {work.sizes.tokens:,} tokens are shared",
+            flush=True,
+        )
     loss, routes = run_in_layout(engine, stage, work, mesh)
     files = {name: scratch / str(index) for index, name in enumerate(weights.shapes)}
     for name, file in files.items():

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -51,12 +50,17 @@ def run_in_layout(engine: Engine, stage: Stage, work: Work, mesh: MeshContext) -
     routed: list[tuple[bytes, int, str, Tensor, Tensor]] = []
 
     def note(inputs: Inputs, choices: Any) -> None:
-        places, edges = inputs.routed.places, inputs.bounds.tolist()
-        for start, end in pairwise(edges):
-            own, ids = (places >= start) & (places < end), inputs.whole_ids[start:end].numpy().tobytes()
+        assert inputs.routed
+        rows, owners, positions = (
+            inputs.routed.rows.cpu(),
+            inputs.routed.documents.cpu(),
+            inputs.routed.positions,
+        )
+        for document, path in enumerate(inputs.paths):
+            own, ids = owners == document, inputs.whole_ids[path].numpy().tobytes()
             for name, chosen in choices.chosen.items():
                 routed.append(
-                    (ids, end - start, name, places[own] - start, chosen.flatten(0, -2).cpu()[own].long())
+                    (ids, len(path), name, positions[own], chosen.flatten(0, -2).cpu()[rows[own]].long())
                 )
 
     stage.eval()

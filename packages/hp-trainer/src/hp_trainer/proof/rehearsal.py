@@ -16,7 +16,7 @@ from hp_trainer.errors import InputError
 from hp_trainer.feed import Work
 from hp_trainer.proof.comparison import away_from_zero, compare, plain_step, run_in_layout
 
-_LENGTHS = (13, 7, 22, 9, 3)
+_LENGTHS, _COMMON = (13, 7, 22, 9, 3), 10
 
 
 def rehearse(
@@ -47,6 +47,7 @@ def rehearse(
         Sample(generator.integers(words // 2, words, n, np.int32), (np.arange(n) > 1).astype(np.float32))
         for n in _LENGTHS
     ]
+    samples[2].input_ids[:_COMMON] = samples[0].input_ids[:_COMMON]
     try:
         stage = assemble(config, model.config, method, tokens=[words - 1]).stage
         settings = replace(parallel, compute_dtype=torch.float32, check_runtime=False)
@@ -57,7 +58,8 @@ def rehearse(
         for name, value in (*model.named_parameters(), *stage.new_weights(config.training.seed)):
             engine.weights.assign(name_here(name), away_from_zero(name, value.detach()))
         engine.weights.after_update()
-        work = Work.of(samples, [], 1, config, replace(engine.needs, max_tokens=32), mesh)
+        packing = replace(engine.needs, max_tokens=32, min_shared=engine.needs.min_shared and 1)
+        work = Work.of(samples, [], 1, config, packing, mesh)
         loss, routes = run_in_layout(engine, stage, work, mesh)
         gradients = {name: engine.weights.gather(name, gradient=True) for name in engine.weights.shapes}
         verdict = mesh.on_first_rank(
