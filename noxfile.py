@@ -1,70 +1,135 @@
 """`uv run nox` runs every check but the slow ones; `uv run nox --list` names the sessions."""
 
+import json
 import re
-import tomllib
+import shutil
+import tempfile
 from pathlib import Path
 
 import nox
+from packaging.version import Version
+
+from hp_release.environments import borrow_bytecode, floor
+from hp_release.installs import Trial
+from hp_release.workspace import Workspace
 
 ROOT = Path(__file__).parent
-MEMBERS = {
-    tomllib.loads(file.read_text())["project"]["name"]: file.parent.relative_to(ROOT)
-    for file in sorted([*ROOT.glob("packages/*/pyproject.toml"), *ROOT.glob("apps/*/pyproject.toml")])
-}
+WORKSPACE = Workspace(ROOT)
+MEMBERS = {name: member.folder.relative_to(ROOT) for name, member in WORKSPACE.members.items()}
 # Pins that are chosen, not refreshed: torch-npu asks for this torch, and the benchmark names its peer.
 HELD = {"torch", "torch-npu", "torchvision", "transformers", "trl"}
+ON_THE_FLOORS = ("equal_to_one_device", "export", "graph", "lora", "parallel_layouts", "resume", "vision")
 
 nox.options.default_venv_backend = "none"
+nox.options.parallel = 2  # of the sessions that allow it, which keep to about one core each
 
 
-def _without_npu(package: str) -> list[str]:
+def _extras(package: str) -> list[str]:
     """Once installed, torch_npu breaks `import torch` on a machine without CANN."""
-    return (
-        ["--no-extra", "npu"]
-        if "\nnpu = " in (ROOT / MEMBERS[package] / "pyproject.toml").read_text()
-        else []
-    )
+    return [extra for extra in WORKSPACE.members[package].extras if extra != "npu"]
 
 
-@nox.session(venv_backend="uv", reuse_venv=True)
+@nox.session(allow_parallel=True)
+def lint(session: nox.Session) -> None:
+    """Run ruff, strict mypy and import-linter, and check what the packages declare."""
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("hp-release", "check")
+    session.run("mypy", *(str(folder / "src") for folder in MEMBERS.values()), "tools/release/src")
+    session.run("lint-imports")
+
+
+@nox.session(venv_backend="uv", reuse_venv=True, allow_parallel=True)
 @nox.parametrize("package", list(MEMBERS), ids=list(MEMBERS))
 def tests(session: nox.Session, package: str) -> None:
     """Test one package in an environment that holds only what it declares."""
-    # Compiling the modules that get imported is quicker than compiling all of torch.
-    session.env.update(UV_PROJECT_ENVIRONMENT=session.virtualenv.location, PYTHONDONTWRITEBYTECODE=None)
-    only = [
-        "--package",
-        package,
-        "--all-extras",
-        *_without_npu(package),
-        "--no-default-groups",
-        "--group",
-        "test",
-    ]
+    location = session.virtualenv.location
+    session.env.update(UV_PROJECT_ENVIRONMENT=location, PYTHONDONTWRITEBYTECODE=None)
+    extras = [f"--extra={extra}" for extra in _extras(package)]
+    only = ["--package", package, *extras, "--no-default-groups", "--group", "test"]
     session.run_install("uv", "sync", "--quiet", "--no-compile-bytecode", *only, external=True)
+    borrow_bytecode(Path(location))
     session.run("pytest", "-q", str(MEMBERS[package] / "tests"), *session.posargs)
+
+
+@nox.session(allow_parallel=True)
+def tools(session: nox.Session) -> None:
+    """Test hp-release, on temporary repositories."""
+    session.run("pytest", "-q", "-p", "no:hp_testkit", "tools/release/tests", *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """Test the packages together, on real processes and files."""
-    session.run("pytest", "-q", "-n", "2", "tests-integration", *session.posargs)
-
-
-@nox.session
-def lint(session: nox.Session) -> None:
-    """Run ruff on all code, strict mypy on the source, and import-linter."""
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy", *(str(folder / "src") for folder in MEMBERS.values()))
-    session.run("lint-imports")
+    session.run("pytest", "-q", "-n", "2", "--dist", "worksteal", "tests-integration", *session.posargs)
 
 
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
     """Run the quickstarts and the other tests that take minutes."""
-    for folder in ("packages/hp-graph", "tests-integration"):
-        session.run("pytest", "-q", "-m", "slow", folder, *session.posargs)
+    # Each folder apart, since their helper modules share names.
+    for folder in [*sorted(ROOT.glob("*/*/tests")), ROOT / "tests-integration"]:
+        if any("mark.slow" in file.read_text(encoding="utf-8") for file in folder.rglob("*.py")):
+            # With posargs, status 5 says that they chose none of this folder's tests.
+            passes = [0, 5] if session.posargs else [0]
+            words = ["-m", "slow and not gpu", str(folder.relative_to(ROOT)), *session.posargs]
+            session.run("pytest", "-q", *words, success_codes=passes)
+
+
+@nox.session(default=False)
+def gpu(session: nox.Session) -> None:
+    """Test the CUDA paths. Without a GPU this fails, and does not skip."""
+    import torch
+
+    if not torch.cuda.is_available():
+        session.error(f"torch {torch.__version__} finds no CUDA device. Run this on a machine with a GPU.")
+    session.run("pytest", "-m", "gpu", "tests-integration/test_gpu.py", *session.posargs)
+
+
+@nox.session(default=False)
+@nox.parametrize("way", [nox.param(way, id=way) for way in (*MEMBERS, "git", "pip")])
+def install(session: nox.Session, way: str) -> None:
+    """Install outside the checkout and run the README's example. Posargs are KEY=VALUE for quickstarts."""
+    with tempfile.TemporaryDirectory(prefix="hp-install-") as folder:
+        trial = Trial(WORKSPACE, Path(folder), session.posargs)
+        if way == "git":
+            trial.from_git_with_uv()
+        elif way == "pip":
+            trial.from_clone_with_pip()
+        else:
+            trial.from_wheels(way)
+
+
+@nox.session(default=False, venv_backend="uv")
+def floors(session: nox.Session) -> None:
+    """Test with the lowest versions that the packages admit."""
+    session.env.update(PYTHONDONTWRITEBYTECODE=None, WANDB_ERROR_REPORTING="false")
+    members = [f"--editable={folder}[{','.join(_extras(name))}]" for name, folder in MEMBERS.items()]
+    # With the config, uv would obey the pins.
+    session.install("--no-config", "--resolution=lowest-direct", *members)
+    session.install("--no-config", "--editable=tools/testkit", "pytest-xdist")
+    listed = session.run("uv", "pip", "list", "--quiet", "--format=json", silent=True, external=True)
+    got = {package["name"]: package["version"] for package in json.loads(str(listed))}
+    for name in ("torch", "transformers"):
+        if Version(got[name].partition("+")[0]) != floor(WORKSPACE, name):
+            session.error(f"{name} is {got[name]}, and the packages admit {floor(WORKSPACE, name)}.")
+        session.log(f"{name} is {got[name]}")
+    for folder in MEMBERS.values():
+        session.run("pytest", "-q", str(folder / "tests"), *session.posargs)
+    files = [f"tests-integration/test_{name}.py" for name in ON_THE_FLOORS]
+    session.run("pytest", "-q", "-n", "2", "--dist", "worksteal", *files, *session.posargs)
+
+
+@nox.session(default=False)
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub workflows with actionlint: the one on PATH, or conda-forge's through micromamba."""
+    folder = ROOT / ".nox" / "actionlint"
+    if not (shutil.which("actionlint") or (folder / "bin" / "actionlint").exists()):
+        if not shutil.which("micromamba"):
+            session.error("there is no actionlint on PATH. Install it, or micromamba.")
+        source = ["--override-channels", "--channel", "conda-forge", "actionlint"]
+        session.run("micromamba", "create", "--quiet", "--yes", "--prefix", str(folder), *source)
+    session.run(shutil.which("actionlint") or str(folder / "bin" / "actionlint"))
 
 
 @nox.session(default=False)
@@ -86,8 +151,7 @@ def pins(session: nox.Session) -> None:
         block = "constraint-dependencies = [\n" + "".join(f'    "{pin}",\n' for pin in requirements) + "]"
         file.write_text(re.sub(r"constraint-dependencies = \[.*?\n\]", lambda _: block, before, flags=re.S))
 
-    current = tomllib.loads(before)["tool"]["uv"]["constraint-dependencies"]
-    write([pin for pin in current if pin.partition("==")[0] in HELD])
+    write([pin for pin in WORKSPACE.pins() if pin.partition("==")[0] in HELD])
     try:
         session.run("uv", "lock", "--quiet", "--upgrade")
         everything = ["--all-packages", "--all-extras", "--all-groups", "--no-emit-workspace"]

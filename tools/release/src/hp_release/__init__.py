@@ -1,0 +1,1 @@
+"""Checks, versions, tags and builds hp's packages. It is never published."""
