@@ -20,7 +20,7 @@ from hp_mesh import MeshContext
 from hp_parallel import Weights
 from hp_trainer import checksums
 from hp_trainer.errors import InputError, TrainingError
-from hp_trainer.optimizer import MOMENTS, AdamW
+from hp_trainer.optimizer import MOMENTS, Optimizer
 from hp_trainer.planners import Held, Reader, Writer
 from hp_trainer.run_folder import Checkpoint, RunFolder, write_atomically
 
@@ -69,7 +69,7 @@ def remove(folder: RunFolder, steps: Iterable[int]) -> None:
         shutil.rmtree(folder.checkpoint(step).rename(_draft(folder.checkpoint(step))))
 
 
-def load(checkpoint: Checkpoint, weights: Weights, optimizer: AdamW, mesh: MeshContext) -> None:
+def load(checkpoint: Checkpoint, weights: Weights, optimizer: Optimizer, mesh: MeshContext) -> None:
     with _reading(checkpoint):
         reader = _SafeReader(checkpoint.path)
         dcp.load(
@@ -126,21 +126,23 @@ class _SafeReader(dcp.FileSystemReader):
         return self._metadata
 
 
-def keys_of(name: str) -> list[str]:
+def keys_of(name: str, moments: Iterable[str] = MOMENTS) -> list[str]:
     """Those of a parameter and its moments."""
-    return [f"model.{name}", *(f"optimizer.{moment}.{name}" for moment in MOMENTS)]
+    return [f"model.{name}", *(f"optimizer.{moment}.{name}" for moment in moments)]
 
 
-def written(weights: Weights, optimizer: AdamW) -> dict[str, Held]:
+def written(weights: Weights, optimizer: Optimizer) -> dict[str, Held]:
     """What this rank saves: each element is written by its one owner."""
     return _held(weights, optimizer, filter(weights.owns, weights.trainable))
 
 
-def _held(weights: Weights, optimizer: AdamW, names: Iterable[str]) -> dict[str, Held]:
+def _held(weights: Weights, optimizer: Optimizer, names: Iterable[str]) -> dict[str, Held]:
     return {
         key: Held(weights.shapes[name], weights.pieces(name, tensor))
         for name in names
-        for key, tensor in zip(keys_of(name), (None, *optimizer.moments[name]), strict=True)
+        for key, tensor in zip(
+            keys_of(name, optimizer.moment_names(name)), (None, *optimizer.moments[name]), strict=True
+        )
     }
 
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hp_trainer.config.schema import Config
+from hp_trainer.config.schema import Config, Group
 from hp_trainer.errors import InputError
 from hp_trainer.inputs import Inputs
 
@@ -62,7 +62,7 @@ def identify(config: Config, inputs: Inputs, *, precision: str, dp_size: int) ->
         if k not in ("transformers_version", "_name_or_path")
     }
     identity = keys | {
-        "the model's config.json (model.name_or_path)": _digest(settings),
+        "the model's config.json (model.name_or_path)": digest(settings),
         "the data's tokens (data.source, or the model's tokenizer or chat template)": {
             "records": len(dataset.records),
             "sha256": dataset.corpus.digest(dataset.records)[:16],
@@ -70,14 +70,14 @@ def identify(config: Config, inputs: Inputs, *, precision: str, dp_size: int) ->
         "the records that each source gives an epoch (the weights in data.source)": dataset.order.draws,
     }
     if inputs.media:
-        identity["the processor's settings (model.name_or_path, data.processor)"] = _digest(
+        identity["the processor's settings (model.name_or_path, data.processor)"] = digest(
             inputs.media.settings
         )
     if config.training.loss_aggregation == "rank_average":
         identity["the number of data-parallel ranks, under training.loss_aggregation=rank_average"] = dp_size
     if config.checkpoint.export == "best":
         evaluation = [dataset.eval_corpus.digest(dataset.eval_records), config.training.eval_iters]
-        identity["the evaluation data, under checkpoint.export=best"] = _digest(evaluation)
+        identity["the evaluation data, under checkpoint.export=best"] = digest(evaluation)
     return identity
 
 
@@ -85,6 +85,9 @@ def refuse_changes(before: dict[str, Any], now: dict[str, Any], where: Path) -> 
     """Compare what both know. A key that an older run lacks had its default."""
     defaults = Config.model_validate({"model": {"name_or_path": "-"}, "data": {"source": "-"}}).flat()
     before = defaults | before
+    before["optimizer.groups"] = [
+        Group(**group).model_dump(mode="json") for group in before["optimizer.groups"]
+    ]
     changes = [
         f"  {key}: was {json.dumps(before[key])}, is now {json.dumps(value)}"
         for key, value in now.items()
@@ -102,5 +105,5 @@ def refuse_changes(before: dict[str, Any], now: dict[str, Any], where: Path) -> 
         )
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -17,7 +17,7 @@ from hp_trainer.feed import Feed, Work, by_source
 from hp_trainer.guard import Guard
 from hp_trainer.job import Job
 from hp_trainer.observer import Observer
-from hp_trainer.optimizer import AdamW, clip_divisor
+from hp_trainer.optimizer import Optimizer, clip_divisor
 from hp_trainer.proof.integration import Integration
 from hp_trainer.reporting import Reporter
 from hp_trainer.saving import Saver, is_due
@@ -32,7 +32,7 @@ class Loop:
     job: Job
     mesh: MeshContext
     engine: Engine
-    optimizer: AdamW
+    optimizer: Optimizer
     feed: Feed
     saver: Saver
     reporter: Reporter

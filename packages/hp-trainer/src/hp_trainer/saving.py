@@ -21,7 +21,7 @@ from hp_trainer.assembly import DTYPES
 from hp_trainer.errors import TrainingError
 from hp_trainer.events import CheckpointSaved, Event
 from hp_trainer.job import Job
-from hp_trainer.optimizer import AdamW
+from hp_trainer.optimizer import Optimizer
 from hp_trainer.output import note
 from hp_trainer.planners import Held
 from hp_trainer.run_folder import Checkpoint, Progress
@@ -36,7 +36,7 @@ class Saver:
         self,
         job: Job,
         weights: Weights,
-        optimizer: AdamW,
+        optimizer: Optimizer,
         mesh: MeshContext,
         device: Device,
         notify: Callable[[Event], None],

@@ -1,6 +1,5 @@
 """A Job at work: its weights loaded, its loop run, and run again after a rollback."""
 
-import hashlib
 import json
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,10 +13,11 @@ from hp_trainer.errors import InputError
 from hp_trainer.events import Result
 from hp_trainer.feed import Feed
 from hp_trainer.guard import RECORD, Abnormal, Guard, RollBack
+from hp_trainer.identity import digest
 from hp_trainer.job import Job
 from hp_trainer.loop import Loop
 from hp_trainer.observer import Observer
-from hp_trainer.optimizer import AdamW
+from hp_trainer.optimizer import Optimizer
 from hp_trainer.proof.integration import Integration
 from hp_trainer.reporting import Reporter
 from hp_trainer.run_folder import write_atomically
@@ -46,7 +46,9 @@ class Session:
             name for name, p in model.named_parameters() if p is model.get_input_embeddings().weight
         )
         self._engine = make_engine(job.stage, laid.plan, mesh, laid.parallel, job.config)
-        self._optimizer = AdamW(self._engine.weights.trainable, job.groups, job.config.optimizer)
+        self._optimizer = Optimizer(
+            self._engine.weights, job.groups, job.config.optimizer, mesh, laid.parallel.compute_dtype
+        )
         self._load()
         self._watchdog = Watchdog(mesh, job.config.training.timeout_seconds)
 
@@ -150,7 +152,7 @@ def _begin_folder(job: Job, lock: Lock) -> None:
             )
         folder.begin(to_yaml(job.config), job.start)
         folder.set_aside(job.damaged)
-        identity = hashlib.sha256(json.dumps(job.record.identity, sort_keys=True).encode()).hexdigest()[:16]
+        identity = digest(job.record.identity)
         if folder.noted("identity") != identity:
             # Without a checkpoint another run may start here, and owes nothing to the last one.
             for stale in folder.path.glob(f"{Path(RECORD).stem}*.json") if not job.start else ():

@@ -10,7 +10,7 @@ from hp_mesh import MeshContext, local_part
 from hp_parallel import Weights
 from hp_profiler import MemoryConfig, MemoryWindow, Profiler, ProfilerConfig
 from hp_trainer.job import Job
-from hp_trainer.optimizer import AdamW
+from hp_trainer.optimizer import Optimizer
 
 
 class Tracing:
@@ -43,7 +43,7 @@ class Tracing:
             yield
         self._memory.after_step()
 
-    def after_backward(self, weights: Weights, optimizer: AdamW) -> None:
+    def after_backward(self, weights: Weights, optimizer: Optimizer) -> None:
         def kinds() -> dict[str, list[Tensor]]:
             trained = weights.trainable.values()
             return {
