@@ -1,14 +1,15 @@
 """The attention primitive: one custom op, so that a graph captures it whole."""
 
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hp_parallel.attention import fast, plain
+from hp_parallel.attention import fast, plain, varlen
 from hp_parallel.attention.ranges import Range, Settings
+from hp_parallel.attention.schedule import Schedule, Writes, schedule
+from hp_parallel.attention.varlen import Launch
 
 
 def attend(
@@ -40,17 +41,23 @@ def attend(
     return out
 
 
-def _pieces(
-    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings
-) -> Iterator[tuple[Range, ModuleType]]:
-    for row in ranges.tolist():
-        span = Range(*row)
-        if not (0 <= span.query_start <= span.query_end <= len(query)) or not (
-            0 <= span.key_start <= span.key_end <= len(key)
-        ):
-            raise ValueError(f"{span} does not lie within {len(query)} queries and {len(key)} keys")
-        if span.query_start < span.query_end and span.key_start < span.key_end:
-            yield span, fast if fast.serves(query, key, value, span, settings) else plain
+def _schedule(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings) -> Schedule:
+    launch_on = query.device if varlen.serves(query, key, value, settings) else None
+    return schedule(tuple(map(tuple, ranges.tolist())), len(query), len(key), settings.window, launch_on)
+
+
+def _kernel(
+    query: Tensor, key: Tensor, value: Tensor, piece: Launch | Range, settings: Settings
+) -> ModuleType:
+    if isinstance(piece, Launch):
+        return varlen
+    return fast if fast.serves(query, key, value, piece, settings) else plain
+
+
+def _total(like: Tensor, shape: tuple[int, ...], writes: Writes) -> Tensor:
+    """Room for the pieces' results: in fp32 where they are summed, and zeroed only if some row needs it."""
+    dtype = like.dtype if writes.once else torch.promote_types(like.dtype, torch.float32)
+    return (like.new_empty if writes.complete else like.new_zeros)(shape, dtype=dtype)
 
 
 @torch.library.custom_op("hp::attention", mutates_args=())
@@ -67,20 +74,34 @@ def _forward(
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
     settings = Settings(scale, window, softcap, dropout, 0 if seed is None else int(seed))
-    out, lse = _results_like(query, key, value)
-    out.zero_()
-    lse[:] = -torch.inf if sinks is None else sinks
-    touched = 0 if sinks is None else len(query)
-    for span, kernel in _pieces(query, key, value, ranges, settings):
-        rows = span.queries
-        part, part_lse = kernel.forward(query[rows], key[span.keys], value[span.keys], span, settings)
-        if span.query_start < touched:
+    pieces, writes, _ = _schedule(query, key, value, ranges, settings)
+    out = _total(query, (*query.shape[:2], value.shape[-1]), writes)
+    lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
+    for piece, first in zip(pieces, writes.first, strict=True):
+        rows, kernel = piece.queries, _kernel(query, key, value, piece, settings)
+        part, part_lse = kernel.forward(query[rows], key[piece.keys], value[piece.keys], piece, settings)
+        if not first:
             both = torch.logaddexp(lse[rows], part_lse)
-            earlier = out[rows] * plain.probabilities(lse[rows], both)[..., None]
-            part, part_lse = earlier + part * plain.probabilities(part_lse, both)[..., None], both
-        out[rows], lse[rows] = part, part_lse
-        touched = max(touched, span.query_end)
-    return out, lse
+            share = plain.probabilities(part_lse, both)[..., None]
+            # With a slice this is in place, and the assignment below finds nothing to copy.
+            part, part_lse = out[rows].lerp_(part.to(out.dtype), share.to(out.dtype)), both
+        if len(pieces) == 1 and _is_all(rows, writes):
+            out = part.contiguous()
+        else:
+            _put(out, rows, part)
+        lse[rows] = part_lse
+    if sinks is not None:
+        both = torch.logaddexp(lse, sinks.float())
+        out, lse = out.mul_(plain.probabilities(lse, both)[..., None]), both
+    return out.to(query.dtype), lse
+
+
+def _is_all(rows: slice | Tensor, writes: Writes) -> bool:
+    return isinstance(rows, slice) and writes.complete
+
+
+def _put(total: Tensor, rows: slice | Tensor, part: Tensor) -> None:
+    total[rows] = part if isinstance(rows, slice) else part.to(total.dtype)
 
 
 @_forward.register_fake
@@ -105,14 +126,24 @@ def _backward(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     settings = Settings(scale, window, softcap, dropout, 0 if seed is None else int(seed))
-    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
-    for span, kernel in _pieces(query, key, value, ranges, settings):
-        rows, keys = span.queries, span.keys
+    pieces, by_query, by_key = _schedule(query, key, value, ranges, settings)
+    inputs, writes = (query, key, value), (by_query, by_key, by_key)
+    totals = [_total(tensor, tensor.shape, how) for tensor, how in zip(inputs, writes, strict=True)]
+    for index, piece in enumerate(pieces):
+        rows, keys, kernel = piece.queries, piece.keys, _kernel(query, key, value, piece, settings)
         parts = kernel.backward(
-            d_out[rows], query[rows], key[keys], value[keys], out[rows], lse[rows], span, settings
+            d_out[rows], query[rows], key[keys], value[keys], out[rows], lse[rows], piece, settings
         )
-        for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
-            total.add_(part.to(total.dtype))
+        for which, (at, part, how) in enumerate(zip((rows, keys, keys), parts, writes, strict=True)):
+            if len(pieces) == 1 and _is_all(at, how):
+                totals[which] = part.contiguous()
+            elif how.first[index]:
+                _put(totals[which], at, part)
+            elif isinstance(at, slice):
+                totals[which][at].add_(part)
+            else:
+                totals[which].index_add_(0, at, part.to(totals[which].dtype))
+    dq, dk, dv = (total.to(tensor.dtype) for total, tensor in zip(totals, inputs, strict=True))
     return dq, dk, dv
 
 

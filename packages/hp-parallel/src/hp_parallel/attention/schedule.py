@@ -1,0 +1,68 @@
+"""The kernel calls for a ranges tensor. Every layer has the same ones, so they are worked out once."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from hp_parallel.attention import varlen
+from hp_parallel.attention.ranges import Range
+from hp_parallel.attention.varlen import Launch
+
+
+class Writes(NamedTuple):
+    """How the pieces' results reach the rows of one tensor."""
+
+    first: tuple[bool, ...]  # for each piece, whether its rows are still unwritten
+    complete: bool  # whether those first writes reach every row
+
+    @property
+    def once(self) -> bool:
+        return all(self.first)
+
+
+class Schedule(NamedTuple):
+    pieces: tuple[Launch | Range, ...]
+    queries: Writes
+    keys: Writes
+
+
+# A pipeline has many micro-batches under way.
+@functools.lru_cache(256)
+def schedule(
+    rows: tuple[tuple[int, ...], ...],
+    queries: int,
+    keys: int,
+    window: int | None,
+    launch_on: torch.device | None,
+) -> Schedule:
+    """`launch_on` is the device, if its variable-length kernel is to be used."""
+    spans = [Range(*row) for row in rows]
+    for span in spans:
+        if not (
+            0 <= span.query_start <= span.query_end <= queries and 0 <= span.key_start <= span.key_end <= keys
+        ):
+            raise ValueError(f"{span} does not lie within {queries} queries and {keys} keys")
+    spans = [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
+    launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
+    # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
+    pieces = (*launches, *sorted(spans, key=lambda span: not span.is_diagonal))
+    each = [piece.spans if isinstance(piece, Launch) else (piece,) for piece in pieces]
+    return Schedule(
+        pieces,
+        _writes([[span.queries for span in spans] for spans in each], queries),
+        _writes([[span.keys for span in spans] for spans in each], keys),
+    )
+
+
+def _writes(pieces: Sequence[Sequence[slice]], length: int) -> Writes:
+    written, first, reached = bytearray(length), [], 0
+    for runs in pieces:
+        fresh = True
+        for run in runs:
+            fresh &= written.find(1, run.start, run.stop) < 0
+            written[run] = b"\1" * (run.stop - run.start)
+        first.append(fresh)
+        reached += fresh * sum(run.stop - run.start for run in runs)
+    return Writes(tuple(first), reached == length)
