@@ -1,17 +1,20 @@
 """The output head and cross-entropy in one pass, a chunk of rows at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from hp_losses.fused_head import fused_or, over_ranks, rows_a_chunk
 from hp_losses.vocab_parallel import VocabShard, own_columns
 
 # Logits that a CPU turns into gradients at once: the fp32 copies stay in its cache.
 _CPU_BLOCK = 1 << 20
+_BITS = 1 / math.log(2)
 
 
 class TokenLoss(NamedTuple):
@@ -86,10 +89,17 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = iter(ctx.saved_tensors)
-        return *(next(gradients) * d_total if needed else None for needed in ctx.needs_input_grad[:4]), *[
-            None
-        ] * 4
+        # Scaling costs a pass over the head's gradient. Eagerly on a CPU, the look at the factor is free.
+        as_saved = (
+            d_total.is_cpu
+            and not is_in_torch_dispatch_mode()
+            and type(d_total) is Tensor
+            and d_total.item() == 1
+        )
+        gradients = (gradient if as_saved else gradient * d_total for gradient in ctx.saved_tensors)
+        return tuple(
+            next(gradients) if needed else None for needed in (*ctx.needs_input_grad[:4], *[False] * 4)
+        )
 
 
 # One operator, so that a graph captures it for any number of rows.
@@ -136,7 +146,11 @@ def _in_chunks(
         if d_hidden is not None:
             torch.mm(logits, head, out=d_hidden[rows])
         if needed[1]:
-            d_head = _add(d_head, logits.T @ hidden[rows])
+            d_head = (
+                d_head.addmm_(logits.T, hidden[rows])
+                if d_head is not None and logits.dtype == torch.float32
+                else _add(d_head, logits.T @ hidden[rows])
+            )
         if needed[2]:
             d_bias = _add(d_bias, logits.sum(0, dtype=torch.float32))
         if d_values is not None:
@@ -175,7 +189,7 @@ def _loss_and_gradient(
     # Not log_softmax: on a CPU its sum loses small terms, which a real model's gradients feel at 1e-3.
     peak, picked_score = scores.amax(-1), scores.gather(1, places[:, None])[:, 0]
     score_sum = scores.sum(-1) if smoothing else torch.zeros_like(peak)
-    powers = scores.sub_(peak[:, None]).exp_()
+    powers = scores.sub_(peak[:, None]).mul_(_BITS).exp2_()  # on a CPU, twice as fast as exp
     total, own_peak = powers.sum(-1), peak
     if shard:
         mine = torch.stack([peak, total, picked_score * owned, score_sum])

@@ -18,6 +18,7 @@ from hp_models.build import decoder_blocks, name_of
 from hp_models.errors import ModelError
 from hp_models.families import VISION, Family
 from hp_models.inputs import Inputs, Rows, Totals, document_paths, ids_ahead, to_device
+from hp_models.lean.layers import make_lean
 from hp_models.lora import Adapter, Lora
 from hp_models.media import MediumInput, Vision
 from hp_models.mtp import Predictors
@@ -117,6 +118,10 @@ class Stage(nn.Module):
             "model.mtp_depth feeds each row the tokens after it": self.objective.mtp_depth,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def make_lean(self, *, adapters: bool = True) -> None:
+        """Call before it is laid out, for eager work on a CPU. `adapters` unless TP cuts LoRA's layers."""
+        make_lean(self.blocks, adapters=adapters)
 
     def load(
         self,

@@ -1,0 +1,1 @@
+"""Common layers computed in fewer passes over memory, and with less kept for backward."""
