@@ -13,7 +13,8 @@ from pathlib import Path
 from hp_testkit.oracle import make_chats, write_chats
 from hp_testkit.tiny import save_tiny
 from jobs import check_same_job, fetched, run_app, show
-from speed import MODEL, WORKLOAD, write_workload
+from speed import WORKLOAD
+from workloads import MODEL, write_alpaca
 
 
 def compare(model: object, data: Path, settings: Mapping[str, object], rounds: int) -> None:
@@ -52,7 +53,7 @@ def main() -> None:
             print(MODEL)
             compare(
                 fetched(MODEL),
-                write_workload(options.data, scratch),
+                write_alpaca(options.data, scratch),
                 WORKLOAD | {"checkpoint.export": "false"},
                 options.rounds,
             )

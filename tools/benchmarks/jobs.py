@@ -16,7 +16,8 @@ class Run:
     losses: list[float]
     tokens: list[int]
     seconds: list[float]
-    peak_gb: float
+    peak_gb: float  # of the first rank
+    mfu: float | None = None  # the share of the machine's measured matmul rate
 
     @property
     def rate(self) -> float:
@@ -24,9 +25,14 @@ class Run:
         return sum(self.tokens[1:]) / sum(self.seconds[1:])
 
 
-def run_app(module: str, model: object, data: object, settings: Mapping[str, object]) -> Run:
+def run_app(module: str, model: object, data: object, settings: Mapping[str, object], ranks: int = 1) -> Run:
     """In file order and at a constant rate, as the peers train."""
-    settings = {"data.shuffle": "false", "lr_scheduler.name": "constant", **settings}
+    settings = {
+        "data.shuffle": "false",
+        "lr_scheduler.name": "constant",
+        "checkpoint.export": "false",
+        **settings,
+    }
     with tempfile.TemporaryDirectory() as out:
         python(
             "-m",
@@ -36,6 +42,7 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
             model,
             "--data",
             data,
+            f"--nproc={ranks}",
             "--out",
             out,
             *(f"{k}={v}" for k, v in settings.items()),
@@ -45,13 +52,17 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
         [step[key] for step in steps]
         for key in ("training/total_loss", "data/step_tokens", "performance/step_time")
     )
-    return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"])
+    mfu = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:]) / sum(
+        seconds[1:]
+    )
+    return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"], mfu)
 
 
-def python(*arguments: object) -> None:
+def python(*arguments: object) -> str:
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
 
 
 def fetched(model: str) -> str:
@@ -68,5 +79,6 @@ def check_same_job(ours: Run, peer: Run, name: str, tolerance: float) -> None:
 
 def show(name: str, run: Run) -> Run:
     losses = " ".join(f"{loss:.4f}" for loss in run.losses[:5])
-    print(f"{name:<22} {run.rate:8.1f} tokens/s {run.peak_gb:5.1f} GB  losses {losses}", flush=True)
+    mfu = f"  MFU {run.mfu:.0%}" if run.mfu else ""
+    print(f"{name:<26} {run.rate:8.1f} tokens/s {run.peak_gb:5.2f} GB  losses {losses}{mfu}", flush=True)
     return run

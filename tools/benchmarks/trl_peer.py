@@ -1,6 +1,10 @@
-"""One TRL run of the speed workload: trl_peer.py MODEL DATA SETTING PRECISION OUT. Writes OUT/run.json."""
+"""One TRL run: trl_peer.py MODEL DATA SETTING PRECISION OUT STEPS BATCH LORA_RANK. Writes OUT/run.json.
+
+DATA holds Alpaca records, or tokens with their labels. A setting that ends in `+allocator` gets hp's.
+"""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -14,11 +18,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "padded": _LEAN,
     "padding-free": {**_LEAN, "padding_free": True, "max_length": None},
-    "accumulating": {**_LEAN, "per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
+    "accumulating": {**_LEAN, "per_device_train_batch_size": 1},
 }
 
 
-def as_chat(record: dict[str, str]) -> dict[str, Any]:
+def as_chat(record: dict[str, Any]) -> dict[str, Any]:
+    if "input_ids" in record:
+        return record
     user = "\n".join(filter(None, (record["instruction"], record.get("input"))))
     return {
         "prompt": [{"role": "user", "content": user}],
@@ -26,13 +32,21 @@ def as_chat(record: dict[str, str]) -> dict[str, Any]:
     } | ({"image": record["image"]} if "image" in record else {})
 
 
-def main(model: str, data: str, setting: str, precision: str, out: str) -> None:
+def main(
+    model: str, data: str, setting: str, precision: str, out: str, steps: int, batch: int, lora_rank: int
+) -> None:
     import torch
     from datasets import Dataset, Image
+    from peft import LoraConfig
     from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    ends = [time.perf_counter()]
+    setting, _, allocator = setting.partition("+")
+    if allocator:
+        from hp_mesh import keep_freed_memory
+
+        keep_freed_memory()
+    ends, own = [time.perf_counter()], batch // int(os.environ.get("WORLD_SIZE", 1))
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -41,8 +55,10 @@ def main(model: str, data: str, setting: str, precision: str, out: str) -> None:
             ends.append(time.perf_counter())
 
     workload = {
-        "per_device_train_batch_size": BATCH,
-        "max_steps": STEPS,
+        "per_device_train_batch_size": own,
+        "gradient_accumulation_steps": own if setting == "accumulating" else 1,
+        "max_steps": steps,
+        "router_aux_loss_coef": 0.0,
         "learning_rate": LR,
         "lr_scheduler_type": "constant",
         "max_grad_norm": CLIP,
@@ -61,9 +77,21 @@ def main(model: str, data: str, setting: str, precision: str, out: str) -> None:
         processor.image_processor.do_image_splitting = False
         subject = AutoModelForImageTextToText.from_pretrained(model, **workload.pop("model_init_kwargs"))
         subject.get_encoder("image").requires_grad_(False)
+    if "input_ids" in records.column_names:
+        workload["max_length"] = None
+    lora = (
+        LoraConfig(task_type="CAUSAL_LM", r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+        if lora_rank
+        else None
+    )
     config = SFTConfig(out, **workload | SETTINGS[setting])
     trainer = SFTTrainer(
-        subject, config, train_dataset=records, processing_class=processor, callbacks=[Clock()]
+        subject,
+        config,
+        train_dataset=records,
+        processing_class=processor,
+        callbacks=[Clock()],
+        peft_config=lora,
     )
     rows = (
         trainer.data_collator([row])["input_ids"][0] if sees else row["input_ids"]
@@ -73,12 +101,13 @@ def main(model: str, data: str, setting: str, precision: str, out: str) -> None:
     trainer.train()
     run = {
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
-        "tokens": [sum(lengths[at : at + BATCH]) for at in range(0, len(lengths), BATCH)],
+        "tokens": [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)],
         "seconds": [end - start for start, end in pairwise(ends)],
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
-    Path(out, "run.json").write_text(json.dumps(run))
+    if trainer.is_world_process_zero():
+        Path(out, "run.json").write_text(json.dumps(run))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:6], *map(int, sys.argv[6:]))

@@ -26,7 +26,7 @@ from hp_trainer.guard import Guard
 from hp_trainer.observer import Observer
 from hp_trainer.reporting import Reporter
 from hp_trainer.saving import Saver
-from speed import MODEL, write_workload
+from workloads import MODEL, write_alpaca
 
 WATCHING = {
     Observer: "before shared after pace",
@@ -76,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, help="a JSON array of Alpaca records [made up]")
     with tempfile.TemporaryDirectory() as name:
-        scratch, data = Path(name), write_workload(parser.parse_args().data, name)
+        scratch, data = Path(name), write_alpaca(parser.parse_args().data, name)
         model, chats = save_tiny(scratch / "tiny"), write_chats(scratch / "chats.jsonl", make_chats(500))
         training = {"train_iters": 2000, "global_batch_size": 2, "callbacks": ["__main__:note_memory"]}
         timed_run({}, scratch / "long", model, chats, training=training, checkpoint={"every_steps": 50})

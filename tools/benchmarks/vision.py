@@ -20,6 +20,7 @@ from jobs import fetched
 from speed import compare
 from trl_peer import BATCH, STEPS
 from words import sentences
+from workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PEERS = ["default", "padded", "accumulating"]
@@ -50,13 +51,8 @@ def main() -> None:
             question, answer = sentences(rng, rng.randint(5, 20)), sentences(rng, rng.randint(30, 120))
             records.append({"instruction": question, "output": answer, "image": str(image)})
         (data := Path(scratch, "records.json")).write_text(json.dumps(records))
-        runs = compare(
-            "hp_vlm_sft",
-            model,
-            data,
-            {"data.processor.do_image_splitting": "false"},
-            options.peers * options.rounds,
-        )
+        job = Workload(model, data, {"data.processor.do_image_splitting": "false"}, module="hp_vlm_sft")
+        runs = compare(job, options.peers, options.rounds)
     tower = tower_seconds(model)
     for name, some in runs.items():
         step = statistics.median(statistics.fmean(run.seconds[1:]) for run in some)

@@ -1,0 +1,128 @@
+"""The jobs on which hp and TRL are compared."""
+
+import json
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from jobs import fetched, python
+from trl_peer import BATCH, STEPS
+from words import sentences
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOE, MOE_LAYERS = "ibm-granite/granite-3.1-1b-a400m-instruct", 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    data: Path
+    settings: Mapping[str, object] = field(default_factory=dict)  # hp's keys that define the job
+    peer_data: Path | None = None  # None: the same file
+    batch: int = BATCH
+    ranks: int = 1
+    module: str = "hp_text_sft"
+
+
+def _written(records: list[Any], folder: str, count: int, name: str = "records.json") -> Path:
+    if len(records) < count:
+        raise SystemExit(f"the workload needs {count} records")
+    Path(folder, name).write_text(json.dumps(records[:count]), encoding="utf-8")
+    return Path(folder, name)
+
+
+def write_alpaca(file: Path | None, folder: str) -> Path:
+    """Without a file, lengths like Alpaca's: a short request, and an answer of a few words to a page."""
+    rng = random.Random(0)
+    made_up = (
+        {
+            "instruction": sentences(rng, rng.randint(6, 30)),
+            "output": sentences(rng, int(380 * rng.random() ** 2) + 3),
+        }
+        for _ in range(STEPS * BATCH)
+    )
+    return _written(
+        json.loads(file.read_text(encoding="utf-8")) if file else list(made_up), folder, STEPS * BATCH
+    )
+
+
+def _with_our_tokens(job: Workload, folder: str) -> Workload:
+    """Where TRL would render or mask the records otherwise."""
+    keys = (f"{key}={value}" for key, value in job.settings.items())
+    shown = python(
+        "-m", job.module, "data", "--model", job.model, "--data", job.data, "--json", "--show", 10_000, *keys
+    )
+    rows = [
+        {
+            "input_ids": s["input_ids"],
+            "labels": [t if w else -100 for t, w in zip(s["input_ids"], s["weights"], strict=True)],
+        }
+        for s in json.loads(shown)["samples"]
+    ]
+    return replace(job, peer_data=_written(rows, folder, STEPS * job.batch, "tokens.json"))
+
+
+def _full(model: str, file: Path | None, folder: str) -> Workload:
+    return Workload(fetched(model), write_alpaca(file, folder))
+
+
+def _chats(model: str, file: Path | None, folder: str) -> Workload:
+    rng, batch = random.Random(0), 4
+    made_up = (
+        {
+            "messages": [
+                {"role": role, "content": sentences(rng, rng.randint(10, words))}
+                for role, words in (("user", 50), ("assistant", 200)) * rng.randint(2, 6)
+            ]
+        }
+        for _ in range(STEPS * batch)
+    )
+    data = _written(
+        json.loads(file.read_text(encoding="utf-8")) if file else list(made_up), folder, STEPS * batch
+    )
+    return _with_our_tokens(
+        Workload(fetched(model), data, {"data.tool_format": "hermes"}, batch=batch), folder
+    )
+
+
+def _moe(_: str, file: Path | None, folder: str) -> Workload:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    source, cut = fetched(MOE), str(Path(folder, "moe"))
+    AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=MOE_LAYERS).save_pretrained(cut)
+    AutoTokenizer.from_pretrained(source).save_pretrained(cut)
+    return _with_our_tokens(Workload(cut, write_alpaca(file, folder)), folder)
+
+
+def _prefix(model: str, _: Path | None, folder: str) -> Workload:
+    """A system prompt of 600 tokens, a question of a line and an answer of two."""
+    from transformers import AutoTokenizer
+
+    rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(model := fetched(model))
+    system = {"role": "system", "content": tokenizer.decode(tokenizer.encode(sentences(rng, 700))[:600])}
+    records = [
+        {
+            "messages": [
+                system,
+                *(
+                    {"role": role, "content": sentences(rng, rng.randint(*words))}
+                    for role, words in (("user", (8, 20)), ("assistant", (15, 45)))
+                ),
+            ]
+        }
+        for _ in range(STEPS * BATCH)
+    ]
+    return _with_our_tokens(Workload(model, _written(records, folder, STEPS * BATCH)), folder)
+
+
+# From a model, a data file if one is given, and a folder to write in.
+WORKLOADS: dict[str, Callable[[str, Path | None, str], Workload]] = {
+    "full": _full,
+    "lora": lambda *given: replace(_full(*given), settings={"lora.rank": 16}),
+    "fsdp": lambda *given: replace(_full(*given), ranks=2),
+    "chats": _chats,
+    "moe": _moe,
+    "prefix": _prefix,
+}
