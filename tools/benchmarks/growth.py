@@ -36,7 +36,7 @@ main()
 
 
 def _size(model: str, data: Path, folder: str) -> None:
-    """The same eight records once and ten times in a step. Sharing is off, since it would merge the copies."""
+    """Eight records once and ten times in a step. Sharing is off, since it would merge the copies."""
     records, runs = json.loads(data.read_text(encoding="utf-8"))[:BATCH], []
     for times, steps in ((1, 6), (10, 2)):
         (file := Path(folder, "repeated.json")).write_text(json.dumps(records * times * steps))
