@@ -16,7 +16,8 @@ def run(*words, launcher=()):
     return subprocess.run([*python, *map(str, words)], capture_output=True, text=True, timeout=300)
 
 
-def test_three_flags_are_enough(config, chats, capsys):
+def test_three_flags_are_enough(config, chats, capsys, monkeypatch):
+    monkeypatch.delenv("UV_RUN_RECURSION_DEPTH", raising=False)
     out = config["output_dir"]
     assert (
         command(
@@ -26,6 +27,7 @@ def test_three_flags_are_enough(config, chats, capsys):
     )
     printed = capsys.readouterr().out
     assert "step 2/2  loss " in printed
+    assert "One epoch is only 2 step(s)" in printed and "training.epochs=10" in printed
     assert f"The model is in {out / 'model'}. Try it: hp-text-sft chat {out}" in printed
     lines, documents = oracle.read_metrics(out), oracle.as_documents(chats)
     assert [(line["step"], line["data/step_samples"]) for line in lines] == [(1, 8), (2, 3)]
@@ -36,6 +38,13 @@ def test_three_flags_are_enough(config, chats, capsys):
     assert [line["training/lr"] for line in lines] == pytest.approx([2e-5, 1e-5])
     board = EventAccumulator(str(out / "tensorboard/global")).Reload().Scalars("training/total_loss")
     assert [event.value for event in board] == pytest.approx([line["training/total_loss"] for line in lines])
+
+
+def test_the_next_command_is_given_as_this_one_was_started(config, capsys, monkeypatch):
+    monkeypatch.setenv("UV_RUN_RECURSION_DEPTH", "1")
+    train(config | {"training.train_iters": 1})
+    printed = capsys.readouterr().out
+    assert "Try it: uv run hp-text-sft chat" in printed and "One epoch" not in printed
 
 
 def test_nproc_trains_like_one_device_and_speaks_once(config, chats, monkeypatch):

@@ -1,19 +1,20 @@
+"""What can be checked of the manual without running it; test_manual.py runs it."""
+
+import json
 import re
-from pathlib import Path
+import subprocess
 
 import pytest
+import yaml
 
 from hp_graph_train.limits import LIMITS
 from hp_trainer import support
-from hp_trainer.config.reading import validate
-
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    ROOT / "README.md",
-    *ROOT.glob("docs/*.md"),
-    *ROOT.glob("packages/*/README.md"),
-    *ROOT.glob("apps/*/README.md"),
-]
+from hp_trainer.config import reference
+from hp_trainer.config.reading import parse_override, validate
+from hp_trainer.config.schema import Config
+from hp_trainer.config.values import keys_of
+from manual import APPS, PAGES, ROOT, blocks_of, commands_in, name_of
+from runs import command
 
 
 @pytest.mark.parametrize(
@@ -29,16 +30,59 @@ def test_the_docs_hold_the_support_table():
     assert support.as_markdown(LIMITS) in (ROOT / "docs/graph.md").read_text()
 
 
-def test_every_key_is_in_the_manual():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    keys = validate({"model": {"name_or_path": "m"}, "data": {"source": "d"}}).flat()
-    assert [key for key in keys if not re.search(rf"`({key}|{key.partition('.')[2]})[`=]", manual)] == []
+def test_the_config_page_is_what_the_code_prints():
+    stale = "run python -m hp_trainer.config.reference > docs/config.md"
+    assert (ROOT / "docs/config.md").read_text("utf-8") == reference.page(), stale
+
+
+def test_the_keys_and_files_that_pages_name_exist():
+    keys = {key for key, *_ in keys_of(Config)}
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        named = re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_.]+)[`=]", text)
+        files = ("json", "jsonl", "safetensors", "gguf", "py")
+        assert [key for key in named if key not in keys and not key.endswith(files)] == [], page
+        for file in re.findall(r"`(hp_\w+/[\w/.]*)`", text):
+            assert list(ROOT.glob(f"*/*/src/{file}")), (page, file)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=name_of)
+def test_every_block_parses_and_its_flags_and_keys_exist(page, capsys):
+    command("--help")
+    usage, least = capsys.readouterr().out.replace("]", " ").replace("[", " ").split(), {"source": "d"}
+    for language, text, _ in blocks_of(page):
+        if language == "python":
+            compile(text, page, "exec")
+        elif language == "json":
+            json.loads(text)
+        elif language == "yaml":
+            list(yaml.safe_load_all(text))
+        elif language == "sh":
+            subprocess.run(["bash", "-n"], input=text, text=True, check=True)
+            for words in commands_in(text):
+                # The app may follow a launcher.
+                if at := next((at for at, word in enumerate(words, 1) if word.replace("_", "-") in APPS), 0):
+                    if words[at - 2 : at - 1] in (["--package"], ["install"]):
+                        continue
+                    own = words[at:]
+                    assert {*own[:1], *(word for word in own if word.startswith("--"))} <= set(usage), words
+                    settings = [parse_override(word) for word in own if re.match(r"[\w.]+=", word)]
+                    validate({"model": {"name_or_path": "m"}, "data": least}, settings)
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, heading in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", page.read_text()):
+            if not heading:
+                assert (page.parent / file).exists(), (page, file)
+                continue
             titles = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
-            assert not heading or heading in [
-                re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
-            ], page
+            assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], (
+                page,
+                heading,
+            )

@@ -32,6 +32,8 @@ def test_an_override_replaces_its_alternatives():
     [
         ("training: {learning_rate: 1}", "unknown key training.learning_rate.\nThe nearest is optimizer.lr."),
         ("optimizer: {groups: [{match: a, lrr: 1}]}", "The nearest is optimizer.groups.lr."),
+        ("training: {gradient_accumulation_steps: 4}", "The nearest is training.global_batch_size."),
+        ("lora_alpha: 8", "The nearest is lora.alpha."),
         ("optimizer.lr: 1", "Indent it under its section"),
         ("optimizer: {lr: -1}", "optimizer.lr=-1 is impossible"),
         ("optimizer: {lr: .nan}", "optimizer.lr="),

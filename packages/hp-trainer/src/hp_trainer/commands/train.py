@@ -1,5 +1,6 @@
 """`train`: check, load, loop, export, and say what came of it."""
 
+import math
 import os
 import shlex
 import time
@@ -23,6 +24,8 @@ from hp_trainer.output import note, unbreakable_output
 from hp_trainer.session import Session, owes_export
 from hp_trainer.storage import Lock, check_room
 from hp_trainer.tracing import Tracing
+
+_FEW_STEPS = 20
 
 
 def run_training(config: Config, app: App | None, *, began: float, example: Example | None = None) -> Result:
@@ -97,7 +100,10 @@ def _before_and_after(job: Job, example: Example, device: Device, app: App | Non
 
 
 def _say_where(result: Result, job: Job, app: App | None) -> None:
-    command, folder = app.name if app else "hp-text-sft", shlex.quote(str(result.output_dir))
+    # Under `uv run`, the bare command is not on the user's PATH.
+    command = "uv run " * ("UV_RUN_RECURSION_DEPTH" in os.environ) + (app.name if app else "hp-text-sft")
+    folder, training = shlex.quote(str(result.output_dir)), job.config.training
+    by_default = not (training.epochs or training.train_iters or training.train_samples)
     if result.status == "already finished":
         print(f"{result.output_dir} is already finished, at step {result.step}; nothing was changed.")
         print(
@@ -113,6 +119,11 @@ def _say_where(result: Result, job: Job, app: App | None) -> None:
         print(
             f"{result.status} at step {result.step} of {job.schedule.total}. To go on, raise or remove "
             "training.stop_at_step."
+        )
+    elif by_default and result.step < _FEW_STEPS:
+        print(
+            f"One epoch is only {result.step} step(s), which may hardly change the answers. To train on, add "
+            f"training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
     if result.model_dir:
         best = (

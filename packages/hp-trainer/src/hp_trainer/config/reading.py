@@ -1,21 +1,24 @@
 """From a YAML file and KEY=VALUE arguments to a checked Config."""
 
-import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
-from hp_trainer.config.schema import ALTERNATIVES, Config, Section, Text
+from hp_trainer.config.faults import explain
+from hp_trainer.config.schema import ALTERNATIVES, Config
+from hp_trainer.config.values import Text, keys_of, sections_in
 from hp_trainer.errors import InputError
 from hp_trainer.output import without_secrets
 
-_FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
+_SECTIONS = {name for name, field in Config.model_fields.items() if sections_in(field.annotation)}
+_TAKE_TEXT = {
+    key for key, owner, name in keys_of(Config) if owner.model_fields[name].annotation in (str, Text | None)
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -94,8 +97,7 @@ def read_text(text: str | bytes, name: str) -> dict[str, Any]:
 def parse_override(argument: str) -> tuple[str, Any]:
     """A value is YAML, except that a key that takes text gets unquoted text just as it was typed."""
     key, _, text = argument.partition("=")
-    field = dict(_fields(Config)).get(key)
-    takes_text = field is not None and field.annotation in (str, Text | None)
+    takes_text = key in _TAKE_TEXT
     try:
         value = yaml.load(text, _Loader)
     except yaml.YAMLError:
@@ -132,7 +134,7 @@ def validate(content: Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = 
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        raise InputError(_explain(error)) from None
+        raise InputError(explain(error)) from None
 
 
 def _plain(value: Any) -> Any:
@@ -154,75 +156,3 @@ def _holder(settings: dict[str, Any], key: str) -> dict[str, Any]:
             )
         settings = settings[name]
     return settings
-
-
-def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        yield prefix + name, field
-        for inner in _sections_in(field.annotation):
-            yield from _fields(inner, f"{prefix}{name}.")
-
-
-def _sections_in(annotation: Any) -> list[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return [annotation]
-    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
-
-
-_SECTIONS = {name for name, field in Config.model_fields.items() if _sections_in(field.annotation)}
-
-
-def _explain(error: ValidationError) -> str:
-    """The first fault alone. A later version explains unknown keys, and a misspelt key a missing one."""
-    known = [key for key, _ in _fields(Config)]
-    faults = sorted(
-        error.errors(),
-        key=lambda e: (e["loc"] != ("version",), e["type"] != "extra_forbidden", -len(e["loc"])),
-    )
-
-    def key_of(place: tuple[int | str, ...]) -> str:
-        # A place also holds list indices, and pydantic's names for the arms of a union.
-        key = ""
-        for part in place:
-            key = longer if (longer := f"{key}.{part}".lstrip(".")) in known else key
-        return key
-
-    fault = faults[0]
-    key, value = key_of(fault["loc"]), fault["input"]
-    if fault["type"] == "extra_forbidden":
-        key = f"{key_of(fault['loc'][:-1])}.{fault['loc'][-1]}".lstrip(".")
-        while isinstance(value, dict) and value:
-            key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
-        if key in known:
-            return f"{key} is written with a dot inside the config.\nIndent it under its section."
-        return f"unknown key {key}.\nThe nearest is {max(known, key=lambda other: _likeness(key, other))}."
-    if fault["type"] == "missing" and isinstance(fault["loc"][-1], str):
-        return f"{key} is missing.\n" + (
-            f"Give {_FLAGS[key]}, or set it in a config." if key in _FLAGS else "Add it."
-        )
-    reasons = [
-        re.sub(r"^(Value error,|Input|String|List|Tuple) ", "", e["msg"])
-        for e in faults
-        if key_of(e["loc"]) == key
-    ]
-    if not key:
-        return reasons[0]
-    wanted = ", or ".join(dict.fromkeys(reason.partition(", unable")[0] for reason in reasons))
-    wanted = re.sub(r"a valid dictionary or instance of .*", "a section of keys", wanted)
-    return f"{key}={value!r} is impossible.\nIt {wanted}."
-
-
-# What other trainers call a key.
-_ELSEWHERE = {
-    "learning_rate": "lr",
-    "num_train_epochs": "epochs",
-    "max_steps": "train_iters",
-    "max_length": "max_seq_len",
-}
-
-
-def _likeness(unknown: str, key: str) -> float:
-    last = unknown.rpartition(".")[2]
-    pairs = ((unknown, key), (_ELSEWHERE.get(last, last), key.rpartition(".")[2]))
-    whole, own_name = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
-    return whole + 2 * own_name

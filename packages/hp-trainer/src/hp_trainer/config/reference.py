@@ -1,0 +1,106 @@
+"""The manual's page of keys: `python -m hp_trainer.config.reference > docs/config.md`."""
+
+import ast
+import inspect
+import json
+import re
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from hp_trainer.config.schema import ALTERNATIVES, Config
+from hp_trainer.config.values import Section, keys_of, sections_in
+
+_OPENING = """\
+Keys stand in a YAML file, under their sections, or on the [command line](commands.md) as dotted `KEY=VALUE`,
+which takes YAML values and wins over the file. `1e-4` is a number and `off` is text. A list of one text may
+be that text alone. An unknown key is an error. Of keys marked "or", set one; giving one on the command line
+clears the others.
+
+`python -m hp_trainer.config.reference` makes this page from the strings under the keys in
+`hp_trainer/config/`; edit those.
+"""
+_AUTO = """\
+It depends on the model, the layout, the longest sample and the device's total memory, never on a timing or on
+free memory. Of 80% of that memory, weights, gradients and moments come first; a model whose state alone does
+not fit is refused before its weights are downloaded. Then hp recomputes as little as it can, takes
+micro-batches of up to 1,024 tokens on a CPU and 16,384 on a GPU for each CP rank, reduces gradients once a
+step if whole ones fit, and last keeps weights gathered.
+"""
+_KINDS = {"boolean": "true, false", "string": "text", "object": "mapping"}
+_BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
+
+
+def page() -> str:
+    keys = list(keys_of(Config))
+    sections = {name: sections_in(field.annotation) for name, field in Config.model_fields.items()}
+    parts = ["# Config", _unwrapped(_OPENING), _table([key for key in keys if sections.get(key[0]) == []])]
+    for name, (section,) in ((name, found) for name, found in sections.items() if found):
+        own = [key for key in keys if key[0].startswith(f"{name}.")]
+        parts += [f"## `{name}`", _unwrapped(inspect.getdoc(section) or ""), _table(own)]
+    return "\n\n".join([*parts, "## What `auto` means", _unwrapped(_AUTO)]) + "\n"
+
+
+def _table(keys: list[tuple[str, type[Section], str]]) -> str:
+    rows, seen = [("key", "takes", "default", "meaning"), ("---",) * 4], set[tuple[type[Section], str]]()
+    for key, owner, name in keys:
+        field = owner.model_fields[name]
+        # A section inside a section shows as its keys, and one that two keys share shows once.
+        if isinstance(field.default, Section) or (owner, name) in seen:
+            continue
+        seen.add((owner, name))
+        if name not in _meanings(owner):
+            raise LookupError(f"{key} has no string under it in {owner.__module__}")
+        others = [_short(other) for group in ALTERNATIVES if key in group for other in group if other != key]
+        label = _short(key) + (f" (or {', '.join(others)})" if others else "")
+        takes = _takes(owner.model_json_schema()["properties"][name])
+        rows.append((label, takes, _default(field), _meanings(owner)[name]))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _short(key: str) -> str:
+    return f"`{key.partition('.')[2] or key}`"
+
+
+@cache
+def _meanings(section: type[Section]) -> dict[str, str]:
+    """Read here, and not by pydantic, which would parse the source at every start."""
+    (declared,) = ast.parse(inspect.getsource(section)).body
+    assert isinstance(declared, ast.ClassDef)
+    return {
+        ast.unparse(key.target): " ".join(ast.literal_eval(text.value).split())
+        for key, text in pairwise(declared.body)
+        if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def _takes(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return ", ".join(_takes(arm) for arm in schema["anyOf"] if arm.get("type") != "null")
+    if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
+        return ", ".join(f"`{choice}`" for choice in choices)
+    if "prefixItems" in schema:
+        return f"list of {len(schema['prefixItems'])}: {_takes(schema['prefixItems'][0])}"
+    if "items" in schema:
+        return f"list: {_takes(schema['items'])}"
+    kind = schema.get("type", "object")
+    bounds = " and ".join(f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema)
+    return f"{_KINDS.get(kind, kind)} {bounds}".rstrip()
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default in (None, [], {}):
+        return ""
+    return "`" + json.dumps(field.default).replace('"', "").replace("e-0", "e-") + "`"
+
+
+def _unwrapped(text: str) -> str:
+    return re.sub(r"(?<!\n)\n(?!\n)", " ", text.strip())
+
+
+if __name__ == "__main__":
+    print(page(), end="")
