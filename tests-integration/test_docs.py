@@ -67,8 +67,8 @@ def test_every_block_parses_and_its_flags_and_keys_exist(page, capsys):
             for words in commands_in(text):
                 # The app may follow a launcher.
                 if at := next((at for at, word in enumerate(words, 1) if word.replace("_", "-") in APPS), 0):
-                    if words[at - 2 : at - 1] in (["--package"], ["install"]):
-                        continue
+                    if {"--package", "install", "hp-release"} & set(words[:at]):
+                        continue  # there it names a package
                     own = words[at:]
                     assert {*own[:1], *(word for word in own if word.startswith("--"))} <= set(usage), words
                     settings = [parse_override(word) for word in own if re.match(r"[\w.]+=", word)]
