@@ -33,9 +33,8 @@ class TrainerConfig(Protocol):
 class PassConfig:
     dp_mode: Literal["fsdp", "ddp", "hsdp"] = "fsdp"
     fsdp_enabled: bool = True  # false is ddp
-    fsdp_degree: int | None = (
-        None  # ranks that share one copy; None: the mesh's, else all, or in hsdp a machine's
-    )
+    # Ranks that share one copy. None: the mesh's, else all, or in hsdp a machine's.
+    fsdp_degree: int | None = None
     fsdp_reshard_after_forward: bool = True
     fsdp_bucketing: bool = True
     enable_overlap: bool = True

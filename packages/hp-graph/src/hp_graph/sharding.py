@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from hp_graph.config import GraphParallelPlan, PassConfig
 from hp_graph.nodes import ROOT
-from hp_mesh import Layout, MeshContext, MeshError, World, local_part
+from hp_mesh import Axis, Layout, MeshContext, MeshError, World, local_part
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,14 @@ def shard(model: nn.Module, units: Sequence[str], plan: GraphParallelPlan, mesh:
     return found
 
 
-def like(model: Tensor, local: Tensor) -> Tensor:
-    """`local` as a part of a tensor that is spread like `model`."""
-    return spread.around(local) if (spread := Spread.of(model)) else local
+def rows_a_shard(rows: int, axis: Axis) -> int:
+    """As FSDP2 cuts: the last ranks may hold fewer, or none."""
+    return -(-rows // axis.size)
+
+
+def like(other: Tensor, local: Tensor) -> Tensor:
+    """`local` as a part of a tensor that is spread like `other`."""
+    return spread.around(local) if (spread := Spread.of(other)) else local
 
 
 def _inside(name: str, module: str) -> bool:
@@ -127,7 +132,7 @@ def _own_part(local: Tensor, sharded: bool, mesh: MeshContext) -> Tensor:
         if mesh.dp_cp.size > 1:
             dist.broadcast(local, group=mesh.dp_cp.group, group_src=0)
     if sharded:
-        rows = -(-len(local) // mesh.dp_shard.size)
+        rows = rows_a_shard(len(local), mesh.dp_shard)
         local = local[rows * mesh.dp_shard.rank :][:rows].clone()
     return torch.empty_like(local, device=mesh.device) if local.is_meta else local
 

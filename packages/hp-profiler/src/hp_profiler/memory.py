@@ -36,11 +36,8 @@ class MemoryWindow:
         self, config: MemoryConfig, folder: Path | str, *, device: str = "cpu", rank: int = 0
     ) -> None:
         self._config, self._folder, self._device, self._rank = config, Path(folder).expanduser(), device, rank
-        self._step, self._open, self._peaks = (
-            0,
-            None if rank not in config.dump_ranks else ExitStack(),
-            Counter[str](),
-        )
+        self._step, self._peaks = 0, Counter[str]()
+        self._open = ExitStack() if rank in config.dump_ranks else None
         self._recording, self._saved, self._saved_bytes = False, Counter[int](), 0
         self._begin_if_due()
 

@@ -1,4 +1,4 @@
-"""torch_npu's profiler and allocator history. This has never run on an NPU."""
+"""torch_npu's profiler. This has never run on an NPU."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -23,7 +23,7 @@ from hp_graph.nodes import (
     place_of,
     runs,
 )
-from hp_graph.sharding import Held
+from hp_graph.sharding import Held, rows_a_shard
 from hp_mesh import Axis, MeshContext, local_part
 
 
@@ -73,7 +73,7 @@ def _gathered(node: Node, held: Held, dtype: torch.dtype, carries: Place, anchor
         node = add_before(anchor, aten._to_copy.default, node, dtype=dtype)
     if not held.sharded:
         return node
-    rows = -(-held.shape[0] // axis.size)
+    rows = rows_a_shard(held.shape[0], axis)
     whole = _collective(anchor, carries, axis, GATHER, _with_rows(anchor, node, rows), axis.size)
     return _with_rows(anchor, whole, held.shape[0])
 
@@ -86,10 +86,9 @@ def _reduced(node: Node, held: Held, anchor: Node, mesh: MeshContext, *, mean: b
             anchor, aten._to_copy.default, node, dtype=local.dtype, memory_format=torch.contiguous_format
         )
     if held.sharded:
-        size = mesh.dp_shard.size
-        node = run(
-            mesh.dp_shard, SCATTER, _with_rows(anchor, node, -(-held.shape[0] // size) * size), "sum", size
-        )
+        axis = mesh.dp_shard
+        padded = _with_rows(anchor, node, rows_a_shard(held.shape[0], axis) * axis.size)
+        node = run(axis, SCATTER, padded, "sum", axis.size)
     if (replicas := mesh.dp_replicate if held.sharded else mesh.dp_cp).size > 1:
         node = run(replicas, REDUCE, node, "sum")
     if held.sharded:

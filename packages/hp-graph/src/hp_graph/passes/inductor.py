@@ -23,7 +23,7 @@ def compile_segments(graph: GraphModule, mode: str, report: Callable[[str], None
     """A new module; `graph` keeps its results."""
     sizes = _hoist_sizes(graph)
     _number_segments(graph)
-    localize_views(graph, _segment_of)
+    localize_views(graph, "segment")
     stretches = [(number, list(nodes)) for number, nodes in groupby(list(graph.graph.nodes), _segment_of)]
     parts = {
         n: _Part(nodes, sizes) for n, nodes in stretches if n is not None and not all(map(is_view, nodes))
