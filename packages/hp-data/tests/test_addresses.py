@@ -96,6 +96,12 @@ def test_any_file_system_gives_files_folders_and_globs(memory, tmp_path):
         said("memory://gone.csv")
 
 
+def test_a_password_for_any_file_system_stays_out_of_a_records_origin(memory):
+    memory.pipe("/me:hunter@2@host/bad.jsonl", b'{"prompt": "q"}')
+    with pytest.raises(DataError, match="^memory://host/bad.jsonl, line 1"):
+        said("memory://me:hunter@2@host/bad.jsonl")
+
+
 class Hub(MemoryFileSystem):
     def resolve_path(self, path):
         _, _, owner, name, inside = path.split("/", 4)

@@ -102,7 +102,7 @@ def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
     if on_hub and not address.startswith("hf://datasets/"):
         address = address.replace("hf://", "hf://datasets/", 1)
     # A URL may hold a password or a signature, which no message should.
-    shown = re.sub(r"//[^/@]*@", "//", address).partition("?")[0] if on_web else address
+    shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
     try:
         system, root = fsspec.url_to_fs(address, **({"client_kwargs": {"trust_env": True}} if on_web else {}))
         paths, left_out = [root], list[str]()
