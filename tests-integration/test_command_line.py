@@ -47,6 +47,11 @@ def test_the_next_command_is_given_as_this_one_was_started(config, capsys, monke
     assert "Try it: uv run hp-text-sft chat" in printed and "One epoch" not in printed
 
 
+def test_a_bare_message_to_chat_is_sent_to_its_flag(config, capsys):
+    assert command("chat", config["model.name_or_path"], "Hello there") == 2
+    assert "after --prompt" in capsys.readouterr().err
+
+
 def test_nproc_trains_like_one_device_and_speaks_once(config, chats, monkeypatch):
     monkeypatch.setenv("DISABLE_WARNINGS", "1")
     done = run("train", "--nproc", 2, *arguments(config))

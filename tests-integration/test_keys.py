@@ -415,7 +415,7 @@ def shapes_at_work(config):
     seen, layers = {}, []
 
     def note(module, given, _):
-        kind = type(module).__name__
+        kind = type(module).__name__.removeprefix("FSDP")
         if kind == "LlamaDecoderLayer" and module.mlp.intermediate_size == 48:
             layers.append(module)
             seen["tokens between layers"] = given[0].shape[1]

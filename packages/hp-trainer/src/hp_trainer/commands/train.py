@@ -13,7 +13,6 @@ from hp_mesh import Device, MeshContext, keep_freed_memory
 from hp_trainer.announcement import announce
 from hp_trainer.app import App, Example
 from hp_trainer.assembly import open_mesh
-from hp_trainer.commands.chat import Responder
 from hp_trainer.config.schema import Config
 from hp_trainer.engine import engine_of
 from hp_trainer.errors import as_input_errors
@@ -21,6 +20,7 @@ from hp_trainer.events import Result
 from hp_trainer.job import Job, prepare
 from hp_trainer.loop import process_settings
 from hp_trainer.output import note, unbreakable_output
+from hp_trainer.responder import Responder
 from hp_trainer.session import Session, owes_export
 from hp_trainer.storage import Lock, check_room
 from hp_trainer.tracing import Tracing
@@ -63,11 +63,9 @@ def _already_done(job: Job, mesh: MeshContext) -> Result | None:
 
 def _train(job: Job, mesh: MeshContext, device: Device, app: App | None, lock: Lock, began: float) -> Result:
     config, since = job.config, time.monotonic()
-    trained = sum(p.numel() for p in job.stage.parameters() if p.requires_grad) * (
-        job.progress.step < job.schedule.stop
-    )
+    saved = _checkpoint_bytes(job) * (job.progress.step < job.schedule.stop)
     export = job.weights.nbytes * bool(config.checkpoint.export)
-    caution = mesh.on_first_rank(lambda: check_room(job.folder, 12 * trained, export, config.checkpoint.keep))
+    caution = mesh.on_first_rank(lambda: check_room(job.folder, saved, export, config.checkpoint.keep))
     if mesh.rank == 0:
         announce(job, mesh, device)
         if caution:
@@ -85,6 +83,12 @@ def _train(job: Job, mesh: MeshContext, device: Device, app: App | None, lock: L
         if changes and mesh.rank == 0:
             print(f"\ntrained steps {job.progress.step + 1} to {result.step} in {took}: {', '.join(changes)}")
     return result
+
+
+def _checkpoint_bytes(job: Job) -> int:
+    """In fp32, each trained weight with AdamW's two moments or Muon's one."""
+    named = dict(job.stage.model.named_parameters())
+    return sum(named[name].numel() * (8 if g.name == "muon" else 12) for g in job.groups for name in g.names)
 
 
 def _before_and_after(job: Job, example: Example, device: Device, app: App | None) -> None:

@@ -111,7 +111,7 @@ class Data(Section):
     packing: bool = True
     """false puts one sample in each micro-batch; the result is the same."""
     share_prefixes: Auto | bool = "auto"
-    """Compute once the tokens that a step's samples begin with alike; the result is the same."""
+    """Compute once the [prefixes](prefixes.md) that a step's samples share; the result is the same."""
     media_root: Text | None = None
     """Where relative paths start. Unset, the data file's folder."""
     processor: dict[str, JsonValue] = {}
