@@ -34,6 +34,7 @@ usage: {name} COMMAND ...
   train   RUN [--nproc N]              train, resume if the folder holds a run, export
   data    RUN [--show N] [--json]      what would be trained on; loads no weights
   verify  RUN [--nproc N] [--json]     one step in this layout against one plain device
+  plan    RUN [--devices N] [--json]   what fits, and which layout to use; loads no weights
   export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder
   chat    DIR [--prompt TEXT]          try a trained model
   chat    DIR --data FILE --to FILE    answer each record's last turn, into a file
@@ -41,6 +42,7 @@ usage: {name} COMMAND ...
 
 RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
 verify also takes --layers N, to keep a large model's first layers.
+plan also takes --device-memory 80GB, for accelerators that this machine lacks.
 chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
 
   {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
@@ -122,6 +124,11 @@ def _run(app: App, arguments: list[str]) -> int:
         from hp_trainer.commands.data import show_data
 
         show_data(config, app, show=options.show, as_json=options.json)
+    elif command == "plan":
+        config = _config(app, options)
+        from hp_trainer.commands.plan import show_plan
+
+        show_plan(config, app, devices=options.devices, memory=options.device_memory, as_json=options.json)
     elif command == "export":
         from hp_trainer.commands.export import export_run
 
@@ -139,7 +146,7 @@ def _run(app: App, arguments: list[str]) -> int:
 def _parser(app: App, command: str) -> _Parser:
     parser = _Parser(prog=app.name, add_help=False, allow_abbrev=False)
     add = parser.add_argument
-    if command in ("train", "data", "verify"):
+    if command in ("train", "data", "verify", "plan"):
         add("settings", nargs="*")
         for flag in ("--example", "--model", "--data", "--out"):
             add(flag)
@@ -151,6 +158,10 @@ def _parser(app: App, command: str) -> _Parser:
         add("--json", action="store_true")
     elif command == "data":
         add("--show", type=int)
+        add("--json", action="store_true")
+    elif command == "plan":
+        add("--devices", type=_count)
+        add("--device-memory", type=_bytes)
         add("--json", action="store_true")
     elif command == "export":
         add("dir", type=Path, metavar="DIR")
@@ -169,7 +180,7 @@ def _parser(app: App, command: str) -> _Parser:
         add("--example")
     else:
         parser.error(
-            f"unknown command {command!r}; the commands are train, data, verify, export, chat and init"
+            f"unknown command {command!r}; the commands are train, data, verify, plan, export, chat and init"
         )
     return parser
 
@@ -178,6 +189,14 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _bytes(text: str) -> int:
+    """A bare number is in GB."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([MGT])(?:I?B)?)?", text.upper())
+    if not found or not (size := int(float(found[1]) * 1024 ** (2 + "MGT".index(found[2] or "G")))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB")
+    return size
 
 
 def _example(app: App, name: str) -> Example:

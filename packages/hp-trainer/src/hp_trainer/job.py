@@ -12,7 +12,7 @@ import torch
 
 from hp_data import pin_source
 from hp_mesh import Device, MeshContext
-from hp_models import Stage, StartingWeights, probe
+from hp_models import Method, Stage, StartingWeights, probe
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer import memory
 from hp_trainer.app import App
@@ -39,6 +39,7 @@ class LaidOut:
     plan: Plan
     parallel: ParallelConfig
     micro_batch_tokens: int | None
+    groups: list[Group]
     reassemble: Callable[[], Assembly]
 
 
@@ -80,8 +81,8 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
     start, damaged = find_start(folder, resume, mesh)
     earlier = start.record if start else None
     # A run that began in graph mode may go on without it.
-    if config.graph != Graph() and not start and "graph" not in (app.sections if app else ()):
-        raise InputError("the graph keys are for graph mode.\nRemove them, or use hp-graph-train.")
+    if not start:
+        check_sections(config, app)
     callbacks = [import_callback(path) for path in config.training.callbacks]
 
     # What may have moved on since the run began is taken as it was then.
@@ -105,8 +106,7 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
         )
 
     inputs = read_inputs(config, date.fromisoformat(today), app)
-    precision = config.training.precision
-    precision = ("bf16" if device.fast_bf16 else "fp32") if precision == "auto" else precision
+    precision = precision_on(device, config)
     identity = identify(config, inputs, precision=precision, dp_size=mesh.dp.size)
     for key in (
         key for theirs in mesh.gather_objects(identity) for key in identity if theirs[key] != identity[key]
@@ -117,8 +117,7 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
         refuse_changes(earlier.identity, identity, run)
 
     laid = lay_out(config, app, inputs, mesh, device, DTYPES[precision])
-    _check_watching(config, laid.assembly.stage, mesh)
-    groups = group_parameters(laid.assembly.stage.model, config.optimizer)
+    check_watching(config, laid.assembly.stage, mesh.size)
     untried = rehearse(config, inputs.source, laid.assembly.stage.method, mesh, laid.parallel, engine_of(app))
 
     scratch_seed = config.training.seed if config.model.from_scratch else None
@@ -146,11 +145,32 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
     schedule = Schedule(config, inputs.dataset.order.epoch_size, progress.step, progress.records)
     config = repeatable(config, source)
     return Job(
-        config, folder, record, start, schedule, inputs, laid, weights, groups, callbacks, untried, damaged
+        config,
+        folder,
+        record,
+        start,
+        schedule,
+        inputs,
+        laid,
+        weights,
+        laid.groups,
+        callbacks,
+        untried,
+        damaged,
     )
 
 
-def _check_watching(config: Config, stage: Stage, mesh: MeshContext) -> None:
+def precision_on(device: Device, config: Config) -> str:
+    precision = config.training.precision
+    return ("bf16" if device.fast_bf16 else "fp32") if precision == "auto" else precision
+
+
+def check_sections(config: Config, app: App | None) -> None:
+    if config.graph != Graph() and "graph" not in (app.sections if app else ()):
+        raise InputError("the graph keys are for graph mode.\nRemove them, or use hp-graph-train.")
+
+
+def check_watching(config: Config, stage: Stage, world_size: int) -> None:
     """A setting that would watch nothing is a mistake."""
     trained, monitor = [name for name, p in stage.model.named_parameters() if p.requires_grad], config.monitor
     for pattern in monitor.target if monitor.monitor_on else ():
@@ -166,14 +186,26 @@ def _check_watching(config: Config, stage: Stage, mesh: MeshContext) -> None:
         "profiler.rank_ids": config.profiler.rank_ids or [0],
         "memory.dump_ranks": config.memory.dump_ranks,
     }.items():
-        if ranks and min(ranks) >= mesh.size:
-            raise InputError(f"{key}={ranks} names no rank of these {mesh.size}.\nRanks count from 0.")
+        if ranks and min(ranks) >= world_size:
+            raise InputError(f"{key}={ranks} names no rank of these {world_size}.\nRanks count from 0.")
     for module, extra, wanted in (
         ("wandb", "wandb", config.wandb.enabled),
         ("pyiceberg", "iceberg", config.metrics.iceberg),
     ):
         if wanted and importlib.util.find_spec(module) is None:
             raise InputError(f"these metrics need {module}.\nInstall the app's extra {extra}.")
+
+
+def assemble_for(config: Config, inputs: Inputs, method: Method, dtype: torch.dtype) -> Assembly:
+    return assemble(
+        config,
+        inputs.source.config,
+        method,
+        dtype=dtype,
+        min_vocab_size=inputs.edits.min_vocab_size,
+        tokens=inputs.untrained_tokens,
+        media=inputs.media is not None,
+    )
 
 
 def lay_out(
@@ -188,23 +220,15 @@ def lay_out(
 ) -> LaidOut:
     source, layout, longest = inputs.source, mesh.layout, inputs.dataset.longest
     method = mesh.on_first_rank(lambda: probe(source.config, trust_remote_code=source.trust_remote_code))
-    make = partial(
-        assemble,
-        config,
-        source.config,
-        method,
-        dtype=dtype,
-        min_vocab_size=inputs.edits.min_vocab_size,
-        tokens=inputs.untrained_tokens,
-        media=inputs.media is not None,
-    )
+    make = partial(assemble_for, config, inputs, method, dtype)
     assembly = make()
     check_support(
         Case(config, layout, assembly.stage, longest, inputs.media is not None), app.limits() if app else ()
     )
     plan = plan_of(config, assembly.stage, layout)
-    size = memory.Footprint.of(assembly.stage, plan, layout, dtype, optimizer=optimizer)
+    groups = group_parameters(assembly.stage.model, config.optimizer) if optimizer else []
+    size = memory.Footprint.of(assembly.stage, plan, layout, dtype, groups)
     memory.check_fit(size, device, config)
     # Rank 0 decides for all: machines may differ, and their collectives must not.
     parallel, tokens = mesh.on_first_rank(lambda: memory.choose(size, device, config, dtype, longest))
-    return LaidOut(assembly, plan, parallel, tokens, make)
+    return LaidOut(assembly, plan, parallel, tokens, groups, make)

@@ -1,6 +1,7 @@
 """What fits, and what `auto` means: a rule on the model, the layout and the device's total memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,13 +12,14 @@ from hp_models import Stage
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
+from hp_trainer.optimizer import Group
 
 _GB = 2**30
 # The rest is left to the allocator, the runtime and what the estimates miss.
 _USABLE = 0.8
 # Larger micro-batches are no faster.
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16384, "npu": 16384}
-_FEWEST_TOKENS = 256
+FEWEST_TOKENS = 256
 # Saved activations, as a multiple of the widths that enter and leave a layer's matmuls.
 _SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06}
 
@@ -38,13 +40,20 @@ class Footprint:
     widths: float  # inputs and outputs of the blocks' matmuls, for one of a micro-batch's tokens
     blocks: int
     element: int
-    bytes_trained: int  # for an fp32 weight, its gradient and the optimizer's state
+    bytes_trained: float  # for an fp32 weight, its gradient and the optimizer's state
 
     @classmethod
     def of(
-        cls, stage: Stage, plan: Plan, layout: Layout, dtype: torch.dtype, *, optimizer: bool = True
+        cls, stage: Stage, plan: Plan, layout: Layout, dtype: torch.dtype, groups: Sequence[Group]
     ) -> "Footprint":
+        """Without `groups` there is no optimizer."""
         shares, named = plan.check(stage.model, layout), dict(stage.model.named_parameters())
+        moments = sum(
+            named[name].numel() * (1 if group.name == "muon" else 2)
+            for group in groups
+            for name in group.names
+        )
+        bytes_trained = 8 + 4 * moments / sum(p.numel() for p in named.values() if p.requires_grad)
         matrices = [p for block in stage.blocks for p in block.parameters() if p.ndim > 1]
         widths = sum(
             sum(p.shape[-2:]) * (stage.family.active_experts if p.ndim == 3 else 1) for p in matrices
@@ -79,7 +88,7 @@ class Footprint:
                 widths / spread,
                 len(blocks),
             )
-            return cls(layout, *counts, dtype.itemsize, 16 if optimizer else 8)
+            return cls(layout, *counts, dtype.itemsize, bytes_trained)
 
         return max(map(on, range(layout.pp)), key=lambda size: size.state)
 
@@ -100,6 +109,26 @@ class Footprint:
         """Bytes of activations for one token. A recomputed block holds all of its own for a while."""
         one_block = 0 if recomputation == "none" else _SAVED["none"] / max(self.blocks, 1)
         return max(self.widths, 1) * self.element * (_SAVED[recomputation] + one_block)
+
+    def parts(self, parallel: ParallelConfig, tokens: int, count: int, *, offload: bool) -> dict[str, float]:
+        """Bytes at the peak of a step of `count` micro-batches, the largest of so many `tokens`."""
+        own = 0 if offload else 4 * self.own_trainable
+        gradients, optimizer = own, own * (self.bytes_trained - 8) / 4
+        weights = self.on_device(offload=offload) - gradients - optimizer
+        if offload or (self.own_trainable, self.own_frozen) != (self.trainable, self.frozen):
+            if self.layout.pp > 1:
+                weights -= 4 * self.trainable
+            elif not parallel.reshard_after_forward:
+                weights += self.element * (self.trainable + self.frozen - self.gathered)
+            if self.layout.pp > 1 or (parallel.reduce_once and count > 1):
+                gradients += 4 * self.trainable
+        activations = tokens * self.token(parallel.activation_checkpointing)
+        return {
+            "weights": weights,
+            "gradients": gradients,
+            "optimizer": optimizer,
+            "activations": activations,
+        }
 
 
 def check_reference_fits(stage: Stage, device: Device, config: Config) -> None:
@@ -125,7 +154,7 @@ def check_fit(size: Footprint, device: Device, config: Config) -> None:
         per_device = 80 * _GB if on_cpu else memory
         room = _USABLE * per_device - 2 * size.element * size.gathered
         fixes = ["train fewer weights with lora.rank=16 or model.freeze", "use a smaller model"]
-        fixes += ["verify the first layers only, with --layers"] if size.bytes_trained < 16 else []
+        fixes += ["verify the first layers only, with --layers"] if size.bytes_trained == 8 else []
         if on_cpu:
             fixes.append(f"use a machine with over {needed * layout.world_size / _USABLE / _GB:,.0f} GB")
         elif not offload and size.state < (device.host_memory or 0):
@@ -160,7 +189,7 @@ def choose(
     least = (
         longest * training.micro_batch_size
         if training.micro_batch_size
-        else max(longest, asked or _FEWEST_TOKENS)
+        else max(longest, asked or FEWEST_TOKENS)
     )
     recomputation = config.activation_checkpointing
     if recomputation is None:
@@ -169,7 +198,7 @@ def choose(
     tokens = asked
     if asked is None and not training.micro_batch_size:
         fitting = min(room / size.token(recomputation), _MOST_TOKENS[device.torch.type] * size.layout.cp)
-        tokens = int(max(fitting // _FEWEST_TOKENS, 1)) * _FEWEST_TOKENS
+        tokens = int(max(fitting // FEWEST_TOKENS, 1)) * FEWEST_TOKENS
     room -= max(least, tokens or 0) * size.token(recomputation)
     reduce_once = 4 * size.trainable <= room
     room -= 4 * size.trainable if reduce_once else 0

@@ -1,0 +1,93 @@
+"""What would fit when nothing does. Each change is searched and dry-run like the job itself."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import date
+
+from hp_data import DataError
+from hp_models import ModelError
+from hp_trainer.errors import InputError
+from hp_trainer.forecast.layouts import Overrides, overridden
+from hp_trainer.forecast.machines import Machines
+from hp_trainer.forecast.search import Candidate, Search
+from hp_trainer.inputs import read_inputs
+
+_MOST_DEVICES = 4096
+_STILL_FALLING = 0.98  # the peak, when the devices double
+_SHORTEST = 64
+_LORA = {"lora.rank": 16}
+_USUAL_GPU = 80 * 2**30
+
+
+@dataclass(frozen=True)
+class Advice:
+    change: str
+    machines: Machines
+    candidate: Candidate  # its overrides include the change
+
+
+def advise(search: Search, machines: Machines, closest: Candidate) -> Iterator[Advice]:
+    config, found = search.config, []
+    lean: Overrides = {}
+    if config.activation_checkpointing not in (None, "full"):
+        lean["graph.ac_mode" if config.graph.ac_mode else "model.activation_checkpointing"] = "full"
+    if config.training.micro_batch_tokens != "auto" or config.training.micro_batch_size:
+        lean["training.micro_batch_tokens"] = "auto"
+    if lean and not closest.ruled_out:
+        found.append(_with("recomputation and smaller micro-batches", search, machines, lean))
+    if not config.lora.rank:
+        found.append(_with("LoRA", search, machines, _LORA))
+    found.append(_shorter(search, machines, closest))
+    found.append(_more_devices(search, machines))
+    yield from filter(None, found)
+
+
+def _with(change: str, search: Search, machines: Machines, keys: Overrides) -> Advice | None:
+    try:
+        config, inputs = overridden(search.config, keys), search.inputs
+        if "data.max_seq_len" in keys:
+            inputs = read_inputs(config, date.today(), search.app)
+        changed = Search(config, search.app, inputs, search.method, machines, search.process)
+        best = changed.checked(changed.ranked(machines), machines, spare=False)[0]
+    except (InputError, DataError, ModelError):
+        return None
+    return Advice(change, machines, replace(best, overrides=keys | best.overrides)) if best.fits else None
+
+
+def _shorter(search: Search, machines: Machines, closest: Candidate) -> Advice | None:
+    """The first power of two at which the activations, shrunk in proportion, would fit; or half of it."""
+    activations, longest = closest.parts["activations"], search.inputs.dataset.longest
+    fitting = int(longest * min((closest.room - closest.peak + activations) / activations, 1)) - 1
+    if closest.ruled_out or fitting < _SHORTEST:
+        return None
+    length = 1 << (fitting.bit_length() - 1)
+    for tokens in (length, length // 2):
+        keys: Overrides = {"data.max_seq_len": tokens}
+        keys |= {} if search.config.data.too_long in ("cut", "drop") else {"data.too_long": "cut"}
+        keys |= {"training.micro_batch_tokens": tokens}
+        if advice := _with(f"samples of at most {tokens:,} tokens", search, machines, keys):
+            return advice
+    return None
+
+
+def _more_devices(search: Search, machines: Machines) -> Advice | None:
+    """More ranks on one CPU share its memory, so accelerators are offered there."""
+    if machines.shared:
+        config = overridden(search.config, {"training.device": "auto"})
+        keys = {"training.device": "auto"} if search.config.training.device == "cpu" else {}
+        machines = Machines.meant(config, machines.count, _USUAL_GPU)
+        search = Search(config, search.app, search.inputs, search.method, machines, search.process)
+    else:
+        keys, machines = {}, replace(machines, count=2 * machines.count)
+    leanest = math.inf
+    while machines.count <= _MOST_DEVICES:
+        if search.least_state() <= machines.count * machines.memory:
+            ranked = search.ranked(machines)
+            if ranked[0].fits and (best := search.checked(ranked, machines, spare=False)[0]).fits:
+                return Advice(str(machines), machines, replace(best, overrides=keys | best.overrides))
+            if not ranked[0].fits and ranked[0].peak > _STILL_FALLING * leanest:
+                break
+            leanest = ranked[0].peak
+        machines = replace(machines, count=2 * machines.count)
+    return None

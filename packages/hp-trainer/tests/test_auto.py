@@ -1,0 +1,65 @@
+from itertools import pairwise
+
+import pytest
+import torch
+
+from hp_mesh import Device, Layout
+from hp_models import Method
+from hp_testkit.tiny import tiny_config
+from hp_trainer import memory
+from hp_trainer.assembly import assemble, plan_of
+from hp_trainer.config.reading import validate
+from hp_trainer.optimizer import group_parameters
+
+LONGEST, SLOWER = 2048, ["none", "selective", "full"]
+
+
+def config_with(keys):
+    return validate({"model": {"name_or_path": "-"}, "data": {"source": "-"}}, keys.items())
+
+
+@pytest.fixture(scope="module")
+def footprint():
+    shape = tiny_config("llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=16)
+    stage = assemble(config_with({}), shape, Method()).stage
+
+    def of(config):
+        groups = group_parameters(stage.model, config.optimizer)
+        return memory.Footprint.of(stage, plan_of(config, stage, Layout()), Layout(), torch.bfloat16, groups)
+
+    return of
+
+
+def chosen(size, gigabytes, keys=None):
+    device = Device(torch.device("cuda"), "a GPU", True, int(gigabytes * 2**30), None)
+    parallel, tokens = memory.choose(size, device, config_with(keys or {}), torch.bfloat16, LONGEST)
+    return parallel.activation_checkpointing, tokens
+
+
+def test_auto_recomputes_only_what_does_not_fit_and_then_fills_the_memory(footprint):
+    size, seen = footprint(config_with({})), []
+    for gigabytes in [40, 20, *(quarters / 4 for quarters in range(40, 22, -1))]:
+        mode, tokens = chosen(size, gigabytes)
+        room = 0.8 * gigabytes * 2**30 - size.on_device(offload=False)
+        assert max(tokens, LONGEST) * size.token(mode) <= room
+        assert all(LONGEST * size.token(faster) > room for faster in SLOWER[: SLOWER.index(mode)])
+        assert tokens == memory._MOST_TOKENS["cuda"] or (tokens + 256) * size.token(mode) > room
+        seen.append(SLOWER.index(mode))
+    assert set(seen) == {0, 1, 2}
+    assert all(a <= b for a, b in pairwise(seen))
+
+
+def test_auto_works_around_the_setting_that_is_given(footprint):
+    size = footprint(config_with({}))
+    mode, tokens = chosen(size, 10)
+    assert mode == "none"
+    assert chosen(size, 10, {"training.micro_batch_tokens": 4 * tokens}) == ("full", 4 * tokens)
+    mode, more = chosen(size, 10, {"model.activation_checkpointing": "full"})
+    assert mode == "full"
+    assert more > tokens
+
+
+def test_muon_counts_one_moment_for_its_matrices(footprint):
+    adamw, muon = (footprint(config_with({"optimizer.name": name})) for name in ("adamw", "muon"))
+    assert adamw.state == 16 * adamw.whole
+    assert muon.state == pytest.approx(12 * muon.whole, rel=0.01)
