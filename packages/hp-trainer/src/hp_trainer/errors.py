@@ -12,6 +12,12 @@ class TrainingError(RuntimeError):
     """A run that cannot go on: exit status 1. Its checkpoints are intact."""
 
 
+def first_line(error: BaseException, *, named: bool = False) -> str:
+    """Of its message, after its type if `named`. With no message, its type."""
+    line, kind = str(error).strip().partition("\n")[0], type(error).__name__
+    return f"{kind}: {line}" if named and line else line or kind
+
+
 def ran_out_of_memory(error: BaseException) -> bool:
     said = str(error)
     return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said
@@ -38,6 +44,4 @@ def as_input_errors() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not ran_out_of_memory(error):
             raise
-        raise TrainingError(
-            f"out of memory ({str(error).partition(chr(10))[0][:200]}).\n{MEMORY_FIX}"
-        ) from None
+        raise TrainingError(f"out of memory ({first_line(error)[:200]}).\n{MEMORY_FIX}") from None

@@ -57,8 +57,14 @@ def unbreakable_output() -> Iterator[None]:
         yield
 
 
+def _is_not_about_constants(record: logging.LogRecord) -> bool:
+    return "register_constant()" not in str(record.msg)
+
+
 def quieten_if_asked() -> None:
     """DISABLE_WARNINGS=1 silences other libraries, here and in the ranks started from here."""
+    # transformers imports torchao wherever it is installed, and torch scolds that at every start.
+    logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_constants)
     if os.environ.get("DISABLE_WARNINGS", "").lower() in ("", "0", "false", "no"):
         return
     warnings.simplefilter("ignore")

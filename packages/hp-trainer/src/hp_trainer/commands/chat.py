@@ -20,7 +20,7 @@ from hp_mesh import choose_device
 from hp_trainer.app import App
 from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.errors import InputError, as_input_errors, first_line
 from hp_trainer.output import note
 from hp_trainer.responder import Responder
 from hp_trainer.run_folder import RunFolder
@@ -118,7 +118,7 @@ def _answer_all(responder: Responder, records: list[Record], to: Path) -> None:
                     turns, origin=record.origin, tools=record.tools, kwargs=record.template_kwargs
                 )
             except (InputError, RecordError) as error:
-                note(f"{record.origin} has no answer: {str(error).splitlines()[0]}")
+                note(f"{record.origin} has no answer: {first_line(error)}")
                 answer = None
             line = {
                 "prompt": messages[-1]["content"],

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from hp_trainer.config.faults import explain
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
-from hp_trainer.errors import InputError
+from hp_trainer.errors import InputError, first_line
 from hp_trainer.output import without_secrets
 
 _SECTIONS = {name for name, field in Config.model_fields.items() if sections_in(field.annotation)}
@@ -85,7 +85,7 @@ def read_text(text: str | bytes, name: str) -> dict[str, Any]:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             name, cause = f"{name}, line {error.problem_mark.line + 1}", error.problem
         else:
-            cause = str(error).splitlines()[0]
+            cause = first_line(error)
         raise InputError(
             f"{name}: not a valid config ({cause}).\nCorrect it; a data file goes after --data."
         ) from None
