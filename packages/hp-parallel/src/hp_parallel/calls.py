@@ -25,7 +25,9 @@ def map_hidden_output(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *leading: Any) -> None:
     """Run `wrapper(forward, *leading, ...)` in place of this one module's forward. Hooks stay outside it."""
-    module.forward = partial(wrapper, module.forward, *leading)
+    # The compiler tells bound methods apart by identity, and would compile each equal layer anew.
+    forward = vars(module).get("forward") or partial(type(module).forward, module)
+    module.forward = partial(wrapper, forward, *leading)
 
 
 def _first_name(kwargs: dict[str, Any]) -> str:

@@ -13,4 +13,5 @@ class ParallelConfig:
     reshard_after_forward: bool = True
     reduce_once: bool = False  # keep whole fp32 gradients until the step's last micro-batch
     cpu_offload: bool = False
+    compile_blocks: bool | None = None  # None: on CUDA, in a 16-bit type
     check_runtime: bool = False  # raise if FSDP does not release and reduce as planned

@@ -56,11 +56,15 @@ def distribute(
     held = set(model.modules())
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 
-    # FSDP and recomputation are slow to import, and one process may need neither.
+    # The compiler, FSDP and recomputation are slow to import, and one process may need none.
+    if compiled := _to_compile(blocks, plan, mesh, config):
+        from hp_parallel.compiled import compile_blocks
+
+        compile_blocks(compiled, config.activation_checkpointing)
     if config.activation_checkpointing != "none":
         from hp_parallel.recompute import recompute
 
-        for block in blocks:
+        for block in (block for block in blocks if block not in compiled):
             recompute(block, selective=config.activation_checkpointing == "selective")
     sharded_experts = mesh.edp_shard.size > 1 and any(place.expert for place in places.values())
     if mesh.dp_shard.size == 1 and not sharded_experts and not config.cpu_offload:
@@ -68,3 +72,15 @@ def distribute(
     from hp_parallel.sharded import ShardedWeights
 
     return ShardedWeights(module, model, blocks, experts, names, places, mesh, config)
+
+
+def _to_compile(
+    blocks: Sequence[nn.Module], plan: Plan, mesh: MeshContext, config: ParallelConfig
+) -> list[nn.Module]:
+    usual = mesh.device.type == "cuda" and config.compute_dtype.itemsize == 2
+    wanted = usual if config.compile_blocks is None else config.compile_blocks
+    # Zero bubble takes the linear layers' backward apart.
+    if not wanted or (plan.stages and plan.schedule == "zero_bubble"):
+        return []
+    # Routers are watched through hooks, and experts may be exchanged and gathered by themselves.
+    return [block for block in blocks if not any("expert" in name for name, _ in block.named_modules())]

@@ -1,6 +1,6 @@
 """Activation checkpointing through hooks, so that modules and their names stay as they are."""
 
-from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,11 +9,17 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import hp_parallel.attention.op  # noqa: F401  (registers hp::attention)
 
+aten = torch.ops.aten
+
 
 def recompute(block: nn.Module, *, selective: bool) -> None:
     """Run `block` again in backward. `selective` keeps what its matmuls and attention gave."""
     if selective:
-        costly = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.hp.attention.default]
-        checkpoint(block, context_fn=partial(create_selective_checkpoint_contexts, costly))
+        checkpoint(block, context_fn=keeping_costly)
     else:
         checkpoint(block)
+
+
+def keeping_costly() -> Any:
+    costly = [aten.mm.default, aten.addmm.default, aten._scaled_mm.default, torch.ops.hp.attention.default]
+    return create_selective_checkpoint_contexts(costly)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,9 @@ from hp_parallel.config import ParallelConfig
 from hp_parallel.places import Place
 from hp_parallel.watch import FsdpWatch
 from hp_parallel.weights import Weights, by_role, fill_missing_gradients, set_types
+
+# Whose collectives run beside the computation.
+_PREFETCHING = ("cuda", "npu")
 
 
 class ShardedWeights(Weights):
@@ -80,6 +84,8 @@ class ShardedWeights(Weights):
         for sharded in self._units:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+        if mesh.device.type in _PREFETCHING and not self._in_pipeline:
+            _prefetch(model, blocks)
         buffers = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
         if on_meta:
             module.to_empty(device="cpu" if config.cpu_offload else mesh.device)
@@ -156,6 +162,16 @@ class ShardedWeights(Weights):
         self._root.set_is_last_backward(last)
         self._root.set_requires_gradient_sync(last)
         self._root.set_reshard_after_backward(last)
+
+
+def _prefetch(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """Start the next block's gather before this one runs. By itself FSDP does so only in the backward."""
+    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
+    for block, following in pairwise(blocks):
+        # Blocks of another list, such as prediction modules, do not run in every pass.
+        if lists[block] == lists[following]:
+            units = [unit for unit in following.modules() if isinstance(unit, FSDPModule)]
+            cast(FSDPModule, block).set_modules_to_forward_prefetch(list(units))
 
 
 def _use_every_parameter(block: nn.Module, _: Any, output: Any) -> Any:
