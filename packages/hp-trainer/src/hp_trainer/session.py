@@ -12,6 +12,7 @@ from hp_trainer.engine import EngineFactory
 from hp_trainer.errors import InputError
 from hp_trainer.events import Result
 from hp_trainer.feed import Feed
+from hp_trainer.fp8 import use_fp8
 from hp_trainer.guard import RECORD, Abnormal, Guard, RollBack
 from hp_trainer.identity import digest
 from hp_trainer.job import Job
@@ -45,6 +46,8 @@ class Session:
         self._embedding = next(
             name for name, p in model.named_parameters() if p is model.get_input_embeddings().weight
         )
+        if job.config.training.low_precision == "fp8":
+            use_fp8(job.stage, mesh)
         self._engine = make_engine(job.stage, laid.plan, mesh, laid.parallel, job.config)
         self._optimizer = Optimizer(
             self._engine.weights, job.groups, job.config.optimizer, mesh, laid.parallel.compute_dtype

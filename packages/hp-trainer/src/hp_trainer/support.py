@@ -3,6 +3,7 @@
 `python -m hp_trainer.support` prints it for the docs. Whatever it does not list goes together.
 """
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from hp_mesh import Layout
 from hp_models import Stage
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
+from hp_trainer.fp8 import fp8_layers
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ def _switches_rope(case: Case) -> bool:
     return case.longest > (case.stage.family.rope_changes_above or case.longest)
 
 
+def _fp8(case: Case) -> bool:
+    return case.config.training.low_precision == "fp8"
+
+
+_FP8 = "training.low_precision=fp8"
 UNPACKED = "a model that runs one document at a time"
 _LONG_ROPE = "longrope, and a sample past its short context"
 LIMITS = (
@@ -107,10 +114,42 @@ LIMITS = (
         "Leave it at auto",
         lambda case: case.layout.pp > 1 and case.config.fsdp_config.reshard_after_forward is True,
     ),
+    Limit(
+        _FP8,
+        "accelerator.tp_size",
+        "each rank would take its scales from its own columns, so the result would depend on the layout",
+        "Use FSDP, CP or PP",
+        lambda case: _fp8(case) and case.layout.tp > 1,
+    ),
+    Limit(
+        _FP8,
+        "accelerator.pp_schedule=zero_bubble",
+        "that schedule computes the linear layers itself",
+        "Use 1f1b or interleaved",
+        lambda case: (
+            _fp8(case) and case.layout.pp > 1 and case.config.accelerator.pp_schedule == "zero_bubble"
+        ),
+    ),
+    Limit(
+        _FP8,
+        "training.precision=fp32",
+        "FP8 matmuls on a GPU give bf16",
+        "Use bf16",
+        lambda case: _fp8(case) and case.config.training.precision == "fp32",
+    ),
+    Limit(
+        _FP8,
+        "a decoder with no `nn.Linear` whose sizes divide by 16",
+        "no layer could use it",
+        "Leave it off",
+        lambda case: _fp8(case) and not fp8_layers(case.stage),
+    ),
 )
 
 
 def check_support(case: Case, further: Sequence[Limit] = ()) -> None:
+    if _fp8(case) and importlib.util.find_spec("torchao") is None:
+        raise InputError(f"{_FP8} needs torchao.\nInstall the app's extra fp8.")
     for limit in (*further, *LIMITS):
         if limit.applies(case):
             raise InputError(
