@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+import threading
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -26,7 +27,7 @@ from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import CHATML, save_tiny, tiny_tokenizer
 from hp_text_sft import APP
-from hp_trainer import InputError, StepEnded, TrainingError
+from hp_trainer import InputError, StepEnded, TrainingError, checkpoints
 from hp_trainer.config.reading import validate
 from hp_trainer.tracing import Tracing
 from runs import arguments, command, nested, sizes, train
@@ -259,6 +260,31 @@ def test_housekeeping_comes_at_its_steps_and_the_process_is_put_back(run, monkey
     assert gc.isenabled() and not torch.are_deterministic_algorithms_enabled()
 
 
+def test_warmup_steps_raise_the_rate_evenly(run):
+    assert column(run({"lr_scheduler.warmup_steps": 2}), "training/lr") == [0.01, 0.02, 0.02]
+
+
+def test_a_save_blocks_when_told_to(run, monkeypatch):
+    save, on_main = checkpoints.save, []
+
+    def watched(*given):
+        on_main.append(threading.current_thread() is threading.main_thread())
+        save(*given)
+
+    monkeypatch.setattr(checkpoints, "save", watched)
+    run({"checkpoint.every_steps": 1, "checkpoint.async_save": False})
+    assert on_main == [True] * 3
+
+
+def test_the_lora_keys_reach_the_saved_adapter(run):
+    keys = {"lora.rank": 2, "lora.alpha": 3, "lora.targets": "q_proj", "lora.also_train": "model.norm"}
+    saved = json.loads(
+        (run(ONE_STEP | keys | {"checkpoint.export": True}) / "adapter/adapter_config.json").read_text()
+    )
+    names = ("r", "lora_alpha", "target_modules", "modules_to_save")
+    assert [saved[name] for name in names] == [2, 3, ["q_proj"], ["model.norm"]]
+
+
 def test_mtp_weight_scales_its_term(run):
     usual, double = (
         column(run(ONE_STEP | {"model.mtp_depth": 1} | keys), "training/mtp_loss")[0]
@@ -397,9 +423,11 @@ def test_offloading_and_the_runtime_check_reach_fsdp(run, monkeypatch):
 
 @slow
 def test_the_shard_sizes_set_what_a_rank_holds(run, models):
-    def held(keys):
+    def held(keys, ep=1):
         watched = {"memory.enable": True, "memory.dump_ranks": [1], "model.name_or_path": models("mixtral")}
-        out = run(ONE_STEP | watched | {f"fsdp_config.{key}": size for key, size in keys.items()}, 2)
+        out = run(
+            ONE_STEP | watched | sizes(ep=ep) | {f"fsdp_config.{key}": size for key, size in keys.items()}, 2
+        )
         assert [file.name for file in (out / "memory").iterdir()] == ["rank_1.json"]
         return peaks(out, 1)["optimizer"] // 8
 
@@ -407,6 +435,7 @@ def test_the_shard_sizes_set_what_a_rank_holds(run, models):
     whole, experts = (sum(p.numel() for name, p in named.items() if part in name) for part in ("", "experts"))
     assert held({"dp_shard_size": 1}) == whole
     assert held({"dp_shard_size": 1, "edp_shard_size": 2}) == whole - experts // 2
+    assert held({"dp_shard_size": 1}, ep=2) == whole - experts // 2
     assert held({}) == pytest.approx(whole / 2, rel=0.01)
 
 
