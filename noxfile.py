@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 from packaging.version import Version
 
 from hp_release.environments import borrow_bytecode, floor
@@ -18,7 +19,20 @@ WORKSPACE = Workspace(ROOT)
 MEMBERS = {name: member.folder.relative_to(ROOT) for name, member in WORKSPACE.members.items()}
 # Pins that are chosen, not refreshed: torch-npu asks for this torch, and the benchmark names its peer.
 HELD = {"torch", "torch-npu", "torchvision", "transformers", "trl"}
-ON_THE_FLOORS = ("equal_to_one_device", "export", "graph", "lora", "parallel_layouts", "resume", "vision")
+ON_THE_FLOORS = (
+    "equal_to_one_device",
+    "export",
+    "graph",
+    "lora",
+    "low_precision",
+    "muon",
+    "parallel_layouts",
+    "plan",
+    "prefixes",
+    "resume",
+    "vision",
+)
+TWO_CORES = ("-n", "2", "--dist", "worksteal")
 
 nox.options.default_venv_backend = "none"
 nox.options.parallel = 2  # of the sessions that allow it, which keep to about one core each
@@ -27,6 +41,20 @@ nox.options.parallel = 2  # of the sessions that allow it, which keep to about o
 def _extras(package: str) -> list[str]:
     """Once installed, torch_npu breaks `import torch` on a machine without CANN."""
     return [extra for extra in WORKSPACE.members[package].extras if extra != "npu"]
+
+
+def _pytest_each(session: nox.Session, runs: list[list[str]]) -> None:
+    """Folders run apart, since their helper modules share names. One that fails does not stop the next."""
+    failed = []
+    # With posargs, status 5 says that they chose none of a folder's tests.
+    passes = [0, 5] if session.posargs else [0]
+    for words in runs:
+        try:
+            session.run("pytest", "-q", *words, *session.posargs, success_codes=passes)
+        except CommandFailed:
+            failed.append(words[0])
+    if failed:
+        session.error(f"tests failed in the runs that begin with {', '.join(failed)}")
 
 
 @nox.session(allow_parallel=True)
@@ -61,19 +89,15 @@ def tools(session: nox.Session) -> None:
 @nox.session
 def integration(session: nox.Session) -> None:
     """Test the packages together, on real processes and files."""
-    session.run("pytest", "-q", "-n", "2", "--dist", "worksteal", "tests-integration", *session.posargs)
+    session.run("pytest", "-q", *TWO_CORES, "tests-integration", *session.posargs)
 
 
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
     """Run the quickstarts and the other tests that take minutes."""
-    # Each folder apart, since their helper modules share names.
-    for folder in [*sorted(ROOT.glob("*/*/tests")), ROOT / "tests-integration"]:
-        if any("mark.slow" in file.read_text(encoding="utf-8") for file in folder.rglob("*.py")):
-            # With posargs, status 5 says that they chose none of this folder's tests.
-            passes = [0, 5] if session.posargs else [0]
-            words = ["-m", "slow and not gpu", str(folder.relative_to(ROOT)), *session.posargs]
-            session.run("pytest", "-q", *words, success_codes=passes)
+    files = [*ROOT.glob("*/*/tests/*.py"), *ROOT.glob("tests-integration/*.py")]
+    folders = {file.parent for file in files if "mark.slow" in file.read_text(encoding="utf-8")}
+    _pytest_each(session, [[str(f.relative_to(ROOT)), "-m", "slow and not gpu"] for f in sorted(folders)])
 
 
 @nox.session(default=False)
@@ -114,10 +138,8 @@ def floors(session: nox.Session) -> None:
         if Version(got[name].partition("+")[0]) != floor(WORKSPACE, name):
             session.error(f"{name} is {got[name]}, and the packages admit {floor(WORKSPACE, name)}.")
         session.log(f"{name} is {got[name]}")
-    for folder in MEMBERS.values():
-        session.run("pytest", "-q", str(folder / "tests"), *session.posargs)
     files = [f"tests-integration/test_{name}.py" for name in ON_THE_FLOORS]
-    session.run("pytest", "-q", "-n", "2", "--dist", "worksteal", *files, *session.posargs)
+    _pytest_each(session, [*([str(folder / "tests")] for folder in MEMBERS.values()), [*files, *TWO_CORES]])
 
 
 @nox.session(default=False)
