@@ -20,7 +20,7 @@ from hp_parallel.recompute import keeping_costly
 Forward = Callable[..., Any]
 _BACKEND = "inductor"
 # For each kind of layer: learning and evaluating, with and without an input that needs a gradient.
-_MOST_GRAPHS = 64
+_MOST_GRAPHS = 24
 
 
 def compile_blocks(blocks: Sequence[nn.Module], recomputation: Literal["none", "selective", "full"]) -> None:
@@ -50,16 +50,19 @@ class _Compiler:
 
     def __init__(self) -> None:
         # With torch's own generator, dropout draws what it draws uncompiled.
-        options = {"fallback_random": True} if _BACKEND == "inductor" else None
+        options: Any = {"fallback_random": True} if _BACKEND == "inductor" else None
         self._graphs = torch.compile(_block, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
         self._checked, self._on = set[bool](), True
 
     def run(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        hidden = hidden_input(args, kwargs)
+        # A single token would be compiled apart.
+        if not (torch.is_tensor(hidden) and hidden.is_floating_point() and hidden.shape[:-1].numel() > 1):
+            return forward(*args, **kwargs)
         if self._on and torch.is_grad_enabled() not in self._checked:
             self._checked.add(torch.is_grad_enabled())
             self._check(forward, args, kwargs)
-        # A single token would be compiled apart.
-        if self._on and hidden_input(args, kwargs).shape[-2] > 1:
+        if self._on:
             try:
                 return self._compiled(forward, *args, **kwargs)
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
@@ -80,8 +83,6 @@ class _Compiler:
 
     def _check(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hidden, learning = hidden_input(args, kwargs), torch.is_grad_enabled()
-        generator = torch.Generator(hidden.device).manual_seed(0)
-        slope = torch.randn(hidden.shape, generator=generator, device=hidden.device)
 
         def results(run: Forward) -> list[Tensor]:
             given = hidden.detach().requires_grad_(learning)
@@ -89,9 +90,9 @@ class _Compiler:
             with torch.random.fork_rng([] if hidden.is_cpu else [hidden.device]):
                 out = run(*positional, **named)
             out = out if isinstance(out, Tensor) else out[0]
-            # Under sequence parallelism a block may return another number of tokens.
-            like_out = slope[..., :1, :].expand_as(out) if out.shape != slope.shape else slope
-            gradients = torch.autograd.grad(out, given, like_out.to(out.dtype)) if learning else ()
+            generator = torch.Generator(out.device).manual_seed(0)
+            slope = torch.randn(out.shape, generator=generator, device=out.device, dtype=out.dtype)
+            gradients = torch.autograd.grad(out, given, slope) if learning else ()
             return [tensor.detach().float() for tensor in (out, *gradients)]
 
         expected = results(forward)

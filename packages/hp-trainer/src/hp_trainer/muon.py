@@ -23,9 +23,9 @@ Box = tuple[range, ...]
 
 def hidden_matrices(model: nn.Module, head: nn.Module | None) -> set[nn.Parameter]:
     """The weights that map one hidden vector to another: no embedding, head, norm, bias or convolution."""
-    found, ends = set[nn.Parameter](), set[nn.Parameter]()
+    found, ends = set[nn.Parameter](), set(head.parameters() if head else ())
     for prefix, module in model.named_modules():
-        if module is head or isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding):
             ends.update(module.parameters())
         for key, parameter in module.named_parameters(recurse=False):
             single = parameter.ndim == 2 and key == "weight" and "Norm" not in type(module).__name__
@@ -137,7 +137,7 @@ class Muon:
         for (_, tensor), slot in zip(sent, out.split([tensor.numel() for _, tensor in sent]), strict=True):
             slot.view(tensor.shape).copy_(tensor)
         dist.all_to_all_single(back, out, coming, leaving)
-        return back.split([size for _, size in expected])
+        return list(back.split([size for _, size in expected]))
 
     @cached_property
     def _rounds(self) -> list[list[_Task]]:
@@ -159,7 +159,7 @@ class Muon:
                 for index, box in enumerate(theirs[name][1])
             ]
             for task in _tasks_of(weights.shapes[name], [box for *_, box in held]):
-                parts = [part for *holder, box in held if (part := _overlap(box, task, *holder))]
+                parts = [part for holding in held if (part := _overlap(task, *holding))]
                 shape = tuple(map(len, task))
                 worker, size = min((part.rank for part in parts), key=work.__getitem__), math.prod(shape)
                 if size > room[worker]:
@@ -184,7 +184,7 @@ def _tasks_of(shape: torch.Size, held: Sequence[Box]) -> list[Box]:
     return [(range(*run), *whole[1:]) for run in pairwise(sorted(edges))]
 
 
-def _overlap(box: Box, task: Box, rank: int, owned: bool, piece: int) -> _Part | None:
+def _overlap(task: Box, rank: int, owned: bool, piece: int, box: Box) -> _Part | None:
     both = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, task, strict=True)]
 
     def within(outer: Box) -> tuple[slice, ...]:

@@ -47,10 +47,11 @@ def schedule(
     spans = [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
-    pieces = (*launches, *sorted(spans, key=lambda span: not span.is_diagonal))
+    pieces: list[Launch | Range] = [*launches]
+    pieces += sorted(spans, key=lambda span: not span.is_diagonal)
     each = [piece.spans if isinstance(piece, Launch) else (piece,) for piece in pieces]
     return Schedule(
-        pieces,
+        tuple(pieces),
         _writes([[span.queries for span in spans] for spans in each], queries),
         _writes([[span.keys for span in spans] for spans in each], keys),
     )
