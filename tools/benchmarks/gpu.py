@@ -1,0 +1,106 @@
+"""hp against TRL, or else a plain transformers loop, on random models. docs/gpu.md gives the method.
+
+uv run --group benchmark python tools/benchmarks/gpu.py [1b] [8b-lora] [--rounds N]
+"""
+
+import argparse
+import importlib.util
+import json
+import random
+import statistics
+import string
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from gpu_peer import OUT_OF_MEMORY, SETTINGS, Workload
+from hp_mesh import choose_device
+from jobs import Run, check_same_job, python, run_app, show
+
+# Each model's vocabulary, width, MLP width, layers, heads and key-value heads, and whether it is tied.
+WORKLOADS = {
+    "1b": Workload((128256, 2048, 8192, 16, 32, 8), tied=True),
+    "8b-lora": Workload((128256, 4096, 14336, 32, 32, 8), lora_rank=16, lr=2e-4),
+    "tiny": Workload((320, 32, 64, 2, 4, 2), tied=True, length=128, steps=3, batch=2),
+    "tiny-lora": Workload((320, 32, 64, 2, 4, 2), lora_rank=4, length=128, steps=3, batch=2),
+}
+LOSS_TOLERANCE = 0.03
+_TEMPLATE_TOKENS = 21
+
+
+def write_chats(workload: Workload, file: Path) -> Path:
+    """A letter is a token. Records fill half to all of the length, and seven eighths of each are learned."""
+    rng, lines = random.Random(0), []
+    for _ in range(workload.steps * workload.batch):
+        letters = rng.randint(workload.length // 2, workload.length) - _TEMPLATE_TOKENS
+        text = "".join(rng.choices(string.ascii_letters, k=letters))
+        turns = {"user": text[: letters // 8], "assistant": text[letters // 8 :]}
+        lines.append(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}))
+    file.write_text("\n".join(lines) + "\n")
+    return file
+
+
+def compare(workload: Workload, peer: str, settings: list[str], rounds: int, folder: Path) -> str:
+    script, job = Path(__file__).with_name("gpu_peer.py"), json.dumps(asdict(workload))
+    precision = "bf16" if choose_device().fast_bf16 else "fp32"
+    python(script, job, folder, "model")
+    data, runs = write_chats(workload, folder / "chats.jsonl"), dict[str, list[Run]]()
+    keys = {
+        "optimizer.lr": workload.lr,
+        "lora.rank": workload.lora_rank,
+        "training.global_batch_size": workload.batch,
+        "training.precision": precision,
+        "data.share_prefixes": "false",
+    }
+    for _ in range(rounds):
+        ours = show("hp", run_app("hp_text_sft", folder / "model", data, keys))
+        runs.setdefault("hp", []).append(ours)
+        for setting in settings:
+            name, words = f"{peer} {setting}", [sys.executable, script, job, folder, peer, setting, precision]
+            done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+            if done.returncode == OUT_OF_MEMORY:
+                print(f"{name} does not fit", flush=True)
+                continue
+            if done.returncode:
+                sys.exit(f"{name} failed; --settings can leave it out:\n{done.stderr}")
+            theirs = show(name, Run(**json.loads((folder / "run.json").read_text())))
+            check_same_job(ours, theirs, name, LOSS_TOLERANCE)
+            runs.setdefault(name, []).append(theirs)
+    rates = {name: statistics.median(run.rate for run in some) for name, some in runs.items()}
+    own, mfu = rates.pop("hp"), statistics.median(run.mfu or 0 for run in runs["hp"])
+    if not rates:
+        return f"hp reaches {mfu:.1%} MFU, and no peer fits"
+    best = max(rates, key=rates.__getitem__)
+    return (
+        f"hp is {own / rates[best]:.2f} times as fast as {best}, the best peer; "
+        f"MFU {mfu:.1%} against {mfu * rates[best] / own:.1%}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} [the first two]")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--peer", choices=["trl", "plain"], help="[trl, if it is installed]")
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    options = parser.parse_args()
+    names = options.workloads or ["1b", "8b-lora"]
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(f"{unknown.pop()} is none of {', '.join(WORKLOADS)}")
+    if not torch.cuda.is_available() and not all(name.startswith("tiny") for name in names):
+        parser.error("there is no GPU here; only tiny and tiny-lora run without one")
+    if torch.cuda.device_count() > 1:
+        parser.error("TRL would use every GPU; choose one with CUDA_VISIBLE_DEVICES=0")
+    peer = options.peer or ("trl" if importlib.util.find_spec("trl") else "plain")
+    print(f"{choose_device().name}, torch {torch.__version__}", flush=True)
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{name}: {compare(WORKLOADS[name], peer, options.settings, options.rounds, Path(folder))}")
+
+
+if __name__ == "__main__":
+    main()

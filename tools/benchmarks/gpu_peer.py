@@ -1,0 +1,182 @@
+"""What gpu.py runs in processes of their own, so that each has the whole GPU.
+
+gpu_peer.py WORKLOAD FOLDER model                          writes FOLDER/model
+gpu_peer.py WORKLOAD FOLDER trl|plain SETTING PRECISION    trains it, and writes FOLDER/run.json
+"""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SETTINGS = ("eager", "compiled", "recomputing")
+OUT_OF_MEMORY = 3
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+
+Records = list[dict[str, list[int]]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    sizes: tuple[int, ...]
+    tied: bool = False
+    lora_rank: int = 0
+    lr: float = 2e-5
+    length: int = 4096
+    steps: int = 10
+    batch: int = 8
+
+
+def write_model(workload: Workload, folder: Path) -> None:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from hp_testkit.tiny import tiny_tokenizer
+
+    tokenizer, sizes = tiny_tokenizer(), dict(zip(_SIZES.split(), workload.sizes, strict=True))
+    settings: dict[str, Any] = {
+        "max_position_embeddings": workload.length,
+        "tie_word_embeddings": workload.tied,
+    }
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        config = LlamaConfig.from_dict(sizes | settings | {"eos_token_id": tokenizer.eos_token_id})
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def read_records(tokenizer: Any, file: Path) -> Records:
+    records = []
+    for line in file.read_text().splitlines():
+        chat = json.loads(line)["messages"]
+        ids = tokenizer.apply_chat_template(chat, return_dict=False)
+        prompt = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False))
+        # The newline after the turn's end is no target.
+        records.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:-1] + [-100]})
+    return records
+
+
+def load_model(workload: Workload, folder: Path, setting: str, bf16: bool) -> Any:
+    """What is trained is in fp32, as in hp."""
+    from transformers import AutoModelForCausalLM
+
+    dtype = torch.bfloat16 if bf16 and workload.lora_rank else torch.float32
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=DEVICE, use_cache=False)
+    layers = model.model.layers
+    if setting == "recomputing":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if rank := workload.lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = get_peft_model(model, config)
+    for layer in layers if setting == "compiled" else ():
+        layer.compile(dynamic=True)
+    return model.train()
+
+
+def train_plainly(
+    model: Any, records: Records, workload: Workload, bf16: bool, step_ended: Callable[[], None]
+) -> list[float]:
+    """A record at a time, which needs no padding and lets SDPA take its flash kernel."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, losses = torch.optim.AdamW(trainable, workload.lr, weight_decay=0, fused=True), []
+    for at in range(0, len(records), workload.batch):
+        step, total = records[at : at + workload.batch], torch.zeros((), device=DEVICE)
+        targets = sum(label >= 0 for record in step for label in record["labels"])
+        for record in step:
+            inputs = {key: torch.tensor([ids]).to(DEVICE, non_blocking=True) for key, ids in record.items()}
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+                loss = model(**inputs, num_items_in_batch=targets).loss
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(total.item())
+        step_ended()
+    return losses
+
+
+def train_with_trl(
+    model: Any, records: Records, workload: Workload, bf16: bool, step_ended: Callable[[], None], **given: Any
+) -> list[float]:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            step_ended()
+
+    settings: dict[str, Any] = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": workload.batch,
+        "max_steps": workload.steps,
+        "max_length": None,
+        "pad_to_multiple_of": None,
+        "activation_checkpointing": False,  # the model's own switch is set already
+        "learning_rate": workload.lr,
+        "lr_scheduler_type": "constant",
+        "train_sampling_strategy": "sequential",
+        "bf16": bf16,
+        "use_cpu": DEVICE == "cpu",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(given["out"], **settings),
+        train_dataset=Dataset.from_list(records),
+        processing_class=given["tokenizer"],
+        callbacks=[Clock()],
+    )
+    trainer.train()
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+def train(workload: Workload, folder: Path, peer: str, setting: str, precision: str) -> None:
+    from transformers import AutoTokenizer
+
+    tokenizer, bf16 = AutoTokenizer.from_pretrained(folder / "model"), precision == "bf16"
+    records, ends = read_records(tokenizer, folder / "chats.jsonl"), [time.perf_counter()]
+
+    def step_ended() -> None:
+        torch.get_device_module(DEVICE).synchronize()
+        ends.append(time.perf_counter())
+
+    job = load_model(workload, folder / "model", setting, bf16), records, workload, bf16, step_ended
+    losses = (
+        train_with_trl(*job, out=str(folder / "trl"), tokenizer=tokenizer)
+        if peer == "trl"
+        else train_plainly(*job)
+    )
+    lengths = [len(record["input_ids"]) for record in records]
+    run = {
+        "losses": losses,
+        "tokens": [sum(lengths[at : at + workload.batch]) for at in range(0, len(lengths), workload.batch)],
+        "seconds": [end - start for start, end in pairwise(ends)],
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+    (folder / "run.json").write_text(json.dumps(run))
+
+
+def main(workload: str, folder: str, task: str, *how: str) -> None:
+    job = Workload(**json.loads(workload))
+    try:
+        write_model(job, Path(folder, "model")) if task == "model" else train(job, Path(folder), task, *how)
+    except torch.OutOfMemoryError as error:
+        print(error, file=sys.stderr)
+        sys.exit(OUT_OF_MEMORY)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
