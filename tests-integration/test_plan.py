@@ -75,8 +75,8 @@ def test_the_planned_tensors_are_those_of_a_real_run(family, ranks, keys, models
         "training.micro_batch_tokens": 256,
         "checkpoint.export": False,
     }
-    # Or the run would measure it, with matrices larger than this model.
-    config["metrics.peak_tflops"] = 1
+    # The profiler would also count mapped weight files, and the matrices that measure the CPU's rate.
+    config |= {"model.from_scratch": True, "metrics.peak_tflops": 1}
     graph = "graph.inductor_mode" in keys
     answer = plan(config, "--devices", ranks, app=GRAPH if graph else TEXT)
     best = answer["candidates"][0]

@@ -52,6 +52,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
             "overrides": as_arguments(best.overrides) if best.fits else [],
             "peak_memory_gb": best.peak / _GB,
             **_as_json(machines),
+            "parameters": sum(parameter.numel() for parameter in search.stage.parameters()),
             "precision": search.precision,
             "candidates": [_row(candidate) for candidate in candidates],
             "advice": [{"change": a.change, **_as_json(a.machines), **_row(a.candidate)} for a in advice],
