@@ -59,6 +59,7 @@ def allocated_in_training(config, graph):
         slow("qwen3", 1, {"lora.rank": 4}),
         slow("gemma2", 1, {"model.activation_checkpointing": "selective", "optimizer.name": "muon"}),
         slow("llama", 1, {"training.precision": "bf16"}),
+        slow("llama", 1, {"training.precision": "bf16", "training.low_precision": "fp8"}),
         slow("lfm2", 1, {}),
         slow("llama", 2, sizes(tp=2)),
         slow("llama", 2, sizes(cp=2)),

@@ -33,7 +33,8 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
         inputs = read_inputs(config, date.today(), app)
         method = probe(inputs.source.config, trust_remote_code=inputs.source.trust_remote_code)
         search = Search(config, app, inputs, method, machines, process_memory())
-        candidates = search.checked(search.ranked(machines), machines, spare=True)
+        # An app's own engine captures a graph for each dry run, which is slow.
+        candidates = search.checked(search.ranked(machines), machines, spare=app.engine is None)
         best = candidates[0]
         advice = [] if best.fits else list(advise(search, machines, best))
     assumed = assumptions(machines, machines.tflops(config, search.dtype))

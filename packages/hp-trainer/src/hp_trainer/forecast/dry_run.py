@@ -18,6 +18,7 @@ from hp_trainer.engine import EngineFactory
 from hp_trainer.feed import Feed, Work
 from hp_trainer.forecast.fakes import Ledger, fake_ranks, fake_tensors
 from hp_trainer.forecast.workload import Workload
+from hp_trainer.fp8 import use_fp8
 from hp_trainer.optimizer import Optimizer, group_parameters
 
 PARTS = ("weights", "gradients", "optimizer", "activations")
@@ -71,6 +72,8 @@ def dry_run(
         }
     )
     plan, groups = plan_of(config, stage, layout), group_parameters(stage.model, config.optimizer)
+    if config.training.low_precision == "fp8":
+        use_fp8(stage, MeshContext(Layout(), torch.device("cpu")))
     if not on_cpu:
         # An accelerator does not take the CPU's lean modules, and its compiler is not counted on.
         stage.make_lean = lambda **_: None  # type: ignore[method-assign]

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from hp_mesh import local_part
 
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 _UNFILLED = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty}
 _FILLED = {aten.zeros, aten.ones, aten.full, aten.new_zeros}
 _MOST_REAL_ELEMENTS = 1 << 16
@@ -81,7 +82,7 @@ class _Faking(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._ledger, self._on_cpu = ledger, on_cpu
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self._repeats: dict[object, Callable[..., Tensor]] = {}
+        self._repeats: dict[object, Callable[..., Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -127,29 +128,33 @@ class _Faking(TorchDispatchMode):
             # Tokens take the experts in turns.
             chosen = torch.arange(result[1].numel()) % args[0].shape[args[2] if len(args) > 2 else -1]
             return result[0], chosen.view(result[1].shape)
-        if isinstance(result, FakeTensor) and torch.Tag.inplace_view not in func.tags:
+        if func.namespace == "aten" and torch.Tag.inplace_view not in func.tags:
             self._remember(key, func, args, result)
         return result
 
-    def _remember(self, key: object, func: Any, args: Any, result: FakeTensor) -> None:
+    def _remember(self, key: object, func: Any, args: Any, result: Any) -> None:
         """Every block repeats the first one's calls, and FakeTensorMode's own cache is slow to ask."""
-        shape, strides, dtype, device = result.shape, result.stride(), result.dtype, result.fake_device
+        several = isinstance(result, tuple)
+        results = result if several else [result]
+        if not all(isinstance(one, FakeTensor) and one.fake_device == _CPU for one in results):
+            return
+        outlines = [(one.shape, one.stride(), one.dtype) for one in results]
 
-        def fresh(*_: Any, **__: Any) -> Tensor:
-            return FakeTensor(
-                self._fake, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
-            )
+        def fresh(*_: Any, **__: Any) -> Any:
+            on_meta = (torch.empty_strided(*form, dtype=dtype, device="meta") for *form, dtype in outlines)
+            made = tuple(FakeTensor(self._fake, one, _CPU) for one in on_meta)
+            return made if several else made[0]
 
         def view(*args: Any, **kwargs: Any) -> Tensor:
             with in_kernel_invocation_manager(self._fake):
                 on_meta = func(*args, **kwargs)
-            return FakeTensor(self._fake, on_meta, device)
+            return FakeTensor(self._fake, on_meta, _CPU)
 
         if args and result is args[0]:
             self._repeats[key] = lambda first, *_, **__: first
         elif func.is_view or func is aten._unsafe_view.default:
             self._repeats[key] = view
-        elif func.namespace == "aten" and not func._schema.is_mutable:
+        elif not func._schema.is_mutable:
             self._repeats[key] = fresh
 
 
@@ -165,7 +170,7 @@ def _makes_weights(kind: Any, args: Any, kwargs: Any) -> bool:
     if kind not in _UNFILLED and kind not in _FILLED:
         return False
     like = args[0] if isinstance(args[0], Tensor) else None
-    device = kwargs.get("device") or (like.device if like is not None else torch.device("cpu"))
+    device = kwargs.get("device") or (like.device if like is not None else _CPU)
     dtype = kwargs.get("dtype") or (like.dtype if like is not None else torch.float32)
     if device.type == "meta" or not (dtype.is_floating_point or dtype == torch.uint8):
         return False

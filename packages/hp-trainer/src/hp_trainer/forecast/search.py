@@ -33,8 +33,8 @@ from hp_trainer.support import Case, check_support
 USABLE = 0.9
 # Each key that departs from plain FSDP has to gain this much.
 _WORTH_A_KEY = 1.1
-# Once one layout fits, others are dry-run while the blocks run so far stay under this.
-_BLOCKS_TO_SPARE = 64
+# Once one layout fits, others are dry-run until so many tensors have been made, which takes some seconds.
+_TENSORS_TO_SPARE = 10_000
 _MOST_DRY_RUNS = 3
 # Measured on CPU runs: the holes in glibc's heap, as a share of what a step allocates and frees again,
 # and the kernels' code and buffers, which a dry run never loads.
@@ -51,8 +51,12 @@ class Candidate:
     parts: dict[str, float]  # of the peak, in bytes
     room: float
     ruled_out: bool  # by its weights and their state alone, or by a leaner layout's dry run
-    dry_run: bool = False
+    tensors: int = 0  # that its dry run made
     note: str | None = None
+
+    @property
+    def dry_run(self) -> bool:
+        return self.tensors > 0
 
     @property
     def peak(self) -> float:
@@ -111,7 +115,7 @@ class Search:
         left, tried = list(ranked), list[Candidate]()
         while left and not left[0].ruled_out and len(tried) < _MOST_DRY_RUNS:
             if any(one.fits and one.dry_run for one in tried):
-                if not (spare and left[0].fits and len(tried) * len(self.stage.blocks) < _BLOCKS_TO_SPARE):
+                if not (spare and left[0].fits and sum(one.tensors for one in tried) < _TENSORS_TO_SPARE):
                     break
             elif tried and not (left[0].fits or any(one.fits for one in tried)):
                 break
@@ -190,7 +194,8 @@ class Search:
             else trace.peak(trace.own if offload else ())
             for trace in traces
         ]
-        return replace(one, parts=max(peaks, key=lambda parts: sum(parts.values())), dry_run=True)
+        fullest = max(peaks, key=lambda parts: sum(parts.values()))
+        return replace(one, parts=fullest, tensors=sum(len(trace.labels) for trace in traces))
 
     def _on_cpu(self, trace: Trace, config: Config, machines: Machines) -> dict[str, float]:
         parts = trace.peak()
