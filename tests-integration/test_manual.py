@@ -23,8 +23,8 @@ from runs import command
 
 pytestmark = pytest.mark.slow
 TOOLS = {"hp-monitor": hp_monitor.cli.main, "hp-profiler": hp_profiler.cli.main}
-# Installing, releasing and the quickstarts, which `nox -s install`, tools/release and test_quickstart.py run.
-ELSEWHERE = re.compile(r"^(pip|uv|uvx|nox|git|hp-release|--package) |--example ")
+# Installing, releasing, benchmarks and the quickstarts, which have sessions and tests of their own.
+ELSEWHERE = re.compile(r"^(pip|uv|uvx|nox|git|hp-release|--package|--group) |--example ")
 RUN = {"output_dir": "runs/b", "model": {"name_or_path": "MODEL"}, "data": {"source": "chats.jsonl"}}
 
 

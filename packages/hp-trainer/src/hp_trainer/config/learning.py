@@ -54,7 +54,7 @@ class Training(Section):
     fp32.
     """
     low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
-    """`fp8` runs the decoder's linear layers in FP8."""
+    """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     """`auto` is a GPU, else an [NPU](npu.md), else the CPU."""
     backend: Literal["gloo", "nccl", "hccl"] | None = None
@@ -100,10 +100,10 @@ class Group(Section):
 
 
 class Optimizer(Section):
-    """How gradients become updates."""
+    """See [Optimizers](optimizers.md)."""
 
     name: Literal["adamw", "muon"] = "adamw"
-    """The update rule."""
+    """`muon` trains the hidden matrices, and leaves the rest to AdamW."""
     lr: NotNegative = 2e-5
     """The peak learning rate. With LoRA its default is 2e-4."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
