@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
@@ -32,7 +33,7 @@ RUN = {"output_dir": "runs/b", "model": {"name_or_path": "MODEL"}, "data": {"sou
 def users_files(models, tmp_path_factory):
     """What the pages speak of. A folder named like a model on the Hub stands in for it."""
     folder, chats = tmp_path_factory.mktemp("user"), oracle.make_chats(40)
-    for name in ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+    for name in ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-3.1-8B-Instruct"):
         shutil.copytree(models(), folder / name)
     vision.save_tiny_vlm(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
     vision.write_mixed_records(folder, video=False)[0].rename(folder / "llava.json")
@@ -77,6 +78,8 @@ def run_script(script, monkeypatch):
         elif program in TOOLS:
             assert TOOLS[program](words) == 0, words
         elif not ELSEWHERE.search(" ".join([program, *words, ""])):
+            model = dict(pairwise(words)).get("--model", ".")
+            assert Path(model).is_dir(), f"give {model} a stand-in in users_files"
             assert program in APPS, f"put <!-- not run: WHY --> over the block with {program}"
             run_app(program, words)
 

@@ -19,15 +19,13 @@ which takes YAML values and wins over the file. `1e-4` is a number and `off` is 
 be that text alone. An unknown key is an error. Of keys marked "or", set one; giving one on the command line
 clears the others.
 
+For memory, `auto` follows [one rule](planning.md#what-auto-chooses) on the model, the layout, the longest
+sample and the device's total memory, never on a timing or on free memory. It takes micro-batches of up to
+1,024 tokens on a CPU and 16,384 on a GPU for each CP rank, or more for [shared prefixes](prefixes.md#method).
+A model whose weights, gradients and moments alone do not fit is refused before its weights are downloaded.
+
 `python -m hp_trainer.config.reference` makes this page from the strings under the keys in
 `hp_trainer/config/`; edit those.
-"""
-_AUTO = """\
-It depends on the model, the layout, the longest sample and the device's total memory, never on a timing or on
-free memory. Of 80% of that memory, weights, gradients and moments come first; a model whose state alone does
-not fit is refused before its weights are downloaded. Then hp recomputes as little as it can, takes
-micro-batches of up to 1,024 tokens on a CPU and 16,384 on a GPU for each CP rank, reduces gradients once a
-step if whole ones fit, and last keeps weights gathered.
 """
 _KINDS = {"boolean": "true, false", "string": "text", "object": "mapping"}
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
@@ -40,7 +38,7 @@ def page() -> str:
     for name, (section,) in ((name, found) for name, found in sections.items() if found):
         own = [key for key in keys if key[0].startswith(f"{name}.")]
         parts += [f"## `{name}`", _unwrapped(inspect.getdoc(section) or ""), _table(own)]
-    return "\n\n".join([*parts, "## What `auto` means", _unwrapped(_AUTO)]) + "\n"
+    return "\n\n".join(parts) + "\n"
 
 
 def _table(keys: list[tuple[str, type[Section], str]]) -> str:
