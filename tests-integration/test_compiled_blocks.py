@@ -58,7 +58,10 @@ def test_one_graph_serves_every_layer_length_and_number_of_documents(backend, re
             {"fsdp_config.reshard_after_forward": True, "model.activation_checkpointing": "full"},
             2,
         ),
-        ("qwen2", sizes(tp=2), 1),
+        pytest.param(
+            *("qwen2", sizes(tp=2), 1),
+            marks=pytest.mark.xfail(torch.__version__ < "2.14", reason="2.11 compiles each cut layer apart"),
+        ),
         ("llama", sizes(cp=2), 1),
         ("llama", sizes(pp=2), 1),
         ("deepseek_v3", sizes(ep=2) | {"fsdp_config.reshard_after_forward": True}, 1),
