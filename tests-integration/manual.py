@@ -33,9 +33,13 @@ def name_of(page: Path) -> str:
 
 
 def blocks_of(page: Path) -> list[Block]:
-    """A block without a language is a synopsis, or output."""
+    """A block of plain text is a synopsis, or output."""
     found = re.findall(r"^(<!-- not run: .* -->\n+)?```(\w*)\n((?s:.*?))^```", page.read_text("utf-8"), re.M)
-    return [Block(language, text, not comment) for comment, language, text in found if language]
+    return [
+        Block(language, text, not comment)
+        for comment, language, text in found
+        if language not in ("", "text")
+    ]
 
 
 def commands_in(script: str) -> Iterator[list[str]]:
