@@ -112,6 +112,17 @@ def test_long_samples_get_a_length_that_fits(weightless, plan, tmp_path):
     assert plan(weightless | pasted(shorter), "--device-memory", "2GB")["fits"]
 
 
+@pytest.mark.slow
+def test_a_cpu_that_is_too_small_for_lora_in_fp32_is_offered_bf16(weightless, plan):
+    tiny_config("llama", hidden_size=8192, intermediate_size=32768).save_pretrained(
+        weightless["model.name_or_path"]
+    )
+    weightless |= WHOLE | {"training.device": "cpu", "training.precision": "fp32"}
+    advice = plan(weightless, "--device-memory", "7.5GB")["advice"][0]
+    assert {"lora.rank=16", "training.precision=bf16"} <= set(advice["overrides"])
+    assert advice["memory_gb"]["weights"] == pytest.approx(2 * 2.0e9 / GB, rel=0.05)
+
+
 def test_each_valid_layout_is_listed_with_its_traffic(config, plan):
     rows = {row["layout"]: row for row in plan(config, "--devices", 3)["candidates"]}
     # Neither 2 key-value heads nor 2 layers go into three parts.

@@ -30,9 +30,9 @@ def footprint():
     return of
 
 
-def chosen(size, gigabytes, keys=None):
+def chosen(size, gigabytes, keys=None, longest=LONGEST):
     device = Device(torch.device("cuda"), "a GPU", True, int(gigabytes * 2**30), None)
-    parallel, tokens = memory.choose(size, device, config_with(keys or {}), torch.bfloat16, LONGEST)
+    parallel, tokens = memory.choose(size, device, config_with(keys or {}), torch.bfloat16, longest)
     return parallel.activation_checkpointing, tokens
 
 
@@ -57,6 +57,15 @@ def test_auto_works_around_the_setting_that_is_given(footprint):
     mode, more = chosen(size, 10, {"model.activation_checkpointing": "full"})
     assert mode == "full"
     assert more > tokens
+
+
+def test_an_accelerator_recomputes_before_it_takes_tiny_micro_batches(footprint):
+    size = footprint(config_with({}))
+    assert chosen(size, 6.5, {"training.micro_batch_tokens": 512}, longest=100)[0] == "none"
+    mode, tokens = chosen(size, 6.5, longest=100)
+    assert mode != "none"
+    assert tokens >= 2048
+    assert chosen(size, 5.2) == ("full", LONGEST)
 
 
 def test_muon_counts_one_moment_for_its_matrices(footprint):

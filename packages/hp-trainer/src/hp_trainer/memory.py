@@ -20,6 +20,8 @@ _USABLE = 0.8
 # Larger micro-batches are no faster.
 _MOST_TOKENS = {"cpu": 1024, "cuda": 16384, "npu": 16384}
 FEWEST_TOKENS = 256
+# Below this an accelerator waits for launches and gathers, which costs more than recomputing.
+_BUSY_TOKENS = {"cpu": FEWEST_TOKENS, "cuda": 2048, "npu": 2048}
 # Saved activations, as a multiple of the widths that enter and leave a layer's matmuls.
 _SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06}
 
@@ -194,10 +196,16 @@ def choose(
     recomputation = config.activation_checkpointing
     if recomputation is None:
         lighter: list[Recomputation] = ["none", "selective"]
-        recomputation = next((mode for mode in lighter if least * size.token(mode) <= room), "full")
+        busy = 0 if asked or training.micro_batch_size else _BUSY_TOKENS[device.torch.type] * size.layout.cp
+        recomputation = next(
+            (mode for mode in lighter if max(least, busy) * size.token(mode) <= room), "full"
+        )
     tokens = asked
     if asked is None and not training.micro_batch_size:
-        fitting = min(room / size.token(recomputation), _MOST_TOKENS[device.torch.type] * size.layout.cp)
+        # The longest sample takes its room in any case.
+        fitting = min(
+            max(room / size.token(recomputation), longest), _MOST_TOKENS[device.torch.type] * size.layout.cp
+        )
         tokens = int(max(fitting // FEWEST_TOKENS, 1)) * FEWEST_TOKENS
     room -= max(least, tokens or 0) * size.token(recomputation)
     reduce_once = 4 * size.trainable <= room

@@ -16,7 +16,7 @@ from hp_trainer.inputs import read_inputs
 _MOST_DEVICES = 4096
 _STILL_FALLING = 0.98  # the peak, when the devices double
 _SHORTEST = 64
-_LORA = {"lora.rank": 16}
+_LORA: Overrides = {"lora.rank": 16}
 _USUAL_GPU = 80 * 2**30
 
 
@@ -38,6 +38,9 @@ def advise(search: Search, machines: Machines, closest: Candidate) -> Iterator[A
         found.append(_with("recomputation and smaller micro-batches", search, machines, lean))
     if not config.lora.rank:
         found.append(_with("LoRA", search, machines, _LORA))
+    if not any(found) and search.precision == "fp32":
+        keys = ({} if config.lora.rank else _LORA) | {"training.precision": "bf16"}
+        found.append(_with("LoRA in bf16", search, machines, keys))
     found.append(_shorter(search, machines, closest))
     found.append(_more_devices(search, machines))
     yield from filter(None, found)

@@ -59,7 +59,7 @@ class Machines:
         return peak_tflops(self.one.torch, dtype) / (self.count if self.shared else 1)
 
     def __str__(self) -> str:
-        size = f"{self.memory / 2**30:,.3g} GB"
+        size = f"{round(self.memory / 2**30, 2):g} GB"
         if self.shared:
             return f"{self.count} rank(s) on this machine's CPU, with {size} each"
         return f"{self.count} x {self.one.name} of {size}"

@@ -23,7 +23,7 @@ class Pace:
 
 
 def assumptions(machines: Machines, tflops: float) -> str:
-    rate = f"{_SHARE_OF_PEAK:.0%} of {tflops:,.3g} TFLOPS a rank (metrics.peak_tflops)"
+    rate = f"{_SHARE_OF_PEAK:.0%} of {round(tflops, 3):g} TFLOPS a rank (metrics.peak_tflops)"
     if machines.on_cpu:
         return f"{rate}, and {_BETWEEN_CPUS / 1e9:.0f} GB/s between ranks"
     return (
