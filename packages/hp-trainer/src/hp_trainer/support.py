@@ -108,6 +108,13 @@ LIMITS = (
         ),
     ),
     Limit(
+        "data.share_prefixes=true",
+        f"dropout or other noise, model.mtp_depth, or {UNPACKED}",
+        "the copies of a prefix would not compute the same",
+        "Leave it at auto, which says what stands in the way",
+        lambda case: case.config.data.share_prefixes is True and case.stage.unshared,
+    ),
+    Limit(
         "fsdp_config.reshard_after_forward=true",
         "accelerator.pp_size",
         "a stage stays gathered through the step, since its micro-batches overlap",

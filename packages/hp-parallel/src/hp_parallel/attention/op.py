@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_parallel.attention import fast, plain, varlen
+from hp_parallel.attention import fast, joined, plain, varlen
+from hp_parallel.attention.joined import Joined
 from hp_parallel.attention.ranges import Range, Settings
 from hp_parallel.attention.schedule import Schedule, Writes, schedule
 from hp_parallel.attention.varlen import Launch
@@ -43,14 +44,18 @@ def attend(
 
 def _schedule(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings) -> Schedule:
     launch_on = query.device if varlen.serves(query, key, value, settings) else None
-    return schedule(tuple(map(tuple, ranges.tolist())), len(query), len(key), settings.window, launch_on)
+    return schedule(
+        tuple(map(tuple, ranges.tolist())), len(query), len(key), settings.window, launch_on, query.is_cpu
+    )
 
 
 def _kernel(
-    query: Tensor, key: Tensor, value: Tensor, piece: Launch | Range, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, piece: Launch | Joined | Range, settings: Settings
 ) -> ModuleType:
     if isinstance(piece, Launch):
         return varlen
+    if isinstance(piece, Joined):
+        return joined
     return fast if fast.serves(query, key, value, piece, settings) else plain
 
 

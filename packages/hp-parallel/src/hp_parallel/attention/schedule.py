@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from hp_parallel.attention import varlen
+from hp_parallel.attention.joined import Joined
 from hp_parallel.attention.ranges import Range
 from hp_parallel.attention.varlen import Launch
 
@@ -23,7 +24,7 @@ class Writes(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    pieces: tuple[Launch | Range, ...]
+    pieces: tuple[Launch | Joined | Range, ...]
     queries: Writes
     keys: Writes
 
@@ -36,6 +37,7 @@ def schedule(
     keys: int,
     window: int | None,
     launch_on: torch.device | None,
+    joining: bool = False,
 ) -> Schedule:
     """`launch_on` is the device, if its variable-length kernel is to be used."""
     spans = [Range(*row) for row in rows]

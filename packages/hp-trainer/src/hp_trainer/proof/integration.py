@@ -13,7 +13,7 @@ from hp_parallel import Weights
 from hp_trainer import checkpoints
 from hp_trainer.errors import TrainingError
 from hp_trainer.inputs import Inputs
-from hp_trainer.optimizer import AdamW
+from hp_trainer.optimizer import Optimizer
 from hp_trainer.run_folder import write_atomically
 
 _FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ class Integration:
         self._findings: list[Finding] = []
         self._zero: list[str] = []
 
-    def check_build(self, stage: Stage, optimizer: AdamW, inputs: Inputs) -> None:
+    def check_build(self, stage: Stage, optimizer: Optimizer, inputs: Inputs) -> None:
         weights, shapes = self._weights, self._weights.shapes
         owned = self._total(
             {n: sum(p.values.numel() for p in weights.pieces(n)) for n in shapes if weights.owns(n)}
@@ -57,7 +57,7 @@ class Integration:
                 "each trainable parameter and its moments are in the checkpoint": [
                     key
                     for name in shapes
-                    for key in checkpoints.keys_of(name)
+                    for key in checkpoints.keys_of(name, optimizer.moment_names(name))
                     if saved[key] != shapes[name].numel()
                 ],
                 "the data fits the model": [f"token {dataset.largest_token}"]
