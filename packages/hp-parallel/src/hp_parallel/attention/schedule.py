@@ -1,7 +1,7 @@
 """The kernel calls for a ranges tensor. Every layer has the same ones, so they are worked out once."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -49,9 +49,10 @@ def schedule(
     spans = [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
-    pieces: list[Launch | Range] = [*launches]
-    pieces += sorted(spans, key=lambda span: not span.is_diagonal)
-    each = [piece.spans if isinstance(piece, Launch) else (piece,) for piece in pieces]
+    pieces: list[Launch | Joined | Range] = [*launches]
+    single: Iterable[Joined | Range] = join(spans) if joining else spans
+    pieces += sorted(single, key=lambda piece: isinstance(piece, Range) and not piece.is_diagonal)
+    each = [(piece,) if isinstance(piece, Range) else piece.spans for piece in pieces]
     return Schedule(
         tuple(pieces),
         _writes([[span.queries for span in spans] for spans in each], queries),

@@ -1,0 +1,57 @@
+"""Runs of keys that follow each other by position, as one range. On a CPU, a copy of them beats a merge."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hp_parallel.attention import plain
+from hp_parallel.attention.ranges import Range, Settings
+
+
+class Joined(NamedTuple):
+    spans: tuple[Range, ...]
+    keys: Tensor
+    whole: Range  # over the gathered keys
+
+    @property
+    def queries(self) -> slice:
+        return self.whole.queries
+
+
+def join(spans: Sequence[Range]) -> Iterator[Joined | Range]:
+    """A causal square, with the runs before it that the same queries see."""
+    for _, group in groupby(spans, key=lambda span: span[:2]):
+        runs = sorted(group, key=lambda span: span.key_position)
+        follow = all(
+            not a.causal
+            and a.key_position + a.key_end - a.key_start == b.key_position
+            and a.query_position == b.query_position
+            for a, b in pairwise(runs)
+        )
+        if len(runs) > 1 and follow and runs[-1].causal and runs[-1].is_diagonal:
+            keys = torch.cat([torch.arange(span.key_start, span.key_end) for span in runs])
+            yield Joined(tuple(runs), keys, runs[0]._replace(key_start=0, key_end=len(keys), causal=1))
+        else:
+            yield from runs
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, piece: Joined, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    return plain.forward(query, key, value, piece.whole, settings)
+
+
+def backward(
+    d_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    piece: Joined,
+    settings: Settings,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return plain.backward(d_out, query, key, value, out, lse, piece.whole, settings)
