@@ -35,6 +35,32 @@ def test_the_export_has_the_sources_names_types_and_files(family, models, config
     assert files[0] == files[1]
 
 
+@pytest.mark.parametrize("keys", [{}, {"lora.rank": 4}, {"training.precision": "bf16"}], ids=str)
+def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_spacing(keys, config, tmp_path):
+    source = shutil.copytree(config["model.name_or_path"], tmp_path / "source")
+    oracle.load(source).bfloat16().save_pretrained(source)
+    config |= keys | {"model.name_or_path": source, "optimizer.lr": 3e-5, "optimizer.eps": 1e-8}
+    export = train(config).model_dir
+    for name, more in {"exact": ["checkpoint.export_dtype=fp32"], "again": []}.items():
+        assert command("export", config["output_dir"], "--to", tmp_path / name, *more) == 0
+    start, found, exact, again = (
+        torch.cat([tensor.double().flatten() for _, tensor in sorted(tensors(folder).items())])
+        for folder in (source, export, tmp_path / "exact", tmp_path / "again")
+    )
+
+    def share_kept(weights):
+        return float((weights - start) @ (exact - start) / (exact - start).square().sum())
+
+    nearest = exact.bfloat16().double()
+    assert torch.equal(found, again) and share_kept(nearest) < 0.6
+    if "training.precision" in keys:
+        assert torch.equal(found, nearest)
+    else:
+        assert share_kept(found) == pytest.approx(1, abs=0.15)
+        assert ((found - exact).abs() <= exact.abs() / 128).all()
+        assert torch.equal(found[exact == start], start[exact == start])
+
+
 def test_export_dtype_changes_tensors_and_config_alike(config):
     export = train(config | {"checkpoint.export_dtype": "bf16"}).model_dir
     assert {tensor.dtype for tensor in tensors(export).values()} == {torch.bfloat16}

@@ -29,16 +29,19 @@ def export_model(
     dtype: torch.dtype | None = None,
     adapter: Adapter | None = None,
     beside: Path | None = None,
+    computed_in: torch.dtype = torch.float32,
 ) -> None:
     """Write the model to `to`, replacing what is there once the new folder is whole.
 
     `read(name)` gives a trained parameter, whole. Where that is a collective, the other ranks call
     this too, with `to=None`. Each tensor keeps the source's type unless `dtype` is given. A Stage's
     `adapter` is merged in; it and any prediction modules also get folders in `beside`, by default `to`.
+    `computed_in` is the type that training computed in, which decides how weights round to bf16.
     """
     own, whole = (adapter.read(read), adapter.whole_modules(read)) if adapter else ({}, {})
     predictors = {name: read(name) for name in trained if name.startswith(f"{PREFIX}.")}
-    tensors = start.as_in_source(trained, read, dtype, partial(adapter.merged, own) if adapter else None)
+    merged = partial(adapter.merged, own) if adapter else None
+    tensors = start.as_in_source(trained, read, dtype, merged, computed_in)
     if to is None:
         for _ in tensors:
             pass

@@ -12,6 +12,7 @@ from hp_models.build import build_model
 from hp_models.errors import ModelError, first_line
 from hp_models.families import Family
 from hp_models.naming import Group, Naming
+from hp_models.rounding import to_bf16_on_average
 from hp_models.scratch import random_weights
 from hp_models.source import ModelSource
 from hp_models.tensor_files import TensorFiles
@@ -79,6 +80,7 @@ class StartingWeights:
         read: Callable[[str], Tensor],
         dtype: torch.dtype | None = None,
         change: Callable[[str, Tensor], Tensor] | None = None,
+        computed_in: torch.dtype = torch.float32,
     ) -> Iterator[tuple[str, Tensor]]:
         """Each tensor of the source by its own name: `read(name)` if trained, else as it was or `change`d."""
         random = dict(self._values(trained)) if self._seed is not None else None
@@ -92,8 +94,13 @@ class StartingWeights:
                 start = {} if all(self._names.get(name) in trained for name in names) else self._read(group)
             start = {n: change(n, value) for n, value in start.items()} if change else start
             values = {n: read(self._names[n]) if self._names.get(n) in trained else start[n] for n in names}
+            # A run in bf16 computed with the nearest values, and trained its weights for that.
+            nearest = computed_in == torch.bfloat16 and any(self._names.get(n) in trained for n in names)
             for key, tensor in self._naming.to_file(group, values).items():
                 cast = tensor.to(dtype if dtype and names[0] in self._names else self._outline[key].dtype)
+                back_to_bf16 = cast.dtype == self._outline[key].dtype == torch.bfloat16
+                if back_to_bf16 and tensor.dtype == torch.float32 and not nearest:
+                    cast = to_bf16_on_average(tensor, key)
                 if cast.dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
                     raise ModelError(
                         f"{key} has values too large for fp16.\nSet checkpoint.export_dtype=bf16."

@@ -126,6 +126,7 @@ class Saver:
                 dtype=DTYPES[dtype] if dtype else None,
                 adapter=self._job.stage.adapter,
                 beside=beside,
+                computed_in=DTYPES[self._job.record.identity["training.precision"]],
             )
         except (OSError, ModelError, SafetensorError) as error:
             raise TrainingError(

@@ -55,6 +55,7 @@ def export_run(run: Path, to: Path, settings: list[str], *, step: int | None) ->
                 edits=edits,
                 dtype=dtype,
                 adapter=made.stage.adapter,
+                computed_in=DTYPES[checkpoint.record.identity["training.precision"]],
             )
         except OSError as error:
             raise TrainingError(f"{to} cannot be written ({error}).\nGive another --to.") from None
