@@ -401,6 +401,15 @@ def test_the_memory_window_has_its_steps_and_its_place(run, tmp_path, capsys):
     assert peaks(tmp_path)["optimizer"] == 2 * peaks(tmp_path)["gradients"] > 0
 
 
+def test_a_key_that_this_run_has_no_use_for_is_named(run, capsys):
+    run(ONE_STEP)
+    assert "nothing" not in capsys.readouterr().err
+    idle = {"wandb.project": "p", "profiler.memory": True, "lr_scheduler.decay_ratio": 0.5, "lora.alpha": 2}
+    idle |= {"monitor.invert": True, "memory.mem_info": True, "accelerator.loss_parallel": False}
+    run(ONE_STEP | idle)
+    assert sorted(re.findall(r"note: (\S+) does nothing", capsys.readouterr().err)) == sorted(idle)
+
+
 def test_build_mode_leaves_out_the_checks_of_a_step(run):
     report = json.loads(
         (run(ONE_STEP | {"model_integration.mode": "build"}) / "model_integration.json").read_text()

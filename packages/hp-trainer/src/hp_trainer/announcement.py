@@ -1,9 +1,11 @@
 """What a run says about itself before its first step."""
 
+import re
+
 from hp_data import Report
 from hp_mesh import Device, MeshContext
 from hp_trainer.commands.data import print_report
-from hp_trainer.config.schema import Accelerator, Config, Lora, Loss, Monitor
+from hp_trainer.config.schema import Config
 from hp_trainer.job import Job
 from hp_trainer.output import labelled, note
 
@@ -90,30 +92,39 @@ def _cautions(job: Job, mesh: MeshContext) -> list[str]:
 
 def _idle_keys(config: Config, mesh: MeshContext) -> list[str]:
     """They are no error, since one config should serve every layout."""
-    layout, sizes, usual = mesh.layout, config.accelerator, Accelerator()
+    layout, kind = mesh.layout, mesh.device.type
     unsharded = max(layout.dp_shard, layout.edp_shard) == 1 and not config.fsdp_config.cpu_offload
     idle = {
         "model.freeze=[] frees nothing under LoRA; lora.also_train trains whole modules": config.lora.rank
         and config.model.freeze == [],
-        "monitor.monitor_on is false, so its target and formats do nothing": not config.monitor.monitor_on
-        and any(
-            value != vars(Monitor())[key]
-            for key, value in config.monitor
-            if key.endswith(("format", "target"))
-        ),
         "fsdp_config.cpu_offload saves no memory on a CPU": config.fsdp_config.cpu_offload
         and mesh.device.type == "cpu",
         "data.share_prefixes does nothing with one sample a micro-batch": config.data.share_prefixes is True
         and (not config.data.packing or config.training.micro_batch_size == 1),
-        "accelerator.sequence_parallel does nothing with tp_size=1": sizes.sequence_parallel
-        and layout.tp == 1,
-        "accelerator.pp_schedule does nothing with pp_size=1": sizes.pp_schedule != usual.pp_schedule
-        and layout.pp == 1,
         "debug.check_fsdp_runtime has nothing to check without FSDP": config.debug.check_fsdp_runtime
         and unsharded,
-        "lora.rank is 0, so the other lora keys do nothing and all weights train": config.lora != Lora()
-        and not config.lora.rank,
-        "loss.mtp_weight does nothing with model.mtp_depth=0": config.loss.mtp_weight != Loss().mtp_weight
-        and not config.model.mtp_depth,
     }
+    # Each entry: when it holds, and the keys that then do nothing.
+    without = {
+        "monitor_on=false": (
+            not config.monitor.monitor_on,
+            r"monitor\.(dump_path|step_interval|target|invert|.*_format)",
+        ),
+        "profiler.enable=false": (not config.profiler.enable, r"profiler\..*"),
+        "memory.enable=false": (not config.memory.enable, r"memory\..*"),
+        "wandb.enabled=false": (not config.wandb.enabled, r"wandb\..*"),
+        "lora.rank=0, so all weights train": (not config.lora.rank, r"lora\..*"),
+        "model.mtp_depth=0": (not config.model.mtp_depth, r"loss\.mtp_weight"),
+        "tp_size=1": (layout.tp == 1, r"accelerator\.(sequence|loss)_parallel"),
+        "pp_size=1": (layout.pp == 1, r"accelerator\.pp_schedule"),
+        "a constant rate": (config.lr_scheduler.name == "constant", r"lr_scheduler\.min_lr"),
+        "a schedule other than wsd": (config.lr_scheduler.name != "wsd", r"lr_scheduler\.decay_ratio"),
+        "no NPU": (kind != "npu", r"profiler\.(level|data_simplification|analysis)"),
+        "no accelerator": (kind == "cpu", r"training\.empty_cache_.*|memory\.stacks"),
+    }
+    usual = Config(model=config.model, data=config.data).flat()
+    changed = [key for key, value in config.flat().items() if value != usual[key]]
+    for cause, (holds, pattern) in without.items():
+        keys = [key for key in changed if holds and re.fullmatch(pattern, key)]
+        idle[f"{', '.join(keys)} {'do' if len(keys) > 1 else 'does'} nothing with {cause}"] = bool(keys)
     return [text for text, holds in idle.items() if holds]
