@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import filesystem, metadata
 from hp_mesh import MeshContext
 from hp_parallel import Weights
 from hp_trainer import checksums
-from hp_trainer.errors import InputError, TrainingError
+from hp_trainer.errors import InputError, TrainingError, first_line
 from hp_trainer.optimizer import MOMENTS, Optimizer
 from hp_trainer.planners import Held, Reader, Writer
 from hp_trainer.run_folder import Checkpoint, RunFolder, write_atomically
@@ -170,5 +170,4 @@ def _explained(kind: type[Exception], what: str, fix: str) -> Iterator[None]:
             raise cause from None
         # torch.save buries the system's own words.
         cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
-        reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
-        raise kind(f"{what} ({reason}).\n{fix}.") from None
+        raise kind(f"{what} ({first_line(cause, named=True)}).\n{fix}.") from None

@@ -14,6 +14,7 @@ from pyiceberg.table import FileScanTask
 from hp_data.errors import DataError
 from hp_data.sources.arrow_rows import rows_of
 from hp_data.sources.rows import Row
+from hp_data.wording import first_line
 
 _ADDRESS = re.compile(r"iceberg://([^/?]+)/([^/?]+\.[^/?]+)(?:\?((?:filter|snapshot)=.*))?", re.S)
 
@@ -81,7 +82,7 @@ class IcebergTable:
         try:
             yield
         except Exception as error:  # each catalog and file system has its own
-            raise DataError(f"{self.name}: {str(error).strip().partition(chr(10))[0]}\n{fix}.") from None
+            raise DataError(f"{self.name}: {first_line(error)}\n{fix}.") from None
 
 
 def _batches(reader: ArrowScan, task: FileScanTask) -> Iterator[pa.RecordBatch]:

@@ -13,6 +13,7 @@ import fsspec
 from hp_data.errors import DataError
 from hp_data.sources.files import SUFFIXES, DataFile, suffix_of
 from hp_data.sources.rows import Row
+from hp_data.wording import first_line
 
 if TYPE_CHECKING:
     from hp_data.sources.iceberg import IcebergTable
@@ -132,7 +133,7 @@ def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
     except DataError:
         raise
     except Exception as error:  # each file system has its own
-        cause = f"{type(error).__name__}: {error}".replace(address, shown).splitlines()[0]
+        cause = f"{type(error).__name__}: {first_line(error)}".replace(address, shown)
         raise DataError(
             f"{shown} cannot be fetched ({cause}).\nCheck the address, and your access to it."
         ) from None

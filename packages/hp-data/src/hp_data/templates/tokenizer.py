@@ -10,6 +10,7 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from hp_data.errors import DataError, RecordError
 from hp_data.templates.rendering import Renderer, mark
+from hp_data.wording import first_line
 
 _HERMES = (Path(__file__).parent / "hermes.jinja").read_text(encoding="utf-8")
 
@@ -67,7 +68,7 @@ def _find_template(name: str) -> tuple[str | dict[str, str], list[str]]:
         donor = AutoTokenizer.from_pretrained(str(path) if path.is_dir() else name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise DataError(
-            f"model.chat_template={name} cannot be read ({str(error).splitlines()[0]}).\n"
+            f"model.chat_template={name} cannot be read ({first_line(error)}).\n"
             "Give chatml, a Jinja file or a model."
         ) from None
     if not donor.chat_template:

@@ -100,6 +100,6 @@ def _agrees_with_plain(
             return True
         problem = "it gives other results than plain attention"
     except (RuntimeError, AttributeError, TypeError) as error:
-        problem = str(error).splitlines()[0]
+        problem = str(error).partition("\n")[0]
     warnings.warn(f"flash attention is off on {device}, which is slower: {problem}", stacklevel=1)
     return False

@@ -211,7 +211,7 @@ def _agrees_with_plain(
             return True
         problem = "it gives other results than plain attention"
     except (RuntimeError, TypeError) as error:
-        problem = str(error).splitlines()[0]
+        problem = str(error).partition("\n")[0]
     where = f"on {device}{' for sliding windows' if windowed else ''}"
     warnings.warn(f"variable-length flash attention is off {where}, which is slower: {problem}", stacklevel=1)
     return False

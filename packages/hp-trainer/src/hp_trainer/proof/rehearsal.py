@@ -12,7 +12,7 @@ from hp_parallel import ParallelConfig
 from hp_trainer.assembly import assemble, plan_of
 from hp_trainer.config.schema import Config
 from hp_trainer.engine import EngineFactory
-from hp_trainer.errors import InputError
+from hp_trainer.errors import InputError, first_line
 from hp_trainer.feed import Work
 from hp_trainer.proof.comparison import away_from_zero, compare, plain_step, run_in_layout
 
@@ -78,7 +78,7 @@ def rehearse(
     except Exception as error:  # a model that does not take this layout may fail in any way
         while error.__cause__ is not None and isinstance(error.__cause__, Exception):
             error = error.__cause__
-        fault = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        fault = first_line(error, named=True)
     extras = {
         "model.mtp_depth": config.model.mtp_depth,
         "loss.moe_balance_weight": config.loss.moe_balance_weight,
