@@ -12,14 +12,11 @@ from torch import Tensor
 from hp_data import Batch
 from hp_graph import CaptureError, GraphCompiler, PassConfig
 from hp_mesh import MeshContext
-from hp_models import Inputs, Losses, Stage, Totals
-from hp_models.routing import Choices
+from hp_models import Choices, Inputs, Losses, Stage, Totals
 from hp_parallel import ParallelConfig, Plan
 from hp_profiler import section
 from hp_trainer import InputError
-from hp_trainer.app import cache_root
-from hp_trainer.config.schema import Config
-from hp_trainer.engine import EagerEngine, Reported
+from hp_trainer.extending import Config, EagerEngine, Reported, cache_root
 
 
 class GraphEngine(EagerEngine):

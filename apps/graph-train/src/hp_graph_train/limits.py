@@ -1,6 +1,6 @@
 """What graph mode lacks: its rows of the support table."""
 
-from hp_trainer.support import UNPACKED, Limit
+from hp_trainer.extending import UNPACKED, Limit
 
 _MODE, _FIX = "graph mode", "Use hp-text-sft"
 

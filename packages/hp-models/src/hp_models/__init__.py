@@ -10,6 +10,7 @@ from hp_models.media import MediumInput
 from hp_models.miniature import miniature
 from hp_models.planning import plan_stage
 from hp_models.probe import probe
+from hp_models.routing import Choices
 from hp_models.served_files import TokenizerEdits
 from hp_models.source import ModelSource
 from hp_models.stage import Losses, Method, Objective, Stage
@@ -17,6 +18,7 @@ from hp_models.start import StartingWeights
 
 __all__ = [
     "VISION",
+    "Choices",
     "Family",
     "Inputs",
     "Lora",

@@ -9,7 +9,7 @@ from hp_monitor.iceberg import IcebergTable
 from hp_monitor.meter import Consumed, Meter, StepSizes
 from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import write_report
-from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, read_metrics
+from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, read_metrics, strictly
 from hp_monitor.state import StateMonitor, expert_metrics
 
 __all__ = [
@@ -30,5 +30,6 @@ __all__ = [
     "expert_metrics",
     "peak_tflops",
     "read_metrics",
+    "strictly",
     "write_report",
 ]

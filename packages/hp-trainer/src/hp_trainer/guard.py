@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from hp_mesh import MeshContext, local_part
-from hp_monitor import StateMonitor
-from hp_monitor.sinks import strictly
+from hp_monitor import StateMonitor, strictly
 from hp_parallel import Weights
 from hp_trainer.engine import Reported
 from hp_trainer.errors import TrainingError

@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from transformers.utils import logging
 
 from hp_mesh import Device, MeshContext, World
 from hp_models import ModelSource, StartingWeights, auto_class
+from hp_monitor import strictly
 from hp_trainer.app import App
 from hp_trainer.assembly import open_mesh
 from hp_trainer.config.schema import Config
@@ -151,12 +151,7 @@ def _plain_model(source: ModelSource, start: StartingWeights, config: Config) ->
 
 def _report(verdict: Verdict, as_json: bool) -> None:
     if as_json:
-        # Strict JSON has no NaN.
-        values = {
-            k: json.dumps(v) if isinstance(v, float) and not math.isfinite(v) else v
-            for k, v in asdict(verdict).items()
-        }
-        print(json.dumps({"ok": verdict.ok} | values))
+        print(json.dumps({"ok": verdict.ok} | strictly(asdict(verdict))))
         return
     print(f"loss {verdict.loss:.7f}; on one plain device {verdict.reference_loss:.7f}")
     print(
