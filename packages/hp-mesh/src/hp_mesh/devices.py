@@ -44,7 +44,7 @@ def choose_device(kind: str = "auto", world: World | None = None) -> Device:
         raise MeshError(f"device=npu, but {cause}.\nInstall CANN and the extra npu, or use device=cpu.")
     if kind == "cpu" or not (gpus or npus):
         reason = "device=cpu leaves the GPU unused" if gpus else _why_no_gpu() or why_no_npu
-        name = f"CPU ({torch.get_num_threads()} threads)"
+        name = f"CPU ({(threads := torch.get_num_threads())} thread{'s' * (threads > 1)})"
         return Device(
             torch.device("cpu"), name, _cpu_has_bf16(), host, host, reason and f"on the CPU: {reason}"
         )

@@ -49,7 +49,6 @@ class Vision:
         self._ids = {kind: getattr(config, f"{kind}_token_id", None) or -1 for kind in ("image", "video")}
         self._embedding = name_of(model, model.get_input_embeddings())
         self.parts = [name_of(model, part) for part in model.base_model.children() if part is not decoder]
-        self.tower = name_of(model, model.get_encoder("image"))
         # Qwen3-VL adds further features after each of its first layers.
         self.deep_layers = list(layers[: len(vars(config.vision_config).get("deepstack_visual_indexes", ()))])
 

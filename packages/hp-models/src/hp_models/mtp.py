@@ -47,7 +47,7 @@ class Predictors:
 
     def __init__(self, model: PreTrainedModel, layers: Sequence[str], depth: int) -> None:
         self._modules, self._owner = nn.ModuleList(), model.get_decoder()
-        self.eps = vars(model.config.get_text_config(decoder=True)).get("rms_norm_eps") or 1e-6
+        eps = vars(model.config.get_text_config(decoder=True)).get("rms_norm_eps") or 1e-6
         if depth:
             width = embedding_width(model)
             if not layers or width != model.config.get_text_config(decoder=True).hidden_size:
@@ -56,9 +56,7 @@ class Predictors:
                     "Set model.mtp_depth=0."
                 )
             self._last_layer = layers[-1]
-            self._modules.extend(
-                Predictor(model.get_submodule(layers[-1]), width, self.eps) for _ in range(depth)
-            )
+            self._modules.extend(Predictor(model.get_submodule(layers[-1]), width, eps) for _ in range(depth))
         self.blocks = [module.get_submodule("mtp_block") for module in self._modules]
         self._uncut = copy.deepcopy(self._modules)
 

@@ -81,6 +81,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06}"
 
+    def nearest(self) -> Path:
+        """Itself, or the first path above it that exists."""
+        return next(path for path in (self.path.absolute(), *self.path.absolute().parents) if path.exists())
+
     def steps(self) -> list[int]:
         """Those with a checkpoint, oldest first."""
         names = (
@@ -93,7 +97,7 @@ class RunFolder:
 
         `sound` is the newest step whose checkpoint is whole.
         """
-        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        nearest = self.nearest()
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{nearest} is not a folder that can be written to.\nGive another --out.")
         used = [name for name in _OURS if (self.path / name).exists()]

@@ -89,7 +89,7 @@ def check_room(folder: RunFolder, checkpoint: int, export: int, keep: int) -> st
     drafts = (
         file for pattern in (".*.draft/*", "checkpoints/.*.draft/*") for file in folder.path.glob(pattern)
     )
-    free = shutil.disk_usage(_nearest(folder)).free + sum(file.stat().st_size for file in drafts)
+    free = shutil.disk_usage(folder.nearest()).free + sum(file.stat().st_size for file in drafts)
     least, most = checkpoint + export, max(keep + 1 - len(folder.steps()), 1) * checkpoint + export
     if free < least:
         raise InputError(
@@ -104,17 +104,13 @@ def check_room(folder: RunFolder, checkpoint: int, export: int, keep: int) -> st
     )
 
 
-def _nearest(folder: RunFolder) -> Path:
-    return next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
-
-
 def _check_shared(folder: RunFolder, mesh: MeshContext) -> None:
     if World.current().local_size == mesh.size:
         return
 
     def leave_mark() -> Path | None:
         with suppress(OSError):  # refused later, with its own words
-            return Path(tempfile.mkdtemp(prefix=".hp-shared-", dir=_nearest(folder)))
+            return Path(tempfile.mkdtemp(prefix=".hp-shared-", dir=folder.nearest()))
         return None
 
     if (mark := mesh.on_first_rank(leave_mark)) is None:
@@ -123,7 +119,7 @@ def _check_shared(folder: RunFolder, mesh: MeshContext) -> None:
     while not mark.exists() and time.monotonic() < until:
         time.sleep(0.1)
     # A relative path may mean another folder on each machine.
-    seen = mesh.gather_objects(mark.exists() and mark.parent.samefile(_nearest(folder)))
+    seen = mesh.gather_objects(mark.exists() and mark.parent.samefile(folder.nearest()))
     mesh.on_first_rank(mark.rmdir)
     if not all(seen):
         raise InputError(
