@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from hp_parallel.attention import varlen
-from hp_parallel.attention.joined import Joined
+from hp_parallel.attention.joined import Joined, join
 from hp_parallel.attention.ranges import Range
 from hp_parallel.attention.varlen import Launch
 
