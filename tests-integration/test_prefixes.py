@@ -21,7 +21,7 @@ from hp_models.media import Vision
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import tiny_model
-from hp_trainer import InputError
+from hp_trainer import InputError, memory
 from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, command, sizes, train
 
 _CHUNKED = {
@@ -142,6 +142,15 @@ def test_graph_mode_and_lora_share_too(config, chats):
     train(config, app=hp_graph_train.APP)
     assert_lora_matches_plain_peft(config, chats, hp_graph_train.APP)
     assert max(shares(config)) < 0.9
+
+
+def test_auto_makes_room_for_a_prefix_longer_than_its_micro_batch(config, monkeypatch):
+    monkeypatch.setitem(memory._MOST_TOKENS, "cpu", 256)
+    oracle.write_chats(
+        config["data.source"], [[{"role": "system", "content": "x" * 300}, *c] for c in oracle.make_chats(5)]
+    )
+    train(config | {"training.micro_batch_tokens": "auto"})
+    assert shares(config)[0] < 0.4
 
 
 def test_data_and_the_metrics_count_what_is_computed(config, chats, capsys):

@@ -23,7 +23,6 @@ packings = st.builds(
     length_multiple=st.integers(1, 3),
     equal_lengths=st.booleans(),
     min_shared=st.integers(1, 4),
-    max_tokens_to_share=st.none() | st.integers(30, 40),
 )
 
 
@@ -63,8 +62,7 @@ def test_each_target_keeps_its_context_and_weight_within_the_limits(rows, packin
         for row, target, source, weight in zip(*(column.tolist() for column in columns), strict=True):
             found[seen[row], target, source] += weight
         if batch.documents > 1:
-            most = max(packing.max_tokens or np.inf, packing.max_tokens_to_share or 0)
-            assert batch.bounds[batch.documents] <= most
+            assert batch.bounds[batch.documents] <= (packing.max_tokens or np.inf)
             assert batch.documents <= (packing.max_samples or np.inf)
             assert max(map(len, batch.samples)) <= (packing.alone_above or np.inf)
     assert +found == expected
@@ -92,13 +90,6 @@ def test_relatives_stay_together_on_ranks_and_in_micro_batches():
 
 def test_one_family_is_spread_evenly():
     assert computed(families(1, 8), Packing(min_shared=16), ranks=4) == [[120]] * 4
-
-
-def test_a_micro_batch_grows_only_where_that_shares_much():
-    packing = Packing(min_shared=16, max_tokens=64, max_tokens_to_share=256)
-    assert computed(families(1, 8), packing) == [[180]]
-    assert computed(families(1, 8), replace(packing, max_tokens_to_share=None)) == [[110] * 8]
-    assert computed(families(2, 2, prompt=16, answer=20), packing) == [[56, 56]]
 
 
 def test_a_short_common_run_is_computed_again():

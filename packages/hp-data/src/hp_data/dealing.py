@@ -16,8 +16,6 @@ from hp_data.samples import Sample
 _ATTENTION_PARITY = 8192
 # What one more micro-batch costs, in tokens.
 _BATCH_COST = 64
-# Larger micro-batches must leave no more than this of the work.
-_WORTH_GROWING = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +32,6 @@ class Packing:
     length_multiple: int = 1
     equal_lengths: bool = False  # among a rank's micro-batches
     min_shared: int | None = None  # the shortest run of common tokens to compute once; None shares nothing
-    max_tokens_to_share: int | None = None  # in place of `max_tokens`, where that shares much more
     media_tokens: Collection[int] = ()  # the ids that media's features replace
 
 
@@ -103,18 +100,8 @@ def _even_parts(whole: Chain, count: int) -> list[Chain]:
 
 def _fill(hand: Chain, packing: Packing) -> list[Chain]:
     groups = [_chained(group, packing) for group in _first_fit(hand.samples, packing)]
-    if not any(hand.shared):
-        return groups
-
-    def work(chains: list[Chain]) -> int:
-        return sum(chain.tokens + _BATCH_COST for chain in chains)
-
-    groups = min(groups, _cheapest_parts(hand, packing.max_tokens, packing), key=work)
-    if packing.max_tokens_to_share:
-        larger = _cheapest_parts(hand, packing.max_tokens_to_share, packing)
-        if sum(chain.tokens for chain in larger) < _WORTH_GROWING * sum(chain.tokens for chain in groups):
-            return larger
-    return groups
+    options = [groups, _cheapest_parts(hand, packing)] if any(hand.shared) else [groups]
+    return min(options, key=lambda chains: sum(chain.tokens + _BATCH_COST for chain in chains))
 
 
 def _goes_alone(sample: Sample, packing: Packing) -> bool:
@@ -138,7 +125,7 @@ def _first_fit(samples: Sequence[Sample], packing: Packing) -> list[list[Sample]
     return groups
 
 
-def _cheapest_parts(hand: Chain, max_tokens: int | None, packing: Packing) -> list[Chain]:
+def _cheapest_parts(hand: Chain, packing: Packing) -> list[Chain]:
     """The cuts that compute the least again, found in one pass."""
     before = list(accumulate(hand.own, initial=0))
     cost, last_start = 0, []  # of the best way to the current sample; for each, where its last part starts
@@ -151,7 +138,7 @@ def _cheapest_parts(hand: Chain, max_tokens: int | None, packing: Packing) -> li
             starts.pop()
         starts.append((cost, index))
         while (start := starts[0][1]) < index and (
-            hand.shared[start] + before[index + 1] - before[start] > (max_tokens or np.inf)
+            hand.shared[start] + before[index + 1] - before[start] > (packing.max_tokens or np.inf)
             or index - start >= (packing.max_samples or np.inf)
         ):
             starts.popleft()

@@ -83,18 +83,23 @@ def plan_of(config: Config, stage: Stage, layout: Layout) -> Plan:
     )
 
 
-@contextmanager
-def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
-    world, training, sizes, fsdp = World.current(), config.training, config.accelerator, config.fsdp_config
-    layout = Layout.fit(
-        world.size,
+def layout_of(config: Config, ranks: int) -> Layout:
+    sizes = config.accelerator
+    return Layout.fit(
+        ranks,
         tp=sizes.tp_size,
         cp=sizes.cp_size,
         pp=sizes.pp_size,
         ep=sizes.ep_size,
         dp_shard=config.dp_shard_size,
-        edp_shard=fsdp.edp_shard_size,
+        edp_shard=config.fsdp_config.edp_shard_size,
     )
+
+
+@contextmanager
+def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
+    world, training, fsdp = World.current(), config.training, config.fsdp_config
+    layout = layout_of(config, world.size)
     device, timeout = choose_device(training.device, world), training.timeout_seconds
     # The watchdog comes first, since it can name the rank.
     timeout += _GRACE_SECONDS

@@ -27,6 +27,7 @@ from hp_trainer.optimizer import Group, group_parameters
 from hp_trainer.proof.rehearsal import rehearse
 from hp_trainer.run_folder import Checkpoint, Progress, RunFolder, RunRecord
 from hp_trainer.schedule import Schedule
+from hp_trainer.sharing import tokens_to_share
 from hp_trainer.storage import find_start
 from hp_trainer.support import Case, check_support
 
@@ -229,6 +230,7 @@ def lay_out(
     groups = group_parameters(assembly.stage.model, config.optimizer) if optimizer else []
     size = memory.Footprint.of(assembly.stage, plan, layout, dtype, groups)
     memory.check_fit(size, device, config)
+    grown = partial(tokens_to_share, config, assembly.stage, inputs.dataset, layout.dp)
     # Rank 0 decides for all: machines may differ, and their collectives must not.
-    parallel, tokens = mesh.on_first_rank(lambda: memory.choose(size, device, config, dtype, longest))
+    parallel, tokens = mesh.on_first_rank(lambda: memory.choose(size, device, config, dtype, longest, grown))
     return LaidOut(assembly, plan, parallel, tokens, groups, make)

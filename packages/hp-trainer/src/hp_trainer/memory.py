@@ -1,7 +1,7 @@
 """What fits, and what `auto` means: a rule on the model, the layout and the device's total memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -181,9 +181,17 @@ def check_fit(size: Footprint, device: Device, config: Config) -> None:
 
 
 def choose(
-    size: Footprint, device: Device, config: Config, dtype: torch.dtype, longest: int
+    size: Footprint,
+    device: Device,
+    config: Config,
+    dtype: torch.dtype,
+    longest: int,
+    grown: Callable[[int], int] = int,
 ) -> tuple[ParallelConfig, int | None]:
-    """The layout's settings and a micro-batch's tokens. Not recomputing comes first, then less traffic."""
+    """The layout's settings and a micro-batch's tokens. Not recomputing comes first, then less traffic.
+
+    `grown` gives the tokens that the data wants in a micro-batch, from those that the device does.
+    """
     fsdp, training = config.fsdp_config, config.training
     held = size.on_device(offload=fsdp.cpu_offload and device.torch.type != "cpu")
     room = _USABLE * (device.memory or math.inf) - held
@@ -202,10 +210,11 @@ def choose(
         )
     tokens = asked
     if asked is None and not training.micro_batch_size:
-        # The longest sample takes its room in any case.
-        fitting = min(
-            max(room / size.token(recomputation), longest), _MOST_TOKENS[device.torch.type] * size.layout.cp
+        wanted = (
+            math.ceil(grown(_MOST_TOKENS[device.torch.type] * size.layout.cp) / FEWEST_TOKENS) * FEWEST_TOKENS
         )
+        # The longest sample takes its room in any case.
+        fitting = min(max(room / size.token(recomputation), longest), wanted)
         tokens = int(max(fitting // FEWEST_TOKENS, 1)) * FEWEST_TOKENS
     room -= max(least, tokens or 0) * size.token(recomputation)
     reduce_once = 4 * size.trainable <= room

@@ -28,7 +28,7 @@ from hp_trainer.run_folder import Checkpoint, Progress
 from hp_trainer.schedule import Step
 
 _SLOW_DISK = 100e6  # bytes a second, until a save has been timed
-_MOST_STAGED = 0.3  # of a rank's share of the host's memory
+MOST_STAGED = 0.3  # of a rank's share of the host's memory
 
 
 class Saver:
@@ -50,7 +50,7 @@ class Saver:
             p.values.nbytes for held in checkpoints.written(weights, optimizer).values() for p in held.pieces
         )
         self._seconds = own / _SLOW_DISK
-        fits = all(mesh.gather_objects(own <= _MOST_STAGED * (device.host_memory or own / _MOST_STAGED)))
+        fits = all(mesh.gather_objects(own <= MOST_STAGED * (device.host_memory or own / MOST_STAGED)))
         if self._config.async_save and not fits and mesh.rank == 0:
             note("checkpoints block, since the host has no room for a copy of the weights and moments")
         self._in_background = self._config.async_save and fits

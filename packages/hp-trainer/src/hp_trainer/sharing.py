@@ -1,10 +1,16 @@
 """What `data.share_prefixes` means for a run."""
 
+from dataclasses import replace
+
+from hp_data import Dataset, Packing, Sample, pack
 from hp_models import Stage
 from hp_trainer.config.schema import Config
 
 # A shorter run of common tokens saves less than attention spends on one more range.
 _PAYS_FROM = 16
+# Micro-batches grow until they compute no more than this times the fewest tokens.
+_NEAR_ENOUGH = 1.1
+_GROWTH, _STEPS_TRIED, _TOKENS_TRIED = (1, 1.25, 1.5, 2, 3, 4), 8, 200_000
 
 
 def asked_to_share(config: Config) -> int:
@@ -15,3 +21,25 @@ def asked_to_share(config: Config) -> int:
 def min_shared(config: Config, stage: Stage) -> int | None:
     """As `Packing` takes it."""
     return asked_to_share(config) if config.data.share_prefixes and not stage.unshared else None
+
+
+def tokens_to_share(config: Config, stage: Stage, dataset: Dataset, ranks: int, usual: int) -> int:
+    """The `usual` size of a micro-batch, or a larger one if the first steps then compute much less."""
+    least, size = min_shared(config, stage), config.training.global_batch_size
+    if not (least and config.data.packing):
+        return usual
+    steps, tokens = list[list[Sample]](), 0
+    while len(steps) < _STEPS_TRIED and tokens < _TOKENS_TRIED:
+        steps.append(dataset.corpus.samples(dataset.order.take(len(steps) * size, size)))
+        tokens += sum(map(len, steps[-1]))
+    media = dataset.config.media
+    packing = Packing(min_shared=least, media_tokens=media.feature_tokens if media else ())
+
+    def computed(most: int) -> int:
+        batches = (pack(step, replace(packing, max_tokens=most), ranks=ranks) for step in steps)
+        return sum(len(batch.input_ids) for some in batches for batch in some)
+
+    longest = max(len(sample) for step in steps for sample in step)
+    sizes = [usual, *(int(max(usual, longest) * factor) for factor in _GROWTH)]
+    enough = _NEAR_ENOUGH * computed(sizes[-1])
+    return next(most for most in sizes if computed(most) <= enough)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from hp_mesh import Layout
 from hp_models import Stage
 from hp_trainer.config.reading import validate
 from hp_trainer.config.schema import Config
@@ -55,16 +54,3 @@ def layouts(config: Config, stage: Stage, ranks: int) -> Iterator[Overrides]:
             for shards in sorted({1, max(NODE // tp, 1)}):
                 if shards < data_ranks and data_ranks % shards == 0:
                     yield overrides | {"fsdp_config.dp_shard_size": shards}
-
-
-def layout_of(config: Config, ranks: int) -> Layout:
-    sizes = config.accelerator
-    return Layout.fit(
-        ranks,
-        tp=sizes.tp_size,
-        cp=sizes.cp_size,
-        pp=sizes.pp_size,
-        ep=sizes.ep_size,
-        dp_shard=config.dp_shard_size,
-        edp_shard=config.fsdp_config.edp_shard_size,
-    )

@@ -1,7 +1,7 @@
 """Which layout to use: all are ranked by arithmetic, and the best few are dry-run."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import psutil
 import torch
@@ -12,21 +12,22 @@ from hp_models import Method, ModelError
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer import memory
 from hp_trainer.app import App
-from hp_trainer.assembly import DTYPES, plan_of
+from hp_trainer.assembly import DTYPES, layout_of, plan_of
 from hp_trainer.config.schema import Config
 from hp_trainer.costs import Costs
 from hp_trainer.engine import engine_of
 from hp_trainer.errors import InputError
 from hp_trainer.feed import Work
 from hp_trainer.forecast.dry_run import Trace, dry_run
-from hp_trainer.forecast.layouts import Overrides, layout_of, layouts, overridden
+from hp_trainer.forecast.layouts import Overrides, layouts, overridden
 from hp_trainer.forecast.machines import Machines
 from hp_trainer.forecast.pace import Pace, pace
 from hp_trainer.forecast.workload import Workload, lengths
 from hp_trainer.inputs import Inputs
 from hp_trainer.job import assemble_for, check_watching, precision_on
 from hp_trainer.optimizer import group_parameters
-from hp_trainer.saving import _MOST_STAGED
+from hp_trainer.saving import MOST_STAGED
+from hp_trainer.sharing import tokens_to_share
 from hp_trainer.support import Case, check_support
 
 # The rest is for the allocator's slack, the runtime and the collectives' buffers.
@@ -89,6 +90,7 @@ class Search:
         alone = MeshContext(Layout(), torch.device("cpu"))
         usual = Work.of(self.workload.usual, [], len(inputs.dataset.corpus.names), config, Packing(), alone)
         self._flops_a_token = Costs(self.stage).of_text(usual) / usual.sizes.tokens
+        self._grown = cache(partial(tokens_to_share, config, self.stage, inputs.dataset))
         self._plans: dict[object, Plan] = {}
 
     def least_state(self) -> int:
@@ -155,7 +157,9 @@ class Search:
         if (key := (layout.tp, layout.pp, layout.ep, sizes.sequence_parallel)) not in self._plans:
             self._plans[key] = plan_of(config, self.stage, layout)
         size = memory.Footprint.of(self.stage, self._plans[key], layout, self.dtype, self._groups)
-        parallel, tokens = memory.choose(size, device, config, self.dtype, dataset.longest)
+        parallel, tokens = memory.choose(
+            size, device, config, self.dtype, dataset.longest, partial(self._grown, layout.dp)
+        )
         usual, fullest = (
             lengths(samples, config, tokens, layout.dp)
             for samples in (self.workload.usual, self.workload.fullest)
@@ -202,5 +206,5 @@ class Search:
         parts["process"] = self.process + _FRAGMENTATION * (sum(parts.values()) - trace.at_rest)
         # A save in the background copies the weights and the moments.
         if 0 < config.checkpoint.every_steps < self.workload.steps and config.checkpoint.async_save:
-            parts["process"] += trace.saved if trace.saved <= _MOST_STAGED * machines.memory else 0
+            parts["process"] += trace.saved if trace.saved <= MOST_STAGED * machines.memory else 0
         return parts
