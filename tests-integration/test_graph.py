@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import transformers.integrations.moe  # noqa: F401  (registers its operators)
 
 from hp_graph_train import APP
 from hp_testkit import oracle
@@ -19,6 +20,10 @@ LAYOUTS = {
     "sp": (2, sizes(tp=2) | {"accelerator.sequence_parallel": True}),
 }
 DEFAULT = {"llama-one", "mixtral-one", "gemma2-fsdp3", "qwen3-sp"}
+needs_traceable_experts = pytest.mark.skipif(
+    not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"),
+    reason="this transformers loops over fp32 experts in Python, so graph mode refuses them",
+)
 
 
 @pytest.fixture
@@ -31,7 +36,8 @@ def cases():
         (family, layout) for family in ("llama", "qwen3", "gemma2") for layout in LAYOUTS if layout != "one"
     ]
     for pair in pairs + [(family, "one") for family in FAMILIES if family != "lfm2"]:
-        yield pytest.param(*pair, marks=() if "-".join(pair) in DEFAULT else pytest.mark.slow)
+        marks = [] if "-".join(pair) in DEFAULT else [pytest.mark.slow]
+        yield pytest.param(*pair, marks=marks + [needs_traceable_experts] * (pair[0] == "mixtral"))
 
 
 @pytest.mark.parametrize(("family", "layout"), list(cases()))
@@ -108,6 +114,7 @@ def verify(words):
     return command("verify", *words, app=APP)
 
 
+@needs_traceable_experts
 def test_verify_covers_experts_and_every_loss_term(models, config):
     config |= {"model.name_or_path": models("qwen3_moe"), "model.mtp_depth": 1}
     assert run_ranks(2, verify, arguments(config | {"loss.moe_balance_weight": 0.5, "loss.z_loss": 0.1})) == [

@@ -3,9 +3,11 @@
 from datetime import date
 
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading import TOOL, chats, learned, load, plain_ids, samples_of, texts, tokens_of, tool_chat, turns
+from packaging.version import Version
 from styles import ENDS, KINDS, SPECIAL, STYLES, styled, template, tokenizer_with
 from tokenizers import AddedToken
 from transformers import ByT5Tokenizer
@@ -46,6 +48,8 @@ def test_the_targets_are_the_assistant_turns(style, kind, markers, some):
 @settings(max_examples=6)
 @given(chat=chats())
 def test_targets_without_markers_are_those_that_markers_give(style, kind, chat):
+    if kind == "merging" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("transformers' own mask loses a turn that begins with a merged space")
     marked = styled(style, kind, True).apply_chat_template(chat, return_assistant_tokens_mask=True)
     assert tokens_of(load([chat], styled(style, kind))) == [(marked["input_ids"], marked["assistant_masks"])]
 

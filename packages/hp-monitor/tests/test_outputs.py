@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import wandb
 from pyiceberg.catalog import load_catalog
 
 from hp_monitor import (
@@ -131,6 +132,7 @@ def test_wandb_gets_the_metrics_offline(tmp_path, monkeypatch):
     sink = WandB(tmp_path, run_id="abc", project="test")
     sink.write(7, {"training/total_loss": 1.234375})
     sink.close()
+    wandb.teardown()  # in 0.19 its service may write the file after the run has finished
     (file,) = tmp_path.glob("wandb/offline-run-*/run-abc.wandb")
     assert b"training/total_loss" in file.read_bytes() and b"1.234375" in file.read_bytes()
 

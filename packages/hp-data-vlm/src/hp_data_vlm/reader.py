@@ -142,8 +142,8 @@ class Media:
         """The text that the processor puts in the placeholder's place, and its tensors."""
         given: dict[str, Any] = {"images": [[pixels]]}
         if kind == "video":
-            given = {"videos": [pixels], "video_metadata": [metadata], "do_sample_frames": False}
-            given["input_data_format"] = "channels_last"
+            given = {"videos": [[pixels]], "video_metadata": [metadata], "do_sample_frames": False}
+            given |= {"input_data_format": "channels_last", "return_tensors": "pt"}
         try:
             out = self.processor(
                 text=[self.placeholders[kind]], return_text_replacement_offsets=True, **given

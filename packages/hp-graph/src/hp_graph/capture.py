@@ -65,8 +65,7 @@ def capture(subject: Subject, call: Call, surroundings: Surroundings) -> fx.Grap
         partial(make_fx, tracing_mode="symbolic", _allow_non_fake_inputs=True),
     )
     try:
-        # Libraries leave out their checks of tensors' values while this says that a compiler is at work.
-        with torch.compiler._compile_session_context():
+        with _compiling():
             graph = trace(lambda *tensors: step(tensors))(*fakes)
         _check_sealed(graph)
         if any(map(mutates, graph.graph.nodes)):
@@ -79,6 +78,16 @@ def capture(subject: Subject, call: Call, surroundings: Surroundings) -> fx.Grap
     _tidy(graph, [*(held.name for held in subject.held), *buffers, *call.tensors], step)
     graph.meta.update(fake_mode=mode, sizes=list(sizes.values()), values=step.structure)
     return graph
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Libraries leave out their checks of tensors' values while this says that a compiler is at work."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def _symbol(shapes: ShapeEnv, name: str, size: int) -> Any:

@@ -4,10 +4,10 @@ import operator
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from hp_graph.nodes import WAIT, base_of, communicates, mutates, operator_of
@@ -58,4 +58,6 @@ def write(graph: GraphModule, file: Path) -> None:
 
 def _bytes(node: Node) -> int:
     tensors = (leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor))
-    return sum(optimization_hint(tensor.numel()) * tensor.element_size() for tensor in tensors)
+    size: int | SymInt = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    # int() of a symbol would bind the graph to this size.
+    return cast(int, size.node.hint) if isinstance(size, SymInt) else size

@@ -146,7 +146,8 @@ class Vision:
             taken = inspect.signature(encode).parameters
             out = encode(**{key: tensor for key, tensor in tensors.items() if key in taken}, return_dict=True)
             depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
-            found.append([torch.cat(list(depth)) for depth in depths])
+            # By family and version, each is one tensor or one for each picture.
+            found.append([d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths])
         joined = [torch.cat(depth) for depth in zip(*found, strict=True)]
         if len(joined[0]) != placed.slots:
             raise ValueError(

@@ -108,7 +108,9 @@ class WandB:
     ) -> None:
         import wandb
 
-        self._run = wandb.init(dir=folder, id=run_id, resume="allow", config=dict(config or {}), **options)
+        self._run = wandb.init(
+            dir=str(folder), id=run_id, resume="allow", config=dict(config or {}), **options
+        )
 
     def write(self, step: int, metrics: Metrics) -> None:
         self._run.log(dict(metrics), step=step, commit=True)

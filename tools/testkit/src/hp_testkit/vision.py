@@ -201,7 +201,7 @@ def as_documents(folder: Path, chats: Sequence[Chat]) -> list[Document]:
                 VideoMetadata(len(v), FPS, v.shape[2], v.shape[1], len(v) / FPS, None, list(range(len(v))))
                 for v in videos
             ]
-            media |= {"videos": videos, "video_metadata": about, "do_sample_frames": False}
+            media |= {"videos": [videos], "video_metadata": about, "do_sample_frames": False}
         arguments = dict(processor(text=[processor.apply_chat_template(chat)], return_tensors="pt", **media))
         ids, learning, weights = arguments.pop("input_ids")[0].tolist(), False, []
         for at, token in enumerate(ids):
