@@ -61,6 +61,15 @@ def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_spacing(keys, con
         assert torch.equal(found[exact == start], start[exact == start])
 
 
+def test_tied_tensors_that_the_source_holds_twice_stay_equal_in_bf16(config, tmp_path):
+    source = shutil.copytree(config["model.name_or_path"], tmp_path / "source")
+    both = {name: tensor.bfloat16() for name, tensor in oracle.load(source).state_dict().items()}
+    save_file(both, source / "model.safetensors", {"format": "pt"})
+    found = tensors(train(config | {"model.name_or_path": source}).model_dir)
+    assert torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
+    assert not torch.equal(found["lm_head.weight"], both["lm_head.weight"])
+
+
 def test_export_dtype_changes_tensors_and_config_alike(config):
     export = train(config | {"checkpoint.export_dtype": "bf16"}).model_dir
     assert {tensor.dtype for tensor in tensors(export).values()} == {torch.bfloat16}

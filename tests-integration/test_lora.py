@@ -111,3 +111,10 @@ def test_a_base_model_learns_to_stop_through_its_token_rows(family, ranks, confi
         assert command("chat", folder, "--prompt", "hi") == 0
         assert capsys.readouterr().out == "ok\n"
     assert command("verify", *arguments(config | {"accelerator.tp_size": 1})) == 0
+
+
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_adapters_are_recomputed(mode, config, chats):
+    config |= {"lora.rank": 2, "model.activation_checkpointing": mode}
+    train(config)
+    assert_lora_matches_plain_peft(config, chats)

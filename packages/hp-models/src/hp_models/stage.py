@@ -120,7 +120,7 @@ class Stage(nn.Module):
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def make_lean(self, *, adapters: bool = True) -> None:
-        """Call before it is laid out, for eager work on a CPU. `adapters` unless TP cuts LoRA's layers."""
+        """Call before it is laid out, for eager work on a CPU. `adapters` takes in LoRA's layers too."""
         make_lean(self.blocks, adapters=adapters)
 
     def load(

@@ -100,7 +100,10 @@ class StartingWeights:
                 cast = tensor.to(dtype if dtype and names[0] in self._names else self._outline[key].dtype)
                 back_to_bf16 = cast.dtype == self._outline[key].dtype == torch.bfloat16
                 if back_to_bf16 and tensor.dtype == torch.float32 and not nearest:
-                    cast = to_bf16_on_average(tensor, key)
+                    # Tied tensors that the files hold twice must round alike.
+                    cast = to_bf16_on_average(
+                        tensor, self._names.get(names[0], key) if len(group.patterns) == 1 else key
+                    )
                 if cast.dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
                     raise ModelError(
                         f"{key} has values too large for fp16.\nSet checkpoint.export_dtype=bf16."

@@ -64,7 +64,8 @@ class EagerEngine:
         self._stage, self._plan, self._mesh = stage, plan, mesh
         self._empty_cache = config.training.empty_cache_before_backward
         if mesh.device.type == "cpu" and shard is None:
-            stage.make_lean(adapters=mesh.tp.size == 1)
+            # Selective recomputation keeps the products that the lean adapters add to in place.
+            stage.make_lean(adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective")
         self.weights = distribute(
             stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model, shard=shard
         )

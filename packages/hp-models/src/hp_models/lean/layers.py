@@ -17,7 +17,7 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def make_lean(blocks: Iterable[nn.Module], *, adapters: bool) -> None:
-    """For eager work on a CPU, where nothing fuses them. `adapters` if TP leaves LoRA's layers whole."""
+    """For eager work on a CPU, where nothing fuses them."""
     # The trials need real values, also in a dry run.
     with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
         for module in (module for block in blocks for module in block.modules()):

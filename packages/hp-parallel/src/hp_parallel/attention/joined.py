@@ -10,6 +10,9 @@ from torch import Tensor
 from hp_parallel.attention import plain
 from hp_parallel.attention.ranges import Range, Settings
 
+# With more, the flash kernel gains more than the merge costs.
+_MOST_QUERIES = 1024
+
 
 class Joined(NamedTuple):
     spans: tuple[Range, ...]
@@ -31,7 +34,8 @@ def join(spans: Sequence[Range]) -> Iterator[Joined | Range]:
             and a.query_position == b.query_position
             for a, b in pairwise(runs)
         )
-        if len(runs) > 1 and follow and runs[-1].causal and runs[-1].is_diagonal:
+        short = runs[0].query_end - runs[0].query_start <= _MOST_QUERIES
+        if len(runs) > 1 and short and follow and runs[-1].causal and runs[-1].is_diagonal:
             keys = torch.cat([torch.arange(span.key_start, span.key_end) for span in runs])
             yield Joined(tuple(runs), keys, runs[0]._replace(key_start=0, key_end=len(keys), causal=1))
         else:

@@ -55,7 +55,8 @@ def schedule(
     each = [(piece,) if isinstance(piece, Range) else piece.spans for piece in pieces]
     return Schedule(
         tuple(pieces),
-        _writes([[span.queries for span in spans] for spans in each], queries),
+        # Joined ranges have the same queries.
+        _writes([[slice(*rows) for rows in {span[:2] for span in spans}] for spans in each], queries),
         _writes([[span.keys for span in spans] for spans in each], keys),
     )
 
