@@ -20,7 +20,7 @@ from hp_mesh import MeshContext
 from hp_parallel import Weights
 from hp_trainer import checksums
 from hp_trainer.errors import InputError, TrainingError, first_line
-from hp_trainer.optimizer import MOMENTS, Optimizer
+from hp_trainer.optimizer import Optimizer
 from hp_trainer.planners import Held, Reader, Writer
 from hp_trainer.run_folder import Checkpoint, RunFolder, write_atomically
 
@@ -126,7 +126,7 @@ class _SafeReader(dcp.FileSystemReader):
         return self._metadata
 
 
-def keys_of(name: str, moments: Iterable[str] = MOMENTS) -> list[str]:
+def keys_of(name: str, moments: Iterable[str]) -> list[str]:
     """Those of a parameter and its moments."""
     return [f"model.{name}", *(f"optimizer.{moment}.{name}" for moment in moments)]
 

@@ -63,6 +63,9 @@ class EagerEngine:
     ) -> None:
         self._stage, self._plan, self._mesh = stage, plan, mesh
         self._empty_cache = config.training.empty_cache_before_backward
+        if not stage.method.packed:
+            # Its layers may loop over tokens, which would compile anew for each length.
+            parallel = replace(parallel, compile_blocks=False)
         if mesh.device.type == "cpu" and shard is None:
             # Selective recomputation keeps the products that the lean adapters add to in place.
             stage.make_lean(adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective")

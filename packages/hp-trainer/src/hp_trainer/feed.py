@@ -93,8 +93,8 @@ class Feed:
         )
 
     def works(self, steps: Iterable[Step]) -> Generator[Work, None, None]:
-        """With media, each step's is decoded while the step before it runs."""
-        if self.dataset.config.media is None:
+        """With media or an accelerator, each step's is made while the step before it runs."""
+        if self.dataset.config.media is None and self._mesh.device.type == "cpu":
             yield from map(self.training, steps)
             return
         with ThreadPoolExecutor(1) as worker:

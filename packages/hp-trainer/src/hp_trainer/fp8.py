@@ -14,6 +14,7 @@ from torch import nn
 
 from hp_mesh import MeshContext
 from hp_models import Stage
+from hp_trainer.errors import first_line
 
 
 def fp8_layers(stage: Stage) -> list[str]:
@@ -66,4 +67,4 @@ def _problem(device: torch.device) -> str | None:
         # With three bits of mantissa, about 4% is right.
         return None if all((a - b).norm() <= 0.08 * b.norm() for a, b in pairs) else "it gives other results"
     except (RuntimeError, AssertionError, ValueError) as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0]
+        return first_line(error, named=True)

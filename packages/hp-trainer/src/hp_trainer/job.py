@@ -54,7 +54,6 @@ class Job:
     inputs: Inputs
     laid_out: LaidOut
     weights: StartingWeights
-    groups: list[Group]
     callbacks: list[Callback]
     note: str | None  # why the layout could not be tried
     damaged: dict[int, str]  # what is wrong with the checkpoints after `start`, by step
@@ -154,7 +153,6 @@ def prepare(config: Config, mesh: MeshContext, device: Device, app: App | None) 
         inputs,
         laid,
         weights,
-        laid.groups,
         callbacks,
         untried,
         damaged,

@@ -219,7 +219,7 @@ def choose(
         fitting = min(max(room / size.token(recomputation), longest), wanted)
         tokens = int(max(fitting // FEWEST_TOKENS, 1)) * FEWEST_TOKENS
     room -= max(least, tokens or 0) * size.token(recomputation)
-    reduce_once = 4 * size.trainable <= room
+    reduce_once = 4 * size.trainable <= room if fsdp.reduce_once == "auto" else fsdp.reduce_once
     room -= 4 * size.trainable if reduce_once else 0
     reshard = config.reshard_after_forward
     parallel = ParallelConfig(

@@ -50,7 +50,7 @@ class Session:
             use_fp8(job.stage, mesh)
         self._engine = make_engine(job.stage, laid.plan, mesh, laid.parallel, job.config)
         self._optimizer = Optimizer(
-            self._engine.weights, job.groups, job.config.optimizer, mesh, laid.parallel.compute_dtype
+            self._engine.weights, laid.groups, job.config.optimizer, mesh, laid.parallel.compute_dtype
         )
         self._load()
         self._watchdog = Watchdog(mesh, job.config.training.timeout_seconds)

@@ -88,7 +88,9 @@ def _train(job: Job, mesh: MeshContext, device: Device, app: App | None, lock: L
 def _checkpoint_bytes(job: Job) -> int:
     """In fp32, each trained weight with AdamW's two moments or Muon's one."""
     named = dict(job.stage.model.named_parameters())
-    return sum(named[name].numel() * (8 if g.name == "muon" else 12) for g in job.groups for name in g.names)
+    return sum(
+        named[name].numel() * (8 if g.name == "muon" else 12) for g in job.laid_out.groups for name in g.names
+    )
 
 
 def _before_and_after(job: Job, example: Example, device: Device, app: App | None) -> None:

@@ -54,6 +54,8 @@ class Fsdp(Section):
     """The same for an expert. Unset, so that experts have as many copies as the rest."""
     reshard_after_forward: Auto | bool = "auto"
     """true frees a layer's gathered weights until its backward."""
+    reduce_once: Auto | bool = "auto"
+    """true holds whole gradients until a step's last micro-batch; false reduces them after each."""
     cpu_offload: bool = False
     """Keep the shards and the optimizer on the host."""
 

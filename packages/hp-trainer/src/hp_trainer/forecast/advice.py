@@ -66,10 +66,12 @@ def _shorter(search: Search, machines: Machines, closest: Candidate) -> Advice |
         return None
     length = 1 << (fitting.bit_length() - 1)
     for tokens in (length, length // 2):
-        keys: Overrides = {"data.max_seq_len": tokens}
-        keys |= {} if search.config.data.too_long in ("cut", "drop") else {"data.too_long": "cut"}
-        keys |= {"training.micro_batch_tokens": tokens}
-        if advice := _with(f"samples of at most {tokens:,} tokens", search, machines, keys):
+        keys: Overrides = {"data.max_seq_len": tokens, "training.micro_batch_tokens": tokens}
+        change = f"samples of at most {tokens:,} tokens"
+        # The user's own way with long records comes first, since `auto` splits text and loses nothing.
+        if advice := _with(change, search, machines, keys) or _with(
+            f"{change}, the rest of each record lost", search, machines, keys | {"data.too_long": "cut"}
+        ):
             return advice
     return None
 

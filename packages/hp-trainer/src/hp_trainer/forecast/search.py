@@ -16,7 +16,7 @@ from hp_trainer.assembly import DTYPES, layout_of, plan_of
 from hp_trainer.config.schema import Config
 from hp_trainer.costs import Costs
 from hp_trainer.engine import engine_of
-from hp_trainer.errors import InputError
+from hp_trainer.errors import InputError, first_line
 from hp_trainer.feed import Work
 from hp_trainer.forecast.dry_run import Trace, dry_run
 from hp_trainer.forecast.layouts import Overrides, layouts, overridden
@@ -82,8 +82,14 @@ class Search:
         self.config, self.app, self.inputs, self.method, self.process = config, app, inputs, method, process
         self.precision = precision_on(machines.one, config)
         self.dtype = DTYPES[self.precision]
-        self._assemble = partial(assemble_for, config, inputs, method, self.dtype)
-        self.stage = self._assemble().stage
+        # Any other place holds real weights, so it is the last resort.
+        on_meta = overridden(config, {"training.init_device": "meta"})
+        self._assemble = partial(assemble_for, on_meta, inputs, method, self.dtype)
+        try:
+            self.stage = self._assemble().stage
+        except ModelError:
+            self._assemble = partial(assemble_for, config, inputs, method, self.dtype)
+            self.stage = self._assemble().stage
         self._groups = group_parameters(self.stage.model, config.optimizer)
         check_watching(config, self.stage, machines.count)
         self.workload = Workload.of(inputs.dataset, config)
@@ -135,17 +141,22 @@ class Search:
 
     def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
         """The same layout, with each setting that was left on `auto` at its leanest."""
-        lean = self._open(one.size.layout, "full", one.tokens and memory.FEWEST_TOKENS, True)
+        lean = self._open(one.size.layout, "full", one.tokens and memory.FEWEST_TOKENS, True, False)
         return self._estimate(one.overrides | lean, machines)
 
-    def _open(self, layout: Layout, recomputation: str, tokens: int | None, reshard: bool) -> Overrides:
+    def _open(
+        self, layout: Layout, recomputation: str, tokens: int | None, reshard: bool, reduce_once: bool
+    ) -> Overrides:
         config, settings = self.config, Overrides()
         if config.activation_checkpointing is None:
             settings["model.activation_checkpointing"] = recomputation
         if tokens and config.training.micro_batch_tokens == "auto":
             settings["training.micro_batch_tokens"] = tokens
-        if config.reshard_after_forward is None and layout.dp_shard > 1 and layout.pp == 1:
-            settings["fsdp_config.reshard_after_forward"] = reshard
+        if layout.dp_shard > 1 and layout.pp == 1:
+            if config.reshard_after_forward is None:
+                settings["fsdp_config.reshard_after_forward"] = reshard
+            if config.fsdp_config.reduce_once == "auto":
+                settings["fsdp_config.reduce_once"] = reduce_once
         return settings
 
     def _estimate(self, overrides: Overrides, machines: Machines) -> Candidate:
@@ -176,7 +187,13 @@ class Search:
         rate = machines.tflops(config, self.dtype) * 1e12
         speed = pace(self.stage, size, parallel, usual, self._flops_a_token / rate, machines)
         # Spelled out, since `auto` may mean something else on the machine that trains.
-        chosen = self._open(layout, parallel.activation_checkpointing, tokens, parallel.reshard_after_forward)
+        chosen = self._open(
+            layout,
+            parallel.activation_checkpointing,
+            tokens,
+            parallel.reshard_after_forward,
+            parallel.reduce_once,
+        )
         return Candidate(overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out)
 
     def _dry_run(self, one: Candidate, machines: Machines) -> Candidate:
@@ -190,7 +207,7 @@ class Search:
                 for rank in ranks
             ]
         except Exception as error:  # a model that reads its activations' values may fail in any way
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0][:160]
+            cause = first_line(error, named=True)[:160]
             return replace(one, note=f"by arithmetic, since it cannot run on fake tensors ({cause})")
         peaks = [
             self._on_cpu(trace, config, machines)
