@@ -32,7 +32,7 @@ def doubled_expert_gradient():
     real = experts._exchanged
 
     def doubled(forward, *rest):
-        for parameter in forward.__self__.parameters():
+        for parameter in forward.args[0].parameters():
             if not parameter._backward_hooks:
                 parameter.register_hook(lambda gradient: 2 * gradient)
         return real(forward, *rest)

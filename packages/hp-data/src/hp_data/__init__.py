@@ -8,7 +8,7 @@ from hp_data.errors import DataError, RecordError
 from hp_data.media import Attachment, MediaReader, as_parts, place_media
 from hp_data.packing import Batch, pack
 from hp_data.records import Medium, Message, Origin, Record
-from hp_data.report import Report
+from hp_data.report import Report, Sharing
 from hp_data.samples import Sample
 from hp_data.shapes import read_records
 from hp_data.single import RecordEncoder
@@ -32,6 +32,7 @@ __all__ = [
     "RecordError",
     "Report",
     "Sample",
+    "Sharing",
     "Source",
     "adapt_tokenizer",
     "as_parts",

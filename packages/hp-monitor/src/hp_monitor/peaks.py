@@ -35,8 +35,11 @@ _PEAKS = {
 }
 
 
-def peak_tflops(device: "torch.device", dtype: "torch.dtype") -> float:
-    """From a table of accelerators. For any other device or type, a matmul's rate, measured once."""
+def peak_tflops(device: "torch.device", dtype: "torch.dtype", *, seconds: float = 0.0) -> float:
+    """From a table of accelerators. For any other device or type, a matmul's best rate, measured once.
+
+    Further `seconds` of measuring let it catch a shared machine at full speed.
+    """
     import torch
 
     if device.type != "cpu" and dtype.itemsize == 2:
@@ -44,22 +47,27 @@ def peak_tflops(device: "torch.device", dtype: "torch.dtype") -> float:
         for pattern, peak in _PEAKS.items():
             if re.search(rf"\b({pattern})\b", name):
                 return peak
-    return _measured(device, dtype, torch.get_num_threads())
+    return _measured(device, dtype, torch.get_num_threads(), seconds)
 
 
 @functools.cache
-def _measured(device: "torch.device", dtype: "torch.dtype", threads: int) -> float:
+def _measured(device: "torch.device", dtype: "torch.dtype", threads: int, seconds: float) -> float:
     import torch
 
-    size, best = 256, 0.0
+    def timed(square: torch.Tensor) -> float:
+        began = time.perf_counter()
+        float((square @ square)[0, 0])
+        return time.perf_counter() - began
+
+    best = 0.0
     # Larger and larger, until one takes long enough to trust.
-    while size <= 8192:
-        square, times = torch.full((size, size), 0.5, device=device, dtype=dtype), []
-        for _ in range(3):
-            began = time.perf_counter()
-            float((square @ square)[0, 0])
-            times.append(time.perf_counter() - began)
-        best, size = max(best, 2 * size**3 / min(times) / 1e12), 2 * size
-        if min(times) > 0.01:
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        square = torch.full((size, size), 0.5, device=device, dtype=dtype)
+        times = [timed(square) for _ in range(3)]
+        last = min(times) > 0.01 or size == 8192
+        while last and sum(times) < seconds:
+            times.append(timed(square))
+        best = max(best, 2 * size**3 / min(times) / 1e12)
+        if last:
             break
     return best

@@ -19,7 +19,7 @@ def announce(job: Job, mesh: MeshContext, device: Device) -> None:
     print(f"model: {job.inputs.source.name}, {total:,} parameters, {share}")
     if stage.adapter:
         print(f"LoRA: {stage.adapter}")
-    print_report(Report(job.inputs.dataset, job.inputs.tokenizer), config.debug.check_dataset)
+    print_report(Report(job.inputs.dataset, job.inputs.tokenizer), config, config.debug.check_dataset)
     if laid.plan.styles or laid.plan.stages:
         print(labelled("plan", str(laid.plan)))
     size = (

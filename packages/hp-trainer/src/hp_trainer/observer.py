@@ -31,6 +31,7 @@ from hp_trainer.reporting import Reporter
 from hp_trainer.schedule import Step
 
 _RADIX = 4096
+_PEAK_SECONDS, _TOY_BYTES = 0.4, 1 << 24
 
 
 class Observer:
@@ -41,7 +42,10 @@ class Observer:
     ) -> None:
         config, self._settings, self._stage = job.config, job.config.monitor, job.stage
         self._costs, self._weights, self._mesh = costs, weights, mesh
-        peak = config.metrics.peak_tflops or peak_tflops(mesh.device, job.laid_out.parallel.compute_dtype)
+        # A toy model's run is too short to spend long on measuring.
+        seconds = _PEAK_SECONDS * (job.weights.nbytes > _TOY_BYTES)
+        dtype = job.laid_out.parallel.compute_dtype
+        peak = config.metrics.peak_tflops or peak_tflops(mesh.device, dtype, seconds=seconds)
         consumed = Consumed(job.progress.records, job.progress.tokens)
         self.meter = Meter(mesh.device, consumed, peak_tflops=sum(mesh.gather_objects(peak)))
         self.state = StateMonitor(self._settings.target, invert=self._settings.invert)

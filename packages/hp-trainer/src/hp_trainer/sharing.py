@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hp_data import Dataset, Packing, Sample, pack
+from hp_data import Dataset, Packing, Report, Sample, Sharing, pack
 from hp_models import Stage
 from hp_trainer.config.schema import Config
 
@@ -13,14 +13,18 @@ _NEAR_ENOUGH = 1.1
 _GROWTH, _STEPS_TRIED, _TOKENS_TRIED = (1, 1.25, 1.5, 2, 3, 4), 8, 200_000
 
 
-def asked_to_share(config: Config) -> int:
+def _asked(config: Config) -> int:
     """The shortest run of common tokens to compute once, were sharing on."""
     return 1 if config.data.share_prefixes is True else _PAYS_FROM
 
 
+def saving(report: Report, config: Config) -> Sharing:
+    return report.sharing(config.training.global_batch_size, _asked(config))
+
+
 def min_shared(config: Config, stage: Stage) -> int | None:
     """As `Packing` takes it."""
-    return asked_to_share(config) if config.data.share_prefixes and not stage.unshared else None
+    return _asked(config) if config.data.share_prefixes and not stage.unshared else None
 
 
 def tokens_to_share(config: Config, stage: Stage, dataset: Dataset, ranks: int, usual: int) -> int:

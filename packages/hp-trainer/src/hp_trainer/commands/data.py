@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import date
@@ -14,7 +13,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.inputs import read_inputs
 from hp_trainer.output import note
-from hp_trainer.sharing import asked_to_share
+from hp_trainer.sharing import saving
 
 _SHOWN = {"debug": 10, "info": 2}
 
@@ -25,25 +24,24 @@ def show_data(config: Config, app: App, *, show: int | None, as_json: bool) -> N
     with as_input_errors(), redirect_stdout(sys.stderr):
         inputs = read_inputs(config, date.today(), app)
     report = Report(inputs.dataset, inputs.tokenizer)
-    sharing = report.sharing(config.training.global_batch_size, asked_to_share(config))
     if as_json:
         for warning in report.warnings():
             note(warning)
-        print(json.dumps(report.as_json(show or 0) | {"sharing": asdict(sharing)}))
+        print(json.dumps(report.as_json(show or 0) | {"sharing": asdict(saving(report, config))}))
     else:
-        print_report(report, "info", show, further=[str(sharing)], warn_on_stdout=True)
+        print_report(report, config, "info", show, warn_on_stdout=True)
 
 
 def print_report(
     report: Report,
+    config: Config,
     level: str | None,
     show: int | None = None,
     *,
-    further: Sequence[str] = (),
     warn_on_stdout: bool = False,
 ) -> None:
-    """The summary and warnings always; with a level the histogram too; from `info` on, samples."""
-    for line in (*report.summary(), *further):
+    """The summary and warnings always; with a level the saving and the histogram; from `info` on, samples."""
+    for line in [*report.summary(), *([saving(report, config)] if level else [])]:
         _say(f"data: {line}")
     for warning in report.warnings():
         _say(f"data: {warning}") if warn_on_stdout else note(warning)

@@ -20,7 +20,7 @@ from hp_trainer.forecast.search import USABLE, Candidate, Search, process_memory
 from hp_trainer.inputs import read_inputs
 from hp_trainer.job import check_sections
 from hp_trainer.output import note
-from hp_trainer.sharing import asked_to_share
+from hp_trainer.sharing import saving
 
 _GB = 2**30
 _ROWS = 8
@@ -39,7 +39,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
         advice = [] if best.fits else list(advise(search, machines, best))
     assumed = assumptions(machines, machines.tflops(config, search.dtype))
     records, ranks = config.training.global_batch_size, best.size.layout.dp
-    sharing = Report(inputs.dataset, inputs.tokenizer).sharing(records, asked_to_share(config))
+    sharing = saving(Report(inputs.dataset, inputs.tokenizer), config)
     if method.note:
         note(method.note)
     if best.fits and len(search.workload.usual) < ranks:
