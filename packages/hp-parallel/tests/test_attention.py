@@ -74,6 +74,12 @@ def test_long_documents_match_on_each_device(device, window, dtype, tolerance):
     assert_like_dense(inputs(650, device=device, dtype=dtype), ranges, tolerance, window=window)
 
 
+@pytest.mark.parametrize("window", [None, 150])
+def test_branches_of_a_long_prefix_match_dense_attention(window):
+    bounds, shared = torch.tensor([0, 310, 320, 335, 340, 349, 360]), torch.tensor([0, 140, 140, 145, 130, 0])
+    assert_like_dense(inputs(360), document_ranges(bounds, shared=shared), window=window)
+
+
 def test_packed_documents_cannot_see_each_other():
     query, key, value, _ = inputs(9)
     attend(query, key, value, document_ranges(torch.tensor([0, 4, 9])))[4:].sum().backward()

@@ -12,6 +12,8 @@ from hp_parallel.attention.ranges import Range, Settings
 
 # With more, the flash kernel gains more than the merge costs.
 _MOST_QUERIES = 1024
+# So many keys are better read once for all their queries than copied for each document.
+_LONG_RUN = 128
 
 
 class Joined(NamedTuple):
@@ -22,6 +24,20 @@ class Joined(NamedTuple):
     @property
     def queries(self) -> slice:
         return self.whole.queries
+
+
+def with_siblings(spans: Sequence[Range]) -> list[Range]:
+    """Neighbouring queries that see the same long run whole, as one range. Only for layers with no window."""
+    found, latest = list[Range](), dict[tuple[int, int], int]()
+    for span in spans:
+        if not span.causal and span.key_end - span.key_start >= _LONG_RUN:
+            index = latest.get(keys := (span.key_start, span.key_end))
+            if index is not None and found[index].query_end == span.query_start:
+                found[index] = found[index]._replace(query_end=span.query_end)
+                continue
+            latest[keys] = len(found)
+        found.append(span)
+    return found
 
 
 def join(spans: Sequence[Range]) -> Iterator[Joined | Range]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from hp_parallel.attention import varlen
-from hp_parallel.attention.joined import Joined, join
+from hp_parallel.attention.joined import Joined, join, with_siblings
 from hp_parallel.attention.ranges import Range
 from hp_parallel.attention.varlen import Launch
 
@@ -50,6 +50,7 @@ def schedule(
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
     pieces: list[Launch | Joined | Range] = [*launches]
+    spans = with_siblings(spans) if joining and window is None else spans
     single: Iterable[Joined | Range] = join(spans) if joining else spans
     pieces += sorted(single, key=lambda piece: isinstance(piece, Range) and not piece.is_diagonal)
     each = [(piece,) if isinstance(piece, Range) else piece.spans for piece in pieces]
