@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -49,6 +48,7 @@ def chunked_cross_entropy(
     z_loss: float = 0.0,
     shard: VocabShard | None = None,
     chunk_rows: int | None = None,
+    head_gradient: Tensor | None = None,
 ) -> TokenLoss:
     """Cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
 
@@ -59,6 +59,9 @@ def chunked_cross_entropy(
 
     With `shard`, `head_weight` and `bias` are this rank's part. Every rank gets the whole loss, and
     the gradients of `hidden` and `added` are shares that add up over the ranks.
+
+    With `head_gradient`, an fp32 sum of the head's shape, the head's gradient is added to that at once and
+    takes no memory of its own. The total must then enter the loss unscaled.
     """
     if hidden.ndim != 2 or not targets.shape == weights.shape == hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
@@ -69,19 +72,32 @@ def chunked_cross_entropy(
     if added is not None:
         owned, places = own_columns(added[0], start, head_weight.shape[0])
         values = added[1] * owned
+    if head_gradient is not None and (head_gradient.shape, head_gradient.dtype) != (
+        head_weight.shape,
+        torch.float32,
+    ):
+        raise ValueError(f"head_gradient must be fp32, with the head's shape {tuple(head_weight.shape)}")
     learned = [hidden, head_weight, bias, values]
     if not torch.is_grad_enabled():
         learned = [None if tensor is None else tensor.detach() for tensor in learned]
     group = (shard.group.group_name, shard.group.size()) if shard else ("", 1)
     settings = _Settings(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
-    return TokenLoss(*_Head.apply(*learned, places, targets, weights.float(), settings))
+    return TokenLoss(*_Head.apply(*learned, places, targets, weights.float(), head_gradient, settings))
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *tensors, weights, settings = arguments
-        losses, lse, *gradients = _in_chunks(*tensors, weights, ctx.needs_input_grad[:4], *settings)
+        *tensors, weights, head_gradient, settings = arguments
+        ctx.needed, ctx.added = (
+            list(ctx.needs_input_grad[:4]),
+            head_gradient is not None and ctx.needs_input_grad[1],
+        )
+        if ctx.added:
+            ctx.needed[1] = False
+            losses, lse, *gradients = _adding(*tensors, weights, ctx.needed, *settings, head_gradient)
+        else:
+            losses, lse, *gradients = _returning(*tensors, weights, ctx.needed, *settings, None)
         ctx.save_for_backward(*gradients)
         z_term = settings.z_loss * lse.square().dot(weights)
         ctx.mark_non_differentiable(losses, z_term)
@@ -96,14 +112,14 @@ class _Head(torch.autograd.Function):
             and type(d_total) is Tensor
             and d_total.item() == 1
         )
+        if ctx.added and not (as_saved or is_in_torch_dispatch_mode() or d_total.item() == 1):
+            raise RuntimeError(
+                "the head's gradient was added to head_gradient unscaled; scale `weights` instead"
+            )
         gradients = (gradient if as_saved else gradient * d_total for gradient in ctx.saved_tensors)
-        return tuple(
-            next(gradients) if needed else None for needed in (*ctx.needs_input_grad[:4], *[False] * 4)
-        )
+        return tuple(next(gradients) if needed else None for needed in (*ctx.needed, *[False] * 5))
 
 
-# One operator, so that a graph captures it for any number of rows.
-@torch.library.custom_op("hp::chunked_head", mutates_args=())
 def _in_chunks(
     hidden: Tensor,
     head: Tensor,
@@ -122,18 +138,27 @@ def _in_chunks(
     first: int,
     size: int,
     chunk_rows: int,
+    head_sum: Tensor | None,
 ) -> list[Tensor]:
     """Each row's loss and log-sum-exp, then the `needed` gradients of the first four arguments."""
     settings = _Settings(scale, softcap, label_smoothing, z_loss, group, ranks, first, size, chunk_rows)
     losses, lse = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
     d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
     d_values = values.new_empty(values.shape) if values is not None and needed[3] else None
-    d_head = d_bias = None
+    d_head, d_bias, learning = head_sum, None, any(needed) or head_sum is not None
     # Each block of a shard would cost a collective.
     block_rows = max(1, _CPU_BLOCK // len(head)) if hidden.is_cpu and not group else chunk_rows
+    if hidden.is_cpu and len(hidden):
+        # A short last chunk would read the whole head for a few rows.
+        chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / chunk_rows))
+    room = hidden.new_empty(min(chunk_rows, len(hidden)), len(head))
     for start in range(0, max(len(hidden), 1), chunk_rows):
         rows = slice(start, start + chunk_rows)
-        logits = F.linear(hidden[rows], head, bias)
+        logits = room[: len(hidden[rows])]
+        if bias is None:
+            torch.mm(hidden[rows], head.T, out=logits)
+        else:
+            torch.addmm(bias, hidden[rows], head.T, out=logits)
         if values is not None and places is not None:
             logits.index_add_(1, places, values[rows])
         blocks = (
@@ -141,11 +166,11 @@ def _in_chunks(
         )
         for block, block_targets, slopes, block_losses, block_lse in zip(*blocks, strict=True):
             step = fused_or(_loss_and_gradient, block, settings)
-            found = step(block, block_targets, slopes if any(needed) else None, settings)
+            found = step(block, block_targets, slopes if learning else None, settings)
             block_losses[:], block_lse[:] = found
         if d_hidden is not None:
             torch.mm(logits, head, out=d_hidden[rows])
-        if needed[1]:
+        if needed[1] or head_sum is not None:
             d_head = (
                 d_head.addmm_(logits.T, hidden[rows])
                 if d_head is not None and logits.dtype == torch.float32
@@ -155,15 +180,24 @@ def _in_chunks(
             d_bias = _add(d_bias, logits.sum(0, dtype=torch.float32))
         if d_values is not None:
             d_values[rows] = logits[:, places]
+    d_head = d_head if needed[1] else None
     gradients = (d_hidden, *(None if g is None else g.to(head.dtype) for g in (d_head, d_bias)), d_values)
     return [losses, lse, *(gradient for gradient in gradients if gradient is not None)]
 
 
-@_in_chunks.register_fake
+# One operator, so that a graph captures it for any number of rows.
+_returning = torch.library.custom_op("hp::chunked_head", _in_chunks, mutates_args=())
+_adding = torch.library.custom_op("hp::chunked_head_adding", _in_chunks, mutates_args=["head_sum"])
+
+
 def _results_like(*arguments: Any) -> list[Tensor]:
     weights, needed = arguments[6:8]
     learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
     return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
+
+
+_returning.register_fake(_results_like)
+_adding.register_fake(_results_like)
 
 
 def _add(total: Tensor | None, term: Tensor) -> Tensor:

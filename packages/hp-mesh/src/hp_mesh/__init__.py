@@ -4,12 +4,14 @@ from hp_mesh.context import Axis, MeshContext
 from hp_mesh.devices import Device, choose_device, keep_freed_memory
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
+from hp_mesh.native import Kernels
 from hp_mesh.norm import gradient_norm, local_part
 from hp_mesh.processes import World, process_group
 
 __all__ = [
     "Axis",
     "Device",
+    "Kernels",
     "Layout",
     "MeshContext",
     "MeshError",

@@ -24,7 +24,7 @@ from hp_models.media import MediumInput, Vision
 from hp_models.mtp import Predictors
 from hp_models.routing import Choices, Routers
 from hp_models.start import StartingWeights
-from hp_parallel import ContextCut, Plan, StageEnd, document_ranges
+from hp_parallel import ContextCut, Plan, StageEnd, document_ranges, gradient_sum
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ class Stage(nn.Module):
         # The units to shard and to recompute.
         self.blocks = [*layers.values(), *self.predictors.blocks]
         self.on_routing: Callable[[Inputs, Choices], None] | None = None
+        self._lean = False
 
     @property
     def alone_above(self) -> int | None:
@@ -119,9 +120,15 @@ class Stage(nn.Module):
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def make_lean(self, *, adapters: bool = True) -> None:
-        """Call before it is laid out, for eager work on a CPU. `adapters` takes in LoRA's layers too."""
-        make_lean(self.blocks, adapters=adapters)
+    def make_lean(self, *, adapters: bool = True, linear: bool = True) -> None:
+        """Call before it is laid out, for eager work on a CPU. `adapters` and `linear` take in those layers.
+
+        Gradients then go straight to `hp_parallel.gradient_sum` where there is one, the head's already in
+        the forward: call `backward` on each total, once and unscaled.
+        """
+        tower = map(self.model.get_submodule, self.vision.parts if self.vision else ())
+        make_lean([*self.blocks, self.model.get_input_embeddings(), *tower], adapters=adapters, linear=linear)
+        self._lean = True
 
     def load(
         self,
@@ -316,6 +323,7 @@ class Stage(nn.Module):
             return TokenLoss(losses.dot(rows.weights) + z_term, losses.detach(), z_term.detach())
         head: Any = self.model.get_submodule(self.head_name)
         hidden = hidden.squeeze(0).index_select(0, rows.rows)
+        total = gradient_sum(head.weight) if self._lean and torch.is_grad_enabled() else None
         return chunked_cross_entropy(
             hidden,
             head.weight,
@@ -328,4 +336,5 @@ class Stage(nn.Module):
             label_smoothing=label_smoothing,
             z_loss=z_loss,
             shard=shard,
+            head_gradient=total() if total else None,
         )

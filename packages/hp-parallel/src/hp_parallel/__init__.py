@@ -11,6 +11,7 @@ from hp_parallel.experts import stack_experts
 from hp_parallel.pipeline import Pipeline, StageEnd
 from hp_parallel.plan import Plan
 from hp_parallel.planning import derive_plan
+from hp_parallel.replicated import gradient_sum
 from hp_parallel.styles import Custom, Split
 from hp_parallel.weights import Piece, Weights
 
@@ -31,6 +32,7 @@ __all__ = [
     "derive_plan",
     "distribute",
     "document_ranges",
+    "gradient_sum",
     "reduce_scatter",
     "stack_experts",
 ]

@@ -1,6 +1,6 @@
 """No FSDP: each data-parallel rank holds all that its module computes on. One rank needs no process group."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -9,6 +9,16 @@ from torch import nn
 from hp_mesh import Axis, MeshContext
 from hp_parallel.places import Place
 from hp_parallel.weights import Weights, by_role, replace_data, sum_over
+
+_SUM = "_hp_gradient_sum"
+
+
+def gradient_sum(parameter: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+    """What gives the fp32 sum of this step's gradients. A backward may add to that, and return no gradient.
+
+    There is one from `before_micro_batch` to `finish_gradients`, unless FSDP holds the parameter.
+    """
+    return vars(parameter).get(_SUM)
 
 
 class ReplicatedWeights(Weights):
@@ -38,6 +48,18 @@ class ReplicatedWeights(Weights):
             replace_data(parameter, _placed(parameter, mesh.device, frozen_type))
         model.to(mesh.device)
 
+    def before_micro_batch(self, *, last: bool) -> None:
+        for name, parameter in self._computing.items():
+            vars(parameter)[_SUM] = partial(self._sum, name)
+
+    def _sum(self, name: str) -> torch.Tensor:
+        gradient = self.trainable[name].grad
+        assert gradient is not None
+        if name in self._awaited:
+            self._awaited.remove(name)
+            gradient.zero_()
+        return gradient
+
     @torch.no_grad()
     def after_update(self) -> None:
         self._awaited.update(self._computing)
@@ -46,11 +68,9 @@ class ReplicatedWeights(Weights):
                 parameter.copy_(self.trainable[name])
 
     def _reduce_over_data(self) -> None:
-        for name in self._awaited:
-            gradient = self.trainable[name].grad
-            assert gradient is not None
-            gradient.zero_()
-        self._awaited.clear()
+        for name, parameter in self._computing.items():
+            vars(parameter).pop(_SUM, None)
+            self._sum(name)
         self._show_local_gradients()
         for axis in dict.fromkeys((self._mesh.dp_cp, self._mesh.edp)):
             sum_over(

@@ -67,8 +67,12 @@ class EagerEngine:
             # Its layers may loop over tokens, which would compile anew for each length.
             parallel = replace(parallel, compile_blocks=False)
         if mesh.device.type == "cpu" and shard is None:
-            # Selective recomputation keeps the products that the lean adapters add to in place.
-            stage.make_lean(adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective")
+            stage.make_lean(
+                # Selective recomputation keeps the products that the lean adapters add to in place.
+                adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective",
+                # Zero bubble has its own backward for them.
+                linear=not (plan.stages and plan.schedule == "zero_bubble"),
+            )
         self.weights = distribute(
             stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model, shard=shard
         )

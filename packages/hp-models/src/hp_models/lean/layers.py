@@ -10,38 +10,51 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hp_models.lean.ops import GatedSilu, LowRank, RmsNorm
+from hp_models.lean import ops, rows
 
 Forward = Callable[[Any, Tensor], Tensor]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_ACTIVATIONS = (rows.SILU, rows.TANH_GELU)
 
 
-def make_lean(blocks: Iterable[nn.Module], *, adapters: bool) -> None:
+def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
     """For eager work on a CPU, where nothing fuses them."""
+    kinds = [_for_norm, _for_mlp, _for_activation, _for_embedding]
+    kinds += [_for_adapter] * adapters + [_for_linear] * linear
     # The trials need real values, also in a dry run.
     with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
-        for module in (module for block in blocks for module in block.modules()):
-            forward = _for_norm(module) or _for_mlp(module) or (adapters and _for_adapter(module))
-            if forward and "forward" not in vars(module):
+        rows.agree_with_torch()
+        for module in (module for part in parts for module in part.modules()):
+            if "forward" not in vars(module) and (
+                forward := next(filter(None, (f(module) for f in kinds)), None)
+            ):
                 module.forward = partial(forward, module)
 
 
 def _norm(key: str, offset: int, module: Any, x: Tensor) -> Tensor:
-    weight = module.weight.float() + offset if offset else module.weight
-    out: Tensor = RmsNorm.apply(x, weight, vars(module)[key])
+    return ops.rms_norm(x, module.weight.float() + offset if offset else module.weight, vars(module)[key])
+
+
+def _mlp(kind: rows.Activation, module: Any, x: Tensor) -> Tensor:
+    out: Tensor = module.down_proj(ops.gate(module.gate_proj(x), module.up_proj(x), kind))
     return out
 
 
-def _mlp(module: Any, x: Tensor) -> Tensor:
-    out: Tensor = module.down_proj(GatedSilu.apply(module.gate_proj(x), module.up_proj(x)))
-    return out
+def _activation(kind: rows.Activation, _: Any, x: Tensor) -> Tensor:
+    return ops.gate(x, None, kind)
 
 
 def _adapted(module: Any, x: Tensor) -> Tensor:
     base, a, b = module.base_layer, module.lora_A.default.weight, module.lora_B.default.weight
-    rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
-    out: Tensor = LowRank.apply(rows, base.weight, base.bias, a, b, module.scaling["default"])
-    return out.view(*x.shape[:-1], len(b))
+    return ops.low_rank(x, base.weight, base.bias, a, b, module.scaling["default"])
+
+
+def _linear(module: Any, x: Tensor) -> Tensor:
+    return ops.linear(x, module.weight, module.bias)
+
+
+def _embedding(module: Any, ids: Tensor) -> Tensor:
+    return ops.embedding(ids, module.weight, module.padding_idx)
 
 
 def _for_norm(module: nn.Module) -> Forward | None:
@@ -67,7 +80,29 @@ def _for_mlp(module: nn.Module) -> Forward | None:
         return None
     twin = copy.copy(module)
     twin._modules = module._modules | {name: _Turned(by) for by, name in enumerate(_PROJECTIONS, 1)}
-    return _mlp if _agree(twin, _mlp, 64) else None
+    return next((f for kind in _ACTIVATIONS if _agree(twin, f := partial(_mlp, kind), 64)), None)
+
+
+def _for_activation(module: nn.Module) -> Forward | None:
+    """torch's own SiLU is fast, and its tanh is not."""
+    if (
+        "gelu" not in type(module).__name__.lower()
+        or module._modules
+        or module._parameters
+        or module._buffers
+    ):
+        return None
+    forward = partial(_activation, rows.TANH_GELU)
+    return forward if _agree(copy.copy(module), forward, 64) else None
+
+
+def _for_linear(module: nn.Module) -> Forward | None:
+    return _linear if type(module) is nn.Linear and module.weight.requires_grad else None
+
+
+def _for_embedding(module: nn.Module) -> Forward | None:
+    plain = type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq
+    return _embedding if plain else None
 
 
 def _for_adapter(module: Any) -> Forward | None:
@@ -99,8 +134,11 @@ def _agree(twin: nn.Module, forward: Forward, width: int) -> bool:
     own, x, state = type(twin).forward, _values(width)[None], torch.get_rng_state()
     twin.training = True
     try:
-        same = len(inspect.signature(own).parameters) == 2 and torch.allclose(
-            forward(twin, x), own(twin, x), rtol=1e-5, atol=1e-30
+        expected = own(twin, x)
+        # By each row's size, since far below 0 a GELU is all rounding.
+        bound = 1e-5 * expected.abs() + 1e-6 * expected.abs().amax(-1, keepdim=True)
+        same = len(inspect.signature(own).parameters) == 2 and bool(
+            ((forward(twin, x) - expected).abs() <= bound).all()
         )
     except Exception:  # a module that only looks like one of these may fail in any way
         same = False

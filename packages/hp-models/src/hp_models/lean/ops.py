@@ -1,72 +1,155 @@
-"""Each does in one autograd node what a layer's own forward does in several."""
+"""Each does in one autograd node what a layer's own forward does in several, and keeps less."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-aten = torch.ops.aten
+from hp_models.lean import rows
+from hp_parallel import gradient_sum
 
 
-class RmsNorm(torch.autograd.Function):
-    """In fp32. Only the input is kept."""
+class _Recipe(NamedTuple):
+    """How to make a tensor again from ones that are kept anyway, so that a linear layer need not keep it."""
 
+    make: Callable[..., Tensor]
+    parts: Sequence[Tensor]
+    version: int
+
+
+def _with_recipe(out: Tensor, make: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        vars(out)["_hp_recipe"] = _Recipe(make, [part.detach() for part in parts], out._version)
+    return out
+
+
+def _recipe_of(x: Tensor) -> _Recipe:
+    recipe: _Recipe | None = vars(x).get("_hp_recipe")
+    # A change in place makes it another tensor.
+    return recipe if recipe and recipe.version == x._version else _Recipe(Tensor.detach, [x], 0)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    # A copy, since FSDP may free the weight before a later block's backward needs it.
+    kept = weight.detach().clone()
+    return _with_recipe(_RmsNorm.apply(x, weight, eps), partial(rows.normed, eps=eps), x, kept)
+
+
+def gate(x: Tensor, up: Tensor | None, kind: rows.Activation) -> Tensor:
+    out = _Gate.apply(x, up, kind)
+    if up is None:
+        return _with_recipe(out, partial(rows.gated, up=None, kind=kind), x)
+    return _with_recipe(out, partial(rows.gated, kind=kind), x, up)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, _recipe_of(x))
+    return out.view(*x.shape[:-1], len(weight))
+
+
+def low_rank(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """A frozen linear layer and its adapter, whose products are added inside the matmuls."""
+    x = x.to(a.dtype)
+    out: Tensor = _LowRank.apply(x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recipe_of(x))
+    return out.view(*x.shape[:-1], len(b))
+
+
+def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    if not (torch.is_grad_enabled() and gradient_sum(weight)):
+        return F.embedding(ids, weight, padding)
+    out: Tensor = _Embedding.apply(ids, weight, padding)
+    return out
+
+
+class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1]
-        scale = (mean_square + eps).rsqrt()
-        ctx.save_for_backward(x, weight, scale)
-        normed: Tensor = wide * scale
-        return normed.mul_(weight.float()).to(x.dtype)
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return rows.normed(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        d_out, wide, needed = (
-            d_out.float().contiguous(),
-            weight.float(),
-            [True, ctx.needs_input_grad[1], False],
-        )
-        # Layer norm's one kernel, told that the mean is 0. What it takes off for the mean is put back.
-        d_x, d_weight, _ = aten.native_layer_norm_backward(
-            d_out, x.float(), x.shape[-1:], torch.zeros_like(scale), scale, wide, None, needed
-        )
-        d_x += (d_out @ wide)[..., None] * (scale / x.shape[-1])
-        return d_x.to(x.dtype), d_weight.to(weight.dtype) if needed[1] else None, None
+        x, weight = ctx.saved_tensors
+        return *rows.norm_gradients(d_out, x, weight, ctx.eps), None
 
 
-class GatedSilu(torch.autograd.Function):
-    """silu(gate) * up, without keeping silu(gate)."""
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor | None, kind: rows.Activation) -> Tensor:
+        ctx.save_for_backward(x, up)
+        ctx.kind = kind
+        return rows.gated(x, up, kind)
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, up = ctx.saved_tensors
+        return *rows.gate_gradients(d_out, x, up, ctx.kind), None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: _Recipe) -> Tensor:
+        ctx.save_for_backward(weight, *recipe.parts)
+        ctx.make, ctx.total = recipe.make, gradient_sum(weight)
+        return F.linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        d_gate = d_out * up
-        return aten.silu_backward(d_gate, gate, grad_input=d_gate), F.silu(gate).mul_(d_out)
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *parts = ctx.saved_tensors
+        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
+        d_weight = None
+        if of_weight:
+            x = ctx.make(*parts).reshape(-1, weight.shape[1])
+            if ctx.total and x.dtype == torch.float32:
+                ctx.total().addmm_(d_out.T, x)
+            else:
+                d_weight = d_out.T @ x
+        return d_out @ weight if of_x else None, d_weight, d_out.sum(0) if of_bias else None, None
 
 
-class LowRank(torch.autograd.Function):
-    """A frozen linear layer and its adapter, whose products are added inside the matmuls."""
-
+class _LowRank(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        scale: float,
+        recipe: _Recipe,
     ) -> Tensor:
         narrow = F.linear(x, a) * scale
-        ctx.save_for_backward(x, narrow, weight, a, b)
-        ctx.scale = scale
+        ctx.save_for_backward(narrow, weight, a, b, *recipe.parts)
+        ctx.scale, ctx.make = scale, recipe.make
         return F.linear(narrow, b, bias).addmm_(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrow, weight, a, b = ctx.saved_tensors
+        narrow, weight, a, b, *parts = ctx.saved_tensors
         d_narrow = d_out @ b * ctx.scale
         d_x = (d_narrow @ a).addmm_(d_out, weight) if ctx.needs_input_grad[0] else None
-        return d_x, None, None, d_narrow.T @ x, d_out.T @ narrow, None
+        x = ctx.make(*parts).reshape(-1, weight.shape[1])
+        return d_x, None, None, d_narrow.T @ x, d_out.T @ narrow, None, None
+
+
+class _Embedding(torch.autograd.Function):
+    """Its gradient is a few rows, and no table of zeros is made around them."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.total, ctx.padding = gradient_sum(weight), padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, None, None]:
+        ids, d_rows = ctx.saved_tensors[0].flatten(), d_out.flatten(0, -2).float()
+        if ctx.padding is not None:
+            d_rows = d_rows.masked_fill((ids == ctx.padding)[:, None], 0)
+        ctx.total().index_add_(0, ids, d_rows)
+        return None, None, None

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_parallel.attention import fast, joined, plain, varlen
+from hp_parallel.attention import fast, joined, plain, tiled, varlen
 from hp_parallel.attention.joined import Joined
-from hp_parallel.attention.ranges import Range, Settings
+from hp_parallel.attention.ranges import Range, Settings, Table
 from hp_parallel.attention.schedule import Schedule, Writes, schedule
 from hp_parallel.attention.varlen import Launch
 
@@ -35,6 +35,17 @@ def attend(
     """
     if window is not None and window < 1:
         raise ValueError(f"a window of {window} hides every key; None is no window")
+    if not (
+        query.ndim == key.ndim == value.ndim == 3
+        and key.shape[:2] == value.shape[:2]
+        and query.shape[2] == key.shape[2]
+        and query.shape[1] % key.shape[1] == 0
+        and query.device == key.device == value.device
+    ):
+        given = ", ".join(f"{tuple(tensor.shape)} on {tensor.device}" for tensor in (query, key, value))
+        raise ValueError(
+            f"expected [tokens, heads, width] on one device, and key heads that divide the heads; got {given}"
+        )
     # Drawn outside the op, so that backward and recomputation see the same mask.
     seed = torch.randint(2**62, ()) if dropout else None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -44,9 +55,11 @@ def attend(
 
 def _schedule(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings) -> Schedule:
     launch_on = query.device if varlen.serves(query, key, value, settings) else None
-    return schedule(
-        tuple(map(tuple, ranges.tolist())), len(query), len(key), settings.window, launch_on, query.is_cpu
-    )
+    return schedule(_table(ranges), len(query), len(key), settings.window, launch_on, query.is_cpu)
+
+
+def _table(ranges: Tensor) -> Table:
+    return tuple(map(tuple, ranges.tolist()))
 
 
 def _kernel(
@@ -79,6 +92,19 @@ def _forward(
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
     settings = Settings(scale, window, softcap, dropout, 0 if seed is None else int(seed))
+    if tiled.serves(query, key, value, settings):
+        out, lse = tiled.forward(query, key, value, _table(ranges), settings)
+    else:
+        out, lse = _in_pieces(query, key, value, ranges, settings)
+    if sinks is not None:
+        both = torch.logaddexp(lse, sinks.float())
+        out, lse = out.mul_(plain.probabilities(lse, both)[..., None]), both
+    return out.to(query.dtype), lse
+
+
+def _in_pieces(
+    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
     pieces, writes, _ = _schedule(query, key, value, ranges, settings)
     out = _total(query, (*query.shape[:2], value.shape[-1]), writes)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
@@ -95,10 +121,7 @@ def _forward(
         else:
             _put(out, rows, part)
         lse[rows] = part_lse
-    if sinks is not None:
-        both = torch.logaddexp(lse, sinks.float())
-        out, lse = out.mul_(plain.probabilities(lse, both)[..., None]), both
-    return out.to(query.dtype), lse
+    return out, lse
 
 
 def _is_all(rows: slice | Tensor, writes: Writes) -> bool:
@@ -131,6 +154,8 @@ def _backward(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     settings = Settings(scale, window, softcap, dropout, 0 if seed is None else int(seed))
+    if tiled.serves(query, key, value, settings):
+        return tiled.backward(d_out, query, key, value, out, lse, _table(ranges), settings)
     pieces, by_query, by_key = _schedule(query, key, value, ranges, settings)
     inputs, writes = (query, key, value), (by_query, by_key, by_key)
     totals = [_total(tensor, tensor.shape, how) for tensor, how in zip(inputs, writes, strict=True)]

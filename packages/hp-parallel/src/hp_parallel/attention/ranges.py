@@ -39,6 +39,20 @@ class Range(NamedTuple):
         return self.query_position + self.query_end - self.query_start - self.key_position
 
 
+Table = tuple[tuple[int, ...], ...]  # a ranges tensor's rows
+
+
+def spans_of(table: Table, queries: int, keys: int) -> list[Range]:
+    """Those that are not empty."""
+    spans = [Range(*row) for row in table]
+    for span in spans:
+        if not (
+            0 <= span.query_start <= span.query_end <= queries and 0 <= span.key_start <= span.key_end <= keys
+        ):
+            raise ValueError(f"{span} does not lie within {queries} queries and {keys} keys")
+    return [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
+
+
 @dataclass(frozen=True)
 class Settings:
     scale: float

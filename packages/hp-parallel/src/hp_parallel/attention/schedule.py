@@ -8,7 +8,7 @@ import torch
 
 from hp_parallel.attention import varlen
 from hp_parallel.attention.joined import Joined, join, with_siblings
-from hp_parallel.attention.ranges import Range
+from hp_parallel.attention.ranges import Range, Table, spans_of
 from hp_parallel.attention.varlen import Launch
 
 
@@ -32,7 +32,7 @@ class Schedule(NamedTuple):
 # A pipeline has many micro-batches under way.
 @functools.lru_cache(256)
 def schedule(
-    rows: tuple[tuple[int, ...], ...],
+    table: Table,
     queries: int,
     keys: int,
     window: int | None,
@@ -40,13 +40,7 @@ def schedule(
     joining: bool = False,
 ) -> Schedule:
     """`launch_on` is the device, if its variable-length kernel is to be used."""
-    spans = [Range(*row) for row in rows]
-    for span in spans:
-        if not (
-            0 <= span.query_start <= span.query_end <= queries and 0 <= span.key_start <= span.key_end <= keys
-        ):
-            raise ValueError(f"{span} does not lie within {queries} queries and {keys} keys")
-    spans = [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
+    spans = spans_of(table, queries, keys)
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
     pieces: list[Launch | Joined | Range] = [*launches]

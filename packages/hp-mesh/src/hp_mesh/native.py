@@ -1,0 +1,102 @@
+"""C++ kernels for a CPU, compiled on first use. Whoever calls one has a way in plain torch too."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+_HEADER = Path(__file__).with_name("hp_vectors.h")
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared")
+# Not -march=native: unlike machines may share one cache.
+_VECTOR_FLAGS = {
+    "AVX2": ("-mavx2", "-mfma"),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
+}
+
+
+class Kernels:
+    """The `extern "C"` functions of one file, which may include "hp_vectors.h"."""
+
+    def __init__(self, source: Path) -> None:
+        self._source = source
+
+    @property
+    def fault(self) -> str | None:
+        """Why they cannot be called. The first to ask waits for the compiler, unless the cache has them."""
+        return self._library if isinstance(self._library, str) else None
+
+    def __call__(self, name: str, *arguments: torch.Tensor | int | float | None) -> int:
+        """A tensor goes as its address, None as null, an int as int64_t and a float as double."""
+        if isinstance(self._library, str):
+            raise RuntimeError(self._library)
+        result: int = getattr(self._library, name)(*map(_for_c, arguments))
+        return result
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL | str:
+        if sys.platform != "linux":
+            return "they are built on Linux only"
+        flags = (*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()))
+        made_of = (
+            self._source.read_bytes(),
+            _HEADER.read_bytes(),
+            flags,
+            platform.machine(),
+            platform.libc_ver(),
+        )
+        try:
+            built = (
+                _cache() / f"{self._source.stem}-{hashlib.sha256(repr(made_of).encode()).hexdigest()[:16]}.so"
+            )
+            return _load(built) or _build(self._source, flags, built) or ctypes.CDLL(str(built))
+        except OSError as error:
+            return f"{error}; point HP_CACHE at a folder that can hold programs"
+
+
+def _for_c(argument: torch.Tensor | int | float | None) -> object:
+    if isinstance(argument, torch.Tensor):
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    return None if argument is None else ctypes.c_int64(argument)
+
+
+def _cache() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hp"
+    return Path(os.environ.get("HP_CACHE") or usual).expanduser().absolute() / "kernels"
+
+
+def _load(built: Path) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(str(built))
+    except OSError:  # missing or damaged
+        return None
+
+
+def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
+    """What went wrong, if anything."""
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
+    compiler = next(filter(None, map(shutil.which, names)), None)
+    if compiler is None:
+        return f"there is no {names[0]}; install one, or name a C++ compiler in CXX"
+    built.parent.mkdir(parents=True, exist_ok=True)
+    # Several ranks may build at once, and none may load half a file.
+    with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
+        fresh = Path(scratch, built.name)
+        command = [compiler, *flags, f"-I{_HEADER.parent}", str(source), "-o", str(fresh)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+            return f"{compiler} fails: {next((line for line in lines if 'error' in line), lines[0])}"
+        with fresh.open("rb") as file:
+            os.fsync(file.fileno())
+        fresh.replace(built)
+    return None
