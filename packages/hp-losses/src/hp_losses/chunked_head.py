@@ -1,10 +1,11 @@
 """The output head and cross-entropy in one pass, a chunk of rows at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -14,6 +15,9 @@ from hp_losses.vocab_parallel import VocabShard, own_columns
 # Logits that a CPU turns into gradients at once: the fp32 copies stay in its cache.
 _CPU_BLOCK = 1 << 20
 _BITS = 1 / math.log(2)
+
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class TokenLoss(NamedTuple):
@@ -49,6 +53,7 @@ def chunked_cross_entropy(
     shard: VocabShard | None = None,
     chunk_rows: int | None = None,
     head_gradient: Tensor | None = None,
+    linear: Linear | None = None,
 ) -> TokenLoss:
     """Cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
 
@@ -60,8 +65,9 @@ def chunked_cross_entropy(
     With `shard`, `head_weight` and `bias` are this rank's part. Every rank gets the whole loss, and
     the gradients of `hidden` and `added` are shares that add up over the ranks.
 
-    With `head_gradient`, an fp32 sum of the head's shape, the head's gradient is added to that at once and
-    takes no memory of its own. The total must then enter the loss unscaled.
+    Two arguments are for eager code only. `linear` makes the logits in place of `F.linear`. `head_gradient`
+    is an fp32 sum that gains the head's gradient at once, so that this takes no memory of its own; the total
+    must then enter the loss unscaled.
     """
     if hidden.ndim != 2 or not targets.shape == weights.shape == hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
@@ -82,22 +88,23 @@ def chunked_cross_entropy(
         learned = [None if tensor is None else tensor.detach() for tensor in learned]
     group = (shard.group.group_name, shard.group.size()) if shard else ("", 1)
     settings = _Settings(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
-    return TokenLoss(*_Head.apply(*learned, places, targets, weights.float(), head_gradient, settings))
+    return TokenLoss(
+        *_Head.apply(*learned, places, targets, weights.float(), head_gradient, linear, settings)
+    )
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *tensors, weights, head_gradient, settings = arguments
-        ctx.needed, ctx.added = (
-            list(ctx.needs_input_grad[:4]),
-            head_gradient is not None and ctx.needs_input_grad[1],
-        )
-        if ctx.added:
-            ctx.needed[1] = False
-            losses, lse, *gradients = _adding(*tensors, weights, ctx.needed, *settings, head_gradient)
+        *tensors, weights, head_sum, linear, settings = arguments
+        needed, head_sum = ctx.needs_input_grad[:4], head_sum if ctx.needs_input_grad[1] else None
+        if head_sum is None and linear is None:
+            losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *settings)
         else:
-            losses, lse, *gradients = _returning(*tensors, weights, ctx.needed, *settings, None)
+            losses, lse, *gradients = _in_chunks(
+                tensors, weights, needed, settings, head_sum, linear or F.linear
+            )
+        ctx.summed = head_sum is not None
         ctx.save_for_backward(*gradients)
         z_term = settings.z_loss * lse.square().dot(weights)
         ctx.mark_non_differentiable(losses, z_term)
@@ -112,15 +119,21 @@ class _Head(torch.autograd.Function):
             and type(d_total) is Tensor
             and d_total.item() == 1
         )
-        if ctx.added and not (as_saved or is_in_torch_dispatch_mode() or d_total.item() == 1):
+        if ctx.summed and not (as_saved or is_in_torch_dispatch_mode() or d_total.item() == 1):
             raise RuntimeError(
-                "the head's gradient was added to head_gradient unscaled; scale `weights` instead"
+                "head_gradient has gained the unscaled total's gradient; scale `weights` instead"
             )
         gradients = (gradient if as_saved else gradient * d_total for gradient in ctx.saved_tensors)
-        return tuple(next(gradients) if needed else None for needed in (*ctx.needed, *[False] * 5))
+        owed = [
+            needed and not (index == 1 and ctx.summed)
+            for index, needed in enumerate(ctx.needs_input_grad[:4])
+        ]
+        return tuple(next(gradients) if needed else None for needed in (*owed, *[False] * 6))
 
 
-def _in_chunks(
+# So that a graph captures it for any number of rows.
+@torch.library.custom_op("hp::chunked_head", mutates_args=())
+def _as_one_operator(
     hidden: Tensor,
     head: Tensor,
     bias: Tensor | None,
@@ -138,27 +151,35 @@ def _in_chunks(
     first: int,
     size: int,
     chunk_rows: int,
-    head_sum: Tensor | None,
 ) -> list[Tensor]:
-    """Each row's loss and log-sum-exp, then the `needed` gradients of the first four arguments."""
     settings = _Settings(scale, softcap, label_smoothing, z_loss, group, ranks, first, size, chunk_rows)
-    losses, lse = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
-    d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
-    d_values = values.new_empty(values.shape) if values is not None and needed[3] else None
-    d_head, d_bias, learning = head_sum, None, any(needed) or head_sum is not None
-    # Each block of a shard would cost a collective.
-    block_rows = max(1, _CPU_BLOCK // len(head)) if hidden.is_cpu and not group else chunk_rows
+    return _in_chunks(
+        (hidden, head, bias, values, places, targets), weights, needed, settings, None, F.linear
+    )
+
+
+def _in_chunks(
+    tensors: Sequence[Any],
+    weights: Tensor,
+    needed: Sequence[bool],
+    settings: _Settings,
+    head_sum: Tensor | None,
+    linear: Linear,
+) -> list[Tensor]:
+    """Each row's loss and log-sum-exp, then the first four tensors' `needed` gradients, if not summed."""
+    (hidden, head, bias, values, places, targets), chunk_rows = tensors, settings.chunk_rows
     if hidden.is_cpu and len(hidden):
         # A short last chunk would read the whole head for a few rows.
         chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / chunk_rows))
-    room = hidden.new_empty(min(chunk_rows, len(hidden)), len(head))
+    losses, lse = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
+    d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
+    d_values = values.new_empty(values.shape) if values is not None and needed[3] else None
+    d_head, d_bias = head_sum, None
+    # Each block of a shard would cost a collective.
+    block_rows = max(1, _CPU_BLOCK // len(head)) if hidden.is_cpu and not settings.group else chunk_rows
     for start in range(0, max(len(hidden), 1), chunk_rows):
         rows = slice(start, start + chunk_rows)
-        logits = room[: len(hidden[rows])]
-        if bias is None:
-            torch.mm(hidden[rows], head.T, out=logits)
-        else:
-            torch.addmm(bias, hidden[rows], head.T, out=logits)
+        logits = linear(hidden[rows], head, bias)
         if values is not None and places is not None:
             logits.index_add_(1, places, values[rows])
         blocks = (
@@ -166,11 +187,11 @@ def _in_chunks(
         )
         for block, block_targets, slopes, block_losses, block_lse in zip(*blocks, strict=True):
             step = fused_or(_loss_and_gradient, block, settings)
-            found = step(block, block_targets, slopes if learning else None, settings)
+            found = step(block, block_targets, slopes if any(needed) else None, settings)
             block_losses[:], block_lse[:] = found
         if d_hidden is not None:
             torch.mm(logits, head, out=d_hidden[rows])
-        if needed[1] or head_sum is not None:
+        if needed[1]:
             d_head = (
                 d_head.addmm_(logits.T, hidden[rows])
                 if d_head is not None and logits.dtype == torch.float32
@@ -180,24 +201,17 @@ def _in_chunks(
             d_bias = _add(d_bias, logits.sum(0, dtype=torch.float32))
         if d_values is not None:
             d_values[rows] = logits[:, places]
-    d_head = d_head if needed[1] else None
+        del logits, block, blocks  # before the next chunk's are made
+    d_head = d_head if head_sum is None else None
     gradients = (d_hidden, *(None if g is None else g.to(head.dtype) for g in (d_head, d_bias)), d_values)
     return [losses, lse, *(gradient for gradient in gradients if gradient is not None)]
 
 
-# One operator, so that a graph captures it for any number of rows.
-_returning = torch.library.custom_op("hp::chunked_head", _in_chunks, mutates_args=())
-_adding = torch.library.custom_op("hp::chunked_head_adding", _in_chunks, mutates_args=["head_sum"])
-
-
+@_as_one_operator.register_fake
 def _results_like(*arguments: Any) -> list[Tensor]:
     weights, needed = arguments[6:8]
     learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
     return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
-
-
-_returning.register_fake(_results_like)
-_adding.register_fake(_results_like)
 
 
 def _add(total: Tensor | None, term: Tensor) -> Tensor:

@@ -80,10 +80,12 @@ def _npus() -> tuple[int, str | None]:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors' memory, which a CPU step otherwise faults in anew. Process-wide."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max, fast_bins = -1, -4, 1
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+        # The slivers that aligning cuts off would wait there, and keep freed tensors from merging.
+        libc.mallopt(fast_bins, 0)
 
 
 def _why_no_gpu() -> str | None:

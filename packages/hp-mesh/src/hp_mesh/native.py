@@ -37,7 +37,8 @@ class Kernels:
         """A tensor goes as its address, None as null, an int as int64_t and a float as double."""
         if isinstance(self._library, str):
             raise RuntimeError(self._library)
-        result: int = getattr(self._library, name)(*map(_for_c, arguments))
+        with torch._C._profiler._RecordFunctionFast(f"hp::{name}"):
+            result: int = getattr(self._library, name)(*map(_for_c, arguments))
         return result
 
     @functools.cached_property

@@ -19,6 +19,7 @@ from hp_models.errors import ModelError
 from hp_models.families import VISION, Family
 from hp_models.inputs import Inputs, Rows, Totals, document_paths, ids_ahead, to_device
 from hp_models.lean.layers import make_lean
+from hp_models.lean.matmul import affine
 from hp_models.lora import Adapter, Lora
 from hp_models.media import MediumInput, Vision
 from hp_models.mtp import Predictors
@@ -337,4 +338,5 @@ class Stage(nn.Module):
             z_loss=z_loss,
             shard=shard,
             head_gradient=total() if total else None,
+            linear=affine if self._lean else None,
         )

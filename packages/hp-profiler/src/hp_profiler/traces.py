@@ -21,9 +21,10 @@ KINDS = (
     "communication",
     "overhead",
 )
-_ATTENTION = re.compile("attention|flash|fmha", re.I)
+_ATTENTION = re.compile("attention|flash|fmha|^hp::attend$", re.I)
 _MATMUL = re.compile(
-    r"^aten::(_grouped_|add|b|badd|addb)?mm$|gemm|nvjet|cutlass|convolution|mkldnn::_linear", re.I
+    r"^aten::(_grouped_|_scaled_|add|b|badd|addb)?mm_?$|^hp::matmul$|gemm|nvjet|cutlass|convolution|mkldnn::_linear",
+    re.I,
 )
 _COMMUNICATION = re.compile("^gloo:|nccl|c10d|record_param_comms", re.I)
 _OPERATOR = re.compile(r"^\w+::\w+$|CompiledFxGraph")

@@ -3,7 +3,8 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from hp_models.lean import ops, rows
 
 Forward = Callable[[Any, Tensor], Tensor]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_ROPE = "apply_rotary_pos_emb"
 _ACTIVATIONS = (rows.SILU, rows.TANH_GELU)
 
 
 def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
     """For eager work on a CPU, where nothing fuses them."""
-    kinds = [_for_norm, _for_mlp, _for_activation, _for_embedding]
+    kinds = [_for_norm, _for_mlp, _for_activation, _for_attention, _for_embedding]
     kinds += [_for_adapter] * adapters + [_for_linear] * linear
     # The trials need real values, also in a dry run.
     with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
@@ -96,8 +98,45 @@ def _for_activation(module: nn.Module) -> Forward | None:
     return forward if _agree(copy.copy(module), forward, 64) else None
 
 
+def _for_attention(module: nn.Module) -> Forward | None:
+    return _with_lean_rope(type(module).forward)
+
+
+@cache
+def _with_lean_rope(forward: Any) -> Any:
+    """A family's own code, with its decorators, in which only the name of its RoPE means another function."""
+    if not isinstance(forward, FunctionType):
+        return None
+    names, cells = forward.__globals__, forward.__closure__ or ()
+    if inner := vars(forward).get("__wrapped__"):
+        if not (lean := _with_lean_rope(inner)):
+            return None
+        cells = tuple(CellType(lean) if cell == CellType(inner) else cell for cell in cells)
+    elif _ROPE in forward.__code__.co_names and _is_usual_rope(names.get(_ROPE)):
+        names = names | {_ROPE: partial(ops.rope, names[_ROPE])}
+    else:
+        return None
+    twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    twin.__kwdefaults__ = forward.__kwdefaults__
+    return twin
+
+
+def _is_usual_rope(own: Any) -> bool:
+    """The kernel's gradient is checked too, as nothing else does that."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 4, 5, 40), (1, 2, 5, 40), (1, 5, 40), (1, 5, 40)]
+    given = [torch.randn(shape, generator=generator).requires_grad_(len(shape) == 4) for shape in shapes]
+    try:
+        with torch.enable_grad():
+            outs = own(*given), ops.rope(own, *given)
+            found = [(*out, *torch.autograd.grad(out, given[:2], given[:2])) for out in outs]
+        return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(*found, strict=True))
+    except Exception:  # a function of the same name may take other arguments
+        return False
+
+
 def _for_linear(module: nn.Module) -> Forward | None:
-    return _linear if type(module) is nn.Linear and module.weight.requires_grad else None
+    return _linear if type(module) is nn.Linear else None
 
 
 def _for_embedding(module: nn.Module) -> Forward | None:

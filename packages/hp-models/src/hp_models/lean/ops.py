@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hp_models.lean import rows
+from hp_models.lean.matmul import affine, product
 from hp_parallel import gradient_sum
 
 
@@ -64,6 +65,27 @@ def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     return out
 
 
+def rope(own: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    """For a family's `own` function of queries and keys [batch, heads, tokens, width], cosines and sines."""
+    if len(given) == 4 and not named and all(isinstance(one, Tensor) and one.ndim > 2 for one in given):
+        (*both, cos, sin), fixed = given, not any(one.requires_grad for one in given[2:])
+        by_token = [x.transpose(1, 2) for x in both]
+        if fixed and all(rows.can_rotate(x, cos, sin) for x in by_token):
+            return tuple(_Rope.apply(x, cos, sin).transpose(1, 2) for x in by_token)
+    return own(*given, **named)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return rows.rotated(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return rows.rotated(d_out, *ctx.saved_tensors, back=True), None, None
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -93,9 +115,9 @@ class _Gate(torch.autograd.Function):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: _Recipe) -> Tensor:
-        ctx.save_for_backward(weight, *recipe.parts)
+        ctx.save_for_backward(weight, *(recipe.parts if ctx.needs_input_grad[1] else ()))
         ctx.make, ctx.total = recipe.make, gradient_sum(weight)
-        return F.linear(x, weight, bias)
+        return affine(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -108,7 +130,7 @@ class _Linear(torch.autograd.Function):
                 ctx.total().addmm_(d_out.T, x)
             else:
                 d_weight = d_out.T @ x
-        return d_out @ weight if of_x else None, d_weight, d_out.sum(0) if of_bias else None, None
+        return product(d_out, weight) if of_x else None, d_weight, d_out.sum(0) if of_bias else None, None
 
 
 class _LowRank(torch.autograd.Function):
@@ -126,13 +148,13 @@ class _LowRank(torch.autograd.Function):
         narrow = F.linear(x, a) * scale
         ctx.save_for_backward(narrow, weight, a, b, *recipe.parts)
         ctx.scale, ctx.make = scale, recipe.make
-        return F.linear(narrow, b, bias).addmm_(x, weight.T)
+        return product(x, weight.T, affine(narrow, b, bias))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         narrow, weight, a, b, *parts = ctx.saved_tensors
         d_narrow = d_out @ b * ctx.scale
-        d_x = (d_narrow @ a).addmm_(d_out, weight) if ctx.needs_input_grad[0] else None
+        d_x = product(d_out, weight, product(d_narrow, a)) if ctx.needs_input_grad[0] else None
         x = ctx.make(*parts).reshape(-1, weight.shape[1])
         return d_x, None, None, d_narrow.T @ x, d_out.T @ narrow, None, None
 

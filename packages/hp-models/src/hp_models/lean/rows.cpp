@@ -101,3 +101,24 @@ extern "C" int gate_gradients(const void* d_out, const void* gate, const void* u
     });
   });
 }
+
+// RoPE on [tokens, heads, width], pairing each number with the one half a width on; or its transpose.
+extern "C" int rotated(const void* xs, const void* cosines, const void* sines, void* outs, i64 tokens, i64 heads, i64 width,
+                       i64 back, i64 narrow, i64 threads) {
+  return typed(narrow, [&](auto type) {
+    typedef decltype(type) T;
+#pragma omp parallel for schedule(static) num_threads(threads) if (tokens * heads * width > FEW)
+    for (i64 row = 0; row < tokens * heads; row++) {
+      const T *x = (const T*)xs + row * width, *cos = (const T*)cosines + row / heads * width;
+      const T* sin = (const T*)sines + row / heads * width;
+      T* out = (T*)outs + row * width;
+      i64 half = width / 2;
+      each_vector(0, half, EACH {
+        Floats low = load(x + at, left), high = load(x + half + at, left);
+        Floats down = -load(sin + at, left), up = load(sin + half + at, left);
+        store(out + at, low * load(cos + at, left) + high * (back ? up : down), left);
+        store(out + half + at, high * load(cos + half + at, left) + low * (back ? down : up), left);
+      });
+    }
+  });
+}

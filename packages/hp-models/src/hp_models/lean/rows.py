@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hp_mesh import Kernels
+from hp_models.lean.room import fresh
 
 aten = torch.ops.aten
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
@@ -49,6 +50,18 @@ def gate_gradients(
     d_out: Tensor, gate: Tensor, up: Tensor | None, kind: Activation
 ) -> tuple[Tensor, Tensor | None]:
     return (_own_gate_gradients if _serves(gate, up, d_out) else _gate_gradients)(d_out, gate, up, kind)
+
+
+def can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    fits = x.ndim == 4 and cos.shape == (*x.shape[:2], x.shape[3]) and x.shape[3] % 2 == 0
+    return fits and x.dtype == cos.dtype and _serves(x) and _serves(cos, sin)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, back: bool = False) -> Tensor:
+    """RoPE on `x` [batch, tokens, heads, width], or its gradient. Only where `can_rotate`."""
+    out = fresh(x, x.shape)
+    _run("rotated", x, cos, sin, out, x.shape[:2].numel(), *x.shape[2:], back)
+    return out
 
 
 def _inverse_rms(wide: Tensor, eps: float) -> Tensor:
@@ -92,20 +105,20 @@ def _run(name: str, first: Tensor, *others: Tensor | float | None) -> None:
 
 
 def _own_normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = fresh(x, x.shape)
     _run("normed", x, weight, out, x.shape[:-1].numel(), x.shape[-1], eps)
     return out
 
 
 def _own_norm_gradients(d_out: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     rows, width = x.shape[:-1].numel(), x.shape[-1]
-    d_x, d_weights = x.new_empty(x.shape), weight.new_zeros(math.ceil(rows / _ROWS_A_PART), width)
+    d_x, d_weights = fresh(x, x.shape), weight.new_zeros(math.ceil(rows / _ROWS_A_PART), width)
     _run("norm_gradients", d_out, x, weight, d_x, d_weights, len(d_weights), rows, width, eps)
     return d_x, d_weights.sum(0)
 
 
 def _own_gated(gate: Tensor, up: Tensor | None, kind: Activation) -> Tensor:
-    out = gate.new_empty(gate.shape)
+    out = fresh(gate, gate.shape)
     _run("gated", gate, up, out, gate.numel(), *kind)
     return out
 
@@ -113,13 +126,13 @@ def _own_gated(gate: Tensor, up: Tensor | None, kind: Activation) -> Tensor:
 def _own_gate_gradients(
     d_out: Tensor, gate: Tensor, up: Tensor | None, kind: Activation
 ) -> tuple[Tensor, Tensor | None]:
-    d_gate, d_up = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
+    d_gate, d_up = fresh(gate, gate.shape), None if up is None else fresh(up, up.shape)
     _run("gate_gradients", d_out, gate, up, d_gate, d_up, gate.numel(), *kind)
     return d_gate, d_up
 
 
 def _serves(first: Tensor, *alike: Tensor | None, weights: Tensor | None = None) -> bool:
-    """The kernels trust every address and size. A dry run's tensors are of another type, and have no memory."""
+    """The kernels trust every address and size. A dry run's tensors, of another type, have no memory."""
     others = [one for one in alike if one is not None]
     every = (first, *others) if weights is None else (first, *others, weights)
     return (

@@ -185,7 +185,7 @@ def _grouped_result(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
     """What our own operators hold while they run, which their fakes do not show."""
-    if operator.startswith("chunked_head"):
+    if operator == "chunked_head":
         head, rows = given["head"], len(given["hidden"])
         row = len(head) * head.element_size()
         chunk = max(given["chunk_rows"], 0 if on_cpu else _GPU_CHUNK_BYTES // row)
@@ -194,8 +194,6 @@ def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
             sizes.append(2 * sizes[0])
         if given["needed"][1] and rows > chunk:
             sizes.append(4 * head.numel())
-        elif given.get("head_sum") is not None and head.element_size() < 4:
-            sizes.append(head.nbytes)
         return sizes
     if operator.startswith("attention"):
         tensors = [given[name] for name in ("query", "key", "value", "query")]
