@@ -29,7 +29,6 @@ def train_compiled(config, backend):
         warnings.simplefilter("always")
         patch.setattr(compiled, "_BACKEND", backend)
         patch.setattr(sharded, "_PREFETCHING", ("cpu",))
-        patch.setattr("hp_models.Stage.make_lean", lambda *_, **__: None)  # a GPU has the plain layers
         patch.setattr("hp_trainer.job.rehearse", lambda *_: None)  # it would add its own graphs
         train(config, app=replace(APP, engine=compiling_engine))
     said = [str(warning.message) for warning in caught if "compiled blocks" in str(warning.message)]

@@ -94,3 +94,28 @@ def test_a_long_tail_of_small_probabilities_is_not_lost():
     exact = hidden.detach().double().requires_grad_()
     F.cross_entropy(exact @ head.double().T, torch.tensor([0])).backward()
     torch.testing.assert_close(hidden.grad, exact.grad.float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_the_heads_gradient_can_go_straight_into_a_sum(dtype, tolerance):
+    *learned, targets, weights = inputs(11)
+    hidden, head, bias = (tensor.detach().to(dtype).requires_grad_() for tensor in learned)
+    plain = F.cross_entropy(F.linear(hidden, head, bias).float(), targets, reduction="none") @ weights
+    expected, total, calls = torch.autograd.grad(plain, (hidden, head, bias)), torch.ones(head.shape), []
+
+    def loss():
+        def linear(*tensors):
+            calls.append(len(tensors[0]))
+            return F.linear(*tensors)
+
+        options = {"bias": bias, "chunk_rows": 5, "head_gradient": total, "linear": linear}
+        return chunked_cross_entropy(hidden, head, targets, weights, **options).total
+
+    with torch.no_grad():
+        loss()
+    loss().backward()
+    assert (head.grad, calls) == (None, [4, 4, 3] * 2)
+    found = (hidden.grad, (total - 1).to(dtype), bias.grad)
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+    with pytest.raises(RuntimeError, match="scale `weights` instead"):
+        (2 * loss()).backward()

@@ -1,8 +1,14 @@
+import copy
+import sys
+
 import pytest
 import torch
 from torch import nn
 
+from hp_mesh import Layout, MeshContext
 from hp_models import Lora, Method, Stage
+from hp_models.lean import ops
+from hp_parallel import distribute
 from hp_testkit.tiny import tiny_model
 
 
@@ -26,9 +32,9 @@ def kept_and_gradients(model):
 @pytest.mark.parametrize(
     ("family", "lora", "kinds"),
     [
-        ("llama", None, {"input_layernorm", "mlp"}),
+        ("llama", None, {"input_layernorm", "mlp", "self_attn", "q_proj"}),
         ("qwen3", None, {"q_norm", "mlp"}),
-        ("gemma2", None, {"pre_feedforward_layernorm"}),
+        ("gemma2", None, {"pre_feedforward_layernorm", "mlp"}),
         ("qwen2", Lora(rank=2, alpha=6), {"q_proj", "down_proj", "mlp"}),
     ],
 )
@@ -67,4 +73,47 @@ def test_another_activation_and_an_adapters_dropout_are_left_alone():
         tiny_model("llama", hidden_act="gelu"), Method("eager"), lora=Lora(rank=2, alpha=2, dropout=0.1)
     )
     stage.make_lean()
-    assert lean_kinds(stage) == {"input_layernorm", "post_attention_layernorm"}
+    assert not lean_kinds(stage) & {"mlp", "act_fn", "q_proj"}
+
+
+def test_another_rope_is_left_alone_and_no_class_changes():
+    stages = [Stage(tiny_model(family), Method("eager")) for family in ("llama", "gpt_oss")]
+    attention = type(stages[0].blocks[0].self_attn)
+    names = dict(vars(sys.modules[attention.__module__])), dict(vars(attention))
+    for stage in stages:
+        stage.make_lean()
+    assert ["self_attn" in lean_kinds(stage) for stage in stages] == [True, False]
+    assert names == (dict(vars(sys.modules[attention.__module__])), dict(vars(attention)))
+
+
+def test_a_linear_layer_does_not_keep_what_a_norm_or_gate_gave_it():
+    x, weight, matrix = (torch.randn(shape, requires_grad=True) for shape in ((50, 8), (8,), (8, 8)))
+    for given in (ops.rms_norm(x, weight, 0.1), ops.gate(x, x, ops.rows.SILU)):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            ops.linear(given, matrix, None)
+        assert {tensor.data_ptr() for tensor in kept if len(tensor) == 50} == {x.data_ptr()}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_gradients_that_go_straight_to_their_sums_are_the_models_own(tied):
+    plain = tiny_model("llama", tie_word_embeddings=tied, pad_token_id=5)
+    stage = Stage(copy.deepcopy(plain), Method("eager"))
+    stage.make_lean()
+    weights = distribute(
+        stage, stage.blocks, MeshContext(Layout(), torch.device("cpu")), names_from=stage.model
+    )
+    # The second step must not see the first one's sums.
+    for step in torch.randint(3, 12, (2, 2, 40)):
+        weights.after_update()
+        plain.zero_grad()
+        for ids in step:
+            weights.before_micro_batch(last=False)
+            places = torch.arange(40)
+            stage(
+                stage.prepare(ids, places, torch.tensor([0, 40]), places[:-1], ids[1:], torch.ones(39))
+            ).total.backward()
+            (39 * plain(input_ids=ids[None], labels=ids[None]).loss).backward()
+        weights.finish_gradients()
+        for name, parameter in plain.named_parameters():
+            assert (weights.trainable[name].grad - parameter.grad).norm() < 1e-5 * parameter.grad.norm(), name

@@ -4,9 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hp_parallel import attend, document_ranges
-from hp_parallel.attention import fast
+from hp_parallel.attention import fast, tiled
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True, params=["tiled", "in pieces"])
+def kernel(request, monkeypatch):
+    if request.param != "tiled":
+        monkeypatch.setattr(tiled, "serves", lambda *_: False)
+    return request.param
 
 
 def inputs(queries, keys=None, device="cpu", dtype=torch.float32):
@@ -23,7 +30,9 @@ def dense(query, key, value, ranges, *, scale=0.25, window=None, softcap=None, s
             torch.arange(k_end - k_start) + k_position
         )
         seen[q_start:q_end, k_start:k_end] = ((back >= 0) | (not causal)) & (back < (window or 10**9))
-    key, value = (tensor.double().repeat_interleave(2, 1) for tensor in (key, value))
+    key, value = (
+        tensor.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value)
+    )
     scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     weights = scores.exp() * seen.to(query.device)
@@ -104,6 +113,7 @@ def test_dropout_uses_one_mask_in_forward_and_backward():
 
 def test_a_wrong_fast_kernel_is_found_and_not_used(monkeypatch):
     real = fast.forward
+    monkeypatch.setattr(tiled, "serves", lambda *_: False)
     monkeypatch.setattr(fast, "forward", lambda *arguments: [1.01 * part for part in real(*arguments)])
     monkeypatch.setattr(fast, "_agrees_with_plain", fast._agrees_with_plain.__wrapped__)
     with pytest.warns(UserWarning, match="other results than plain attention"):
@@ -130,3 +140,20 @@ def test_the_op_can_be_captured():
 def test_a_range_outside_the_tensors_is_refused():
     with pytest.raises(ValueError, match="does not lie within 9 queries"):
         attend(*inputs(9)[:3], document_ranges(torch.tensor([0, 10])))
+
+
+def test_tensors_that_do_not_fit_each_other_are_refused():
+    query, key, value, _ = inputs(9)
+    for unfit in ((query[:, :3], key, value), (query, key[..., :8], value), (query, key, value[:5])):
+        with pytest.raises(ValueError, match="expected .tokens, heads, width."):
+            attend(*unfit, document_ranges(torch.tensor([0, 4])))
+
+
+def test_a_nan_stays_in_its_document():
+    query, key, value, _ = inputs(30)
+    with torch.no_grad():
+        key[11], value[10], value[16], query[10] = torch.nan, torch.nan, torch.nan, torch.nan
+    out = attend(query, key, value, document_ranges(torch.tensor([0, 10, 17, 30])))
+    for tensor in (out, *torch.autograd.grad(out.sum(), (query, key, value))):
+        assert tensor[10:17].isnan().any()
+        assert tensor[:10].isfinite().all() and tensor[17:].isfinite().all()

@@ -1,6 +1,6 @@
 """What a run trains and evaluates on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from hp_data.config import DataConfig, Source
 from hp_data.corpus import Corpus, Numbers
 from hp_data.errors import DataError
 from hp_data.order import Order, scrambled
+from hp_data.samples import Sample
 from hp_data.wording import counted
 
 Sources = str | Sequence[Source]
@@ -37,6 +38,18 @@ class Dataset:
     @property
     def largest_token(self) -> int:
         return max(store.largest_token for store in self.corpus.stores + self.eval_corpus.stores)
+
+    @property
+    def media_tokens(self) -> Collection[int]:
+        """As `Packing` takes them."""
+        return self.config.media.feature_tokens if self.config.media else ()
+
+    def first_steps(self, records_a_step: int, tokens: int) -> Iterator[list[Sample]]:
+        """In the order of training, as far as one epoch or so many tokens."""
+        for start in range(0, self.order.epoch_size, records_a_step):
+            yield (samples := self.corpus.samples(self.order.take(start, records_a_step)))
+            if (tokens := tokens - sum(map(len, samples))) <= 0:
+                return
 
 
 def load_dataset(

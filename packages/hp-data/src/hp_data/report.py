@@ -111,11 +111,9 @@ class Report:
 
     def sharing(self, records_a_step: int, min_shared: int = 1) -> Sharing:
         """In the order of training, as far as one epoch or a million tokens."""
-        order, media = self._dataset.order, self._dataset.config.media
         steps = tokens = computed = 0
-        while steps * records_a_step < order.epoch_size and tokens < _TOKENS_TO_LOOK_AT:
-            samples = self._corpus.samples(order.take(steps * records_a_step, records_a_step))
-            chain = Chain.of(samples, min_shared, media.feature_tokens if media else ())
+        for samples in self._dataset.first_steps(records_a_step, _TOKENS_TO_LOOK_AT):
+            chain = Chain.of(samples, min_shared, self._dataset.media_tokens)
             steps, tokens, computed = steps + 1, tokens + sum(map(len, samples)), computed + chain.tokens
         return Sharing(steps, tokens, computed)
 

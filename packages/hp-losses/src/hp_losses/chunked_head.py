@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from hp_losses.fused_head import fused_or, over_ranks, rows_a_chunk
@@ -175,8 +176,9 @@ def _in_chunks(
     d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
     d_values = values.new_empty(values.shape) if values is not None and needed[3] else None
     d_head, d_bias = head_sum, None
-    # Each block of a shard would cost a collective.
-    block_rows = max(1, _CPU_BLOCK // len(head)) if hidden.is_cpu and not settings.group else chunk_rows
+    # Each block of a shard would cost a collective, and a dry run pays for each call.
+    in_blocks = hidden.is_cpu and not settings.group and not is_fake(hidden)
+    block_rows = max(1, _CPU_BLOCK // len(head)) if in_blocks else chunk_rows
     for start in range(0, max(len(hidden), 1), chunk_rows):
         rows = slice(start, start + chunk_rows)
         logits = linear(hidden[rows], head, bias)

@@ -1,5 +1,6 @@
 """C++ kernels for a CPU, compiled on first use. Whoever calls one has a way in plain torch too."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -58,7 +59,7 @@ class Kernels:
                 _cache() / f"{self._source.stem}-{hashlib.sha256(repr(made_of).encode()).hexdigest()[:16]}.so"
             )
             return _load(built) or _build(self._source, flags, built) or ctypes.CDLL(str(built))
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the latter, if there is no home
             return f"{error}; point HP_CACHE at a folder that can hold programs"
 
 
@@ -76,10 +77,13 @@ def _cache() -> Path:
 
 
 def _load(built: Path) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(str(built))
-    except OSError:  # missing or damaged
-        return None
+    """A damaged library would crash its loader, so each ends in its own digest."""
+    content = built.read_bytes() if built.is_file() else b""
+    # Another machine's may need a runtime that this one lacks.
+    with contextlib.suppress(OSError):
+        if content[-32:] == hashlib.sha256(content[:-32]).digest():
+            return ctypes.CDLL(str(built))
+    return None
 
 
 def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
@@ -97,7 +101,7 @@ def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
         if done.returncode:
             lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
             return f"{compiler} fails: {next((line for line in lines if 'error' in line), lines[0])}"
-        with fresh.open("rb") as file:
-            os.fsync(file.fileno())
+        content = fresh.read_bytes()
+        fresh.write_bytes(content + hashlib.sha256(content).digest())
         fresh.replace(built)
     return None

@@ -125,7 +125,7 @@ class Stage(nn.Module):
         """Call before it is laid out, for eager work on a CPU. `adapters` and `linear` take in those layers.
 
         Gradients then go straight to `hp_parallel.gradient_sum` where there is one, the head's already in
-        the forward: call `backward` on each total, once and unscaled.
+        the forward. So during a step, call `backward` on each total, once and unscaled, and never `grad`.
         """
         tower = map(self.model.get_submodule, self.vision.parts if self.vision else ())
         make_lean([*self.blocks, self.model.get_input_embeddings(), *tower], adapters=adapters, linear=linear)

@@ -66,7 +66,7 @@ class EagerEngine:
         if not stage.method.packed:
             # Its layers may loop over tokens, which would compile anew for each length.
             parallel = replace(parallel, compile_blocks=False)
-        if mesh.device.type == "cpu" and shard is None:
+        if mesh.device.type == "cpu" and shard is None and not parallel.compile_blocks:
             stage.make_lean(
                 # Selective recomputation keeps the products that the lean adapters add to in place.
                 adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective",

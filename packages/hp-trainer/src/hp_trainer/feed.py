@@ -87,9 +87,8 @@ class Feed:
     ) -> None:
         self.dataset, self._mesh, self._config = dataset, mesh, config
         most = config.training.micro_batch_size if config.data.packing else 1
-        media_tokens = dataset.config.media.feature_tokens if dataset.config.media else ()
         self._packing = replace(
-            needs, max_tokens=micro_batch_tokens, max_samples=most, media_tokens=media_tokens
+            needs, max_tokens=micro_batch_tokens, max_samples=most, media_tokens=dataset.media_tokens
         )
 
     def works(self, steps: Iterable[Step]) -> Generator[Work, None, None]:

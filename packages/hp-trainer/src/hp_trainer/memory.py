@@ -43,6 +43,7 @@ class Footprint:
     blocks: int
     element: int
     bytes_trained: float  # for an fp32 weight, its gradient and the optimizer's state
+    has_tower: bool
 
     @classmethod
     def of(
@@ -90,7 +91,7 @@ class Footprint:
                 widths / spread,
                 len(blocks),
             )
-            return cls(layout, *counts, dtype.itemsize, bytes_trained)
+            return cls(layout, *counts, dtype.itemsize, bytes_trained, stage.vision is not None)
 
         return max(map(on, range(layout.pp)), key=lambda size: size.state)
 
@@ -211,6 +212,8 @@ def choose(
     tokens = asked
     if asked is None and not training.micro_batch_size:
         usual = _MOST_TOKENS[device.torch.type] * size.layout.cp
+        # A tower takes one image at a time, so most of such a step gains nothing from a larger one.
+        usual //= 2 if size.has_tower and device.torch.type == "cpu" else 1
         wanted = math.ceil(grown(usual) / FEWEST_TOKENS) * FEWEST_TOKENS
         # The longest sample takes its room in any case.
         fitting = min(max(room / size.token(recomputation), longest), wanted)

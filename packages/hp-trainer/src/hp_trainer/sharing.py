@@ -1,8 +1,10 @@
 """What `data.share_prefixes` means for a run."""
 
 from dataclasses import replace
+from functools import cache
+from itertools import islice
 
-from hp_data import Dataset, Packing, Report, Sample, Sharing, pack
+from hp_data import Dataset, Packing, Report, Sharing, pack
 from hp_models import Stage
 from hp_trainer.config.schema import Config
 
@@ -32,13 +34,10 @@ def tokens_to_share(config: Config, stage: Stage, dataset: Dataset, ranks: int, 
     least, size = min_shared(config, stage), config.training.global_batch_size
     if not (least and config.data.packing):
         return usual
-    steps, tokens = list[list[Sample]](), 0
-    while len(steps) < _STEPS_TRIED and tokens < _TOKENS_TRIED:
-        steps.append(dataset.corpus.samples(dataset.order.take(len(steps) * size, size)))
-        tokens += sum(map(len, steps[-1]))
-    media = dataset.config.media
-    packing = Packing(min_shared=least, media_tokens=media.feature_tokens if media else ())
+    steps = list(islice(dataset.first_steps(size, _TOKENS_TRIED), _STEPS_TRIED))
+    packing = Packing(min_shared=least, media_tokens=dataset.media_tokens)
 
+    @cache
     def computed(most: int) -> int:
         batches = (pack(step, replace(packing, max_tokens=most), ranks=ranks) for step in steps)
         return sum(len(batch.input_ids) for some in batches for batch in some)

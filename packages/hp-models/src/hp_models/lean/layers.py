@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, partial, update_wrapper
 from types import CellType, FunctionType
 from typing import Any
 
@@ -42,8 +42,8 @@ def _mlp(kind: rows.Activation, module: Any, x: Tensor) -> Tensor:
     return out
 
 
-def _activation(kind: rows.Activation, _: Any, x: Tensor) -> Tensor:
-    return ops.gate(x, None, kind)
+def _activation(kind: rows.Activation, _: Any, input: Tensor) -> Tensor:
+    return ops.gate(input, None, kind)
 
 
 def _adapted(module: Any, x: Tensor) -> Tensor:
@@ -51,12 +51,12 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
     return ops.low_rank(x, base.weight, base.bias, a, b, module.scaling["default"])
 
 
-def _linear(module: Any, x: Tensor) -> Tensor:
-    return ops.linear(x, module.weight, module.bias)
+def _linear(module: Any, input: Tensor) -> Tensor:
+    return ops.linear(input, module.weight, module.bias)
 
 
-def _embedding(module: Any, ids: Tensor) -> Tensor:
-    return ops.embedding(ids, module.weight, module.padding_idx)
+def _embedding(module: Any, input: Tensor) -> Tensor:
+    return ops.embedding(input, module.weight, module.padding_idx)
 
 
 def _for_norm(module: nn.Module) -> Forward | None:
@@ -118,7 +118,7 @@ def _with_lean_rope(forward: Any) -> Any:
         return None
     twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
     twin.__kwdefaults__ = forward.__kwdefaults__
-    return twin
+    return update_wrapper(twin, forward)
 
 
 def _is_usual_rope(own: Any) -> bool:

@@ -78,8 +78,12 @@ static __attribute__((noinline)) void tile(const float* a, i64 a_pitch, i64 rows
 // c [rows, columns] = start + a [rows, depth] @ b. One of b's steps is 1; depth and columns are multiples of 8.
 extern "C" int matmul(const float* a, const float* b, i64 row_step, i64 column_step, const float* start, i64 start_pitch, float* c,
                       i64 rows, i64 depth, i64 columns, i64 threads) {
+  // Threads take turns at blocks far apart, since a core fetches the lines next to those that it writes.
+  i64 stripe = (columns + BLOCK * threads - 1) / (BLOCK * threads);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (i64 j = 0; j < columns; j += BLOCK) {
+  for (i64 turn = 0; turn < stripe * threads; turn++) {
+    i64 j = (turn % threads * stripe + turn / threads) * BLOCK;
+    if (j >= columns) continue;
     alignas(64) float panels[DEPTH * BLOCK];
     i64 width = least(BLOCK, columns - j);
     for (i64 top = 0; top < depth; top += DEPTH) {

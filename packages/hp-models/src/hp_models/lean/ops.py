@@ -170,7 +170,7 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[None, None, None]:
-        ids, d_rows = ctx.saved_tensors[0].flatten(), d_out.flatten(0, -2).float()
+        ids, d_rows = ctx.saved_tensors[0].flatten(), d_out.reshape(-1, d_out.shape[-1]).float()
         if ctx.padding is not None:
             d_rows = d_rows.masked_fill((ids == ctx.padding)[:, None], 0)
         ctx.total().index_add_(0, ids, d_rows)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -147,6 +148,8 @@ def _serves(first: Tensor, *alike: Tensor | None, weights: Tensor | None = None)
 @functools.cache
 def agree_with_torch() -> bool:
     if KERNELS.fault:
+        if sys.platform == "linux":  # elsewhere there is nothing to mend
+            warnings.warn(f"hp's CPU kernels are off, which is slower: {KERNELS.fault}", stacklevel=1)
         return False
     values = torch.randn(3, 70, 83, generator=torch.Generator().manual_seed(0), device="cpu") * 3
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-3)):

@@ -21,7 +21,8 @@ clears the others.
 
 For memory, `auto` follows [one rule](planning.md#what-auto-chooses) on the model, the layout, the longest
 sample and the device's total memory, never on a timing or on free memory. It takes micro-batches of up to
-1,024 tokens on a CPU and 16,384 on a GPU for each CP rank, or more for [shared prefixes](prefixes.md#method).
+1,024 tokens on a CPU (512 for a VLM) and 16,384 on a GPU for each CP rank, or more for
+[shared prefixes](prefixes.md#method).
 A model whose weights, gradients and moments alone do not fit is refused before its weights are downloaded.
 
 `python -m hp_trainer.config.reference` makes this page from the strings under the keys in

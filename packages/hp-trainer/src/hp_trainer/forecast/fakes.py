@@ -197,7 +197,10 @@ def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
         return sizes
     if operator.startswith("attention"):
         tensors = [given[name] for name in ("query", "key", "value", "query")]
-        return [tensor.numel() * (4 if on_cpu else tensor.element_size()) for tensor in tensors]
+        sizes = [tensor.numel() * (4 if on_cpu else tensor.element_size()) for tensor in tensors]
+        # A CPU's threads each sum a key head's gradients apart.
+        copies = torch.get_num_threads() * (on_cpu and operator.endswith("backward"))
+        return [*sizes, copies * (sizes[1] + sizes[2]) // given["key"].shape[1]]
     return []
 
 

@@ -1,0 +1,131 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hp_mesh import Kernels
+from hp_models.lean import matmul, ops, rows
+
+
+@pytest.fixture(scope="module", params=[4, 8, 16, "torch"])
+def lanes(request, tmp_path_factory):
+    """A compiler makes wide vectors of narrow ones, so every CPU's code runs on this one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "torch":
+            patch.setattr(rows, "agree_with_torch", lambda: False)
+        elif rows.KERNELS.fault:
+            pytest.skip(rows.KERNELS.fault)
+        else:
+            source = tmp_path_factory.mktemp("lanes") / "rows.cpp"
+            source.write_text(f"#define LANES {request.param}\n{rows.KERNELS._source.read_text()}")
+            patch.setattr(rows, "KERNELS", Kernels(source))
+            assert rows.agree_with_torch.__wrapped__()
+        yield
+
+
+def assert_alike(ours, theirs, tensors):
+    """`theirs` runs in fp64."""
+    narrow = [tensor.requires_grad_() for tensor in tensors]
+    wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    found, expected = ours(*narrow), theirs(*wide)
+    slope = torch.randn_like(found)
+    pairs = zip(
+        (found, *torch.autograd.grad(found, narrow, slope)),
+        (expected, *torch.autograd.grad(expected, wide, slope.double())),
+        strict=True,
+    )
+    for a, b in pairs:
+        assert (a - b).norm() <= (2e-6 if a.dtype == torch.float32 else 2e-2) * (b.norm() + 1)
+
+
+def usual_rope(q, k, cos, sin):
+    halves = (x.chunk(2, -1) for x in (q, k))
+    return [
+        x * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None]
+        for x, (a, b) in zip((q, k), halves, strict=True)
+    ]
+
+
+@given(
+    count=st.sampled_from([0, 1, 33, 300]),
+    width=st.sampled_from([2, 6, 16, 70]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    threads=st.sampled_from([1, 3]),
+)
+def test_norms_gates_and_rope_are_torchs(lanes, count, width, dtype, threads):
+    torch.set_num_threads(threads)
+    x, up = ((3 * torch.randn(width, count)).to(dtype).T for _ in range(2))
+    weight = torch.randn(width).to(dtype)
+    assert_alike(
+        lambda x, w: ops.rms_norm(x, w, 0.1), lambda x, w: F.rms_norm(x, [width], w, 0.1), (x, weight)
+    )
+    for kind, plain in ((rows.SILU, F.silu), (rows.TANH_GELU, lambda x: F.gelu(x, approximate="tanh"))):
+        assert_alike(
+            lambda x, up, kind=kind: ops.gate(x, up, kind), lambda x, up, f=plain: f(x) * up, (x, up)
+        )
+        assert_alike(lambda x, kind=kind: ops.gate(x, None, kind), plain, (x,))
+    cos, sin = torch.randn(2, 1, count, width).to(dtype)
+    assert_alike(
+        lambda q, k: torch.cat(ops.rope(usual_rope, q, k, cos, sin), 1),
+        lambda q, k: torch.cat(usual_rope(q, k, cos.double(), sin.double()), 1),
+        [torch.randn(1, heads, count, width).to(dtype) for heads in (3, 1)],
+    )
+
+
+def test_gates_take_huge_values_and_pass_a_nan_on(lanes):
+    x = torch.tensor([-1e6, -100, 0, 100, 1e6, torch.nan])
+    for kind in (rows.SILU, rows.TANH_GELU):
+        torch.testing.assert_close(rows.gated(x, None, kind), x.relu(), equal_nan=True)
+        slopes = rows.gate_gradients(torch.ones(6), x, None, kind)[0]
+        torch.testing.assert_close(slopes, torch.tensor([0, 0, 0.5, 1, 1, torch.nan]), equal_nan=True)
+
+
+def test_an_input_changed_in_place_is_kept_and_not_made_again():
+    def layer(norm, linear):
+        return lambda x, w, matrix: linear(norm(x, w).mul_(2), matrix, None)
+
+    assert_alike(
+        layer(lambda x, w: ops.rms_norm(x, w, 0.1), ops.linear),
+        layer(lambda x, w: F.rms_norm(x, [8], w, 0.1).clone(), F.linear),
+        (torch.randn(5, 8), torch.randn(8), torch.randn(3, 8)),
+    )
+
+
+def test_wrong_kernels_are_found(monkeypatch):
+    if rows.KERNELS.fault:
+        pytest.skip(rows.KERNELS.fault)
+    real = rows._own_gated
+    monkeypatch.setattr(rows, "_own_gated", lambda *arguments: 1.001 * real(*arguments))
+    with pytest.warns(UserWarning, match="norm and gate kernels are off"):
+        assert not rows.agree_with_torch.__wrapped__()
+
+
+def test_a_missing_compiler_is_said(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("HP_CACHE", str(tmp_path))
+    monkeypatch.setattr(rows, "KERNELS", Kernels(rows.KERNELS._source))
+    with pytest.warns(UserWarning, match="CPU kernels are off, which is slower"):
+        assert not rows.agree_with_torch.__wrapped__()
+
+
+@pytest.mark.filterwarnings("error:the CPU's matmul")
+@given(
+    sizes=st.tuples(
+        st.sampled_from([1, 4, 35]), st.sampled_from([8, 392, 1544, 3200]), st.sampled_from([8, 40, 104])
+    ),
+    transposed=st.booleans(),
+    start=st.sampled_from([None, "row", "whole"]),
+)
+def test_the_own_matmul_is_torchs_with_any_threads(sizes, transposed, start):
+    if not matmul._block_columns():
+        pytest.skip("this CPU keeps torch's matmul")
+    (m, k, n), found = sizes, []
+    a, b = torch.randn(k, m).T, torch.randn(n, k + 8)[:, :k].T if transposed else torch.randn(k, n + 8)[:, :n]
+    added = start and torch.randn((n,) if start == "row" else (m, n))
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        found.append(matmul._own(a, b, start and added.clone()))
+    exact = a.double() @ b.double() + (added if start else 0)
+    assert torch.equal(*found)
+    assert (found[0] - exact).norm() <= 1e-6 * exact.norm()

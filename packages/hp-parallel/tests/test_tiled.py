@@ -1,0 +1,61 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_attention import assert_like_dense, inputs
+
+from hp_mesh import Kernels
+from hp_parallel import attend, document_ranges
+from hp_parallel.attention import op, tiled
+
+
+@pytest.fixture(scope="module", autouse=True, params=[4, 8, 16])
+def lanes(request, tmp_path_factory):
+    """A compiler makes wide vectors of narrow ones, so every CPU's code runs on this one."""
+    source = tmp_path_factory.mktemp("lanes") / "tiled.cpp"
+    source.write_text(f"#define LANES {request.param}\n{tiled.KERNELS._source.read_text()}")
+    if tiled.KERNELS.fault:
+        pytest.skip(tiled.KERNELS.fault)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiled, "KERNELS", Kernels(source))
+        patch.setattr(tiled, "_tables", tiled._tables.__wrapped__)
+        assert tiled._agrees_with_plain.__wrapped__()
+        yield
+
+
+@given(
+    own=st.lists(st.integers(1, 90), min_size=1, max_size=3),
+    common=st.integers(0, 70),
+    heads=st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 7])),
+    widths=st.tuples(st.sampled_from([1, 6, 16, 40, 130]), st.sampled_from([3, 16, 64])),
+    window=st.sampled_from([None, 1, 9, 70]),
+    threads=st.sampled_from([1, 2, 5]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_any_shape_matches_dense_attention(own, common, heads, widths, window, threads, dtype):
+    torch.set_num_threads(threads)
+    bounds = torch.tensor([0, own[0] + common, *own[1:]]).cumsum(0)
+    ranges = document_ranges(bounds, shared=torch.tensor([0, *[common] * len(own[1:])]))
+    # Heads first, as a model has them, and with two tokens that no range names.
+    shapes = ((heads[0] * heads[1], widths[0]), (heads[0], widths[0]), (heads[0], widths[1]))
+    tensors = [
+        torch.randn(h, bounds[-1] + 2, w).to(dtype).transpose(0, 1).requires_grad_() for h, w in shapes
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(op, "_schedule")
+        tolerance = 2e-5 if dtype == torch.float32 else 4e-2
+        assert_like_dense(tensors, ranges, tolerance, window=window, scale=widths[0] ** -0.5)
+
+
+def test_threads_give_the_same_bits_each_time():
+    torch.set_num_threads(3)
+    tensors, ranges = inputs(500)[:3], document_ranges(torch.tensor([0, 400, 500]))
+    first, *later = (torch.autograd.grad(attend(*tensors, ranges).square().sum(), tensors) for _ in range(4))
+    torch.testing.assert_close(later, [first] * 3, rtol=0, atol=0)
+
+
+def test_a_wrong_kernel_is_found(monkeypatch):
+    real = tiled.backward
+    monkeypatch.setattr(tiled, "backward", lambda *arguments: [1.001 * part for part in real(*arguments)])
+    with pytest.warns(UserWarning, match="attention kernel is off"):
+        assert not tiled._agrees_with_plain.__wrapped__()
