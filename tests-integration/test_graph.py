@@ -5,9 +5,10 @@ import torch
 import transformers.integrations.moe  # noqa: F401  (registers its operators)
 
 from hp_graph_train import APP
+from hp_models.lean import matmul
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
-from hp_testkit.tiny import FAMILIES
+from hp_testkit.tiny import FAMILIES, save_tiny
 from hp_trainer import InputError
 from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, command, sizes, train
 
@@ -142,3 +143,16 @@ def test_what_graph_mode_lacks_is_refused(family, ranks, keys, said, models, con
 def test_eager_mode_does_not_pass_over_graph_keys(config, capsys):
     assert command("train", *arguments(config)) == 2
     assert "use hp-graph-train" in capsys.readouterr().err
+
+
+def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, monkeypatch):
+    if not matmul._block_columns():
+        pytest.skip("this CPU keeps torch's matmul")
+    calls, own = [], matmul._own
+    monkeypatch.setattr(matmul, "_own", lambda a, b, start: calls.append(b.shape) or own(a, b, start))
+    config |= {"model.name_or_path": save_tiny(tmp_path / "wide", hidden_size=144, intermediate_size=192)}
+    for app, keys in ((APP, config), (None, {k: v for k, v in config.items() if "graph" not in k})):
+        calls.clear()
+        train(keys := keys | {"output_dir": tmp_path / f"run {bool(app)}"}, app=app)
+        assert {(144, 192), (192, 144)} <= set(calls)
+        assert_matches_plain_loop(keys, chats)

@@ -39,7 +39,7 @@ def assert_like_cross_entropy(rows, columns=slice(0, 101), shard=None, **options
 def test_the_fused_step_is_cross_entropy(monkeypatch, options):
     used = []
     fuse_on_cpu(monkeypatch, lambda function: used.append(function) or function)
-    assert_like_cross_entropy(15, chunk_rows=7, **options)
+    assert_like_cross_entropy(7, chunk_rows=3, **options)
     assert used.count(fused_head._write_gradient) == 3  # its check, and two chunks of several rows
 
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from hp_mesh import Kernels
 from hp_models.lean import matmul, ops, rows
 
+checked_anew = rows.agree_with_torch.__wrapped__
+
 
 @pytest.fixture(scope="module", params=[4, 8, 16, "torch"])
 def lanes(request, tmp_path_factory):
@@ -20,7 +22,7 @@ def lanes(request, tmp_path_factory):
             source = tmp_path_factory.mktemp("lanes") / "rows.cpp"
             source.write_text(f"#define LANES {request.param}\n{rows.KERNELS._source.read_text()}")
             patch.setattr(rows, "KERNELS", Kernels(source))
-            assert rows.agree_with_torch.__wrapped__()
+            assert checked_anew()
         yield
 
 
@@ -98,7 +100,7 @@ def test_wrong_kernels_are_found(monkeypatch):
     real = rows._own_gated
     monkeypatch.setattr(rows, "_own_gated", lambda *arguments: 1.001 * real(*arguments))
     with pytest.warns(UserWarning, match="norm and gate kernels are off"):
-        assert not rows.agree_with_torch.__wrapped__()
+        assert not checked_anew()
 
 
 def test_a_missing_compiler_is_said(monkeypatch, tmp_path):
@@ -106,7 +108,7 @@ def test_a_missing_compiler_is_said(monkeypatch, tmp_path):
     monkeypatch.setenv("HP_CACHE", str(tmp_path))
     monkeypatch.setattr(rows, "KERNELS", Kernels(rows.KERNELS._source))
     with pytest.warns(UserWarning, match="CPU kernels are off, which is slower"):
-        assert not rows.agree_with_torch.__wrapped__()
+        assert not checked_anew()
 
 
 @pytest.mark.filterwarnings("error:the CPU's matmul")

@@ -73,6 +73,7 @@ class StandIn:
 def kernel(monkeypatch):
     """Registered for the CPU under torch's own operators, whose schemas thus check each call."""
     stand_in = StandIn()
+    monkeypatch.setattr("hp_parallel.attention.tiled.serves", lambda *_: False)
     monkeypatch.setattr(varlen, "_has_kernel", lambda _: True)
     monkeypatch.setattr(varlen, "_agrees_with_plain", functools.cache(varlen._agrees_with_plain.__wrapped__))
     with torch.library._scoped_library("aten", "IMPL") as library:

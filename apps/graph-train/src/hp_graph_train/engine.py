@@ -12,7 +12,7 @@ from torch import Tensor
 from hp_data import Batch
 from hp_graph import CaptureError, GraphCompiler, PassConfig
 from hp_mesh import MeshContext
-from hp_models import Choices, Inputs, Losses, Stage, Totals
+from hp_models import Choices, Inputs, Losses, Stage, Totals, use_own_matmul
 from hp_parallel import ParallelConfig, Plan
 from hp_profiler import section
 from hp_trainer import InputError
@@ -34,6 +34,7 @@ class GraphEngine(EagerEngine):
             gradient_reduction="sum",
             compute_dtype=parallel.compute_dtype,
             dump_dir=graph.dump_path,
+            extra_passes=[use_own_matmul] if mesh.device.type == "cpu" else [],
         )
 
         def shard() -> None:

@@ -5,6 +5,7 @@ from hp_models.errors import ModelError
 from hp_models.export import export_model
 from hp_models.families import VISION, Family
 from hp_models.inputs import Inputs, Totals
+from hp_models.lean.matmul import use_own_matmul
 from hp_models.lora import Lora
 from hp_models.media import MediumInput
 from hp_models.miniature import miniature
@@ -39,4 +40,5 @@ __all__ = [
     "miniature",
     "plan_stage",
     "probe",
+    "use_own_matmul",
 ]

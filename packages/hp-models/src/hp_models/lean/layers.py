@@ -103,7 +103,7 @@ def _for_attention(module: nn.Module) -> Forward | None:
 
 
 @cache
-def _with_lean_rope(forward: Any) -> Any:
+def _with_lean_rope(forward: Any) -> Forward | None:
     """A family's own code, with its decorators, in which only the name of its RoPE means another function."""
     if not isinstance(forward, FunctionType):
         return None

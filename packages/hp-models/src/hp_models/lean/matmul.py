@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from hp_mesh import Kernels
 from hp_models.lean.room import fresh
@@ -17,6 +18,7 @@ KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
 _FEWEST_ROWS, _LONGEST_ROW = 32, 8192
 # Threads share only the columns, and must be this evenly busy.
 _BUSY = 0.9
+_WORTH_AN_OPERATOR = 128  # the least rows and columns of a weight
 
 
 def product(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
@@ -31,6 +33,28 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """As `F.linear` on rows, outside autograd."""
     return product(x, weight.T, bias)
+
+
+def use_own_matmul(graph: GraphModule) -> GraphModule:
+    """A graph pass that gives large fp32 layers hp's matmul, on the CPUs where that is faster."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
+        b = node.args[1].meta["val"]
+        # A weight's sizes are fixed, and a number of tokens is not.
+        large = all(isinstance(size, int) and size >= _WORTH_AN_OPERATOR for size in b.shape)
+        with _disable_current_modes():
+            if large and b.is_cpu and b.dtype == torch.float32 and _block_columns():
+                node.target = torch.ops.hp.product.default
+    return graph
+
+
+@torch.library.custom_op("hp::product", mutates_args=())
+def _as_operator(a: Tensor, b: Tensor) -> Tensor:
+    return product(a, b)
+
+
+@_as_operator.register_fake
+def _result_like(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1])
 
 
 def _own(a: Tensor, b: Tensor, start: Tensor | None) -> Tensor:
@@ -54,6 +78,7 @@ def _serves(a: Tensor, b: Tensor, start: Tensor | None) -> bool:
         and all(
             type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in every
         )
+        and a.stride(1) == 1
         and 1 in b.stride()
         and (start is None or (start.is_contiguous() and start.shape in ((columns,), (rows, columns))))
         and not is_in_torch_dispatch_mode()
