@@ -151,6 +151,7 @@ def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, 
     calls, own = [], matmul._own
     monkeypatch.setattr(matmul, "_own", lambda a, b, start: calls.append(b.shape) or own(a, b, start))
     config |= {"model.name_or_path": save_tiny(tmp_path / "wide", hidden_size=144, intermediate_size=192)}
+    config |= {"optimizer.lr": 0.002}  # at the usual rate, so wide a model amplifies any rounding
     for app, keys in ((APP, config), (None, {k: v for k, v in config.items() if "graph" not in k})):
         calls.clear()
         train(keys := keys | {"output_dir": tmp_path / f"run {bool(app)}"}, app=app)

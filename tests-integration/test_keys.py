@@ -202,7 +202,7 @@ def test_recomputation_runs_all_again_or_all_but_the_matmuls(run):
         return counting.calls
 
     none, selective, full = map(calls, ("none", "selective", "full"))
-    assert none["silu"] < selective["silu"] == full["silu"]
+    assert none["add"] < selective["add"] == full["add"]  # of the residual
     assert none["mm"] == selective["mm"] < full["mm"]
 
 
