@@ -54,10 +54,9 @@ class Kernels:
             platform.machine(),
             platform.libc_ver(),
         )
+        digest = hashlib.sha256(repr(made_of).encode()).hexdigest()[:16]
         try:
-            built = (
-                _cache() / f"{self._source.stem}-{hashlib.sha256(repr(made_of).encode()).hexdigest()[:16]}.so"
-            )
+            built = _cache() / f"{self._source.stem}-{digest}.so"
             return _load(built) or _build(self._source, flags, built) or ctypes.CDLL(str(built))
         except (OSError, RuntimeError) as error:  # the latter, if there is no home
             return f"{error}; point HP_CACHE at a folder that can hold programs"

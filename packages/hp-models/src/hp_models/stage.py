@@ -17,6 +17,7 @@ from hp_models.attention import PACKED, Documents
 from hp_models.build import decoder_blocks, name_of
 from hp_models.errors import ModelError
 from hp_models.families import VISION, Family
+from hp_models.grouped import check_grouped_matmul
 from hp_models.inputs import Inputs, Rows, Totals, document_paths, ids_ahead, to_device
 from hp_models.lean.layers import make_lean
 from hp_models.lean.matmul import affine
@@ -120,6 +121,10 @@ class Stage(nn.Module):
             "model.mtp_depth feeds each row the tokens after it": self.objective.mtp_depth,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def check_kernels(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Turn off, with a warning, what transformers chose for this model and the device gets wrong."""
+        check_grouped_matmul(self.model, device, dtype)
 
     def make_lean(self, *, adapters: bool = True, linear: bool = True) -> None:
         """Call before it is laid out, for eager work on a CPU. `adapters` and `linear` take in those layers.

@@ -63,6 +63,7 @@ class EagerEngine:
     ) -> None:
         self._stage, self._plan, self._mesh = stage, plan, mesh
         self._empty_cache = config.training.empty_cache_before_backward
+        stage.check_kernels(mesh.device, parallel.compute_dtype)
         if not stage.method.packed:
             # Its layers may loop over tokens, which would compile anew for each length.
             parallel = replace(parallel, compile_blocks=False)

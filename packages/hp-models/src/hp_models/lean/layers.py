@@ -1,4 +1,4 @@
-"""Which of a model's modules the lean operators may stand in for. Each is tried against its own forward."""
+"""Which of a model's modules the lean operators may stand in for. A family's own code is tried first."""
 
 import copy
 import inspect
@@ -27,9 +27,8 @@ def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> No
     with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
         rows.agree_with_torch()
         for module in (module for part in parts for module in part.modules()):
-            if "forward" not in vars(module) and (
-                forward := next(filter(None, (f(module) for f in kinds)), None)
-            ):
+            found = filter(None, (kind(module) for kind in kinds))
+            if "forward" not in vars(module) and (forward := next(found, None)):
                 module.forward = partial(forward, module)
 
 
