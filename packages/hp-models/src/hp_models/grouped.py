@@ -16,7 +16,7 @@ _ROWS = (19, 0, 1, 45)  # of each expert
 def check_grouped_matmul(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
     """If it fails, the model's experts run one after the other."""
     stacked = any(p.ndim == 3 and "expert" in name for name, p in model.named_parameters())
-    if not stacked or model.config.get_text_config(decoder=True)._experts_implementation != "grouped_mm":
+    if not stacked or model.config.get_text_config(decoder=True)._experts_implementation == "eager":
         return
     # The trial needs real values, also in a dry run.
     with _disable_current_modes(), torch.enable_grad():
