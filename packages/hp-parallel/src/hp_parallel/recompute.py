@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed._composable import checkpoint
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.checkpoint import SAC_IGNORED_OPS, create_selective_checkpoint_contexts
 
 import hp_parallel.attention.op  # noqa: F401  (registers hp::attention)
 
-aten = torch.ops.aten
+aten, _marks = torch.ops.aten, torch.ops.profiler
+# Both runs of a block must call the same operators, and FSDP around experts marks other spans in the second.
+SAC_IGNORED_OPS.update(
+    (_marks._record_function_enter_new.default, _marks._record_function_exit._RecordFunction)
+)
 
 
 def recompute(block: nn.Module, *, selective: bool) -> None:
