@@ -86,7 +86,7 @@ def test_revision_chooses_the_commit_and_the_run_pins_it(run, models, tmp_path, 
         shutil.copytree(models(family), repository / "snapshots" / commit)
         (repository / "refs" / branch).write_text(commit)
     offline = partial(huggingface_hub.snapshot_download, cache_dir=tmp_path / "hub", local_files_only=True)
-    monkeypatch.setattr("hp_models.source.snapshot_download", offline)
+    monkeypatch.setattr("hp_models.io.source.snapshot_download", offline)
     out = run(
         ONE_STEP | {"model.name_or_path": "owner/tiny", "model.revision": "older", "checkpoint.export": True}
     )

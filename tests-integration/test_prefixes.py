@@ -17,7 +17,7 @@ import hp_text_sft
 import hp_vlm_sft
 from hp_data import Packing, Sample, pack
 from hp_models import Method, Stage, Totals
-from hp_models.media import Vision
+from hp_models.features.vision import Vision
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import tiny_model

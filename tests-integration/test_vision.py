@@ -115,7 +115,7 @@ def test_verify_covers_the_tower(family, keys, mixed, config, capfd):
 
 @pytest.mark.parametrize(("family", "forgotten"), [("gemma3", "two_way"), ("qwen2_5_vl", "three_axes")])
 def test_verify_catches_a_family_rule_that_is_left_out(family, forgotten, mixed, config, monkeypatch, capsys):
-    from hp_models.families import VISION, VisionFamily
+    from hp_models.architecture.families import VISION, VisionFamily
 
     mixed(family)
     assert getattr(VISION[family], forgotten)

@@ -2,13 +2,16 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from hp_models import Method, ModelError, attention, families, probe, stage
+from hp_models import ExecutionPath, ModelError, probe
+from hp_models import model_with_loss as stage
+from hp_models.architecture import families
+from hp_models.forward import attention
 from hp_testkit.tiny import FAMILIES, tiny_config
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "lfm2"])
 def test_common_families_take_the_fast_path(family):
-    assert probe(tiny_config(family)) == Method()
+    assert probe(tiny_config(family)) == ExecutionPath()
 
 
 def test_state_that_crosses_documents_falls_back_with_a_reason():
@@ -24,13 +27,13 @@ def test_a_feature_that_attention_ignores_is_caught_at_its_real_size(family, fea
     real = attention.attend
     monkeypatch.setattr(attention, "attend", lambda *a, **options: real(*a, **options | {feature: None}))
     sizes = {"sliding_window": 4096} | ({"attn_logit_softcapping": 50.0} if feature == "softcap" else {})
-    assert probe(tiny_config(family, **sizes)).attention != Method().attention
+    assert probe(tiny_config(family, **sizes)).attention != ExecutionPath().attention
 
 
 def test_an_unknown_logit_scale_falls_back_to_the_models_own_head(monkeypatch):
     monkeypatch.setattr(families, "_LOGIT_SCALES", {})
     method = probe(tiny_config("granite"))
-    assert (method.attention, method.chunked_head) == (Method().attention, False)
+    assert (method.attention, method.chunked_head) == (ExecutionPath().attention, False)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hp_models import ModelError, ModelSource, StartingWeights, build_model, export_model
-from hp_models.tensor_files import write_safetensors
+from hp_models import ModelError, ModelSource, PretrainedLoader, build_model, export_model
+from hp_models.io.tensor_files import write_safetensors
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES, VOCABULARY, save_tiny, tiny_model
 
@@ -11,7 +11,7 @@ from hp_testkit.tiny import FAMILIES, VOCABULARY, save_tiny, tiny_model
 def start_from(folder, **options):
     source = ModelSource(str(folder))
     model = build_model(source.config, **options)
-    start, loaded = StartingWeights(source, model), {}
+    start, loaded = PretrainedLoader(source, model), {}
     start.load(loaded.__setitem__, buffers_of=model)
     return model, start, loaded
 

@@ -1,34 +1,51 @@
-"""An unmodified transformers model as a Stage: checked, loaded a tensor at a time, and exported."""
+"""Makes an unmodified transformers model trainable: checks it, loads it tensor by tensor, and exports it."""
 
-from hp_models.build import auto_class, build_model, freeze
+from hp_models.adapters.lora import Lora
+from hp_models.architecture.build import auto_class, build_model, freeze
+from hp_models.architecture.families import VISION, Family
 from hp_models.errors import ModelError
-from hp_models.export import export_model
-from hp_models.families import VISION, Family
-from hp_models.inputs import Inputs, Totals
+from hp_models.features.moe import RouterOutputs
+from hp_models.features.vision import MediumInput
+from hp_models.forward.inputs import LossNormalizer, ModelInputs
+from hp_models.io.export import export_model
+from hp_models.io.loader import PretrainedLoader
+from hp_models.io.served_files import TokenizerEdits
+from hp_models.io.source import ModelSource
 from hp_models.lean.matmul import use_own_matmul
-from hp_models.lora import Lora
-from hp_models.media import MediumInput
-from hp_models.miniature import miniature
-from hp_models.planning import plan_stage
-from hp_models.probe import probe
-from hp_models.routing import Choices
-from hp_models.served_files import TokenizerEdits
-from hp_models.source import ModelSource
-from hp_models.stage import Losses, Method, Objective, Stage
-from hp_models.start import StartingWeights
+from hp_models.model_with_loss import ExecutionPath, LossOutput, ModelWithLoss, Objective
+from hp_models.probing.probe import probe
+from hp_models.probing.tiny import tiny_model
+from hp_models.sharding_plan import plan_stage
+
+# These are the names of version 0.1.
+Choices = RouterOutputs
+Inputs = ModelInputs
+Losses = LossOutput
+Method = ExecutionPath
+Stage = ModelWithLoss
+StartingWeights = PretrainedLoader
+Totals = LossNormalizer
+miniature = tiny_model
 
 __all__ = [
     "VISION",
     "Choices",
+    "ExecutionPath",
     "Family",
     "Inputs",
     "Lora",
+    "LossNormalizer",
+    "LossOutput",
     "Losses",
     "MediumInput",
     "Method",
     "ModelError",
+    "ModelInputs",
     "ModelSource",
+    "ModelWithLoss",
     "Objective",
+    "PretrainedLoader",
+    "RouterOutputs",
     "Stage",
     "StartingWeights",
     "TokenizerEdits",
@@ -40,5 +57,6 @@ __all__ = [
     "miniature",
     "plan_stage",
     "probe",
+    "tiny_model",
     "use_own_matmul",
 ]

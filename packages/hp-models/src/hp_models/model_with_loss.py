@@ -1,7 +1,8 @@
 """From a micro-batch's tensors to its loss sums."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,24 +14,24 @@ from transformers import PreTrainedModel
 
 from hp_losses import TokenLoss, VocabShard, chunked_cross_entropy, multi_token_rows
 from hp_mesh import Axis, MeshContext
-from hp_models.attention import PACKED, Documents
-from hp_models.build import decoder_blocks, name_of
+from hp_models.adapters.lora import Adapter, Lora
+from hp_models.architecture.build import decoder_blocks, name_of
+from hp_models.architecture.families import VISION, Family
 from hp_models.errors import ModelError
-from hp_models.families import VISION, Family
+from hp_models.features.moe import RouterOutputs, Routers
+from hp_models.features.mtp import MTPModules
+from hp_models.features.vision import MediumInput, Vision
+from hp_models.forward.attention import PACKED, Documents
+from hp_models.forward.inputs import LossNormalizer, ModelInputs, Rows, document_paths, ids_ahead, to_device
 from hp_models.grouped import check_grouped_matmul
-from hp_models.inputs import Inputs, Rows, Totals, document_paths, ids_ahead, to_device
+from hp_models.io.loader import PretrainedLoader
 from hp_models.lean.layers import make_lean
 from hp_models.lean.matmul import affine
-from hp_models.lora import Adapter, Lora
-from hp_models.media import MediumInput, Vision
-from hp_models.mtp import Predictors
-from hp_models.routing import Choices, Routers
-from hp_models.start import StartingWeights
 from hp_parallel import ContextCut, Plan, StageEnd, document_ranges, gradient_sum
 
 
 @dataclass(frozen=True)
-class Method:
+class ExecutionPath:
     """How a model is run. The defaults are the fast path; `probe` says which is exact for a model."""
 
     attention: str = PACKED  # else one of transformers' own, which needs one document in each call
@@ -63,7 +64,14 @@ class Objective:
         return [name for name, setting in used.items() if setting]
 
 
-class Losses(NamedTuple):
+class LossMode(NamedTuple):
+    """The settings of `ModelWithLoss.loss_mode`."""
+
+    temperature: float = 1.0
+    plain: bool = False
+
+
+class LossOutput(NamedTuple):
     """`per_row` and `terms` are detached, and add up over all ranks to the step's."""
 
     total: Tensor  # to call backward on
@@ -71,13 +79,13 @@ class Losses(NamedTuple):
     terms: dict[str, Tensor]  # what else is in `total`
 
 
-class Stage(nn.Module):
+class ModelWithLoss(nn.Module):
     """`model` must have been built with `method.attention`. It gains the adapter and prediction modules."""
 
     def __init__(
         self,
         model: PreTrainedModel,
-        method: Method,
+        method: ExecutionPath,
         objective: Objective | None = None,
         lora: Lora | None = None,
     ) -> None:
@@ -93,15 +101,39 @@ class Stage(nn.Module):
             )
         self.head_name, layers = name_of(model, head), decoder_blocks(model)
         self.layer_names = list(layers)
+        embedding = model.get_input_embeddings().weight
+        self._embedding_name = next(name for name, p in model.named_parameters() if p is embedding)
+        self.mode = LossMode()
         self.routers = Routers(model, for_balance=objective.moe_balance_weight > 0)
         self.vision = Vision(model, self.layer_names) if model.config.model_type in VISION else None
-        self.predictors = Predictors(model, self.layer_names, objective.mtp_depth)
+        self.predictors = MTPModules(model, self.layer_names, objective.mtp_depth)
         self.adapter = Adapter(model, lora, self.layer_names, self.routers.names) if lora else None
         self.predictors.attach(model)
         # The units to shard and to recompute.
         self.blocks = [*layers.values(), *self.predictors.blocks]
-        self.on_routing: Callable[[Inputs, Choices], None] | None = None
+        self.on_routing: Callable[[ModelInputs, RouterOutputs], None] | None = None
         self._lean = False
+
+    @property
+    def embedding_name(self) -> str:
+        """The name of the input embedding's weight in `model.named_parameters()`."""
+        return self._embedding_name
+
+    @contextmanager
+    def loss_mode(self, *, temperature: float = 1.0, plain: bool = False) -> Iterator[None]:
+        """Change the loss that `prepare` and `forward` compute inside the block. `mode` holds the settings.
+
+        `temperature` divides the final logits, after the family's own scale and soft cap. With `plain`, the
+        loss is exactly sum(weights * cross-entropy) / totals.weight, for weights of any sign: label
+        smoothing, z-loss, multi-token prediction and the balance loss are all off.
+        """
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature must be positive and finite; got {temperature}")
+        previous, self.mode = self.mode, LossMode(float(temperature), plain)
+        try:
+            yield
+        finally:
+            self.mode = previous
 
     @property
     def alone_above(self) -> int | None:
@@ -138,7 +170,7 @@ class Stage(nn.Module):
 
     def load(
         self,
-        start: StartingWeights,
+        start: PretrainedLoader,
         assign: Callable[[str, Tensor], None],
         *,
         seed: int,
@@ -169,10 +201,10 @@ class Stage(nn.Module):
         shared: Tensor | None = None,
         documents: int | None = None,
         media: Sequence[MediumInput] = (),
-        totals: Totals | None = None,
+        totals: LossNormalizer | None = None,
         mesh: MeshContext | None = None,
         plan: Plan | None = None,
-    ) -> Inputs:
+    ) -> ModelInputs:
         """Whole and on the host: `input_ids`, `positions` [tokens]; `bounds` [n + 1]; others [targets].
 
         A document takes its first `shared` [n] tokens from the one before it. Those after the first
@@ -194,15 +226,16 @@ class Stage(nn.Module):
             shard = VocabShard(tp.group, tp.share(self.family.vocab_size).start, self.family.vocab_size)
 
         sent = partial(to_device, device=device)
-        scales = (
-            [1 / totals.weight, *(self.objective.mtp_weight * s for s in totals.mtp_scales)]
-            if totals
-            else [1]
-        )
-        if totals and len(totals.mtp_scales) != self.objective.mtp_depth:
-            raise ValueError(
-                f"totals has {len(totals.mtp_scales)} scales for {self.objective.mtp_depth} depths"
-            )
+        scales, each = [1 / totals.weight if totals else 1.0], 0.0
+        learning = totals is not None and not self.mode.plain
+        if totals and learning:
+            if len(totals.mtp_scales) != self.objective.mtp_depth:
+                raise ValueError(
+                    f"totals has {len(totals.mtp_scales)} scales for {self.objective.mtp_depth} depths"
+                )
+            scales += [self.objective.mtp_weight * scale for scale in totals.mtp_scales]
+            copies = 1 if plan.sequence_parallel else tp.size
+            each = self.objective.moe_balance_weight / (totals.documents * copies)
         rows, computed = [], []
         for depth, scale in enumerate(scales):
             kept, places = multi_token_rows(positions, loss_positions, depth)
@@ -214,8 +247,6 @@ class Stage(nn.Module):
             rows.append(Rows(sent(own_rows), sent(targets[kept]), sent(weights[kept] * scale)))
             computed.append(kept)
         routed = cut.tokens.chunk(tp.size)[tp.rank] if plan.sequence_parallel else cut.tokens
-        copies = 1 if plan.sequence_parallel else tp.size
-        each = self.objective.moe_balance_weight / (totals.documents * copies) if totals else 0.0
         chunk, placed, two_way = self.family.attention_chunk, None, []
         if media and not (self.vision and self.method.packed):
             raise ValueError("this model takes no media")
@@ -228,7 +259,7 @@ class Stage(nn.Module):
             cut.ranges(document_ranges(bounds, shared=shared, chunk=size, two_way=two_way))
             for size in dict.fromkeys((None, chunk))
         ]
-        return Inputs(
+        return ModelInputs(
             whole_ids=input_ids,
             paths=paths,
             input_ids=[sent(ids_ahead(input_ids, depth)[cut.tokens]) for depth in range(len(scales))],
@@ -242,13 +273,14 @@ class Stage(nn.Module):
             routed=self.routers.routed(
                 paths, routed, documents, each, (cp, tp) if plan.sequence_parallel else (cp,), sent
             ),
-            learning=totals is not None,
+            learning=learning,
         )
 
-    def forward(self, inputs: Inputs) -> Losses:
-        balanced = inputs.learning and self.objective.moe_balance_weight > 0
+    def forward(self, inputs: ModelInputs) -> LossOutput:
+        learning = inputs.learning and not self.mode.plain
+        balanced = learning and self.objective.moe_balance_weight > 0
         with ExitStack() as hooks:
-            seen = self.routers.watch(hooks) if balanced or self.on_routing else Choices()
+            seen = self.routers.watch(hooks) if balanced or self.on_routing else RouterOutputs()
             last_call = self.predictors.watch(self.model, hooks)
             if self.adapter:
                 self.adapter.add_token_rows(self.model, hooks)
@@ -262,10 +294,10 @@ class Stage(nn.Module):
             finally:
                 if self.on_routing:
                     self.on_routing(inputs, seen)
-            depths = self.predictors.run(self.model, hidden, inputs.input_ids[1:], last_call)
-        smoothing, z_loss = (
-            (self.objective.label_smoothing, self.objective.z_loss) if inputs.learning else (0, 0)
-        )
+            depths = self.predictors.run(
+                self.model, hidden, inputs.input_ids[1:] if learning else [], last_call
+            )
+        smoothing, z_loss = (self.objective.label_smoothing, self.objective.z_loss) if learning else (0, 0)
         main = self._head(hidden, logits, inputs.rows[0], inputs.shard, smoothing, z_loss)
         total, terms = main.total, {"z_loss": main.z_term}
         if depths:
@@ -283,9 +315,9 @@ class Stage(nn.Module):
         per_row = main.per_row.new_zeros(inputs.target_count).index_copy(
             0, inputs.computed, main.per_row * reports
         )
-        return Losses(total, per_row, terms)
+        return LossOutput(total, per_row, terms)
 
-    def _run(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    def _run(self, inputs: ModelInputs) -> tuple[Tensor, Tensor | None]:
         """What reaches the head [1, tokens, width], and the logits if the model has to make them itself."""
         arguments: dict[str, Any] = {"input_ids": inputs.input_ids[0][None], "use_cache": False}
         if self.method.packed:
@@ -320,8 +352,11 @@ class Stage(nn.Module):
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
     ) -> TokenLoss:
+        temperature, softcap = self.mode.temperature, self.family.logit_softcap
         if logits is not None:
             logits = logits[0, rows.rows].float()
+            if temperature != 1:
+                logits = logits / temperature
             losses = F.cross_entropy(logits, rows.targets, reduction="none", label_smoothing=label_smoothing)
             z_term = (
                 z_loss * logits.logsumexp(-1).square().dot(rows.weights) if z_loss else losses.new_zeros(())
@@ -337,8 +372,8 @@ class Stage(nn.Module):
             rows.weights,
             bias=head.bias,
             added=self.adapter.token_logits(self.model, hidden) if self.adapter else None,
-            scale=self.family.logit_scale,
-            softcap=self.family.logit_softcap,
+            scale=self.family.logit_scale / temperature,
+            softcap=softcap / temperature if softcap else None,
             label_smoothing=label_smoothing,
             z_loss=z_loss,
             shard=shard,

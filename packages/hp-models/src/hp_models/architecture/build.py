@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from hp_models.architecture.families import VISION
 from hp_models.errors import ModelError, first_line
-from hp_models.families import VISION
 
 
 def build_model(

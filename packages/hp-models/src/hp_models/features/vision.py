@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hp_mesh import Axis
-from hp_models.build import name_of
-from hp_models.families import VISION
+from hp_models.architecture.build import name_of
+from hp_models.architecture.families import VISION
 from hp_parallel import ContextCut
 
 Send = Callable[[Tensor], Tensor]  # from the host to the device

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from hp_models.families import Family
-from hp_models.source import SERVED_FILES, ModelSource
+from hp_models.architecture.families import Family
+from hp_models.io.source import SERVED_FILES, ModelSource
 
 
 @dataclass(frozen=True)

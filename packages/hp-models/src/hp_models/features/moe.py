@@ -14,18 +14,29 @@ from transformers import PreTrainedModel
 
 from hp_losses import moe_balance_loss
 from hp_mesh import Axis
-from hp_models.build import decoder_blocks, embedding_width
+from hp_models.architecture.build import decoder_blocks, embedding_width
 from hp_models.errors import ModelError
-from hp_models.inputs import Routed
-from hp_models.media import Send
+from hp_models.features.vision import Send
 
 
 @dataclass(frozen=True)
-class Choices:
+class RouterOutputs:
     """One forward's routing, by the name of each MoE module that ran."""
 
     logits: dict[str, Tensor] = field(default_factory=dict)  # [tokens, experts]
     chosen: dict[str, Tensor] = field(default_factory=dict)  # [tokens, k]
+
+
+@dataclass(frozen=True)
+class Routed:
+    """The tokens that this rank's routers see. A shared row is listed for each document that has it."""
+
+    rows: Tensor  # [tokens] among those that the routers see
+    documents: Tensor  # [tokens]
+    positions: Tensor  # [tokens] in their documents, on the host
+    real: Tensor  # [tokens] which are no filler, on the host
+    document_weights: Tensor  # [documents] in the balance loss; 0 for filler
+    axes: Sequence[Axis]  # along which other ranks see a document's other tokens
 
 
 class Routers:
@@ -58,9 +69,9 @@ class Routers:
             name, width = next(iter(self.names)), embedding_width(model)
             self.sigmoid = _squashes_by_sigmoid(model.get_submodule(name), self._modules[name][0], width)
 
-    def watch(self, hooks: ExitStack) -> Choices:
+    def watch(self, hooks: ExitStack) -> RouterOutputs:
         """The hooks only take note, so a recomputation without them saves the same tensors."""
-        seen = Choices()
+        seen = RouterOutputs()
 
         def routed(name: str, _: nn.Module, __: Any, output: Any) -> None:
             seen.logits[name] = output if isinstance(output, Tensor) else output[0]
@@ -96,7 +107,7 @@ class Routers:
         weights = (torch.arange(len(paths)) < documents) * weight
         return Routed(sent(rows[here]), sent(owners), positions, owners < documents, sent(weights), axes)
 
-    def balance(self, seen: Choices, routed: Routed | None) -> Tensor | None:
+    def balance(self, seen: RouterOutputs, routed: Routed | None) -> Tensor | None:
         """This rank's share of the mean over the whole model's layers, or None if it ran none."""
         if not (seen.logits and routed):
             return None

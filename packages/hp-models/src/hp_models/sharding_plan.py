@@ -1,4 +1,4 @@
-"""A Stage's sharding plan, from transformers' own tensor-parallel plan where the family has one."""
+"""A ModelWithLoss's sharding plan, from transformers' own tensor-parallel plan where the family has one."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,10 +7,10 @@ from typing import Literal
 from torch import nn
 
 from hp_mesh import Layout
-from hp_models.build import name_of
+from hp_models.architecture.build import name_of
 from hp_models.errors import ModelError
-from hp_models.mtp import PREFIX
-from hp_models.stage import Stage
+from hp_models.features.mtp import PREFIX
+from hp_models.model_with_loss import ModelWithLoss
 from hp_parallel import Custom, Plan, PlanError, derive_plan
 
 # Its other styles say which gradients to sum, and here all are.
@@ -19,7 +19,7 @@ _STYLES |= {"unit_colwise": "colwise", "packed_colwise": "packed_colwise"}
 
 
 def plan_stage(
-    stage: Stage,
+    stage: ModelWithLoss,
     layout: Layout,
     *,
     sequence_parallel: bool = False,
@@ -69,7 +69,7 @@ def plan_stage(
     return plan
 
 
-def _hints(stage: Stage) -> dict[str, str | Custom]:
+def _hints(stage: ModelWithLoss) -> dict[str, str | Custom]:
     theirs = stage.model.config.get_text_config(decoder=True).base_model_tp_plan or {}
     inside = {
         pattern.partition(".*.")[2]: _STYLES[style] for pattern, style in theirs.items() if style in _STYLES
@@ -86,7 +86,7 @@ def _hints(stage: Stage) -> dict[str, str | Custom]:
     return hints
 
 
-def _work(layer: nn.Module, stage: Stage) -> float:
+def _work(layer: nn.Module, stage: ModelWithLoss) -> float:
     """A token meets only its own experts."""
     active = stage.family.active_experts
     return sum(p.numel() * (min(active / len(p), 1) if p.ndim == 3 else 1) for p in layer.parameters())

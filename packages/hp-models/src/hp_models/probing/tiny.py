@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
-from hp_models.build import from_config
+from hp_models.architecture.build import from_config
 from hp_models.errors import ModelError, first_line
 
 _VOCABULARY = 96
@@ -45,7 +45,7 @@ _WIDTHS = (
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-def miniature(
+def tiny_model(
     config: PreTrainedConfig, *, tp: int = 1, ep: int = 1, trust_remote_code: bool = False
 ) -> PreTrainedModel:
     """In fp32 with eager attention, the same on every call, and divisible by `tp` and `ep` if the model is.

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_models.build import embedding_width
+from hp_models.architecture.build import embedding_width
+from hp_models.architecture.random_init import drawn
 from hp_models.errors import ModelError
-from hp_models.scratch import drawn
 
 PREFIX = "mtp"
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Predictor(nn.Module):
+class MTPModule(nn.Module):
     """One depth, with a layer of the kind that the model ends on. Names are as in transformers' MtpLayer."""
 
     def __init__(self, layer: nn.Module, width: int, eps: float) -> None:
@@ -42,7 +42,7 @@ class Predictor(nn.Module):
         return normed
 
 
-class Predictors:
+class MTPModules:
     """None at depth 0."""
 
     def __init__(self, model: PreTrainedModel, layers: Sequence[str], depth: int) -> None:
@@ -56,7 +56,7 @@ class Predictors:
                     "Set model.mtp_depth=0."
                 )
             self._last_layer = layers[-1]
-            self._modules.extend(Predictor(model.get_submodule(layers[-1]), width, eps) for _ in range(depth))
+            self._modules.extend(MTPModule(model.get_submodule(layers[-1]), width, eps) for _ in range(depth))
         self.blocks = [module.get_submodule("mtp_block") for module in self._modules]
         self._uncut = copy.deepcopy(self._modules)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from hp_losses import VocabShard
-from hp_mesh import Axis
-from hp_models.attention import Documents
-from hp_models.media import Placed
+from hp_models.features.moe import Routed
+from hp_models.features.vision import Placed
+from hp_models.forward.attention import Documents
 
 
 @dataclass(frozen=True)
-class Totals:
+class LossNormalizer:
     """What a whole step's sums are divided by, known before its first forward."""
 
     weight: float
@@ -32,20 +32,8 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Routed:
-    """The tokens that this rank's routers see. A shared row is listed for each document that has it."""
-
-    rows: Tensor  # [tokens] among those that the routers see
-    documents: Tensor  # [tokens]
-    positions: Tensor  # [tokens] in their documents, on the host
-    real: Tensor  # [tokens] which are no filler, on the host
-    document_weights: Tensor  # [documents] in the balance loss; 0 for filler
-    axes: Sequence[Axis]  # along which other ranks see a document's other tokens
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Made by `Stage.prepare`. Lists have an entry for each depth, the model's own first."""
+class ModelInputs:
+    """Made by `ModelWithLoss.prepare`. Lists have an entry for each depth, the model's own first."""
 
     whole_ids: Tensor  # [all tokens], on the host
     paths: list[Tensor]  # each document's rows in those, on the host

@@ -9,27 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hp_models.attention import PACKED
+from hp_models.architecture.families import Family
 from hp_models.errors import ModelError, first_line
-from hp_models.families import Family
-from hp_models.inputs import document_paths
-from hp_models.miniature import miniature, quietly, random_model
-from hp_models.stage import Method, Stage
+from hp_models.forward.attention import PACKED
+from hp_models.forward.inputs import document_paths
+from hp_models.model_with_loss import ExecutionPath, ModelWithLoss
+from hp_models.probing.tiny import quietly, random_model, tiny_model
 
 _LENGTHS = (7, 13, 9, 11)
 _SHARED = (0, 0, 6, 3)  # with the document before
 _TOLERANCE = 1e-3
 _DRAWS = "the model has dropout or noise, which each copy draws anew"
-_FASTEST_FIRST = (Method(), Method("sdpa"), Method("eager"), Method(PACKED, False), Method("sdpa", False))
+_FASTEST_FIRST = (
+    ExecutionPath(),
+    ExecutionPath("sdpa"),
+    ExecutionPath("eager"),
+    ExecutionPath(PACKED, False),
+    ExecutionPath("sdpa", False),
+)
 
 Outcome = dict[str, Tensor]  # each gradient, and each target's loss under "the loss"
 
 
-def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Method:
+def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> ExecutionPath:
     """The fastest way to run this model that gives its own result, found on a small random one."""
     with quietly(), torch.enable_grad():
         try:
-            reference = miniature(config, trust_remote_code=trust_remote_code)
+            reference = tiny_model(config, trust_remote_code=trust_remote_code)
             small, generator = reference.config, torch.Generator().manual_seed(0)
             vocabulary = Family.of(small).vocab_size
             documents = [
@@ -41,7 +47,7 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
             expected = _plainly(reference, documents)
             drawn = _DRAWS if _draws(reference, documents[1]) else None
         except Exception as error:  # whatever a shrunk config upsets
-            return _explained(Method("eager", False), first_line(error))
+            return _explained(ExecutionPath("eager", False), first_line(error))
         if not causal:
             raise ModelError(
                 f"{config.model_type} lets a token see later ones, so it cannot learn to predict them.\n"
@@ -51,7 +57,7 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
         faults: list[str] = []
         for method in _FASTEST_FIRST:
             try:
-                stage = Stage(random_model(small, method.attention, trust_remote_code), method)
+                stage = ModelWithLoss(random_model(small, method.attention, trust_remote_code), method)
                 fault, unshared = _tried(stage, documents, expected)
                 method = replace(method, unshared=(drawn or unshared) if method.packed else None)
             except Exception as error:  # a model that does not take this method may fail in any way
@@ -59,7 +65,7 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Metho
             if fault is None:
                 return _explained(method, faults[0]) if faults else method
             faults.append(fault)
-        return _explained(Method("eager", False), faults[0])
+        return _explained(ExecutionPath("eager", False), faults[0])
 
 
 def _is_causal(model: PreTrainedModel, document: Tensor) -> bool:
@@ -76,7 +82,7 @@ def _draws(model: PreTrainedModel, document: Tensor) -> bool:
         return not torch.equal(before, torch.get_rng_state())
 
 
-def _tried(stage: Stage, documents: list[Tensor], expected: Outcome) -> tuple[str | None, str | None]:
+def _tried(stage: ModelWithLoss, documents: list[Tensor], expected: Outcome) -> tuple[str | None, str | None]:
     """What is wrong with a method, and what is wrong with it only where documents share rows."""
     unshared = None
     if stage.method.packed:
@@ -96,7 +102,7 @@ def _plainly(model: PreTrainedModel, documents: list[Tensor]) -> Outcome:
     return _outcome(model, losses.sum(), losses.detach())
 
 
-def _staged(stage: Stage, documents: list[Tensor], counts: Sequence[int]) -> Outcome:
+def _staged(stage: ModelWithLoss, documents: list[Tensor], counts: Sequence[int]) -> Outcome:
     results, pairs = [], list(zip(documents, counts, strict=True))
     for group in [pairs] if stage.method.packed else [[pair] for pair in pairs]:
         own, shared = [ids[count:] for ids, count in group], torch.tensor([count for _, count in group])
@@ -129,7 +135,7 @@ def _difference(found: Outcome, expected: Outcome) -> str | None:
     return None
 
 
-def _explained(method: Method, fault: str) -> Method:
+def _explained(method: ExecutionPath, fault: str) -> ExecutionPath:
     slower = [] if method.packed else [f"one document at a time, with its own {method.attention} attention"]
     slower += [] if method.chunked_head else ["with its full logits"]
     return replace(

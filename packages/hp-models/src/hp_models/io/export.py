@@ -10,17 +10,17 @@ from pathlib import Path
 
 import torch
 
-from hp_models.lora import Adapter
-from hp_models.mtp import PREFIX
-from hp_models.served_files import TokenizerEdits, write_served_files
-from hp_models.start import StartingWeights
-from hp_models.tensor_files import write_safetensors
+from hp_models.adapters.lora import Adapter
+from hp_models.features.mtp import PREFIX
+from hp_models.io.loader import PretrainedLoader
+from hp_models.io.served_files import TokenizerEdits, write_served_files
+from hp_models.io.tensor_files import write_safetensors
 
 _MTP_FORMAT_VERSION = 1
 
 
 def export_model(
-    start: StartingWeights,
+    start: PretrainedLoader,
     trained: Collection[str],
     read: Callable[[str], torch.Tensor],
     to: Path | None,
@@ -34,7 +34,7 @@ def export_model(
     """Write the model to `to`, replacing what is there once the new folder is whole.
 
     `read(name)` gives a trained parameter, whole. Where that is a collective, the other ranks call
-    this too, with `to=None`. Each tensor keeps the source's type unless `dtype` is given. A Stage's
+    this too, with `to=None`. Each tensor keeps the source's type unless `dtype` is given. A ModelWithLoss's
     `adapter` is merged in; it and any prediction modules also get folders in `beside`, by default `to`.
     `computed_in` is the type that training computed in, which decides how weights round to bf16.
     """
@@ -55,7 +55,11 @@ def export_model(
                 write_served_files(start.source, folder, edits, start.vocab_size, dtype)
                 # With a config, transformers would take the folder for a whole model.
                 (folder / "config.json").unlink()
-                adapter.write(folder, own, whole, start)
+                state = adapter.peft_state_dict(own, whole, start.value)
+                write_safetensors(state.items(), folder, shard_bytes=1 << 62, stem="adapter_model")
+                source = start.source
+                base_model = source.name if source.revision else str(source.folder.absolute())
+                adapter.save_peft_config(folder, base_model, source.revision)
         if predictors:
             with _replacing((beside or draft) / PREFIX) as folder:
                 write_safetensors(((name, t.to(dtype or t.dtype)) for name, t in predictors.items()), folder)

@@ -8,19 +8,19 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from hp_models.build import build_model
+from hp_models.architecture.build import build_model
+from hp_models.architecture.families import Family
+from hp_models.architecture.random_init import random_weights
 from hp_models.errors import ModelError, first_line
-from hp_models.families import Family
-from hp_models.naming import Group, Naming
-from hp_models.rounding import to_bf16_on_average
-from hp_models.scratch import random_weights
-from hp_models.source import ModelSource
-from hp_models.tensor_files import TensorFiles
+from hp_models.io.conversion import Group, Naming
+from hp_models.io.rounding import to_bf16_on_average
+from hp_models.io.source import ModelSource
+from hp_models.io.tensor_files import TensorFiles
 
 _EXACT_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
-class StartingWeights:
+class PretrainedLoader:
     """The source's weights for `model`, or random ones given `scratch_seed`.
 
     Making it checks that the files fill every parameter and that the export can be written.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hp_models.scratch import seed_of
+from hp_models.architecture.random_init import seed_of
 
 _DROPPED = 1 << 16  # bf16 is the upper half of fp32
 

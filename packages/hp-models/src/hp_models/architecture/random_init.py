@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_models.build import decoder_blocks, owners
+from hp_models.architecture.build import decoder_blocks, owners
 from hp_models.errors import ModelError
 
 

@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hp_models.build import name_of
+from hp_models.architecture.build import name_of
+from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError, first_line
-from hp_models.scratch import seed_of
-from hp_models.start import StartingWeights
-from hp_models.tensor_files import write_safetensors
 
 _ROWS = "token_rows"
 _IN_FILE = "base_model.model."
@@ -163,21 +161,20 @@ class Adapter:
     def whole_modules(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         return {name: read(first) if first else self._kept[name].cpu() for name, first in self._saved.items()}
 
-    def write(
-        self, folder: Path, own: Mapping[str, Tensor], whole: Mapping[str, Tensor], start: StartingWeights
-    ) -> None:
-        """As peft saves one."""
+    def peft_state_dict(
+        self, own: Mapping[str, Tensor], whole: Mapping[str, Tensor], pretrained: Callable[[str], Tensor]
+    ) -> dict[str, Tensor]:
+        """Return the tensors of peft's adapter file. `pretrained(name)` reads a tensor of the base model."""
         tensors = {name.replace(".default.", "."): tensor for name, tensor in own.items() if ".lora_" in name}
         for name in (self._ends[end] for end in self._row_ends):
-            rows = self.merged(own, f"{name}.weight", start.value(f"{name}.weight"))[list(self.lora.tokens)]
+            rows = self.merged(own, f"{name}.weight", pretrained(f"{name}.weight"))[list(self.lora.tokens)]
             tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
-        named = ((_IN_FILE + name, tensor) for name, tensor in (tensors | dict(whole)).items())
-        write_safetensors(named, folder, shard_bytes=1 << 62, stem="adapter_model")
-        source = start.source
-        self._config.base_model_name_or_path = (
-            source.name if source.revision else str(source.folder.absolute())
-        )
-        self._config.revision, self._config.inference_mode = source.revision, True
+        return {_IN_FILE + name: tensor for name, tensor in (tensors | dict(whole)).items()}
+
+    def save_peft_config(self, folder: Path, base_model: str, revision: str | None) -> None:
+        """Write adapter_config.json."""
+        self._config.base_model_name_or_path = base_model
+        self._config.revision, self._config.inference_mode = revision, True
         self._config.modules_to_save = self._whole or None
         self._config.trainable_token_indices = {
             self._ends[end]: list(self.lora.tokens) for end in self._row_ends

@@ -1,0 +1,1 @@
+"""A model's structure: building it without weights, and what its config says about it."""
