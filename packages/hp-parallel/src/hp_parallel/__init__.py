@@ -4,25 +4,35 @@ from hp_parallel.attention.op import attend
 from hp_parallel.attention.ranges import document_ranges
 from hp_parallel.collectives import all_gather, all_reduce, reduce_scatter
 from hp_parallel.config import ParallelConfig
-from hp_parallel.context import ContextCut
+from hp_parallel.context_parallel import ContextParallelSharder
+from hp_parallel.data_parallel.parameters import LocalShard, ShardedParameters
+from hp_parallel.data_parallel.replicated import gradient_sum
 from hp_parallel.distribute import distribute
-from hp_parallel.errors import PlanError
-from hp_parallel.experts import stack_experts
-from hp_parallel.pipeline import Pipeline, StageEnd
-from hp_parallel.plan import Plan
-from hp_parallel.planning import derive_plan
-from hp_parallel.replicated import gradient_sum
-from hp_parallel.styles import Custom, Split
-from hp_parallel.weights import Piece, Weights
+from hp_parallel.expert_parallel.dispatch import stack_experts
+from hp_parallel.pipeline.pipeline import Pipeline, StageEnd
+from hp_parallel.plan.derive import derive_plan
+from hp_parallel.plan.errors import PlanError
+from hp_parallel.plan.module_kinds import is_expert_weight
+from hp_parallel.plan.plan import Plan
+from hp_parallel.plan.styles import Custom, Split
+from hp_parallel.wrapping import is_forward_replaced, replace_forward, wrap_forward
+
+# These are the names that version 0.1.0 gave the same classes.
+ContextCut = ContextParallelSharder
+Piece = LocalShard
+Weights = ShardedParameters
 
 __all__ = [
     "ContextCut",
+    "ContextParallelSharder",
     "Custom",
+    "LocalShard",
     "ParallelConfig",
     "Piece",
     "Pipeline",
     "Plan",
     "PlanError",
+    "ShardedParameters",
     "Split",
     "StageEnd",
     "Weights",
@@ -33,6 +43,10 @@ __all__ = [
     "distribute",
     "document_ranges",
     "gradient_sum",
+    "is_expert_weight",
+    "is_forward_replaced",
     "reduce_scatter",
+    "replace_forward",
     "stack_experts",
+    "wrap_forward",
 ]

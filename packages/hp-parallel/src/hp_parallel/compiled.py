@@ -13,9 +13,9 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
+from hp_parallel.activation_checkpoint import keeping_costly
 from hp_parallel.attention.ranges import Range
-from hp_parallel.calls import hidden_input, with_hidden_input, wrap_forward
-from hp_parallel.recompute import keeping_costly
+from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
 
 Forward = Callable[..., Any]
 _BACKEND = "inductor"

@@ -6,15 +6,16 @@ from torch import nn
 
 from hp_mesh import MeshContext
 from hp_parallel.config import ParallelConfig
-from hp_parallel.experts import dispatch
-from hp_parallel.external import ExternalWeights
-from hp_parallel.pipeline import drop_other_stages
-from hp_parallel.places import Place
-from hp_parallel.plan import Plan
-from hp_parallel.planning import derive_plan
-from hp_parallel.replicated import ReplicatedWeights
-from hp_parallel.tensor import split_computation
-from hp_parallel.weights import Weights, replace_data
+from hp_parallel.data_parallel.external import ExternalParameters
+from hp_parallel.data_parallel.parameters import ShardedParameters, replace_data
+from hp_parallel.data_parallel.placement import ParameterPlacement
+from hp_parallel.data_parallel.replicated import ReplicatedParameters
+from hp_parallel.expert_parallel.dispatch import dispatch
+from hp_parallel.pipeline.pipeline import drop_other_stages
+from hp_parallel.plan.derive import derive_plan
+from hp_parallel.plan.module_kinds import holds_experts
+from hp_parallel.plan.plan import Plan
+from hp_parallel.tensor_parallel.layers import split_computation
 
 
 def distribute(
@@ -26,10 +27,10 @@ def distribute(
     plan: Plan | None = None,
     names_from: nn.Module | None = None,
     shard: Callable[[], object] | None = None,
-) -> Weights:
+) -> ShardedParameters:
     """Lay `module` out over `mesh`, in place. `blocks` are the units to shard and to recompute.
 
-    Parameters on `meta` get empty storage, to be filled with `Weights.assign`; real ones must be equal
+    Parameters on `meta` get empty storage, to be filled with `ShardedParameters.assign`; real ones must be equal
     on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
     A plan that does not fit raises PlanError before anything is changed. With `shard`, data parallelism
     and recomputation are the caller's: it is called to shard what the other axes leave.
@@ -38,7 +39,9 @@ def distribute(
     plan = plan or derive_plan(model, blocks, mesh.layout)
     shares = plan.check(model, mesh.layout)
     parameters = dict(model.named_parameters())
-    places = {name: Place.of(parameter, shares[name], mesh) for name, parameter in parameters.items()}
+    places = {
+        name: ParameterPlacement.of(parameter, shares[name], mesh) for name, parameter in parameters.items()
+    }
     first_names = {parameter: name for name, parameter in parameters.items()}
     names = {name: first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
     module_names = {part: name for name, part in model.named_modules()}
@@ -52,7 +55,7 @@ def distribute(
         if place.runs and place.held:
             replace_data(parameters[name], place.cut(parameters[name].detach()))
     if shard:
-        return ExternalWeights(model, names, places, mesh, config.compute_dtype, shard)
+        return ExternalParameters(model, names, places, mesh, config.compute_dtype, shard)
     held = set(model.modules())
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 
@@ -62,16 +65,16 @@ def distribute(
 
         compile_blocks(compiled, config.activation_checkpointing)
     if config.activation_checkpointing != "none":
-        from hp_parallel.recompute import recompute
+        from hp_parallel.activation_checkpoint import recompute
 
         for block in (block for block in blocks if block not in compiled):
             recompute(block, selective=config.activation_checkpointing == "selective")
     sharded_experts = mesh.edp_shard.size > 1 and any(place.expert for place in places.values())
     if mesh.dp_shard.size == 1 and not sharded_experts and not config.cpu_offload:
-        return ReplicatedWeights(model, names, places, mesh, config.compute_dtype)
-    from hp_parallel.sharded import ShardedWeights
+        return ReplicatedParameters(model, names, places, mesh, config.compute_dtype)
+    from hp_parallel.data_parallel.fsdp import FSDPParameters
 
-    return ShardedWeights(module, model, blocks, experts, names, places, mesh, config)
+    return FSDPParameters(module, model, blocks, experts, names, places, mesh, config)
 
 
 def _to_compile(
@@ -83,4 +86,4 @@ def _to_compile(
     if not wanted or (plan.stages and plan.schedule == "zero_bubble"):
         return []
     # Routers are watched through hooks, and experts may be exchanged and gathered by themselves.
-    return [block for block in blocks if not any("expert" in name for name, _ in block.named_modules())]
+    return [block for block in blocks if not holds_experts(block)]

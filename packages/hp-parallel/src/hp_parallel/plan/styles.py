@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from hp_parallel.errors import PlanError
+from hp_parallel.plan.errors import PlanError
+from hp_parallel.plan.module_kinds import base_layer, is_linear, is_stacked_experts
 
 LINEAR_STYLES = ("colwise", "packed_colwise", "colwise_gather_output", "rowwise", "rowwise_split_input")
 STYLES = ("replicate", *LINEAR_STYLES, "vocab", "experts")
@@ -43,23 +44,6 @@ class Custom:
 Style = str | Custom
 
 
-def core_of(module: nn.Module) -> nn.Module:
-    """The layer that a peft adapter wraps, else the module itself."""
-    return dict(module.named_children()).get("base_layer", module)
-
-
-def is_linear(module: nn.Module) -> bool:
-    """Conv1D is GPT-2's linear layer, with its weight transposed."""
-    return isinstance(core_of(module), nn.Linear) or type(core_of(module)).__name__ == "Conv1D"
-
-
-def is_stacked_experts(module: nn.Module) -> bool:
-    """A module that is called with tokens, their experts and their weights, and counts its `num_experts`."""
-    parameters, count = list(module.parameters()), vars(module).get("num_experts")
-    stacked = any(p.ndim == 3 for p in parameters) and all(p.shape[:1] == (count,) for p in parameters)
-    return stacked and len(inspect.signature(module.forward).parameters) == 3
-
-
 def splits_of(name: str, target: nn.Module | nn.Parameter, style: Style, unit: int) -> dict[str, Split]:
     """By full parameter name. `unit` is a head's width, if `target` is part of an attention module."""
     if style == "replicate":
@@ -92,7 +76,7 @@ def splits_of(name: str, target: nn.Module | nn.Parameter, style: Style, unit: i
 def _linear_splits(module: nn.Module, style: str, unit: int) -> dict[str, Split]:
     """An adapter's A faces the input and its B the output, so each is cut only with that side."""
     by_output, splits = "colwise" in style, {}
-    transposed = not isinstance(core_of(module), nn.Linear)
+    transposed = not isinstance(base_layer(module), nn.Linear)
     for name, parameter in module.named_parameters():
         adapter = name.startswith("lora_")
         if name.startswith("lora_A" if by_output else "lora_B") or (parameter.ndim == 1 and not by_output):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from hp_mesh import Axis, MeshContext, gradient_norm, local_part
-from hp_parallel.places import Place
+from hp_parallel.data_parallel.placement import ParameterPlacement
 
 _ELEMENTS_A_COLLECTIVE = 1 << 24
 
 
-class Piece(NamedTuple):
+class LocalShard(NamedTuple):
     """A box of a whole tensor: where it starts, and a view of this rank's memory for it."""
 
     offsets: tuple[int, ...]
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
         ]
 
 
-class Weights(ABC):
+class ShardedParameters(ABC):
     """This rank's parts of named fp32 parameters, with fp32 gradients summed over micro-batches and ranks.
 
     A step is `before_micro_batch`, forward and backward for each micro-batch; `finish_gradients`;
@@ -38,7 +38,7 @@ class Weights(ABC):
     frozen: dict[str, nn.Parameter]  # held once, in the compute type
     in_lockstep: bool  # whether every rank must run the same number of micro-batches
 
-    def __init__(self, places: Mapping[str, Place], mesh: MeshContext) -> None:
+    def __init__(self, places: Mapping[str, ParameterPlacement], mesh: MeshContext) -> None:
         self._places, self._mesh = places, mesh
         # If set for a step, it sees each gradient of this rank's micro-batches, before any reduction.
         self.on_local_gradient: Callable[[str, Tensor], None] | None = None
@@ -62,7 +62,7 @@ class Weights(ABC):
     def _reduce_over_data(self) -> None: ...
 
     @abstractmethod
-    def _replicas(self, place: Place) -> Axis:
+    def _replicas(self, place: ParameterPlacement) -> Axis:
         """The data-parallel ranks that hold the same elements."""
 
     def _show_local_gradients(self) -> None:
@@ -86,7 +86,7 @@ class Weights(ABC):
         owned = [parameter for name, parameter in self.trainable.items() if self.owns(name)]
         return gradient_norm(owned, self._mesh, counted=True, also_sum=also_sum)
 
-    def pieces(self, name: str, like: Tensor | None = None) -> list[Piece]:
+    def pieces(self, name: str, like: Tensor | None = None) -> list[LocalShard]:
         """The boxes that this rank holds of a parameter, or of `like`: its gradient or a moment."""
         place = self._places[name]
         if not place.held:
@@ -99,13 +99,13 @@ class Weights(ABC):
                 mesh.ndim - 1
             )
         if not place.runs:
-            return [Piece(tuple(starts), values)] if values.numel() else []
+            return [LocalShard(tuple(starts), values)] if values.numel() else []
         dim, pieces, before = place.dim, [], 0
         for run in place.runs:
             first, end = max(before, starts[dim]), min(before + len(run), starts[dim] + values.shape[dim])
             if first < end and values.numel():
                 offsets = (*starts[:dim], run.start + first - before, *starts[dim + 1 :])
-                pieces.append(Piece(offsets, values.narrow(dim, first - starts[dim], end - first)))
+                pieces.append(LocalShard(offsets, values.narrow(dim, first - starts[dim], end - first)))
             before += len(run)
         return pieces
 

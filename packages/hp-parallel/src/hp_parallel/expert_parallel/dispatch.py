@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.calls import wrap_forward
 from hp_parallel.collectives import all_gather, all_to_all
-from hp_parallel.errors import PlanError
+from hp_parallel.plan.errors import PlanError
+from hp_parallel.wrapping import wrap_forward
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 

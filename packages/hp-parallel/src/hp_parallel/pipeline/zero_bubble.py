@@ -5,12 +5,13 @@ hooks that collect gradients. Putting off only the linear layers' weight gradien
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from hp_parallel.wrapping import is_forward_replaced, replace_forward
 
 Owed = list[tuple[nn.Linear, Tensor, Tensor]]  # a layer, its input and its output's gradient
 
@@ -19,8 +20,8 @@ class DeferredGradients:
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         self._owed: Owed = []
         for module in (module for block in blocks for module in block.modules()):
-            if type(module) is nn.Linear and module.weight.requires_grad and "forward" not in vars(module):
-                module.forward = partial(self._forward, module)  # type: ignore[method-assign]
+            if type(module) is nn.Linear and module.weight.requires_grad and not is_forward_replaced(module):
+                replace_forward(module, self._forward)
 
     def take(self, then: Callable[[], None]) -> Callable[[], None]:
         """The work that the backward just run has put off."""

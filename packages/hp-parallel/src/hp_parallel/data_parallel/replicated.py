@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.places import Place
-from hp_parallel.weights import Weights, by_role, replace_data, sum_over
+from hp_parallel.data_parallel.parameters import ShardedParameters, by_role, replace_data, sum_over
+from hp_parallel.data_parallel.placement import ParameterPlacement
 
 _SUM = "_hp_gradient_sum"
 
@@ -21,14 +21,14 @@ def gradient_sum(parameter: torch.Tensor) -> Callable[[], torch.Tensor] | None:
     return vars(parameter).get(_SUM)
 
 
-class ReplicatedWeights(Weights):
+class ReplicatedParameters(ShardedParameters):
     """The module computes on its own parameters; unless they are fp32, the masters lie beside them."""
 
     def __init__(
         self,
         model: nn.Module,
         names: Mapping[str, str],
-        places: Mapping[str, Place],
+        places: Mapping[str, ParameterPlacement],
         mesh: MeshContext,
         dtype: torch.dtype,
     ) -> None:
@@ -77,7 +77,7 @@ class ReplicatedWeights(Weights):
                 axis, [p for name, p in self.trainable.items() if self._replicas(self._places[name]) == axis]
             )
 
-    def _replicas(self, place: Place) -> Axis:
+    def _replicas(self, place: ParameterPlacement) -> Axis:
         return self._mesh.edp if place.expert else self._mesh.dp_cp
 
 

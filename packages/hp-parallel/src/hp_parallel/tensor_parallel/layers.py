@@ -1,7 +1,6 @@
 """Tensor and sequence parallelism: modules compute as they always do, on their rank's shards."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,10 +10,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.calls import hidden_input, map_hidden_output, with_hidden_input, wrap_forward
 from hp_parallel.collectives import all_gather, all_reduce, own_part, reduce_scatter, shared_gradient
-from hp_parallel.plan import Plan, inside
-from hp_parallel.styles import LINEAR_STYLES, Custom, core_of
+from hp_parallel.plan.module_kinds import base_layer
+from hp_parallel.plan.plan import Plan, inside
+from hp_parallel.plan.styles import LINEAR_STYLES, Custom
+from hp_parallel.wrapping import (
+    hidden_input,
+    map_hidden_output,
+    replace_forward,
+    with_hidden_input,
+    wrap_forward,
+)
 
 _TOKENS = -2  # of [..., tokens, width]
 
@@ -29,15 +35,17 @@ def split_computation(model: nn.Module, blocks: Sequence[str], plan: Plan, mesh:
         module = modules.get(name)
         if module is None:
             continue
-        if "nf" in vars(core := core_of(module)) and "colwise" in str(style):
+        if "nf" in vars(core := base_layer(module)) and "colwise" in str(style):
             vars(core)["nf"] //= tp.size  # Conv1D shapes its output by it
         if isinstance(style, Custom):
-            module.forward = partial(style.compute, module, mesh)
+            replace_forward(module, style.compute, mesh)
         elif style == "colwise_gather_output":
             wrap_forward(module, _gathered, tp)
         elif style in ("rowwise", "rowwise_split_input"):
             ends_region = name in regions or (name.rpartition(".")[0] in regions and _is_last(name, plan))
-            wrap_forward(module, _summed, _without_bias(core_of(module)), tp, style != "rowwise", ends_region)
+            wrap_forward(
+                module, _summed, _without_bias(base_layer(module)), tp, style != "rowwise", ends_region
+            )
         elif style == "vocab" and isinstance(module, nn.Embedding):
             rows, padding = tp.share(module.num_embeddings), module.padding_idx
             module.padding_idx = padding - rows.start if padding is not None and padding in rows else None
@@ -89,9 +97,12 @@ def _without_bias(core: nn.Module) -> nn.Module | None:
     """Leave the bias out of a layer's forward, and return the layer if it has one."""
     if dict(core.named_parameters()).get("bias") is None:
         return None
-    layer: Any = core  # FSDP swaps its parameters, so they are looked up at each call
-    core.forward = lambda x: F.linear(x, layer.weight) if isinstance(layer, nn.Linear) else x @ layer.weight
+    replace_forward(core, _matmul)
     return core
+
+
+def _matmul(layer: Any, x: Tensor) -> Tensor:
+    return F.linear(x, layer.weight) if isinstance(layer, nn.Linear) else x @ layer.weight
 
 
 def _gathered(forward: Forward, tp: Axis, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 
-class FsdpWatch:
+class FSDPRuntimeCheck:
     """Raises RuntimeError where a unit differs from the plan. A sharded parameter is a DTensor."""
 
     def __init__(self, model: nn.Module, units: Sequence[nn.Module], *, released: bool) -> None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hp_mesh import MeshContext
-from hp_parallel.calls import hidden_input, with_hidden_input, wrap_forward
-from hp_parallel.deferred import DeferredGradients
-from hp_parallel.plan import Plan
-from hp_parallel.weights import Weights
+from hp_parallel.data_parallel.parameters import ShardedParameters
+from hp_parallel.pipeline.zero_bubble import DeferredGradients
+from hp_parallel.plan.plan import Plan
+from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
 
 
 class StageEnd(Exception):
@@ -24,7 +24,7 @@ class StageEnd(Exception):
         self.loss: Tensor | None = None  # a term that this stage adds to the step's loss
 
 
-class Absent(nn.Module):
+class PPMissingLayer(nn.Module):
     """Stands in for another stage's module, and has its plain attributes."""
 
     def __init__(self, module: nn.Module, passes_on: Tensor | None = None) -> None:
@@ -50,7 +50,7 @@ def _is_plain(key: str, value: object) -> bool:
 def drop_other_stages(model: nn.Module, plan: Plan, mesh: MeshContext) -> None:
     mine = {name for names in plan.stages[mesh.pp.rank :: mesh.pp.size] for name in names}
     for name in {name for names in plan.stages for name in names} - mine:
-        model.set_submodule(name, Absent(model.get_submodule(name)))
+        model.set_submodule(name, PPMissingLayer(model.get_submodule(name)))
 
 
 class Pipeline:
@@ -60,7 +60,7 @@ class Pipeline:
         self,
         module: nn.Module,
         blocks: Sequence[nn.Module],
-        weights: Weights,
+        weights: ShardedParameters,
         plan: Plan,
         mesh: MeshContext,
         *,
@@ -154,7 +154,7 @@ class Pipeline:
                         self._model.set_submodule, name, module := self._model.get_submodule(name)
                     )
                     self._model.set_submodule(
-                        name, Absent(module, received.detach() if other < stage else None)
+                        name, PPMissingLayer(module, received.detach() if other < stage else None)
                     )
             if stage:
                 first = next(m for m in map(self._model.get_submodule, own) if m in self._blocks)

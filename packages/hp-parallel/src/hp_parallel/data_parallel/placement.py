@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.plan import Share
+from hp_parallel.plan.plan import ShardSpec
 
 
 @dataclass(frozen=True)
-class Place:
+class ParameterPlacement:
     """The module's tensor is `runs` of the whole's dimension `dim`, end to end. FSDP may cut that further."""
 
     shape: torch.Size
@@ -22,7 +22,7 @@ class Place:
     held: bool  # False: it belongs to other pipeline stages
 
     @classmethod
-    def of(cls, parameter: nn.Parameter, share: Share, mesh: MeshContext) -> "Place":
+    def of(cls, parameter: nn.Parameter, share: ShardSpec, mesh: MeshContext) -> "ParameterPlacement":
         split, dim, runs = share.split, 0, []
         if split is not None:
             dim = split.dim % parameter.ndim

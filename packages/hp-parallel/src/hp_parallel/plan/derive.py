@@ -8,9 +8,10 @@ from itertools import accumulate, pairwise
 from torch import nn
 
 from hp_mesh import Layout
-from hp_parallel.errors import PlanError
-from hp_parallel.plan import Plan, Schedule, inside
-from hp_parallel.styles import Style, core_of, is_linear, is_stacked_experts
+from hp_parallel.plan.errors import PlanError
+from hp_parallel.plan.module_kinds import base_layer, is_linear, is_stacked_experts
+from hp_parallel.plan.plan import Plan, Schedule, inside
+from hp_parallel.plan.styles import Style
 
 # Layers that widen, and the one beside them that narrows again, as well-known models name them.
 _PAIRS = (
@@ -111,7 +112,7 @@ def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp:
     return {
         f"{name}.{key}": "colwise_gather_output"
         for key, child in linears.items()
-        if not any(size % tp for size in core_of(child).get_parameter("weight").shape)
+        if not any(size % tp for size in base_layer(child).get_parameter("weight").shape)
     }
 
 

@@ -17,17 +17,17 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Shard
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.calls import map_hidden_output
 from hp_parallel.config import ParallelConfig
-from hp_parallel.places import Place
-from hp_parallel.watch import FsdpWatch
-from hp_parallel.weights import Weights, by_role, fill_missing_gradients, set_types
+from hp_parallel.data_parallel.fsdp_check import FSDPRuntimeCheck
+from hp_parallel.data_parallel.parameters import ShardedParameters, by_role, fill_missing_gradients, set_types
+from hp_parallel.data_parallel.placement import ParameterPlacement
+from hp_parallel.wrapping import map_hidden_output
 
 # Whose collectives run beside the computation.
 _PREFETCHING = ("cuda", "npu")
 
 
-class ShardedWeights(Weights):
+class FSDPParameters(ShardedParameters):
     """Each block is gathered as it runs; what lies outside the blocks is gathered with the root.
 
     In a pipeline, a stage stays gathered through the step, and its gradients are reduced once.
@@ -42,7 +42,7 @@ class ShardedWeights(Weights):
         blocks: Sequence[nn.Module],
         experts: Sequence[nn.Module],
         names: Mapping[str, str],
-        places: Mapping[str, Place],
+        places: Mapping[str, ParameterPlacement],
         mesh: MeshContext,
         config: ParallelConfig,
     ) -> None:
@@ -98,7 +98,9 @@ class ShardedWeights(Weights):
             inner = model if unit is module else unit
             unit.register_forward_pre_hook(partial(self._tap, inner, prefixes[inner], names))
         self._watch = (
-            FsdpWatch(model, [*experts, *blocks], released=self._reshard) if config.check_runtime else None
+            FSDPRuntimeCheck(model, [*experts, *blocks], released=self._reshard)
+            if config.check_runtime
+            else None
         )
 
     def before_micro_batch(self, *, last: bool) -> None:
@@ -134,7 +136,7 @@ class ShardedWeights(Weights):
             self._watch.after_step()
         fill_missing_gradients(self.trainable.values())
 
-    def _replicas(self, place: Place) -> Axis:
+    def _replicas(self, place: ParameterPlacement) -> Axis:
         return self._mesh.edp_replicate if place.expert else self._mesh.dp_replicate
 
     def _tap(self, unit: nn.Module, prefix: str, names: Mapping[str, str], *_: Any) -> None:

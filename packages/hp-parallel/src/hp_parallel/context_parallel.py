@@ -11,7 +11,7 @@ from hp_parallel.attention.ranges import Range
 from hp_parallel.collectives import all_gather
 
 
-class ContextCut:
+class ContextParallelSharder:
     """Each document is cut into two runs for each rank: rank r takes the r-th from the front and the back.
 
     `bounds` [documents + 1] is on the host, and its total must divide by the ranks; a document need not.

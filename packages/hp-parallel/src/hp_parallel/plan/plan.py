@@ -10,14 +10,14 @@ from typing import Literal
 from torch import nn
 
 from hp_mesh import Layout
-from hp_parallel.errors import PlanError
-from hp_parallel.styles import Split, Style, splits_of
+from hp_parallel.plan.errors import PlanError
+from hp_parallel.plan.styles import Split, Style, splits_of
 
 Schedule = Literal["1f1b", "interleaved", "zero_bubble"]
 
 
 @dataclass(frozen=True)
-class Share:
+class ShardSpec:
     """What becomes of one parameter."""
 
     split: Split | None = None
@@ -40,7 +40,7 @@ class Plan:
     schedule: Schedule = "1f1b"
     same_output: bool = True
 
-    def check(self, model: nn.Module, layout: Layout) -> dict[str, Share]:
+    def check(self, model: nn.Module, layout: Layout) -> dict[str, ShardSpec]:
         """Each parameter's share, under its first name. Raises PlanError; needs no process group."""
         modules, named = dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))
         splits: dict[str, Split] = {}
@@ -75,7 +75,7 @@ class Plan:
                 )
             split = splits.get(names[0])
             expert = any(inside(names[0], name) for name in experts)
-            shares[names[0]] = Share(split, expert, ranks)
+            shares[names[0]] = ShardSpec(split, expert, ranks)
         return shares
 
     def __str__(self) -> str:

@@ -7,18 +7,18 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.places import Place
-from hp_parallel.weights import Weights, by_role, fill_missing_gradients, set_types
+from hp_parallel.data_parallel.parameters import ShardedParameters, by_role, fill_missing_gradients, set_types
+from hp_parallel.data_parallel.placement import ParameterPlacement
 
 
-class ExternalWeights(Weights):
+class ExternalParameters(ShardedParameters):
     """`shard()` replaces the parameters as FSDP2 would. Their gradients arrive summed over the data ranks."""
 
     def __init__(
         self,
         model: nn.Module,
         names: Mapping[str, str],
-        places: Mapping[str, Place],
+        places: Mapping[str, ParameterPlacement],
         mesh: MeshContext,
         dtype: torch.dtype,
         shard: Callable[[], object],
@@ -43,5 +43,5 @@ class ExternalWeights(Weights):
         if self._mesh.dp_cp.size == 1:
             self._show_local_gradients()
 
-    def _replicas(self, place: Place) -> Axis:
+    def _replicas(self, place: ParameterPlacement) -> Axis:
         return self._mesh.dp_replicate
