@@ -29,10 +29,6 @@ class ExternalParameters(ShardedParameters):
         shard()
         self.trainable, self.frozen = by_role(model, names)
 
-    def after_update(self) -> None:
-        for parameter in self.trainable.values():
-            parameter.grad = None
-
     def owns(self, name: str) -> bool:
         # A parameter without rows is not sharded.
         whole = not isinstance(self.trainable[name], DTensor)

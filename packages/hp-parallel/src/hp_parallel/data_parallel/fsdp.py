@@ -48,6 +48,7 @@ class FSDPParameters(ShardedParameters):
     ) -> None:
         super().__init__(places, mesh)
         self._reduce_once, self._in_pipeline = config.reduce_once, mesh.pp.size > 1
+        self._pipeline_ran = False
         self._reshard = config.reshard_after_forward and not self._in_pipeline
         set_types(module, config.compute_dtype)
         on_meta = any(parameter.is_meta for parameter in module.parameters())
@@ -104,6 +105,7 @@ class FSDPParameters(ShardedParameters):
         )
 
     def before_micro_batch(self, *, last: bool) -> None:
+        super().before_micro_batch(last=last)
         self._root.set_requires_gradient_sync(last or not self._reduce_once)
         self._root.set_requires_all_reduce(last)
         self._last = last
@@ -112,7 +114,9 @@ class FSDPParameters(ShardedParameters):
             self._watch.before_micro_batch(reduces=last or not self._reduce_once)
 
     def before_pipeline(self) -> None:
+        super().before_pipeline()
         self._last_backward(False)
+        self._pipeline_ran |= torch.is_grad_enabled()
         if self._watch and torch.is_grad_enabled():
             self._watch.before_micro_batch(reduces=True)
 
@@ -120,14 +124,13 @@ class FSDPParameters(ShardedParameters):
         # No public call ends a backward by hand; torch's own pipeline does it this way.
         fully_shard.state(self._root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
 
-    def after_update(self) -> None:
+    def refresh(self) -> None:
         for unit in self._units:
             unit.reshard()
-        for parameter in self.trainable.values():
-            parameter.grad = None
 
     def _reduce_over_data(self) -> None:
-        if self._in_pipeline:
+        if self._pipeline_ran:
+            self._pipeline_ran = False
             self._last_backward(True)
             self.after_backward()
         while self._local_sums and self.on_local_gradient:

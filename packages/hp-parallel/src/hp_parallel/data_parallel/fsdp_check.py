@@ -26,6 +26,8 @@ class FSDPRuntimeCheck:
         self._planned += reduces
 
     def after_step(self) -> None:
+        if not self._planned and not self._reductions:
+            return  # The round had no micro-batch.
         for name, unit in self._units.items():
             if not all(isinstance(parameter, DTensor) for parameter in unit.parameters()):
                 raise RuntimeError(f"{name} is still gathered after the step")

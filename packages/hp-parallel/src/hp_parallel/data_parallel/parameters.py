@@ -30,8 +30,9 @@ class LocalShard(NamedTuple):
 class ShardedParameters(ABC):
     """This rank's parts of named fp32 parameters, with fp32 gradients summed over micro-batches and ranks.
 
-    A step is `before_micro_batch`, forward and backward for each micro-batch; `finish_gradients`;
-    the optimizer; `after_update`. Gradients are not to be set to None by anyone else.
+    A round is `before_micro_batch`, forward and backward for each micro-batch, and then `finish_gradients`.
+    A step is one round or several, whose gradients add up, then the optimizer, and then `after_update`.
+    Forward passes without gradients may come between rounds. Nobody else may set a gradient to None.
     """
 
     trainable: dict[str, nn.Parameter]
@@ -44,19 +45,44 @@ class ShardedParameters(ABC):
         self.on_local_gradient: Callable[[str, Tensor], None] | None = None
         # Of every trainable parameter, on whichever rank.
         self.shapes = {name: place.shape for name, place in places.items() if place.trainable}
+        self._summed_over_copies = False
 
-    def before_micro_batch(self, *, last: bool) -> None:  # noqa: B027
-        """Say whether the next micro-batch is the step's last."""
+    def before_micro_batch(self, *, last: bool) -> None:
+        """Prepare for a micro-batch's forward and backward. `last` says whether it ends the round."""
+        if torch.is_grad_enabled():
+            self._reopen_gradients()
 
-    def before_pipeline(self) -> None:  # noqa: B027
-        """In place of `before_micro_batch`: forwards and backwards follow in any order."""
+    def before_pipeline(self) -> None:
+        """Prepare for forwards and backwards in any order, in place of `before_micro_batch`."""
+        if torch.is_grad_enabled():
+            self._reopen_gradients()
 
     def after_backward(self) -> None:  # noqa: B027
         """Take in gradients that came outside the module's own backward."""
 
-    @abstractmethod
+    def refresh(self) -> None:  # noqa: B027
+        """Let the module see the values that `trainable` now holds, and leave the gradients as they are.
+
+        Call it outside a round, and on every rank.
+        """
+
     def after_update(self) -> None:
         """Clear the gradients, and let the module see the values that `trainable` now holds."""
+        self.refresh()
+        self._clear_gradients()
+        self._summed_over_copies = False
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def _reopen_gradients(self) -> None:
+        """Leave the earlier rounds' sum in one copy alone, since TP and PP ranks will add theirs up again."""
+        if self._summed_over_copies:
+            self._summed_over_copies = False
+            for name, parameter in self.trainable.items():
+                if parameter.grad is not None and any(axis.rank for axis in self._places[name].copies):
+                    local_part(parameter.grad).zero_()
 
     @abstractmethod
     def _reduce_over_data(self) -> None: ...
@@ -72,9 +98,11 @@ class ShardedParameters(ABC):
 
     def finish_gradients(self) -> None:
         """Leave each trainable parameter its part of the whole step's gradient, zero if it was unused."""
+        self._reopen_gradients()  # for a round in which this rank had no micro-batch
         self._reduce_over_data()
         for axis in dict.fromkeys((self._mesh.tp, self._mesh.pp_ends, self._mesh.pp)):
             sum_over(axis, [p for name, p in self.trainable.items() if axis in self._places[name].copies])
+        self._summed_over_copies = True
 
     def owns(self, name: str) -> bool:
         """Whether this rank's part is the copy that counts, in a norm or a checkpoint."""

@@ -47,6 +47,7 @@ class ReplicatedParameters(ShardedParameters):
             frozen_type = dtype if parameter.is_floating_point() else parameter.dtype
             replace_data(parameter, _placed(parameter, mesh.device, frozen_type))
         model.to(mesh.device)
+        self._not_owned = [name for name in self.trainable if not self.owns(name)]
 
     def before_micro_batch(self, *, last: bool) -> None:
         for name, parameter in self._computing.items():
@@ -61,11 +62,21 @@ class ReplicatedParameters(ShardedParameters):
         return gradient
 
     @torch.no_grad()
-    def after_update(self) -> None:
-        self._awaited.update(self._computing)
+    def refresh(self) -> None:
         for name, parameter in self._computing.items():
             if parameter.dtype != torch.float32:
                 parameter.copy_(self.trainable[name])
+
+    def _clear_gradients(self) -> None:
+        self._awaited.update(self._computing)
+
+    def _reopen_gradients(self) -> None:
+        """Do nothing, since `finish_gradients` has marked the copies that the next round overwrites."""
+
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        # Every copy now has the sum. A further round adds to the owner's, and overwrites the others.
+        self._awaited.update(self._not_owned)
 
     def _reduce_over_data(self) -> None:
         for name, parameter in self._computing.items():
