@@ -5,7 +5,7 @@ import torch
 import transformers.integrations.moe  # noqa: F401  (registers its operators)
 
 from hp_graph_train import APP
-from hp_models.lean import matmul
+from hp_kernels.cpu import matmul
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import FAMILIES, save_tiny

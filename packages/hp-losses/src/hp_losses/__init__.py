@@ -2,7 +2,7 @@
 
 from hp_losses.aggregation import rank_average_scales
 from hp_losses.balance import moe_balance_loss
-from hp_losses.chunked_head import TokenLoss, chunked_cross_entropy
+from hp_losses.chunked_head import TokenLoss, chunked_cross_entropy, head_workspace
 from hp_losses.multi_token import multi_token_rows, multi_token_scales
 from hp_losses.vocab_parallel import VocabShard, cross_entropy, nll_loss
 
@@ -11,6 +11,7 @@ __all__ = [
     "VocabShard",
     "chunked_cross_entropy",
     "cross_entropy",
+    "head_workspace",
     "moe_balance_loss",
     "multi_token_rows",
     "multi_token_scales",

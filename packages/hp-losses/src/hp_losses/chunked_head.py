@@ -1,7 +1,7 @@
 """The output head and cross-entropy in one pass, a chunk of rows at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from hp_losses.fused_head import fused_or, over_ranks, rows_a_chunk
+from hp_losses.fused_head import _CHUNK_BYTES, fused_or, over_ranks, rows_a_chunk
 from hp_losses.vocab_parallel import VocabShard, own_columns
 
 # Logits that a CPU turns into gradients at once: the fp32 copies stay in its cache.
@@ -92,6 +92,24 @@ def chunked_cross_entropy(
     return TokenLoss(
         *_Head.apply(*learned, places, targets, weights.float(), head_gradient, linear, settings)
     )
+
+
+def head_workspace(arguments: Mapping[str, Any], *, on_cpu: bool) -> list[int]:
+    """Return the size in bytes of each temporary buffer in one call of the operator `hp::chunked_head`.
+
+    `arguments` maps its argument names to their values. The tensors may be fake and on the CPU whichever
+    device is meant, so `on_cpu` says which it is.
+    """
+    head, rows = arguments["head"], len(arguments["hidden"])
+    row_bytes = len(head) * head.element_size()
+    chunk_rows = max(arguments["chunk_rows"], 0 if on_cpu else _CHUNK_BYTES // row_bytes)
+    logits = min(rows, chunk_rows) * row_bytes
+    sizes = [logits]
+    if head.element_size() < 4 and (arguments["group"] or not on_cpu):
+        sizes.append(2 * logits)  # their copy in fp32
+    if arguments["needed"][1] and rows > chunk_rows:
+        sizes.append(4 * head.numel())  # the fp32 sum of the chunks' weight gradients
+    return sizes
 
 
 class _Head(torch.autograd.Function):

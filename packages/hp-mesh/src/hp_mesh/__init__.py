@@ -1,7 +1,9 @@
 """Devices, process start-up, device meshes and the gradient norm."""
 
+from hp_mesh.allocator import keep_freed_memory, reusing_freed_memory
+from hp_mesh.cache import cache_root
 from hp_mesh.context import Axis, MeshContext
-from hp_mesh.devices import Device, choose_device, keep_freed_memory
+from hp_mesh.devices import Device, choose_device
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
 from hp_mesh.native import Kernels
@@ -16,9 +18,11 @@ __all__ = [
     "MeshContext",
     "MeshError",
     "World",
+    "cache_root",
     "choose_device",
     "gradient_norm",
     "keep_freed_memory",
     "local_part",
     "process_group",
+    "reusing_freed_memory",
 ]

@@ -1,6 +1,5 @@
 """Which device to train on, and what it can do."""
 
-import ctypes
 import importlib.util
 import os
 import platform
@@ -75,17 +74,6 @@ def _npus() -> tuple[int, str | None]:
         return (count, None) if (count := npu.count()) else (0, "torch_npu finds no NPU")
     except Exception as error:  # without CANN, its import fails in many ways
         return 0, f"torch_npu does not load ({str(error).strip().partition(chr(10))[0]})"
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' memory, which a CPU step otherwise faults in anew. Process-wide."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, fast_bins = -1, -4, 1
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
-        # The slivers that aligning cuts off would wait there, and keep freed tensors from merging.
-        libc.mallopt(fast_bins, 0)
 
 
 def _why_no_gpu() -> str | None:

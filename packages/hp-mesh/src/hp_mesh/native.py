@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from hp_mesh.cache import cache_root
+
 _HEADER = Path(__file__).with_name("hp_vectors.h")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared")
 # Not -march=native: unlike machines may share one cache.
@@ -56,7 +58,7 @@ class Kernels:
         )
         digest = hashlib.sha256(repr(made_of).encode()).hexdigest()[:16]
         try:
-            built = _cache() / f"{self._source.stem}-{digest}.so"
+            built = cache_root() / "kernels" / f"{self._source.stem}-{digest}.so"
             return _load(built) or _build(self._source, flags, built) or ctypes.CDLL(str(built))
         except (OSError, RuntimeError) as error:  # the latter, if there is no home
             return f"{error}; point HP_CACHE at a folder that can hold programs"
@@ -68,11 +70,6 @@ def _for_c(argument: torch.Tensor | int | float | None) -> object:
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     return None if argument is None else ctypes.c_int64(argument)
-
-
-def _cache() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hp"
-    return Path(os.environ.get("HP_CACHE") or usual).expanduser().absolute() / "kernels"
 
 
 def _load(built: Path) -> ctypes.CDLL | None:

@@ -1,5 +1,6 @@
 """Makes an unmodified transformers model trainable: checks it, loads it tensor by tensor, and exports it."""
 
+from hp_kernels import use_own_matmul
 from hp_models.adapters.lora import Lora
 from hp_models.architecture.build import auto_class, build_model, freeze
 from hp_models.architecture.families import VISION, Family
@@ -11,7 +12,6 @@ from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.served_files import TokenizerEdits
 from hp_models.io.source import ModelSource
-from hp_models.lean.matmul import use_own_matmul
 from hp_models.model_with_loss import ExecutionPath, LossOutput, ModelWithLoss, Objective
 from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model

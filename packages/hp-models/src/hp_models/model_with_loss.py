@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hp_kernels import linear_forward
 from hp_losses import TokenLoss, VocabShard, chunked_cross_entropy, multi_token_rows
 from hp_mesh import Axis, MeshContext
 from hp_models.adapters.lora import Adapter, Lora
@@ -23,10 +24,9 @@ from hp_models.features.mtp import MTPModules
 from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import PACKED, Documents
 from hp_models.forward.inputs import LossNormalizer, ModelInputs, Rows, document_paths, ids_ahead, to_device
-from hp_models.grouped import check_grouped_matmul
+from hp_models.fused.grouped_mm import check_grouped_matmul
+from hp_models.fused.layers import make_lean
 from hp_models.io.loader import PretrainedLoader
-from hp_models.lean.layers import make_lean
-from hp_models.lean.matmul import affine
 from hp_parallel import ContextCut, Plan, StageEnd, document_ranges, gradient_sum
 
 
@@ -154,7 +154,9 @@ class ModelWithLoss(nn.Module):
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def check_kernels(self, device: torch.device, dtype: torch.dtype) -> None:
+    def check_kernels(
+        self, device: torch.device, dtype: torch.dtype, *, mesh: MeshContext | None = None
+    ) -> None:
         """Turn off, with a warning, what transformers chose for this model and the device gets wrong."""
         check_grouped_matmul(self.model, device, dtype)
 
@@ -378,5 +380,5 @@ class ModelWithLoss(nn.Module):
             z_loss=z_loss,
             shard=shard,
             head_gradient=total() if total else None,
-            linear=affine if self._lean else None,
+            linear=linear_forward if self._lean else None,
         )

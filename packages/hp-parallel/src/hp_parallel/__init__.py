@@ -1,12 +1,10 @@
 """Lay a module out over a mesh, and attend over packed documents."""
 
-from hp_parallel.attention.op import attend
-from hp_parallel.attention.ranges import document_ranges
+from hp_kernels import attend, document_ranges, gradient_sum
 from hp_parallel.collectives import all_gather, all_reduce, reduce_scatter
 from hp_parallel.config import ParallelConfig
 from hp_parallel.context_parallel import ContextParallelSharder
 from hp_parallel.data_parallel.parameters import LocalShard, ShardedParameters
-from hp_parallel.data_parallel.replicated import gradient_sum
 from hp_parallel.distribute import distribute
 from hp_parallel.expert_parallel.dispatch import stack_experts
 from hp_parallel.pipeline.pipeline import Pipeline, StageEnd

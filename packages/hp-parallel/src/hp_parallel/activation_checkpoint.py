@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed._composable import checkpoint
 from torch.utils.checkpoint import SAC_IGNORED_OPS, create_selective_checkpoint_contexts
 
-import hp_parallel.attention.op  # noqa: F401  (registers hp::attention)
+import hp_kernels  # noqa: F401  (registers hp::attention)
 
 aten, _marks = torch.ops.aten, torch.ops.profiler
 # Both runs of a block must call the same operators, and FSDP around experts marks other spans in the second.

@@ -13,8 +13,8 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
+from hp_kernels import AttentionRange
 from hp_parallel.activation_checkpoint import keeping_costly
-from hp_parallel.attention.ranges import Range
 from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
 
 Forward = Callable[..., Any]
@@ -120,7 +120,7 @@ def _with_any_ranges(argument: Any) -> Any:
     ranges = {
         name: held.detach()
         for name, held in vars(argument).items()
-        if isinstance(held, Tensor) and held.is_cpu and held.shape[1:] == (len(Range._fields),)
+        if isinstance(held, Tensor) and held.is_cpu and held.shape[1:] == (len(AttentionRange._fields),)
     }
     for tensor in ranges.values():
         mark_unbacked(tensor, 0)

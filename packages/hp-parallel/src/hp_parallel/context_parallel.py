@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from hp_kernels import AttentionRange as Range
 from hp_mesh import Axis
-from hp_parallel.attention.ranges import Range
 from hp_parallel.collectives import all_gather
 
 

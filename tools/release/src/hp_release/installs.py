@@ -18,10 +18,11 @@ from hp_release.workspace import Member, ReleaseError, Workspace
 # The siblings that a package may bring, where that is promised. None of these brings transformers.
 _LIGHT = {
     "hp-graph": {"hp-mesh"},
+    "hp-kernels": {"hp-mesh"},
     "hp-losses": set(),
     "hp-mesh": set(),
     "hp-monitor": set(),
-    "hp-parallel": {"hp-mesh"},
+    "hp-parallel": {"hp-kernels", "hp-mesh"},
     "hp-profiler": set(),
 }
 _APP = "hp-text-sft"  # the one in docs/install.md

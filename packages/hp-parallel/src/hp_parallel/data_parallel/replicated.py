@@ -1,24 +1,15 @@
 """No FSDP: each data-parallel rank holds all that its module computes on. One rank needs no process group."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import nn
 
+from hp_kernels import set_gradient_sum
 from hp_mesh import Axis, MeshContext
 from hp_parallel.data_parallel.parameters import ShardedParameters, by_role, replace_data, sum_over
 from hp_parallel.data_parallel.placement import ParameterPlacement
-
-_SUM = "_hp_gradient_sum"
-
-
-def gradient_sum(parameter: torch.Tensor) -> Callable[[], torch.Tensor] | None:
-    """What gives the fp32 sum of this step's gradients. A backward may add to that, and return no gradient.
-
-    There is one from `before_micro_batch` to `finish_gradients`, unless FSDP holds the parameter.
-    """
-    return vars(parameter).get(_SUM)
 
 
 class ReplicatedParameters(ShardedParameters):
@@ -51,7 +42,7 @@ class ReplicatedParameters(ShardedParameters):
 
     def before_micro_batch(self, *, last: bool) -> None:
         for name, parameter in self._computing.items():
-            vars(parameter)[_SUM] = partial(self._sum, name)
+            set_gradient_sum(parameter, partial(self._sum, name))
 
     def _sum(self, name: str) -> torch.Tensor:
         gradient = self.trainable[name].grad
@@ -80,7 +71,7 @@ class ReplicatedParameters(ShardedParameters):
 
     def _reduce_over_data(self) -> None:
         for name, parameter in self._computing.items():
-            vars(parameter).pop(_SUM, None)
+            set_gradient_sum(parameter, None)
             self._sum(name)
         self._show_local_gradients()
         for axis in dict.fromkeys((self._mesh.dp_cp, self._mesh.edp)):

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hp_kernels.attention import reference
+from hp_kernels.attention.ranges import AttentionRange, Settings, Table, spans_of
 from hp_mesh import Kernels
-from hp_parallel.attention import plain
-from hp_parallel.attention.ranges import Range, Settings, Table, spans_of
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
 _WIDEST = 512
@@ -124,21 +124,23 @@ def _tables(
     return _Tables(a, b, c, len(parts), summed)
 
 
-def _stretches(spans: Sequence[Range], queries: int) -> Iterator[tuple[int, int, list[Range]]]:
+def _stretches(
+    spans: Sequence[AttentionRange], queries: int
+) -> Iterator[tuple[int, int, list[AttentionRange]]]:
     """All queries, cut wherever a range begins or ends, each piece with its ranges."""
     edges = sorted({0, queries, *(edge for span in spans for edge in span[:2])})
-    within: list[list[Range]] = [[] for _ in edges[1:]]
+    within: list[list[AttentionRange]] = [[] for _ in edges[1:]]
     for span in spans:
         for index in range(bisect_left(edges, span.query_start), bisect_left(edges, span.query_end)):
             within[index].append(span)
     return ((start, end, own) for (start, end), own in zip(pairwise(edges), within, strict=True))
 
 
-def _shift(span: Range) -> int:
+def _shift(span: AttentionRange) -> int:
     return span.key_start - span.key_position + span.query_position - span.query_start
 
 
-def _seen(span: Range, first: int, last: int, window: int | None) -> range:
+def _seen(span: AttentionRange, first: int, last: int, window: int | None) -> range:
     start = max(span.key_start, first + _shift(span) - window + 1) if window else span.key_start
     return range(start, min(span.key_end, last + _shift(span) + 1) if span.causal else span.key_end)
 
@@ -159,7 +161,7 @@ def _shares(tiles: Sequence[_Tile], heads: int, threads: int) -> Iterator[tuple[
 def _agrees_with_plain() -> bool:
     if KERNELS.fault:
         return False
-    span, generator = Range(0, 37, 0, 150, 1, 113, 0), torch.Generator().manual_seed(0)
+    span, generator = AttentionRange(0, 37, 0, 150, 1, 113, 0), torch.Generator().manual_seed(0)
     settings, shapes = Settings(scale=0.1, window=90), ((37, 4, 72), (150, 2, 72), (150, 2, 20), (37, 4, 20))
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-3)):
         q, k, v, d_out = (torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in shapes)
@@ -167,7 +169,7 @@ def _agrees_with_plain() -> bool:
         given = (d_out, q, k, v, *found)
         pairs = zip(
             (*found, *backward(*given, (span,), settings)),
-            (*plain.forward(q, k, v, span, settings), *plain.backward(*given, span, settings)),
+            (*reference.forward(q, k, v, span, settings), *reference.backward(*given, span, settings)),
             strict=True,
         )
         if not all((a - b).norm() <= tolerance * b.norm() for a, b in pairs):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_models.lean import rows
-from hp_models.lean.matmul import affine, product
-from hp_parallel import gradient_sum
+from hp_kernels.cpu import tokenwise as rows
+from hp_kernels.cpu.matmul import linear_forward, product
+from hp_kernels.gradient_sums import gradient_sum
 
 
 class _Recipe(NamedTuple):
@@ -33,39 +33,42 @@ def _recipe_of(x: Tensor) -> _Recipe:
     return recipe if recipe and recipe.version == x._version else _Recipe(Tensor.detach, [x], 0)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     # A copy, since FSDP may free the weight before a later block's backward needs it.
     kept = weight.detach().clone()
     return _with_recipe(_RmsNorm.apply(x, weight, eps), partial(rows.normed, eps=eps), x, kept)
 
 
-def gate(x: Tensor, up: Tensor | None, kind: rows.Activation) -> Tensor:
+def fused_gated_activation(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    kind = {"silu": rows.SILU, "gelu_tanh": rows.TANH_GELU}[activation]
     out = _Gate.apply(x, up, kind)
     if up is None:
         return _with_recipe(out, partial(rows.gated, up=None, kind=kind), x)
     return _with_recipe(out, partial(rows.gated, kind=kind), x, up)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, _recipe_of(x))
     return out.view(*x.shape[:-1], len(weight))
 
 
-def low_rank(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+def fused_lora_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor:
     """A frozen linear layer and its adapter, whose products are added inside the matmuls."""
     x = x.to(a.dtype)
     out: Tensor = _LowRank.apply(x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recipe_of(x))
     return out.view(*x.shape[:-1], len(b))
 
 
-def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+def fused_embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     if not (torch.is_grad_enabled() and gradient_sum(weight)):
         return F.embedding(ids, weight, padding)
     out: Tensor = _Embedding.apply(ids, weight, padding)
     return out
 
 
-def rope(own: Callable[..., Any], *given: Any, **named: Any) -> Any:
+def fused_rope(own: Callable[..., Any], *given: Any, **named: Any) -> Any:
     """For a family's `own` function of queries and keys [batch, heads, tokens, width], cosines and sines."""
     if len(given) == 4 and not named and all(isinstance(one, Tensor) and one.ndim > 2 for one in given):
         (*both, cos, sin), fixed = given, not any(one.requires_grad for one in given[2:])
@@ -117,7 +120,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: _Recipe) -> Tensor:
         ctx.save_for_backward(weight, *(recipe.parts if ctx.needs_input_grad[1] else ()))
         ctx.make, ctx.total = recipe.make, gradient_sum(weight)
-        return affine(x, weight, bias)
+        return linear_forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,7 +151,7 @@ class _LowRank(torch.autograd.Function):
         narrow = F.linear(x, a) * scale
         ctx.save_for_backward(narrow, weight, a, b, *recipe.parts)
         ctx.scale, ctx.make = scale, recipe.make
-        return product(x, weight.T, affine(narrow, b, bias))
+        return product(x, weight.T, linear_forward(narrow, b, bias))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_parallel.attention import plain
-from hp_parallel.attention.ranges import Range, Settings
+from hp_kernels.attention import reference
+from hp_kernels.attention.ranges import AttentionRange, Settings
 
 # With more, the flash kernel gains more than the merge costs.
 _MOST_QUERIES = 1024
@@ -17,18 +17,18 @@ _LONG_RUN = 128
 
 
 class Joined(NamedTuple):
-    spans: tuple[Range, ...]
+    spans: tuple[AttentionRange, ...]
     keys: Tensor
-    whole: Range  # over the gathered keys
+    whole: AttentionRange  # over the gathered keys
 
     @property
     def queries(self) -> slice:
         return self.whole.queries
 
 
-def with_siblings(spans: Sequence[Range]) -> list[Range]:
+def with_siblings(spans: Sequence[AttentionRange]) -> list[AttentionRange]:
     """Neighbouring queries that see the same long run whole, as one range. Only for layers with no window."""
-    found, latest = list[Range](), dict[tuple[int, int], int]()
+    found, latest = list[AttentionRange](), dict[tuple[int, int], int]()
     for span in spans:
         if not span.causal and span.key_end - span.key_start >= _LONG_RUN:
             index = latest.get(keys := (span.key_start, span.key_end))
@@ -40,7 +40,7 @@ def with_siblings(spans: Sequence[Range]) -> list[Range]:
     return found
 
 
-def join(spans: Sequence[Range]) -> Iterator[Joined | Range]:
+def join(spans: Sequence[AttentionRange]) -> Iterator[Joined | AttentionRange]:
     """A causal square, with the runs before it that the same queries see."""
     for _, group in groupby(spans, key=lambda span: span[:2]):
         runs = sorted(group, key=lambda span: span.key_position)
@@ -61,7 +61,7 @@ def join(spans: Sequence[Range]) -> Iterator[Joined | Range]:
 def forward(
     query: Tensor, key: Tensor, value: Tensor, piece: Joined, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    return plain.forward(query, key, value, piece.whole, settings)
+    return reference.forward(query, key, value, piece.whole, settings)
 
 
 def backward(
@@ -74,4 +74,4 @@ def backward(
     piece: Joined,
     settings: Settings,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return plain.backward(d_out, query, key, value, out, lse, piece.whole, settings)
+    return reference.backward(d_out, query, key, value, out, lse, piece.whole, settings)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hp_models.lean import ops, rows
+import hp_kernels
 
 Forward = Callable[[Any, Tensor], Tensor]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _ROPE = "apply_rotary_pos_emb"
-_ACTIVATIONS = (rows.SILU, rows.TANH_GELU)
+_ACTIVATIONS = ("silu", "gelu_tanh")
 
 
 def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
@@ -25,7 +25,6 @@ def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> No
     kinds += [_for_adapter] * adapters + [_for_linear] * linear
     # The trials need real values, also in a dry run.
     with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
-        rows.agree_with_torch()
         for module in (module for part in parts for module in part.modules()):
             found = filter(None, (kind(module) for kind in kinds))
             if "forward" not in vars(module) and (forward := next(found, None)):
@@ -33,29 +32,33 @@ def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> No
 
 
 def _norm(key: str, offset: int, module: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, module.weight.float() + offset if offset else module.weight, vars(module)[key])
+    return hp_kernels.fused_rms_norm(
+        x, module.weight.float() + offset if offset else module.weight, vars(module)[key]
+    )
 
 
-def _mlp(kind: rows.Activation, module: Any, x: Tensor) -> Tensor:
-    out: Tensor = module.down_proj(ops.gate(module.gate_proj(x), module.up_proj(x), kind))
+def _mlp(kind: str, module: Any, x: Tensor) -> Tensor:
+    out: Tensor = module.down_proj(
+        hp_kernels.fused_gated_activation(module.gate_proj(x), module.up_proj(x), kind)
+    )
     return out
 
 
-def _activation(kind: rows.Activation, _: Any, input: Tensor) -> Tensor:
-    return ops.gate(input, None, kind)
+def _activation(kind: str, _: Any, input: Tensor) -> Tensor:
+    return hp_kernels.fused_gated_activation(input, None, kind)
 
 
 def _adapted(module: Any, x: Tensor) -> Tensor:
     base, a, b = module.base_layer, module.lora_A.default.weight, module.lora_B.default.weight
-    return ops.low_rank(x, base.weight, base.bias, a, b, module.scaling["default"])
+    return hp_kernels.fused_lora_linear(x, base.weight, base.bias, a, b, module.scaling["default"])
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
-    return ops.linear(input, module.weight, module.bias)
+    return hp_kernels.fused_linear(input, module.weight, module.bias)
 
 
 def _embedding(module: Any, input: Tensor) -> Tensor:
-    return ops.embedding(input, module.weight, module.padding_idx)
+    return hp_kernels.fused_embedding(input, module.weight, module.padding_idx)
 
 
 def _for_norm(module: nn.Module) -> Forward | None:
@@ -93,7 +96,7 @@ def _for_activation(module: nn.Module) -> Forward | None:
         or module._buffers
     ):
         return None
-    forward = partial(_activation, rows.TANH_GELU)
+    forward = partial(_activation, "gelu_tanh")
     return forward if _agree(copy.copy(module), forward, 64) else None
 
 
@@ -112,7 +115,7 @@ def _with_lean_rope(forward: Any) -> Forward | None:
             return None
         cells = tuple(CellType(lean) if cell == CellType(inner) else cell for cell in cells)
     elif _ROPE in forward.__code__.co_names and _is_usual_rope(names.get(_ROPE)):
-        names = names | {_ROPE: partial(ops.rope, names[_ROPE])}
+        names = names | {_ROPE: partial(hp_kernels.fused_rope, names[_ROPE])}
     else:
         return None
     twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
@@ -127,7 +130,7 @@ def _is_usual_rope(own: Any) -> bool:
     given = [torch.randn(shape, generator=generator).requires_grad_(len(shape) == 4) for shape in shapes]
     try:
         with torch.enable_grad():
-            outs = own(*given), ops.rope(own, *given)
+            outs = own(*given), hp_kernels.fused_rope(own, *given)
             found = [(*out, *torch.autograd.grad(out, given[:2], given[:2])) for out in outs]
         return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(*found, strict=True))
     except Exception:  # a function of the same name may take other arguments

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from hp_mesh import Axis
-from hp_parallel import ContextCut, attend, document_ranges
-from hp_parallel.attention import schedule, varlen
-from hp_parallel.attention.ranges import Range, Settings
+from hp_kernels import attend, document_ranges
+from hp_kernels.attention import schedule, varlen
+from hp_kernels.attention.ranges import AttentionRange, Settings
 
 pytestmark = pytest.mark.filterwarnings("error:variable-length flash attention is off")
 # A prefix, under it two branches, and under the first two more; then a document alone.
@@ -25,6 +24,21 @@ TREE = torch.tensor(
         [6, 20, 0, 6, 0, 6, 0],
         [9, 16, 6, 9, 0, 9, 6],
         [20, 24, 20, 24, 1, 0, 0],
+    ]
+)
+# The queries of the first of two context-parallel ranks, over the keys of both.
+CONTEXT_SHARD = torch.tensor(
+    [
+        [0, 3, 0, 3, 1, 0, 0],
+        [0, 3, 0, 0, 0, 0, 0],
+        [3, 4, 3, 9, 0, 3, 3],
+        [3, 4, 0, 3, 0, 3, 0],
+        [4, 8, 11, 15, 1, 11, 11],
+        [4, 8, 9, 11, 0, 11, 9],
+        [4, 8, 0, 9, 0, 11, 0],
+        [8, 10, 16, 18, 1, 0, 0],
+        [10, 12, 22, 24, 1, 6, 6],
+        [10, 12, 16, 22, 0, 6, 0],
     ]
 )
 
@@ -73,7 +87,7 @@ class StandIn:
 def kernel(monkeypatch):
     """Registered for the CPU under torch's own operators, whose schemas thus check each call."""
     stand_in = StandIn()
-    monkeypatch.setattr("hp_parallel.attention.tiled.serves", lambda *_: False)
+    monkeypatch.setattr("hp_kernels.attention.tiled.serves", lambda *_: False)
     monkeypatch.setattr(varlen, "_has_kernel", lambda _: True)
     monkeypatch.setattr(varlen, "_agrees_with_plain", functools.cache(varlen._agrees_with_plain.__wrapped__))
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -121,13 +135,12 @@ def test_any_ranges_give_one_softmax(launched, request, rows, window, sinks):
 
 @pytest.mark.parametrize("window", [None, 2, 7])
 def test_trees_images_and_cut_documents_need_no_other_kernel(kernel, window, monkeypatch):
-    monkeypatch.setattr("hp_parallel.attention.fast.serves", lambda *_: pytest.fail("a range went alone"))
+    monkeypatch.setattr("hp_kernels.attention.flash.serves", lambda *_: pytest.fail("a range went alone"))
     bounds = torch.tensor([0, 15, 16, 24])
     whole = document_ranges(bounds, two_way=[(3, 9), (18, 22)])
     assert_like_one_softmax(TREE, 24, window=window, value_width=4)
     assert_like_one_softmax(whole, 24, window=window)
-    for rank in range(2):
-        assert_like_one_softmax(ContextCut(bounds, Axis(2, rank)).ranges(whole), 12, 24, window=window)
+    assert_like_one_softmax(CONTEXT_SHARD, 12, 24, window=window)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +168,7 @@ def test_a_kernel_with_another_idea_of_windows_is_not_used_for_them(kernel):
 
 def test_the_calls_suit_torchs_cuda_operators_and_read_nothing_back():
     """A fake tensor has no values, so a read would raise."""
-    spans = [Range(*row) for row in TREE.tolist()]
+    spans = [AttentionRange(*row) for row in TREE.tolist()]
     launches, _ = varlen.arrange(spans, 24, 5, torch.device("cpu"))
     with FakeTensorMode():
         for launch in launches:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hp_kernels.cpu.allocation import fresh
 from hp_mesh import Kernels
-from hp_models.lean.room import fresh
 
 aten = torch.ops.aten
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))

@@ -4,8 +4,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hp_kernels
+from hp_kernels.cpu import matmul
+from hp_kernels.cpu import tokenwise as rows
 from hp_mesh import Kernels
-from hp_models.lean import matmul, ops, rows
 
 checked_anew = rows.agree_with_torch.__wrapped__
 
@@ -60,16 +62,20 @@ def test_norms_gates_and_rope_are_torchs(lanes, count, width, dtype, threads):
     x, up = ((3 * torch.randn(width, count)).to(dtype).T for _ in range(2))
     weight = torch.randn(width).to(dtype)
     assert_alike(
-        lambda x, w: ops.rms_norm(x, w, 0.1), lambda x, w: F.rms_norm(x, [width], w, 0.1), (x, weight)
+        lambda x, w: hp_kernels.fused_rms_norm(x, w, 0.1),
+        lambda x, w: F.rms_norm(x, [width], w, 0.1),
+        (x, weight),
     )
-    for kind, plain in ((rows.SILU, F.silu), (rows.TANH_GELU, lambda x: F.gelu(x, approximate="tanh"))):
+    for kind, plain in (("silu", F.silu), ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"))):
         assert_alike(
-            lambda x, up, kind=kind: ops.gate(x, up, kind), lambda x, up, f=plain: f(x) * up, (x, up)
+            lambda x, up, kind=kind: hp_kernels.fused_gated_activation(x, up, kind),
+            lambda x, up, f=plain: f(x) * up,
+            (x, up),
         )
-        assert_alike(lambda x, kind=kind: ops.gate(x, None, kind), plain, (x,))
+        assert_alike(lambda x, kind=kind: hp_kernels.fused_gated_activation(x, None, kind), plain, (x,))
     cos, sin = torch.randn(2, 1, count, width).to(dtype)
     assert_alike(
-        lambda q, k: torch.cat(ops.rope(usual_rope, q, k, cos, sin), 1),
+        lambda q, k: torch.cat(hp_kernels.fused_rope(usual_rope, q, k, cos, sin), 1),
         lambda q, k: torch.cat(usual_rope(q, k, cos.double(), sin.double()), 1),
         [torch.randn(1, heads, count, width).to(dtype) for heads in (3, 1)],
     )
@@ -88,7 +94,7 @@ def test_an_input_changed_in_place_is_kept_and_not_made_again():
         return lambda x, w, matrix: linear(norm(x, w).mul_(2), matrix, None)
 
     assert_alike(
-        layer(lambda x, w: ops.rms_norm(x, w, 0.1), ops.linear),
+        layer(lambda x, w: hp_kernels.fused_rms_norm(x, w, 0.1), hp_kernels.fused_linear),
         layer(lambda x, w: F.rms_norm(x, [8], w, 0.1).clone(), F.linear),
         (torch.randn(5, 8), torch.randn(8), torch.randn(3, 8)),
     )

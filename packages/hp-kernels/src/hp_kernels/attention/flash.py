@@ -6,13 +6,13 @@ import warnings
 import torch
 from torch import Tensor
 
-from hp_parallel.attention import plain
-from hp_parallel.attention.ranges import Range, Settings
+from hp_kernels.attention import reference
+from hp_kernels.attention.ranges import AttentionRange, Settings
 
 aten = torch.ops.aten
 
 
-def serves(query: Tensor, key: Tensor, value: Tensor, span: Range, settings: Settings) -> bool:
+def serves(query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, settings: Settings) -> bool:
     """Whether the flash kernel computes exactly this range."""
     if settings.softcap is not None or settings.dropout or query.shape[-1] != value.shape[-1]:
         return False
@@ -26,7 +26,7 @@ def serves(query: Tensor, key: Tensor, value: Tensor, span: Range, settings: Set
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, span: Range, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     causal = bool(span.causal)
     if query.is_cpu:
@@ -36,7 +36,7 @@ def forward(
         )
         return out[0].transpose(0, 1), lse[0].T
     if not query.is_cuda:
-        from hp_parallel.attention import npu
+        from hp_kernels.attention import npu
 
         return npu.forward(query, key, value, causal, settings.scale)
     lengths = (None, None, len(query), len(key))
@@ -53,7 +53,7 @@ def backward(
     value: Tensor,
     out: Tensor,
     lse: Tensor,
-    span: Range,
+    span: AttentionRange,
     settings: Settings,
 ) -> tuple[Tensor, Tensor, Tensor]:
     causal = bool(span.causal)
@@ -64,7 +64,7 @@ def backward(
         )
         return dq[0].transpose(0, 1), dk[0].transpose(0, 1), dv[0].transpose(0, 1)
     if not query.is_cuda:
-        from hp_parallel.attention import npu
+        from hp_kernels.attention import npu
 
         return npu.backward(d_out, query, key, value, out, lse, causal, settings.scale)
     inputs = [tensor[None].contiguous() for tensor in (d_out, query, key, value, out.to(query.dtype), lse.T)]
@@ -90,9 +90,9 @@ def _agrees_with_plain(
         torch.randn(length, count, width, generator=generator).to(device, dtype)
         for length, count in ((queries, heads), (keys, key_heads), (keys, key_heads), (queries, heads))
     )
-    case = Range(0, queries, 0, keys, causal, 0, 0), Settings(scale=0.7 * width**-0.5)
-    out, lse = plain.forward(q, k, v, *case)
-    expected = (out, lse, *plain.backward(d_out, q, k, v, out, lse, *case))
+    case = AttentionRange(0, queries, 0, keys, causal, 0, 0), Settings(scale=0.7 * width**-0.5)
+    out, lse = reference.forward(q, k, v, *case)
+    expected = (out, lse, *reference.backward(d_out, q, k, v, out, lse, *case))
     try:
         found = (*forward(q, k, v, *case), *backward(d_out, q, k, v, out, lse, *case))
         tolerance = 1e-4 if device.type == "cpu" else 2e-2

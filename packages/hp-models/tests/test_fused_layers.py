@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+import hp_kernels
 from hp_mesh import Layout, MeshContext
 from hp_models import Lora, Method, Stage
-from hp_models.lean import ops
 from hp_parallel import distribute
 from hp_testkit.tiny import tiny_model
 
@@ -88,10 +88,10 @@ def test_another_rope_is_left_alone_and_no_class_changes():
 
 def test_a_linear_layer_does_not_keep_what_a_norm_or_gate_gave_it():
     x, weight, matrix = (torch.randn(shape, requires_grad=True) for shape in ((50, 8), (8,), (8, 8)))
-    for given in (ops.rms_norm(x, weight, 0.1), ops.gate(x, x, ops.rows.SILU)):
+    for given in (hp_kernels.fused_rms_norm(x, weight, 0.1), hp_kernels.fused_gated_activation(x, x, "silu")):
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-            ops.linear(given, matrix, None)
+            hp_kernels.fused_linear(given, matrix, None)
         assert {tensor.data_ptr() for tensor in kept if len(tensor) == 50} == {x.data_ptr()}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_parallel.attention.ranges import Range, Settings
+from hp_kernels.attention.ranges import AttentionRange, Settings
 
 # A CPU's block of scores stays in its cache, and small blocks skip most of what a causal mask hides.
 _QUERIES_AT_ONCE = {True: 96, False: 256}
@@ -25,7 +25,7 @@ class _Block(NamedTuple):
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, span: Range, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """One range's output [queries, heads, width] and log-sum-exp [queries, heads], in fp32."""
     q, k, v = _grouped(key, query, key, value)
@@ -47,7 +47,7 @@ def backward(
     value: Tensor,
     out: Tensor,
     lse: Tensor,
-    span: Range,
+    span: AttentionRange,
     settings: Settings,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One range's gradients. `out` and `lse` are those over all the keys that its queries see."""
@@ -84,7 +84,7 @@ def _by_token(query: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [t.unflatten(1, (len(query), -1)).transpose(0, 1).flatten(1, 2) for t in tensors]
 
 
-def _blocks(q: Tensor, k: Tensor, span: Range, settings: Settings) -> Iterator[_Block]:
+def _blocks(q: Tensor, k: Tensor, span: AttentionRange, settings: Settings) -> Iterator[_Block]:
     ahead, queries, window = (
         span.query_position - span.key_position,
         span.query_end - span.query_start,

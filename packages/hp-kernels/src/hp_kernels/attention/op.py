@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_parallel.attention import fast, joined, plain, tiled, varlen
-from hp_parallel.attention.joined import Joined
-from hp_parallel.attention.ranges import Range, Settings, Table
-from hp_parallel.attention.schedule import Schedule, Writes, schedule
-from hp_parallel.attention.varlen import Launch
+from hp_kernels.attention import flash, joined, reference, tiled, varlen
+from hp_kernels.attention.joined import Joined
+from hp_kernels.attention.ranges import AttentionRange, Settings, Table
+from hp_kernels.attention.schedule import Schedule, Writes, schedule
+from hp_kernels.attention.varlen import Launch
 
 
 def attend(
@@ -63,13 +63,13 @@ def _table(ranges: Tensor) -> Table:
 
 
 def _kernel(
-    query: Tensor, key: Tensor, value: Tensor, piece: Launch | Joined | Range, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, piece: Launch | Joined | AttentionRange, settings: Settings
 ) -> ModuleType:
     if isinstance(piece, Launch):
         return varlen
     if isinstance(piece, Joined):
         return joined
-    return fast if fast.serves(query, key, value, piece, settings) else plain
+    return flash if flash.serves(query, key, value, piece, settings) else reference
 
 
 def _total(like: Tensor, shape: tuple[int, ...], writes: Writes) -> Tensor:
@@ -98,7 +98,7 @@ def _forward(
         out, lse = _in_pieces(query, key, value, ranges, settings)
     if sinks is not None:
         both = torch.logaddexp(lse, sinks.float())
-        out, lse = out.mul_(plain.probabilities(lse, both)[..., None]), both
+        out, lse = out.mul_(reference.probabilities(lse, both)[..., None]), both
     return out.to(query.dtype), lse
 
 
@@ -113,7 +113,7 @@ def _in_pieces(
         part, part_lse = kernel.forward(query[rows], key[piece.keys], value[piece.keys], piece, settings)
         if not first:
             both = torch.logaddexp(lse[rows], part_lse)
-            share = plain.probabilities(part_lse, both)[..., None]
+            share = reference.probabilities(part_lse, both)[..., None]
             # With a slice this is in place, and the assignment below finds nothing to copy.
             part, part_lse = out[rows].lerp_(part.to(out.dtype), share.to(out.dtype)), both
         if len(pieces) == 1 and _is_all(rows, writes):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
+from hp_kernels.cpu.allocation import fresh
 from hp_mesh import Kernels
-from hp_models.lean.room import fresh
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
 # With fewer rows, copying the weight is most of the work. Longer ones no longer stream from the cache.
@@ -30,7 +30,7 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
     return torch.addmm(start, a, b) if start.ndim == 1 else start.addmm_(a, b)
 
 
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """As `F.linear` on rows, outside autograd."""
     return product(x, weight.T, bias)
 

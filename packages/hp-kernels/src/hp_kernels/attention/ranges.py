@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 
-class Range(NamedTuple):
+class AttentionRange(NamedTuple):
     """One row of a ranges tensor. Positions count up by one inside a range."""
 
     query_start: int
@@ -42,9 +42,9 @@ class Range(NamedTuple):
 Table = tuple[tuple[int, ...], ...]  # a ranges tensor's rows
 
 
-def spans_of(table: Table, queries: int, keys: int) -> list[Range]:
+def spans_of(table: Table, queries: int, keys: int) -> list[AttentionRange]:
     """Those that are not empty."""
-    spans = [Range(*row) for row in table]
+    spans = [AttentionRange(*row) for row in table]
     for span in spans:
         if not (
             0 <= span.query_start <= span.query_end <= queries and 0 <= span.key_start <= span.key_end <= keys
@@ -86,11 +86,11 @@ def document_ranges(
         for a, b in pairwise(sorted({first, last, *chunk_starts, *(e for e in edges if first < e < last)})):
             position = offset + a - first
             lowest = position - position % chunk if chunk else 0
-            rows.append(Range(a, b, a, b, (a, b) not in blocks, position, position))
+            rows.append(AttentionRange(a, b, a, b, (a, b) not in blocks, position, position))
             for start, end, at in (*runs, (first, a, offset)):
                 if start + (hidden := max(lowest - at, 0)) < end:
-                    rows.append(Range(a, b, start + hidden, end, 0, position, at + hidden))
+                    rows.append(AttentionRange(a, b, start + hidden, end, 0, position, at + hidden))
         if runs and runs[-1][1] == first:
             first, _, offset = runs.pop()
         runs.append((first, last, offset))
-    return torch.tensor(rows, dtype=torch.int64).view(-1, len(Range._fields))
+    return torch.tensor(rows, dtype=torch.int64).view(-1, len(AttentionRange._fields))

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_attention import assert_like_dense, inputs
 
+from hp_kernels import attend, document_ranges
+from hp_kernels.attention import op, tiled
 from hp_mesh import Kernels
-from hp_parallel import attend, document_ranges
-from hp_parallel.attention import op, tiled
 
 
 @pytest.fixture(scope="module", autouse=True, params=[4, 8, 16])

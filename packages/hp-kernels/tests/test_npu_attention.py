@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hp_parallel.attention import plain
-from hp_parallel.attention.ranges import Range, Settings
+from hp_kernels.attention import reference
+from hp_kernels.attention.ranges import AttentionRange, Settings
 
 
 def scores_of(q, k, atten_mask, scale):
@@ -41,12 +41,12 @@ def fused_grad(q, k, v, dy, *, atten_mask, softmax_max, softmax_sum, attention_i
 def test_the_call_gives_plain_attention(causal, monkeypatch):
     stand_in = SimpleNamespace(npu_fusion_attention=fused, npu_fusion_attention_grad=fused_grad)
     monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
-    from hp_parallel.attention import npu
+    from hp_kernels.attention import npu
 
     q, d_out, k, v = (torch.randn(9, heads, 8) for heads in (4, 4, 2, 2))
-    case = Range(0, 9, 0, 9, causal, 0, 0), Settings(scale=0.3)
-    out, lse = plain.forward(q, k, v, *case)
+    case = AttentionRange(0, 9, 0, 9, causal, 0, 0), Settings(scale=0.3)
+    out, lse = reference.forward(q, k, v, *case)
     torch.testing.assert_close(npu.forward(q, k, v, causal, 0.3), (out, lse))
     # As if the queries also saw other keys.
     given = (d_out, q, k, v, 0.5 * out, lse + 0.4)
-    torch.testing.assert_close(npu.backward(*given, causal, 0.3), plain.backward(*given, *case))
+    torch.testing.assert_close(npu.backward(*given, causal, 0.3), reference.backward(*given, *case))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from hp_parallel.attention import varlen
-from hp_parallel.attention.joined import Joined, join, with_siblings
-from hp_parallel.attention.ranges import Range, Table, spans_of
-from hp_parallel.attention.varlen import Launch
+from hp_kernels.attention import varlen
+from hp_kernels.attention.joined import Joined, join, with_siblings
+from hp_kernels.attention.ranges import AttentionRange, Table, spans_of
+from hp_kernels.attention.varlen import Launch
 
 
 class Writes(NamedTuple):
@@ -24,7 +24,7 @@ class Writes(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    pieces: tuple[Launch | Joined | Range, ...]
+    pieces: tuple[Launch | Joined | AttentionRange, ...]
     queries: Writes
     keys: Writes
 
@@ -43,11 +43,11 @@ def schedule(
     spans = spans_of(table, queries, keys)
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
-    pieces: list[Launch | Joined | Range] = [*launches]
+    pieces: list[Launch | Joined | AttentionRange] = [*launches]
     spans = with_siblings(spans) if joining and window is None else spans
-    single: Iterable[Joined | Range] = join(spans) if joining else spans
-    pieces += sorted(single, key=lambda piece: isinstance(piece, Range) and not piece.is_diagonal)
-    each = [(piece,) if isinstance(piece, Range) else piece.spans for piece in pieces]
+    single: Iterable[Joined | AttentionRange] = join(spans) if joining else spans
+    pieces += sorted(single, key=lambda piece: isinstance(piece, AttentionRange) and not piece.is_diagonal)
+    each = [(piece,) if isinstance(piece, AttentionRange) else piece.spans for piece in pieces]
     return Schedule(
         tuple(pieces),
         # Joined ranges have the same queries.

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hp_parallel import attend, document_ranges
-from hp_parallel.attention import fast, tiled
+from hp_kernels import attend, document_ranges
+from hp_kernels.attention import flash, tiled
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
@@ -112,10 +112,10 @@ def test_dropout_uses_one_mask_in_forward_and_backward():
 
 
 def test_a_wrong_fast_kernel_is_found_and_not_used(monkeypatch):
-    real = fast.forward
+    real = flash.forward
     monkeypatch.setattr(tiled, "serves", lambda *_: False)
-    monkeypatch.setattr(fast, "forward", lambda *arguments: [1.01 * part for part in real(*arguments)])
-    monkeypatch.setattr(fast, "_agrees_with_plain", fast._agrees_with_plain.__wrapped__)
+    monkeypatch.setattr(flash, "forward", lambda *arguments: [1.01 * part for part in real(*arguments)])
+    monkeypatch.setattr(flash, "_agrees_with_plain", flash._agrees_with_plain.__wrapped__)
     with pytest.warns(UserWarning, match="other results than plain attention"):
         assert_like_dense(inputs(9), document_ranges(torch.tensor([0, 9])))
 

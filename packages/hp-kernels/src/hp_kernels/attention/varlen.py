@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_parallel.attention import plain
-from hp_parallel.attention.ranges import Range, Settings
+from hp_kernels.attention import reference
+from hp_kernels.attention.ranges import AttentionRange, Settings
 
 aten = torch.ops.aten
 # Ranges that share keys each get a copy. A launch has at most so many times the call's keys.
@@ -26,7 +26,7 @@ _COPIES = 2
 class Launch(NamedTuple):
     """Ranges that share no query."""
 
-    spans: tuple[Range, ...]
+    spans: tuple[AttentionRange, ...]
     queries: slice | Tensor
     keys: slice | Tensor
     bounds: tuple[Tensor, Tensor]  # int32 [ranges + 1], of the queries and of the keys
@@ -39,7 +39,7 @@ class Launch(NamedTuple):
 class _Draft:
     causal: bool
     back: int
-    spans: list[Range] = field(default_factory=list)
+    spans: list[AttentionRange] = field(default_factory=list)
     keys: int = 0
 
 
@@ -57,10 +57,10 @@ def _has_kernel(query: Tensor) -> bool:
 
 
 def arrange(
-    spans: Sequence[Range], keys: int, window: int | None, device: torch.device
-) -> tuple[list[Launch], list[Range]]:
+    spans: Sequence[AttentionRange], keys: int, window: int | None, device: torch.device
+) -> tuple[list[Launch], list[AttentionRange]]:
     """As many launches as ranges nest, and the ranges that the kernel cannot express."""
-    drafts, left = list[_Draft](), list[Range]()
+    drafts, left = list[_Draft](), list[AttentionRange]()
     for whole in sorted(spans):
         span = whole if whole.causal or window is None else _inside_window(whole, window)
         queries, count = span.query_end - span.query_start, span.key_end - span.key_start
@@ -82,7 +82,7 @@ def arrange(
     return [_launch(draft, device) for draft in sorted(drafts, key=lambda draft: not draft.causal)], left
 
 
-def _inside_window(span: Range, window: int) -> Range:
+def _inside_window(span: AttentionRange, window: int) -> AttentionRange:
     """Less the keys that no query sees, and the queries that see no key, whose log-sum-exp would be +inf."""
     ahead = span.query_position - span.key_position
     hidden = max(ahead - window + 1, 0)
@@ -168,12 +168,12 @@ def _options(launch: Launch, settings: Settings) -> dict[str, Any]:
 
 # Documents of 1 token and of more than a kernel's block, a later part of one, and shared earlier keys.
 _CHECKED = (
-    Range(0, 1, 0, 1, 1, 0, 0),
-    Range(1, 151, 1, 151, 1, 0, 0),
-    Range(151, 170, 140, 170, 1, 11, 0),
-    Range(20, 90, 0, 3, 0, 3, 0),
-    Range(100, 101, 0, 40, 0, 40, 0),
-    Range(110, 170, 10, 60, 0, 52, 0),
+    AttentionRange(0, 1, 0, 1, 1, 0, 0),
+    AttentionRange(1, 151, 1, 151, 1, 0, 0),
+    AttentionRange(151, 170, 140, 170, 1, 11, 0),
+    AttentionRange(20, 90, 0, 3, 0, 3, 0),
+    AttentionRange(100, 101, 0, 40, 0, 40, 0),
+    AttentionRange(110, 170, 10, 60, 0, 52, 0),
 )
 
 
@@ -194,13 +194,13 @@ def _agrees_with_plain(
     shapes = (heads, width), (key_heads, width), (key_heads, value_width), (heads, value_width)
     q, k, v, d_out = (torch.randn(170, *shape, generator=generator).to(device, dtype) for shape in shapes)
 
-    def results(kernel: Any, piece: Launch | Range) -> tuple[Tensor, ...]:
+    def results(kernel: Any, piece: Launch | AttentionRange) -> tuple[Tensor, ...]:
         inputs = q[piece.queries], k[piece.keys], v[piece.keys]
         out, lse = kernel[0](*inputs, piece, settings)
         return out, lse, *kernel[1](d_out[piece.queries], *inputs, out, lse, piece, settings)
 
     def agrees(launch: Launch) -> bool:
-        each = [results((plain.forward, plain.backward), span) for span in launch.spans]
+        each = [results((reference.forward, reference.backward), span) for span in launch.spans]
         pairs = zip(
             results((forward, backward), launch), map(torch.cat, zip(*each, strict=True)), strict=True
         )

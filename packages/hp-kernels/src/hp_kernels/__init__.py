@@ -1,0 +1,37 @@
+"""Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
+
+from hp_kernels.attention.op import attend
+from hp_kernels.attention.ranges import AttentionRange, document_ranges
+from hp_kernels.attention.workspace import attention_workspace
+from hp_kernels.cpu.layers import (
+    fused_embedding,
+    fused_gated_activation,
+    fused_linear,
+    fused_lora_linear,
+    fused_rms_norm,
+    fused_rope,
+)
+from hp_kernels.cpu.matmul import linear_forward, use_own_matmul
+from hp_kernels.fp8 import convert_to_fp8
+from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.self_check import SelfCheck, require_close
+
+__all__ = [
+    "AttentionRange",
+    "SelfCheck",
+    "attend",
+    "attention_workspace",
+    "convert_to_fp8",
+    "document_ranges",
+    "fused_embedding",
+    "fused_gated_activation",
+    "fused_linear",
+    "fused_lora_linear",
+    "fused_rms_norm",
+    "fused_rope",
+    "gradient_sum",
+    "linear_forward",
+    "require_close",
+    "set_gradient_sum",
+    "use_own_matmul",
+]
