@@ -12,7 +12,8 @@ from filelock import FileLock
 from loading import learned, load, pairs, tokens_of, turns, write
 from styles import styled, template, tokenizer_with
 
-from hp_data import DataConfig, DataError, cache, load_dataset, read_records, tokenizing
+from hp_data import DataConfig, DataError, load_dataset, read_records
+from hp_data.dataset import cache, tokenizing
 from hp_data.sources import digests
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks")

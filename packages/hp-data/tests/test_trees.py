@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +37,7 @@ def made_up(rows):
 def contexts(batch):
     """For each row, all of its document's tokens up to it."""
     found, document = [], ()
-    for (start, end), shared in zip(pairwise(batch.bounds.tolist()), batch.shared.tolist(), strict=True):
+    for (start, end), shared in zip(pairwise(batch.cu_seqlens.tolist()), batch.shared.tolist(), strict=True):
         document = (*document[:shared], *batch.input_ids[start:end].tolist())
         found += [document[: at + 1] for at in range(shared, len(document))]
     return found
@@ -62,7 +63,7 @@ def test_each_target_keeps_its_context_and_weight_within_the_limits(rows, packin
         for row, target, source, weight in zip(*(column.tolist() for column in columns), strict=True):
             found[seen[row], target, source] += weight
         if batch.documents > 1:
-            assert batch.bounds[batch.documents] <= (packing.max_tokens or np.inf)
+            assert batch.cu_seqlens[batch.documents] <= (packing.max_tokens or np.inf)
             assert batch.documents <= (packing.max_samples or np.inf)
             assert max(map(len, batch.samples)) <= (packing.alone_above or np.inf)
     assert +found == expected
@@ -109,3 +110,22 @@ def test_prefixes_match_only_as_far_as_their_media_do():
     assert batch.media == ((0, cat), (0, cat), (1, dog), (2, dog), (2, dog))
     with pytest.raises(ValueError, match="media_tokens"):
         pack(samples, Packing(min_shared=1))
+
+
+@given(texts, packings, st.integers(1, 4), st.booleans())
+def test_target_index_gives_each_sample_its_own_targets_back(rows, packing, ranks, sharing):
+    samples, packing = made_up(rows), packing if sharing else replace(packing, min_shared=None)
+    samples += [samples[0], replace(samples[-1])]
+    batches = [batch for rank in range(ranks) for batch in pack(samples, packing, rank=rank, ranks=ranks)]
+    assert sorted(id(sample) for batch in batches for sample in batch.samples) == sorted(map(id, samples))
+    for batch in batches:
+        own = [(s, at) for s in batch.samples for at in np.flatnonzero(s.weights)]
+        index, seen = batch.target_index, contexts(batch)
+        assert index.dtype == torch.int64
+        assert [seen[row] for row in batch.loss_positions[index]] == [
+            tuple(s.input_ids[:at]) for s, at in own
+        ]
+        assert batch.targets[index].tolist() == [s.input_ids[at] for s, at in own]
+        assert batch.sources[index].tolist() == [s.source for s, _ in own]
+        weights = torch.tensor([float(s.weights[at]) for s, at in own])
+        assert torch.equal(torch.zeros_like(batch.weights).index_add(0, index, weights), batch.weights)

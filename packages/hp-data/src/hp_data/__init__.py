@@ -1,17 +1,18 @@
 """Files and tables to records, samples, steps and batches."""
 
 from hp_data.config import DataConfig, Source
-from hp_data.corpus import Corpus
-from hp_data.dataset import Dataset, load_dataset
-from hp_data.dealing import Packing
+from hp_data.dataset.corpus import Corpus
+from hp_data.dataset.loading import Dataset, load_dataset
+from hp_data.dataset.report import Report, Sharing
+from hp_data.encoding.record_encoder import RecordEncoder
 from hp_data.errors import DataError, RecordError
-from hp_data.media import Attachment, MediaReader, as_parts, place_media
-from hp_data.packing import Batch, pack
-from hp_data.records import Medium, Message, Origin, Record
-from hp_data.report import Report, Sharing
-from hp_data.samples import Sample
-from hp_data.shapes import read_records
-from hp_data.single import RecordEncoder
+from hp_data.packing.batches import Batch, pack
+from hp_data.packing.load_balancing import Packing
+from hp_data.parsing.media import place_media
+from hp_data.parsing.shapes import read_records
+from hp_data.schema.media import Attachment, MediaReader, as_parts
+from hp_data.schema.records import Medium, Message, Origin, Record
+from hp_data.schema.samples import Sample
 from hp_data.sources.locate import pin_source
 from hp_data.templates.tokenizer import adapt_tokenizer
 

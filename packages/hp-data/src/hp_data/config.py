@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    from hp_data.media import MediaReader
+from typing import Any, Literal
 
 from hp_data.errors import DataError
+from hp_data.schema.media import MediaReader
 
 _CHOICES = {
     "too_long": ("auto", "cut", "drop", "error"),
@@ -51,7 +49,7 @@ class DataConfig:
     eval_fraction: float = 0.0
     shuffle: bool = True
     seed: int = 42
-    media: "MediaReader | None" = None  # from hp-data-vlm; without it, a record with media is refused
+    media: MediaReader | None = None  # from hp-data-vlm; without it, a record with media is refused
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.records import Chat
+from hp_data.schema.records import Chat
 from hp_data.templates.rendering import Renderer, mark
 
 _OUTLINES_KEPT = 100_000

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hp_data.errors import DataError
-from hp_data.records import Chat, Message, ToolCall
+from hp_data.schema.records import Chat, Message, ToolCall
 from hp_data.templates.rendering import Renderer, mark
 
 _CALL_ID = "call00001"  # Mistral's templates ask for nine letters or digits

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.errors import DataError, RecordError
-from hp_data.records import Chat
+from hp_data.schema.records import Chat
 
 _DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "dmjHIMS"] + [
     f"%{c}" for c in "aAbBeyYpFDTxXcZz"

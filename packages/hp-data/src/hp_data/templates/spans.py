@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hp_data.errors import RecordError
-from hp_data.records import Chat, Record
+from hp_data.schema.records import Chat, Record
 from hp_data.templates.dropped import DropCheck
 from hp_data.templates.endings import Ending, any_of, find_endings
 from hp_data.templates.rendering import Renderer, mark

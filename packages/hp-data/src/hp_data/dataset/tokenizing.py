@@ -20,10 +20,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
+from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import DataError, RecordError
-from hp_data.records import Origin
-from hp_data.samples import Encoded, Encoder, Flag, Sample
-from hp_data.shapes import Shapes, bad_record
+from hp_data.parsing.shapes import Shapes, bad_record
+from hp_data.schema.records import Origin
+from hp_data.schema.samples import Sample
 from hp_data.sources.locate import Part
 from hp_data.sources.rows import Row
 

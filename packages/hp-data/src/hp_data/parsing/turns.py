@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.records import MARKS, Medium, Message, ToolCall
+from hp_data.schema.records import MARKS, Medium, Message, ToolCall
 from hp_data.sources.rows import parse_json
 
 MAX_TURNS = 2000

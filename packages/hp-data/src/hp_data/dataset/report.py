@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from hp_data.corpus import Corpus
-from hp_data.dataset import Dataset
-from hp_data.prefixes import Chain
-from hp_data.samples import Flag, Sample
+from hp_data.dataset.corpus import Corpus
+from hp_data.dataset.loading import Dataset
+from hp_data.encoding.encoder import Flag
+from hp_data.packing.prefixes import PrefixSharedPack
+from hp_data.schema.samples import Sample
 from hp_data.wording import counted
 
 _SKIPPED_SHOWN = 20
@@ -113,8 +114,12 @@ class Report:
         """In the order of training, as far as one epoch or a million tokens."""
         steps = tokens = computed = 0
         for samples in self._dataset.first_steps(records_a_step, _TOKENS_TO_LOOK_AT):
-            chain = Chain.of(samples, min_shared, self._dataset.media_tokens)
-            steps, tokens, computed = steps + 1, tokens + sum(map(len, samples)), computed + chain.tokens
+            pack = PrefixSharedPack.of(samples, min_shared, self._dataset.media_tokens)
+            steps, tokens, computed = (
+                steps + 1,
+                tokens + sum(map(len, samples)),
+                computed + pack.computed_tokens,
+            )
         return Sharing(steps, tokens, computed)
 
     def warnings(self) -> list[str]:

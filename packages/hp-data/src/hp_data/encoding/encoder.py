@@ -9,35 +9,18 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
+from hp_data.encoding.expansion import Expansion, Ranges
 from hp_data.errors import DataError, RecordError
-from hp_data.expansion import Expansion, Ranges
-from hp_data.media import Attachment
-from hp_data.records import Record
+from hp_data.schema.media import Attachment
+from hp_data.schema.records import Record
+from hp_data.schema.samples import Sample
 from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
 from hp_data.templates.endings import any_of
 from hp_data.templates.rendering import Renderer
 from hp_data.templates.spans import Rendering, TurnFinder
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One document. `weights[i]` is the weight of predicting `input_ids[i]`; the first is always 0."""
-
-    input_ids: NDArray[np.int32]
-    weights: NDArray[np.float32]
-    record: int = 0
-    source: int = 0
-    media: tuple[Attachment, ...] = ()  # in the order of their tokens
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-    def head(self, length: int) -> "Sample":
-        return Sample(self.input_ids[:length], self.weights[:length], self.record, self.source, self.media)
 
 
 class Flag(IntFlag):

@@ -7,10 +7,10 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig, Source
-from hp_data.corpus import Corpus, Numbers
+from hp_data.dataset.corpus import Corpus, Numbers
+from hp_data.dataset.order import Order, scrambled
 from hp_data.errors import DataError
-from hp_data.order import Order, scrambled
-from hp_data.samples import Sample
+from hp_data.schema.samples import Sample
 from hp_data.wording import counted
 
 Sources = str | Sequence[Source]

@@ -8,10 +8,10 @@ from typing import Any
 
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError
-from hp_data.media import place_media
-from hp_data.records import Message, Origin, Record
+from hp_data.parsing.media import place_media
+from hp_data.parsing.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
+from hp_data.schema.records import Message, Origin, Record
 from hp_data.sources.locate import locate
-from hp_data.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT", "conversation": "messages"}
 _ANSWERS = ("output", "response", "completion", "answer")

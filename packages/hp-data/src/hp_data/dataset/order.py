@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hp_data.corpus import Numbers
+from hp_data.dataset.corpus import Numbers
 
 
 def scrambled(values: NDArray[np.uint64], *salt: object) -> Numbers:

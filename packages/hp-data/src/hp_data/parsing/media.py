@@ -1,61 +1,16 @@
 """Where a record's images and videos stand in its turns. Reading them is a MediaReader's job."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
-
-import torch
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.records import MARKS, Chat, Medium, Message, Origin
-from hp_data.turns import as_data
+from hp_data.parsing.turns import as_data
+from hp_data.schema.media import ANY_MARK
+from hp_data.schema.records import MARKS, Medium, Message
 
 _TAG = re.compile("<(image|video)>")
-_KINDS = {mark: kind for kind, mark in MARKS.items()}
-_MARK = re.compile(f"([{''.join(_KINDS)}])")
-
-
-@dataclass(frozen=True)
-class Attachment:
-    """A medium as a sample keeps it: enough to load it again, and to know it by content."""
-
-    kind: str
-    slots: int  # tokens that its features replace
-    digest: str
-    path: str | None = None
-    data: str | None = None  # base64, if it has no file
-
-
-class MediaReader(Protocol):
-    """What hp-data asks of hp-data-vlm. `str()` of it changes whenever its results may."""
-
-    placeholders: dict[str, str]  # what the template writes for each kind that the model takes
-    control_tokens: dict[int, str]  # that stand for media, and so must not come from text
-    feature_tokens: frozenset[int]  # those of them that features replace
-
-    def render(self, chat: Chat, template: str, **options: Any) -> str:
-        """As `apply_chat_template`, for turns whose content holds marks."""
-
-    def describe(self, medium: Medium, origin: Origin) -> tuple[str, Attachment]:
-        """The text that replaces its placeholder. Raises RecordError if it cannot be read."""
-
-    def files_seen(self) -> list[str]:
-        """Those that `describe` has looked for since the last call."""
-
-    def load(self, attachment: Attachment) -> dict[str, torch.Tensor]:
-        """What the processor gives for this medium alone."""
-
-    def model_inputs(
-        self, input_ids: torch.Tensor, attachments: Sequence[Attachment]
-    ) -> dict[str, torch.Tensor]:
-        """One sample's arguments for the model's own forward."""
-
-
-def as_parts(content: str) -> list[dict[str, str]]:
-    """Marked text as the typed parts that vision-language templates take."""
-    pieces = [piece for piece in _MARK.split(content) if piece] or [""]
-    return [{"type": _KINDS[p]} if p in _KINDS else {"type": "text", "text": p} for p in pieces]
 
 
 def place_media(messages: list[Message], columns: Mapping[str, Any]) -> list[Message]:
@@ -88,14 +43,14 @@ def place_media(messages: list[Message], columns: Mapping[str, Any]) -> list[Mes
 
 
 def _with_tags_marked(message: Message) -> Message:
-    if len(_MARK.findall(message.content)) != len(message.media):
+    if len(ANY_MARK.findall(message.content)) != len(message.media):
         raise RecordError("the text holds U+FDD0 or U+FDD1, which stand for media here.\nRemove them.")
     if message.role == "assistant":
         if message.media:
             raise RecordError("an answer holds media, which the model cannot learn to make.\nRemove it.")
         return message
     own, media = iter(message.media), []
-    for piece in re.findall(f"{_TAG.pattern}|{_MARK.pattern}", message.content):
+    for piece in re.findall(f"{_TAG.pattern}|{ANY_MARK.pattern}", message.content):
         media.append(Medium(piece[0], None) if piece[0] else next(own))
     return replace(message, content=_TAG.sub(lambda tag: MARKS[tag[1]], message.content), media=tuple(media))
 

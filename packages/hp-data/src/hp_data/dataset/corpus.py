@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from hp_data.cache import TokenStore, open_store
 from hp_data.config import DataConfig, Source
+from hp_data.dataset.cache import TokenStore, open_store
+from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError
-from hp_data.records import Origin
-from hp_data.samples import Flag, Sample
+from hp_data.schema.records import Origin
+from hp_data.schema.samples import Sample
 from hp_data.wording import counted
 
 Numbers = NDArray[np.int64]

@@ -19,12 +19,12 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_data.config import DataConfig, cache_root
+from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 from hp_data.errors import DataError
-from hp_data.media import Attachment
-from hp_data.records import Origin
-from hp_data.samples import Sample
+from hp_data.schema.media import Attachment
+from hp_data.schema.records import Origin
+from hp_data.schema.samples import Sample
 from hp_data.sources.locate import Found, locate
-from hp_data.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 
 
 class TokenStore:
@@ -142,7 +142,7 @@ def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: Data
     ]
     digest = hashlib.sha256(json.dumps([described, settings, transformers.__version__], default=str).encode())
     # The code is the format's version: a corrected reader must never meet its old results.
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
 

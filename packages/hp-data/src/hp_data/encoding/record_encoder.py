@@ -6,9 +6,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
-from hp_data.records import Origin
-from hp_data.samples import Encoder, Sample
-from hp_data.shapes import Shapes
+from hp_data.encoding.encoder import Encoder
+from hp_data.parsing.shapes import Shapes
+from hp_data.schema.records import Origin
+from hp_data.schema.samples import Sample
 
 
 class RecordEncoder:

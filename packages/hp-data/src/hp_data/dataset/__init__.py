@@ -1,0 +1,1 @@
+"""Tokenizes whole sources into a cache, and gives their records an order."""

@@ -1,0 +1,1 @@
+"""Encodes a Record as token ids and loss weights."""

@@ -1,0 +1,1 @@
+"""Packs a step's samples into the micro-batches of each rank."""

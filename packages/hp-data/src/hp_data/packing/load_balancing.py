@@ -1,0 +1,162 @@
+"""Balances a step's samples across ranks, and groups each rank's samples into micro-batches."""
+
+import heapq
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from hp_data.packing.prefixes import PrefixSharedPack
+from hp_data.schema.samples import Sample
+
+# At this length, a document's attention costs about as much as its matmuls.
+_ATTENTION_PARITY = 8192
+# One more micro-batch costs about as much as this many tokens.
+_BATCH_COST = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    """The limits on a micro-batch, and the shapes that the engine needs. Sizes count computed tokens."""
+
+    max_tokens: int | None = None  # a longer sample gets a micro-batch to itself
+    max_samples: int | None = None
+    alone_above: int | None = None  # a longer sample is never packed with another
+    equal_counts: bool = False  # every rank gets as many micro-batches, some perhaps all padding
+    min_count: int = 0  # the fewest micro-batches that a rank may have
+    count_multiple: int = 1
+    min_length: int = 2
+    length_multiple: int = 1
+    equal_lengths: bool = False  # a rank's micro-batches are padded to one length
+    min_shared: int | None = None  # the shortest run of common tokens to compute once; None shares nothing
+    media_tokens: Collection[int] = ()  # the token ids that image and video features replace
+
+
+def micro_batches(
+    samples: Sequence[Sample], packing: Packing, rank: int, ranks: int
+) -> list[PrefixSharedPack]:
+    """Return the samples of each micro-batch of `rank`. An empty pack becomes a micro-batch of padding."""
+    shards = _balance(samples, ranks, packing)
+    local = _split(shards[rank], packing)
+    count = max(len(_split(shard, packing)) for shard in shards) if packing.equal_counts else len(local)
+    count = round_up(max(count, packing.min_count), packing.count_multiple)
+    if packing.equal_lengths and count:
+        # Micro-batches of similar length need the least padding.
+        even = [_split(group, packing) for group in _balance(shards[rank].samples, count, packing)]
+        if all(len(groups) <= 1 for groups in even):
+            local = [group for groups in even for group in groups]
+    return local + [PrefixSharedPack()] * (count - len(local))
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _share_prefixes(samples: Sequence[Sample], packing: Packing) -> PrefixSharedPack:
+    return PrefixSharedPack.of(samples, packing.min_shared, packing.media_tokens)
+
+
+def _cost(length: int) -> int:
+    return length * (_ATTENTION_PARITY + length)
+
+
+def _load(shard: PrefixSharedPack) -> int:
+    return sum(_cost(len(sample)) for sample in shard.samples) - sum(map(_cost, shard.shared))
+
+
+def _balance(samples: Sequence[Sample], ranks: int, packing: Packing) -> list[PrefixSharedPack]:
+    """Divide the samples among the ranks, so that the busiest rank finishes as early as possible.
+
+    One candidate gives each sample, longest first, to the rank with the least load. The other keeps samples
+    with a common prefix together.
+    """
+    assigned: list[list[Sample]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for sample in sorted(samples, key=len, reverse=True):
+        load, rank = loads[0]
+        assigned[rank].append(sample)
+        heapq.heapreplace(loads, (load + _cost(len(sample)), rank))
+    candidates = [[_share_prefixes(shard, packing) for shard in assigned]]
+    if ranks > 1 and any((whole := _share_prefixes(samples, packing)).shared):
+        candidates.append(_balanced_slices(whole, ranks))
+    return min(candidates, key=lambda shards: sorted(map(_load, shards), reverse=True))
+
+
+def _balanced_slices(whole: PrefixSharedPack, count: int) -> list[PrefixSharedPack]:
+    """Divide a pack into `count` consecutive slices, minimizing the largest load."""
+    alone = [_cost(len(sample)) for sample in whole.samples]
+    added = [cost - _cost(shared) for cost, shared in zip(alone, whole.shared, strict=True)]
+
+    def starts(max_load: int) -> list[int]:
+        found, load = [0], 0
+        for index, cost in enumerate(added):
+            load += cost
+            if load > max_load:
+                found.append(index)
+                load = alone[index]
+        return found
+
+    loads = range(max(alone), sum(added) + 1)
+    edges = starts(loads[bisect_left(loads, True, key=lambda max_load: len(starts(max_load)) <= count)])
+    edges += [len(whole)] * (count + 1 - len(edges))
+    return [whole.slice(start, end) for start, end in pairwise(edges)]
+
+
+def _split(shard: PrefixSharedPack, packing: Packing) -> list[PrefixSharedPack]:
+    """Split one rank's samples into micro-batches within the limits, in the cheaper of two ways."""
+    groups = [_share_prefixes(group, packing) for group in _first_fit_decreasing(shard.samples, packing)]
+    candidates = [groups, _cheapest_slices(shard, packing)] if any(shard.shared) else [groups]
+    return min(candidates, key=lambda packs: sum(pack.computed_tokens + _BATCH_COST for pack in packs))
+
+
+def _goes_alone(sample: Sample, packing: Packing) -> bool:
+    return packing.alone_above is not None and len(sample) > packing.alone_above
+
+
+def _first_fit_decreasing(samples: Sequence[Sample], packing: Packing) -> list[list[Sample]]:
+    longest_first = sorted(samples, key=len, reverse=True)
+    groups: list[list[Sample]] = []
+    room: dict[int, float] = {}  # the tokens left in each group that is not full
+    for sample in longest_first:
+        index = next((index for index, left in room.items() if left >= len(sample)), len(groups))
+        if index == len(groups):
+            groups.append([])
+            room[index] = packing.max_tokens or np.inf
+        groups[index].append(sample)
+        room[index] -= len(sample)
+        full = len(groups[index]) == packing.max_samples or room[index] < len(longest_first[-1])
+        if full or _goes_alone(sample, packing):
+            del room[index]
+    return groups
+
+
+def _cheapest_slices(shard: PrefixSharedPack, packing: Packing) -> list[PrefixSharedPack]:
+    """Divide a pack into consecutive slices that recompute the fewest shared tokens.
+
+    This is a dynamic program over the start of the last slice, with a sliding-window minimum.
+    """
+    before = list(accumulate(shard.computed_lengths, initial=0))
+    cost = 0  # of the best division up to the current sample
+    last_start = []  # for each sample, where the slice that ends with it starts
+    starts: deque[tuple[int, int]] = deque()  # the costs and starts that are still in reach, cheapest first
+    for index, sample in enumerate(shard.samples):
+        if _goes_alone(sample, packing) or (index and _goes_alone(shard.samples[index - 1], packing)):
+            starts.clear()
+        cost += shard.shared[index] + _BATCH_COST
+        while starts and starts[-1][0] > cost:
+            starts.pop()
+        starts.append((cost, index))
+        while (start := starts[0][1]) < index and (
+            shard.shared[start] + before[index + 1] - before[start] > (packing.max_tokens or np.inf)
+            or index - start >= (packing.max_samples or np.inf)
+        ):
+            starts.popleft()
+        cost = starts[0][0]
+        last_start.append(start)
+    edges = [len(shard)]
+    while edges[-1]:
+        edges.append(last_start[edges[-1] - 1])
+    return [shard.slice(start, end) for start, end in pairwise(reversed(edges))]

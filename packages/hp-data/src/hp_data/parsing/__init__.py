@@ -1,0 +1,1 @@
+"""Parses a row of any known shape into a Record."""

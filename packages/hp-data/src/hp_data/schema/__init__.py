@@ -1,0 +1,1 @@
+"""The types that the other folders exchange: records, media and samples."""
