@@ -7,11 +7,9 @@ import shutil
 import sys
 import threading
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-import huggingface_hub
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,8 +83,8 @@ def test_revision_chooses_the_commit_and_the_run_pins_it(run, models, tmp_path, 
     for (branch, commit), family in zip(commits.items(), ("llama", "qwen2"), strict=True):
         shutil.copytree(models(family), repository / "snapshots" / commit)
         (repository / "refs" / branch).write_text(commit)
-    offline = partial(huggingface_hub.snapshot_download, cache_dir=tmp_path / "hub", local_files_only=True)
-    monkeypatch.setattr("hp_models.io.source.snapshot_download", offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     out = run(
         ONE_STEP | {"model.name_or_path": "owner/tiny", "model.revision": "older", "checkpoint.export": True}
     )

@@ -15,7 +15,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
-from hp_models.io.source import SERVED_FILES, ModelSource
+from hp_models.io.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,13 @@ class TokenizerEdits:
 def write_served_files(
     source: ModelSource, folder: Path, edits: TokenizerEdits, vocab_size: int, dtype: torch.dtype | None
 ) -> None:
-    for pattern in SERVED_FILES:
-        for file in filter(Path.is_file, source.folder.glob(pattern)):
-            copy = folder / file.relative_to(source.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+    for file in source.served_files():
+        copy = folder / file.relative_to(source.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
     with _edited(folder / "config.json") as config:
+        # The exported weights have the usual file names.
+        config.pop("transformers_weights", None)
         text = config.get("text_config") or config
         if vocab_size != Family.of(source.config).vocab_size:
             text["vocab_size"] = vocab_size

@@ -1,94 +1,80 @@
 """A model's files, in a folder or on the Hub. Weights are fetched last, and only when asked for."""
 
+import copy
 import hashlib
 import json
 import re
+import warnings
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from hp_models.errors import ModelError, first_line
-
-# All that a server needs beside the weights.
-SERVED_FILES = (
-    "config.json",
-    "generation_config.json",
-    "*processor_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "tekken.json",
-    "*.model",
-    "*.tiktoken",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "*.py",
-    "LICENSE*",
-    "NOTICE*",
-)
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+from hp_models.io import file_names
+from hp_models.io.file_names import LICENSE_FILES, PROCESSOR_CONFIGS, SERVED_FILES, WEIGHT_FILES
+from hp_models.io.hub import CONFIG, HubCommit
 
 
 class ModelSource:
-    """`revision` is the Hub commit in use, or None for a folder."""
+    """A pretrained model's config, tokenizer and weight files, from a folder or from one commit on the Hub.
+
+    `folder` holds every file but the weights once this object is made. The attribute `revision` is the
+    commit's hash, or None for a folder.
+    """
 
     def __init__(
         self, name_or_path: str, *, revision: str | None = None, trust_remote_code: bool = False
     ) -> None:
         self.name, self.trust_remote_code = name_or_path, trust_remote_code
-        self.folder, self.revision = Path(name_or_path).expanduser(), None
-        if not self.folder.is_dir():
-            self.folder = _fetch_small_files(name_or_path, revision)
-            self.revision = self.folder.name
-        elif revision is not None:
-            raise ModelError(f"model.revision is set, and {name_or_path} is a folder.\nRemove it.")
-        if not (self.folder / "config.json").is_file():
-            inner = self.folder / "model"
-            fix = (
-                f"Use {inner}"
-                if (inner / "config.json").is_file()
-                else "Name a whole model in transformers' format"
+        self.folder = Path(name_or_path).expanduser()
+        self.revision: str | None = None
+        self._hub: HubCommit | None = None
+        self._has_licenses = False
+        if self.folder.is_dir():
+            _check_folder(name_or_path, self.folder, revision)
+        elif self.folder.is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name_or_path):
+            raise ModelError(
+                f"{name_or_path}: no such model folder.\n"
+                "Give a folder that holds config.json, or a name on the Hub."
             )
-            raise ModelError(f"{name_or_path} has no config.json.\n{fix}.")
+        else:
+            hub = self._hub = HubCommit(name_or_path, revision)
+            hub.fetch_all(file_names.matching(SERVED_FILES, hub.listing))
+            self.folder, self.revision = hub.fetch_config().parent.absolute(), hub.sha
+            self._fetch_licenses(hub)
+        self._refuse_quantized()
+        configs = map(self._read_optional_json, (CONFIG, "tokenizer_config.json", *PROCESSOR_CONFIGS))
+        self._referenced_files = file_names.remote_code_files(configs, self._find)
         self.config: PreTrainedConfig = self._load(AutoConfig, "config")
-        settings = self.read_json("config.json")
-        for holder in (settings, settings.get("text_config") or {}):
-            if quantization := holder.get("quantization_config") or holder.get("quantization"):
-                method = quantization.get("quant_method") or (
-                    "bitsandbytes" if "load_in_4bit" in quantization else "?"
-                )
-                raise ModelError(
-                    f"{name_or_path} is quantized ({method}), and training needs exact weights.\n"
-                    "Use the model that it was made from, or a dequantized copy."
-                )
+        vocabulary = file_names.vocabulary_file_names(
+            self.config,
+            self._read_optional_json("tokenizer_config.json"),
+            self.folder if trust_remote_code else None,
+        )
+        self._referenced_files += filter(None, map(self._find, vocabulary))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """As the source has it. Change a copy, so that the export can tell what changed."""
-        tokenizer: PreTrainedTokenizerBase = self._load(AutoTokenizer, "tokenizer")
+        """The model's own tokenizer. Change only a copy of it, so that the export can tell what changed."""
+        config = copy.copy(self.config)
+        if self._hub:
+            # For some models, transformers corrects the tokenizer's class by the name on the Hub.
+            config.name_or_path = self.name
+        tokenizer: PreTrainedTokenizerBase = self._load(AutoTokenizer, "tokenizer", config=config)
         # With no files, some tokenizer classes come up with nothing but their special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise ModelError(
-                f"{self.name} has no tokenizer files.\nSave the model's tokenizer into that folder."
+            raise self._incomplete(
+                f"{self.name} has no tokenizer files.", "Save the model's tokenizer into that folder"
             )
         return tokenizer
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
-        """What `generate` stops on."""
+        """The tokens that `generate` stops on."""
         if (self.folder / "generation_config.json").is_file():
             stops = self.read_json("generation_config.json").get("eos_token_id")
         else:
@@ -97,29 +83,35 @@ class ModelSource:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
-            if file := self._file(name):
-                if file.suffix != ".json":
-                    return [file]
-                shards = sorted(set(self.read_json(name).get("weight_map", {}).values()))
-                with ThreadPoolExecutor(4) as pool:
-                    files = dict(zip(shards, pool.map(self._file, shards), strict=True))
-                if missing := [shard for shard, found in files.items() if found is None]:
-                    raise ModelError(
-                        f"{self.name} lacks {missing[0]}, which {name} lists.\nCopy the model again."
-                    )
-                return [found for found in files.values() if found]
+        """The files that hold the weights. The first use downloads them."""
+        explicit = self.read_json(CONFIG).get("transformers_weights")
+        names = [explicit] if explicit else list(WEIGHT_FILES)
+        if self._hub and self._hub.outage:
+            names = [name for name in names if (self.folder / name).is_file()] or names
+        for name in names:
+            (file,) = self._find_weights([name])
+            if file is None:
+                continue
+            if file.suffix != ".json":
+                return [file]
+            shards = sorted(set(self.read_json(name).get("weight_map", {}).values()))
+            files = self._find_weights(shards)
+            if None in files:
+                missing = shards[files.index(None)]
+                raise ModelError(f"{self.name} lacks {missing}, which {name} lists.\nCopy the model again.")
+            return [file for file in files if file]
         raise ModelError(
-            f"{self.name} has no model.safetensors or pytorch_model.bin.\n"
+            f"{self.name} has no {explicit or 'model.safetensors or pytorch_model.bin'}.\n"
             "Name a model with weights, or set model.from_scratch=true."
         )
 
     def weights_digest(self) -> str:
-        """The same for the same files, wherever they lie."""
+        """Return a hash of the weight files' contents, which does not depend on where they lie."""
         with ThreadPoolExecutor(8) as pool:
             return hashlib.sha256("".join(pool.map(_sha256, self.weight_files)).encode()).hexdigest()
 
     def read_json(self, name: str) -> dict[str, Any]:
+        """Return the content of one of the model's JSON files."""
         try:
             return dict(json.loads((self.folder / name).read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError) as error:
@@ -127,66 +119,82 @@ class ModelSource:
                 f"{self.folder / name} cannot be read ({error}).\nCopy the model again."
             ) from None
 
-    def _load(self, auto: Any, what: str) -> Any:
+    def served_files(self) -> list[Path]:
+        """Return the files that an export copies, which are all that a server needs beside the weights."""
+        hub = self._hub
+        if hub and not self._has_licenses and hub.is_back():
+            self._fetch_licenses(hub)
+        patterns = (CONFIG, *SERVED_FILES, *LICENSE_FILES)
+        matches = [file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file()]
+        return list(dict.fromkeys([*matches, *self._referenced_files]))
+
+    def _fetch_licenses(self, hub: HubCommit) -> None:
+        """Download the licence files. Training does not read them, so a failure is only a warning."""
         try:
-            return auto.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-        except Exception as error:  # each family's classes raise their own
+            hub.fetch_all(file_names.matching(LICENSE_FILES, hub.listing))
+            self._has_licenses = hub.outage is None
+        except ModelError as error:
+            warnings.warn(f"{first_line(error)} An export lacks it as long as that lasts.", stacklevel=1)
+
+    def _read_optional_json(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if (self.folder / name).is_file() else {}
+
+    def _find(self, name: str) -> Path | None:
+        found = self._hub.fetch(name) if self._hub else (self.folder / name).is_file()
+        return self.folder / name if found else None
+
+    def _find_weights(self, names: Sequence[str]) -> list[Path | None]:
+        return self._hub.fetch_all(names, weights=True) if self._hub else list(map(self._find, names))
+
+    def _refuse_quantized(self) -> None:
+        settings = self.read_json(CONFIG)
+        for holder in (settings, settings.get("text_config") or {}):
+            if quantization := holder.get("quantization_config") or holder.get("quantization"):
+                method = quantization.get("quant_method") or (
+                    "bitsandbytes" if "load_in_4bit" in quantization else "?"
+                )
+                raise ModelError(
+                    f"{self.name} is quantized ({method}), and training needs exact weights.\n"
+                    "Use the model that it was made from, or a dequantized copy."
+                )
+
+    def _load(self, auto: Any, what: str, **options: Any) -> Any:
+        try:
+            return auto.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code, **options)
+        except Exception as error:  # Each family's classes raise their own.
             if "trust_remote_code" in str(error):
                 raise ModelError(
                     f"{self.name} runs code of its own.\n"
                     "If you trust its authors, set model.trust_remote_code=true."
                 ) from None
-            raise ModelError(
-                f"the {what} of {self.name} does not load: {first_line(error)}\n"
-                "Check its files, and that this version of transformers knows the model."
+            raise self._incomplete(
+                f"the {what} of {self.name} does not load: {first_line(error)}",
+                "Check its files, and that this version of transformers knows the model",
             ) from None
 
-    def _file(self, name: str) -> Path | None:
-        if (self.folder / name).is_file():
-            return self.folder / name
-        if self.revision is None:
-            return None
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except Exception as error:  # the Hub's, the network's or the disk's
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-                return None
-            raise ModelError(
-                f"{name} of {self.name} cannot be downloaded ({first_line(error)}).\n"
-                "Check the network and the disk."
-            ) from None
+    def _incomplete(self, cause: str, fix: str) -> ModelError:
+        """Return the error for a file that seems to be missing, which in an outage may just not be cached."""
+        if self._hub and self._hub.outage:
+            fix = f"Only cached files were used, since {self._hub.outage}. Run once with access to the Hub"
+        return ModelError(f"{cause}\n{fix}.")
 
 
-class _NoBar(tqdm):
-    """For a few small files, which are mostly there already."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
-
-
-def _fetch_small_files(name: str, revision: str | None) -> Path:
-    if Path(name).is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise ModelError(
-            f"{name}: no such model folder.\nGive a folder that holds config.json, or a name on the Hub."
-        )
-    try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=[*SERVED_FILES, "*.index.json"], tqdm_class=_NoBar
-            )
-        )
-    except Exception as error:  # the Hub's, the network's or the disk's
-        at = f" at revision {revision}" if revision else ""
-        raise ModelError(
-            f"{name} is no folder, and cannot be had from the Hub{at} ({type(error).__name__}).\n"
-            "Check the name and the network. A gated or private model needs `hf auth login`."
-        ) from None
+def _check_folder(name: str, folder: Path, revision: str | None) -> None:
+    if revision is not None:
+        raise ModelError(f"model.revision is set, and {name} is a folder.\nRemove it.")
+    if not (folder / CONFIG).is_file():
+        fix = "Name a whole model in transformers' format"
+        if (folder / "model" / CONFIG).is_file():
+            fix = f"Use {folder / 'model'}"
+        raise ModelError(f"{name} has no config.json.\n{fix}.")
 
 
 def _sha256(file: Path) -> str:
-    blob = file.resolve()
-    # The Hub's cache names a large file by its hash.
-    if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name):
-        return blob.name
+    # The Hub's cache links to a blob that is named by its hash, and that may be a link in turn.
+    blob = file
+    while blob.is_symlink():
+        blob = blob.parent / blob.readlink()
+        if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name):
+            return blob.name
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

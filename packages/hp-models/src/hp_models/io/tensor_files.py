@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
@@ -27,7 +28,8 @@ class TensorFiles:
                         # Mapped, not read.
                         found = {key: tensors.get_tensor(key).to("meta") for key in tensors.keys()}  # noqa: SIM118
                 else:
-                    mapped = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+                    # The format from before torch 1.6 cannot be memory-mapped.
+                    mapped = torch.load(file, map_location="cpu", weights_only=True, mmap=is_zipfile(file))
                     self._pickled |= mapped
                     found = {key: tensor.to("meta") for key, tensor in mapped.items()}
             except Exception as error:  # safetensors' and pickle's own
