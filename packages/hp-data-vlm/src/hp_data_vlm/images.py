@@ -25,6 +25,15 @@ def decode_image(data: bytes, name: str) -> Image.Image:
         raise RecordError(f"{name} is no readable image ({cause}).\nReplace it.") from None
 
 
+def encode_image(image: Image.Image) -> bytes:
+    """Return the bytes of an uncompressed file that holds the image as a viewer shows it."""
+    try:
+        as_shown(image).save(file := io.BytesIO(), "BMP")
+    except Exception as error:  # Pillow decodes lazily, so a damaged file shows only now
+        raise RecordError(f"the record's image cannot be decoded ({error}).\nReplace it.") from None
+    return file.getvalue()
+
+
 def as_shown(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):

@@ -45,7 +45,6 @@ class ChatTransform:
 
     def __call__(self, record: Mapping[str, Any]) -> dict[str, Tensor]:
         samples = self._encode(record)
-        self._media.files_seen()
         if len(samples) != 1:
             raise RecordError(
                 f"the record gives {len(samples)} samples.\nUse MediaDataset, which takes any number."

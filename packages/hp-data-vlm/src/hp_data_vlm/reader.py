@@ -3,7 +3,6 @@
 import base64
 import binascii
 import hashlib
-import io
 import json
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,7 +16,7 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from hp_data import Attachment, DataError, Medium, Origin, RecordError, as_parts
-from hp_data_vlm.images import as_shown, decode_image
+from hp_data_vlm.images import decode_image, encode_image
 from hp_data_vlm.joining import joined
 from hp_data_vlm.settings import MediaConfig, folder_of, load_processor
 from hp_data_vlm.video import decode_video
@@ -172,8 +171,7 @@ class Media:
         if isinstance(value, dict):
             value = next(filter(None, map(value.get, ("bytes", "url", "path"))), None)
         if isinstance(value, Image.Image):
-            as_shown(value).save(file := io.BytesIO(), "BMP")
-            value = file.getvalue()
+            value = encode_image(value)
         if isinstance(value, bytes):
             return value, None
         if not isinstance(value, str):
@@ -188,11 +186,7 @@ class Media:
             return self._fetch(value), None
         if self._config.media_root is None and "://" in origin.file and not Path(value).is_absolute():
             raise RecordError(f"{value} is relative, and the data has no folder here.\nSet data.media_root.")
-        root = (
-            Path(self._config.media_root).expanduser()
-            if self._config.media_root
-            else Path(origin.file).parent
-        )
+        root = Path(self._config.media_root).expanduser() if self._config.media_root else origin.folder
         path = (root / value).absolute()
         if not path.exists() and "\\" in value:
             path = (root / value.replace("\\", "/")).absolute()

@@ -4,7 +4,7 @@ from hp_data.config import DataConfig, Source
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset, load_dataset
 from hp_data.dataset.report import Report, Sharing
-from hp_data.encoding.record_encoder import RecordEncoder
+from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, RecordError
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.load_balancing import Packing
@@ -14,6 +14,7 @@ from hp_data.schema.media import Attachment, MediaReader, as_parts
 from hp_data.schema.records import Medium, Message, Origin, Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import pin_source
+from hp_data.sources.saved import save_records
 from hp_data.templates.tokenizer import adapt_tokenizer
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "DataConfig",
     "DataError",
     "Dataset",
+    "EncodedRecords",
     "MediaReader",
     "Medium",
     "Message",
@@ -42,4 +44,5 @@ __all__ = [
     "pin_source",
     "place_media",
     "read_records",
+    "save_records",
 ]

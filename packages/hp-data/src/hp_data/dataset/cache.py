@@ -36,7 +36,9 @@ class TokenStore:
         if int(checksum) != zlib.crc32(text):
             raise ValueError(f"{self._summary_file} is damaged")
         summary = json.loads(text)
-        self.part_names, self.left_out = [part.name for part in found.parts], found.left_out
+        self.name, self.left_out = found.name, found.left_out
+        self._origins = [part.origin for part in found.parts]
+        self.part_names = [origin.file for origin in self._origins]
         self.shapes: dict[str, int] = summary["shapes"]
         self.unused_columns: list[str] = summary["unused_columns"]
         self.end_tokens: list[int] = summary["end_tokens"]
@@ -82,7 +84,7 @@ class TokenStore:
 
     def origin(self, index: int) -> Origin:
         entry = self.records[index]
-        return Origin(self.part_names[entry["part"]], int(entry["line"]), int(entry["row"]))
+        return replace(self._origins[int(entry["part"])], line=int(entry["line"]), row=int(entry["row"]))
 
 
 def open_store(
@@ -92,7 +94,7 @@ def open_store(
     with locate(address, evaluation=evaluation) as found:
         identities = [part.identity() for part in found.parts]
         # Media is looked for beside each file.
-        beside = [str(Path(part.name).absolute()) for part in found.parts] if config.media else []
+        beside = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
         folder = root / _key(identities + beside, tokenizer, config)
         # Without the lock first, so that a cache on a read-only disk serves.
         with suppress(OSError, ValueError):
@@ -107,10 +109,10 @@ def open_store(
                     shutil.rmtree(folder, ignore_errors=True)
                 draft = folder.with_suffix(".draft")
                 try:
-                    _write(draft, address, found, tokenizer, config)
+                    _write(draft, found, tokenizer, config)
                     if identities != [part.identity() for part in found.parts]:
                         raise DataError(
-                            f"{address} changed while it was read.\nStart again once it is written."
+                            f"{found.name} changed while it was read.\nStart again once it is written."
                         )
                     draft.rename(folder)
                 finally:
@@ -147,9 +149,7 @@ def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: Data
     return digest.hexdigest()[:32]
 
 
-def _write(
-    folder: Path, address: str, found: Found, tokenizer: PreTrainedTokenizerBase, config: DataConfig
-) -> None:
+def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
     absent, media = Counter[str](), Counter[tuple[str, int]]()
@@ -176,7 +176,7 @@ def _write(
     for role, count in absent.items():
         if count == shapes.total():
             raise DataError(
-                f"{address}: data.columns.{role} asks for {config.columns[role]!r}, which no record has.\n"
+                f"{found.name}: data.columns.{role} asks for {config.columns[role]!r}, which no record has.\n"
                 f"Correct the name. The columns not used are {', '.join(sorted(unused)) or '(none)'}."
             )
     index = [_mapped(folder / name, ARRAYS[name], sizes[name]) for name in ("records", "lengths")]

@@ -35,8 +35,8 @@ class Corpus:
         self.stores = [
             open_store(source.address, tokenizer, config, evaluation=evaluation) for source in sources
         ]
-        for source, store in zip(sources, self.stores, strict=True):
-            _refuse_heavy_losses(source.address, store, config)
+        for store in self.stores:
+            _refuse_heavy_losses(store, config)
         tables = [store.records for store in self.stores]
         self.records = tables[0] if len(tables) == 1 else np.concatenate(tables)  # one stays on disk
         self.starts = np.cumsum([0, *(len(store.records) for store in self.stores)])
@@ -82,30 +82,30 @@ def _names(sources: Sequence[Source]) -> list[str]:
     return names
 
 
-def _refuse_heavy_losses(address: str, store: TokenStore, config: DataConfig) -> None:
+def _refuse_heavy_losses(store: TokenStore, config: DataConfig) -> None:
     records, limit = store.records, f"data.max_seq_len={config.max_seq_len}"
     if not len(records):
-        raise DataError(f"{address} holds no records.\nAdd some, or name another source.")
+        raise DataError(f"{store.name} holds no records.\nAdd some, or name another source.")
     flags, longest = records["flags"], int(records["length"].max())
     if not records["samples"].any():
         if len(store.problems) == len(records):
             raise DataError(
-                f"{address}: every record is broken. The first, {store.origin(0)}: {store.problems[0]}"
+                f"{store.name}: every record is broken. The first, {store.origin(0)}: {store.problems[0]}"
             )
         if longest > config.max_seq_len:
             raise DataError(
-                f"{address}: no record has a target left within {limit}.\n"
+                f"{store.name}: no record has a target left within {limit}.\n"
                 f"Set data.max_seq_len={longest} to fit all."
             )
         raise DataError(
-            f"{address}: no record has a target, and none is over {limit}.\n"
+            f"{store.name}: no record has a target, and none is over {limit}.\n"
             "A conversation needs an assistant turn with a weight above 0, and text must not be blank."
         )
     conversations = int(np.count_nonzero(flags & int(Flag.CONVERSATION)))
     losing = np.flatnonzero(flags & int(Flag.LOST_TARGETS))
     if config.too_long == "auto" and len(losing) > _MOST_THAT_MAY_LOSE_TARGETS * conversations:
         raise DataError(
-            f"{address}: {len(losing):,} of {counted(conversations, 'conversation')} would lose targets "
+            f"{store.name}: {len(losing):,} of {counted(conversations, 'conversation')} would lose targets "
             f"at {limit} (the first is {store.origin(int(losing[0]))}).\n"
             f"Set data.max_seq_len={int(records['length'][losing].max())} to fit all, "
             "or data.too_long to cut or drop."

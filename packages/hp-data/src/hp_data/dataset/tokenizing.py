@@ -11,7 +11,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import DataError, RecordError
-from hp_data.parsing.shapes import Shapes, bad_record
+from hp_data.parsing.shapes import RecordParser, bad_record
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import Part
@@ -60,7 +60,7 @@ ARRAYS = {
     "media_files": np.dtype("u1"),  # a line of JSON for each: its path and its stamp
 }
 
-Chunk = tuple[int, str, list[Row]]  # the part's index and name, and its rows
+Chunk = tuple[int, Origin, list[Row]]  # a part's index and origin, and its rows
 
 
 @dataclass
@@ -99,20 +99,20 @@ def stamp_of(path: str) -> list[int]:
 
 class _Worker:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
-        self.shapes, self._encode, self._skip = (
-            Shapes(config),
+        self.parser, self._encode, self._skip = (
+            RecordParser(config),
             Encoder(tokenizer, config),
             config.on_error == "skip",
         )
         self.media = config.media
 
     def __call__(self, chunk: Chunk) -> Tokenized:
-        part, name, rows = chunk
+        part, part_origin, rows = chunk
         done, entries = Tokenized(rows=len(rows)), []
         for row in rows:
-            origin = Origin(name, row.line, row.number)
+            origin = replace(part_origin, line=row.line, row=row.number)
             try:
-                record = self.shapes.record(row.value, origin)
+                record = self.parser.parse(row.value, origin)
                 encoded = self._encode(record)
                 done.shapes[record.shape] += 1
                 done.unused_columns.update(record.unused_columns)
@@ -153,7 +153,7 @@ def tokenize(
         worker,
         _chunks(
             parts,
-            worker.shapes,
+            worker.parser,
             faults,
             _ROWS_WITH_MEDIA if config.media else _ROWS_A_CHUNK,
             stop_at_fault=config.on_error != "skip",
@@ -184,23 +184,23 @@ def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
 
 
 def _chunks(
-    parts: list[Part], shapes: Shapes, faults: list[DataError], most: int, *, stop_at_fault: bool
+    parts: list[Part], parser: RecordParser, faults: list[DataError], most: int, *, stop_at_fault: bool
 ) -> Iterator[Chunk]:
     """A file that cannot be read on ends the chunks, and adds its error to `faults`."""
     for index, part in enumerate(parts):
         rows: list[Row] = []
         size = 0
         try:
-            for row in part.rows(shapes.known_columns):
+            for row in part.rows(parser.known_columns):
                 rows.append(row)
                 size += row.size
                 full = len(rows) == most or size >= _CHARACTERS_A_CHUNK
                 if full or (stop_at_fault and isinstance(row.value, RecordError)):
-                    yield index, part.name, rows
+                    yield index, part.origin, rows
                     rows, size = [], 0
         except DataError as error:
             faults.append(error)
-        yield index, part.name, rows
+        yield index, part.origin, rows
         if faults:
             return
 

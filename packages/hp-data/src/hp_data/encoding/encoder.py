@@ -61,6 +61,8 @@ class Encoder:
         return TurnFinder(render, self._config.stop_token_ids)
 
     def __call__(self, record: Record) -> Encoded:
+        if record.completion_ids:
+            return self._token_ids(record.prompt_ids, record.completion_ids)
         calls = [call for message in record.messages for call in message.tool_calls]
         said = [
             record.text or "",
@@ -71,6 +73,21 @@ class Encoder:
         if sum(map(len, said)) > MAX_RECORD_CHARACTERS:
             raise RecordError(TOO_LARGE)
         return self._conversation(record, flags) if record.text is None else self._text(record.text, flags)
+
+    def _token_ids(self, prompt: tuple[int, ...], completion: tuple[int, ...]) -> Encoded:
+        ids, limit = np.array(prompt + completion, np.int32), self._config.max_seq_len
+        if self._config.media and not self._config.media.feature_tokens.isdisjoint(prompt + completion):
+            raise RecordError(
+                "the token ids hold an image's or a video's tokens, and such a record carries no media.\n"
+                "Give it as messages with images or videos."
+            )
+        sample = Sample(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+        if len(ids) <= limit:
+            return Encoded([sample], Flag(0), len(ids))
+        if self._config.too_long in ("auto", "error"):
+            raise self._too_long(len(ids))
+        kept = self._config.too_long == "cut" and len(prompt) < limit
+        return Encoded([sample.head(limit)] if kept else [], Flag.TOO_LONG | Flag.LOST_TARGETS, len(ids))
 
     def _text(self, text: str, flags: Flag) -> Encoded:
         end, limit, policy = self._tokenizer.eos_token_id, self._config.max_seq_len, self._config.too_long
@@ -85,7 +102,8 @@ class Encoder:
         # Pieces overlap by one token, so that each one's first is learned in the piece before.
         starts = range(0, len(ids) - 1, limit - 1)
         if len(ids) > limit:
-            self._refuse_if_asked(len(ids))
+            if policy == "error":
+                raise self._too_long(len(ids))
             flags |= Flag.SPLIT if policy == "auto" else Flag.TOO_LONG | Flag.LOST_TARGETS
             starts = starts[: {"auto": len(starts), "cut": 1, "drop": 0}[policy]]
         pieces = [ids[start : start + limit] for start in starts]
@@ -179,18 +197,18 @@ class Encoder:
         ]
 
     def _cut(self, sample: Sample, turn_ends: list[int]) -> int:
-        self._refuse_if_asked(len(sample))
+        if self._config.too_long == "error":
+            raise self._too_long(len(sample))
         limit = self._config.max_seq_len
         return (
             limit if self._config.too_long == "cut" else max([0, *(end for end in turn_ends if end <= limit)])
         )
 
-    def _refuse_if_asked(self, length: int) -> None:
-        if self._config.too_long == "error":
-            raise RecordError(
-                f"the record has {length} tokens, over data.max_seq_len={self._config.max_seq_len}.\n"
-                "Raise that, or set data.too_long to cut or drop."
-            )
+    def _too_long(self, length: int) -> RecordError:
+        return RecordError(
+            f"the record has {length} tokens, over data.max_seq_len={self._config.max_seq_len}.\n"
+            "Raise that, or set data.too_long to cut or drop."
+        )
 
     def _locate(self, rendering: Rendering) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens, and each span's range of them. A token that lies partly in a span belongs to it."""

@@ -1,22 +1,97 @@
-"""One record at a time, for data that is not in a file."""
+"""Encodes records that are in memory, without the token cache."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
-from hp_data.encoding.encoder import Encoder
-from hp_data.parsing.shapes import Shapes
-from hp_data.schema.records import Origin
+from hp_data.encoding.encoder import Encoded, Encoder, Flag
+from hp_data.errors import RecordError
+from hp_data.parsing.shapes import RecordParser, bad_record
+from hp_data.schema.records import MemoryOrigin, Origin
 from hp_data.schema.samples import Sample
+from hp_data.sources.memory import memory_rows, plain_row
+from hp_data.wording import counted, first_line
+
+
+@dataclass(frozen=True)
+class EncodedRecords:
+    """The result of `RecordEncoder.encode`."""
+
+    samples: list[Sample]  # in order; each one's `record` is the index of its record
+    end_tokens: list[int]  # the tokens that the samples teach to end with, which generation must stop on
 
 
 class RecordEncoder:
-    """From a record of any shape to its samples, as `load_dataset` makes them. Raises RecordError."""
+    """Turns records of any known shape into the samples that `load_dataset` would make of them.
+
+    A record may also be `{prompt_ids, completion_ids}`. It gives one sample whose targets are the
+    completion, and its other columns are ignored.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
-        self._shapes, self._encode = Shapes(config), Encoder(tokenizer, config)
+        self._config = config
+        self._parser = RecordParser(config, prefer_token_ids=True)
+        self._encoder = Encoder(tokenizer, config)
 
     def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
-        return self._encode(self._shapes.record(dict(record), Origin("."))).samples
+        """Return one record's samples, which may be none. A bad record raises RecordError."""
+        return self._encode_row(plain_row(record), Origin(".")).samples
+
+    def encode(self, records: Any, *, name: str = "records") -> EncodedRecords:
+        """Encode a list of dicts, a `datasets.Dataset` or a pandas DataFrame, which errors call `name`.
+
+        A record that is bad, gives no sample or loses targets raises DataError. Where the config's `on_error`
+        or `too_long` asks to skip, drop or cut such records instead, one warning counts them.
+        """
+        samples, end_tokens = list[Sample](), set[int]()
+        losses: dict[str, list[str]] = {}  # for each kind of loss, the records that it befell
+        limit = f"data.max_seq_len={self._config.max_seq_len}"
+        for index, row in enumerate(memory_rows(records, name)):
+            origin = MemoryOrigin(name, row=index + 1)
+            try:
+                encoded = self._encode_row(row, origin)
+                self._refuse_unasked_loss(encoded)
+            except RecordError as error:
+                if self._config.on_error != "skip":
+                    raise bad_record(origin, str(error)) from None
+                losses.setdefault("skipped", []).append(f"{origin}: {first_line(error)}")
+                continue
+            if not encoded.samples:
+                losses.setdefault(f"dropped for being over {limit}", []).append(str(origin))
+            elif Flag.LOST_TARGETS in encoded.flags:
+                losses.setdefault(f"cut to {limit}", []).append(str(origin))
+            samples += [replace(sample, record=index) for sample in encoded.samples]
+            end_tokens |= encoded.end_tokens
+        if losses:
+            counts = (
+                f"{counted(len(places), 'record', '[was|were]')} {loss} (first: {places[0]})"
+                for loss, places in losses.items()
+            )
+            warnings.warn("; ".join(counts), stacklevel=2)
+        return EncodedRecords(samples, sorted(end_tokens))
+
+    def _encode_row(self, row: dict[str, Any], origin: Origin) -> Encoded:
+        try:
+            return self._encoder(self._parser.parse(row, origin))
+        finally:
+            if self._config.media:
+                # Only the token cache needs this list, which would otherwise grow with every record.
+                self._config.media.files_seen()
+
+    def _refuse_unasked_loss(self, encoded: Encoded) -> None:
+        if Flag.LOST_TARGETS in encoded.flags and self._config.too_long == "auto":
+            raise RecordError(
+                f"the conversation has {encoded.length} tokens, and would lose targets at "
+                f"data.max_seq_len={self._config.max_seq_len}.\n"
+                f"Set data.max_seq_len={encoded.length}, or data.too_long to cut or drop."
+            )
+        dropped = Flag.TOO_LONG in encoded.flags and self._config.too_long != "auto"
+        if not encoded.samples and not dropped:
+            raise RecordError(
+                "the record has no target.\n"
+                "A conversation needs an assistant turn with a weight above 0, and text must not be blank."
+            )

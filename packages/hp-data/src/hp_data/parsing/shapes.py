@@ -9,6 +9,7 @@ from typing import Any
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError
 from hp_data.parsing.media import place_media
+from hp_data.parsing.token_ids import ID_COLUMNS, parse_token_ids
 from hp_data.parsing.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
 from hp_data.schema.records import Message, Origin, Record
 from hp_data.sources.locate import locate
@@ -35,13 +36,13 @@ _TURNS_IN_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""",
 def read_records(address: str, config: DataConfig | None = None) -> Iterator[Record]:
     """A source's records in order, without tokenizing them. A broken one raises, or is skipped."""
     config = config or DataConfig()
-    shapes = Shapes(config)
+    parser = RecordParser(config)
     with locate(address, evaluation=True) as found:
         for part in found.parts:
-            for row in part.rows(shapes.known_columns):
-                origin = Origin(part.name, row.line, row.number)
+            for row in part.rows(parser.known_columns):
+                origin = replace(part.origin, line=row.line, row=row.number)
                 try:
-                    yield shapes.record(row.value, origin)
+                    yield parser.parse(row.value, origin)
                 except RecordError as error:
                     if config.on_error != "skip":
                         raise bad_record(origin, str(error)) from None
@@ -72,11 +73,16 @@ class _Fields:
         return None
 
 
-class Shapes:
-    def __init__(self, config: DataConfig) -> None:
+class RecordParser:
+    """Finds each row's shape from its columns, or applies `data.columns`, and builds its Record.
+
+    A row may hold both text and token ids. The text is used, unless `prefer_token_ids` is set.
+    """
+
+    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False) -> None:
         _check_columns(config.columns)
         self._columns, self._system = config.columns, config.system
-        self._takes_media = config.media is not None
+        self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
         named = [
             name for spec in config.columns.values() for name in (spec, *_PLACEHOLDER.findall(spec)) if name
         ]
@@ -84,7 +90,7 @@ class Shapes:
         usual = [*_CONVERSATIONS, *pairs, *_EXTRA_INPUT, *_SYSTEM, "history", "tools", "text"]
         self.known_columns = frozenset(name.strip().lower() for name in (*usual, *named))
 
-    def record(self, row: Any, origin: Origin) -> Record:
+    def parse(self, row: Any, origin: Origin) -> Record:
         if isinstance(row, RecordError):
             raise row
         if isinstance(row, list):
@@ -92,6 +98,12 @@ class Shapes:
         if not isinstance(row, dict):
             raise RecordError('the record is not an object.\nWrite {"messages": [...]} or {"text": "..."}.')
         fields = _Fields(row)
+        if self._is_token_ids(fields):
+            prompt, completion = (parse_token_ids(fields.take(name), name) for name in ID_COLUMNS)
+            unused = self._unused(fields)
+            return Record(
+                origin, "token ids", unused_columns=unused, prompt_ids=prompt, completion_ids=completion
+            )
         shape, content = self._mapped(fields) or self._found(fields)
         if isinstance(content, str):
             if self._takes_media and (media := next(filter(fields.holds, _MEDIA), None)):
@@ -113,6 +125,19 @@ class Shapes:
         return Record(
             origin, shape, tuple(content), tools, None, kwargs, self._unused(fields), tuple(fields.absent)
         )
+
+    def _is_token_ids(self, fields: _Fields) -> bool:
+        if all(fields.values.get(name) in (None, "") for name in ID_COLUMNS):
+            return False
+        if self._prefer_token_ids:
+            return True
+        has_pair = any(
+            column in fields.values and any(name in fields.values for name in answers)
+            for _, column, answers in _PAIRS
+            if any(map(fields.holds, (column, *answers)))
+        )
+        mapped = self._columns.keys() & {"user", "messages", "text"}
+        return not (mapped or has_pair or any(map(fields.holds, (*_CONVERSATIONS, "text"))))
 
     def _with_media(self, turns: list[Message], fields: _Fields) -> list[Message]:
         if self._takes_media:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 Chat = list[dict[str, Any]]
@@ -11,7 +12,7 @@ MARKS = {"image": "\ufdd0", "video": "\ufdd1"}
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a record stands. Both numbers count from 1, and are 0 where they say nothing."""
+    """A record's place in its source. `line` and `row` count from 1, and are 0 where they do not apply."""
 
     file: str
     line: int = 0
@@ -21,6 +22,25 @@ class Origin:
         if self.line and self.row:
             return f"{self.file}, line {self.line} (record {self.row})"
         return f"{self.file}, line {self.line}" if self.line else f"{self.file}, row {self.row}"
+
+    @property
+    def folder(self) -> Path:
+        """The folder at which the record's relative media paths start."""
+        return Path(self.file).parent
+
+
+@dataclass(frozen=True)
+class MemoryOrigin(Origin):
+    """The place of a record that was given in memory, where `file` is the name of its collection."""
+
+    directory: str = "."
+
+    def __str__(self) -> str:
+        return f"{self.file}[{self.row - 1}]"
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.directory)
 
 
 @dataclass(frozen=True)
@@ -65,7 +85,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Record:
-    """A conversation, or plain text if `text` is not None."""
+    """A conversation; or plain text, if `text` is not None; or token ids, if there are `completion_ids`."""
 
     origin: Origin
     shape: str
@@ -75,6 +95,8 @@ class Record:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     unused_columns: tuple[str, ...] = ()
     absent_columns: tuple[str, ...] = ()  # the optional keys of `columns` whose column this row lacks
+    prompt_ids: tuple[int, ...] = ()
+    completion_ids: tuple[int, ...] = ()
 
     def chat(self) -> Chat:
         """The messages as `apply_chat_template` takes them."""

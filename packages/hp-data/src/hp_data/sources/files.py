@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from hp_data.errors import DataError
+from hp_data.schema.records import Origin
 from hp_data.sources.csv_rows import find_header, is_clearly_a_table, read_csv
 from hp_data.sources.digests import file_digest
 from hp_data.sources.json_rows import has_one_record_a_line, read_json, read_json_lines
@@ -42,6 +43,10 @@ def suffix_of(name: str) -> str:
 class DataFile:
     name: str  # as the user knows it
     path: Path
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.name)
 
     def identity(self) -> str:
         with self._explained():

@@ -12,6 +12,7 @@ from pyiceberg.io.pyarrow import ArrowScan
 from pyiceberg.table import FileScanTask
 
 from hp_data.errors import DataError
+from hp_data.schema.records import Origin
 from hp_data.sources.arrow_rows import rows_of
 from hp_data.sources.rows import Row
 from hp_data.wording import first_line
@@ -32,6 +33,7 @@ class IcebergTable:
         pairs = re.split(r"&(?=(?:filter|snapshot)=)", match[3]) if match[3] else []
         options = {key: unquote(value) for key, _, value in (pair.partition("=") for pair in pairs)}
         self.name = f"iceberg://{match[1]}/{match[2]}"
+        self.origin = Origin(self.name)
         self._filter = options.get("filter", "true")
         with self._explained(
             f"Define the catalog in .pyiceberg.yaml or PYICEBERG_CATALOG__{match[1].upper()}__URI"

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import fsspec
 
 from hp_data.errors import DataError
+from hp_data.schema.records import Origin
+from hp_data.sources import saved
 from hp_data.sources.files import SUFFIXES, DataFile, suffix_of
 from hp_data.sources.rows import Row
 from hp_data.wording import first_line
@@ -33,7 +35,8 @@ class Part(Protocol):
     """A file or a table."""
 
     @property
-    def name(self) -> str: ...
+    def origin(self) -> Origin:
+        """The place of the part itself, to which a row adds its line and number."""
 
     def identity(self) -> str:
         """Something that changes whenever the rows do."""
@@ -42,6 +45,9 @@ class Part(Protocol):
 
 
 class Found(NamedTuple):
+    """What an address leads to."""
+
+    name: str  # what messages call the source
     parts: list[Part]
     left_out: list[str]  # a folder's files of another split
 
@@ -55,7 +61,7 @@ def pin_source(address: str) -> str:
 def locate(address: str, *, evaluation: bool = False) -> Iterator[Found]:
     """The parts of a source, in order. Remote files are fetched, and last as long as the context."""
     if address.startswith("iceberg://"):
-        yield Found([_iceberg(address)], [])
+        yield Found(address, [_iceberg(address)], [])
     elif "://" in address:
         with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
             yield _remote(address, Path(scratch), evaluation)
@@ -73,6 +79,9 @@ def _iceberg(address: str) -> "IcebergTable":
 
 def _local(address: str, evaluation: bool) -> Found:
     path, left_out = Path(address).expanduser(), list[str]()
+    if path.suffix == saved.SUFFIX:
+        records = saved.SavedRecords(path)
+        return Found(records.origin.file, [records], [])
     if path.is_dir():
         inside = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         chosen, left_out = _data_files(address, inside, evaluation)
@@ -95,7 +104,7 @@ def _local(address: str, evaluation: bool) -> Found:
         raise DataError(
             f"{address}: no such file or folder.\nCheck the path; it starts from {Path.cwd()}.{hub}"
         )
-    return Found([DataFile(str(file), file) for file in files], left_out)
+    return Found(address, [DataFile(str(file), file) for file in files], left_out)
 
 
 def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
@@ -129,7 +138,7 @@ def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
             else:
                 system.get_file(path, str(local := scratch / str(index)))
             parts.append(DataFile(shown if path == root else system.unstrip_protocol(path), local))
-        return Found(parts, left_out)
+        return Found(shown, parts, left_out)
     except DataError:
         raise
     except Exception as error:  # each file system has its own
