@@ -2,8 +2,9 @@ import types
 
 import pytest
 
-from hp_release import surface
+from hp_release import snapshot, surface
 from hp_release.snapshot import breaks
+from hp_release.workspace import ReleaseError
 
 SOURCE = """
 import argparse
@@ -60,7 +61,7 @@ def interface(source):
     module = types.ModuleType("types")  # dataclasses look their module up
     exec(source, vars(module))
     keys = surface.of_config(module.Keys.model_json_schema())
-    return dict([*surface.of_module(module), *surface.of_script("app", module.main), *keys])
+    return dict([*snapshot.of_modules([module]), *surface.of_script("app", module.main), *keys])
 
 
 def broken_by(old, new):
@@ -118,3 +119,71 @@ def test_a_change_that_breaks_a_user_is_named(old, new, said):
 )
 def test_a_compatible_change_passes(old, new):
     assert broken_by(old, new) == []
+
+
+RENAMED = """
+class {Weights}: ...
+class {Piece}({Weights}): ...
+def split(whole: {Weights} | None, parts: "list[{Piece}] | None") -> dict[{Weights}, list[{Piece}]]: ...
+def other(value: type("{Weights}", (), {{}})): ...
+__all__ = ["{Weights}", "{Piece}", "split"]
+"""
+
+
+def exported(source):
+    module = types.ModuleType("types")
+    exec(source, vars(module))
+    return snapshot.merged(snapshot.of_modules([module]))
+
+
+def test_a_class_may_be_renamed_while_its_old_name_is_exported():
+    before = exported(RENAMED.format(Weights="Weights", Piece="Piece"))
+    renamed = RENAMED.format(Weights="Parameters", Piece="Shard")
+    renamed += "Weights, Piece = Parameters, Shard\n__all__ += ['Weights', 'Piece']\n"
+    assert breaks(before, exported(renamed)) == []
+    assert {"takes Parameters", "takes Weights"} <= set(exported(renamed)["types split whole"])
+    assert "types split parts has lost: takes list[Piece]" in breaks(
+        before, exported(renamed + "__all__.remove('Piece')")
+    )
+    assert "types split whole has lost: takes Weights" in breaks(
+        before, exported(renamed + "class Weights: ...")
+    )
+
+
+def test_an_unrelated_class_of_the_same_name_gets_no_alias():
+    source = RENAMED.format(Weights="Parameters", Piece="Shard")
+    source += "Weights = Parameters\n__all__ += ['Weights', 'other']"
+    assert "takes Weights" not in exported(source)["types other value"]
+
+
+def test_an_apps_sections_and_lazy_names_are_recorded_without_pydantics_members():
+    source = (
+        SOURCE
+        + """
+import types
+APP = types.SimpleNamespace(sections={"optimizer": Optimizer})
+__all__ = ["APP", "Lazy"]
+def __getattr__(name):
+    return Optimizer
+"""
+    )
+    found, own_keys = exported(source), interface(SOURCE)
+    assert {path: facts for path, facts in found.items() if path.startswith("config ")} == {
+        path: facts for path, facts in own_keys.items() if path.startswith("config ")
+    }
+    assert [path for path in found if path.startswith("types Lazy ")] == ["types Lazy name", "types Lazy lr"]
+
+
+def test_rewriting_adds_facts_and_refuses_to_drop_one(tmp_path, monkeypatch):
+    workspace, file = types.SimpleNamespace(root=tmp_path), tmp_path / snapshot.FILE
+    file.parent.mkdir()
+    file.write_text("{}")
+    monkeypatch.setattr(snapshot, "current", lambda _: interface(SOURCE))
+    assert snapshot.compare(workspace, rewrite=True) == []
+    written = file.read_text()
+    monkeypatch.setattr(
+        snapshot, "current", lambda _: interface(SOURCE.replace("tp: int = 1", "tp: int = 2"))
+    )
+    with pytest.raises(ReleaseError, match="fit tp has lost: default 1"):
+        snapshot.compare(workspace, rewrite=True)
+    assert file.read_text() == written

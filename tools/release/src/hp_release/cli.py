@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_subparsers(dest="command", required=True).add_parser
     add("check", help="check sibling ranges, imports, licences and changelogs")
     api = add("api", help="list what breaks the snapshot of the public interface")
-    api.add_argument("--write", action="store_true", help="make the snapshot anew")
+    api.add_argument("--write", action="store_true", help="add what is new to the snapshot")
     listing = add("affected", help="list the packages that a change affects")
     listing.add_argument("--since", metavar="REF", help="without it, all packages")
     listing.add_argument("--json", action="store_true")

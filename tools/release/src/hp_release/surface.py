@@ -1,4 +1,4 @@
-"""The public interface as entries, each a path and the facts that a user may rely on.
+"""Describes the public interface as entries, each a path and the facts that a user may rely on.
 
 A path is words, as in `hp_mesh Layout fit tp`, `hp-text-sft train --nproc` or `config optimizer lr`.
 """
@@ -14,31 +14,44 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 Entries = Iterator[tuple[str, list[str]]]
+ExportedNames = Mapping[type, list[str]]
 
-# The one fact that binds the user and not us.
+# This is the one fact that binds the user and not hp, so it is the one that may go.
 REQUIRED = "required"
 _SPECIAL = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
-def of_module(module: types.ModuleType) -> Entries:
+def exported_names(modules: Iterable[types.ModuleType]) -> ExportedNames:
+    """Return every name of each class that the modules export. A renamed class has several."""
+    names: dict[type, list[str]] = {}
+    for module in modules:
+        for name in module.__all__:
+            if inspect.isclass(value := getattr(module, name)):
+                names[value] = sorted({*names.get(value, ()), value.__name__, name})
+    return names
+
+
+def of_module(module: types.ModuleType, names: ExportedNames) -> Entries:
+    """Yield the entries of a module's `__all__`. A fact about a class is given under each of its `names`."""
     yield module.__name__, []
     for name in module.__all__:
         path, value = f"{module.__name__} {name}", getattr(module, name)
         if inspect.isclass(value):
-            yield from _class(path, value)
+            yield from _class(path, value, names)
         elif inspect.isfunction(inspect.unwrap(value)):
-            yield from _function(path, inspect.signature(value))
+            yield from _function(path, inspect.signature(value), names)
         else:
             yield path, []
 
 
-def _class(path: str, kind: type) -> Entries:
-    yield path, ["class", *(f"is {base.__name__}" for base in kind.__mro__[1:] if _is_promised(base))]
+def _class(path: str, kind: type, names: ExportedNames) -> Entries:
+    bases = [name for base in kind.__mro__[1:] if _is_promised(base) for name in _spellings(base, names)]
+    yield path, ["class", *(f"is {name}" for name in bases)]
     members: dict[str, Any] = {}
     for base in reversed([base for base in kind.__mro__ if _is_ours(base, kind)]):
         members |= dict.fromkeys([*inspect.get_annotations(base), *_assigned_in_init(base)]) | dict(
@@ -46,18 +59,20 @@ def _class(path: str, kind: type) -> Entries:
         )
     is_protocol = typing.Protocol in kind.__bases__
     if not is_protocol and members.keys() & {"__init__", "__new__"}:
-        yield from _function(f"{path} ()", inspect.signature(kind).replace(return_annotation=kind))
+        yield from _function(f"{path} ()", inspect.signature(kind).replace(return_annotation=kind), names)
+    # pydantic copies some of its own members into each model, and may change them.
+    of_pydantic = {name for base in kind.__mro__ if base.__module__ == "pydantic.main" for name in vars(base)}
     for name, member in members.items():
-        if name.startswith("_") and name not in _SPECIAL:
+        if (name.startswith("_") and name not in _SPECIAL) or name in of_pydantic:
             continue
         # Users implement protocols, so a new member is one that they lack.
         demanded = [REQUIRED] if is_protocol else []
         if isinstance(member, classmethod | staticmethod):
-            yield from _function(f"{path} {name}", inspect.signature(getattr(kind, name)), "of the class")
+            signature = inspect.signature(getattr(kind, name))
+            yield from _function(f"{path} {name}", signature, names, "of the class")
         elif inspect.isfunction(member):
-            yield from _function(
-                f"{path} {name}", inspect.signature(types.MethodType(member, kind)), *demanded
-            )
+            signature = inspect.signature(types.MethodType(member, kind))
+            yield from _function(f"{path} {name}", signature, names, *demanded)
         else:
             yield f"{path} {name}", ["attribute", *demanded]
 
@@ -81,10 +96,10 @@ def _assigned_in_init(kind: type) -> list[str]:
     ]
 
 
-def _function(path: str, signature: inspect.Signature, *facts: str) -> Entries:
+def _function(path: str, signature: inspect.Signature, names: ExportedNames, *facts: str) -> Entries:
     returned = signature.return_annotation
-    returns = [] if returned is signature.empty else [f"returns {' | '.join(_arms(returned))}"]
-    yield path, ["callable", *facts, *returns]
+    returns = [] if returned is signature.empty else _spellings(returned, names)
+    yield path, ["callable", *facts, *(f"returns {spelling}" for spelling in returns)]
     for place, parameter in enumerate(signature.parameters.values()):
         name, said = parameter.name, []
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -96,29 +111,44 @@ def _function(path: str, signature: inspect.Signature, *facts: str) -> Entries:
         if parameter.kind < parameter.KEYWORD_ONLY:
             said.append(f"at {place}")
         if parameter.annotation is not parameter.empty:
-            said += [f"takes {arm}" for arm in _arms(parameter.annotation)]
+            said += [f"takes {spelling}" for arm in _arms(parameter.annotation, names) for spelling in arm]
         yield f"{path} {name}", said
 
 
-def _arms(annotation: Any) -> list[str]:
-    """The alternatives of a type, named without their modules, which differ between versions."""
+def _spellings(annotation: Any, names: ExportedNames) -> list[str]:
+    """Return every way to write a whole type with the exported names of the classes in it."""
+    return _joined(" | ", _arms(annotation, names))
+
+
+def _arms(annotation: Any, names: ExportedNames) -> list[list[str]]:
+    """Return the spellings of each alternative of a type. Modules are left out, since they may move."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
-        return [arm for argument in arguments for arm in _arms(argument)]
+        return [arm for argument in arguments for arm in _arms(argument, names)]
     if origin is typing.Literal:
-        return [repr(argument) for argument in arguments]
+        return [[repr(argument)] for argument in arguments]
     if origin or isinstance(annotation, list):
-        inner = ", ".join(
-            " | ".join(_arms(argument)) for argument in arguments or (() if origin else annotation)
-        )
-        return [f"{_arms(origin)[0] if origin else ''}[{inner}]"]
+        inner = _joined(", ", [_spellings(each, names) for each in (arguments if origin else annotation)])
+        return [_joined("", [_spellings(origin, names) if origin else [""], ["["], inner, ["]"]])]
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
-        return re.split(r" \| (?![^[]*\])", re.sub(r"\b(\w+\.)+(?=\w)", "", annotation))
+        arms = re.split(r" \| (?![^[]*\])", re.sub(r"\b(\w+\.)+(?=\w)", "", annotation))
+        return [_joined("", [_synonyms(word, names) for word in re.split(r"(\w+)", arm)]) for arm in arms]
     if annotation in (None, types.NoneType):
-        return ["None"]
-    return ["..." if annotation is ... else getattr(annotation, "__name__", type(annotation).__name__)]
+        return [["None"]]
+    if inspect.isclass(annotation) and annotation in names:
+        return [names[annotation]]
+    return [["..." if annotation is ... else getattr(annotation, "__name__", type(annotation).__name__)]]
+
+
+def _synonyms(word: str, names: ExportedNames) -> list[str]:
+    """Return the names of the class that a word of a quoted annotation may stand for."""
+    return sorted({word, *(name for group in names.values() if word in group for name in group)})
+
+
+def _joined(separator: str, choices: list[list[str]]) -> list[str]:
+    return [separator.join(chosen) for chosen in itertools.product(*choices)]
 
 
 def _default(value: Any) -> str:
@@ -132,7 +162,7 @@ class _Caught(BaseException):
 
 
 def of_script(name: str, main: Callable[[], object]) -> Entries:
-    """A script has one parser, or a help text that lists commands with a parser each."""
+    """Yield a script's flags. It has one parser, or a help text that lists commands with a parser each."""
     parser, said = _start(main, name, "--help")
     if parser:
         yield from _options(name, parser)
@@ -180,8 +210,8 @@ def _options(path: str, parser: argparse.ArgumentParser) -> Entries:
             yield f"{path} {flag}", facts
 
 
-def of_config(schema: dict[str, Any]) -> Entries:
-    """From a JSON schema."""
+def of_config(schema: dict[str, Any], path: str = "config") -> Entries:
+    """Yield the keys in the JSON schema of the config, or of the section at `path`."""
 
     def arms(node: dict[str, Any]) -> list[dict[str, Any]]:
         if "$ref" in node:
@@ -203,5 +233,5 @@ def of_config(schema: dict[str, Any]) -> Entries:
             for inner in sections:
                 yield from keys(f"{path} {key}", inner)
 
-    yield "config", []
-    yield from keys("config", schema)
+    yield path, [] if path == "config" else ["takes object"]
+    yield from keys(path, schema)
