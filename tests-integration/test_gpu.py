@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from hp_parallel import attend, document_ranges
+from hp_kernels import attend, document_ranges
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES
 from hp_trainer.engine import EagerEngine
@@ -15,7 +15,9 @@ from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain
 from test_muon import MUON, assert_matches_plain_muon
 
 # A path that turns itself off would pass everything else.
-pytestmark = pytest.mark.filterwarnings("error:.*(flash attention is|head is|blocks are|FP8 is) off")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*(flash attention is|head is|blocks are|matmuls are|FP8 is) off"
+)
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 # Large enough for the fused head.
 WIDE = {"vocab_size": 4099, "hidden_size": 64, "intermediate_size": 96}

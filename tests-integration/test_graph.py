@@ -146,10 +146,10 @@ def test_eager_mode_does_not_pass_over_graph_keys(config, capsys):
 
 
 def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, monkeypatch):
-    if not matmul._block_columns():
+    if not matmul.CHECK.passes():
         pytest.skip("this CPU keeps torch's matmul")
-    calls, own = [], matmul._own
-    monkeypatch.setattr(matmul, "_own", lambda a, b, start: calls.append(b.shape) or own(a, b, start))
+    calls, own = [], matmul._cpp_addmm
+    monkeypatch.setattr(matmul, "_cpp_addmm", lambda start, a, b: calls.append(b.shape) or own(start, a, b))
     config |= {"model.name_or_path": save_tiny(tmp_path / "wide", hidden_size=144, intermediate_size=192)}
     config |= {"optimizer.lr": 0.002}  # at the usual rate, so wide a model amplifies any rounding
     for app, keys in ((APP, config), (None, {k: v for k, v in config.items() if "graph" not in k})):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from cpp import untried
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,10 +10,10 @@ from hp_kernels.attention import flash, tiled
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
 
-@pytest.fixture(autouse=True, params=["tiled", "in pieces"])
+@pytest.fixture(autouse=True, params=["tiled", "in parts"])
 def kernel(request, monkeypatch):
     if request.param != "tiled":
-        monkeypatch.setattr(tiled, "serves", lambda *_: False)
+        monkeypatch.setattr(tiled, "is_supported", lambda *_: False)
     return request.param
 
 
@@ -42,8 +43,8 @@ def dense(query, key, value, ranges, *, scale=0.25, window=None, softcap=None, s
 
 def assert_like_dense(tensors, ranges, tolerance=2e-5, *, sinks=False, **options):
     outs = [f(*tensors[:3], ranges, sinks=tensors[3] if sinks else None, **options) for f in (attend, dense)]
-    slope = torch.randn_like(outs[0])
-    found, expected = ((out, *torch.autograd.grad(out, tensors[: 3 + sinks], slope)) for out in outs)
+    grad_output = torch.randn_like(outs[0])
+    found, expected = ((out, *torch.autograd.grad(out, tensors[: 3 + sinks], grad_output)) for out in outs)
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -101,22 +102,25 @@ def test_dropout_uses_one_mask_in_forward_and_backward():
     query, key, value, _ = inputs(40)
     ranges = document_ranges(torch.tensor([0, 40]))
     out = attend(query, key, value, ranges, dropout=0.5)
-    slope = torch.randn_like(out)
+    grad_output = torch.randn_like(out)
     # The output is linear in the values.
     torch.testing.assert_close(
-        (torch.autograd.grad(out, value, slope)[0] * value).sum(), (out * slope).sum(), rtol=1e-4, atol=1e-4
+        (torch.autograd.grad(out, value, grad_output)[0] * value).sum(),
+        (out * grad_output).sum(),
+        rtol=1e-4,
+        atol=1e-4,
     )
     kept = attend(query, key, torch.ones_like(value), ranges, dropout=0.5).detach()
     assert kept.mean().item() == pytest.approx(1, abs=0.1)
     assert kept.std() > 0.1
 
 
-def test_a_wrong_fast_kernel_is_found_and_not_used(monkeypatch):
+def test_a_wrong_flash_kernel_is_found_and_not_used(monkeypatch):
     real = flash.forward
-    monkeypatch.setattr(tiled, "serves", lambda *_: False)
+    monkeypatch.setattr(tiled, "is_supported", lambda *_: False)
     monkeypatch.setattr(flash, "forward", lambda *arguments: [1.01 * part for part in real(*arguments)])
-    monkeypatch.setattr(flash, "_agrees_with_plain", flash._agrees_with_plain.__wrapped__)
-    with pytest.warns(UserWarning, match="other results than plain attention"):
+    monkeypatch.setitem(flash.CHECKS, True, untried(flash.CHECKS[True]))
+    with pytest.warns(UserWarning, match="flash attention is off on cpu.*other results"):
         assert_like_dense(inputs(9), document_ranges(torch.tensor([0, 9])))
 
 

@@ -1,30 +1,28 @@
+import sys
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
+from cpp import need_a_compiler, untried, with_lanes
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hp_kernels
-from hp_kernels.cpu import matmul
-from hp_kernels.cpu import tokenwise as rows
+from hp_kernels.attention import tiled
+from hp_kernels.cpu import matmul, tokenwise
 from hp_mesh import Kernels
-
-checked_anew = rows.agree_with_torch.__wrapped__
 
 
 @pytest.fixture(scope="module", params=[4, 8, 16, "torch"])
 def lanes(request, tmp_path_factory):
-    """A compiler makes wide vectors of narrow ones, so every CPU's code runs on this one."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "torch":
-            patch.setattr(rows, "agree_with_torch", lambda: False)
-        elif rows.KERNELS.fault:
-            pytest.skip(rows.KERNELS.fault)
+            patch.setattr(tokenwise, "_is_supported", lambda *_, **__: False)
         else:
-            source = tmp_path_factory.mktemp("lanes") / "rows.cpp"
-            source.write_text(f"#define LANES {request.param}\n{rows.KERNELS._source.read_text()}")
-            patch.setattr(rows, "KERNELS", Kernels(source))
-            assert checked_anew()
+            kernels = with_lanes(tokenwise.KERNELS, request.param, tmp_path_factory.mktemp("lanes"))
+            patch.setattr(tokenwise, "KERNELS", kernels)
+            assert untried(tokenwise.CHECK).passes()
         yield
 
 
@@ -33,10 +31,10 @@ def assert_alike(ours, theirs, tensors):
     narrow = [tensor.requires_grad_() for tensor in tensors]
     wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
     found, expected = ours(*narrow), theirs(*wide)
-    slope = torch.randn_like(found)
+    grad_output = torch.randn_like(found)
     pairs = zip(
-        (found, *torch.autograd.grad(found, narrow, slope)),
-        (expected, *torch.autograd.grad(expected, wide, slope.double())),
+        (found, *torch.autograd.grad(found, narrow, grad_output)),
+        (expected, *torch.autograd.grad(expected, wide, grad_output.double())),
         strict=True,
     )
     for a, b in pairs:
@@ -83,10 +81,10 @@ def test_norms_gates_and_rope_are_torchs(lanes, count, width, dtype, threads):
 
 def test_gates_take_huge_values_and_pass_a_nan_on(lanes):
     x = torch.tensor([-1e6, -100, 0, 100, 1e6, torch.nan])
-    for kind in (rows.SILU, rows.TANH_GELU):
-        torch.testing.assert_close(rows.gated(x, None, kind), x.relu(), equal_nan=True)
-        slopes = rows.gate_gradients(torch.ones(6), x, None, kind)[0]
-        torch.testing.assert_close(slopes, torch.tensor([0, 0, 0.5, 1, 1, torch.nan]), equal_nan=True)
+    for kind in ("silu", "gelu_tanh"):
+        torch.testing.assert_close(tokenwise.gated(x, None, kind), x.relu(), equal_nan=True)
+        gradient = tokenwise.gated_backward(torch.ones(6), x, None, kind)[0]
+        torch.testing.assert_close(gradient, torch.tensor([0, 0, 0.5, 1, 1, torch.nan]), equal_nan=True)
 
 
 def test_an_input_changed_in_place_is_kept_and_not_made_again():
@@ -100,24 +98,29 @@ def test_an_input_changed_in_place_is_kept_and_not_made_again():
     )
 
 
-def test_wrong_kernels_are_found(monkeypatch):
-    if rows.KERNELS.fault:
-        pytest.skip(rows.KERNELS.fault)
-    real = rows._own_gated
-    monkeypatch.setattr(rows, "_own_gated", lambda *arguments: 1.001 * real(*arguments))
-    with pytest.warns(UserWarning, match="norm and gate kernels are off"):
-        assert not checked_anew()
+@pytest.mark.parametrize("kernel", ["_cpp_gated", "_cpp_rms_norm", "rope"])
+def test_wrong_kernels_are_found(kernel, monkeypatch):
+    need_a_compiler()
+    real = getattr(tokenwise, kernel)
+    monkeypatch.setattr(tokenwise, kernel, lambda *args, **kwargs: 1.001 * real(*args, **kwargs))
+    with pytest.warns(UserWarning, match="CPU kernels are off.*other results"):
+        assert not untried(tokenwise.CHECK).passes()
 
 
-def test_a_missing_compiler_is_said(monkeypatch, tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is nothing to mend")
+@pytest.mark.parametrize("modules", [[tiled], [tiled, tokenwise, matmul]])
+def test_a_missing_compiler_gives_one_warning(modules, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("HP_CACHE", str(tmp_path))
-    monkeypatch.setattr(rows, "KERNELS", Kernels(rows.KERNELS._source))
-    with pytest.warns(UserWarning, match="CPU kernels are off, which is slower"):
-        assert not checked_anew()
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for module in modules:
+            monkeypatch.setattr(module, "KERNELS", Kernels(module.KERNELS._source))
+            assert not untried(module.CHECK).passes()
+    (warning,) = caught
+    assert "CPU kernels are off, which is slower: there is no no-such-compiler" in str(warning.message)
 
 
-@pytest.mark.filterwarnings("error:the CPU's matmul")
+@pytest.mark.filterwarnings("error:CPU kernels are off")
 @given(
     sizes=st.tuples(
         st.sampled_from([1, 4, 35]), st.sampled_from([8, 392, 1544, 3200]), st.sampled_from([8, 40, 104])
@@ -126,14 +129,16 @@ def test_a_missing_compiler_is_said(monkeypatch, tmp_path):
     start=st.sampled_from([None, "row", "whole"]),
 )
 def test_the_own_matmul_is_torchs_with_any_threads(sizes, transposed, start):
-    if not matmul._block_columns():
+    need_a_compiler()
+    assert matmul.KERNELS.fault is None
+    if not matmul.CHECK.passes():
         pytest.skip("this CPU keeps torch's matmul")
     (m, k, n), found = sizes, []
     a, b = torch.randn(k, m).T, torch.randn(n, k + 8)[:, :k].T if transposed else torch.randn(k, n + 8)[:, :n]
     added = start and torch.randn((n,) if start == "row" else (m, n))
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        found.append(matmul._own(a, b, start and added.clone()))
+        found.append(matmul._cpp_addmm(start and added.clone(), a, b))
     exact = a.double() @ b.double() + (added if start else 0)
     assert torch.equal(*found)
     assert (found[0] - exact).norm() <= 1e-6 * exact.norm()

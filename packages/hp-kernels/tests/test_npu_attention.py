@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from hp_kernels.attention import reference
-from hp_kernels.attention.ranges import AttentionRange, Settings
+from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.ranges import AttentionRange
 
 
 def scores_of(q, k, atten_mask, scale):
@@ -43,10 +44,10 @@ def test_the_call_gives_plain_attention(causal, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
     from hp_kernels.attention import npu
 
-    q, d_out, k, v = (torch.randn(9, heads, 8) for heads in (4, 4, 2, 2))
-    case = AttentionRange(0, 9, 0, 9, causal, 0, 0), Settings(scale=0.3)
+    q, grad_output, k, v = (torch.randn(9, heads, 8) for heads in (4, 4, 2, 2))
+    case = AttentionRange(0, 9, 0, 9, causal, 0, 0), AttentionOptions(scale=0.3)
     out, lse = reference.forward(q, k, v, *case)
     torch.testing.assert_close(npu.forward(q, k, v, causal, 0.3), (out, lse))
     # As if the queries also saw other keys.
-    given = (d_out, q, k, v, 0.5 * out, lse + 0.4)
+    given = (grad_output, q, k, v, 0.5 * out, lse + 0.4)
     torch.testing.assert_close(npu.backward(*given, causal, 0.3), reference.backward(*given, *case))

@@ -1,25 +1,21 @@
 import pytest
 import torch
+from cpp import untried, with_lanes
 from hypothesis import given
 from hypothesis import strategies as st
 from test_attention import assert_like_dense, inputs
 
 from hp_kernels import attend, document_ranges
 from hp_kernels.attention import op, tiled
-from hp_mesh import Kernels
 
 
 @pytest.fixture(scope="module", autouse=True, params=[4, 8, 16])
 def lanes(request, tmp_path_factory):
-    """A compiler makes wide vectors of narrow ones, so every CPU's code runs on this one."""
-    source = tmp_path_factory.mktemp("lanes") / "tiled.cpp"
-    source.write_text(f"#define LANES {request.param}\n{tiled.KERNELS._source.read_text()}")
-    if tiled.KERNELS.fault:
-        pytest.skip(tiled.KERNELS.fault)
+    kernels = with_lanes(tiled.KERNELS, request.param, tmp_path_factory.mktemp("lanes"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiled, "KERNELS", Kernels(source))
+        patch.setattr(tiled, "KERNELS", kernels)
         patch.setattr(tiled, "_tables", tiled._tables.__wrapped__)
-        assert tiled._agrees_with_plain.__wrapped__()
+        assert untried(tiled.CHECK).passes()
         yield
 
 
@@ -57,5 +53,5 @@ def test_threads_give_the_same_bits_each_time():
 def test_a_wrong_kernel_is_found(monkeypatch):
     real = tiled.backward
     monkeypatch.setattr(tiled, "backward", lambda *arguments: [1.001 * part for part in real(*arguments)])
-    with pytest.warns(UserWarning, match="attention kernel is off"):
-        assert not tiled._agrees_with_plain.__wrapped__()
+    with pytest.warns(UserWarning, match="CPU kernels are off.*attention gives other"):
+        assert not untried(tiled.CHECK).passes()

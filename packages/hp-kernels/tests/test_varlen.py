@@ -1,17 +1,18 @@
 """CUDA's variable-length path without a GPU: on fake CUDA tensors, and with a stand-in for the kernel."""
 
-import functools
 from itertools import pairwise
 
 import pytest
 import torch
+from cpp import untried
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from hp_kernels import attend, document_ranges
 from hp_kernels.attention import schedule, varlen
-from hp_kernels.attention.ranges import AttentionRange, Settings
+from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.ranges import AttentionRange
 
 pytestmark = pytest.mark.filterwarnings("error:variable-length flash attention is off")
 # A prefix, under it two branches, and under the first two more; then a document alone.
@@ -71,14 +72,14 @@ class StandIn:
         out = torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), self.spread(v, q))
         return out, scores.logsumexp(-1).nan_to_num(neginf=torch.inf), *(torch.empty(0) for _ in range(3))
 
-    def backward(self, d_out, q, k, v, out, lse, *rest, **options):
+    def backward(self, grad_output, q, k, v, out, lse, *rest, **options):
         assert lse.is_contiguous()
         p = (self.scores(q, k, rest[:2], rest[2:4], rest[5], **options) - lse[..., None]).exp()
-        d_p = torch.einsum("qhd,khd->hqk", d_out, self.spread(v, q))
-        d_scores = p * (d_p - (d_out * out).sum(-1).T[..., None]) * options["scale"]
+        d_p = torch.einsum("qhd,khd->hqk", grad_output, self.spread(v, q))
+        d_scores = p * (d_p - (grad_output * out).sum(-1).T[..., None]) * options["scale"]
         dk, dv = (
             torch.einsum("hqk,qhd->khd", a, b).unflatten(1, (k.shape[1], -1)).sum(2)
-            for a, b in ((d_scores, q), (p, d_out))
+            for a, b in ((d_scores, q), (p, grad_output))
         )
         return torch.einsum("hqk,khd->qhd", d_scores, self.spread(k, q)), dk, dv
 
@@ -87,9 +88,9 @@ class StandIn:
 def kernel(monkeypatch):
     """Registered for the CPU under torch's own operators, whose schemas thus check each call."""
     stand_in = StandIn()
-    monkeypatch.setattr("hp_kernels.attention.tiled.serves", lambda *_: False)
-    monkeypatch.setattr(varlen, "_has_kernel", lambda _: True)
-    monkeypatch.setattr(varlen, "_agrees_with_plain", functools.cache(varlen._agrees_with_plain.__wrapped__))
+    monkeypatch.setattr("hp_kernels.attention.tiled.is_supported", lambda *_: False)
+    monkeypatch.setattr(varlen, "takes", lambda *_: True)
+    monkeypatch.setattr(varlen, "CHECKS", {key: untried(check) for key, check in varlen.CHECKS.items()})
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", stand_in.forward, "CPU")
         library.impl("_flash_attention_backward", stand_in.backward, "CPU")
@@ -110,8 +111,10 @@ def assert_like_one_softmax(ranges, queries, keys=None, *, window=None, sinks=Fa
     torch.use_deterministic_algorithms(True)
     try:
         found = attend(q, k, v, ranges, scale=0.3, window=window, sinks=sink if sinks else None)
-        slope = torch.randn_like(found)
-        both = [(out, *torch.autograd.grad(out, tensors[: 3 + sinks], slope)) for out in (found, expected)]
+        grad_output = torch.randn_like(found)
+        both = [
+            (out, *torch.autograd.grad(out, tensors[: 3 + sinks], grad_output)) for out in (found, expected)
+        ]
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(*both, atol=2e-5, rtol=2e-5)
@@ -135,7 +138,9 @@ def test_any_ranges_give_one_softmax(launched, request, rows, window, sinks):
 
 @pytest.mark.parametrize("window", [None, 2, 7])
 def test_trees_images_and_cut_documents_need_no_other_kernel(kernel, window, monkeypatch):
-    monkeypatch.setattr("hp_kernels.attention.flash.serves", lambda *_: pytest.fail("a range went alone"))
+    monkeypatch.setattr(
+        "hp_kernels.attention.flash.is_supported", lambda *_: pytest.fail("a range went alone")
+    )
     bounds = torch.tensor([0, 15, 16, 24])
     whole = document_ranges(bounds, two_way=[(3, 9), (18, 22)])
     assert_like_one_softmax(TREE, 24, window=window, value_width=4)
@@ -172,7 +177,7 @@ def test_the_calls_suit_torchs_cuda_operators_and_read_nothing_back():
     launches, _ = varlen.arrange(spans, 24, 5, torch.device("cpu"))
     with FakeTensorMode():
         for launch in launches:
-            bounds = tuple(torch.empty(b.shape, dtype=b.dtype, device="cuda") for b in launch.bounds)
+            bounds = tuple(torch.empty(b.shape, dtype=b.dtype, device="cuda") for b in launch.cu_seqlens)
             q, k = (
                 torch.empty(
                     sum(s[end] - s[end - 1] for s in launch.spans),
@@ -183,7 +188,7 @@ def test_the_calls_suit_torchs_cuda_operators_and_read_nothing_back():
                 )
                 for end, heads in ((1, 4), (3, 2))
             )
-            case = launch._replace(bounds=bounds), Settings(0.1, 5)
+            case = launch._replace(cu_seqlens=bounds), AttentionOptions(0.1, 5)
             out, lse = varlen.forward(q, k, k, *case)
             found = (out, lse, *varlen.backward(out, q, k, k, out, lse, *case))
             assert [t.shape for t in found] == [q.shape, q.shape[:2], q.shape, k.shape, k.shape]

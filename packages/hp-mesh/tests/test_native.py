@@ -59,6 +59,17 @@ def test_a_damaged_library_is_built_again(source, tmp_path, monkeypatch):
     assert Kernels(source)("powers", None, None, None, 0, 1.0) == 7
 
 
+def test_a_compiler_that_runs_out_of_memory_is_tried_again(source, tmp_path, monkeypatch):
+    (starved := tmp_path / "cxx").write_text("#!/bin/sh\necho 'cc1plus: out of memory' >&2\nexit 1\n")
+    starved.chmod(0o755)
+    monkeypatch.setenv("CXX", str(starved))
+    kernels = Kernels(source)
+    with pytest.raises(MemoryError):
+        kernels("powers")
+    monkeypatch.delenv("CXX")
+    assert kernels.fault is None
+
+
 def test_a_compilers_error_and_an_unusable_cache_are_faults(source, monkeypatch):
     source.write_text("nonsense")
     assert "error" in Kernels(source).fault

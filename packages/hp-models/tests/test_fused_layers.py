@@ -4,15 +4,17 @@ import sys
 import pytest
 import torch
 from torch import nn
+from transformers.models.cohere.modeling_cohere import CohereAttention
 
 import hp_kernels
 from hp_mesh import Layout, MeshContext
 from hp_models import Lora, Method, Stage
+from hp_models.fused.rope import with_fused_rope
 from hp_parallel import distribute
 from hp_testkit.tiny import tiny_model
 
 
-def lean_kinds(stage):
+def fused_kinds(stage):
     return {name.rpartition(".")[2] for name, module in stage.named_modules() if "forward" in vars(module)}
 
 
@@ -38,14 +40,14 @@ def kept_and_gradients(model):
         ("qwen2", Lora(rank=2, alpha=6), {"q_proj", "down_proj", "mlp"}),
     ],
 )
-def test_lean_layers_give_the_models_own_gradients_and_keep_less(family, lora, kinds, dtype, tolerance):
+def test_fused_layers_give_the_models_own_gradients_and_keep_less(family, lora, kinds, dtype, tolerance):
     stage = Stage(tiny_model(family), Method("eager"), lora=lora).to(dtype)
     for name, parameter in stage.named_parameters():
         if "lora_B" in name:
             nn.init.normal_(parameter, std=0.1)
     kept_before, expected = kept_and_gradients(stage.model)
     stage.make_lean()
-    assert kinds <= lean_kinds(stage)
+    assert kinds <= fused_kinds(stage)
     kept, found = kept_and_gradients(stage.model)
     assert kept < kept_before
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < tolerance
@@ -68,12 +70,42 @@ def test_a_layer_that_only_looks_like_a_known_one_keeps_its_forward(change):
     assert ("forward" in vars(mlp), "forward" in vars(other)) == (False, True)
 
 
+@pytest.mark.parametrize("name", ["input_layernorm", "mlp"])
+def test_a_norm_or_silu_that_differs_only_in_its_small_outputs_keeps_its_forward(name):
+    stage = Stage(tiny_model("llama"), Method("eager"))
+    changed, other = (block.get_submodule(name) for block in stage.blocks)
+    usual = type(changed).forward
+
+    def forward(self, x):
+        return (out := usual(self, x)) + 5e-7 * out.abs().amax(-1, keepdim=True)
+
+    changed.__class__ = type(type(changed).__name__, (type(changed),), {"forward": forward})
+    stage.make_lean()
+    assert ("forward" in vars(changed), "forward" in vars(other)) == (False, True)
+
+
+def test_adapters_that_peft_switches_off_are_off():
+    plain, ids = tiny_model("llama"), torch.arange(3, 43)[None]
+    stage = Stage(copy.deepcopy(plain), Method("eager"), lora=Lora(rank=2, alpha=6))
+    stage.make_lean()
+    for module in stage.modules():
+        if hasattr(module, "lora_B"):
+            nn.init.normal_(module.lora_B.default.weight)
+            module.enable_adapters(False)
+    torch.testing.assert_close(stage.model(ids).logits, plain(ids).logits)
+
+
+def test_interleaved_rope_is_left_alone_also_while_the_kernel_is_off(monkeypatch):
+    monkeypatch.setattr("hp_kernels.cpu.tokenwise.supports_rope", lambda *_: False)
+    assert with_fused_rope(CohereAttention.forward) is None
+
+
 def test_another_activation_and_an_adapters_dropout_are_left_alone():
     stage = Stage(
         tiny_model("llama", hidden_act="gelu"), Method("eager"), lora=Lora(rank=2, alpha=2, dropout=0.1)
     )
     stage.make_lean()
-    assert not lean_kinds(stage) & {"mlp", "act_fn", "q_proj"}
+    assert not fused_kinds(stage) & {"mlp", "act_fn", "q_proj"}
 
 
 def test_another_rope_is_left_alone_and_no_class_changes():
@@ -82,7 +114,7 @@ def test_another_rope_is_left_alone_and_no_class_changes():
     names = dict(vars(sys.modules[attention.__module__])), dict(vars(attention))
     for stage in stages:
         stage.make_lean()
-    assert ["self_attn" in lean_kinds(stage) for stage in stages] == [True, False]
+    assert ["self_attn" in fused_kinds(stage) for stage in stages] == [True, False]
     assert names == (dict(vars(sys.modules[attention.__module__])), dict(vars(attention)))
 
 

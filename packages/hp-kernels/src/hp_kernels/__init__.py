@@ -3,6 +3,7 @@
 from hp_kernels.attention.op import attend
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.attention.workspace import attention_workspace
+from hp_kernels.checks import check_attention, check_cpu_layers
 from hp_kernels.cpu.layers import (
     fused_embedding,
     fused_gated_activation,
@@ -12,15 +13,19 @@ from hp_kernels.cpu.layers import (
     fused_rope,
 )
 from hp_kernels.cpu.matmul import linear_forward, use_own_matmul
+from hp_kernels.cross_entropy import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
 from hp_kernels.self_check import SelfCheck, require_close
 
 __all__ = [
     "AttentionRange",
+    "FusedCrossEntropy",
     "SelfCheck",
     "attend",
     "attention_workspace",
+    "check_attention",
+    "check_cpu_layers",
     "convert_to_fp8",
     "document_ranges",
     "fused_embedding",

@@ -1,6 +1,33 @@
 """Every private name of torch that this package uses. tests/test_compat.py fails when one changes."""
 
+from operator import attrgetter
+
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-__all__ = ["disable_dispatch_modes", "is_in_torch_dispatch_mode"]
+__all__ = [
+    "cpu_flash_backward",
+    "cpu_flash_forward",
+    "cuda_flash_backward",
+    "cuda_flash_forward",
+    "disable_dispatch_modes",
+    "is_in_torch_dispatch_mode",
+    "mark_rows_dynamic",
+    "version_counter",
+]
+
+# Unlike scaled_dot_product_attention, these return the log-sum-exp, by which ranges are merged.
+cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+cuda_flash_forward = torch.ops.aten._flash_attention_forward
+cuda_flash_backward = torch.ops.aten._flash_attention_backward
+
+# This gives the number of changes in place that a tensor has seen.
+version_counter = attrgetter("_version")
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Ask the compiler for code that serves any size of the first dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)

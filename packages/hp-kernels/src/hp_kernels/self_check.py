@@ -1,6 +1,7 @@
 """The one way in which a kernel is compared with plain torch, and turned off if it fails."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hp_kernels._compat import disable_dispatch_modes
-from hp_mesh import Axis, MeshContext
+from hp_mesh import Axis, Kernels, MeshContext
+
+# The C++ kernels share this headline, so that Python shows one warning where there is no compiler.
+CPU_KERNELS_OFF = "CPU kernels are off, which is slower"
 
 # The CPU's allocator, CUDA's libraries and torch_npu report it as a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
@@ -34,13 +38,14 @@ class SelfCheck:
 
     `trial(*case)` runs the kernel, and raises if it is wrong, as `require_close` does. A case is whatever
     the kernel's behaviour depends on, such as a device, a type and a size. A failure gives the warning
-    "`headline`: cause", in which `{0}`, `{1}` and so on stand for the case's values. Running out of memory
-    says nothing about a kernel, so that error is raised, and no verdict is kept.
+    "`headline`: cause", in which `{0}`, `{1}` and so on stand for the case's values. Without a headline
+    there is no warning. Running out of memory says nothing about a kernel, so that error is raised, and
+    no verdict is kept.
     """
 
-    def __init__(self, headline: str, trial: Callable[..., object]) -> None:
+    def __init__(self, headline: str | None, trial: Callable[..., object]) -> None:
         self._headline, self._trial = headline, trial
-        self._own_failures: dict[tuple[Hashable, ...], _Failure | None] = {}
+        self._failures: dict[tuple[Hashable, ...], _Failure | None] = {}
         self._verdicts: dict[tuple[Hashable, ...], bool] = {}
         self._off_everywhere = False
 
@@ -59,31 +64,33 @@ class SelfCheck:
         """Try a case, and return whether it passed on all of `ranks`, which must all call this.
 
         `ranks` is a whole mesh, or the axes that span a part of it. If it failed on any rank, each
-        warns once, and `passes` is false on each for other cases too, until a later `decide` succeeds.
+        warns once, and `passes` is false on each for other cases too, until `decide` accepts another one.
         """
         passed = self._decide(case, ranks)
         self._off_everywhere = not passed
         if not passed:
-            self._verdicts = dict.fromkeys(self._verdicts, False)
+            self._verdicts = {case: False}
         return passed
 
     def _decide(self, case: tuple[Hashable, ...], ranks: MeshContext | Sequence[Axis] | None) -> bool:
-        if case not in self._own_failures:
+        if case not in self._failures:
             try:
-                self._own_failures[case] = self._try(case)
+                self._failures[case] = self._try(case)
             except Exception as error:
                 # The others are waiting for this rank's result.
                 _gather(_Failure("out of memory", _first_line(error)), ranks)
                 raise
-        failures = _gather(self._own_failures[case], ranks)
+        failures = _gather(self._failures[case], ranks)
         causes = {failure.kind: failure.cause for failure in reversed(failures)}
         if "out of memory" in causes:
             raise torch.OutOfMemoryError(
                 f"a kernel's self-check ran out of memory: {causes['out of memory']}"
             )
+        # Another rank's failure becomes this one's, so that a later decision among fewer ranks agrees.
+        self._failures[case] = self._failures[case] or next(iter(failures), None)
         already_off = self._verdicts.get(case) is False
         self._verdicts[case] = not failures
-        if "broken" in causes and not already_off:
+        if "broken" in causes and self._headline and not already_off:
             warnings.warn(f"{self._headline.format(*case)}: {causes['broken']}", stacklevel=1)
         return not failures
 
@@ -109,6 +116,12 @@ def require_close(name: str, found: Iterable[Tensor], expected: Iterable[Tensor]
             (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
         ):
             raise _Mismatch(f"{name} gives other results than the reference")
+
+
+def require_built(kernels: Kernels) -> None:
+    """Fail a trial unless its C++ file is built. Only on Linux can it be, so only there is that a fault."""
+    if kernels.fault:
+        raise (RuntimeError if sys.platform == "linux" else UnsupportedMachine)(kernels.fault)
 
 
 def random_tensors(shapes: Iterable[Sequence[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from hp_losses.aggregation import rank_average_scales
 from hp_losses.balance import moe_balance_loss
 from hp_losses.chunked_head import TokenLoss, chunked_cross_entropy, head_workspace
+from hp_losses.logits_loss import use_head_kernel
 from hp_losses.multi_token import multi_token_rows, multi_token_scales
 from hp_losses.vocab_parallel import VocabShard, cross_entropy, nll_loss
 
@@ -17,4 +18,5 @@ __all__ = [
     "multi_token_scales",
     "nll_loss",
     "rank_average_scales",
+    "use_head_kernel",
 ]

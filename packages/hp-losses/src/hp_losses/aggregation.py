@@ -7,9 +7,9 @@ import torch
 
 
 def rank_average_scales(record_weights: torch.Tensor, ranks: int) -> torch.Tensor:
-    """The factor on each record's token weights that turns the weighted mean into a mean of slice means.
+    """Return the factor on each record's token weights that turns their mean into a mean of slice means.
 
-    `record_weights` [records] holds each record's total weight. The records are cut, in order, into
+    `record_weights` [records] holds each record's total weight. The records are split, in order, into
     `ranks` slices, the longer ones first. A slice without weight has no mean and is not counted.
     The total weight stays as it was.
     """

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_OPS = torch.ops._c10d_functional  # out of place, which a graph can capture
+from hp_losses._compat import all_reduce
 
 
 def moe_balance_loss(
@@ -17,7 +17,7 @@ def moe_balance_loss(
     *,
     groups: "Sequence[dist.ProcessGroup]" = (),
 ) -> Tensor:
-    """The sum over layers and documents of weight x sum_i f_i P_i, which is 1 for an even load.
+    """Return the sum over layers and documents of weight x sum_i f_i P_i, which is 1 for an even load.
 
     `scores` [layers, tokens, experts] are the routers' affinities, not negative; `chosen` is
     [layers, tokens, k]; `documents` [tokens] indexes `document_weights`. Where the tokens are spread
@@ -27,7 +27,7 @@ def moe_balance_loss(
     picks = torch.zeros(scores.shape, device=scores.device).scatter(-1, chosen, 1.0)
     counts = picks.new_zeros(layers, document_weights.shape[0], experts).index_add(1, documents, picks)
     for group in groups:
-        counts = _OPS.wait_tensor(_OPS.all_reduce(counts, "sum", group.group_name))
+        counts = all_reduce(counts, group.group_name)
     lengths = (counts.sum(-1, keepdim=True) / chosen.shape[-1]).clamp_min(1)
     load = counts * experts / (chosen.shape[-1] * lengths)
     shares = scores.float() / scores.float().sum(-1, keepdim=True)

@@ -7,36 +7,25 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from hp_losses.fused_head import _CHUNK_BYTES, fused_or, over_ranks, rows_a_chunk
+from hp_losses._compat import is_fake, is_in_torch_dispatch_mode
+from hp_losses.logits_loss import HeadOptions, loss_and_gradient
 from hp_losses.vocab_parallel import VocabShard, own_columns
 
-# Logits that a CPU turns into gradients at once: the fp32 copies stay in its cache.
+# A CPU turns so many logits into gradients at once, so that the fp32 copies stay in its cache.
 _CPU_BLOCK = 1 << 20
-_BITS = 1 / math.log(2)
-
+# A GPU's chunk holds so many bytes of logits.
+_GPU_CHUNK_BYTES = 1 << 29
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class TokenLoss(NamedTuple):
+    """The result of `chunked_cross_entropy`."""
+
     total: Tensor  # the weighted sum, z-loss included: a differentiable fp32 scalar
     per_row: Tensor  # [rows] each row's cross-entropy before weighting, detached
     z_term: Tensor  # the z-loss's part of `total`, detached
-
-
-class _Settings(NamedTuple):
-    scale: float
-    softcap: float | None
-    label_smoothing: float
-    z_loss: float
-    group: str  # of the ranks that share the columns, if any
-    ranks: int
-    first: int  # of this rank's columns
-    size: int  # of all
-    chunk_rows: int
 
 
 def chunked_cross_entropy(
@@ -56,7 +45,7 @@ def chunked_cross_entropy(
     head_gradient: Tensor | None = None,
     linear: Linear | None = None,
 ) -> TokenLoss:
-    """Cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
+    """Return the cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
 
     `hidden` is [rows, width], the supervised rows only; `head_weight` [vocabulary, width];
     `targets` and `weights` [rows]. `added` is token ids [n] and values [rows, n] that join their logits
@@ -74,10 +63,10 @@ def chunked_cross_entropy(
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
         raise ValueError(f"expected hidden [rows, width], targets [rows] and weights [rows]; got {shapes}")
     start, size = (shard.start, shard.size) if shard else (0, head_weight.shape[0])
-    chunk_rows = chunk_rows or rows_a_chunk(hidden, size)
-    places = values = None
+    chunk_rows = chunk_rows or _default_chunk_rows(hidden, size)
+    columns = values = None
     if added is not None:
-        owned, places = own_columns(added[0], start, head_weight.shape[0])
+        owned, columns = own_columns(added[0], start, head_weight.shape[0])
         values = added[1] * owned
     if head_gradient is not None and (head_gradient.shape, head_gradient.dtype) != (
         head_weight.shape,
@@ -88,9 +77,9 @@ def chunked_cross_entropy(
     if not torch.is_grad_enabled():
         learned = [None if tensor is None else tensor.detach() for tensor in learned]
     group = (shard.group.group_name, shard.group.size()) if shard else ("", 1)
-    settings = _Settings(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
+    options = HeadOptions(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
     return TokenLoss(
-        *_Head.apply(*learned, places, targets, weights.float(), head_gradient, linear, settings)
+        *_ChunkedHead.apply(*learned, columns, targets, weights.float(), head_gradient, linear, options)
     )
 
 
@@ -102,7 +91,7 @@ def head_workspace(arguments: Mapping[str, Any], *, on_cpu: bool) -> list[int]:
     """
     head, rows = arguments["head"], len(arguments["hidden"])
     row_bytes = len(head) * head.element_size()
-    chunk_rows = max(arguments["chunk_rows"], 0 if on_cpu else _CHUNK_BYTES // row_bytes)
+    chunk_rows = max(arguments["chunk_rows"], 0 if on_cpu else _GPU_CHUNK_BYTES // row_bytes)
     logits = min(rows, chunk_rows) * row_bytes
     sizes = [logits]
     if head.element_size() < 4 and (arguments["group"] or not on_cpu):
@@ -112,37 +101,45 @@ def head_workspace(arguments: Mapping[str, Any], *, on_cpu: bool) -> list[int]:
     return sizes
 
 
-class _Head(torch.autograd.Function):
+def _default_chunk_rows(hidden: Tensor, vocab_size: int) -> int:
+    """Each chunk reads and writes the head's whole gradient, which on a GPU costs as much as 500 rows."""
+    fitting = _GPU_CHUNK_BYTES // (vocab_size * hidden.element_size()) if hidden.is_cuda else 0
+    return max(fitting // 512, 1) * 512
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Its forward computes the gradients too, and its backward only scales them."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *tensors, weights, head_sum, linear, settings = arguments
+        *tensors, weights, head_sum, linear, options = arguments
         needed, head_sum = ctx.needs_input_grad[:4], head_sum if ctx.needs_input_grad[1] else None
         if head_sum is None and linear is None:
-            losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *settings)
+            losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *options)
         else:
             losses, lse, *gradients = _in_chunks(
-                tensors, weights, needed, settings, head_sum, linear or F.linear
+                tensors, weights, needed, options, head_sum, linear or F.linear
             )
         ctx.summed = head_sum is not None
         ctx.save_for_backward(*gradients)
-        z_term = settings.z_loss * lse.square().dot(weights)
+        z_term = options.z_loss * lse.square().dot(weights)
         ctx.mark_non_differentiable(losses, z_term)
         return losses.dot(weights) + z_term, losses, z_term
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # Scaling costs a pass over the head's gradient. Eagerly on a CPU, the look at the factor is free.
         as_saved = (
-            d_total.is_cpu
+            grad_total.is_cpu
             and not is_in_torch_dispatch_mode()
-            and type(d_total) is Tensor
-            and d_total.item() == 1
+            and type(grad_total) is Tensor
+            and grad_total.item() == 1
         )
-        if ctx.summed and not (as_saved or is_in_torch_dispatch_mode() or d_total.item() == 1):
+        if ctx.summed and not (as_saved or is_in_torch_dispatch_mode() or grad_total.item() == 1):
             raise RuntimeError(
                 "head_gradient has gained the unscaled total's gradient; scale `weights` instead"
             )
-        gradients = (gradient if as_saved else gradient * d_total for gradient in ctx.saved_tensors)
+        gradients = (gradient if as_saved else gradient * grad_total for gradient in ctx.saved_tensors)
         owed = [
             needed and not (index == 1 and ctx.summed)
             for index, needed in enumerate(ctx.needs_input_grad[:4])
@@ -150,14 +147,14 @@ class _Head(torch.autograd.Function):
         return tuple(next(gradients) if needed else None for needed in (*owed, *[False] * 6))
 
 
-# So that a graph captures it for any number of rows.
+# As one operator, a graph captures it for any number of rows.
 @torch.library.custom_op("hp::chunked_head", mutates_args=())
 def _as_one_operator(
     hidden: Tensor,
     head: Tensor,
     bias: Tensor | None,
     values: Tensor | None,
-    places: Tensor | None,
+    columns: Tensor | None,
     targets: Tensor,
     weights: Tensor,
     needed: Sequence[bool],
@@ -167,13 +164,15 @@ def _as_one_operator(
     z_loss: float,
     group: str,
     ranks: int,
-    first: int,
-    size: int,
+    vocab_start: int,
+    vocab_size: int,
     chunk_rows: int,
 ) -> list[Tensor]:
-    settings = _Settings(scale, softcap, label_smoothing, z_loss, group, ranks, first, size, chunk_rows)
+    options = HeadOptions(
+        scale, softcap, label_smoothing, z_loss, group, ranks, vocab_start, vocab_size, chunk_rows
+    )
     return _in_chunks(
-        (hidden, head, bias, values, places, targets), weights, needed, settings, None, F.linear
+        (hidden, head, bias, values, columns, targets), weights, needed, options, None, F.linear
     )
 
 
@@ -181,54 +180,60 @@ def _in_chunks(
     tensors: Sequence[Any],
     weights: Tensor,
     needed: Sequence[bool],
-    settings: _Settings,
+    options: HeadOptions,
     head_sum: Tensor | None,
     linear: Linear,
 ) -> list[Tensor]:
-    """Each row's loss and log-sum-exp, then the first four tensors' `needed` gradients, if not summed."""
-    (hidden, head, bias, values, places, targets), chunk_rows = tensors, settings.chunk_rows
+    """Return each row's loss and log-sum-exp, then the first four tensors' `needed` gradients.
+
+    The head's gradient is left out if it was added to `head_sum`.
+    """
+    (hidden, head, bias, values, columns, targets), chunk_rows = tensors, options.chunk_rows
     if hidden.is_cpu and len(hidden):
         # A short last chunk would read the whole head for a few rows.
         chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / chunk_rows))
     losses, lse = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
-    d_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
-    d_values = values.new_empty(values.shape) if values is not None and needed[3] else None
-    d_head, d_bias = head_sum, None
-    # Each block of a shard would cost a collective, and a dry run pays for each call.
-    in_blocks = hidden.is_cpu and not settings.group and not is_fake(hidden)
+    grad_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
+    grad_values = values.new_empty(values.shape) if values is not None and needed[3] else None
+    grad_head, grad_bias = head_sum, None
+    # Each block of a shard would cost a collective, and a run on fake tensors pays for each call.
+    in_blocks = hidden.is_cpu and not options.group and not is_fake(hidden)
     block_rows = max(1, _CPU_BLOCK // len(head)) if in_blocks else chunk_rows
     for start in range(0, max(len(hidden), 1), chunk_rows):
         rows = slice(start, start + chunk_rows)
         logits = linear(hidden[rows], head, bias)
-        if values is not None and places is not None:
-            logits.index_add_(1, places, values[rows])
+        if values is not None and columns is not None:
+            logits.index_add_(1, columns, values[rows])
         blocks = (
             t.split(block_rows) for t in (logits, targets[rows], weights[rows], losses[rows], lse[rows])
         )
-        for block, block_targets, slopes, block_losses, block_lse in zip(*blocks, strict=True):
-            step = fused_or(_loss_and_gradient, block, settings)
-            found = step(block, block_targets, slopes if any(needed) else None, settings)
+        for block, block_targets, block_weights, block_losses, block_lse in zip(*blocks, strict=True):
+            found = loss_and_gradient(block, block_targets, block_weights if any(needed) else None, options)
             block_losses[:], block_lse[:] = found
-        if d_hidden is not None:
-            torch.mm(logits, head, out=d_hidden[rows])
+        if grad_hidden is not None:
+            torch.mm(logits, head, out=grad_hidden[rows])
         if needed[1]:
-            d_head = (
-                d_head.addmm_(logits.T, hidden[rows])
-                if d_head is not None and logits.dtype == torch.float32
-                else _add(d_head, logits.T @ hidden[rows])
+            grad_head = (
+                grad_head.addmm_(logits.T, hidden[rows])
+                if grad_head is not None and logits.dtype == torch.float32
+                else _add(grad_head, logits.T @ hidden[rows])
             )
         if needed[2]:
-            d_bias = _add(d_bias, logits.sum(0, dtype=torch.float32))
-        if d_values is not None:
-            d_values[rows] = logits[:, places]
+            grad_bias = _add(grad_bias, logits.sum(0, dtype=torch.float32))
+        if grad_values is not None:
+            grad_values[rows] = logits[:, columns]
         del logits, block, blocks  # before the next chunk's are made
-    d_head = d_head if head_sum is None else None
-    gradients = (d_hidden, *(None if g is None else g.to(head.dtype) for g in (d_head, d_bias)), d_values)
+    grad_head = grad_head if head_sum is None else None
+    gradients = (
+        grad_hidden,
+        *(None if g is None else g.to(head.dtype) for g in (grad_head, grad_bias)),
+        grad_values,
+    )
     return [losses, lse, *(gradient for gradient in gradients if gradient is not None)]
 
 
 @_as_one_operator.register_fake
-def _results_like(*arguments: Any) -> list[Tensor]:
+def _fake_results(*arguments: Any) -> list[Tensor]:
     weights, needed = arguments[6:8]
     learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
     return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
@@ -237,41 +242,3 @@ def _results_like(*arguments: Any) -> list[Tensor]:
 def _add(total: Tensor | None, term: Tensor) -> Tensor:
     """Sum in fp32, without the conversion where there is only one term."""
     return term if total is None else total.float().add_(term)
-
-
-def _loss_and_gradient(
-    logits: Tensor, targets: Tensor, weights: Tensor | None, settings: _Settings
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss and log-sum-exp. Given `weights`, `logits` becomes the weighted sum's gradient."""
-    shard, smoothing, size = settings.group, settings.label_smoothing, settings.size
-    scores = logits.float() if settings.scale == 1 else logits.float() * settings.scale
-    squashed = None
-    if settings.softcap is not None:
-        squashed = (scores / settings.softcap).tanh_()
-        scores = squashed * settings.softcap
-    owned, places = (
-        own_columns(targets, settings.first, logits.shape[1])
-        if shard
-        else (torch.ones_like(targets), targets)
-    )
-    # Not log_softmax: on a CPU its sum loses small terms, which a real model's gradients feel at 1e-3.
-    peak, picked_score = scores.amax(-1), scores.gather(1, places[:, None])[:, 0]
-    score_sum = scores.sum(-1) if smoothing else torch.zeros_like(peak)
-    powers = scores.sub_(peak[:, None]).mul_(_BITS).exp2_()  # on a CPU, twice as fast as exp
-    total, own_peak = powers.sum(-1), peak
-    if shard:
-        mine = torch.stack([peak, total, picked_score * owned, score_sum])
-        peak, total, picked_score, score_sum = over_ranks(mine, settings)
-    lse, picked = peak + total.log(), picked_score - peak - total.log()
-    if weights is not None:
-        weights = weights * settings.scale
-        # d loss / d score = p (1 + 2 z lse) - (1 - smoothing) [target] - smoothing / size
-        spread = (own_peak - peak).exp() / total * (1 + 2 * settings.z_loss * lse) * weights
-        gradient = powers.mul_(spread[:, None])
-        gradient.scatter_add_(1, places[:, None], ((smoothing - 1) * weights * owned)[:, None])
-        if smoothing:
-            gradient.sub_((smoothing / size * weights)[:, None])
-        if squashed is not None:
-            gradient.mul_(1 - squashed.square_())
-        logits.copy_(gradient)
-    return (smoothing - 1) * picked + smoothing * (lse - score_sum / size), lse

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def multi_token_rows(positions: Tensor, loss_positions: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-    """Which targets `depth` predicts, as indices into `loss_positions`, and the row that predicts each.
+    """Return the targets that `depth` predicts, as indices into `loss_positions`, and the row for each.
 
     `positions` [tokens] count from 0 in each document; `loss_positions` [targets] are the rows at depth 0.
     """
@@ -18,7 +18,7 @@ def multi_token_rows(positions: Tensor, loss_positions: Tensor, depth: int) -> t
 
 
 def multi_token_scales(document_weights: Sequence[Tensor], depths: int) -> list[float]:
-    """For depth 1 and on, the factor on its weighted sum that gives the mean over depths of mean losses.
+    """Return the factor on each depth's weighted sum, from depth 1, that gives the mean of their mean losses.
 
     `document_weights` has, for each document of the whole step, the weight of predicting each token.
     """

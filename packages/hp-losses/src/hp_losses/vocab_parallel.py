@@ -1,4 +1,4 @@
-"""torch's classification losses, for scores whose last dimension is spread over ranks.
+"""torch's classification losses, for scores whose last dimension is sharded over ranks.
 
 Every rank gets the whole loss, and its backward gives each the gradient of its own columns.
 """
@@ -15,7 +15,7 @@ Reduction = Literal["none", "sum", "mean"]
 
 @dataclass(frozen=True)
 class VocabShard:
-    """This rank holds the columns from `start` on, of `size` in all. Shards may be uneven."""
+    """This rank's part of a vocabulary of `size` tokens, which begins at `start`. Shards may be uneven."""
 
     group: "dist.ProcessGroup"
     start: int
@@ -23,7 +23,7 @@ class VocabShard:
 
     @classmethod
     def of(cls, columns: int, group: "dist.ProcessGroup") -> "VocabShard":
-        """From each rank's number of columns, in rank order. Every rank calls it."""
+        """Make the shard from each rank's number of columns, in rank order. Every rank calls it."""
         counts = [0] * group.size()
         dist.all_gather_object(counts, columns, group)
         return cls(group, sum(counts[: group.rank()]), sum(counts))
@@ -40,19 +40,22 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """`F.cross_entropy` of `logits` [..., own columns]. `target` [...] and `weight` [size] are whole.
+    """Return `F.cross_entropy` of `logits` [..., own columns].
 
+    `target` [...] and `weight` [size] are not sharded.
     `z_loss` times the squared log-sum-exp joins each row's loss, weighted like its target.
     """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    peak = torch.nn.functional.pad(logits.detach(), (0, 1), value=-torch.inf).amax(-1)
-    dist.all_reduce(peak, dist.ReduceOp.MAX, shard.group)
-    lse = _Sum.apply((logits - peak[..., None]).exp().sum(-1), shard.group).log() + peak
-    counted, scales = _scales(target, weight, ignore_index, shard, logits.dtype)
-    losses = (1 - label_smoothing) * scales * (lse - _picked(logits, target, shard))
+    largest = torch.nn.functional.pad(logits.detach(), (0, 1), value=-torch.inf).amax(-1)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, shard.group)
+    lse = _AllReduce.apply((logits - largest[..., None]).exp().sum(-1), shard.group).log() + largest
+    counted, scales = _target_weights(target, weight, ignore_index, shard, logits.dtype)
+    losses = (1 - label_smoothing) * scales * (lse - _target_scores(logits, target, shard))
     if label_smoothing:
         classes = logits.new_ones(shard.size) if weight is None else weight.to(logits.dtype)
-        weighted = _Sum.apply(logits @ classes[shard.start : shard.start + logits.shape[-1]], shard.group)
+        weighted = _AllReduce.apply(
+            logits @ classes[shard.start : shard.start + logits.shape[-1]], shard.group
+        )
         losses = losses + label_smoothing * (lse * classes.sum() - weighted) / shard.size
     if z_loss:
         losses = losses + z_loss * scales * lse.square()
@@ -68,20 +71,20 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`F.nll_loss` of `log_probabilities` [..., own columns]. The rest is as for `cross_entropy`."""
-    counted, scales = _scales(target, weight, ignore_index, shard, log_probabilities.dtype)
+    """Return `F.nll_loss` of `log_probabilities` [..., own columns]. The rest is as for `cross_entropy`."""
+    counted, scales = _target_weights(target, weight, ignore_index, shard, log_probabilities.dtype)
     return _reduced(
-        (-scales * _picked(log_probabilities, target, shard)).where(counted, 0), scales, reduction
+        (-scales * _target_scores(log_probabilities, target, shard)).where(counted, 0), scales, reduction
     )
 
 
 def own_columns(columns: Tensor, start: int, count: int) -> tuple[Tensor, Tensor]:
-    """Which of `columns` lie in a shard, and their places in it; the others get place 0."""
+    """Return which of `columns` lie in a shard, and their indices in it. The others get index 0."""
     owned = (columns >= start) & (columns < start + count)
     return owned, (columns - start) * owned
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     """Every rank goes on with the same sum, so each already has its whole gradient."""
 
     @staticmethod
@@ -95,7 +98,7 @@ class _Sum(torch.autograd.Function):
         return gradient, None
 
 
-def _scales(
+def _target_weights(
     target: Tensor, weight: Tensor | None, ignore_index: int, shard: VocabShard, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     if weight is not None and weight.shape != (shard.size,):
@@ -110,14 +113,14 @@ def _scales(
     ) * counted
 
 
-def _picked(scores: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
+def _target_scores(scores: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
     if scores.shape[:-1] != target.shape:
         raise ValueError(
             f"scores {tuple(scores.shape)} do not go with targets {tuple(target.shape)}; classes come last"
         )
-    owned, places = own_columns(target, shard.start, scores.shape[-1])
-    mine = scores.gather(-1, places[..., None])[..., 0] if scores.shape[-1] else scores.sum(-1)
-    picked: Tensor = _Sum.apply(mine.where(owned, 0), shard.group)
+    owned, indices = own_columns(target, shard.start, scores.shape[-1])
+    mine = scores.gather(-1, indices[..., None])[..., 0] if scores.shape[-1] else scores.sum(-1)
+    picked: Tensor = _AllReduce.apply(mine.where(owned, 0), shard.group)
     return picked
 
 

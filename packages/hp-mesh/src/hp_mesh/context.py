@@ -25,7 +25,7 @@ class Axis:
     group: "dist.ProcessGroup | None" = None
 
     def share(self, count: int) -> range:
-        """This rank's run of `count` things. Earlier ranks take the odd ones."""
+        """Return this rank's contiguous part of `range(count)`. Earlier ranks take the remainder."""
         each, odd = divmod(count, self.size)
         start = self.rank * each + min(self.rank, odd)
         return range(start, start + each + (self.rank < odd))
@@ -56,9 +56,9 @@ class MeshContext:
         self.pp, self.dp, self.cp, self.tp = (self._axis(work, dim) for dim in range(4))
         self.dp_replicate, self.dp_shard = (self._axis(dense, dim) for dim in (1, 2))
         self.edp_replicate, self.edp_shard, self.ep = (self._axis(experts, dim) for dim in (1, 2, 3))
-        self.dp_cp = self._axis(work.flatten(1, 2), 1)  # whose losses add up to the step's
+        self.dp_cp = self._axis(work.flatten(1, 2), 1)  # these ranks' losses add up to the step's
         self.edp = self._axis(experts.flatten(1, 2), 1)
-        self.pp_ends = self._axis(work[sorted({0, layout.pp - 1})], 0)  # for tied weights; alone in between
+        self.pp_ends = self._axis(work[sorted({0, layout.pp - 1})], 0)  # the stages that tie weights
         self._dense, self._experts = (
             dense[self.pp.rank, ..., self.tp.rank],
             experts[self.pp.rank, ..., self.ep.rank],
@@ -66,26 +66,26 @@ class MeshContext:
 
     @property
     def fsdp_mesh(self) -> DeviceMesh:
-        """The mesh for `fully_shard`: one dimension for FSDP, two for HSDP."""
+        """The mesh for `fully_shard`, which has one dimension for FSDP and two for HSDP."""
         return self._sharding_mesh(self._dense, dp_replicate=self.dp_replicate, dp_shard=self.dp_shard)
 
     @property
     def fsdp_tp_mesh(self) -> DeviceMesh:
-        """The same with TP as one more dimension, for a DTensor that both cut."""
+        """`fsdp_mesh` with TP as one more dimension, for a DTensor that both shard."""
         ranks = self._dense[..., None] - self.tp.rank + torch.arange(self.tp.size, device="cpu")
         return self._sharding_mesh(ranks, dp_replicate=self.dp_replicate, dp_shard=self.dp_shard, tp=self.tp)
 
     @property
     def expert_mesh(self) -> DeviceMesh:
-        """The same for this rank's experts."""
+        """The mesh for `fully_shard` of this rank's experts."""
         return self._sharding_mesh(self._experts, edp_replicate=self.edp_replicate, edp_shard=self.edp_shard)
 
     def sub_mesh(self, axis: Axis) -> DeviceMesh:
-        """One axis as a mesh for DTensors."""
+        """Return one axis as a mesh for DTensors."""
         return DeviceMesh.from_group(_group_of(axis), self.device.type)
 
     def sum(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Each value summed over all ranks, on the host: one fp32 collective, one read from the device."""
+        """Return each value's sum over all ranks, on the host, with one fp32 collective and one read."""
         flat = torch.cat(
             [value.detach().flatten().to(self.device, torch.float32) for value in values.values()]
         )
@@ -111,7 +111,7 @@ class MeshContext:
         return cast(T, outcome[0])
 
     def gather_objects(self, mine: T) -> list[T]:
-        """Each rank's picklable value, on every rank."""
+        """Return each rank's picklable value, on every rank."""
         gathered: list[Any] = [mine] * self.size
         if self.size > 1:
             dist.all_gather_object(gathered, mine)

@@ -2,13 +2,13 @@
 
 import importlib.util
 import os
-import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from hp_mesh._compat import cpu_has_bf16
 from hp_mesh.errors import MeshError
 from hp_mesh.processes import World
 
@@ -28,7 +28,7 @@ class Device:
 
 
 def choose_device(kind: str = "auto", world: World | None = None) -> Device:
-    """This rank's device: `cpu`, `cuda`, `npu`, or with `auto` a GPU or else an NPU, if one works."""
+    """Return this rank's device: `cpu`, `cuda`, `npu`, or with `auto` a GPU or else an NPU, if one works."""
     world = world or World.current()
     if kind not in ("auto", "cpu", "cuda", "npu"):
         raise MeshError(f"device={kind} is not supported.\nUse auto, cpu, cuda or npu.")
@@ -43,9 +43,10 @@ def choose_device(kind: str = "auto", world: World | None = None) -> Device:
         raise MeshError(f"device=npu, but {cause}.\nInstall CANN and the extra npu, or use device=cpu.")
     if kind == "cpu" or not (gpus or npus):
         reason = "device=cpu leaves the GPU unused" if gpus else _why_no_gpu() or why_no_npu
-        name = f"CPU ({(threads := torch.get_num_threads())} thread{'s' * (threads > 1)})"
+        threads = torch.get_num_threads()
+        name = "CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)"
         return Device(
-            torch.device("cpu"), name, _cpu_has_bf16(), host, host, reason and f"on the CPU: {reason}"
+            torch.device("cpu"), name, cpu_has_bf16(), host, host, reason and f"on the CPU: {reason}"
         )
     count, noun = (npus, "NPU") if npus else (gpus, "GPU")
     if world.local_size > count:
@@ -65,7 +66,7 @@ def choose_device(kind: str = "auto", world: World | None = None) -> Device:
 
 
 def _npus() -> tuple[int, str | None]:
-    """How many, and why there are none although torch_npu is installed."""
+    """Return the number of NPUs, and why there are none if torch_npu is installed."""
     if importlib.util.find_spec("torch_npu") is None:
         return 0, None
     try:
@@ -86,12 +87,6 @@ def _why_no_gpu() -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA; install a CUDA build"
     return f"torch finds no GPU whose driver runs CUDA {torch.version.cuda}; compare with nvidia-smi"
-
-
-def _cpu_has_bf16() -> bool:
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def _host_memory() -> int | None:

@@ -8,10 +8,10 @@ from hp_mesh.errors import MeshError
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The world is `pp` stages of `dp * cp * tp` ranks.
+    """The size of each axis of parallelism. The world is `pp` stages of `dp * cp * tp` ranks.
 
     Of a stage's `dp * cp` ranks, `dp_shard` share one copy of the weights, and there are `dp_replicate`
-    copies. For experts, all of a stage's ranks are cut again: `ep` hold different experts, `edp_shard`
+    copies. For experts, all of a stage's ranks are divided again: `ep` hold different experts, `edp_shard`
     share one copy of each, and the rest replicate.
     """
 
@@ -42,7 +42,10 @@ class Layout:
         dp_shard: int | None = None,
         edp_shard: int | None = None,
     ) -> "Layout":
-        """Data parallelism takes the ranks that are left. By default everything is sharded over them all."""
+        """Return the layout in which data parallelism takes the ranks that the other axes leave.
+
+        By default, the weights are sharded over all of those ranks.
+        """
         sizes = {"pp": pp, "tp": tp, "cp": cp}
         for name, size in (sizes | {"ep": ep}).items():
             _check_positive(name, size)
@@ -82,12 +85,12 @@ class Layout:
 
     @property
     def dp(self) -> int:
-        """How many shares a step's data is dealt into."""
+        """The number of data-parallel replicas, among which a step's data is divided."""
         return self.dp_replicate * self.dp_shard // self.cp
 
     @property
     def edp(self) -> int:
-        """How many ranks hold the same experts."""
+        """The number of ranks that hold the same experts."""
         return self.world_size // (self.pp * self.ep)
 
     @property

@@ -1,7 +1,8 @@
-"""C++ kernels for a CPU, compiled on first use. Whoever calls one has a way in plain torch too."""
+"""C++ kernels for a CPU, compiled on first use. Each caller also has a fallback in plain torch."""
 
 import contextlib
 import ctypes
+import errno
 import functools
 import hashlib
 import os
@@ -14,11 +15,12 @@ from pathlib import Path
 
 import torch
 
+from hp_mesh._compat import record_function_fast
 from hp_mesh.cache import cache_root
 
 _HEADER = Path(__file__).with_name("hp_vectors.h")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared")
-# Not -march=native: unlike machines may share one cache.
+# Unlike machines may share one cache, so -march=native will not do.
 _VECTOR_FLAGS = {
     "AVX2": ("-mavx2", "-mfma"),
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
@@ -33,14 +35,14 @@ class Kernels:
 
     @property
     def fault(self) -> str | None:
-        """Why they cannot be called. The first to ask waits for the compiler, unless the cache has them."""
+        """The reason why they cannot be called, or None. The first use builds them if need be."""
         return self._library if isinstance(self._library, str) else None
 
     def __call__(self, name: str, *arguments: torch.Tensor | int | float | None) -> int:
-        """A tensor goes as its address, None as null, an int as int64_t and a float as double."""
+        """Call one. A tensor goes as its address, None as null, an int as int64_t and a float as double."""
         if isinstance(self._library, str):
             raise RuntimeError(self._library)
-        with torch._C._profiler._RecordFunctionFast(f"hp::{name}"):
+        with record_function_fast(f"hp::{name}"):
             result: int = getattr(self._library, name)(*map(_for_c, arguments))
         return result
 
@@ -61,6 +63,8 @@ class Kernels:
             built = cache_root() / "kernels" / f"{self._source.stem}-{digest}.so"
             return _load(built) or _build(self._source, flags, built) or ctypes.CDLL(str(built))
         except (OSError, RuntimeError) as error:  # the latter, if there is no home
+            if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+                raise MemoryError(f"no memory is left to build {self._source.name}") from error
             return f"{error}; point HP_CACHE at a folder that can hold programs"
 
 
@@ -73,7 +77,7 @@ def _for_c(argument: torch.Tensor | int | float | None) -> object:
 
 
 def _load(built: Path) -> ctypes.CDLL | None:
-    """A damaged library would crash its loader, so each ends in its own digest."""
+    """Load a cached library if it is intact. Each ends in its digest, since a damaged one would crash."""
     content = built.read_bytes() if built.is_file() else b""
     # Another machine's may need a runtime that this one lacks.
     with contextlib.suppress(OSError):
@@ -83,7 +87,7 @@ def _load(built: Path) -> ctypes.CDLL | None:
 
 
 def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
-    """What went wrong, if anything."""
+    """Compile the library, and return what went wrong, if anything."""
     names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
     compiler = next(filter(None, map(shutil.which, names)), None)
     if compiler is None:
@@ -95,6 +99,9 @@ def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
         command = [compiler, *flags, f"-I{_HEADER.parent}", str(source), "-o", str(fresh)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
+            # Unlike a fault, this is not remembered, so a later use tries again.
+            if "out of memory" in done.stderr or "memory exhausted" in done.stderr:
+                raise MemoryError(f"{compiler} ran out of memory while it built {source.name}")
             lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
             return f"{compiler} fails: {next((line for line in lines if 'error' in line), lines[0])}"
         content = fresh.read_bytes()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch.distributed.tensor import DTensor
 
+from hp_mesh._compat import foreach_norm
 from hp_mesh.context import MeshContext
 
 # A CPU sums a long fp32 vector nearly in order, which loses digits; short pieces do not.
@@ -12,7 +13,7 @@ _CPU_PIECE = 1 << 18
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank holds of a tensor, sharing its memory."""
+    """Return this rank's shard of a DTensor, or a plain tensor whole, detached and sharing its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -24,9 +25,9 @@ def gradient_norm(
     counted: bool = False,
     also_sum: Mapping[str, torch.Tensor] | None = None,
 ) -> tuple[float, dict[str, torch.Tensor]]:
-    """The L2 norm of reduced gradients, and the sums of `also_sum`, which share its one collective.
+    """Return the L2 norm of reduced gradients, and the sums of `also_sum`, which share its one collective.
 
-    A plain gradient is taken to be the same on every rank; a DTensor says how it is spread. Where
+    A plain gradient is taken to be the same on every rank; a DTensor says how it is sharded. Where
     neither holds, pass each rank only the parameters whose local part it is to count, and `counted`.
     """
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -39,10 +40,10 @@ def _counts_here(gradient: torch.Tensor, mesh: MeshContext) -> bool:
     if not isinstance(gradient, DTensor):
         return mesh.rank == 0
     # The ranks outside its mesh hold copies, except those of another pipeline stage.
-    spread = gradient.device_mesh
-    if spread.size() < mesh.size and mesh.pp.rank * (mesh.size // mesh.pp.size) not in spread.mesh:
+    own_mesh = gradient.device_mesh
+    if own_mesh.size() < mesh.size and mesh.pp.rank * (mesh.size // mesh.pp.size) not in own_mesh.mesh:
         return False
-    places = zip(gradient.placements, spread.get_coordinate() or (), strict=True)
+    places = zip(gradient.placements, own_mesh.get_coordinate() or (), strict=True)
     return all(index == 0 for placement, index in places if placement.is_replicate())
 
 
@@ -52,4 +53,4 @@ def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
     if tensors[0].is_cpu:
         pieces = (piece.float() for tensor in tensors for piece in tensor.flatten().split(_CPU_PIECE))
         return torch.stack([piece.dot(piece) for piece in pieces]).sum()
-    return torch.stack(torch._foreach_norm(tensors)).square().sum()
+    return torch.stack(foreach_norm(tensors)).square().sum()

@@ -15,6 +15,7 @@ _BACKENDS = {"cpu": ("gloo",), "cuda": ("nccl", "gloo"), "npu": ("hccl",)}
 
 
 def has_group() -> bool:
+    """Return whether the default process group is open."""
     return dist.is_available() and dist.is_initialized()
 
 
@@ -29,6 +30,7 @@ class World:
 
     @classmethod
     def current(cls) -> "World":
+        """Read it from the process group, or else from the variables that torchrun sets."""
         if has_group():
             rank, size = dist.get_rank(), dist.get_world_size()
         else:

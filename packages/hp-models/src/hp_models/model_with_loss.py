@@ -24,8 +24,8 @@ from hp_models.features.mtp import MTPModules
 from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import PACKED, Documents
 from hp_models.forward.inputs import LossNormalizer, ModelInputs, Rows, document_paths, ids_ahead, to_device
-from hp_models.fused.grouped_mm import check_grouped_matmul
-from hp_models.fused.layers import make_lean
+from hp_models.fused.checks import check_model_kernels
+from hp_models.fused.layers import fuse_layers
 from hp_models.io.loader import PretrainedLoader
 from hp_parallel import ContextCut, Plan, StageEnd, document_ranges, gradient_sum
 
@@ -157,8 +157,13 @@ class ModelWithLoss(nn.Module):
     def check_kernels(
         self, device: torch.device, dtype: torch.dtype, *, mesh: MeshContext | None = None
     ) -> None:
-        """Turn off, with a warning, what transformers chose for this model and the device gets wrong."""
-        check_grouped_matmul(self.model, device, dtype)
+        """Try each kernel that this model will use, and turn off, with a warning, those that fail.
+
+        With `mesh`, every rank calls it before the model is laid out, and all take the same decisions.
+        """
+        check_model_kernels(
+            self.model, device, dtype, mesh, packed=self.method.packed, chunked_head=self.method.chunked_head
+        )
 
     def make_lean(self, *, adapters: bool = True, linear: bool = True) -> None:
         """Call before it is laid out, for eager work on a CPU. `adapters` and `linear` take in those layers.
@@ -167,7 +172,9 @@ class ModelWithLoss(nn.Module):
         the forward. So during a step, call `backward` on each total, once and unscaled, and never `grad`.
         """
         tower = map(self.model.get_submodule, self.vision.parts if self.vision else ())
-        make_lean([*self.blocks, self.model.get_input_embeddings(), *tower], adapters=adapters, linear=linear)
+        fuse_layers(
+            [*self.blocks, self.model.get_input_embeddings(), *tower], adapters=adapters, linear=linear
+        )
         self._lean = True
 
     def load(

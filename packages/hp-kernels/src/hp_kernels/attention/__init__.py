@@ -1,1 +1,1 @@
-"""The attention primitive and its kernels."""
+"""Attention over ranges of packed tokens: one operator, and the backends that it chooses between."""

@@ -1,4 +1,4 @@
-"""Ascend's fused attention for one range. This has never run on an NPU; `fast` checks it before use.
+"""Ascend's fused attention for one range. This has never run on an NPU; `flash` checks it before use.
 
 A range is a batch of one in the layout BSND, whose softmax statistics are [1, heads, queries, 8].
 """
@@ -16,14 +16,14 @@ _TOP_LEFT_CAUSAL, _MASK_SIZE = 2, 2048
 def forward(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     q, k, v = (tensor[None].contiguous() for tensor in (query, key, value))
     mask, mode = _masking(query.device, causal)
-    out, most, total, *_ = torch_npu.npu_fusion_attention(
+    out, maximum, total, *_ = torch_npu.npu_fusion_attention(
         q, k, v, head_num=query.shape[1], input_layout="BSND", atten_mask=mask, scale=scale, sparse_mode=mode
     )
-    return out[0], (most + total.log())[0, :, :, 0].T
+    return out[0], (maximum + total.log())[0, :, :, 0].T
 
 
 def backward(
-    d_out: Tensor,
+    grad_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -32,21 +32,21 @@ def backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, d_out, out = (
-        tensor[None].to(query.dtype).contiguous() for tensor in (query, key, value, d_out, out)
+    q, k, v, grad_output, out = (
+        tensor[None].to(query.dtype).contiguous() for tensor in (query, key, value, grad_output, out)
     )
     # exp(score - lse) / 1 is each probability, also where a query sees several ranges.
-    most, (mask, mode) = lse.T[None, :, :, None].repeat(1, 1, 1, 8), _masking(query.device, causal)
+    maximum, (mask, mode) = lse.T[None, :, :, None].repeat(1, 1, 1, 8), _masking(query.device, causal)
     dq, dk, dv, *_ = torch_npu.npu_fusion_attention_grad(
         q,
         k,
         v,
-        d_out,
+        grad_output,
         head_num=query.shape[1],
         input_layout="BSND",
         atten_mask=mask,
-        softmax_max=most,
-        softmax_sum=torch.ones_like(most),
+        softmax_max=maximum,
+        softmax_sum=torch.ones_like(maximum),
         attention_in=out,
         scale_value=scale,
         sparse_mode=mode,
@@ -56,7 +56,7 @@ def backward(
 
 @functools.cache
 def _masking(device: torch.device, causal: bool) -> tuple[Any, int]:
-    """True blocks. One mask of a fixed size stands for any length."""
+    """Return the mask, in which True hides a key, and its mode. One of a fixed size stands for any length."""
     if not causal:
         return None, 0
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu(1), _TOP_LEFT_CAUSAL

@@ -1,14 +1,14 @@
-"""The attention primitive: one custom op, so that a graph captures it whole."""
+"""Attention as one custom operator, so that a graph captures it whole."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hp_kernels.attention import flash, joined, reference, tiled, varlen
-from hp_kernels.attention.joined import Joined
-from hp_kernels.attention.ranges import AttentionRange, Settings, Table
+from hp_kernels.attention.backend import AttentionBackend, AttentionOptions
+from hp_kernels.attention.joined import JoinedRanges
+from hp_kernels.attention.ranges import AttentionRange, RangeTable
 from hp_kernels.attention.schedule import Schedule, Writes, schedule
 from hp_kernels.attention.varlen import Launch
 
@@ -25,9 +25,9 @@ def attend(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Attention in which each range of queries sees the ranges of keys listed for it.
+    """Compute attention in which each range of queries sees the ranges of keys listed for it.
 
-    `query` is [queries, heads, width]; `key` and `value` [keys, key heads, width]; nothing is sharded.
+    `query` is [queries, heads, head_dim]; `key` and `value` [keys, key heads, head_dim]; nothing is sharded.
     `ranges` is int64 [n, 7], on the host, with the columns: query start and end, key start and end,
     causal (0 or 1), the first query's position, the first key's position. A query in several rows
     takes one softmax over all their keys; one in none gives zeros. A `window` hides keys that lie
@@ -46,34 +46,40 @@ def attend(
         raise ValueError(
             f"expected [tokens, heads, width] on one device, and key heads that divide the heads; got {given}"
         )
-    # Drawn outside the op, so that backward and recomputation see the same mask.
+    # The seed is drawn outside the operator, so that backward and recomputation see the same mask.
     seed = torch.randint(2**62, ()) if dropout else None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     out: Tensor = _forward(query, key, value, sinks, ranges, seed, scale, window, softcap, dropout)[0]
     return out
 
 
-def _schedule(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings) -> Schedule:
-    launch_on = query.device if varlen.serves(query, key, value, settings) else None
-    return schedule(_table(ranges), len(query), len(key), settings.window, launch_on, query.is_cpu)
+def _schedule(
+    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, options: AttentionOptions
+) -> Schedule:
+    launch_on = query.device if varlen.is_supported(query, key, value, options) else None
+    return schedule(_table(ranges), len(query), len(key), options.window, launch_on, query.is_cpu)
 
 
-def _table(ranges: Tensor) -> Table:
+def _table(ranges: Tensor) -> RangeTable:
     return tuple(map(tuple, ranges.tolist()))
 
 
-def _kernel(
-    query: Tensor, key: Tensor, value: Tensor, piece: Launch | Joined | AttentionRange, settings: Settings
-) -> ModuleType:
-    if isinstance(piece, Launch):
+def _choose_backend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    part: Launch | JoinedRanges | AttentionRange,
+    options: AttentionOptions,
+) -> AttentionBackend[Any]:
+    if isinstance(part, Launch):
         return varlen
-    if isinstance(piece, Joined):
+    if isinstance(part, JoinedRanges):
         return joined
-    return flash if flash.serves(query, key, value, piece, settings) else reference
+    return flash if flash.is_supported(query, key, value, part, options) else reference
 
 
-def _total(like: Tensor, shape: tuple[int, ...], writes: Writes) -> Tensor:
-    """Room for the pieces' results: in fp32 where they are summed, and zeroed only if some row needs it."""
+def _new_total(like: Tensor, shape: tuple[int, ...], writes: Writes) -> Tensor:
+    """Allocate the parts' total, in fp32 if they are summed, and zeroed only if some row needs it."""
     dtype = like.dtype if writes.once else torch.promote_types(like.dtype, torch.float32)
     return (like.new_empty if writes.complete else like.new_zeros)(shape, dtype=dtype)
 
@@ -91,56 +97,56 @@ def _forward(
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    settings = Settings(scale, window, softcap, dropout, 0 if seed is None else int(seed))
-    if tiled.serves(query, key, value, settings):
-        out, lse = tiled.forward(query, key, value, _table(ranges), settings)
+    options = AttentionOptions(scale, window, softcap, dropout, 0 if seed is None else int(seed))
+    if tiled.is_supported(query, key, value, options):
+        out, lse = tiled.forward(query, key, value, _table(ranges), options)
     else:
-        out, lse = _in_pieces(query, key, value, ranges, settings)
+        out, lse = _forward_in_parts(query, key, value, ranges, options)
     if sinks is not None:
         both = torch.logaddexp(lse, sinks.float())
         out, lse = out.mul_(reference.probabilities(lse, both)[..., None]), both
     return out.to(query.dtype), lse
 
 
-def _in_pieces(
-    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, settings: Settings
+def _forward_in_parts(
+    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    pieces, writes, _ = _schedule(query, key, value, ranges, settings)
-    out = _total(query, (*query.shape[:2], value.shape[-1]), writes)
+    parts, writes, _ = _schedule(query, key, value, ranges, options)
+    out = _new_total(query, (*query.shape[:2], value.shape[-1]), writes)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
-    for piece, first in zip(pieces, writes.first, strict=True):
-        rows, kernel = piece.queries, _kernel(query, key, value, piece, settings)
-        part, part_lse = kernel.forward(query[rows], key[piece.keys], value[piece.keys], piece, settings)
+    for part, first in zip(parts, writes.first, strict=True):
+        rows, backend = part.queries, _choose_backend(query, key, value, part, options)
+        result, result_lse = backend.forward(query[rows], key[part.keys], value[part.keys], part, options)
         if not first:
-            both = torch.logaddexp(lse[rows], part_lse)
-            share = reference.probabilities(part_lse, both)[..., None]
+            both = torch.logaddexp(lse[rows], result_lse)
+            share = reference.probabilities(result_lse, both)[..., None]
             # With a slice this is in place, and the assignment below finds nothing to copy.
-            part, part_lse = out[rows].lerp_(part.to(out.dtype), share.to(out.dtype)), both
-        if len(pieces) == 1 and _is_all(rows, writes):
-            out = part.contiguous()
+            result, result_lse = out[rows].lerp_(result.to(out.dtype), share.to(out.dtype)), both
+        if len(parts) == 1 and _covers_all(rows, writes):
+            out = result.contiguous()
         else:
-            _put(out, rows, part)
-        lse[rows] = part_lse
+            _put(out, rows, result)
+        lse[rows] = result_lse
     return out, lse
 
 
-def _is_all(rows: slice | Tensor, writes: Writes) -> bool:
+def _covers_all(rows: slice | Tensor, writes: Writes) -> bool:
     return isinstance(rows, slice) and writes.complete
 
 
-def _put(total: Tensor, rows: slice | Tensor, part: Tensor) -> None:
-    total[rows] = part if isinstance(rows, slice) else part.to(total.dtype)
+def _put(total: Tensor, rows: slice | Tensor, result: Tensor) -> None:
+    total[rows] = result if isinstance(rows, slice) else result.to(total.dtype)
 
 
 @_forward.register_fake
-def _results_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     out = query.new_empty(*query.shape[:2], value.shape[-1])
     return out, query.new_empty(query.shape[:2], dtype=torch.float32)
 
 
 @torch.library.custom_op("hp::attention_backward", mutates_args=())
 def _backward(
-    d_out: Tensor,
+    grad_output: Tensor,
     out: Tensor,
     lse: Tensor,
     query: Tensor,
@@ -153,50 +159,50 @@ def _backward(
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings = Settings(scale, window, softcap, dropout, 0 if seed is None else int(seed))
-    if tiled.serves(query, key, value, settings):
-        return tiled.backward(d_out, query, key, value, out, lse, _table(ranges), settings)
-    pieces, by_query, by_key = _schedule(query, key, value, ranges, settings)
+    options = AttentionOptions(scale, window, softcap, dropout, 0 if seed is None else int(seed))
+    if tiled.is_supported(query, key, value, options):
+        return tiled.backward(grad_output, query, key, value, out, lse, _table(ranges), options)
+    parts, by_query, by_key = _schedule(query, key, value, ranges, options)
     inputs, writes = (query, key, value), (by_query, by_key, by_key)
-    totals = [_total(tensor, tensor.shape, how) for tensor, how in zip(inputs, writes, strict=True)]
-    for index, piece in enumerate(pieces):
-        rows, keys, kernel = piece.queries, piece.keys, _kernel(query, key, value, piece, settings)
-        parts = kernel.backward(
-            d_out[rows], query[rows], key[keys], value[keys], out[rows], lse[rows], piece, settings
+    totals = [_new_total(tensor, tensor.shape, how) for tensor, how in zip(inputs, writes, strict=True)]
+    for index, part in enumerate(parts):
+        rows, keys, backend = part.queries, part.keys, _choose_backend(query, key, value, part, options)
+        gradients = backend.backward(
+            grad_output[rows], query[rows], key[keys], value[keys], out[rows], lse[rows], part, options
         )
-        for which, (at, part, how) in enumerate(zip((rows, keys, keys), parts, writes, strict=True)):
-            if len(pieces) == 1 and _is_all(at, how):
-                totals[which] = part.contiguous()
+        for which, (at, result, how) in enumerate(zip((rows, keys, keys), gradients, writes, strict=True)):
+            if len(parts) == 1 and _covers_all(at, how):
+                totals[which] = result.contiguous()
             elif how.first[index]:
-                _put(totals[which], at, part)
+                _put(totals[which], at, result)
             elif isinstance(at, slice):
-                totals[which][at].add_(part)
+                totals[which][at].add_(result)
             else:
-                totals[which].index_add_(0, at, part.to(totals[which].dtype))
+                totals[which].index_add_(0, at, result.to(totals[which].dtype))
     dq, dk, dv = (total.to(tensor.dtype) for total, tensor in zip(totals, inputs, strict=True))
     return dq, dk, dv
 
 
 @_backward.register_fake
-def _gradients_like(
-    d_out: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
+def _fake_backward(
+    grad_output: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:6])
-    ctx.settings = inputs[6:]
+    ctx.options = inputs[6:]
     ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, query, key, value, sinks, ranges, seed = ctx.saved_tensors
-    gradients = _backward(d_out, out, lse, query, key, value, ranges, seed, *ctx.settings)
-    d_sinks = None
+    gradients = _backward(grad_output, out, lse, query, key, value, ranges, seed, *ctx.options)
+    grad_sinks = None
     if sinks is not None:
-        d_sinks = -((sinks - lse).exp() * (d_out.float() * out).sum(-1)).sum(0).to(sinks.dtype)
-    return *gradients, d_sinks, *[None] * 6
+        grad_sinks = -((sinks - lse).exp() * (grad_output.float() * out).sum(-1)).sum(0).to(sinks.dtype)
+    return *gradients, grad_sinks, *[None] * 6
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

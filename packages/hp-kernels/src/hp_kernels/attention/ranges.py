@@ -1,7 +1,6 @@
-"""Who attends to whom."""
+"""Ranges, which say which queries attend to which keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +8,10 @@ import torch
 
 
 class AttentionRange(NamedTuple):
-    """One row of a ranges tensor. Positions count up by one inside a range."""
+    """One row of a ranges tensor: a run of queries, and a run of keys that they see.
+
+    Positions count up by one inside each run.
+    """
 
     query_start: int
     query_end: int
@@ -29,21 +31,21 @@ class AttentionRange(NamedTuple):
 
     @property
     def is_diagonal(self) -> bool:
-        """Whether queries and keys are the same tokens."""
+        """Return whether the queries and the keys are the same tokens."""
         lengths = self.query_end - self.query_start, self.key_end - self.key_start
         return lengths[0] == lengths[1] and self.query_position == self.key_position
 
     @property
     def reach(self) -> int:
-        """The smallest window that hides no key."""
+        """Return the smallest window that hides no key."""
         return self.query_position + self.query_end - self.query_start - self.key_position
 
 
-Table = tuple[tuple[int, ...], ...]  # a ranges tensor's rows
+RangeTable = tuple[tuple[int, ...], ...]  # a ranges tensor's rows, in a form that can key a cache
 
 
-def spans_of(table: Table, queries: int, keys: int) -> list[AttentionRange]:
-    """Those that are not empty."""
+def nonempty_ranges(table: RangeTable, queries: int, keys: int) -> list[AttentionRange]:
+    """Return the ranges that have queries and keys, and refuse any that lies outside the tensors."""
     spans = [AttentionRange(*row) for row in table]
     for span in spans:
         if not (
@@ -53,15 +55,6 @@ def spans_of(table: Table, queries: int, keys: int) -> list[AttentionRange]:
     return [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
 
 
-@dataclass(frozen=True)
-class Settings:
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-    seed: int = 0
-
-
 def document_ranges(
     bounds: torch.Tensor,
     *,
@@ -69,11 +62,11 @@ def document_ranges(
     chunk: int | None = None,
     two_way: Sequence[tuple[int, int]] = (),
 ) -> torch.Tensor:
-    """Ranges in which each document attends causally to itself, or each `chunk` tokens of it do.
+    """Return ranges in which each document attends causally to itself, or each `chunk` tokens of it do.
 
-    `bounds` is [documents + 1], on the host: where each document's rows start, then the total length.
-    A document begins with the first `shared` [documents] tokens of the one before it, in that one's rows.
-    Inside each run of `two_way`, given by its start and end, tokens see later ones too.
+    `bounds` is cu_seqlens, [documents + 1] on the host: where each document starts, then the total length.
+    A document begins with the first `shared` [documents] tokens of the one before it, which are stored once.
+    Inside each run of `two_way`, given by its start and end, attention is bidirectional.
     """
     rows, edges, blocks = [], sorted({at for run in two_way for at in run}), set(two_way)
     runs: list[tuple[int, int, int]] = []  # the last document's: first row, end row, first position

@@ -1,4 +1,4 @@
-"""Attention from matmuls, a block of queries at a time. It does everything, on any device."""
+"""The reference backend: matmuls on a block of queries at a time. It takes every option, on any device."""
 
 import functools
 import math
@@ -8,75 +8,80 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_kernels.attention.ranges import AttentionRange, Settings
+from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.ranges import AttentionRange
 
 # A CPU's block of scores stays in its cache, and small blocks skip most of what a causal mask hides.
-_QUERIES_AT_ONCE = {True: 96, False: 256}
-# Scores are in bits, since a CPU's exp2 takes half the time of its exp.
-_BITS = 1 / math.log(2)
+_CPU_BLOCK_QUERIES, _BLOCK_QUERIES = 96, 256
+# Scores are multiplied by this, since a CPU's exp2 takes half the time of its exp.
+_LOG2_E = 1 / math.log(2)
 
 
 class _Block(NamedTuple):
+    """The scores of a block of queries (rows) for the keys that any of them sees (columns)."""
+
     rows: slice
     columns: slice
-    scores: Tensor  # masked, in bits
-    slope: Tensor | None  # of the soft cap
-    kept: Tensor | None  # dropout's factors
+    scores: Tensor  # masked, and times log2(e)
+    cap_derivative: Tensor | None
+    dropout_mask: Tensor | None  # already divided by the probability of keeping
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    """One range's output [queries, heads, width] and log-sum-exp [queries, heads], in fp32."""
+    """Return one range's output [queries, heads, head_dim] and log-sum-exp [queries, heads], in fp32."""
     q, k, v = _grouped(key, query, key, value)
     out = q.new_zeros(*q.shape[:-1], v.shape[-1])
-    peaks, totals = q.new_zeros(2, *q.shape[:-1], 1)
-    for rows, columns, scores, _, kept in _blocks(q, k, span, settings):
-        peaks[:, rows] = peak = _finite(scores.amax(-1, keepdim=True))
-        totals[:, rows] = scores.sub_(peak).exp2_().sum(-1, keepdim=True)
-        out[:, rows] = torch.bmm(scores if kept is None else scores.mul_(kept), v[:, columns])
+    maxima, totals = q.new_zeros(2, *q.shape[:-1], 1)
+    for rows, columns, scores, _, dropout_mask in _blocks(q, k, span, options):
+        maxima[:, rows] = maximum = _finite(scores.amax(-1, keepdim=True))
+        totals[:, rows] = scores.sub_(maximum).exp2_().sum(-1, keepdim=True)
+        out[:, rows] = torch.bmm(scores if dropout_mask is None else scores.mul_(dropout_mask), v[:, columns])
     # Only a query that sees no key has a total below 1.
-    out, lse = _by_token(query, out.div_(totals.clamp_min(1)), peaks / _BITS + totals.log())
+    out, lse = _by_token(query, out.div_(totals.clamp_min(1)), maxima / _LOG2_E + totals.log())
     return out, lse[..., 0]
 
 
 def backward(
-    d_out: Tensor,
+    grad_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     out: Tensor,
     lse: Tensor,
     span: AttentionRange,
-    settings: Settings,
+    options: AttentionOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One range's gradients. `out` and `lse` are those over all the keys that its queries see."""
-    baseline = (d_out.float() * out).sum(-1, keepdim=True)
-    q, k, v, d_out, baseline, lse = _grouped(
-        key, query, key, value, d_out, baseline, _finite(lse * _BITS)[..., None]
+    """Return one range's gradients. `out` and `lse` are those over all the keys that its queries see."""
+    delta = (grad_output.float() * out).sum(-1, keepdim=True)
+    q, k, v, grad_output, delta, lse = _grouped(
+        key, query, key, value, grad_output, delta, _finite(lse * _LOG2_E)[..., None]
     )
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
-    for rows, columns, scores, slope, kept in _blocks(q, k, span, settings):
-        p, d_p = scores.sub_(lse[:, rows]).exp2_(), torch.bmm(d_out[:, rows], v[:, columns].mT)
-        dv[:, columns].add_(torch.bmm((p if kept is None else p * kept).mT, d_out[:, rows]))
-        d_scores = (d_p if kept is None else d_p.mul_(kept)).sub_(baseline[:, rows]).mul_(p)
-        d_scores = d_scores if slope is None else d_scores.mul_(slope)
-        torch.mul(torch.bmm(d_scores, k[:, columns]), settings.scale, out=dq[:, rows])
-        dk[:, columns].add_(torch.bmm(d_scores.mT, q[:, rows]), alpha=settings.scale)
+    for rows, columns, scores, cap_derivative, dropout_mask in _blocks(q, k, span, options):
+        p, d_p = scores.sub_(lse[:, rows]).exp2_(), torch.bmm(grad_output[:, rows], v[:, columns].mT)
+        dv[:, columns].add_(
+            torch.bmm((p if dropout_mask is None else p * dropout_mask).mT, grad_output[:, rows])
+        )
+        d_scores = (d_p if dropout_mask is None else d_p.mul_(dropout_mask)).sub_(delta[:, rows]).mul_(p)
+        d_scores = d_scores if cap_derivative is None else d_scores.mul_(cap_derivative)
+        torch.mul(torch.bmm(d_scores, k[:, columns]), options.scale, out=dq[:, rows])
+        dk[:, columns].add_(torch.bmm(d_scores.mT, q[:, rows]), alpha=options.scale)
     return *_by_token(query, dq), dk.transpose(0, 1), dv.transpose(0, 1)  # type: ignore[return-value]
 
 
 def probabilities(scores: Tensor, lse: Tensor) -> Tensor:
-    """exp(scores - lse), which is 0 and not NaN for a query that sees no key."""
+    """Return exp(scores - lse), which is 0 and not NaN for a query that sees no key."""
     return (scores - _finite(lse)).exp()
 
 
-def _finite(peaks: Tensor) -> Tensor:
-    return peaks.clamp_min(torch.finfo(peaks.dtype).min)
+def _finite(maxima: Tensor) -> Tensor:
+    return maxima.clamp_min(torch.finfo(maxima.dtype).min)
 
 
 def _grouped(key: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """[tokens, heads, width] as fp32 [key heads, tokens x the heads that share one, width]."""
+    """Turn [tokens, heads, head_dim] into fp32 [key heads, tokens x the heads that share one, head_dim]."""
     return [t.unflatten(1, (key.shape[1], -1)).transpose(0, 1).flatten(1, 2).float() for t in tensors]
 
 
@@ -84,16 +89,16 @@ def _by_token(query: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [t.unflatten(1, (len(query), -1)).transpose(0, 1).flatten(1, 2) for t in tensors]
 
 
-def _blocks(q: Tensor, k: Tensor, span: AttentionRange, settings: Settings) -> Iterator[_Block]:
+def _blocks(q: Tensor, k: Tensor, span: AttentionRange, options: AttentionOptions) -> Iterator[_Block]:
     ahead, queries, window = (
         span.query_position - span.key_position,
         span.query_end - span.query_start,
-        settings.window,
+        options.window,
     )
-    heads, most = q.shape[1] // queries, _QUERIES_AT_ONCE[q.is_cpu]
+    heads, most = q.shape[1] // queries, _CPU_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES
     generator, nothing = None, q.new_empty(())
-    if settings.dropout:
-        seed = hash((settings.seed, span.query_start, span.key_start)) % 2**63
+    if options.dropout:
+        seed = hash((options.seed, span.query_start, span.key_start)) % 2**63
         generator = torch.Generator(q.device).manual_seed(seed)
     size = math.ceil(queries / math.ceil(queries / most))
     for start in range(0, queries, size):
@@ -102,21 +107,21 @@ def _blocks(q: Tensor, k: Tensor, span: AttentionRange, settings: Settings) -> I
         last = min(k.shape[1], end + ahead) if span.causal else k.shape[1]
         if first >= last:
             continue
-        rows, slope, kept = slice(start * heads, end * heads), None, None
-        factor = settings.scale / settings.softcap if settings.softcap else settings.scale * _BITS
+        rows, cap_derivative, dropout_mask = slice(start * heads, end * heads), None, None
+        factor = options.scale / options.softcap if options.softcap else options.scale * _LOG2_E
         scores = torch.baddbmm(nothing, q[:, rows], k[:, first:last].mT, beta=0, alpha=factor)
-        if settings.softcap:
-            slope = 1 - scores.tanh_().square()
-            scores *= settings.softcap * _BITS
+        if options.softcap:
+            cap_derivative = 1 - scores.tanh_().square()
+            scores *= options.softcap * _LOG2_E
         own = start + ahead - first  # the column at the first query's position
         if span.causal:
             _hide(scores, own, _triangle(most, heads, q.device, later=True))
         if window is not None:
             _hide(scores, own - window, _triangle(most, heads, q.device, later=False))
         if generator is not None:
-            keep = 1 - settings.dropout
-            kept = torch.empty_like(scores).bernoulli_(keep, generator=generator) / (keep or 1)
-        yield _Block(rows, slice(first, last), scores, slope, kept)
+            keep = 1 - options.dropout
+            dropout_mask = torch.empty_like(scores).bernoulli_(keep, generator=generator) / (keep or 1)
+        yield _Block(rows, slice(first, last), scores, cap_derivative, dropout_mask)
 
 
 def _hide(scores: Tensor, column: int, triangle: Tensor) -> None:
@@ -128,6 +133,6 @@ def _hide(scores: Tensor, column: int, triangle: Tensor) -> None:
 
 @functools.cache
 def _triangle(size: int, heads: int, device: torch.device, *, later: bool) -> Tensor:
-    """[size x heads, size]: -inf in the columns after each query's own, or else in all the others."""
+    """Return a mask [size x heads, size] with -inf after each query's own column, or else in all others."""
     hidden = torch.full((size, size), -torch.inf, device=device)
     return (hidden.triu(1) if later else hidden.tril()).repeat_interleave(heads, 0)

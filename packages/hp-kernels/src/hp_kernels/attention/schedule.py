@@ -1,4 +1,4 @@
-"""The kernel calls for a ranges tensor. Every layer has the same ones, so they are worked out once."""
+"""The schedule of backend calls for a ranges tensor. Every layer has the same, so it is worked out once."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -7,24 +7,27 @@ from typing import NamedTuple
 import torch
 
 from hp_kernels.attention import varlen
-from hp_kernels.attention.joined import Joined, join, with_siblings
-from hp_kernels.attention.ranges import AttentionRange, Table, spans_of
+from hp_kernels.attention.joined import JoinedRanges, join, merge_siblings
+from hp_kernels.attention.ranges import AttentionRange, RangeTable, nonempty_ranges
 from hp_kernels.attention.varlen import Launch
 
 
 class Writes(NamedTuple):
-    """How the pieces' results reach the rows of one tensor."""
+    """How the parts' results reach the rows of one tensor."""
 
-    first: tuple[bool, ...]  # for each piece, whether its rows are still unwritten
+    first: tuple[bool, ...]  # for each part, whether its rows are still unwritten
     complete: bool  # whether those first writes reach every row
 
     @property
     def once(self) -> bool:
+        """Return whether no row is written twice, so that nothing has to be summed."""
         return all(self.first)
 
 
 class Schedule(NamedTuple):
-    pieces: tuple[Launch | Joined | AttentionRange, ...]
+    """The parts of an attention call in their order, and how their results are put together."""
+
+    parts: tuple[Launch | JoinedRanges | AttentionRange, ...]
     queries: Writes
     keys: Writes
 
@@ -32,37 +35,38 @@ class Schedule(NamedTuple):
 # A pipeline has many micro-batches under way.
 @functools.lru_cache(256)
 def schedule(
-    table: Table,
+    table: RangeTable,
     queries: int,
     keys: int,
     window: int | None,
     launch_on: torch.device | None,
     joining: bool = False,
 ) -> Schedule:
-    """`launch_on` is the device, if its variable-length kernel is to be used."""
-    spans = spans_of(table, queries, keys)
+    """Divide the ranges into parts. `launch_on` is the device, if it has a variable-length kernel."""
+    spans = nonempty_ranges(table, queries, keys)
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
-    pieces: list[Launch | Joined | AttentionRange] = [*launches]
-    spans = with_siblings(spans) if joining and window is None else spans
-    single: Iterable[Joined | AttentionRange] = join(spans) if joining else spans
-    pieces += sorted(single, key=lambda piece: isinstance(piece, AttentionRange) and not piece.is_diagonal)
-    each = [(piece,) if isinstance(piece, AttentionRange) else piece.spans for piece in pieces]
+    parts: list[Launch | JoinedRanges | AttentionRange] = [*launches]
+    spans = merge_siblings(spans) if joining and window is None else spans
+    single: Iterable[JoinedRanges | AttentionRange] = join(spans) if joining else spans
+    parts += sorted(single, key=lambda part: isinstance(part, AttentionRange) and not part.is_diagonal)
+    each = [(part,) if isinstance(part, AttentionRange) else part.spans for part in parts]
     return Schedule(
-        tuple(pieces),
+        tuple(parts),
         # Joined ranges have the same queries.
         _writes([[slice(*rows) for rows in {span[:2] for span in spans}] for spans in each], queries),
         _writes([[span.keys for span in spans] for spans in each], keys),
     )
 
 
-def _writes(pieces: Sequence[Sequence[slice]], length: int) -> Writes:
+def _writes(parts: Sequence[Sequence[slice]], length: int) -> Writes:
     written, first, reached = bytearray(length), [], 0
-    for runs in pieces:
+    for runs in parts:
         fresh = True
         for run in runs:
             fresh &= written.find(1, run.start, run.stop) < 0
             written[run] = b"\1" * (run.stop - run.start)
         first.append(fresh)
-        reached += fresh * sum(run.stop - run.start for run in runs)
+        if fresh:
+            reached += sum(run.stop - run.start for run in runs)
     return Writes(tuple(first), reached == length)

@@ -12,18 +12,18 @@ typedef Floats Line[VECTORS];  // a number for each of a tile's rows
 // [tokens, heads, width] in fp32 or bf16, with a contiguous last dimension.
 struct View {
   char* data;
-  i64 token_bytes, head_bytes, width, narrow;
+  i64 token_bytes, head_bytes, width, is_bf16;
 
   void read(i64 token, i64 head, float* to) const {
     const char* from = data + token * token_bytes + head * head_bytes;
     for (i64 d = 0; d < width; d += LANES)
-      store(to + d, narrow ? load((const bf16*)from + d, width - d) : load((const float*)from + d, width - d));
+      store(to + d, is_bf16 ? load((const bf16*)from + d, width - d) : load((const float*)from + d, width - d));
   }
 
   void write(i64 token, i64 head, const float* from) const {
     char* to = data + token * token_bytes + head * head_bytes;
     for (i64 d = 0; d < width; d += LANES)
-      narrow ? store((bf16*)to + d, load(from + d), width - d) : store((float*)to + d, load(from + d), width - d);
+      is_bf16 ? store((bf16*)to + d, load(from + d), width - d) : store((float*)to + d, load(from + d), width - d);
   }
 };
 

@@ -1,7 +1,6 @@
-"""A CPU's own kernel, which takes all ranges in one call. Its tables mirror the structs of tiled.cpp."""
+"""The CPU backend in C++, which takes all ranges in one call. Its tables mirror the structs of tiled.cpp."""
 
 import functools
-import warnings
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -13,21 +12,27 @@ import torch
 from torch import Tensor
 
 from hp_kernels.attention import reference
-from hp_kernels.attention.ranges import AttentionRange, Settings, Table, spans_of
+from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.ranges import AttentionRange, RangeTable, nonempty_ranges
+from hp_kernels.self_check import CPU_KERNELS_OFF, SelfCheck, random_tensors, require_built, require_close
 from hp_mesh import Kernels
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
-_WIDEST = 512
+_MAX_HEAD_DIM = 512
 _LINE = 16  # floats in a cache line, and in the widest vector
 _TILE_COST = 24  # of reading and writing a tile, in keys
 
 
 class _Tile(NamedTuple):
+    """A few queries of the heads that share one key head, which the kernel computes together."""
+
     fields: tuple[int, int, int, int]
     keys: list[range]  # that some row sees
 
 
 class _Tables(NamedTuple):
+    """The arrays of the C++ structs Run, Tile and Part. A part is one thread's tiles of one key head."""
+
     runs: "array[int]"
     tiles: "array[int]"
     parts: "array[int]"
@@ -35,48 +40,54 @@ class _Tables(NamedTuple):
     summed_keys: int
 
 
-def serves(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> bool:
+def is_supported(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    """Return whether the kernel takes this call, and has passed its self-check."""
     return (
         query.is_cpu
-        and settings.softcap is None
-        and not settings.dropout
-        and all(
-            t.dtype in (torch.float32, torch.bfloat16) and t.shape[-1] <= _WIDEST for t in (query, key, value)
-        )
-        and _agrees_with_plain()
+        and options.softcap is None
+        and not options.dropout
+        and takes(query.dtype, query.shape[2])
+        and takes(key.dtype, key.shape[2])
+        and takes(value.dtype, value.shape[2])
+        and CHECK.passes()
     )
 
 
+def takes(dtype: torch.dtype, head_dim: int) -> bool:
+    """Return whether the kernel can read such a tensor."""
+    return dtype in (torch.float32, torch.bfloat16) and head_dim <= _MAX_HEAD_DIM
+
+
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, table: Table, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, table: RangeTable, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
     out = query.new_empty(*query.shape[:2], value.shape[-1])
     lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-    _attend([query, key, value, out], lse, table, settings)
+    _attend([query, key, value, out], lse, table, options)
     return out, lse
 
 
 def backward(
-    d_out: Tensor,
+    grad_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     out: Tensor,
     lse: Tensor,
-    table: Table,
-    settings: Settings,
+    table: RangeTable,
+    options: AttentionOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
-    _attend([query, key, value, out, d_out, dq, dk, dv], lse.contiguous(), table, settings)
+    _attend([query, key, value, out, grad_output, dq, dk, dv], lse.contiguous(), table, options)
     return dq, dk, dv
 
 
-def _attend(tensors: list[Tensor], lse: Tensor, table: Table, settings: Settings) -> None:
+def _attend(tensors: list[Tensor], lse: Tensor, table: RangeTable, options: AttentionOptions) -> None:
     tensors = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
     query, key, value = tensors[:3]
     keys, key_heads, threads = len(key), key.shape[1], torch.get_num_threads()
     group = query.shape[1] // key_heads
-    tables = _tables(table, len(query), keys, key_heads, group, settings.window, threads)
+    tables = _tables(table, len(query), keys, key_heads, group, options.window, threads)
     value_at = _lines(key.shape[2]) * _LINE
     # An odd number of lines spreads the keys over all of a cache's sets.
     pitch = ((_lines(key.shape[2]) + _lines(value.shape[2])) | 1) * _LINE
@@ -91,8 +102,8 @@ def _attend(tensors: list[Tensor], lse: Tensor, table: Table, settings: Settings
     call.extend([0] * 5 * (8 - len(tensors)))
     call.extend((lse.data_ptr(), packed.data_ptr(), 0 if sums is None else sums.data_ptr()))
     call.extend(numbers.buffer_info()[0] for numbers in tables[:3])
-    call.extend((tables.part_count, threads, keys, key_heads, group, settings.window or 0, pitch, value_at))
-    KERNELS("attend", call.buffer_info()[0], float(settings.scale))
+    call.extend((tables.part_count, threads, keys, key_heads, group, options.window or 0, pitch, value_at))
+    KERNELS("attend", call.buffer_info()[0], float(options.scale))
 
 
 def _lines(floats: int) -> int:
@@ -102,19 +113,19 @@ def _lines(floats: int) -> int:
 # Every layer has the same ones, and a pipeline has many micro-batches under way.
 @functools.lru_cache(256)
 def _tables(
-    table: Table, queries: int, keys: int, key_heads: int, group: int, window: int | None, threads: int
+    table: RangeTable, queries: int, keys: int, key_heads: int, group: int, window: int | None, threads: int
 ) -> _Tables:
     runs, tiles, size = list[tuple[int, int, int, int]](), list[_Tile](), KERNELS("tile_rows")
     # No tile takes in two documents, since a masked NaN would still reach its neighbour.
-    for start, end, spans in _stretches(spans_of(table, queries, keys), queries):
+    for start, end, spans in _query_runs(nonempty_ranges(table, queries, keys), queries):
         own = [(s.key_start, s.key_end, s.causal, _shift(s)) for s in spans]
         for row in range(start * group, end * group, size):
             rows = min(size, end * group - row)
-            seen = (_seen(span, row // group, (row + rows - 1) // group, window) for span in spans)
+            seen = (_visible_keys(span, row // group, (row + rows - 1) // group, window) for span in spans)
             tiles.append(_Tile((row, rows, len(runs), len(runs) + len(own)), list(filter(None, seen))))
         runs += own
     parts, summed = [], 0
-    for thread, head, first, end in _shares(tiles, key_heads, threads):
+    for thread, head, first, end in _divide_among_threads(tiles, key_heads, threads):
         reached = [run for tile in tiles[first:end] for run in tile.keys] or [range(0)]
         low, high = min(run.start for run in reached), max(run.stop for run in reached)
         parts.append((thread, head, first, end, low, high, summed))
@@ -124,10 +135,10 @@ def _tables(
     return _Tables(a, b, c, len(parts), summed)
 
 
-def _stretches(
+def _query_runs(
     spans: Sequence[AttentionRange], queries: int
 ) -> Iterator[tuple[int, int, list[AttentionRange]]]:
-    """All queries, cut wherever a range begins or ends, each piece with its ranges."""
+    """Split the queries wherever a range begins or ends, and yield each run with the ranges that it is in."""
     edges = sorted({0, queries, *(edge for span in spans for edge in span[:2])})
     within: list[list[AttentionRange]] = [[] for _ in edges[1:]]
     for span in spans:
@@ -140,13 +151,15 @@ def _shift(span: AttentionRange) -> int:
     return span.key_start - span.key_position + span.query_position - span.query_start
 
 
-def _seen(span: AttentionRange, first: int, last: int, window: int | None) -> range:
+def _visible_keys(span: AttentionRange, first: int, last: int, window: int | None) -> range:
     start = max(span.key_start, first + _shift(span) - window + 1) if window else span.key_start
     return range(start, min(span.key_end, last + _shift(span) + 1) if span.causal else span.key_end)
 
 
-def _shares(tiles: Sequence[_Tile], heads: int, threads: int) -> Iterator[tuple[int, int, int, int]]:
-    """A thread, a head and its tiles: all heads' tiles in a row, cut into stretches of equal cost."""
+def _divide_among_threads(
+    tiles: Sequence[_Tile], heads: int, threads: int
+) -> Iterator[tuple[int, int, int, int]]:
+    """Yield a thread, a head, and its first and end tile, so that all threads' tiles cost the same."""
     *before, whole = accumulate((_TILE_COST + sum(map(len, tile.keys)) for tile in tiles), initial=0)
     for head in range(heads):
         owners = ((head * whole + cost) * threads // (heads * whole) for cost in before)
@@ -157,24 +170,20 @@ def _shares(tiles: Sequence[_Tile], heads: int, threads: int) -> Iterator[tuple[
             first = end
 
 
-@functools.cache
-def _agrees_with_plain() -> bool:
-    if KERNELS.fault:
-        return False
-    span, generator = AttentionRange(0, 37, 0, 150, 1, 113, 0), torch.Generator().manual_seed(0)
-    settings, shapes = Settings(scale=0.1, window=90), ((37, 4, 72), (150, 2, 72), (150, 2, 20), (37, 4, 20))
+def _trial() -> None:
+    require_built(KERNELS)
+    span, options = AttentionRange(0, 37, 0, 150, 1, 113, 0), AttentionOptions(scale=0.1, window=90)
+    shapes = (37, 4, 72), (150, 2, 72), (150, 2, 20), (37, 4, 20)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-3)):
-        q, k, v, d_out = (torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in shapes)
-        found = forward(q, k, v, (span,), settings)
-        given = (d_out, q, k, v, *found)
-        pairs = zip(
-            (*found, *backward(*given, (span,), settings)),
-            (*reference.forward(q, k, v, span, settings), *reference.backward(*given, span, settings)),
-            strict=True,
+        q, k, v, grad_output = random_tensors(shapes, torch.device("cpu"), dtype)
+        found = forward(q, k, v, (span,), options)
+        given = (grad_output, q, k, v, *found)
+        require_close(
+            "attention",
+            (*found, *backward(*given, (span,), options)),
+            (*reference.forward(q, k, v, span, options), *reference.backward(*given, span, options)),
+            tolerance,
         )
-        if not all((a - b).norm() <= tolerance * b.norm() for a, b in pairs):
-            warnings.warn(
-                "the CPU's attention kernel is off, since it differs from plain attention", stacklevel=1
-            )
-            return False
-    return True
+
+
+CHECK = SelfCheck(CPU_KERNELS_OFF, _trial)

@@ -1,13 +1,12 @@
-"""Many ranges in one launch of CUDA's variable-length flash kernel. This has never run on a GPU.
+"""The backend that gives many ranges to CUDA's variable-length flash kernel at once.
 
-The kernel takes the ranges' queries end to end, and their keys likewise. It measures causality and
-windows as if each range's last query and last key stood at one position.
+It has never run on a GPU. The kernel takes the ranges' queries end to end, and their keys likewise.
+It measures causality and windows as if each range's last query and last key stood at one position.
 """
 
-import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -15,51 +14,56 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_kernels import _compat
 from hp_kernels.attention import reference
-from hp_kernels.attention.ranges import AttentionRange, Settings
+from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.ranges import AttentionRange
+from hp_kernels.self_check import SelfCheck, random_tensors, require_close
 
-aten = torch.ops.aten
 # Ranges that share keys each get a copy. A launch has at most so many times the call's keys.
 _COPIES = 2
 
 
 class Launch(NamedTuple):
-    """Ranges that share no query."""
+    """One call of the kernel, on ranges that share no query."""
 
     spans: tuple[AttentionRange, ...]
     queries: slice | Tensor
     keys: slice | Tensor
-    bounds: tuple[Tensor, Tensor]  # int32 [ranges + 1], of the queries and of the keys
-    longest: tuple[int, int]
+    cu_seqlens: tuple[Tensor, Tensor]  # int32 [ranges + 1], of the queries and of the keys
+    max_seqlens: tuple[int, int]
     causal: bool
-    back: int  # how far back a query sees, by the kernel's measure; -1: no limit
+    window_left: int  # how far back a query sees, by the kernel's measure; -1: no limit
 
 
 @dataclass
 class _Draft:
+    """A launch that may still take more ranges."""
+
     causal: bool
-    back: int
+    window_left: int
     spans: list[AttentionRange] = field(default_factory=list)
     keys: int = 0
 
 
-def serves(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> bool:
-    if not _has_kernel(query) or settings.softcap is not None or settings.dropout:
+def is_supported(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    """Return whether the kernel takes this call, and has passed its self-check."""
+    if not takes(query.device, query.dtype) or options.softcap is not None or options.dropout:
         return False
-    sizes = query.shape[1], key.shape[1], query.shape[2], value.shape[2]
-    return value.shape[2] <= query.shape[2] and _agrees_with_plain(
-        query.device, query.dtype, *sizes, settings.window is not None
+    return value.shape[2] <= query.shape[2] and CHECKS[options.window is not None].passes(
+        query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2], value.shape[2]
     )
 
 
-def _has_kernel(query: Tensor) -> bool:
-    return query.is_cuda and query.dtype.itemsize == 2
+def takes(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the device has the kernel for this type."""
+    return device.type == "cuda" and dtype.itemsize == 2
 
 
 def arrange(
     spans: Sequence[AttentionRange], keys: int, window: int | None, device: torch.device
 ) -> tuple[list[Launch], list[AttentionRange]]:
-    """As many launches as ranges nest, and the ranges that the kernel cannot express."""
+    """Return as many launches as ranges nest, and the ranges that the kernel cannot express."""
     drafts, left = list[_Draft](), list[AttentionRange]()
     for whole in sorted(spans):
         span = whole if whole.causal or window is None else _inside_window(whole, window)
@@ -70,20 +74,20 @@ def arrange(
         if span.causal and (gap or queries > count):
             left.append(span)
             continue
-        back = window - 1 - gap if window is not None and (span.causal or window < span.reach) else -1
+        window_left = window - 1 - gap if window is not None and (span.causal or window < span.reach) else -1
         for draft in drafts:
             fits = draft.spans[-1].query_end <= span.query_start and draft.keys + count <= _COPIES * keys
-            if fits and (draft.causal, draft.back) == (span.causal, back):
+            if fits and (draft.causal, draft.window_left) == (span.causal, window_left):
                 break
         else:
-            drafts.append(draft := _Draft(bool(span.causal), back))
+            drafts.append(draft := _Draft(bool(span.causal), window_left))
         draft.spans.append(span)
         draft.keys += count
     return [_launch(draft, device) for draft in sorted(drafts, key=lambda draft: not draft.causal)], left
 
 
 def _inside_window(span: AttentionRange, window: int) -> AttentionRange:
-    """Less the keys that no query sees, and the queries that see no key, whose log-sum-exp would be +inf."""
+    """Drop the keys that no query sees, and the queries that see no key, whose log-sum-exp would be +inf."""
     ahead = span.query_position - span.key_position
     hidden = max(ahead - window + 1, 0)
     seeing = window + span.key_end - span.key_start - 1 - ahead
@@ -105,69 +109,77 @@ def _launch(draft: _Draft, device: torch.device) -> Launch:
 
     sides = [span.queries for span in draft.spans], [span.keys for span in draft.spans]
     queries, keys = ([run.stop - run.start for run in runs] for runs in sides)
-    bounds = [sent(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)) for sizes in (queries, keys)]
-    # Both are upper bounds. At 1 the kernel takes a path for decoding, and it closes a window's open
+    cu_seqlens = [sent(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)) for sizes in (queries, keys)]
+    # Both are upper cu_seqlens. At 1 the kernel takes a path for decoding, and it closes a window's open
     # side at the longest keys.
-    longest = max(2, *queries), max(keys + queries if draft.back >= 0 else keys)
+    max_seqlens = max(2, *queries), max(keys + queries if draft.window_left >= 0 else keys)
     return Launch(
         tuple(draft.spans),
         rows(sides[0]),
         rows(sides[1]),
-        (bounds[0], bounds[1]),
-        longest,
+        (cu_seqlens[0], cu_seqlens[1]),
+        max_seqlens,
         draft.causal,
-        draft.back,
+        draft.window_left,
     )
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, launch: Launch, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, launch: Launch, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    """As the plain kernel's, for the launch's queries and keys."""
-    inputs = (_as_wide(tensor, query) for tensor in (query, key, value))
-    out, lse, *_ = aten._flash_attention_forward(
-        *inputs, *launch.bounds, *launch.longest, 0.0, launch.causal, False, **_options(launch, settings)
+    inputs = (_padded_like(tensor, query) for tensor in (query, key, value))
+    out, lse, *_ = _compat.cuda_flash_forward(
+        *inputs,
+        *launch.cu_seqlens,
+        *launch.max_seqlens,
+        0.0,
+        launch.causal,
+        False,
+        **_keywords(launch, options),
     )
     return out[..., : value.shape[-1]], lse.T
 
 
 def backward(
-    d_out: Tensor,
+    grad_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     out: Tensor,
     lse: Tensor,
     launch: Launch,
-    settings: Settings,
+    options: AttentionOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = [*(_as_wide(tensor, query) for tensor in (d_out, query, key, value, out)), lse.T.contiguous()]
+    inputs = [
+        *(_padded_like(tensor, query) for tensor in (grad_output, query, key, value, out)),
+        lse.T.contiguous(),
+    ]
     no_dropout = query.new_empty(2, dtype=torch.uint64), query.new_empty(0)
-    dq, dk, dv = aten._flash_attention_backward(
+    dq, dk, dv = _compat.cuda_flash_backward(
         *inputs,
-        *launch.bounds,
-        *launch.longest,
+        *launch.cu_seqlens,
+        *launch.max_seqlens,
         0.0,
         launch.causal,
         *no_dropout,
-        **_options(launch, settings),
+        **_keywords(launch, options),
     )
     return dq, dk, dv[..., : value.shape[-1]]
 
 
-def _as_wide(tensor: Tensor, query: Tensor) -> Tensor:
-    """Latent attention's values are narrower than its queries, and the kernel has one width."""
+def _padded_like(tensor: Tensor, query: Tensor) -> Tensor:
+    """Pad to the queries' head_dim, since the kernel has one and latent attention's values are narrower."""
     missing = query.shape[-1] - tensor.shape[-1]
     return (F.pad(tensor, (0, missing)) if missing else tensor).to(query.dtype).contiguous()
 
 
-def _options(launch: Launch, settings: Settings) -> dict[str, Any]:
+def _keywords(launch: Launch, options: AttentionOptions) -> dict[str, Any]:
     right = 0 if launch.causal else -1
-    return {"scale": settings.scale, "window_size_left": launch.back, "window_size_right": right}
+    return {"scale": options.scale, "window_size_left": launch.window_left, "window_size_right": right}
 
 
-# Documents of 1 token and of more than a kernel's block, a later part of one, and shared earlier keys.
-_CHECKED = (
+# The trial has documents of 1 token and of more than a kernel's block, a later part of one, and shared keys.
+_TRIAL_RANGES = (
     AttentionRange(0, 1, 0, 1, 1, 0, 0),
     AttentionRange(1, 151, 1, 151, 1, 0, 0),
     AttentionRange(151, 170, 140, 170, 1, 11, 0),
@@ -177,41 +189,31 @@ _CHECKED = (
 )
 
 
-@functools.cache
-def _agrees_with_plain(
+def _trial(
+    window: int | None,
     device: torch.device,
     dtype: torch.dtype,
-    heads: int,
-    key_heads: int,
-    width: int,
-    value_width: int,
-    windowed: bool,
-) -> bool:
-    generator, settings = (
-        torch.Generator().manual_seed(0),
-        Settings(0.7 * width**-0.5, 9 if windowed else None),
-    )
-    shapes = (heads, width), (key_heads, width), (key_heads, value_width), (heads, value_width)
-    q, k, v, d_out = (torch.randn(170, *shape, generator=generator).to(device, dtype) for shape in shapes)
+    group_size: int,
+    head_dim: int,
+    value_dim: int,
+) -> None:
+    options, heads = AttentionOptions(0.7 * head_dim**-0.5, window), 2 * group_size
+    shapes = (170, heads, head_dim), (170, 2, head_dim), (170, 2, value_dim), (170, heads, value_dim)
+    q, k, v, grad_output = random_tensors(shapes, device, dtype)
 
-    def results(kernel: Any, piece: Launch | AttentionRange) -> tuple[Tensor, ...]:
-        inputs = q[piece.queries], k[piece.keys], v[piece.keys]
-        out, lse = kernel[0](*inputs, piece, settings)
-        return out, lse, *kernel[1](d_out[piece.queries], *inputs, out, lse, piece, settings)
+    def results(run_forward: Any, run_backward: Any, part: Launch | AttentionRange) -> tuple[Tensor, ...]:
+        inputs = q[part.queries], k[part.keys], v[part.keys]
+        out, lse = run_forward(*inputs, part, options)
+        return out, lse, *run_backward(grad_output[part.queries], *inputs, out, lse, part, options)
 
-    def agrees(launch: Launch) -> bool:
-        each = [results((reference.forward, reference.backward), span) for span in launch.spans]
-        pairs = zip(
-            results((forward, backward), launch), map(torch.cat, zip(*each, strict=True)), strict=True
-        )
-        return all((found - expected).norm() <= 2e-2 * expected.norm() for found, expected in pairs)
+    for launch in arrange(_TRIAL_RANGES, len(k), window, device)[0]:
+        each = [results(reference.forward, reference.backward, span) for span in launch.spans]
+        require_close("it", results(forward, backward, launch), map(torch.cat, zip(*each, strict=True)), 2e-2)
 
-    try:
-        if all(map(agrees, arrange(_CHECKED, len(k), settings.window, device)[0])):
-            return True
-        problem = "it gives other results than plain attention"
-    except (RuntimeError, TypeError) as error:
-        problem = str(error).partition("\n")[0]
-    where = f"on {device}{' for sliding windows' if windowed else ''}"
-    warnings.warn(f"variable-length flash attention is off {where}, which is slower: {problem}", stacklevel=1)
-    return False
+
+_OFF = "variable-length flash attention is off on {0}"
+# The key says whether there is a sliding window. A fault in windows leaves the other layers on.
+CHECKS = {
+    False: SelfCheck(f"{_OFF}, which is slower", partial(_trial, None)),
+    True: SelfCheck(f"{_OFF} for sliding windows, which is slower", partial(_trial, 9)),
+}

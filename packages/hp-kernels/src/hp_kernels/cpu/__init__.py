@@ -1,1 +1,1 @@
-"""Common layers computed in fewer passes over memory, and with less kept for backward."""
+"""A transformer's layers on a CPU, in fewer passes over memory and with less saved for backward."""

@@ -1,4 +1,7 @@
-"""Each does in one autograd node what a layer's own forward does in several, and keeps less."""
+"""Differentiable fused layers. Each is one autograd node where a model's own code makes several.
+
+They take any tensors. Where the C++ kernels do not apply, torch's own kernels do the work.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,85 +11,102 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_kernels.cpu import tokenwise as rows
-from hp_kernels.cpu.matmul import linear_forward, product
+from hp_kernels._compat import version_counter
+from hp_kernels.cpu import tokenwise
+from hp_kernels.cpu.matmul import addmm, linear_forward
+from hp_kernels.cpu.tokenwise import Activation
 from hp_kernels.gradient_sums import gradient_sum
 
 
-class _Recipe(NamedTuple):
-    """How to make a tensor again from ones that are kept anyway, so that a linear layer need not keep it."""
-
-    make: Callable[..., Tensor]
-    parts: Sequence[Tensor]
-    version: int
-
-
-def _with_recipe(out: Tensor, make: Callable[..., Tensor], *parts: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        vars(out)["_hp_recipe"] = _Recipe(make, [part.detach() for part in parts], out._version)
-    return out
-
-
-def _recipe_of(x: Tensor) -> _Recipe:
-    recipe: _Recipe | None = vars(x).get("_hp_recipe")
-    # A change in place makes it another tensor.
-    return recipe if recipe and recipe.version == x._version else _Recipe(Tensor.detach, [x], 0)
-
-
 def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # A copy, since FSDP may free the weight before a later block's backward needs it.
-    kept = weight.detach().clone()
-    return _with_recipe(_RmsNorm.apply(x, weight, eps), partial(rows.normed, eps=eps), x, kept)
+    """Return the RMSNorm of `x` [..., width] times `weight` [width], computed in fp32."""
+    # FSDP may free the weight before a later block's backward needs it, so the recomputation gets a copy.
+    copy = weight.detach().clone()
+    return _recomputable(_RmsNorm.apply(x, weight, eps), partial(tokenwise.rms_norm, eps=eps), x, copy)
 
 
-def fused_gated_activation(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    kind = {"silu": rows.SILU, "gelu_tanh": rows.TANH_GELU}[activation]
-    out = _Gate.apply(x, up, kind)
+def fused_gated_activation(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    """Return `activation(x) * up`, as in SwiGLU and GeGLU, or without `up` the activation alone."""
+    out = _GatedActivation.apply(x, up, activation)
     if up is None:
-        return _with_recipe(out, partial(rows.gated, up=None, kind=kind), x)
-    return _with_recipe(out, partial(rows.gated, kind=kind), x, up)
+        return _recomputable(out, partial(tokenwise.gated, up=None, activation=activation), x)
+    return _recomputable(out, partial(tokenwise.gated, activation=activation), x, up)
 
 
 def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, _recipe_of(x))
+    """Return `F.linear(x, weight, bias)`.
+
+    An `x` that a fused norm or activation made is not saved, but recomputed in backward. In fp32, the
+    weight's gradient goes straight to its `gradient_sum`, if it has one.
+    """
+    out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, _recomputation_of(x))
     return out.view(*x.shape[:-1], len(weight))
 
 
 def fused_lora_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor:
-    """A frozen linear layer and its adapter, whose products are added inside the matmuls."""
+    """Return `F.linear(x, weight + scale * b @ a, bias)`. `weight` and `bias` get no gradient."""
     x = x.to(a.dtype)
-    out: Tensor = _LowRank.apply(x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recipe_of(x))
+    out: Tensor = _LoraLinear.apply(
+        x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recomputation_of(x)
+    )
     return out.view(*x.shape[:-1], len(b))
 
 
-def fused_embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+def fused_embedding(ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+    """Return `F.embedding`. Its gradient goes straight to the weight's `gradient_sum`, if it has one."""
     if not (torch.is_grad_enabled() and gradient_sum(weight)):
-        return F.embedding(ids, weight, padding)
-    out: Tensor = _Embedding.apply(ids, weight, padding)
+        return F.embedding(ids, weight, padding_idx)
+    out: Tensor = _Embedding.apply(ids, weight, padding_idx)
     return out
 
 
-def fused_rope(own: Callable[..., Any], *given: Any, **named: Any) -> Any:
-    """For a family's `own` function of queries and keys [batch, heads, tokens, width], cosines and sines."""
-    if len(given) == 4 and not named and all(isinstance(one, Tensor) and one.ndim > 2 for one in given):
-        (*both, cos, sin), fixed = given, not any(one.requires_grad for one in given[2:])
-        by_token = [x.transpose(1, 2) for x in both]
-        if fixed and all(rows.can_rotate(x, cos, sin) for x in by_token):
+def fused_rope(fallback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return `fallback(query, key, cos, sin)`, which must be RoPE that pairs the two halves of a head.
+
+    `query` and `key` are [batch, heads, tokens, head_dim], and `cos` and `sin` [batch, tokens, head_dim].
+    The kernel takes such calls, and `fallback` all others.
+    """
+    if len(args) == 4 and not kwargs and all(isinstance(one, Tensor) and one.ndim > 2 for one in args):
+        query, key, cos, sin = args
+        by_token = query.transpose(1, 2), key.transpose(1, 2)
+        learned = cos.requires_grad or sin.requires_grad
+        if not learned and all(tokenwise.supports_rope(x, cos, sin) for x in by_token):
             return tuple(_Rope.apply(x, cos, sin).transpose(1, 2) for x in by_token)
-    return own(*given, **named)
+    return fallback(*args, **kwargs)
+
+
+class _Recomputation(NamedTuple):
+    """How to compute a tensor again from ones that are saved anyway, so that it need not be saved."""
+
+    function: Callable[..., Tensor]
+    inputs: Sequence[Tensor]
+    version: int
+
+
+def _recomputable(out: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        detached = [tensor.detach() for tensor in inputs]
+        vars(out)["_hp_recomputation"] = _Recomputation(function, detached, version_counter(out))
+    return out
+
+
+def _recomputation_of(x: Tensor) -> _Recomputation:
+    found: _Recomputation | None = vars(x).get("_hp_recomputation")
+    # After a change in place, the function would no longer give this tensor.
+    return found if found and found.version == version_counter(x) else _Recomputation(Tensor.detach, [x], 0)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return rows.rotated(x, cos, sin)
+        return tokenwise.rope(x, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return rows.rotated(d_out, *ctx.saved_tensors, back=True), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return tokenwise.rope(grad_output, *ctx.saved_tensors, backward=True), None, None
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -94,49 +114,52 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        return rows.normed(x, weight, eps)
+        return tokenwise.rms_norm(x, weight, eps)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return *rows.norm_gradients(d_out, x, weight, ctx.eps), None
+        return *tokenwise.rms_norm_backward(grad_output, x, weight, ctx.eps), None
 
 
-class _Gate(torch.autograd.Function):
+class _GatedActivation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor | None, kind: rows.Activation) -> Tensor:
+    def forward(ctx: Any, x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         ctx.save_for_backward(x, up)
-        ctx.kind = kind
-        return rows.gated(x, up, kind)
+        ctx.activation = activation
+        return tokenwise.gated(x, up, activation)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, up = ctx.saved_tensors
-        return *rows.gate_gradients(d_out, x, up, ctx.kind), None
+        return *tokenwise.gated_backward(grad_output, x, up, ctx.activation), None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: _Recipe) -> Tensor:
-        ctx.save_for_backward(weight, *(recipe.parts if ctx.needs_input_grad[1] else ()))
-        ctx.make, ctx.total = recipe.make, gradient_sum(weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, of_x: _Recomputation) -> Tensor:
+        ctx.save_for_backward(weight, *(of_x.inputs if ctx.needs_input_grad[1] else ()))
+        ctx.recompute, ctx.get_sum = of_x.function, gradient_sum(weight)
         return linear_forward(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *parts = ctx.saved_tensors
-        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
-        d_weight = None
-        if of_weight:
-            x = ctx.make(*parts).reshape(-1, weight.shape[1])
-            if ctx.total and x.dtype == torch.float32:
-                ctx.total().addmm_(d_out.T, x)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *inputs = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad_weight = None
+        if needs_weight:
+            x = ctx.recompute(*inputs).reshape(-1, weight.shape[1])
+            if ctx.get_sum and x.dtype == torch.float32:
+                ctx.get_sum().addmm_(grad_output.T, x)
             else:
-                d_weight = d_out.T @ x
-        return product(d_out, weight) if of_x else None, d_weight, d_out.sum(0) if of_bias else None, None
+                grad_weight = grad_output.T @ x
+        grad_x = addmm(None, grad_output, weight) if needs_x else None
+        return grad_x, grad_weight, grad_output.sum(0) if needs_bias else None, None
 
 
-class _LowRank(torch.autograd.Function):
+class _LoraLinear(torch.autograd.Function):
+    """The adapter's products are added inside the base layer's matmuls."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -146,35 +169,40 @@ class _LowRank(torch.autograd.Function):
         a: Tensor,
         b: Tensor,
         scale: float,
-        recipe: _Recipe,
+        of_x: _Recomputation,
     ) -> Tensor:
-        narrow = F.linear(x, a) * scale
-        ctx.save_for_backward(narrow, weight, a, b, *recipe.parts)
-        ctx.scale, ctx.make = scale, recipe.make
-        return product(x, weight.T, linear_forward(narrow, b, bias))
+        low_rank = F.linear(x, a) * scale
+        ctx.save_for_backward(low_rank, weight, a, b, *of_x.inputs)
+        ctx.scale, ctx.recompute = scale, of_x.function
+        return addmm(linear_forward(low_rank, b, bias), x, weight.T)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        narrow, weight, a, b, *parts = ctx.saved_tensors
-        d_narrow = d_out @ b * ctx.scale
-        d_x = product(d_out, weight, product(d_narrow, a)) if ctx.needs_input_grad[0] else None
-        x = ctx.make(*parts).reshape(-1, weight.shape[1])
-        return d_x, None, None, d_narrow.T @ x, d_out.T @ narrow, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        low_rank, weight, a, b, *inputs = ctx.saved_tensors
+        grad_low_rank = grad_output @ b * ctx.scale
+        grad_x = (
+            addmm(addmm(None, grad_low_rank, a), grad_output, weight) if ctx.needs_input_grad[0] else None
+        )
+        x = ctx.recompute(*inputs).reshape(-1, weight.shape[1])
+        return grad_x, None, None, grad_low_rank.T @ x, grad_output.T @ low_rank, None, None
 
 
 class _Embedding(torch.autograd.Function):
-    """Its gradient is a few rows, and no table of zeros is made around them."""
+    """The gradient touches only a few rows, so no table of zeros is made around them."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.total, ctx.padding = gradient_sum(weight), padding
+        ctx.get_sum, ctx.padding_idx = gradient_sum(weight), padding_idx
         return F.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[None, None, None]:
-        ids, d_rows = ctx.saved_tensors[0].flatten(), d_out.reshape(-1, d_out.shape[-1]).float()
-        if ctx.padding is not None:
-            d_rows = d_rows.masked_fill((ids == ctx.padding)[:, None], 0)
-        ctx.total().index_add_(0, ids, d_rows)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, None]:
+        ids, grad_rows = (
+            ctx.saved_tensors[0].flatten(),
+            grad_output.reshape(-1, grad_output.shape[-1]).float(),
+        )
+        if ctx.padding_idx is not None:
+            grad_rows = grad_rows.masked_fill((ids == ctx.padding_idx)[:, None], 0)
+        ctx.get_sum().index_add_(0, ids, grad_rows)
         return None, None, None

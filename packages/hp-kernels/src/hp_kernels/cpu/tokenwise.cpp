@@ -1,4 +1,4 @@
-// Work on single tokens in one pass, in fp32. Tensors are contiguous, and in bf16 if `narrow`.
+// These kernels work on each token by itself, in one pass and in fp32. Tensors are contiguous, and in bf16 if `is_bf16`.
 #include "hp_vectors.h"
 
 // Below this many numbers, waking the other threads takes longer than the work.
@@ -6,8 +6,8 @@ constexpr i64 FEW = 1 << 14, STRETCH = 1 << 10;
 
 // Calls `body` with a number of the tensors' type.
 template <class Body>
-INLINE int typed(i64 narrow, Body body) {
-  narrow ? body(bf16{}) : body(float{});
+INLINE int typed(i64 is_bf16, Body body) {
+  is_bf16 ? body(bf16{}) : body(float{});
   return 0;
 }
 
@@ -33,8 +33,8 @@ INLINE float inverse_rms(const T* x, i64 width, float eps) {
   return 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
 }
 
-extern "C" int normed(const void* xs, const float* weight, void* outs, i64 rows, i64 width, double eps, i64 narrow, i64 threads) {
-  return typed(narrow, [&](auto type) {
+extern "C" int rms_norm(const void* xs, const float* weight, void* outs, i64 rows, i64 width, double eps, i64 is_bf16, i64 threads) {
+  return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > FEW)
     for (i64 row = 0; row < rows; row++) {
@@ -47,9 +47,9 @@ extern "C" int normed(const void* xs, const float* weight, void* outs, i64 rows,
 }
 
 // The rows are cut into `parts`, and each adds to its own line of `d_weights`.
-extern "C" int norm_gradients(const void* d_outs, const void* xs, const float* weight, void* d_xs, float* d_weights, i64 parts,
-                              i64 rows, i64 width, double eps, i64 narrow, i64 threads) {
-  return typed(narrow, [&](auto type) {
+extern "C" int rms_norm_backward(const void* d_outs, const void* xs, const float* weight, void* d_xs, float* d_weights, i64 parts,
+                                 i64 rows, i64 width, double eps, i64 is_bf16, i64 threads) {
+  return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > FEW)
     for (i64 part = 0; part < parts; part++)
@@ -76,10 +76,10 @@ INLINE Floats sigmoid_of(Floats x, float linear, float cubic) {
   return 1.f / (1.f + power_of_two(x * (-LOG2_E * cubic * x * x - LOG2_E * linear)));
 }
 
-// Without `up`, the activation alone.
-extern "C" int gated(const void* gate, const void* up, void* out, i64 count, double linear, double cubic, i64 narrow, i64 threads) {
+// Without `up`, this is the activation alone.
+extern "C" int gated(const void* gate, const void* up, void* out, i64 count, double linear, double cubic, i64 is_bf16, i64 threads) {
   float a = linear, b = cubic;
-  return typed(narrow, [=](auto type) {
+  return typed(is_bf16, [=](auto type) {
     typedef decltype(type) T;
     in_parallel(count, threads, [=](i64 at, i64 left) __attribute__((always_inline)) {
       Floats x = load((const T*)gate + at, left), y = x * sigmoid_of(x, a, b);
@@ -88,10 +88,10 @@ extern "C" int gated(const void* gate, const void* up, void* out, i64 count, dou
   });
 }
 
-extern "C" int gate_gradients(const void* d_out, const void* gate, const void* up, void* d_gate, void* d_up, i64 count,
-                              double linear, double cubic, i64 narrow, i64 threads) {
+extern "C" int gated_backward(const void* d_out, const void* gate, const void* up, void* d_gate, void* d_up, i64 count,
+                              double linear, double cubic, i64 is_bf16, i64 threads) {
   float a = linear, b = cubic;
-  return typed(narrow, [=](auto type) {
+  return typed(is_bf16, [=](auto type) {
     typedef decltype(type) T;
     in_parallel(count, threads, [=](i64 at, i64 left) __attribute__((always_inline)) {
       Floats x = load((const T*)gate + at, left), s = sigmoid_of(x, a, b), d = load((const T*)d_out + at, left);
@@ -102,10 +102,10 @@ extern "C" int gate_gradients(const void* d_out, const void* gate, const void* u
   });
 }
 
-// RoPE on [tokens, heads, width], pairing each number with the one half a width on; or its transpose.
-extern "C" int rotated(const void* xs, const void* cosines, const void* sines, void* outs, i64 tokens, i64 heads, i64 width,
-                       i64 back, i64 narrow, i64 threads) {
-  return typed(narrow, [&](auto type) {
+// RoPE on [tokens, heads, width] pairs each number with the one half a width on. `backward` transposes it.
+extern "C" int rope(const void* xs, const void* cosines, const void* sines, void* outs, i64 tokens, i64 heads, i64 width,
+                    i64 backward, i64 is_bf16, i64 threads) {
+  return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
 #pragma omp parallel for schedule(static) num_threads(threads) if (tokens * heads * width > FEW)
     for (i64 row = 0; row < tokens * heads; row++) {
@@ -116,8 +116,8 @@ extern "C" int rotated(const void* xs, const void* cosines, const void* sines, v
       each_vector(0, half, EACH {
         Floats low = load(x + at, left), high = load(x + half + at, left);
         Floats down = -load(sin + at, left), up = load(sin + half + at, left);
-        store(out + at, low * load(cos + at, left) + high * (back ? up : down), left);
-        store(out + half + at, high * load(cos + half + at, left) + low * (back ? down : up), left);
+        store(out + at, low * load(cos + at, left) + high * (backward ? up : down), left);
+        store(out + half + at, high * load(cos + half + at, left) + low * (backward ? down : up), left);
       });
     }
   });

@@ -1,52 +1,43 @@
-"""The device's grouped matmul, which runs all experts at once, is tried before a model relies on it."""
-
-import warnings
+"""The self-check of the device's grouped matmul, by which transformers runs all experts at once."""
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
-from transformers.integrations import moe
 
-from hp_models.errors import first_line
+from hp_kernels import SelfCheck, require_close
+from hp_mesh import MeshContext
+from hp_models._compat import experts_implementation, grouped_linear
+from hp_parallel import is_expert_weight
 
-_ROWS = (19, 0, 1, 45)  # of each expert
+_TOKENS_PER_EXPERT = (19, 0, 1, 45)
 
 
-def check_grouped_matmul(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
-    """If it fails, the model's experts run one after the other."""
-    stacked = any(p.ndim == 3 and "expert" in name for name, p in model.named_parameters())
-    if not stacked or model.config.get_text_config(decoder=True)._experts_implementation == "eager":
+def check_grouped_matmul(
+    model: PreTrainedModel, device: torch.device, dtype: torch.dtype, mesh: MeshContext | None
+) -> None:
+    """Make the model's experts run one after the other if the grouped matmul fails on any rank."""
+    has_experts = any(is_expert_weight(name, parameter) for name, parameter in model.named_parameters())
+    if not has_experts or experts_implementation(model.config.get_text_config(decoder=True)) == "eager":
         return
-    # The trial needs real values, also in a dry run.
-    with _disable_current_modes(), torch.enable_grad():
-        problem = _problem(device, dtype)
-    if problem:
-        warnings.warn(f"grouped matmuls are off on {device}, which is slower: {problem}", stacklevel=1)
+    check = SelfCheck("grouped matmuls are off on {0}, which is slower", _trial)
+    if not check.decide(device, dtype, ranks=mesh):
         model.set_experts_implementation("eager")
 
 
-def _problem(device: torch.device, dtype: torch.dtype) -> str | None:
-    generator, shapes = (
-        torch.Generator().manual_seed(0),
-        ((sum(_ROWS), 32), (len(_ROWS), 48, 32), (sum(_ROWS), 48)),
+@torch.enable_grad()
+def _trial(device: torch.device, dtype: torch.dtype) -> None:
+    generator, tokens = torch.Generator().manual_seed(0), sum(_TOKENS_PER_EXPERT)
+    x, weights, grad_output = (
+        torch.randn(shape, generator=generator, device="cpu").to(device, dtype).requires_grad_()
+        for shape in ((tokens, 32), (len(_TOKENS_PER_EXPERT), 48, 32), (tokens, 48))
     )
-    x, weights, slope = (
-        torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes
-    )
-    ends = torch.tensor(_ROWS, device=device).cumsum(0, dtype=torch.int32)
+    ends = torch.tensor(_TOKENS_PER_EXPERT, device=device).cumsum(0, dtype=torch.int32)
 
     def with_gradients(out: Tensor) -> list[Tensor]:
-        return [one.float() for one in (out, *torch.autograd.grad(out, (x, weights), slope))]
+        return [out, *torch.autograd.grad(out, (x, weights), grad_output)]
 
-    expected = with_gradients(
-        torch.cat([rows @ w.T for rows, w in zip(x.split(_ROWS), weights, strict=True)])
-    )
-    try:
-        found = with_gradients(moe._grouped_linear(x, weights, ends))
-    except RuntimeError as error:
-        return first_line(error)
+    one_by_one = torch.cat([own @ w.T for own, w in zip(x.split(_TOKENS_PER_EXPERT), weights, strict=True)])
     # An accelerator may multiply fp32 with fewer bits.
     tolerance = 2e-2 if dtype.itemsize == 2 else 2e-3
-    same = all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True))
-    return None if same else "they give other results than one matmul for each expert"
+    found = with_gradients(grouped_linear(x, weights, ends))
+    require_close("the kernel", found, with_gradients(one_by_one), tolerance)

@@ -1,161 +1,176 @@
-"""Which of a model's modules the lean operators may stand in for. A family's own code is tried first."""
+"""Replaces the forward of each module that computes the same function as one of hp-kernels' fused layers.
 
-import copy
+A class's name proves nothing, so a norm, MLP or activation is first run beside its replacement.
+"""
+
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cache, partial, update_wrapper
-from types import CellType, FunctionType
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-import hp_kernels
+from hp_kernels import (
+    SelfCheck,
+    fused_embedding,
+    fused_gated_activation,
+    fused_linear,
+    fused_lora_linear,
+    fused_rms_norm,
+)
+from hp_models._compat import shallow_copy
+from hp_models.fused.rope import with_fused_rope
+from hp_parallel import is_forward_replaced, replace_forward
 
-Forward = Callable[[Any, Tensor], Tensor]
+Forward = Callable[..., Any]  # takes the module first
+Activation = Literal["silu", "gelu_tanh"]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_ROPE = "apply_rotary_pos_emb"
-_ACTIVATIONS = ("silu", "gelu_tanh")
+_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
+_TRIAL_WIDTH = 64
 
 
-def make_lean(parts: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
-    """For eager work on a CPU, where nothing fuses them."""
-    kinds = [_for_norm, _for_mlp, _for_activation, _for_attention, _for_embedding]
-    kinds += [_for_adapter] * adapters + [_for_linear] * linear
-    # The trials need real values, also in a dry run.
-    with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
-        for module in (module for part in parts for module in part.modules()):
-            found = filter(None, (kind(module) for kind in kinds))
-            if "forward" not in vars(module) and (forward := next(found, None)):
-                module.forward = partial(forward, module)
+def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
+    """Fuse the modules under `roots`. This is for eager work on a CPU, where no compiler does it."""
+    matchers = [_match_norm, _match_mlp, _match_activation, _match_attention, _match_embedding]
+    if adapters:
+        matchers.append(_match_lora)
+    if linear:
+        matchers.append(_match_linear)
+    for module in (module for root in roots for module in root.modules()):
+        matches = filter(None, (match(module) for match in matchers))
+        if not is_forward_replaced(module) and (forward := next(matches, None)):
+            replace_forward(module, forward)
 
 
-def _norm(key: str, offset: int, module: Any, x: Tensor) -> Tensor:
-    return hp_kernels.fused_rms_norm(
-        x, module.weight.float() + offset if offset else module.weight, vars(module)[key]
+def _norm(eps_name: str, offset: int, module: Any, x: Tensor) -> Tensor:
+    return fused_rms_norm(
+        x, module.weight.float() + offset if offset else module.weight, getattr(module, eps_name)
     )
 
 
-def _mlp(kind: str, module: Any, x: Tensor) -> Tensor:
-    out: Tensor = module.down_proj(
-        hp_kernels.fused_gated_activation(module.gate_proj(x), module.up_proj(x), kind)
-    )
+def _mlp(activation: Activation, module: Any, x: Tensor) -> Tensor:
+    out: Tensor = module.down_proj(fused_gated_activation(module.gate_proj(x), module.up_proj(x), activation))
     return out
 
 
-def _activation(kind: str, _: Any, input: Tensor) -> Tensor:
-    return hp_kernels.fused_gated_activation(input, None, kind)
+def _gelu(_: Any, input: Tensor) -> Tensor:
+    return fused_gated_activation(input, None, "gelu_tanh")
 
 
-def _adapted(module: Any, x: Tensor) -> Tensor:
-    base, a, b = module.base_layer, module.lora_A.default.weight, module.lora_B.default.weight
-    return hp_kernels.fused_lora_linear(x, base.weight, base.bias, a, b, module.scaling["default"])
+def _lora(module: Any, x: Tensor) -> Tensor:
+    base = module.base_layer
+    # A reference model is the same model with peft's adapters switched off.
+    if module.disable_adapters or module.merged:
+        out: Tensor = type(module).forward(module, x)
+        return out
+    a, b = module.lora_A.default.weight, module.lora_B.default.weight
+    return fused_lora_linear(x, base.weight, base.bias, a, b, module.scaling["default"])
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
-    return hp_kernels.fused_linear(input, module.weight, module.bias)
+    return fused_linear(input, module.weight, module.bias)
 
 
 def _embedding(module: Any, input: Tensor) -> Tensor:
-    return hp_kernels.fused_embedding(input, module.weight, module.padding_idx)
+    return fused_embedding(input, module.weight, module.padding_idx)
 
 
-def _for_norm(module: nn.Module) -> Forward | None:
+def _match_norm(module: nn.Module) -> Forward | None:
+    if "RMSNorm" not in type(module).__name__:
+        return None
     shapes = {name: parameter.shape for name, parameter in module.named_parameters(recurse=False)}
-    key = next((key for key in ("variance_epsilon", "eps") if isinstance(vars(module).get(key), float)), None)
-    if (
-        "RMSNorm" not in type(module).__name__
-        or list(shapes) != ["weight"]
-        or len(shapes["weight"]) != 1
-        or not key
-    ):
+    eps_names = [
+        name for name in ("variance_epsilon", "eps") if isinstance(getattr(module, name, None), float)
+    ]
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not eps_names:
         return None
-    twin, (width,) = copy.copy(module), shapes["weight"]
-    twin._parameters = {"weight": nn.Parameter(_values(width)[1])}
     # Gemma's weight is what it adds to 1.
-    return next((f for offset in (0, 1) if _agree(twin, f := partial(_norm, key, offset), width)), None)
+    candidates = (partial(_norm, eps_names[0], offset) for offset in (0, 1))
+    return next(
+        (forward for forward in candidates if _is_equivalent(module, forward, shapes["weight"][0])), None
+    )
 
 
-def _for_mlp(module: nn.Module) -> Forward | None:
-    if set(module._modules) != {*_PROJECTIONS, "act_fn"} or any(
-        p is not None for p in module._parameters.values()
-    ):
+def _match_mlp(module: nn.Module) -> Forward | None:
+    children = {name for name, _ in module.named_children()}
+    if children != {*_PROJECTIONS, "act_fn"} or list(module.parameters(recurse=False)):
         return None
-    twin = copy.copy(module)
-    twin._modules = module._modules | {name: _Turned(by) for by, name in enumerate(_PROJECTIONS, 1)}
-    return next((f for kind in _ACTIVATIONS if _agree(twin, f := partial(_mlp, kind), 64)), None)
+    for activation in _ACTIVATIONS:
+        if _is_equivalent(module, forward := partial(_mlp, activation), gelu=activation == "gelu_tanh"):
+            return forward
+    return None
 
 
-def _for_activation(module: nn.Module) -> Forward | None:
-    """torch's own SiLU is fast, and its tanh is not."""
-    if (
-        "gelu" not in type(module).__name__.lower()
-        or module._modules
-        or module._parameters
-        or module._buffers
-    ):
+def _match_activation(module: nn.Module) -> Forward | None:
+    """Only GELU is replaced, since torch's own SiLU is fast and its tanh is not."""
+    if "gelu" not in type(module).__name__.lower() or [
+        *module.children(),
+        *module.parameters(),
+        *module.buffers(),
+    ]:
         return None
-    forward = partial(_activation, "gelu_tanh")
-    return forward if _agree(copy.copy(module), forward, 64) else None
+    return _gelu if _is_equivalent(module, _gelu, gelu=True) else None
 
 
-def _for_attention(module: nn.Module) -> Forward | None:
-    return _with_lean_rope(type(module).forward)
+def _match_attention(module: nn.Module) -> Forward | None:
+    return with_fused_rope(type(module).forward)
 
 
-@cache
-def _with_lean_rope(forward: Any) -> Forward | None:
-    """A family's own code, with its decorators, in which only the name of its RoPE means another function."""
-    if not isinstance(forward, FunctionType):
-        return None
-    names, cells = forward.__globals__, forward.__closure__ or ()
-    if inner := vars(forward).get("__wrapped__"):
-        if not (lean := _with_lean_rope(inner)):
-            return None
-        cells = tuple(CellType(lean) if cell == CellType(inner) else cell for cell in cells)
-    elif _ROPE in forward.__code__.co_names and _is_usual_rope(names.get(_ROPE)):
-        names = names | {_ROPE: partial(hp_kernels.fused_rope, names[_ROPE])}
-    else:
-        return None
-    twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
-    twin.__kwdefaults__ = forward.__kwdefaults__
-    return update_wrapper(twin, forward)
-
-
-def _is_usual_rope(own: Any) -> bool:
-    """The kernel's gradient is checked too, as nothing else does that."""
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(1, 4, 5, 40), (1, 2, 5, 40), (1, 5, 40), (1, 5, 40)]
-    given = [torch.randn(shape, generator=generator).requires_grad_(len(shape) == 4) for shape in shapes]
-    try:
-        with torch.enable_grad():
-            outs = own(*given), hp_kernels.fused_rope(own, *given)
-            found = [(*out, *torch.autograd.grad(out, given[:2], given[:2])) for out in outs]
-        return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(*found, strict=True))
-    except Exception:  # a function of the same name may take other arguments
-        return False
-
-
-def _for_linear(module: nn.Module) -> Forward | None:
+def _match_linear(module: nn.Module) -> Forward | None:
     return _linear if type(module) is nn.Linear else None
 
 
-def _for_embedding(module: nn.Module) -> Forward | None:
+def _match_embedding(module: nn.Module) -> Forward | None:
     plain = type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq
     return _embedding if plain else None
 
 
-def _for_adapter(module: Any) -> Forward | None:
-    """Adapters are of our own making, so their settings are known."""
-    if type(module._modules.get("base_layer")) is not nn.Linear or "lora_A" not in module._modules:
+def _match_lora(module: Any) -> Forward | None:
+    """hp makes the adapters itself, so their settings are known, and they need no trial."""
+    children = dict(module.named_children())
+    if type(children.get("base_layer")) is not nn.Linear or "lora_A" not in children:
         return None
     frozen = not any(parameter.requires_grad for parameter in module.base_layer.parameters())
-    return _adapted if frozen and isinstance(module.lora_dropout.default, nn.Identity) else None
+    return _lora if frozen and isinstance(module.lora_dropout.default, nn.Identity) else None
 
 
-class _Turned(nn.Module):
-    """Stands for a projection, and differs from the others."""
+def _is_equivalent(
+    module: nn.Module, forward: Forward, width: int = _TRIAL_WIDTH, *, gelu: bool = False
+) -> bool:
+    # A module that only looks like a known one is no fault, so nothing is warned.
+    return SelfCheck(None, partial(_trial, module, forward, width, gelu)).passes()
+
+
+@torch.no_grad()
+def _trial(module: nn.Module, forward: Forward, width: int, gelu: bool) -> None:
+    # The tokens are so small that an epsilon shows, and so large that a clamp does.
+    sizes = torch.tensor([1e-4, 1, 30, 1e6], device="cpu")[:, None]
+    x = torch.randn(1, len(sizes), width, generator=torch.Generator().manual_seed(0), device="cpu") * sizes
+    # The real weights may be on `meta`.
+    stand_in = shallow_copy(
+        module,
+        parameters={
+            name: nn.Parameter(x[0, 1].clone()) for name, _ in module.named_parameters(recurse=False)
+        },
+        children={name: _Roll(by) for by, name in enumerate(_PROJECTIONS, 1) if hasattr(module, name)},
+    )
+    stand_in.training = True
+    own = type(module).forward
+    with torch.random.fork_rng([]):
+        state, expected = torch.get_rng_state(), own(stand_in, x)
+        has_dropout = not torch.equal(state, torch.get_rng_state())
+    bound = 1e-5 * expected.abs()
+    if gelu:
+        # Far below 0, a GELU is all rounding, so its error is measured against each token's largest value.
+        bound += 1e-6 * expected.abs().amax(-1, keepdim=True)
+    close = ((forward(stand_in, x) - expected).abs() <= bound).all()
+    if has_dropout or not close or len(inspect.signature(own).parameters) != 2:
+        raise ValueError(f"{type(module).__name__} computes another function")
+
+
+class _Roll(nn.Module):
+    """A stand-in for a projection that has no weights, and differs from the other projections."""
 
     def __init__(self, by: int) -> None:
         super().__init__()
@@ -163,26 +178,3 @@ class _Turned(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.roll(self._by, -1)
-
-
-def _values(width: int) -> Tensor:
-    """Rows so small that an epsilon shows, and so large that a clamp does."""
-    sizes = torch.tensor([1e-4, 1, 30, 1e6])[:, None]
-    return torch.randn(len(sizes), width, generator=torch.Generator().manual_seed(0)) * sizes
-
-
-def _agree(twin: nn.Module, forward: Forward, width: int) -> bool:
-    own, x, state = type(twin).forward, _values(width)[None], torch.get_rng_state()
-    twin.training = True
-    try:
-        expected = own(twin, x)
-        # By each row's size, since far below 0 a GELU is all rounding.
-        bound = 1e-5 * expected.abs() + 1e-6 * expected.abs().amax(-1, keepdim=True)
-        same = len(inspect.signature(own).parameters) == 2 and bool(
-            ((forward(twin, x) - expected).abs() <= bound).all()
-        )
-    except Exception:  # a module that only looks like one of these may fail in any way
-        same = False
-    drew = not torch.equal(state, torch.get_rng_state())
-    torch.set_rng_state(state)
-    return same and not drew

@@ -5,7 +5,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from hp_losses import VocabShard, chunked_cross_entropy, fused_head
+import hp_models  # noqa: F401  (gives hp-losses the kernel)
+from hp_kernels import SelfCheck
+from hp_kernels import cross_entropy as fused_head
+from hp_losses import VocabShard, chunked_cross_entropy
 from hp_testkit.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:the fused head is off")
@@ -14,8 +17,8 @@ ALL_OPTIONS = {"scale": 0.5, "softcap": 4.0, "label_smoothing": 0.1, "z_loss": 0
 
 def fuse_on_cpu(patch, compiled=lambda function: function):
     patch.setattr(fused_head, "_DEVICES", ("cpu",))
-    patch.setattr(fused_head, "_FEWEST_COLUMNS", 1)
-    patch.setattr(fused_head, "_agrees", fused_head.functools.cache(fused_head._agrees.__wrapped__))
+    patch.setattr(fused_head, "_MIN_COLUMNS", 1)
+    patch.setattr(fused_head, "_CHECK", SelfCheck(fused_head._CHECK._headline, fused_head._trial))
     if compiled:
         patch.setattr(fused_head, "_compiled", compiled)
 
@@ -49,7 +52,7 @@ def _with_a_shard():
     assert_like_cross_entropy(15, columns, VocabShard(dist.group.WORLD, columns.start, 101), **ALL_OPTIONS)
 
 
-def test_the_fused_step_serves_a_cut_vocabulary():
+def test_the_fused_step_takes_a_sharded_vocabulary():
     run_ranks(2, _with_a_shard)
 
 
@@ -58,7 +61,7 @@ def no_compiler(function):
 
 
 def writes_nothing(function):
-    return function if function is fused_head._row_sums else lambda *_: None
+    return function if function is fused_head._statistics else lambda *_: None
 
 
 @pytest.mark.parametrize(

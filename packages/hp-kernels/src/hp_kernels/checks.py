@@ -1,0 +1,41 @@
+"""The self-checks that all ranks run together before training.
+
+An operator also checks a kernel when it first needs it. But not every rank reaches every operator (think of
+a pipeline stage, or of a rank without a micro-batch), so ranks cannot compare their results there.
+"""
+
+import torch
+
+from hp_kernels.attention import flash, tiled, varlen
+from hp_kernels.cpu import matmul, tokenwise
+from hp_mesh import MeshContext
+
+
+def check_attention(
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    group_size: int,
+    head_dim: int,
+    value_dim: int,
+    windowed: bool,
+    mesh: MeshContext | None = None,
+) -> None:
+    """Turn off, on every rank of `mesh`, each kernel of `attend` that fails on one. Every rank calls it.
+
+    `group_size` query heads share a key-value head. `windowed` says whether a layer has a sliding window.
+    """
+    if device.type == "cpu" and tiled.CHECK.decide(ranks=mesh) and tiled.takes(dtype, head_dim):
+        return
+    if varlen.takes(device, dtype) and value_dim <= head_dim:
+        for with_window in (False, True) if windowed else (False,):
+            varlen.CHECKS[with_window].decide(device, dtype, group_size, head_dim, value_dim, ranks=mesh)
+    if flash.takes(device, dtype) and value_dim == head_dim:
+        for check in flash.CHECKS.values():
+            check.decide(device, dtype, group_size, head_dim, ranks=mesh)
+
+
+def check_cpu_layers(mesh: MeshContext | None = None) -> None:
+    """Turn off, on every rank of `mesh`, each fused layer's kernel that fails on one. Every rank calls it."""
+    tokenwise.CHECK.decide(ranks=mesh)
+    matmul.CHECK.decide(ranks=mesh)

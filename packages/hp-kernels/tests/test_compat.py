@@ -1,0 +1,48 @@
+"""The flash operators are called by test_attention.py and test_varlen.py, and held to their order here."""
+
+import pytest
+import torch
+
+from hp_kernels import _compat
+
+TENSORS, LENGTHS = "query key value", "cum_seq_q cum_seq_k max_q max_k"
+
+
+@pytest.mark.parametrize(
+    ("operator", "first_arguments"),
+    [
+        (_compat.cpu_flash_forward, f"{TENSORS} dropout_p is_causal"),
+        (_compat.cpu_flash_backward, f"grad_out {TENSORS} out logsumexp dropout_p is_causal"),
+        (_compat.cuda_flash_forward, f"{TENSORS} {LENGTHS} dropout_p is_causal return_debug_mask"),
+        (
+            _compat.cuda_flash_backward,
+            f"grad_out {TENSORS} out logsumexp {LENGTHS} dropout_p is_causal rng_state unused",
+        ),
+    ],
+)
+def test_the_flash_operators_take_their_arguments_in_this_order(operator, first_arguments):
+    names = [argument.name for argument in operator.default._schema.arguments]
+    assert " ".join(names).startswith(first_arguments)
+    assert "scale" in names
+
+
+def test_dispatch_modes_are_seen_and_can_be_left():
+    with torch._subclasses.FakeTensorMode():
+        assert _compat.is_in_torch_dispatch_mode()
+        with _compat.disable_dispatch_modes():
+            assert type(torch.ones(1)) is torch.Tensor
+    assert not _compat.is_in_torch_dispatch_mode()
+
+
+def test_a_change_in_place_is_counted():
+    x = torch.ones(2)
+    assert _compat.version_counter(x) != _compat.version_counter(x.add_(1))
+
+
+def test_rows_can_be_marked_as_dynamic():
+    sizes, x = [], torch.ones(5, 3)
+    _compat.mark_rows_dynamic(x)
+    torch.compile(
+        lambda x: x + 1, backend=lambda graph, inputs: sizes.extend(inputs) or graph, dynamic=False
+    )(x)
+    assert any(isinstance(size, torch.SymInt) for size in sizes)
