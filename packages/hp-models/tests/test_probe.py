@@ -3,9 +3,8 @@ import torch
 from transformers import AutoConfig
 
 from hp_models import ExecutionPath, ModelError, probe
-from hp_models import model_with_loss as stage
 from hp_models.architecture import families
-from hp_models.forward import attention
+from hp_models.forward import attention, prepare
 from hp_testkit.tiny import FAMILIES, tiny_config
 
 
@@ -47,11 +46,11 @@ def test_noise_of_any_name_forbids_shared_rows(family, noise):
 
 
 def test_a_model_that_is_wrong_only_on_shared_rows_is_still_packed(monkeypatch):
-    real = stage.document_ranges
-    monkeypatch.setattr(stage, "document_ranges", lambda bounds, shared, **options: real(bounds, **options))
+    real = prepare.document_ranges
+    monkeypatch.setattr(prepare, "document_ranges", lambda bounds, shared, **options: real(bounds, **options))
     method = probe(tiny_config("llama"))
     assert method.packed
-    assert "with shared rows, the loss is off" in method.unshared
+    assert "with shared prefixes, the loss is off" in method.unshared
 
 
 def test_an_encoder_is_refused():
@@ -63,3 +62,48 @@ def test_the_probe_leaves_the_random_state_alone():
     before = torch.get_rng_state()
     probe(tiny_config("llama"))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def fail_with(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+BIDIRECTIONAL = [tiny_config("bert"), tiny_config("gemma3_text", use_bidirectional_attention=True)]
+
+
+@pytest.mark.parametrize("config", BIDIRECTIONAL, ids=lambda config: config.model_type)
+@pytest.mark.parametrize("failing", ["probe.tiny_model", "probe._reference_outcome"])
+def test_a_bidirectional_model_is_refused_whatever_else_fails(config, failing, monkeypatch):
+    monkeypatch.setattr(f"hp_models.probing.{failing}", fail_with(ModelError("no copy")))
+    with pytest.raises(ModelError, match="see later ones"):
+        probe(config)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_causal_model_without_a_tiny_copy_trains_on_its_own_code(family, monkeypatch):
+    monkeypatch.setattr("hp_models.probing.probe.tiny_model", fail_with(ModelError("no copy")))
+    path = probe(tiny_config(family))
+    assert (path.attention, path.chunked_head) == ("eager", False)
+    assert "no copy" in path.note
+
+
+@pytest.mark.parametrize(
+    ("forward", "said"),
+    [(fail_with(RuntimeError("needs a GPU")), "needs a GPU"), (lambda _, x: x * torch.nan, "not finite")],
+)
+def test_a_model_whose_causality_cannot_be_checked_is_refused(forward, said, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", forward)
+    with pytest.raises(ModelError, match=f"cannot be checked.*{said}"):
+        probe(tiny_config("llama"))
+
+
+@pytest.mark.parametrize(
+    "failing", ["transformers.models.llama.modeling_llama.LlamaMLP.forward", f"{attention.__name__}.attend"]
+)
+def test_running_out_of_memory_is_no_verdict(failing, monkeypatch):
+    monkeypatch.setattr(failing, lambda *_, **__: torch.empty(1 << 60, dtype=torch.int8))
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        probe(tiny_config("llama"))

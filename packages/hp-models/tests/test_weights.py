@@ -1,8 +1,21 @@
+import logging
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hp_models import ModelError, ModelSource, PretrainedLoader, build_model, export_model
+from hp_models import (
+    ExecutionPath,
+    Lora,
+    ModelError,
+    ModelSource,
+    ModelWithLoss,
+    Objective,
+    PretrainedLoader,
+    build_model,
+    export_model,
+    probe,
+)
 from hp_models.io.tensor_files import write_safetensors
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES, VOCABULARY, save_tiny, tiny_model
@@ -87,3 +100,34 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path):
         export_model(start, loaded, lambda name: loaded[name] * 1e9, tmp_path / "export", dtype=torch.float16)
     torch.testing.assert_close(oracle.weights_of(oracle.load(tmp_path / "export")), loaded)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "source"]
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_the_adapter_has_the_pretrained_buffers_of_its_whole_modules(in_file, tmp_path):
+    bias, folder = "model.layers.1.mlp.gate.e_score_correction_bias", save_tiny(tmp_path / "a", "deepseek_v3")
+    expected = torch.tensor([0.5, -1.0, 2.0, 0.25]) if in_file else torch.zeros(4)
+    rewrite(folder, lambda t: t | {bias: expected} if in_file else {k: t[k] for k in t if k != bias})
+    model, loader, _ = start_from(folder)
+    wrapped = ModelWithLoss(model, ExecutionPath("eager"), lora=Lora(rank=2, alpha=2, also_train=["gate"]))
+    # The live buffer may never have been loaded, or may have been replaced by a move to a device.
+    model.get_buffer(bias).fill_(torch.nan)
+    trained = {name: torch.zeros(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+    export_model(loader, trained, trained.__getitem__, tmp_path / "export", adapter=wrapped.adapter)
+    found = load_file(tmp_path / "export/adapter/adapter_model.safetensors")[f"base_model.model.{bias}"]
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(("init_device", "scratch_seed"), [("meta", None), ("cpu", 1)])
+def test_the_random_state_and_logging_are_left_as_they_were(init_device, scratch_seed, tmp_path, caplog):
+    save_tiny(tmp_path, "mixtral", router_jitter_noise=0.1)
+    caplog.set_level(logging.NOTSET, "transformers")
+    before = torch.get_rng_state()
+    source = ModelSource(str(tmp_path))
+    path = probe(source.config)
+    model = build_model(source.config, attention=path.attention, init_device=init_device)
+    loader = PretrainedLoader(source, model, scratch_seed=scratch_seed)
+    options = {"objective": Objective(mtp_depth=1, moe_balance_weight=1), "lora": Lora(rank=2, alpha=2)}
+    ModelWithLoss(model, path, **options).load(loader, {}.__setitem__, seed=0, wanted=bool)
+    ModelWithLoss(tiny_model("mixtral"), path, **options)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert logging.getLogger("transformers").level == logging.NOTSET

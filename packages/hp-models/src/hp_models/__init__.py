@@ -7,12 +7,14 @@ from hp_models.architecture.families import VISION, Family
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs
 from hp_models.features.vision import MediumInput
-from hp_models.forward.inputs import LossNormalizer, ModelInputs
+from hp_models.forward.execution_path import ExecutionPath
+from hp_models.forward.inputs import ModelInputs
+from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
 from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.served_files import TokenizerEdits
 from hp_models.io.source import ModelSource
-from hp_models.model_with_loss import ExecutionPath, LossOutput, ModelWithLoss, Objective
+from hp_models.model_with_loss import ModelWithLoss
 from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model
 from hp_models.sharding_plan import plan_stage

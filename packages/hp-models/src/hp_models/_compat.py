@@ -1,11 +1,52 @@
-"""The private names of torch and transformers that this package uses. Its tests fail when one changes."""
+"""The private names of torch and transformers that this package uses. test_compat.py fails if one changes."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
 from transformers.integrations import moe
+from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+__all__ = [
+    "WeightConverter",
+    "WeightRenaming",
+    "dot_natural_key",
+    "fp32_only_patterns",
+    "get_class_from_dynamic_module",
+    "get_model_conversion_mapping",
+    "get_relative_imports",
+    "init_weights",
+    "record_weight_conversions",
+    "rename_source_key",
+    "revert_weight_conversion",
+    "tokenizer_class_from_name",
+]
+
+
+def init_weights(model: PreTrainedModel, module: nn.Module) -> None:
+    """Initialize one module's parameters and buffers by the rule of the model that it belongs to."""
+    model._init_weights(module)
+
+
+def fp32_only_patterns(model: PreTrainedModel) -> Collection[str]:
+    """Return the parts of the names of the tensors that transformers keeps in fp32 under any dtype."""
+    return model._keep_in_fp32_modules_strict or ()
+
+
+def record_weight_conversions(model: PreTrainedModel, conversions: list[WeightTransform]) -> None:
+    """Note the conversions where from_pretrained does, which is where `revert_weight_conversion` looks."""
+    model._weight_conversions = conversions  # type: ignore[assignment]
 
 
 def experts_implementation(config: PreTrainedConfig) -> str | None:

@@ -1,4 +1,4 @@
-"""A ModelWithLoss's sharding plan, from transformers' own tensor-parallel plan where the family has one."""
+"""Derives a model's sharding plan, from transformers' own tensor-parallel plan where the family has one."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,13 +7,13 @@ from typing import Literal
 from torch import nn
 
 from hp_mesh import Layout
-from hp_models.architecture.build import name_of
+from hp_models.architecture.modules import name_of
 from hp_models.errors import ModelError
-from hp_models.features.mtp import PREFIX
+from hp_models.features.mtp import MTP_PREFIX
 from hp_models.model_with_loss import ModelWithLoss
-from hp_parallel import Custom, Plan, PlanError, derive_plan
+from hp_parallel import Custom, Plan, PlanError, derive_plan, is_expert_weight
 
-# Its other styles say which gradients to sum, and here all are.
+# transformers' other styles only say which gradients to sum, and hp-parallel sums them all.
 _STYLES = {style: style for style in ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input")}
 _STYLES |= {"unit_colwise": "colwise", "packed_colwise": "packed_colwise"}
 
@@ -27,17 +27,20 @@ def plan_stage(
     schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b",
     overrides: Mapping[str, str | Custom] | None = None,
 ) -> Plan:
-    """With `loss_parallel` each TP rank has a part of the head, and without it a part of the rows."""
+    """Return the plan by which `hp_parallel.distribute` lays the model out.
+
+    With `loss_parallel` each TP rank has a shard of the head. Without it, each has a share of the targets.
+    """
     model = stage.model
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     first, last = name_of(model, embedding), stage.head_name
     hints = _hints(stage)
-    cut_head = loss_parallel and stage.method.chunked_head
-    if isinstance(embedding, nn.Embedding) and (cut_head or embedding.weight is not head.weight):
+    shard_head = loss_parallel and stage.method.chunked_head
+    if isinstance(embedding, nn.Embedding) and (shard_head or embedding.weight is not head.weight):
         hints[first] = "vocab"
-    if cut_head and (first in hints or embedding.weight is not head.weight):
+    if shard_head and (first in hints or embedding.weight is not head.weight):
         hints[last] = "vocab"
-    costs = {name: _work(model.get_submodule(name), stage) for name in stage.layer_names}
+    costs = {name: _cost_per_token(model.get_submodule(name), stage) for name in stage.layer_names}
     costs[last] = head.weight.numel() * (1 + stage.objective.mtp_depth)
     derive = partial(
         derive_plan,
@@ -48,7 +51,7 @@ def plan_stage(
         overrides=overrides,
         sequence_parallel=sequence_parallel,
         schedule=schedule,
-        last=[last, first, PREFIX] if stage.objective.mtp_depth else [last],
+        last=[last, first, MTP_PREFIX] if stage.objective.mtp_depth else [last],
         costs=costs,
         same_output=False,
     )
@@ -70,23 +73,27 @@ def plan_stage(
 
 
 def _hints(stage: ModelWithLoss) -> dict[str, str | Custom]:
-    theirs = stage.model.config.get_text_config(decoder=True).base_model_tp_plan or {}
+    """Return the style that transformers' plan gives each module of the blocks."""
+    tp_plan = stage.model.config.get_text_config(decoder=True).base_model_tp_plan or {}
     inside = {
-        pattern.partition(".*.")[2]: _STYLES[style] for pattern, style in theirs.items() if style in _STYLES
+        pattern.partition(".*.")[2]: _STYLES[style] for pattern, style in tp_plan.items() if style in _STYLES
     }
     hints: dict[str, str | Custom] = {}
     for block in stage.blocks:
         prefix = name_of(stage.model, block)
         for name, _ in block.named_modules():
             parent = block.get_submodule(name.rpartition(".")[0])
-            # transformers gathers a fused gate and up projection, whose halves can each be cut.
+            # transformers gathers a fused gate and up projection, whose halves can each be sharded.
             fused = [key for key, _ in parent.named_children() if key == "gate_up_proj"]
             if name and name in inside and not fused:
                 hints[f"{prefix}.{name}"] = inside[name]
     return hints
 
 
-def _work(layer: nn.Module, stage: ModelWithLoss) -> float:
-    """A token meets only its own experts."""
+def _cost_per_token(layer: nn.Module, stage: ModelWithLoss) -> float:
+    """Return the number of a layer's weights that one token uses, which leaves out idle experts."""
     active = stage.family.active_experts
-    return sum(p.numel() * (min(active / len(p), 1) if p.ndim == 3 else 1) for p in layer.parameters())
+    return sum(
+        p.numel() * (min(active / len(p), 1) if is_expert_weight(name, p) else 1)
+        for name, p in layer.named_parameters()
+    )

@@ -1,9 +1,8 @@
-"""LoRA through peft, with whole modules and single tokens' rows trained beside it."""
+"""LoRA through peft. Whole modules and the embeddings of single tokens can be trained beside it."""
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,105 +14,126 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hp_models.architecture.build import name_of
+from hp_models.adapters.injection import inject_lora
+from hp_models.adapters.targets import is_inside, matching_modules, target_modules
+from hp_models.architecture.modules import name_of
 from hp_models.architecture.random_init import seed_of
-from hp_models.errors import ModelError, first_line
+from hp_models.errors import ModelError
 
-_ROWS = "token_rows"
-_IN_FILE = "base_model.model."
+_TOKEN_ROWS = "token_rows"  # the module with what is added to the trained tokens' rows; checkpoints name it
+_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lora:
-    """`targets` and `also_train` hold the ends of module names, as `q_proj`, or regexes."""
+    """The settings of a LoRA adapter. A pattern is the end of a module's name, such as `q_proj`, or a regex.
+
+    Attributes:
+        targets: Patterns for the layers to adapt. None means the decoder's linear layers, except routers.
+        also_train: Patterns for the modules to train in full.
+        tokens: The ids of the tokens whose rows in the embedding and the head are trained.
+    """
 
     rank: int
     alpha: float
     dropout: float = 0.0
-    targets: Sequence[str] | None = None  # None: the decoder's linear layers, less routers
+    targets: Sequence[str] | None = None
     also_train: Sequence[str] = ()
-    tokens: Sequence[int] = ()  # whose rows in the embedding and the head are trained
+    tokens: Sequence[int] = ()
 
 
 class Adapter:
-    """Making it changes `model`. What was frozen before gets no adapter."""
+    """Adds a LoRA adapter to `model`, and later merges or exports it. A frozen layer gets no adapter.
+
+    `layers` names the decoder's layers, and `routers` the router of each MoE module.
+    """
 
     def __init__(
         self, model: PreTrainedModel, lora: Lora, layers: Sequence[str], routers: Mapping[str, str]
     ) -> None:
         self.lora, modules = lora, dict(model.named_modules())
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._ends = {"embedding": name_of(model, embedding), "head": name_of(model, head)}
+        self._vocab_layers = {"embedding": name_of(model, embedding), "head": name_of(model, head)}
         self._tied = embedding.weight is head.weight
-        chosen = [name for pattern in lora.also_train for name in _matching(pattern, modules, "also_train")]
-        whole = {parameter for name in chosen for parameter in modules[name].parameters()}
-        chosen += [name for name in self._ends.values() if modules[name].weight in whole]
-        self._whole = [
+        self._embedding_scale = float(getattr(embedding, "embed_scale", 1.0))  # peft reads it the same way.
+
+        # peft calls the modules that are trained in full "modules to save".
+        chosen = [n for pattern in lora.also_train for n in matching_modules(pattern, modules, "also_train")]
+        in_full = {parameter for name in chosen for parameter in modules[name].parameters()}
+        chosen += [name for name in self._vocab_layers.values() if modules[name].weight in in_full]
+        self._modules_to_save = [
             n for n in modules if n in chosen and not any(n.startswith(f"{other}.") for other in chosen)
         ]
-        self._kept = {
-            name: model.state_dict(keep_vars=True)[name] for name in _state_of(modules, self._whole)
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        # Each key of those modules' state has its parameter's name in the model, or None for a buffer.
+        self._saved_state = {
+            key: first_names.get(tensor)
+            for name in self._modules_to_save
+            for key, tensor in modules[name].state_dict(prefix=f"{name}.", keep_vars=True).items()
         }
-        self._first_names = {parameter: name for name, parameter in model.named_parameters()}
-        self._saved = {name: self._first_names.get(tensor) for name, tensor in self._kept.items()}
+
         linear = {
             name: module
             for name, module in modules.items()
             if isinstance(module, nn.Linear | Conv1D)
-            and name.startswith(tuple(f"{layer}." for layer in layers) or "")
-            and not f"{name}.".startswith(tuple(f"{router}." for router in routers.values()))
+            and (not layers or is_inside(name, layers))
+            and not is_inside(name, routers.values())
             and module is not head
         }
-        asked = (
-            linear
-            if lora.targets in (None, ["all-linear"])
-            else _targets(lora.targets or (), linear, modules)
-        )
+        asked = target_modules(lora.targets, linear, modules)
         self.targets = [
-            n for n, m in linear.items() if n in asked and m.weight.requires_grad and m.weight not in whole
+            n for n, m in linear.items() if n in asked and m.weight.requires_grad and m.weight not in in_full
         ]
         if not self.targets:
             raise ModelError(
                 "LoRA has no layer to adapt.\nWiden lora.targets, or narrow model.freeze and lora.also_train."
             )
         self._transposed = {name for name in self.targets if isinstance(modules[name], Conv1D)}
-        self._scale_of_embedding = float(getattr(embedding, "embed_scale", 1.0))  # as peft reads it
-        self._config = _inject(model, lora, self.targets, modules, bool(self._transposed))
-        for parameter in whole:
+        self._peft_config = inject_lora(
+            model,
+            self.targets,
+            modules,
+            rank=lora.rank,
+            alpha=lora.alpha,
+            dropout=lora.dropout,
+            transposed=bool(self._transposed),
+        )
+        for parameter in in_full:
             parameter.requires_grad_()
-        ends = [end for end, name in self._ends.items() if lora.tokens and modules[name].weight not in whole]
-        self._row_ends = ends[:1] if self._tied else ends
-        if self._row_ends:
-            # What is added to the source's rows.
-            rows = {
-                e: nn.Parameter(
-                    modules[self._ends[e]].weight.new_zeros(
-                        len(lora.tokens), modules[self._ends[e]].weight.shape[1]
-                    )
-                )
-                for e in self._row_ends
-            }
-            model.add_module(_ROWS, nn.ParameterDict(rows))
-            model.get_submodule(_ROWS).register_buffer("ids", torch.tensor(lora.tokens), persistent=False)
+
+        weights = {kind: modules[name].weight for kind, name in self._vocab_layers.items()}
+        kinds = [kind for kind, weight in weights.items() if lora.tokens and weight not in in_full]
+        self._token_layers = kinds[:1] if self._tied else kinds
+        if self._token_layers:
+            rows = nn.ParameterDict(
+                {
+                    kind: nn.Parameter(weights[kind].new_zeros(len(lora.tokens), weights[kind].shape[1]))
+                    for kind in self._token_layers
+                }
+            )
+            rows.register_buffer("ids", torch.tensor(lora.tokens), persistent=False)
+            model.add_module(_TOKEN_ROWS, rows)
         self._shapes = {
-            n: p.shape for n, p in model.named_parameters() if ".lora_" in n or n.startswith(_ROWS)
+            n: p.shape for n, p in model.named_parameters() if ".lora_" in n or n.startswith(_TOKEN_ROWS)
         }
 
     def __str__(self) -> str:
-        kinds = Counter(name.rpartition(".")[2] for name in self.targets)
-        text = f"rank {self.lora.rank}, alpha {self.lora.alpha:g}, on " + ", ".join(
-            f"{k} ({n})" for k, n in kinds.items()
-        )
-        whole = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in self._whole)
-        text += f"; trained whole: {', '.join(whole)}" if whole else ""
-        return text + (f"; the rows of {len(self.lora.tokens)} token(s)" if self._row_ends else "")
+        counts = Counter(name.rpartition(".")[2] for name in self.targets)
+        layers = ", ".join(f"{kind} ({count})" for kind, count in counts.items())
+        parts = [f"rank {self.lora.rank}, alpha {self.lora.alpha:g}, on {layers}"]
+        if in_full := dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in self._modules_to_save):
+            parts.append(f"trained whole: {', '.join(in_full)}")
+        if self._token_layers:
+            parts.append(f"the rows of {len(self.lora.tokens)} token(s)")
+        return "; ".join(parts)
 
     def name_in_model(self, name: str) -> str:
+        """Return the name that a parameter of the base model has now. peft moves those of adapted layers."""
         module, _, key = name.rpartition(".")
         return f"{module}.base_layer.{key}" if f"{module}.lora_A.default.weight" in self._shapes else name
 
-    def first_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """As peft draws them: A like a linear layer's weight, and the rest zero."""
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield the adapter's weights as peft initializes them: A like a linear layer, and the rest zero."""
         for name, shape in self._shapes.items():
             value = torch.zeros(shape)
             if ".lora_A." in name:
@@ -122,128 +142,64 @@ class Adapter:
             yield name, value
 
     def add_token_rows(self, model: PreTrainedModel, hooks: ExitStack) -> None:
-        def embedded(_: nn.Module, given: tuple[Tensor, ...], out: Tensor) -> Tensor:
-            rows: Any = model.get_submodule(_ROWS)
-            added: Tensor = (given[0][..., None] == rows.ids).to(out.dtype) @ rows["embedding"]
-            return out + added * self._scale_of_embedding
+        """Add the trained tokens' rows to the outputs of the embedding and the head, until `hooks` closes."""
 
-        def scored(_: nn.Module, given: tuple[Tensor, ...], out: Tensor) -> Tensor:
-            added = self.token_logits(model, given[0])
+        def after_embedding(_: nn.Module, args: tuple[Tensor, ...], out: Tensor) -> Tensor:
+            rows: Any = model.get_submodule(_TOKEN_ROWS)
+            added: Tensor = (args[0][..., None] == rows.ids).to(out.dtype) @ rows["embedding"]
+            return out + added * self._embedding_scale
+
+        def after_head(_: nn.Module, args: tuple[Tensor, ...], out: Tensor) -> Tensor:
+            added = self.token_logits(model, args[0])
             return out.index_add(-1, *added) if added and out.numel() else out
 
-        if "embedding" in self._row_ends:
-            hooks.enter_context(model.get_submodule(self._ends["embedding"]).register_forward_hook(embedded))
-        hooks.enter_context(model.get_submodule(self._ends["head"]).register_forward_hook(scored))
+        if "embedding" in self._token_layers:
+            embedding = model.get_submodule(self._vocab_layers["embedding"])
+            hooks.enter_context(embedding.register_forward_hook(after_embedding))
+        hooks.enter_context(model.get_submodule(self._vocab_layers["head"]).register_forward_hook(after_head))
 
     def token_logits(self, model: PreTrainedModel, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The tokens whose rows are trained, and what that adds to their logits."""
-        if (end := "embedding" if self._tied else "head") not in self._row_ends:
+        """Return the ids of the trained tokens, [n], and what their rows add to the logits, [..., n]."""
+        if (kind := "embedding" if self._tied else "head") not in self._token_layers:
             return None
-        rows: Any = model.get_submodule(_ROWS)
-        return rows.ids, F.linear(hidden, rows[end])
+        rows: Any = model.get_submodule(_TOKEN_ROWS)
+        return rows.ids, F.linear(hidden, rows[kind])
 
-    def read(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """The adapter's own tensors, for `merged` and `write`."""
-        return {name: read(name) for name in self._shapes}
+    def read_trained(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Return every parameter that is trained, for `merged` and `peft_state_dict`."""
+        names = dict.fromkeys([*self._shapes, *filter(None, self._saved_state.values())])
+        return {name: read(name) for name in names}
 
-    def merged(self, own: Mapping[str, Tensor], name: str, start: Tensor) -> Tensor:
-        """A parameter of the source, with what the adapter adds to it."""
+    def merged(self, trained: Mapping[str, Tensor], name: str, pretrained: Tensor) -> Tensor:
+        """Return a parameter of the base model with the adapter's change added to it."""
         module = name.removesuffix(".weight")
-        if f"{module}.lora_A.default.weight" in own:
-            a, b = (own[f"{module}.lora_{side}.default.weight"] for side in "AB")
+        if f"{module}.lora_A.default.weight" in trained:
+            a, b = (trained[f"{module}.lora_{side}.default.weight"] for side in "AB")
             change = b @ a * (self.lora.alpha / self.lora.rank)
-            return start.float() + (change.T if module in self._transposed else change)
-        for end in self._row_ends:
-            if module == self._ends[end] or (self._tied and module == self._ends["head"]):
-                return start.float().index_add(0, torch.tensor(self.lora.tokens), own[f"{_ROWS}.{end}"])
-        return start
-
-    def whole_modules(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        return {name: read(first) if first else self._kept[name].cpu() for name, first in self._saved.items()}
+            return pretrained.float() + (change.T if module in self._transposed else change)
+        for kind in self._token_layers:
+            if module == self._vocab_layers[kind] or (self._tied and module == self._vocab_layers["head"]):
+                change = trained[f"{_TOKEN_ROWS}.{kind}"]
+                return pretrained.float().index_add(0, torch.tensor(self.lora.tokens), change)
+        return pretrained
 
     def peft_state_dict(
-        self, own: Mapping[str, Tensor], whole: Mapping[str, Tensor], pretrained: Callable[[str], Tensor]
+        self, trained: Mapping[str, Tensor], pretrained: Callable[[str], Tensor]
     ) -> dict[str, Tensor]:
         """Return the tensors of peft's adapter file. `pretrained(name)` reads a tensor of the base model."""
-        tensors = {name.replace(".default.", "."): tensor for name, tensor in own.items() if ".lora_" in name}
-        for name in (self._ends[end] for end in self._row_ends):
-            rows = self.merged(own, f"{name}.weight", pretrained(f"{name}.weight"))[list(self.lora.tokens)]
-            tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
-        return {_IN_FILE + name: tensor for name, tensor in (tensors | dict(whole)).items()}
+        state = {name.replace(".default.", "."): trained[name] for name in self._shapes if ".lora_" in name}
+        for layer in (self._vocab_layers[kind] for kind in self._token_layers):
+            weight = self.merged(trained, f"{layer}.weight", pretrained(f"{layer}.weight"))
+            state[f"{layer}.token_adapter.trainable_tokens_delta"] = weight[list(self.lora.tokens)]
+        # peft loads a saved module's buffers too. Those in the live model may never have been loaded.
+        state |= {key: trained[name] if name else pretrained(key) for key, name in self._saved_state.items()}
+        return {_PEFT_PREFIX + key: tensor for key, tensor in state.items()}
 
     def save_peft_config(self, folder: Path, base_model: str, revision: str | None) -> None:
         """Write adapter_config.json."""
-        self._config.base_model_name_or_path = base_model
-        self._config.revision, self._config.inference_mode = revision, True
-        self._config.modules_to_save = self._whole or None
-        self._config.trainable_token_indices = {
-            self._ends[end]: list(self.lora.tokens) for end in self._row_ends
-        } or None
-        self._config.save_pretrained(str(folder))
-
-
-def _state_of(modules: Mapping[str, nn.Module], names: Sequence[str]) -> list[str]:
-    return [key for name in names for key in modules[name].state_dict(prefix=f"{name}.")]
-
-
-def _matching(pattern: str, names: Collection[str], key: str) -> list[str]:
-    found = [name for name in names if name and f".{name}".endswith(f".{pattern}")]
-    try:
-        found = found or [name for name in names if name and re.search(pattern, name)]
-    except re.error as error:
-        raise ModelError(f"lora.{key}: {pattern!r} is no name and no regex ({error}).\nCorrect it.") from None
-    if not found:
-        kinds = dict.fromkeys(
-            end for name in names if not (end := name.rpartition(".")[2]).isdecimal() and end
-        )
-        raise ModelError(f"lora.{key}: {pattern!r} matches no module.\nThere are {', '.join(kinds)}.")
-    return found
-
-
-def _targets(patterns: Sequence[str], linear: Collection[str], modules: Collection[str]) -> set[str]:
-    found: set[str] = set()
-    for pattern in patterns:
-        exact = [name for name in modules if f".{name}".endswith(f".{pattern}")]
-        if exact and not any(f"{name}.".startswith(tuple(f"{e}." for e in exact)) for name in linear):
-            raise ModelError(
-                f"lora.targets: {exact[0]} cannot take an adapter, which only the decoder's "
-                "linear layers do.\n"
-                "Move it to lora.also_train, which trains it whole."
-            )
-        found.update(_matching(pattern, linear, "targets"))
-    return found
-
-
-def _inject(
-    model: PreTrainedModel, lora: Lora, targets: list[str], modules: Collection[str], transposed: bool
-) -> Any:
-    # Slow to import, and most runs have no adapter.
-    from peft import LoraConfig, inject_adapter_in_model
-
-    # In an MoE model, peft reads a short name like gate_proj as the stacked experts too.
-    short = {name.rpartition(".")[2] for name in targets}
-    same = [name for name in modules if name.rpartition(".")[2] in short] == targets
-    names = sorted(short) if same and not any("experts" in name for name in modules) else targets
-
-    def config() -> Any:
-        return LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.rank,
-            lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-            lora_dropout=lora.dropout,
-            target_modules=list(names),
-            fan_in_fan_out=transposed,
-        )
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            inject_adapter_in_model(config(), model, low_cpu_mem_usage=next(model.parameters()).is_meta)
-    except (ValueError, TypeError) as error:
-        raise ModelError(f"peft cannot adapt this model: {first_line(error)}\nNarrow lora.targets.") from None
-    adapted = [name.removesuffix(".lora_A") for name, _ in model.named_modules() if name.endswith(".lora_A")]
-    if adapted != targets:
-        raise ModelError(
-            f"peft reads the targets otherwise, as with {min(set(adapted) ^ set(targets))}.\n"
-            "Narrow lora.targets."
-        )
-    return config()
+        config = self._peft_config
+        config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
+        config.modules_to_save = self._modules_to_save or None
+        tokens = {self._vocab_layers[kind]: list(self.lora.tokens) for kind in self._token_layers}
+        config.trainable_token_indices = tokens or None
+        config.save_pretrained(str(folder))

@@ -1,16 +1,20 @@
-"""A model's modules without its weights."""
+"""Builds a model's modules without its weights."""
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from hp_models._compat import fp32_only_patterns, init_weights
 from hp_models.architecture.families import VISION
-from hp_models.errors import ModelError, first_line
+from hp_models.architecture.modules import modules_with_owners
+from hp_models.architecture.random_init import preserved_rng
+from hp_models.errors import ModelError, model_fault
+from hp_parallel import is_expert_weight
 
 
 def build_model(
@@ -22,7 +26,7 @@ def build_model(
     init_device: str = "meta",
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    """The model with its parameters on `meta`, tied as its config says, and its buffers computed.
+    """Return the model with its parameters on `meta`, tied as its config says, and its buffers computed.
 
     `init_device` is where the constructor runs, for the few that cannot run on `meta`.
     """
@@ -31,38 +35,40 @@ def build_model(
     if min_vocab_size and min_vocab_size > text.vocab_size:
         text.vocab_size = min_vocab_size
     try:
-        with torch.device(init_device):
+        with preserved_rng(init_device), torch.device(init_device):
             model = from_config(config, attention=attention, dtype=dtype, trust_remote_code=trust_remote_code)
-    except Exception as error:  # each family's constructor raises its own
+    except Exception as error:  # Each family's constructor raises its own.
         if "Unrecognized configuration class" in str(error):
             raise ModelError(
                 f"{config.model_type} is not a causal language model.\nName a decoder."
             ) from None
         raise ModelError(
-            f"{config.model_type} cannot be built on {init_device}: {first_line(error)}\n"
+            f"{config.model_type} cannot be built on {init_device}: {model_fault(error)}\n"
             "Check its config.json; training.init_device=cpu helps a constructor that needs real tensors."
         ) from None
     # The grouped matmul needs rows of a multiple of 16 bytes.
     if any(
-        p.ndim == 3 and "expert" in name and (p.shape[1] % 8 or p.shape[2] % 8)
+        is_expert_weight(name, p) and (p.shape[1] % 8 or p.shape[2] % 8)
         for name, p in model.named_parameters()
     ):
         model.set_experts_implementation("eager")
     for parameter in model.parameters():
         if not parameter.is_meta:
             torch.utils.swap_tensors(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
-    _compute_buffers(model)
+    with preserved_rng():
+        _compute_buffers(model)
     return model
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
-    """The class of transformers that builds and loads this model."""
+    """Return the auto class of transformers that builds and loads this model."""
     return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
 
 
 def from_config(
     config: PreTrainedConfig, *, attention: str, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
+    """Call transformers' constructor on the current default device, and return the model in train mode."""
     # A vision tower keeps transformers' own attention.
     parts = {"": "sdpa", "vision_config": "sdpa", "text_config": attention}
     chosen = parts if config.model_type in VISION and attention != "eager" else attention
@@ -74,7 +80,7 @@ def from_config(
 
 
 def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
-    """Freeze the parameters in whose name a regex is found. None freezes what text never reaches."""
+    """Freeze the parameters in whose name one of the regexes is found. None freezes all that text skips."""
     names = list(model.named_parameters(remove_duplicate=False))
     if patterns is None:
         if model.config.get_text_config(decoder=True) is not model.config:
@@ -96,43 +102,12 @@ def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
         raise ModelError("model.freeze leaves nothing to train.\nNarrow its patterns.")
 
 
-def decoder_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The layers in the decoder's largest list, by name."""
-    inside = set(model.get_decoder().modules())
-    lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and m in inside}
-    if not lists:
-        return {}
-    name = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
-    blocks = {f"{name}.{index}": block for index, block in lists[name].named_children()}
-    # Layers that share weights have to be gathered together, with the root.
-    owned = [parameter for block in blocks.values() for parameter in block.parameters()]
-    return blocks if len(set(owned)) == len(owned) else {}
-
-
-def name_of(model: nn.Module, part: nn.Module) -> str:
-    return next(str(name) for name, module in model.named_modules() if module is part)
-
-
-def embedding_width(model: PreTrainedModel) -> int:
-    return int(model.get_input_embeddings().get_parameter("weight").shape[1])
-
-
-def owners(
-    module: nn.Module, owner: PreTrainedModel, name: str = ""
-) -> Iterator[tuple[str, nn.Module, PreTrainedModel]]:
-    """Each module, children first, with the model whose `_init_weights` is meant for it."""
-    owner = module if isinstance(module, PreTrainedModel) else owner
-    for key, child in module.named_children():
-        yield from owners(child, owner, f"{name}.{key}".lstrip("."))
-    yield name, module, owner
-
-
 @torch.no_grad()
 def _compute_buffers(model: PreTrainedModel) -> None:
-    """Rotary frequencies and the like, which `meta` leaves without values and no file holds."""
+    """Compute the buffers that `meta` leaves without values and no file holds, such as RoPE's."""
     saved = set(model.state_dict())
-    in_fp32 = model._keep_in_fp32_modules_strict or ()
-    for name, module, owner in owners(model, model):
+    in_fp32 = fp32_only_patterns(model)
+    for name, module, owner in modules_with_owners(model, model):
         empty = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
         for key in empty:
             buffer = module.get_buffer(key)
@@ -140,7 +115,7 @@ def _compute_buffers(model: PreTrainedModel) -> None:
             unset = torch.nan if buffer.is_floating_point() and f"{name}.{key}" not in saved else 0
             setattr(module, key, torch.full(buffer.shape, unset, dtype=dtype))
         if empty:
-            owner._init_weights(module)
+            init_weights(owner, module)
     for name, buffer in model.named_buffers():
         if buffer.isnan().any():
             raise ModelError(

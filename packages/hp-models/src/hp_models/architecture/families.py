@@ -1,11 +1,11 @@
-"""What differs between families, read from a config. The probe checks it."""
+"""The settings that differ between model families, as read from a config. The probe checks them."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedConfig
 
-# How a model type's config scales the logits: the key, and whether it divides. Matched by prefix.
+# For each prefix of a model type, this has the config key that scales the logits, and whether it divides.
 _LOGIT_SCALES = {
     "cohere": ("logit_scale", False),
     "falcon_h1": ("lm_head_multiplier", False),
@@ -19,8 +19,10 @@ _ACTIVE_EXPERTS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 
 @dataclass(frozen=True)
 class VisionFamily:
-    two_way: bool = False  # an image's tokens all see each other
-    three_axes: bool = False  # positions count time, height and width
+    """How a vision-language family treats the tokens of an image."""
+
+    two_way: bool = False  # Attention among an image's tokens is bidirectional.
+    three_axes: bool = False  # Positions count time, height and width (M-RoPE).
 
 
 # No probe can make up a family's pixels, so these are the ones that tests compare with their own forward.
@@ -33,19 +35,31 @@ VISION = {
 
 @dataclass(frozen=True)
 class Family:
+    """What hp needs to know of a model's language decoder, under the same names for every family.
+
+    Attributes:
+        extrapolates: Whether positions past `max_positions` are computed by a fixed rule.
+        rope_changes_above: The length above which a document switches RoPE's frequencies for its whole call.
+        rope_grows: Whether RoPE's frequencies follow the longest document so far.
+        attention_chunk: The size of the chunks that some layers attend within.
+        active_experts: The number of experts that each token is routed to.
+        drops_layers: Whether training skips layers at random.
+    """
+
     vocab_size: int
     logit_scale: float
     logit_softcap: float | None
     max_positions: int | None
-    extrapolates: bool  # whether it computes, by a fixed rule, positions past max_positions
-    rope_changes_above: int | None  # a longer document switches the frequencies of its whole call
-    rope_grows: bool  # with the longest document so far
+    extrapolates: bool
+    rope_changes_above: int | None
+    rope_grows: bool
     attention_chunk: int | None
     active_experts: int
     drops_layers: bool
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Family":
+        """Read the settings from a model's config."""
         text = config.get_text_config(decoder=True)
         settings = text.to_dict()
         scale = 1.0

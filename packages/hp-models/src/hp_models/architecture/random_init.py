@@ -1,49 +1,62 @@
-"""Random first weights by the model's own rules, a layer at a time and the same on every layout."""
+"""Random initial weights by the model's own rules, drawn a layer at a time and equal on every layout."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_models.architecture.build import decoder_blocks, owners
+from hp_models._compat import init_weights
+from hp_models.architecture.modules import decoder_blocks, modules_with_owners
 from hp_models.errors import ModelError
 
 
 def seed_of(seed: int, name: str) -> int:
+    """Return a seed for one tensor, which depends only on the run's seed and the tensor's name."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest())
 
 
+def preserved_rng(device: torch.device | str = "cpu") -> AbstractContextManager[None]:
+    """Return a context that restores the random state of the CPU, and of `device`, when it ends."""
+    device = torch.device(device)
+    if device.type in ("cpu", "meta"):
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
 def random_weights(model: PreTrainedModel, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """`model` is on `meta` and in fp32, and is used up."""
-    modules, blocks = list(owners(model, model)), list(decoder_blocks(model))
-    parts: dict[str, dict[str, nn.Parameter]] = {}
+    """Yield a value for each parameter of `model`, which is on `meta`, in fp32, and of no use afterwards."""
+    modules, blocks = list(modules_with_owners(model, model)), list(decoder_blocks(model))
+    by_block: dict[str, dict[str, nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         block = next((block for block in blocks if name.startswith(f"{block}.")), "")
-        parts.setdefault(block, {})[name] = parameter
-    for part, parameters in parts.items():
+        by_block.setdefault(block, {})[name] = parameter
+    for block, parameters in by_block.items():
         # A parent may set its children's weights, as GPT-2 scales its projections.
-        near = [
-            m[1:] for m in modules if not part or f"{m[0]}.".startswith(f"{part}.") or part.startswith(m[0])
+        related = [
+            (module, owner)
+            for name, module, owner in modules
+            if not block or f"{name}.".startswith(f"{block}.") or block.startswith(name)
         ]
-        yield from drawn(parameters, near, seed)
+        yield from initial_values(parameters, related, seed)
 
 
-def drawn(
+def initial_values(
     parameters: Mapping[str, nn.Parameter], modules: Sequence[tuple[nn.Module, PreTrainedModel]], seed: int
 ) -> Iterator[tuple[str, Tensor]]:
-    """Values for `parameters`, which stay on `meta`, by each module's owner's rule in turn."""
+    """Yield values for `parameters`, which end on `meta`, by initializing each module as its owner does."""
     for parameter in parameters.values():
         torch.utils.swap_tensors(parameter, nn.Parameter(torch.full(parameter.shape, torch.nan)))
-    real = set(parameters.values())
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    materialized = set(parameters.values())
+    with preserved_rng(), torch.no_grad():
         torch.default_generator.manual_seed(seed_of(seed, next(iter(parameters))))
         for module, owner in modules:
-            if real.intersection(module.parameters()):
+            if materialized.intersection(module.parameters()):
                 if isinstance(module, nn.Linear | nn.Embedding | nn.RMSNorm):
                     module.reset_parameters()
-                owner._init_weights(module)
+                init_weights(owner, module)
     for name, parameter in parameters.items():
         if parameter.isnan().any():
             raise ModelError(

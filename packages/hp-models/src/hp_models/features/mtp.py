@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_models.architecture.build import embedding_width
-from hp_models.architecture.random_init import drawn
+from hp_models.architecture.modules import embedding_width
+from hp_models.architecture.random_init import initial_values
 from hp_models.errors import ModelError
 
-PREFIX = "mtp"
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+MTP_PREFIX = "mtp"
+LayerCall = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class MTPModule(nn.Module):
-    """One depth, with a layer of the kind that the model ends on. Names are as in transformers' MtpLayer."""
+    """One depth, with a layer like the model's last. Its submodules are named as in transformers."""
 
     def __init__(self, layer: nn.Module, width: int, eps: float) -> None:
         super().__init__()
@@ -29,8 +29,8 @@ class MTPModule(nn.Module):
         self.mtp_block = copy.deepcopy(layer).requires_grad_()
         self.post_norm = nn.RMSNorm(width, eps, **options)
 
-    def forward(self, embedded: Tensor, hidden: Tensor, call: Call) -> Tensor:
-        """`call` is how the model called its last layer: positions, documents and the like."""
+    def forward(self, embedded: Tensor, hidden: Tensor, call: LayerCall) -> Tensor:
+        """Return this depth's hidden state. `call` has the other arguments of the model's last layer."""
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], -1))
         args, kwargs = call
         out = (
@@ -43,7 +43,7 @@ class MTPModule(nn.Module):
 
 
 class MTPModules:
-    """None at depth 0."""
+    """A model's MTP modules, one for each depth. With a depth of 0 there are none, and nothing runs."""
 
     def __init__(self, model: PreTrainedModel, layers: Sequence[str], depth: int) -> None:
         self._modules, self._owner = nn.ModuleList(), model.get_decoder()
@@ -58,20 +58,25 @@ class MTPModules:
             self._last_layer = layers[-1]
             self._modules.extend(MTPModule(model.get_submodule(layers[-1]), width, eps) for _ in range(depth))
         self.blocks = [module.get_submodule("mtp_block") for module in self._modules]
-        self._uncut = copy.deepcopy(self._modules)
+        self._unsharded = copy.deepcopy(self._modules)
 
     def attach(self, model: PreTrainedModel) -> None:
+        """Add the modules to the model, so that they are sharded and saved with it."""
         if self.blocks:
-            model.add_module(PREFIX, self._modules)
+            model.add_module(MTP_PREFIX, self._modules)
 
-    def first_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        for index, outline in enumerate(self._uncut):
-            module = copy.deepcopy(outline).float()
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield the modules' weights, as the decoder's own rule initializes them."""
+        for index, unsharded in enumerate(self._unsharded):
+            module = copy.deepcopy(unsharded).float()
             parts = [(part, self._owner) for part in reversed(list(module.modules()))]
-            yield from drawn(dict(module.named_parameters(prefix=f"{PREFIX}.{index}")), parts, seed)
+            yield from initial_values(
+                dict(module.named_parameters(prefix=f"{MTP_PREFIX}.{index}")), parts, seed
+            )
 
-    def watch(self, model: PreTrainedModel, hooks: ExitStack) -> list[Call]:
-        calls: list[Call] = []
+    def record_last_layer_call(self, model: PreTrainedModel, hooks: ExitStack) -> list[LayerCall]:
+        """Return a list that gains the arguments of the model's last layer, until `hooks` closes."""
+        calls: list[LayerCall] = []
         if self.blocks:
             layer = model.get_submodule(self._last_layer)
             hooks.enter_context(
@@ -82,11 +87,11 @@ class MTPModules:
         return calls
 
     def run(
-        self, model: PreTrainedModel, hidden: Tensor, ids: Sequence[Tensor], calls: list[Call]
+        self, model: PreTrainedModel, hidden: Tensor, ids: Sequence[Tensor], calls: list[LayerCall]
     ) -> list[Tensor]:
-        """What reaches the head at each depth, from `hidden` at depth 0 and each depth's tokens."""
-        found = []
-        for module, ahead in zip(self._modules, ids, strict=False):
-            hidden = module(model.get_input_embeddings()(ahead[None]), hidden, calls[-1])
-            found.append(hidden)
-        return found
+        """Return each depth's input to the head, given the model's own `hidden` and each depth's ids."""
+        outputs = []
+        for module, future_ids in zip(self._modules, ids, strict=False):
+            hidden = module(model.get_input_embeddings()(future_ids[None]), hidden, calls[-1])
+            outputs.append(hidden)
+        return outputs

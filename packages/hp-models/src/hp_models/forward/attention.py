@@ -1,4 +1,4 @@
-"""The attention primitive, offered to models through transformers' interfaces."""
+"""Attention over packed documents, registered with transformers as an attention implementation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,35 +7,35 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from hp_parallel import ContextCut, attend
+from hp_parallel import ContextParallelSharder, attend
 
 PACKED = "hp_packed"
 
 
 @dataclass(frozen=True)
-class Documents:
-    """A micro-batch's ranges, handed down through the model's keyword arguments."""
+class AttentionRanges:
+    """Which tokens attend to which. It is handed down through the model's keyword arguments."""
 
-    whole: torch.Tensor
-    chunked: torch.Tensor
-    cut: ContextCut
+    whole: torch.Tensor  # for layers that see whole documents or a sliding window
+    chunked: torch.Tensor  # for layers that attend within chunks
+    cut: ContextParallelSharder
 
 
 @dataclass(frozen=True)
-class _Local:
-    """Stands in for a mask. Some families put their window nowhere else that a layer can see."""
+class _LocalMask:
+    """This stands in for a local mask, since some families tell a layer its window in no other way."""
 
-    window: int | None  # None: the config's chunks
+    window: int | None  # None means the config's attention chunks.
 
 
 def _mask(
     *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> _Local | None:
+) -> _LocalMask | None:
     if use_vmap:
         raise NotImplementedError("the model adds a pattern of its own to the attention mask")
     if local_size is None:
         return None
-    return _Local(None if local_size == vars(config).get("attention_chunk_size") else local_size)
+    return _LocalMask(None if local_size == vars(config).get("attention_chunk_size") else local_size)
 
 
 def _attention(
@@ -48,13 +48,17 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    hp_documents: Documents | None = None,
+    hp_documents: AttentionRanges | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`query`, `key` and `value` are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""
+    """Attend from [1, heads, tokens, width] to [1, tokens, heads, width], or refuse what would be wrong."""
     if hp_documents is None:
         raise NotImplementedError("the model does not hand document bounds to its attention")
-    if not isinstance(attention_mask, _Local | None) or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
+    if (
+        not isinstance(attention_mask, _LocalMask | None)
+        or query.shape[0] != 1
+        or query.shape[2] != key.shape[2]
+    ):
         raise NotImplementedError("the model builds its own attention mask or keys")
     for name, argument in others.items():
         if isinstance(argument, torch.Tensor) and name not in ("position_ids", "cache_position"):

@@ -1,4 +1,4 @@
-"""Between a file's tensors and a model's, which transformers renames and fuses as it loads."""
+"""Converts between a file's tensors and a model's, which transformers renames and fuses as it loads."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -7,28 +7,31 @@ from functools import partial
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
+
+from hp_models._compat import (
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
+    get_model_conversion_mapping,
+    record_weight_conversions,
     rename_source_key,
     revert_weight_conversion,
 )
-
 from hp_models.errors import ModelError
 
 
 @dataclass
-class Group:
-    """File tensors that become one model tensor, or one that becomes several."""
+class TensorGroup:
+    """The file tensors that are fused into one model tensor, or the one that is split into several."""
 
     first_name: str
     converter: WeightConverter | None
-    patterns: dict[str, str] = field(default_factory=dict)  # each file key, and the pattern that it met
+    patterns: dict[str, str] = field(default_factory=dict)  # each file key, with the pattern that it matches
 
 
-class Naming:
+class WeightConversion:
+    """Sorts a file's `keys` into `groups`. `unused` has the keys that the model has no place for."""
+
     def __init__(self, model: PreTrainedModel, keys: list[str]) -> None:
         self._model = model
         state = model.state_dict()
@@ -36,22 +39,22 @@ class Naming:
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        groups: dict[str, Group] = {}
+        groups: dict[str, TensorGroup] = {}
         self.unused: list[str] = []
         for key in sorted(keys, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             if name not in state and key in state:
                 name, pattern = key, None
             if name in state:
-                group = groups.setdefault(name, Group(name, by_pattern[pattern] if pattern else None))
+                group = groups.setdefault(name, TensorGroup(name, by_pattern[pattern] if pattern else None))
                 group.patterns[key] = pattern or key
             else:
                 self.unused.append(key)
         self.groups = list(groups.values())
-        # Where from_pretrained notes them, and revert_weight_conversion looks.
-        model._weight_conversions = [t for t in transforms if t.was_used()]  # type: ignore[assignment]
+        record_weight_conversions(model, [t for t in transforms if t.was_used()])
 
-    def to_model(self, group: Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def to_model(self, group: TensorGroup, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Read a group's keys, and return the model's tensors that they make."""
         if group.converter is None:
             return {group.first_name: read(next(iter(group.patterns)))}
         converter = copy.deepcopy(group.converter)
@@ -60,7 +63,8 @@ class Naming:
         converted = converter.convert(group.first_name, model=self._model, config=self._model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
-    def to_file(self, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def to_file(self, group: TensorGroup, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Undo `to_model`, and return the tensors by their keys."""
         if group.converter is None:
             return dict.fromkeys(group.patterns, tensors[group.first_name])
         prefix = f"{self._model.base_model_prefix}."

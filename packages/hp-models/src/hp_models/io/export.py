@@ -1,4 +1,4 @@
-"""A trained model as a folder that whatever served its source can serve."""
+"""Exports a trained model as a folder that any server of the source model can serve."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from hp_models.adapters.lora import Adapter
-from hp_models.features.mtp import PREFIX
+from hp_models.features.mtp import MTP_PREFIX
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.served_files import TokenizerEdits, write_served_files
 from hp_models.io.tensor_files import write_safetensors
@@ -33,14 +33,14 @@ def export_model(
 ) -> None:
     """Write the model to `to`, replacing what is there once the new folder is whole.
 
-    `read(name)` gives a trained parameter, whole. Where that is a collective, the other ranks call
-    this too, with `to=None`. Each tensor keeps the source's type unless `dtype` is given. A ModelWithLoss's
-    `adapter` is merged in; it and any prediction modules also get folders in `beside`, by default `to`.
-    `computed_in` is the type that training computed in, which decides how weights round to bf16.
+    `read(name)` gives a trained parameter in full. Where that is a collective, the other ranks call this too,
+    with `to=None`. Each tensor keeps the source's dtype unless `dtype` is given. The `adapter` of a
+    `ModelWithLoss` is merged in. It and any MTP modules also get folders of their own in `beside`, which is
+    `to` by default. `computed_in` is the dtype of training, which decides how weights are rounded to bf16.
     """
-    own, whole = (adapter.read(read), adapter.whole_modules(read)) if adapter else ({}, {})
-    predictors = {name: read(name) for name in trained if name.startswith(f"{PREFIX}.")}
-    merged = partial(adapter.merged, own) if adapter else None
+    adapter_weights = adapter.read_trained(read) if adapter else {}
+    mtp_weights = {name: read(name) for name in trained if name.startswith(f"{MTP_PREFIX}.")}
+    merged = partial(adapter.merged, adapter_weights) if adapter else None
     tensors = start.as_in_source(trained, read, dtype, merged, computed_in)
     if to is None:
         for _ in tensors:
@@ -55,23 +55,24 @@ def export_model(
                 write_served_files(start.source, folder, edits, start.vocab_size, dtype)
                 # With a config, transformers would take the folder for a whole model.
                 (folder / "config.json").unlink()
-                state = adapter.peft_state_dict(own, whole, start.value)
+                state = adapter.peft_state_dict(adapter_weights, start.value)
                 write_safetensors(state.items(), folder, shard_bytes=1 << 62, stem="adapter_model")
                 source = start.source
                 base_model = source.name if source.revision else str(source.folder.absolute())
                 adapter.save_peft_config(folder, base_model, source.revision)
-        if predictors:
-            with _replacing((beside or draft) / PREFIX) as folder:
-                write_safetensors(((name, t.to(dtype or t.dtype)) for name, t in predictors.items()), folder)
+        if mtp_weights:
+            with _replacing((beside or draft) / MTP_PREFIX) as folder:
+                write_safetensors(((name, t.to(dtype or t.dtype)) for name, t in mtp_weights.items()), folder)
                 described = {
                     "format_version": _MTP_FORMAT_VERSION,
-                    "depth": len({n.split(".")[1] for n in predictors}),
+                    "depth": len({n.split(".")[1] for n in mtp_weights}),
                 }
                 (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
 
 
 @contextmanager
 def _replacing(folder: Path) -> Iterator[Path]:
+    """Yield a draft folder, which takes the place of `folder` if the block ends without an error."""
     folder = folder.resolve()
     draft, old = (folder.with_name(f".{folder.name}.{state}") for state in ("draft", "old"))
     shutil.rmtree(draft, ignore_errors=True)

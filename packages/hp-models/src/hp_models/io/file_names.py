@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from transformers import TOKENIZER_MAPPING, PreTrainedConfig
-from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
-from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+from hp_models._compat import get_class_from_dynamic_module, get_relative_imports, tokenizer_class_from_name
 
 # These are in the order in which from_pretrained prefers them.
 WEIGHT_FILES = (
@@ -55,7 +55,7 @@ def remote_code_files(configs: Iterable[Mapping[str, Any]], find: Callable[[str]
     pending = [f"{reference.rpartition('.')[0]}.py" for reference in references]
     found: dict[str, Path | None] = {}
     while pending:
-        if (name := pending.pop()) not in found and stays_inside(name):
+        if (name := pending.pop()) not in found and _stays_inside(name):
             file = found[name] = find(name)
             imports = get_relative_imports(file) if file else []
             pending += [str(PurePosixPath(name).parent / f"{module}.py") for module in imports]
@@ -80,10 +80,10 @@ def vocabulary_file_names(
         # If a class that cannot be imported is the one that is needed, loading the tokenizer says so.
         with contextlib.suppress(Exception):
             names += lookup(*arguments).vocab_files_names.values()
-    return [name for name in dict.fromkeys(names) if name and stays_inside(name)]
+    return [name for name in dict.fromkeys(names) if name and _stays_inside(name)]
 
 
-def stays_inside(name: str) -> bool:
+def _stays_inside(name: str) -> bool:
     """Return whether a name that was read from a model's file is that of a file inside the model's folder."""
     return not Path(name).is_absolute() and ".." not in Path(name).parts
 

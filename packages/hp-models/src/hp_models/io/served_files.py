@@ -1,4 +1,4 @@
-"""Config and tokenizer files: copied, and edited only where training changed them.
+"""Copies the source's config and tokenizer files, and edits them only where training changed them.
 
 Saving them through transformers would rewrite them in a form that older servers misread.
 """
@@ -20,19 +20,27 @@ from hp_models.io.source import ModelSource
 
 @dataclass(frozen=True)
 class TokenizerEdits:
-    """How the trained model's tokenizer differs from the source's, as plain JSON values."""
+    """How the trained model's tokenizer differs from the source's, as plain JSON values.
+
+    Attributes:
+        chat_template: The new template or templates, or None if they did not change.
+        added_tokens: Each new token, as an entry of tokenizer.json's `added_tokens`.
+        end_tokens: The ids of the tokens that the model learned to end its answers with.
+        processor_files: The new settings in each of the processor's files that changed.
+    """
 
     chat_template: str | dict[str, str] | None
     added_tokens: list[dict[str, Any]]
     eos_token: str | None
     eos_token_id: int | None
-    end_tokens: list[int]  # that the model learned to end with
-    processor_files: dict[str, Any] = field(default_factory=dict)  # the content of each that changed
+    end_tokens: list[int]
+    processor_files: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def between(
         cls, before: PreTrainedTokenizerBase, after: PreTrainedTokenizerBase, end_tokens: Iterable[int] = ()
     ) -> "TokenizerEdits":
+        """Return the edits that turn the tokenizer `before` into `after`."""
         known, new_eos = before.added_tokens_decoder, after.eos_token != before.eos_token
         added = [
             {"id": i} | token.__getstate__()
@@ -49,12 +57,14 @@ class TokenizerEdits:
 
     @property
     def min_vocab_size(self) -> int:
+        """The vocabulary size that the added tokens need."""
         return max((token["id"] + 1 for token in self.added_tokens), default=0)
 
 
 def write_served_files(
     source: ModelSource, folder: Path, edits: TokenizerEdits, vocab_size: int, dtype: torch.dtype | None
 ) -> None:
+    """Write all that a server needs beside the weights into `folder`."""
     for file in source.served_files():
         copy = folder / file.relative_to(source.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +136,7 @@ def _edit_template(folder: Path, template: str | dict[str, str]) -> None:
 
 @contextmanager
 def _edited(file: Path, *, create: bool = True) -> Iterator[dict[str, Any]]:
-    """A JSON file's content, written back only if it changed."""
+    """Yield a JSON file's content, and write it back only if it was changed."""
     original = file.read_text(encoding="utf-8") if file.exists() else "{}"
     content = json.loads(original)
     yield content

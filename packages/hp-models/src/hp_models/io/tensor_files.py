@@ -1,4 +1,4 @@
-"""Weight files, one tensor at a time."""
+"""Reads and writes weight files without holding the whole model in memory."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,41 +9,42 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from hp_models.errors import ModelError, first_line
+from hp_models.errors import ModelError, model_fault
 
 _SHARD_BYTES = 4 << 30
 
 
 class TensorFiles:
-    """`outline` has each tensor's shape and type, on `meta`."""
+    """Reads safetensors or pickled files. `meta_tensors` has each key's shape and dtype, on `meta`."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self.outline: dict[str, torch.Tensor] = {}
-        self._where: dict[str, Path] = {}
+        self.meta_tensors: dict[str, torch.Tensor] = {}
+        self._file_of: dict[str, Path] = {}
         self._pickled: dict[str, torch.Tensor] = {}
         for file in files:
             try:
                 if file.suffix == ".safetensors":
                     with safe_open(file, "pt") as tensors:
-                        # Mapped, not read.
+                        # This maps the tensors, and does not read them.
                         found = {key: tensors.get_tensor(key).to("meta") for key in tensors.keys()}  # noqa: SIM118
                 else:
                     # The format from before torch 1.6 cannot be memory-mapped.
                     mapped = torch.load(file, map_location="cpu", weights_only=True, mmap=is_zipfile(file))
                     self._pickled |= mapped
                     found = {key: tensor.to("meta") for key, tensor in mapped.items()}
-            except Exception as error:  # safetensors' and pickle's own
+            except Exception as error:  # safetensors and pickle raise their own.
                 raise ModelError(
-                    f"{file} cannot be read ({first_line(error)}).\nCopy the model again."
+                    f"{file} cannot be read ({model_fault(error)}).\nCopy the model again."
                 ) from None
-            self.outline |= found
-            self._where |= dict.fromkeys(found, file)
+            self.meta_tensors |= found
+            self._file_of |= dict.fromkeys(found, file)
 
     def read(self, key: str) -> torch.Tensor:
+        """Return one tensor."""
         if key in self._pickled:
             return self._pickled[key]
-        # Opened anew, so that the pages of earlier tensors do not stay mapped.
-        with safe_open(self._where[key], "pt") as tensors:
+        # The file is opened anew, so that the pages of earlier tensors do not stay mapped.
+        with safe_open(self._file_of[key], "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(key)
             return tensor
 
@@ -54,7 +55,7 @@ def write_safetensors(
     shard_bytes: int = _SHARD_BYTES,
     stem: str = "model",
 ) -> None:
-    """Under transformers' file names, holding one shard at a time."""
+    """Write the tensors under transformers' file names, holding one shard in memory at a time."""
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     held_bytes = total_bytes = 0
@@ -81,6 +82,6 @@ def write_safetensors(
         # safetensors writes for the owner alone, which a server under another user cannot read.
         (folder / f"shard-{number}").rename(folder / name).chmod(folder.stat().st_mode & 0o666)
     if count > 1:
-        places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
+        weight_map = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""An unknown family is checked, not trusted: our loss and gradients against its own eager ones."""
+"""Finds a model's fastest exact execution path, by comparing losses and gradients with its own eager ones."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,110 +10,115 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hp_models.architecture.families import Family
-from hp_models.errors import ModelError, first_line
+from hp_models.architecture.random_init import preserved_rng
+from hp_models.errors import model_fault
 from hp_models.forward.attention import PACKED
-from hp_models.forward.inputs import document_paths
-from hp_models.model_with_loss import ExecutionPath, ModelWithLoss
-from hp_models.probing.tiny import quietly, random_model, tiny_model
+from hp_models.forward.execution_path import ExecutionPath
+from hp_models.forward.prepare import document_paths
+from hp_models.model_with_loss import ModelWithLoss
+from hp_models.probing.causality import require_causal
+from hp_models.probing.tiny import random_model, silenced, tiny_model
 
 _LENGTHS = (7, 13, 9, 11)
-_SHARED = (0, 0, 6, 3)  # with the document before
+_PREFIX_LENGTHS = (0, 0, 6, 3)  # Each document shares this many tokens with the one before it.
 _TOLERANCE = 1e-3
-_DRAWS = "the model has dropout or noise, which each copy draws anew"
+_NOISY = "the model has dropout or noise, which each copy draws anew"
 _FASTEST_FIRST = (
     ExecutionPath(),
     ExecutionPath("sdpa"),
     ExecutionPath("eager"),
-    ExecutionPath(PACKED, False),
-    ExecutionPath("sdpa", False),
+    ExecutionPath(PACKED, chunked_head=False),
+    ExecutionPath("sdpa", chunked_head=False),
 )
+_OWN_CODE = ExecutionPath("eager", chunked_head=False)  # This is the reference, so it needs no comparison.
 
-Outcome = dict[str, Tensor]  # each gradient, and each target's loss under "the loss"
+# It holds each target's loss under "the loss", and then each gradient.
+Outcome = dict[str, Tensor]
 
 
 def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> ExecutionPath:
-    """The fastest way to run this model that gives its own result, found on a small random one."""
-    with quietly(), torch.enable_grad():
+    """Return the fastest way to run this model that gives its own result, as found on a tiny random copy.
+
+    Raise ModelError if the model is not causal, or cannot be run to find that out.
+    """
+    with silenced(), preserved_rng(), torch.enable_grad():
         try:
             reference = tiny_model(config, trust_remote_code=trust_remote_code)
-            small, generator = reference.config, torch.Generator().manual_seed(0)
-            vocabulary = Family.of(small).vocab_size
-            documents = [
-                torch.randint(vocabulary // 2, vocabulary, (n,), generator=generator) for n in _LENGTHS
-            ]
-            for before, document, count in zip(documents, documents[1:], _SHARED[1:], strict=False):
-                document[:count] = before[:count]
-            causal = _is_causal(reference, documents[1])
-            expected = _plainly(reference, documents)
-            drawn = _DRAWS if _draws(reference, documents[1]) else None
-        except Exception as error:  # whatever a shrunk config upsets
-            return _explained(ExecutionPath("eager", False), first_line(error))
-        if not causal:
-            raise ModelError(
-                f"{config.model_type} lets a token see later ones, so it cannot learn to predict them.\n"
-                "Name a decoder."
-            )
+        except Exception as error:
+            fault = model_fault(error)
+            require_causal(config, None, trust_remote_code)
+            return _with_note(_OWN_CODE, fault)
+        require_causal(config, reference, trust_remote_code)
+        tiny_config, documents = reference.config, _documents(Family.of(reference.config).vocab_size)
+        try:
+            expected = _reference_outcome(reference, documents)
+            noise = _NOISY if _draws_random_numbers(reference, documents[1]) else None
+        except Exception as error:  # A shrunk config may upset the model in any way.
+            return _with_note(_OWN_CODE, model_fault(error))
         del reference
         faults: list[str] = []
-        for method in _FASTEST_FIRST:
+        for path in _FASTEST_FIRST:
             try:
-                stage = ModelWithLoss(random_model(small, method.attention, trust_remote_code), method)
-                fault, unshared = _tried(stage, documents, expected)
-                method = replace(method, unshared=(drawn or unshared) if method.packed else None)
-            except Exception as error:  # a model that does not take this method may fail in any way
-                fault = first_line(error)
-            if fault is None:
-                return _explained(method, faults[0]) if faults else method
-            faults.append(fault)
-        return _explained(ExecutionPath("eager", False), faults[0])
+                model = ModelWithLoss(random_model(tiny_config, path.attention, trust_remote_code), path)
+                mismatch, unshared = _try_path(model, documents, expected)
+            except Exception as error:  # A model that does not take this path may fail in any way.
+                mismatch, unshared = model_fault(error), None
+            if mismatch is None:
+                path = replace(path, unshared=(noise or unshared) if path.packed else None)
+                return _with_note(path, faults[0]) if faults else path
+            faults.append(mismatch)
+        return _with_note(_OWN_CODE, faults[0])
 
 
-def _is_causal(model: PreTrainedModel, document: Tensor) -> bool:
-    changed = torch.cat([document[:-1], document[-1:] - 1])
-    with torch.no_grad():
-        a, b = (model(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in (document, changed))
-    return not (a - b).norm() > 1e-4 * a.norm()
+def _documents(vocab_size: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    documents = [torch.randint(vocab_size // 2, vocab_size, (n,), generator=generator) for n in _LENGTHS]
+    for before, document, length in zip(documents, documents[1:], _PREFIX_LENGTHS[1:], strict=False):
+        document[:length] = before[:length]
+    return documents
 
 
-def _draws(model: PreTrainedModel, document: Tensor) -> bool:
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        before = torch.get_rng_state()
-        model.train()(input_ids=document[None], use_cache=False)
-        return not torch.equal(before, torch.get_rng_state())
+@torch.no_grad()
+def _draws_random_numbers(model: PreTrainedModel, document: Tensor) -> bool:
+    before = torch.get_rng_state()
+    model.train()(input_ids=document[None], use_cache=False)
+    return not torch.equal(before, torch.get_rng_state())
 
 
-def _tried(stage: ModelWithLoss, documents: list[Tensor], expected: Outcome) -> tuple[str | None, str | None]:
-    """What is wrong with a method, and what is wrong with it only where documents share rows."""
+def _try_path(
+    model: ModelWithLoss, documents: list[Tensor], expected: Outcome
+) -> tuple[str | None, str | None]:
+    """Return what is wrong with the model's path, and what is wrong with it only under prefix sharing."""
     unshared = None
-    if stage.method.packed:
+    if model.method.packed:
         try:
-            fault = _difference(_staged(stage, documents, _SHARED), expected)
-        except Exception as error:  # a model that counts its own positions may fail in any way
-            fault = first_line(error)
-        if fault is None:
+            mismatch = _mismatch(_path_outcome(model, documents, _PREFIX_LENGTHS), expected)
+        except Exception as error:  # A model that counts its own positions may fail in any way.
+            mismatch = model_fault(error)
+        if mismatch is None:
             return None, None
-        unshared = f"with shared rows, {fault}"
-    return _difference(_staged(stage, documents, [0] * len(documents)), expected), unshared
+        unshared = f"with shared prefixes, {mismatch}"
+    return _mismatch(_path_outcome(model, documents, [0] * len(documents)), expected), unshared
 
 
-def _plainly(model: PreTrainedModel, documents: list[Tensor]) -> Outcome:
+def _reference_outcome(model: PreTrainedModel, documents: list[Tensor]) -> Outcome:
     logits = [model(input_ids=ids[None], use_cache=False).logits[0, :-1] for ids in documents]
     losses = F.cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in documents]), reduction="none")
     return _outcome(model, losses.sum(), losses.detach())
 
 
-def _staged(stage: ModelWithLoss, documents: list[Tensor], counts: Sequence[int]) -> Outcome:
-    results, pairs = [], list(zip(documents, counts, strict=True))
-    for group in [pairs] if stage.method.packed else [[pair] for pair in pairs]:
-        own, shared = [ids[count:] for ids, count in group], torch.tensor([count for _, count in group])
-        positions = torch.cat([torch.arange(count, len(ids)) for ids, count in group])
-        bounds = torch.tensor([0, *accumulate(map(len, own))])
-        rows = torch.cat([path[:-1] for path in document_paths(bounds, shared)])
-        targets = torch.cat([ids[1:] for ids, _ in group])
-        tensors = (torch.cat(own), positions, bounds, rows, targets, torch.ones(len(targets)))
-        results.append(stage(stage.prepare(*tensors, shared=shared)))
-    total = torch.stack([result.total for result in results]).sum()
-    return _outcome(stage.model, total, torch.cat([result.per_row for result in results]))
+def _path_outcome(model: ModelWithLoss, documents: list[Tensor], prefix_lengths: Sequence[int]) -> Outcome:
+    outputs, pairs = [], list(zip(documents, prefix_lengths, strict=True))
+    for batch in [pairs] if model.method.packed else [[pair] for pair in pairs]:
+        own, shared = [ids[prefix:] for ids, prefix in batch], torch.tensor([prefix for _, prefix in batch])
+        positions = torch.cat([torch.arange(prefix, len(ids)) for ids, prefix in batch])
+        cu_seqlens = torch.tensor([0, *accumulate(map(len, own))])
+        loss_positions = torch.cat([path[:-1] for path in document_paths(cu_seqlens, shared)])
+        targets = torch.cat([ids[1:] for ids, _ in batch])
+        tensors = (torch.cat(own), positions, cu_seqlens, loss_positions, targets, torch.ones(len(targets)))
+        outputs.append(model(model.prepare(*tensors, shared=shared)))
+    total = torch.stack([output.total for output in outputs]).sum()
+    return _outcome(model.model, total, torch.cat([output.per_row for output in outputs]))
 
 
 def _outcome(model: PreTrainedModel, total: Tensor, losses: Tensor) -> Outcome:
@@ -122,11 +127,12 @@ def _outcome(model: PreTrainedModel, total: Tensor, losses: Tensor) -> Outcome:
         total, list(trainable.values()), allow_unused=True, materialize_grads=True
     )
     return {"the loss": losses} | {
-        f"the gradient of {name}": g for name, g in zip(trainable, gradients, strict=True)
+        f"the gradient of {name}": gradient for name, gradient in zip(trainable, gradients, strict=True)
     }
 
 
-def _difference(found: Outcome, expected: Outcome) -> str | None:
+def _mismatch(found: Outcome, expected: Outcome) -> str | None:
+    # The floor keeps a gradient that is nearly zero from failing on its rounding.
     floor = 1e-4 * torch.stack([tensor.norm() for tensor in list(expected.values())[1:]]).norm()
     for name, tensor in expected.items():
         error = float((found[name] - tensor).norm() / (tensor.norm() + floor))
@@ -135,10 +141,11 @@ def _difference(found: Outcome, expected: Outcome) -> str | None:
     return None
 
 
-def _explained(method: ExecutionPath, fault: str) -> ExecutionPath:
-    slower = [] if method.packed else [f"one document at a time, with its own {method.attention} attention"]
-    slower += [] if method.chunked_head else ["with its full logits"]
-    return replace(
-        method,
-        note=f"this model runs {' and '.join(slower)}, which is exact but slower. On the fast path, {fault}",
-    )
+def _with_note(path: ExecutionPath, fault: str) -> ExecutionPath:
+    slower = []
+    if not path.packed:
+        slower.append(f"one document at a time, with its own {path.attention} attention")
+    if not path.chunked_head:
+        slower.append("with its full logits")
+    note = f"this model runs {' and '.join(slower)}, which is exact but slower. On the fast path, {fault}"
+    return replace(path, note=note)

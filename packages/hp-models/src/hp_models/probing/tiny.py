@@ -1,6 +1,7 @@
-"""A small random model with a config's features, shrunk until they bind on a few tokens."""
+"""A tiny random copy of a model, whose windows, chunks and caps take effect within a few tokens."""
 
 import copy
+import logging
 import math
 import warnings
 from collections.abc import Iterator
@@ -9,16 +10,16 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging
 
 from hp_models.architecture.build import from_config
-from hp_models.errors import ModelError, first_line
+from hp_models.architecture.random_init import preserved_rng
+from hp_models.errors import ModelError, model_fault
 
-_VOCABULARY = 96
+_VOCAB_SIZE = 96
 _MAX_PARAMETERS = 200_000_000
 _NARROW_HEAD = 16
-# Reach and caps: a wrong one must show in documents of a dozen tokens.
-_BINDING: dict[str, float] = {
+# These settings are lowered so far that a wrong one shows in documents of a dozen tokens.
+_UPPER_LIMITS: dict[str, float] = {
     **dict.fromkeys(
         ("sliding_window", "sliding_window_size", "window_size", "index_topk", "keep_window_size"), 4
     ),
@@ -27,11 +28,11 @@ _BINDING: dict[str, float] = {
     # A state-space layer's plain scan takes gigabytes at its usual chunk.
     **dict.fromkeys(("chunk_size", "mamba_chunk_size"), 4),
     **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts", "n_group"), 2),
-    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"), _VOCABULARY),
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"), _VOCAB_SIZE),
     "topk_group": 1,
     "pad_token_id": 0,
 }
-# That nothing else depends on.
+# No other setting depends on these widths.
 _WIDTHS = (
     *("intermediate_size", "moe_intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"),
     *(
@@ -48,35 +49,36 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 def tiny_model(
     config: PreTrainedConfig, *, tp: int = 1, ep: int = 1, trust_remote_code: bool = False
 ) -> PreTrainedModel:
-    """In fp32 with eager attention, the same on every call, and divisible by `tp` and `ep` if the model is.
+    """Return a tiny random copy of the model, in fp32 with eager attention, and the same on every call.
 
-    Every layer stays, so each kind is there whatever key chooses it. Raises ModelError if none runs.
+    Its sizes are divisible by `tp` and `ep` if the model's are. Every layer stays, so that each kind of layer
+    is there whatever key chooses it. Raise ModelError if no such copy runs.
     """
     faults = []
     # RoPE settings may depend on a head's width, so that is narrowed only where many heads must stay.
     for narrow_heads in (True, False) if tp > 1 else (False,):
         try:
-            with quietly(), torch.no_grad():
+            with silenced(), preserved_rng(), torch.no_grad():
                 model = random_model(_shrunk(config, tp, ep, narrow_heads), "eager", trust_remote_code)
                 model(input_ids=torch.arange(7)[None], use_cache=False)
             return model
-        except Exception as error:  # whatever a shrunk config upsets
-            faults.append(first_line(error))
+        except Exception as error:  # A shrunk config may upset the model in any way.
+            faults.append(model_fault(error))
     raise ModelError(f"no small copy of it runs ({faults[-1]})")
 
 
 def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bool) -> PreTrainedModel:
-    """The same weights on every call. They are large enough for each mechanism to matter."""
+    """Return a model with the same weights on every call, large enough for each mechanism to matter."""
     options: dict[str, Any] = {
         "attention": attention,
         "dtype": torch.float32,
         "trust_remote_code": trust_remote_code,
     }
     with torch.device("meta"):
-        outline = from_config(config, **options)
-    if sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers())) > _MAX_PARAMETERS:
+        on_meta = from_config(config, **options)
+    if sum(tensor.numel() for tensor in (*on_meta.parameters(), *on_meta.buffers())) > _MAX_PARAMETERS:
         raise NotImplementedError("its config does not shrink")
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with preserved_rng(), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = from_config(config, **options)
         for parameter in model.parameters():
@@ -89,21 +91,24 @@ def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bo
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """A shrunk config draws warnings that say nothing about the real one."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.log_levels["critical"])
+def silenced() -> Iterator[None]:
+    """Silence warnings inside the block, since those of a shrunk config say nothing about the real one."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.set_verbosity(verbosity)
+        logger.setLevel(level)
 
 
 def _shrunk(config: PreTrainedConfig, tp: int, ep: int, narrow_heads: bool) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     limits = (
-        _BINDING | dict.fromkeys(_WIDTHS, math.lcm(32, tp)) | dict.fromkeys(_EXPERT_COUNTS, math.lcm(4, ep))
+        _UPPER_LIMITS
+        | dict.fromkeys(_WIDTHS, math.lcm(32, tp))
+        | dict.fromkeys(_EXPERT_COUNTS, math.lcm(4, ep))
     )
     parts = (
         config,
@@ -112,21 +117,21 @@ def _shrunk(config: PreTrainedConfig, tp: int, ep: int, narrow_heads: bool) -> P
     )
     for part in {id(part): part for part in parts if part}.values():
         settings = vars(part)
-        for key, most in limits.items():
+        for key, limit in limits.items():
             if isinstance(settings.get(key), list):
-                settings[key] = [_capped(item, most) for item in settings[key]]
+                settings[key] = [_capped(item, limit) for item in settings[key]]
             elif key in settings:
-                settings[key] = _capped(settings[key], most)
+                settings[key] = _capped(settings[key], limit)
         _narrow(part, tp, narrow_heads)
     return config
 
 
-def _capped(value: Any, most: float) -> Any:
-    return min(value, most) if type(value) in (int, float) else value
+def _capped(value: Any, limit: float) -> Any:
+    return min(value, limit) if type(value) in (int, float) else value
 
 
 def _narrow(config: PreTrainedConfig, tp: int, narrow_heads: bool) -> None:
-    """Two heads for each TP rank, and the width that goes with them."""
+    """Leave two heads for each TP rank, and the hidden size that goes with them."""
     settings, fewer = vars(config), 2 * tp
     heads_key, width_key = (
         config.attribute_map.get(key, key) for key in ("num_attention_heads", "hidden_size")

@@ -1,0 +1,53 @@
+"""Adds peft's LoRA layers to a model."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from hp_models.errors import ModelError, first_line
+
+
+def inject_lora(
+    model: PreTrainedModel,
+    targets: list[str],
+    modules: Collection[str],
+    *,
+    rank: int,
+    alpha: float,
+    dropout: float,
+    transposed: bool,
+) -> Any:
+    """Adapt exactly the `targets` among the model's `modules`, and return a `LoraConfig` that does so."""
+    # peft is slow to import, and most runs have no adapter.
+    from peft import LoraConfig, inject_adapter_in_model
+
+    # In an MoE model, peft reads a short name like gate_proj as the stacked experts too.
+    short = {name.rpartition(".")[2] for name in targets}
+    short_is_exact = [name for name in modules if name.rpartition(".")[2] in short] == targets
+    names = sorted(short) if short_is_exact and not any("experts" in name for name in modules) else targets
+
+    def new_config() -> Any:
+        # Injection changes the config that it is given.
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=rank,
+            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
+            lora_dropout=dropout,
+            target_modules=list(names),
+            fan_in_fan_out=transposed,
+        )
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            inject_adapter_in_model(new_config(), model, low_cpu_mem_usage=next(model.parameters()).is_meta)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"peft cannot adapt this model: {first_line(error)}\nNarrow lora.targets.") from None
+    adapted = [name.removesuffix(".lora_A") for name, _ in model.named_modules() if name.endswith(".lora_A")]
+    if adapted != targets:
+        raise ModelError(
+            f"peft reads the targets otherwise, as with {min(set(adapted) ^ set(targets))}.\n"
+            "Narrow lora.targets."
+        )
+    return new_config()

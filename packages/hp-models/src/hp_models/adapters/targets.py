@@ -1,0 +1,46 @@
+"""Resolves the patterns of `Lora.targets` and `Lora.also_train` to the names of modules."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from hp_models.errors import ModelError
+
+
+def matching_modules(pattern: str, names: Collection[str], key: str) -> list[str]:
+    """Return the names that end on `pattern`, or else those that it matches as a regex.
+
+    `key` is the setting that the pattern is from, for the error.
+    """
+    found = [name for name in names if name and f".{name}".endswith(f".{pattern}")]
+    try:
+        found = found or [name for name in names if name and re.search(pattern, name)]
+    except re.error as error:
+        raise ModelError(f"lora.{key}: {pattern!r} is no name and no regex ({error}).\nCorrect it.") from None
+    if not found:
+        endings = (name.rpartition(".")[2] for name in names)
+        kinds = dict.fromkeys(ending for ending in endings if ending and not ending.isdecimal())
+        raise ModelError(f"lora.{key}: {pattern!r} matches no module.\nThere are {', '.join(kinds)}.")
+    return found
+
+
+def target_modules(
+    patterns: Sequence[str] | None, linear: Collection[str], modules: Collection[str]
+) -> set[str]:
+    """Return those of the `linear` layers that the patterns ask for. `modules` names all of the model's."""
+    if patterns is None or patterns == ["all-linear"]:
+        return set(linear)
+    found: set[str] = set()
+    for pattern in patterns:
+        exact = [name for name in modules if f".{name}".endswith(f".{pattern}")]
+        if exact and not any(is_inside(name, exact) for name in linear):
+            raise ModelError(
+                f"lora.targets: {exact[0]} cannot take an adapter, which only the decoder's linear layers do."
+                "\nMove it to lora.also_train, which trains it whole."
+            )
+        found.update(matching_modules(pattern, linear, "targets"))
+    return found
+
+
+def is_inside(name: str, modules: Collection[str]) -> bool:
+    """Return whether `name` is one of the modules, or lies inside one."""
+    return f"{name}.".startswith(tuple(f"{module}." for module in modules))

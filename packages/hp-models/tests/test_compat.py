@@ -1,0 +1,36 @@
+"""What hp-models assumes of transformers' private names."""
+
+import torch
+from torch import nn
+
+from hp_models import _compat
+from hp_testkit.tiny import tiny_model
+
+
+def test_init_weights_applies_the_models_rule():
+    layer = nn.Linear(64, 64)
+    with torch.no_grad():
+        _compat.init_weights(tiny_model("llama", initializer_range=0.9), layer)
+    assert 0.8 < layer.weight.std() < 1
+
+
+def test_fp32_only_patterns_name_deepseeks_router_bias():
+    assert any("e_score_correction_bias" in p for p in _compat.fp32_only_patterns(tiny_model("deepseek_v3")))
+    assert not _compat.fp32_only_patterns(tiny_model("llama"))
+
+
+def test_only_recorded_conversions_are_reverted():
+    model = tiny_model("llama")
+    _compat.record_weight_conversions(model, [_compat.WeightRenaming("old_norm", "final_norm")])
+    assert list(_compat.revert_weight_conversion(model, {"final_norm.weight": torch.ones(1)})) == [
+        "old_norm.weight"
+    ]
+
+
+def test_relative_imports_are_module_names(tmp_path):
+    (tmp_path / "own.py").write_text("import torch\nfrom .base import Model\n")
+    assert _compat.get_relative_imports(tmp_path / "own.py") == ["base"]
+
+
+def test_a_tokenizer_class_is_found_by_name_and_names_its_files():
+    assert "merges.txt" in _compat.tokenizer_class_from_name("GPT2Tokenizer").vocab_files_names.values()
