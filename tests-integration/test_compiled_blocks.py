@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from hp_parallel import compiled, sharded
+from hp_parallel import compiled
+from hp_parallel.data_parallel import fsdp
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
@@ -28,7 +29,7 @@ def train_compiled(config, backend):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         patch.setattr(compiled, "_BACKEND", backend)
-        patch.setattr(sharded, "_PREFETCHING", ("cpu",))
+        patch.setattr(fsdp, "_PREFETCHING", ("cpu",))
         patch.setattr("hp_trainer.job.rehearse", lambda *_: None)  # it would add its own graphs
         train(config, app=replace(APP, engine=compiling_engine))
     said = [str(warning.message) for warning in caught if "compiled blocks" in str(warning.message)]

@@ -416,10 +416,10 @@ def test_build_mode_leaves_out_the_checks_of_a_step(run):
 
 
 def test_offloading_and_the_runtime_check_reach_fsdp(run, monkeypatch):
-    from hp_parallel import sharded, watch
+    from hp_parallel.data_parallel import fsdp
 
-    monkeypatch.setattr(sharded, "CPUOffloadPolicy", policy := MagicMock(wraps=sharded.CPUOffloadPolicy))
-    monkeypatch.setattr(watch.FsdpWatch, "before_micro_batch", lambda *_, **__: None)
+    monkeypatch.setattr(fsdp, "CPUOffloadPolicy", policy := MagicMock(wraps=fsdp.CPUOffloadPolicy))
+    monkeypatch.setattr(fsdp.FSDPRuntimeCheck, "before_micro_batch", lambda *_, **__: None)
     keys = ONE_STEP | {"fsdp_config.cpu_offload": True}
     run(keys)
     policy.assert_called_once()

@@ -8,7 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hp_parallel import experts, places, tensor, weights
+from hp_parallel.data_parallel import parameters as weights
+from hp_parallel.data_parallel.placement import ParameterPlacement
+from hp_parallel.expert_parallel import dispatch
+from hp_parallel.tensor_parallel import layers
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import save_tiny, tiny_model
@@ -24,12 +27,14 @@ def no_fault():
 
 
 def missing_gradient_sum():
-    real = weights.sum_over
-    weights.sum_over = lambda axis, parameters: real(axis, [p for p in parameters if p.shape != (8,)])
+    real = weights.all_reduce_gradients
+    weights.all_reduce_gradients = lambda axis, parameters: real(
+        axis, [p for p in parameters if p.shape != (8,)]
+    )
 
 
 def doubled_expert_gradient():
-    real = experts._exchanged
+    real = dispatch._dispatch_tokens
 
     def doubled(forward, *rest):
         for parameter in forward.args[0].parameters():
@@ -37,11 +42,11 @@ def doubled_expert_gradient():
                 parameter.register_hook(lambda gradient: 2 * gradient)
         return real(forward, *rest)
 
-    experts._exchanged = doubled
+    dispatch._dispatch_tokens = doubled
 
 
 def bias_added_twice():
-    tensor._without_bias = lambda core: None
+    layers._without_bias = lambda core: None
 
 
 def misrouted():
@@ -52,8 +57,8 @@ def misrouted():
 
 
 def two_owners():
-    real = places.Place.of
-    places.Place.of = lambda *given: replace(real(*given), copies=())
+    real = ParameterPlacement.of
+    ParameterPlacement.of = lambda *given: replace(real(*given), copies=())
 
 
 def verify_with(fault, config):

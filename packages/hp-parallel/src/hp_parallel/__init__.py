@@ -1,13 +1,15 @@
-"""Lay a module out over a mesh, and attend over packed documents."""
+"""Data, tensor, sequence, context, expert and pipeline parallelism for a plain PyTorch module."""
 
 from hp_kernels import attend, document_ranges, gradient_sum
 from hp_parallel.collectives import all_gather, all_reduce, reduce_scatter
 from hp_parallel.config import ParallelConfig
 from hp_parallel.context_parallel import ContextParallelSharder
 from hp_parallel.data_parallel.parameters import LocalShard, ShardedParameters
+from hp_parallel.data_parallel.precision import fp32_parameters, keep_in_fp32
 from hp_parallel.distribute import distribute
-from hp_parallel.expert_parallel.dispatch import stack_experts
-from hp_parallel.pipeline.pipeline import Pipeline, StageEnd
+from hp_parallel.expert_parallel.stacked import stack_experts
+from hp_parallel.pipeline.pipeline import Pipeline
+from hp_parallel.pipeline.stages import StageEnd
 from hp_parallel.plan.derive import derive_plan
 from hp_parallel.plan.errors import PlanError
 from hp_parallel.plan.module_kinds import is_expert_weight
@@ -40,9 +42,11 @@ __all__ = [
     "derive_plan",
     "distribute",
     "document_ranges",
+    "fp32_parameters",
     "gradient_sum",
     "is_expert_weight",
     "is_forward_replaced",
+    "keep_in_fp32",
     "reduce_scatter",
     "replace_forward",
     "stack_experts",

@@ -1,29 +1,39 @@
 """Activation checkpointing through hooks, so that modules and their names stay as they are."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._composable import checkpoint
-from torch.utils.checkpoint import SAC_IGNORED_OPS, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import hp_kernels  # noqa: F401  (registers hp::attention)
-
-aten, _marks = torch.ops.aten, torch.ops.profiler
-# Both runs of a block must call the same operators, and FSDP around experts marks other spans in the second.
-SAC_IGNORED_OPS.update(
-    (_marks._record_function_enter_new.default, _marks._record_function_exit._RecordFunction)
-)
+from hp_parallel._compat import FP8_MATMUL, checkpoint_by_hooks, ignoring_profiler_marks
 
 
-def recompute(block: nn.Module, *, selective: bool) -> None:
-    """Run `block` again in backward. `selective` keeps what its matmuls and attention gave."""
+def checkpoint_block(block: nn.Module, *, selective: bool) -> None:
+    """Run `block` again in the backward. `selective` saves the outputs of its matmuls and attention."""
     if selective:
-        checkpoint(block, context_fn=keeping_costly)
+        checkpoint_by_hooks(block, context_fn=_eager_selective_contexts)
     else:
-        checkpoint(block)
+        checkpoint_by_hooks(block)
 
 
 def keeping_costly() -> Any:
-    costly = [aten.mm.default, aten.addmm.default, aten._scaled_mm.default, torch.ops.hp.attention.default]
-    return create_selective_checkpoint_contexts(costly)
+    """Return the `context_fn` pair under which a checkpoint saves what matmuls and attention give."""
+    aten = torch.ops.aten
+    saved = [aten.mm.default, aten.addmm.default, FP8_MATMUL, torch.ops.hp.attention.default]
+    return create_selective_checkpoint_contexts(saved)
+
+
+def _eager_selective_contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+    forward, recomputation = keeping_costly()
+
+    # A recomputation may call only the forward's operators, but FSDP around experts marks other spans in it.
+    @contextmanager
+    def tolerant_recomputation() -> Iterator[None]:
+        with ignoring_profiler_marks(), recomputation:
+            yield
+
+    return forward, tolerant_recomputation()

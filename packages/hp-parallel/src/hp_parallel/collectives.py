@@ -14,55 +14,56 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hp_mesh import Axis
+from hp_parallel._compat import functional_collectives
 
 Operation = Callable[[Tensor], Tensor]
-_OPS = torch.ops._c10d_functional
 
 
 def all_reduce(part: Tensor, axis: Axis) -> Tensor:
-    """The sum of the ranks' parts, on every rank."""
-    return _linear(part, axis, partial(_sum, axis), partial(_sum, axis))
+    """Return the sum of the ranks' parts, on every rank."""
+    return _differentiable(part, axis, partial(_sum, axis), partial(_sum, axis))
 
 
 def all_gather(part: Tensor, axis: Axis, dim: int) -> Tensor:
-    """The ranks' equal parts, joined along `dim`."""
-    return _linear(part, axis, partial(_gather, axis, dim), partial(_scatter, axis, dim))
+    """Return the ranks' parts, which have one shape, concatenated along `dim`."""
+    return _differentiable(part, axis, partial(_gather, axis, dim), partial(_scatter, axis, dim))
 
 
 def reduce_scatter(whole: Tensor, axis: Axis, dim: int) -> Tensor:
-    """This rank's part, along `dim`, of the ranks' sum."""
-    check_divides(whole, axis, dim)
-    return _linear(whole, axis, partial(_scatter, axis, dim), partial(_gather, axis, dim))
+    """Return this rank's chunk, along `dim`, of the sum of the ranks' tensors."""
+    _check_divides(whole, axis, dim)
+    return _differentiable(whole, axis, partial(_scatter, axis, dim), partial(_gather, axis, dim))
 
 
 def all_to_all(rows: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    """Send each rank its number of `rows`, in order, and get theirs."""
-    return _linear(
+    """Send `sent[r]` consecutive `rows` to each rank r, and return the `received[r]` rows from each."""
+    return _differentiable(
         rows, axis, partial(_exchange, axis, sent, received), partial(_exchange, axis, received, sent)
     )
 
 
-def own_part(whole: Tensor, axis: Axis, dim: int) -> Tensor:
-    check_divides(whole, axis, dim)
+def local_chunk(whole: Tensor, axis: Axis, dim: int) -> Tensor:
+    """Return this rank's chunk along `dim` of a replicated tensor, without communication."""
+    _check_divides(whole, axis, dim)
     each = whole.shape[dim] // axis.size
     return whole.narrow(dim, axis.rank * each, each)
 
 
-def shared_gradient(same: Tensor, axis: Axis) -> Tensor:
-    """A tensor that all ranks go on with alike. Each takes an equal share of its gradient."""
-    return _linear(same, axis, torch.clone, lambda gradient: gradient / axis.size)
+def share_gradient(replicated: Tensor, axis: Axis) -> Tensor:
+    """Return a tensor that all ranks go on with alike, and give each an equal share of its gradient."""
+    return _differentiable(replicated, axis, torch.clone, lambda gradient: gradient / axis.size)
 
 
-def check_divides(tensor: Tensor, axis: Axis, dim: int) -> None:
+def _check_divides(tensor: Tensor, axis: Axis, dim: int) -> None:
     if tensor.shape[dim] % axis.size:
         raise ValueError(f"{axis.size} ranks do not divide dimension {dim} of {tuple(tensor.shape)}; pad it")
 
 
-def _linear(tensor: Tensor, axis: Axis, forward: Operation, adjoint: Operation) -> Tensor:
-    return tensor if axis.size == 1 else _Linear.apply(tensor, forward, adjoint)
+def _differentiable(tensor: Tensor, axis: Axis, forward: Operation, adjoint: Operation) -> Tensor:
+    return tensor if axis.size == 1 else _WithAdjoint.apply(tensor, forward, adjoint)
 
 
-class _Linear(torch.autograd.Function):
+class _WithAdjoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Operation, adjoint: Operation) -> Tensor:
         ctx.adjoint = adjoint
@@ -74,24 +75,29 @@ class _Linear(torch.autograd.Function):
 
 
 def _run(collective: Callable[..., Tensor], axis: Axis, tensor: Tensor, *settings: object) -> Tensor:
-    """Out of place, which a graph can capture."""
+    """Run a collective out of place, which a graph can capture."""
     assert axis.group
-    result: Tensor = _OPS.wait_tensor(collective(tensor.contiguous(), *settings, axis.group.group_name))
+    result: Tensor = functional_collectives.wait_tensor(
+        collective(tensor.contiguous(), *settings, axis.group.group_name)
+    )
     return result
 
 
 def _sum(axis: Axis, part: Tensor) -> Tensor:
-    return _run(_OPS.all_reduce, axis, part, "sum")
+    return _run(functional_collectives.all_reduce, axis, part, "sum")
 
 
 def _gather(axis: Axis, dim: int, part: Tensor) -> Tensor:
-    parts, dim = _run(_OPS.all_gather_into_tensor, axis, part[None], axis.size), dim % part.ndim
+    parts, dim = (
+        _run(functional_collectives.all_gather_into_tensor, axis, part[None], axis.size),
+        dim % part.ndim,
+    )
     return torch.cat(parts.unbind(), dim)
 
 
 def _scatter(axis: Axis, dim: int, whole: Tensor) -> Tensor:
     parts = whole.unflatten(dim := dim % whole.ndim, (axis.size, -1)).movedim(dim, 0)
-    return _run(_OPS.reduce_scatter_tensor, axis, parts.flatten(0, 1), "sum", axis.size)
+    return _run(functional_collectives.reduce_scatter_tensor, axis, parts.flatten(0, 1), "sum", axis.size)
 
 
 def _exchange(axis: Axis, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:

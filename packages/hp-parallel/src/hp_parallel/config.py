@@ -1,4 +1,4 @@
-"""What trades memory against speed, and leaves the result alone."""
+"""The settings that trade memory against speed."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,10 +8,12 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
+    """How `distribute` holds and runs a module. Apart from rounding, no setting changes the result."""
+
     compute_dtype: torch.dtype = torch.float32
     activation_checkpointing: Literal["none", "selective", "full"] = "none"
     reshard_after_forward: bool = True
-    reduce_once: bool = False  # keep whole fp32 gradients until the step's last micro-batch
+    reduce_once: bool = False  # FSDP keeps unsharded fp32 gradients until a round's last micro-batch.
     cpu_offload: bool = False
-    compile_blocks: bool | None = None  # None: on CUDA, in a 16-bit type
-    check_runtime: bool = False  # raise if FSDP does not release and reduce as planned
+    compile_blocks: bool | None = None  # None compiles on CUDA, if the compute type has 16 bits.
+    check_runtime: bool = False  # This raises if FSDP does not reshard and reduce as planned.

@@ -1,5 +1,6 @@
 """Parallelism applied to a plain module, in one visible order."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 from torch import nn
@@ -7,15 +8,17 @@ from torch import nn
 from hp_mesh import MeshContext
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.external import ExternalParameters
-from hp_parallel.data_parallel.parameters import ShardedParameters, replace_data
+from hp_parallel.data_parallel.parameters import ShardedParameters
 from hp_parallel.data_parallel.placement import ParameterPlacement
+from hp_parallel.data_parallel.precision import replace_data
 from hp_parallel.data_parallel.replicated import ReplicatedParameters
-from hp_parallel.expert_parallel.dispatch import dispatch
-from hp_parallel.pipeline.pipeline import drop_other_stages
+from hp_parallel.expert_parallel.dispatch import apply_expert_parallel
+from hp_parallel.pipeline.stages import drop_other_stages
 from hp_parallel.plan.derive import derive_plan
 from hp_parallel.plan.module_kinds import holds_experts
 from hp_parallel.plan.plan import Plan
-from hp_parallel.tensor_parallel.layers import split_computation
+from hp_parallel.tensor_parallel.dropout import has_dropout, separate_dropout_masks
+from hp_parallel.tensor_parallel.layers import apply_tensor_parallel
 
 
 def distribute(
@@ -28,62 +31,79 @@ def distribute(
     names_from: nn.Module | None = None,
     shard: Callable[[], object] | None = None,
 ) -> ShardedParameters:
-    """Lay `module` out over `mesh`, in place. `blocks` are the units to shard and to recompute.
+    """Lay `module` out over `mesh`, in place. `blocks` are the units to shard, checkpoint and compile.
 
-    Parameters on `meta` get empty storage, to be filled with `ShardedParameters.assign`; real ones must be equal
-    on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
+    Parameters on `meta` get empty storage, to be filled with `ShardedParameters.assign`; real ones must be
+    equal on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
     A plan that does not fit raises PlanError before anything is changed. With `shard`, data parallelism
-    and recomputation are the caller's: it is called to shard what the other axes leave.
+    and activation checkpointing are the caller's: it is called to shard what the other axes leave.
     """
     config, model = config or ParallelConfig(), module if names_from is None else names_from
     plan = plan or derive_plan(model, blocks, mesh.layout)
-    shares = plan.check(model, mesh.layout)
+    specs = plan.check(model, mesh.layout)
     parameters = dict(model.named_parameters())
-    places = {
-        name: ParameterPlacement.of(parameter, shares[name], mesh) for name, parameter in parameters.items()
-    }
+    placements = {name: ParameterPlacement.of(p, specs[name], mesh) for name, p in parameters.items()}
     first_names = {parameter: name for name, parameter in parameters.items()}
     names = {name: first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
     module_names = {part: name for name, part in model.named_modules()}
     experts = [model.get_submodule(name) for name, style in plan.styles.items() if style == "experts"]
+    with_dropout = [block for block in blocks if mesh.tp.size > 1 and has_dropout(block)]
 
-    split_computation(model, [module_names[block] for block in blocks], plan, mesh)
+    apply_tensor_parallel(model, [module_names[block] for block in blocks], plan, mesh)
     for stacked in experts:
-        dispatch(stacked, mesh, tokens_are_cut=plan.sequence_parallel)
+        apply_expert_parallel(stacked, mesh, sequence_parallel=plan.sequence_parallel)
+    if with_dropout and shard:
+        warnings.warn(
+            "dropout masks repeat across TP ranks, since a captured graph cannot switch generators. "
+            "Use tp_size=1, or set dropout to 0.",
+            stacklevel=2,
+        )
+    elif with_dropout:
+        separate_dropout_masks(model, [module_names[block] for block in with_dropout], plan, mesh)
     drop_other_stages(model, plan, mesh)
-    for name, place in places.items():
-        if place.runs and place.held:
-            replace_data(parameters[name], place.cut(parameters[name].detach()))
+    for name, placement in placements.items():
+        if placement.ranges and placement.held:
+            replace_data(parameters[name], placement.shard(parameters[name].detach()))
     if shard:
-        return ExternalParameters(model, names, places, mesh, config.compute_dtype, shard)
+        return ExternalParameters(model, names, placements, mesh, config.compute_dtype, shard)
     held = set(model.modules())
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 
-    # The compiler, FSDP and recomputation are slow to import, and one process may need none.
-    if compiled := _to_compile(blocks, plan, mesh, config):
+    # The compiler, FSDP and checkpointing are slow to import, and one process may need none of them.
+    if compiled := _blocks_to_compile(blocks, with_dropout, plan, mesh, config):
         from hp_parallel.compiled import compile_blocks
 
         compile_blocks(compiled, config.activation_checkpointing)
     if config.activation_checkpointing != "none":
-        from hp_parallel.activation_checkpoint import recompute
+        from hp_parallel.activation_checkpoint import checkpoint_block
 
         for block in (block for block in blocks if block not in compiled):
-            recompute(block, selective=config.activation_checkpointing == "selective")
-    sharded_experts = mesh.edp_shard.size > 1 and any(place.expert for place in places.values())
+            checkpoint_block(block, selective=config.activation_checkpointing == "selective")
+    sharded_experts = mesh.edp_shard.size > 1 and any(placement.expert for placement in placements.values())
     if mesh.dp_shard.size == 1 and not sharded_experts and not config.cpu_offload:
-        return ReplicatedParameters(model, names, places, mesh, config.compute_dtype)
+        return ReplicatedParameters(model, names, placements, mesh, config.compute_dtype)
     from hp_parallel.data_parallel.fsdp import FSDPParameters
 
-    return FSDPParameters(module, model, blocks, experts, names, places, mesh, config)
+    return FSDPParameters(module, model, blocks, experts, names, placements, mesh, config)
 
 
-def _to_compile(
-    blocks: Sequence[nn.Module], plan: Plan, mesh: MeshContext, config: ParallelConfig
+def _blocks_to_compile(
+    blocks: Sequence[nn.Module],
+    with_dropout: Sequence[nn.Module],
+    plan: Plan,
+    mesh: MeshContext,
+    config: ParallelConfig,
 ) -> list[nn.Module]:
-    usual = mesh.device.type == "cuda" and config.compute_dtype.itemsize == 2
-    wanted = usual if config.compile_blocks is None else config.compile_blocks
-    # Zero bubble takes the linear layers' backward apart.
+    by_default = mesh.device.type == "cuda" and config.compute_dtype.itemsize == 2
+    wanted = by_default if config.compile_blocks is None else config.compile_blocks
+    # The zero-bubble schedule takes the linear layers' backward apart.
     if not wanted or (plan.stages and plan.schedule == "zero_bubble"):
         return []
+    if with_dropout:
+        warnings.warn(
+            "blocks with dropout are not compiled under TP, which is slower: "
+            "a compiled graph cannot give each rank its own masks",
+            stacklevel=3,
+        )
     # Routers are watched through hooks, and experts may be exchanged and gathered by themselves.
-    return [block for block in blocks if not holds_experts(block)]
+    return [block for block in blocks if block not in with_dropout and not holds_experts(block)]

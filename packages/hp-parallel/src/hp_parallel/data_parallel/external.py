@@ -1,4 +1,4 @@
-"""Data parallelism left to someone else, such as the passes over a captured graph."""
+"""Data parallelism that is left to the caller, such as to the passes over a captured graph."""
 
 from collections.abc import Callable, Mapping
 
@@ -7,8 +7,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.data_parallel.parameters import ShardedParameters, by_role, fill_missing_gradients, set_types
+from hp_parallel.data_parallel.parameters import ShardedParameters, trainable_and_frozen
 from hp_parallel.data_parallel.placement import ParameterPlacement
+from hp_parallel.data_parallel.precision import cast_for_sharding
 
 
 class ExternalParameters(ShardedParameters):
@@ -18,26 +19,26 @@ class ExternalParameters(ShardedParameters):
         self,
         model: nn.Module,
         names: Mapping[str, str],
-        places: Mapping[str, ParameterPlacement],
+        placements: Mapping[str, ParameterPlacement],
         mesh: MeshContext,
         dtype: torch.dtype,
         shard: Callable[[], object],
     ) -> None:
-        super().__init__(places, mesh)
+        super().__init__(placements, mesh)
         self.in_lockstep = True
-        set_types(model, dtype)
+        cast_for_sharding(model, dtype)
         shard()
-        self.trainable, self.frozen = by_role(model, names)
+        self.trainable, self.frozen = trainable_and_frozen(model, names)
 
     def owns(self, name: str) -> bool:
-        # A parameter without rows is not sharded.
-        whole = not isinstance(self.trainable[name], DTensor)
-        return super().owns(name) and not (whole and self._mesh.dp_shard.rank)
+        # A scalar parameter is not sharded, so all FSDP ranks hold it.
+        unsharded = not isinstance(self.trainable[name], DTensor)
+        return super().owns(name) and not (unsharded and self._mesh.dp_shard.rank)
 
     def _reduce_over_data(self) -> None:
-        fill_missing_gradients(self.trainable.values())
+        self._fill_missing_gradients()
         if self._mesh.dp_cp.size == 1:
-            self._show_local_gradients()
+            self._report_local_gradients()
 
-    def _replicas(self, place: ParameterPlacement) -> Axis:
+    def _replicas(self, name: str) -> Axis:
         return self._mesh.dp_replicate

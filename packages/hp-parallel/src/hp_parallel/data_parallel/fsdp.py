@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -17,20 +17,24 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Shard
 
 from hp_mesh import Axis, MeshContext
+from hp_parallel._compat import finish_fsdp_backward
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.fsdp_check import FSDPRuntimeCheck
-from hp_parallel.data_parallel.parameters import ShardedParameters, by_role, fill_missing_gradients, set_types
+from hp_parallel.data_parallel.master_weights import MasterWeights
+from hp_parallel.data_parallel.parameters import ShardedParameters, trainable_and_frozen
 from hp_parallel.data_parallel.placement import ParameterPlacement
+from hp_parallel.data_parallel.precision import cast_for_sharding, fp32_parameters, materialize, replace_data
 from hp_parallel.wrapping import map_hidden_output
 
-# Whose collectives run beside the computation.
+# On these devices, collectives overlap with computation.
 _PREFETCHING = ("cuda", "npu")
 
 
 class FSDPParameters(ShardedParameters):
-    """Each block is gathered as it runs; what lies outside the blocks is gathered with the root.
+    """Each block is gathered as it runs, and what lies outside the blocks is gathered with the root.
 
-    In a pipeline, a stage stays gathered through the step, and its gradients are reduced once.
+    In a pipeline, a stage stays gathered through a round, and its gradients are reduced once. FSDP casts
+    all of a block's parameters to one type, so those that are kept in fp32 are replicated instead.
     """
 
     in_lockstep = True
@@ -42,147 +46,190 @@ class FSDPParameters(ShardedParameters):
         blocks: Sequence[nn.Module],
         experts: Sequence[nn.Module],
         names: Mapping[str, str],
-        places: Mapping[str, ParameterPlacement],
+        placements: Mapping[str, ParameterPlacement],
         mesh: MeshContext,
         config: ParallelConfig,
     ) -> None:
-        super().__init__(places, mesh)
-        self._reduce_once, self._in_pipeline = config.reduce_once, mesh.pp.size > 1
+        super().__init__(placements, mesh)
+        self._reduce_once = config.reduce_once
+        self._reshard = config.reshard_after_forward and mesh.pp.size == 1
         self._pipeline_ran = False
-        self._reshard = config.reshard_after_forward and not self._in_pipeline
-        set_types(module, config.compute_dtype)
+        storage_device = torch.device("cpu") if config.cpu_offload else mesh.device
+
+        cast_for_sharding(module, config.compute_dtype)
         on_meta = any(parameter.is_meta for parameter in module.parameters())
-        for block in blocks:
-            # A list of experts leaves other ones idle on each rank.
-            lists = (child for child in block.modules() if isinstance(child, nn.ModuleList | nn.ModuleDict))
-            if any(len(child) > 1 for child in lists):
-                block.register_forward_hook(_use_every_parameter)
-        policies: dict[str, Any] = {
-            # Casting inputs would round fp32 ones, such as loss weights.
-            "mp_policy": MixedPrecisionPolicy(config.compute_dtype, torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(mesh.device.type != "cpu")
-            if config.cpu_offload
-            else OffloadPolicy(),
-        }
-
-        def evenly(parameter: nn.Parameter) -> Shard:
-            """A rank may hold fewer experts than it has peers to share them with."""
-            return Shard(
-                next((d for d, size in enumerate(parameter.shape) if size % mesh.edp_shard.size == 0), 0)
-            )
-
-        dense, sparse = mesh.fsdp_mesh, mesh.expert_mesh
-        for unit in experts:
-            fully_shard(
-                unit, mesh=sparse, reshard_after_forward=self._reshard, shard_placement_fn=evenly, **policies
-            )
-        for unit in (*blocks, module):
-            fully_shard(
-                unit, mesh=dense, reshard_after_forward=self._reshard and unit is not module, **policies
-            )
-        self._units = [cast(FSDPModule, unit) for unit in (*experts, *blocks, module)]
+        replicated = fp32_parameters(module) if config.compute_dtype != torch.float32 else set()
+        for parameter in replicated:
+            # `to_empty` would make a new object of a parameter on `meta`.
+            replace_data(parameter, materialize(parameter, mesh.device, torch.float32))
+        self._units = _shard(module, blocks, experts, replicated, mesh, config, reshard=self._reshard)
         self._root = self._units[-1]
-        for sharded in self._units:
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
-        if mesh.device.type in _PREFETCHING and not self._in_pipeline:
+        if mesh.device.type in _PREFETCHING and mesh.pp.size == 1:
             _prefetch(model, blocks)
         buffers = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
         if on_meta:
-            module.to_empty(device="cpu" if config.cpu_offload else mesh.device)
+            module.to_empty(device=storage_device)
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(mesh.device))
-        self.trainable, self.frozen = by_role(model, names)
-        self._last, self._local_sums, self._tapped = False, dict[str, torch.Tensor](), set[str]()
+
+        trainable, self.frozen = trainable_and_frozen(model, names)
+        self._replicated = MasterWeights(
+            {name: parameter for name, parameter in trainable.items() if parameter in replicated},
+            dict.fromkeys(replicated, torch.float32),
+            mesh.device,
+            storage_device,
+        )
+        self.trainable = trainable | self._replicated.masters
+        self._replicated_names = {name for name, p in (trainable | self.frozen).items() if p in replicated}
+        for parameter in replicated.intersection(self.frozen.values()):
+            parameter.data = parameter.data.to(mesh.device)
+
+        self._last_micro_batch, self._local_sums, self._hooked = False, dict[str, Tensor](), set[str]()
         prefixes = {part: f"{name}.".lstrip(".") for name, part in model.named_modules()}
         for unit in (*experts, *blocks, module):
             inner = model if unit is module else unit
-            unit.register_forward_pre_hook(partial(self._tap, inner, prefixes[inner], names))
-        self._watch = (
-            FSDPRuntimeCheck(model, [*experts, *blocks], released=self._reshard)
-            if config.check_runtime
-            else None
-        )
+            unit.register_forward_pre_hook(partial(self._hook_gradients, inner, prefixes[inner], names))
+        self._check = None
+        if config.check_runtime:
+            self._check = FSDPRuntimeCheck(model, [*experts, *blocks], replicated, reshards=self._reshard)
 
     def before_micro_batch(self, *, last: bool) -> None:
         super().before_micro_batch(last=last)
         self._root.set_requires_gradient_sync(last or not self._reduce_once)
         self._root.set_requires_all_reduce(last)
-        self._last = last
+        self._last_micro_batch = last
         self._root.set_reshard_after_backward(last or self._reshard)
-        if self._watch:
-            self._watch.before_micro_batch(reduces=last or not self._reduce_once)
+        if self._check and torch.is_grad_enabled():
+            self._check.before_micro_batch(reduces=last or not self._reduce_once)
 
     def before_pipeline(self) -> None:
         super().before_pipeline()
-        self._last_backward(False)
-        self._pipeline_ran |= torch.is_grad_enabled()
-        if self._watch and torch.is_grad_enabled():
-            self._watch.before_micro_batch(reduces=True)
+        self._set_last_backward(False)
+        if torch.is_grad_enabled():
+            self._pipeline_ran = True
+            if self._check:
+                self._check.before_micro_batch(reduces=True)
 
     def after_backward(self) -> None:
-        # No public call ends a backward by hand; torch's own pipeline does it this way.
-        fully_shard.state(self._root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
+        finish_fsdp_backward(self._root)
 
     def refresh(self) -> None:
+        # What a forward without a backward has left gathered holds the old values.
         for unit in self._units:
             unit.reshard()
+        self._replicated.refresh()
+
+    def _clear_gradients(self) -> None:
+        self._replicated.restart_sums(self._replicated.masters)
+        for name, parameter in self.trainable.items():
+            if name not in self._replicated_names:
+                parameter.grad = None
 
     def _reduce_over_data(self) -> None:
         if self._pipeline_ran:
             self._pipeline_ran = False
-            self._last_backward(True)
+            self._set_last_backward(True)
             self.after_backward()
         while self._local_sums and self.on_local_gradient:
             self.on_local_gradient(*self._local_sums.popitem())
-        if self._watch:
-            self._watch.after_step()
-        fill_missing_gradients(self.trainable.values())
+        if self._check:
+            self._check.after_round()
+        self._fill_missing_gradients()
+        if names := self._replicated.masters:
+            for name in names:
+                self._replicated.gradient(name)
+            self._sum_over_replicas(names)
+            # A further round adds to the first replica's sum, and overwrites the others.
+            self._replicated.restart_sums(name for name in names if self._replicas(name).rank)
 
-    def _replicas(self, place: ParameterPlacement) -> Axis:
-        return self._mesh.edp_replicate if place.expert else self._mesh.dp_replicate
+    def _replicas(self, name: str) -> Axis:
+        if name in self._replicated_names:
+            return self._data_ranks(name)
+        return self._mesh.edp_replicate if self._placements[name].expert else self._mesh.dp_replicate
 
-    def _tap(self, unit: nn.Module, prefix: str, names: Mapping[str, str], *_: Any) -> None:
-        """Only a gathered parameter's hooks fire, and it is in its module only while that runs."""
+    def _hook_gradients(self, unit: nn.Module, prefix: str, names: Mapping[str, str], *_: Any) -> None:
+        """Hook a unit's gathered parameters, which are in the module only while it runs."""
         for key, parameter in unit.named_parameters() if self.on_local_gradient else ():
             name = names[prefix + key]
-            if name not in self._tapped and parameter.requires_grad and not isinstance(parameter, DTensor):
-                self._tapped.add(name)
-                parameter.register_hook(partial(self._arrived, name))
+            if name not in self._hooked and parameter.requires_grad and not isinstance(parameter, DTensor):
+                self._hooked.add(name)
+                parameter.register_hook(partial(self._add_local_gradient, name))
 
-    def _arrived(self, name: str, gradient: torch.Tensor | None) -> None:
+    def _add_local_gradient(self, name: str, gradient: Tensor | None) -> None:
         if self.on_local_gradient is None or gradient is None:
             return
         if (earlier := self._local_sums.pop(name, None)) is not None:
             gradient = earlier.add_(gradient.to(earlier.device))
-        elif not self._last:
-            # Where whole gradients do not fit the device, their sums wait on the host.
+        elif not self._last_micro_batch:
+            # Where unsharded gradients do not fit the device, their sums wait on the host.
             gradient = gradient.to(gradient.device if self._reduce_once else "cpu", torch.float32, copy=True)
-        if self._last:
+        if self._last_micro_batch:
             self.on_local_gradient(name, gradient)
         else:
             self._local_sums[name] = gradient
 
-    def _last_backward(self, last: bool) -> None:
+    def _set_last_backward(self, last: bool) -> None:
         self._root.set_is_last_backward(last)
         self._root.set_requires_gradient_sync(last)
         self._root.set_reshard_after_backward(last)
 
 
+def _shard(
+    root: nn.Module,
+    blocks: Sequence[nn.Module],
+    experts: Sequence[nn.Module],
+    ignored: set[nn.Parameter],
+    mesh: MeshContext,
+    config: ParallelConfig,
+    *,
+    reshard: bool,
+) -> list[FSDPModule]:
+    """Apply `fully_shard` to the experts, the blocks and the root, and return them in that order."""
+    for block in blocks:
+        # In a list of experts, each rank leaves other ones idle.
+        lists = (child for child in block.modules() if isinstance(child, nn.ModuleList | nn.ModuleDict))
+        if any(len(child) > 1 for child in lists):
+            block.register_forward_hook(_use_every_parameter)
+    options: dict[str, Any] = {
+        # Casting inputs would round fp32 ones, such as loss weights.
+        "mp_policy": MixedPrecisionPolicy(config.compute_dtype, torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(mesh.device.type != "cpu")
+        if config.cpu_offload
+        else OffloadPolicy(),
+        "ignored_params": ignored or None,
+    }
+
+    def evenly(parameter: nn.Parameter) -> Shard:
+        """Shard the first dimension that divides, since a rank may hold fewer experts than it has peers."""
+        dims = (dim for dim, size in enumerate(parameter.shape) if size % mesh.edp_shard.size == 0)
+        return Shard(next(dims, 0))
+
+    dense, sparse = mesh.fsdp_mesh, mesh.expert_mesh
+    for unit in experts:
+        fully_shard(unit, mesh=sparse, reshard_after_forward=reshard, shard_placement_fn=evenly, **options)
+    for unit in (*blocks, root):
+        fully_shard(unit, mesh=dense, reshard_after_forward=reshard and unit is not root, **options)
+    units = [cast(FSDPModule, unit) for unit in (*experts, *blocks, root)]
+    for sharded in units:
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    return units
+
+
 def _prefetch(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     """Start the next block's gather before this one runs. By itself FSDP does so only in the backward."""
-    lists = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
+    parents = {module: name.rpartition(".")[0] for name, module in model.named_modules()}
     for block, following in pairwise(blocks):
-        # Blocks of another list, such as prediction modules, do not run in every pass.
-        if lists[block] == lists[following]:
+        # Blocks of another list, such as multi-token prediction modules, do not run in every pass.
+        if parents[block] == parents[following]:
             units = [unit for unit in following.modules() if isinstance(unit, FSDPModule)]
             cast(FSDPModule, block).set_modules_to_forward_prefetch(list(units))
 
 
 def _use_every_parameter(block: nn.Module, _: Any, output: Any) -> Any:
-    """FSDP reduces only what has a gradient, which must be the same on all ranks."""
+    """Give each parameter a gradient, since FSDP reduces only those that have one and ranks must agree."""
     trainable = [parameter for parameter in block.parameters() if parameter.requires_grad]
     if not torch.is_grad_enabled() or not trainable:
         return output
-    nothing = torch.stack([parameter.flatten()[:0].sum() for parameter in trainable]).sum()
-    return map_hidden_output(output, lambda hidden: hidden + nothing)
+    zero = torch.stack([parameter.flatten()[:0].sum() for parameter in trainable]).sum()
+    return map_hidden_output(output, lambda hidden: hidden + zero)

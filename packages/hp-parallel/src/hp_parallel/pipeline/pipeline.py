@@ -1,4 +1,4 @@
-"""Pipeline parallelism on an unchanged module: its own forward runs, past stand-ins for what is elsewhere."""
+"""Running an unchanged module's stages under one of torch's pipeline schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,47 +10,10 @@ from torch import Tensor, nn
 
 from hp_mesh import MeshContext
 from hp_parallel.data_parallel.parameters import ShardedParameters
-from hp_parallel.pipeline.zero_bubble import DeferredGradients
+from hp_parallel.pipeline.stages import PPMissingLayer, StageEnd
+from hp_parallel.pipeline.zero_bubble import DeferredWeightGradients
 from hp_parallel.plan.plan import Plan
-from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
-
-
-class StageEnd(Exception):
-    """Ends a forward where its stage ends. A forward that catches it may set `loss`, and must raise it on."""
-
-    def __init__(self, hidden: Tensor) -> None:
-        super().__init__()
-        self.hidden = hidden
-        self.loss: Tensor | None = None  # a term that this stage adds to the step's loss
-
-
-class PPMissingLayer(nn.Module):
-    """Stands in for another stage's module, and has its plain attributes."""
-
-    def __init__(self, module: nn.Module, passes_on: Tensor | None = None) -> None:
-        super().__init__()
-        self.embedding_dim: int | None = None
-        self._passes_on = passes_on  # None: it comes after the running stage
-        self.weight = None if passes_on is None else passes_on.new_empty(0)  # models ask it for their device
-        vars(self).update({key: value for key, value in vars(module).items() if _is_plain(key, value)})
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        given = hidden_input(args, kwargs)
-        if self._passes_on is None:
-            raise StageEnd(given)
-        if given.is_floating_point() or self.embedding_dim is None:
-            return self._passes_on
-        return self._passes_on.new_zeros(*given.shape, self.embedding_dim)
-
-
-def _is_plain(key: str, value: object) -> bool:
-    return not key.startswith("_") and isinstance(value, str | int | float | None)
-
-
-def drop_other_stages(model: nn.Module, plan: Plan, mesh: MeshContext) -> None:
-    mine = {name for names in plan.stages[mesh.pp.rank :: mesh.pp.size] for name in names}
-    for name in {name for names in plan.stages for name in names} - mine:
-        model.set_submodule(name, PPMissingLayer(model.get_submodule(name)))
+from hp_parallel.wrapping import with_hidden_input, wrap_forward
 
 
 class Pipeline:
@@ -68,10 +31,10 @@ class Pipeline:
     ) -> None:
         self._model = module if names_from is None else names_from
         self._weights, self._plan, self._mesh = weights, plan, mesh
-        self._blocks, self._side_losses = set(blocks), list[Tensor]()
-        self._deferred = DeferredGradients(blocks) if plan.schedule == "zero_bubble" else None
-        self._running: tuple[int, Tensor] | None = None  # the stage, and what it received
-        wrap_forward(module, self._ending_early)
+        self._blocks, self._auxiliary_losses = set(blocks), list[Tensor]()
+        self._deferred = DeferredWeightGradients(blocks) if plan.schedule == "zero_bubble" else None
+        self._running: tuple[int, Tensor] | None = None  # These are the stage and its input.
+        wrap_forward(module, self._run_until_stage_end)
 
     @property
     def count_multiple(self) -> int:
@@ -79,29 +42,29 @@ class Pipeline:
         return 1 if self._plan.schedule == "1f1b" else self._mesh.pp.size
 
     def step(self, run: Callable[[int], Any], count: int, hidden: Tensor) -> Tensor:
-        """Forward, and backward unless gradients are off. Returns this rank's sum of `StageEnd.loss`.
+        """Run forward, and backward unless gradients are off. Return this rank's sum of `StageEnd.loss`.
 
         `run(index)` calls the module on a micro-batch. On the last stage it returns the loss; elsewhere
         the module's output is the hidden state, which it returns as it is. `hidden` has the shape and
         type of that state, the same for all `count` micro-batches. `finish_gradients` comes after.
         """
-        # Slow to import, and most runs have no pipeline.
+        # This is slow to import, and most runs have no pipeline.
         from torch.distributed import pipelining
 
         total, pp, device = len(self._plan.stages), self._mesh.pp, self._mesh.device
-        learning = torch.is_grad_enabled()
-        state = torch.empty_like(hidden, device="meta", requires_grad=learning)
-        indices, loss = torch.arange(count), torch.empty((), device="meta", requires_grad=learning)
+        with_grad = torch.is_grad_enabled()
+        state = torch.empty_like(hidden, device="meta", requires_grad=with_grad)
+        indices, loss = torch.arange(count), torch.empty((), device="meta", requires_grad=with_grad)
         stages = [
             pipelining.PipelineStage(
-                _Part(partial(self._run_stage, index, run, state)),
+                _StageModule(partial(self._run_stage, index, run, state)),
                 index,
                 total,
                 device,
                 input_args=state if index else indices[:1],
                 output_args=state if index < total - 1 else loss,
                 group=pp.group,
-                dw_builder=partial(self._deferred.take, self._weights.after_backward)
+                dw_builder=partial(self._deferred.take_pending, self._weights.after_backward)
                 if self._deferred
                 else None,
             )
@@ -116,10 +79,10 @@ class Pipeline:
         schedule = kind(own, count, loss_fn=lambda loss, _: loss, scale_grads=False)
         self._weights.before_pipeline()
         first = (indices,) if pp.rank == 0 else ()
-        (schedule.step if learning else schedule.eval)(
+        (schedule.step if with_grad else schedule.eval)(
             *first, target=indices, index=indices, return_outputs=False
         )
-        found, self._side_losses = self._side_losses, []
+        found, self._auxiliary_losses = self._auxiliary_losses, []
         return torch.stack(found).sum() if found else torch.zeros((), device=device)
 
     def _run_stage(
@@ -133,7 +96,7 @@ class Pipeline:
                 f"stage {stage} hands on {tuple(output.shape)} in {output.dtype}, "
                 f"and the next expects {tuple(state.shape)} in {state.dtype}"
             )
-        # A frozen first stage has nothing to learn, but takes part in the backward all the same.
+        # A frozen first stage has nothing to train, but takes part in the backward all the same.
         return (
             output.contiguous()
             if output.requires_grad
@@ -141,7 +104,7 @@ class Pipeline:
         )
 
     @contextmanager
-    def _only(self, stage: int, received: Tensor) -> Iterator[None]:
+    def _only_stage(self, stage: int, received: Tensor) -> Iterator[None]:
         """Hide the modules of all other stages, this rank's own too."""
         own = self._plan.stages[stage]
         earliest = {
@@ -166,24 +129,24 @@ class Pipeline:
                 restore.callback(hook.remove)
             yield
 
-    def _ending_early(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_until_stage_end(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._running is None:
             raise RuntimeError(
                 "this rank holds only some stages of the module; call it through Pipeline.step"
             )
         try:
-            # Inside the root's hooks, so that FSDP finds all of its modules there.
-            with self._only(*self._running):
+            # This is inside the root's hooks, so that FSDP finds all of its modules there.
+            with self._only_stage(*self._running):
                 return forward(*args, **kwargs)
         except StageEnd as end:
             if end.loss is None:
                 return end.hidden
-            self._side_losses.append(end.loss.detach())
-            return _AlsoBackward.apply(end.hidden, end.loss)
+            self._auxiliary_losses.append(end.loss.detach())
+            return _AttachLoss.apply(end.hidden, end.loss)
 
 
-class _Part(nn.Module):
-    """What torch's schedule calls. It shows no FSDP module, since all of a rank's stages share one."""
+class _StageModule(nn.Module):
+    """The module that torch's schedule calls. It hides FSDP, since a rank's stages share one FSDP root."""
 
     def __init__(self, run: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
@@ -193,7 +156,9 @@ class _Part(nn.Module):
         return self._run(received, index)
 
 
-class _AlsoBackward(torch.autograd.Function):
+class _AttachLoss(torch.autograd.Function):
+    """Passes the hidden state on, and starts an auxiliary loss's backward together with that state's."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> Tensor:
         ctx.one = torch.ones_like(loss)

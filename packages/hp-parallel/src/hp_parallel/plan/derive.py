@@ -3,17 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from torch import nn
 
 from hp_mesh import Layout
 from hp_parallel.plan.errors import PlanError
 from hp_parallel.plan.module_kinds import base_layer, is_linear, is_stacked_experts
+from hp_parallel.plan.partition import partition_layers
 from hp_parallel.plan.plan import Plan, Schedule, inside
 from hp_parallel.plan.styles import Style
 
-# Layers that widen, and the one beside them that narrows again, as well-known models name them.
+# Each pair has the names that well-known models give to colwise layers and to the rowwise one after them.
 _PAIRS = (
     ({"q_proj", "k_proj", "v_proj"}, "o_proj"),
     ({"q_proj", "k_proj", "v_proj"}, "out_proj"),
@@ -27,7 +28,6 @@ _PAIRS = (
     ({"c_fc"}, "c_proj"),
     ({"dense_h_to_4h"}, "dense_4h_to_h"),
 )
-_STAGES_A_RANK = {"1f1b": 1, "interleaved": 2, "zero_bubble": 2}
 
 
 def derive_plan(
@@ -44,7 +44,7 @@ def derive_plan(
     costs: Mapping[str, float] | None = None,
     same_output: bool = True,
 ) -> Plan:
-    """A checked plan for `model`, whose repeated layers are `blocks`.
+    """Return a checked plan for `model`, whose repeated layers are `blocks`.
 
     `hints` are styles by full name, as a model's author gives them; linear layers with no hinted
     neighbour go by their names. `overrides` win, and are by pattern: `*` stands for any text, and the
@@ -74,7 +74,7 @@ def derive_plan(
     if layout.pp > 1:
         parent = names[blocks[0]].rpartition(".")[0] if blocks else None
         layers = [names[block] for block in blocks if names[block].rpartition(".")[0] == parent]
-        stages = _stages(model, layers, first, last, costs or {}, layout.pp, schedule)
+        stages = partition_layers(model, layers, first, last, costs or {}, layout.pp, schedule)
     plan = Plan(
         styles={name: style for name, style in styles.items() if style != "replicate"},
         sequence_parallel=sequence_parallel and layout.tp > 1,
@@ -96,16 +96,14 @@ def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp:
         return {}
     # Anything else with weights, such as a norm between the two, may need the whole width.
     others = {key.partition(".")[0] for key, _ in module.named_parameters()} - set(linears)
-    # One that counts its heads may shape its tensors by that count.
+    # A module that counts its heads may shape its tensors by that count.
     counts_heads = any(re.fullmatch(r"n(um)?_(attention_)?heads?", key) for key in vars(module))
-    for widening, narrowing in _PAIRS if others <= {"sinks"} and not counts_heads else ():
-        if set(linears) == {*widening, narrowing}:
-            style = "packed_colwise" if widening == {"gate_up_proj"} else "colwise"
-            styles = (
-                dict.fromkeys(linears, style) | {narrowing: "rowwise"} | dict.fromkeys(others, "shard(0)")
-            )
+    for colwise, rowwise in _PAIRS if others <= {"sinks"} and not counts_heads else ():
+        if set(linears) == {*colwise, rowwise}:
+            style = "packed_colwise" if colwise == {"gate_up_proj"} else "colwise"
+            styles = dict.fromkeys(linears, style) | {rowwise: "rowwise"} | dict.fromkeys(others, "shard(0)")
             return {f"{name}.{key}": style for key, style in styles.items()}
-    # Exact whatever the module does, at the price of a collective for each layer.
+    # This is exact whatever the module does, at the price of a collective for each layer.
     # Beside experts or a convolution, a layer is a router or has its weight read directly.
     if any(p.ndim > 2 for p in module.parameters()):
         return {}
@@ -117,7 +115,7 @@ def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp:
 
 
 def _matches(model: nn.Module, pattern: str) -> list[str]:
-    """Modules, else parameters. Of a module and one inside it, the outer."""
+    """Return the outermost modules that match a pattern, or else the parameters that do."""
     for names in (dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))):
         found = [
             name
@@ -131,49 +129,3 @@ def _matches(model: nn.Module, pattern: str) -> list[str]:
         f"the plan's override {pattern!r} matches no module or parameter.\n"
         f"Patterns are like {', '.join(list(dict.fromkeys(linears))[:3])}."
     )
-
-
-def _stages(
-    model: nn.Module,
-    layers: list[str],
-    first: Sequence[str],
-    last: Sequence[str],
-    costs: Mapping[str, float],
-    pp: int,
-    schedule: Schedule,
-) -> list[tuple[str, ...]]:
-    count = pp * _STAGES_A_RANK[schedule]
-    if len(layers) < count:
-        fewer = "a smaller pp_size" + (", or pp_schedule=1f1b" if count > pp else "")
-        raise PlanError(
-            f"pp_size={pp} with the {schedule} schedule makes {count} stages, and the model has "
-            f"{len(layers)} layers to deal out.\nUse {fewer}."
-        )
-
-    def cost(name: str) -> float:
-        module = model.get_submodule(name)
-        return costs.get(
-            name, 0 if isinstance(module, nn.Embedding) else sum(p.numel() for p in module.parameters())
-        )
-
-    work = [cost(name) for name in layers]
-    work[0] += sum(map(cost, first))
-    work[-1] += sum(map(cost, last))
-    stages = [tuple(layers[start:end]) for start, end in pairwise(_even_cuts(work, count))]
-    return [(*first, *stages[0]), *stages[1:-1], (*stages[-1], *last)]
-
-
-def _even_cuts(work: list[float], count: int) -> list[int]:
-    """The edges of `count` runs, none empty, with the least sum of squared work."""
-    before = [0, *accumulate(work)]
-    best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
-    for runs in range(1, count + 1):
-        best = {
-            end: min(
-                (s + (before[end] - before[at]) ** 2, [*edges, end])
-                for at, (s, edges) in best.items()
-                if at < end
-            )
-            for end in range(runs, len(work) + 1)
-        }
-    return best[len(work)][1]

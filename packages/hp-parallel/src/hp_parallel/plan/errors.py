@@ -1,2 +1,5 @@
+"""The error that a plan raises."""
+
+
 class PlanError(ValueError):
-    """A plan that cannot be applied. The module is as it was; the message gives the cause and the fix."""
+    """A plan cannot be applied. The module is as it was, and the message gives the cause and the fix."""

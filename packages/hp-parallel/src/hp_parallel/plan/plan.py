@@ -11,23 +11,25 @@ from torch import nn
 
 from hp_mesh import Layout
 from hp_parallel.plan.errors import PlanError
-from hp_parallel.plan.styles import Split, Style, splits_of
+from hp_parallel.plan.styles import COLWISE_STYLES, Split, Style, splits_of
 
 Schedule = Literal["1f1b", "interleaved", "zero_bubble"]
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """What becomes of one parameter."""
+    """How one parameter is laid out over TP, EP and PP ranks."""
 
     split: Split | None = None
-    expert: bool = False  # on the expert mesh
-    stage_ranks: frozenset[int] = frozenset({0})  # the pipeline ranks that hold it
+    expert: bool = False  # If true, it lies on the experts' mesh.
+    stage_ranks: frozenset[int] = frozenset({0})  # These pipeline ranks hold it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`styles` is by the full name of a module or parameter; what has none stays whole.
+    """Says how each module is sharded, and which pipeline stage runs it.
+
+    `styles` is by the full name of a module or parameter, and what has none is replicated.
 
     `stages` names each pipeline stage's modules; stage i runs on pipeline rank i modulo their number,
     and a module in no stage is on all. With `same_output` the TP ranks return the same tensors, and
@@ -41,13 +43,13 @@ class Plan:
     same_output: bool = True
 
     def check(self, model: nn.Module, layout: Layout) -> dict[str, ShardSpec]:
-        """Each parameter's share, under its first name. Raises PlanError; needs no process group."""
+        """Return each parameter's ShardSpec by its first name, or raise PlanError. It needs no ranks."""
         modules, named = dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))
         splits: dict[str, Split] = {}
         for name, style in self.styles.items():
             if name not in modules and name not in named:
                 raise PlanError(f"the plan names {name}, which the model lacks.\nDerive it from this model.")
-            unit = vars(modules.get(name.rpartition(".")[0], model)).get("head_dim")
+            unit = getattr(modules.get(name.rpartition(".")[0], model), "head_dim", None)
             target = modules[name] if name in modules else named[name]
             splits |= splits_of(name, target, style, unit if isinstance(unit, int) else 1)
         _check_sizes({name: (tuple(named[name].shape), split) for name, split in splits.items()}, layout)
@@ -61,12 +63,12 @@ class Plan:
         for name, parameter in named.items():
             aliases.setdefault(parameter, []).append(name)
         experts = [name for name, style in self.styles.items() if style == "experts"]
-        shares = {}
+        specs = {}
         for parameter, names in aliases.items():
             if len({splits.get(name) for name in names}) > 1:
                 raise PlanError(
-                    f"{' and '.join(names)} {tuple(parameter.shape)} are one tensor, and the plan cuts them "
-                    "differently.\nGive them one style."
+                    f"{' and '.join(names)} {tuple(parameter.shape)} are one tensor, and the plan shards "
+                    "them differently.\nGive them one style."
                 )
             ranks = frozenset(rank for name in names for rank in self._stage_ranks(name, layout.pp))
             if len(ranks) not in (1, layout.pp) and ranks != {0, layout.pp - 1}:
@@ -75,8 +77,8 @@ class Plan:
                 )
             split = splits.get(names[0])
             expert = any(inside(names[0], name) for name in experts)
-            shares[names[0]] = ShardSpec(split, expert, ranks)
-        return shares
+            specs[names[0]] = ShardSpec(split, expert, ranks)
+        return specs
 
     def __str__(self) -> str:
         alike = Counter(
@@ -84,9 +86,10 @@ class Plan:
         )
         width = max((len(pattern) for pattern, _ in alike), default=0)
         lines = [f"{pattern:<{width}}  {style} ({count})" for (pattern, style), count in alike.items()]
-        lines += ["sequence parallel between those"] if self.sequence_parallel else []
+        if self.sequence_parallel:
+            lines.append("sequence parallel between those")
         for index, names in enumerate(self.stages):
-            shown = [name for at, name in enumerate(names) if not _within_a_run(names, at)]
+            shown = [name for at, name in enumerate(names) if not _between_siblings(names, at)]
             lines.append(f"stage {index} ({self.schedule}, {len(names)} modules): {', '.join(shown)}")
         return "\n".join(lines) or "every module stays whole"
 
@@ -95,16 +98,16 @@ class Plan:
         return [index % pp for index in stages or range(pp)]
 
     def _check_pairs(self) -> None:
-        """A layer that leaves its output cut needs one beside it that takes such an input."""
+        """Check that a layer with a sharded output has one beside it that takes a sharded input."""
         sides: dict[str, dict[bool, str]] = {}
         for name, style in self.styles.items():
-            if style in ("colwise", "packed_colwise", "rowwise"):
+            if style in (*COLWISE_STYLES, "rowwise"):
                 sides.setdefault(name.rpartition(".")[0], {})[style == "rowwise"] = name
         for found in sides.values():
             if len(found) == 1:
-                ((takes_cut, name),) = found.items()
+                ((is_rowwise, name),) = found.items()
                 other, alone = (
-                    ("colwise", "rowwise_split_input") if takes_cut else ("rowwise", "colwise_gather_output")
+                    ("colwise", "rowwise_split_input") if is_rowwise else ("rowwise", "colwise_gather_output")
                 )
                 raise PlanError(
                     f"{name} is {self.styles[name]}, and no layer beside it is {other}.\n"
@@ -113,10 +116,11 @@ class Plan:
 
 
 def inside(name: str, module: str) -> bool:
+    """Return whether `name` is the name `module`, or that of something inside it."""
     return f"{name}.".startswith(f"{module}.")
 
 
-def _within_a_run(names: tuple[str, ...], at: int) -> bool:
+def _between_siblings(names: tuple[str, ...], at: int) -> bool:
     return 0 < at < len(names) - 1 and len({name.rpartition(".")[0] for name in names[at - 1 : at + 2]}) == 1
 
 
@@ -129,7 +133,7 @@ def _check_sizes(splits: Mapping[str, tuple[tuple[int, ...], Split]], layout: La
             raise PlanError(f"{name} {shape} is not {split.parts} equal parts.\nUse colwise_gather_output.")
         size = shape[split.dim] // split.parts
         counts[name] = size if size % split.unit else size // split.unit
-    # The fewest first: key-value heads say more than query heads.
+    # The smallest count comes first, since key-value heads limit TP more than query heads do.
     for name in sorted(counts, key=counts.__getitem__):
         (shape, split), count = splits[name], counts[name]
         ranks = layout.tp if split.axis == "tp" else layout.ep

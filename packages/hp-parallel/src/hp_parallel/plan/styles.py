@@ -1,4 +1,4 @@
-"""The ways in which a module can be spread over ranks, and what each does to its parameters."""
+"""The styles in which a module can be sharded, and what each does to its parameters."""
 
 import inspect
 import re
@@ -11,13 +11,15 @@ from torch import nn
 from hp_parallel.plan.errors import PlanError
 from hp_parallel.plan.module_kinds import base_layer, is_linear, is_stacked_experts
 
-LINEAR_STYLES = ("colwise", "packed_colwise", "colwise_gather_output", "rowwise", "rowwise_split_input")
+COLWISE_STYLES = ("colwise", "packed_colwise")  # These leave their output sharded.
+ROWWISE_STYLES = ("rowwise", "rowwise_split_input")
+LINEAR_STYLES = (*COLWISE_STYLES, "colwise_gather_output", *ROWWISE_STYLES)
 STYLES = ("replicate", *LINEAR_STYLES, "vocab", "experts")
 
 
 @dataclass(frozen=True)
 class Split:
-    """A cut along `dim`, in whole `unit`s. Each of `parts`, which lie end to end, is cut alike."""
+    """Shards a parameter along `dim` in whole `unit`s. Each of its concatenated `parts` is sharded alike."""
 
     dim: int
     parts: int = 1
@@ -28,9 +30,9 @@ class Split:
 
 @dataclass(frozen=True)
 class Custom:
-    """Your own computation on local shards: `compute(module, mesh, ...)`, with forward's arguments.
+    """A style that runs your own `compute(module, mesh, ...)` on local shards, with forward's arguments.
 
-    `splits` has the module's parameters to cut, by their names inside it; the others stay whole.
+    `splits` has the module's parameters to shard, by their names inside it; the others are replicated.
     With hp_parallel's collectives in `compute`, gradients need no care.
     """
 
@@ -45,7 +47,7 @@ Style = str | Custom
 
 
 def splits_of(name: str, target: nn.Module | nn.Parameter, style: Style, unit: int) -> dict[str, Split]:
-    """By full parameter name. `unit` is a head's width, if `target` is part of an attention module."""
+    """Return a style's splits by full parameter name. In an attention module, `unit` is a head's width."""
     if style == "replicate":
         return {}
     if isinstance(target, nn.Parameter):
@@ -74,7 +76,7 @@ def splits_of(name: str, target: nn.Module | nn.Parameter, style: Style, unit: i
 
 
 def _linear_splits(module: nn.Module, style: str, unit: int) -> dict[str, Split]:
-    """An adapter's A faces the input and its B the output, so each is cut only with that side."""
+    """Return a linear layer's splits. LoRA's A is sharded only with the input, and its B with the output."""
     by_output, splits = "colwise" in style, {}
     transposed = not isinstance(base_layer(module), nn.Linear)
     for name, parameter in module.named_parameters():
@@ -91,14 +93,14 @@ def _check_custom(name: str, module: nn.Module, style: Custom) -> None:
     if missing := [key for key in style.splits if key not in own]:
         raise PlanError(f"{name} has no parameter {missing[0]}.\nIt has {', '.join(own)}.")
     if any(split.axis != "tp" for split in style.splits.values()):
-        raise PlanError(f"{name} is custom, and cut over EP ranks.\nUse the style experts for that.")
+        raise PlanError(f"{name} is custom, and sharded over EP ranks.\nUse the style experts for that.")
     forward = inspect.signature(module.forward)
     given, wanted = list(inspect.signature(style.compute).parameters.values()), forward.parameters.values()
 
-    def outline(parameters: Any) -> list[tuple[str, object, bool]]:
+    def call_shape(parameters: Any) -> list[tuple[str, object, bool]]:
         return [(p.name, p.kind, p.default is p.empty) for p in parameters]
 
-    if len(given) < 2 or outline(given[2:]) != outline(wanted):
+    if len(given) < 2 or call_shape(given[2:]) != call_shape(wanted):
         expected = ", ".join(["module", "mesh", *(str(p.replace(annotation=p.empty)) for p in wanted)])
         raise PlanError(
             f"the function for {name} takes ({', '.join(p.name for p in given)}), unlike that "

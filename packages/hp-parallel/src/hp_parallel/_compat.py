@@ -1,0 +1,58 @@
+"""The private names of torch that this package uses. tests/test_compat.py fails when one changes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import tree_map_only
+
+__all__ = [
+    "FP8_MATMUL",
+    "checkpoint_by_hooks",
+    "finish_fsdp_backward",
+    "functional_collectives",
+    "ignoring_profiler_marks",
+    "in_backward",
+    "tree_map_only",
+    "without_dispatch_modes",
+]
+
+functional_collectives = torch.ops._c10d_functional
+FP8_MATMUL = torch.ops.aten._scaled_mm.default
+
+
+def in_backward() -> bool:
+    """Return whether autograd is running a backward pass on this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def checkpoint_by_hooks(module: nn.Module, **options: Callable[[], Any]) -> None:
+    """Checkpoint a module's activations through hooks, without wrapping it in another module."""
+    from torch.distributed._composable import checkpoint  # It is slow to import.
+
+    checkpoint(module, **options)
+
+
+def finish_fsdp_backward(root: Any) -> None:
+    """Run what FSDP does when a backward ends. No public call does; torch's own pipeline does it this way."""
+    from torch.distributed.fsdp import fully_shard  # It is slow to import.
+
+    fully_shard.state(root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def ignoring_profiler_marks() -> Iterator[None]:
+    """Let selective checkpointing pass over the profiler's operators, and restore torch's set afterwards."""
+    from torch.utils.checkpoint import SAC_IGNORED_OPS
+
+    profiler = torch.ops.profiler
+    marks = {profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction}
+    added = marks - SAC_IGNORED_OPS
+    SAC_IGNORED_OPS.update(added)
+    try:
+        yield
+    finally:
+        SAC_IGNORED_OPS.difference_update(added)

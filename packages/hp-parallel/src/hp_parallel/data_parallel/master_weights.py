@@ -1,0 +1,65 @@
+"""fp32 master weights and gradient sums for parameters that FSDP does not manage."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hp_parallel.data_parallel.precision import materialize, replace_data
+
+
+class MasterWeights:
+    """Keeps an fp32 master for each of a module's `parameters`, and moves their gradients into the master's.
+
+    The parameters go to `device` in their `dtypes`. One that is then like its master shares its memory.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        dtypes: Mapping[nn.Parameter, torch.dtype],
+        device: torch.device,
+        master_device: torch.device,
+    ) -> None:
+        self.masters: dict[str, nn.Parameter] = {}
+        self._stale = set(parameters)  # Their gradients count as zero, whatever the memory holds.
+        self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
+        for name, parameter in parameters.items():
+            self.masters[name] = master = nn.Parameter(materialize(parameter, master_device, torch.float32))
+            master.grad = torch.empty_like(master)
+            replace_data(parameter, master.detach().to(device, dtypes[parameter]))
+            parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._stale, name, master.grad))
+            if (parameter.dtype, parameter.device) != (master.dtype, master.device):
+                self._copies.append((parameter, master))
+
+    def gradient(self, name: str) -> Tensor:
+        """Return the sum of a parameter's gradients so far, which the caller may add to."""
+        gradient = self.masters[name].grad
+        assert gradient is not None
+        if name in self._stale:
+            self._stale.remove(name)
+            gradient.zero_()
+        return gradient
+
+    def restart_sums(self, names: Iterable[str]) -> None:
+        """Let these sums begin anew with the next gradient. Until that arrives, they keep their values."""
+        self._stale.update(names)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Copy the masters' values into the module."""
+        for parameter, master in self._copies:
+            parameter.copy_(master)
+
+
+def _accumulate(stale: set[str], name: str, total: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is None:
+        return
+    # Overwriting on first arrival saves zeroing every sum, and then reading the zeros.
+    if name in stale:
+        stale.remove(name)
+        total.copy_(parameter.grad)
+    else:
+        total.add_(parameter.grad.cpu() if total.is_cpu else parameter.grad)
+    parameter.grad = None
