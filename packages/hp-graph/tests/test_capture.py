@@ -196,3 +196,16 @@ def test_a_users_pass_runs_and_each_graph_is_written_out(tmp_path):
     torch.testing.assert_close(loss, model(x.cos()).sum())
     first, *_, last = (file.read_text() for file in sorted(tmp_path.glob("graph_1/*.txt")))
     assert "aten.sin" in first and "aten.cos" in last and "no collectives" in last
+
+
+def test_each_mode_and_plain_argument_gets_its_own_graph_and_gradients_add_up():
+    def function(model, ids, scale):
+        return loss_of(model, ids)[0] * {"half": 0.5, None: 1}.get(scale, scale)
+
+    compiler, twin = GraphCompiler(Toy(1, dropout=0.5), function, OFF), Toy(1, dropout=0.5)
+    calls = [(True, None), (False, None), (False, "half"), (False, 3), (True, None), (False, "half")]
+    for step, (training, scale) in enumerate(calls):
+        compiler.model.train(training)
+        # Nothing clears the twin's gradients either.
+        assert_as_eager(compiler, twin.train(training), function, scale=scale, **batch(step))
+        assert compiler.captures == len(set(calls[: step + 1]))

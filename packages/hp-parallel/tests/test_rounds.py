@@ -3,17 +3,28 @@
 import pytest
 import torch
 from own_model import Model, loss_of
+from torch import nn
 
 from hp_mesh import Layout, MeshContext, local_part
-from hp_parallel import ParallelConfig, Pipeline, derive_plan, distribute
+from hp_parallel import ParallelConfig, Pipeline, derive_plan, distribute, keep_in_fp32
 from hp_testkit.ranks import run_ranks
+
+
+class NormInFp32(nn.LayerNorm):
+    def forward(self, x):
+        assert self.weight.dtype == torch.float32
+        return super().forward(x.float()).to(x.dtype)
 
 
 def check_rounds(sizes, planning, settings):
     mesh = MeshContext(Layout.fit(torch.distributed.get_world_size(), **sizes), torch.device("cpu"))
     config = ParallelConfig(check_runtime=True, **settings)
     model, plain = Model(), Model()
-    rounds = torch.randint(13, (3, mesh.dp.size, 2, 3, 6))
+    for each in (model, plain):
+        each.layers[0].norm = NormInFp32(16)
+    keep_in_fp32(model, "layers.0.norm.weight")
+    keep_in_fp32(model, "layers.0.norm.bias")
+    rounds = torch.randint(13, (3, mesh.dp_cp.size, 2, 3, 6))
     blocks = list(model.layers)
     plan = derive_plan(model, blocks, mesh.layout, first=["embed"], last=["head"], **planning)
     weights = distribute(model, blocks, mesh, config, plan=plan)
@@ -56,12 +67,12 @@ def check_rounds(sizes, planning, settings):
         assert run(rounds[0, 0]) == before
 
     # Where ranks need not run in step, the first and then the last sits a round out.
-    idle = set() if weights.in_lockstep or mesh.dp.size == 1 else {(1, 0), (2, mesh.dp.size - 1)}
+    idle = set() if weights.in_lockstep or mesh.dp_cp.size == 1 else {(1, 0), (2, mesh.dp_cp.size - 1)}
     alone = []
     for together in (False, True):
         for number, batches in enumerate(rounds):
-            if (number, mesh.dp.rank) not in idle:
-                run(batches[mesh.dp.rank])
+            if (number, mesh.dp_cp.rank) not in idle:
+                run(batches[mesh.dp_cp.rank])
             weights.finish_gradients()
             if not together:
                 alone.append(gradients())
@@ -78,7 +89,9 @@ def check_rounds(sizes, planning, settings):
         for shard in weights.pieces(name, parameter.grad):
             torch.testing.assert_close(shard.values, shard.of(expected[name]), atol=1e-4, rtol=1e-5)
     if config.compute_dtype == torch.float32:
-        ids = torch.cat([rounds[n, r] for n in range(3) for r in range(mesh.dp.size) if (n, r) not in idle])
+        ids = torch.cat(
+            [rounds[n, r] for n in range(3) for r in range(mesh.dp_cp.size) if (n, r) not in idle]
+        )
         loss_of(plain(ids.flatten(0, 1)), ids.flatten(0, 1)).backward()
         oracle = {name: parameter.grad for name, parameter in plain.named_parameters()}
         torch.testing.assert_close(gradients(), oracle, atol=1e-3, rtol=1e-4)
@@ -93,27 +106,39 @@ def check_all(cases):
 
 
 BF16 = {"compute_dtype": torch.bfloat16}
-CASES = {
-    2: [
-        ({"dp_shard": 1}, {}, {}),
-        ({"dp_shard": 1}, {}, BF16),
-        ({}, {}, {"reshard_after_forward": False}),
-        ({"tp": 2}, {"sequence_parallel": True}, BF16),
-        ({"ep": 2, "dp_shard": 1}, {}, {}),
-        ({"pp": 2}, {}, {}),
-        ({"pp": 2}, {"schedule": "interleaved"}, BF16),
-        ({"pp": 2}, {"schedule": "zero_bubble"}, {}),
-    ],
-    4: [
-        ({"dp_shard": 2}, {}, {"reduce_once": True}),
-        ({"tp": 2}, {}, BF16),
-        ({"tp": 2, "ep": 2}, {"sequence_parallel": True}, {}),
-        ({"pp": 2}, {"schedule": "zero_bubble"}, {}),
-        ({"pp": 2, "tp": 2}, {}, {}),
-    ],
-}
+USUAL = [
+    ({"dp_shard": 1}, {}, BF16),
+    ({}, {}, BF16 | {"reshard_after_forward": False}),
+    ({"tp": 2}, {"sequence_parallel": True}, {"cpu_offload": True}),
+    ({"pp": 2}, {"schedule": "zero_bubble"}, {"cpu_offload": True}),
+]
+ON_TWO = [
+    ({"dp_shard": 1}, {}, {}),
+    ({"cp": 2, "dp_shard": 1}, {}, {}),
+    ({"tp": 2}, {}, BF16),
+    ({"ep": 2, "dp_shard": 1}, {}, {}),
+    ({"pp": 2}, {}, {}),
+    ({"pp": 2}, {"schedule": "interleaved"}, BF16),
+    ({"pp": 2}, {"schedule": "zero_bubble"}, {}),
+]
+ON_FOUR = [
+    ({"dp_shard": 2}, {}, {"reduce_once": True}),
+    ({"dp_shard": 2, "cp": 2}, {}, BF16 | {"activation_checkpointing": "full"}),
+    ({"tp": 2}, {}, BF16),
+    ({"tp": 2, "ep": 2}, {"sequence_parallel": True}, {}),
+    ({"pp": 2}, {"schedule": "zero_bubble"}, BF16),
+    ({"pp": 2}, {}, {}),
+    ({"pp": 2, "tp": 2}, {}, {}),
+]
 
 
-@pytest.mark.parametrize("ranks", CASES)
-def test_rounds_before_one_update_leave_the_sum_of_their_gradients(ranks):
-    run_ranks(ranks, check_all, CASES[ranks])
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        pytest.param(2, USUAL, id="usual"),
+        pytest.param(2, ON_TWO, id="two", marks=pytest.mark.slow),
+        pytest.param(4, ON_FOUR, id="four", marks=pytest.mark.slow),
+    ],
+)
+def test_rounds_before_one_update_leave_the_sum_of_their_gradients(ranks, cases):
+    run_ranks(ranks, check_all, cases)

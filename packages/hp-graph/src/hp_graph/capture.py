@@ -14,38 +14,47 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo.source import LocalSource
-from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
 
-from hp_graph.errors import CaptureError, explained
-from hp_graph.nodes import ROOT, Place, aten, mutates, operator_of
-from hp_graph.sharding import Held
-from hp_graph.signature import Call
-from hp_graph.surroundings import Surroundings, dice
+from hp_graph._compat import (
+    FakeTensorMode,
+    LocalSource,
+    as_compiler,
+    buffer_table,
+    parameter_table,
+    pytree,
+    rename_node,
+    trace_symbolically,
+)
+from hp_graph.errors import CaptureError, as_capture_error
+from hp_graph.guards import PythonGuards, python_random_state
+from hp_graph.nodes import ROOT, NodePlace, aten, mutates, operator_of
+from hp_graph.sharding import GraphParameter
+from hp_graph.signature import FlatInputs
 
 log = logging.getLogger("hp_graph")
 
 
 @dataclass(frozen=True)
-class Subject:
+class CaptureTarget:
+    """A model with its loss function, and what a capture needs to know about both."""
+
     model: nn.Module
     function: Callable[..., Any]
-    held: Sequence[Held]
+    parameters: Sequence[GraphParameter]
     units: Sequence[str]
     dtype: torch.dtype | None
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
-def capture(subject: Subject, call: Call, surroundings: Surroundings) -> fx.GraphModule:
-    """`meta` has the `fake_mode`, the symbolic `sizes` of the call, and the `values`' structure."""
+def capture(target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> fx.GraphModule:
+    """Trace one step. The graph's `meta` has the `fake_mode`, symbolic `sizes` and `values`' structure."""
     shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     mode, buffers = (
         FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True),
-        dict(subject.model.named_buffers()),
+        dict(target.model.named_buffers()),
     )
     sizes = {
         (path, dim): _symbol(shapes, f"{path} {dim}", call.tensors[path].shape[dim])
@@ -53,41 +62,28 @@ def capture(subject: Subject, call: Call, surroundings: Surroundings) -> fx.Grap
         for dim in dims
     }
     with mode:
-        fakes = [_fake_parameter(held, subject.dtype) for held in subject.held]
+        fakes = [_fake_parameter(parameter, target.dtype) for parameter in target.parameters]
         fakes += [
             torch.empty_strided(b.shape, b.stride(), dtype=b.dtype, device=b.device) for b in buffers.values()
         ]
         for path, tensor in call.tensors.items():
             shape = [sizes.get((path, dim), size) for dim, size in enumerate(tensor.shape)]
             fakes.append(torch.empty(shape, dtype=tensor.dtype, device=tensor.device))
-    step, trace = (
-        _Step(subject, call, surroundings),
-        partial(make_fx, tracing_mode="symbolic", _allow_non_fake_inputs=True),
-    )
+    step = _TracedStep(target, call, guards)
     try:
-        with _compiling():
-            graph = trace(lambda *tensors: step(tensors))(*fakes)
-        _check_sealed(graph)
+        with as_compiler():
+            graph = trace_symbolically(lambda *tensors: step(tensors))(*fakes)
+        _check_no_side_effects(graph)
         if any(map(mutates, graph.graph.nodes)):
             replay = torch.func.functionalize(lambda *tensors: _Replay(graph).run(*tensors))
-            graph = trace(lambda *tensors: replay(*tensors))(*(fake.detach() for fake in fakes))
+            graph = trace_symbolically(lambda *tensors: replay(*tensors))(*(fake.detach() for fake in fakes))
     except CaptureError:
         raise
-    except Exception as error:  # the user's code may raise anything
-        raise explained(error) from error
-    _tidy(graph, [*(held.name for held in subject.held), *buffers, *call.tensors], step)
+    except Exception as error:  # The user's code may raise anything.
+        raise as_capture_error(error) from error
+    _clean_up(graph, [*(parameter.name for parameter in target.parameters), *buffers, *call.tensors], step)
     graph.meta.update(fake_mode=mode, sizes=list(sizes.values()), values=step.structure)
     return graph
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """Libraries leave out their checks of tensors' values while this says that a compiler is at work."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 def _symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
@@ -97,20 +93,24 @@ def _symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
     )
 
 
-def _fake_parameter(held: Held, dtype: torch.dtype | None) -> Tensor:
-    real = held.parameter
-    dtype = dtype if dtype and real.is_floating_point() else real.dtype
-    return torch.empty(held.shape, dtype=dtype, device=real.device, requires_grad=real.requires_grad)
+def _fake_parameter(parameter: GraphParameter, dtype: torch.dtype | None) -> Tensor:
+    real = parameter.parameter
+    if dtype is None or not real.is_floating_point():
+        dtype = real.dtype
+    elif parameter.keep_in_fp32:
+        dtype = torch.float32
+    return torch.empty(parameter.shape, dtype=dtype, device=real.device, requires_grad=real.requires_grad)
 
 
-class _Stamps:
+class _PlaceRecorder:
     """Gives each traced node the place that was current when it was made."""
 
     def __init__(self) -> None:
-        self.place: Place | None = Place("forward", ROOT)
+        self.place: NodePlace | None = NodePlace("forward", ROOT)
         self._graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
-    def move_to(self, place: Place | None) -> None:
+    def move_to(self, place: NodePlace | None) -> None:
+        """Give the nodes since the last move the current place, and go on in `place`."""
         for node in reversed(self._graph.nodes):
             if "place" in node.meta or node.op == "placeholder":
                 break
@@ -118,19 +118,21 @@ class _Stamps:
         self.place = place
 
     def enter(self, unit: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        """Note that a unit's forward begins, and that its backward ends with its inputs' gradients."""
         if self.place == ("forward", ROOT):
-            self.move_to(Place("forward", unit))
+            self.move_to(NodePlace("forward", unit))
             self._on_gradient((args, kwargs), partial(self._end_backward, unit))
 
     def _end_backward(self, unit: str) -> None:
         # The block before may have begun its own already.
         if self.place == ("backward", unit):
-            self.move_to(Place("backward", ROOT))
+            self.move_to(NodePlace("backward", ROOT))
 
     def leave(self, unit: str, _: nn.Module, __: Any, output: Any) -> None:
+        """Note that a unit's forward ends, and that its backward begins with its output's gradient."""
         if self.place == ("forward", unit):
-            self.move_to(Place("forward", ROOT))
-            self._on_gradient(output, lambda: self.move_to(Place("backward", unit)))
+            self.move_to(NodePlace("forward", ROOT))
+            self._on_gradient(output, lambda: self.move_to(NodePlace("backward", unit)))
 
     @staticmethod
     def _on_gradient(tree: Any, act: Callable[[], object]) -> None:
@@ -142,71 +144,73 @@ class _Stamps:
                 leaf.register_hook(hook)
 
 
-class _Step:
+class _TracedStep:
     """The function that is traced. It returns a flat list."""
 
-    def __init__(self, subject: Subject, call: Call, surroundings: Surroundings) -> None:
-        self._subject, self._call, self._surroundings = subject, call, surroundings
-        self.learned: list[str] = []
+    def __init__(self, target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> None:
+        self._target, self._call, self._guards = target, call, guards
+        self.gradient_names: list[str] = []
         self.structure = pytree.tree_structure({})
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
-        subject, stamps, given = self._subject, _Stamps(), iter(tensors)
-        parameters = {held.name: next(given) for held in subject.held}
-        buffers = {name: next(given) for name, _ in subject.model.named_buffers()}
+        target, places, given = self._target, _PlaceRecorder(), iter(tensors)
+        parameters = {parameter.name: next(given) for parameter in target.parameters}
+        buffers = {name: next(given) for name, _ in target.model.named_buffers()}
         with ExitStack() as stack:
             stack.enter_context(self._swapped(parameters, buffers))
-            for unit in subject.units:
-                module = subject.model.get_submodule(unit)
+            for unit in target.units:
+                module = target.model.get_submodule(unit)
                 stack.enter_context(
                     module.register_forward_pre_hook(
-                        partial(stamps.enter, unit), prepend=True, with_kwargs=True
+                        partial(places.enter, unit), prepend=True, with_kwargs=True
                     )
                 )
-                stack.enter_context(module.register_forward_hook(partial(stamps.leave, unit)))
-            with subject.autocast():
-                loss, values = _checked(
-                    subject.function(subject.model, **self._call.with_tensors(list(given)))
-                )
-            stamps.move_to(Place("backward", ROOT))
+                stack.enter_context(module.register_forward_hook(partial(places.leave, unit)))
+            with target.autocast():
+                loss, values = _checked(target.function(target.model, **self._call.with_tensors(list(given))))
+            places.move_to(NodePlace("backward", ROOT))
             gradients = _gradients(loss, parameters) if torch.is_grad_enabled() else {}
         leaves, self.structure = pytree.tree_flatten(values)
-        self.learned = list(gradients)
-        stamps.move_to(None)
+        self.gradient_names = list(gradients)
+        places.move_to(None)
         return [loss, *leaves, *gradients.values()]
 
     @contextmanager
     def _swapped(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Iterator[None]:
-        """The model holds these for a while. A buffer that it assigns anew is copied into the old one."""
-        model, drawn = self._subject.model, dice()
+        """Put these into the model for a while. A buffer that it assigns is copied into the old one."""
+        model, random_state = self._target.model, python_random_state()
         saved: list[tuple[Any, dict[str, Any]]] = [
-            (table, dict(table)) for m in model.modules() for table in (vars(m), m._parameters, m._buffers)
+            (table, dict(table))
+            for m in model.modules()
+            for table in (vars(m), parameter_table(m), buffer_table(m))
         ]
         fakes = dict(zip(model.buffers(), buffers.values(), strict=True))
         slots = [
-            (m._buffers, key, fakes[b])
+            (buffer_table(m), key, fakes[b])
             for m in model.modules()
-            for key, b in m._buffers.items()
+            for key, b in buffer_table(m).items()
             if b is not None
         ]
         try:
-            for held in self._subject.held:
+            for parameter in self._target.parameters:
                 value = (
-                    held.tensor_parallel.around(parameters[held.name])
-                    if held.tensor_parallel
-                    else parameters[held.name]
+                    parameter.tensor_parallel.wrap(parameters[parameter.name])
+                    if parameter.tensor_parallel
+                    else parameters[parameter.name]
                 )
-                for module, key in held.owners:
-                    module._parameters[key] = value  # type: ignore[assignment]
+                for table, key in parameter.slots:
+                    table[key] = value
             for table, key, fake in slots:
                 table[key] = fake
             yield
-            own, others = self._surroundings.changed_by_the_step()
+            own, others = self._guards.drop_changed()
             if others:
                 log.warning(
                     "train_fn changes %s, which happens at a capture only, and not in each step", others[0]
                 )
-            changed = own[0] if own else "Python's or NumPy's random state" * (dice() != drawn)
+            changed = own[0] if own else None
+            if not changed and python_random_state() != random_state:
+                changed = "Python's or NumPy's random state"
             for table, key, fake in slots:
                 if (new := table[key]) is None or (new.shape, new.dtype) != (fake.shape, fake.dtype):
                     changed = f"the shape or type of {key}"
@@ -234,26 +238,26 @@ def _checked(result: Any) -> tuple[Tensor, Mapping[str, Any]]:
 
 
 def _gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    learning = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
-    if not learning or not loss.requires_grad:
+    trainable = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
+    if not trainable or not loss.requires_grad:
         raise CaptureError("the loss depends on no trainable parameter.\nCompute it from train_fn's model.")
-    found = torch.autograd.grad(loss, list(learning.values()), allow_unused=True)
-    return {name: gradient for name, gradient in zip(learning, found, strict=True) if gradient is not None}
+    found = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+    return {name: gradient for name, gradient in zip(trainable, found, strict=True) if gradient is not None}
 
 
 class _Replay(fx.Interpreter):
-    """Traced again, each node hands its place on."""
+    """Runs a graph under a second trace, and gives each new node the place of the old one."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        self._stamps, self.extra_traceback = _Stamps(), False
+        self._places, self.extra_traceback = _PlaceRecorder(), False
         return super().run(*args, **kwargs)
 
     def run_node(self, n: fx.Node) -> Any:
-        self._stamps.move_to(n.meta.get("place"))
+        self._places.move_to(n.meta.get("place"))
         return super().run_node(n)
 
 
-def _check_sealed(graph: fx.GraphModule) -> None:
+def _check_no_side_effects(graph: fx.GraphModule) -> None:
     for node in graph.graph.nodes:
         if (op := operator_of(node)) and op.namespace == "c10d":
             raise CaptureError(
@@ -269,16 +273,16 @@ def _check_sealed(graph: fx.GraphModule) -> None:
             raise CaptureError("the step changes a tensor from outside it.\nMake that a buffer of the model.")
 
 
-def _tidy(graph: fx.GraphModule, names: Sequence[str], step: _Step) -> None:
-    """Readable inputs, a structured output, and no node that only autograd needed."""
+def _clean_up(graph: fx.GraphModule, names: Sequence[str], step: _TracedStep) -> None:
+    """Name the inputs, structure the output, and drop the nodes that only autograd needed."""
     graph.graph.set_codegen(fx.graph.CodeGen())
     for node, name in zip(graph.graph.find_nodes(op="placeholder"), names, strict=True):
-        node._rename(re.sub(r"\W", "_", name))
+        rename_node(node, re.sub(r"\W", "_", name))
         node.target = node.name
     output = graph.graph.output_node()
     loss, *rest = cast(list[Any], output.args[0])
     count = step.structure.num_leaves
-    output.args = ((loss, rest[:count], dict(zip(step.learned, rest[count:], strict=True))),)
+    output.args = ((loss, rest[:count], dict(zip(step.gradient_names, rest[count:], strict=True))),)
     for node in list(graph.graph.nodes):
         if node.target in (aten.detach.default, aten.alias.default):
             node.replace_all_uses_with(node.args[0])

@@ -1,4 +1,4 @@
-"""Graphs for a model and its loss: captured when an input needs one, run through the passes, and called."""
+"""GraphCompiler, which captures a graph when an input needs one, runs the passes on it, and calls it."""
 
 import hashlib
 import logging
@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils import _pytree as pytree
 
-from hp_graph.capture import Subject, capture
+from hp_graph._compat import buffer_table, foreach_add_, has_cpp_compiler, pytree
+from hp_graph.capture import CaptureTarget, capture
 from hp_graph.config import GraphParallelPlan, Pass, PassConfig, TrainerConfig
 from hp_graph.errors import CaptureError
+from hp_graph.guards import PythonGuards
 from hp_graph.nodes import outputs_of
 from hp_graph.passes.bucketing import bucket
 from hp_graph.passes.data_parallel import data_parallel
@@ -27,9 +28,8 @@ from hp_graph.passes.overlap import overlap
 from hp_graph.passes.recompute import recompute
 from hp_graph.passes.views import localize_views
 from hp_graph.sharding import like, mesh_for, shard, units_of
-from hp_graph.signature import Call, Dims
+from hp_graph.signature import Dims, FlatInputs
 from hp_graph.summary import write
-from hp_graph.surroundings import Surroundings
 from hp_mesh import MeshContext, MeshError, choose_device, local_part, process_group
 
 log = logging.getLogger("hp_graph")
@@ -37,21 +37,26 @@ _GRAPHS_KEPT = 64
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _CachedGraph:
+    """A finished graph, with the conditions under which it may be used again."""
+
     graph: GraphModule
     run: Callable[..., Any]
-    facts: dict[str, Hashable]
-    surroundings: Surroundings
-    guard: Any  # code that holds for the sizes that the graph is valid for
-    schedule: int  # a digest of its collectives' order
+    static: dict[str, Hashable]
+    guards: PythonGuards
+    size_guard: Any  # This code is true for the sizes that the graph is valid for.
+    schedule: int  # This is a digest of the order of its collectives.
 
-    def fits(self, sizes: list[int]) -> bool:
-        return bool(eval(self.guard, SYMPY_INTERP, {"L": {f"t{at}": size for at, size in enumerate(sizes)}}))
+    def accepts_sizes(self, sizes: list[int]) -> bool:
+        return bool(
+            eval(self.size_guard, SYMPY_INTERP, {"L": {f"t{at}": size for at, size in enumerate(sizes)}})
+        )
 
 
 class GraphCompiler:
-    """Making it moves `model` to the device and shards it, so make an optimizer afterwards.
+    """Runs a model's forward and backward as one captured graph, with data parallelism written into it.
 
+    Making it moves `model` to the device and shards it, so make an optimizer afterwards.
     `train_fn(model, **inputs)` returns a loss, or a loss and a dict of named values. Every rank calls
     `forward_backward` equally often.
     """
@@ -82,24 +87,24 @@ class GraphCompiler:
         )
         plan = parallel_plan or GraphParallelPlan()
         units = units_of(model, plan)
-        self._subject = Subject(
+        self._target = CaptureTarget(
             model, train_fn, shard(model, units, plan, self.mesh), units, config.compute_dtype
         )
         if (
             self.mesh.tp.size > 1
             and not mesh_context
-            and not any(one.tensor_parallel for one in self._subject.held)
+            and not any(each.tensor_parallel for each in self._target.parameters)
         ):
             raise MeshError(
                 f"tp_size is {self.mesh.tp.size}, and no parameter is cut by TP.\n"
                 "Apply parallelize_module first, or use 1."
             )
-        self._take_apart = partial(Call.of, dynamic=bool(dynamic), chosen=dynamic_arg_dims)
+        self._flatten = partial(FlatInputs.of, dynamic=bool(dynamic), chosen=dynamic_arg_dims)
         self._buffers = [
-            (model.get_submodule(owner)._buffers, key)
+            (buffer_table(model.get_submodule(owner)), key)
             for owner, _, key in (name.rpartition(".") for name, _ in model.named_buffers())
         ]
-        self._entries: list[_Entry] = []  # the last one used comes first
+        self._entries: list[_CachedGraph] = []  # The last one used comes first.
         self.captures = 0
 
     @property
@@ -108,28 +113,33 @@ class GraphCompiler:
 
     @property
     def graph(self) -> GraphModule | None:
-        """The one last used, as the passes gave it to Inductor."""
+        """Return the graph that was last used, as the passes gave it to Inductor."""
         return self._entries[0].graph if self._entries else None
 
     def compile(self, /, **inputs: Any) -> None:
-        """Capture a graph for such inputs, unless there is one. Nothing is computed."""
-        self._entry_for(self._take_apart(inputs))
+        """Capture a graph for such inputs, unless there is each. Nothing is computed."""
+        self._entry_for(self._flatten(inputs))
 
     def forward_backward(self, /, **inputs: Any) -> tuple[Tensor, dict[str, Any]]:
-        """Add to each parameter's gradient, and return this rank's loss. Under `no_grad`, forward alone."""
-        call, held = self._take_apart(inputs), self._subject.held
+        """Add to each parameter's gradient, and return this rank's loss and named values.
+
+        Under `no_grad` only the forward runs.
+        """
+        call, parameters = self._flatten(inputs), self._target.parameters
         entry = self._entry_for(call)
         self._check_ranks_agree(entry.schedule)
         tensors = [tensor.contiguous() for tensor in call.tensors.values()]
         # The graph has its casts in it.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            state = [local_part(one.parameter) for one in held] + [table[key] for table, key in self._buffers]
+            state = [local_part(each.parameter) for each in parameters] + [
+                table[key] for table, key in self._buffers
+            ]
             loss, values, gradients = entry.run(*state, *tensors)
             # A named value may be a buffer, which the next step writes to.
             values = [value.clone() if isinstance(value, Tensor) else value for value in values]
             sums, terms = [], []
             for parameter, gradient in (
-                (one.parameter, gradients[one.name]) for one in held if one.name in gradients
+                (each.parameter, gradients[each.name]) for each in parameters if each.name in gradients
             ):
                 if parameter.grad is None:
                     parameter.grad = like(parameter, gradient)
@@ -137,12 +147,12 @@ class GraphCompiler:
                     sums.append(local_part(parameter.grad))
                     terms.append(gradient)
             if sums:
-                torch._foreach_add_(sums, terms)
+                foreach_add_(sums, terms)
         return loss, pytree.tree_unflatten(values, entry.graph.meta["values"])
 
-    def _entry_for(self, call: Call) -> _Entry:
-        parameters, kind = [one.parameter for one in self._subject.held], self.device.type
-        facts = call.facts | {
+    def _entry_for(self, call: FlatInputs) -> _CachedGraph:
+        parameters, kind = [each.parameter for each in self._target.parameters], self.device.type
+        static = call.static | {
             "the gradient mode": torch.is_grad_enabled(),
             "autocast": torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             "what is trained, or its type": tuple((p.requires_grad, p.dtype, p.device) for p in parameters),
@@ -152,32 +162,36 @@ class GraphCompiler:
         }
         reason = None
         for entry in self._entries:
-            if entry.facts != facts:
-                cause = next(key for key in facts if facts[key] != entry.facts.get(key))
+            if entry.static != static:
+                cause = next(key for key in static if static[key] != entry.static.get(key))
             else:
-                cause = entry.surroundings.changed() or ("" if entry.fits(call.sizes) else "a size")
+                cause = entry.guards.changed() or ("" if entry.accepts_sizes(call.sizes) else "a size")
             if not cause:
                 self._entries = [entry, *(other for other in self._entries if other is not entry)]
                 return entry
             reason = reason or (
-                cause if entry.facts["the gradient mode"] == facts["the gradient mode"] else None
+                cause if entry.static["the gradient mode"] == static["the gradient mode"] else None
             )
         if reason:
             log.warning("capturing the graph again: %s has changed", reason)
         # The caller's autocast is for the forward alone; the graph must not be cast a second time.
         autocast = partial(
-            torch.autocast, kind, torch.get_autocast_dtype(kind), bool(facts["autocast"]), cache_enabled=False
+            torch.autocast,
+            kind,
+            torch.get_autocast_dtype(kind),
+            bool(static["autocast"]),
+            cache_enabled=False,
         )
         with torch.autocast(kind, enabled=False):
-            entry = self._build(replace(self._subject, autocast=autocast), call, facts)
+            entry = self._build(replace(self._target, autocast=autocast), call, static)
         self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]
         return self._entries[0]
 
-    def _build(self, subject: Subject, call: Call, facts: dict[str, Hashable]) -> _Entry:
+    def _build(self, target: CaptureTarget, call: FlatInputs, static: dict[str, Hashable]) -> _CachedGraph:
         config = self.pass_config
         self._report("capturing the graph")
-        surroundings = Surroundings(self.model, subject.function)
-        graph = capture(subject, call, surroundings)
+        guards = PythonGuards(self.model, target.function)
+        graph = capture(target, call, guards)
         self.captures += 1
         for number, (name, apply) in enumerate(self._passes()):
             graph = apply(graph)
@@ -186,23 +200,24 @@ class GraphCompiler:
                 write(graph, Path(config.dump_dir, f"graph_{self.captures}", f"{number}_{name}.txt"))
         runner = graph
         # Evaluation is too short to repay a compile.
-        if config.inductor_mode != "off" and torch.is_grad_enabled() and _has_compiler(self.device):
+        if config.inductor_mode != "off" and torch.is_grad_enabled() and _can_compile(self.device):
             with torch.random.fork_rng(devices=[]):
                 runner = compile_segments(graph, config.inductor_mode, self._report)
         graph.recompile()
-        # Only now, since Inductor adds conditions of its own.
+        # The guard is made only now, since Inductor adds conditions of its own.
         guard = graph.meta["fake_mode"].shape_env.produce_guards_expression(
             graph.meta["sizes"], ignore_static=False
         )
         order = [(node.target, node.meta["carries"]) for node in graph.graph.nodes if "carries" in node.meta]
         used = [
-            bool(node.users) for node in graph.graph.find_nodes(op="placeholder")[: len(self._subject.held)]
+            bool(node.users)
+            for node in graph.graph.find_nodes(op="placeholder")[: len(self._target.parameters)]
         ]
         digest = hashlib.blake2b(
             repr((order, used, list(outputs_of(graph.graph)[2]))).encode(), digest_size=7
         )
         code = compile(guard or "True", "<guard>", "eval")
-        return _Entry(graph, runner.forward, facts, surroundings, code, int.from_bytes(digest.digest()))
+        return _CachedGraph(graph, runner.forward, static, guards, code, int.from_bytes(digest.digest()))
 
     def _passes(self) -> Iterator[tuple[str, Pass]]:
         config = self.pass_config
@@ -213,7 +228,10 @@ class GraphCompiler:
             "reshard": config.fsdp_reshard_after_forward,
             "mean": config.gradient_reduction == "mean",
         }
-        yield "data_parallel", partial(data_parallel, held=self._subject.held, mesh=self.mesh, **choices)
+        yield (
+            "data_parallel",
+            partial(data_parallel, parameters=self._target.parameters, mesh=self.mesh, **choices),
+        )
         if config.fsdp_bucketing:
             yield "bucketing", bucket
         if config.enable_overlap:
@@ -222,7 +240,7 @@ class GraphCompiler:
             yield getattr(extra, "__name__", "extra").strip("<>"), extra
 
     def _check_ranks_agree(self, schedule: int) -> None:
-        """Ranks capture on their own, and unlike orders would add one parameter's gradient to another's."""
+        """Raise if the ranks' collectives differ in order, which would mix up parameters' gradients."""
         if (axis := self.mesh.dp_cp).size == 1 or not (
             torch.is_grad_enabled() or self.mesh.dp_shard.size > 1
         ):
@@ -237,11 +255,8 @@ class GraphCompiler:
             )
 
 
-def _has_compiler(device: torch.device) -> bool:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        return device.type != "cpu" or bool(get_cpp_compiler())
-    except RuntimeError:
-        log.warning("the graph runs uncompiled, which is slower: Inductor finds no C++ compiler")
-        return False
+def _can_compile(device: torch.device) -> bool:
+    if device.type != "cpu" or has_cpp_compiler():
+        return True
+    log.warning("the graph runs uncompiled, which is slower: Inductor finds no C++ compiler")
+    return False

@@ -20,7 +20,7 @@ _CHOICES = {
 
 
 class TrainerConfig(Protocol):
-    """Layout sizes, as another trainer's config may have them."""
+    """Any object with these layout sizes, such as another trainer's config."""
 
     @property
     def dp_shard_size(self) -> int | None: ...
@@ -31,9 +31,11 @@ class TrainerConfig(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class PassConfig:
+    """Says which passes run on a captured graph, and with which settings."""
+
     dp_mode: Literal["fsdp", "ddp", "hsdp"] = "fsdp"
-    fsdp_enabled: bool = True  # false is ddp
-    # Ranks that share one copy. None: the mesh's, else all, or in hsdp a machine's.
+    fsdp_enabled: bool = True  # False means the same as dp_mode="ddp".
+    # This many ranks share one copy. None takes the mesh's number, else all ranks, or in hsdp a machine's.
     fsdp_degree: int | None = None
     fsdp_reshard_after_forward: bool = True
     fsdp_bucketing: bool = True
@@ -41,14 +43,15 @@ class PassConfig:
     ac_mode: Literal["none", "selective", "full"] = "none"
     inductor_mode: Literal["off", "default", "max-autotune"] = "default"
     gradient_reduction: Literal["mean", "sum"] = "mean"
-    compute_dtype: torch.dtype | None = None  # of parameters inside the graph; gradients keep their own
-    extra_passes: Sequence[Pass] = ()  # run last before Inductor
+    # Parameters compute in this type, unless `hp_parallel.keep_in_fp32` marks them. Gradients keep their own.
+    compute_dtype: torch.dtype | None = None
+    extra_passes: Sequence[Pass] = ()  # These run last before Inductor.
     dump_dir: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
-            if vars(self)[key] not in choices:
-                raise ValueError(f"{key}={vars(self)[key]!r} is unknown.\nUse {', '.join(choices)}.")
+            if getattr(self, key) not in choices:
+                raise ValueError(f"{key}={getattr(self, key)!r} is unknown.\nUse {', '.join(choices)}.")
         if self.replicates and (self.fsdp_degree or 1) > 1:
             raise ValueError(
                 f"fsdp_degree={self.fsdp_degree} shards, and dp_mode=ddp or fsdp_enabled=false does not.\n"
@@ -57,25 +60,27 @@ class PassConfig:
 
     @property
     def replicates(self) -> bool:
+        """Return whether every rank holds all parameters, as in DDP."""
         return self.dp_mode == "ddp" or not self.fsdp_enabled
 
 
 class GraphParallelPlan:
-    """The modules to shard; other parameters are replicated. With no mark, all are sharded."""
+    """Names the modules to shard; other parameters are replicated. With no mark, all are sharded."""
 
     def __init__(self) -> None:
         self._patterns: list[str] = []
 
     def fsdp_mark(self, name: str) -> Self:
-        """One module, by its name in `named_modules`."""
+        """Mark one module, by its name in `named_modules`."""
         return self.fsdp_mark_pattern("".join(f"[{c}]" if c in "*?[" else c for c in name))
 
     def fsdp_mark_pattern(self, pattern: str) -> Self:
-        """Those whose names match a wildcard pattern, as `layers.*`."""
+        """Mark the modules whose names match a wildcard pattern, such as `layers.*`."""
         self._patterns.append(pattern)
         return self
 
     def marked(self, model: nn.Module) -> list[str]:
+        """Return the names of the marked modules, or raise ValueError if a mark matches none."""
         names = [name for name, _ in model.named_modules()]
         for pattern in self._patterns:
             if not any(fnmatchcase(name, pattern) for name in names):

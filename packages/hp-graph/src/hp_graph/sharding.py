@@ -2,55 +2,65 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
+from hp_graph._compat import StridedShard, buffer_table, make_contiguous_strides_for, parameter_table
 from hp_graph.config import GraphParallelPlan, PassConfig
 from hp_graph.nodes import ROOT
 from hp_mesh import Axis, Layout, MeshContext, MeshError, World, local_part
+from hp_parallel import fp32_parameters
 
 
 @dataclass(frozen=True)
-class Spread:
-    """A DTensor without its values."""
+class DTensorLayout:
+    """The mesh, placements and whole shape of a DTensor, without its values."""
 
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     shape: torch.Size
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Spread | None":
+    def of(cls, tensor: Tensor) -> "DTensorLayout | None":
+        """Return a DTensor's layout, or None for a plain tensor."""
         return (
             cls(tensor.device_mesh, tensor.placements, tensor.shape) if isinstance(tensor, DTensor) else None
         )
 
-    def around(self, local: Tensor) -> Tensor:
+    def wrap(self, local: Tensor) -> Tensor:
+        """Return a DTensor in this layout, whose local shard is `local`."""
         stride = make_contiguous_strides_for(self.shape)
         return DTensor.from_local(local, self.mesh, self.placements, shape=self.shape, stride=stride)
 
 
 @dataclass(frozen=True)
-class Held:
+class GraphParameter:
+    """One parameter of the model, as an input of the graph."""
+
     name: str
-    owners: list[tuple[nn.Module, str]]  # several if it is tied
+    slots: list[
+        tuple[dict[str, Any], str]
+    ]  # Each is a module's table and a key; a tied parameter has several.
     unit: str
     sharded: bool
-    shape: torch.Size  # that this rank computes on
-    tensor_parallel: Spread | None
+    shape: torch.Size  # This is the shape that this rank computes on, once it is gathered.
+    tensor_parallel: DTensorLayout | None
+    keep_in_fp32: bool
 
     @property
     def parameter(self) -> nn.Parameter:
-        module, key = self.owners[0]
-        return module._parameters[key]  # type: ignore[return-value]
+        table, key = self.slots[0]
+        parameter: nn.Parameter = table[key]
+        return parameter
 
 
 def mesh_for(config: PassConfig, given: MeshContext | None, tp: int, device: torch.device) -> MeshContext:
+    """Return the given mesh if it shards as `config` asks, and otherwise a new one that does."""
     world = World.current()
     layout = given.layout if given else Layout.fit(world.size, tp=tp)
     if max(layout.pp, layout.ep) > 1:
@@ -63,7 +73,7 @@ def mesh_for(config: PassConfig, given: MeshContext | None, tp: int, device: tor
 
 
 def units_of(model: nn.Module, plan: GraphParallelPlan) -> list[str]:
-    """What is gathered and recomputed as one: the items of the outermost lists, else the model's children."""
+    """Return what is gathered and recomputed as one: the outermost lists' items, or else the children."""
 
     def items(module: nn.Module, prefix: str) -> list[str]:
         if isinstance(module, nn.ModuleList | nn.Sequential):
@@ -76,68 +86,76 @@ def units_of(model: nn.Module, plan: GraphParallelPlan) -> list[str]:
     return [name for name in outermost if next(model.get_submodule(name).parameters(), None) is not None]
 
 
-def shard(model: nn.Module, units: Sequence[str], plan: GraphParallelPlan, mesh: MeshContext) -> list[Held]:
+def shard(
+    model: nn.Module, units: Sequence[str], plan: GraphParallelPlan, mesh: MeshContext
+) -> list[GraphParameter]:
     """Replace the parameters, and move the model to the mesh's device. Those on `meta` get empty storage."""
     marked, aliases = plan.marked(model), dict[nn.Parameter, list[str]]()
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
-    meshes, found = _Meshes(mesh), []
+    meshes, in_fp32, found = _Meshes(mesh), fp32_parameters(model), []
     for parameter, names in aliases.items():
-        homes = {next((unit for unit in units if _inside(name, unit)), ROOT) for name in names}
+        own_units = {next((unit for unit in units if _inside(name, unit)), ROOT) for name in names}
+        unit = own_units.pop() if len(own_units) == 1 else ROOT
         sharded = (
             mesh.dp_shard.size > 1
             and parameter.ndim > 0
             and any(_inside(n, m) for n in names for m in marked)
         )
-        owners = [
-            (model.get_submodule(module), key) for module, _, key in (name.rpartition(".") for name in names)
+        slots = [
+            (parameter_table(model.get_submodule(module)), key)
+            for module, _, key in (name.rpartition(".") for name in names)
         ]
-        local, spread = local_part(parameter), Spread.of(parameter)
-        if spread is not None:
-            meshes.check_is_tp(names[0], spread.mesh)
-        held = Held(names[0], owners, homes.pop() if len(homes) == 1 else ROOT, sharded, local.shape, spread)
-        value = _own_part(local, sharded, mesh)
-        value = meshes.sharded(value, held, parameter.shape) if sharded else like(parameter, value)
-        if sharded or parameter.is_meta or spread is not None:
+        local, tp_layout = local_part(parameter), DTensorLayout.of(parameter)
+        if tp_layout is not None:
+            meshes.check_is_tp(names[0], tp_layout.mesh)
+        described = GraphParameter(
+            names[0], slots, unit, sharded, local.shape, tp_layout, parameter in in_fp32
+        )
+        value = _local_shard(local, sharded, mesh)
+        value = meshes.sharded(value, described, parameter.shape) if sharded else like(parameter, value)
+        if sharded or parameter.is_meta or tp_layout is not None:
             parameter = nn.Parameter(value, parameter.requires_grad)
         else:
             parameter.data = value
-        for module, key in owners:
-            module._parameters[key] = parameter
-        found.append(held)
+        for table, key in slots:
+            table[key] = parameter
+        found.append(described)
     for module in model.modules():
         for key, buffer in module.named_buffers(recurse=False):
-            module._buffers[key] = buffer.to(mesh.device)
+            buffer_table(module)[key] = buffer.to(mesh.device)
     return found
 
 
-def rows_a_shard(rows: int, axis: Axis) -> int:
-    """As FSDP2 cuts: the last ranks may hold fewer, or none."""
+def rows_per_shard(rows: int, axis: Axis) -> int:
+    """Return a shard's rows as FSDP2 counts them. The last ranks may hold fewer, or none."""
     return -(-rows // axis.size)
 
 
 def like(other: Tensor, local: Tensor) -> Tensor:
-    """`local` as a part of a tensor that is spread like `other`."""
-    return spread.around(local) if (spread := Spread.of(other)) else local
+    """Return `local` as the local shard of a tensor that is laid out like `other`."""
+    return layout.wrap(local) if (layout := DTensorLayout.of(other)) else local
 
 
 def _inside(name: str, module: str) -> bool:
     return not module or f"{name}.".startswith(f"{module}.")
 
 
-def _own_part(local: Tensor, sharded: bool, mesh: MeshContext) -> Tensor:
+def _local_shard(local: Tensor, sharded: bool, mesh: MeshContext) -> Tensor:
     if not local.is_meta:
         local = local.to(mesh.device).contiguous()
         # Replicas that began apart would stay apart.
         if mesh.dp_cp.size > 1:
             dist.broadcast(local, group=mesh.dp_cp.group, group_src=0)
     if sharded:
-        rows = rows_a_shard(len(local), mesh.dp_shard)
+        rows = rows_per_shard(len(local), mesh.dp_shard)
         local = local[rows * mesh.dp_shard.rank :][:rows].clone()
     return torch.empty_like(local, device=mesh.device) if local.is_meta else local
 
 
 class _Meshes:
+    """Makes sharded parameters' DTensors, on device meshes that are made once."""
+
     def __init__(self, mesh: MeshContext) -> None:
         self._mesh, self._made = mesh, dict[bool, DeviceMesh]()
 
@@ -150,11 +168,11 @@ class _Meshes:
                 "Give an unsharded model, or shard it over mesh_context.sub_mesh(mesh_context.tp)."
             )
 
-    def sharded(self, local: Tensor, held: Held, shape: torch.Size) -> Tensor:
-        mesh, spread = self._mesh, held.tensor_parallel
-        inner: tuple[Placement, ...] = () if spread is None else spread.placements
+    def sharded(self, local: Tensor, described: GraphParameter, shape: torch.Size) -> Tensor:
+        mesh, tp_layout = self._mesh, described.tensor_parallel
+        inner: tuple[Placement, ...] = () if tp_layout is None else tp_layout.placements
         if bool(inner) not in self._made:
             self._made[bool(inner)] = mesh.fsdp_tp_mesh if inner else mesh.fsdp_mesh
-        rows = _StridedShard(0, split_factor=mesh.tp.size) if Shard(0) in inner else Shard(0)
+        rows = StridedShard(0, split_factor=mesh.tp.size) if Shard(0) in inner else Shard(0)
         placements = (*[Replicate()] * (mesh.dp_replicate.size > 1), rows, *inner)
-        return Spread(self._made[bool(inner)], placements, shape).around(local)
+        return DTensorLayout(self._made[bool(inner)], placements, shape).wrap(local)

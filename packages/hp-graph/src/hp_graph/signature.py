@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from hp_graph._compat import pytree
 from hp_graph.errors import CaptureError
 
 Dims = Mapping[str, int | Sequence[int]]
@@ -16,17 +16,18 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dty
 
 
 @dataclass(frozen=True)
-class Call:
-    """One call's inputs, taken apart."""
+class FlatInputs:
+    """One call's inputs, split into the tensors that a graph takes and the static rest."""
 
-    tensors: dict[str, Tensor]  # by path; one that is given twice stands once
+    tensors: dict[str, Tensor]  # These go by path, and one that is given twice appears once.
     dynamic: dict[str, list[int]]
-    facts: dict[str, Hashable]  # all but the dynamic sizes
+    static: dict[str, Hashable]  # This describes everything but the dynamic sizes.
     _leaves: list[Any]
     _spec: pytree.TreeSpec
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Any], dynamic: bool, chosen: Dims | None) -> "Call":
+    def of(cls, inputs: Mapping[str, Any], dynamic: bool, chosen: Dims | None) -> "FlatInputs":
+        """Flatten `inputs`. The `chosen` dimensions are dynamic, or without them all are if `dynamic`."""
         found, spec = pytree.tree_flatten_with_path(dict(sorted(inputs.items())))
         call, paths = (
             cls({}, {}, {"the inputs' structure": spec}, [leaf for _, leaf in found], spec),
@@ -35,25 +36,25 @@ class Call:
         for keys, leaf in found:
             path = ".".join(str(key).strip(".[]'") for key in keys)
             if isinstance(leaf, PLAIN):
-                call.facts[path] = repr(leaf)
+                call.static[path] = repr(leaf)
             elif type(leaf) is not Tensor or (leaf.requires_grad and torch.is_grad_enabled()):
                 raise CaptureError(
                     f"the input {path} is a {type(leaf).__name__} that a graph cannot take.\n"
                     "Give plain tensors that need no gradient, numbers and text, in lists and dicts."
                 )
             elif paths.setdefault(id(leaf), path) != path:
-                call.facts[path] = f"the same as {paths[id(leaf)]}"
+                call.static[path] = f"the same as {paths[id(leaf)]}"
             else:
-                asked = range(leaf.ndim * dynamic) if chosen is None else _dims(chosen, path, leaf)
+                asked = range(leaf.ndim if dynamic else 0) if chosen is None else _dims(chosen, path, leaf)
                 # Operators treat 0 and 1 specially.
                 dims = [dim for dim in asked if leaf.shape[dim] > 1]
                 shape = tuple("any" if dim in dims else size for dim, size in enumerate(leaf.shape))
-                call.tensors[path], call.dynamic[path], call.facts[path] = (
+                call.tensors[path], call.dynamic[path], call.static[path] = (
                     leaf,
                     dims,
                     (shape, leaf.dtype, leaf.device),
                 )
-        for path in (chosen or {}).keys() - call.facts.keys():
+        for path in (chosen or {}).keys() - call.static.keys():
             raise ValueError(
                 f"dynamic_arg_dims names {path!r}, which is no input.\nThey are {', '.join(call.tensors)}."
             )
@@ -61,9 +62,11 @@ class Call:
 
     @property
     def sizes(self) -> list[int]:
+        """Return the sizes of the dynamic dimensions."""
         return [self.tensors[path].shape[dim] for path, dims in self.dynamic.items() for dim in dims]
 
     def with_tensors(self, others: Sequence[Tensor]) -> dict[str, Any]:
+        """Return the inputs in their own structure, with `others` in place of the tensors."""
         swapped = dict(zip(map(id, self.tensors.values()), others, strict=True))
         inputs: dict[str, Any] = pytree.tree_unflatten(
             [swapped.get(id(x), x) for x in self._leaves], self._spec

@@ -8,18 +8,18 @@ from typing import cast
 
 from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
 
+from hp_graph._compat import pytree, short_name
 from hp_graph.nodes import WAIT, base_of, communicates, mutates, operator_of
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Dynamic sizes count as they were at the capture."""
+    """A graph's collectives and peak memory. Dynamic sizes count as they were at the capture."""
 
-    collectives: Counter[str]  # by operator
-    collective_bytes: Counter[str]  # of the larger of each one's input and result
-    peak_live_bytes: int  # beside the graph's inputs, if each node runs as it stands
+    collectives: Counter[str]  # This counts them by operator.
+    collective_bytes: Counter[str]  # Each counts with the larger of its input and its result.
+    peak_live_bytes: int  # This leaves out the graph's inputs, and assumes that no nodes are fused.
 
     def __str__(self) -> str:
         lines = [
@@ -32,11 +32,12 @@ class Summary:
 
 
 def summarize(graph: GraphModule) -> Summary:
+    """Count a graph's collectives, and the most memory that its values hold at once."""
     nodes, counts, sizes = list(graph.graph.nodes), Counter[str](), Counter[str]()
     for node in nodes:
         if communicates(node) and node.target is not WAIT and (op := operator_of(node)):
-            counts[op._opname] += 1
-            sizes[op._opname] += max(_bytes(node), _bytes(node.all_input_nodes[0]))
+            counts[short_name(op)] += 1
+            sizes[short_name(op)] += max(_bytes(node), _bytes(node.all_input_nodes[0]))
     last_use = {base_of(given): at for at, node in enumerate(nodes) for given in node.all_input_nodes}
     live, peak, freed = 0, 0, Counter[int]()
     for at, node in enumerate(nodes):
@@ -50,6 +51,7 @@ def summarize(graph: GraphModule) -> Summary:
 
 
 def write(graph: GraphModule, file: Path) -> None:
+    """Write the graph as Python code under its summary."""
     graph.recompile()
     heading = "".join(f"# {line}\n" for line in str(summarize(graph)).splitlines())
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from hp_graph._compat import foreach_mul_, pytree
 from hp_graph.compiler import GraphCompiler
 from hp_graph.config import GraphParallelPlan, PassConfig, TrainerConfig
-from hp_graph.sharding import Spread
+from hp_graph.sharding import DTensorLayout
 from hp_graph.signature import Dims
 from hp_mesh import MeshContext, MeshError, gradient_norm, local_part
 
@@ -19,7 +19,10 @@ _OPTIMIZER_KEYS = ("lr", "grad_clip", "betas", "eps", "weight_decay")
 
 
 class GraphTrainer:
-    """`optimizer_config` has `lr` [1e-4], `grad_clip`, and Adam's `betas`, `eps` and `weight_decay`."""
+    """Trains a model with a GraphCompiler and Adam.
+
+    `optimizer_config` has `lr` (by default 1e-4), `grad_clip`, and Adam's `betas`, `eps` and `weight_decay`.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class GraphTrainer:
         # A fused kernel takes the tensors of one mesh.
         groups: dict[object, list[nn.Parameter]] = {}
         for parameter in model.parameters():
-            groups.setdefault((spread := Spread.of(parameter)) and spread.mesh, []).append(parameter)
+            groups.setdefault((layout := DTensorLayout.of(parameter)) and layout.mesh, []).append(parameter)
         self.optimizer = torch.optim.Adam(
             [{"params": group} for group in groups.values()], fused=True, **settings
         )
@@ -66,10 +69,11 @@ class GraphTrainer:
         return self.compiler.device
 
     def compile(self, /, **inputs: Any) -> None:
+        """Capture a graph for such inputs, unless there is one. Nothing is computed."""
         self.compiler.compile(**inputs)
 
     def train_step(self, /, **inputs: Any) -> tuple[Tensor, dict[str, Any]]:
-        """Compiles on first use, and adds to the gradients."""
+        """Add one batch's gradients to the parameters', capturing a graph if it needs one."""
         return self.compiler.forward_backward(**inputs)
 
     def optimizer_step(self) -> None:
@@ -80,7 +84,7 @@ class GraphTrainer:
                 raise FloatingPointError(f"the gradient norm is {norm}; the weights were not updated")
             if norm + 1e-6 > self._clip:
                 gradients = [local_part(p.grad) for p in self.model.parameters() if p.grad is not None]
-                torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
+                foreach_mul_(gradients, self._clip / (norm + 1e-6))
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -104,9 +108,9 @@ class GraphTrainer:
         log_interval: int | None = None,
         log_fn: Callable[[int, float], object] | None = None,
     ) -> list[float]:
-        """One update for each dict of inputs. Returns this rank's losses.
+        """Make one update for each dict of inputs, and return this rank's losses.
 
-        Rank 0 calls `log_fn(step, loss)` every `log_interval` steps [1]. An interval alone prints.
+        Rank 0 calls `log_fn(step, loss)` every `log_interval` steps, by default 1. An interval alone prints.
         """
         losses, report = [], log_fn or (lambda step, loss: print(f"step {step}  loss {loss:.4f}"))
         for step, inputs in enumerate(islice(data_iterable, max_steps), 1):

@@ -17,7 +17,7 @@ from hp_release.workspace import Member, ReleaseError, Workspace
 
 # The siblings that a package may bring, where that is promised. None of these brings transformers.
 _LIGHT = {
-    "hp-graph": {"hp-mesh"},
+    "hp-graph": {"hp-kernels", "hp-mesh", "hp-parallel"},
     "hp-kernels": {"hp-mesh"},
     "hp-losses": set(),
     "hp-mesh": set(),

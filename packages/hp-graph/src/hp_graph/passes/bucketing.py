@@ -11,6 +11,7 @@ from hp_graph.nodes import GATHER, REDUCE, SCATTER, WAIT, add_before, aten, hois
 
 
 def bucket(graph: GraphModule) -> GraphModule:
+    """Merge the collectives of one kind, type and group that serve the same unit and phase."""
     for op in (GATHER, SCATTER, REDUCE):
         buckets = defaultdict(list)
         for node in graph.graph.nodes:
@@ -23,14 +24,14 @@ def bucket(graph: GraphModule) -> GraphModule:
 
 
 def _merge(launches: list[Node]) -> None:
-    """A gather happens where the first was, and a reduction where the last was."""
+    """Make one collective of several: a gather where the first was, a reduction where the last was."""
     op, (_, *settings) = launches[0].target, launches[0].args
     anchor = launches[0] if op is GATHER else launches[-1].next
     for launch in launches:
         if op is GATHER and launch.all_input_nodes[0] > anchor:
             hoist(launch.all_input_nodes[0], anchor)
     add = partial(add_before, anchor)
-    # Whatever is whole has a row for each rank.
+    # An unsharded tensor has a row for each rank.
     rows_in, rows_out = settings[1] if op is SCATTER else 1, settings[0] if op is GATHER else 1
     parts = [add(aten.view.default, launch.args[0], [rows_in, -1]) for launch in launches]
     merged = add(op, add(aten.view.default, add(aten.cat.default, parts, 1), [-1]), *settings)  # type: ignore[arg-type]

@@ -7,98 +7,106 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from hp_graph._compat import TO_COPY
 from hp_graph.nodes import (
     GATHER,
     REDUCE,
     ROOT,
     SCATTER,
     WAIT,
-    Place,
+    NodePlace,
     add_before,
     aten,
     base_of,
     hoist,
     is_view,
+    nodes_by_place,
     outputs_of,
     place_of,
-    runs,
 )
-from hp_graph.sharding import Held, rows_a_shard
+from hp_graph.sharding import GraphParameter, rows_per_shard
 from hp_mesh import Axis, MeshContext, local_part
 
 
 def data_parallel(
-    graph: GraphModule, held: Sequence[Held], mesh: MeshContext, *, reshard: bool, mean: bool
+    graph: GraphModule, parameters: Sequence[GraphParameter], mesh: MeshContext, *, reshard: bool, mean: bool
 ) -> GraphModule:
-    """Afterwards the graph takes, and gives gradients for, what this rank holds, in the type that it has."""
-    ends = {node: (run[0], _next_anchor(run[-1])) for run in runs(graph.graph) for node in run}
+    """Make the graph take this rank's shards in their own type, and return their reduced gradients."""
+    ends = {node: (run[0], _next_anchor(run[-1])) for run in nodes_by_place(graph.graph) for node in run}
     output = graph.graph.output_node()
     loss, values, gradients = outputs_of(graph.graph)
     taken = {base_of(node) for node in (loss, *values) if isinstance(node, Node)}
-    # Reductions first: they go before the gathers that the next block starts with.
-    for one in (one for one in held if one.name in gradients):
-        gradient = gradients[one.name]
+    # Reductions are added first, since they go before the gathers that the next block starts with.
+    for each in (each for each in parameters if each.name in gradients):
+        gradient = gradients[each.name]
         base = base_of(gradient)
         anchor = ends[base][1] if place_of(base) else output
         if gradient > anchor:
             hoist(gradient, anchor)
         shared = base in taken or base.op != "call_function"
-        gradients[one.name] = _reduced(gradient, one, anchor, mesh, mean=mean, shared=shared)
+        gradients[each.name] = _reduced(gradient, each, anchor, mesh, mean=mean, shared=shared)
         taken.add(base)
     output.args = ((loss, values, gradients),)
-    for one, node in zip(held, graph.graph.find_nodes(op="placeholder"), strict=False):
-        dtype, local, copies = node.meta["val"].dtype, local_part(one.parameter), dict[str, Node]()
+    for each, node in zip(parameters, graph.graph.find_nodes(op="placeholder"), strict=False):
+        dtype, local, copies = node.meta["val"].dtype, local_part(each.parameter), dict[str, Node]()
         with graph.meta["fake_mode"]:
             node.meta["val"] = torch.empty(local.shape, dtype=local.dtype, device=local.device)
         for user in sorted(node.users):
-            place = place_of(user) or Place("backward", ROOT)
-            phase = place.phase if reshard and one.sharded and one.unit != ROOT else "forward"
+            place = place_of(user) or NodePlace("backward", ROOT)
+            phase = place.phase if reshard and each.sharded and each.unit != ROOT else "forward"
             if phase not in copies:
                 anchor = ends[user][0] if place_of(user) else user
-                copies[phase] = _gathered(node, one, dtype, Place(phase, one.unit), anchor, mesh.dp_shard)
+                copies[phase] = _gathered(
+                    node, each, dtype, NodePlace(phase, each.unit), anchor, mesh.dp_shard
+                )
             user.replace_input_with(node, copies[phase])
     return graph
 
 
 def _next_anchor(node: Node) -> Node:
-    """Past the views that only the output reads, which are about to move."""
+    """Return the next node, past the views that only the output reads, which are about to move."""
     node = node.next
     while place_of(node) is None and is_view(node):
         node = node.next
     return node
 
 
-def _gathered(node: Node, held: Held, dtype: torch.dtype, carries: Place, anchor: Node, axis: Axis) -> Node:
+def _gathered(
+    node: Node, parameter: GraphParameter, dtype: torch.dtype, carries: NodePlace, anchor: Node, axis: Axis
+) -> Node:
     if node.meta["val"].dtype != dtype:
-        node = add_before(anchor, aten._to_copy.default, node, dtype=dtype)
-    if not held.sharded:
+        node = add_before(anchor, TO_COPY, node, dtype=dtype)
+    if not parameter.sharded:
         return node
-    rows = rows_a_shard(held.shape[0], axis)
+    rows = rows_per_shard(parameter.shape[0], axis)
     whole = _collective(anchor, carries, axis, GATHER, _with_rows(anchor, node, rows), axis.size)
-    return _with_rows(anchor, whole, held.shape[0])
+    return _with_rows(anchor, whole, parameter.shape[0])
 
 
-def _reduced(node: Node, held: Held, anchor: Node, mesh: MeshContext, *, mean: bool, shared: bool) -> Node:
-    """`shared`: its memory is another output's too, or an input's."""
-    run, local = partial(_collective, anchor, Place("backward", held.unit)), local_part(held.parameter)
+def _reduced(
+    node: Node, parameter: GraphParameter, anchor: Node, mesh: MeshContext, *, mean: bool, shared: bool
+) -> Node:
+    """Reduce a gradient over the data ranks. It is `shared` if an input or output has its memory too."""
+    run, local = (
+        partial(_collective, anchor, NodePlace("backward", parameter.unit)),
+        local_part(parameter.parameter),
+    )
     if shared or node.meta["val"].dtype != local.dtype or not node.meta["val"].is_contiguous():
-        node = add_before(
-            anchor, aten._to_copy.default, node, dtype=local.dtype, memory_format=torch.contiguous_format
-        )
-    if held.sharded:
+        node = add_before(anchor, TO_COPY, node, dtype=local.dtype, memory_format=torch.contiguous_format)
+    if parameter.sharded:
         axis = mesh.dp_shard
-        padded = _with_rows(anchor, node, rows_a_shard(held.shape[0], axis) * axis.size)
+        padded = _with_rows(anchor, node, rows_per_shard(parameter.shape[0], axis) * axis.size)
         node = run(axis, SCATTER, padded, "sum", axis.size)
-    if (replicas := mesh.dp_replicate if held.sharded else mesh.dp_cp).size > 1:
+    if (replicas := mesh.dp_replicate if parameter.sharded else mesh.dp_cp).size > 1:
         node = run(replicas, REDUCE, node, "sum")
-    if held.sharded:
+    if parameter.sharded:
         node = _with_rows(anchor, node, len(local))
     return (
         add_before(anchor, aten.div.Scalar, node, mesh.dp_cp.size) if mean and mesh.dp_cp.size > 1 else node
     )
 
 
-def _collective(anchor: Node, carries: Place, axis: Axis, op: Any, *args: Any) -> Node:
+def _collective(anchor: Node, carries: NodePlace, axis: Axis, op: Any, *args: Any) -> Node:
     assert axis.group
     launch = add_before(anchor, op, *args, axis.group.group_name)
     launch.meta["carries"] = carries
@@ -106,7 +114,7 @@ def _collective(anchor: Node, carries: Place, axis: Axis, op: Any, *args: Any) -
 
 
 def _with_rows(anchor: Node, node: Node, rows: int) -> Node:
-    """Collectives need equal shards: cut to `rows`, or filled up with zeros."""
+    """Slice or zero-pad a tensor to `rows`, since collectives need equal shards."""
     shape = node.meta["val"].shape
     if shape[0] < rows:
         return add_before(

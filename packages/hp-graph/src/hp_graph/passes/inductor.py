@@ -1,4 +1,4 @@
-"""Inductor on each stretch between collectives. Equal stretches, as a model's layers are, compile once.
+"""Inductor gets each segment between collectives. Equal segments, as a model's layers are, compile once.
 
 So the order that other passes chose stands, and the time to compile does not grow with the depth.
 """
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
+from hp_graph._compat import inductor_compile
 from hp_graph.nodes import add_before, aten, communicates, evaluate, is_size, is_view, mutates, place_of
 from hp_graph.passes.views import localize_views
 
@@ -20,13 +21,13 @@ _SMALL = 32
 
 
 def compile_segments(graph: GraphModule, mode: str, report: Callable[[str], None]) -> GraphModule:
-    """A new module; `graph` keeps its results."""
+    """Return a new module that calls the compiled segments. `graph` still computes the same."""
     sizes = _hoist_sizes(graph)
     _number_segments(graph)
     localize_views(graph, "segment")
-    stretches = [(number, list(nodes)) for number, nodes in groupby(list(graph.graph.nodes), _segment_of)]
+    segments = [(number, list(nodes)) for number, nodes in groupby(list(graph.graph.nodes), _segment_of)]
     parts = {
-        n: _Part(nodes, sizes) for n, nodes in stretches if n is not None and not all(map(is_view, nodes))
+        n: _Segment(nodes, sizes) for n, nodes in segments if n is not None and not all(map(is_view, nodes))
     }
     distinct, compiled = {part.key: part for part in parts.values()}, {}
     # Without its own generator, dropout draws what eager mode draws.
@@ -34,11 +35,9 @@ def compile_segments(graph: GraphModule, mode: str, report: Callable[[str], None
     for count, (key, part) in enumerate(distinct.items(), 1):
         report(f"compiling part {count} of {len(distinct)}")
         with torch.no_grad():
-            compiled[key] = torch._inductor.standalone_compile(
-                part.module, part.examples, dynamic_shapes="from_graph", options={"config_patches": options}
-            )
+            compiled[key] = inductor_compile(part.module, part.examples, options)
     outer, copies = fx.Graph(), dict[Node, Node]()
-    for number, nodes in stretches:
+    for number, nodes in segments:
         if part := parts.get(number):  # type: ignore[arg-type, assignment]
             results = outer.call_function(
                 _caller(compiled[part.key]), tuple(copies[node] for node in part.inputs)
@@ -66,7 +65,7 @@ def _segment_of(node: Node) -> int | None:
 
 
 def _hoist_sizes(graph: GraphModule) -> list[Node]:
-    """Sizes are worked out once, at the top. Returns a node for each symbol, which every part is given."""
+    """Compute sizes once, at the top. Return a node for each symbol, which every segment is given."""
     inputs, known = graph.graph.find_nodes(op="placeholder"), dict[Any, Node]()
     anchor = inputs[-1].next
     for node in inputs:
@@ -78,7 +77,7 @@ def _hoist_sizes(graph: GraphModule) -> list[Node]:
         mark = graph.graph.call_function(int)
     for node in [node for node in graph.graph.nodes if node not in top and node is not mark]:
         if "val" not in node.meta and node.op == "call_function":
-            evaluate(node)  # a user's pass added it
+            evaluate(node)  # A user's pass added it.
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt) and (twin := known.get(value.node.expr)):
             node.replace_all_uses_with(twin)
@@ -101,12 +100,12 @@ def _number_segments(graph: GraphModule) -> None:
     for place, run in groupby(list(graph.graph.nodes), compiled_place):
         nodes = list(run)
         small = place is not None and len(nodes) < _SMALL
-        number, was_small = number + (not (small and was_small)), small
+        number, was_small = number if small and was_small else number + 1, small
         for node in nodes:
             node.meta["segment"] = None if place is None else number
 
 
-class _Part:
+class _Segment:
     """A segment as a graph of its own, whose text is the same for equal segments."""
 
     def __init__(self, nodes: Sequence[Node], sizes: Sequence[Node]) -> None:

@@ -8,7 +8,7 @@ from hp_graph.nodes import GATHER, hoist, place_of, sink
 
 
 def overlap(graph: GraphModule) -> GraphModule:
-    """A gather starts one block early, and a reduction is awaited one block late."""
+    """Start each gather one block early, and wait for each reduction one block late."""
     launches = [node for node in graph.graph.nodes if "carries" in node.meta]
     gathers = groupby((node for node in launches if node.target is GATHER), lambda node: node.meta["carries"])
     for earlier, later in pairwise([list(group) for _, group in gathers]):

@@ -1,4 +1,4 @@
-"""A block's activations made again for its backward, in place of being kept."""
+"""Activation checkpointing as a pass: a block's activations are computed again for its backward."""
 
 import operator
 from collections import defaultdict
@@ -6,13 +6,17 @@ from collections import defaultdict
 import torch
 from torch.fx import GraphModule, Node
 
+from hp_graph._compat import GROUPED_MM
 from hp_graph.nodes import ROOT, aten, communicates, copy_before, is_size, is_view, operator_of, place_of
 
-_COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+_COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, GROUPED_MM)
 
 
 def recompute(graph: GraphModule, *, selective: bool) -> GraphModule:
-    """`selective` keeps what matmuls and attention gave. Random numbers and collectives never run twice."""
+    """Copy each unit's forward nodes into its backward.
+
+    `selective` saves the outputs of matmuls and attention. Random numbers and collectives never run twice.
+    """
     units: dict[str, list[Node]] = defaultdict(list)
     for node in graph.graph.nodes:
         if (place := place_of(node)) and place.phase == "forward" and place.unit != ROOT:

@@ -1,4 +1,4 @@
-"""Views made where they are used, so that other passes see which memory a stretch of the graph reads."""
+"""Views made where they are used, so that other passes see which memory a region of the graph reads."""
 
 from torch.fx import GraphModule
 
@@ -6,7 +6,7 @@ from hp_graph.nodes import copy_before, is_view, place_of
 
 
 def localize_views(graph: GraphModule, region: str = "place") -> GraphModule:
-    """`region` is the key of `meta` that tells the stretches apart."""
+    """Copy each view into the regions that use it. `region` is the key of `meta` that tells them apart."""
     for node in reversed(graph.graph.nodes):
         if not is_view(node) or place_of(node) is None:
             continue

@@ -1,4 +1,4 @@
-"""What tracing reads and does not record: modules' attributes, and the variables that the function names."""
+"""Guards on the Python values that tracing reads and does not record."""
 
 import inspect
 import numbers
@@ -16,13 +16,13 @@ from hp_graph.signature import PLAIN
 
 Read = Callable[[], Any]
 _VALUES = (*PLAIN, numbers.Number)
-_DEPTH = 2  # as in self.args.weight
+_DEPTH = 2  # This reaches as far as `self.args.weight`.
 _MOST_ITEMS = 64
 _MISSING = object()
 
 
-class Surroundings:
-    """Their values as they are now."""
+class PythonGuards:
+    """Remembers the modules' attributes and the variables that the function names, to notice a change."""
 
     def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
         self._seen = {id(module) for module in model.modules()}
@@ -35,14 +35,14 @@ class Surroundings:
         self._watched = [(name, read, read()) for name, read in own + others]
 
     def changed(self) -> str | None:
-        """The name of the first that differs."""
+        """Return the name of the first value that has changed, if any has."""
         return next(
             (name for name, read, old in self._watched if (new := read()) is not old and _differs(new, old)),
             None,
         )
 
-    def changed_by_the_step(self) -> tuple[list[str], list[str]]:
-        """The model's, and the function's. The latter, such as a count of calls, are watched no longer."""
+    def drop_changed(self) -> tuple[list[str], list[str]]:
+        """Stop watching what the traced step changed. Return the model's names and the function's."""
         changed = [at for at, (_, read, old) in enumerate(self._watched) if _differs(read(), old)]
         own, others = (
             [self._watched[at][0] for at in changed if (at < self._own) == side] for side in (True, False)
@@ -54,7 +54,7 @@ class Surroundings:
         for key, value in vars(holder).items():
             if isinstance(value, (*_VALUES, Tensor)):
                 yield prefix + key, partial(vars(holder).get, key)
-            elif deeper and "config" in key and _is_record(value) and self._is_new(value):
+            elif deeper and "config" in key and _has_fields(value) and self._is_new(value):
                 yield from self._attributes(f"{prefix}{key}.", value, deeper=False)
 
     def _variables(self, function: Any) -> Iterator[tuple[str, Read]]:
@@ -77,7 +77,7 @@ class Surroundings:
         roots += [("self", lambda: function.__self__)] if inspect.ismethod(function) else []
         for name, read in roots:
             yield from self._within(name, read, names, _DEPTH)
-            # Helpers from the same file; a library's globals are its own affair.
+            # Functions from the same file are followed, and a library's are not.
             if inspect.isfunction(helper := read()) and helper.__globals__ is inner.__globals__:
                 yield from self._variables(helper)
 
@@ -90,7 +90,7 @@ class Surroundings:
         elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 yield from self._within(f"{name}[{key!r}]", partial(_item, read, key), names, depth - 1)
-        elif depth and _is_record(value):
+        elif depth and _has_fields(value):
             for key in sorted(names & vars(value).keys()):
                 yield from self._within(f"{name}.{key}", partial(_attribute, read, key), names, depth - 1)
 
@@ -100,8 +100,8 @@ class Surroundings:
         return new
 
 
-def dice() -> str:
-    """Changes when Python or NumPy draws from its global generator."""
+def python_random_state() -> str:
+    """Return a text that changes when Python or NumPy draws from its global generator."""
     numpy = sys.modules.get("numpy.random")
     return repr((random.getstate(), numpy and (numpy.get_state()[1].tobytes(), numpy.get_state()[2:])))
 
@@ -110,7 +110,7 @@ def _differs(new: Any, old: Any) -> bool:
     return new is not old and not (type(new) is type(old) and isinstance(new, _VALUES) and new == old)
 
 
-def _is_record(value: Any) -> bool:
+def _has_fields(value: Any) -> bool:
     return hasattr(value, "__dict__") and not isinstance(value, ModuleType) and not inspect.isroutine(value)
 
 
@@ -121,7 +121,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _content(cell: Any) -> Any:
-    with suppress(ValueError):  # not assigned yet
+    with suppress(ValueError):  # The variable is not assigned yet.
         return cell.cell_contents
     return _MISSING
 
