@@ -33,7 +33,8 @@ def train_compiled(config, backend):
         patch.setattr("hp_trainer.job.rehearse", lambda *_: None)  # it would add its own graphs
         train(config, app=replace(APP, engine=compiling_engine))
     said = [str(warning.message) for warning in caught if "compiled blocks" in str(warning.message)]
-    return counters["stats"]["unique_graphs"] - before, said
+    # One graph is the tiny function that tries the compiler.
+    return counters["stats"]["unique_graphs"] - before - 1, said
 
 
 @pytest.mark.parametrize(

@@ -108,13 +108,17 @@ class SelfCheck:
         return None
 
 
-def require_close(name: str, found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float) -> None:
-    """Fail a trial unless each tensor's error is within `tolerance` of the expected one's L2 norm."""
+def require_close(
+    name: str, found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float, *, floor: float = 0.0
+) -> None:
+    """Fail a trial unless each error's L2 norm is within `tolerance` times the expected tensor's.
+
+    An expected norm below `floor` counts as `floor`.
+    """
     for ours, theirs in zip(found, expected, strict=True):
-        # Written so that a NaN fails.
-        if ours.shape != theirs.shape or not (
-            (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
-        ):
+        allowed = tolerance * theirs.float().norm().clamp_min(floor)
+        # A NaN fails this comparison too.
+        if ours.shape != theirs.shape or not (ours.float() - theirs.float()).norm() <= allowed:
             raise _Mismatch(f"{name} gives other results than the reference")
 
 

@@ -1,7 +1,7 @@
 """The private names of torch that this package uses. tests/test_compat.py fails when one changes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -56,3 +56,43 @@ def ignoring_profiler_marks() -> Iterator[None]:
         yield
     finally:
         SAC_IGNORED_OPS.difference_update(added)
+
+
+def dynamo_settings(*, max_graphs: int) -> AbstractContextManager[Any]:
+    """Return the settings of the compiler's front end under which blocks are compiled."""
+    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        recompile_limit=max_graphs,
+        specialize_float=True,
+        # With the `kernels` package installed, attention sets a context variable and puts it back.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    )
+    return patch
+
+
+def independent_sizes() -> AbstractContextManager[Any]:
+    """Keep the compiler from assuming that sizes which happen to be equal at first are always equal."""
+    from torch.fx.experimental import _config as shape_config
+
+    patch: AbstractContextManager[Any] = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    return patch
+
+
+def compiling_backward_at_once() -> AbstractContextManager[Any]:
+    """Compile a graph's backward together with its forward, and not when it first runs."""
+    patch: AbstractContextManager[Any] = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    return patch
+
+
+def mark_any_length(tensor: torch.Tensor) -> None:
+    """Keep the size of the first dimension out of a graph's guards, also where it is 0 or 1."""
+    torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+
+def compile_error() -> type[Exception]:
+    """Return the base class of the errors that compiling raises."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def too_many_graphs_error() -> type[Exception]:
+    """Return the error that a function raises when it has used up its compilations."""
+    return torch._dynamo.exc.FailOnRecompileLimitHit

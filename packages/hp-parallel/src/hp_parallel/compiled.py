@@ -1,43 +1,56 @@
 """Blocks through Inductor. Equal blocks share one compilation, which serves every length."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.decorators import mark_unbacked
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
-from hp_kernels import AttentionRange
+from hp_kernels import AttentionRange, SelfCheck, require_close
+from hp_mesh import Axis, MeshContext
+from hp_parallel._compat import (
+    compile_error,
+    compiling_backward_at_once,
+    dynamo_settings,
+    independent_sizes,
+    mark_any_length,
+    too_many_graphs_error,
+)
 from hp_parallel.activation_checkpoint import keeping_costly
 from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
 
 Forward = Callable[..., Any]
 _BACKEND = "inductor"
-# For each kind of layer: learning and evaluating, with and without an input that needs a gradient.
-_MOST_GRAPHS = 24
+_OFF = "compiled blocks are off, which is slower"
+# Each kind of layer has a graph for training and for evaluation, and for an input without a gradient.
+_MAX_GRAPHS = 24
 
 
-def compile_blocks(blocks: Sequence[nn.Module], recomputation: Literal["none", "selective", "full"]) -> None:
-    """Hooks on a block, such as FSDP's, stay outside. One that is later put inside it may never run."""
-    compiler = _Compiler()
+def compile_blocks(
+    blocks: Sequence[nn.Module], checkpointing: Literal["none", "selective", "full"], mesh: MeshContext
+) -> None:
+    """Compile the blocks with their activation checkpointing. Every rank calls it, also one without blocks.
+
+    Hooks on a block, such as FSDP's, stay outside. One that is later put inside it may never run.
+    """
+    works = SelfCheck(_OFF, _try_compiler).decide(mesh.device, ranks=mesh)
+    compiler = _BlockCompiler([axis for axis in (mesh.tp, mesh.cp) if axis.size > 1])
     for block in blocks:
-        # Selective recomputation by hooks is a dispatch mode, under which nothing is compiled.
-        if recomputation != "none":
-            wrap_forward(block, _keeping_costly if recomputation == "selective" else _recomputed)
-        wrap_forward(block, compiler.run)
+        # Selective checkpointing by hooks is a dispatch mode, under which nothing is compiled.
+        if checkpointing != "none":
+            wrap_forward(block, _checkpointed_selectively if checkpointing == "selective" else _checkpointed)
+        if works:
+            wrap_forward(block, compiler.run, block)
 
 
-def _recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def _keeping_costly(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed_selectively(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, context_fn=keeping_costly, **kwargs)
 
 
@@ -45,75 +58,105 @@ def _block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-class _Compiler:
-    """The first call, and the first that learns, are compared with the uncompiled block."""
+def _compile(function: Forward) -> Forward:
+    # With torch's own generator, dropout draws what it draws uncompiled.
+    options: Any = {"fallback_random": True} if _BACKEND == "inductor" else None
+    return torch.compile(function, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
 
-    def __init__(self) -> None:
-        # With torch's own generator, dropout draws what it draws uncompiled.
-        options: Any = {"fallback_random": True} if _BACKEND == "inductor" else None
-        self._graphs = torch.compile(_block, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
-        self._checked, self._on = set[bool](), True
 
-    def run(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def _try_compiler(device: torch.device) -> None:
+    """Compile a tiny function. This finds a machine without a compiler while all ranks can still agree."""
+    x = torch.arange(8.0, device=device)
+    require_close("compiled code", [_compile(lambda x: x.cos() + 1)(x)], [x.cos() + 1], 1e-3)
+
+
+class _BlockCompiler:
+    """Runs blocks compiled. Each one's first call with gradients, and without, is compared with eager.
+
+    The ranks along `axes` run a block together, with collectives inside it, so they decide together.
+    No other rank is sure to be in a block at that time, and none communicates with them there.
+    """
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self._graphs, self._axes = _compile(_block), axes
+        self._checked, self._on = set[tuple[nn.Module, bool]](), True
+
+    def run(self, forward: Forward, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the block's `forward`, compiled unless that has failed."""
         hidden = hidden_input(args, kwargs)
         # A single token would be compiled apart.
         if not (torch.is_tensor(hidden) and hidden.is_floating_point() and hidden.shape[:-1].numel() > 1):
             return forward(*args, **kwargs)
-        if self._on and torch.is_grad_enabled() not in self._checked:
-            self._checked.add(torch.is_grad_enabled())
-            self._check(forward, args, kwargs)
+        if self._on and (case := (block, torch.is_grad_enabled())) not in self._checked:
+            self._on = self._check(forward, block, args, kwargs)
+            self._checked.add(case)
         if self._on:
             try:
                 return self._compiled(forward, *args, **kwargs)
-            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-                self._turn_off(_first_line(error))
+            except too_many_graphs_error() as error:
+                # Ranks that share a block see the same shapes, so they get here together.
+                self._on = _decide(error)
+            except compile_error() as error:
+                self._on = self._fall_back_alone(error)
         return forward(*args, **kwargs)
 
     def _compiled(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: _with_any_ranges(argument) for name, argument in kwargs.items()}
-        limits = torch._dynamo.config.patch(
-            recompile_limit=_MOST_GRAPHS,
-            specialize_float=True,
-            # With the `kernels` package installed, attention sets a context variable and puts it back.
-            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        )
-        # Otherwise sizes that happen to be equal at first are taken to be always so.
-        with limits, shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with dynamo_settings(max_graphs=_MAX_GRAPHS), independent_sizes():
             return self._graphs(forward, *args, **kwargs)
 
-    def _check(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        hidden, learning = hidden_input(args, kwargs), torch.is_grad_enabled()
+    def _check(
+        self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        training = torch.is_grad_enabled()
+        hidden = hidden_input(args, kwargs).detach().requires_grad_(training)
+        args, kwargs = with_hidden_input(args, kwargs, hidden)
+        learned = [hidden, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
 
-        def results(run: Forward) -> list[Tensor]:
-            given = hidden.detach().requires_grad_(learning)
-            positional, named = with_hidden_input(args, kwargs, given)
+        def output_of(run: Forward) -> Tensor:
             with torch.random.fork_rng([] if hidden.is_cpu else [hidden.device]):
-                out = run(*positional, **named)
-            out = out if isinstance(out, Tensor) else out[0]
-            generator = torch.Generator(out.device).manual_seed(0)
-            slope = torch.randn(out.shape, generator=generator, device=out.device, dtype=out.dtype)
-            gradients = torch.autograd.grad(out, given, slope) if learning else ()
-            return [tensor.detach().float() for tensor in (out, *gradients)]
+                out = run(*args, **kwargs)
+            return out if isinstance(out, Tensor) else out[0]
 
-        expected = results(forward)
+        def with_gradients(out: Tensor) -> list[Tensor]:
+            generator = torch.Generator(out.device).manual_seed(0)
+            grad_output = torch.randn(out.shape, generator=generator, device=out.device, dtype=out.dtype)
+            gradients = (
+                torch.autograd.grad(out, learned, grad_output, materialize_grads=True) if training else ()
+            )
+            return [out.detach(), *gradients]
+
+        expected, failure = with_gradients(output_of(forward)), None
         try:
-            found = results(partial(self._compiled, forward))
+            # The backward is compiled now too, so that every compile error comes before any collective.
+            with compiling_backward_at_once():
+                out = output_of(partial(self._compiled, forward))
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # a missing compiler, or any fault of one
-            return self._turn_off(_first_line(error))
-        # Fused kernels round less often, and under FP8 a last bit can move a value by a sixteenth.
-        tolerance = 1e-3 if hidden.dtype == torch.float32 else 0.1
-        if not all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True)):
-            self._turn_off("they give other results")
+        except Exception as error:  # a compiler can fail in any way
+            failure = error
+            output_of(forward)  # the other ranks are waiting in the block's collectives
+        if not _decide(failure, self._axes):
+            return False
+        try:
+            found = with_gradients(out)
+        except Exception as error:
+            return self._fall_back_alone(error)
+        compare = partial(_compare, found, expected, _tolerance(block, hidden.dtype))
+        return SelfCheck(_OFF, compare).decide(ranks=self._axes)
 
-    def _turn_off(self, problem: str) -> None:
-        self._on = False
-        warnings.warn(f"compiled blocks are off, which is slower: {problem}", stacklevel=1)
+    def _fall_back_alone(self, error: Exception) -> bool:
+        """Eager and compiled code may run other collectives in backward, so a rank with peers must raise."""
+        if self._axes:
+            error.add_note(
+                "A compiled block failed on this rank. TORCH_COMPILE_DISABLE=1 runs all uncompiled."
+            )
+            raise error
+        return _decide(error)
 
 
 def _with_any_ranges(argument: Any) -> Any:
-    """Where a dataclass holds attention's ranges, one range alone is to be no special case."""
+    """Where a dataclass holds attention's ranges, keep their number out of the graph's guards."""
     if not dataclasses.is_dataclass(argument) or isinstance(argument, type):
         return argument
     # Detached, a view no longer brings its base's size into the guards.
@@ -123,9 +166,33 @@ def _with_any_ranges(argument: Any) -> Any:
         if isinstance(held, Tensor) and held.is_cpu and held.shape[1:] == (len(AttentionRange._fields),)
     }
     for tensor in ranges.values():
-        mark_unbacked(tensor, 0)
+        mark_any_length(tensor)
     return dataclasses.replace(argument, **ranges) if ranges else argument
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+def _decide(failure: Exception | None, axes: Sequence[Axis] = ()) -> bool:
+    """Return whether no rank along `axes` has a failure, and warn of one that has."""
+
+    def trial() -> None:
+        if failure:
+            raise failure
+
+    return SelfCheck(_OFF, trial).decide(ranks=axes)
+
+
+def _tolerance(block: nn.Module, dtype: torch.dtype) -> float:
+    # Fused kernels round less often, and under FP8 a last bit can move a value by a sixteenth.
+    if any(type(module).__name__ == "Float8Linear" for module in block.modules()):
+        return 0.1
+    return 1e-3 if dtype == torch.float32 else 0.03
+
+
+def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    """Compare the output, the input's gradient, and then the weights' gradients."""
+    require_close("a block", found[:2], expected[:2], tolerance)
+    sizes = [gradient.float().square().mean().sqrt() for gradient in expected[2:] if gradient.numel()]
+    for ours, theirs in zip(found[2:], expected[2:], strict=True):
+        # A gradient that should be zero, such as a key bias's, is all rounding. So the others give a floor.
+        floor = 0.25 * float(sum(sizes) / len(sizes)) * theirs.numel() ** 0.5
+        # These sums cancel more. In bf16, a trained model's are up to 3% apart where the output is 0.6%.
+        require_close("a block's weight gradient", [ours], [theirs], 3 * tolerance, floor=floor)

@@ -66,14 +66,14 @@ def distribute(
             replace_data(parameters[name], placement.shard(parameters[name].detach()))
     if shard:
         return ExternalParameters(model, names, placements, mesh, config.compute_dtype, shard)
-    held = set(model.modules())
+    all_blocks, held = blocks, set(model.modules())
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 
     # The compiler, FSDP and checkpointing are slow to import, and one process may need none of them.
-    if compiled := _blocks_to_compile(blocks, with_dropout, plan, mesh, config):
+    if compiled := _blocks_to_compile(all_blocks, with_dropout, plan, mesh, config):
         from hp_parallel.compiled import compile_blocks
 
-        compile_blocks(compiled, config.activation_checkpointing)
+        compile_blocks([block for block in compiled if block in held], config.activation_checkpointing, mesh)
     if config.activation_checkpointing != "none":
         from hp_parallel.activation_checkpoint import checkpoint_block
 

@@ -110,7 +110,7 @@ def _launch(draft: _Draft, device: torch.device) -> Launch:
     sides = [span.queries for span in draft.spans], [span.keys for span in draft.spans]
     queries, keys = ([run.stop - run.start for run in runs] for runs in sides)
     cu_seqlens = [sent(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)) for sizes in (queries, keys)]
-    # Both are upper cu_seqlens. At 1 the kernel takes a path for decoding, and it closes a window's open
+    # Both are upper bounds. At 1 the kernel takes a path for decoding, and it closes a window's open
     # side at the longest keys.
     max_seqlens = max(2, *queries), max(keys + queries if draft.window_left >= 0 else keys)
     return Launch(
