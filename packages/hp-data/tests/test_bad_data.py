@@ -109,7 +109,7 @@ def test_a_record_over_the_size_limit_is_refused(name, before, after, tmp_path):
 
 
 def test_the_first_fault_is_the_one_named_when_workers_share_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("hp_data.dataset.tokenizing._ROWS_A_CHUNK", 2)
+    monkeypatch.setattr("hp_data.dataset.tokenizing._ROWS_PER_CHUNK", 2)
     (file := tmp_path / "d.json").write_text(json.dumps([*pairs(30), {"prompt": "q"}])[:-1])
     with pytest.raises(DataError, match=r"\(record 31\): the record has prompt and no completion"):
         open_file(file)

@@ -1,6 +1,7 @@
 """Files as people save them read like the clean file."""
 
 import codecs
+import csv
 import gzip
 import json
 
@@ -145,3 +146,14 @@ def test_an_unused_column_that_python_cannot_hold_does_no_harm(tmp_path):
     table = pa.Table.from_pylist(ROWS).append_column("when", pa.array([1, 2**62], pa.timestamp("us")))
     pq.write_table(table.append_column("exact", pa.array([1, 2], pa.timestamp("ns"))), tmp_path / "d.parquet")
     assert said(tmp_path / "d.parquet") == CLEAN
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+def test_reading_a_table_leaves_the_csv_modules_limit_alone(suffix, tmp_path):
+    before = csv.field_size_limit(100_000)
+    try:
+        for record in read_records(write(tmp_path / f"d{suffix}", [{"id": 1, "text": "x" * 200_000}] * 2)):
+            assert (len(record.text), csv.field_size_limit()) == (200_000, 100_000)
+        assert csv.field_size_limit() == 100_000
+    finally:
+        csv.field_size_limit(before)

@@ -44,9 +44,9 @@ def test_each_target_is_predicted_once_from_the_token_before_it(sizes, packing, 
 
 @given(lengths, packings, st.integers(1, 4))
 def test_micro_batches_keep_their_limits(sizes, packing, ranks):
-    dealt = [pack(made_up(sizes), packing, rank=rank, ranks=ranks) for rank in range(ranks)]
-    assert len(set(map(len, dealt))) == 1 or not packing.equal_counts
-    for batch in (batch for batches in dealt for batch in batches):
+    per_rank = [pack(made_up(sizes), packing, rank=rank, ranks=ranks) for rank in range(ranks)]
+    assert len(set(map(len, per_rank))) == 1 or not packing.equal_counts
+    for batch in (batch for batches in per_rank for batch in batches):
         documents = [end - start for start, end in pairwise(batch.bounds.tolist())]
         assert batch.positions.tolist() == [at for size in documents for at in range(size)]
         if len(documents) > 1:
@@ -55,7 +55,7 @@ def test_micro_batches_keep_their_limits(sizes, packing, ranks):
             assert max(documents) <= (packing.alone_above or np.inf)
 
 
-def test_a_rank_without_samples_gets_filler_that_counts_for_nothing():
+def test_a_rank_without_samples_gets_padding_that_counts_for_nothing():
     (batch,) = pack(made_up([5]), Packing(equal_counts=True), rank=1, ranks=2)
     assert (set(batch.weights.tolist()), set(batch.records.tolist())) == ({0}, {-1})
 
@@ -66,16 +66,18 @@ def test_ranks_get_even_work():
 
 
 @given(lengths, packings, st.integers(1, 3), st.integers(1, 4), st.integers(1, 6))
-def test_filler_meets_an_engines_needs_and_is_never_learned(sizes, packing, ranks, stages, multiple):
+def test_padding_meets_an_engines_needs_and_is_never_learned(sizes, packing, ranks, stages, multiple):
     needs = {
         "min_count": stages,
         "count_multiple": stages,
         "length_multiple": multiple,
         "equal_lengths": True,
     }
-    dealt = [pack(made_up(sizes), replace(packing, **needs), rank=rank, ranks=ranks) for rank in range(ranks)]
+    per_rank = [
+        pack(made_up(sizes), replace(packing, **needs), rank=rank, ranks=ranks) for rank in range(ranks)
+    ]
     real = []
-    for batches in dealt:
+    for batches in per_rank:
         (length,) = {len(batch.input_ids) for batch in batches}
         assert len(batches) % stages == length % multiple == 0
         for batch in batches:

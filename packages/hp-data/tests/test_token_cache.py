@@ -2,16 +2,19 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tracemalloc
 from datetime import date
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from loading import learned, load, pairs, tokens_of, turns, write
 from styles import styled, template, tokenizer_with
 
+import hp_data
 from hp_data import DataConfig, DataError, load_dataset, read_records
 from hp_data.dataset import cache, tokenizing
 from hp_data.sources import digests
@@ -41,7 +44,7 @@ def builds(tmp_path, monkeypatch):
 
 @pytest.fixture
 def two_workers(monkeypatch):
-    monkeypatch.setattr(tokenizing, "_ROWS_A_CHUNK", 3)
+    monkeypatch.setattr(tokenizing, "_ROWS_PER_CHUNK", 3)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
 
 
@@ -198,3 +201,14 @@ def test_reading_holds_little_of_a_big_file(suffix, tmp_path):
     tracemalloc.stop()
     assert count == 500
     assert peak < 6e6
+
+
+def test_a_change_to_the_code_in_any_folder_voids_the_cache(builds, tmp_path, monkeypatch):
+    package = Path(hp_data.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "hp_data", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache, "__file__", str(copy / Path(cache.__file__).relative_to(package)))
+    load(pairs(1))
+    for count, file in enumerate(copy.rglob("__init__.py"), 2):
+        file.write_text("# changed")
+        load(pairs(1))
+        assert builds() == count, file

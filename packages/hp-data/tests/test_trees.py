@@ -44,8 +44,8 @@ def contexts(batch):
 
 
 def computed(samples, packing, ranks=1):
-    dealt = (pack(samples, packing, rank=rank, ranks=ranks) for rank in range(ranks))
-    return [[len(batch.input_ids) for batch in batches] for batches in dealt]
+    per_rank = (pack(samples, packing, rank=rank, ranks=ranks) for rank in range(ranks))
+    return [[len(batch.input_ids) for batch in batches] for batches in per_rank]
 
 
 @given(texts, packings, st.integers(1, 4))
@@ -54,9 +54,9 @@ def test_each_target_keeps_its_context_and_weight_within_the_limits(rows, packin
     for sample in samples:
         for at in np.flatnonzero(sample.weights):
             expected[tuple(sample.input_ids[:at]), sample.input_ids[at], sample.source] += sample.weights[at]
-    dealt = [pack(samples, packing, rank=rank, ranks=ranks) for rank in range(ranks)]
-    assert len(set(map(len, dealt))) == 1 or not packing.equal_counts
-    for batch in (batch for batches in dealt for batch in batches):
+    per_rank = [pack(samples, packing, rank=rank, ranks=ranks) for rank in range(ranks)]
+    assert len(set(map(len, per_rank))) == 1 or not packing.equal_counts
+    for batch in (batch for batches in per_rank for batch in batches):
         seen = contexts(batch)
         assert batch.positions.tolist() == [len(context) - 1 for context in seen]
         columns = (batch.loss_positions, batch.targets, batch.sources, batch.weights)
@@ -67,7 +67,7 @@ def test_each_target_keeps_its_context_and_weight_within_the_limits(rows, packin
             assert batch.documents <= (packing.max_samples or np.inf)
             assert max(map(len, batch.samples)) <= (packing.alone_above or np.inf)
     assert +found == expected
-    assert sorted(s.record for bs in dealt for b in bs for s in b.samples) == list(range(len(rows)))
+    assert sorted(s.record for bs in per_rank for b in bs for s in b.samples) == list(range(len(rows)))
 
 
 @given(texts)

@@ -121,7 +121,8 @@ def test_a_table_holds_each_step_of_each_run_once(tmp_path, monkeypatch):
     ]
 
 
-def test_wandb_gets_the_metrics_offline(tmp_path, monkeypatch):
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
     for key, value in {
         "MODE": "offline",
         "ERROR_REPORTING": "false",
@@ -129,6 +130,24 @@ def test_wandb_gets_the_metrics_offline(tmp_path, monkeypatch):
         "CACHE_DIR": tmp_path,
     }.items():
         monkeypatch.setenv(f"WANDB_{key}", str(value))
+
+
+def test_wandb_leaves_the_callers_own_run_alone(offline, tmp_path):
+    own = wandb.init(dir=str(tmp_path), id="own")
+    try:
+        sink = WandB(tmp_path, run_id="abc")
+        sink.write(7, {"training/total_loss": 1.0})
+        sink.close()
+        assert wandb.run is own
+        own.log({"still/open": 1})
+    finally:
+        wandb.teardown()
+    logs = {file.name: file.read_bytes() for file in tmp_path.glob("wandb/offline-run-*/*.wandb")}
+    assert b"still/open" in logs["run-own.wandb"] and b"training/total_loss" not in logs["run-own.wandb"]
+    assert b"training/total_loss" in logs["run-abc.wandb"]
+
+
+def test_wandb_gets_the_metrics_offline(offline, tmp_path):
     sink = WandB(tmp_path, run_id="abc", project="test")
     sink.write(7, {"training/total_loss": 1.234375})
     sink.close()

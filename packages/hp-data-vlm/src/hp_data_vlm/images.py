@@ -1,4 +1,4 @@
-"""Images as people have them, as the RGB that a viewer shows."""
+"""Decodes images into the RGB pixels that a viewer shows."""
 
 import io
 import warnings
@@ -12,6 +12,7 @@ MAX_PIXELS = 100_000_000
 
 
 def decode_image(data: bytes, name: str) -> Image.Image:
+    """Decode an image file's bytes, or raise a RecordError that calls it `name`."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             opened = Image.open(io.BytesIO(data))
@@ -35,6 +36,7 @@ def encode_image(image: Image.Image) -> bytes:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
+    """Return the image upright and in 8-bit RGB, with any transparency on white."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.

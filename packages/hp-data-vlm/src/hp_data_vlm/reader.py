@@ -1,4 +1,4 @@
-"""A model's processor as hp-data's MediaReader."""
+"""Implements hp-data's MediaReader with a model's processor."""
 
 import base64
 import binascii
@@ -16,24 +16,35 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from hp_data import Attachment, DataError, Medium, Origin, RecordError, as_parts
+from hp_data_vlm.concatenation import concatenate_inputs
 from hp_data_vlm.images import decode_image, encode_image
-from hp_data_vlm.joining import joined
-from hp_data_vlm.settings import MediaConfig, folder_of, load_processor
+from hp_data_vlm.processor import MediaConfig, folder_of, load_processor
 from hp_data_vlm.video import decode_video
 
 MAX_BYTES = 1 << 31
-_MOST_UNSAMPLED = 100_000_000  # pixels of a video whose every frame the processor would take
-_OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets")
+_MAX_UNSAMPLED_PIXELS = 100_000_000  # pixels of a video whose every frame the processor would take
+_TEXT_OUTPUTS = (
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "text_replacement_offsets",
+)
 
 
 class Media:
-    """For hp-data's `DataConfig.media`, with its `tokenizer`. `model` is a folder, or a name on the Hub."""
+    """Reads images and videos for one model, which is a folder or a name on the Hub.
+
+    Pass it as `DataConfig.media`, and its `tokenizer` to `load_dataset`. `MediaReader` describes its methods.
+    """
 
     def __init__(
         self, model: Path | str, config: MediaConfig | None = None, *, trust_remote_code: bool = False
     ) -> None:
         self._config = config = config or MediaConfig()
-        self.processor, self.edited_files = load_processor(folder_of(model), config, trust_remote_code)
+        self.processor, self.edited_files = load_processor(
+            folder_of(model, trust_remote_code), config, trust_remote_code
+        )
         processor, self._seen = self.processor, list[str]()
         self.tokenizer = processor.tokenizer
         self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
@@ -67,7 +78,7 @@ class Media:
 
     @property
     def settings(self) -> str:
-        """Changes when the pixels that the model gets may."""
+        """The processor's settings as JSON, which change whenever the pixels that the model gets may."""
         parts = (vars(self.processor).get(name) for name in ("image_processor", "video_processor"))
         own = {
             k: v
@@ -122,7 +133,7 @@ class Media:
         return self._process("video", *decode_video(data, name, self._frames))[1]
 
     def model_inputs(self, input_ids: Tensor, attachments: Sequence[Attachment]) -> dict[str, Tensor]:
-        inputs = {"input_ids": input_ids[None]} | joined(
+        inputs = {"input_ids": input_ids[None]} | concatenate_inputs(
             [self.load(one) for one in attachments], one_sample=True
         )
         kinds = torch.zeros_like(input_ids)
@@ -138,7 +149,7 @@ class Media:
     def _process(
         self, kind: str, pixels: Any, metadata: VideoMetadata | None = None
     ) -> tuple[str, dict[str, Tensor]]:
-        """The text that the processor puts in the placeholder's place, and its tensors."""
+        """Return the text that the processor puts in the placeholder's place, and its tensors."""
         given: dict[str, Any] = {"images": [[pixels]]}
         if kind == "video":
             given = {"videos": [[pixels]], "video_metadata": [metadata], "do_sample_frames": False}
@@ -151,14 +162,15 @@ class Media:
             raise RecordError(
                 f"the processor refuses the {kind}: {error}\nReplace it, or change data.processor."
             ) from None
-        tensors = {key: _as_tensor(value) for key, value in out.items() if key not in _OF_TEXT}
+        tensors = {key: _as_tensor(value) for key, value in out.items() if key not in _TEXT_OUTPUTS}
         return out["text_replacement_offsets"][0][0]["replacement"], tensors
 
     def _frames(self, metadata: VideoMetadata) -> Sequence[int]:
+        """Return the indices of the frames that the processor samples from a video."""
         own, total = self.processor.video_processor, metadata.total_num_frames
         # SmolVLM's processor samples in a chat, by its rate, although its flag is off.
         samples = own.do_sample_frames or own.fps or own.num_frames
-        if not samples and total * (metadata.width or 0) * (metadata.height or 0) > _MOST_UNSAMPLED:
+        if not samples and total * (metadata.width or 0) * (metadata.height or 0) > _MAX_UNSAMPLED_PIXELS:
             raise RecordError(
                 f"the model's processor would take all {total} frames of the video.\nSet data.video_frames."
             )
@@ -167,7 +179,7 @@ class Media:
         return list(own.sample_frames(metadata, num_frames=own.num_frames, fps=own.fps))
 
     def _find(self, value: Any, origin: Origin) -> tuple[bytes, str | None]:
-        """A medium's bytes, and its path if it is a local file."""
+        """Return a medium's bytes, and its path if it is a local file."""
         if isinstance(value, dict):
             value = next(filter(None, map(value.get, ("bytes", "url", "path"))), None)
         if isinstance(value, Image.Image):
@@ -209,7 +221,7 @@ class Media:
 
 
 def _video_placeholder(processor: Any) -> str:
-    """Qwen3-VL replaces the marks around its video token too."""
+    """Return the text that a video replaces. In Qwen3-VL that includes the tokens around its own."""
     token, own = str(processor.video_token), vars(processor)
     wrapped = f"{own.get('vision_start_token', '')}{token}{own.get('vision_end_token', '')}"
     (replaced,), _ = processor.get_text_with_replacements([wrapped], videos_replacements=["-"])

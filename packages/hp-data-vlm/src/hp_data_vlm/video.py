@@ -1,4 +1,4 @@
-"""A video's chosen frames, through PyAV."""
+"""Decodes chosen frames of a video with PyAV."""
 
 import io
 from bisect import bisect_right
@@ -17,7 +17,7 @@ MAX_PIXELS = 2_000_000_000  # of the chosen frames together
 def decode_video(
     data: bytes, name: str, choose: Callable[[VideoMetadata], Sequence[int]]
 ) -> tuple[np.ndarray, VideoMetadata]:
-    """Frames [n, height, width, 3], upright."""
+    """Return the frames that `choose` picks, upright and as [frames, height, width, 3], and the metadata."""
     try:
         with _opened(data) as container:
             stream = container.streams.video[0]
@@ -44,14 +44,14 @@ def decode_video(
 
 
 def _opened(data: bytes) -> Any:
-    # From memory and with no protocols, so that a playlist cannot have other files or addresses opened.
+    # No protocol is allowed, so that a playlist cannot have other files or addresses opened.
     return av.open(io.BytesIO(data), options={"protocol_whitelist": "none"})
 
 
 def _by_seeking(
     data: bytes, packets: list[tuple[Any, bool]], indices: list[int]
 ) -> dict[int, np.ndarray] | None:
-    """From the key frame before each one. None if the time stamps are not to be trusted."""
+    """Decode each frame from the key frame before it. Return None if the time stamps cannot be trusted."""
     if any(time is None for time, _ in packets):
         return None
     times, keys = sorted(time for time, _ in packets), sorted(time for time, is_key in packets if is_key)

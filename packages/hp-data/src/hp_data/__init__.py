@@ -1,4 +1,4 @@
-"""Files and tables to records, samples, steps and batches."""
+"""Turns files, tables and records in memory into token samples and packed batches."""
 
 from hp_data.config import DataConfig, Source
 from hp_data.dataset.corpus import Corpus
@@ -9,7 +9,7 @@ from hp_data.errors import DataError, RecordError
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.load_balancing import Packing
 from hp_data.parsing.media import place_media
-from hp_data.parsing.shapes import read_records
+from hp_data.parsing.reading import read_records
 from hp_data.schema.media import Attachment, MediaReader, as_parts
 from hp_data.schema.records import Medium, Message, Origin, Record
 from hp_data.schema.samples import Sample

@@ -1,33 +1,20 @@
 """The settings that decide which tokens are learned, and in what order."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
-from pathlib import Path
 from typing import Any, Literal
 
 from hp_data.errors import DataError
 from hp_data.schema.media import MediaReader
 
-_CHOICES = {
-    "too_long": ("auto", "cut", "drop", "error"),
-    "on_error": ("error", "skip"),
-    "train_on": ("assistant", "last_turn", "all"),
-}
-
-
-def cache_root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hp"
-    return Path(os.environ.get("HP_CACHE") or usual).expanduser()
-
 
 @dataclass(frozen=True)
 class Source:
-    """A file, folder, glob, URL, `hf://` data set or `iceberg://` table.
+    """A file, folder, glob, URL, `hf://` data set, `iceberg://` table or address from `save_records`.
 
-    If any source has a `weight`, each one's share of the records drawn is its weight (1 if it has none)
-    over their sum. Otherwise each record comes once an epoch.
+    If any source has a `weight`, each one's share of the records drawn is its weight (1 if it has none) over
+    their sum. Otherwise each record comes once an epoch.
     """
 
     address: str
@@ -37,6 +24,8 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
+    """The settings for tokenizing and ordering records. Most are the `data.*` keys of the same name."""
+
     max_seq_len: int = 8192
     too_long: Literal["auto", "cut", "drop", "error"] = "auto"
     on_error: Literal["error", "skip"] = "error"
@@ -52,12 +41,16 @@ class DataConfig:
     media: MediaReader | None = None  # from hp-data-vlm; without it, a record with media is refused
 
     def __post_init__(self) -> None:
-        for key, choices in _CHOICES.items():
-            if vars(self)[key] not in choices:
-                raise DataError(f"data.{key}={vars(self)[key]} is unknown.\nUse {', '.join(choices)}.")
+        for key, value, choices in (
+            ("too_long", self.too_long, ("auto", "cut", "drop", "error")),
+            ("on_error", self.on_error, ("error", "skip")),
+            ("train_on", self.train_on, ("assistant", "last_turn", "all")),
+        ):
+            if value not in choices:
+                raise DataError(f"data.{key}={value} is unknown.\nUse {', '.join(choices)}.")
         if self.max_seq_len < 2:
             raise DataError(f"data.max_seq_len={self.max_seq_len} leaves no room for a target.\nRaise it.")
         if not 0 <= self.eval_fraction < 1:
             raise DataError(
-                f"data.eval_fraction={self.eval_fraction} is no fraction.\nGive 0 or more, below 1."
+                f"data.eval_fraction={self.eval_fraction} is out of range.\nGive 0 or more, below 1."
             )

@@ -1,4 +1,4 @@
-"""`hp-monitor report`."""
+"""The `hp-monitor report` command."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Progress for a person: a bar on a terminal, plain lines elsewhere."""
+"""Shows progress as a bar on a terminal, and as plain lines elsewhere."""
 
 import sys
 from collections import deque
@@ -71,6 +71,7 @@ class Console:
 
 
 def _megatron_line(step: int, total: int, steps: list[Metrics]) -> str:
+    """Format the steps since the last report as Megatron-LM's log line, for tools that parse it."""
     last, seconds = steps[-1], sum(m["performance/step_time"] for m in steps)
     busy = sum(m.get("performance/mfu", 0) * m["performance/step_time"] for m in steps)
     peak = last["memory/host_peak_rss_gb"]

@@ -1,4 +1,4 @@
-"""Metrics as rows of an Apache Iceberg table, in which many runs can be queried together."""
+"""Writes metrics to an Apache Iceberg table, in which many runs can be queried together."""
 
 import re
 import time
@@ -9,13 +9,14 @@ from typing import Any
 from hp_monitor.sinks import Metrics
 
 _VERSION = {"hp.format_version": "1"}
-_SECONDS_A_COMMIT, _TRIES = 120, 5
+_SECONDS_PER_COMMIT, _TRIES = 120, 5
 
 
 class IcebergTable:
-    """Needs the extra `iceberg`. `address` is iceberg://CATALOG/NAMESPACE.TABLE, made if it is missing.
+    """A sink that appends to the table iceberg://CATALOG/NAMESPACE.TABLE, which it makes if needed.
 
-    The run's rows from `first_step` on are deleted, and earlier steps that it lacks come from `history`.
+    The run's rows from `first_step` on are deleted, and earlier steps that it lacks come from `history`. It
+    needs the extra `iceberg`.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class IcebergTable:
         catalog.create_namespace_if_not_exists(match[3])
         self._table = catalog.create_table_if_not_exists(match[2], self._schema, properties=_VERSION)
         if not _VERSION.items() <= self._table.properties.items():
-            raise ValueError(f"{address} is no table of hp's metrics in format version 1")
+            raise ValueError(f"{address} is not a table of hp's metrics in format version 1")
         self._run, self._rows, self._since = (run_id, run_name), list[tuple[Any, ...]](), time.monotonic()
         own = f"run_id = '{run_id}'"
         known = set(self._table.scan(own, ("step",)).to_arrow()["step"].unique().to_pylist())
@@ -52,7 +53,7 @@ class IcebergTable:
 
     def write(self, step: int, metrics: Metrics) -> None:
         self._add(step, metrics)
-        if time.monotonic() - self._since > _SECONDS_A_COMMIT:
+        if time.monotonic() - self._since > _SECONDS_PER_COMMIT:
             self.close()
 
     def close(self) -> None:
@@ -76,6 +77,6 @@ class IcebergTable:
             try:
                 self._table.refresh()
                 return change()
-            except CommitFailedException:  # another run came between
+            except CommitFailedException:  # another run has committed in between
                 if not left:
                     raise

@@ -1,4 +1,4 @@
-"""A step's sizes, speed and memory as named metrics."""
+"""Measures a step's sizes, speed and memory as named metrics."""
 
 import sys
 import time
@@ -16,24 +16,26 @@ _GB = 2**30
 
 @dataclass(frozen=True)
 class StepSizes:
-    """One step, over all ranks. Padding and filler never count."""
+    """The sizes of one step, summed over all ranks. Padding never counts."""
 
     records: int
     tokens: int
     supervised_tokens: int
-    flops: float | None = None  # of what was computed
-    shared_tokens: int = 0  # those of `tokens` that another sample's rows stood for
+    flops: float | None = None  # without the shared tokens
+    shared_tokens: int = 0  # those of `tokens` that prefix sharing did not compute again
 
 
 @dataclass(frozen=True)
 class Consumed:
-    """Totals so far. Save them with a checkpoint, and give them to the next Meter."""
+    """The records and tokens trained on so far. Save them with a checkpoint for the next Meter."""
 
     records: int = 0
     tokens: int = 0
 
 
 class Meter:
+    """Times the steps and turns their sizes into metrics. `peak_tflops` is that of all ranks together."""
+
     def __init__(
         self,
         device: "torch.device",
@@ -42,7 +44,6 @@ class Meter:
         *,
         peak_tflops: float | None = None,
     ) -> None:
-        """`peak_tflops` is that of all ranks together."""
         self._peak, self._process = peak_tflops, psutil.Process()
         self.consumed = consumed or Consumed()
         self._device, self._clock = device, clock
@@ -53,7 +54,7 @@ class Meter:
         self._since = self._clock()
 
     def record(self, sizes: StepSizes) -> dict[str, float]:
-        """Call as a step ends."""
+        """Return the metrics of the step that has just ended, and start timing the next."""
         now = self._clock()
         seconds, self._since = now - self._since, now
         self.consumed = Consumed(self.consumed.records + sizes.records, self.consumed.tokens + sizes.tokens)

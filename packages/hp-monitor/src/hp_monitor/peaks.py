@@ -1,4 +1,4 @@
-"""What a device could do at best, for MFU."""
+"""A device's peak FLOPS, which is the denominator of MFU."""
 
 import functools
 import re
@@ -36,9 +36,9 @@ _PEAKS = {
 
 
 def peak_tflops(device: "torch.device", dtype: "torch.dtype", *, seconds: float = 0.0) -> float:
-    """From a table of accelerators. For any other device or type, a matmul's best rate, measured once.
+    """Return the device's peak from a table of accelerators, or else the measured rate of a matmul.
 
-    Further `seconds` of measuring let it catch a shared machine at full speed.
+    The rate is measured once. Further `seconds` of measuring let it catch a shared machine at full speed.
     """
     import torch
 
@@ -60,7 +60,7 @@ def _measured(device: "torch.device", dtype: "torch.dtype", threads: int, second
         return time.perf_counter() - began
 
     best = 0.0
-    # Larger and larger, until one takes long enough to trust.
+    # The matrices grow until a product takes long enough to trust.
     for size in (256, 512, 1024, 2048, 4096, 8192):
         square = torch.full((size, size), 0.5, device=device, dtype=dtype)
         times = [timed(square) for _ in range(3)]

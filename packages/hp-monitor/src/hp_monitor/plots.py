@@ -1,4 +1,4 @@
-"""A line plot as inline SVG."""
+"""Draws a line plot as inline SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,13 @@ from html import escape
 from statistics import fmean
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 460, 230, 62, 18, 12, 26
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
 @dataclass(frozen=True)
 class Line:
+    """One curve, with a value for each step."""
+
     label: str
     colour: str
     points: Mapping[int, float]
@@ -19,16 +21,18 @@ class Line:
 
 
 def plot(lines: Sequence[Line], marks: Sequence[int] = ()) -> str:
-    """`marks` are steps to point out. A value that is not finite is left out, and its step is marked."""
+    """Return the SVG, with a vertical line at each step in `marks` and at each value that is not finite."""
     marks = sorted(
         {*marks, *(step for line in lines for step, v in line.points.items() if not math.isfinite(v))}
     )
-    drawn = [(line, _thinned([(s, v) for s, v in line.points.items() if math.isfinite(v)])) for line in lines]
+    drawn = [
+        (line, _downsampled([(s, v) for s, v in line.points.items() if math.isfinite(v)])) for line in lines
+    ]
     steps, values = (
         [s for line in lines for s in line.points],
         [v for _, points in drawn for _, v in points] or [0],
     )
-    xs, ys = _ticks(min(steps), max(*steps, min(steps) + 1), least=1), _ticks(min(values), max(values))
+    xs, ys = _ticks(min(steps), max(*steps, min(steps) + 1), min_gap=1), _ticks(min(values), max(values))
 
     def x(step: float) -> float:
         return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * (step - xs[0]) / (xs[-1] - xs[0]), 1)
@@ -41,13 +45,14 @@ def plot(lines: Sequence[Line], marks: Sequence[int] = ()) -> str:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:.5g}</text>')
     parts += [f'<text x="{x(tick)}" y="{_HEIGHT - 8}" text-anchor="middle">{tick:,.0f}</text>' for tick in xs]
-    inside = [step for step in marks if xs[0] <= step <= xs[-1]][:_MOST_POINTS]
+    inside = [step for step in marks if xs[0] <= step <= xs[-1]][:_MAX_POINTS]
     parts += [
         f'<path class="mark" d="M{x(s)} {_TOP}V{_HEIGHT - _BOTTOM}"><title>step {s}</title></path>'
         for s in inside
     ]
     for line, points in drawn:
-        path, dashes = " ".join(f"{x(s)},{y(v)}" for s, v in points), ' stroke-dasharray="5 4"' * line.dashed
+        path = " ".join(f"{x(s)},{y(v)}" for s, v in points)
+        dashes = ' stroke-dasharray="5 4"' if line.dashed else ""
         title = f"<title>{escape(line.label)}</title>"
         parts.append(f'<polyline points="{path}" stroke="{line.colour}"{dashes}>{title}</polyline>')
         parts += [
@@ -58,20 +63,21 @@ def plot(lines: Sequence[Line], marks: Sequence[int] = ()) -> str:
     return "".join([*parts, "</svg>"])
 
 
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Of each stretch, the point farthest from its mean, so that spikes stay."""
-    size = max(math.ceil(len(points) / _MOST_POINTS), 1)
-    stretches = [points[start : start + size] for start in range(0, len(points), size)]
-    means = [fmean(value for _, value in stretch) for stretch in stretches]
+def _downsampled(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Downsample a curve. Each bucket keeps the point farthest from its mean, so that spikes stay."""
+    size = max(math.ceil(len(points) / _MAX_POINTS), 1)
+    buckets = [points[start : start + size] for start in range(0, len(points), size)]
+    means = [fmean(value for _, value in bucket) for bucket in buckets]
     return [
-        max(stretch, key=lambda point: abs(point[1] - mean))
-        for stretch, mean in zip(stretches, means, strict=True)
+        max(bucket, key=lambda point: abs(point[1] - mean))
+        for bucket, mean in zip(buckets, means, strict=True)
     ]
 
 
-def _ticks(low: float, high: float, least: float = 0) -> list[float]:
+def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
+    """Return round tick values that span the range, at least `min_gap` apart."""
     if high - low <= 1e-4 * abs(high):
         low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
     power = 10.0 ** math.floor(math.log10((high - low) / 4))
-    gap = max(next(power * n for n in (1, 2, 5, 10) if power * n >= (high - low) / 5), least)
+    gap = max(next(power * n for n in (1, 2, 5, 10) if power * n >= (high - low) / 5), min_gap)
     return [gap * n for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

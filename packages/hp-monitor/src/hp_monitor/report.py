@@ -1,4 +1,4 @@
-"""Runs' folders as one self-contained HTML page."""
+"""Writes one self-contained HTML page about the folders of one or more runs."""
 
 import json
 from collections import Counter
@@ -40,6 +40,8 @@ text { fill: currentColor; font-size: 13px } polyline { fill: none; stroke-width
 
 @dataclass(frozen=True)
 class Run:
+    """The metrics, abnormal steps and generated answers in a run's folder."""
+
     folder: Path
     steps: dict[int, dict[str, float]]
     abnormal: list[dict[str, Any]]
@@ -55,6 +57,7 @@ class Run:
         return cls(folder.resolve(), read_metrics(folder / "metrics.jsonl"), *lists)
 
     def series(self, name: str) -> dict[int, float]:
+        """Return one metric's value for each step that has it."""
         return {step: values[name] for step, values in self.steps.items() if name in values}
 
     def summary(self) -> dict[str, Any]:
@@ -84,7 +87,7 @@ class Run:
 
 
 def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
-    """Several runs are drawn over each other. Returns each one's summary."""
+    """Write the page to `to`, with the runs drawn over each other, and return each run's summary."""
     runs = [Run.read(Path(folder)) for folder in folders]
     distinct = len({run.folder.name for run in runs}) == len(runs)
     names, summaries = (

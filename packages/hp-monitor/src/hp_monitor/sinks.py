@@ -1,4 +1,4 @@
-"""Places that metrics are written to. After a resume, each step stands in them once."""
+"""The sinks that metrics are written to. After a resume, each holds every step once."""
 
 import json
 import math
@@ -13,20 +13,22 @@ Metrics = Mapping[str, float]
 
 
 class Sink(Protocol):
+    """A destination for each step's metrics."""
+
     def write(self, step: int, metrics: Metrics) -> None: ...
 
     def close(self) -> None: ...
 
 
 def strictly(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or Infinity, so they become text."""
+    """Return the values with NaN and Infinity as strings, since strict JSON has neither."""
     return {
         k: json.dumps(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
     }
 
 
 def read_metrics(path: Path) -> dict[int, dict[str, float]]:
-    """What JsonLines wrote, by step. A line that is cut off, or not ours, is passed over."""
+    """Read what JsonLines wrote, by step. A line that is cut off or foreign is passed over."""
     steps = {}
     for line in path.read_bytes().splitlines():
         with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -36,7 +38,10 @@ def read_metrics(path: Path) -> dict[int, dict[str, float]]:
 
 
 class Forgiving:
-    """A sink that warns of a failure, once, and never raises. One that could be opened is tried again."""
+    """Wraps the sink that `make` opens, so that a failure gives one warning and never stops training.
+
+    A sink that could be opened is tried again at each step.
+    """
 
     def __init__(self, name: str, make: Callable[[], Sink]) -> None:
         self._name, self._warned = name, False
@@ -53,7 +58,7 @@ class Forgiving:
     def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return action(*arguments)
-        except Exception as error:  # a disk's, a server's or a library's
+        except Exception as error:  # the disk, the server and the library raise their own
             if not self._warned:
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 print(f"warning: {self._name} fails ({cause}); training goes on", file=sys.stderr, flush=True)
@@ -62,7 +67,10 @@ class Forgiving:
 
 
 class JsonLines:
-    """One line of strict JSON for each step. Lines from `first_step` on, left by an earlier try, are cut."""
+    """A sink that writes a line of strict JSON for each step.
+
+    Lines from `first_step` on, which an earlier attempt has left, are removed.
+    """
 
     def __init__(self, path: Path, *, first_step: int = 0) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +93,7 @@ class JsonLines:
 
 
 class TensorBoard:
-    """Needs the extra `tensorboard`."""
+    """A sink that writes TensorBoard event files. It needs the extra `tensorboard`."""
 
     def __init__(self, folder: Path, *, first_step: int = 0) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -101,13 +109,20 @@ class TensorBoard:
 
 
 class WandB:
-    """Needs the extra `wandb`. The same `run_id` goes on with a run, whose server passes over known steps."""
+    """A sink that logs to Weights & Biases, beside any run that the caller has open.
+
+    The same `run_id` continues a run, whose server ignores the steps that it has. `options` go to
+    `wandb.init`. It needs the extra `wandb`.
+    """
 
     def __init__(
         self, folder: Path, *, run_id: str, config: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         import wandb
 
+        # By default, `init` would return or finish a run that the caller has open.
+        if wandb.run is not None and wandb.run.id != run_id:
+            options = {"reinit": "create_new"} | options
         self._run = wandb.init(
             dir=str(folder), id=run_id, resume="allow", config=dict(config or {}), **options
         )
@@ -120,7 +135,7 @@ class WandB:
 
 
 def _step_of(line: bytes) -> int:
-    """A line that is not ours is kept."""
+    """Return a line's step, or -1 for a foreign line, which is thereby kept."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""One rank's gradients and losses, before any reduction hides where a fault began."""
+"""Measures one rank's gradients and losses, before any reduction hides where a fault began."""
 
 import math
 import re
@@ -14,9 +14,10 @@ _PIECE = 1 << 18
 
 
 class StateMonitor:
-    """Call `add` for each parameter's gradient, then `measure`. Nothing is changed, or kept.
+    """Measures gradient norms, NaNs and infinities without changing or keeping the gradients.
 
-    `target` holds regexes that choose the parameters with a norm of their own; `invert` chooses the others.
+    Call `add` for each parameter's gradient, then `measure`. `target` holds regexes that choose the
+    parameters whose own norm is reported; `invert` chooses the others.
     """
 
     def __init__(self, target: Sequence[str] = (".*",), *, invert: bool = False) -> None:
@@ -25,9 +26,11 @@ class StateMonitor:
         self.norms: dict[str, float] = {}  # of every parameter, at the last `measure`
 
     def chooses(self, name: str) -> bool:
+        """Return whether the parameter's own norm is reported."""
         return any(pattern.search(name) for pattern in self._patterns) != self._invert
 
     def add(self, name: str, gradient: "Tensor") -> None:
+        """Take the statistics of one parameter's local gradient."""
         import torch
 
         flat = gradient.detach().flatten()
@@ -35,13 +38,13 @@ class StateMonitor:
             squares = torch.stack([(part := piece.float()).dot(part) for piece in flat.split(_PIECE)]).sum()
         else:
             squares = torch.linalg.vector_norm(flat, dtype=torch.float32).square()
-        # Looking first would make an accelerator wait.
+        # Only a CPU skips the counts, since reading the sum would synchronize an accelerator.
         clean = flat.is_cpu and math.isfinite(squares)
         counts = [squares.new_zeros(())] * 2 if clean else [flat.isnan().sum(), flat.isinf().sum()]
         self._taken[name] = torch.stack([squares, *counts])
 
     def measure(self, losses: Sequence[float] = ()) -> dict[str, float]:
-        """By tag. `losses` are those of this rank's micro-batches."""
+        """Return the statistics by tag, and start afresh. `losses` are those of this rank's micro-batches."""
         import torch
 
         taken, self._taken = self._taken, {}
@@ -65,7 +68,7 @@ class StateMonitor:
 
 
 def expert_metrics(counts: Sequence[Sequence[float]]) -> dict[str, float]:
-    """From each MoE layer's tokens for each expert. An imbalance of 1 is an even load."""
+    """Return load metrics from the token counts [layer][expert]. An imbalance of 1 is an even load."""
     found = {}
     for layer, tokens in enumerate(counts):
         total = sum(tokens) or 1

@@ -3,8 +3,9 @@
 Importing this loads no torch, so that `hp-profiler` answers at once.
 """
 
-from hp_profiler.memory import MemoryConfig, MemoryWindow
+from hp_profiler.config import MemoryConfig, ProfilerConfig
+from hp_profiler.memory import MemoryWindow
 from hp_profiler.summary import summarize
-from hp_profiler.window import Profiler, ProfilerConfig, section
+from hp_profiler.window import Profiler, section
 
 __all__ = ["MemoryConfig", "MemoryWindow", "Profiler", "ProfilerConfig", "section", "summarize"]

@@ -1,4 +1,4 @@
-"""`hp-profiler summary`."""
+"""The `hp-profiler summary` command."""
 
 import argparse
 import json

@@ -1,17 +1,19 @@
-"""Memory over a window of steps: an accelerator's allocator history, or a CPU's peak by kind."""
+"""Records memory over a window of steps: an accelerator's allocator history, or a CPU's peak by kind."""
 
 import json
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from hp_profiler.outputs import forgiving
+from hp_profiler import _compat
+from hp_profiler.config import MemoryConfig
+from hp_profiler.outputs import warn_on_failure
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,17 +22,11 @@ Kinds = Callable[[], Mapping[str, Iterable["Tensor"]]]
 _GB = 2**30
 
 
-@dataclass(frozen=True, kw_only=True)
-class MemoryConfig:
-    start_step: int = 1  # of this process's steps; 0 is at once
-    end_step: int = 2
-    dump_ranks: Sequence[int] = (0,)
-    stacks: Literal["python", "all"] = "python"
-    mem_info: bool = False  # print a line for each step
-
-
 class MemoryWindow:
-    """Call `before_step`, `after_backward` and `after_step` in each step, and `close` at the end."""
+    """Records the peak memory of the steps in its config, and writes it to `rank_N.json` in `folder`.
+
+    Call `before_step`, `after_backward` and `after_step` in each step, and `close` at the end.
+    """
 
     def __init__(
         self, config: MemoryConfig, folder: Path | str, *, device: str = "cpu", rank: int = 0
@@ -46,7 +42,7 @@ class MemoryWindow:
         self._begin_if_due()
 
     def after_backward(self, kinds: Kinds) -> None:
-        """`kinds()` gives the tensors that outlive a step, as `weights`, `gradients` and `optimizer`."""
+        """Measure the tensors that outlive a step. `kinds()` gives `weights`, `gradients` and `optimizer`."""
         if not self._recording:
             return
         seen = set[int]()
@@ -65,15 +61,16 @@ class MemoryWindow:
             self.close()
 
     def close(self) -> None:
+        """Stop recording, and write what was recorded."""
         opened, self._open = self._open, None
         if opened is None or not self._recording:
             return
-        with opened, forgiving(f"the memory record could not be written to {self._folder}"):
+        with opened, warn_on_failure(f"the memory record could not be written to {self._folder}"):
             self._folder.mkdir(parents=True, exist_ok=True)
             record = {"format_version": 1, "peak_bytes": self._by_kind()}
             (self._folder / f"rank_{self._rank}.json").write_text(json.dumps(record, indent=1) + "\n")
             if self._device != "cpu":
-                self._allocator._dump_snapshot(str(self._folder / f"rank_{self._rank}.pickle"))
+                _compat.dump_memory_snapshot(self._allocator, self._folder / f"rank_{self._rank}.pickle")
         self._recording = False
 
     @property
@@ -97,25 +94,28 @@ class MemoryWindow:
         self._recording = True
         if self._device == "cpu":
             self._open.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda kept: kept.tensor)
+                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.tensor)
             )
         else:
-            self._allocator._record_memory_history(enabled="all", stacks=self._config.stacks)
-            self._open.callback(self._allocator._record_memory_history, enabled=None)
+            _compat.start_memory_history(self._allocator, self._config.stacks)
+            self._open.callback(_compat.stop_memory_history, self._allocator)
 
-    def _pack(self, tensor: "Tensor") -> "_Kept":
+    def _pack(self, tensor: "Tensor") -> "_SavedTensor":
         import torch
 
-        kept, base = _Kept(tensor.detach()), tensor if tensor._base is None else tensor._base
-        if type(base) is torch.Tensor and base.layout == torch.strided:  # no parameter, and not fake
+        saved, base = _SavedTensor(tensor.detach()), _compat.view_base(tensor)
+        if (
+            type(base) is torch.Tensor and base.layout == torch.strided
+        ):  # neither a parameter nor a fake tensor
             at, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
             self._count(at, size, 1)
-            weakref.finalize(kept, self._count, at, size, -1)
-        return kept
+            weakref.finalize(saved, self._count, at, size, -1)
+        return saved
 
     def _count(self, at: int, size: int, change: int) -> None:
+        """Add `change` to the references that autograd holds to the storage at address `at`."""
         self._saved[at] += change
-        if self._saved[at] == (change > 0):
+        if self._saved[at] == max(change, 0):  # its first reference came, or its last went
             self._saved_bytes += change * size
         if change > 0 and self._saved_bytes > self._peaks["activations"]:
             self._peaks["activations"] = self._saved_bytes
@@ -123,5 +123,7 @@ class MemoryWindow:
 
 
 @dataclass(eq=False)
-class _Kept:
+class _SavedTensor:
+    """A tensor that autograd has saved. Its finalizer shows when autograd lets it go."""
+
     tensor: "Tensor"

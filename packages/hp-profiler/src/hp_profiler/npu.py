@@ -1,15 +1,15 @@
-"""torch_npu's profiler. This has never run on an NPU."""
+"""Opens torch_npu's profiler. This has never run on an NPU."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch_npu
 
-if TYPE_CHECKING:
-    from hp_profiler.window import ProfilerConfig
+from hp_profiler.config import ProfilerConfig
 
 
-def open_session(config: "ProfilerConfig", folder: Path, warmup: int, active: int) -> Any:
+def open_session(config: ProfilerConfig, folder: Path, warmup: int, active: int) -> Any:
+    """Return a profiler that warms up for `warmup` steps and then records `active` steps."""
     levels = (
         torch_npu.profiler.ProfilerLevel.Level0,
         torch_npu.profiler.ProfilerLevel.Level1,

@@ -1,4 +1,4 @@
-"""Writing that never stops training."""
+"""Writes and uploads outputs in a way that never stops training."""
 
 import re
 import sys
@@ -8,17 +8,18 @@ from pathlib import Path
 
 
 @contextmanager
-def forgiving(what: str) -> Iterator[None]:
+def warn_on_failure(what: str) -> Iterator[None]:
+    """Turn any exception in the context into a warning that begins with `what`."""
     try:
         yield
-    except Exception as error:  # a disk's, a server's or a driver's
+    except Exception as error:  # the disk, the server and the driver raise their own
         print(f"warning: {what} ({type(error).__name__}); training goes on", file=sys.stderr, flush=True)
 
 
 def upload(folder: Path, url: str) -> None:
     """Copy a folder into an fsspec URL. The local one stays."""
     shown = re.sub(r"//[^/]*@", "//", url).partition("?")[0]
-    with forgiving(f"{folder} could not be copied to {shown}, and stays where it is"):
+    with warn_on_failure(f"{folder} could not be copied to {shown}, and stays where it is"):
         import fsspec
 
         system, root = fsspec.url_to_fs(url)

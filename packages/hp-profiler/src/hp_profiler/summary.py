@@ -1,13 +1,13 @@
-"""Where a step's time goes, which rank the others wait for, and what is most likely to help."""
+"""Summarizes where a step's time goes, which rank the others wait for, and what is most likely to help."""
 
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hp_profiler.traces import KINDS, Spent, read_npu_table, read_trace
+from hp_profiler.traces import KINDS, TimeBreakdown, read_npu_table, read_trace
 
 _TOP = 10
-# A kind is worth a word from this share of a step on.
+# Each kind has the share of a step from which it is a bottleneck, and the advice for it.
 _ADVICE = {
     "data": (
         0.1,
@@ -55,7 +55,7 @@ _SLOW_RANK = (
 
 
 def summarize(folder: Path | str) -> dict[str, Any]:
-    """Of the newest trace of each rank in a run's folder, or a profile's. Seconds are a step's."""
+    """Summarize each rank's newest trace in a run's or a profile's folder. Times are seconds per step."""
     ranks = dict(sorted(_read(Path(folder)).items()))
     if not ranks:
         raise ValueError(f"{folder} holds no trace")
@@ -70,7 +70,7 @@ def summarize(folder: Path | str) -> dict[str, Any]:
     last, *others = sorted(waits, key=waits.__getitem__)
     lag = fmean(waits[rank] for rank in others) - waits[last] if others else 0.0
     straggler = last if lag > 0.15 * step else None
-    # Waiting for it is its fault, not the network's.
+    # Time spent waiting for a straggler must not be blamed on the network.
     judged = seconds if straggler is None else ranks[last].seconds
     excess = {kind: judged[kind] / step / share for kind, (share, _) in _ADVICE.items()}
     worst = max(excess, key=excess.__getitem__)
@@ -98,7 +98,7 @@ def summarize(folder: Path | str) -> dict[str, Any]:
     }
 
 
-def _read(folder: Path) -> dict[int, Spent]:
+def _read(folder: Path) -> dict[int, TimeBreakdown]:
     found = {}
     for place in (folder, *folder.glob("rank_*"), *folder.glob("profile/rank_*")):
         rank = place.resolve().name.removeprefix("rank_")

@@ -1,4 +1,4 @@
-"""One rank's trace as seconds by kind of work. Each moment counts once, for the first kind that claims it."""
+"""Breaks one rank's trace down by kind of work. Each moment counts for the first of KINDS that is active."""
 
 import csv
 import json
@@ -31,13 +31,16 @@ _OPERATOR = re.compile(r"^\w+::\w+$|CompiledFxGraph")
 
 
 @dataclass(frozen=True)
-class Spent:
+class TimeBreakdown:
+    """Where one rank's time went, in seconds per step."""
+
     steps: int
-    seconds: dict[str, float]  # a step, by kind
-    operators: dict[str, float]  # a step, less what each called
+    seconds: dict[str, float]  # by kind of work
+    operators: dict[str, float]  # each operator's self time
 
 
-def read_trace(file: Path) -> Spent:
+def read_trace(file: Path) -> TimeBreakdown:
+    """Read a Chrome trace that `Profiler` wrote."""
     events = [e for e in json.loads(file.read_bytes())["traceEvents"] if e.get("ph") == "X" and "dur" in e]
     steps = [e for e in events if e["name"].startswith(f"{PREFIX}step ") and e["cat"] == "user_annotation"]
     if not steps:
@@ -57,15 +60,15 @@ def read_trace(file: Path) -> Spent:
             spans.append((event, name))
         elif event["name"].startswith("gloo:"):
             spans.append((event, "communication"))
-    return Spent(
+    return TimeBreakdown(
         len(steps),
-        _per(_swept(spans + [(e, _kind(e["name"])) for e in work]), len(steps)),
-        _per(_own_times(work), len(steps)),
+        _seconds_per_step(_time_by_kind(spans + [(e, _kind(e["name"])) for e in work]), len(steps)),
+        _seconds_per_step(_self_times(work), len(steps)),
     )
 
 
-def read_npu_table(file: Path) -> Spent:
-    """torch_npu's step_trace_time.csv, which does not tell kinds of compute apart."""
+def read_npu_table(file: Path) -> TimeBreakdown:
+    """Read torch_npu's step_trace_time.csv, which does not tell kinds of compute apart."""
     with file.open(encoding="utf-8", newline="") as stream:
         rows = list(csv.DictReader(stream))
     columns = {
@@ -76,10 +79,10 @@ def read_npu_table(file: Path) -> Spent:
     totals = dict.fromkeys(KINDS, 0.0) | {
         kind: sum(float(row[column]) for row in rows) for kind, column in columns.items()
     }
-    return Spent(len(rows), _per(totals, len(rows)), {})
+    return TimeBreakdown(len(rows), _seconds_per_step(totals, len(rows)), {})
 
 
-def _per(microseconds: dict[str, float], steps: int) -> dict[str, float]:
+def _seconds_per_step(microseconds: dict[str, float], steps: int) -> dict[str, float]:
     return {name: total / 1e6 / steps for name, total in microseconds.items()}
 
 
@@ -88,7 +91,8 @@ def _kind(name: str) -> str:
     return next((kind for pattern, kind in kinds if pattern.search(name)), "other_compute")
 
 
-def _swept(spans: list[tuple[dict[str, Any], str]]) -> dict[str, float]:
+def _time_by_kind(spans: list[tuple[dict[str, Any], str]]) -> dict[str, float]:
+    """Return the microseconds of each kind, from a sweep over the starts and ends of the spans."""
     edges = sorted(edge for e, kind in spans for edge in ((e["ts"], 1, kind), (e["ts"] + e["dur"], -1, kind)))
     active, totals, since = Counter[str](), dict.fromkeys(KINDS, 0.0), 0.0
     for at, change, kind in edges:
@@ -99,7 +103,8 @@ def _swept(spans: list[tuple[dict[str, Any], str]]) -> dict[str, float]:
     return totals
 
 
-def _own_times(events: list[dict[str, Any]]) -> dict[str, float]:
+def _self_times(events: list[dict[str, Any]]) -> dict[str, float]:
+    """Return each operator's self time in microseconds, which leaves out the operators that it called."""
     totals: dict[str, float] = {}
     around: list[dict[str, Any]] = []
     for event in sorted(events, key=lambda e: (str(e["tid"]), e["ts"], -e["dur"])):

@@ -1,42 +1,32 @@
-"""A trace of a window of steps."""
+"""Traces a window of steps with torch's profiler."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hp_profiler.outputs import forgiving, upload
+from hp_profiler.config import ProfilerConfig
+from hp_profiler.outputs import upload, warn_on_failure
 
 PREFIX = "hp/"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProfilerConfig:
-    start_step: int = 1
-    stop_step: int = 10  # inclusive
-    warmup_steps: int = 1  # before start_step, as far as there are any
-    memory: bool = False
-    with_stack: bool = False
-    rank_ids: Sequence[int] | None = None  # None: all
-    output_path: str | None = None  # a folder or an fsspec URL
-    # For an NPU.
-    level: int = 0
-    data_simplification: bool = True
-    analysis: bool = True
-    async_analysis: bool = False
-
-
 def section(name: str) -> AbstractContextManager[Any]:
-    """A named range in the trace. The summary knows `data`, `optimizer`, `checkpoint` and `evaluation`."""
+    """Return a context that names a range in the trace.
+
+    The summary knows the names `data`, `optimizer`, `checkpoint` and `evaluation`.
+    """
     from torch.profiler import record_function
 
     return record_function(PREFIX + name)
 
 
 class Profiler:
-    """Traces go to `rank_N` in `output_path`, or else, and before an upload, in `folder`."""
+    """Traces the steps in its config, and writes the trace to `rank_N` in `config.output_path`.
+
+    Without that path, or if it is a URL to upload to, the trace is written in `folder`.
+    """
 
     def __init__(
         self, config: ProfilerConfig, folder: Path | str = "profile", *, device: str = "cpu", rank: int = 0
@@ -51,7 +41,7 @@ class Profiler:
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
-        """Wrap each step in this."""
+        """Return a context to wrap around the step with this number."""
         config = self._config
         chosen = config.rank_ids is None or self._rank in config.rank_ids
         if not chosen or not config.start_step - config.warmup_steps <= number <= config.stop_step:
@@ -64,7 +54,8 @@ class Profiler:
             self._session.start()
         else:
             self._session.step()
-        self._recorded += [number] * (number >= config.start_step)
+        if number >= config.start_step:
+            self._recorded.append(number)
         with section(f"step {number}"):
             yield
         if number == config.stop_step:
@@ -74,7 +65,7 @@ class Profiler:
         """Write what a run that ends inside the window has recorded."""
         session, self._session = self._session, None
         if session is not None:
-            with forgiving(f"the trace could not be written to {self.folder}"):
+            with warn_on_failure(f"the trace could not be written to {self.folder}"):
                 session.stop()
             if self._url and self._recorded:
                 upload(self.folder, self._url)

@@ -23,6 +23,8 @@ ExportedNames = Mapping[type, list[str]]
 
 # This is the one fact that binds the user and not hp, so it is the one that may go.
 REQUIRED = "required"
+# These classes appear in released signatures but were never exported, so a new name needs no alias.
+_FORMER_NAMES = {"ParameterPlacement": ["Place"], "ShardSpec": ["Share"]}
 _SPECIAL = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -139,12 +141,14 @@ def _arms(annotation: Any, names: ExportedNames) -> list[list[str]]:
         return [["None"]]
     if inspect.isclass(annotation) and annotation in names:
         return [names[annotation]]
-    return [["..." if annotation is ... else getattr(annotation, "__name__", type(annotation).__name__)]]
+    name = "..." if annotation is ... else getattr(annotation, "__name__", type(annotation).__name__)
+    return [[name, *_FORMER_NAMES.get(name, ())]]
 
 
 def _synonyms(word: str, names: ExportedNames) -> list[str]:
     """Return the names of the class that a word of a quoted annotation may stand for."""
-    return sorted({word, *(name for group in names.values() if word in group for name in group)})
+    aliases = (name for group in names.values() if word in group for name in group)
+    return sorted({word, *aliases, *_FORMER_NAMES.get(word, ())})
 
 
 def _joined(separator: str, choices: list[list[str]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A source's tokens on disk: made once for each content, tokenizer and settings, then memory-mapped."""
+"""The token cache. A source is tokenized once for each content, tokenizer and settings, then memory-mapped."""
 
 import hashlib
 import json
@@ -18,19 +18,23 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from hp_data.config import DataConfig, cache_root
+from hp_data.config import DataConfig
 from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 from hp_data.errors import DataError
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
-from hp_data.sources.locate import Found, locate
+from hp_data.sources.locate import LocatedSource, locate
+from hp_mesh import cache_root
 
 
 class TokenStore:
-    """One source's records, in file order. `records` has an entry for each, dropped ones too."""
+    """One source's cached tokens. `records` has an entry for each record in file order, dropped ones too.
 
-    def __init__(self, folder: Path, found: Found) -> None:
+    Opening an entry that is missing, damaged or stale raises OSError or ValueError.
+    """
+
+    def __init__(self, folder: Path, found: LocatedSource) -> None:
         self._summary_file = folder / "summary"
         checksum, _, text = self._summary_file.read_bytes().partition(b"\n")
         if int(checksum) != zlib.crc32(text):
@@ -60,14 +64,15 @@ class TokenStore:
                 raise ValueError("a medium has changed")
 
     def samples(self, index: int, *, record: int, source: int) -> list[Sample]:
-        bounds = self._first_token[self._first_sample[index] : self._first_sample[index + 1] + 1]
-        ranges = map(slice, bounds[:-1], bounds[1:])
+        """Return the samples of the record at `index`, labelled with `record` and `source`."""
+        offsets = self._first_token[self._first_sample[index] : self._first_sample[index + 1] + 1]
+        ranges = map(slice, offsets[:-1], offsets[1:])
         samples = [
             Sample(np.array(self._tokens[at]), np.array(self._weights[at]), record, source) for at in ranges
         ]
         if len(self._media):
             first = int(self._first_sample[index])
-            with suppress(ValueError, TypeError):  # damage shows in the hash
+            with suppress(ValueError, TypeError):  # the hash below reports any damage
                 samples = [replace(s, media=self._attachments(first + n)) for n, s in enumerate(samples)]
         if hash_of(samples) != int(self.records["hash"][index]):
             with suppress(OSError):
@@ -90,13 +95,14 @@ class TokenStore:
 def open_store(
     address: str, tokenizer: PreTrainedTokenizerBase, config: DataConfig, *, evaluation: bool
 ) -> TokenStore:
+    """Open a source's entry in the cache, tokenizing the source first if there is none."""
     root = cache_root() / "tokens"
     with locate(address, evaluation=evaluation) as found:
         identities = [part.identity() for part in found.parts]
-        # Media is looked for beside each file.
-        beside = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
-        folder = root / _key(identities + beside, tokenizer, config)
-        # Without the lock first, so that a cache on a read-only disk serves.
+        # Media is looked for media_folders each file.
+        media_folders = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
+        folder = root / _key(identities + media_folders, tokenizer, config)
+        # The first try takes no lock, so that a cache on a read-only disk can be used.
         with suppress(OSError, ValueError):
             return TokenStore(folder, found)
         try:
@@ -125,6 +131,7 @@ def open_store(
 
 
 def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> str:
+    """Return a digest of everything that decides the tokens."""
     if isinstance(tokenizer, PreTrainedTokenizerFast):
         # A call drops the padding and truncation that the backend came with, and the key must not move then.
         tokenizer("a")
@@ -149,7 +156,10 @@ def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: Data
     return digest.hexdigest()[:32]
 
 
-def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+def _write(
+    folder: Path, found: LocatedSource, tokenizer: PreTrainedTokenizerBase, config: DataConfig
+) -> None:
+    """Tokenize the source into the files of a cache entry."""
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
     absent, media = Counter[str](), Counter[tuple[str, int]]()
@@ -158,17 +168,17 @@ def _write(folder: Path, found: Found, tokenizer: PreTrainedTokenizerBase, confi
         bar = stack.enter_context(
             tqdm(desc="tokenizing", unit=" records", delay=2, leave=False, disable=None)
         )
-        for done in tokenize(found.parts, tokenizer, config):
-            for name, data in done.arrays.items():
+        for chunk in tokenize(found.parts, tokenizer, config):
+            for name, data in chunk.arrays.items():
                 files[name].write(data)
-            shapes += done.shapes
-            unused |= done.unused_columns
-            absent += done.absent_columns
-            media += done.media
-            end_tokens |= done.end_tokens
-            problems += done.problems
-            largest = int(np.frombuffer(done.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
-            bar.update(done.rows)
+            shapes += chunk.shapes
+            unused |= chunk.unused_columns
+            absent += chunk.absent_columns
+            media += chunk.media
+            end_tokens |= chunk.end_tokens
+            problems += chunk.problems
+            largest = int(np.frombuffer(chunk.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
+            bar.update(chunk.rows)
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""Several sources' tokenized records under one numbering."""
+"""Joins the tokenized records of several sources under one numbering."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -16,12 +16,15 @@ from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.wording import counted
 
-Numbers = NDArray[np.int64]
-_MOST_THAT_MAY_LOSE_TARGETS = 0.05
+RecordNumbers = NDArray[np.int64]
+_MAX_SHARE_LOSING_TARGETS = 0.05
 
 
 class Corpus:
-    """Records are numbered from 0 in file order, source after source; dropped ones keep their numbers."""
+    """The tokenized records of several sources.
+
+    Records are numbered from 0 in file order, source after source. Dropped ones keep their numbers.
+    """
 
     def __init__(
         self,
@@ -38,17 +41,20 @@ class Corpus:
         for store in self.stores:
             _refuse_heavy_losses(store, config)
         tables = [store.records for store in self.stores]
-        self.records = tables[0] if len(tables) == 1 else np.concatenate(tables)  # one stays on disk
+        # A single source's table stays memory-mapped.
+        self.records = tables[0] if len(tables) == 1 else np.concatenate(tables)
         self.starts = np.cumsum([0, *(len(store.records) for store in self.stores)])
 
-    def kept(self, source: int) -> Numbers:
-        """The numbers of a source's records that have something to learn."""
+    def kept(self, source: int) -> RecordNumbers:
+        """Return the numbers of a source's records that have at least one sample."""
         return np.flatnonzero(self.stores[source].records["samples"]) + int(self.starts[source])
 
     def flagged(self, flag: Flag) -> NDArray[np.bool_]:
+        """Return a mask of the records that have `flag`."""
         return np.asarray(self.records["flags"] & int(flag) != 0)
 
     def samples(self, records: Iterable[int]) -> list[Sample]:
+        """Return the samples of these records, as one flat list in order."""
         found = []
         for record in map(int, records):
             source, index = self._find(record)
@@ -59,8 +65,8 @@ class Corpus:
         source, index = self._find(record)
         return self.stores[source].origin(index)
 
-    def digest(self, records: Numbers) -> str:
-        """Changes with these records' tokens, weights or order, and with nothing else."""
+    def digest(self, records: RecordNumbers) -> str:
+        """Return a hash that changes with these records' tokens, weights or order, and with nothing else."""
         return hashlib.sha256(self.records["hash"][records].tobytes()).hexdigest()
 
     def _find(self, record: int) -> tuple[int, int]:
@@ -69,6 +75,7 @@ class Corpus:
 
 
 def _names(sources: Sequence[Source]) -> list[str]:
+    """Return a distinct name for each source, taken from its address where it has none."""
     given = [source.name for source in sources if source.name]
     if len(set(given)) < len(given):
         raise DataError(f"two sources have one name: {', '.join(given)}.\nGive each its own.")
@@ -83,6 +90,7 @@ def _names(sources: Sequence[Source]) -> list[str]:
 
 
 def _refuse_heavy_losses(store: TokenStore, config: DataConfig) -> None:
+    """Raise if a source has nothing to train on, or if `auto` would truncate too many of its answers."""
     records, limit = store.records, f"data.max_seq_len={config.max_seq_len}"
     if not len(records):
         raise DataError(f"{store.name} holds no records.\nAdd some, or name another source.")
@@ -103,7 +111,7 @@ def _refuse_heavy_losses(store: TokenStore, config: DataConfig) -> None:
         )
     conversations = int(np.count_nonzero(flags & int(Flag.CONVERSATION)))
     losing = np.flatnonzero(flags & int(Flag.LOST_TARGETS))
-    if config.too_long == "auto" and len(losing) > _MOST_THAT_MAY_LOSE_TARGETS * conversations:
+    if config.too_long == "auto" and len(losing) > _MAX_SHARE_LOSING_TARGETS * conversations:
         raise DataError(
             f"{store.name}: {len(losing):,} of {counted(conversations, 'conversation')} would lose targets "
             f"at {limit} (the first is {store.origin(int(losing[0]))}).\n"

@@ -1,4 +1,4 @@
-"""What a run trains and evaluates on."""
+"""Loads the data that a run trains and evaluates on."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig, Source
-from hp_data.dataset.corpus import Corpus, Numbers
-from hp_data.dataset.order import Order, scrambled
+from hp_data.dataset.corpus import Corpus, RecordNumbers
+from hp_data.dataset.order import Order, seeded_permutation
 from hp_data.errors import DataError
 from hp_data.schema.samples import Sample
 from hp_data.wording import counted
@@ -18,12 +18,14 @@ Sources = str | Sequence[Source]
 
 @dataclass(frozen=True)
 class Dataset:
+    """The tokenized training and evaluation records, and the order in which to train on them."""
+
     config: DataConfig
     corpus: Corpus
-    records: Numbers  # those of `corpus` that are trained on, in file order
+    records: RecordNumbers  # those of `corpus` that are trained on, in file order
     order: Order
     eval_corpus: Corpus  # `corpus` itself, unless evaluation has its own sources
-    eval_records: Numbers
+    eval_records: RecordNumbers
 
     @property
     def end_tokens(self) -> list[int]:
@@ -32,20 +34,21 @@ class Dataset:
 
     @property
     def longest(self) -> int:
-        """The longest sample's length."""
+        """The number of tokens in the longest sample, evaluation included."""
         return max(int(store.lengths.max()) for store in self.corpus.stores + self.eval_corpus.stores)
 
     @property
     def largest_token(self) -> int:
+        """The largest token id in the data, evaluation included."""
         return max(store.largest_token for store in self.corpus.stores + self.eval_corpus.stores)
 
     @property
     def media_tokens(self) -> Collection[int]:
-        """As `Packing` takes them."""
+        """The token ids that media features replace, for `Packing.media_tokens`."""
         return self.config.media.feature_tokens if self.config.media else ()
 
     def first_steps(self, records_a_step: int, tokens: int) -> Iterator[list[Sample]]:
-        """In the order of training, as far as one epoch or so many tokens."""
+        """Yield the samples of each step in training order, up to one epoch or this many tokens."""
         for start in range(0, self.order.epoch_size, records_a_step):
             yield (samples := self.corpus.samples(self.order.take(start, records_a_step)))
             if (tokens := tokens - sum(map(len, samples))) <= 0:
@@ -81,7 +84,8 @@ def load_dataset(
     return Dataset(config, corpus, np.concatenate(pools), order, eval_corpus, held_out)
 
 
-def _hold_out(corpus: Corpus, source: int, config: DataConfig) -> tuple[Numbers, Numbers]:
+def _hold_out(corpus: Corpus, source: int, config: DataConfig) -> tuple[RecordNumbers, RecordNumbers]:
+    """Split a source's records into those for training and those for evaluation."""
     kept = corpus.kept(source)
     if not config.eval_fraction:
         return kept, kept[:0]
@@ -91,6 +95,6 @@ def _hold_out(corpus: Corpus, source: int, config: DataConfig) -> tuple[Numbers,
             f"data.eval_fraction={config.eval_fraction} leaves nothing to train on in "
             f"{corpus.names[source]}, which has {counted(len(kept), 'record')}.\nLower it, or add records."
         )
-    # By content, so that copies of one record stay on one side where the count allows.
-    shuffled = kept[scrambled(corpus.records["hash"][kept], config.seed, "held out")]
+    # The split goes by content, so that copies of one record stay on one side where the count allows.
+    shuffled = kept[seeded_permutation(corpus.records["hash"][kept], config.seed, "held out")]
     return np.sort(shuffled[count:]), np.sort(shuffled[:count])

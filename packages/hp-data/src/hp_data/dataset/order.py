@@ -1,4 +1,4 @@
-"""The order of records: a function of the seed and the data alone."""
+"""The order of records, which depends only on the seed and the data."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hp_data.dataset.corpus import Numbers
+from hp_data.dataset.corpus import RecordNumbers
 
 
-def scrambled(values: NDArray[np.uint64], *salt: object) -> Numbers:
-    """A seeded permutation of `values`' indices. It hashes (SplitMix64), so no library's version moves it."""
+def seeded_permutation(values: NDArray[np.uint64], *salt: object) -> RecordNumbers:
+    """Return a permutation of the indices of `values`. It uses SplitMix64, so no library can change it."""
     x = values + np.uint64(int.from_bytes(hashlib.blake2b(repr(salt).encode(), digest_size=8).digest()))
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -24,7 +24,7 @@ class Order:
     """
 
     def __init__(
-        self, pools: Sequence[Numbers], weights: Sequence[float] | None, *, shuffle: bool, seed: int
+        self, pools: Sequence[RecordNumbers], weights: Sequence[float] | None, *, shuffle: bool, seed: int
     ) -> None:
         self.epoch_size = sum(map(len, pools))
         self._pools = [np.concatenate(pools)] if weights is None else list(pools)
@@ -33,33 +33,34 @@ class Order:
         )
         self._quotas = [self.epoch_size] if weights is None else self.draws
         self._shuffle, self._seed = shuffle, seed
-        self._latest: tuple[int, Numbers] | None = None
+        self._latest: tuple[int, RecordNumbers] | None = None
 
-    def take(self, cursor: int, count: int) -> Numbers:
-        """Up to `count` records after the first `cursor`; fewer where the epoch ends."""
+    def take(self, cursor: int, count: int) -> RecordNumbers:
+        """Return up to `count` records after the first `cursor`. There are fewer where the epoch ends."""
         epoch, start = divmod(cursor, self.epoch_size)
         if self._latest is None or self._latest[0] != epoch:
             self._latest = epoch, self._epoch(epoch)
         return self._latest[1][start : start + count]
 
-    def _epoch(self, epoch: int) -> Numbers:
-        drawn = [self._stretch(pool, epoch * quota, quota) for pool, quota in enumerate(self._quotas)]
+    def _epoch(self, epoch: int) -> RecordNumbers:
+        drawn = [self._draw(pool, epoch * quota, quota) for pool, quota in enumerate(self._quotas)]
         places = np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self._quotas])
         return np.concatenate(drawn)[np.argsort(places, kind="stable")]
 
-    def _stretch(self, pool: int, start: int, count: int) -> Numbers:
+    def _draw(self, pool: int, start: int, count: int) -> RecordNumbers:
+        """Return `count` records from `start` on in a pool's endless sequence of shuffled passes."""
         records = self._pools[pool]
         first, skipped = divmod(start, len(records))
         indices = np.arange(len(records), dtype=np.uint64)
         passes = [
-            records[scrambled(indices, self._seed, pool, number)] if self._shuffle else records
+            records[seeded_permutation(indices, self._seed, pool, number)] if self._shuffle else records
             for number in range(first, (start + count - 1) // len(records) + 1)
         ]
         return np.concatenate(passes)[skipped : skipped + count]
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole shares that add up to `total`, none of them 0."""
+    """Divide `total` into whole shares in proportion to `weights`, none of them 0."""
     exact = np.array(weights) * total / sum(weights)
     shares = np.maximum(exact.astype(np.int64), 1)
     while shares.sum() < total:

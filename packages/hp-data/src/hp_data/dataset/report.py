@@ -1,4 +1,4 @@
-"""What a data set holds and what became of it, for people and for scripts."""
+"""Reports what a data set holds and what became of its records."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _TOKENS_TO_LOOK_AT = 1_000_000
 
 @dataclass(frozen=True)
 class Sharing:
-    """What computing common prefixes once would save in the first `steps`, if each were one micro-batch."""
+    """The saving from shared prefixes in the first `steps`, if each step were one micro-batch."""
 
     steps: int
     tokens: int
@@ -41,11 +41,14 @@ class Sharing:
 
 
 class Report:
+    """A description of a Dataset, as lines for people or as JSON for scripts."""
+
     def __init__(self, dataset: Dataset, tokenizer: PreTrainedTokenizerBase) -> None:
         self._dataset, self._tokenizer, self._corpus = dataset, tokenizer, dataset.corpus
         self._tokens, self._supervised = (int(self._trained(key).sum()) for key in ("tokens", "supervised"))
 
     def as_json(self, show: int = 0) -> dict[str, Any]:
+        """Return the counts, and the tokens of the first `show` samples."""
         dataset, corpus = self._dataset, self._corpus
         kept = corpus.records["samples"] > 0
         sources = zip(corpus.names, corpus.stores, dataset.order.draws, strict=True)
@@ -57,7 +60,7 @@ class Report:
             "supervised_tokens": self._supervised,
             "training_records": len(dataset.records),
             "eval_records": len(dataset.eval_records),
-            "duplicates": len(self._repeats),
+            "duplicates": len(self._duplicates),
             "eval_overlap": len(self._overlap),
             "special_text": int(corpus.flagged(Flag.SPECIAL_TEXT).sum()),
             "longest": dataset.longest,
@@ -85,7 +88,7 @@ class Report:
         return found | {"samples": samples} if show else found
 
     def summary(self) -> list[str]:
-        """A line for each source, and one for the totals."""
+        """Return a line for each source, and one for the totals."""
         dataset, corpus, lines = self._dataset, self._corpus, []
         for name, store, draws in zip(corpus.names, corpus.stores, dataset.order.draws, strict=True):
             parts = store.part_names
@@ -111,32 +114,30 @@ class Report:
         return [*lines, total]
 
     def sharing(self, records_a_step: int, min_shared: int = 1) -> Sharing:
-        """In the order of training, as far as one epoch or a million tokens."""
+        """Measure prefix sharing in training order, for up to one epoch or a million tokens."""
         steps = tokens = computed = 0
         for samples in self._dataset.first_steps(records_a_step, _TOKENS_TO_LOOK_AT):
             pack = PrefixSharedPack.of(samples, min_shared, self._dataset.media_tokens)
-            steps, tokens, computed = (
-                steps + 1,
-                tokens + sum(map(len, samples)),
-                computed + pack.computed_tokens,
-            )
+            steps += 1
+            tokens += sum(map(len, samples))
+            computed += pack.computed_tokens
         return Sharing(steps, tokens, computed)
 
     def warnings(self) -> list[str]:
-        """A line for each thing that was cut, dropped or is suspect, with its first record."""
+        """Return a line for each kind of record that was cut, dropped or is suspect, naming the first."""
         dataset, limit = self._dataset, self._dataset.config.max_seq_len
-        lines = _fates(self._corpus, "record", limit)
-        lines += _counted(
-            self._corpus, self._repeats, "record", "repeat[s|] an earlier one, and [is|are] kept"
+        lines = _outcome_lines(self._corpus, "record", limit)
+        lines += _count_line(
+            self._corpus, self._duplicates, "record", "repeat[s|] an earlier one, and [is|are] kept"
         )
         if dataset.eval_corpus is not self._corpus:
-            lines += _fates(dataset.eval_corpus, "evaluation record", limit)
-        return lines + _counted(
+            lines += _outcome_lines(dataset.eval_corpus, "evaluation record", limit)
+        return lines + _count_line(
             dataset.eval_corpus, self._overlap, "evaluation record", "[is|are] also trained on"
         )
 
     def histogram(self) -> list[str]:
-        """Samples by length, in powers of two."""
+        """Return the lines of a histogram of sample lengths, in powers of two."""
         lengths = np.concatenate([store.lengths for store in self._corpus.stores])
         counts = np.bincount(np.ceil(np.log2(lengths)).astype(np.int64))
         lines = [f"sample lengths: median {int(np.median(lengths)):,} tokens, longest {int(lengths.max()):,}"]
@@ -146,7 +147,7 @@ class Report:
         return lines
 
     def samples(self, show: int, *, colour: bool = False) -> list[str]:
-        """The first samples in file order, with what is learned in green or between [[ and ]]."""
+        """Return the first samples in file order as text, with targets in green or between [[ and ]]."""
         opening, closing = ("\x1b[32m", "\x1b[0m") if colour else ("[[", "]]")
         shown = []
         for sample in self._first(show):
@@ -162,6 +163,7 @@ class Report:
         return shown
 
     def _without_repeats(self, text: str) -> str:
+        """Abbreviate each run of one media token."""
         media = self._dataset.config.media
         for token in media.control_tokens.values() if media else ():
             first, *others = re.split(f"((?:{re.escape(token)}){{2,}})", text)
@@ -170,7 +172,7 @@ class Report:
         return text
 
     def _media(self) -> dict[str, dict[str, int]]:
-        """For each kind that there is: how many, and the tokens that they take."""
+        """Return, for images and for videos, how many there are and how many tokens they take."""
         found: dict[str, dict[str, int]] = {}
         for (kind, slots), n in (item for store in self._corpus.stores for item in store.media.items()):
             entry = found.setdefault(kind, {"count": 0, "tokens": 0, "most_tokens": 0})
@@ -185,7 +187,7 @@ class Report:
         return np.asarray(self._corpus.records[column][self._dataset.records])
 
     @cached_property
-    def _repeats(self) -> NDArray[np.int64]:
+    def _duplicates(self) -> NDArray[np.int64]:
         hashes = self._trained("hash")
         order = np.argsort(hashes, kind="stable")
         hashes.sort()
@@ -199,9 +201,9 @@ class Report:
         return np.asarray(records[trained.take(np.searchsorted(trained, hashes), mode="clip") == hashes])
 
 
-def _fates(corpus: Corpus, noun: str, limit: int) -> list[str]:
+def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:
     kept, too_long = corpus.records["samples"] > 0, corpus.flagged(Flag.TOO_LONG)
-    fates = {
+    outcomes = {
         f"[was|were] cut to data.max_seq_len={limit}": kept & too_long,
         f"[was|were] dropped: over data.max_seq_len={limit}": ~kept & too_long,
         "[was|were] dropped: nothing in [it|them] is a target": ~(
@@ -214,9 +216,11 @@ def _fates(corpus: Corpus, noun: str, limit: int) -> list[str]:
         Flag.SPECIAL_TEXT: "hold[s|] a special token's text, which the model sees as that token",
         Flag.EMPTY_ANSWER: "[has|have] an empty answer, which teaches the model to say nothing",
     }
-    fates |= {note: corpus.flagged(flag) for flag, note in notes.items()}
+    outcomes |= {note: corpus.flagged(flag) for flag, note in notes.items()}
     lines = [
-        line for fate, mask in fates.items() for line in _counted(corpus, np.flatnonzero(mask), noun, fate)
+        line
+        for outcome, mask in outcomes.items()
+        for line in _count_line(corpus, np.flatnonzero(mask), noun, outcome)
     ]
     if skipped := _skipped(corpus):
         more = ["and more; `data --json` lists them all"] if len(skipped) > _SKIPPED_SHOWN else []
@@ -229,7 +233,7 @@ def _fates(corpus: Corpus, noun: str, limit: int) -> list[str]:
     return lines
 
 
-def _counted(corpus: Corpus, records: NDArray[np.int64], noun: str, what: str) -> list[str]:
+def _count_line(corpus: Corpus, records: NDArray[np.int64], noun: str, what: str) -> list[str]:
     if not len(records):
         return []
     first = "first: " if len(records) > 1 else ""

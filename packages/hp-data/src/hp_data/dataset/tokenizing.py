@@ -1,4 +1,4 @@
-"""Tokenizing rows in chunks, on every core, in order."""
+"""Tokenizes a source's rows in chunks, on every core, and keeps their order."""
 
 import gc
 import hashlib
@@ -21,20 +21,20 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
-from hp_data.errors import DataError, RecordError
-from hp_data.parsing.shapes import RecordParser, bad_record
+from hp_data.errors import DataError, RecordError, bad_record
+from hp_data.parsing.shapes import RecordParser
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import Part
 from hp_data.sources.rows import Row
 
-_ROWS_A_CHUNK = 256
+_ROWS_PER_CHUNK = 256
 _ROWS_WITH_MEDIA = 16
-_CHARACTERS_A_CHUNK = 1 << 19
+_CHARACTERS_PER_CHUNK = 1 << 19
 _CHUNKS_WORTH_A_POOL = 8
 _MAX_WORKERS = 32
 
-# One entry for each record read, whether it was kept or not.
+# There is one entry for each record read, whether it was kept or not.
 RECORD = np.dtype(
     [
         ("part", "<i4"),
@@ -54,7 +54,7 @@ ARRAYS = {
     "lengths": np.dtype("<i4"),
     "tokens": np.dtype("<i4"),
     "weights": np.dtype("<f4"),
-    # Empty without a media reader.
+    # These three are empty without a media reader.
     "media": np.dtype("u1"),  # each sample's attachments, as JSON
     "media_sizes": np.dtype("<i8"),
     "media_files": np.dtype("u1"),  # a line of JSON for each: its path and its stamp
@@ -65,7 +65,7 @@ Chunk = tuple[int, Origin, list[Row]]  # a part's index and origin, and its rows
 
 @dataclass
 class Tokenized:
-    """One chunk's bytes for each of ARRAYS, and what there is to say about it."""
+    """One chunk's bytes for each file in ARRAYS, and its statistics."""
 
     arrays: dict[str, bytearray] = field(default_factory=lambda: {name: bytearray() for name in ARRAYS})
     shapes: Counter[str] = field(default_factory=Counter)
@@ -78,6 +78,7 @@ class Tokenized:
 
 
 def hash_of(samples: list[Sample]) -> int:
+    """Return a hash of a record's samples. Resuming compares these, so it must never change."""
     digest = hashlib.blake2b(digest_size=8)
     for sample in samples:
         digest.update(
@@ -89,7 +90,7 @@ def hash_of(samples: list[Sample]) -> int:
 
 
 def stamp_of(path: str) -> list[int]:
-    """Changes when the file is written, made or removed."""
+    """Return a value that changes when the file is written, made or removed."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
@@ -98,6 +99,8 @@ def stamp_of(path: str) -> list[int]:
 
 
 class _Worker:
+    """Tokenizes one chunk of rows for each call."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
         self.parser, self._encode, self._skip = (
             RecordParser(config),
@@ -147,25 +150,27 @@ class _Worker:
 def tokenize(
     parts: list[Part], tokenizer: PreTrainedTokenizerBase, config: DataConfig
 ) -> Iterator[Tokenized]:
+    """Yield the tokenized chunks of all parts, in order."""
     worker = _Worker(tokenizer, config)
-    faults: list[DataError] = []
+    errors: list[DataError] = []
     yield from _in_order(
         worker,
         _chunks(
             parts,
             worker.parser,
-            faults,
-            _ROWS_WITH_MEDIA if config.media else _ROWS_A_CHUNK,
-            stop_at_fault=config.on_error != "skip",
+            errors,
+            _ROWS_WITH_MEDIA if config.media else _ROWS_PER_CHUNK,
+            stop_at_error=config.on_error != "skip",
         ),
     )
-    # Only now, since a fault in the rows before may be the cause of this one.
-    if faults:
-        raise faults[0]
+    # This is raised last, since a bad row before it may be its cause.
+    if errors:
+        raise errors[0]
 
 
 def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
-    # The first alone, so that a file of the wrong shape is refused at once.
+    """Map `worker` over the chunks, in a process pool if there are enough of them."""
+    # The first chunk runs alone, so that a file of the wrong shape is refused at once.
     yield from map(worker, islice(chunks, 1))
     ahead = list(islice(chunks, _CHUNKS_WORTH_A_POOL))
     # Only forking spares the workers the imports, and the user's script a __main__ guard.
@@ -173,10 +178,10 @@ def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
     if len(ahead) < _CHUNKS_WORTH_A_POOL or workers == 1 or multiprocessing.current_process().daemon:
         yield from map(worker, chain(ahead, chunks))
         return
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (worker,)) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_process, (worker,)) as pool:
         running: deque[Future[Tokenized]] = deque()
         for chunk in chain(ahead, chunks):
-            running.append(pool.submit(_work, chunk))
+            running.append(pool.submit(_run_in_process, chunk))
             if len(running) > 2 * workers:
                 yield running.popleft().result()
         while running:
@@ -184,9 +189,9 @@ def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
 
 
 def _chunks(
-    parts: list[Part], parser: RecordParser, faults: list[DataError], most: int, *, stop_at_fault: bool
+    parts: list[Part], parser: RecordParser, errors: list[DataError], max_rows: int, *, stop_at_error: bool
 ) -> Iterator[Chunk]:
-    """A file that cannot be read on ends the chunks, and adds its error to `faults`."""
+    """Yield the rows in chunks. A file that cannot be read further ends them, and adds to `errors`."""
     for index, part in enumerate(parts):
         rows: list[Row] = []
         size = 0
@@ -194,26 +199,27 @@ def _chunks(
             for row in part.rows(parser.known_columns):
                 rows.append(row)
                 size += row.size
-                full = len(rows) == most or size >= _CHARACTERS_A_CHUNK
-                if full or (stop_at_fault and isinstance(row.value, RecordError)):
+                full = len(rows) == max_rows or size >= _CHARACTERS_PER_CHUNK
+                if full or (stop_at_error and isinstance(row.value, RecordError)):
                     yield index, part.origin, rows
                     rows, size = [], 0
         except DataError as error:
-            faults.append(error)
+            errors.append(error)
         yield index, part.origin, rows
-        if faults:
+        if errors:
             return
 
 
-_adopted: list[_Worker] = []
+_process_worker: list[_Worker] = []
 
 
-def _adopt(worker: _Worker) -> None:
+def _init_process(worker: _Worker) -> None:
+    """Prepare a forked process of the pool."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)  # a processor computes, and the parent's thread pool does not survive a fork
-    _adopted.append(worker)
+    _process_worker.append(worker)
     # An orphan would wait for work forever, and hold the cache's lock.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # The collector writes to every object that it visits, which would copy the parent's pages.
@@ -227,5 +233,5 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _work(chunk: Chunk) -> Tokenized:
-    return _adopted[0](chunk)
+def _run_in_process(chunk: Chunk) -> Tokenized:
+    return _process_worker[0](chunk)

@@ -1,4 +1,4 @@
-"""From a Record to token ids and a loss weight for each."""
+"""Tokenizes one Record, and gives each token its loss weight."""
 
 import os
 from bisect import bisect_left, bisect_right
@@ -12,7 +12,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
-from hp_data.encoding.expansion import Expansion, Ranges
+from hp_data.encoding.expansion import MediaExpansion, Ranges
 from hp_data.errors import DataError, RecordError
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import Record
@@ -24,20 +24,22 @@ from hp_data.templates.spans import Rendering, TurnFinder
 
 
 class Flag(IntFlag):
-    """What happened to a record."""
+    """What happened to a record when it was encoded. The token cache stores these flags."""
 
     CONVERSATION = auto()
     BROKEN = auto()
     TOO_LONG = auto()
     LOST_TARGETS = auto()
-    SPLIT = auto()  # plain text in several samples
-    PER_TURN = auto()  # a conversation in several, because the template rewrites history
+    SPLIT = auto()  # plain text became several samples
+    PER_TURN = auto()  # a conversation became several samples, because the template rewrites history
     SPECIAL_TEXT = auto()
     EMPTY_ANSWER = auto()
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """The samples of one record, and what happened to it."""
+
     samples: list[Sample]
     flags: Flag
     length: int = 0  # of the longest sample, before any cut
@@ -45,6 +47,8 @@ class Encoded:
 
 
 class Encoder:
+    """Turns a Record into samples, applying the config's `train_on` and `too_long`."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
         self._added = dict(tokenizer.added_tokens_decoder)
@@ -54,7 +58,7 @@ class Encoder:
 
     @cached_property
     def _finder(self) -> TurnFinder:
-        """Made on first use: plain text needs no template."""
+        """The finder of assistant turns. It is made on first use, since plain text needs no template."""
         render = Renderer.of(self._tokenizer, self._config.template_kwargs, self._config.today)
         if self._config.media:
             render = replace(render, apply=self._config.media.render)
@@ -64,13 +68,13 @@ class Encoder:
         if record.completion_ids:
             return self._token_ids(record.prompt_ids, record.completion_ids)
         calls = [call for message in record.messages for call in message.tool_calls]
-        said = [
+        texts = [
             record.text or "",
             *(m.content + m.reasoning for m in record.messages),
             repr((calls, record.tools)),
         ]
-        flags = Flag.SPECIAL_TEXT if any(map(self._special_text.search, said)) else Flag(0)
-        if sum(map(len, said)) > MAX_RECORD_CHARACTERS:
+        flags = Flag.SPECIAL_TEXT if any(map(self._special_text.search, texts)) else Flag(0)
+        if sum(map(len, texts)) > MAX_RECORD_CHARACTERS:
             raise RecordError(TOO_LARGE)
         return self._conversation(record, flags) if record.text is None else self._text(record.text, flags)
 
@@ -111,40 +115,40 @@ class Encoder:
         return Encoded(samples, flags, len(ids), frozenset([end]))
 
     def _conversation(self, record: Record, flags: Flag) -> Encoded:
-        messages, everything = record.messages, self._config.train_on == "all"
+        messages, train_on_all = record.messages, self._config.train_on == "all"
         flags |= Flag.CONVERSATION
         # Only the newer tokenizers have this setting.
         if Flag.SPECIAL_TEXT in flags and vars(self._tokenizer).get("sanitize_control_tokens"):
             raise RecordError(
                 "a message holds a special token's text, which this tokenizer escapes.\nRemove it."
             )
-        if everything and any(m.weight != 1 for m in messages if m.role != "assistant"):
+        if train_on_all and any(m.weight != 1 for m in messages if m.role != "assistant"):
             raise RecordError(
                 "a turn that is not the assistant's has a weight, which data.train_on=all cannot apply.\n"
                 "Remove the weight, or use data.train_on=assistant."
             )
         answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
         answers = answers[-1:] if self._config.train_on == "last_turn" else answers
-        learned = [turn for turn in answers if messages[turn].weight > 0 or everything]
-        if not learned and not everything:
+        learned = [turn for turn in answers if messages[turn].weight > 0 or train_on_all]
+        if not learned and not train_on_all:
             return Encoded([], flags)
         if any(
             not (messages[t].content.strip() or messages[t].reasoning or messages[t].tool_calls)
             for t in learned
         ):
             flags |= Flag.EMPTY_ANSWER
-        expansion = Expansion(record, self._config.media) if self._config.media else None
+        expansion = MediaExpansion(record, self._config.media) if self._config.media else None
         renderings = self._finder.renderings(
-            expansion.record if expansion else record, learned, to_the_end=everything
+            expansion.record if expansion else record, learned, to_the_end=train_on_all
         )
-        if everything and any(messages[s.turn].weight != 1 for r in renderings[:-1] for s in r.spans):
+        if train_on_all and any(messages[s.turn].weight != 1 for r in renderings[:-1] for s in r.spans):
             raise RecordError(
                 "a turn that the template rewrites has a weight, which data.train_on=all cannot apply.\n"
                 "Remove the weight, or use data.train_on=assistant."
             )
         samples, longest, end_tokens = [], 0, set[int]()
         for rendering in renderings:
-            whole = everything and rendering is renderings[-1]
+            whole = train_on_all and rendering is renderings[-1]
             if not rendering.spans and not whole:
                 continue
             ids, ranges, media = (
@@ -163,8 +167,8 @@ class Encoder:
             sample.weights[:1] = 0
             longest = max(longest, len(sample))
             if len(sample) > self._config.max_seq_len:
-                kept = self._cut(sample, [end for _, end in ranges])
-                # A medium stays whole, or goes.
+                kept = self._truncated_length(sample, [end for _, end in ranges])
+                # An image or a video is kept whole or not at all.
                 kept = min([kept, *(first for _, (first, end) in media if end > kept)])
                 sample = replace(sample, media=tuple(a for a, (_, end) in media if end <= kept))
                 flags |= Flag.TOO_LONG | (Flag.LOST_TARGETS if sample.weights[kept:].any() else Flag(0))
@@ -178,15 +182,16 @@ class Encoder:
         )
 
     def _with_media(
-        self, rendering: Rendering, expansion: Expansion
+        self, rendering: Rendering, expansion: MediaExpansion
     ) -> tuple[list[int], Ranges, list[tuple[Attachment, tuple[int, int]]]]:
-        """As `_locate`, and each medium with its range of tokens."""
+        """Return what `_locate` does, and each medium with its range of tokens."""
         expanded, attachments = expansion.expanded(rendering)
         (ids, ranges), turns = self._locate(expanded), len(rendering.spans)
-        ids, ranges = expansion.spelled_out(ids, ranges, ranges[turns:], self._spell)
+        ids, ranges = expansion.escape_control_tokens(ids, ranges, ranges[turns:], self._tokenize_as_text)
         return ids, ranges[:turns], list(zip(attachments, ranges[turns:], strict=True))
 
-    def _spell(self, token: str) -> list[int]:
+    def _tokenize_as_text(self, token: str) -> list[int]:
+        """Tokenize a special token's text as ordinary text."""
         ids: list[int] = self._tokenizer.encode(token, add_special_tokens=False, split_special_tokens=True)
         if len(ids) > 1:
             return ids
@@ -196,7 +201,8 @@ class Encoder:
             for i in self._tokenizer.encode(part, add_special_tokens=False)
         ]
 
-    def _cut(self, sample: Sample, turn_ends: list[int]) -> int:
+    def _truncated_length(self, sample: Sample, turn_ends: list[int]) -> int:
+        """Return the length to keep of a sample that is too long. `auto` keeps only whole turns."""
         if self._config.too_long == "error":
             raise self._too_long(len(sample))
         limit = self._config.max_seq_len
@@ -211,7 +217,7 @@ class Encoder:
         )
 
     def _locate(self, rendering: Rendering) -> tuple[list[int], list[tuple[int, int]]]:
-        """The tokens, and each span's range of them. A token that lies partly in a span belongs to it."""
+        """Return the tokens, and each span's range of them. A token partly in a span belongs to it."""
         text = rendering.text + rendering.closing
         encoding = self._tokenize(text, add_special_tokens=False)
         ids: list[int] = encoding["input_ids"]

@@ -1,4 +1,4 @@
-"""Media in a sample's tokens: each placeholder grows to what the processor makes of it."""
+"""Expands each media placeholder in a rendering to the text that the processor makes of it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,12 +12,13 @@ from hp_data.schema.records import Record
 from hp_data.templates.endings import any_of
 from hp_data.templates.spans import Rendering, Span
 
-_BREAK = "\ufdd2"  # inside a placeholder's text that a message only quotes
+# This goes inside a placeholder's text that a message only quotes, so that it is not taken for one.
+_BREAK = "\ufdd2"
 Ranges = list[tuple[int, int]]
 
 
-class Expansion:
-    """For one record."""
+class MediaExpansion:
+    """The media of one record. Render its `record`, and pass each rendering to `expanded`."""
 
     def __init__(self, record: Record, reader: MediaReader) -> None:
         self._reader, quoted = reader, any_of(reader.placeholders.values())
@@ -27,17 +28,20 @@ class Expansion:
             for medium in message.media
         ]
 
-        def broken(text: str) -> str:
+        def escaped(text: str) -> str:
             return quoted.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
 
         messages = (
-            replace(m, content=broken(m.content), reasoning=broken(m.reasoning)) for m in record.messages
+            replace(m, content=escaped(m.content), reasoning=escaped(m.reasoning)) for m in record.messages
         )
-        self.record = replace(record, messages=tuple(messages))  # to render
+        self.record = replace(record, messages=tuple(messages))
         self._changing = re.compile(f"{quoted.pattern}|{_BREAK}")
 
     def expanded(self, rendering: Rendering) -> tuple[Rendering, list[Attachment]]:
-        """With one more span at the end for each medium."""
+        """Return the rendering with its placeholders expanded, and their attachments.
+
+        The rendering gains one span for each medium, after the spans of its turns.
+        """
         media = [(text, attachment) for turn, text, attachment in self._media if turn < rendering.turns]
         found = list(self._changing.finditer(rendering.text))
         expected = [self._reader.placeholders[attachment.kind] for _, attachment in media]
@@ -54,17 +58,19 @@ class Expansion:
 
         spans = [Span(moved(span.start), moved(span.end), span.turn) for span in rendering.spans]
         spans += [Span(moved(match.start()), moved(match.end()), -1) for match, new in changes if new]
-        news = iter(new for _, new in changes)
-        text = self._changing.sub(lambda _: next(news), rendering.text)
+        replacements = iter(new for _, new in changes)
+        text = self._changing.sub(lambda _: next(replacements), rendering.text)
         return replace(rendering, text=text, spans=spans), [attachment for _, attachment in media]
 
-    def spelled_out(
-        self, ids: list[int], ranges: Ranges, media: Ranges, spell: Callable[[str], Sequence[int]]
+    def escape_control_tokens(
+        self, ids: list[int], ranges: Ranges, media: Ranges, as_text: Callable[[str], Sequence[int]]
     ) -> tuple[list[int], Ranges]:
-        """Outside `media`, a token that stands for media becomes the tokens of its letters."""
+        """Replace each media control token outside `media` with the tokens of its text, and move `ranges`."""
         control = self._reader.control_tokens
         inside = {at for first, end in media for at in range(first, end)}
-        pieces = [spell(control[t]) if t in control and at not in inside else [t] for at, t in enumerate(ids)]
+        pieces = [
+            as_text(control[t]) if t in control and at not in inside else [t] for at, t in enumerate(ids)
+        ]
         starts = np.cumsum([0, *map(len, pieces)]).tolist()
         return [token for piece in pieces for token in piece], [
             (starts[first], starts[end]) for first, end in ranges

@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
-from hp_data.errors import RecordError
-from hp_data.parsing.shapes import RecordParser, bad_record
+from hp_data.errors import RecordError, bad_record
+from hp_data.parsing.shapes import RecordParser
 from hp_data.schema.records import MemoryOrigin, Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.memory import memory_rows, plain_row

@@ -1,4 +1,4 @@
-"""Where a record's images and videos stand in its turns. Reading them is a MediaReader's job."""
+"""Places a record's images and videos in its turns. Reading them is a MediaReader's job."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,11 @@ _TAG = re.compile("<(image|video)>")
 
 
 def place_media(messages: list[Message], columns: Mapping[str, Any]) -> list[Message]:
-    """Turns in which each medium has a mark and a value. `columns` has each kind's column."""
+    """Return turns in which each medium has a mark in the text and a value.
+
+    `columns` maps "image" and "video" to the record's cell for that kind. Its values fill the `<image>` and
+    `<video>` tags in order, or else go at the start of the first user turn.
+    """
     listed = {kind: _values(value, kind) for kind, value in columns.items()}
     placed = [_with_tags_marked(message) for message in messages]
     for kind, values in listed.items():
@@ -43,6 +47,7 @@ def place_media(messages: list[Message], columns: Mapping[str, Any]) -> list[Mes
 
 
 def _with_tags_marked(message: Message) -> Message:
+    """Replace a turn's `<image>` and `<video>` tags with marks, each with a medium that has no value yet."""
     if len(ANY_MARK.findall(message.content)) != len(message.media):
         raise RecordError("the text holds U+FDD0 or U+FDD1, which stand for media here.\nRemove them.")
     if message.role == "assistant":

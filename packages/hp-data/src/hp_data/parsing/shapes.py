@@ -1,8 +1,8 @@
-"""From a row of any known shape to a Record."""
+"""Recognizes a row's shape (OpenAI messages, ShareGPT, Alpaca and others) by its columns."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,10 @@ from hp_data.parsing.media import place_media
 from hp_data.parsing.token_ids import ID_COLUMNS, parse_token_ids
 from hp_data.parsing.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
 from hp_data.schema.records import Message, Origin, Record
-from hp_data.sources.locate import locate
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT", "conversation": "messages"}
 _ANSWERS = ("output", "response", "completion", "answer")
-# A shape's name, its column for the user's turn, and those for the answer.
+# Each entry has a shape's name, its column for the user's turn, and those for the answer.
 _PAIRS = (
     ("Alpaca", "instruction", _ANSWERS),
     ("prompt/completion", "prompt", ("completion", *_ANSWERS)),
@@ -33,27 +32,8 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _TURNS_IN_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", re.I)
 
 
-def read_records(address: str, config: DataConfig | None = None) -> Iterator[Record]:
-    """A source's records in order, without tokenizing them. A broken one raises, or is skipped."""
-    config = config or DataConfig()
-    parser = RecordParser(config)
-    with locate(address, evaluation=True) as found:
-        for part in found.parts:
-            for row in part.rows(parser.known_columns):
-                origin = replace(part.origin, line=row.line, row=row.number)
-                try:
-                    yield parser.parse(row.value, origin)
-                except RecordError as error:
-                    if config.on_error != "skip":
-                        raise bad_record(origin, str(error)) from None
-
-
-def bad_record(origin: Origin, problem: str) -> DataError:
-    return DataError(f"{origin}: {problem}\n(data.on_error=skip passes over such records, and lists them.)")
-
-
 class _Fields:
-    """A row's columns in any letter case, with a note of which were read."""
+    """A row's columns, looked up in any letter case. It notes which of them have been read."""
 
     def __init__(self, row: dict[str, Any]) -> None:
         self.names = list(row)
@@ -62,10 +42,11 @@ class _Fields:
         self.absent: list[str] = []
 
     def holds(self, name: str) -> bool:
+        """Return whether the column has a value that is not empty."""
         return self.values.get(name) not in (None, "", [], "[]")
 
     def take(self, *names: str) -> Any:
-        """The first of these columns that has a value; else an empty one; else None."""
+        """Read the first of these columns that has a value, or else an empty one. Return None if none is set."""
         for name in sorted(names, key=lambda name: not self.holds(name)):
             if (value := first_of(self.values, name)) is not None:
                 self.unread.pop(name, None)
@@ -91,6 +72,7 @@ class RecordParser:
         self.known_columns = frozenset(name.strip().lower() for name in (*usual, *named))
 
     def parse(self, row: Any, origin: Origin) -> Record:
+        """Return a row's Record, or raise RecordError."""
         if isinstance(row, RecordError):
             raise row
         if isinstance(row, list):
@@ -104,7 +86,7 @@ class RecordParser:
             return Record(
                 origin, "token ids", unused_columns=unused, prompt_ids=prompt, completion_ids=completion
             )
-        shape, content = self._mapped(fields) or self._found(fields)
+        shape, content = self._mapped(fields) or self._detected(fields)
         if isinstance(content, str):
             if self._takes_media and (media := next(filter(fields.holds, _MEDIA), None)):
                 raise RecordError(
@@ -158,6 +140,7 @@ class RecordParser:
         return turns
 
     def _mapped(self, fields: _Fields) -> tuple[str, list[Message] | str] | None:
+        """Return the shape's name and the content as `data.columns` maps it, or None if it maps none."""
         if "text" in self._columns:
             return "data.columns", as_text(self._column(fields, "text"), self._columns["text"])
         if "messages" in self._columns:
@@ -169,7 +152,8 @@ class RecordParser:
             return "data.columns", _exchange(user, answer)
         return None
 
-    def _found(self, fields: _Fields) -> tuple[str, list[Message] | str]:
+    def _detected(self, fields: _Fields) -> tuple[str, list[Message] | str]:
+        """Return the name and the content of the first known shape that fits the columns."""
         for column, shape in _CONVERSATIONS.items():
             if fields.holds(column):
                 return shape, parse_turns(fields.take(column), column)
@@ -246,7 +230,7 @@ def _pair(fields: _Fields, column: str, answers: tuple[str, ...]) -> list[Messag
 
 
 def _side(value: Any, role: str, column: str) -> list[Message] | str:
-    """One side of a pair: text, or turns as in TRL's conversational prompt and completion."""
+    """Parse one side of a pair, which is text, or turns as in TRL's conversational prompt and completion."""
     turns = value
     if isinstance(value, str) and _TURNS_IN_TEXT.match(value):
         try:
@@ -291,6 +275,8 @@ def _check_columns(columns: Mapping[str, str]) -> None:
 
 
 def _unknown_shape(fields: _Fields) -> RecordError:
+    """Return the error for a row of no known shape, with a guess at the `data.columns` that it needs."""
+
     def size(name: str) -> int:
         return len(str(_or_blank(fields.values[name.strip().lower()])))
 

@@ -1,4 +1,4 @@
-"""Turns, tool calls and tool schemas as OpenAI, ShareGPT and LLaMA-Factory write them."""
+"""Parses turns, tool calls and tool schemas as OpenAI, ShareGPT and LLaMA-Factory write them."""
 
 import ast
 import json
@@ -26,7 +26,7 @@ _CALL_KEYS = {"name", "id", "call_id", "type", "index", *_ARGUMENTS}
 
 
 def lower_keys(fields: dict[Any, Any]) -> dict[str, Any]:
-    """Keys in lower case. Of two that differ only in case, the one with a value wins."""
+    """Return the dict with keys in lower case. Of two that differ only in case, the one with a value wins."""
     lowered: dict[str, Any] = {}
     for key, value in fields.items():
         name = str(key).strip().lower()
@@ -38,6 +38,7 @@ def lower_keys(fields: dict[Any, Any]) -> dict[str, Any]:
 
 
 def first_of(fields: dict[str, Any], *names: str) -> Any:
+    """Return the first of these fields that is not None. A field that holds an error raises it."""
     for name in names:
         if isinstance(value := fields.get(name), RecordError):
             raise value
@@ -47,7 +48,7 @@ def first_of(fields: dict[str, Any], *names: str) -> Any:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text as it is; a number, list or object as JSON."""
+    """Return text as it is, and a number, list or object as JSON. `what` names the value in errors."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -60,7 +61,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_data(value: Any, what: str) -> Any:
-    """A list or object, which may stand in a string as JSON. A blank string is None."""
+    """Return a list or object, parsing it if it stands in a string as JSON. A blank string gives None."""
     if not isinstance(value, str):
         return value
     # pandas writes a list to CSV as Python prints it.
@@ -71,6 +72,7 @@ def as_data(value: Any, what: str) -> Any:
 
 
 def parse_turns(value: Any, what: str) -> list[Message]:
+    """Parse a list of turns, which may stand in a string as JSON."""
     turns = as_data(value, what)
     if not isinstance(turns, list) or not turns:
         raise RecordError(
@@ -85,11 +87,11 @@ def parse_turns(value: Any, what: str) -> list[Message]:
         if not isinstance(turn, dict):
             raise RecordError(f"turn {number} of {what} is not an object.\nGive it a role and content.")
         fields = lower_keys(turn)
-        said = as_text(first_of(fields, "role", "from"), f"the role of turn {number}").strip().lower()
-        message = _message(fields, said, f"turn {number}")
+        given_role = as_text(first_of(fields, "role", "from"), f"the role of turn {number}").strip().lower()
+        message = _message(fields, given_role, f"turn {number}")
         # ShareGPT writes a turn's text and each of its calls as turns of their own.
         if (
-            said.endswith("_call")
+            given_role.endswith("_call")
             and messages
             and (messages[-1].role, messages[-1].weight) == ("assistant", message.weight)
         ):
@@ -101,7 +103,7 @@ def parse_turns(value: Any, what: str) -> list[Message]:
 
 
 def parse_tools(value: Any) -> tuple[dict[str, Any], ...]:
-    """Tool schemas in OpenAI's wrapping, which templates expect."""
+    """Parse tool schemas, and wrap them as OpenAI does, which is what templates expect."""
     tools = []
     for tool in _objects(value, "tools"):
         bare = {key: item for key, item in tool.items() if key != "type"}
@@ -114,14 +116,16 @@ def parse_tools(value: Any) -> tuple[dict[str, Any], ...]:
     return tuple(tools)
 
 
-def _message(fields: dict[str, Any], said: str, what: str) -> Message:
-    if said not in _ROLES:
-        raise RecordError(f"{what} has the unknown role {said!r}.\nUse system, user, assistant or tool.")
-    role, content = _ROLES[said], first_of(fields, "content", "value", "text", "refusal")
+def _message(fields: dict[str, Any], given_role: str, what: str) -> Message:
+    if given_role not in _ROLES:
+        raise RecordError(
+            f"{what} has the unknown role {given_role!r}.\nUse system, user, assistant or tool."
+        )
+    role, content = _ROLES[given_role], first_of(fields, "content", "value", "text", "refusal")
     reasoning = as_text(next(filter(None, (first_of(fields, key) for key in _REASONING)), ""), what)
     calls = _calls(first_of(fields, "tool_calls"), what) or _calls(first_of(fields, "function_call"), what)
     media: list[Medium] = []
-    if said.endswith("_call"):
+    if given_role.endswith("_call"):
         content, calls = "", calls + _calls(content, what)
     elif isinstance(content, list) and _are_parts(content, role):
         content, thought, called = _parts(content, what, media)
@@ -139,7 +143,7 @@ def _message(fields: dict[str, Any], said: str, what: str) -> Message:
 
 
 def _are_parts(content: list[Any], role: str) -> bool:
-    """A tool may return any list; only typed text is parts there."""
+    """Return whether a list is typed content parts. A tool may return any list, so only text counts there."""
     typed = [_kind(lower_keys(item)) if isinstance(item, dict) else None for item in content]
     if role == "tool":
         return bool(content) and all(kind == "text" for kind in typed)
@@ -151,7 +155,7 @@ def _kind(part: dict[str, Any]) -> str:
 
 
 def _parts(parts: list[Any], what: str, media: list[Medium]) -> tuple[str, str, tuple[ToolCall, ...]]:
-    """The text, the reasoning and the calls. Images and videos are added to `media`."""
+    """Return the text, the reasoning and the tool calls in typed parts. Media is appended to `media`."""
     text, reasoning, calls = "", "", tuple[ToolCall, ...]()
     for part in parts:
         fields = lower_keys(part) if isinstance(part, dict) else {"type": "text", "text": part}
@@ -178,9 +182,9 @@ def _calls(value: Any, what: str) -> tuple[ToolCall, ...]:
         function = lower_keys(fields["function"]) if isinstance(fields.get("function"), dict) else fields
         arguments = as_data(first_of(function, *_ARGUMENTS), f"the arguments of {what}")
         # Arguments under another name must not turn into a call that has none.
-        astray = arguments is None and any(function[key] for key in function.keys() - _CALL_KEYS)
+        misnamed = arguments is None and any(function[key] for key in function.keys() - _CALL_KEYS)
         name = function.get("name")
-        if astray or not (name and isinstance(name, str)) or not isinstance(arguments, dict | None):
+        if misnamed or not (name and isinstance(name, str)) or not isinstance(arguments, dict | None):
             raise RecordError(
                 f'{what} has a broken tool call.\nWrite {{"name": "...", "arguments": {{...}}}}.'
             )

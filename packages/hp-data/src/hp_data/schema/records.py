@@ -1,4 +1,4 @@
-"""One conversation or text, in the one form that every shape is read into."""
+"""The one form into which records of every shape are parsed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 Chat = list[dict[str, Any]]
-# Unicode sets these aside for a program's own use. In a turn's content, each stands for a medium.
+# Unicode reserves these for a program's own use. In a turn's content, each stands for an image or a video.
 MARKS = {"image": "\ufdd0", "video": "\ufdd1"}
 
 
@@ -45,6 +45,8 @@ class MemoryOrigin(Origin):
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a function in an assistant turn."""
+
     name: str
     arguments: Mapping[str, Any]
     id: str | None = None
@@ -52,12 +54,16 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Medium:
+    """An image or a video as a record gives it, before it is read."""
+
     kind: str  # image or video
     value: Any  # a path, URL or bytes, or an object that holds one; None until a column gives it
 
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation. `weight` scales the loss of an assistant turn."""
+
     role: str  # system, user, assistant or tool
     content: str
     reasoning: str = ""
@@ -68,6 +74,7 @@ class Message:
     media: tuple[Medium, ...] = ()  # one for each mark in `content`
 
     def for_template(self) -> dict[str, Any]:
+        """Return the turn as the dict that chat templates take."""
         calls = [
             {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             | ({"id": call.id} if call.id else {})
@@ -85,7 +92,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Record:
-    """A conversation; or plain text, if `text` is not None; or token ids, if there are `completion_ids`."""
+    """A parsed record: a conversation, plain text (if `text` is not None) or prompt and completion ids."""
 
     origin: Origin
     shape: str
@@ -99,5 +106,5 @@ class Record:
     completion_ids: tuple[int, ...] = ()
 
     def chat(self) -> Chat:
-        """The messages as `apply_chat_template` takes them."""
+        """Return the messages as `apply_chat_template` takes them."""
         return [message.for_template() for message in self.messages]

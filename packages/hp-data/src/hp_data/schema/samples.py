@@ -10,7 +10,10 @@ from hp_data.schema.media import Attachment
 
 @dataclass(frozen=True)
 class Sample:
-    """One document. `weights[i]` is the weight of predicting `input_ids[i]`; the first is always 0."""
+    """A tokenized document. `weights[i]` is the loss weight of predicting `input_ids[i]`.
+
+    The tokens with a weight above 0 are its targets. The first weight is always 0.
+    """
 
     input_ids: NDArray[np.int32]
     weights: NDArray[np.float32]
@@ -22,4 +25,5 @@ class Sample:
         return len(self.input_ids)
 
     def head(self, length: int) -> "Sample":
+        """Return the sample truncated to its first `length` tokens."""
         return Sample(self.input_ids[:length], self.weights[:length], self.record, self.source, self.media)

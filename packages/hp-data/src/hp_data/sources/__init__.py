@@ -1,1 +1,1 @@
-"""Addresses to rows."""
+"""Reads the rows behind an address, or of a collection in memory."""

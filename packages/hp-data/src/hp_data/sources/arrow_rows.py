@@ -1,4 +1,4 @@
-"""Parquet and Arrow, a batch at a time."""
+"""Reads Parquet and Arrow, a batch at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
@@ -13,6 +13,7 @@ _ROWS_AT_ONCE = 512
 
 
 def read_arrow(stream: IO[bytes], name: str, magic: bytes) -> Iterator[Row]:
+    """Yield the rows of a Parquet or Arrow file, whose first bytes are `magic`."""
     try:
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
@@ -30,6 +31,7 @@ def read_arrow(stream: IO[bytes], name: str, magic: bytes) -> Iterator[Row]:
 
 
 def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+    """Yield the rows of record batches, as dicts of Python values."""
     number = 0
     for batch in batches:
         size = batch.nbytes // max(len(batch), 1)
@@ -47,7 +49,7 @@ def _named(names: list[str], cells: tuple[Any, ...]) -> dict[str, Any] | RecordE
 
 
 def _values(column: pa.Array) -> list[Any]:
-    """A cell that cannot be read becomes its error, which counts only if the column is used."""
+    """Return a column's cells. One that cannot be read becomes its error, raised only if it is used."""
     try:
         values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
     except (ValueError, OverflowError, TypeError) as error:
@@ -64,7 +66,7 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _plain(kind: pa.DataType) -> Callable[[Any], Any]:
-    """What turns a value of this type into the one that was written."""
+    """Return a function that turns a value of this Arrow type back into the one that was written."""
     if isinstance(kind, pa.JsonType):
         return lambda value: value and parse_json(value, "a JSON cell")
     if pa.types.is_struct(kind):

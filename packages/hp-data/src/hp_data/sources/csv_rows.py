@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
 import io
@@ -20,15 +20,17 @@ OpenText = Callable[[], AbstractContextManager[TextIO]]
 
 @dataclass(frozen=True)
 class Header:
+    """A candidate for a table's header row, under one delimiter."""
+
     delimiter: str
-    index: int  # rows above it
+    index: int  # the number of rows above it
     cells: tuple[str, ...]
-    known: int  # how many of its names mean something to us
+    known: int  # how many of its names belong to a known shape
     agreeing: float = 0  # the share of the rows below it that have as many cells
 
     @property
     def width(self) -> int:
-        """Spreadsheets pad a title with empty cells, which do not count."""
+        """The number of cells up to the last that is not empty. Spreadsheets pad a title with empty ones."""
         return max((index for index, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
     @property
@@ -37,7 +39,7 @@ class Header:
 
 
 def find_header(head: str, known_columns: Collection[str], prefer_tabs: bool) -> Header:
-    """The first row that is no title, under the delimiter that gives it the most known names."""
+    """Return the first row that is not a title, under the delimiter that gives it the most known names."""
     headers = []
     for delimiter in "\t,;|" if prefer_tabs else ",;\t|":
         rows: list[Header] = []
@@ -53,13 +55,13 @@ def find_header(head: str, known_columns: Collection[str], prefer_tabs: bool) ->
             headers.append(replace(header, agreeing=sum(below) / max(len(below), 1)))
     return max(
         headers,
-        key=lambda h: (h.known, -h.index if h.known else 0, h.agreeing * (h.known or h.width > 1)),
+        key=lambda h: (h.known, -h.index if h.known else 0, h.agreeing * (h.known or min(h.width - 1, 1))),
         default=Header(",", 0, (), 0),
     )
 
 
 def _first_below_titles(rows: list[Header]) -> Header:
-    """A cell of data may read "text" or "question" too, and must not make its row the header."""
+    """Choose the header. A data cell may read "text" too, and must not make its row the header."""
     usual = Counter(row.width for row in reversed(rows)).most_common(1)[0][0]
     full = [row for row in rows if row.width >= usual and (row.filled > 1 or row.known or usual == 1)]
     first = (full or rows)[0]
@@ -73,7 +75,7 @@ def _first_below_titles(rows: list[Header]) -> Header:
 
 
 def is_clearly_a_table(header: Header) -> bool:
-    """For a file whose name says otherwise. Prose has commas too, and words like "question"."""
+    """Return whether a file is a table despite its suffix. Prose has commas too, so this is strict."""
     if header.width < 2 or not all(len(cell.split()) <= _WORDS_IN_A_NAME for cell in header.cells):
         return False
     if header.known > 1:
@@ -82,7 +84,7 @@ def is_clearly_a_table(header: Header) -> bool:
 
 
 def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    """Yield the rows below the header, passing over blank rows and repeats of the header."""
     unquoted = header.delimiter == "\t" and _ignores_quotes(open_text, header)
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     with open_text() as stream:
@@ -95,7 +97,8 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
         )
         line = 1
         try:
-            first = next(islice(reader, header.index, None), [])
+            rows = _with_large_cells(reader)
+            first = next(islice(rows, header.index, None), [])
             names = [cell.strip() for cell in first]
             repeated = [n for n, count in Counter(n.lower() for n in names if n).items() if count > 1]
             if repeated:
@@ -103,7 +106,7 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
                     f"{name}, line {reader.line_num}: two columns are named {repeated[0]!r}.\nRename one."
                 )
             line = reader.line_num + 1
-            for cells in reader:
+            for cells in rows:
                 if "".join(cells).strip() and cells != first:
                     yield Row(line, 0, _named(names, cells, header.delimiter), sum(map(len, cells)))
                 line = reader.line_num + 1
@@ -114,6 +117,19 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
                 f"{name}, line {line}: a quoted cell is not closed properly ({error}).\n"
                 'Put the whole cell in quotes, and write each quote inside it as "".'
             ) from None
+
+
+def _with_large_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Yield the reader's rows. The limit on a cell is process-wide, so it is raised only during each read."""
+    while True:
+        previous = csv.field_size_limit(MAX_RECORD_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(previous)
+        if cells is None:
+            return
+        yield cells
 
 
 def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | None] | RecordError:
@@ -127,9 +143,9 @@ def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str 
 
 
 def _ignores_quotes(open_text: OpenText, header: Header) -> bool:
-    """Whether the cells were just joined with tabs: quotes do not pair, and all lines are whole."""
+    """Return whether the cells were just joined with tabs: quotes do not pair, and all lines are whole."""
     with open_text() as stream, suppress(csv.Error):
-        for _ in csv.reader(stream, delimiter="\t", strict=True):
+        for _ in _with_large_cells(csv.reader(stream, delimiter="\t", strict=True)):
             pass
         return False
     with open_text() as stream:

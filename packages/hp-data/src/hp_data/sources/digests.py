@@ -1,4 +1,4 @@
-"""A file's hash. A big file's is remembered, since hashing it would be most of a second start."""
+"""Hashes files. A large file's hash is cached, since hashing it would take most of a second start."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from hp_data.config import cache_root
+from hp_mesh import cache_root
 
 _WORTH_REMEMBERING = 1 << 24
 # Some file systems keep times to two seconds, so a second write that soon might not show.
@@ -14,6 +14,7 @@ _SETTLED_SECONDS = 3
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's content."""
     stamp, status = _stamp(path), path.stat()
     settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
     # Only on POSIX is ctime the last change, which no tool can set back.

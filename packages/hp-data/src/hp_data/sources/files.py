@@ -1,4 +1,4 @@
-"""One data file, whose format is told by its content."""
+"""Reads one data file, whose format is recognized by its content."""
 
 import codecs
 import gzip
@@ -36,11 +36,14 @@ SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".pq", ".arrow", ".feat
 
 
 def suffix_of(name: str) -> str:
+    """Return the suffix of a file name or URL in lower case, ignoring `.gz`."""
     return Path(name.lower().split("?")[0].removesuffix(".gz")).suffix
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A local file, read as a part of a source."""
+
     name: str  # as the user knows it
     path: Path
 

@@ -1,4 +1,4 @@
-"""Apache Iceberg tables: `iceberg://CATALOG/NAMESPACE.TABLE?filter=EXPRESSION&snapshot=ID`."""
+"""Reads Apache Iceberg tables: `iceberg://CATALOG/NAMESPACE.TABLE?filter=EXPRESSION&snapshot=ID`."""
 
 import json
 import re
@@ -20,8 +20,8 @@ from hp_data.wording import first_line
 _ADDRESS = re.compile(r"iceberg://([^/?]+)/([^/?]+\.[^/?]+)(?:\?((?:filter|snapshot)=.*))?", re.S)
 
 
-class IcebergTable:
-    """A table at one snapshot: the one in the address, else the current one."""
+class IcebergSnapshot:
+    """A table at the snapshot in its address, or else at the current one, read as a part of a source."""
 
     def __init__(self, address: str) -> None:
         match = _ADDRESS.fullmatch(address)
@@ -66,7 +66,7 @@ class IcebergTable:
             yield from rows_of(batch for task in tasks for batch in _batches(reader, task))
 
     def _ages(self) -> dict[str, tuple[int, int, int]]:
-        """A sort key for each file: oldest commit first, then as written."""
+        """Return a sort key for each data file: the oldest commit first, then the order of writing."""
         # Format 1 has no sequence numbers; a commit that has expired is older than those that remain.
         commits = sorted(self._table.snapshots(), key=lambda snapshot: snapshot.timestamp_ms)
         ranks: dict[int | None, int] = {commit.snapshot_id: rank for rank, commit in enumerate(commits)}
@@ -88,7 +88,7 @@ class IcebergTable:
 
 
 def _batches(reader: ArrowScan, task: FileScanTask) -> Iterator[pa.RecordBatch]:
-    """One file's rows. The public call holds the whole file in memory, so it is the second choice."""
+    """Yield one file's batches. pyiceberg's public call holds the whole file, so it is the fallback."""
     streaming = getattr(reader, "_record_batches_from_scan_tasks_and_deletes", None)
     if streaming is None or task.delete_files:
         yield from reader.to_record_batches([task])

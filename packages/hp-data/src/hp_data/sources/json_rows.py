@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays and objects one after another, without holding the file."""
+"""Reads JSON Lines, JSON arrays and concatenated objects, without holding the file in memory."""
 
 import json
 import re
@@ -24,6 +24,7 @@ _WRAPPERS = ("data", "records", "examples", "instances", "rows", "items", "train
 
 
 def has_one_record_a_line(head: str) -> bool:
+    """Return whether a file that begins with `head` is JSON Lines."""
     first, second, *_ = [*filter(str.strip, head.lstrip().split("\n")), "", ""]
     if first.startswith("["):
         return _is_list_of_turns(first)
@@ -33,7 +34,7 @@ def has_one_record_a_line(head: str) -> bool:
 
 
 def _is_list_of_turns(line: str) -> bool:
-    """One conversation, as against an array of records."""
+    """Return whether the line is one conversation, and not an array of records."""
     try:
         turn = DECODER.raw_decode(line[1:].lstrip())[0]
     except (ValueError, RecursionError):
@@ -52,6 +53,7 @@ def read_json_lines(stream: TextIO) -> Iterator[Row]:
 
 
 def read_json(stream: TextIO, name: str) -> Iterator[Row]:
+    """Yield the records of a JSON array, or of values that follow one another."""
     scanner, number = _Scanner(stream, name), 0
     while scanner.peek():
         for row in scanner.items():
@@ -60,7 +62,7 @@ def read_json(stream: TextIO, name: str) -> Iterator[Row]:
 
 
 def _unwrapped(row: Row) -> Iterator[Row]:
-    """The records in `{"data": [...]}`, else the row itself."""
+    """Yield the records in `{"data": [...]}`, or else the row itself."""
     if isinstance(row.value, dict):
         lists = [key for key, value in row.value.items() if isinstance(value, list)]
         if len(lists) == 1 and lists[0] in _WRAPPERS and row.number <= 1 and row.line <= 2:
@@ -75,12 +77,14 @@ def _unwrapped(row: Row) -> Iterator[Row]:
 
 
 class _Scanner:
+    """Reads JSON values from a stream block by block, and counts lines."""
+
     def __init__(self, stream: TextIO, name: str) -> None:
         self._stream, self._name = stream, name
         self._text, self._at, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not a space, or "" at the end."""
+        """Return the next character that is not a space, or "" at the end."""
         while True:
             space = _SPACE.match(self._text, self._at)
             assert space
@@ -89,7 +93,7 @@ class _Scanner:
                 return self._text[self._at : self._at + 1]
 
     def items(self) -> Iterator[Row]:
-        """The elements of the array that comes next, or the one value that does, with their lines."""
+        """Yield the elements of the array that comes next, or the single value that does."""
         if self.peek() != "[":
             yield self._value()
             return

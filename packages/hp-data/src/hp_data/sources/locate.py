@@ -1,4 +1,4 @@
-"""From an address to the files or the table behind it."""
+"""Finds the files or the table behind an address."""
 
 import glob
 import re
@@ -18,7 +18,7 @@ from hp_data.sources.rows import Row
 from hp_data.wording import first_line
 
 if TYPE_CHECKING:
-    from hp_data.sources.iceberg import IcebergTable
+    from hp_data.sources.iceberg import IcebergSnapshot
 
 _NOT_DATA = {
     "dataset_info.json",
@@ -32,19 +32,20 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-
 
 
 class Part(Protocol):
-    """A file or a table."""
+    """One file or table of a source."""
 
     @property
     def origin(self) -> Origin:
         """The place of the part itself, to which a row adds its line and number."""
 
     def identity(self) -> str:
-        """Something that changes whenever the rows do."""
+        """Return a string that changes whenever the rows do."""
 
-    def rows(self, known_columns: Collection[str]) -> Iterator[Row]: ...
+    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
+        """Yield the rows in order. `known_columns` helps to find a table's header."""
 
 
-class Found(NamedTuple):
+class LocatedSource(NamedTuple):
     """What an address leads to."""
 
     name: str  # what messages call the source
@@ -53,15 +54,15 @@ class Found(NamedTuple):
 
 
 def pin_source(address: str) -> str:
-    """The address of what `address` holds now, where it can have one: an Iceberg table gets its snapshot."""
+    """Return an address that stays on the present data. Only an Iceberg table's changes, by its snapshot."""
     return _iceberg(address).pinned if address.startswith("iceberg://") else address
 
 
 @contextmanager
-def locate(address: str, *, evaluation: bool = False) -> Iterator[Found]:
-    """The parts of a source, in order. Remote files are fetched, and last as long as the context."""
+def locate(address: str, *, evaluation: bool = False) -> Iterator[LocatedSource]:
+    """Find the parts of a source, in order. Remote files are fetched, and last as long as the context."""
     if address.startswith("iceberg://"):
-        yield Found(address, [_iceberg(address)], [])
+        yield LocatedSource(address, [_iceberg(address)], [])
     elif "://" in address:
         with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
             yield _remote(address, Path(scratch), evaluation)
@@ -69,19 +70,19 @@ def locate(address: str, *, evaluation: bool = False) -> Iterator[Found]:
         yield _local(address, evaluation)
 
 
-def _iceberg(address: str) -> "IcebergTable":
+def _iceberg(address: str) -> "IcebergSnapshot":
     try:
-        from hp_data.sources.iceberg import IcebergTable
+        from hp_data.sources.iceberg import IcebergSnapshot
     except ImportError:
         raise DataError(f"{address} needs pyiceberg.\nInstall the extra: hp-data[iceberg].") from None
-    return IcebergTable(address)
+    return IcebergSnapshot(address)
 
 
-def _local(address: str, evaluation: bool) -> Found:
+def _local(address: str, evaluation: bool) -> LocatedSource:
     path, left_out = Path(address).expanduser(), list[str]()
     if path.suffix == saved.SUFFIX:
         records = saved.SavedRecords(path)
-        return Found(records.origin.file, [records], [])
+        return LocatedSource(records.origin.file, [records], [])
     if path.is_dir():
         inside = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         chosen, left_out = _data_files(address, inside, evaluation)
@@ -93,7 +94,7 @@ def _local(address: str, evaluation: bool) -> Found:
             f"{address} is a pipe or a device, and data is read more than once.\nSave it to a file."
         )
     else:
-        matches = sorted(glob.glob(str(path), recursive=True), key=_naturally)  # noqa: PTH207
+        matches = sorted(glob.glob(str(path), recursive=True), key=_natural_key)  # noqa: PTH207
         files = [file for file in map(Path, matches) if file.is_file()]
     if not files:
         hub = (
@@ -104,10 +105,10 @@ def _local(address: str, evaluation: bool) -> Found:
         raise DataError(
             f"{address}: no such file or folder.\nCheck the path; it starts from {Path.cwd()}.{hub}"
         )
-    return Found(address, [DataFile(str(file), file) for file in files], left_out)
+    return LocatedSource(address, [DataFile(str(file), file) for file in files], left_out)
 
 
-def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
+def _remote(address: str, scratch: Path, evaluation: bool) -> LocatedSource:
     on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
     if on_hub and not address.startswith("hf://datasets/"):
         address = address.replace("hf://", "hf://datasets/", 1)
@@ -117,7 +118,7 @@ def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
         system, root = fsspec.url_to_fs(address, **({"client_kwargs": {"trust_env": True}} if on_web else {}))
         paths, left_out = [root], list[str]()
         if not on_web and glob.has_magic(root):
-            paths = sorted(filter(system.isfile, system.glob(root)), key=_naturally)
+            paths = sorted(filter(system.isfile, system.glob(root)), key=_natural_key)
         elif not on_web and system.isdir(root):
             root = root.rstrip("/") + "/"
             chosen, left_out = _data_files(
@@ -138,7 +139,7 @@ def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
             else:
                 system.get_file(path, str(local := scratch / str(index)))
             parts.append(DataFile(shown if path == root else system.unstrip_protocol(path), local))
-        return Found(shown, parts, left_out)
+        return LocatedSource(shown, parts, left_out)
     except DataError:
         raise
     except Exception as error:  # each file system has its own
@@ -149,7 +150,7 @@ def _remote(address: str, scratch: Path, evaluation: bool) -> Found:
 
 
 def _from_hub(system: fsspec.AbstractFileSystem, path: str) -> Path:
-    """Through the Hub's cache, so that a second start fetches nothing."""
+    """Download a file into the Hub's cache, so that a second start fetches nothing."""
     from huggingface_hub import hf_hub_download
 
     file = system.resolve_path(path)
@@ -157,10 +158,10 @@ def _from_hub(system: fsspec.AbstractFileSystem, path: str) -> Path:
 
 
 def _data_files(folder: str, names: list[str], evaluation: bool) -> tuple[list[str], list[str]]:
-    """A folder's data files, and those left out because they are named for the other split."""
+    """Return a folder's data files, and those left out because they are named for the other split."""
     files = [
         name
-        for name in sorted(names, key=_naturally)
+        for name in sorted(names, key=_natural_key)
         if suffix_of(name) in SUFFIXES
         and PurePosixPath(name).name.lower() not in _NOT_DATA
         and not any(part.startswith((".", "__")) for part in name.split("/"))
@@ -176,6 +177,6 @@ def _data_files(folder: str, names: list[str], evaluation: bool) -> tuple[list[s
     return [name for name in files if name in wanted], [name for name in files if name not in wanted]
 
 
-def _naturally(name: str) -> list[int | str]:
-    """part2 before part10."""
+def _natural_key(name: str) -> list[int | str]:
+    """Return a sort key that puts part2 before part10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", name))]

@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits that they share."""
+"""The row type that every reader yields, and the limits that the readers share."""
 
 import json
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" els
 
 
 class Row(NamedTuple):
+    """One record as it was read, with its line and its number. Each is 0 where it does not apply."""
+
     line: int
     number: int
     value: Any  # a RecordError if the row could not be read
@@ -23,6 +25,7 @@ class Row(NamedTuple):
 
 
 def parse_json(text: str, what: str) -> Any:
+    """Parse JSON, or raise a RecordError that names it as `what`."""
     try:
         value = DECODER.decode(text)
     except RecursionError:
@@ -35,6 +38,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def check_depth(value: Any, text: str) -> None:
+    """Raise RecordError if `value`, which was parsed from `text`, is nested too deeply."""
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
     level = [value]
@@ -47,7 +51,7 @@ def check_depth(value: Any, text: str) -> None:
 
 
 def read_lines(stream: TextIO) -> Iterator[Row]:
-    """The lines that are not blank. An endless one is never held whole."""
+    """Yield the lines that are not blank. A line over the size limit is never held whole."""
     number = 0
     while line := stream.readline(MAX_RECORD_CHARACTERS + 1):
         number += 1

@@ -16,13 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hp_data.config import cache_root
 from hp_data.errors import DataError, RecordError
 from hp_data.schema.records import MemoryOrigin
 from hp_data.sources.digests import file_digest
 from hp_data.sources.memory import memory_rows
 from hp_data.sources.rows import Row
 from hp_data.wording import first_line
+from hp_mesh import cache_root
 
 SUFFIX = ".hp-records"
 _SAVE_AGAIN = "Pass the records from Python again, which saves them anew."
@@ -37,7 +37,7 @@ def save_records(records: Any, name: str) -> str:
     Equal records get the same address, and several processes may save them at once. Errors call the
     collection `name`, such as "data.source". Relative media paths start at the present working directory.
     """
-    root, digest = cache_root().absolute() / "records", hashlib.sha256()
+    root, digest = cache_root() / "records", hashlib.sha256()
     draft = root / f"{uuid.uuid4().hex}.draft"
     try:
         with _writing(root):

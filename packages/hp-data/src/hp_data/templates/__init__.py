@@ -1,1 +1,1 @@
-"""Chat templates: what they render, where turns lie in it, and what they drop."""
+"""Applies chat templates, finds the assistant's turns in their output, and checks what they drop."""

@@ -1,4 +1,4 @@
-"""Finding content that a template leaves out without a word."""
+"""Detects content that a chat template silently leaves out."""
 
 import copy
 import re
@@ -9,30 +9,33 @@ from hp_data.errors import RecordError
 from hp_data.schema.records import Chat
 from hp_data.templates.rendering import Renderer, mark
 
-_OUTLINES_KEPT = 100_000
-# Templates cut an answer at these, and keep only some of the stretches between them.
+_MAX_STRUCTURES_CACHED = 100_000
+# Templates split an answer at these, and keep only some of the text between them.
 _THINK_TAG = re.compile(r"(</?think>)")
 
 
 class DropCheck:
-    """Marks each piece of a conversation and looks for the marks, once for each outline of turns."""
+    """Marks each piece of a conversation, renders it and looks for the marks.
+
+    Conversations with the same structure of turns are checked only once.
+    """
 
     def __init__(self) -> None:
-        self._sound: set[int] = set()
+        self._passed: set[int] = set()
 
     def __call__(self, render: Renderer, chat: Chat, *, since: int) -> None:
-        """Refuse unless the tools, the system message and the turns from `since` on all show."""
+        """Raise RecordError unless the tools, the system message and the turns from `since` on all show."""
         turns = tuple(
             (
                 *m,
                 m["role"],
-                _stretches(m) if index >= since or m["role"] == "system" else (),
+                _content_structure(m) if index >= since or m["role"] == "system" else (),
                 len(m.get("tool_calls", ())),
             )
             for index, m in enumerate(chat)
         )
-        outline = hash((turns, since, len(render.tools), repr(render.kwargs)))
-        if outline in self._sound:
+        structure = hash((turns, since, len(render.tools), repr(render.kwargs)))
+        if structure in self._passed:
             return
         pieces: list[str] = []
         chat, tools = list(chat), copy.deepcopy(render.tools)
@@ -68,14 +71,14 @@ class DropCheck:
                     "Set data.tool_format=hermes, which writes tools, calls, results and reasoning as text, "
                     "or give a model.chat_template that keeps it."
                 )
-        if len(self._sound) < _OUTLINES_KEPT:
-            self._sound.add(outline)
+        if len(self._passed) < _MAX_STRUCTURES_CACHED:
+            self._passed.add(structure)
 
 
 def _parts(message: dict[str, Any]) -> list[str]:
-    """Stretches of the content, with a tag between each two."""
+    """Split an answer at its think tags. The tags are at the odd indices."""
     return _THINK_TAG.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
 
 
-def _stretches(message: dict[str, Any]) -> tuple[str | bool, ...]:
+def _content_structure(message: dict[str, Any]) -> tuple[str | bool, ...]:
     return tuple(part if at % 2 else bool(part.strip()) for at, part in enumerate(_parts(message)))

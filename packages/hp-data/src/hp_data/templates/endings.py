@@ -1,4 +1,4 @@
-"""Which token ends an assistant turn, found by asking the template."""
+"""Finds the token that ends an assistant turn, by rendering made-up conversations."""
 
 import os
 import re
@@ -14,6 +14,8 @@ _CALL_ID = "call00001"  # Mistral's templates ask for nine letters or digits
 
 @dataclass(frozen=True)
 class Ending:
+    """How a template ends an assistant turn."""
+
     token: str
     closing: str  # to append where the template leaves the last turn open; ends with the token
     surplus: int = 0  # how often the template writes the token again, after the last turn has ended
@@ -21,12 +23,12 @@ class Ending:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for any of these texts, the longest first."""
+    """Return a pattern that matches any of these texts, trying the longest first."""
     return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
 
 
 def find_endings(render: Renderer, stop_token_ids: Iterable[int]) -> tuple[Ending, Ending]:
-    """How a turn of text ends, and how one with tool calls does."""
+    """Return how a turn of text ends, and how a turn with tool calls does."""
     tokenizer = render.tokenizer
     added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
     stops = {added[index].content for index in stop_token_ids if index in added} | {
@@ -36,7 +38,7 @@ def find_endings(render: Renderer, stop_token_ids: Iterable[int]) -> tuple[Endin
     tokens = any_of({token.content for token in added.values()} | stops)
 
     def tails(answer: Message, reply: Message, render: Renderer) -> tuple[str, str]:
-        """What follows the answer when it is the last turn, and what lies between it and a reply."""
+        """Return what follows the answer when it is the last turn, and what lies between it and a reply."""
         chat: Chat = [
             m.for_template() for m in (Message("user", "Hi"), answer, reply, Message("assistant", "Ok"))
         ]

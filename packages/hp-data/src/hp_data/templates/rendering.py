@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, applied the same way on every day of a run."""
+"""Applies a tokenizer's chat template, with the same result on every day of a run."""
 
 import inspect
 import json
@@ -21,12 +21,14 @@ _ARGUMENTS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_
 
 
 def mark(label: object) -> str:
-    """Text to find again in a rendering: no record holds it, and no filter changes it."""
+    """Return text to find again in a rendering. No record holds it, and no Jinja filter changes it."""
     return f"hp7x{label}x3qz"
 
 
 @dataclass(frozen=True)
 class Renderer:
+    """A chat template together with its variables and tools. Calling it renders a conversation."""
+
     tokenizer: PreTrainedTokenizerBase
     templates: Mapping[str, str]  # `default`, and perhaps `tool_use`
     kwargs: Mapping[str, Any]
@@ -35,6 +37,7 @@ class Renderer:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], today: date) -> "Renderer":
+        """Return the renderer of a tokenizer's own template, with the date fixed to `today`."""
         own = tokenizer.chat_template
         templates = own if isinstance(own, dict) else {"default": own}
         if not templates.get("default"):
@@ -45,6 +48,7 @@ class Renderer:
         return cls(tokenizer, {name: _dated(text, today) for name, text in templates.items()}, kwargs)
 
     def for_record(self, tools: tuple[dict[str, Any], ...], kwargs: Mapping[str, Any]) -> "Renderer":
+        """Return a renderer with a record's own tools and template variables."""
         return replace(self, tools=tools, kwargs={**self.kwargs, **kwargs}) if tools or kwargs else self
 
     def __call__(self, chat: Chat, *, prompt: bool = False) -> str:
@@ -68,7 +72,7 @@ class Renderer:
         return text
 
     def attempt(self, chat: Chat, *, prompt: bool = False) -> str:
-        """The rendering of a conversation that we made up, or "" if the template refuses it."""
+        """Render a made-up conversation, or return "" if the template refuses it."""
         try:
             return self(chat, prompt=prompt)
         except RecordError:

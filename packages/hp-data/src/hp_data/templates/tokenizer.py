@@ -1,4 +1,4 @@
-"""Giving a tokenizer another template, more tokens or another end token."""
+"""Gives a tokenizer another chat template, more tokens or another end token."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -55,7 +55,7 @@ def adapt_tokenizer(
 
 
 def _find_template(name: str) -> tuple[str | dict[str, str], list[str]]:
-    """The template, and the control tokens that it writes."""
+    """Return the template, and the control tokens that it writes."""
     if name == "chatml":
         return Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8"), [
             "<|im_start|>",

@@ -1,4 +1,4 @@
-"""Several media's tensors as one argument for a model."""
+"""Concatenates the tensors of several images, videos or samples into one set of model arguments."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 
-def joined(parts: Sequence[Mapping[str, Tensor]], *, one_sample: bool) -> dict[str, Tensor]:
-    """Most families list media along dimension 0. SmolVLM has [samples, tiles, ...], filled up with zeros."""
+def concatenate_inputs(parts: Sequence[Mapping[str, Tensor]], *, one_sample: bool) -> dict[str, Tensor]:
+    """Concatenate the parts key by key.
+
+    Most families list media along dimension 0. SmolVLM has [samples, tiles, ...], so the media of
+    `one_sample` go along dimension 1.
+    """
     tiled = any("pixel_attention_mask" in part for part in parts)
     keys = dict.fromkeys(key for part in parts for key in part)
     return {
@@ -17,6 +21,7 @@ def joined(parts: Sequence[Mapping[str, Tensor]], *, one_sample: bool) -> dict[s
 
 
 def padded_cat(tensors: Sequence[Tensor], dim: int, value: float = 0) -> Tensor:
+    """Concatenate along `dim`, after padding every other dimension to the largest size."""
     most = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     padded = []
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""The processor with the user's changes, loaded from edited files so that an export behaves the same."""
+"""Loads a processor with the user's settings, from edited files, so that an export behaves the same."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoProcessor
 
 from hp_data import DataError
@@ -19,24 +19,25 @@ _OWN_FILES = {
     "video_processor": "video_preprocessor_config.json",
 }
 _JOINT_FILE = "processor_config.json"
-_SMALL = 1 << 26  # bytes: all but the weights
+_SMALL = 1 << 26  # every file of a model but its weights is smaller
 
 Files = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediaConfig:
+    """The settings for reading images and video. They are the `data.*` keys of the same name."""
+
     media_root: str | None = None  # None: the data file's folder
-    processor: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # of images; those of video under `video_processor`
+    # These are the image processor's settings. Those for video go under the key `video_processor`.
+    processor: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
     video_frames: int | None = None  # None: as the processor samples them
     fetch_urls: bool = False
 
 
 def load_processor(folder: Path, config: MediaConfig, trust_remote_code: bool) -> tuple[Any, Files]:
-    """The processor, and the whole content of each file that differs from the model's."""
+    """Return the processor, and the whole content of each file that differs from the model's."""
     processor = _load(folder, {}, trust_remote_code)
     given = dict(config.processor)
     changes = {part: dict(given.pop(part, None) or {}) for part in _OWN_FILES}
@@ -48,28 +49,34 @@ def load_processor(folder: Path, config: MediaConfig, trust_remote_code: bool) -
         _check_keys(processor, part, settings)
     if files := _edited(folder, processor, changes):
         processor = _load(folder, files, trust_remote_code)
-    if config.max_image_tokens and (limit := _limit(processor, config.max_image_tokens)):
+    if config.max_image_tokens and (limit := _token_limit_settings(processor, config.max_image_tokens)):
         changes["image_processor"] |= limit
         files = _edited(folder, processor, changes)
         processor = _load(folder, files, trust_remote_code)
     return processor, files
 
 
-def folder_of(model: Path | str) -> Path:
+def folder_of(model: Path | str, trust_remote_code: bool) -> Path:
+    """Return a local folder with the model's processor, downloading its files if `model` is a name."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
     try:
-        return Path(
-            snapshot_download(str(model), allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "*.py"])
-        )
-    except Exception as error:  # the Hub's, the network's or the disk's
+        # Unlike `snapshot_download`, this needs no listing of the files, which a mirror may not have.
+        AutoProcessor.from_pretrained(str(model), trust_remote_code=trust_remote_code)
+        return Path(hf_hub_download(str(model), "config.json")).parent
+    except Exception as error:  # the Hub, the network and each family's classes raise their own
         raise DataError(
-            f"{model} is no folder, and cannot be had from the Hub ({type(error).__name__}).\nCheck the name."
+            f"{model} is not a folder, and its processor does not load from the Hub: {_cause(error)}\n"
+            "Check the name."
         ) from None
 
 
+def _cause(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def _sampling(own: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """All that it takes for a count or a rate of frames to hold."""
+    """Complete the video settings, so that a requested number or rate of frames takes effect."""
     if own is None or not (settings.get("num_frames") or settings.get("fps")):
         return settings
     # SmolVLM takes a rate and a limit together, and the others one of the two.
@@ -85,6 +92,7 @@ def _sampling(own: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(folder: Path, files: Files, trust_remote_code: bool) -> Any:
+    """Load the processor in `folder`, with `files` in place of its own."""
     try:
         with tempfile.TemporaryDirectory(prefix="hp-processor-") as scratch:
             for file in folder.iterdir() if files else ():
@@ -96,9 +104,8 @@ def _load(folder: Path, files: Files, trust_remote_code: bool) -> Any:
                 scratch if files else folder, trust_remote_code=trust_remote_code
             )
     except Exception as error:  # each family's classes raise their own
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise DataError(
-            f"the processor in {folder} does not load: {cause}\nCheck its files and data.processor."
+            f"the processor in {folder} does not load: {_cause(error)}\nCheck its files and data.processor."
         ) from None
     if "image_processor" not in vars(processor):
         raise DataError(
@@ -114,11 +121,13 @@ def _check_keys(processor: Any, part: str, settings: Mapping[str, Any]) -> None:
     known -= set(vars(type(processor)).get("images_kwargs") or ())
     for key in settings.keys() - known:
         raise DataError(
-            f"data.processor: {key} is no setting of this {part}.\nIt has {', '.join(sorted(known))}."
+            f"data.processor: {key} is not a setting of this {part}.\nIt has {', '.join(sorted(known))}."
         )
 
 
 def _edited(folder: Path, processor: Any, changes: Files) -> Files:
+    """Return the content of each processor file that `changes` touches."""
+
     def read(name: str) -> dict[str, Any]:
         return files.get(name) or (
             json.loads((folder / name).read_text("utf-8")) if (folder / name).exists() else {}
@@ -142,8 +151,8 @@ def _edited(folder: Path, processor: Any, changes: Files) -> Files:
     return files
 
 
-def _limit(processor: Any, tokens: int) -> dict[str, Any]:
-    """Settings under which no image takes more slots. `Media` checks what they cannot bound."""
+def _token_limit_settings(processor: Any, tokens: int) -> dict[str, Any]:
+    """Return settings under which no image takes more than `tokens`. `Media` checks what they cannot bound."""
     own = processor.image_processor.to_dict()
     if own.get("merge_size"):
         pixels = min(tokens * (own["patch_size"] * own["merge_size"]) ** 2, own["size"]["longest_edge"])

@@ -1,4 +1,4 @@
-"""For a plain transformers loop: a map-style data set, a transform for single records, and a collator."""
+"""A map-style data set, a record transform and a collator, for a plain transformers training loop."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from hp_data import DataConfig, Dataset, RecordEncoder, RecordError, Sample
-from hp_data_vlm.joining import joined, padded_cat
+from hp_data_vlm.concatenation import concatenate_inputs, padded_cat
 from hp_data_vlm.reader import Media
 
 _IGNORED = -100
 
 
 class MediaDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
-    """Each training sample as the model's arguments, with `labels`. Media is decoded when it is asked for."""
+    """Gives each training sample as the model's arguments, with `labels`. Media is decoded on access."""
 
     def __init__(self, dataset: Dataset, media: Media) -> None:
         self._corpus, self._media = dataset.corpus, media
@@ -35,7 +35,7 @@ class MediaDataset(torch.utils.data.Dataset[dict[str, Tensor]]):
 
 
 class ChatTransform:
-    """One record, of any shape, as the model's arguments with `labels`. Its images may be Pillow's."""
+    """Turns one record of any shape into the model's arguments, with `labels`. It takes Pillow images."""
 
     def __init__(self, media: Media, config: DataConfig | None = None) -> None:
         self._media, self._encode = (
@@ -66,6 +66,6 @@ def _with_labels(sample: Sample, media: Media) -> dict[str, Tensor]:
 
 
 def collate(samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Padded on the right."""
-    batch = joined(samples, one_sample=False)
+    """Join samples into a batch that is padded on the right."""
+    batch = concatenate_inputs(samples, one_sample=False)
     return batch | {"labels": padded_cat([sample["labels"] for sample in samples], 0, _IGNORED)}
