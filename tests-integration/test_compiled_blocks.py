@@ -12,7 +12,7 @@ from hp_parallel.data_parallel import fsdp
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
-from hp_trainer.engine import default_engine
+from hp_trainer.trainer.engine import default_engine
 from runs import assert_lora_matches_plain_peft, assert_matches_plain_loop, sizes, train
 
 slow = pytest.mark.slow
@@ -30,7 +30,7 @@ def train_compiled(config, backend):
         warnings.simplefilter("always")
         patch.setattr(compiled, "_BACKEND", backend)
         patch.setattr(fsdp, "_PREFETCHING", ("cpu",))
-        patch.setattr("hp_trainer.job.rehearse", lambda *_: None)  # it would add its own graphs
+        patch.setattr("hp_trainer.run.prepare.check_parity", lambda *_: None)  # it would add its own graphs
         train(config, app=replace(APP, engine=compiling_engine))
     said = [str(warning.message) for warning in caught if "compiled blocks" in str(warning.message)]
     # One graph is the tiny function that tries the compiler.

@@ -7,12 +7,13 @@ import subprocess
 import pytest
 import yaml
 
+from hp_graph_train.config import Graph
 from hp_graph_train.limits import LIMITS
-from hp_trainer import support
 from hp_trainer.config import reference
 from hp_trainer.config.reading import parse_override, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import keys_of
+from hp_trainer.trainer.model import support
 from manual import APPS, PAGES, ROOT, blocks_of, commands_in, name_of
 from runs import command
 
@@ -33,6 +34,7 @@ def test_the_docs_hold_the_support_table():
 def test_the_config_page_is_what_the_code_prints():
     stale = "run python -m hp_trainer.config.reference > docs/config.md"
     assert (ROOT / "docs/config.md").read_text("utf-8") == reference.page(), stale
+    assert reference.table_of("graph", Graph) in (ROOT / "docs/graph.md").read_text("utf-8")
 
 
 def test_the_keys_and_files_that_pages_name_exist():

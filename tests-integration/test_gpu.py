@@ -10,7 +10,7 @@ import torch
 from hp_kernels import attend, document_ranges
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES
-from hp_trainer.engine import EagerEngine
+from hp_trainer.trainer.engine import EagerEngine
 from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, sizes, steps_of, train
 from test_muon import MUON, assert_matches_plain_muon
 

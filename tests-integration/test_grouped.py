@@ -12,9 +12,9 @@ def unsupported(_):
     ("spoil", "said"), [(lambda out: out * 1.1, "other results"), (unsupported, "no kernel")]
 )
 def test_experts_do_without_a_faulty_grouped_matmul(spoil, said, config, models, chats, monkeypatch):
-    from hp_trainer import job
+    from hp_trainer.trainer.model import spec
 
-    real, probe = F.grouped_mm, job.probe
+    real, probe = F.grouped_mm, spec.probe
 
     def probed_then_faulty(*given, **named):
         """The probe runs on the host, and the fault is the device's."""
@@ -22,7 +22,7 @@ def test_experts_do_without_a_faulty_grouped_matmul(spoil, said, config, models,
         monkeypatch.setattr(F, "grouped_mm", lambda *tensors, **keys: spoil(real(*tensors, **keys)))
         return method
 
-    monkeypatch.setattr(job, "probe", probed_then_faulty)
+    monkeypatch.setattr(spec, "probe", probed_then_faulty)
     with pytest.warns(UserWarning, match=f"grouped matmuls are off on cpu.*{said}"):
         train(config := config | {"model.name_or_path": models("mixtral")})
     monkeypatch.undo()

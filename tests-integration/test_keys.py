@@ -25,9 +25,10 @@ from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import CHATML, save_tiny, tiny_tokenizer
 from hp_text_sft import APP
-from hp_trainer import InputError, StepEnded, TrainingError, checkpoints
+from hp_trainer import InputError, StepEnded, TrainingError
+from hp_trainer.checkpoint import tensors
 from hp_trainer.config.reading import validate
-from hp_trainer.tracing import Tracing
+from hp_trainer.telemetry.profiling import Profiling
 from runs import arguments, command, nested, sizes, train
 
 slow = pytest.mark.slow
@@ -243,8 +244,8 @@ def test_the_console_reports_every_so_many_steps_and_the_file_gets_all(style, sh
 def test_housekeeping_comes_at_its_steps_and_the_process_is_put_back(run, monkeypatch):
     done, seen = [], {}
     monkeypatch.setattr(gc, "collect", lambda: done.append("gc"))
-    for module in ("loop", "engine"):
-        monkeypatch.setattr(f"hp_trainer.{module}.empty_cache", lambda _, module=module: done.append(module))
+    monkeypatch.setattr("hp_trainer.run.step.update.empty_cache", lambda _: done.append("loop"))
+    monkeypatch.setattr("hp_trainer.trainer.engine.empty_cache", lambda _: done.append("engine"))
 
     def look(step):
         seen[step] = (done.copy(), gc.isenabled(), torch.are_deterministic_algorithms_enabled())
@@ -263,13 +264,13 @@ def test_warmup_steps_raise_the_rate_evenly(run):
 
 
 def test_a_save_blocks_when_told_to(run, monkeypatch):
-    save, on_main = checkpoints.save, []
+    save, on_main = tensors.save, []
 
     def watched(*given):
         on_main.append(threading.current_thread() is threading.main_thread())
         save(*given)
 
-    monkeypatch.setattr(checkpoints, "save", watched)
+    monkeypatch.setattr(tensors, "save", watched)
     run({"checkpoint.every_steps": 1, "checkpoint.async_save": False})
     assert on_main == [True] * 3
 
@@ -380,8 +381,7 @@ def test_an_accelerators_own_keys_reach_its_library(config, tmp_path, monkeypatc
     keys = {"profiler.enable": True, "profiler.level": 2, "profiler.data_simplification": False}
     keys |= {"profiler.analysis": {"enable": False, "async_mode": True}, "memory.enable": True}
     settings = validate(nested(config | keys | {"memory.stacks": "all"}))
-    job = SimpleNamespace(config=settings, folder=SimpleNamespace(path=tmp_path), stage=None)
-    with Tracing(job, SimpleNamespace(rank=0, device=SimpleNamespace(type="npu"))).step(1):
+    with Profiling(settings, tmp_path, SimpleNamespace(rank=0, device=SimpleNamespace(type="npu"))).step(1):
         pass
     profiler = npu.profiler
     profiler._ExperimentalConfig.assert_called_once_with(

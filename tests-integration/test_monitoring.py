@@ -302,10 +302,10 @@ def test_answers_at_evaluation_are_the_models_own(config, chats, tmp_path):
 
 
 def train_with_a_slow_reader_on_rank_1(config):
-    from hp_trainer.feed import Feed
+    from hp_trainer.data.loader import DataLoader
 
-    read = Feed.training
-    Feed.training = lambda self, step: time.sleep(0.5 * dist.get_rank()) or read(self, step)
+    read = DataLoader.records
+    DataLoader.records = lambda self, step: time.sleep(0.5 * dist.get_rank()) or read(self, step)
     hp_trainer.train(nested(config))
 
 

@@ -21,7 +21,8 @@ from hp_models.features.vision import Vision
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import tiny_model
-from hp_trainer import InputError, memory
+from hp_trainer import InputError
+from hp_trainer.memory import auto
 from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, command, sizes, train
 
 _CHUNKED = {
@@ -145,7 +146,7 @@ def test_graph_mode_and_lora_share_too(config, chats):
 
 
 def test_auto_makes_room_for_a_prefix_longer_than_its_micro_batch(config, monkeypatch):
-    monkeypatch.setitem(memory._MOST_TOKENS, "cpu", 256)
+    monkeypatch.setitem(auto._MOST_TOKENS, "cpu", 256)
     oracle.write_chats(
         config["data.source"], [[{"role": "system", "content": "x" * 300}, *c] for c in oracle.make_chats(5)]
     )

@@ -157,9 +157,9 @@ def test_model_integration_reports_its_evidence(config):
 
 
 def unchecked(fault, config):
-    from hp_trainer import job
+    from hp_trainer.run import prepare
 
-    job.rehearse = lambda *_: None
+    prepare.check_parity = lambda *_: None
     train_with(fault, config)
 
 

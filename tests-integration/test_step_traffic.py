@@ -15,8 +15,8 @@ from hp_mesh import local_part
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
-from hp_trainer.engine import default_engine
-from hp_trainer.tracing import Tracing
+from hp_trainer.telemetry.profiling import Profiling
+from hp_trainer.trainer.engine import default_engine
 from runs import sizes, train
 
 LAYERS, MICRO_BATCHES = 2, 2
@@ -86,7 +86,7 @@ class Traffic(TorchDispatchMode):
 
 
 def second_step(config, hook=None):
-    traffic, step, devices = Traffic(), Tracing.step, []
+    traffic, step, devices = Traffic(), Profiling.step, []
 
     def engine(stage, plan, mesh, *settings):
         made = default_engine(stage, plan, mesh, *settings)
@@ -97,8 +97,8 @@ def second_step(config, hook=None):
         return made
 
     @contextmanager
-    def counted(tracing, number):
-        with step(tracing, number), traffic.watching(devices[-1]):
+    def counted(profiling, number):
+        with step(profiling, number), traffic.watching(devices[-1]):
             traffic.counts.clear()
             yield
         if number == 2:
@@ -107,7 +107,7 @@ def second_step(config, hook=None):
     with pytest.MonkeyPatch.context() as patch:
         found = {}
         patch.setattr(
-            Tracing, "step", lambda tracing, number: (counted if number == 2 else step)(tracing, number)
+            Profiling, "step", lambda profiling, number: (counted if number == 2 else step)(profiling, number)
         )
         train(config, app=replace(APP, engine=engine))
     return found

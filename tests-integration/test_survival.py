@@ -21,7 +21,8 @@ import torch.distributed as dist
 import hp_trainer
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
-from hp_trainer import InputError, StepEnded, TrainingError, checkpoints, checksums
+from hp_trainer import InputError, StepEnded, TrainingError
+from hp_trainer.checkpoint import checksums, tensors
 from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, nested, snapshot, train
 
 # Not os.mkdir, whose count depends on which rank comes first.
@@ -156,14 +157,14 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(config, tmp
     train(
         config | {"output_dir": tmp_path / "blocking", "checkpoint.async_save": False, "checkpoint.keep": 3}
     )
-    save, threads = checkpoints.save, []
+    save, threads = tensors.save, []
 
     def late(*given):
         threads.append(threading.current_thread() is threading.main_thread())
         assert TRAINED_ON.wait(30)
         save(*given)
 
-    monkeypatch.setattr(checkpoints, "save", late)
+    monkeypatch.setattr(tensors, "save", late)
     train(config | {"training.callbacks": ["test_survival:note_step_2"], "checkpoint.keep": 3})
     assert threads == [False, False, True]
     for name, run in {"a": config["output_dir"], "b": tmp_path / "blocking"}.items():

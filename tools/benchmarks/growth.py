@@ -27,9 +27,9 @@ _OUR_START = """
 import os, sys, time
 from hp_text_sft import main
 def watch(event, arguments):
-    feed = sys.modules.get("hp_trainer.feed")
-    if event == "import" and hasattr(feed, "Feed"):
-        feed.Feed.training = lambda *_: (print(time.time(), flush=True), os._exit(0))
+    loader = sys.modules.get("hp_trainer.data.loader")
+    if event == "import" and hasattr(loader, "DataLoader"):
+        loader.DataLoader.records = lambda *_: (print(time.time(), flush=True), os._exit(0))
 sys.addaudithook(watch)
 main()
 """

@@ -13,14 +13,15 @@ from transformers import AutoConfig
 
 from hp_data import Sample
 from hp_mesh import local_part
-from hp_models import Method
+from hp_models import ExecutionPath
 from hp_parallel import ParallelConfig
 from hp_testkit.ranks import run_ranks
-from hp_trainer.assembly import assemble, open_mesh, plan_of
 from hp_trainer.config.reading import validate
-from hp_trainer.engine import default_engine
-from hp_trainer.feed import Work
-from hp_trainer.optimizer import AdamW, group_parameters
+from hp_trainer.optim.adamw import AdamW
+from hp_trainer.runtime.mesh import open_mesh
+from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.engine import default_engine
+from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
 
 SHAPE = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 16}
 SHAPE |= {"num_attention_heads": 16, "num_key_value_heads": 4}
@@ -46,15 +47,14 @@ def measure(axis: str, ranks: int) -> int:
         [(key, ranks)],
     )
     with open_mesh(config) as (mesh, _):
-        stage = assemble(config, AutoConfig.for_model(family, **SHAPE), Method()).stage
-        groups = group_parameters(stage.model, config.optimizer)
-        plan, parallel = plan_of(config, stage, mesh.layout), ParallelConfig(reshard_after_forward=False)
-        engine = default_engine(stage, plan, mesh, parallel, config)
+        model = ModelBuilder(config, AutoConfig.for_model(family, **SHAPE), ExecutionPath()).build().trainable
+        plan, parallel = plan_of(config, model, mesh.layout), ParallelConfig(reshard_after_forward=False)
+        engine = default_engine(model, plan, mesh, parallel, config)
         parameters = engine.weights.trainable
         for parameter in parameters.values():
             local_part(parameter).normal_(std=0.02)
         engine.weights.after_update()
-        optimizer = AdamW(parameters, groups, config.optimizer)
+        optimizer = AdamW(parameters, list(parameters), config.optimizer)
         if counted != "saved activations":
             names = [name for name in parameters if counted == "all state" or ".experts." in name]
             return sum(
@@ -69,9 +69,9 @@ def measure(axis: str, ranks: int) -> int:
             return tensor
 
         document = Sample(np.arange(TOKENS, dtype=np.int32) % 1000, np.ones(TOKENS, np.float32))
-        work = Work.of([document], [0], 1, config, replace(engine.needs, max_tokens=TOKENS), mesh)
+        batch = GlobalBatch.pack([document], replace(engine.needs, max_tokens=TOKENS), mesh.dp)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            engine.forward_backward(work.batches, work.totals)
+            engine.forward_backward(batch.micro_batches, batch.normalizer)
         return sum(storages(saved).values())
 
 

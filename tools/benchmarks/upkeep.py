@@ -22,16 +22,18 @@ import hp_trainer
 from hp_monitor import StateMonitor
 from hp_testkit.oracle import make_chats, read_metrics, write_chats
 from hp_testkit.tiny import save_tiny
-from hp_trainer.guard import Guard
-from hp_trainer.observer import Observer
-from hp_trainer.reporting import Reporter
-from hp_trainer.saving import Saver
+from hp_trainer.run.saver import Saver
+from hp_trainer.run.step.guard import Guard
+from hp_trainer.run.step.stats import StepMeter
+from hp_trainer.telemetry.monitor import LocalMonitor
+from hp_trainer.telemetry.sinks import Sinks
 from workloads import MODEL, write_alpaca
 
 WATCHING = {
-    Observer: "before shared after pace",
-    Guard: "shared accepts",
-    Reporter: "write",
+    LocalMonitor: "begin",
+    StepMeter: "_of_this_rank collect finish",
+    Guard: "judge",
+    Sinks: "write",
     StateMonitor: "add",
 }
 RESIDENT: list[int] = []
@@ -96,7 +98,7 @@ def main() -> None:
                 {"every_steps": 1, "keep": 1, "async_save": background, "export": False},
             )
             seconds = timed_run(
-                WATCHING | {Saver: "after"},
+                WATCHING | {Saver: "save_if_due"},
                 out,
                 MODEL,
                 data,
@@ -104,7 +106,7 @@ def main() -> None:
                 checkpoint=saving,
                 training={"train_iters": 4},
             )
-            stall = statistics.median(seconds.pop("Saver.after")[1:-1])
+            stall = statistics.median(seconds.pop("Saver.save_if_due")[1:-1])
             share = sum(map(sum, seconds.values())) / sum(
                 line["performance/step_time"] for line in read_metrics(out)
             )

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from hp_mesh import Device, Layout
-from hp_models import Method
+from hp_models import ExecutionPath
 from hp_testkit.tiny import tiny_config
-from hp_trainer import memory
-from hp_trainer.assembly import assemble, plan_of
 from hp_trainer.config.reading import validate
-from hp_trainer.optimizer import group_parameters
+from hp_trainer.memory import auto
+from hp_trainer.memory.estimate import Footprint
+from hp_trainer.optim.groups import group_parameters
+from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
 
 LONGEST, SLOWER = 2048, ["none", "selective", "full"]
 
@@ -21,18 +22,18 @@ def config_with(keys):
 @pytest.fixture(scope="module")
 def footprint():
     shape = tiny_config("llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=16)
-    stage = assemble(config_with({}), shape, Method()).stage
+    stage = ModelBuilder(config_with({}), shape, ExecutionPath()).build().trainable
 
     def of(config):
         groups = group_parameters(stage.model, config.optimizer)
-        return memory.Footprint.of(stage, plan_of(config, stage, Layout()), Layout(), torch.bfloat16, groups)
+        return Footprint.of(stage, plan_of(config, stage, Layout()), Layout(), torch.bfloat16, groups)
 
     return of
 
 
 def chosen(size, gigabytes, keys=None, longest=LONGEST):
     device = Device(torch.device("cuda"), "a GPU", True, int(gigabytes * 2**30), None)
-    parallel, tokens = memory.choose(size, device, config_with(keys or {}), torch.bfloat16, longest)
+    parallel, tokens = auto.choose(size, device, config_with(keys or {}), torch.bfloat16, longest)
     return parallel.activation_checkpointing, tokens
 
 
@@ -41,9 +42,9 @@ def test_auto_recomputes_only_what_does_not_fit_and_then_fills_the_memory(footpr
     for gigabytes in [40, 20, *(quarters / 4 for quarters in range(40, 22, -1))]:
         mode, tokens = chosen(size, gigabytes)
         room = 0.8 * gigabytes * 2**30 - size.on_device(offload=False)
-        assert max(tokens, LONGEST) * size.token(mode) <= room
-        assert all(LONGEST * size.token(faster) > room for faster in SLOWER[: SLOWER.index(mode)])
-        assert tokens == memory._MOST_TOKENS["cuda"] or (tokens + 256) * size.token(mode) > room
+        assert max(tokens, LONGEST) * size.per_token(mode) <= room
+        assert all(LONGEST * size.per_token(faster) > room for faster in SLOWER[: SLOWER.index(mode)])
+        assert tokens == auto._MOST_TOKENS["cuda"] or (tokens + 256) * size.per_token(mode) > room
         seen.append(SLOWER.index(mode))
     assert set(seen) == {0, 1, 2}
     assert all(a <= b for a, b in pairwise(seen))

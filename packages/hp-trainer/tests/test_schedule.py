@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from hp_trainer.config.reading import validate
-from hp_trainer.schedule import Schedule
+from hp_trainer.data.schedule import Schedule
 
 
 def config(training, **scheduler):

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import hp_trainer
+from hp_graph_train.config import Graph
 from hp_graph_train.dates import quickstart_files
 
 __all__ = ["APP", "main"]
 
 
 def _engine(*arguments: Any) -> Any:
-    # Here, so that --help needs no torch.
+    # It is imported here, so that --help needs no torch.
     from hp_graph_train.engine import GraphEngine
 
     return GraphEngine(*arguments)
@@ -36,7 +37,7 @@ APP = hp_trainer.App(
     },
     engine=_engine,
     limits=_limits,
-    sections=("graph",),
+    sections={"graph": Graph},
 )
 
 

@@ -1,6 +1,5 @@
 """The Engine that runs each micro-batch through a captured graph."""
 
-import os
 import sys
 from dataclasses import replace
 from typing import Any
@@ -12,18 +11,19 @@ from torch import Tensor
 from hp_data import Batch
 from hp_graph import CaptureError, GraphCompiler, PassConfig
 from hp_mesh import MeshContext
-from hp_models import Choices, Inputs, Losses, Stage, Totals, use_own_matmul
+from hp_models import LossNormalizer, LossOutput, ModelInputs, ModelWithLoss, RouterOutputs, use_own_matmul
 from hp_parallel import ParallelConfig, Plan
 from hp_profiler import section
 from hp_trainer import InputError
-from hp_trainer.extending import Config, EagerEngine, Reported, cache_root
+from hp_trainer.extending import Config, EagerEngine, EngineOutput
 
 
 class GraphEngine(EagerEngine):
+    """It leaves data parallelism and recomputation to the passes over the graph."""
+
     def __init__(
-        self, stage: Stage, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+        self, stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
     ) -> None:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "inductor"))
         graph = config.graph
         passes = PassConfig(
             fsdp_reshard_after_forward=parallel.reshard_after_forward,
@@ -50,22 +50,24 @@ class GraphEngine(EagerEngine):
         if self._mesh.rank == 0 and self.compiler.pass_config.inductor_mode != "off":
             print(f"graph: {text}", file=sys.stderr, flush=True)
 
-    def _micro_batch(self, batch: Batch, totals: Totals | None, index: int, reported: Reported) -> None:
+    def _micro_batch(
+        self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
+    ) -> None:
         self._current = inputs = self._inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
         watcher = self._stage.on_routing
         try:
             with section("forward and backward"):
                 total, values = self.compiler.forward_backward(
-                    **self._tensors(inputs), watched=watcher is not None
+                    **self._tensors(inputs), watched=watcher is not None, mode=tuple(self._stage.mode)
                 )
         except CaptureError as error:
             raise InputError(f"{str(error).splitlines()[0]}\nUse hp-text-sft for this model.") from None
         if watcher:
-            watcher(inputs, Choices(chosen=values["chosen"]))
-        self._take(Losses(total, values["per_row"][: len(batch.targets)], values["terms"]), index, reported)
+            watcher(inputs, RouterOutputs(chosen=values["chosen"]))
+        self._take(LossOutput(total, values["per_row"][: len(batch.targets)], values["terms"]), index, output)
 
-    def _tensors(self, inputs: Inputs) -> dict[str, Any]:
-        """All of `inputs` that differs between micro-batches."""
+    def _tensors(self, inputs: ModelInputs) -> dict[str, Any]:
+        """Return all of `inputs` that differs between micro-batches."""
         documents, routed = inputs.documents, inputs.routed
         balanced = self._stage.objective.moe_balance_weight
         return {
@@ -81,7 +83,10 @@ class GraphEngine(EagerEngine):
             "targets": torch.empty(inputs.target_count, device="meta"),
         }
 
-    def _losses(self, stage: Stage, *, watched: bool, **given: Any) -> tuple[Tensor, dict[str, Any]]:
+    def _losses(
+        self, stage: ModelWithLoss, *, watched: bool, mode: object, **given: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Compute what the graph captures. It is captured anew for each `mode` of the loss."""
         like, chosen, watcher = self._current, dict[str, Tensor](), stage.on_routing
         inputs = replace(
             like,
@@ -106,7 +111,7 @@ class GraphEngine(EagerEngine):
 
 
 def _with_enough_targets(batch: Batch, count: int) -> Batch:
-    """Further ones have no weight."""
+    """Pad a micro-batch to `count` targets, with targets that have no weight."""
     missing = (0, max(count - len(batch.targets), 0))
     return replace(
         batch,

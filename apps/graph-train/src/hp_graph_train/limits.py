@@ -6,6 +6,13 @@ _MODE, _FIX = "graph mode", "Use hp-text-sft"
 
 LIMITS = (
     Limit(
+        "graph.dp_mode=hsdp",
+        "no `graph.fsdp_degree`",
+        "it needs the number of ranks that share one copy",
+        "Set graph.fsdp_degree",
+        lambda case: case.config.graph.dp_mode == "hsdp" and not case.config.dp_shard_size,
+    ),
+    Limit(
         "accelerator.cp_size, pp_size or ep_size",
         _MODE,
         "it has no passes for them",

@@ -17,3 +17,4 @@ class ParallelConfig:
     cpu_offload: bool = False
     compile_blocks: bool | None = None  # None compiles on CUDA, if the compute type has 16 bits.
     check_runtime: bool = False  # This raises if FSDP does not reshard and reduce as planned.
+    fuse_on_cpu: bool = True  # An engine gives uncompiled layers hp's fused CPU kernels.

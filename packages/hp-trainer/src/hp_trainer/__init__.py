@@ -1,23 +1,46 @@
-"""The config, the one training loop, checkpoints, and the commands that hp's apps share.
+"""The Trainer, the run around it, and the commands that hp's apps share.
 
 Importing this loads no torch, so that `--help` and a config's errors come at once.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from hp_trainer.app import App, Example
-from hp_trainer.cli import main
-from hp_trainer.entry import train
-from hp_trainer.errors import InputError, TrainingError
+from hp_trainer.cli.main import main
+from hp_trainer.config.values import AppSection
+from hp_trainer.errors import InputError, StopTraining, TrainingError
 from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded
+from hp_trainer.run.entry import train
+from hp_trainer.trainer.outputs import StepOutput, UpdateOutput
+
+if TYPE_CHECKING:
+    from hp_trainer.algorithms.base import Algorithm
+    from hp_trainer.trainer.trainer import Trainer
 
 __all__ = [
+    "Algorithm",
     "App",
+    "AppSection",
     "CheckpointSaved",
     "Event",
     "Example",
     "InputError",
     "Result",
     "StepEnded",
+    "StepOutput",
+    "StopTraining",
+    "Trainer",
     "TrainingError",
+    "UpdateOutput",
     "main",
     "train",
 ]
+
+_NEEDING_TORCH = {"Algorithm": "hp_trainer.algorithms.base", "Trainer": "hp_trainer.trainer.trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDING_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_NEEDING_TORCH[name]), name)

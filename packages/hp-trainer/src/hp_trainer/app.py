@@ -1,61 +1,57 @@
-"""What an app hands to the trainer."""
+"""The record that an app hands to hp-trainer."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from hp_trainer.trainer.model.extensions import Extensions
 
 if TYPE_CHECKING:
-    from hp_trainer.engine import EngineFactory
-    from hp_trainer.inputs import Processor
-    from hp_trainer.support import Limit
-
-# From a model's folder, the `data` keys about media, and whether its own code may run.
-MediaFactory = Callable[[Path, dict[str, Any], bool], "Processor"]
-
-
-def cache_root() -> Path:
-    """As hp-data finds it, whose import would bring torch."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hp"
-    return Path(os.environ.get("HP_CACHE") or usual).expanduser().absolute()
+    from hp_trainer.algorithms.base import AlgorithmFactory
 
 
 @dataclass(frozen=True)
 class Example:
+    """A config with its data, which `--example NAME` runs."""
+
     config: Path  # `{here}` in it stands for the folder of its data
-    prompt: str | None = None  # held out; answered before and after training
-    image: str | None = None  # in that folder, for the prompt
+    prompt: str | None = None  # a held-out prompt, answered before and after training
+    image: str | None = None  # a file in the data's folder that goes with the prompt
     make_data: Callable[[], Iterable[tuple[str, bytes]]] | None = None  # None: the files lie beside `config`
 
     @cached_property
     def folder(self) -> Path:
+        """The folder of the example's data. Generated data is written to hp's cache."""
         if self.make_data is None:
             return self.config.parent
+        from hp_mesh import cache_root
+
         files = dict(self.make_data())
         folder = cache_root() / "examples" / hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
         folder.mkdir(parents=True, exist_ok=True)
         for name in (name for name in files if not (folder / name).exists()):
-            # Ranks may race.
+            # Several ranks may write at once.
             (draft := folder / f".{name}.{os.getpid()}").write_bytes(files[name])
             draft.replace(folder / name)
         return folder
 
     def text(self) -> str:
+        """Return the config's YAML, with the data's folder filled in."""
         # Inside single quotes, YAML escapes only the quote.
         here = self.folder.as_posix().replace("'", "''")
         return self.config.read_text(encoding="utf-8").replace("{here}", here)
 
 
 @dataclass(frozen=True, kw_only=True)
-class App:
+class App(Extensions):
+    """An app is a command's name, its examples and its algorithm, with what it changes in the Trainer."""
+
     name: str  # the command
     module: str  # what `python -m` runs
     description: str
     examples: Mapping[str, Example] = field(default_factory=dict)
-    engine: "EngineFactory | None" = None  # None: the eager engine
-    media: MediaFactory | None = None  # None: text only
-    limits: "Callable[[], Sequence[Limit]]" = tuple  # its own rows of the support table
-    sections: Sequence[str] = ()  # of the config, that only some apps read
+    algorithm: "AlgorithmFactory | None" = None  # None: supervised fine-tuning

@@ -1,19 +1,34 @@
-"""The two ways in which a command fails on purpose."""
+"""The exceptions that hp raises on purpose, and how their messages are shown."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+RESUMES = "The same command resumes from the last checkpoint."
+MEMORY_FIX = (
+    "Lower training.micro_batch_tokens or data.max_seq_len, set model.activation_checkpointing=full, "
+    "train fewer weights with lora.rank=16, or shard over more devices."
+)
+
 
 class InputError(ValueError):
-    """Bad input: exit status 2. The message gives the place, the cause and the fix."""
+    """The input is bad, and a command exits with 2. The message gives the place, the cause and the fix."""
 
 
 class TrainingError(RuntimeError):
-    """A run that cannot go on: exit status 1. Its checkpoints are intact."""
+    """Training cannot go on, and a command exits with 1. The run's checkpoints are intact."""
+
+
+class OtherRankFailed(TrainingError):
+    """The cause is on another rank, which reports it."""
+
+
+class StopTraining(Exception):
+    """A callback raises this to end the run after the current step, with a checkpoint and an export."""
 
 
 def first_line(error: BaseException, *, named: bool = False) -> str:
-    """Of its message, after its type if `named`. With no message, its type."""
+    """Return the first line of an error's message, after the error's type if `named`."""
     line, kind = str(error).strip().partition("\n")[0], type(error).__name__
     return f"{kind}: {line}" if named and line else line or kind
 
@@ -23,16 +38,20 @@ def ran_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said
 
 
-RESUMES = "The same command resumes from the last checkpoint."
-MEMORY_FIX = (
-    "Lower training.micro_batch_tokens or data.max_seq_len, set model.activation_checkpointing=full, "
-    "train fewer weights with lora.rank=16, or shard over more devices."
-)
+def labelled(label: str, text: str) -> str:
+    """Return a message with its label in front, its further lines indented, and no secrets."""
+    return f"{label}: " + without_secrets(text).replace("\n", "\n" + " " * (len(label) + 2))
+
+
+def without_secrets(text: str) -> str:
+    """Remove passwords, tokens and signatures from the URLs in a text. An Iceberg query holds none."""
+    text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
+    return re.sub(r"(\b(?!iceberg:)[a-z][a-z0-9]*://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
-    """Give every package's refusals one type."""
+    """Raise the other packages' refusals as InputError, and a lack of memory as TrainingError."""
     from hp_data import DataError
     from hp_mesh import MeshError
     from hp_models import ModelError
@@ -41,6 +60,8 @@ def as_input_errors() -> Iterator[None]:
         yield
     except (DataError, MeshError, ModelError) as error:
         raise InputError(str(error)) from None
+    except TrainingError:
+        raise
     except (RuntimeError, MemoryError) as error:
         if not ran_out_of_memory(error):
             raise

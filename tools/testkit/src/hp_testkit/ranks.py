@@ -28,8 +28,8 @@ _PRELOADED = [
     "hp_data_vlm",
     "hp_parallel",
     "hp_models",
-    "hp_trainer.commands.train",
-    "hp_trainer.commands.verify",
+    "hp_trainer.run.train",
+    "hp_trainer.verify.layout",
     "hp_testkit.oracle",
     "hp_testkit.tiny",
 ]

@@ -1,1 +1,1 @@
-"""The config: its keys, and how it is read."""
+"""The config: its sections, and how it is read and checked."""

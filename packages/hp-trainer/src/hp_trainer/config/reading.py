@@ -9,20 +9,19 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from hp_trainer.config.faults import explain
+from hp_trainer.config.messages import explain
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
-from hp_trainer.errors import InputError, first_line
-from hp_trainer.output import without_secrets
+from hp_trainer.config.version_1 import GraphV1
+from hp_trainer.errors import InputError, first_line, without_secrets
 
-_SECTIONS = {name for name, field in Config.model_fields.items() if sections_in(field.annotation)}
-_TAKE_TEXT = {
-    key for key, owner, name in keys_of(Config) if owner.model_fields[name].annotation in (str, Text | None)
-}
+ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
+# It stands for `data.source` where no data is read.
+NO_SOURCE = "-"
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars, in which `1e-4` is a number and `off` is text. A key may stand once."""
+    """It reads YAML 1.2's scalars, in which `1e-4` is a number and `off` is text, and refuses repeated keys."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
@@ -35,7 +34,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever either version of YAML would not read back as text."""
+    """It quotes whatever either version of YAML would not read back as text."""
 
 
 for _tag, _pattern in {
@@ -50,6 +49,8 @@ for _tag, _pattern in {
 
 
 def to_yaml(config: Config) -> str:
+    """Return every key as YAML, without the secrets in addresses."""
+
     def cleaned(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: cleaned(item, name) for name, item in value.items()}
@@ -59,9 +60,15 @@ def to_yaml(config: Config) -> str:
             without_secrets(value) if isinstance(value, str) and key.endswith(("source", "_path")) else value
         )
 
-    return yaml.dump(
-        cleaned(config.model_dump(mode="json")), Dumper=_Dumper, sort_keys=False, allow_unicode=True
-    )
+    content = config.model_dump(mode="json", exclude={"graph"} if config.graph == GraphV1() else None)
+    return yaml.dump(cleaned(content), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def content_of(config: ConfigLike) -> Mapping[str, Any]:
+    """Return a config's unchecked content, from a mapping or a YAML file."""
+    if not isinstance(config, Mapping | str | os.PathLike):
+        raise InputError(f"the config is a {type(config).__name__}.\nGive a dict, or a YAML file's path.")
+    return config if isinstance(config, Mapping) else read_file(Path(config))
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -71,9 +78,12 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"the config {path} cannot be read ({error.strerror}).\nCheck the path.") from None
 
 
-def read_saved(path: Path) -> dict[str, Any]:
-    """A run's own config, which may be somebody else's: only the command line can let a model's code run."""
-    content = read_file(path)
+def read_saved(path: Path, schema: type[Config]) -> dict[str, Any]:
+    """Read a run's own config for `export` or `chat`, without the sections of another app.
+
+    The run may be somebody else's, so only the command line can let a model's code run.
+    """
+    content = {key: value for key, value in read_file(path).items() if key in schema.model_fields}
     _holder(content, "model.trust_remote_code").pop("trust_remote_code", None)
     return content
 
@@ -94,10 +104,11 @@ def read_text(text: str | bytes, name: str) -> dict[str, Any]:
     return content or {}
 
 
-def parse_override(argument: str) -> tuple[str, Any]:
-    """A value is YAML, except that a key that takes text gets unquoted text just as it was typed."""
+def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, Any]:
+    """Parse KEY=VALUE. The value is YAML, but a key that takes text gets unquoted text as it was typed."""
     key, _, text = argument.partition("=")
-    takes_text = key in _TAKE_TEXT
+    types = {known: owner.model_fields[name].annotation for known, owner, name in keys_of(schema)}
+    takes_text = types.get(key) in (str, Text | None)
     try:
         value = yaml.load(text, _Loader)
     except yaml.YAMLError:
@@ -111,12 +122,16 @@ def parse_override(argument: str) -> tuple[str, Any]:
     return key, text if (takes_text or is_address) and not quoted and text not in ("", "null", "~") else value
 
 
-def validate(content: Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = ()) -> Config:
+def validate(
+    content: Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = (), schema: type[Config] = Config
+) -> Config:
+    """Apply the dotted overrides to a config's content, and check the result."""
+    sections = {name for name, field in schema.model_fields.items() if sections_in(field.annotation)}
     settings, overridden = _plain(content), dict(overrides)
     for section in ("model", "data"):
         settings.setdefault(section, None)
     # An empty section, as when all its keys are commented out.
-    settings = {key: {} if value is None and key in _SECTIONS else value for key, value in settings.items()}
+    settings = {key: {} if value is None and key in sections else value for key, value in settings.items()}
     for group in ALTERNATIVES:
         if any(overridden.get(key) for key in group):
             for key in group:
@@ -129,16 +144,16 @@ def validate(content: Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = 
         _holder(settings, "model.revision").pop("revision", None)
     for key, value in overridden.items():
         holder, name = _holder(settings, key), key.rpartition(".")[2]
-        merges = key in _SECTIONS and isinstance(value, dict) and isinstance(holder.get(name), dict)
+        merges = key in sections and isinstance(value, dict) and isinstance(holder.get(name), dict)
         holder[name] = holder[name] | value if merges else value
     try:
-        return Config.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
-        raise InputError(explain(error)) from None
+        raise InputError(explain(error, schema)) from None
 
 
 def _plain(value: Any) -> Any:
-    """A copy that is safe to change, with paths as text."""
+    """Return a copy that is safe to change, with paths as text."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,9 +1,15 @@
-"""The manual's page of keys: `python -m hp_trainer.config.reference > docs/config.md`."""
+"""The manual's tables of keys.
+
+`python -m hp_trainer.config.reference > docs/config.md` writes hp's own. With an argument such as
+`hp_graph_train:APP`, it prints that app's sections instead.
+"""
 
 import ast
 import inspect
 import json
+import pkgutil
 import re
+import sys
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -12,12 +18,13 @@ from pydantic.fields import FieldInfo
 
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Section, keys_of, sections_in
+from hp_trainer.config.version_1 import GraphV1
 
 _OPENING = """\
 Keys stand in a YAML file, under their sections, or on the [command line](commands.md) as dotted `KEY=VALUE`,
 which takes YAML values and wins over the file. `1e-4` is a number and `off` is text. A list of one text may
 be that text alone. An unknown key is an error. Of keys marked "or", set one; giving one on the command line
-clears the others.
+clears the others. An app may add sections, as [graph mode](graph.md#keys) does.
 
 For memory, `auto` follows [one rule](planning.md#what-auto-chooses) on the model, the layout, the longest
 sample and the device's total memory, never on a timing or on free memory. It takes micro-batches of up to
@@ -26,20 +33,27 @@ sample and the device's total memory, never on a timing or on free memory. It ta
 A model whose weights, gradients and moments alone do not fit is refused before its weights are downloaded.
 
 `python -m hp_trainer.config.reference` makes this page from the strings under the keys in
-`hp_trainer/config/`; edit those.
+`hp_trainer/config/sections/`; edit those.
 """
 _KINDS = {"boolean": "true, false", "string": "text", "object": "mapping"}
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
 def page() -> str:
+    """Return docs/config.md."""
     keys = list(keys_of(Config))
     sections = {name: sections_in(field.annotation) for name, field in Config.model_fields.items()}
     parts = ["# Config", _unwrapped(_OPENING), _table([key for key in keys if sections.get(key[0]) == []])]
-    for name, (section,) in ((name, found) for name, found in sections.items() if found):
-        own = [key for key in keys if key[0].startswith(f"{name}.")]
-        parts += [f"## `{name}`", _unwrapped(inspect.getdoc(section) or ""), _table(own)]
+    for name, (section,) in (
+        (name, found) for name, found in sections.items() if found not in ([], [GraphV1])
+    ):
+        parts += [f"## `{name}`", _unwrapped(inspect.getdoc(section) or ""), table_of(name, section)]
     return "\n\n".join(parts) + "\n"
+
+
+def table_of(name: str, section: type[Section]) -> str:
+    """Return one section's keys as a Markdown table."""
+    return _table(list(keys_of(section, f"{name}.")))
 
 
 def _table(keys: list[tuple[str, type[Section], str]]) -> str:
@@ -65,7 +79,7 @@ def _short(key: str) -> str:
 
 @cache
 def _meanings(section: type[Section]) -> dict[str, str]:
-    """Read here, and not by pydantic, which would parse the source at every start."""
+    """Read the string under each key. pydantic could, but it would parse the source at every start."""
     (declared,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(declared, ast.ClassDef)
     return {
@@ -102,4 +116,10 @@ def _unwrapped(text: str) -> str:
 
 
 if __name__ == "__main__":
-    print(page(), end="")
+    if len(sys.argv) > 1:
+        print(
+            *(table_of(*section) for section in pkgutil.resolve_name(sys.argv[1]).sections.items()),
+            sep="\n\n",
+        )
+    else:
+        print(page(), end="")

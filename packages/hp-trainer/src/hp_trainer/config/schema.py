@@ -3,35 +3,25 @@
 The string under a key is its entry in the manual; `reference.py` prints that page.
 """
 
+from functools import cache
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import create_model, field_validator, model_validator
 
-from hp_trainer.config.inputs import Data, Model, Source
-from hp_trainer.config.layout import Accelerator, Fsdp, Graph
-from hp_trainer.config.learning import Checkpoint, Group, Lora, Loss, Optimizer, Scheduler, Training
-from hp_trainer.config.values import Section, Text
-from hp_trainer.config.watching import Debug, Memory, Metrics, ModelIntegration, Monitor, Profiler, WandB
-
-__all__ = [
-    "ALTERNATIVES",
-    "Accelerator",
-    "Checkpoint",
-    "Config",
-    "Data",
-    "Fsdp",
-    "Graph",
-    "Group",
-    "Lora",
-    "Loss",
-    "Model",
-    "Monitor",
-    "Optimizer",
-    "Scheduler",
-    "Section",
-    "Source",
-    "Training",
-]
+from hp_trainer.config.sections.model_and_data import Data, Model
+from hp_trainer.config.sections.monitoring import (
+    Debug,
+    Memory,
+    Metrics,
+    ModelIntegration,
+    Monitor,
+    Profiler,
+    WandB,
+)
+from hp_trainer.config.sections.parallelism import Accelerator, Fsdp
+from hp_trainer.config.sections.training import Checkpoint, Lora, Loss, Optimizer, Scheduler, Training
+from hp_trainer.config.values import AppSection, Section, Text
+from hp_trainer.config.version_1 import GraphV1
 
 VERSION = 1
 # At most one key of each group is set. Overriding one clears the others.
@@ -43,17 +33,11 @@ ALTERNATIVES = (
 )
 
 
-def _agreed(said: dict[str, Any]) -> Any:
-    """The value of several keys for one setting."""
-    chosen = {key: value for key, value in said.items() if value not in (None, "auto")}
-    if len(set(chosen.values())) > 1:
-        raise ValueError(f"{' and '.join(chosen)} contradict each other.\nKeep one.")
-    return next(iter(chosen.values()), None)
-
-
 class Config(Section):
+    """The checked config. An app with sections of its own uses a subclass, from `config_class`."""
+
     version: int = VERSION
-    """Of this format."""
+    """The version of this format."""
     output_dir: Text | None = None
     """The run's folder; `--out`. Only `train` needs it."""
     model: Model
@@ -65,7 +49,7 @@ class Config(Section):
     lora: Lora = Lora()
     accelerator: Accelerator = Accelerator()
     fsdp_config: Fsdp = Fsdp()
-    graph: Graph = Graph()
+    graph: GraphV1 = GraphV1()
     checkpoint: Checkpoint = Checkpoint()
     metrics: Metrics = Metrics()
     monitor: Monitor = Monitor()
@@ -117,47 +101,64 @@ class Config(Section):
                 raise ValueError(
                     f"{key}={values[key]} needs evaluation data.\nSet data.eval_source or data.eval_fraction."
                 )
-        if self.graph.dp_mode == "hsdp" and not self.dp_shard_size:
-            raise ValueError(
-                "graph.dp_mode=hsdp needs the ranks that share one copy.\nSet graph.fsdp_degree."
-            )
         _ = self.dp_shard_size, self.reshard_after_forward, self.activation_checkpointing
         return self
 
     @property
     def dp_shard_size(self) -> int | None:
-        graph = self.graph
-        said = {
-            "graph.dp_mode": graph.dp_mode == "ddp" or None,
-            "graph.fsdp_enabled": not graph.fsdp_enabled or None,
-        }
-        said_too = {
-            "graph.fsdp_degree": graph.fsdp_degree,
-            "fsdp_config.dp_shard_size": self.fsdp_config.dp_shard_size,
-        }
-        size: int | None = _agreed({key: value and 1 for key, value in said.items()} | said_too)
+        """The ranks that share one copy of the weights, or None for all."""
+        size: int | None = self._resolved("fsdp_config.dp_shard_size", self.fsdp_config.dp_shard_size)
         return size
 
     @property
     def reshard_after_forward(self) -> bool | None:
-        """None is auto."""
-        keys = ("graph.fsdp_reshard_after_forward", "fsdp_config.reshard_after_forward")
-        values = (self.graph.fsdp_reshard_after_forward, self.fsdp_config.reshard_after_forward)
-        reshard: bool | None = _agreed(dict(zip(keys, values, strict=True)))
+        """Whether FSDP frees a layer's weights after its forward, or None for `auto`."""
+        key, own = "fsdp_config.reshard_after_forward", self.fsdp_config.reshard_after_forward
+        reshard: bool | None = self._resolved(key, own)
         return reshard
 
     @property
     def activation_checkpointing(self) -> Literal["none", "selective", "full"] | None:
-        """None is auto."""
-        said = {
-            "graph.ac_mode": self.graph.ac_mode,
-            "model.activation_checkpointing": self.model.activation_checkpointing,
-        }
-        return _agreed(said)  # type: ignore[no-any-return]
+        """The mode of activation checkpointing, or None for `auto`."""
+        key, own = "model.activation_checkpointing", self.model.activation_checkpointing
+        return self._resolved(key, own)  # type: ignore[no-any-return]
+
+    def _resolved(self, key: str, own: Any) -> Any:
+        given = aliases_of(self, key) | {key: own}
+        chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
+        if len(set(chosen.values())) > 1:
+            raise ValueError(f"{' and '.join(chosen)} contradict each other.\nKeep one.")
+        return next(iter(chosen.values()), None)
 
     def flat(self) -> dict[str, Any]:
-        """Each section's values under dotted keys, as JSON."""
+        """Return each section's values under dotted keys, as JSON."""
         sections = self.model_dump(mode="json").items()
         return {
             f"{name}.{key}": v for name, part in sections if isinstance(part, dict) for key, v in part.items()
         }
+
+
+@cache
+def config_class(sections: tuple[tuple[str, type[AppSection]], ...]) -> type[Config]:
+    """Return the config's class with an app's own sections added."""
+    fields: dict[str, Any] = {name: (section, section()) for name, section in sections}
+    return create_model("Config", __base__=Config, **fields) if fields else Config
+
+
+def app_sections(config: Config) -> dict[str, AppSection]:
+    return {name: section for name, section in config if isinstance(section, AppSection)}
+
+
+def aliases_of(config: Config, key: str) -> dict[str, Any]:
+    """Return the keys of an app's sections that set `key`, with their values."""
+    return {
+        f"{name}.{alias}": value
+        for name, section in app_sections(config).items()
+        for alias, target, value in section.aliases()
+        if target == key and value is not None
+    }
+
+
+def for_trial(config: Config) -> Config:
+    """Return the config for a parity check or a dry run."""
+    return config.model_copy(update={name: part.for_trial() for name, part in app_sections(config).items()})

@@ -1,8 +1,8 @@
-"""What sections are made of: the kinds of value that a key takes."""
+"""What sections are made of: their base classes, and the kinds of value that a key takes."""
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -39,17 +39,39 @@ Regex = Annotated[str, AfterValidator(_regex)]
 
 
 class Section(BaseModel):
+    """A group of keys. It is frozen, and an unknown key in it is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
+class AppSection(Section):
+    """The base class of an app's own config section, which is a pydantic model with a default for each key."""
+
+    # Whether a change to one of its keys keeps a run from resuming.
+    changes_result: ClassVar[bool] = True
+
+    def aliases(self) -> list[tuple[str, str, Any]]:
+        """List the keys that set one of hp's own: each one's name, hp's dotted key, and the value or None.
+
+        They may set `fsdp_config.dp_shard_size`, `fsdp_config.reshard_after_forward` and
+        `model.activation_checkpointing`.
+        """
+        return []
+
+    def for_trial(self) -> Self:
+        """Return the section as the parity check and a dry run should use it: quick, and writing nothing."""
+        return self
+
+
 def sections_in(annotation: Any) -> list[type[Section]]:
+    """Return the section classes that a key's type mentions."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
     return [section for argument in get_args(annotation) for section in sections_in(argument)]
 
 
 def keys_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
-    """Every dotted key, with the section that declares it and its name there."""
+    """Yield every dotted key, with the section that declares it and its name there."""
     for name, field in section.model_fields.items():
         yield prefix + name, section, name
         for inner in sections_in(field.annotation):

@@ -1,0 +1,47 @@
+"""The interface between the training loop and what it trains with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hp_data import Sample
+from hp_trainer.config.schema import Config
+from hp_trainer.trainer.outputs import StepOutput
+from hp_trainer.trainer.trainer import Trainer
+
+
+class Algorithm(ABC):
+    """What a run does in each step. The run adds the update, guards, metrics, checkpoints and the export.
+
+    Every rank makes one from the config, and gets the same records. Each record is the list of its samples.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def prepare(self, trainer: Trainer, records: Sequence[Sequence[Sample]]) -> Any:
+        """Return what `step` is to get. A thread may call this a step ahead, so it must not use the weights."""
+        return records
+
+    @abstractmethod
+    def step(self, trainer: Trainer, records: Any) -> StepOutput:
+        """Leave the step's gradient in the Trainer, through one or more calls of `forward_backward`.
+
+        The result is logged as `training/total_loss`, and each of its metrics as `training/NAME`.
+        """
+
+    def evaluate(self, trainer: Trainer, batches: Iterable[Sequence[Sequence[Sample]]]) -> StepOutput:
+        """Return `eval/loss` and further `eval/NAME` over batches of records. The default is cross-entropy."""
+        return trainer.evaluate(
+            trainer.pack([s for record in records for s in record]) for records in batches
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold for this algorithm, as JSON values that all ranks share."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Go on from what `state_dict` returned."""
+
+
+AlgorithmFactory = Callable[[Config], Algorithm]

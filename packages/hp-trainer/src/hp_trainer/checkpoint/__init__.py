@@ -1,0 +1,1 @@
+"""The checkpoint format, and exporting from sharded parameters."""

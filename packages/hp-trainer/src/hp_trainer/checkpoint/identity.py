@@ -1,0 +1,72 @@
+"""What decides a result, so that a checkpoint continues the same training or is refused."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from hp_mesh import MeshContext
+from hp_models import ModelSource
+from hp_trainer.config.schema import Config, app_sections
+from hp_trainer.errors import InputError
+
+# The keys that may change are listed, so that a new key counts until somebody decides otherwise.
+_SECTIONS_THAT_MAY_CHANGE = (
+    *("accelerator", "fsdp_config", "checkpoint", "debug", "model_integration"),
+    *("memory", "metrics", "monitor", "profiler", "wandb"),
+)
+_MAY_CHANGE = (
+    # These five are compared by content instead.
+    *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
+    *("model.trust_remote_code", "model.activation_checkpointing"),
+    *(f"data.{key}" for key in ("packing", "share_prefixes", "on_error", "media_root", "fetch_urls")),
+    *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
+    *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),
+    *(f"training.{key}" for key in ("eval_steps", "eval_epochs", "eval_iters", "logging_steps", "callbacks")),
+    *(f"training.{key}" for key in ("gc_steps", "empty_cache_steps", "empty_cache_before_backward")),
+    *(f"training.{key}" for key in ("init_device", "enable_full_determinism", "timeout_seconds")),
+)
+WEIGHTS = "the model's weights (model.name_or_path)"
+MODEL_CONFIG = "the model's config.json (model.name_or_path)"
+
+
+def identify_model(config: Config, source: ModelSource, precision: str) -> dict[str, Any]:
+    """Return the config's keys that decide the result, and a digest of the model's own config."""
+    harmless = {name for name, section in app_sections(config).items() if not section.changes_result}
+    harmless.update(_SECTIONS_THAT_MAY_CHANGE)
+    keys = {
+        k: v for k, v in config.flat().items() if k not in _MAY_CHANGE and k.split(".")[0] not in harmless
+    }
+    settings = {
+        key: value
+        for key, value in source.read_json("config.json").items()
+        if key not in ("transformers_version", "_name_or_path")
+    }
+    return keys | {"training.precision": precision, MODEL_CONFIG: digest(settings)}
+
+
+def identify_weights(config: Config, source: ModelSource) -> dict[str, Any]:
+    """Return a digest of the pretrained weights, which downloads them."""
+    return {} if config.model.from_scratch else {WEIGHTS: source.weights_digest()[:16]}
+
+
+def require_same_on_all_ranks(identity: Mapping[str, Any], mesh: MeshContext) -> None:
+    everyones = mesh.gather_objects(identity)
+    for key in dict.fromkeys(key for theirs in everyones for key in theirs):
+        if any(theirs.get(key) != identity.get(key) for theirs in everyones):
+            raise InputError(
+                f"the ranks differ in {key}.\nGive every machine the same config, model and data."
+            )
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return a line for each key that both have, with different values."""
+    return [
+        f"  {key}: was {json.dumps(before[key])}, is now {json.dumps(value)}"
+        for key, value in now.items()
+        if key in before and before[key] != value
+    ]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""A checkpoint's state.json: all that it holds beside tensors."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned, write_versioned
+from hp_trainer.errors import InputError
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What stays the same through a run."""
+
+    identity: dict[str, Any]  # what decides the result
+    today: str  # for templates that print the date
+    model: str  # as it was asked for
+    revision: str | None
+    pinned_sources: dict[str, str]
+    tokenizer_edits: dict[str, Any]
+    resumed_from: str | None = None  # a checkpoint outside the run's folder
+    untrained_tokens: list[int] = field(default_factory=list)  # whose rows LoRA trains
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come."""
+
+    step: int = 0
+    records: int = 0  # the cursor into the order
+    tokens: int = 0
+    best_eval_loss: float | None = None
+    planned_steps: int = 0  # the run's length as it then stood
+    skipped: int = 0  # steps without an update
+    skipped_in_a_row: int = 0
+    spikes_in_a_row: int = 0
+
+
+@dataclass(frozen=True)
+class Counters:
+    """How often a Trainer's gradients were applied or dropped, which seeds dropout, and how often applied."""
+
+    steps: int = 0
+    updates: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's folder, and the content of its state.json."""
+
+    path: Path
+    record: RunRecord
+    progress: Progress
+    trained: list[str]  # the parameters' names
+    counters: Counters
+    algorithm: dict[str, Any] = field(default_factory=dict)  # from `Algorithm.state_dict`
+    standalone: bool = False  # `Trainer.save` wrote it, so it has no place in a run's data
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        state = read_versioned(path / "state.json")
+        try:
+            progress = Progress(**state["progress"])
+            # The last three keys are optional in format 1.
+            counters = state.get(
+                "counters", {"steps": progress.step, "updates": progress.step - progress.skipped}
+            )
+            optional = {key: state[key] for key in ("algorithm", "standalone") if key in state}
+            return cls(
+                path, RunRecord(**state["run"]), progress, state["trained"], Counters(**counters), **optional
+            )
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"{path / 'state.json'} is damaged ({error}).\nMove that checkpoint away."
+            ) from None
+
+    def write_state(self, folder: Path) -> None:
+        state = asdict(self)
+        del state["path"]
+        write_versioned(folder / "state.json", {"run": state.pop("record")} | state)
+
+
+def refuse_newer_format(checkpoint: Path) -> None:
+    """Call this before the checksums are read, since a later format may keep them otherwise."""
+    try:
+        newer = json.loads((checkpoint / "state.json").read_bytes())["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if newer:
+        read_versioned(checkpoint / "state.json")

@@ -1,0 +1,174 @@
+"""A checkpoint's tensors, through torch's distributed checkpoint. Any layout loads what another saved."""
+
+import json
+import pathlib
+import pickle
+import shutil
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import metadata
+
+from hp_mesh import MeshContext
+from hp_parallel import ShardedParameters
+from hp_trainer._compat import LAYOUT_IN_PICKLES, checkpoint_index_types
+from hp_trainer.checkpoint import checksums
+from hp_trainer.checkpoint.durable import draft_of, write_atomically
+from hp_trainer.checkpoint.planners import LoadPlanner, SavePlanner, TensorShards
+from hp_trainer.checkpoint.state import Checkpoint
+from hp_trainer.errors import InputError, TrainingError, first_line, ran_out_of_memory
+from hp_trainer.optim.optimizer import Optimizer
+from hp_trainer.runtime.mesh import HostGroup
+
+_INDEX_TYPES: tuple[type, ...] = (
+    *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, metadata.TensorStorageMetadata),
+    *(metadata.ChunkStorageMetadata, metadata.TensorProperties, torch.Size, *checkpoint_index_types()),
+)
+
+
+def save(
+    checkpoint: Checkpoint,
+    shards: Mapping[str, TensorShards],
+    ranks: HostGroup,
+    publish: Callable[[Path], None],
+) -> None:
+    """Write, sync and checksum a draft, which `publish` then renames on rank 0. Every rank calls this."""
+    draft = draft_of(checkpoint.path)
+
+    def finish(sums: list[dict[str, list[int]]]) -> None:
+        checkpoint.write_state(draft)
+        sums.append(checksums.of([draft / "state.json", draft / ".metadata"]))
+        write_atomically(draft / checksums.FILE, json.dumps(dict(ChainMap(*sums))))
+        publish(draft)
+
+    fix = "The earlier checkpoints are whole. Make room, and run the same command again"
+    with _explained(TrainingError, f"{checkpoint.path} cannot be written", fix):
+        try:
+            writer, planner = dcp.FileSystemWriter(draft, sync_files=True), SavePlanner(shards)
+            dcp.save(
+                {}, storage_writer=writer, planner=planner, process_group=ranks.group, no_dist=not ranks.group
+            )
+            sums = ranks.on_each_rank(lambda: checksums.of(draft.glob(f"__{ranks.rank}_*")))
+            ranks.on_first_rank(lambda: finish(sums))
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+
+
+def load(
+    checkpoint: Checkpoint, parameters: ShardedParameters, optimizer: Optimizer, mesh: MeshContext
+) -> None:
+    """Fill the trainable parameters and their moments. A checkpoint that does not fit changes nothing."""
+    reader = _open(checkpoint)
+    stored = reader.read_metadata().state_dict_metadata
+    for name, shape in parameters.shapes.items():
+        for key in keys_of(name, optimizer.moment_names(name)):
+            if not isinstance(entry := stored.get(key), dcp.TensorStorageMetadata) or entry.size != shape:
+                raise InputError(
+                    f"{checkpoint.path} does not fit this model: it has no {key} of the shape {tuple(shape)}.\n"
+                    "Use the model, the LoRA keys and the optimizer that it was saved with."
+                )
+    with _reading(checkpoint):
+        planner = LoadPlanner(_shards(parameters, optimizer, parameters.trainable))
+        dcp.load({}, storage_reader=reader, planner=planner, no_dist=mesh.size == 1)
+
+
+def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
+    """Return a function that reads one trained parameter, whole, on one process."""
+    reader = _open(checkpoint)
+
+    def read(name: str) -> torch.Tensor:
+        with _reading(checkpoint):
+            stored = reader.read_metadata().state_dict_metadata[f"model.{name}"]
+            assert isinstance(stored, dcp.TensorStorageMetadata)
+            tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
+            dcp.load({f"model.{name}": tensor}, storage_reader=reader, no_dist=True)
+            return tensor
+
+    return read
+
+
+def keys_of(name: str, moments: Iterable[str]) -> list[str]:
+    """Return the checkpoint's keys for a parameter and its moments."""
+    return [f"model.{name}", *(f"optimizer.{moment}.{name}" for moment in moments)]
+
+
+def owned_shards(parameters: ShardedParameters, optimizer: Optimizer) -> dict[str, TensorShards]:
+    """Return what this rank saves. Each element is written by its one owner."""
+    return _shards(parameters, optimizer, filter(parameters.owns, parameters.trainable))
+
+
+def _shards(
+    parameters: ShardedParameters, optimizer: Optimizer, names: Iterable[str]
+) -> dict[str, TensorShards]:
+    return {
+        key: TensorShards(parameters.shapes[name], parameters.pieces(name, tensor))
+        for name in names
+        for key, tensor in zip(
+            keys_of(name, optimizer.moment_names(name)), (None, *optimizer.moments[name]), strict=True
+        )
+    }
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """It admits only the classes of an index. torch stores that as a pickle, which could run anything."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == LAYOUT_IN_PICKLES:
+            return super().find_class(module, name)
+        if module.partition(".")[0] == "pathlib":
+            return pathlib.PurePosixPath
+        for known in _INDEX_TYPES:
+            if (module, name) == (known.__module__, known.__name__):
+                return known
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which no checkpoint needs")
+
+
+class _SafeReader(dcp.FileSystemReader):
+    """It reads a checkpoint that may be somebody else's."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with (path / ".metadata").open("rb") as file:
+            self._metadata: dcp.Metadata = _IndexUnpickler(file).load()
+        # torch would import an extension by its name.
+        for stored in self._metadata.storage_data.values():
+            if stored.transform_descriptors or Path(stored.relative_path).name != stored.relative_path:
+                raise ValueError("its index points outside it")
+
+    def read_metadata(self, *_: object, **__: object) -> dcp.Metadata:
+        return self._metadata
+
+
+def _open(checkpoint: Checkpoint) -> _SafeReader:
+    with _explained(InputError, f"{checkpoint.path} is damaged", "Move it away to go on from the one before"):
+        return _SafeReader(checkpoint.path)
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """The checksums have passed by now, so a failure is no reason to give the checkpoint up."""
+    with _explained(TrainingError, f"{checkpoint.path} cannot be read", "Check its disk, and try again"):
+        yield
+
+
+@contextmanager
+def _explained(kind: type[Exception], what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, dcp.CheckpointException) as error:
+        cause = (
+            next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        )
+        if not isinstance(cause, Exception) or ran_out_of_memory(cause):
+            raise cause from None
+        # torch.save hides the operating system's own message.
+        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
+        raise kind(f"{what} ({first_line(cause, named=True)}).\n{fix}.") from None

@@ -1,0 +1,74 @@
+"""What the commands' arguments have in common: their types, and the config that they give."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from hp_trainer.app import App, Example
+from hp_trainer.config.reading import parse_override, read_file, read_text, validate
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+from hp_trainer.runtime.launcher import launch
+
+_OVERRIDE = re.compile(r"[A-Za-z_][\w.-]*=")
+
+
+class Parser(argparse.ArgumentParser):
+    """It raises InputError where argparse would print and exit."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.\nSee {self.prog} --help.")
+
+
+def add_run_arguments(parser: Parser) -> None:
+    """Add what the help text calls RUN, which `config_of` reads."""
+    parser.add_argument("settings", nargs="*")
+    for flag in ("--example", "--model", "--data", "--out"):
+        parser.add_argument(flag)
+
+
+def config_of(app: App, options: argparse.Namespace) -> Config:
+    """Return the checked config of a file or an example, with the flags and each KEY=VALUE applied."""
+    files = [setting for setting in options.settings if not _OVERRIDE.match(setting)]
+    if len(files) > (0 if options.example else 1):
+        raise InputError(
+            f"{files[-1]!r} is not KEY=VALUE, and a run has one config or example.\nRemove or correct it."
+        )
+    content = read_file(Path(files[0])) if files else {}
+    if options.example:
+        content = read_text(example_of(app, options.example).text(), options.example)
+    flags = {"model.name_or_path": options.model, "data.source": options.data, "output_dir": options.out}
+    overrides = [(key, value) for key, value in flags.items() if value is not None]
+    overrides += [parse_override(setting, app.schema) for setting in options.settings if setting not in files]
+    return validate(content, overrides, app.schema)
+
+
+def example_of(app: App, name: str) -> Example:
+    if name not in app.examples:
+        raise InputError(f"there is no example {name!r}.\nThe examples are: {', '.join(app.examples)}.")
+    return app.examples[name]
+
+
+def launch_ranks(app: App, options: argparse.Namespace) -> int | None:
+    """Run this command again on `--nproc` ranks and return their status, or None if this process is to run it."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ and (options.nproc or 1) > 1:
+        return launch(app.module, options.argv, options.nproc)
+    if options.nproc and options.nproc != int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        raise InputError("--nproc differs from the number of ranks that torchrun started.\nLeave it out.")
+    return None
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def size_in_bytes(text: str) -> int:
+    """Parse a size such as 80GB. A bare number is in GB."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([MGT])(?:I?B)?)?", text.upper())
+    if not found or not (size := int(float(found[1]) * 1024 ** (2 + "MGT".index(found[2] or "G")))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB")
+    return size

@@ -1,0 +1,39 @@
+"""`data`: show what would be trained on, without loading weights."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from datetime import date
+
+from hp_trainer.app import App
+from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of
+from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.runtime.console import note
+
+
+def add_arguments(parser: Parser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("--show", type=int)
+    parser.add_argument("--json", action="store_true")
+
+
+def run(app: App, options: argparse.Namespace) -> int:
+    config, show = config_of(app, options), options.show
+    if show is not None and show < 0:
+        raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
+    from hp_data import Report
+    from hp_trainer.data.dataset import read_data
+    from hp_trainer.telemetry.data_report import prefix_savings, print_report
+
+    with as_input_errors(), redirect_stdout(sys.stderr):
+        data = read_data(config, date.today(), app)
+    report = Report(data.dataset, data.preprocessor.tokenizer)
+    if options.json:
+        for warning in report.warnings():
+            note(warning)
+        print(json.dumps(report.as_json(show or 0) | {"sharing": asdict(prefix_savings(report, config))}))
+    else:
+        print_report(report, config, "info", show, warn_on_stdout=True)
+    return 0

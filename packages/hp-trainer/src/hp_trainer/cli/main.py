@@ -1,0 +1,100 @@
+"""The table of commands, and how a failure becomes one message and an exit status.
+
+Each command is a file with `add_arguments` and `run`, and imports torch only inside `run`.
+"""
+
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+
+from hp_trainer.app import App
+from hp_trainer.cli import chat, data, export, init, plan, train, verify
+from hp_trainer.cli.arguments import Parser
+from hp_trainer.errors import RESUMES, InputError, OtherRankFailed, TrainingError, labelled, without_secrets
+from hp_trainer.runtime.launcher import claim_failure, hand_over
+from hp_trainer.runtime.process import quiet_libraries
+from hp_trainer.runtime.signals import Signalled, end_with_parent, handling, raise_signalled
+
+_COMMANDS = {
+    "train": train,
+    "data": data,
+    "verify": verify,
+    "plan": plan,
+    "export": export,
+    "chat": chat,
+    "init": init,
+}
+_HELP = """\
+usage: {name} COMMAND ...
+
+{description}
+
+  train   RUN [--nproc N]              train, resume if the folder holds a run, export
+  data    RUN [--show N] [--json]      what would be trained on; loads no weights
+  verify  RUN [--nproc N] [--json]     one step in this layout against one plain device
+  plan    RUN [--devices N] [--json]   what fits, and which layout to use; loads no weights
+  export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder
+  chat    DIR [--prompt TEXT]          try a trained model
+  chat    DIR --data FILE --to FILE    answer each record's last turn, into a file
+  init    [--example NAME]             print a short, commented config
+
+RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
+verify also takes --layers N, to keep a large model's first layers.
+plan also takes --device-memory 80GB, for accelerators that this machine lacks.
+chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
+
+  {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
+  {name} train runs/a/config.yaml training.epochs=3 --nproc 2
+
+examples: {examples}"""
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Read error|Broken pipe|remote process exited")
+# A rank whose failure follows from another's waits so long, so that the cause is printed first.
+_SECONDS_FOR_THE_CAUSE = 3
+
+
+def main(app: App, argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not arguments or {"-h", "--help"} & set(arguments):
+        text = _HELP.format(name=app.name, description=app.description, examples=", ".join(app.examples))
+        print(text, file=sys.stdout if arguments else sys.stderr)
+        return 0 if arguments else 2
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent()
+    try:
+        with quiet_libraries(), handling(raise_signalled):
+            return hand_over(_run(app, arguments))
+    except InputError as error:
+        status, message = 2, labelled("error", str(error))
+    except TrainingError as error:
+        time.sleep(_SECONDS_FOR_THE_CAUSE if isinstance(error, OtherRankFailed) else 0)
+        status, message = 1, labelled("error", str(error))
+    except KeyboardInterrupt as stop:
+        status, message = 128 + (stop.number if isinstance(stop, Signalled) else 2), "interrupted"
+    except BrokenPipeError:
+        # This happens under `| head`. The flush at exit must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        status, message = 1, without_secrets(traceback.format_exc().rstrip())
+        if _LOST_PEER.search(str(error)):
+            time.sleep(_SECONDS_FOR_THE_CAUSE)
+            message = labelled("error", f"another rank has gone.\n{RESUMES}")
+    with claim_failure(status) as first:
+        if first:
+            print(message, file=sys.stderr, flush=True)
+    return status
+
+
+def _run(app: App, arguments: list[str]) -> int:
+    parser = Parser(prog=app.name, add_help=False, allow_abbrev=False)
+    if (command := _COMMANDS.get(arguments[0])) is None:
+        *others, last = _COMMANDS
+        parser.error(f"unknown command {arguments[0]!r}; the commands are {', '.join(others)} and {last}")
+    command.add_arguments(parser)
+    parser.set_defaults(argv=arguments)
+    status: int = command.run(app, parser.parse_intermixed_args(arguments[1:]))
+    return status

@@ -1,0 +1,21 @@
+"""`plan`: say what fits and which layout to use, without loading weights."""
+
+import argparse
+
+from hp_trainer.app import App
+from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count, size_in_bytes
+
+
+def add_arguments(parser: Parser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("--devices", type=count)
+    parser.add_argument("--device-memory", type=size_in_bytes)
+    parser.add_argument("--json", action="store_true")
+
+
+def run(app: App, options: argparse.Namespace) -> int:
+    config = config_of(app, options)
+    from hp_trainer.plan.report import show_plan
+
+    show_plan(config, app, devices=options.devices, memory=options.device_memory, as_json=options.json)
+    return 0

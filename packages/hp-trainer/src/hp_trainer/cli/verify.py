@@ -1,0 +1,33 @@
+"""`verify`: compare one step in this layout with the same step on one plain device."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+from hp_trainer.app import App
+from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count, launch_ranks
+from hp_trainer.errors import as_input_errors
+
+
+def add_arguments(parser: Parser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("--nproc", type=count)
+    parser.add_argument("--layers", type=count)
+    parser.add_argument("--json", action="store_true")
+
+
+def run(app: App, options: argparse.Namespace) -> int:
+    config = config_of(app, options)
+    if (status := launch_ranks(app, options)) is not None:
+        return status
+    from hp_monitor import strictly
+    from hp_trainer.verify.layout import describe, verify_layout
+
+    with as_input_errors(), redirect_stdout(sys.stderr if options.json else sys.stdout):
+        verdict = verify_layout(config, app, options.layers)
+    if verdict is None:
+        return 0
+    print(json.dumps({"ok": verdict.ok} | strictly(asdict(verdict))) if options.json else describe(verdict))
+    return 0 if verdict.ok else 1

@@ -1,0 +1,52 @@
+"""Python objects in a config: records in memory as data, and functions as callbacks.
+
+A checked config holds only what YAML can, so these are replaced or taken out before it is checked.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hp_trainer.config.sections.model_and_data import Source
+
+
+def with_stored_records(content: Mapping[str, Any], store: Callable[[Any, str], str]) -> dict[str, Any]:
+    """Return the config with each collection of records replaced by `store(records, key)`, an address."""
+
+    def stored(value: Any, key: str) -> Any:
+        if _names_a_source(value):
+            if isinstance(value, Mapping) and "source" in value:
+                return {**value, "source": stored(value["source"], key)}
+            return value
+        if isinstance(value, list | tuple) and all(_names_a_source(v) or _is_collection(v) for v in value):
+            return [stored(item, f"{key}[{index}]") for index, item in enumerate(value)]
+        return store(value, key) if _is_collection(value) else value
+
+    data = content.get("data")
+    if not isinstance(data, Mapping):
+        return dict(content)
+    sources = {key: stored(data[key], f"data.{key}") for key in ("source", "eval_source") if key in data}
+    return {**content, "data": {**data, **sources}}
+
+
+def without_functions(content: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Return the config without the functions in `training.callbacks`, and that key's entries as given."""
+    training = content.get("training")
+    if not isinstance(training, Mapping) or training.get("callbacks") is None:
+        return dict(content), []
+    given = training["callbacks"]
+    entries = list(given) if isinstance(given, list | tuple) else [given]
+    named = [entry for entry in entries if not callable(entry)]
+    return {**content, "training": {**training, "callbacks": named}}, entries
+
+
+def _names_a_source(value: Any) -> bool:
+    """A record may have a `source` column too, but it has other columns beside it."""
+    if isinstance(value, Mapping):
+        return "source" in value and set(value) <= set(Source.model_fields)
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_collection(value: Any) -> bool:
+    # A DatasetDict is a mapping of collections, which hp-data refuses with the fix.
+    return hasattr(value, "__iter__") and not isinstance(value, str) and type(value) is not dict

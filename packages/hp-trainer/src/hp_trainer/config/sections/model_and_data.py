@@ -1,0 +1,134 @@
+"""The sections on the model and the data."""
+
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+from hp_trainer.config.values import (
+    NUMBER,
+    ONE_OR_MANY,
+    Auto,
+    BelowOne,
+    Count,
+    Positive,
+    Regex,
+    Section,
+    Text,
+    Whole,
+)
+
+
+class Model(Section):
+    """The model to start from, and what of it trains."""
+
+    name_or_path: Text
+    """A name on the Hub, or a folder; `--model`."""
+    revision: Text | None = None
+    """A commit or branch on the Hub."""
+    trust_remote_code: bool = False
+    """Let the model's own Python files run."""
+    from_scratch: bool = False
+    """Random weights, from the model's config and `training.seed`."""
+    chat_template: Text | None = None
+    """`chatml`, a Jinja file, or a model to take it from. Unset, the model's own."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Template variables such as `enable_thinking`; a record's own win."""
+    new_tokens: Annotated[list[Text], ONE_OR_MANY] = []
+    """Tokens to add. The embedding and the head grow to fit."""
+    eos_token: Text | None = None
+    """Another end token, which is added if it is new."""
+    freeze: Annotated[list[Regex] | None, ONE_OR_MANY] = None
+    """Regexes, searched in parameter names. Unset, a vision tower, if there is one."""
+    activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
+    """Run layers again in the backward. `selective` keeps the results of matmuls and attention."""
+    mtp_depth: Whole = 0
+    """Modules for [multi-token prediction](models.md#losses)."""
+
+
+class Source(Section):
+    source: Text
+    """The address of one source in a list."""
+    weight: Positive | None = None
+    """Its share of the records drawn. If no source has one, each record comes once an epoch."""
+    name: Text | None = None
+    """In `training/loss/NAME`. Unset, its file's."""
+
+
+def _as_sources(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [{"source": item} if isinstance(item, str) else item for item in value]
+    return [value] if isinstance(value, dict) else value
+
+
+Sources = Annotated[Text | Annotated[list[Source], Field(min_length=1)], BeforeValidator(_as_sources)]
+
+
+class Columns(Section):
+    system: Text | None = None
+    """The system message."""
+    user: Text | None = None
+    """The user's turn: a column, or a pattern such as `"{subject}: {body}"`. The others take either too."""
+    assistant: Text | None = None
+    """The answer."""
+    messages: Text | None = None
+    """A whole conversation."""
+    tools: Text | None = None
+    """The list of tools."""
+    text: Text | None = None
+    """Plain text."""
+    images: Text | None = None
+    """The record's images."""
+    videos: Text | None = None
+    """The record's videos."""
+
+
+class Data(Section):
+    """See [Data](data.md). The last five keys are for [images and video](vision.md)."""
+
+    source: Sources
+    """A file, folder, glob, URL, `hf://` data set or `iceberg://` table, or a list of them; `--data`. From
+    Python, also [records in memory](python.md#data-in-memory).
+    """
+    eval_source: Sources | None = None
+    """Evaluation data, given like `source`."""
+    eval_fraction: BelowOne = 0.0
+    """The share of each source to hold out for evaluation."""
+    columns: Columns = Columns()
+    system: Text | None = None
+    """A system message for records without one."""
+    max_seq_len: Annotated[int, Field(ge=2), NUMBER] | None = None
+    """The most tokens in a sample. Unset, the model's context, and at most 8192."""
+    too_long: Literal["auto", "cut", "drop", "error"] = "auto"
+    """What becomes of a [longer record](data.md#long-records)."""
+    on_error: Literal["error", "skip"] = "error"
+    """`skip` passes over bad records, and lists them."""
+    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    """The targets: every assistant turn, the last one, or every token."""
+    tool_format: Literal["template", "hermes"] = "template"
+    """`hermes` writes tools, calls and reasoning as text, for a template that has none."""
+    shuffle: bool = True
+    """Anew each epoch."""
+    packing: bool = True
+    """false puts one sample in each micro-batch; the result is the same."""
+    share_prefixes: Auto | bool = "auto"
+    """Compute once the [prefixes](prefixes.md) that a step's samples share; the result is the same."""
+    media_root: Text | None = None
+    """Where relative paths start. Unset, the data file's folder."""
+    processor: dict[str, JsonValue] = {}
+    """Settings of the image processor, as `{do_image_splitting: false}`; those for video go under
+    `video_processor`.
+    """
+    max_image_tokens: Count | None = None
+    """Lowers the processor's resolution or tiling until an image fits."""
+    video_frames: Count | None = None
+    """The processor's `num_frames`. Unset, as the processor samples."""
+    fetch_urls: bool = False
+    """Let records have http(s) addresses fetched."""
+
+    @property
+    def about_media(self) -> dict[str, Any]:
+        return self.model_dump(
+            include={"media_root", "processor", "max_image_tokens", "video_frames", "fetch_urls"}
+        )

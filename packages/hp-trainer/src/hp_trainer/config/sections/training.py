@@ -1,0 +1,182 @@
+"""The sections on how a run learns, and what it keeps."""
+
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hp_trainer.config.values import (
+    DTYPE,
+    NUMBER,
+    OFF,
+    ONE_OR_MANY,
+    Auto,
+    BelowOne,
+    Count,
+    Fraction,
+    NotNegative,
+    Positive,
+    Regex,
+    Section,
+    Text,
+    Whole,
+)
+
+
+class Training(Section):
+    """A step never crosses an epoch's end, so an epoch's last step may be short."""
+
+    train_iters: Count | None = None
+    """The run's length in steps."""
+    train_samples: Count | None = None
+    """The run's length in records."""
+    epochs: Positive | None = None
+    """The run's length in passes over the data; 1, if none of the three is set."""
+    lr_scheduler_iters: Count | None = None
+    """The schedule's length in steps. Unset, the run's."""
+    stop_at_step: Count | None = None
+    """Save and exit there, with the schedule unchanged."""
+    max_minutes: Positive | None = None
+    """From the command's start; save in time and exit 75. Unset, Slurm's limit, if any."""
+    global_batch_size: Count = 8
+    """Records a step, in any layout."""
+    micro_batch_tokens: Auto | Count = "auto"
+    """The most tokens in a micro-batch. A longer sample goes alone."""
+    micro_batch_size: Count | None = None
+    """The most samples in a micro-batch."""
+    max_grad_norm: NotNegative = 1.0
+    """Clip the gradient's global norm to this; 0 is off."""
+    loss_aggregation: Literal["token_weighted", "rank_average"] = "token_weighted"
+    """How a step's [loss](models.md#losses) is averaged."""
+    precision: Annotated[Literal["auto", "bf16", "fp32"], DTYPE] = "auto"
+    """`auto` is bf16 where the device has instructions for it. Weights, gradient sums and moments are always
+    fp32.
+    """
+    low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
+    """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    """`auto` is a GPU, else an [NPU](npu.md), else the CPU."""
+    backend: Literal["gloo", "nccl", "hccl"] | None = None
+    """Of the collectives. Unset, by device."""
+    init_device: Literal["meta", "cpu", "cuda", "npu"] = "meta"
+    """A real device, for a constructor that needs real tensors; each rank then holds the model whole for a
+    moment.
+    """
+    seed: Annotated[int, NUMBER] = 42
+    """Of the order, held-out records, new weights and dropout."""
+    enable_full_determinism: bool = False
+    """torch's deterministic algorithms."""
+    eval_steps: Whole = 0
+    """Evaluate every so many steps; 0 is never. Evaluation always comes before and after training."""
+    eval_epochs: Whole = 1
+    """Evaluate every so many epochs; 0 is never."""
+    eval_iters: Count | None = None
+    """Evaluate on at most so many batches of `global_batch_size` records. Unset, on all."""
+    logging_steps: Count = 1
+    """Steps between the console's reports; the files get every step."""
+    gc_steps: Whole = 0
+    """Collect garbage every so many steps, on all ranks together and at no other time; 0 leaves it to Python.
+    """
+    empty_cache_steps: Whole = 0
+    """Release an accelerator's cache every so many steps; 0 is never."""
+    empty_cache_before_backward: bool = False
+    """Release it before each backward."""
+    timeout_seconds: Positive = 1800
+    """Without progress, after which a [stalled run](runs.md#when-something-goes-wrong) ends."""
+    callbacks: Annotated[list[Text], ONE_OR_MANY] = []
+    """Functions that take an [event](python.md#callbacks), each as `module:name` or, from Python, itself."""
+
+
+class Group(Section):
+    match: Regex
+    """A regex, searched in parameter names."""
+    name: Literal["adamw", "muon"] | None = None
+    """Unset, `optimizer.name`."""
+    lr: NotNegative | None = None
+    """Unset, `optimizer.lr`."""
+    weight_decay: NotNegative | None = None
+    """Unset, `optimizer.weight_decay`."""
+
+
+class Optimizer(Section):
+    """See [Optimizers](optimizers.md)."""
+
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` trains the hidden matrices, and leaves the rest to AdamW."""
+    lr: NotNegative = 2e-5
+    """The peak learning rate. With LoRA its default is 2e-4."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """AdamW's decay of its two moments."""
+    eps: Positive = 1e-8
+    """AdamW's."""
+    weight_decay: NotNegative = 0.0
+    """On every parameter, norms and biases too."""
+    groups: list[Group] = []
+    """Parameters with settings of their own; the first group that matches wins."""
+
+
+class Scheduler(Section):
+    """The learning rate over the steps."""
+
+    name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """`wsd` holds the rate, and then decays linearly."""
+    warmup_steps: Whole = 0
+    """Step k of w gets k/w of the rate, so no step gets 0."""
+    warmup_ratio: Fraction = 0.0
+    """The warm-up as a share of the schedule's length."""
+    min_lr: NotNegative = 0.0
+    """Where the decay ends. Groups with another rate keep their ratio to it."""
+    decay_ratio: Annotated[float, Field(gt=0, le=1), NUMBER] = 0.1
+    """The share of the steps in which `wsd` decays."""
+
+
+class Loss(Section):
+    """The weights of [further terms](models.md#losses)."""
+
+    mtp_weight: NotNegative = 0.3
+    """Of multi-token prediction, with `model.mtp_depth`."""
+    moe_balance_weight: NotNegative = 0.0
+    """Of the experts' balance loss."""
+    label_smoothing: Fraction = 0.0
+    """As in `F.cross_entropy`."""
+    z_loss: NotNegative = 0.0
+    """Of the logits' mean squared log-sum-exp."""
+
+
+class Lora(Section):
+    """See [LoRA](models.md#lora)."""
+
+    rank: Whole = 0
+    """0 is off."""
+    alpha: Positive | None = None
+    """The adapter is scaled by alpha / rank. Unset, 2 x rank."""
+    dropout: BelowOne = 0.0
+    """On an adapter's input."""
+    targets: Annotated[Annotated[list[Text], Field(min_length=1)] | None, ONE_OR_MANY] = None
+    """Ends of module names, as `q_proj`, or regexes. Unset, the decoder's linear layers."""
+    also_train: Annotated[list[Text], ONE_OR_MANY] = []
+    """Modules to train whole, named the same way."""
+
+
+class Checkpoint(Section):
+    """See [Runs](runs.md). The last step is always saved."""
+
+    every_steps: Whole = 0
+    """0 is off."""
+    every_minutes: NotNegative = 30
+    """0 is off."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay."""
+    async_save: bool = True
+    """Write in the background."""
+    resume: Text = "auto"
+    """`auto` goes on with the folder's run; `never` refuses a used folder; a path branches from another run
+    or checkpoint.
+    """
+    export: Literal["best"] | bool = True
+    """Write `model/` at the end, or with `best` at the lowest `eval/loss`."""
+    export_every_epochs: Whole = 0
+    """Into `exports/epoch_N`; 0 is off."""
+    export_dtype: Annotated[Literal["bf16", "fp16", "fp32"], DTYPE] | None = None
+    """Unset, the source model's."""

@@ -1,0 +1,1 @@
+"""A run's data set, the records of each step, and loading them ahead."""

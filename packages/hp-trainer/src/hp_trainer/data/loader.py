@@ -1,0 +1,57 @@
+"""The records of each training step and of an evaluation, as their samples."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from hp_data import Dataset, Sample
+from hp_trainer.config.sections.training import Training
+from hp_trainer.data.schedule import Step
+
+T = TypeVar("T")
+Records = list[list[Sample]]  # each record's samples
+
+
+class DataLoader:
+    """Every rank loads all of a step's records, so their order does not depend on the layout."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def records(self, step: Step) -> Records:
+        numbers = self.dataset.order.take(step.cursor, step.records)
+        return [self.dataset.corpus.samples([number]) for number in numbers]
+
+    def batches(
+        self, steps: Iterable[Step], prepare: Callable[[Records], T], *, prefetch: bool
+    ) -> Generator[T, None, None]:
+        """Yield each step's prepared records. With `prefetch`, a thread prepares them during the step before."""
+
+        def load(step: Step) -> T:
+            return prepare(self.records(step))
+
+        if not prefetch:
+            yield from map(load, steps)
+            return
+        with ThreadPoolExecutor(1) as worker:
+            for current, _ in pairwise(chain((worker.submit(load, step) for step in steps), [None])):
+                assert current
+                yield current.result()
+
+    def evaluation(self, training: Training) -> Iterator[Records]:
+        """Yield the evaluation records, a global batch at a time."""
+        corpus, numbers, size = (
+            self.dataset.eval_corpus,
+            self.dataset.eval_records,
+            training.global_batch_size,
+        )
+        if training.eval_iters:
+            # The sources take turns, so that the limit does not leave the later ones out.
+            sources = np.searchsorted(corpus.starts, numbers, side="right")
+            turns = np.arange(len(numbers)) - np.searchsorted(sources, sources)
+            numbers = numbers[np.argsort(turns, kind="stable")][: training.eval_iters * size]
+        for start in range(0, len(numbers), size):
+            yield [corpus.samples([number]) for number in numbers[start : start + size]]

@@ -1,1 +1,0 @@
-"""What a run would need, found without weights or devices."""

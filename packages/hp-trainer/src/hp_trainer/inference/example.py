@@ -1,0 +1,22 @@
+"""An example's held-out prompt, answered before and after its training."""
+
+from hp_mesh import Device
+from hp_trainer.app import App, Example
+from hp_trainer.inference.generator import Generator
+from hp_trainer.run.prepare import RunSpec
+
+
+def show_before_and_after(example: Example, app: App, run: RunSpec, device: Device) -> None:
+    source, images = (
+        run.data.preprocessor.source,
+        [str(example.folder / example.image)] if example.image else [],
+    )
+    print("\nA prompt that training never saw:", *images, example.prompt, sep="\n  ")
+    folders = {"Before": source.folder, "After": run.folder.model}
+    if run.config.model.from_scratch or not source.tokenizer.chat_template:
+        del folders["Before"]
+    for label, folder in folders.items():
+        generator = Generator(str(folder), run.config, device, app, max_new_tokens=64)
+        answer = generator.answer(generator.opening(str(example.prompt), images))
+        print(f"{label}:\n  " + answer.strip().replace("\n", "\n  "))
+    print()

@@ -1,0 +1,1 @@
+"""The one memory estimate, and the `auto` settings that follow from it."""

@@ -1,0 +1,59 @@
+"""Refusing a model that cannot fit, before its weights are downloaded."""
+
+import math
+
+from hp_mesh import Device, World
+from hp_models import ModelWithLoss
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, Footprint
+
+
+def check_reference_fits(model: ModelWithLoss, device: Device, config: Config) -> None:
+    """Refuse a model whose plain fp32 copy, which `verify` compares with, does not fit the host."""
+    needed = sum(p.numel() * (8 if p.requires_grad else 4) for p in model.parameters())
+    memory = (device.host_memory or math.inf) * World.current().local_size
+    if needed > memory:
+        raise InputError(
+            f"the plain copy of {config.model.name_or_path} needs {needed / GB:,.1f} GB for weights "
+            "and gradients, "
+            f"and the host has {memory / GB:,.1f} GB.\nKeep its first layers only, as with --layers 4."
+        )
+
+
+def check_fit(size: Footprint, device: Device, config: Config) -> None:
+    """Refuse a layout in which the weights, gradients and optimizer state alone do not fit."""
+    layout, on_cpu = size.layout, device.torch.type == "cpu"
+    offload = config.fsdp_config.cpu_offload and not on_cpu
+    needs = [(size.on_device(offload=offload), device.memory, device.name)]
+    needs += [(size.state, device.host_memory, "the host")] if offload else []
+    for needed, memory, place in needs:
+        if memory is None or needed <= memory:
+            continue
+        per_device = 80 * GB if on_cpu else memory
+        room = FILLED_BY_AUTO * per_device - 2 * size.element * size.gathered
+        fixes = ["train fewer weights with lora.rank=16 or model.freeze", "use a smaller model"]
+        fixes += ["verify the first layers only, with --layers"] if size.bytes_trained == 8 else []
+        if on_cpu:
+            fixes.append(
+                f"use a machine with over {needed * layout.world_size / FILLED_BY_AUTO / GB:,.0f} GB"
+            )
+        elif not offload and size.state < (device.host_memory or 0):
+            fixes.append("set fsdp_config.cpu_offload=true")
+        if room > 0:
+            count = math.ceil(
+                (size.bytes_trained * size.trainable + size.element * size.frozen)
+                * layout.tp
+                * layout.pp
+                / room
+            )
+            fixes.append(
+                f"shard over {count} GPU(s) of {per_device / GB:.0f} GB (--nproc, fsdp_config.dp_shard_size)"
+            )
+        raise InputError(
+            f"{config.model.name_or_path} does not fit in memory: weights, gradients and optimizer state for "
+            f"{size.whole / 1e9:.2f} billion parameters need {needed / GB:,.1f} GB "
+            "on each rank "
+            f"({layout}), and a rank has {memory / GB:,.1f} GB on {place}.\n"
+            f"To fit it, {'; or '.join(fixes)}."
+        )

@@ -1,0 +1,1 @@
+"""Parameter groups and the optimizers that update each rank's shards."""

@@ -1,0 +1,72 @@
+"""Parameter groups: which optimizer, learning rate and weight decay each parameter gets."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from hp_trainer.config.sections import training
+from hp_trainer.errors import InputError
+from hp_trainer.optim.muon import hidden_matrices
+
+# The tensors that each optimizer keeps for a parameter, by their names in a checkpoint.
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",)}
+
+
+@dataclass(frozen=True)
+class ParamGroup:
+    """Parameters that are updated alike."""
+
+    names: list[str]
+    lr: float
+    weight_decay: float
+    optimizer: Literal["adamw", "muon"] = "adamw"
+
+
+def group_parameters(model: PreTrainedModel, config: training.Optimizer) -> list[ParamGroup]:
+    """Put each trainable parameter in the first group that matches any of its names, else in the default one.
+
+    In a group under Muon, whatever is no hidden matrix takes AdamW with the same settings.
+    """
+    aliases: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad:
+            aliases.setdefault(parameter, []).append(name)
+    left, groups = {names[0]: names for names in aliases.values()}, list[ParamGroup]()
+    matrices = {aliases[p][0] for p in hidden_matrices(model, model.get_output_embeddings()) if p in aliases}
+
+    def add(names: list[str], optimizer: str, lr: float, weight_decay: float) -> None:
+        of_muon = [name for name in names if optimizer == "muon" and name in matrices]
+        of_adamw = [name for name in names if optimizer != "muon" or name not in matrices]
+        both = ParamGroup(of_muon, lr, weight_decay, "muon"), ParamGroup(of_adamw, lr, weight_decay)
+        groups.extend(group for group in both if group.names)
+
+    for group in config.groups:
+        names = [
+            name for name, all_names in left.items() if any(re.search(group.match, n) for n in all_names)
+        ]
+        if not names:
+            raise InputError(
+                f"optimizer.groups: {group.match!r} matches no trainable parameter that an earlier "
+                "group left.\n"
+                f"Their names are like {', '.join(names[0] for names in list(aliases.values())[:3])}."
+            )
+        if group.name == "muon" and matrices.isdisjoint(names):
+            raise InputError(
+                f"optimizer.groups: {group.match!r} asks for muon and matches no hidden matrix, only such as "
+                f"{names[0]}.\nEmbeddings, heads and vectors need adamw."
+            )
+        lr = config.lr if group.lr is None else group.lr
+        weight_decay = config.weight_decay if group.weight_decay is None else group.weight_decay
+        add(names, group.name or config.name, lr, weight_decay)
+        for name in names:
+            del left[name]
+    add(list(left), config.name, config.lr, config.weight_decay)
+    if config.name == "muon" and all(group.optimizer != "muon" for group in groups):
+        raise InputError(
+            "optimizer.name=muon, and no hidden matrix is left for it to train.\n"
+            "Embeddings, heads and vectors need adamw."
+        )
+    return groups

@@ -1,0 +1,64 @@
+"""One optimizer over all parameter groups."""
+
+import torch
+
+from hp_mesh import MeshContext
+from hp_parallel import ShardedParameters
+from hp_trainer.config.sections import training
+from hp_trainer.optim.adamw import AdamW
+from hp_trainer.optim.groups import MOMENTS, ParamGroup
+from hp_trainer.optim.muon import Muon
+
+
+class Optimizer:
+    """It updates each group with that group's optimizer. `dtype` is the one that the model computes in."""
+
+    def __init__(
+        self,
+        parameters: ShardedParameters,
+        groups: list[ParamGroup],
+        config: training.Optimizer,
+        mesh: MeshContext,
+        dtype: torch.dtype,
+    ) -> None:
+        self._groups, self._peak = groups, config.lr
+        self._kinds = {name: group.optimizer for group in groups for name in group.names}
+        self._adamw = AdamW(parameters.trainable, self._names("adamw"), config)
+        self._muon = Muon(parameters, self._names("muon"), mesh, dtype)
+        self.moments = self._adamw.moments | self._muon.moments
+
+    def step(self, number: int, rates: list[float], divide_gradients_by: float) -> None:
+        """Make update `number`, counted from 1, at each group's rate. Every rank calls it."""
+        of_muon: dict[str, tuple[float, float]] = {}
+        for group, lr in zip(self._groups, rates, strict=True):
+            if group.optimizer == "adamw":
+                self._adamw.step(group, lr, number, divide_gradients_by)
+            else:
+                of_muon |= dict.fromkeys(group.names, (lr, group.weight_decay))
+        if of_muon:
+            self._muon.step(of_muon, divide_gradients_by)
+
+    def learning_rates(self, lr: float | None = None, factor: float = 1.0) -> list[float]:
+        """Return each group's rate. `lr` replaces `optimizer.lr`, and other rates keep their ratio to it."""
+        rates = [group.lr for group in self._groups]
+        if lr is not None:
+            ratio = lr / self._peak if self._peak else 1.0
+            rates = [lr if rate == self._peak else rate * ratio for rate in rates]
+        return [rate * factor for rate in rates]
+
+    def moment_names(self, name: str) -> tuple[str, ...]:
+        """Return the names of a trainable parameter's moments, whichever rank holds it."""
+        return MOMENTS[self._kinds[name]]
+
+    def clear(self) -> None:
+        for moments in self.moments.values():
+            for moment in moments:
+                moment.zero_()
+
+    def _names(self, optimizer: str) -> list[str]:
+        return [name for name, kind in self._kinds.items() if kind == optimizer]
+
+
+def clip_divisor(norm: float, max_norm: float) -> float:
+    """Return what to divide the gradients by, to clip as `clip_grad_norm_` does. A `max_norm` of 0 is off."""
+    return max((norm + 1e-6) / max_norm, 1.0) if max_norm else 1.0

@@ -1,0 +1,131 @@
+"""A run's heaviest step, taken by a Trainer on fake tensors."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from hp_mesh import Layout, MeshContext
+from hp_parallel import ParallelConfig
+from hp_trainer._compat import without_dispatch_modes
+from hp_trainer.config.schema import for_trial
+from hp_trainer.data.dataset import TrainingData
+from hp_trainer.data.loader import DataLoader
+from hp_trainer.optim.groups import group_parameters
+from hp_trainer.plan.fakes import fake_ranks, fake_tensors
+from hp_trainer.plan.workload import Workload
+from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
+from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.model.spec import ParallelModelSpec
+from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.trainer import Trainer
+
+PARTS = ("weights", "gradients", "optimizer", "activations")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What one rank allocates and frees."""
+
+    events: list[tuple[int, int]]  # a block, and its size from then on
+    labels: list[str]  # each block's, of PARTS
+    own: set[int | None]  # the blocks that FSDP can offload
+    saved: int  # bytes, in a checkpoint
+
+    @property
+    def at_rest(self) -> int:
+        """Bytes that outlast the step."""
+        return sum(dict(self.events).values())
+
+    def peak(self, without: Collection[int | None] = ()) -> dict[str, float]:
+        """Bytes for each of PARTS, when their sum is largest."""
+        sizes, now, total = Counter[int](), dict.fromkeys(PARTS, 0.0), 0
+        most, at_most = 0, dict(now)
+        for block, size in self.events:
+            if block not in without:
+                change, sizes[block] = size - sizes[block], size
+                now[self.labels[block]] += change
+                if (total := total + change) > most:
+                    most, at_most = total, dict(now)
+        return at_most
+
+
+def dry_run(
+    builder: ModelBuilder,
+    extensions: Extensions,
+    data: TrainingData,
+    workload: Workload,
+    layout: Layout,
+    parallel: ParallelConfig,
+    tokens: int | None,
+    *,
+    rank: int,
+    on_cpu: bool,
+) -> Trace:
+    """Take the heaviest step as one of the layout's ranks, and return what that rank allocated."""
+    config = for_trial(builder.config)
+    # A step may have nothing to share.
+    config = config.model_copy(update={"data": config.data.model_copy(update={"share_prefixes": False})})
+    builder = replace(builder, config=config)
+    model, as_in_source = builder.build()
+    plan, groups = plan_of(config, model, layout), group_parameters(model.model, config.optimizer)
+    # An accelerator does not take the CPU's fused layers, and its compiler is not counted on.
+    parallel, fp8 = (
+        replace(parallel, check_runtime=False, fuse_on_cpu=on_cpu),
+        config.training.low_precision == "fp8",
+    )
+    longest, media = data.profile.longest, data.preprocessor.media
+    spec = ParallelModelSpec(
+        builder, model, as_in_source, plan, parallel, tokens, groups, fp8, extensions, longest, media
+    )
+    with fake_ranks(rank, layout.world_size, even_alone=parallel.cpu_offload):
+        mesh = MeshContext(layout, torch.device("cpu"))
+        with fake_tensors(on_cpu=on_cpu) as tracker:
+            module = TrainModule(spec, mesh, lambda assign, wanted: None)
+            trainer, moments = Trainer.from_module(module), list(module.optimizer.moments.values())
+            tracker.relabel([moment for own in moments for moment in own], "optimizer")
+            gc.collect()
+            tracker.label = "activations"
+            with without_dispatch_modes():
+                steps = [DataLoader(data.dataset).records(step) for step in workload.heaviest]
+                batch, count = _fullest(
+                    [module.pack([s for own in step for s in own]) for step in steps], layout.pp
+                )
+            # A pipeline has buffers for every micro-batch's state and its gradient, also for those left out.
+            width = model.model.config.get_text_config(decoder=True).hidden_size
+            rows = (
+                len(batch.micro_batches[0].input_ids)
+                // layout.cp
+                // (layout.tp if plan.sequence_parallel else 1)
+            )
+            slots = 2 * len(plan.stages) // layout.pp * (count - len(batch.micro_batches))
+            buffers = torch.empty(slots, rows, width, dtype=parallel.compute_dtype)
+            with model.register_forward_pre_hook(lambda *_: tracker.between_passes()):
+                trainer.forward_backward(batch)
+            del buffers
+            parameters = [*module.parameters.trainable.values(), *module.parameters.frozen.values()]
+            tracker.relabel([p.grad for p in parameters if p.grad is not None], "gradients")
+            own = {block for block, label in enumerate(tracker.labels) if label == "optimizer"}
+            held = [*parameters, *(p.grad for p in parameters if p.grad is not None)]
+            offloadable = {*own, *map(tracker.block_of, held)}
+            del held
+            tracker.label = "optimizer"
+            trainer.optimizer_step()
+            saved = sum(moment.nbytes for own in moments for moment in (own[0], *own))
+            return Trace(tracker.events.copy(), tracker.labels, offloadable, saved)
+
+
+def _fullest(batches: Sequence[GlobalBatch], stages: int) -> tuple[GlobalBatch, int]:
+    """Return a batch with enough micro-batches for the peak, and how many a real step has.
+
+    Two are needed, since the second meets the first one's gradients.
+    """
+    count = max(len(batch.micro_batches) for batch in batches)
+    every = sorted(
+        (one for b in batches for one in b.micro_batches), key=lambda b: (len(b.input_ids), len(b.targets))
+    )
+    chosen = every[-1:] * min(count, 2 * stages) if stages > 1 else every[-min(count, 2) :]
+    return replace(batches[0], micro_batches=chosen), count

@@ -1,0 +1,225 @@
+"""Which layout to use: all are ranked by arithmetic, and the best few are dry-run."""
+
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import psutil
+
+from hp_data import Packing
+from hp_mesh import Axis, Layout, MeshError
+from hp_models import ExecutionPath, ModelError
+from hp_parallel import ParallelConfig, Plan
+from hp_trainer.app import App
+from hp_trainer.config.schema import Config
+from hp_trainer.data.dataset import TrainingData
+from hp_trainer.errors import InputError, first_line
+from hp_trainer.memory import auto
+from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint
+from hp_trainer.memory.fit import check_fit
+from hp_trainer.optim.groups import group_parameters
+from hp_trainer.plan.dry_run import Trace, dry_run
+from hp_trainer.plan.layouts import Overrides, layouts, overridden
+from hp_trainer.plan.machines import Machines
+from hp_trainer.plan.pace import Pace, pace
+from hp_trainer.plan.workload import Workload, lengths
+from hp_trainer.runtime.mesh import layout_of
+from hp_trainer.telemetry.flops import FlopCounter
+from hp_trainer.telemetry.settings import check_settings
+from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.model.builder import DTYPES, plan_of, precision_on
+from hp_trainer.trainer.model.support import Case, check_support
+
+# Each key that departs from plain FSDP has to gain this much.
+_WORTH_A_KEY = 1.1
+# Once one layout fits, others are dry-run until so many tensors have been made, which takes some seconds.
+_TENSORS_TO_SPARE = 10_000
+_MOST_DRY_RUNS = 3
+# Measured on CPU runs: the holes in glibc's heap, as a share of what a step allocates and frees again,
+# and the kernels' code and buffers, which a dry run never loads.
+_FRAGMENTATION, _KERNELS = 0.3, 100 << 20
+
+
+@dataclass(frozen=True)
+class Candidate:
+    overrides: Overrides
+    size: Footprint
+    parallel: ParallelConfig
+    tokens: int | None
+    pace: Pace
+    parts: dict[str, float]  # of the peak, in bytes
+    room: float
+    ruled_out: bool  # by its weights and their state alone, or by a leaner layout's dry run
+    tensors: int = 0  # that its dry run made
+    note: str | None = None
+
+    @property
+    def dry_run(self) -> bool:
+        return self.tensors > 0
+
+    @property
+    def peak(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.room and not self.ruled_out
+
+
+def process_memory() -> int:
+    """Python, the libraries and the data's index: this process holds what a rank would."""
+    return int(psutil.Process().memory_info().rss) + _KERNELS
+
+
+class Search:
+    """For one model and its data. `process` is what a rank holds on a CPU beside its tensors."""
+
+    def __init__(
+        self,
+        config: Config,
+        app: App,
+        data: TrainingData,
+        path: ExecutionPath,
+        machines: Machines,
+        process: int,
+    ) -> None:
+        self.config, self.app, self.data, self.path, self.process = config, app, data, path, process
+        self.precision = precision_on(machines.one, config)
+        self.dtype = DTYPES[self.precision]
+        # Any other device holds real weights, so it is the last resort.
+        on_meta = overridden(config, {"training.init_device": "meta"})
+        self._builder = data.profile.builder(on_meta, data.preprocessor, path, self.dtype)
+        try:
+            self.model = self._builder.build().trainable
+        except ModelError:
+            self._builder = replace(self._builder, config=config)
+            self.model = self._builder.build().trainable
+        self._groups = group_parameters(self.model.model, config.optimizer)
+        check_settings(config, self.model, machines.count)
+        self.workload = Workload.of(data.dataset, config)
+        usual = GlobalBatch.pack(self.workload.usual, Packing(), Axis())
+        self._flops_a_token = FlopCounter(self.model).of_text(usual) / usual.tokens
+        self._grown = cache(partial(data.profile.micro_batch_tokens, config, data.preprocessor, self.model))
+        self._plans: dict[object, Plan] = {}
+
+    def least_state(self) -> float:
+        """Return the bytes that all ranks together must hold, whatever the layout."""
+        return Footprint.of(self.model, Plan(), Layout(), self.dtype, self._groups).state
+
+    def ranked(self, machines: Machines) -> list[Candidate]:
+        """By arithmetic: those that fit, fastest first, then the others, leanest first."""
+        found, refusals = [], []
+        for overrides in layouts(self.config, self.model, machines.count):
+            try:
+                found.append((self._estimate(overrides, machines), _WORTH_A_KEY ** len(overrides)))
+            except (InputError, MeshError, ModelError) as error:
+                refusals.append(error)
+        if not found:
+            raise InputError(str(refusals[0]).replace("--nproc", "--devices"))
+        found.sort(key=lambda p: (not p[0].fits, p[1] * p[0].pace.seconds if p[0].fits else p[0].peak))
+        return [candidate for candidate, _ in found]
+
+    def checked(self, ranked: list[Candidate], machines: Machines, *, spare: bool) -> list[Candidate]:
+        """The same, with the best few dry-run and the one to use first. With `spare`, runners-up too."""
+        left, tried = list(ranked), list[Candidate]()
+        while left and not left[0].ruled_out and len(tried) < _MOST_DRY_RUNS:
+            if any(one.fits and one.dry_run for one in tried):
+                if not (spare and left[0].fits and sum(one.tensors for one in tried) < _TENSORS_TO_SPARE):
+                    break
+            elif tried and not (left[0].fits or any(one.fits for one in tried)):
+                break
+            elif len(tried) == _MOST_DRY_RUNS - 1:
+                # The last try goes to the leanest.
+                left.sort(key=lambda one: (one.ruled_out, self._leanest(one, machines).peak))
+            one = self._dry_run(first := left.pop(0), machines)
+            if not one.fits and (lean := self._leanest(first, machines)).peak < first.peak:
+                one = self._dry_run(lean, machines)
+            tried.append(one)
+        tried.sort(key=lambda one: (not one.fits, not one.dry_run, 0 if one.fits else one.peak))
+        if not any(one.fits for one in tried):
+            left = [replace(one, ruled_out=True) for one in left]
+        return tried + left
+
+    def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
+        """The same layout, with each setting that was left on `auto` at its leanest."""
+        lean = self._open(one.size.layout, "full", one.tokens and auto.FEWEST_TOKENS, True, False)
+        return self._estimate(one.overrides | lean, machines)
+
+    def _open(
+        self, layout: Layout, recomputation: str, tokens: int | None, reshard: bool, reduce_once: bool
+    ) -> Overrides:
+        config, settings = self.config, Overrides()
+        if config.activation_checkpointing is None:
+            settings["model.activation_checkpointing"] = recomputation
+        if tokens and config.training.micro_batch_tokens == "auto":
+            settings["training.micro_batch_tokens"] = tokens
+        if layout.dp_shard > 1 and layout.pp == 1:
+            if config.reshard_after_forward is None:
+                settings["fsdp_config.reshard_after_forward"] = reshard
+            if config.fsdp_config.reduce_once == "auto":
+                settings["fsdp_config.reduce_once"] = reduce_once
+        return settings
+
+    def _estimate(self, overrides: Overrides, machines: Machines) -> Candidate:
+        """Raises what `train` would for such keys, except that they need too much memory."""
+        config, dataset, device = overridden(self.config, overrides), self.data.dataset, machines.device
+        layout, sizes = layout_of(config, machines.count), config.accelerator
+        case = Case(config, layout, self.model, dataset.longest, self._builder.media)
+        check_support(case, self.app.limits())
+        if (key := (layout.tp, layout.pp, layout.ep, sizes.sequence_parallel)) not in self._plans:
+            self._plans[key] = plan_of(config, self.model, layout)
+        size = Footprint.of(self.model, self._plans[key], layout, self.dtype, self._groups)
+        parallel, tokens = auto.choose(
+            size, device, config, self.dtype, dataset.longest, partial(self._grown, layout.dp)
+        )
+        usual, fullest = (
+            lengths(samples, config, tokens, layout.dp)
+            for samples in (self.workload.usual, self.workload.fullest)
+        )
+        offload = parallel.cpu_offload and not machines.on_cpu
+        parts = size.parts(parallel, max(*fullest, dataset.longest), len(fullest), offload=offload)
+        parts |= {"process": self.process} if machines.on_cpu else {}
+        room = USABLE * machines.memory
+        try:
+            check_fit(size, device, config)
+            ruled_out = not offload and size.state > room
+        except InputError:
+            ruled_out = True
+        rate = machines.tflops(config, self.dtype) * 1e12
+        speed = pace(self.model, size, parallel, usual, self._flops_a_token / rate, machines)
+        # Spelled out, since `auto` may mean something else on the machine that trains.
+        chosen = self._open(
+            layout,
+            parallel.activation_checkpointing,
+            tokens,
+            parallel.reshard_after_forward,
+            parallel.reduce_once,
+        )
+        return Candidate(overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out)
+
+    def _dry_run(self, one: Candidate, machines: Machines) -> Candidate:
+        config, layout = overridden(self._builder.config, one.overrides), one.size.layout
+        builder = replace(self._builder, config=config)
+        settings = (self.app, self.data, self.workload, layout, one.parallel, one.tokens)
+        # A pipeline's first stage holds the most activations, and its last the head.
+        ranks, offload = {0, layout.world_size - layout.world_size // layout.pp}, one.parallel.cpu_offload
+        try:
+            traces = [dry_run(builder, *settings, rank=rank, on_cpu=machines.on_cpu) for rank in ranks]
+        except Exception as error:  # a model that reads its activations' values may fail in any way
+            cause = first_line(error, named=True)[:160]
+            return replace(one, note=f"by arithmetic, since it cannot run on fake tensors ({cause})")
+        peaks = [
+            self._on_cpu(trace, config, machines)
+            if machines.on_cpu
+            else trace.peak(trace.own if offload else ())
+            for trace in traces
+        ]
+        fullest = max(peaks, key=lambda parts: sum(parts.values()))
+        return replace(one, parts=fullest, tensors=sum(len(trace.labels) for trace in traces))
+
+    def _on_cpu(self, trace: Trace, config: Config, machines: Machines) -> dict[str, float]:
+        parts = trace.peak()
+        parts["process"] = self.process + _FRAGMENTATION * (sum(parts.values()) - trace.at_rest)
+        # A save in the background copies the weights and the moments.
+        if 0 < config.checkpoint.every_steps < self.workload.steps and config.checkpoint.async_save:
+            parts["process"] += trace.saved if trace.saved <= MOST_STAGED * machines.memory else 0
+        return parts

@@ -1,0 +1,44 @@
+"""The steps of a run that stand for all of them."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from hp_data import Dataset, Packing, Sample, pack
+from hp_trainer.config.schema import Config
+from hp_trainer.data.schedule import Schedule, Step
+
+# A whole epoch is looked at, and at least so many steps.
+_FEWEST_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Workload:
+    dataset: Dataset
+    steps: int
+    heaviest: list[Step]  # the one with the longest sample, and the one with the most tokens
+    usual: list[Sample]  # of the step of median size
+    fullest: list[Sample]
+
+    @classmethod
+    def of(cls, dataset: Dataset, config: Config) -> "Workload":
+        schedule, table = Schedule(config, dataset.order.epoch_size), dataset.corpus.records
+        count = max(_FEWEST_STEPS, dataset.order.epoch_size // config.training.global_batch_size + 1)
+        steps, tokens, longest = list(islice(schedule, count)), [], []
+        for step in steps:
+            rows = table[dataset.order.take(step.cursor, step.records)]
+            tokens.append(rows["tokens"].sum())
+            longest.append(np.minimum(rows["length"], rows["tokens"]).max())
+        by_size = np.argsort(tokens)
+        usual, fullest = steps[by_size[len(steps) // 2]], steps[by_size[-1]]
+        heaviest = list(dict.fromkeys([steps[np.lexsort((tokens, longest))[-1]], fullest]))
+        samples = (dataset.corpus.samples(dataset.order.take(s.cursor, s.records)) for s in (usual, fullest))
+        return cls(dataset, schedule.stop, heaviest, *samples)
+
+
+def lengths(samples: list[Sample], config: Config, tokens: int | None, ranks: int) -> list[int]:
+    """Of the first rank's micro-batches, before an engine's needs. It gets the longest sample."""
+    most = config.training.micro_batch_size if config.data.packing else 1
+    packing = Packing(max_tokens=tokens, max_samples=most)
+    return [len(batch.input_ids) for batch in pack(samples, packing, ranks=ranks)]

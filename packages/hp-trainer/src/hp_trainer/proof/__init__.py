@@ -1,1 +1,0 @@
-"""Evidence that a layout gives the one-device result."""

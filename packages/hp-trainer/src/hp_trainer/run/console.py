@@ -1,0 +1,161 @@
+"""What a run prints about itself, before its first step and after its last."""
+
+import math
+import os
+import shlex
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from hp_data import Report
+from hp_mesh import Device, MeshContext
+from hp_trainer.errors import labelled
+from hp_trainer.events import Result
+from hp_trainer.run.prepare import RunSpec
+from hp_trainer.runtime.console import note
+from hp_trainer.telemetry.data_report import print_report
+from hp_trainer.telemetry.settings import idle_keys
+from hp_trainer.trainer.model.builder import precision_on
+
+_FEW_STEPS = 20
+
+
+def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: str | None) -> None:
+    """Print the model, the data, the layout, any cautions, and where the run starts."""
+    config, spec, model = run.config, run.model, run.model.model
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    share = ("all" if trained == total else f"{trained:,}") + " trained"
+    share += ", from scratch" if config.model.from_scratch else ""
+    print(f"model: {run.record.model}, {total:,} parameters, {share}")
+    if model.adapter:
+        print(f"LoRA: {model.adapter}")
+    print_report(
+        Report(run.data.dataset, run.data.preprocessor.tokenizer), config, config.debug.check_dataset
+    )
+    if spec.plan.styles or spec.plan.stages:
+        print(labelled("plan", str(spec.plan)))
+    size = (
+        f"{spec.micro_batch_tokens:,} tokens"
+        if spec.micro_batch_tokens
+        else f"{config.training.micro_batch_size} samples"
+    )
+    print(
+        f"run: {run.schedule.total:,} steps of {config.training.global_batch_size} records on {device.name}, "
+        f"{mesh.layout}, {precision_on(device, config)}; "
+        f"micro-batches of {size if config.data.packing else 'one sample'}; "
+        f"activation checkpointing {spec.parallel.activation_checkpointing}",
+        flush=True,
+    )
+    notes = [
+        device.note,
+        model.method.note,
+        run.untried,
+        *_cautions(run, mesh),
+        *idle_keys(config, mesh),
+        disk_caution,
+    ]
+    for text in filter(None, notes):
+        note(text)
+    for step, fault in run.damaged.items():
+        note(
+            f"{run.folder.checkpoint(step)} is damaged ({fault}); it is set aside, and an earlier one is used"
+        )
+    if run.start:
+        print(f"resuming after step {run.progress.step}, from {run.start.path}", flush=True)
+        if run.progress.planned_steps != run.schedule.total:
+            print(_new_length(run), flush=True)
+    elif run.folder.metrics.exists():
+        print(f"{run.folder.path} has no checkpoint, so the run starts from step 1", flush=True)
+
+
+def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: int, seconds: float) -> None:
+    """Print how the losses changed from step `first` to step `last`."""
+    shown = {"training/total_loss": "loss", "eval/loss": "eval loss"}
+    if changes := [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]:
+        print(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
+
+
+def print_outcome(result: Result, run: RunSpec, command: str) -> None:
+    """Print how the run ended, where its model is, and the command to run next."""
+    # Under `uv run`, the bare command is not on the user's PATH.
+    if "UV_RUN_RECURSION_DEPTH" in os.environ:
+        command = f"uv run {command}"
+    folder, training = shlex.quote(str(result.output_dir)), run.config.training
+    by_default = not (training.epochs or training.train_iters or training.train_samples)
+    if result.status == "already finished":
+        print(f"{result.output_dir} is already finished, at step {result.step}; nothing was changed.")
+        print(
+            "To train on, raise training.epochs or training.train_iters. To start afresh, give another --out."
+        )
+    elif result.status in ("interrupted", "out of time"):
+        print(
+            f"{result.status} after step {result.step} of {run.schedule.total}, which is saved. The same "
+            "command goes on.",
+            flush=True,
+        )
+    elif result.status == "stopped" and result.step != training.stop_at_step:
+        print(
+            f"a callback stopped the run at step {result.step} of {run.schedule.total}. The same call goes on."
+        )
+    elif result.status != "finished":
+        print(
+            f"{result.status} at step {result.step} of {run.schedule.total}. To go on, raise or remove "
+            "training.stop_at_step."
+        )
+    elif by_default and result.step < _FEW_STEPS:
+        print(
+            f"One epoch is only {result.step} step(s), which may hardly change the answers. To train on, add "
+            f"training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
+        )
+    if result.model_dir:
+        best = (
+            f" (step {run.folder.exported_step()}, the lowest eval loss)"
+            if run.config.checkpoint.export == "best"
+            else ""
+        )
+        if run.model.model.adapter:
+            print(f"The adapter alone is in {result.output_dir / 'adapter'}.")
+        print(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
+    else:
+        print(f"To export the checkpoint: {command} export {folder} --to DIR")
+
+
+def _new_length(run: RunSpec) -> str:
+    config, done, before = run.config, run.progress.step, run.progress.planned_steps
+    said = f"the run now has {run.schedule.total:,} steps, and had {before:,}"
+    was, now = (config.optimizer.lr * run.schedule.lr_factor(done + 1, total) for total in (before, None))
+    if was == now:
+        return f"{said}; the learning rate goes on from {now:.2e}"
+    return (
+        f"{said}, so its schedule is laid over the new length: step {done + 1} has the learning rate "
+        f"{now:.2e} "
+        f"in place of {was:.2e}. training.lr_scheduler_iters, set from the start, fixes a schedule's length"
+    )
+
+
+def _cautions(run: RunSpec, mesh: MeshContext) -> list[str]:
+    notes, positions = [], run.model.model.family.max_positions
+    if run.config.training.loss_aggregation == "rank_average":
+        notes.append(
+            "under rank_average the result depends on the number of data-parallel ranks, which is "
+            f"{mesh.dp.size}"
+        )
+    if run.config.data.share_prefixes and run.model.model.unshared:
+        notes.append(f"common prefixes are computed for each sample, since {run.model.model.unshared}")
+    if positions and run.data.dataset.longest > positions:
+        notes.append(f"some samples are longer than the {positions} positions that the model was made for")
+    window = run.config.profiler
+    if window.enable and not (
+        window.stop_step > run.progress.step and window.start_step <= run.schedule.stop
+    ):
+        notes.append(
+            f"nothing is profiled, since steps {run.progress.step + 1} to {run.schedule.stop} lie outside "
+            "profiler.start_step and profiler.stop_step"
+        )
+    if unused := run.weights.unused:
+        notes.append(
+            f"{len(unused)} tensors of the source, such as {unused[0]}, are not trained; the "
+            "export keeps them"
+        )
+    return notes

@@ -1,0 +1,37 @@
+"""`hp_trainer.train`: a whole run, from Python. Importing this loads no torch."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from hp_trainer.app import App
+from hp_trainer.config.objects import with_stored_records, without_functions
+from hp_trainer.config.reading import content_of, validate
+from hp_trainer.errors import as_input_errors
+from hp_trainer.events import Result
+from hp_trainer.runtime.process import quiet_libraries
+
+_TEXT_SFT = App(name="hp-text-sft", module="hp_text_sft", description="")
+
+
+def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None = None) -> Result:
+    """Train, resume if `output_dir` holds this run, and export. `config` is a YAML file, or its content.
+
+    A data source may also be a list of dicts, a `datasets.Dataset` or a DataFrame, and a callback a function.
+    Under torchrun, or inside a process group, every rank calls this. It raises InputError or TrainingError.
+    """
+    began, app = time.time(), app or _TEXT_SFT
+    content, callbacks = without_functions(content_of(config))
+    with quiet_libraries():
+        checked = validate(with_stored_records(content, _store), schema=app.schema)
+        from hp_trainer.run.train import run_training
+
+        return run_training(checked, app, began=began, owns_process=False, callbacks=callbacks)
+
+
+def _store(records: Any, key: str) -> str:
+    from hp_data import save_records
+
+    with as_input_errors():
+        return save_records(records, key)

@@ -1,0 +1,1 @@
+"""A run's folder: its files, its lock, and which checkpoint a run may resume from."""

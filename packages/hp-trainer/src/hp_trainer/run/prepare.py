@@ -1,0 +1,115 @@
+"""All that is checked and decided about a run before weights load. Nothing here writes to its folder."""
+
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from pathlib import Path
+
+from hp_data import pin_source
+from hp_mesh import Device, MeshContext
+from hp_models import ModelSource, PretrainedLoader
+from hp_trainer.app import App
+from hp_trainer.checkpoint.identity import identify_weights, require_same_on_all_ranks
+from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
+from hp_trainer.config.schema import Config
+from hp_trainer.config.version_1 import refuse_unread_keys
+from hp_trainer.data.dataset import TrainingData, read_data, with_addresses
+from hp_trainer.data.schedule import Schedule
+from hp_trainer.run.folder.files import RunFolder
+from hp_trainer.run.folder.identity import identify_run, refuse_changes
+from hp_trainer.run.folder.resume import find_start
+from hp_trainer.telemetry.settings import check_settings
+from hp_trainer.trainer.model.builder import DTYPES, precision_on
+from hp_trainer.trainer.model.spec import ParallelModelSpec, build_spec
+from hp_trainer.trainer.parity.startup import check_parity
+from hp_trainer.trainer.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A run that has passed every check."""
+
+    config: Config  # pinned, as config.yaml gets it
+    folder: RunFolder
+    record: RunRecord
+    start: Checkpoint | None
+    damaged: dict[int, str]  # what is wrong with the checkpoints after `start`, by step
+    data: TrainingData
+    model: ParallelModelSpec
+    weights: PretrainedLoader
+    untried: str | None  # why the layout could not be tried on a tiny model
+
+    @property
+    def progress(self) -> Progress:
+        return self.start.progress if self.start else Progress()
+
+    @property
+    def schedule(self) -> Schedule:
+        """The steps that are left."""
+        return Schedule(
+            self.config, self.data.dataset.order.epoch_size, self.progress.step, self.progress.records
+        )
+
+
+def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, device: Device) -> RunSpec:
+    """Find where the run starts, read its data, and check its model, layout and weights."""
+    start, damaged = find_start(folder, config.checkpoint.resume, mesh)
+    earlier, origin = (start.record, start.path.parent.parent) if start else (None, folder.path)
+    if not start:  # A run that began in another app may go on in this one.
+        refuse_unread_keys(config.graph, app.sections)
+    today = earlier.today if earlier else mesh.on_first_rank(lambda: date.today().isoformat())
+    config, pinned = _pinned(config, earlier, mesh)
+    data, precision = read_data(config, date.fromisoformat(today), app), precision_on(device, config)
+    source, identity = data.preprocessor.source, identify_run(config, app, data, precision, mesh.dp.size)
+    require_same_on_all_ranks(identity, mesh)
+    if earlier:
+        refuse_changes(earlier.identity, identity, type(config), origin)
+        # Other evaluation data could ask for other rows than the checkpoint has.
+        data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
+
+    spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
+    check_settings(config, spec.model, mesh.size)
+    untried = check_parity(spec, source, mesh, Trainer.from_module)
+    weights = spec.open_weights(data.preprocessor)
+    identity |= mesh.on_first_rank(lambda: identify_weights(config, source))
+    if earlier:
+        refuse_changes(earlier.identity, identity, type(config), origin)
+
+    resumed_from = earlier.resumed_from if earlier else None
+    if origin.resolve() != folder.path.resolve():
+        resumed_from = str(Path(config.checkpoint.resume).expanduser().resolve())
+    edits, token_rows = asdict(data.profile.edits), data.profile.token_rows
+    record = RunRecord(identity, today, source.name, source.revision, pinned, edits, resumed_from, token_rows)
+    return RunSpec(_repeatable(config, source), folder, record, start, damaged, data, spec, weights, untried)
+
+
+def _pinned(config: Config, earlier: RunRecord | None, mesh: MeshContext) -> tuple[Config, dict[str, str]]:
+    """Fix the versions of the tables and the model, as they were when the run began. Also return the tables'."""
+    pinned = dict(earlier.pinned_sources) if earlier else {}
+
+    def pin(address: str) -> str:
+        if address not in pinned and (fixed := mesh.on_first_rank(lambda: pin_source(address))) != address:
+            pinned[address] = fixed
+        return pinned.get(address, address)
+
+    config, model = with_addresses(config, pin), config.model
+    if earlier and earlier.revision and earlier.model == model.name_or_path and not model.revision:
+        config = config.model_copy(update={"model": model.model_copy(update={"revision": earlier.revision})})
+    return config, pinned
+
+
+def _repeatable(config: Config, source: ModelSource) -> Config:
+    """Return the config with the model's revision pinned, and with paths that hold from any folder."""
+
+    def absolute(path: str) -> str:
+        return path if "://" in path else str(Path(path).expanduser().absolute())
+
+    model = {"revision": source.revision} if source.revision else {"name_or_path": absolute(source.name)}
+    template, media_root = config.model.chat_template, config.data.media_root
+    if template and template != "chatml" and Path(template).expanduser().exists():
+        model["chat_template"] = absolute(template)
+    update = {
+        "model": config.model.model_copy(update=model),
+        "data": config.data.model_copy(update={"media_root": media_root and absolute(media_root)}),
+        "output_dir": absolute(str(config.output_dir)),
+    }
+    return with_addresses(config.model_copy(update=update), absolute)

@@ -1,0 +1,1 @@
+"""Processes: the mesh, the launcher, signals, the watchdog and process-wide settings."""

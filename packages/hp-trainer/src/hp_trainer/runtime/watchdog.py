@@ -1,0 +1,131 @@
+"""A thread on each rank that ends the run when one stalls or fails, since the others would wait for ever."""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+
+from hp_mesh import MeshContext
+from hp_trainer._compat import default_store
+from hp_trainer.errors import RESUMES, OtherRankFailed, TrainingError, labelled
+from hp_trainer.runtime.launcher import claim_failure
+from hp_trainer.runtime.mesh import SECONDS_FOR_WRITING
+
+_POLL_SECONDS, _ANSWER_SECONDS, _DEEPEST = 0.5, 2.0, 12
+# A rank whose innermost frame is in one of these waits for another.
+_WAITING = re.compile(r"torch.(distributed|_ops\.py|autograd|cuda)|hp_mesh|hp_parallel")
+
+
+class _Interrupted(BaseException):
+    """It is raised in the training thread. No `except Exception` on the way out can swallow it."""
+
+
+class Watchdog:
+    """A command's watchdog ends the process. A library's raises TrainingError in the training thread.
+
+    That thread sees the exception only when it next runs Python, which a collective's timeout ensures.
+    """
+
+    def __init__(self, mesh: MeshContext, seconds: float, *, owns_process: bool) -> None:
+        self._mesh, self._seconds, self._owns_process = mesh, seconds, owns_process
+        self._due, self._done, self._error = 0.0, threading.Event(), list[TrainingError]()
+        self._watched, prefix = threading.get_ident(), mesh.on_first_rank(lambda: uuid.uuid4().hex)
+        self._store = dist.PrefixStore(prefix, default_store()) if mesh.size > 1 else None
+        # Unlike an asynchronous exception, a signal also wakes a thread that sleeps or waits for a file.
+        on_main = threading.current_thread() is threading.main_thread()
+        self._by_signal = on_main and sys.platform != "win32" and not owns_process
+
+    def beat(self, *, writing: bool = False) -> None:
+        """Say that the run has moved on. If it is about to be `writing` files, it gets more time."""
+        self._due = time.monotonic() + max(self._seconds, SECONDS_FOR_WRITING if writing else 0)
+
+    def tell_failure(self) -> None:
+        """Let the other ranks' watchdogs know that this rank has failed."""
+        self._tell("failed", "1")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self.beat()
+        self._done.clear()
+        before = signal.signal(signal.SIGUSR2, self._on_signal) if self._by_signal else None
+        (thread := threading.Thread(target=self._watch, daemon=True)).start()
+        try:
+            yield
+        except BaseException:
+            if not self._error:
+                raise
+        finally:
+            self._done.set()
+            thread.join()
+            if self._by_signal:
+                signal.signal(signal.SIGUSR2, before or signal.SIG_DFL)
+        if self._error:
+            raise self._error[0]
+
+    def _on_signal(self, *_: object) -> None:
+        if self._error and not self._done.is_set():
+            raise _Interrupted
+
+    def _watch(self) -> None:
+        while not self._done.wait(_POLL_SECONDS):
+            if time.monotonic() > self._due or self._heard("stalled"):
+                return self._end(TrainingError(self._describe_stall()))
+            # A failure that all ranks share brings this one out by itself.
+            if self._heard("failed") and not self._done.wait(5):
+                return self._end(OtherRankFailed(f"another rank has failed.\n{RESUMES}"))
+
+    def _end(self, error: TrainingError) -> None:
+        # A rank that waits in a collective may not get to raise for a long time, so it prints as well.
+        if (self._owns_process or self._store) and not isinstance(error, OtherRankFailed):
+            with claim_failure(1) as first:
+                if first:
+                    print(labelled("error", str(error)), file=sys.stderr, flush=True)
+        if self._owns_process:
+            os._exit(1)
+        self._error.append(error)
+        if self._by_signal:
+            signal.pthread_kill(self._watched, signal.SIGUSR2)
+        elif not self._done.is_set():
+            thread = ctypes.c_ulong(self._watched)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Interrupted))
+
+    def _describe_stall(self) -> str:
+        """Exchange stacks with the other ranks, and name those that are not just waiting."""
+        frames = traceback.extract_stack(sys._current_frames()[self._watched])[-_DEEPEST:]
+        own = [bool(_WAITING.search(frames[-1].filename)), "".join(traceback.format_list(frames))]
+        self._tell(f"rank {self._mesh.rank}", json.dumps(own))
+        self._tell("stalled", "1")
+        time.sleep(_ANSWER_SECONDS if self._store else 0)
+        answers = {rank: json.loads(self._heard(f"rank {rank}") or "null") for rank in range(self._mesh.size)}
+        answers[self._mesh.rank] = own
+        stalled = [rank for rank, answer in answers.items() if not (answer and answer[0])]
+        what = f"rank {', '.join(map(str, stalled))} stalled" if stalled else "all ranks wait for each other"
+        lines = [f"{what}: no progress in training.timeout_seconds={self._seconds:g}."]
+        for rank in (stalled or list(answers))[:4]:
+            lines.append(
+                f"Rank {rank} is at:\n{answers[rank][1].rstrip()}"
+                if answers[rank]
+                else f"Rank {rank} does not answer."
+            )
+        return "\n".join([*lines, RESUMES])
+
+    def _tell(self, key: str, value: str) -> None:
+        with suppress(RuntimeError):  # the store may have gone with its machine
+            if self._store:
+                self._store.set(key, value)
+
+    def _heard(self, key: str) -> bytes | None:
+        with suppress(RuntimeError):
+            if self._store and self._store.check([key]):
+                return self._store.get(key)
+        return None

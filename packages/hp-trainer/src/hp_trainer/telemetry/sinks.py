@@ -1,0 +1,77 @@
+"""Where a run's metrics go: its folder, TensorBoard, W&B, Iceberg and the console."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import yaml
+
+from hp_monitor import (
+    Console,
+    Forgiving,
+    IcebergTable,
+    JsonLines,
+    Sink,
+    TensorBoard,
+    WandB,
+    read_metrics,
+    write_report,
+)
+from hp_trainer.config.reading import to_yaml
+from hp_trainer.config.schema import Config
+from hp_trainer.runtime.console import note
+
+
+class Sinks:
+    """All of a run's sinks, which go on after `done` of its `total` steps. Without `run_id` there are none."""
+
+    def __init__(self, config: Config, folder: Path, run_id: str | None, *, done: int, total: int) -> None:
+        self._sinks: list[Sink] = []
+        self._folder, self.first_step = folder, done + 1 if done else 0
+        self.history: dict[str, tuple[float, float]] = {}  # each metric's first and last value
+        self.board: Sink | None = None
+        if run_id is None:
+            return
+        metrics, file, first_step = config.metrics, folder / "metrics.jsonl", self.first_step
+        self._sinks.append(Forgiving(file.name, partial(JsonLines, file, first_step=first_step)))
+        if metrics.tensorboard:
+            self.board = Forgiving(
+                "TensorBoard", partial(TensorBoard, folder / "tensorboard" / "global", first_step=first_step)
+            )
+            self._sinks.append(self.board)
+        if config.wandb.enabled:
+            names = {"name": folder.name, "project": config.wandb.project, "entity": config.wandb.entity}
+            make = partial(WandB, folder, run_id=run_id, config=yaml.safe_load(to_yaml(config)), **names)
+            self._sinks.append(Forgiving("W&B", make))
+        if address := metrics.iceberg:
+
+            def table() -> Sink:
+                return IcebergTable(
+                    address,
+                    run_id=run_id,
+                    run_name=folder.name,
+                    first_step=first_step,
+                    history=read_metrics(file),
+                )
+
+            self._sinks.append(Forgiving(address, table))
+        self._sinks.append(
+            Console(total, done=done, every=config.training.logging_steps, style=metrics.log_style)
+        )
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        for sink in self._sinks:
+            sink.write(step, metrics)
+        self.history |= {
+            name: (self.history.get(name, (value,))[0], value) for name, value in metrics.items()
+        }
+
+    def close(self) -> None:
+        """Close the sinks, and write report.html."""
+        for sink in self._sinks:
+            sink.close()
+        try:
+            if self._sinks:
+                write_report([self._folder], self._folder / "report.html")
+        except (OSError, ValueError) as error:
+            note(f"report.html could not be written ({error})")

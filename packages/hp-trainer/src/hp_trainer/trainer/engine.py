@@ -1,0 +1,204 @@
+"""Engines lay a model out over the mesh, and run a rank's micro-batches through it."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+
+from hp_data import Batch, Packing
+from hp_mesh import MeshContext
+from hp_models import LossNormalizer, LossOutput, MediumInput, ModelInputs, ModelWithLoss
+from hp_parallel import ParallelConfig, Pipeline, Plan, ShardedParameters, distribute
+from hp_profiler import section
+from hp_trainer.config.schema import Config
+from hp_trainer.trainer.sharing import min_shared
+
+
+@dataclass(frozen=True)
+class EngineOutput:
+    """This rank's share of the losses, on the device. The shares of all ranks add up to the whole."""
+
+    per_row: list[torch.Tensor] = field(default_factory=list)  # each micro-batch's cross-entropies [targets]
+    terms: dict[str, torch.Tensor] = field(default_factory=dict)  # the further terms of the loss
+    ended: float = 0.0  # by perf_counter, before the gradients' last reduction
+
+
+class Engine(Protocol):
+    """What the Trainer needs of an engine. An app may bring its own."""
+
+    weights: ShardedParameters
+    needs: Packing  # what it asks of the packer, less the limits on size
+
+    def forward_backward(self, batches: Sequence[Batch], totals: LossNormalizer) -> EngineOutput:
+        """Add the gradient of all ranks' loss to the gradients in `weights`."""
+
+    def evaluate(self, batches: Sequence[Batch]) -> EngineOutput:
+        """Compute each target's cross-entropy, without gradients or dropout."""
+
+
+EngineFactory = Callable[[ModelWithLoss, Plan, MeshContext, ParallelConfig, Config], Engine]
+
+
+def default_engine(
+    stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+) -> Engine:
+    return (PipelineEngine if plan.stages else EagerEngine)(stage, plan, mesh, parallel, config)
+
+
+class EagerEngine:
+    """It runs one micro-batch after the other. With `shard`, data parallelism is the subclass's job."""
+
+    def __init__(
+        self,
+        stage: ModelWithLoss,
+        plan: Plan,
+        mesh: MeshContext,
+        parallel: ParallelConfig,
+        config: Config,
+        shard: Callable[[], object] | None = None,
+    ) -> None:
+        self._stage, self._plan, self._mesh = stage, plan, mesh
+        self._empty_cache = config.training.empty_cache_before_backward
+        stage.check_kernels(mesh.device, parallel.compute_dtype, mesh=mesh)
+        if not stage.method.packed:
+            # Its layers may loop over tokens, which would compile anew for each length.
+            parallel = replace(parallel, compile_blocks=False)
+        if (
+            mesh.device.type == "cpu"
+            and parallel.fuse_on_cpu
+            and shard is None
+            and not parallel.compile_blocks
+        ):
+            stage.make_lean(
+                # Selective recomputation keeps the products that the fused adapters add to in place.
+                adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective",
+                # The zero-bubble schedule has its own backward for linear layers.
+                linear=not (plan.stages and plan.schedule == "zero_bubble"),
+            )
+        self.weights = distribute(
+            stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model, shard=shard
+        )
+        self._token_parts = mesh.cp.size * (mesh.tp.size if plan.sequence_parallel else 1)
+        self.needs = Packing(
+            alone_above=stage.alone_above,
+            equal_counts=self.weights.in_lockstep,
+            length_multiple=self._token_parts,
+            min_shared=min_shared(config, stage),
+        )
+
+    def forward_backward(self, batches: Sequence[Batch], totals: LossNormalizer) -> EngineOutput:
+        output = replace(self._run(batches, totals), ended=time.perf_counter())
+        self.weights.finish_gradients()
+        return output
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> EngineOutput:
+        with without_dropout(self._stage):
+            return self._run(batches, None)
+
+    def _run(self, batches: Sequence[Batch], totals: LossNormalizer | None) -> EngineOutput:
+        output = self._zeros(batches)
+        for index, batch in enumerate(batches):
+            if totals:
+                self.weights.before_micro_batch(last=index == len(batches) - 1)
+            self._micro_batch(batch, totals, index, output)
+        return output
+
+    def _micro_batch(
+        self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
+    ) -> None:
+        with section("forward"):
+            total = self._take(self._stage(self._inputs(batch, totals)), index, output)
+        if totals:
+            with section("backward"):
+                total.backward()
+
+    def _zeros(self, batches: Sequence[Batch]) -> EngineOutput:
+        device = self._mesh.device
+        terms = {name: torch.zeros((), device=device) for name in self._stage.objective.terms}
+        return EngineOutput([torch.zeros(len(batch.targets), device=device) for batch in batches], terms)
+
+    def _inputs(self, batch: Batch, totals: LossNormalizer | None) -> ModelInputs:
+        tensors = (
+            batch.input_ids,
+            batch.positions,
+            batch.bounds,
+            batch.loss_positions,
+            batch.targets,
+            batch.weights,
+        )
+        loaded = zip(batch.media, batch.pixels, strict=True)
+        media = [MediumInput(document, one.slots, pixels) for (document, one), pixels in loaded]
+        return self._stage.prepare(
+            *tensors,
+            shared=batch.shared,
+            documents=batch.documents,
+            media=media,
+            totals=totals,
+            mesh=self._mesh,
+            plan=self._plan,
+        )
+
+    def _take(self, losses: LossOutput, index: int, output: EngineOutput) -> torch.Tensor:
+        """Record a micro-batch's losses in `output`, and return the tensor to call backward on."""
+        output.per_row[index] = losses.per_row
+        for name in output.terms.keys() & losses.terms.keys():
+            output.terms[name] += losses.terms[name]
+        if self._empty_cache:
+            empty_cache(self._mesh.device)
+        return losses.total
+
+
+class PipelineEngine(EagerEngine):
+    """It hands all micro-batches to a pipeline schedule, in which each stage works on another."""
+
+    def __init__(
+        self, stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+    ) -> None:
+        super().__init__(stage, plan, mesh, parallel, config)
+        self._pipeline = Pipeline(stage, stage.blocks, self.weights, plan, mesh, names_from=stage.model)
+        self._width, self._dtype = (
+            stage.model.config.get_text_config(decoder=True).hidden_size,
+            parallel.compute_dtype,
+        )
+        self.needs = replace(
+            self.needs,
+            min_count=mesh.pp.size,
+            count_multiple=self._pipeline.count_multiple,
+            equal_lengths=True,
+        )
+
+    def _run(self, batches: Sequence[Batch], totals: LossNormalizer | None) -> EngineOutput:
+        output, inputs = self._zeros(batches), [self._inputs(batch, totals) for batch in batches]
+
+        def run(index: int) -> torch.Tensor:
+            with section("forward"):
+                result = self._stage(inputs[index])
+            return result if isinstance(result, torch.Tensor) else self._take(result, index, output)
+
+        tokens = len(batches[0].input_ids) // self._token_parts
+        hidden = torch.empty(1, tokens, self._width, dtype=self._dtype, device="meta")
+        with section("forward and backward"):
+            balance = self._pipeline.step(run, len(batches), hidden)
+        if "moe_balance_loss" in output.terms:
+            output.terms["moe_balance_loss"] += balance
+        return output
+
+
+@contextmanager
+def without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    """Put a model in evaluation mode for a while."""
+    training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(training)
+
+
+def empty_cache(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()

@@ -1,0 +1,1 @@
+"""All that is decided about a model before its weights load: its tokenizer, modules, layout and limits."""

@@ -1,0 +1,105 @@
+"""Building the config's model on `meta`, with its frozen parts, its adapter and its extra losses."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hp_mesh import Device, Layout
+from hp_models import ExecutionPath, Lora, ModelWithLoss, Objective, build_model, freeze, plan_stage
+from hp_parallel import Plan
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class BuiltModel(NamedTuple):
+    trainable: ModelWithLoss
+    as_in_source: PreTrainedModel  # without an adapter, and never sharded
+
+
+@dataclass(frozen=True)
+class ModelBuilder:
+    """It builds the same model each time, since laying one out over a mesh uses it up."""
+
+    config: Config
+    model_config: PreTrainedConfig
+    path: ExecutionPath
+    dtype: torch.dtype = torch.float32
+    min_vocab_size: int = 0
+    token_rows: Sequence[int] = ()  # the tokens that the source never learned, whose rows LoRA trains too
+    media: bool = False
+
+    def build(self) -> BuiltModel:
+        config, lora = self.config, None
+        model = build_model(
+            self.model_config,
+            attention=self.path.attention,
+            dtype=self.dtype,
+            min_vocab_size=self.min_vocab_size,
+            init_device=_usable(config.training.init_device),
+            trust_remote_code=config.model.trust_remote_code,
+        )
+        as_in_source = copy.deepcopy(model)
+        if self.media and config.model.freeze is None:
+            model.get_encoder("image").requires_grad_(False)
+        else:
+            freeze(model, config.model.freeze)
+        if self.min_vocab_size and not (
+            config.lora.rank or model.get_input_embeddings().weight.requires_grad
+        ):
+            raise InputError(
+                "model.freeze holds the embedding, so the new tokens could not be learned.\nLeave it out."
+            )
+        if config.lora.rank:
+            alpha = config.lora.alpha or 2 * config.lora.rank
+            lora = Lora(**config.lora.model_dump(exclude={"alpha"}), alpha=alpha, tokens=self.token_rows)
+        objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump())
+        return BuiltModel(ModelWithLoss(model, self.path, objective, lora), as_in_source)
+
+
+def precision_on(device: Device, config: Config) -> str:
+    """Return `training.precision`, with `auto` resolved for a device."""
+    precision = config.training.precision
+    return ("bf16" if device.fast_bf16 else "fp32") if precision == "auto" else precision
+
+
+def plan_of(config: Config, model: ModelWithLoss, layout: Layout) -> Plan:
+    """Return the sharding plan that the `accelerator` keys ask for."""
+    accelerator = config.accelerator
+    return plan_stage(
+        model,
+        layout,
+        sequence_parallel=accelerator.sequence_parallel,
+        loss_parallel=accelerator.loss_parallel,
+        schedule=accelerator.pp_schedule,
+        overrides=accelerator.plan_overrides,
+    )
+
+
+def fp8_layers(model: ModelWithLoss) -> list[str]:
+    """Name the layers that FP8 suits. Adapters are too thin to gain, and routers' near-ties would flip."""
+    inside = {module for block in model.blocks for module in block.modules()}
+    routers = tuple(f"{name}." for name in model.routers.names.values())
+    return [
+        name
+        for name, module in model.model.named_modules()
+        if type(module) is nn.Linear
+        and module in inside
+        and not (module.in_features % 16 or module.out_features % 16)
+        and ".lora_" not in name
+        and not f"{name}.".startswith(routers)
+    ]
+
+
+def _usable(init_device: str) -> str:
+    """Fall back on the CPU where the run's accelerator is missing, as it may be for `export`."""
+    if init_device in ("meta", "cpu"):
+        return init_device
+    present = torch.accelerator.current_accelerator(check_available=True)
+    return init_device if present and present.type == init_device else "cpu"

@@ -1,0 +1,141 @@
+"""A model's files and its tokenizer, adapted as the config says."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any, Protocol
+
+from transformers import PreTrainedTokenizerBase
+
+from hp_data import DataConfig, DataError, MediaReader, RecordEncoder, adapt_tokenizer
+from hp_models import VISION, Family, ModelSource, TokenizerEdits
+from hp_trainer.config.schema import Config
+from hp_trainer.config.sections.model_and_data import Model
+from hp_trainer.errors import InputError
+
+_LONGEST_BY_DEFAULT = 8192
+_SMALLEST_CHAT: Mapping[str, Any] = {
+    "messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+}
+
+
+class Processor(MediaReader, Protocol):
+    """What an app's `media` factory returns."""
+
+    tokenizer: PreTrainedTokenizerBase
+    edited_files: dict[str, dict[str, Any]]
+
+    @property
+    def settings(self) -> str: ...
+
+
+MediaFactory = Callable[[Path, dict[str, Any], bool], Processor]
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """All that is needed to turn records into samples for one model. No weights are loaded for it."""
+
+    source: ModelSource
+    tokenizer: PreTrainedTokenizerBase  # with the config's template and new tokens
+    media: Processor | None
+    settings: DataConfig
+
+    @classmethod
+    def open(cls, config: Config, today: date, make_media: MediaFactory | None) -> "Preprocessor":
+        model, data = config.model, config.data
+        source = open_model(model)
+        media, tokenizer = open_media(config, source, make_media), source.tokenizer
+        if model.chat_template or model.new_tokens or model.eos_token or data.tool_format != "template":
+            tokenizer = copy.deepcopy(tokenizer)
+            adapt_tokenizer(
+                tokenizer,
+                chat_template=model.chat_template,
+                new_tokens=model.new_tokens,
+                eos_token=model.eos_token,
+                tool_format=data.tool_format,
+            )
+        positions = Family.of(source.config).max_positions or _LONGEST_BY_DEFAULT
+        settings = DataConfig(
+            max_seq_len=data.max_seq_len or min(positions, _LONGEST_BY_DEFAULT),
+            too_long=data.too_long,
+            on_error=data.on_error,
+            train_on=data.train_on,
+            columns=data.columns.model_dump(exclude_none=True),
+            system=data.system,
+            template_kwargs=model.chat_template_kwargs,
+            today=today,
+            stop_token_ids=source.stop_token_ids,
+            eval_fraction=data.eval_fraction,
+            shuffle=data.shuffle,
+            seed=config.training.seed,
+            media=media,
+        )
+        return cls(source, tokenizer, media, settings)
+
+    def edits(self, end_tokens: Collection[int]) -> TokenizerEdits:
+        """Return how the export's tokenizer differs from the source's, once it has learned `end_tokens`."""
+        edits = TokenizerEdits.between(self.source.tokenizer, self.tokenizer, end_tokens)
+        return replace(edits, processor_files=self.media.edited_files) if self.media else edits
+
+    def end_of_turn(self) -> list[int]:
+        """Return the token that the chat template ends an answer with, if there is a template that works."""
+        settings = replace(self.settings, columns={}, max_seq_len=_LONGEST_BY_DEFAULT, on_error="error")
+        try:
+            return sorted(RecordEncoder(self.tokenizer, settings).encode([_SMALLEST_CHAT]).end_tokens)
+        except DataError:  # Such a model can still learn plain text or token ids.
+            return []
+
+    def untrained_tokens(self, edits: TokenizerEdits) -> list[int]:
+        """Return the tokens that the source cannot have learned: new ones, and a base model's template's.
+
+        A base model is one that was given another template, or that does not stop where a turn ends.
+        """
+        tokens = {token["id"] for token in edits.added_tokens}
+        own = self.source.tokenizer.chat_template
+        own = own["default"] if isinstance(own, dict) else own
+        # A prelude for tools leaves the model's own template inside the new one.
+        replaced = edits.chat_template is not None and (not own or own not in str(edits.chat_template))
+        if replaced or not set(edits.end_tokens) <= set(self.source.stop_token_ids):
+            template, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder
+            tokens |= {i for i, token in added.items() if token.content.strip() and token.content in template}
+            tokens |= set(edits.end_tokens)
+        return sorted(tokens)
+
+
+def open_model(model: Model) -> ModelSource:
+    return ModelSource(model.name_or_path, revision=model.revision, trust_remote_code=model.trust_remote_code)
+
+
+def open_media(config: Config, source: ModelSource, make_media: MediaFactory | None) -> Processor | None:
+    """Return the model's processor in an app that takes media. The source's tokenizer becomes its own."""
+    data = config.data
+    if make_media is None:
+        given = data.about_media | {
+            "columns.images": data.columns.images,
+            "columns.videos": data.columns.videos,
+        }
+        if key := next((key for key, value in given.items() if value), None):
+            raise InputError(
+                f"data.{key} is about media, and this command trains on text.\nRemove it, or use hp-vlm-sft."
+            )
+        return None
+    if source.config.model_type not in VISION:
+        raise InputError(
+            f"{source.name} is a {source.config.model_type}, and media is supported for "
+            f"{', '.join(VISION)}.\n"
+            "Name such a model; hp-text-sft trains on text."
+        )
+    if data.tool_format != "template":
+        raise InputError(
+            "data.tool_format=hermes writes text, and this model's template takes parts.\nLeave it out."
+        )
+    if config.model.chat_template == "chatml":
+        raise InputError(
+            "model.chat_template=chatml has no place for media.\nName a vision-language model's template."
+        )
+    media = make_media(source.folder, data.about_media, source.trust_remote_code)
+    source.tokenizer = media.tokenizer
+    return media

@@ -1,0 +1,133 @@
+"""All that is decided and checked about a model before its weights load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+
+from hp_data import MediaReader, Sample
+from hp_mesh import Device, Layout, MeshContext
+from hp_models import ExecutionPath, ModelWithLoss, PretrainedLoader, TokenizerEdits, probe
+from hp_parallel import ParallelConfig, Plan
+from hp_trainer.config.schema import Config
+from hp_trainer.memory import auto
+from hp_trainer.memory.estimate import Footprint
+from hp_trainer.memory.fit import check_fit
+from hp_trainer.optim.groups import ParamGroup, group_parameters
+from hp_trainer.trainer.engine import EngineFactory, default_engine
+from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
+from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.model.preprocessor import Preprocessor
+from hp_trainer.trainer.model.support import Case, check_support
+from hp_trainer.trainer.sharing import min_shared, tokens_to_share
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """What setting a model up needs to know about the data that it will see."""
+
+    longest: int  # the longest sample's tokens
+    edits: TokenizerEdits
+    token_rows: list[int]  # the tokens whose rows LoRA trains
+    first_steps: Callable[[], list[list[Sample]]] = list  # empty where the data is not known ahead
+
+    def builder(
+        self, config: Config, preprocessor: Preprocessor, path: ExecutionPath, dtype: torch.dtype
+    ) -> ModelBuilder:
+        """Return the builder of a model that can learn this data."""
+        source, media = preprocessor.source, preprocessor.media is not None
+        return ModelBuilder(
+            config, source.config, path, dtype, self.edits.min_vocab_size, self.token_rows, media
+        )
+
+    def micro_batch_tokens(
+        self, config: Config, preprocessor: Preprocessor, model: ModelWithLoss, ranks: int, usual: int
+    ) -> int:
+        """Return the `usual` size of a micro-batch, or a larger one if shared prefixes pay for it."""
+        least = min_shared(config, model)
+        if not (least and config.data.packing and (steps := self.first_steps())):
+            return usual
+        media_tokens = preprocessor.media.feature_tokens if preprocessor.media else ()
+        return tokens_to_share(steps, least, media_tokens, ranks, usual)
+
+
+@dataclass(frozen=True)
+class ParallelModelSpec:
+    """A model on `meta`, and how it is to be laid out and updated."""
+
+    builder: ModelBuilder
+    model: ModelWithLoss
+    as_in_source: PreTrainedModel  # the same without an adapter, which is never sharded
+    plan: Plan
+    parallel: ParallelConfig
+    micro_batch_tokens: int | None
+    groups: list[ParamGroup]  # empty where only gradients are wanted
+    fp8: bool
+    extensions: Extensions
+    longest: int  # the longest sample that the support table was asked about
+    media: MediaReader | None = None
+
+    @property
+    def config(self) -> Config:
+        return self.builder.config
+
+    @property
+    def make_engine(self) -> EngineFactory:
+        return self.extensions.engine or default_engine
+
+    def check_length(self, longest: int, layout: Layout) -> None:
+        """Refuse samples of so many tokens, if the support table rules them out in this layout."""
+        model = self.builder.build().trainable  # The table reads a model that is not laid out yet.
+        check_support(Case(self.config, layout, model, longest, self.builder.media), self.extensions.limits())
+
+    def open_weights(self, preprocessor: Preprocessor) -> PretrainedLoader:
+        """Download the pretrained weights if need be, and check that they fill the model."""
+        seed = self.config.training.seed if self.config.model.from_scratch else None
+        return PretrainedLoader(preprocessor.source, self.as_in_source, scratch_seed=seed)
+
+
+def build_spec(
+    config: Config,
+    extensions: Extensions,
+    preprocessor: Preprocessor,
+    data: DataProfile,
+    mesh: MeshContext,
+    device: Device,
+    dtype: torch.dtype,
+    *,
+    gradients_only: bool = False,
+) -> ParallelModelSpec:
+    """Probe the model, build it on `meta`, refuse what is unsupported or too large, and resolve `auto`.
+
+    With `gradients_only` there is no optimizer and no FP8, though `auto` chooses as it would for training.
+    """
+    source, layout = preprocessor.source, mesh.layout
+    path = mesh.on_first_rank(lambda: probe(source.config, trust_remote_code=source.trust_remote_code))
+    builder = data.builder(config, preprocessor, path, dtype)
+    model, as_in_source = builder.build()
+    check_support(Case(config, layout, model, data.longest, builder.media), extensions.limits())
+    plan, groups = plan_of(config, model, layout), group_parameters(model.model, config.optimizer)
+    size = Footprint.of(model, plan, layout, dtype, groups)
+    check_fit(Footprint.of(model, plan, layout, dtype, []) if gradients_only else size, device, config)
+    grown = partial(data.micro_batch_tokens, config, preprocessor, model, layout.dp)
+    # Rank 0 decides for all, since machines may differ and their collectives must not.
+    parallel, tokens = mesh.on_first_rank(
+        lambda: auto.choose(size, device, config, dtype, data.longest, grown)
+    )
+    fp8 = config.training.low_precision == "fp8" and not gradients_only
+    groups = [] if gradients_only else groups
+    return ParallelModelSpec(
+        builder,
+        model,
+        as_in_source,
+        plan,
+        parallel,
+        tokens,
+        groups,
+        fp8,
+        extensions,
+        data.longest,
+        preprocessor.media,
+    )

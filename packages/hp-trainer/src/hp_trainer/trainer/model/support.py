@@ -1,0 +1,181 @@
+"""Which layouts, models and options do not go together: one table, checked before weights load.
+
+`python -m hp_trainer.trainer.model.support` prints it for the docs. Whatever it does not list goes together.
+"""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from hp_mesh import Layout
+from hp_models import ModelWithLoss
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+from hp_trainer.trainer.model.builder import fp8_layers
+
+
+@dataclass(frozen=True)
+class Case:
+    """The combination that the table is asked about. `stage` is the model, still on `meta`."""
+
+    config: Config
+    layout: Layout
+    stage: ModelWithLoss
+    longest: int  # the longest sample's tokens
+    media: bool = False
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One row of the table: `option` does not go with `clashes_with` where `applies` is true."""
+
+    option: str
+    clashes_with: str
+    cause: str
+    fix: str
+    applies: Callable[[Case], object]
+
+
+def _switches_rope(case: Case) -> bool:
+    return case.longest > (case.stage.family.rope_changes_above or case.longest)
+
+
+def _fp8(case: Case) -> bool:
+    return case.config.training.low_precision == "fp8"
+
+
+_FP8 = "training.low_precision=fp8"
+UNPACKED = "a model that runs one document at a time"
+_LONG_ROPE = "longrope, and a sample past its short context"
+LIMITS = (
+    Limit(
+        "model.mtp_depth",
+        "images and video",
+        "a prediction module would embed their placeholders, and not their features",
+        "Set it to 0",
+        lambda case: case.media and case.config.model.mtp_depth,
+    ),
+    Limit(
+        "images and video",
+        UNPACKED,
+        "their positions and masks come from our attention",
+        "Use another language model",
+        lambda case: case.media and not case.stage.method.packed,
+    ),
+    Limit(
+        "accelerator.cp_size",
+        UNPACKED,
+        "its layers pass state along the sequence by other means than our attention",
+        "Use FSDP or TP",
+        lambda case: case.layout.cp > 1 and not case.stage.method.packed,
+    ),
+    Limit(
+        "accelerator.sequence_parallel",
+        UNPACKED,
+        "its layers pass state along the sequence by other means than our attention",
+        "Leave it off",
+        lambda case: (
+            case.layout.tp > 1 and case.config.accelerator.sequence_parallel and not case.stage.method.packed
+        ),
+    ),
+    Limit(
+        "accelerator.cp_size",
+        _LONG_ROPE,
+        "each rank would choose frequencies by the positions that it holds",
+        "Use TP with sequence_parallel, or lower data.max_seq_len",
+        lambda case: case.layout.cp > 1 and _switches_rope(case),
+    ),
+    Limit(
+        "accelerator.pp_size",
+        f"{_LONG_ROPE}, in {UNPACKED}",
+        "padding would change the frequencies of short samples",
+        "Use FSDP, or lower data.max_seq_len",
+        lambda case: case.layout.pp > 1 and _switches_rope(case) and not case.stage.method.packed,
+    ),
+    Limit(
+        "FSDP, TP, CP, PP or EP",
+        "a model that skips layers at random (layerdrop)",
+        "the ranks would wait for different layers",
+        "Use replicas alone, with fsdp_config.dp_shard_size=1",
+        lambda case: (
+            case.stage.family.drops_layers and (case.layout.dp_shard > 1 or case.layout.splits_the_model)
+        ),
+    ),
+    Limit(
+        "accelerator.ep_size or fsdp_config.edp_shard_size",
+        "a model without experts",
+        "there is nothing to spread",
+        "Use FSDP or TP",
+        lambda case: (
+            max(case.layout.ep, case.config.fsdp_config.edp_shard_size or 1) > 1
+            and not case.stage.routers.names
+        ),
+    ),
+    Limit(
+        "data.share_prefixes=true",
+        f"dropout or other noise, model.mtp_depth, or {UNPACKED}",
+        "the copies of a prefix would not compute the same",
+        "Leave it at auto, which says what stands in the way",
+        lambda case: case.config.data.share_prefixes is True and case.stage.unshared,
+    ),
+    Limit(
+        "fsdp_config.reshard_after_forward=true",
+        "accelerator.pp_size",
+        "a stage stays gathered through the step, since its micro-batches overlap",
+        "Leave it at auto",
+        lambda case: case.layout.pp > 1 and case.config.fsdp_config.reshard_after_forward is True,
+    ),
+    Limit(
+        _FP8,
+        "accelerator.tp_size",
+        "each rank would take its scales from its own columns, so the result would depend on the layout",
+        "Use FSDP, CP or PP",
+        lambda case: _fp8(case) and case.layout.tp > 1,
+    ),
+    Limit(
+        _FP8,
+        "accelerator.pp_schedule=zero_bubble",
+        "that schedule computes the linear layers itself",
+        "Use 1f1b or interleaved",
+        lambda case: (
+            _fp8(case) and case.layout.pp > 1 and case.config.accelerator.pp_schedule == "zero_bubble"
+        ),
+    ),
+    Limit(
+        _FP8,
+        "training.precision=fp32",
+        "FP8 matmuls on a GPU give bf16",
+        "Use bf16",
+        lambda case: _fp8(case) and case.config.training.precision == "fp32",
+    ),
+    Limit(
+        _FP8,
+        "a decoder with no `nn.Linear` whose sizes divide by 16",
+        "no layer could use it",
+        "Leave it off",
+        lambda case: _fp8(case) and not fp8_layers(case.stage),
+    ),
+)
+
+
+def check_support(case: Case, further: Sequence[Limit] = ()) -> None:
+    """Refuse the first combination that hp's table, or an app's `further` rows, rules out."""
+    if _fp8(case) and importlib.util.find_spec("torchao") is None:
+        raise InputError(f"{_FP8} needs torchao.\nInstall the app's extra fp8.")
+    for limit in (*further, *LIMITS):
+        if limit.applies(case):
+            raise InputError(
+                f"{limit.option} does not go with {limit.clashes_with} ({case.config.model.name_or_path}): "
+                f"{limit.cause}.\n{limit.fix}."
+            )
+
+
+def as_markdown(limits: Sequence[Limit] = LIMITS) -> str:
+    rows = [(limit.option, limit.clashes_with, limit.cause, limit.fix) for limit in limits]
+    return "\n".join(
+        f"| {' | '.join(row)} |" for row in [("this", "with", "why not", "instead"), ("---",) * 4, *rows]
+    )
+
+
+if __name__ == "__main__":
+    print(as_markdown())

@@ -1,0 +1,192 @@
+"""A model laid out over the mesh, with its optimizer. The Trainer checks each call and hands it on to this."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hp_data import Sample
+from hp_kernels import convert_to_fp8
+from hp_mesh import MeshContext, local_part
+from hp_models import PretrainedLoader
+from hp_trainer.checkpoint import tensors
+from hp_trainer.checkpoint.state import Checkpoint, Counters
+from hp_trainer.optim.optimizer import Optimizer, clip_divisor
+from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.engine import EngineOutput
+from hp_trainer.trainer.model.builder import fp8_layers
+from hp_trainer.trainer.model.spec import ParallelModelSpec
+from hp_trainer.trainer.outputs import UpdateOutput
+
+
+class InitialWeights(Protocol):
+    """It calls `assign(name, whole tensor)` for each wanted parameter, with the value that training starts from."""
+
+    def __call__(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None: ...
+
+
+def pretrained(spec: ParallelModelSpec, loader: PretrainedLoader) -> InitialWeights:
+    """Return the source's weights, with seeded ones for what the source lacks, such as an adapter."""
+    return partial(spec.model.load, loader, seed=spec.config.training.seed)
+
+
+@dataclass(frozen=True)
+class BackwardPass:
+    """One call's forward and backward passes. All but `output` is summed over the ranks, and on the host."""
+
+    batch: GlobalBatch
+    output: EngineOutput
+    source_sums: Tensor  # [sources] the weighted cross-entropies
+    terms: dict[str, float]  # the further terms of the loss
+    grad_norm: float  # of all gradients since the last update
+    extra_sums: dict[str, Tensor]  # of what `TrainModule.also_sum` returned
+
+
+class TrainModule:
+    """It is the one place where a model is laid out, loaded and stepped. Every rank makes each call."""
+
+    def __init__(
+        self,
+        spec: ParallelModelSpec,
+        mesh: MeshContext,
+        initial: InitialWeights,
+        start: Checkpoint | None = None,
+    ) -> None:
+        self.spec, self.mesh, self.model, self._initial = spec, mesh, spec.model, initial
+        config = spec.config
+        if spec.fp8:
+            convert_to_fp8(self.model.model, fp8_layers(self.model), mesh)
+        self.engine = spec.make_engine(self.model, spec.plan, mesh, spec.parallel, config)
+        self.parameters = parameters = self.engine.weights
+        self.optimizer = Optimizer(
+            parameters, spec.groups, config.optimizer, mesh, spec.parallel.compute_dtype
+        )
+        most = config.training.micro_batch_size if config.data.packing else 1
+        self.packing = replace(
+            self.engine.needs,
+            max_tokens=spec.micro_batch_tokens,
+            max_samples=most,
+            media_tokens=spec.media.feature_tokens if spec.media else (),
+        )
+        # A run's monitor sets this, so that its numbers share the gradient norm's collective and its one read.
+        self.also_sum: Callable[[GlobalBatch, EngineOutput], Mapping[str, Tensor]] | None = None
+        self._longest = spec.longest
+        self.passes: list[BackwardPass] = []  # since the last update
+        self.counters, self._is_initial, self._reference = Counters(), True, dict[str, Tensor]()
+        initial(
+            parameters.assign, wanted=lambda n: parameters.holds(n) and not (start and n in parameters.shapes)
+        )
+        if start:
+            self.restore(start)
+        else:
+            parameters.after_update()
+
+    def pack(self, samples: Sequence[Sample]) -> GlobalBatch:
+        spec = self.spec
+        if (longest := max(map(len, samples))) > self._longest:
+            spec.check_length(longest, self.mesh.layout)
+            self._longest = longest
+        return GlobalBatch.pack(
+            samples, self.packing, self.mesh.dp, self.model.objective.mtp_depth, spec.media
+        )
+
+    def forward_backward(self, batch: GlobalBatch) -> BackwardPass:
+        """Add the batch's gradient to the earlier ones, and sum its losses and the norm over the ranks."""
+        try:
+            with self._seeded_dropout():
+                output = self.engine.forward_backward(batch.micro_batches, batch.normalizer)
+            extra = self.also_sum(batch, output) if self.also_sum else {}
+            local = {
+                "source_sums": batch.source_sums(output.per_row, self.mesh.device),
+                **output.terms,
+                **extra,
+            }
+            norm, sums = self.parameters.gradient_norm(also_sum=local)
+        except BaseException as error:
+            if self.passes:
+                error.add_note("The gradients of all calls since the last update were dropped.")
+            self._clear_gradients()
+            raise
+        terms = {name: float(sums.pop(name)) for name in output.terms}
+        self.passes.append(BackwardPass(batch, output, sums.pop("source_sums"), terms, norm, sums))
+        return self.passes[-1]
+
+    def logprobs(self, batch: GlobalBatch) -> Tensor:
+        """Return the log-probabilities of all samples' targets, end to end, on every rank's host."""
+        losses = batch.unpack(self.engine.evaluate(batch.micro_batches).per_row, self.mesh.device)
+        return -self.mesh.sum({"losses": losses})["losses"]
+
+    def update(self, rates: list[float]) -> UpdateOutput:
+        """Clip the gradients, update each parameter group at its rate, and clear the gradients."""
+        norm, self._is_initial = self.passes[-1].grad_norm, False
+        divisor = clip_divisor(norm, self.spec.config.training.max_grad_norm)
+        self.optimizer.step(self.counters.updates + 1, rates, divisor)
+        self.counters = Counters(self.counters.steps + 1, self.counters.updates + 1)
+        self._clear_gradients()
+        return UpdateOutput(norm, max(rates))
+
+    def skip_update(self) -> None:
+        self.counters = replace(self.counters, steps=self.counters.steps + 1)
+        self._clear_gradients()
+
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        """Go back to a checkpoint, or with None to the initial weights, and drop the gradients."""
+        if checkpoint:
+            tensors.load(checkpoint, self.parameters, self.optimizer, self.mesh)
+        else:
+            self._initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
+            self.optimizer.clear()
+        self.counters, self._is_initial = checkpoint.counters if checkpoint else Counters(), not checkpoint
+        self._clear_gradients()
+
+    @contextmanager
+    def initial_weights(self) -> Iterator[None]:
+        """Compute with the weights that training began with. Frozen ones are shared; the others wait on the host."""
+        if self._is_initial:
+            yield
+            return
+        self._reference = self._reference or self._read_initial_shards()
+        current = {name: local_part(p).to("cpu", copy=True) for name, p in self.parameters.trainable.items()}
+        try:
+            self._set_shards(self._reference)
+            yield
+        finally:
+            self._set_shards(current)
+
+    def _read_initial_shards(self) -> dict[str, Tensor]:
+        shards = {name: torch.empty(local_part(p).shape) for name, p in self.parameters.trainable.items()}
+
+        def assign(name: str, whole: Tensor) -> None:
+            for shard in self.parameters.pieces(name, shards[name]):
+                shard.values.copy_(shard.of(whole.detach()))
+
+        self._initial(assign, wanted=shards.__contains__)
+        return shards
+
+    def _set_shards(self, shards: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters.trainable.items():
+            local_part(parameter).copy_(shards[name])
+        self.parameters.refresh()
+
+    def _clear_gradients(self) -> None:
+        self.passes = []
+        self.parameters.after_update()
+
+    @contextmanager
+    def _seeded_dropout(self) -> Iterator[None]:
+        """Seed by step and rank, and leave the caller's generator alone. TP ranks share activations and a seed."""
+        mesh, device = self.mesh, self.mesh.device
+        place = [self.spec.config.training.seed, self.counters.steps + 1, mesh.dp_cp.rank, mesh.pp.rank]
+        if self.passes:
+            place.append(len(self.passes))
+        seed = int.from_bytes(hashlib.blake2b(" ".join(map(str, place)).encode(), digest_size=7).digest())
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device).manual_seed(seed)
+            yield

@@ -1,0 +1,136 @@
+"""One step in a layout, and how far its loss and gradients are from those of plain transformers."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from hp_data import MediaReader, Sample
+from hp_models import ModelInputs, ModelWithLoss
+from hp_trainer.config.schema import Config
+from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.outputs import StepOutput
+from hp_trainer.trainer.parity.reference import Document, PlainStep, Routes
+
+TOLERANCE = 1e-3
+
+
+class Steppable(Protocol):
+    """The part of the Trainer that is compared. The Trainer itself runs this comparison when it starts."""
+
+    def forward_backward(self, samples: Sequence[Sample]) -> StepOutput: ...
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a layout's step compares with the reference's."""
+
+    loss: float
+    reference_loss: float
+    parameters: int
+    max_relative_error: float
+    worst_parameter: str
+    near_ties: int  # routings that rounding decided, in which the reference followed the layout
+    misrouted: int  # routings that differ by more
+
+    @property
+    def ok(self) -> bool:
+        same_loss = abs(self.loss - self.reference_loss) < TOLERANCE * max(abs(self.reference_loss), 1e-3)
+        return same_loss and self.max_relative_error < TOLERANCE
+
+
+def away_from_zero(name: str, value: Tensor) -> Tensor:
+    """Replace an all-zero parameter with noise. It would hide other gradients, as LoRA's B hides A's."""
+    if value.any() or not value.is_floating_point():
+        return value
+    digest = hashlib.blake2b(name.replace(".base_layer", "").encode(), digest_size=7).digest()
+    return 0.02 * torch.randn(value.shape, generator=torch.Generator().manual_seed(int.from_bytes(digest)))
+
+
+def run_in_layout(trainer: Steppable, module: TrainModule, samples: Sequence[Sample]) -> tuple[float, Routes]:
+    """Return the loss and each token's experts, on every rank. The gradients are left in the module."""
+    routed: list[tuple[bytes, int, str, Tensor, Tensor]] = []
+
+    def note(inputs: ModelInputs, choices: Any) -> None:
+        assert inputs.routed
+        rows, owners, positions = (
+            inputs.routed.rows.cpu(),
+            inputs.routed.documents.cpu(),
+            inputs.routed.positions,
+        )
+        for document, path in enumerate(inputs.paths):
+            own, ids = owners == document, inputs.whole_ids[path].numpy().tobytes()
+            for name, chosen in choices.chosen.items():
+                routed.append(
+                    (ids, len(path), name, positions[own], chosen.flatten(0, -2).cpu()[rows[own]].long())
+                )
+
+    module.model.eval()
+    module.model.on_routing = note if module.model.routers.names else None
+    loss = trainer.forward_backward(samples).loss
+    routes: dict[tuple[bytes, str], Tensor] = {}
+    for ids, length, name, positions, chosen in (
+        entry for part in module.mesh.gather_objects(routed) for entry in part
+    ):
+        routes.setdefault((ids, name), chosen.new_zeros(length, chosen.shape[1]))[positions] = chosen
+    return loss, routes
+
+
+def plain_step(model: Any, ours: ModelWithLoss, config: Config) -> PlainStep:
+    """Return the reference for our model, from a plain one with the same initial weights."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_(away_from_zero(name, parameter))
+    return PlainStep(
+        model,
+        {name: away_from_zero(name, value) for name, value in ours.new_weights(config.training.seed)},
+        config,
+        tokens=ours.adapter.lora.tokens if ours.adapter else (),
+        last_layer=ours.layer_names[-1] if ours.layer_names else "",
+        routers=ours.routers.names,
+        sigmoid=ours.routers.sigmoid,
+    )
+
+
+def compare(
+    plain: PlainStep,
+    samples: Sequence[Sample],
+    loss: float,
+    routes: Routes,
+    names: Sequence[str],
+    gradient: Callable[[str], Tensor],
+    media: MediaReader | None = None,
+) -> Verdict:
+    """Run the reference and compare. `names` are the trained parameters, and `gradient` gives the layout's, one at a time."""
+    trained = set(names)
+    for name, parameter in plain.parameters.items():
+        parameter.requires_grad_(name in trained)
+    documents: list[Document] = []
+    for sample in samples:
+        ids = torch.from_numpy(sample.input_ids).long()
+        arguments = (
+            partial(media.model_inputs, ids, sample.media) if media else partial(dict, input_ids=ids[None])
+        )
+        documents.append((ids, torch.from_numpy(sample.weights), arguments))
+    reference_loss = plain.run(documents, routes)
+
+    def expected() -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            found = plain.parameters[name].grad
+            yield name, torch.zeros_like(plain.parameters[name]) if found is None else found
+
+    floor = 1e-4 * math.hypot(*(_norm(tensor) for _, tensor in expected()))
+    errors: Mapping[str, float] = {
+        name: _norm(gradient(name) - tensor) / (_norm(tensor) + floor or 1) for name, tensor in expected()
+    }
+    worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
+    return Verdict(loss, reference_loss, len(errors), errors[worst], worst, plain.near_ties, plain.misrouted)
+
+
+def _norm(tensor: Tensor) -> float:
+    return math.hypot(*(float(piece.norm()) for piece in tensor.flatten().split(1 << 18)))

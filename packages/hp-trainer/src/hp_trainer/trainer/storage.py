@@ -1,0 +1,159 @@
+"""A TrainModule's files: exports, and the checkpoints that stand outside a run's folder."""
+
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from hp_models import ModelError, PretrainedLoader, TokenizerEdits, export_model
+from hp_trainer.checkpoint import checksums, destination, tensors
+from hp_trainer.checkpoint.durable import draft_of
+from hp_trainer.checkpoint.identity import (
+    MODEL_CONFIG,
+    WEIGHTS,
+    differences,
+    identify_model,
+    identify_weights,
+)
+from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord, refuse_newer_format
+from hp_trainer.errors import InputError, TrainingError
+from hp_trainer.runtime.mesh import HostGroup
+from hp_trainer.trainer.model.builder import DTYPES
+from hp_trainer.trainer.model.preprocessor import Preprocessor
+from hp_trainer.trainer.module import TrainModule
+
+# What gives a checkpoint's tensors their meaning. The Trainer's other keys may differ from the saving one's.
+_MUST_MATCH = (
+    WEIGHTS,
+    MODEL_CONFIG,
+    "model.from_scratch",
+    "model.new_tokens",
+    "model.eos_token",
+    "lora.rank",
+)
+
+
+class Storage:
+    """Every rank makes each call, and all of them raise if one fails."""
+
+    def __init__(
+        self,
+        module: TrainModule,
+        preprocessor: Preprocessor,
+        loader: PretrainedLoader,
+        end_tokens: Collection[int],
+    ) -> None:
+        self._module, self._preprocessor, self._loader = module, preprocessor, loader
+        self._config = module.spec.config
+        self.end_tokens = set(end_tokens)  # which the export's generation stops on
+        self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
+
+    def write_model(self, to: Path, beside: Path | None = None) -> None:
+        """Replace `to` with the model. An adapter and MTP modules also get folders in `beside`, or in `to`."""
+        module, ranks, dtype = self._module, self.ranks, self._config.checkpoint.export_dtype
+
+        def read(name: str) -> torch.Tensor:
+            return module.parameters.gather(ranks.broadcast(name))
+
+        def write() -> None:
+            try:
+                export_model(
+                    self._loader,
+                    module.parameters.shapes,
+                    read,
+                    to,
+                    edits=self._edits(),
+                    dtype=DTYPES[dtype] if dtype else None,
+                    adapter=module.model.adapter,
+                    beside=beside,
+                    computed_in=module.spec.parallel.compute_dtype,
+                )
+            except (OSError, ModelError, SafetensorError) as error:
+                raise TrainingError(f"{to} cannot be written: {error}\nMake room, and try again.") from None
+            finally:
+                ranks.broadcast(None)
+
+        # The other ranks wait for each name in the host group, whose timeout outlasts a slow disk.
+        while ranks.rank and (name := ranks.broadcast()):
+            module.parameters.gather(name)
+        ranks.on_first_rank(write)
+
+    def export(self, folder: Path) -> None:
+        if self._preprocessor.source.folder.resolve().is_relative_to(folder):
+            raise InputError(
+                f"{folder} holds the model that this Trainer reads from.\nExport to another folder."
+            )
+        self.ranks.on_first_rank(lambda: destination.check_export_folder(folder))
+        self.write_model(folder)
+        self.ranks.on_first_rank(lambda: destination.write_manifest(folder))
+
+    def save(self, folder: Path) -> None:
+        module, source = self._module, self._preprocessor.source
+
+        def prepare() -> None:
+            destination.check_checkpoint_folder(folder)
+            shutil.rmtree(draft_of(folder), ignore_errors=True)
+
+        self.ranks.on_first_rank(prepare)
+        record = RunRecord(
+            identity=self._identity,
+            today=self._preprocessor.settings.today.isoformat(),
+            model=source.name,
+            revision=source.revision,
+            pinned_sources={},
+            tokenizer_edits=asdict(self._edits()),
+            untrained_tokens=list(module.spec.builder.token_rows),
+        )
+        progress, trained = Progress(step=module.counters.steps), list(module.parameters.shapes)
+        checkpoint = Checkpoint(folder, record, progress, trained, module.counters, standalone=True)
+        shards = tensors.owned_shards(module.parameters, module.optimizer)
+        tensors.save(checkpoint, shards, self.ranks, partial(destination.replace_folder, folder=folder))
+
+    def load(self, folder: Path) -> None:
+        checkpoint = self.ranks.on_each_rank(lambda: _read(folder))[0]
+        checksums.require_sound(folder, self._module.mesh)
+        before = _meaning(checkpoint.record.identity, checkpoint.record.untrained_tokens)
+        changes = differences(before, _meaning(self._identity, self._module.spec.builder.token_rows))
+        if only_one := set(checkpoint.trained) ^ set(self._module.parameters.shapes):
+            changes.append(f"  {min(only_one)} is trained in only one of them")
+        if changes:
+            lines = [f"{folder} was saved from another model than this Trainer's:", *changes]
+            raise InputError("\n".join([*lines, "Make the Trainer with the config that saved it."]))
+        self._module.restore(checkpoint)
+        self.end_tokens.update(checkpoint.record.tokenizer_edits["end_tokens"])
+
+    def _edits(self) -> TokenizerEdits:
+        return self._preprocessor.edits(self.end_tokens)
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        config, source = self._config, self._preprocessor.source
+        precision = next(name for name, dtype in DTYPES.items() if dtype == self._module.spec.builder.dtype)
+        weights = self.ranks.on_each_rank(lambda: {} if self.ranks.rank else identify_weights(config, source))
+        return identify_model(config, source, precision) | weights[0]
+
+
+def _read(folder: Path) -> Checkpoint:
+    if not (folder / "state.json").is_file():
+        raise InputError(
+            f"{folder} is no checkpoint.\nGive a folder that Trainer.save wrote, or one in a run's checkpoints/."
+        )
+    refuse_newer_format(folder)
+    return Checkpoint.read(folder)
+
+
+def _meaning(identity: Mapping[str, Any], token_rows: Collection[int]) -> dict[str, Any]:
+    found = {key: identity[key] for key in _MUST_MATCH if key in identity}
+    if identity["model.from_scratch"]:
+        found["training.seed"] = identity["training.seed"]
+    if rank := identity.get("lora.rank"):
+        found |= {
+            "lora.alpha": identity["lora.alpha"] or 2 * rank,
+            "the tokens that LoRA trains": list(token_rows),
+        }
+    return found

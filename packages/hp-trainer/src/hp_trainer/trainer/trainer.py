@@ -1,0 +1,266 @@
+"""The Trainer: a model that can be stepped, in any parallel layout."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hp_data import RecordEncoder, Sample
+from hp_mesh import reusing_freed_memory
+from hp_trainer.config.reading import ConfigLike
+from hp_trainer.errors import InputError, TrainingError, as_input_errors
+from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
+from hp_trainer.trainer import checks
+from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.custom_loss import Loss, differentiate
+from hp_trainer.trainer.engine import without_dropout
+from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.model.preprocessor import Preprocessor
+from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.outputs import StepOutput, UpdateOutput
+from hp_trainer.trainer.setup import set_up
+from hp_trainer.trainer.storage import Storage
+
+T = TypeVar("T")
+
+
+class Trainer:
+    """A model with its optimizer, for a loop of your own.
+
+    `config` is that of `train`, which needs no `data.source` or `output_dir` here. `app` brings its media
+    reader, engine and config sections. Under torchrun, every rank makes the same calls with the same
+    arguments, and gets the same results. A bad call raises InputError on every rank, and changes nothing.
+    """
+
+    def __init__(self, config: ConfigLike, *, app: Extensions | None = None) -> None:
+        with quiet_libraries(), as_input_errors(), _plain_autograd("cpu"):
+            module, preprocessor, storage, notes = set_up(config, app or Extensions(), self.from_module)
+        self._wrap(module, preprocessor, storage, ranks_agree=False)
+        for note in notes if module.mesh.rank == 0 else ():
+            warnings.warn(note, stacklevel=2)
+
+    @classmethod
+    def from_module(
+        cls, module: TrainModule, preprocessor: Preprocessor | None = None, storage: Storage | None = None
+    ) -> "Trainer":
+        """Wrap a module that one of hp's commands has set up, and whose ranks it has already compared."""
+        trainer = cls.__new__(cls)
+        trainer._wrap(module, preprocessor, storage, ranks_agree=True)
+        return trainer
+
+    def _wrap(
+        self,
+        module: TrainModule,
+        preprocessor: Preprocessor | None,
+        storage: Storage | None,
+        *,
+        ranks_agree: bool,
+    ) -> None:
+        self._module, self._storage, self._ranks_agree = module, storage, ranks_agree
+        self._encoder = preprocessor and RecordEncoder(preprocessor.tokenizer, preprocessor.settings)
+        self._max_seq_len = preprocessor.settings.max_seq_len if preprocessor else 2**31
+
+    def encode(self, records: Iterable[Mapping[str, Any]]) -> list[Sample]:
+        """Return the records' samples as one flat list, in order. `Sample.record` is a record's index.
+
+        A record has any shape that a file's may have, or is `{prompt_ids, completion_ids}`.
+        """
+        assert self._encoder and self._storage
+        with as_input_errors():
+            encoded = self._encoder.encode(records)
+        self._storage.end_tokens.update(encoded.end_tokens)
+        return list(encoded.samples)
+
+    def pack(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """Return the samples, checked and packed for this Trainer, which saves later calls that work.
+
+        This needs neither the weights nor the other ranks, so a thread may do it a step ahead.
+        """
+        module = self._module
+        if isinstance(samples, GlobalBatch) and samples.packing is module.packing:
+            return samples
+        samples = checks.check_samples(samples, module.model.family, self._max_seq_len)
+        with as_input_errors():
+            return module.pack(samples)
+
+    def forward_backward(
+        self, samples: Sequence[Sample], loss: Loss | None = None, temperature: float = 1.0
+    ) -> StepOutput:
+        """Add the gradient of a loss to those of the calls since the last update.
+
+        The default loss is the samples' weighted mean cross-entropy, with the config's `loss` terms.
+        `loss(logprobs, samples)` gets what `logprobs` would return, differentiable, and returns a scalar,
+        or a scalar and a dict of metrics. It costs one more forward pass, and both run without dropout.
+        """
+        module, model = self._module, self._module.model
+        with self._computing():
+            batch = self._checked_batch("forward_backward", samples, temperature, loss=loss)
+            with model.loss_mode(temperature=float(temperature), plain=loss is not None):
+                if loss is None:
+                    done = module.forward_backward(batch)
+                    return _cross_entropy(done.source_sums, batch.source_weights, done.terms)
+                given = samples if isinstance(samples, list | tuple) else batch.samples
+                output, weights = differentiate(
+                    loss, module.logprobs(batch), batch.target_counts, given, module.mesh
+                )
+            with model.loss_mode(temperature=float(temperature), plain=True), without_dropout(model):
+                module.forward_backward(batch.reweighted(weights))
+            return output
+
+    def logprobs(
+        self, samples: Sequence[Sample], reference: bool = False, temperature: float = 1.0
+    ) -> list[Tensor]:
+        """Return the log-probabilities of each sample's targets, as a 1-D fp32 tensor on the host.
+
+        With `reference`, they are those under the weights that this Trainer began with.
+        """
+        module = self._module
+        with self._computing():
+            batch = self._checked_batch("logprobs", samples, temperature, reference=bool(reference))
+            weights = module.initial_weights() if reference else nullcontext()
+            with weights, module.model.loss_mode(temperature=float(temperature)):
+                return [part.clone() for part in module.logprobs(batch).split(batch.target_counts)]
+
+    def evaluate(self, batches: Iterable[Sequence[Sample]]) -> StepOutput:
+        """Return the weighted mean cross-entropy over several lists of samples, without gradients."""
+        module, mesh = self._module, self._module.mesh
+        sums, weights = torch.zeros(0, device=mesh.device), torch.zeros(0, dtype=torch.float64)
+        with self._computing():
+            for samples in batches:
+                batch = self._checked_batch("evaluate", samples, 1.0)
+                losses = module.engine.evaluate(batch.micro_batches).per_row
+                sums = _padded_sum(sums, batch.source_sums(losses, mesh.device))
+                weights = _padded_sum(weights, batch.source_weights)
+            self._checked("evaluate after its last batch", lambda: None)
+            if not len(weights):
+                raise InputError("evaluate got no samples.\nPass a list of lists of samples.")
+            return replace(_cross_entropy(mesh.sum({"losses": sums})["losses"], weights, {}), metrics={})
+
+    def optimizer_step(self, lr: float | None = None, *, lr_factor: float = 1.0) -> UpdateOutput:
+        """Clip the gradients, update the weights, and clear the gradients.
+
+        `lr` replaces `optimizer.lr`, and groups with a rate of their own keep their ratio to it.
+        `lr_factor` multiplies every rate, as a schedule does.
+        """
+        module = self._module
+
+        def rates() -> list[float]:
+            if not module.passes:
+                raise InputError("there are no gradients to update with.\nCall forward_backward first.")
+            peak = None if lr is None else checks.check_number("lr", lr, may_be_zero=True)
+            return module.optimizer.learning_rates(
+                peak, checks.check_number("lr_factor", lr_factor, may_be_zero=True)
+            )
+
+        with self._computing():
+            checked = self._checked("optimizer_step", rates, lambda found: {"learning rates": found})
+            if not math.isfinite(norm := module.passes[-1].grad_norm):
+                module.skip_update()
+                raise TrainingError(
+                    f"the gradient norm is {norm}, so the gradients were dropped and the weights are unchanged.\n"
+                    "Check the loss for a division by 0 or an overflow, or lower the learning rate."
+                )
+            return module.update(checked)
+
+    def zero_grad(self) -> None:
+        """Drop the gradients of the calls since the last update."""
+        self._checked("zero_grad", lambda: None)
+        self._module.skip_update()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the trained weights and the optimizer's state as a checkpoint that loads in any layout.
+
+        The folder must be new, empty, or an earlier checkpoint from this method. Gradients are not saved.
+        """
+        self._with_folder("save", path, Storage.save)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint of `save` or of a run. This drops the gradients, and keeps the reference."""
+        self._with_folder("load", path, Storage.load)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a Hugging Face folder. An adapter is merged in, and is also written alone to `adapter/`.
+
+        The folder must be new, empty, or an unchanged earlier export from this method.
+        """
+        self._with_folder("export", path, Storage.export)
+
+    def _with_folder(
+        self, call: str, path: str | os.PathLike[str], action: Callable[[Storage, Path], None]
+    ) -> None:
+        assert self._storage
+        folder = self._checked(
+            call, lambda: Path(path).expanduser().resolve(), lambda found: {"paths": found}
+        )
+        with quiet_libraries(), self._computing():
+            action(self._storage, folder)
+
+    def _checked_batch(
+        self,
+        call: str,
+        samples: Sequence[Sample],
+        temperature: float,
+        loss: Loss | None = None,
+        reference: bool = False,
+    ) -> GlobalBatch:
+        def check() -> GlobalBatch:
+            checks.check_number("temperature", temperature, may_be_zero=False)
+            if not (loss is None or callable(loss)):
+                raise InputError(f"loss is a {type(loss).__name__}.\nPass a function of (logprobs, samples).")
+            batch = self.pack(samples)
+            assert isinstance(batch, GlobalBatch)
+            return batch
+
+        def describe(batch: GlobalBatch) -> dict[str, Any]:
+            options = {"temperatures": temperature, "losses": loss is None, "values of reference": reference}
+            return {"samples": checks.digest_of(batch)} | options
+
+        # A run's packed batches are the same by construction, and its steps need no further collective.
+        if self._ranks_agree and isinstance(samples, GlobalBatch):
+            return check()
+        return checks.on_all_ranks(self._module.mesh, call, check, describe)
+
+    def _checked(
+        self, call: str, check: Callable[[], T], describe: Callable[[T], dict[str, Any]] = lambda _: {}
+    ) -> T:
+        return check() if self._ranks_agree else checks.on_all_ranks(self._module.mesh, call, check, describe)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Apply the process-wide settings that a call needs, and put them back afterwards."""
+        with ExitStack() as stack:
+            stack.enter_context(as_input_errors())
+            stack.enter_context(_plain_autograd(self._module.mesh.device.type))
+            stack.enter_context(deterministic_if_asked(self._module.spec.config.training))
+            if self._module.mesh.device.type == "cpu":
+                stack.enter_context(reusing_freed_memory())
+            yield
+
+
+@contextmanager
+def _plain_autograd(device_type: str) -> Iterator[None]:
+    """Step out of the caller's `no_grad`, `inference_mode` or `autocast`, which would change the result."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device_type, enabled=False):
+        yield
+
+
+def _cross_entropy(sums: Tensor, weights: Tensor, terms: Mapping[str, float]) -> StepOutput:
+    """Return the default loss, from each source's weighted sum and total weight [sources]."""
+    metrics = {"lm_loss": float(sums.sum() / weights.sum()), **terms}
+    pairs = enumerate(zip(sums.tolist(), weights.tolist(), strict=True))
+    return StepOutput(
+        sum(metrics.values()), metrics, {source: s / weight for source, (s, weight) in pairs if weight}
+    )
+
+
+def _padded_sum(a: Tensor, b: Tensor) -> Tensor:
+    size = max(len(a), len(b))
+    return F.pad(a, (0, size - len(a))) + F.pad(b, (0, size - len(b)))

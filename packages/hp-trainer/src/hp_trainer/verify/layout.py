@@ -1,0 +1,190 @@
+"""`verify`: one step in the run's layout, against plain transformers on one process."""
+
+import copy
+import gc
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.utils import logging
+
+from hp_mesh import Device, MeshContext, World
+from hp_models import PretrainedLoader, auto_class
+from hp_trainer.algorithms.sft import SFT
+from hp_trainer.config.schema import Config
+from hp_trainer.data.dataset import read_data
+from hp_trainer.data.loader import DataLoader
+from hp_trainer.data.schedule import Schedule
+from hp_trainer.errors import InputError
+from hp_trainer.memory.fit import check_reference_fits
+from hp_trainer.runtime.console import note
+from hp_trainer.runtime.launcher import usable_cores
+from hp_trainer.runtime.mesh import open_mesh
+from hp_trainer.runtime.process import no_progress_bars
+from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.model.spec import build_spec
+from hp_trainer.trainer.module import TrainModule, pretrained
+from hp_trainer.trainer.parity.compare import (
+    TOLERANCE,
+    Verdict,
+    away_from_zero,
+    compare,
+    plain_step,
+    run_in_layout,
+)
+from hp_trainer.trainer.trainer import Trainer
+
+
+def verify_layout(config: Config, extensions: Extensions, layers: int | None) -> Verdict | None:
+    """Return the verdict on rank 0, and None on the others. `layers` keeps only the model's first ones."""
+    with tempfile.TemporaryDirectory(prefix="hp-verify-") as scratch:
+        with open_mesh(config) as (mesh, device):
+            against_reference = _layout_side(config, extensions, layers, mesh, device, Path(scratch))
+        # The other ranks end here, which leaves their memory and cores to the reference.
+        if mesh.rank:
+            return None
+        gc.collect()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(usable_cores() if World.current().size > 1 else threads)
+        try:
+            return against_reference()
+        finally:
+            torch.set_num_threads(threads)
+
+
+def describe(verdict: Verdict) -> str:
+    """Return the verdict as the lines that `verify` prints."""
+    lines = [
+        f"loss {verdict.loss:.7f}; on one plain device {verdict.reference_loss:.7f}",
+        f"of {verdict.parameters} gradients, the worst is {verdict.worst_parameter}: "
+        f"off by {verdict.max_relative_error:.1e} (the limit is {TOLERANCE:.0e})",
+    ]
+    if verdict.near_ties:
+        lines.append(
+            f"{verdict.near_ties} routing(s) were near-ties that rounding decides; the reference followed the layout"
+        )
+    if verdict.misrouted:
+        lines.append(f"{verdict.misrouted} routing(s) differ by more than a near-tie")
+    lines.append(
+        "ok: this layout gives the one-device result"
+        if verdict.ok
+        else "DIFFERENT: do not train with this layout"
+    )
+    return "\n".join(lines)
+
+
+def _layout_side(
+    config: Config,
+    extensions: Extensions,
+    layers: int | None,
+    mesh: MeshContext,
+    device: Device,
+    scratch: Path,
+) -> Callable[[], Verdict]:
+    """Take the run's first step, and return a function that compares it with the reference.
+
+    The gradients go to files, so that the two sides need not fit in memory together.
+    """
+    data = read_data(config, date.today(), extensions)
+    source = copy.copy(data.preprocessor.source)
+    source.config = _first_layers(source.config, layers)
+    preprocessor = replace(data.preprocessor, source=source)
+    spec = build_spec(
+        config, extensions, preprocessor, data.profile, mesh, device, torch.float32, gradients_only=True
+    )
+    check_reference_fits(spec.model, device, config)
+    loader, builder = spec.open_weights(preprocessor), spec.builder
+    if mesh.rank == 0:
+        print(f"{source.name} in fp32 on {device.name}: {mesh.layout}", flush=True)
+        if spec.plan.styles or spec.plan.stages:
+            print(spec.plan, flush=True)
+        if builder.path.note:
+            note(builder.path.note)
+
+    def initial(assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
+        pretrained(spec, loader)(lambda name, value: assign(name, away_from_zero(name, value)), wanted=wanted)
+
+    module = TrainModule(spec, mesh, initial)
+    trainer, first_step = (
+        Trainer.from_module(module),
+        next(iter(Schedule(config, data.dataset.order.epoch_size))),
+    )
+    batch = SFT(config).prepare(trainer, DataLoader(data.dataset).records(first_step))
+    assert isinstance(batch, GlobalBatch)
+    shared = sum(mesh.gather_objects(sum(int(one.shared.sum()) for one in batch.micro_batches)))
+    if mesh.rank == 0 and shared:
+        print(
+            f"{shared * mesh.dp.size // mesh.size:,} of the step's {batch.tokens:,} tokens are shared",
+            flush=True,
+        )
+    loss, routes = run_in_layout(trainer, module, batch)
+    files, samples = _write_gradients(module, scratch), batch.samples
+
+    def against_reference() -> Verdict:
+        # A model on `meta` has our names and rules, and none of the memory.
+        plain = plain_step(_plain_model(loader, config), builder.build().trainable, config)
+        return compare(
+            plain, samples, loss, routes, list(files), lambda n: torch.load(files[n]), preprocessor.media
+        )
+
+    return against_reference
+
+
+def _write_gradients(module: TrainModule, scratch: Path) -> dict[str, Path]:
+    files = {name: scratch / str(index) for index, name in enumerate(module.parameters.shapes)}
+    for name, file in files.items():
+        gradient = module.parameters.gather(name, gradient=True)
+        if module.mesh.rank == 0:
+            try:
+                torch.save(gradient, file)
+            except (OSError, RuntimeError) as error:
+                raise InputError(
+                    f"the gradients do not fit in {scratch} ({error}).\nSet TMPDIR to a folder with room."
+                ) from None
+    return files
+
+
+def _first_layers(config: PreTrainedConfig, layers: int | None) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    text = config.get_text_config(decoder=True)
+    if layers is not None and layers < (before := text.num_hidden_layers):
+        for key, value in vars(text).items():
+            if isinstance(value, list) and len(value) == before and ("layer" in key or "block" in key):
+                vars(text)[key] = value[:layers]
+        text.num_hidden_layers = layers
+    return config
+
+
+@torch.no_grad()
+def _plain_model(loader: PretrainedLoader, config: Config) -> Any:
+    """Load the model as plain transformers does, in fp32 with eager attention."""
+    source, verbosity = loader.source, logging.get_verbosity()
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    options["trust_remote_code"] = source.trust_remote_code
+    logging.set_verbosity_error()  # transformers would list the layers that --layers leaves out.
+    try:
+        with no_progress_bars():
+            if config.model.from_scratch:
+                model = auto_class(source.config).from_config(source.config, **options)
+            else:
+                folder = source.weight_files[0].parent
+                model = auto_class(source.config).from_pretrained(folder, config=source.config, **options)
+    finally:
+        logging.set_verbosity(verbosity)
+    if (known := len(model.get_input_embeddings().weight)) < loader.vocab_size:
+        model.resize_token_embeddings(loader.vocab_size, mean_resizing=False)
+        for parameter in {
+            *model.get_input_embeddings().parameters(),
+            *model.get_output_embeddings().parameters(),
+        }:
+            parameter[known:] = parameter[:known].mean(0)
+    if config.model.from_scratch:
+        loader.load(lambda name, value: model.get_parameter(name).copy_(value), buffers_of=model)
+    return model

@@ -1,0 +1,225 @@
+"""`hp_trainer.train` as a library: data in memory, callbacks, algorithms, and the caller's process."""
+
+import gc
+import logging
+import os
+import random
+import signal
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import hp_trainer
+from hp_testkit import oracle
+from hp_testkit.ranks import run_ranks
+from hp_text_sft import APP
+from hp_trainer import CheckpointSaved, InputError, StepEnded, StopTraining, TrainingError
+from runs import assert_matches_plain_loop, command, nested, train
+
+
+@pytest.mark.parametrize(
+    "kind", [list, datasets.Dataset.from_list, pd.DataFrame], ids=["list", "Dataset", "DataFrame"]
+)
+def test_records_in_memory_train_and_their_run_resumes_from_the_command_line(kind, config, chats):
+    records = kind([{"messages": chat, "source": "a column"} for chat in chats])
+    train(config | {"data.source": records, "data.eval_source": records, "training.stop_at_step": 2})
+    assert command("train", config["output_dir"] / "config.yaml", "training.stop_at_step=null") == 0
+    assert_matches_plain_loop(config, chats)
+
+
+def test_records_in_memory_mix_with_files(config, chats):
+    records = [{"messages": chat} for chat in chats]
+    sources = [config["data.source"], records, {"source": pd.DataFrame(records), "name": "frame"}]
+    train(config | {"data.source": sources, "training.global_batch_size": 33})
+    (line,) = oracle.read_metrics(config["output_dir"])
+    losses = {name: value for name, value in line.items() if name.startswith("training/loss/")}
+    assert list(losses.values()) == pytest.approx([line["training/total_loss"]] * 3)
+    assert "training/loss/frame" in losses
+
+
+def stop_at_step_2(event):
+    if isinstance(event, StepEnded) and event.step == 2:
+        raise StopTraining
+
+
+def stop_at_a_checkpoint(event):
+    if isinstance(event, CheckpointSaved):
+        raise StopTraining
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keys"),
+    [
+        (2, {"training.callbacks": stop_at_step_2}),
+        (
+            1,
+            {
+                "training.callbacks": [stop_at_a_checkpoint],
+                "checkpoint.every_steps": 2,
+                "checkpoint.async_save": False,
+            },
+        ),
+    ],
+)
+def test_stop_training_leaves_that_steps_checkpoint_and_export(ranks, keys, config, chats):
+    result = train(config | keys, ranks)
+    assert (result.status, result.step, result.model_dir) == ("stopped", 2, config["output_dir"] / "model")
+    assert_matches_plain_loop(config, chats[:10])
+    assert train(config).status == "finished"
+    assert_matches_plain_loop(config, chats)
+
+
+def fail(event):
+    raise ValueError("the first cause")
+
+
+def fail_and_go_on(config):
+    with pytest.raises((ValueError, TrainingError), match="the first cause"):
+        train(config | {"training.callbacks": [fail]})
+    return train(config).status
+
+
+def test_a_callbacks_error_reaches_every_rank_and_they_can_train_again(config):
+    assert run_ranks(2, fail_and_go_on, config) == ["finished"] * 2
+
+
+def stall_and_survive(config, on_a_thread):
+    def stall(event):
+        for _ in range(600 if on_a_thread else 1):
+            time.sleep(0.1 if on_a_thread else 60)
+
+    stalling = config | {"training.timeout_seconds": 2, "training.callbacks": [stall]}
+    with pytest.raises(TrainingError, match="rank 0 stalled"), ThreadPoolExecutor(1) as thread:
+        thread.submit(train, stalling).result() if on_a_thread else train(stalling)
+    return train(config).status
+
+
+@pytest.mark.parametrize("on_a_thread", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_stall_raises_and_does_not_end_the_process(on_a_thread, config):
+    assert run_ranks(1, stall_and_survive, config, on_a_thread) == ["finished"]
+
+
+def interrupt_twice(config):
+    def press(event):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(config | {"training.callbacks": [press]})
+    return "alive"
+
+
+def test_a_second_ctrl_c_raises_and_does_not_end_the_process(config):
+    assert run_ranks(1, interrupt_twice, config) == ["alive"]
+
+
+def settings_of_the_process():
+    return {
+        "environment": dict(os.environ),
+        "path": list(sys.path),
+        "warnings": list(warnings.filters),
+        "logging": (logging.root.manager.disable, list(logging.getLogger("torch.utils._pytree").filters)),
+        "transformers": (
+            transformers.logging.get_verbosity(),
+            transformers.logging.is_progress_bar_enabled(),
+        ),
+        "signals": [signal.getsignal(number) for number in signal.valid_signals()],
+        "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        "torch": (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.get_num_threads(),
+            torch.is_grad_enabled(),
+        ),
+        "python": (gc.isenabled(), sys.stdout, sys.stderr),
+    }
+
+
+def test_the_processs_settings_are_as_they_were(config, chats, tmp_path, monkeypatch):
+    def use_hp(out, keys):
+        train(config | keys | {"output_dir": out, "data.eval_fraction": 0.1, "monitor.eval_answers": 1})
+        trainer = hp_trainer.Trainer(nested(config | keys))
+        trainer.forward_backward(trainer.encode([{"messages": chats[0]}]))
+        trainer.optimizer_step()
+        for call, folder in ((trainer.save, "saved"), (trainer.load, "saved"), (trainer.export, "exported")):
+            call(out / folder)
+
+    config |= {"lora.rank": 2, "lora.dropout": 0.1, "training.train_iters": 1}
+    use_hp(tmp_path / "imports", {})  # Other libraries change some of these as they are imported.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISABLE_WARNINGS", "1")
+    (tmp_path / "own_callback.py").write_text("def ignore(event): pass")
+    torch.manual_seed(1234)
+    before = settings_of_the_process()
+    keys = {
+        "training.enable_full_determinism": True,
+        "training.gc_steps": 5,
+        "training.callbacks": "own_callback:ignore",
+    }
+    use_hp(tmp_path / "run", keys)
+    assert settings_of_the_process() == before
+
+
+class Sharpness(hp_trainer.AppSection):
+    power: float = 1.0
+
+
+def squared_means(logprobs, power):
+    return torch.stack([own.mean() for own in logprobs]).abs().pow(power).mean()
+
+
+class Annealed(hp_trainer.Algorithm):
+    """Its loss is halved in each step, by a factor that only its state remembers."""
+
+    factor = 1.0
+
+    def step(self, trainer, records):
+        def loss(logprobs, _):
+            return self.factor * squared_means(logprobs, self.config.sharpness.power), {"factor": self.factor}
+
+        output = trainer.forward_backward([sample for record in records for sample in record], loss)
+        self.factor /= 2
+        return output
+
+    def state_dict(self):
+        return {"factor": self.factor}
+
+    def load_state_dict(self, state):
+        self.factor = state["factor"]
+
+
+OWN_APP = replace(APP, name="annealed", algorithm=Annealed, sections={"sharpness": Sharpness})
+
+
+def test_an_algorithm_gets_its_section_resuming_metrics_and_any_layout(config, chats, tmp_path):
+    own = config | {"sharpness.power": 1.5, "data.eval_source": config["data.source"]}
+    train(own | {"training.stop_at_step": 1}, app=OWN_APP)
+    with pytest.raises(InputError, match=r"sharpness.power: was 1.5"):
+        train(own | {"sharpness.power": 2}, app=OWN_APP)
+    with pytest.raises(InputError, match="the algorithm"):
+        train(config)
+    with pytest.raises(InputError, match="unknown key sharpness"):
+        train(own)
+    train(own, 2, OWN_APP)
+    factors = iter([1, 0.5, 0.25])
+
+    def plainly(model, documents):
+        every = [model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1) for ids, *_ in documents]
+        pairs = zip(every, documents, strict=True)
+        picked = [lp.gather(1, d.ids[1:, None])[d.weights[1:] > 0] for lp, d in pairs]
+        return next(factors) * squared_means(picked, 1.5)
+
+    assert_matches_plain_loop(config, chats, loss=plainly)
+    lines = oracle.read_metrics(config["output_dir"])
+    assert [line.get("training/factor") for line in lines] == [None, 1, 0.5, 0.25] and "eval/loss" in lines[
+        -1
+    ]
+    assert command("export", config["output_dir"], "--to", tmp_path / "by another app") == 0
