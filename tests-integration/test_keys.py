@@ -412,7 +412,7 @@ def test_build_mode_leaves_out_the_checks_of_a_step(run):
     report = json.loads(
         (run(ONE_STEP | {"model_integration.mode": "build"}) / "model_integration.json").read_text()
     )
-    assert report["ok"] and len(report["checks"]) == 4
+    assert report["ok"] and len(report["checks"]) == 3
 
 
 def test_offloading_and_the_runtime_check_reach_fsdp(run, monkeypatch):

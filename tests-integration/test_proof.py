@@ -151,7 +151,7 @@ def test_verify_under_nproc_prints_one_object(config):
 def test_model_integration_reports_its_evidence(config):
     train(config | {"model_integration.mode": "runtime", "lora.rank": 2})
     report = json.loads((config["output_dir"] / "model_integration.json").read_text())
-    assert (report["ok"], len(report["checks"])) == (True, 6)
+    assert (report["ok"], len(report["checks"])) == (True, 5)
     assert len(report["zero_gradients"]) == 14
     assert all(".lora_A." in name for name in report["zero_gradients"])
 

@@ -185,7 +185,7 @@ def test_data_counts_media_and_names_the_settings(mixed, config, capsys):
     ("keys", "said"),
     [
         ({"model.mtp_depth": 1}, "does not go with images"),
-        ({"data.processor": {"do_splitting": False}}, "do_splitting is no setting"),
+        ({"data.processor": {"do_splitting": False}}, "do_splitting is not a setting"),
         ({"data.media_root": "/nowhere"}, "mixed.json, line 1 (record 1): /nowhere/0_0.png: no such file"),
         ({"data.max_image_tokens": 3}, "Raise that to 16"),
     ],

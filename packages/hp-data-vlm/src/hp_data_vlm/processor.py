@@ -152,7 +152,10 @@ def _edited(folder: Path, processor: Any, changes: Files) -> Files:
 
 
 def _token_limit_settings(processor: Any, tokens: int) -> dict[str, Any]:
-    """Return settings under which no image takes more than `tokens`. `Media` checks what they cannot bound."""
+    """Return settings under which no image takes more than `tokens`.
+
+    `Media` checks what they cannot bound.
+    """
     own = processor.image_processor.to_dict()
     if own.get("merge_size"):
         pixels = min(tokens * (own["patch_size"] * own["merge_size"]) ** 2, own["size"]["longest_edge"])

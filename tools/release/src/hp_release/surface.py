@@ -24,7 +24,14 @@ ExportedNames = Mapping[type, list[str]]
 # This is the one fact that binds the user and not hp, so it is the one that may go.
 REQUIRED = "required"
 # These classes appear in released signatures but were never exported, so a new name needs no alias.
-_FORMER_NAMES = {"ParameterPlacement": ["Place"], "ShardSpec": ["Share"]}
+_FORMER_NAMES = {
+    "AttentionRanges": ["Documents"],
+    "HeadTargets": ["Rows"],
+    "LocalMedia": ["Placed"],
+    "ParameterPlacement": ["Place"],
+    "RoutedTokens": ["Routed"],
+    "ShardSpec": ["Share"],
+}
 _SPECIAL = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 

@@ -1,4 +1,7 @@
-"""The token cache. A source is tokenized once for each content, tokenizer and settings, then memory-mapped."""
+"""The token cache.
+
+A source is tokenized once for each content, tokenizer and settings, then memory-mapped.
+"""
 
 import hashlib
 import json

@@ -46,7 +46,10 @@ class _Fields:
         return self.values.get(name) not in (None, "", [], "[]")
 
     def take(self, *names: str) -> Any:
-        """Read the first of these columns that has a value, or else an empty one. Return None if none is set."""
+        """Read the first of these columns that has a value, or else an empty one.
+
+        Return None if none is set.
+        """
         for name in sorted(names, key=lambda name: not self.holds(name)):
             if (value := first_of(self.values, name)) is not None:
                 self.unread.pop(name, None)

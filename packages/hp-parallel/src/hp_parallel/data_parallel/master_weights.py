@@ -61,5 +61,5 @@ def _accumulate(stale: set[str], name: str, total: Tensor, parameter: Tensor) ->
         stale.remove(name)
         total.copy_(parameter.grad)
     else:
-        total.add_(parameter.grad.cpu() if total.is_cpu else parameter.grad)
+        total.add_(parameter.grad.to(total.device))
     parameter.grad = None

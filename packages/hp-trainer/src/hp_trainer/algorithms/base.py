@@ -20,7 +20,10 @@ class Algorithm(ABC):
         self.config = config
 
     def prepare(self, trainer: Trainer, records: Sequence[Sequence[Sample]]) -> Any:
-        """Return what `step` is to get. A thread may call this a step ahead, so it must not use the weights."""
+        """Return what `step` is to get.
+
+        A thread may call this a step ahead, so it must not use the weights.
+        """
         return records
 
     @abstractmethod
@@ -31,7 +34,10 @@ class Algorithm(ABC):
         """
 
     def evaluate(self, trainer: Trainer, batches: Iterable[Sequence[Sequence[Sample]]]) -> StepOutput:
-        """Return `eval/loss` and further `eval/NAME` over batches of records. The default is cross-entropy."""
+        """Return `eval/loss` and further `eval/NAME` over batches of records.
+
+        The default is cross-entropy.
+        """
         return trainer.evaluate(
             trainer.pack([s for record in records for s in record]) for records in batches
         )

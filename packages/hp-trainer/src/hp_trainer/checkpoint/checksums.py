@@ -25,7 +25,10 @@ def of(files: Iterable[Path]) -> dict[str, list[int]]:
 
 
 def damage(folder: Path, mesh: MeshContext | None = None) -> str | None:
-    """Say what is wrong with a checkpoint, if anything. With a mesh, every rank calls this and reads its share."""
+    """Say what is wrong with a checkpoint, if anything.
+
+    With a mesh, every rank calls this and reads its share.
+    """
     rank, size = (mesh.rank, mesh.size) if mesh else (0, 1)
     fault = None
     try:

@@ -70,7 +70,7 @@ def load(
         for key in keys_of(name, optimizer.moment_names(name)):
             if not isinstance(entry := stored.get(key), dcp.TensorStorageMetadata) or entry.size != shape:
                 raise InputError(
-                    f"{checkpoint.path} does not fit this model: it has no {key} of the shape {tuple(shape)}.\n"
+                    f"{checkpoint.path} does not fit this model: it has no {key} of shape {tuple(shape)}.\n"
                     "Use the model, the LoRA keys and the optimizer that it was saved with."
                 )
     with _reading(checkpoint):

@@ -52,7 +52,7 @@ def example_of(app: App, name: str) -> Example:
 
 
 def launch_ranks(app: App, options: argparse.Namespace) -> int | None:
-    """Run this command again on `--nproc` ranks and return their status, or None if this process is to run it."""
+    """Run this command on `--nproc` ranks and return their status, or None if this process is to run it."""
     if "TORCHELASTIC_RUN_ID" not in os.environ and (options.nproc or 1) > 1:
         return launch(app.module, options.argv, options.nproc)
     if options.nproc and options.nproc != int(os.environ.get("LOCAL_WORLD_SIZE", 1)):

@@ -21,7 +21,7 @@ NO_SOURCE = "-"
 
 
 class _Loader(yaml.SafeLoader):
-    """It reads YAML 1.2's scalars, in which `1e-4` is a number and `off` is text, and refuses repeated keys."""
+    """It reads YAML 1.2, in which `1e-4` is a number and `off` is text, and refuses repeated keys."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 

@@ -45,7 +45,7 @@ class Section(BaseModel):
 
 
 class AppSection(Section):
-    """The base class of an app's own config section, which is a pydantic model with a default for each key."""
+    """The base class of an app's own config section. It is a pydantic model with a default for each key."""
 
     # Whether a change to one of its keys keeps a run from resuming.
     changes_result: ClassVar[bool] = True

@@ -28,7 +28,7 @@ class DataLoader:
     def batches(
         self, steps: Iterable[Step], prepare: Callable[[Records], T], *, prefetch: bool
     ) -> Generator[T, None, None]:
-        """Yield each step's prepared records. With `prefetch`, a thread prepares them during the step before."""
+        """Yield each step's prepared records. With `prefetch`, a thread prepares them a step ahead."""
 
         def load(step: Step) -> T:
             return prepare(self.records(step))

@@ -45,7 +45,10 @@ class Schedule:
             cursor = end
 
     def lr_factor(self, number: int, total: int | None = None) -> float:
-        """Return a step's share of the peak rate. Warm-up ends on the peak and decay starts there, so none is 0."""
+        """Return a step's share of the peak rate.
+
+        Warm-up ends on the peak and decay starts there, so no step has the rate 0.
+        """
         scheduler, peak = self._config.lr_scheduler, self._config.optimizer.lr
         length = self._config.training.lr_scheduler_iters or total or self.total
         warmup = scheduler.warmup_steps or _share(scheduler.warmup_ratio, length)

@@ -36,6 +36,7 @@ def chat(
     settings: list[str],
     max_new_tokens: int,
 ) -> None:
+    """Answer a prompt, a file's records, or a conversation on the terminal."""
     if stray := next((setting for setting in settings if "=" not in setting), None):
         raise InputError(f"{stray!r} is not KEY=VALUE.\nPut a message after --prompt.")
     folder, content = RunFolder(Path(name)), {"model": {"name_or_path": name}, "data": {"source": NO_SOURCE}}
@@ -93,7 +94,7 @@ def _questions(data: str, to: Path, config: Config, media: MediaReader | None) -
 
 
 def _prompt(record: Record) -> Sequence[Message]:
-    """All before the last turn if that is the assistant's, else all."""
+    """Return a record's turns, without the last one if that is the assistant's."""
     turns = record.messages
     return turns[:-1] if turns and turns[-1].role == "assistant" else turns
 

@@ -116,12 +116,15 @@ class Footprint:
         return (0 if offload else self.state) + working
 
     def per_token(self, recomputation: Recomputation) -> float:
-        """Return the bytes of activations for a token. A recomputed block holds all of its own for a while."""
+        """Return the bytes of activations for a token.
+
+        A recomputed block holds all of its own for a while.
+        """
         one_block = 0 if recomputation == "none" else _SAVED["none"] / max(self.blocks, 1)
         return max(self.widths, 1) * self.element * (_SAVED[recomputation] + one_block)
 
     def parts(self, parallel: ParallelConfig, tokens: int, count: int, *, offload: bool) -> dict[str, float]:
-        """Return the bytes at a step's peak by kind, for `count` micro-batches of at most so many `tokens`."""
+        """Return the bytes at a step's peak by kind, for `count` micro-batches of at most `tokens`."""
         own = 0 if offload else 4 * self.own_trainable
         gradients, optimizer = own, own * (self.bytes_trained - 8) / 4
         weights = self.on_device(offload=offload) - gradients - optimizer

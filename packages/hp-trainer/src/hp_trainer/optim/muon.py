@@ -22,7 +22,7 @@ Box = tuple[range, ...]
 
 
 def hidden_matrices(model: nn.Module, head: nn.Module | None) -> set[nn.Parameter]:
-    """The weights that map one hidden vector to another: no embedding, head, norm, bias or convolution."""
+    """Return the weights that map one hidden vector to another: no embedding, head, norm or convolution."""
     found, ends = set[nn.Parameter](), set(head.parameters() if head else ())
     for prefix, module in model.named_modules():
         if isinstance(module, nn.Embedding):
@@ -36,7 +36,7 @@ def hidden_matrices(model: nn.Module, head: nn.Module | None) -> set[nn.Paramete
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Newton-Schulz on each of [..., rows, columns]: the singular values end near 1."""
+    """Run Newton-Schulz on each matrix of [..., rows, columns], which brings its singular values near 1."""
     tall, (a, b, c) = matrices.shape[-2] > matrices.shape[-1], _COEFFICIENTS
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x.mT if tall else x
@@ -59,7 +59,7 @@ class _Part(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """A matrix, or a run of experts' matrices."""
+    """One rank's unit of work, which is a matrix or a run of experts' matrices."""
 
     name: str
     shape: tuple[int, ...]
@@ -68,7 +68,7 @@ class _Task(NamedTuple):
 
 
 class Muon:
-    """`dtype` is that of the orthogonalisation and of what travels."""
+    """The Muon optimizer over shards. It orthogonalises and communicates in `dtype`."""
 
     def __init__(
         self, weights: ShardedParameters, names: Sequence[str], mesh: MeshContext, dtype: torch.dtype
@@ -82,7 +82,7 @@ class Muon:
 
     @torch.no_grad()
     def step(self, rates: Mapping[str, tuple[float, float]], divide_gradients_by: float) -> None:
-        """`rates` has each parameter's learning rate and weight decay. Every rank calls it."""
+        """Update the parameters, given each one's learning rate and weight decay. Every rank calls this."""
         for tasks in self._rounds:
             mine = [(task, part) for task in tasks for part in task.parts if part.rank == self._mesh.rank]
             mine.sort(key=lambda held: held[0].worker)
@@ -126,7 +126,7 @@ class Muon:
     def _exchange(
         self, sent: Sequence[tuple[int, Tensor]], expected: Sequence[tuple[int, int]]
     ) -> Sequence[Tensor]:
-        """Tensors for ranks, and the sizes that come from ranks, each in the order of the ranks."""
+        """Send each (rank, tensor), and receive each (rank, size). Both are sorted by rank."""
         mesh = self._mesh
         if mesh.size == 1:
             return [tensor.contiguous() for _, tensor in sent]
@@ -143,7 +143,7 @@ class Muon:
 
     @cached_property
     def _rounds(self) -> list[list[_Task]]:
-        """The same on every rank. A task goes to the rank with the least work among those that hold it."""
+        """The tasks of each exchange, the same on every rank. Each goes to its least busy holder."""
         weights, mesh = self._weights, self._mesh
         everyones = mesh.gather_objects(
             {
@@ -177,7 +177,7 @@ def _box(offsets: Sequence[int], shape: Sequence[int]) -> Box:
 
 
 def _tasks_of(shape: torch.Size, held: Sequence[Box]) -> list[Box]:
-    """A stack is cut where the ranks' pieces are, so whole experts stay on their rank."""
+    """Split a stack of experts where the ranks' shards end, so that whole experts stay on their rank."""
     whole = _box([0] * len(shape), shape)
     if len(shape) == 2:
         return [whole]

@@ -23,12 +23,15 @@ _USUAL_GPU = 80 * 2**30
 
 @dataclass(frozen=True)
 class Advice:
+    """A change to the job or its devices, and the layout that then fits."""
+
     change: str
     machines: Machines
     candidate: Candidate  # its overrides include the change
 
 
 def advise(search: Search, machines: Machines, closest: Candidate) -> Iterator[Advice]:
+    """Yield the changes that make the job fit. `closest` is the layout that came nearest to fitting."""
     config, found = search.config, []
     lean: Overrides = {}
     if config.activation_checkpointing not in (None, "full"):
@@ -61,7 +64,7 @@ def _with(change: str, search: Search, machines: Machines, keys: Overrides) -> A
 
 
 def _shorter(search: Search, machines: Machines, closest: Candidate) -> Advice | None:
-    """The first power of two at which the activations, shrunk in proportion, would fit; or half of it."""
+    """Try the first power of two at which the activations would fit, and then half of that length."""
     activations, longest = closest.parts["activations"], search.data.dataset.longest
     fitting = int(longest * min((closest.room - closest.peak + activations) / activations, 1)) - 1
     if closest.ruled_out or fitting < _SHORTEST:
@@ -79,7 +82,7 @@ def _shorter(search: Search, machines: Machines, closest: Candidate) -> Advice |
 
 
 def _more_devices(search: Search, machines: Machines) -> Advice | None:
-    """More ranks on one CPU share its memory, so accelerators are offered there."""
+    """Double the devices until the job fits. Ranks on one CPU share its memory, so GPUs are offered there."""
     if machines.shared:
         config = overridden(search.config, {"training.device": "auto"})
         keys = {"training.device": "auto"} if search.config.training.device == "cpu" else {}

@@ -37,11 +37,11 @@ class Trace:
 
     @property
     def at_rest(self) -> int:
-        """Bytes that outlast the step."""
+        """The bytes that outlast the step."""
         return sum(dict(self.events).values())
 
     def peak(self, without: Collection[int | None] = ()) -> dict[str, float]:
-        """Bytes for each of PARTS, when their sum is largest."""
+        """Return the bytes of each of PARTS at the moment when their sum is largest."""
         sizes, now, total = Counter[int](), dict.fromkeys(PARTS, 0.0), 0
         most, at_most = 0, dict(now)
         for block, size in self.events:

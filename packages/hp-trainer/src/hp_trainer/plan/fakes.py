@@ -27,7 +27,7 @@ _MOST_REAL_ELEMENTS = 1 << 16
 
 
 class MemoryTracker:
-    """Blocks of memory are numbered as they appear. Each has a label, which may be corrected later."""
+    """It records each allocation and release of fake memory, under a label that may be corrected later."""
 
     def __init__(self) -> None:
         self.label = "weights"  # of the blocks to come
@@ -48,7 +48,7 @@ class MemoryTracker:
         self.events += [(block, 0) for block in [self._open(size) for size in sizes]]
 
     def resized(self, storage: torch.UntypedStorage) -> None:
-        """As FSDP gathers and frees whole weights."""
+        """Record a storage's new size. FSDP gathers and frees weights in this way."""
         if id(storage) in self._live:
             block = self._live[id(storage)][0]
             self.labels[block] = "weights"
@@ -63,7 +63,7 @@ class MemoryTracker:
                 self.labels[block] = label
 
     def between_passes(self) -> None:
-        """What a backward has left behind is gradients."""
+        """Label what a backward pass has left behind as gradients."""
         for block in self._from_backward:
             self.labels[block] = "gradients" if self.labels[block] == "activations" else self.labels[block]
         self._from_backward.clear()
@@ -80,7 +80,7 @@ class MemoryTracker:
 
 
 class _Faking(TorchDispatchMode):
-    """Weights and all that follows from them are fake. The rest is real, so that the host can read it."""
+    """This mode fakes the weights and all that follows from them. The host can read the other tensors."""
 
     def __init__(self, tracker: MemoryTracker, on_cpu: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -137,7 +137,7 @@ class _Faking(TorchDispatchMode):
         return result
 
     def _remember(self, key: object, func: Any, args: Any, result: Any) -> None:
-        """Every block repeats the first one's calls, and FakeTensorMode's own cache is slow to ask."""
+        """Cache a call's result, since every block repeats it and FakeTensorMode's own cache is slow."""
         several = isinstance(result, tuple)
         results = result if several else [result]
         if not all(isinstance(one, FakeTensor) and one.fake_device == _CPU for one in results):
@@ -182,13 +182,13 @@ def _makes_weights(kind: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _grouped_result(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """torch's own fake takes only bf16. Two matrices give a product for each group."""
+    """Return a grouped matmul's empty result, since torch's own fake takes only bf16."""
     groups = [len(ends)] if left.ndim == right.ndim else []
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
 def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
-    """What our own operators hold while they run, which their fakes do not show."""
+    """Return the bytes that hp's operators hold while they run, which their fakes do not show."""
     if operator == "chunked_head":
         return head_workspace(given, on_cpu=on_cpu)
     if operator.startswith("attention"):
@@ -198,7 +198,7 @@ def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
 
 @contextmanager
 def fake_tensors(*, on_cpu: bool) -> Iterator[MemoryTracker]:
-    """They are CPU tensors whichever device is meant, since no other needs to be there."""
+    """Fake and track tensors inside the block. They are CPU tensors, so no other device is needed."""
     tracker, resize, swap = MemoryTracker(), torch.UntypedStorage.resize_, torch.utils.swap_tensors
 
     def resize_and_note(storage: torch.UntypedStorage, size: int) -> Any:
@@ -207,7 +207,7 @@ def fake_tensors(*, on_cpu: bool) -> Iterator[MemoryTracker]:
         return storage
 
     def swap_if_other(old: Tensor, new: Tensor) -> None:
-        """`Module.to` swaps even a fake parameter that stays as it is, which would lose its hooks."""
+        """Swap only tensors that differ. `Module.to` would swap a fake parameter and lose its hooks."""
         both_fake = isinstance(old, FakeTensor) and isinstance(new, FakeTensor)
         if not (both_fake and old.untyped_storage() is new.untyped_storage() and old.shape == new.shape):
             swap(old, new)  # type: ignore[no-untyped-call]
@@ -223,7 +223,7 @@ def fake_tensors(*, on_cpu: bool) -> Iterator[MemoryTracker]:
 
 @contextmanager
 def fake_ranks(rank: int, size: int, *, even_alone: bool) -> Iterator[None]:
-    """This process as one of `size` ranks, whose collectives do nothing."""
+    """Make this process one of `size` ranks, whose collectives do nothing."""
     if size == 1 and not even_alone:
         yield
         return

@@ -16,22 +16,24 @@ _AXES = ("tp_size", "cp_size", "pp_size", "ep_size")
 
 
 def overridden(config: Config, overrides: Overrides) -> Config:
+    """Return the config with these dotted keys set."""
     return validate(config.model_dump(exclude_unset=True), overrides.items(), type(config))
 
 
 def as_arguments(overrides: Overrides) -> list[str]:
+    """Return the overrides as KEY=VALUE arguments."""
     return [f"{key}={str(value).lower()}" for key, value in overrides.items()]
 
 
 def fewest_ranks(config: Config) -> int:
-    """That the config's own sizes divide."""
+    """Return the fewest ranks that the config's own parallel sizes divide."""
     sizes, fsdp = config.accelerator, config.fsdp_config
     dense = sizes.tp_size * math.lcm(sizes.cp_size, config.dp_shard_size or 1)
     return sizes.pp_size * math.lcm(dense, sizes.ep_size * (fsdp.edp_shard_size or 1))
 
 
 def layouts(config: Config, model: ModelWithLoss, ranks: int) -> Iterator[Overrides]:
-    """The config as it stands comes first. Some will not suit the model."""
+    """Yield the layouts to try, starting with the config's own. Some will not suit the model."""
     sizes = config.accelerator
     # Only real ranks can show that a model off the fast path bears being split.
     open_axes = [] if model.method.note else [axis for axis in _AXES if axis not in sizes.model_fields_set]

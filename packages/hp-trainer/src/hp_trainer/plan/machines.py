@@ -15,7 +15,7 @@ _A100_TFLOPS = {2: 312.0, 4: 19.5}  # by the compute type's bytes
 
 @dataclass(frozen=True)
 class Machines:
-    """With `shared`, the ranks divide this machine's memory and cores among them."""
+    """The devices to plan for. With `shared`, the ranks divide this machine's memory and cores."""
 
     one: Device  # as a single rank would have it
     count: int
@@ -48,12 +48,12 @@ class Machines:
 
     @property
     def device(self) -> Device:
-        """Each rank's."""
+        """The device that each rank has."""
         host = self.one.host_memory and self.one.host_memory // min(self.count, NODE)
         return replace(self.one, memory=self.memory, host_memory=self.memory if self.on_cpu else host)
 
     def tflops(self, config: Config, dtype: torch.dtype) -> float:
-        """Each rank's peak."""
+        """Return each rank's peak TFLOPS."""
         if config.metrics.peak_tflops or not self.here:
             return config.metrics.peak_tflops or _A100_TFLOPS[dtype.itemsize]
         return peak_tflops(self.one.torch, dtype) / (self.count if self.shared else 1)

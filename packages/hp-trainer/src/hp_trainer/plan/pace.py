@@ -18,11 +18,14 @@ _START_IN_TOKENS = 256
 
 @dataclass(frozen=True)
 class Pace:
+    """A step's estimated traffic and time."""
+
     sent: float  # bytes, by a rank in a step
     seconds: float
 
 
 def assumptions(machines: Machines, tflops: float) -> str:
+    """Return the rates that the estimate assumes, in words."""
     rate = f"{_SHARE_OF_PEAK:.0%} of {round(tflops, 3):g} TFLOPS a rank (metrics.peak_tflops)"
     if machines.on_cpu:
         return f"{rate}, and {_BETWEEN_CPUS / 1e9:.0f} GB/s between ranks"
@@ -40,7 +43,11 @@ def pace(
     seconds_a_token: float,
     machines: Machines,
 ) -> Pace:
-    """`lengths` are the busiest rank's micro-batches. `seconds_a_token` is on one device at its peak."""
+    """Estimate a step's traffic and time.
+
+    `lengths` are the tokens of the busiest rank's micro-batches. `seconds_a_token` is for one device at its
+    peak.
+    """
     layout, count = size.layout, max(len(lengths), size.layout.pp)
     tokens = sum(lengths) / (layout.tp * layout.cp) + (0 if machines.on_cpu else count * _START_IN_TOKENS)
     compute = tokens / layout.pp * seconds_a_token / _SHARE_OF_PEAK
@@ -59,12 +66,12 @@ def pace(
 
 
 def _others(ranks: int) -> float:
-    """The share of a tensor that a rank sends in a ring's gather or scatter."""
+    """Return the share of a tensor that a rank sends in a ring's gather or scatter."""
     return (ranks - 1) / ranks
 
 
 def _of_weights(size: Footprint, parallel: ParallelConfig, count: int) -> list[tuple[float, int]]:
-    """Bytes, and how many neighbouring ranks they span: within a copy's shards, and between the copies."""
+    """Return the bytes sent, and the ranks that they span: among FSDP's shards, then among replicas."""
     layout, once = size.layout, size.layout.pp > 1
     gathers = 2 * count if parallel.reshard_after_forward and not once else 1
     reductions = 1 if parallel.reduce_once or once else count

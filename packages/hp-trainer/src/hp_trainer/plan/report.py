@@ -27,6 +27,7 @@ _ROWS = 8
 
 
 def show_plan(config: Config, app: App, *, devices: int | None, memory: int | None, as_json: bool) -> None:
+    """Search the layouts, and print what fits or what would."""
     with as_input_errors(), redirect_stdout(sys.stderr):
         refuse_unread_keys(config.graph, app.sections)
         machines = Machines.meant(config, devices or fewest_ranks(config), memory)
@@ -131,7 +132,7 @@ def _tabulate(candidates: list[Candidate]) -> None:
 
 
 def _arguments(one: Candidate, machines: Machines) -> str:
-    """More ranks than a node holds are started by torchrun or Slurm."""
+    """Return a layout's command-line arguments. torchrun or Slurm starts more ranks than a node holds."""
     start = [f"--nproc {machines.count}"] if 1 < machines.count <= NODE else []
     return " ".join([*start, *as_arguments(one.overrides)])
 

@@ -41,6 +41,8 @@ _FRAGMENTATION, _KERNELS = 0.3, 100 << 20
 
 @dataclass(frozen=True)
 class Candidate:
+    """One layout with its `auto` settings, its estimated peak memory and its pace."""
+
     overrides: Overrides
     size: Footprint
     parallel: ParallelConfig
@@ -66,12 +68,12 @@ class Candidate:
 
 
 def process_memory() -> int:
-    """Python, the libraries and the data's index: this process holds what a rank would."""
+    """Return what a rank holds beside tensors, taking this process's libraries and data as the measure."""
     return int(psutil.Process().memory_info().rss) + _KERNELS
 
 
 class Search:
-    """For one model and its data. `process` is what a rank holds on a CPU beside its tensors."""
+    """A search over layouts for one model and its data. `process` is the result of `process_memory`."""
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class Search:
         return Footprint.of(self.model, Plan(), Layout(), self.dtype, self._groups).state
 
     def ranked(self, machines: Machines) -> list[Candidate]:
-        """By arithmetic: those that fit, fastest first, then the others, leanest first."""
+        """Rank the layouts by arithmetic: those that fit, fastest first, then the others, smallest first."""
         found, refusals = [], []
         for overrides in layouts(self.config, self.model, machines.count):
             try:
@@ -119,7 +121,7 @@ class Search:
         return [candidate for candidate, _ in found]
 
     def checked(self, ranked: list[Candidate], machines: Machines, *, spare: bool) -> list[Candidate]:
-        """The same, with the best few dry-run and the one to use first. With `spare`, runners-up too."""
+        """Dry-run the best few, and return all with the one to use first. `spare` checks runners-up too."""
         left, tried = list(ranked), list[Candidate]()
         while left and not left[0].ruled_out and len(tried) < _MOST_DRY_RUNS:
             if any(one.fits and one.dry_run for one in tried):
@@ -140,7 +142,7 @@ class Search:
         return tried + left
 
     def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
-        """The same layout, with each setting that was left on `auto` at its leanest."""
+        """Return the same layout, with each setting that was left on `auto` chosen for the least memory."""
         lean = self._open(one.size.layout, "full", one.tokens and auto.FEWEST_TOKENS, True, False)
         return self._estimate(one.overrides | lean, machines)
 
@@ -160,7 +162,7 @@ class Search:
         return settings
 
     def _estimate(self, overrides: Overrides, machines: Machines) -> Candidate:
-        """Raises what `train` would for such keys, except that they need too much memory."""
+        """Estimate one layout. It raises what `train` would for these keys, except for a lack of memory."""
         config, dataset, device = overridden(self.config, overrides), self.data.dataset, machines.device
         layout, sizes = layout_of(config, machines.count), config.accelerator
         case = Case(config, layout, self.model, dataset.longest, self._builder.media)

@@ -15,6 +15,8 @@ _FEWEST_STEPS = 1000
 
 @dataclass(frozen=True)
 class Workload:
+    """The heaviest steps of a run, which decide its memory, and a usual one, which decides its pace."""
+
     dataset: Dataset
     steps: int
     heaviest: list[Step]  # the one with the longest sample, and the one with the most tokens
@@ -38,7 +40,7 @@ class Workload:
 
 
 def lengths(samples: list[Sample], config: Config, tokens: int | None, ranks: int) -> list[int]:
-    """Of the first rank's micro-batches, before an engine's needs. It gets the longest sample."""
+    """Return the tokens in each micro-batch of rank 0, which gets the longest sample, before padding."""
     most = config.training.micro_batch_size if config.data.packing else 1
     packing = Packing(max_tokens=tokens, max_samples=most)
     return [len(batch.input_ids) for batch in pack(samples, packing, ranks=ranks)]

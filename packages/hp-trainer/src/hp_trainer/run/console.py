@@ -96,7 +96,8 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
         )
     elif result.status == "stopped" and result.step != training.stop_at_step:
         print(
-            f"a callback stopped the run at step {result.step} of {run.schedule.total}. The same call goes on."
+            f"a callback stopped the run at step {result.step} of {run.schedule.total}. "
+            "The same call goes on."
         )
     elif result.status != "finished":
         print(

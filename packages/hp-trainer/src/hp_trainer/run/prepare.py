@@ -83,7 +83,10 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
 
 
 def _pinned(config: Config, earlier: RunRecord | None, mesh: MeshContext) -> tuple[Config, dict[str, str]]:
-    """Fix the versions of the tables and the model, as they were when the run began. Also return the tables'."""
+    """Fix the versions of the tables and the model, as they were when the run began.
+
+    Also return the tables'.
+    """
     pinned = dict(earlier.pinned_sources) if earlier else {}
 
     def pin(address: str) -> str:

@@ -31,7 +31,7 @@ _SLOW_DISK = 100e6  # bytes a second, assumed until a save has been timed
 
 
 class Saver:
-    """It writes a run's checkpoints, in the background where the host has room for a copy, and its exports."""
+    """It writes a run's exports and checkpoints, the latter in the background if the host has room."""
 
     def __init__(
         self,

@@ -40,7 +40,10 @@ class _Unbreakable:
 
 @contextmanager
 def unbreakable_output() -> Iterator[None]:
-    """Ignore errors in printing. Ctrl-C also ends the `tee` that a run writes to, and the run must still save."""
+    """Ignore errors in printing.
+
+    Ctrl-C also ends the `tee` that a run writes to, and the run must still save.
+    """
     with (
         redirect_stdout(cast(TextIO, _Unbreakable(sys.stdout))),
         redirect_stderr(cast(TextIO, _Unbreakable(sys.stderr))),

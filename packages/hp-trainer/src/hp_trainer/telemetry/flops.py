@@ -80,7 +80,10 @@ class FlopCounter:
 
 
 class _VisionTower:
-    """A vision tower's FLOPs. Its embedding and blocks work on patches, and the layers after them on tokens."""
+    """A vision tower's FLOPs.
+
+    Its embedding and blocks work on patches, and the layers after them on tokens.
+    """
 
     def __init__(self, model: Any, parts: list[nn.Module]) -> None:
         tower, self._config = model.get_encoder("image"), model.config.vision_config
@@ -125,7 +128,10 @@ def _trains(modules: Iterable[nn.Module]) -> bool:
 
 
 def _matmuls(module: nn.Module, active_experts: int, *, first: bool, others: bool) -> Matmuls:
-    """Count a module's matmuls. `first` and `others` say whether its first and other projections' inputs need gradients."""
+    """Count a module's matmuls.
+
+    `first` and `others` say whether its first and other projections' inputs need gradients.
+    """
     tables = {p for inner in module.modules() if isinstance(inner, nn.Embedding) for p in inner.parameters()}
     total = Matmuls()
     for name, parameter in module.named_parameters():

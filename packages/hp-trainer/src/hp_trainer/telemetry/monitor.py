@@ -58,7 +58,7 @@ class LocalMonitor:
         self._losses, model.on_routing = [], self._count_routes if self._routed else None
 
     def measure(self, batch: GlobalBatch, output: EngineOutput) -> Tensor:
-        """Measure this rank's numbers, and return its tokens for each expert [layers, experts], to be summed."""
+        """Measure this rank's numbers, and return its count of tokens for each expert [layers, experts]."""
         if self._due:
             self._losses += self._local_losses(batch, output)
         self._local = self._state.measure(self._losses)
@@ -82,7 +82,10 @@ class LocalMonitor:
             board.close()
 
     def _local_losses(self, batch: GlobalBatch, output: EngineOutput) -> list[float]:
-        """Return each micro-batch's mean cross-entropy. The ranks that compute one each hold a part of its sum."""
+        """Return each micro-batch's mean cross-entropy.
+
+        The ranks that compute one each hold a part of its sum.
+        """
         # A custom loss's weights may be negative.
         mesh, weights = self._mesh, [micro_batch.weights.abs() for micro_batch in batch.micro_batches]
         own = [float(losses.cpu() @ w) for w, losses in zip(weights, output.per_row, strict=True)]

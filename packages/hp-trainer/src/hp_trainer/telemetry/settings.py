@@ -36,7 +36,10 @@ def check_settings(config: Config, model: ModelWithLoss, world_size: int) -> Non
 
 
 def idle_keys(config: Config, mesh: MeshContext) -> list[str]:
-    """Return a note for each key that does nothing here. That is no error, since one config serves every layout."""
+    """Return a note for each key that does nothing here.
+
+    That is no error, since one config serves every layout.
+    """
     layout, kind = mesh.layout, mesh.device.type
     unsharded = max(layout.dp_shard, layout.edp_shard) == 1 and not config.fsdp_config.cpu_offload
     idle = {

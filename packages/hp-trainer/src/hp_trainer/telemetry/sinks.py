@@ -23,7 +23,10 @@ from hp_trainer.runtime.console import note
 
 
 class Sinks:
-    """All of a run's sinks, which go on after `done` of its `total` steps. Without `run_id` there are none."""
+    """All of a run's sinks, which go on after `done` of its `total` steps.
+
+    Without `run_id` there are none.
+    """
 
     def __init__(self, config: Config, folder: Path, run_id: str | None, *, done: int, total: int) -> None:
         self._sinks: list[Sink] = []

@@ -89,7 +89,7 @@ class GlobalBatch(Sequence[Sample]):
         return flat
 
     def reweighted(self, weights: Tensor) -> "GlobalBatch":
-        """Return the batch whose loss is the plain sum of `weights` [all targets] times the cross-entropies."""
+        """Return the batch whose loss is the sum of `weights` [all targets] times the cross-entropies."""
         batches = [
             # Samples that share a prefix may share a target, which gets the sum of their weights.
             replace(b, weights=torch.zeros_like(b.weights).index_add_(0, b.target_index, weights[places]))

@@ -79,11 +79,11 @@ def _fault_of(sample: Any, vocab_size: int, max_seq_len: int) -> str | None:
     ids, weights = sample.input_ids, sample.weights
     arrays = isinstance(ids, np.ndarray) and isinstance(weights, np.ndarray)
     if not (arrays and ids.ndim == 1 and ids.shape == weights.shape and ids.dtype.kind in "iu"):
-        return "is malformed.\nIts input_ids and weights must be 1-D NumPy arrays of one length, the ids integers."
+        return "is malformed.\nGive integer input_ids and weights as 1-D NumPy arrays of one length."
     if not weights[1:].any():
         return "has no target.\nLeave it out, or give a token after the first a weight above 0."
     if weights[0] or not (weights.min() >= 0 and np.isfinite(weights.max())):
-        return "has impossible weights.\nThe first must be 0, and none negative; a custom loss may use any factor."
+        return "has impossible weights.\nThe first must be 0, and none negative. Put signs in a custom loss."
     if ids.min() < 0 or ids.max() >= vocab_size:
         token = ids.min() if ids.min() < 0 else ids.max()
         return f"has the token id {token}, and the model embeds {vocab_size}.\nUse the model's own tokenizer."

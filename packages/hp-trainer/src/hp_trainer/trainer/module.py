@@ -1,4 +1,7 @@
-"""A model laid out over the mesh, with its optimizer. The Trainer checks each call and hands it on to this."""
+"""A model laid out over the mesh, with its optimizer.
+
+The Trainer checks each call and hands it on to this.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +28,7 @@ from hp_trainer.trainer.outputs import UpdateOutput
 
 
 class InitialWeights(Protocol):
-    """It calls `assign(name, whole tensor)` for each wanted parameter, with the value that training starts from."""
+    """It calls `assign(name, whole tensor)` with the initial value of each wanted parameter."""
 
     def __call__(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None: ...
 
@@ -73,7 +76,7 @@ class TrainModule:
             max_samples=most,
             media_tokens=spec.media.feature_tokens if spec.media else (),
         )
-        # A run's monitor sets this, so that its numbers share the gradient norm's collective and its one read.
+        # A run's monitor sets this, so that its numbers share the gradient norm's collective and read.
         self.also_sum: Callable[[GlobalBatch, EngineOutput], Mapping[str, Tensor]] | None = None
         self._longest = spec.longest
         self.passes: list[BackwardPass] = []  # since the last update
@@ -146,7 +149,10 @@ class TrainModule:
 
     @contextmanager
     def initial_weights(self) -> Iterator[None]:
-        """Compute with the weights that training began with. Frozen ones are shared; the others wait on the host."""
+        """Compute with the weights that training began with.
+
+        Frozen ones are shared; the others wait on the host.
+        """
         if self._is_initial:
             yield
             return
@@ -179,7 +185,10 @@ class TrainModule:
 
     @contextmanager
     def _seeded_dropout(self) -> Iterator[None]:
-        """Seed by step and rank, and leave the caller's generator alone. TP ranks share activations and a seed."""
+        """Seed by step and rank, and leave the caller's generator alone.
+
+        TP ranks share activations and a seed.
+        """
         mesh, device = self.mesh, self.mesh.device
         place = [self.spec.config.training.seed, self.counters.steps + 1, mesh.dp_cp.rank, mesh.pp.rank]
         if self.passes:

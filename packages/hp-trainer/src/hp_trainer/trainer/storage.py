@@ -54,7 +54,10 @@ class Storage:
         self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
 
     def write_model(self, to: Path, beside: Path | None = None) -> None:
-        """Replace `to` with the model. An adapter and MTP modules also get folders in `beside`, or in `to`."""
+        """Replace `to` with the model.
+
+        An adapter and MTP modules also get folders in `beside`, or in `to`.
+        """
         module, ranks, dtype = self._module, self.ranks, self._config.checkpoint.export_dtype
 
         def read(name: str) -> torch.Tensor:
@@ -141,7 +144,7 @@ class Storage:
 def _read(folder: Path) -> Checkpoint:
     if not (folder / "state.json").is_file():
         raise InputError(
-            f"{folder} is no checkpoint.\nGive a folder that Trainer.save wrote, or one in a run's checkpoints/."
+            f"{folder} is no checkpoint.\nGive a folder from Trainer.save, or one in a run's checkpoints/."
         )
     refuse_newer_format(folder)
     return Checkpoint.read(folder)

@@ -165,7 +165,7 @@ class Trainer:
             if not math.isfinite(norm := module.passes[-1].grad_norm):
                 module.skip_update()
                 raise TrainingError(
-                    f"the gradient norm is {norm}, so the gradients were dropped and the weights are unchanged.\n"
+                    f"the gradient norm is {norm}, so the gradients were dropped and no weight changed.\n"
                     "Check the loss for a division by 0 or an overflow, or lower the learning rate."
                 )
             return module.update(checked)
@@ -183,7 +183,10 @@ class Trainer:
         self._with_folder("save", path, Storage.save)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a checkpoint of `save` or of a run. This drops the gradients, and keeps the reference."""
+        """Go on from a checkpoint of `save` or of a run.
+
+        This drops the gradients, and keeps the reference.
+        """
         self._with_folder("load", path, Storage.load)
 
     def export(self, path: str | os.PathLike[str]) -> None:

@@ -68,7 +68,8 @@ def describe(verdict: Verdict) -> str:
     ]
     if verdict.near_ties:
         lines.append(
-            f"{verdict.near_ties} routing(s) were near-ties that rounding decides; the reference followed the layout"
+            f"{verdict.near_ties} routing(s) were near-ties that rounding decides; "
+            "the reference followed the layout"
         )
     if verdict.misrouted:
         lines.append(f"{verdict.misrouted} routing(s) differ by more than a near-tie")

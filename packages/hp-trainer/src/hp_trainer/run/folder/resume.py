@@ -44,7 +44,7 @@ def find_start(folder: RunFolder, resume: str, mesh: MeshContext) -> tuple[Check
 
 
 def roll_back(folder: RunFolder, resume: str, offending: list[int], mesh: MeshContext) -> Checkpoint | None:
-    """Remove the checkpoints from the first offending step on, and return the newest sound one that is left."""
+    """Remove the checkpoints from the first offending step on, and return the newest sound one left."""
 
     def forget() -> None:
         folder.remove([step for step in folder.steps() if step >= offending[0]])

@@ -30,7 +30,7 @@ class Finding:
 
 
 def locate(step: int, stats: StepStats, module: TrainModule, corpus: Corpus) -> list[Finding]:
-    """Return a finding for each rank where the fault shows before any reduction, else one for the whole step."""
+    """Return a finding for each rank that shows the fault before any reduction, else one for the step."""
     mesh, parameters, norms, embedding = (
         module.mesh,
         module.parameters,

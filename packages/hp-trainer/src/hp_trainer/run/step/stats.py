@@ -38,7 +38,10 @@ class _Votes(NamedTuple):
 
 @dataclass(frozen=True)
 class StepStats:
-    """A step between its backward pass and its update. Only `passes` and `local_norms` differ between ranks."""
+    """A step between its backward pass and its update.
+
+    Only `passes` and `local_norms` differ between ranks.
+    """
 
     loss: float
     grad_norm: float

@@ -106,7 +106,10 @@ def compare(
     gradient: Callable[[str], Tensor],
     media: MediaReader | None = None,
 ) -> Verdict:
-    """Run the reference and compare. `names` are the trained parameters, and `gradient` gives the layout's, one at a time."""
+    """Run the reference and compare.
+
+    `names` are the trained parameters, and `gradient` gives the layout's, one at a time.
+    """
     trained = set(names)
     for name, parameter in plain.parameters.items():
         parameter.requires_grad_(name in trained)

@@ -20,7 +20,11 @@ _NEAR_TIE, _ROWS_IN_FP64 = 1e-4, 256
 
 
 class PlainStep:
-    """`model` is in fp32 with eager attention. `added` has the values of the parameters that it lacks."""
+    """One step of a plain transformers model.
+
+    `model` is in fp32 with eager attention. `added` has the values of the parameters that it lacks, such as
+    an adapter's.
+    """
 
     def __init__(
         self,
@@ -114,7 +118,7 @@ class PlainStep:
         ties.theirs = None
 
     def _balance(self) -> Tensor:
-        """DeepSeek-V3, equations 17 to 20, averaged over the layers."""
+        """Return the balance loss of DeepSeek-V3 (equations 17 to 20), averaged over the layers."""
         losses = []
         for name in self._routers:
             (router, x), chosen = self._seen[name], self._seen[f"{name} chose"]
@@ -126,7 +130,7 @@ class PlainStep:
         return torch.stack(losses).mean()
 
     def _predict(self, index: int, hidden: Tensor, ahead: Tensor) -> Tensor:
-        """DeepSeek-V3, equations 21 and 22."""
+        """Run one multi-token prediction module of DeepSeek-V3 (equations 21 and 22)."""
         prefix = f"mtp.{index}."
         own = {
             name.removeprefix(prefix): value for name, value in self._added.items() if name.startswith(prefix)
@@ -150,7 +154,7 @@ class PlainStep:
         return norm("post_norm", out if isinstance(out, Tensor) else out[0])
 
     def _logits_of(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """Through the model's own forward, which scales and caps them as its family does."""
+        """Return logits through the model's own forward, which scales and caps them as its family does."""
         with self._model.get_output_embeddings().register_forward_pre_hook(lambda *_: hidden):
             logits: Tensor = self._model(input_ids=ids[None, :1], use_cache=False).logits
         return logits
@@ -166,7 +170,10 @@ class PlainStep:
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-    """In fp64, a few rows at a time. A CPU's fp32 softmax alone puts a real model's gradients off by 1e-3."""
+    """Return each row's cross-entropy, computed in fp64.
+
+    A CPU's fp32 softmax alone puts a real model's gradients off by 1e-3.
+    """
 
     def of(rows: Tensor, wanted: Tensor) -> Tensor:
         return F.cross_entropy(rows.double(), wanted, reduction="none", label_smoothing=smoothing).float()
@@ -183,7 +190,7 @@ def _picks_one_expert(tensor: Tensor, index: Any) -> bool:
 
 
 class _Ties(TorchFunctionMode):
-    """Where rounding alone could have chosen `theirs`, a router's top-k does so too."""
+    """This mode makes a router's top-k choose `theirs` wherever rounding alone could have done so."""
 
     def __init__(self, step: PlainStep) -> None:
         super().__init__()
