@@ -3,7 +3,9 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
+from hp_mesh import Layout, MeshContext
 from hp_models import (
     ExecutionPath,
     Lora,
@@ -17,6 +19,7 @@ from hp_models import (
     probe,
 )
 from hp_models.io.tensor_files import write_safetensors
+from hp_parallel import ParallelConfig, distribute
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES, VOCABULARY, save_tiny, tiny_model
 
@@ -131,3 +134,18 @@ def test_the_random_state_and_logging_are_left_as_they_were(init_device, scratch
     ModelWithLoss(tiny_model("mixtral"), path, **options)
     assert torch.equal(torch.get_rng_state(), before)
     assert logging.getLogger("transformers").level == logging.NOTSET
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_parameter_that_transformers_keeps_in_fp32_computes_in_fp32(trained, tmp_path):
+    source = ModelSource(str(save_tiny(tmp_path, "deepseek_v3")))
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    if all(parameter.dtype == torch.bfloat16 for parameter in plain.parameters()):
+        pytest.skip("this transformers keeps only buffers of DeepSeek-V3 in fp32")
+    model = build_model(source.config, dtype=torch.bfloat16).requires_grad_(trained)
+    loader = PretrainedLoader(source, model)
+    mesh = MeshContext(Layout.fit(1), torch.device("cpu"))
+    parameters = distribute(model, model.model.layers, mesh, ParallelConfig(compute_dtype=torch.bfloat16))
+    loader.load(parameters.assign, buffers_of=model)
+    parameters.after_update()
+    torch.testing.assert_close(dict(model.named_parameters()), dict(plain.named_parameters()), rtol=0, atol=0)

@@ -40,7 +40,7 @@ def init_weights(model: PreTrainedModel, module: nn.Module) -> None:
 
 
 def fp32_only_patterns(model: PreTrainedModel) -> Collection[str]:
-    """Return the parts of the names of the tensors that transformers keeps in fp32 under any dtype."""
+    """Return patterns for the names of the tensors that transformers keeps in fp32 under any dtype."""
     return model._keep_in_fp32_modules_strict or ()
 
 

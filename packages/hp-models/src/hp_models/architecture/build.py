@@ -14,7 +14,7 @@ from hp_models.architecture.families import VISION
 from hp_models.architecture.modules import modules_with_owners
 from hp_models.architecture.random_init import preserved_rng
 from hp_models.errors import ModelError, model_fault
-from hp_parallel import is_expert_weight
+from hp_parallel import is_expert_weight, keep_in_fp32
 
 
 def build_model(
@@ -52,9 +52,12 @@ def build_model(
         for name, p in model.named_parameters()
     ):
         model.set_experts_implementation("eager")
-    for parameter in model.parameters():
-        if not parameter.is_meta:
-            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+    for name, parameter in model.named_parameters():
+        if in_fp32 := _stays_in_fp32(model, name):
+            keep_in_fp32(model, name)
+        if in_fp32 or not parameter.is_meta:
+            on_meta = parameter.detach().to("meta", torch.float32 if in_fp32 else None)
+            torch.utils.swap_tensors(parameter, nn.Parameter(on_meta, parameter.requires_grad))
     with preserved_rng():
         _compute_buffers(model)
     return model
@@ -102,16 +105,20 @@ def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
         raise ModelError("model.freeze leaves nothing to train.\nNarrow its patterns.")
 
 
+def _stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
+    """Return whether `from_pretrained` loads this tensor in fp32 under any dtype."""
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in fp32_only_patterns(model))
+
+
 @torch.no_grad()
 def _compute_buffers(model: PreTrainedModel) -> None:
     """Compute the buffers that `meta` leaves without values and no file holds, such as RoPE's."""
     saved = set(model.state_dict())
-    in_fp32 = fp32_only_patterns(model)
     for name, module, owner in modules_with_owners(model, model):
         empty = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
         for key in empty:
             buffer = module.get_buffer(key)
-            dtype = torch.float32 if any(part in f"{name}.{key}" for part in in_fp32) else buffer.dtype
+            dtype = torch.float32 if _stays_in_fp32(model, f"{name}.{key}") else buffer.dtype
             unset = torch.nan if buffer.is_floating_point() and f"{name}.{key}" not in saved else 0
             setattr(module, key, torch.full(buffer.shape, unset, dtype=dtype))
         if empty:
