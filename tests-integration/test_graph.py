@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -157,3 +158,9 @@ def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, 
         train(keys := keys | {"output_dir": tmp_path / f"run {bool(app)}"}, app=app)
         assert {(144, 192), (192, 144)} <= set(calls)
         assert_matches_plain_loop(keys, chats)
+
+
+def test_an_app_may_ask_for_the_graph_section_by_its_name_alone(config, chats):
+    app = replace(APP, sections=("graph",))
+    train(config | {"graph.inductor_mode": "off", "graph.ac_mode": "full"}, app=app)
+    assert_matches_plain_loop(config, chats)

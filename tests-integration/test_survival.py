@@ -292,6 +292,18 @@ def test_a_urls_secrets_reach_no_file_and_no_log(config, tmp_path, capsys, monke
     assert not [file for file in snapshot(config["output_dir"]) if b"SECRET" in file.read_bytes()]
 
 
+@pytest.mark.parametrize("run", ["lora", "muon"])
+def test_a_lora_or_muon_run_of_format_version_1_ends_as_an_unbroken_one(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
+    unbroken = shutil.copy(f"{run}/config.yaml", "unbroken.yaml")
+    assert command("train", unbroken, "training.stop_at_step=null", "--out", "unbroken") == 0
+    first_step = Path(run, "metrics.jsonl").read_text()
+    assert command("train", f"{run}/config.yaml", "training.stop_at_step=null") == 0
+    assert Path(run, "metrics.jsonl").read_text().startswith(first_step)
+    start = oracle.weights_of(oracle.load(Path("base")))
+    oracle.assert_same_training(oracle.read_run(Path(run)), oracle.read_run(Path("unbroken")), start)
+
+
 def test_a_run_folder_of_format_version_1_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
     assert command("train", "run/config.yaml", "training.stop_at_step=null") == 0

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from hp_models import ModelSource
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ def python(*arguments: object) -> str:
 
 
 def fetched(model: str) -> str:
-    files = ["*.json", "*.jinja", "*.txt", "*.safetensors"]
-    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files)
+    return str(ModelSource(model).weight_files[0].parent)
 
 
 def check_same_job(ours: Run, peer: Run, name: str, tolerance: float) -> None:
