@@ -16,6 +16,7 @@ from hp_data.schema.samples import Sample
 from hp_data.sources.locate import pin_source
 from hp_data.sources.saved import save_records
 from hp_data.templates.tokenizer import adapt_tokenizer
+from hp_data.wording import printable
 
 __all__ = [
     "Attachment",
@@ -43,6 +44,7 @@ __all__ = [
     "pack",
     "pin_source",
     "place_media",
+    "printable",
     "read_records",
     "save_records",
 ]
