@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 import warnings
@@ -23,7 +24,7 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
 from hp_trainer import CheckpointSaved, InputError, StepEnded, StopTraining, TrainingError
-from runs import assert_matches_plain_loop, command, nested, train
+from runs import arguments, assert_matches_plain_loop, command, nested, train
 
 
 @pytest.mark.parametrize(
@@ -208,6 +209,8 @@ def test_an_algorithm_gets_its_section_resuming_metrics_and_any_layout(config, c
         train(config)
     with pytest.raises(InputError, match="unknown key sharpness"):
         train(own)
+    with pytest.raises(InputError, match="has a loss of its own"):
+        train(own | {"training.loss_aggregation": "rank_average"}, app=OWN_APP)
     train(own, 2, OWN_APP)
     factors = iter([1, 0.5, 0.25])
 
@@ -219,7 +222,17 @@ def test_an_algorithm_gets_its_section_resuming_metrics_and_any_layout(config, c
 
     assert_matches_plain_loop(config, chats, loss=plainly)
     lines = oracle.read_metrics(config["output_dir"])
-    assert [line.get("training/factor") for line in lines] == [None, 1, 0.5, 0.25] and "eval/loss" in lines[
-        -1
-    ]
+    assert [line.get("training/factor") for line in lines] == [None, 1, 0.5, 0.25]
+    assert "eval/loss" in lines[-1]
     assert command("export", config["output_dir"], "--to", tmp_path / "by another app") == 0
+
+
+@pytest.mark.slow
+def test_nproc_refuses_to_run_the_app_that_an_algorithm_was_copied_from(config):
+    script = (
+        "import sys, dataclasses, hp_trainer, hp_text_sft\n"
+        "sys.exit(hp_trainer.main(dataclasses.replace(hp_text_sft.APP, algorithm=hp_trainer.Algorithm)))"
+    )
+    words = [sys.executable, "-c", script, "train", "--nproc", "2", *arguments(config)]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 2 and "Set App.module" in done.stderr

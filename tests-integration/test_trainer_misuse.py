@@ -159,3 +159,12 @@ def test_a_checkpoint_of_another_model_is_refused_and_changes_nothing(config, mo
     shutil.copyfile(saved / "state.json", saved / "__0_0.distcp")
     with pytest.raises(InputError, match="damaged"):
         trainer.load(saved)
+
+
+def test_running_out_of_memory_in_any_call_drops_the_gradients(config, chats):
+    trainer, samples = started(config, chats)
+    trainer.forward_backward(samples)
+    with pytest.raises(TrainingError, match="out of memory"):
+        trainer.forward_backward(samples, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(InputError, match="no gradients"):
+        trainer.optimizer_step()

@@ -51,7 +51,8 @@ def record_weight_conversions(model: PreTrainedModel, conversions: list[WeightTr
 
 def experts_implementation(config: PreTrainedConfig) -> str | None:
     """Return how transformers runs this model's experts, such as "eager" or "grouped_mm"."""
-    return config._experts_implementation
+    implementation: str | None = config._experts_implementation
+    return implementation
 
 
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -131,7 +131,9 @@ class ModelWithLoss(nn.Module):
         )
 
     def make_lean(self, *, adapters: bool = True, linear: bool = True) -> None:
-        """Call before it is laid out, for eager work on a CPU. `adapters` and `linear` take in those layers.
+        """Put the CPU's fused layers into the model. Call this before the model is laid out.
+
+        `adapters` and `linear` say whether LoRA's layers and the linear layers are fused too.
 
         Gradients then go straight to `hp_parallel.gradient_sum` where there is one, the head's already in
         the forward. So during a step, call `backward` on each total, once and unscaled, and never `grad`.

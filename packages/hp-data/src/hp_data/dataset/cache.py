@@ -102,7 +102,7 @@ def open_store(
     root = cache_root() / "tokens"
     with locate(address, evaluation=evaluation) as found:
         identities = [part.identity() for part in found.parts]
-        # Media is looked for media_folders each file.
+        # Media is looked for beside each file.
         media_folders = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
         folder = root / _key(identities + media_folders, tokenizer, config)
         # The first try takes no lock, so that a cache on a read-only disk can be used.

@@ -13,6 +13,7 @@ from hp_trainer.errors import InputError
 from hp_trainer.runtime.launcher import launch
 
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.-]*=")
+_LAUNCHED_APP = "HP_LAUNCHED_APP"  # A copy of an app keeps its `module`, so the ranks check what they run.
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,8 +54,17 @@ def example_of(app: App, name: str) -> Example:
 
 def launch_ranks(app: App, options: argparse.Namespace) -> int | None:
     """Run this command on `--nproc` ranks and return their status, or None if this process is to run it."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ and (options.nproc or 1) > 1:
-        return launch(app.module, options.argv, options.nproc)
+    parts = (app.algorithm, app.engine)
+    this_app = " ".join([app.name, *(getattr(part, "__qualname__", type(part).__name__) for part in parts)])
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        if (options.nproc or 1) > 1:
+            os.environ[_LAUNCHED_APP] = this_app
+            return launch(app.module, options.argv, options.nproc)
+    elif os.environ.get(_LAUNCHED_APP, this_app) != this_app:
+        raise InputError(
+            f"--nproc runs `python -m {app.module}`, which is another app than the one that was started.\n"
+            "Set App.module to the module that calls hp_trainer.main with your app."
+        )
     if options.nproc and options.nproc != int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         raise InputError("--nproc differs from the number of ranks that torchrun started.\nLeave it out.")
     return None

@@ -14,6 +14,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import TrainingData, read_data, with_addresses
 from hp_trainer.data.schedule import Schedule
+from hp_trainer.errors import InputError
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.identity import identify_run, refuse_changes
 from hp_trainer.run.folder.resume import find_start
@@ -52,6 +53,11 @@ class RunSpec:
 
 def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, device: Device) -> RunSpec:
     """Find where the run starts, read its data, and check its model, layout and weights."""
+    if app.algorithm and config.training.loss_aggregation == "rank_average":
+        raise InputError(
+            f"training.loss_aggregation=rank_average is a way to average SFT's loss, and {app.name} has "
+            "a loss of its own.\nRemove that key."
+        )
     start, damaged = find_start(folder, config.checkpoint.resume, mesh)
     earlier, origin = (start.record, start.path.parent.parent) if start else (None, folder.path)
     if not start:  # A run that began in another app may go on in this one.

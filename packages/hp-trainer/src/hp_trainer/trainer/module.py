@@ -113,7 +113,7 @@ class TrainModule:
         except BaseException as error:
             if self.passes:
                 error.add_note("The gradients of all calls since the last update were dropped.")
-            self._clear_gradients()
+            self.clear_gradients()
             raise
         terms = {name: float(sums.pop(name)) for name in output.terms}
         self.passes.append(BackwardPass(batch, output, sums.pop("source_sums"), terms, norm, sums))
@@ -130,12 +130,12 @@ class TrainModule:
         divisor = clip_divisor(norm, self.spec.config.training.max_grad_norm)
         self.optimizer.step(self.counters.updates + 1, rates, divisor)
         self.counters = Counters(self.counters.steps + 1, self.counters.updates + 1)
-        self._clear_gradients()
+        self.clear_gradients()
         return UpdateOutput(norm, max(rates))
 
     def skip_update(self) -> None:
         self.counters = replace(self.counters, steps=self.counters.steps + 1)
-        self._clear_gradients()
+        self.clear_gradients()
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """Go back to a checkpoint, or with None to the initial weights, and drop the gradients."""
@@ -145,7 +145,7 @@ class TrainModule:
             self._initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
             self.optimizer.clear()
         self.counters, self._is_initial = checkpoint.counters if checkpoint else Counters(), not checkpoint
-        self._clear_gradients()
+        self.clear_gradients()
 
     @contextmanager
     def initial_weights(self) -> Iterator[None]:
@@ -179,7 +179,7 @@ class TrainModule:
             local_part(parameter).copy_(shards[name])
         self.parameters.refresh()
 
-    def _clear_gradients(self) -> None:
+    def clear_gradients(self) -> None:
         self.passes = []
         self.parameters.after_update()
 

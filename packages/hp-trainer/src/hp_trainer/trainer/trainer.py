@@ -16,7 +16,7 @@ from torch import Tensor
 from hp_data import RecordEncoder, Sample
 from hp_mesh import reusing_freed_memory
 from hp_trainer.config.reading import ConfigLike
-from hp_trainer.errors import InputError, TrainingError, as_input_errors
+from hp_trainer.errors import InputError, TrainingError, as_input_errors, ran_out_of_memory
 from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
 from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
@@ -245,7 +245,13 @@ class Trainer:
             stack.enter_context(deterministic_if_asked(self._module.spec.config.training))
             if self._module.mesh.device.type == "cpu":
                 stack.enter_context(reusing_freed_memory())
-            yield
+            try:
+                yield
+            except (RuntimeError, MemoryError) as error:
+                # A backward pass cannot be undone, so every call does the same and the caller need not know.
+                if ran_out_of_memory(error):
+                    self._module.clear_gradients()
+                raise
 
 
 @contextmanager
