@@ -48,6 +48,28 @@ def assert_like_dense(tensors, ranges, tolerance=2e-5, *, sinks=False, **options
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize("size", [3e3, 3e6, 3e9])
+@pytest.mark.parametrize("options", [{}, {"window": 70}, {"sinks": torch.ones(2)}], ids=str)
+def test_huge_scores_leave_the_gradients_accurate(size, options):
+    """Each key comes twice, so the softmax has ties, which a log-sum-exp of this size cannot tell."""
+    torch.manual_seed(0)
+    query, key, value, grad_output = torch.randn(4, 100, 2, 16)
+    query, key = query * size, key[::2].repeat_interleave(2, 0)
+    back = torch.arange(100)[:, None] - torch.arange(100)
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key.double()) / 4
+    scores = scores.masked_fill((back < 0) | (back >= options.get("window", 100)), -torch.inf)
+    sink = torch.full((2, 100, 1), 1.0 if "sinks" in options else -torch.inf)
+    expected = torch.einsum("hqk,qhd->khd", torch.cat([scores, sink], -1).softmax(-1), grad_output.double())
+
+    given = [tensor.requires_grad_() for tensor in (query, key, value)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flash, "is_supported", lambda *_: False)  # torch's own kernel fails at such ties
+        out = attend(*given, document_ranges(torch.tensor([0, 100])), **options)
+        found = torch.autograd.grad(out, given, grad_output)
+    assert all(gradient.isfinite().all() for gradient in found)
+    assert (found[2] - expected[:-1]).norm() < 1e-4 * expected.norm()
+
+
 options = st.fixed_dictionaries(
     {
         "scale": st.sampled_from([0.25, 0.6]),

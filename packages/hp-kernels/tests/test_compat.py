@@ -34,6 +34,17 @@ def test_dispatch_modes_are_seen_and_can_be_left():
     assert not _compat.is_in_torch_dispatch_mode()
 
 
+def test_a_dispatch_mode_can_be_pushed_and_popped():
+    class Doubling(_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args, **kwargs or {})
+
+    _compat.push_dispatch_mode(Doubling())
+    inside = torch.ones(())
+    _compat.pop_dispatch_mode()
+    assert (inside, torch.ones(())) == (2, 1)
+
+
 def test_a_change_in_place_is_counted():
     x = torch.ones(2)
     assert _compat.version_counter(x) != _compat.version_counter(x.add_(1))

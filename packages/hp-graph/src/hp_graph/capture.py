@@ -33,6 +33,7 @@ from hp_graph.guards import PythonGuards, python_random_state
 from hp_graph.nodes import ROOT, NodePlace, aten, mutates, operator_of
 from hp_graph.sharding import GraphParameter
 from hp_graph.signature import FlatInputs
+from hp_kernels import sum_gradients_in_fp32
 
 log = logging.getLogger("hp_graph")
 
@@ -241,6 +242,7 @@ def _gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tens
     trainable = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
     if not trainable or not loss.requires_grad:
         raise CaptureError("the loss depends on no trainable parameter.\nCompute it from train_fn's model.")
+    sum_gradients_in_fp32(loss)
     found = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(trainable, found, strict=True) if gradient is not None}
 

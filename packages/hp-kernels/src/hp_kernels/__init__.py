@@ -15,6 +15,7 @@ from hp_kernels.cpu.layers import (
 from hp_kernels.cpu.matmul import linear_forward, use_own_matmul
 from hp_kernels.cross_entropy import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
+from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
 from hp_kernels.self_check import SelfCheck, require_close
 
@@ -38,5 +39,6 @@ __all__ = [
     "linear_forward",
     "require_close",
     "set_gradient_sum",
+    "sum_gradients_in_fp32",
     "use_own_matmul",
 ]

@@ -4,10 +4,13 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _pop_mode as pop_dispatch_mode
+from torch.utils._python_dispatch import _push_mode as push_dispatch_mode
 
 __all__ = [
+    "TorchDispatchMode",
     "cpu_flash_backward",
     "cpu_flash_forward",
     "cuda_flash_backward",
@@ -15,6 +18,8 @@ __all__ = [
     "disable_dispatch_modes",
     "is_in_torch_dispatch_mode",
     "mark_rows_dynamic",
+    "pop_dispatch_mode",
+    "push_dispatch_mode",
     "version_counter",
 ]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "FP8_MATMUL",
@@ -16,6 +16,7 @@ __all__ = [
     "functional_collectives",
     "ignoring_profiler_marks",
     "in_backward",
+    "tree_leaves",
     "tree_map_only",
     "without_dispatch_modes",
 ]

@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from hp_kernels import sum_gradients_in_fp32
 from hp_mesh import MeshContext
+from hp_parallel._compat import tree_leaves
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.external import ExternalParameters
 from hp_parallel.data_parallel.parameters import ShardedParameters
@@ -13,12 +16,13 @@ from hp_parallel.data_parallel.placement import ParameterPlacement
 from hp_parallel.data_parallel.precision import replace_data
 from hp_parallel.data_parallel.replicated import ReplicatedParameters
 from hp_parallel.expert_parallel.dispatch import apply_expert_parallel
-from hp_parallel.pipeline.stages import drop_other_stages
+from hp_parallel.pipeline.stages import StageEnd, drop_other_stages
 from hp_parallel.plan.derive import derive_plan
 from hp_parallel.plan.module_kinds import holds_experts
 from hp_parallel.plan.plan import Plan
 from hp_parallel.tensor_parallel.dropout import has_dropout, separate_dropout_masks
 from hp_parallel.tensor_parallel.layers import apply_tensor_parallel
+from hp_parallel.wrapping import Forward, wrap_forward
 
 
 def distribute(
@@ -64,6 +68,8 @@ def distribute(
     for name, placement in placements.items():
         if placement.ranges and placement.held:
             replace_data(parameters[name], placement.shard(parameters[name].detach()))
+    if config.compute_dtype.itemsize == 2:
+        wrap_forward(module, _with_fp32_sums)
     if shard:
         return ExternalParameters(model, names, placements, mesh, config.compute_dtype, shard)
     all_blocks, held = blocks, set(model.modules())
@@ -85,6 +91,17 @@ def distribute(
     from hp_parallel.data_parallel.fsdp import FSDPParameters
 
     return FSDPParameters(module, model, blocks, experts, names, placements, mesh, config)
+
+
+def _with_fp32_sums(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a forward in 16 bits, and make its backward sum over tokens in fp32."""
+    try:
+        output = forward(*args, **kwargs)
+    except StageEnd as end:
+        sum_gradients_in_fp32(*(tensor for tensor in (end.hidden, end.loss) if tensor is not None))
+        raise
+    sum_gradients_in_fp32(*(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)))
+    return output
 
 
 def _blocks_to_compile(

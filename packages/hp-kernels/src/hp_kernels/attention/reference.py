@@ -15,6 +15,8 @@ from hp_kernels.attention.ranges import AttentionRange
 _CPU_BLOCK_QUERIES, _BLOCK_QUERIES = 96, 256
 # Scores are multiplied by this, since a CPU's exp2 takes half the time of its exp.
 _LOG2_E = 1 / math.log(2)
+# From here on, a log-sum-exp in fp32 is too coarse to give the probabilities back.
+_LARGE_LSE = 128
 
 
 class _Block(NamedTuple):
@@ -55,12 +57,17 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return one range's gradients. `out` and `lse` are those over all the keys that its queries see."""
     delta = (grad_output.float() * out).sum(-1, keepdim=True)
-    q, k, v, grad_output, delta, lse = _grouped(
-        key, query, key, value, grad_output, delta, _finite(lse * _LOG2_E)[..., None]
-    )
+    q, k, v, grad_output, delta, lse = _grouped(key, query, key, value, grad_output, delta, lse[..., None])
+    # Looking would make the host wait for an accelerator.
+    large = not lse.is_cpu or bool((lse.nan_to_num(neginf=0).abs() > _LARGE_LSE).any())
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
     for rows, columns, scores, cap_derivative, dropout_mask in _blocks(q, k, span, options):
-        p, d_p = scores.sub_(lse[:, rows]).exp2_(), torch.bmm(grad_output[:, rows], v[:, columns].mT)
+        p = (
+            _renormalized(scores, lse[:, rows])
+            if large
+            else scores.sub_(_finite(lse[:, rows] * _LOG2_E)).exp2_()
+        )
+        d_p = torch.bmm(grad_output[:, rows], v[:, columns].mT)
         dv[:, columns].add_(
             torch.bmm((p if dropout_mask is None else p * dropout_mask).mT, grad_output[:, rows])
         )
@@ -74,6 +81,13 @@ def backward(
 def probabilities(scores: Tensor, lse: Tensor) -> Tensor:
     """Return exp(scores - lse), which is 0 and not NaN for a query that sees no key."""
     return (scores - _finite(lse)).exp()
+
+
+def _renormalized(scores: Tensor, lse: Tensor) -> Tensor:
+    """Turn scores into probabilities by the forward's own steps, so that a large term's rounding cancels."""
+    maximum = _finite(scores.amax(-1, keepdim=True))
+    total = scores.sub_(maximum).exp2_().sum(-1, keepdim=True)
+    return scores.mul_(probabilities(maximum / _LOG2_E + total.log(), lse) / total.clamp_min(1))
 
 
 def _finite(maxima: Tensor) -> Tensor:

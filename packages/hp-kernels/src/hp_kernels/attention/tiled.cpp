@@ -6,6 +6,8 @@
 
 constexpr int VECTORS = 3, ROWS = VECTORS * LANES, BLOCK = 64, WIDEST = 512;
 constexpr float INF = __builtin_inff(), LOWEST = -__FLT_MAX__;
+// From here on, a log-sum-exp in fp32 is too coarse to give the probabilities back. reference.py has the same bound.
+constexpr float LARGE_LSE = 128;
 
 typedef Floats Line[VECTORS];  // a number for each of a tile's rows
 
@@ -157,14 +159,16 @@ struct Place {
   }
 };
 
-static void forward_tile(const Place& at, float scale) {
-  const Call& call = at.call;
-  float rows[ROWS * WIDEST];
-  Line queries[WIDEST], out[WIDEST], peak, total, kept;
-  at.read(call.query, rows, scale * LOG2_E, queries);
-  memset(out, 0, whole_vectors(call.value.width) * sizeof(Line));
-  for (int n = 0; n < VECTORS; n++) peak[n] = all(LOWEST), total[n] = all(0);
-  at.each_block(queries, [&](i64 start, i64 count, Line* scores) {
+// The online softmax: each row's largest score so far, and its sum of 2^(score - peak).
+struct Softmax {
+  Line peak, total, kept;  // `kept` is the factor by which the last block has shrunk the earlier ones
+
+  Softmax() {
+    for (int n = 0; n < VECTORS; n++) peak[n] = all(LOWEST), total[n] = all(0);
+  }
+
+  // Turns a block's scores into their powers.
+  __attribute__((always_inline)) void add(i64 count, Line* scores) {
     Line top, sum = {};
     UNROLLED for (int n = 0; n < VECTORS; n++) top[n] = peak[n];
     for (i64 key = 0; key < count; key++)
@@ -176,19 +180,46 @@ static void forward_tile(const Place& at, float scale) {
       total[n] = total[n] * kept[n] + sum[n];
       peak[n] = top[n];
     }
-    gather(at.packed(start) + call.value_at, call.pitch, count, scores, kept, call.value.width, out);
+  }
+
+  float lse(i64 row) const { return peak[row / LANES][row % LANES] / LOG2_E + __builtin_logf(total[row / LANES][row % LANES]); }
+};
+
+static void forward_tile(const Place& at, float scale) {
+  const Call& call = at.call;
+  float rows[ROWS * WIDEST];
+  Line queries[WIDEST], out[WIDEST], inverse;
+  Softmax softmax;
+  at.read(call.query, rows, scale * LOG2_E, queries);
+  memset(out, 0, whole_vectors(call.value.width) * sizeof(Line));
+  at.each_block(queries, [&](i64 start, i64 count, Line* scores) {
+    softmax.add(count, scores);
+    gather(at.packed(start) + call.value_at, call.pitch, count, scores, softmax.kept, call.value.width, out);
   });
-  for (i64 row = 0; row < at.tile.rows; row++)
-    at.lse(row) = peak[row / LANES][row % LANES] / LOG2_E + __builtin_logf(total[row / LANES][row % LANES]);
+  for (i64 row = 0; row < at.tile.rows; row++) at.lse(row) = softmax.lse(row);
   // A query that sees no key gives zeros.
-  for (int n = 0; n < VECTORS; n++) kept[n] = total[n] == 0.f ? all(0) : 1.f / total[n];
-  at.write(call.out, out, kept);
+  for (int n = 0; n < VECTORS; n++) inverse[n] = softmax.total[n] == 0.f ? all(0) : 1.f / softmax.total[n];
+  at.write(call.out, out, inverse);
+}
+
+// Finds the rows' peaks and totals again, so that a probability is 2^(score - peak - rest) without a large term's rounding.
+static void renormalize(const Place& at, const Line* queries, Line peak, Line rest) {
+  Softmax softmax;
+  at.each_block(queries, [&](i64, i64 count, Line* scores) { softmax.add(count, scores); });
+  for (i64 row = 0; row < at.tile.rows; row++) {
+    i64 n = row / LANES, lane = row % LANES;
+    if (softmax.total[n][lane] == 0) continue;
+    peak[n][lane] = softmax.peak[n][lane];
+    // The two log-sum-exps differ only by a sink's share.
+    rest[n][lane] = __builtin_log2f(softmax.total[n][lane]) + (at.lse(row) - softmax.lse(row)) * LOG2_E;
+  }
 }
 
 static void backward_tile(const Place& at, const Part& part, float scale) {
   const Call& call = at.call;
   float query_rows[ROWS * WIDEST], d_out_rows[ROWS * WIDEST], out_row[WIDEST];
-  Line queries[WIDEST], d_outs[WIDEST], d_queries[WIDEST], d_scores[BLOCK], lse = {}, baseline = {}, ones;
+  Line queries[WIDEST], d_outs[WIDEST], d_queries[WIDEST], d_scores[BLOCK], lse = {}, rest = {}, baseline = {}, ones;
+  bool large = false;
   i64 used = at.tile.rows, key_step = whole_vectors(call.key.width), value_step = whole_vectors(call.value.width);
   at.read(call.query, query_rows, scale * LOG2_E, queries);
   at.read(call.d_out, d_out_rows, 1, d_outs);
@@ -199,12 +230,14 @@ static void backward_tile(const Place& at, const Part& part, float scale) {
     for (i64 d = 0; d < value_step; d += LANES) dot += load(out_row + d) * load(d_out_rows + row * value_step + d);
     baseline[row / LANES][row % LANES] = sum_of(dot);
     lse[row / LANES][row % LANES] = at.lse(row) == -INF ? 0 : at.lse(row) * LOG2_E;
+    large |= __builtin_fabsf(lse[row / LANES][row % LANES]) > LARGE_LSE * LOG2_E;
   }
+  if (large) renormalize(at, queries, lse, rest);
   for (int n = 0; n < VECTORS; n++) ones[n] = all(1);
   at.each_block(queries, [&](i64 start, i64 count, Line* scores) {
     score(at.packed(start) + call.value_at, call.pitch, count, d_outs, call.value.width, d_scores);
     for (i64 key = 0; key < count; key++) UNROLLED for (int n = 0; n < VECTORS; n++) {
-      Floats p = scores[key][n] = power_of_two(scores[key][n] - lse[n]);
+      Floats p = scores[key][n] = power_of_two(scores[key][n] - lse[n] - rest[n]);
       d_scores[key][n] = (d_scores[key][n] - baseline[n]) * scale * p;
     }
     float* sums = call.sums + (part.sums + start - part.first_key) * call.pitch;
