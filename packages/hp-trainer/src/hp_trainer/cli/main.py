@@ -42,7 +42,7 @@ usage: {name} COMMAND ...
   init    [--example NAME]             print a short, commented config
 
 RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
-verify also takes --layers N, to keep a large model's first layers.
+verify also takes --precision bf16 [fp32], and --layers N to keep a large model's first layers.
 plan also takes --device-memory 80GB, for accelerators that this machine lacks.
 chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
 

@@ -15,6 +15,7 @@ def add_arguments(parser: Parser) -> None:
     add_run_arguments(parser)
     parser.add_argument("--nproc", type=count)
     parser.add_argument("--layers", type=count)
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--json", action="store_true")
 
 
@@ -26,7 +27,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     from hp_trainer.verify.layout import describe, verify_layout
 
     with as_input_errors(), redirect_stdout(sys.stderr if options.json else sys.stdout):
-        verdict = verify_layout(config, app, options.layers)
+        verdict = verify_layout(config, app, options.layers, options.precision)
     if verdict is None:
         return 0
     print(json.dumps({"ok": verdict.ok} | strictly(asdict(verdict))) if options.json else describe(verdict))

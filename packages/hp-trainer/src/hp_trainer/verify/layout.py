@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from hp_mesh import Device, MeshContext, World
@@ -28,25 +28,32 @@ from hp_trainer.runtime.launcher import usable_cores
 from hp_trainer.runtime.mesh import open_mesh
 from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.model.builder import DTYPES
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.spec import build_spec
 from hp_trainer.trainer.module import TrainModule, pretrained
 from hp_trainer.trainer.parity.compare import (
-    TOLERANCE,
     Verdict,
+    as_documents,
     away_from_zero,
     compare,
     plain_step,
     run_in_layout,
 )
+from hp_trainer.trainer.parity.reference import PlainStep
 from hp_trainer.trainer.trainer import Trainer
+from hp_trainer.verify.bf16 import compare_in_bf16
 
 
-def verify_layout(config: Config, extensions: Extensions, layers: int | None) -> Verdict | None:
+def verify_layout(
+    config: Config, extensions: Extensions, layers: int | None, precision: str = "fp32"
+) -> Verdict | None:
     """Return the verdict on rank 0, and None on the others. `layers` keeps only the model's first ones."""
     with tempfile.TemporaryDirectory(prefix="hp-verify-") as scratch:
         with open_mesh(config) as (mesh, device):
-            against_reference = _layout_side(config, extensions, layers, mesh, device, Path(scratch))
+            against_reference = _layout_side(
+                config, extensions, layers, precision, mesh, device, Path(scratch)
+            )
         # The other ranks end here, which leaves their memory and cores to the reference.
         if mesh.rank:
             return None
@@ -61,10 +68,12 @@ def verify_layout(config: Config, extensions: Extensions, layers: int | None) ->
 
 def describe(verdict: Verdict) -> str:
     """Return the verdict as the lines that `verify` prints."""
+    in_bf16 = verdict.plain_bf16_error is not None
+    plain = f"plain bf16 by {verdict.plain_bf16_error:.1e}; " if in_bf16 else ""
     lines = [
         f"loss {verdict.loss:.7f}; on one plain device {verdict.reference_loss:.7f}",
         f"of {verdict.parameters} gradients, the worst is {verdict.worst_parameter}: "
-        f"off by {verdict.max_relative_error:.1e} (the limit is {TOLERANCE:.0e})",
+        f"off by {verdict.max_relative_error:.1e} ({plain}the limit is {verdict.error_limit:.1e})",
     ]
     if verdict.near_ties:
         lines.append(
@@ -73,11 +82,13 @@ def describe(verdict: Verdict) -> str:
         )
     if verdict.misrouted:
         lines.append(f"{verdict.misrouted} routing(s) differ by more than a near-tie")
-    lines.append(
-        "ok: this layout gives the one-device result"
-        if verdict.ok
-        else "DIFFERENT: do not train with this layout"
-    )
+    if verdict.ok:
+        within = ", as nearly as plain bf16 does" if in_bf16 else ""
+        lines.append(f"ok: this layout gives the one-device result{within}")
+    elif in_bf16:
+        lines.append("DIFFERENT: do not train with this layout in bf16")
+    else:
+        lines.append("DIFFERENT: do not train with this layout")
     return "\n".join(lines)
 
 
@@ -85,6 +96,7 @@ def _layout_side(
     config: Config,
     extensions: Extensions,
     layers: int | None,
+    precision: str,
     mesh: MeshContext,
     device: Device,
     scratch: Path,
@@ -98,12 +110,12 @@ def _layout_side(
     source.config = _first_layers(source.config, layers)
     preprocessor = replace(data.preprocessor, source=source)
     spec = build_spec(
-        config, extensions, preprocessor, data.profile, mesh, device, torch.float32, gradients_only=True
+        config, extensions, preprocessor, data.profile, mesh, device, DTYPES[precision], gradients_only=True
     )
     check_reference_fits(spec.model, device, config)
     loader, builder = spec.open_weights(preprocessor), spec.builder
     if mesh.rank == 0:
-        print(f"{source.name} in fp32 on {device.name}: {mesh.layout}", flush=True)
+        print(f"{source.name} in {precision} on {device.name}: {mesh.layout}", flush=True)
         if spec.plan.styles or spec.plan.stages:
             print(spec.plan, flush=True)
         if builder.path.note:
@@ -128,12 +140,20 @@ def _layout_side(
     loss, routes = run_in_layout(trainer, module, batch)
     files, samples = _write_gradients(module, scratch), batch.samples
 
-    def against_reference() -> Verdict:
+    def plain_in(dtype: torch.dtype) -> PlainStep:
         # A model on `meta` has our names and rules, and none of the memory.
-        plain = plain_step(_plain_model(loader, config), builder.build().trainable, config)
-        return compare(
-            plain, samples, loss, routes, list(files), lambda n: torch.load(files[n]), preprocessor.media
-        )
+        ours, as_in_source = builder.build()
+        return plain_step(_plain_model(loader, config, dtype, as_in_source), ours, config)
+
+    def gradient(name: str) -> Tensor:
+        stored: Tensor = torch.load(files[name])
+        return stored
+
+    def against_reference() -> Verdict:
+        names, media = list(files), preprocessor.media
+        if precision == "bf16":
+            return compare_in_bf16(plain_in, as_documents(samples, media), loss, routes, names, gradient)
+        return compare(plain_in(torch.float32), samples, loss, routes, names, gradient, media)
 
     return against_reference
 
@@ -164,16 +184,20 @@ def _first_layers(config: PreTrainedConfig, layers: int | None) -> PreTrainedCon
 
 
 @torch.no_grad()
-def _plain_model(loader: PretrainedLoader, config: Config) -> Any:
-    """Load the model as plain transformers does, in fp32 with eager attention."""
+def _plain_model(loader: PretrainedLoader, config: Config, dtype: torch.dtype, like: PreTrainedModel) -> Any:
+    """Load the model as plain transformers does, with eager attention. `like` is ours, on `meta`."""
     source, verbosity = loader.source, logging.get_verbosity()
-    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
     options["trust_remote_code"] = source.trust_remote_code
     logging.set_verbosity_error()  # transformers would list the layers that --layers leaves out.
     try:
         with no_progress_bars():
             if config.model.from_scratch:
-                model = auto_class(source.config).from_config(source.config, **options)
+                model = auto_class(source.config).from_config(copy.deepcopy(source.config), **options)
+                # Unlike from_pretrained, the constructor keeps nothing in fp32.
+                for name, parameter in model.named_parameters():
+                    if like.get_parameter(name).dtype == torch.float32:
+                        parameter.data = parameter.float()
             else:
                 folder = source.weight_files[0].parent
                 model = auto_class(source.config).from_pretrained(folder, config=source.config, **options)

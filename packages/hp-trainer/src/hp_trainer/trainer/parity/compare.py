@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -37,11 +37,17 @@ class Verdict:
     worst_parameter: str
     near_ties: int  # routings that rounding decided, in which the reference followed the layout
     misrouted: int  # routings that differ by more
+    precision: str
+    error_limit: float  # of the worst parameter, which is the one that comes nearest to its limit
+    loss_limit: float  # of the difference between the losses
+    plain_bf16_error: float | None = None  # of the worst parameter
 
     @property
     def ok(self) -> bool:
-        same_loss = abs(self.loss - self.reference_loss) < TOLERANCE * max(abs(self.reference_loss), 1e-3)
-        return same_loss and self.max_relative_error < TOLERANCE
+        # In fp32 the reference keeps its own experts, so a wrong routing shows in the gradients.
+        routed = self.precision == "fp32" or not self.misrouted
+        same_loss = abs(self.loss - self.reference_loss) < self.loss_limit
+        return routed and same_loss and self.max_relative_error < self.error_limit
 
 
 def away_from_zero(name: str, value: Tensor) -> Tensor:
@@ -97,6 +103,18 @@ def plain_step(model: Any, ours: ModelWithLoss, config: Config) -> PlainStep:
     )
 
 
+def as_documents(samples: Sequence[Sample], media: MediaReader | None = None) -> list[Document]:
+    """Return the samples as the reference takes them."""
+    documents: list[Document] = []
+    for sample in samples:
+        ids = torch.from_numpy(sample.input_ids).long()
+        arguments = (
+            partial(media.model_inputs, ids, sample.media) if media else partial(dict, input_ids=ids[None])
+        )
+        documents.append((ids, torch.from_numpy(sample.weights), arguments))
+    return documents
+
+
 def compare(
     plain: PlainStep,
     samples: Sequence[Sample],
@@ -106,34 +124,40 @@ def compare(
     gradient: Callable[[str], Tensor],
     media: MediaReader | None = None,
 ) -> Verdict:
-    """Run the reference and compare.
+    """Run the reference and compare, in fp32.
 
     `names` are the trained parameters, and `gradient` gives the layout's, one at a time.
     """
-    trained = set(names)
-    for name, parameter in plain.parameters.items():
-        parameter.requires_grad_(name in trained)
-    documents: list[Document] = []
-    for sample in samples:
-        ids = torch.from_numpy(sample.input_ids).long()
-        arguments = (
-            partial(media.model_inputs, ids, sample.media) if media else partial(dict, input_ids=ids[None])
-        )
-        documents.append((ids, torch.from_numpy(sample.weights), arguments))
-    reference_loss = plain.run(documents, routes)
-
-    def expected() -> Iterator[tuple[str, Tensor]]:
-        for name in names:
-            found = plain.parameters[name].grad
-            yield name, torch.zeros_like(plain.parameters[name]) if found is None else found
-
-    floor = 1e-4 * math.hypot(*(_norm(tensor) for _, tensor in expected()))
-    errors: Mapping[str, float] = {
-        name: _norm(gradient(name) - tensor) / (_norm(tensor) + floor or 1) for name, tensor in expected()
-    }
-    worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
-    return Verdict(loss, reference_loss, len(errors), errors[worst], worst, plain.near_ties, plain.misrouted)
+    reference_loss = plain.run(as_documents(samples, media), routes, names)
+    scales = error_scales(plain.gradients)
+    errors = {name: norm_of(gradient(name) - plain.gradients[name]) / scales[name] for name in names}
+    worst = worst_of(errors)
+    return Verdict(
+        loss,
+        reference_loss,
+        len(errors),
+        errors[worst],
+        worst,
+        plain.near_ties,
+        plain.misrouted,
+        precision="fp32",
+        error_limit=TOLERANCE,
+        loss_limit=TOLERANCE * max(abs(reference_loss), 1e-3),
+    )
 
 
-def _norm(tensor: Tensor) -> float:
+def error_scales(expected: Mapping[str, Tensor]) -> dict[str, float]:
+    """Return what each gradient's error is relative to: its norm, and a floor for those that should be 0."""
+    norms = {name: norm_of(tensor) for name, tensor in expected.items()}
+    floor = 1e-4 * math.hypot(*norms.values())
+    return {name: norm + floor or 1 for name, norm in norms.items()}
+
+
+def worst_of(errors: Mapping[str, float]) -> str:
+    """Return the name with the largest error. Nothing is worse than NaN."""
+    return max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
+
+
+def norm_of(tensor: Tensor) -> float:
+    """Return the norm, taken in pieces, since one long fp32 sum loses its small terms."""
     return math.hypot(*(float(piece.norm()) for piece in tensor.flatten().split(1 << 18)))

@@ -22,8 +22,11 @@ _NEAR_TIE, _ROWS_IN_FP64 = 1e-4, 256
 class PlainStep:
     """One step of a plain transformers model.
 
-    `model` is in fp32 with eager attention. `added` has the values of the parameters that it lacks, such as
-    an adapter's.
+    `model` has eager attention. `added` has the values of the parameters that it lacks, such as an adapter's.
+
+    Attributes:
+        gradients: The sum of the documents' gradients for each trained parameter, in fp32.
+        own_routes: The experts that this model's routers chose, before they followed anyone.
     """
 
     def __init__(
@@ -38,8 +41,11 @@ class PlainStep:
         sigmoid: bool,
     ) -> None:
         self._model, self._config, self._routers, self._sigmoid = model.eval(), config, routers, sigmoid
-        self._added = {name: value.clone().requires_grad_() for name, value in added.items()}
+        self._added = {
+            name: value.to(_dtype_of(name, model, last_layer), copy=True) for name, value in added.items()
+        }
         self.parameters: dict[str, Tensor] = dict(model.named_parameters()) | self._added
+        self.gradients, self.own_routes = dict[str, Tensor](), dict[tuple[bytes, str], Tensor]()
         self.near_ties = self.misrouted = 0
         self._layers = [copy.deepcopy(model.get_submodule(last_layer)) for _ in range(config.model.mtp_depth)]
         self._last_layer, self._seen = last_layer, dict[str, Any]()
@@ -53,15 +59,27 @@ class PlainStep:
         if (rows := self._added.get("token_rows.embedding" if tied else "token_rows.head")) is not None:
             head.register_forward_hook(lambda _, x, out: out.index_add(-1, self._tokens, x[0] @ rows.T))
 
-    def run(self, documents: Sequence[Document], routes: Routes) -> float:
-        """Leave each parameter its gradient, and return the loss. Near-ties are broken as `routes` did."""
+    def run(
+        self, documents: Sequence[Document], routes: Routes, trained: Sequence[str], *, follow: bool = False
+    ) -> float:
+        """Add to the `gradients` of the `trained` parameters, and return the loss.
+
+        Near-ties are broken as `routes` did. With `follow`, every token takes its experts from there.
+        """
+        for parameter in self.parameters.values():
+            parameter.requires_grad_(False)
+        for name in trained:
+            parameter = self.parameters[name].requires_grad_()
+            if name not in self.gradients:
+                self.gradients[name] = torch.zeros(parameter.shape)
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
         loss, total = self._config.loss, 0.0
         depths = range(self._config.model.mtp_depth + 1)
         weight_at = [
             sum(float(weights[depth + 1 :].sum()) for _, weights, _ in documents) for depth in depths
         ]
         for ids, weights, arguments in documents:
-            logits = self._forward(ids, arguments(), routes)[0, :-1].float()
+            logits = self._forward(ids, arguments(), routes, follow)[0, :-1].float()
             per_token = _cross_entropy(logits, ids[1:], loss.label_smoothing)
             value = (per_token + loss.z_loss * logits.logsumexp(-1).square()) @ weights[1:] / weight_at[0]
             if loss.moe_balance_weight:
@@ -78,8 +96,8 @@ class PlainStep:
             total += value.item()
         return total
 
-    def _forward(self, ids: Tensor, arguments: dict[str, Tensor], routes: Routes) -> Tensor:
-        model, seen, ties = self._model, self._seen, _Ties(self)
+    def _forward(self, ids: Tensor, arguments: dict[str, Tensor], routes: Routes, follow: bool) -> Tensor:
+        model, seen, ties = self._model, self._seen, _Ties(self, follow)
         hooks = [
             model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0]))
         ]
@@ -89,13 +107,13 @@ class PlainStep:
                 layer.register_forward_pre_hook(lambda _, *call: seen.update(call=call), with_kwargs=True)
             )
         for name, router in self._routers.items():
-            theirs = routes.get((ids.numpy().tobytes(), name))
+            key = ids.numpy().tobytes(), name
             hooks += [
                 model.get_submodule(router).register_forward_pre_hook(
-                    partial(self._routing, name, theirs, ties)
+                    partial(self._routing, name, routes.get(key), ties)
                 ),
                 model.get_submodule(f"{name}.experts").register_forward_pre_hook(
-                    partial(self._routed, name, ties)
+                    partial(self._routed, key, ties)
                 ),
             ]
         with ties:
@@ -108,14 +126,16 @@ class PlainStep:
         self, name: str, theirs: Tensor | None, ties: "_Ties", router: nn.Module, x: tuple[Tensor]
     ) -> None:
         self._seen[name], ties.theirs = (router, x[0].flatten(0, -2)), theirs
+        ties.widths = {size for p in router.parameters() if p.ndim == 2 for size in p.shape}
 
-    def _routed(self, name: str, ties: "_Ties", _: nn.Module, given: tuple[Tensor, ...]) -> None:
-        self._seen[f"{name} chose"] = chosen = next((t for t in given if not t.is_floating_point()), None)
+    def _routed(self, key: tuple[bytes, str], ties: "_Ties", _: nn.Module, given: tuple[Tensor, ...]) -> None:
+        self._seen[f"{key[1]} chose"] = chosen = next((t for t in given if not t.is_floating_point()), None)
         if ties.theirs is not None and chosen is not None:
+            self.own_routes[key] = chosen.flatten(0, -2).long() if ties.mine is None else ties.mine
             self.misrouted += int(
                 (chosen.flatten(0, -2).sort().values != ties.theirs.sort().values).any(-1).sum()
             )
-        ties.theirs = None
+        ties.theirs = ties.mine = None
 
     def _balance(self) -> Tensor:
         """Return the balance loss of DeepSeek-V3 (equations 17 to 20), averaged over the layers."""
@@ -123,7 +143,7 @@ class PlainStep:
         for name in self._routers:
             (router, x), chosen = self._seen[name], self._seen[f"{name} chose"]
             own = {key.rpartition(".")[2]: parameter for key, parameter in router.named_parameters()}
-            logits = F.linear(x, own["weight"], own.get("bias"))
+            logits = F.linear(x.to(own["weight"].dtype), own["weight"], own.get("bias")).float()
             scores = logits.sigmoid() if self._sigmoid else logits.softmax(-1)
             load = chosen.flatten().bincount(minlength=scores.shape[1]) * scores.shape[1] / chosen.numel()
             losses.append(load @ (scores / scores.sum(-1, keepdim=True)).mean(0))
@@ -138,7 +158,8 @@ class PlainStep:
         eps = vars(self._model.config.get_text_config(decoder=True)).get("rms_norm_eps") or 1e-6
 
         def norm(name: str, x: Tensor) -> Tensor:
-            return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * own[f"{name}.weight"]
+            scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+            return (x * scale).to(x.dtype) * own[f"{name}.weight"]
 
         embedded = self._model.get_input_embeddings()(ahead[None])
         joined = torch.cat([norm("enorm", embedded), norm("hnorm", hidden)], -1) @ own["eh_proj.weight"].T
@@ -166,7 +187,23 @@ class PlainStep:
 
     def _token_rows_in(self, embedding: nn.Module, ids: tuple[Tensor], out: Tensor) -> Tensor:
         rows = self._added["token_rows.embedding"] * getattr(embedding, "embed_scale", 1.0)
-        return out + (ids[0][..., None] == self._tokens).float() @ rows
+        return out + (ids[0][..., None] == self._tokens).to(rows.dtype) @ rows
+
+
+def _dtype_of(added: str, model: Any, last_layer: str) -> torch.dtype:
+    """Return an added parameter's type, which is that of the layer that it adapts or copies."""
+    like: Tensor = model.get_input_embeddings().weight
+    if ".lora_" in added:
+        like = model.get_parameter(f"{added.partition('.lora_')[0]}.weight")
+    elif ".mtp_block." in added:
+        like = model.get_parameter(f"{last_layer}.{added.partition('.mtp_block.')[2]}")
+    return like.dtype
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        total += parameter.grad
+        parameter.grad = None
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -190,12 +227,15 @@ def _picks_one_expert(tensor: Tensor, index: Any) -> bool:
 
 
 class _Ties(TorchFunctionMode):
-    """This mode makes a router's top-k choose `theirs` wherever rounding alone could have done so."""
+    """This mode makes a router's top-k choose `theirs` where rounding could have, or with `follow` always."""
 
-    def __init__(self, step: PlainStep) -> None:
+    def __init__(self, step: PlainStep, follow: bool) -> None:
         super().__init__()
-        self._step = step
+        self._step, self._follow = step, follow
         self.theirs: Tensor | None = None
+        self.widths = set[int]()  # of the router's weights, which tell a top-k of experts from one of groups
+        self.mine: Tensor | None = None  # what the router would have chosen
+        self._masked: tuple[Tensor, Tensor] | None = None  # the router's scores, after and before a mask
         self._experts: dict[Tensor, tuple[Tensor, ...]] = {}
 
     def __torch_function__(
@@ -208,14 +248,22 @@ class _Ties(TorchFunctionMode):
             return self._experts[args[0]][int(args[1])]
         result = func(*args, **kwargs or {})
         theirs = self.theirs
+        if theirs is not None and func.__name__ == "masked_fill":
+            self._masked = result, args[0]
         if (
             func.__name__ != "topk"
             or theirs is None
             or result[1].shape != theirs.shape
+            or args[0].shape[-1] not in self.widths
             or theirs.max() >= args[0].shape[-1]
         ):
             return result
         scores, mine = args[0], result[1]
+        self.mine = mine
+        if self._follow:
+            # Rounding also decides which groups of experts a router masks.
+            unmasked = self._masked[1] if self._masked and self._masked[0] is scores else scores
+            return type(result)((unmasked.gather(-1, theirs), theirs))
         shortfall = (result[0].sort().values - scores.gather(-1, theirs).sort().values).amax(-1)
         differs = (mine.sort().values != theirs.sort().values).any(-1)
         tied = differs & (shortfall <= _NEAR_TIE * scores.nan_to_num(neginf=0).abs().amax(-1))
