@@ -19,6 +19,7 @@ from hp_models.adapters.targets import is_inside, matching_modules, target_modul
 from hp_models.architecture.modules import name_of
 from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError
+from hp_parallel import fp32_parameters, keep_in_fp32
 
 _TOKEN_ROWS = "token_rows"  # the module with what is added to the trained tokens' rows; checkpoints name it
 _PEFT_PREFIX = "base_model.model."
@@ -113,6 +114,14 @@ class Adapter:
             )
             rows.register_buffer("ids", torch.tensor(lora.tokens), persistent=False)
             model.add_module(_TOKEN_ROWS, rows)
+        # What is added to a layer that stays in fp32 computes in fp32 too.
+        added_to = {
+            f"{n}.lora_{side}.default.weight": modules[n].weight for n in self.targets for side in "AB"
+        }
+        added_to |= {f"{_TOKEN_ROWS}.{kind}": weights[kind] for kind in self._token_layers}
+        in_fp32 = fp32_parameters(model)
+        for name in (name for name, weight in added_to.items() if weight in in_fp32):
+            keep_in_fp32(model, name)
         self._shapes = {
             n: p.shape for n, p in model.named_parameters() if ".lora_" in n or n.startswith(_TOKEN_ROWS)
         }

@@ -53,7 +53,7 @@ def build_model(
     ):
         model.set_experts_implementation("eager")
     for name, parameter in model.named_parameters():
-        if in_fp32 := _stays_in_fp32(model, name):
+        if in_fp32 := stays_in_fp32(model, name):
             keep_in_fp32(model, name)
         if in_fp32 or not parameter.is_meta:
             on_meta = parameter.detach().to("meta", torch.float32 if in_fp32 else None)
@@ -105,7 +105,7 @@ def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
         raise ModelError("model.freeze leaves nothing to train.\nNarrow its patterns.")
 
 
-def _stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
+def stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
     """Return whether `from_pretrained` loads this tensor in fp32 under any dtype."""
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in fp32_only_patterns(model))
 
@@ -118,7 +118,7 @@ def _compute_buffers(model: PreTrainedModel) -> None:
         empty = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
         for key in empty:
             buffer = module.get_buffer(key)
-            dtype = torch.float32 if _stays_in_fp32(model, f"{name}.{key}") else buffer.dtype
+            dtype = torch.float32 if stays_in_fp32(model, f"{name}.{key}") else buffer.dtype
             unset = torch.nan if buffer.is_floating_point() and f"{name}.{key}" not in saved else 0
             setattr(module, key, torch.full(buffer.shape, unset, dtype=dtype))
         if empty:

@@ -62,7 +62,10 @@ def export_model(
                 adapter.save_peft_config(folder, base_model, source.revision)
         if mtp_weights:
             with _replacing((beside or draft) / MTP_PREFIX) as folder:
-                write_safetensors(((name, t.to(dtype or t.dtype)) for name, t in mtp_weights.items()), folder)
+                cast = {
+                    n: t if start.stays_in_fp32(n) else t.to(dtype or t.dtype) for n, t in mtp_weights.items()
+                }
+                write_safetensors(cast.items(), folder)
                 described = {
                     "format_version": _MTP_FORMAT_VERSION,
                     "depth": len({n.split(".")[1] for n in mtp_weights}),

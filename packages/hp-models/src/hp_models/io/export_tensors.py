@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from hp_models.architecture.build import stays_in_fp32
 from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError
 from hp_models.io.weight_index import WeightIndex
@@ -34,10 +35,12 @@ def in_source_format(
         values = {name: change(name, initial[name]) if change else initial[name] for name in frozen}
         values = {name: values[name] if name in frozen else read(canonical[name]) for name in names}
         # A run in bf16 computed with the nearest bf16 values, and trained its weights for those.
-        to_nearest = computed_in == torch.bfloat16 and len(frozen) < len(names)
+        in_fp32 = stays_in_fp32(index.model, names[0])
+        to_nearest = computed_in == torch.bfloat16 and len(frozen) < len(names) and not in_fp32
+        asked = torch.float32 if dtype and in_fp32 else dtype
         for key, tensor in index.conversion.to_file(group, values).items():
             source_dtype = index.meta_tensors[key].dtype
-            cast = tensor.to(dtype if dtype and names[0] in canonical else source_dtype)
+            cast = tensor.to(asked if asked and names[0] in canonical else source_dtype)
             back_to_bf16 = tensor.dtype == torch.float32 and cast.dtype == source_dtype == torch.bfloat16
             if back_to_bf16 and not to_nearest:
                 # Tied tensors that the files hold twice must round alike.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hp_models.architecture.build import build_model
+from hp_models.architecture.build import build_model, stays_in_fp32
 from hp_models.architecture.random_init import random_weights
 from hp_models.io.export_tensors import in_source_format
 from hp_models.io.source import ModelSource
@@ -65,6 +65,10 @@ class PretrainedLoader:
         if canonical in index.shapes:
             return dict(self._values(set(self.names) - {canonical}))[canonical]
         return index.model.get_buffer(name).cpu()
+
+    def stays_in_fp32(self, name: str) -> bool:
+        """Return whether transformers keeps a tensor of this name in fp32 under any dtype."""
+        return stays_in_fp32(self._index.model, name)
 
     def as_in_source(
         self,

@@ -14,6 +14,8 @@ from hp_trainer.trainer.parity.reference import Document, PlainStep, Routes
 
 # Two sound implementations round at other places, so one's error is only a sample of the other's.
 _MARGIN = 2
+# Where a router cannot be made to follow, one token's other expert can outweigh all rounding.
+_MARGIN_WITH_OWN_ROUTES = 8
 _SPARE_ROUTINGS = 10
 _BF16_SPACING = torch.finfo(torch.bfloat16).eps
 
@@ -45,7 +47,9 @@ def compare_in_bf16(
     plain_loss = plain.run(documents, routes, names, follow=True)
     plain_errors = {name: norm_of(plain.gradients[name]) / scales[name] for name in names}
 
-    limits = _limits(plain_errors, {name: expected[name].numel() for name in names})
+    moe_modules = {name.partition(".experts.")[0] for name in plain.parameters if ".experts." in name}
+    margin = _MARGIN if moe_modules <= plain.followed else _MARGIN_WITH_OWN_ROUTES
+    limits = _limits(plain_errors, {name: expected[name].numel() for name in names}, margin)
     worst = worst_of({name: errors[name] / limits[name] for name in names})
     differing = _count_differences(exact_routes, routes)
     allowed = _MARGIN * _count_differences(exact_routes, plain.own_routes) + _SPARE_ROUTINGS
@@ -64,7 +68,7 @@ def compare_in_bf16(
     )
 
 
-def _limits(plain_errors: Mapping[str, float], sizes: Mapping[str, int]) -> dict[str, float]:
+def _limits(plain_errors: Mapping[str, float], sizes: Mapping[str, int], margin: float) -> dict[str, float]:
     """Return the error that each parameter may have.
 
     Plain bf16 may be lucky in one parameter, the more so the fewer elements it has. So its error counts as
@@ -77,7 +81,7 @@ def _limits(plain_errors: Mapping[str, float], sizes: Mapping[str, int]) -> dict
     # Rounding the gradient itself to bf16 is off by up to half its spacing.
     least = max(median(plain_errors.values()), _BF16_SPACING / 2)
     return {
-        name: _MARGIN * (1 + 4 * sizes[name] ** -0.5) * max(error, median(by_kind[kinds[name]]), least)
+        name: margin * (1 + 4 * sizes[name] ** -0.5) * max(error, median(by_kind[kinds[name]]), least)
         for name, error in plain_errors.items()
     }
 

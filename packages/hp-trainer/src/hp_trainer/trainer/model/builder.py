@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hp_mesh import Device, Layout
 from hp_models import ExecutionPath, Lora, ModelWithLoss, Objective, build_model, freeze, plan_stage
-from hp_parallel import Plan
+from hp_parallel import Plan, fp32_parameters
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 
@@ -86,11 +86,13 @@ def fp8_layers(model: ModelWithLoss) -> list[str]:
     """Name the layers that FP8 suits. Adapters are too thin to gain, and routers' near-ties would flip."""
     inside = {module for block in model.blocks for module in block.modules()}
     routers = tuple(f"{name}." for name in model.routers.names.values())
+    in_fp32 = fp32_parameters(model)
     return [
         name
         for name, module in model.model.named_modules()
         if type(module) is nn.Linear
         and module in inside
+        and module.weight not in in_fp32
         and not (module.in_features % 16 or module.out_features % 16)
         and ".lora_" not in name
         and not f"{name}.".startswith(routers)

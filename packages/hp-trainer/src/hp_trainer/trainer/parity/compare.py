@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -60,9 +61,25 @@ def away_from_zero(name: str, value: Tensor) -> Tensor:
 
 def run_in_layout(trainer: Steppable, module: TrainModule, samples: Sequence[Sample]) -> tuple[float, Routes]:
     """Return the loss and each token's experts, on every rank. The gradients are left in the module."""
-    routed: list[tuple[bytes, int, str, Tensor, Tensor]] = []
+    model, calls = module.model, list[tuple[ModelInputs, dict[str, Tensor]]]()
 
-    def note(inputs: ModelInputs, choices: Any) -> None:
+    def before_mtp_experts(name: str, _: Any, given: tuple[Tensor, ...]) -> None:
+        # A recomputation comes second, and graph mode runs hooks only on fake tensors.
+        for chosen in (t for t in given if type(t) is Tensor and not t.is_floating_point()):
+            calls[-1][1].setdefault(name, chosen)
+
+    model.eval()
+    with ExitStack() as hooks:
+        if model.routers.names:
+            model.on_routing = lambda inputs, choices: calls.append((inputs, dict(choices.chosen)))
+            for name, part in model.model.named_modules():
+                if name.startswith("mtp.") and name.endswith(".experts"):
+                    hook = partial(before_mtp_experts, name.removesuffix(".experts"))
+                    hooks.enter_context(part.register_forward_pre_hook(hook))
+        loss = trainer.forward_backward(samples).loss
+
+    routed: list[tuple[bytes, int, str, Tensor, Tensor]] = []
+    for inputs, choices in calls:
         assert inputs.routed
         rows, owners, positions = (
             inputs.routed.rows.cpu(),
@@ -71,14 +88,10 @@ def run_in_layout(trainer: Steppable, module: TrainModule, samples: Sequence[Sam
         )
         for document, path in enumerate(inputs.paths):
             own, ids = owners == document, inputs.whole_ids[path].numpy().tobytes()
-            for name, chosen in choices.chosen.items():
+            for name, chosen in choices.items():
                 routed.append(
                     (ids, len(path), name, positions[own], chosen.flatten(0, -2).cpu()[rows[own]].long())
                 )
-
-    module.model.eval()
-    module.model.on_routing = note if module.model.routers.names else None
-    loss = trainer.forward_backward(samples).loss
     routes: dict[tuple[bytes, str], Tensor] = {}
     for ids, length, name, positions, chosen in (
         entry for part in module.mesh.gather_objects(routed) for entry in part

@@ -1,7 +1,8 @@
 """The reference: one step in plain transformers and torch, a document at a time. It shares no fast path."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ class PlainStep:
     Attributes:
         gradients: The sum of the documents' gradients for each trained parameter, in fp32.
         own_routes: The experts that this model's routers chose, before they followed anyone.
+        followed: The MoE modules whose routers were made to follow.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class PlainStep:
         }
         self.parameters: dict[str, Tensor] = dict(model.named_parameters()) | self._added
         self.gradients, self.own_routes = dict[str, Tensor](), dict[tuple[bytes, str], Tensor]()
+        self.followed = set[str]()
         self.near_ties = self.misrouted = 0
         self._layers = [copy.deepcopy(model.get_submodule(last_layer)) for _ in range(config.model.mtp_depth)]
         self._last_layer, self._seen = last_layer, dict[str, Any]()
@@ -86,7 +89,10 @@ class PlainStep:
                 value = value + loss.moe_balance_weight * self._balance() / len(documents)
             hidden = self._seen["hidden"]
             for depth in depths[1:]:
-                hidden = self._predict(depth - 1, hidden, ids.roll(-depth))
+                with self._watching_routers(
+                    self._mtp_routers(depth - 1) if follow else {}, ids, routes, follow
+                ):
+                    hidden = self._predict(depth - 1, hidden, ids.roll(-depth))
                 ahead = self._logits_of(hidden, ids)[0, : -depth - 1].float()
                 per_token = _cross_entropy(ahead, ids[depth + 1 :])
                 value = value + loss.mtp_weight / depths[-1] * per_token @ weights[depth + 1 :] / (
@@ -97,30 +103,51 @@ class PlainStep:
         return total
 
     def _forward(self, ids: Tensor, arguments: dict[str, Tensor], routes: Routes, follow: bool) -> Tensor:
-        model, seen, ties = self._model, self._seen, _Ties(self, follow)
-        hooks = [
-            model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0]))
-        ]
-        if self._layers:
-            layer = model.get_submodule(self._last_layer)
-            hooks.append(
-                layer.register_forward_pre_hook(lambda _, *call: seen.update(call=call), with_kwargs=True)
-            )
-        for name, router in self._routers.items():
-            key = ids.numpy().tobytes(), name
-            hooks += [
-                model.get_submodule(router).register_forward_pre_hook(
-                    partial(self._routing, name, routes.get(key), ties)
-                ),
-                model.get_submodule(f"{name}.experts").register_forward_pre_hook(
-                    partial(self._routed, key, ties)
-                ),
-            ]
-        with ties:
-            logits: Tensor = model(**arguments, use_cache=False).logits
-        for hook in hooks:
-            hook.remove()
+        model, seen = self._model, self._seen
+        routers = {
+            name: (model.get_submodule(router), model.get_submodule(f"{name}.experts"))
+            for name, router in self._routers.items()
+        }
+        with ExitStack() as hooks:
+            head = model.get_output_embeddings()
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0])))
+            if self._layers:
+                layer = model.get_submodule(self._last_layer)
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda _, *call: seen.update(call=call), with_kwargs=True)
+                )
+            with self._watching_routers(routers, ids, routes, follow):
+                logits: Tensor = model(**arguments, use_cache=False).logits
         return logits
+
+    def _mtp_routers(self, index: int) -> dict[str, tuple[nn.Module, nn.Module]]:
+        layer, prefix = self._layers[index], f"{self._last_layer}."
+        inner = {
+            name.removeprefix(prefix): router.removeprefix(prefix)
+            for name, router in self._routers.items()
+            if name.startswith(prefix)
+        }
+        return {
+            f"mtp.{index}.mtp_block.{name}": (
+                layer.get_submodule(router),
+                layer.get_submodule(f"{name}.experts"),
+            )
+            for name, router in inner.items()
+        }
+
+    @contextmanager
+    def _watching_routers(
+        self, routers: Mapping[str, tuple[nn.Module, nn.Module]], ids: Tensor, routes: Routes, follow: bool
+    ) -> Iterator[None]:
+        """Compare each MoE module's choices for one document with `routes`, given its router and experts."""
+        with ExitStack() as hooks, _Ties(self, follow) as ties:
+            for name, (router, experts) in routers.items():
+                key = ids.numpy().tobytes(), name
+                hooks.enter_context(
+                    router.register_forward_pre_hook(partial(self._routing, name, routes.get(key), ties))
+                )
+                hooks.enter_context(experts.register_forward_pre_hook(partial(self._routed, key, ties)))
+            yield
 
     def _routing(
         self, name: str, theirs: Tensor | None, ties: "_Ties", router: nn.Module, x: tuple[Tensor]
@@ -131,7 +158,11 @@ class PlainStep:
     def _routed(self, key: tuple[bytes, str], ties: "_Ties", _: nn.Module, given: tuple[Tensor, ...]) -> None:
         self._seen[f"{key[1]} chose"] = chosen = next((t for t in given if not t.is_floating_point()), None)
         if ties.theirs is not None and chosen is not None:
-            self.own_routes[key] = chosen.flatten(0, -2).long() if ties.mine is None else ties.mine
+            if ties.mine is not None:
+                self.followed.add(key[1])
+            # A prediction module's last tokens predict nothing, and see the next document's ids in a layout.
+            if key[1] in self._routers:
+                self.own_routes[key] = chosen.flatten(0, -2).long() if ties.mine is None else ties.mine
             self.misrouted += int(
                 (chosen.flatten(0, -2).sort().values != ties.theirs.sort().values).any(-1).sum()
             )
