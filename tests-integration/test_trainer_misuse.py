@@ -122,10 +122,13 @@ def test_only_its_own_files_are_replaced(call, config, chats, tmp_path):
     write(folder)
     write(folder)
     (folder / "notes.txt").write_text("mine")
+    write(folder)
+    assert (folder / "notes.txt").read_text() == "mine"
+    for name in ("config.json", "state.json"):
+        (tmp_path / name).write_text("mine")
     before = snapshot(tmp_path)
-    for target in (folder, tmp_path):
-        with pytest.raises(InputError, match="would delete"):
-            write(target)
+    with pytest.raises(InputError, match="hp did not write"):
+        write(tmp_path)
     assert snapshot(tmp_path) == before
 
 

@@ -1,12 +1,14 @@
 import io
 import json
 import re
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 import wandb
 from pyiceberg.catalog import load_catalog
+from pyiceberg.exceptions import CommitStateUnknownException
 
 from hp_monitor import (
     Attention,
@@ -121,6 +123,28 @@ def test_a_table_holds_each_step_of_each_run_once(tmp_path, monkeypatch):
     ]
 
 
+def test_a_slow_commit_holds_no_step_up_and_one_whose_answer_is_lost_lands_once(tmp_path, monkeypatch):
+    catalog = load_catalog("test", uri=f"sqlite:///{tmp_path}/catalog.db", warehouse=tmp_path.as_uri())
+    monkeypatch.setattr("pyiceberg.catalog.load_catalog", lambda _: catalog)
+    monkeypatch.setattr("hp_monitor.iceberg._SECONDS_PER_COMMIT", -1)
+    sink, commit = IcebergTable("iceberg://test/runs.metrics", run_id="a"), catalog.commit_table
+    stepped, waited = threading.Event(), []
+
+    def slow_and_unanswered(*given):
+        monkeypatch.setattr(catalog, "commit_table", commit)
+        waited.append(stepped.wait(5))
+        commit(*given)
+        raise CommitStateUnknownException("no answer")
+
+    monkeypatch.setattr(catalog, "commit_table", slow_and_unanswered)
+    sink.write(1, {"loss": 1})
+    sink.write(2, {"loss": 2})
+    stepped.set()
+    sink.close()
+    assert waited == [True]
+    assert sorted(catalog.load_table("runs.metrics").scan().to_arrow()["step"].to_pylist()) == [1, 2]
+
+
 @pytest.fixture
 def offline(tmp_path, monkeypatch):
     for key, value in {
@@ -150,6 +174,8 @@ def test_wandb_leaves_the_callers_own_run_alone(offline, tmp_path):
 def test_wandb_gets_the_metrics_offline(offline, tmp_path):
     sink = WandB(tmp_path, run_id="abc", project="test")
     sink.write(7, {"training/total_loss": 1.234375})
+    sink.write(5, {"training/total_loss": 7.65625})  # after a rollback
+    assert (sink._run.summary["step"], sink._run.summary["training/total_loss"]) == (5, 7.65625)
     sink.close()
     wandb.teardown()  # in 0.19 its service may write the file after the run has finished
     (file,) = tmp_path.glob("wandb/offline-run-*/run-abc.wandb")
@@ -180,3 +206,15 @@ def test_a_report_overlays_runs_and_escapes_their_text(tmp_path, capsys):
     assert page.count("<polyline") == 4 and "&lt;script&gt;" in page
     assert not re.search("<script|<img|nan|http:|https:", page)
     assert main(["report", str(tmp_path)]) == 2
+
+
+def test_a_report_replaces_only_a_report_and_names_are_shown_escaped(tmp_path, capsys):
+    (run := tmp_path / "a\x1b[2J").mkdir()
+    (run / "metrics.jsonl").write_text('{"step": 1, "training/total_loss": 1}\n')
+    (run / "answers.json").write_text('{"mine": 1}')
+    assert main(["report", str(run)]) == main(["report", str(run)]) == 0
+    (run / "report.html").write_text("<!doctype html>mine")
+    assert main(["report", str(run)]) == main(["report", str(run), "--to", str(run / "metrics.jsonl")]) == 2
+    assert (run / "report.html").read_text() == "<!doctype html>mine"
+    said = "".join(capsys.readouterr())
+    assert "\x1b" not in said and said.count("a\\x1b[2J") == 4 and "with --to" in said

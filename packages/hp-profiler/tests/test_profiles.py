@@ -108,3 +108,19 @@ def test_a_cpus_peak_memory_is_told_by_kind(tmp_path):
         window.after_step()
     peaks = json.loads((tmp_path / "rank_0.json").read_text())["peak_bytes"]
     assert peaks.items() >= {"weights": 800, "gradients": 800, "activations": 4 * 7 * 30}.items()
+
+
+def test_outputs_replace_earlier_ones_and_nothing_else(tmp_path):
+    (tmp_path / "rank_0").mkdir()
+    (mine := tmp_path / "mine").write_text("mine")
+    (tmp_path / "rank_0/steps_1-1.pt.trace.json").hardlink_to(mine)
+    (tmp_path / "rank_0.json").symlink_to(mine)
+    for _ in range(2):
+        loop(tmp_path, ProfilerConfig(stop_step=1, output_path="memory://own"), steps=1)
+        MemoryWindow(MemoryConfig(start_step=0), tmp_path).close()
+    found = {file.name: file.read_text() == "mine" for file in tmp_path.rglob("*.json")}
+    assert found == {
+        **{"rank_0.json": True, "steps_1-1.pt.trace.json": True},
+        **{"rank_0.2.json": False, "steps_1-1.2.pt.trace.json": False},
+    }
+    assert fsspec.filesystem("memory").find("own") == ["/own/rank_0/steps_1-1.2.pt.trace.json"]

@@ -1,6 +1,8 @@
 """What a graph communicates and holds, and the graph as text."""
 
 import operator
+import os
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,8 @@ from torch.fx import GraphModule, Node
 
 from hp_graph._compat import pytree, short_name
 from hp_graph.nodes import WAIT, base_of, communicates, mutates, operator_of
+
+_DUMP = re.compile(rb"(# .*\n)+# peak of live values: ")
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,13 @@ def summarize(graph: GraphModule) -> Summary:
 
 
 def write(graph: GraphModule, file: Path) -> None:
-    """Write the graph as Python code under its summary."""
+    """Write the graph as Python code under its summary. A file that is no such dump keeps its name."""
     graph.recompile()
     heading = "".join(f"# {line}\n" for line in str(summarize(graph)).splitlines())
     file.parent.mkdir(parents=True, exist_ok=True)
+    while os.path.lexists(file) and not (file.is_file() and _DUMP.match(file.read_bytes())):
+        file = file.with_stem(f"{file.stem}_")
+    file.unlink(missing_ok=True)
     file.write_text(heading + graph.print_readable(print_output=False), encoding="utf-8")
 
 

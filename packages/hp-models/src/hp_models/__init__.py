@@ -12,6 +12,7 @@ from hp_models.forward.inputs import ModelInputs
 from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
 from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
+from hp_models.io.output_folder import OutputFolder
 from hp_models.io.served_files import TokenizerEdits
 from hp_models.io.source import ModelSource
 from hp_models.model_with_loss import ModelWithLoss
@@ -46,6 +47,7 @@ __all__ = [
     "ModelSource",
     "ModelWithLoss",
     "Objective",
+    "OutputFolder",
     "PretrainedLoader",
     "RouterOutputs",
     "Stage",

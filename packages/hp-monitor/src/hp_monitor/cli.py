@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hp_monitor.report import write_report
+from hp_monitor.sinks import one_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,10 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         runs = write_report(options.folders, to)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        print(
-            f"error: no report can be made ({error}).\n       Give a run's folder, with its metrics.jsonl.",
-            file=sys.stderr,
-        )
+        taken = isinstance(error, FileExistsError)
+        fix = "Name another file with --to" if taken else "Give a run's folder, with its metrics.jsonl"
+        print(f"error: no report can be made ({one_line(error)}).\n       {fix}.", file=sys.stderr)
         return 2
-    print(json.dumps({"report": str(to), "runs": runs}) if options.json else f"The report is in {to}.")
+    summary = json.dumps({"report": str(to), "runs": runs})
+    print(summary if options.json else f"The report is in {one_line(to)}.")
     return 0

@@ -2,14 +2,18 @@
 
 import re
 import time
+import uuid
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from hp_monitor.sinks import Metrics
 
 _VERSION = {"hp.format_version": "1"}
 _SECONDS_PER_COMMIT, _TRIES = 120, 5
+_BATCH = "hp.batch"  # the snapshot property that names the rows that a commit added
 
 
 class IcebergTable:
@@ -43,6 +47,8 @@ class IcebergTable:
         if not _VERSION.items() <= self._table.properties.items():
             raise ValueError(f"{address} is not a table of hp's metrics in format version 1")
         self._run, self._rows, self._since = (run_id, run_name), list[tuple[Any, ...]](), time.monotonic()
+        self._batches: dict[str, list[tuple[Any, ...]]] = {}  # not known to be in the table, by id
+        self._pending: Future[None] | None = None
         own = f"run_id = '{run_id}'"
         known = set(self._table.scan(own, ("step",)).to_arrow()["step"].unique().to_pylist())
         if max(known, default=-1) >= first_step:
@@ -52,19 +58,42 @@ class IcebergTable:
                 self._add(step, metrics)
 
     def write(self, step: int, metrics: Metrics) -> None:
+        """Add a step's rows. They are committed on a thread, whose failure a later call raises."""
         self._add(step, metrics)
-        if time.monotonic() - self._since > _SECONDS_PER_COMMIT:
-            self.close()
+        if self._pending and self._pending.done():
+            pending, self._pending = self._pending, None
+            pending.result()
+        if not self._pending and time.monotonic() - self._since > _SECONDS_PER_COMMIT:
+            self._end_batch()
+            thread = ThreadPoolExecutor(1)
+            self._pending = thread.submit(self._append_batches)
+            thread.shutdown(wait=False)
 
     def close(self) -> None:
         """Commit the rows so far. If that fails, they wait for the next commit."""
-        import pyarrow as pa
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.exception()  # What it has left is tried again here.
+        self._end_batch()
+        self._append_batches()
 
+    def _end_batch(self) -> None:
         self._since = time.monotonic()
         if self._rows:
-            rows = pa.table(list(map(list, zip(*self._rows, strict=True))), schema=self._schema)
-            self._commit(lambda: self._table.append(rows))
-            self._rows = []
+            self._batches[uuid.uuid4().hex], self._rows = self._rows, []
+
+    def _append_batches(self) -> None:
+        for batch in list(self._batches):
+            self._commit(partial(self._append, batch))
+            del self._batches[batch]
+
+    def _append(self, batch: str) -> None:
+        import pyarrow as pa
+
+        # A commit whose answer was lost may have landed.
+        if not any(one.summary and one.summary[_BATCH] == batch for one in self._table.snapshots()):
+            rows = pa.table(list(map(list, zip(*self._batches[batch], strict=True))), schema=self._schema)
+            self._table.append(rows, snapshot_properties={_BATCH: batch})
 
     def _add(self, step: int, metrics: Metrics) -> None:
         now = datetime.now(UTC)

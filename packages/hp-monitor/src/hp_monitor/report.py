@@ -1,6 +1,7 @@
 """Writes one self-contained HTML page about the folders of one or more runs."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -49,11 +50,7 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        abnormal, answers = folder / "abnormal_training_state.json", folder / "answers.json"
-        lists: Iterable[Any] = (
-            json.loads(file.read_text(encoding="utf-8")) if file.exists() else []
-            for file in (abnormal, answers)
-        )
+        lists = (_entries(folder / name) for name in ("abnormal_training_state.json", "answers.json"))
         return cls(folder.resolve(), read_metrics(folder / "metrics.jsonl"), *lists)
 
     def series(self, name: str) -> dict[int, float]:
@@ -87,7 +84,12 @@ class Run:
 
 
 def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
-    """Write the page to `to`, with the runs drawn over each other, and return each run's summary."""
+    """Write the page to `to`, with the runs drawn over each other, and return each run's summary.
+
+    It raises FileExistsError if `to` is anything but an earlier report or an empty file.
+    """
+    if os.path.lexists(to) and not _is_report(to):
+        raise FileExistsError(f"{to} exists, and is no report of hp's")
     runs = [Run.read(Path(folder)) for folder in folders]
     distinct = len({run.folder.name for run in runs}) == len(runs)
     names, summaries = (
@@ -126,11 +128,27 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
             for row in own
         ]
         page += [f"<h2>{heading}</h2>{_table(listed)}"] if listed else []
-    (draft := to.with_name(f".{to.name}.draft")).write_text(
-        "\n".join(page), encoding="utf-8", errors="replace"
-    )
+    (draft := to.with_name(f".{to.name}.draft")).unlink(missing_ok=True)
+    draft.write_text("\n".join(page), encoding="utf-8", errors="replace")
     draft.replace(to)
     return summaries
+
+
+def _is_report(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open(encoding="utf-8", errors="replace") as stream:
+        # Every release begins its pages with these lines.
+        beginning = _HEAD.partition("<style>")[0]
+        return stream.read(len(beginning)) in ("", beginning)
+
+
+def _entries(file: Path) -> list[dict[str, Any]]:
+    """Return a JSON file's entries by step, or none if the file is absent or is somebody else's."""
+    try:
+        return [entry for entry in json.loads(file.read_bytes()) if isinstance(entry["step"], int)]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def _table(rows: Iterable[dict[str, Any]]) -> str:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 Metrics = Mapping[str, float]
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Sink(Protocol):
@@ -18,6 +20,11 @@ class Sink(Protocol):
     def write(self, step: int, metrics: Metrics) -> None: ...
 
     def close(self) -> None: ...
+
+
+def one_line(value: object) -> str:
+    """Return a name or a message with every control character escaped."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
 def strictly(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +68,8 @@ class Forgiving:
         except Exception as error:  # the disk, the server and the library raise their own
             if not self._warned:
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                print(f"warning: {self._name} fails ({cause}); training goes on", file=sys.stderr, flush=True)
+                said = one_line(f"warning: {self._name} fails ({cause}); training goes on")
+                print(said, file=sys.stderr, flush=True)
             self._warned = True
             return None
 
@@ -111,8 +119,8 @@ class TensorBoard:
 class WandB:
     """A sink that logs to Weights & Biases, beside any run that the caller has open.
 
-    The same `run_id` continues a run, whose server ignores the steps that it has. `options` go to
-    `wandb.init`. It needs the extra `wandb`.
+    The same `run_id` continues a run. Metrics are plotted over `step`, and a step that is taken again has
+    both its points. `options` go to `wandb.init`. It needs the extra `wandb`.
     """
 
     def __init__(
@@ -126,9 +134,12 @@ class WandB:
         self._run = wandb.init(
             dir=str(folder), id=run_id, resume="allow", config=dict(config or {}), **options
         )
+        # W&B drops whatever is logged below its own last step, as all is after a rollback.
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
 
     def write(self, step: int, metrics: Metrics) -> None:
-        self._run.log(dict(metrics), step=step, commit=True)
+        self._run.log({**metrics, "step": step})
 
     def close(self) -> None:
         self._run.finish()

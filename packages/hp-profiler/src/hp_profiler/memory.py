@@ -13,7 +13,7 @@ import psutil
 
 from hp_profiler import _compat
 from hp_profiler.config import MemoryConfig
-from hp_profiler.outputs import warn_on_failure
+from hp_profiler.outputs import make_way, warn_on_failure
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,11 +66,14 @@ class MemoryWindow:
         if opened is None or not self._recording:
             return
         with opened, warn_on_failure(f"the memory record could not be written to {self._folder}"):
-            self._folder.mkdir(parents=True, exist_ok=True)
             record = {"format_version": 1, "peak_bytes": self._by_kind()}
-            (self._folder / f"rank_{self._rank}.json").write_text(json.dumps(record, indent=1) + "\n")
+            earlier = {*self._folder.glob("rank_*.json")}
+            file = make_way(self._folder / f"rank_{self._rank}.json", b'"format_version": 1,\n "peak_bytes"')
+            file.write_bytes(json.dumps(record, indent=1).encode() + b"\n")
             if self._device != "cpu":
-                _compat.dump_memory_snapshot(self._allocator, self._folder / f"rank_{self._rank}.pickle")
+                # A snapshot is an earlier output only if it lay beside an earlier record.
+                mark = b"device_traces" if file in earlier else None
+                _compat.dump_memory_snapshot(self._allocator, make_way(file.with_suffix(".pickle"), mark))
         self._recording = False
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hp_profiler.config import ProfilerConfig
-from hp_profiler.outputs import upload, warn_on_failure
+from hp_profiler.outputs import make_way, upload, warn_on_failure
 
 PREFIX = "hp/"
 
@@ -38,6 +38,7 @@ class Profiler:
         )
         self._session: Any = None
         self._recorded: list[int] = []
+        self._files_before: set[tuple[Path, int]] = set()
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
@@ -48,6 +49,7 @@ class Profiler:
             yield
             return
         if self._session is None:
+            self._files_before = self._files()
             self._session = self._open(
                 max(config.start_step - number, 0), config.stop_step + 1 - max(number, config.start_step)
             )
@@ -68,8 +70,12 @@ class Profiler:
             with warn_on_failure(f"the trace could not be written to {self.folder}"):
                 session.stop()
             if self._url and self._recorded:
-                upload(self.folder, self._url)
+                upload(self.folder, [file for file, _ in self._files() - self._files_before], self._url)
             self._recorded = []
+
+    def _files(self) -> set[tuple[Path, int]]:
+        """Return the folder's files with their times, which tells a session's from the user's."""
+        return {(file, file.stat().st_mtime_ns) for file in self.folder.rglob("*") if file.is_file()}
 
     def _open(self, warmup: int, active: int) -> Any:
         import torch
@@ -91,7 +97,5 @@ class Profiler:
             )
 
     def _write(self, session: Any) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        session.export_chrome_trace(
-            str(self.folder / f"steps_{self._recorded[0]}-{self._recorded[-1]}.pt.trace.json")
-        )
+        file = self.folder / f"steps_{self._recorded[0]}-{self._recorded[-1]}.pt.trace.json"
+        session.export_chrome_trace(str(make_way(file, f'"{PREFIX}step '.encode())))

@@ -9,6 +9,8 @@ MEMORY_FIX = (
     "Lower training.micro_batch_tokens or data.max_seq_len, set model.activation_checkpointing=full, "
     "train fewer weights with lora.rank=16, or shard over more devices."
 )
+# With those that reorder text, and the surrogates that stand for a file name's undecodable bytes.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -38,9 +40,17 @@ def ran_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said
 
 
+def printable(text: str) -> str:
+    """Return the text with its control characters escaped, but for tabs and newlines.
+
+    hp-data has the same function, and importing that package would load torch.
+    """
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 def labelled(label: str, text: str) -> str:
-    """Return a message with its label in front, its further lines indented, and no secrets."""
-    return f"{label}: " + without_secrets(text).replace("\n", "\n" + " " * (len(label) + 2))
+    """Return a message with its label in front, its further lines indented, printable and without secrets."""
+    return f"{label}: " + printable(without_secrets(text)).replace("\n", "\n" + " " * (len(label) + 2))
 
 
 def without_secrets(text: str) -> str:

@@ -1,10 +1,8 @@
 """Exports a trained model as a folder that any server of the source model can serve."""
 
 import json
-import os
-import shutil
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +10,9 @@ import torch
 
 from hp_models.adapters.lora import Adapter
 from hp_models.features.mtp import MTP_PREFIX
+from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
+from hp_models.io.output_folder import OutputFolder
 from hp_models.io.served_files import TokenizerEdits, write_served_files
 from hp_models.io.tensor_files import write_safetensors
 
@@ -30,13 +30,15 @@ def export_model(
     adapter: Adapter | None = None,
     beside: Path | None = None,
     computed_in: torch.dtype = torch.float32,
+    open_folder: Callable[[Path], OutputFolder] | None = None,
 ) -> None:
-    """Write the model to `to`, replacing what is there once the new folder is whole.
+    """Write the model to `to`, in place of any model there, once the new files are whole. Other files stay.
 
     `read(name)` gives a trained parameter in full. Where that is a collective, the other ranks call this too,
     with `to=None`. Each tensor keeps the source's dtype unless `dtype` is given. The `adapter` of a
     `ModelWithLoss` is merged in. It and any MTP modules also get folders of their own in `beside`, which is
     `to` by default. `computed_in` is the dtype of training, which decides how weights are rounded to bf16.
+    `open_folder` gives each folder a manifest, so that only an earlier export is replaced.
     """
     adapter_weights = adapter.read_trained(read) if adapter else {}
     mtp_weights = {name: read(name) for name in trained if name.startswith(f"{MTP_PREFIX}.")}
@@ -47,48 +49,37 @@ def export_model(
             pass
         return
     edits = edits or TokenizerEdits(None, [], None, None, [])
-    with _replacing(to) as draft:
+    # With no manifest, an earlier model's tokenizer files are known only by their names.
+    open_folder = open_folder or partial(OutputFolder, assumed=matching(SERVED_FILES, ()))
+    with ExitStack() as drafts:
+        draft = drafts.enter_context(open_folder(to).writing())
+
+        def own_folder(name: str) -> Path:
+            if beside:
+                return drafts.enter_context(open_folder(beside / name).writing())
+            (draft / name).mkdir()
+            return draft / name
+
         write_safetensors(tensors, draft)
         write_served_files(start.source, draft, edits, start.vocab_size, dtype)
-        if adapter:
-            with _replacing((beside or draft) / "adapter") as folder:
-                write_served_files(start.source, folder, edits, start.vocab_size, dtype)
-                # With a config, transformers would take the folder for a whole model.
-                (folder / "config.json").unlink()
-                state = adapter.peft_state_dict(adapter_weights, start.value)
-                write_safetensors(state.items(), folder, shard_bytes=1 << 62, stem="adapter_model")
-                source = start.source
-                base_model = source.name if source.revision else str(source.folder.absolute())
-                adapter.save_peft_config(folder, base_model, source.revision)
+        # On a source with an adapter of its own, peft would put the new one in that one's place.
+        if adapter and not start.merges_adapter:
+            write_served_files(start.source, folder := own_folder("adapter"), edits, start.vocab_size, dtype)
+            # With a config, transformers would take the folder for a whole model.
+            (folder / "config.json").unlink()
+            state = adapter.peft_state_dict(adapter_weights, start.value)
+            write_safetensors(state.items(), folder, shard_bytes=1 << 62, stem="adapter_model")
+            source = start.source
+            base_model = source.name if source.revision else str(source.folder.absolute())
+            adapter.save_peft_config(folder, base_model, source.revision)
         if mtp_weights:
-            with _replacing((beside or draft) / MTP_PREFIX) as folder:
-                cast = {
-                    n: t if start.stays_in_fp32(n) else t.to(dtype or t.dtype) for n, t in mtp_weights.items()
-                }
-                write_safetensors(cast.items(), folder)
-                described = {
-                    "format_version": _MTP_FORMAT_VERSION,
-                    "depth": len({n.split(".")[1] for n in mtp_weights}),
-                }
-                (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
-
-
-@contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """Yield a draft folder, which takes the place of `folder` if the block ends without an error."""
-    folder = folder.resolve()
-    draft, old = (folder.with_name(f".{folder.name}.{state}") for state in ("draft", "old"))
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        draft.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            folder = own_folder(MTP_PREFIX)
+            cast = {
+                n: t if start.stays_in_fp32(n) else t.to(dtype or t.dtype) for n, t in mtp_weights.items()
+            }
+            write_safetensors(cast.items(), folder)
+            described = {
+                "format_version": _MTP_FORMAT_VERSION,
+                "depth": len({n.split(".")[1] for n in mtp_weights}),
+            }
+            (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")

@@ -17,6 +17,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 # Each pattern has its usual names, which are asked for whether or not the server lists them.
 SERVED_FILES: dict[str, tuple[str, ...]] = {
@@ -55,7 +57,7 @@ def remote_code_files(configs: Iterable[Mapping[str, Any]], find: Callable[[str]
     pending = [f"{reference.rpartition('.')[0]}.py" for reference in references]
     found: dict[str, Path | None] = {}
     while pending:
-        if (name := pending.pop()) not in found and _stays_inside(name):
+        if (name := pending.pop()) not in found and stays_inside(name):
             file = found[name] = find(name)
             imports = get_relative_imports(file) if file else []
             pending += [str(PurePosixPath(name).parent / f"{module}.py") for module in imports]
@@ -80,11 +82,11 @@ def vocabulary_file_names(
         # If a class that cannot be imported is the one that is needed, loading the tokenizer says so.
         with contextlib.suppress(Exception):
             names += lookup(*arguments).vocab_files_names.values()
-    return [name for name in dict.fromkeys(names) if name and _stays_inside(name)]
+    return [name for name in dict.fromkeys(names) if name and stays_inside(name)]
 
 
-def _stays_inside(name: str) -> bool:
-    """Return whether a name that was read from a model's file is that of a file inside the model's folder."""
+def stays_inside(name: str) -> bool:
+    """Return whether a name that was read from a file is that of a file inside the same folder."""
     return not Path(name).is_absolute() and ".." not in Path(name).parts
 
 

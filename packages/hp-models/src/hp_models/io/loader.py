@@ -38,6 +38,11 @@ class PretrainedLoader:
         """The source's weight matrices that the model has no place for. The export keeps them."""
         return self._index.unused_weights
 
+    @property
+    def merges_adapter(self) -> bool:
+        """Whether the weights are the files' with the adapter beside them merged in."""
+        return self._index.adapter is not None
+
     def load(
         self,
         assign: Callable[[str, Tensor], None],

@@ -7,7 +7,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,7 @@ def write_served_files(
         copy = folder / file.relative_to(source.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
+    edits = _with_end_token_as_eos(source, edits)
     with _edited(folder / "config.json") as config:
         # The exported weights have the usual file names.
         config.pop("transformers_weights", None)
@@ -100,11 +101,29 @@ def write_served_files(
         _edit_template(folder, edits.chat_template)
 
 
+def _with_end_token_as_eos(source: ModelSource, edits: TokenizerEdits) -> TokenizerEdits:
+    """Make a newly learned end token the EOS token, since llama.cpp reads no generation_config.json."""
+    learned = [token for token in edits.end_tokens if token not in source.stop_token_ids]
+    if edits.eos_token is not None or not learned:
+        return edits
+    tokenizer = source.tokenizer
+    # An ordinary token would be split off otherwise as EOS, and a template may print the present one.
+    added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
+    added |= {token["id"]: token["content"] for token in edits.added_tokens}
+    eos = next((token for token in learned if token in added), None)
+    in_use = "eos_token" in str(edits.chat_template or tokenizer.chat_template)
+    if eos is None or in_use or tokenizer.eos_token_id in learned:
+        return edits
+    return replace(edits, eos_token=added[eos], eos_token_id=eos)
+
+
 def _edit_tokens(folder: Path, edits: TokenizerEdits) -> None:
     if edits.added_tokens:
         with _edited(folder / "tokenizer.json", create=False) as tokenizer:
             tokenizer["added_tokens"] = [*tokenizer.get("added_tokens", []), *edits.added_tokens]
-        with _edited(folder / "added_tokens.json", create=not (folder / "tokenizer.json").exists()) as added:
+        # Beside a SentencePiece model, llama.cpp's converter does not read tokenizer.json.
+        needed = (folder / "tokenizer.model").exists() or not (folder / "tokenizer.json").exists()
+        with _edited(folder / "added_tokens.json", create=needed) as added:
             added |= {token["content"]: token["id"] for token in edits.added_tokens}
         with _edited(folder / "tokenizer_config.json") as config:
             for token in edits.added_tokens if "added_tokens_decoder" in config else ():

@@ -15,7 +15,14 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from hp_models.errors import ModelError, first_line
 from hp_models.io import file_names
-from hp_models.io.file_names import LICENSE_FILES, PROCESSOR_CONFIGS, SERVED_FILES, WEIGHT_FILES
+from hp_models.io.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHT_FILES,
+    LICENSE_FILES,
+    PROCESSOR_CONFIGS,
+    SERVED_FILES,
+    WEIGHT_FILES,
+)
 from hp_models.io.hub import CONFIG, HubCommit
 
 
@@ -105,10 +112,29 @@ class ModelSource:
             "Name a model with weights, or set model.from_scratch=true."
         )
 
+    @cached_property
+    def adapter_files(self) -> list[Path]:
+        """The config and weights of an adapter beside the model's, if any. Set it to [] to ignore one."""
+        if not (config := self._find(ADAPTER_CONFIG)):
+            return []
+        if self._hub:
+            raise ModelError(
+                f"{self.name} has both weights and an adapter, and transformers would load that adapter on "
+                "another model's weights.\nDownload it into a folder, where the adapter is applied to these "
+                f"weights. If they have it merged in already, remove {ADAPTER_CONFIG} there."
+            )
+        if not (weights := next(filter(None, map(self._find, ADAPTER_WEIGHT_FILES)), None)):
+            raise ModelError(
+                f"{self.name} has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHT_FILES[0]}.\n"
+                f"Copy the model again, or move {ADAPTER_CONFIG} away to train without the adapter."
+            )
+        return [config, weights]
+
     def weights_digest(self) -> str:
-        """Return a hash of the weight files' contents, which does not depend on where they lie."""
+        """Return a hash of the weight and adapter files' contents, wherever they lie."""
         with ThreadPoolExecutor(8) as pool:
-            return hashlib.sha256("".join(pool.map(_sha256, self.weight_files)).encode()).hexdigest()
+            files = [*self.weight_files, *self.adapter_files]
+            return hashlib.sha256("".join(pool.map(_sha256, files)).encode()).hexdigest()
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return the content of one of the model's JSON files."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from zipfile import is_zipfile
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from hp_models.errors import ModelError, model_fault
@@ -61,7 +61,10 @@ def write_safetensors(
     held_bytes = total_bytes = 0
 
     def flush() -> None:
-        save_file(held, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
+        try:
+            save_file(held, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
+        except SafetensorError as error:  # This is how it reports a full disk.
+            raise OSError(str(error)) from None
         shards.append(list(held))
         held.clear()
 

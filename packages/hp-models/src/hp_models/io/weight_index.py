@@ -10,6 +10,7 @@ from hp_models._compat import revert_weight_conversion
 from hp_models.architecture.families import Family
 from hp_models.errors import ModelError, first_line
 from hp_models.io.conversion import TensorGroup, WeightConversion
+from hp_models.io.embedded_adapter import EmbeddedAdapter
 from hp_models.io.source import ModelSource
 from hp_models.io.tensor_files import TensorFiles
 
@@ -41,6 +42,9 @@ class WeightIndex:
         self.meta_tensors = self._meta_tensors_of_a_new_model() if from_scratch else self.files.meta_tensors
         self.conversion = WeightConversion(model, list(self.meta_tensors))
         self.groups = [(group, self._checked_names(group)) for group in self.conversion.groups]
+        self.adapter = None
+        if not from_scratch and source.adapter_files:
+            self.adapter = EmbeddedAdapter(source.adapter_files, model, self.conversion.unused)
         self._check_coverage(compare_tied=not from_scratch)
 
     @property
@@ -51,6 +55,8 @@ class WeightIndex:
     def read(self, group: TensorGroup) -> dict[str, Tensor]:
         """Read one group from the files, and return its tensors by their names in the model."""
         tensors = self.conversion.to_model(group, self.files.read)
+        if self.adapter:
+            tensors = {name: self.adapter.merged(name, tensor) for name, tensor in tensors.items()}
         return {name: self._with_new_tokens(name, tensor) for name, tensor in tensors.items()}
 
     def _with_new_tokens(self, name: str, tensor: Tensor) -> Tensor:

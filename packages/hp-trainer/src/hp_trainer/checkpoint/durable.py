@@ -17,9 +17,11 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")
 
 
-def write_atomically(file: Path, text: str) -> None:
-    with draft_of(file).open("w", encoding="utf-8") as stream:
-        stream.write(text)
+def write_atomically(file: Path, content: str | bytes) -> None:
+    """Replace a file. Where it is a link, the file that it links to stays as it is."""
+    draft_of(file).unlink(missing_ok=True)
+    with draft_of(file).open("xb") as stream:
+        stream.write(content.encode() if isinstance(content, str) else content)
         stream.flush()
         os.fsync(stream.fileno())
     draft_of(file).replace(file)

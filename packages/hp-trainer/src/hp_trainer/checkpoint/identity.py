@@ -1,5 +1,6 @@
 """What decides a result, so that a checkpoint continues the same training or is refused."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -48,6 +49,35 @@ def identify_model(config: Config, source: ModelSource, precision: str) -> dict[
 def identify_weights(config: Config, source: ModelSource) -> dict[str, Any]:
     """Return a digest of the pretrained weights, which downloads them."""
     return {} if config.model.from_scratch else {WEIGHTS: source.weights_digest()[:16]}
+
+
+def identify_tokenizer(source: ModelSource) -> dict[str, str]:
+    """Return digests of the source's chat template and vocabulary, which an export copies."""
+
+    def read(name: str) -> dict[str, Any]:
+        return source.read_json(name) if (source.folder / name).is_file() else {}
+
+    file, tokenizer = source.folder / "chat_template.jinja", read("tokenizer.json")
+    template = (
+        file.read_text("utf-8") if file.is_file() else read("tokenizer_config.json").get("chat_template")
+    )
+    found = {"the model's chat template (model.name_or_path)": digest(template)}
+    if tokenizer:
+        added = [token["content"] for token in tokenizer.get("added_tokens", ())]
+        found["the model's tokenizer.json (model.name_or_path)"] = digest(
+            [tokenizer.get("model", {}).get("vocab"), added]
+        )
+    return found
+
+
+def began_without_adapter(identity: Mapping[str, Any], source: ModelSource) -> bool:
+    """Return whether a run began on the source's bare weights. Version 0.1 ignored an adapter beside them."""
+    may_have_one = source.revision or (source.folder / "adapter_config.json").is_file()
+    if WEIGHTS not in identity or not may_have_one:
+        return False
+    bare = copy.copy(source)
+    bare.adapter_files = []
+    return bool(identity[WEIGHTS] == bare.weights_digest()[:16])
 
 
 def require_same_on_all_ranks(identity: Mapping[str, Any], mesh: MeshContext) -> None:

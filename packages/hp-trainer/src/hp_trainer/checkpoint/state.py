@@ -21,6 +21,7 @@ class RunRecord:
     tokenizer_edits: dict[str, Any]
     resumed_from: str | None = None  # a checkpoint outside the run's folder
     untrained_tokens: list[int] = field(default_factory=list)  # whose rows LoRA trains
+    tokenizer: dict[str, str] = field(default_factory=dict)  # digests of what `export` copies from the source
 
 
 @dataclass(frozen=True)

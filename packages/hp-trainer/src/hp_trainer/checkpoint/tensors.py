@@ -3,10 +3,9 @@
 import json
 import pathlib
 import pickle
-import shutil
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from hp_mesh import MeshContext
 from hp_parallel import ShardedParameters
 from hp_trainer._compat import LAYOUT_IN_PICKLES, checkpoint_index_types
 from hp_trainer.checkpoint import checksums
-from hp_trainer.checkpoint.durable import draft_of, write_atomically
+from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.checkpoint.planners import LoadPlanner, SavePlanner, TensorShards
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.errors import InputError, TrainingError, first_line, ran_out_of_memory
@@ -35,16 +34,17 @@ def save(
     checkpoint: Checkpoint,
     shards: Mapping[str, TensorShards],
     ranks: HostGroup,
-    publish: Callable[[Path], None],
+    draft: Path,
+    publish: Callable[[], None],
+    discard: Callable[[], None],
 ) -> None:
-    """Write, sync and checksum a draft, which `publish` then renames on rank 0. Every rank calls this."""
-    draft = draft_of(checkpoint.path)
+    """Write, sync and checksum a draft on every rank. Rank 0 then calls `publish`, or else `discard`."""
 
     def finish(sums: list[dict[str, list[int]]]) -> None:
         checkpoint.write_state(draft)
         sums.append(checksums.of([draft / "state.json", draft / ".metadata"]))
         write_atomically(draft / checksums.FILE, json.dumps(dict(ChainMap(*sums))))
-        publish(draft)
+        publish()
 
     fix = "The earlier checkpoints are whole. Make room, and run the same command again"
     with _explained(TrainingError, f"{checkpoint.path} cannot be written", fix):
@@ -56,7 +56,9 @@ def save(
             sums = ranks.on_each_rank(lambda: checksums.of(draft.glob(f"__{ranks.rank}_*")))
             ranks.on_first_rank(lambda: finish(sums))
         except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
+            if ranks.rank == 0:
+                with suppress(OSError):
+                    discard()
             raise
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, count
+from hp_trainer.runtime.console import say
 
 
 def add_arguments(parser: Parser) -> None:
@@ -18,5 +19,5 @@ def run(app: App, options: argparse.Namespace) -> int:
     from hp_trainer.inference.export import export_run
 
     to = options.to.expanduser()
-    print(f"Step {export_run(options.dir, to, options.settings, app.schema, options.step)} is in {to}.")
+    say(f"Step {export_run(options.dir, to, options.settings, app.schema, options.step)} is in {to}.")
     return 0

@@ -13,7 +13,15 @@ from collections.abc import Sequence
 from hp_trainer.app import App
 from hp_trainer.cli import chat, data, export, init, plan, train, verify
 from hp_trainer.cli.arguments import Parser
-from hp_trainer.errors import RESUMES, InputError, OtherRankFailed, TrainingError, labelled, without_secrets
+from hp_trainer.errors import (
+    RESUMES,
+    InputError,
+    OtherRankFailed,
+    TrainingError,
+    labelled,
+    printable,
+    without_secrets,
+)
 from hp_trainer.runtime.launcher import claim_failure, hand_over
 from hp_trainer.runtime.process import quiet_libraries
 from hp_trainer.runtime.signals import Signalled, end_with_parent, handling, raise_signalled
@@ -79,7 +87,7 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        status, message = 1, without_secrets(traceback.format_exc().rstrip())
+        status, message = 1, printable(without_secrets(traceback.format_exc().rstrip()))
         if _LOST_PEER.search(str(error)):
             time.sleep(_SECONDS_FOR_THE_CAUSE)
             message = labelled("error", f"another rank has gone.\n{RESUMES}")

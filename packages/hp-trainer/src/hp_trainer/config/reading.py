@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from hp_trainer.config.messages import explain
+from hp_trainer.config.relocation import relocated
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
 from hp_trainer.config.version_1 import GraphV1
@@ -73,7 +74,7 @@ def content_of(config: ConfigLike) -> Mapping[str, Any]:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        return read_text(path.read_bytes(), str(path))
+        return relocated(read_text(path.read_bytes(), str(path)), path)
     except OSError as error:
         raise InputError(f"the config {path} cannot be read ({error.strerror}).\nCheck the path.") from None
 

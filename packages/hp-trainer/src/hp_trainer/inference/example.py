@@ -4,6 +4,7 @@ from hp_mesh import Device
 from hp_trainer.app import App, Example
 from hp_trainer.inference.generator import Generator
 from hp_trainer.run.prepare import RunSpec
+from hp_trainer.runtime.console import say
 
 
 def show_before_and_after(example: Example, app: App, run: RunSpec, device: Device) -> None:
@@ -18,5 +19,5 @@ def show_before_and_after(example: Example, app: App, run: RunSpec, device: Devi
     for label, folder in folders.items():
         generator = Generator(str(folder), run.config, device, app, max_new_tokens=64)
         answer = generator.answer(generator.opening(str(example.prompt), images))
-        print(f"{label}:\n  " + answer.strip().replace("\n", "\n  "))
+        say(f"{label}:\n  " + answer.strip().replace("\n", "\n  "))
     print()

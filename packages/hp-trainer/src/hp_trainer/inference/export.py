@@ -2,9 +2,16 @@
 
 from pathlib import Path
 
-from hp_models import ExecutionPath, PretrainedLoader, TokenizerEdits, export_model
+from hp_models import ExecutionPath, ModelSource, OutputFolder, PretrainedLoader, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums
-from hp_trainer.checkpoint.identity import differences, identify_weights
+from hp_trainer.checkpoint.identity import (
+    MODEL_CONFIG,
+    began_without_adapter,
+    differences,
+    identify_model,
+    identify_tokenizer,
+    identify_weights,
+)
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.reading import parse_override, read_saved, validate
@@ -25,7 +32,8 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
         raise InputError(
             f"{run} has no checkpoint of step {step}.\nIt has step {', '.join(map(str, steps))}."
         )
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+    draft = OutputFolder(to).draft.name  # which a killed export may have left
+    if to.exists() and (not to.is_dir() or any(path.name != draft for path in to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder.\nGive another --to, or remove it.")
     checkpoint = Checkpoint.read(folder.checkpoint(step or steps[-1]))
     checksums.require_sound(checkpoint.path)
@@ -35,11 +43,9 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
     edits = TokenizerEdits(**checkpoint.record.tokenizer_edits)
     with as_input_errors():
         source = open_model(config.model)
-        if differences(checkpoint.record.identity, identify_weights(config, source)):
-            raise InputError(
-                f"{source.name} no longer holds the weights that this run started from.\n"
-                f"Point model.name_or_path in {folder.config} at them."
-            )
+        if began_without_adapter(checkpoint.record.identity, source):
+            source.adapter_files = []
+        _refuse_changes(checkpoint, config, source, folder)
         # Nothing is computed, so any execution path that the model can be built with will do.
         path, rows = (
             ExecutionPath("eager", chunked_head=config.model.mtp_depth > 0),
@@ -63,5 +69,22 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
                 computed_in=DTYPES[checkpoint.record.identity["training.precision"]],
             )
         except OSError as error:
-            raise TrainingError(f"{to} cannot be written ({error}).\nGive another --to.") from None
+            raise TrainingError(
+                f"{to} cannot be written ({error}).\nMake room, or give another --to."
+            ) from None
     return checkpoint.progress.step
+
+
+def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource, folder: RunFolder) -> None:
+    """Refuse another model than the one that was trained. Keys about data and training no longer matter."""
+    record = checkpoint.record
+    if differences(record.identity, identify_weights(config, source)):
+        raise InputError(
+            f"{source.name} no longer holds the weights that this run started from.\n"
+            f"Point model.name_or_path in {folder.config} at them."
+        )
+    now = identify_model(config, source, record.identity["training.precision"])
+    now = {k: v for k, v in now.items() if k.startswith(("model.", "lora.", "training.seed", MODEL_CONFIG))}
+    if changes := differences(record.identity | record.tokenizer, now | identify_tokenizer(source)):
+        opening = f"{folder.path} was trained with another model than this export would be made of:"
+        raise InputError("\n".join([opening, *changes, "Undo that. The export's own files can be edited."]))

@@ -21,8 +21,16 @@ from hp_models import Family, ModelSource, auto_class
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
+from hp_trainer.runtime.console import say
 from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.model.preprocessor import open_media
+
+
+class _Streamer(TextStreamer):
+    """It prints an answer as it comes, with its control characters escaped."""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        say(text, end="\n" if stream_end else "")
 
 
 class Generator:
@@ -30,9 +38,10 @@ class Generator:
 
     def __init__(self, name: str, config: Config, device: Device, app: App, max_new_tokens: int) -> None:
         self._config, self._device, self._max_new_tokens = config, device.torch, max_new_tokens
-        adapter = (
-            Path(name).expanduser() if Path(name, "adapter_config.json").expanduser().is_file() else None
-        )
+        folder = Path(name).expanduser()
+        # transformers itself applies an adapter that lies beside a whole model.
+        alone = (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
+        adapter = folder if alone else None
         base, revision = _base_of(adapter) if adapter else (name, None)
         source = ModelSource(base, revision=revision, trust_remote_code=config.model.trust_remote_code)
         self.media = open_media(config, source, app.media)
@@ -58,8 +67,12 @@ class Generator:
             self._tokenizer.chat_template = self._tokenizer.chat_template or own.chat_template
         if (adapter / "generation_config.json").is_file():
             self._model.generation_config = GenerationConfig.from_pretrained(adapter)
-        if len(self._tokenizer) > len(self._model.get_input_embeddings().weight):
+        if len(self._tokenizer) > (known := len(self._model.get_input_embeddings().weight)):
             self._model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
+            # The run began with these rows, and the adapter has only those that it trained.
+            for layer in (self._model.get_input_embeddings(), self._model.get_output_embeddings()):
+                for parameter in layer.parameters():
+                    parameter.data[known:] = parameter.data[:known].mean(0)
         self._model = PeftModel.from_pretrained(self._model, adapter)
 
     def _with_media(
@@ -125,7 +138,7 @@ class Generator:
             do_sample=False,
             use_cache=True,
             pad_token_id=next(iter(stops), 0),
-            streamer=TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
+            streamer=_Streamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
             if stream
             else None,
         )[0, ids.shape[1] :].tolist()

@@ -20,7 +20,7 @@ from hp_trainer.plan.layouts import as_arguments, fewest_ranks
 from hp_trainer.plan.machines import NODE, Machines
 from hp_trainer.plan.pace import assumptions
 from hp_trainer.plan.search import Candidate, Search, process_memory
-from hp_trainer.runtime.console import note
+from hp_trainer.runtime.console import note, say
 from hp_trainer.telemetry.data_report import prefix_savings
 
 _ROWS = 8
@@ -96,7 +96,7 @@ def _describe(search: Search, machines: Machines, sharing: str) -> None:
     parameters, workload = list(search.model.parameters()), search.workload
     total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     share = "all" if trained == total else f"{trained:,}"
-    print(f"model: {search.data.preprocessor.source.name}, {total:,} parameters, {share} trained")
+    say(f"model: {search.data.preprocessor.source.name}, {total:,} parameters, {share} trained")
     print(
         f"data: {workload.steps:,} steps of {search.config.training.global_batch_size} records, about "
         f"{sum(map(len, workload.usual)):,} tokens each; the longest sample has {workload.dataset.longest:,}"

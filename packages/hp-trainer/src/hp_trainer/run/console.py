@@ -9,10 +9,11 @@ from tqdm import tqdm
 
 from hp_data import Report
 from hp_mesh import Device, MeshContext
+from hp_monitor import read_metrics
 from hp_trainer.errors import labelled
 from hp_trainer.events import Result
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import note
+from hp_trainer.runtime.console import note, say
 from hp_trainer.telemetry.data_report import print_report
 from hp_trainer.telemetry.settings import idle_keys
 from hp_trainer.trainer.model.builder import precision_on
@@ -27,28 +28,29 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     share = ("all" if trained == total else f"{trained:,}") + " trained"
     share += ", from scratch" if config.model.from_scratch else ""
-    print(f"model: {run.record.model}, {total:,} parameters, {share}")
+    say(f"model: {run.record.model}, {total:,} parameters, {share}")
     if model.adapter:
-        print(f"LoRA: {model.adapter}")
+        say(f"LoRA: {model.adapter}")
     print_report(
         Report(run.data.dataset, run.data.preprocessor.tokenizer), config, config.debug.check_dataset
     )
     if spec.plan.styles or spec.plan.stages:
-        print(labelled("plan", str(spec.plan)))
+        say(labelled("plan", str(spec.plan)))
     size = (
         f"{spec.micro_batch_tokens:,} tokens"
         if spec.micro_batch_tokens
         else f"{config.training.micro_batch_size} samples"
     )
-    print(
+    precision, here = run.record.identity["training.precision"], precision_on(device, config)
+    say(
         f"run: {run.schedule.total:,} steps of {config.training.global_batch_size} records on {device.name}, "
-        f"{mesh.layout}, {precision_on(device, config)}; "
+        f"{mesh.layout}, {precision}; "
         f"micro-batches of {size if config.data.packing else 'one sample'}; "
-        f"activation checkpointing {spec.parallel.activation_checkpointing}",
-        flush=True,
+        f"activation checkpointing {spec.parallel.activation_checkpointing}"
     )
     notes = [
         device.note,
+        precision != here and f"the run goes on in {precision}; a new one on this device would be in {here}",
         model.method.note,
         run.untried,
         *_cautions(run, mesh),
@@ -62,18 +64,18 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
             f"{run.folder.checkpoint(step)} is damaged ({fault}); it is set aside, and an earlier one is used"
         )
     if run.start:
-        print(f"resuming after step {run.progress.step}, from {run.start.path}", flush=True)
+        say(f"resuming after step {run.progress.step}, from {run.start.path}")
         if run.progress.planned_steps != run.schedule.total:
-            print(_new_length(run), flush=True)
+            say(_new_length(run))
     elif run.folder.metrics.exists():
-        print(f"{run.folder.path} has no checkpoint, so the run starts from step 1", flush=True)
+        say(f"{run.folder.path} has no checkpoint, so the run starts from step 1")
 
 
 def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: int, seconds: float) -> None:
     """Print how the losses changed from step `first` to step `last`."""
     shown = {"training/total_loss": "loss", "eval/loss": "eval loss"}
     if changes := [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]:
-        print(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
+        say(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
 
 
 def print_outcome(result: Result, run: RunSpec, command: str) -> None:
@@ -84,42 +86,55 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
     folder, training = shlex.quote(str(result.output_dir)), run.config.training
     by_default = not (training.epochs or training.train_iters or training.train_samples)
     if result.status == "already finished":
-        print(f"{result.output_dir} is already finished, at step {result.step}; nothing was changed.")
-        print(
+        say(f"{result.output_dir} is already finished, at step {result.step}; nothing was changed.")
+        say(
             "To train on, raise training.epochs or training.train_iters. To start afresh, give another --out."
         )
     elif result.status in ("interrupted", "out of time"):
-        print(
+        say(
             f"{result.status} after step {result.step} of {run.schedule.total}, which is saved. The same "
-            "command goes on.",
-            flush=True,
+            "command goes on."
         )
     elif result.status == "stopped" and result.step != training.stop_at_step:
-        print(
+        say(
             f"a callback stopped the run at step {result.step} of {run.schedule.total}. "
             "The same call goes on."
         )
     elif result.status != "finished":
-        print(
+        say(
             f"{result.status} at step {result.step} of {run.schedule.total}. To go on, raise or remove "
             "training.stop_at_step."
         )
     elif by_default and result.step < _FEW_STEPS:
-        print(
+        say(
             f"One epoch is only {result.step} step(s), which may hardly change the answers. To train on, add "
             f"training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
     if result.model_dir:
-        best = (
-            f" (step {run.folder.exported_step()}, the lowest eval loss)"
-            if run.config.checkpoint.export == "best"
-            else ""
-        )
-        if run.model.model.adapter:
-            print(f"The adapter alone is in {result.output_dir / 'adapter'}.")
-        print(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
+        best = _judge_best(run) if run.config.checkpoint.export == "best" else ""
+        if run.model.model.adapter and not run.weights.merges_adapter:
+            say(f"The adapter alone is in {result.output_dir / 'adapter'}.")
+            if run.record.untrained_tokens or run.config.lora.also_train:
+                say("It trains token rows or whole modules, so vLLM and llama.cpp need the merged model.")
+        say(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
     else:
-        print(f"To export the checkpoint: {command} export {folder} --to DIR")
+        say(f"To export the checkpoint: {command} export {folder} --to DIR")
+
+
+def _judge_best(run: RunSpec) -> str:
+    """Return what to say of the exported step, after a line of its own if it is no better than step 0."""
+    step = run.folder.exported_step()
+    metrics = read_metrics(run.folder.metrics) if run.folder.metrics.is_file() else {}
+    losses = {number: values["eval/loss"] for number, values in metrics.items() if "eval/loss" in values}
+    if step in losses and losses.get(0, math.inf) <= losses[step]:
+        say(
+            f"Training did not help: the eval loss was {losses[0]:.4f} before it, at step 0, and is "
+            f"{losses[step]:.4f} in the export. Keep to the model that the run began with, or try a lower "
+            "optimizer.lr or other data."
+        )
+    elif step in losses and losses[step] <= min(filter(math.isfinite, losses.values()), default=0):
+        return f" (step {step}, the lowest eval loss)"
+    return f" (step {step})"
 
 
 def _new_length(run: RunSpec) -> str:
@@ -146,6 +161,17 @@ def _cautions(run: RunSpec, mesh: MeshContext) -> list[str]:
         notes.append(f"common prefixes are computed for each sample, since {run.model.model.unshared}")
     if positions and run.data.dataset.longest > positions:
         notes.append(f"some samples are longer than the {positions} positions that the model was made for")
+    scheduler, total = run.config.lr_scheduler, run.schedule.total
+    by_ratio = scheduler.warmup_ratio * (run.config.training.lr_scheduler_iters or total)
+    if (warmup := scheduler.warmup_steps or math.ceil(by_ratio)) > total:
+        notes.append(
+            f"the warm-up takes {warmup:,} steps and the run has {total:,}, so the rate reaches only "
+            f"{total / warmup:.0%} of optimizer.lr; lower lr_scheduler."
+            + ("warmup_steps" if scheduler.warmup_steps else "warmup_ratio")
+        )
+    if run.weights.merges_adapter:
+        alone = "; the new adapter fits only those, and is not exported alone" if run.config.lora.rank else ""
+        notes.append(f"the run starts from the model's weights with the adapter beside them merged in{alone}")
     window = run.config.profiler
     if window.enable and not (
         window.stop_step > run.progress.step and window.start_step <= run.schedule.stop

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 import torch
 
 from hp_data import Sample
-from hp_models import Family, auto_class
+from hp_models import Family, OutputFolder, auto_class
 from hp_profiler import section
 from hp_trainer.algorithms.base import Algorithm
-from hp_trainer.checkpoint.durable import write_atomically
+from hp_trainer.checkpoint.durable import draft_of, write_atomically
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.data.loader import DataLoader, Records
@@ -62,7 +63,8 @@ class Evaluator:
             if self.config.monitor.eval_answers:
                 # Generation starts from an export, which serves every layout.
                 self.watchdog.beat(writing=True)
-                self.storage.write_model(scratch := self.folder / ".answering")
+                scratch = draft_of(self.folder / "answers")
+                self.storage.write_model(scratch, partial(OutputFolder, assumed=()))
                 self.storage.ranks.on_first_rank(lambda: self._write_answers(step, scratch))
         return named_metrics("eval", "loss", output, dataset.eval_corpus.names)
 
@@ -84,7 +86,7 @@ class Evaluator:
                 new.append({"format_version": 1, "step": step} | _answer(model, preprocessor, sample))
         finally:
             shutil.rmtree(export, ignore_errors=True)
-        old = json.loads(file.read_text(encoding="utf-8")) if file.exists() else []
+        old = json.loads(file.read_bytes() or "[]") if file.exists() else []
         write_atomically(
             file, json.dumps([entry for entry in old if entry["step"] < step] + new, indent=1) + "\n"
         )

@@ -8,7 +8,12 @@ from hp_data import pin_source
 from hp_mesh import Device, MeshContext
 from hp_models import ModelSource, PretrainedLoader
 from hp_trainer.app import App
-from hp_trainer.checkpoint.identity import identify_weights, require_same_on_all_ranks
+from hp_trainer.checkpoint.identity import (
+    began_without_adapter,
+    identify_tokenizer,
+    identify_weights,
+    require_same_on_all_ranks,
+)
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
 from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
@@ -65,6 +70,8 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
     today = earlier.today if earlier else mesh.on_first_rank(lambda: date.today().isoformat())
     config, pinned = _pinned(config, earlier, mesh)
     data, precision = read_data(config, date.fromisoformat(today), app), precision_on(device, config)
+    if earlier and config.training.precision == "auto":  # This device may have other instructions.
+        precision = earlier.identity["training.precision"]
     source, identity = data.preprocessor.source, identify_run(config, app, data, precision, mesh.dp.size)
     require_same_on_all_ranks(identity, mesh)
     if earlier:
@@ -75,6 +82,8 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
     spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
     check_settings(config, spec.model, mesh.size)
     untried = check_parity(spec, source, mesh, Trainer.from_module)
+    if earlier and mesh.on_first_rank(lambda: began_without_adapter(earlier.identity, source)):
+        source.adapter_files = []
     weights = spec.open_weights(data.preprocessor)
     identity |= mesh.on_first_rank(lambda: identify_weights(config, source))
     if earlier:
@@ -85,6 +94,7 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
         resumed_from = str(Path(config.checkpoint.resume).expanduser().resolve())
     edits, token_rows = asdict(data.profile.edits), data.profile.token_rows
     record = RunRecord(identity, today, source.name, source.revision, pinned, edits, resumed_from, token_rows)
+    record = replace(record, tokenizer=identify_tokenizer(source))
     return RunSpec(_repeatable(config, source), folder, record, start, damaged, data, spec, weights, untried)
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from hp_parallel import LocalShard
 from hp_profiler import section
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint import tensors
+from hp_trainer.checkpoint.durable import draft_of
 from hp_trainer.checkpoint.planners import TensorShards
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
 from hp_trainer.data.schedule import Step, is_due
@@ -75,7 +77,7 @@ class Saver:
             self.export(step.number)
         if step.ends_epoch and is_due(step.ends_epoch, self._config.export_every_epochs):
             self._watchdog.beat(writing=True)
-            self._storage.write_model(self._folder.path / "exports" / f"epoch_{step.ends_epoch}")
+            self._storage.write_model(self._folder.epoch_export(step.ends_epoch), self._folder.output)
         return progress
 
     def save_if_due(self, progress: Progress, *, by_the_clock: bool = False, last: bool = False) -> None:
@@ -107,7 +109,7 @@ class Saver:
     def export(self, step: int) -> None:
         """Write model/, with the adapter and the MTP modules beside it."""
         self._watchdog.beat(writing=True)
-        self._storage.write_model(self._folder.model, beside=self._folder.path)
+        self._storage.write_model(self._folder.model, self._folder.output, beside=self._folder.path)
         self._storage.ranks.on_first_rank(lambda: self._folder.note(exported_step=step))
 
     def wait(self) -> None:
@@ -133,9 +135,9 @@ class Saver:
         began, keep = time.monotonic(), self._config.keep
         if self._rolls_back:  # A spike that goes on may need the checkpoint from before it began.
             keep += checkpoint.progress.spikes_in_a_row
-        tensors.save(
-            checkpoint, shards, self._ranks, lambda draft: self._folder.publish(draft, checkpoint.path, keep)
-        )
+        folder, draft = self._folder, draft_of(checkpoint.path)
+        publish, discard = partial(folder.publish, checkpoint.path, keep), partial(folder.delete, draft)
+        tensors.save(checkpoint, shards, self._ranks, draft, publish, discard)
         self._seconds = time.monotonic() - began
         return checkpoint
 

@@ -10,14 +10,13 @@ import torch
 from hp_mesh import Device, MeshContext, reusing_freed_memory
 from hp_trainer.algorithms.sft import SFT
 from hp_trainer.app import App
-from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.events import Callback, Result
 from hp_trainer.memory.estimate import checkpoint_bytes
 from hp_trainer.run.callbacks import Callbacks, imported
 from hp_trainer.run.console import print_banner, print_losses, print_outcome
-from hp_trainer.run.folder.begin import begin_run, check_room
+from hp_trainer.run.folder.begin import begin_run, check_room, refuse_foreign_files
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.lock import Lock
 from hp_trainer.run.prepare import RunSpec, prepare
@@ -27,6 +26,7 @@ from hp_trainer.runtime.mesh import open_mesh
 from hp_trainer.runtime.process import collecting_garbage_in_step, deterministic_if_asked
 from hp_trainer.runtime.signals import Stopper, handling
 from hp_trainer.runtime.watchdog import Watchdog
+from hp_trainer.trainer.storage import model_files
 
 
 def run_training(
@@ -98,6 +98,10 @@ def _train(
         checkpoint_bytes(run.model.model, run.model.groups) if run.progress.step < run.schedule.stop else 0
     )
     exported = run.weights.nbytes if config.checkpoint.export else 0
+    epochs_done = run.progress.records // run.data.dataset.order.epoch_size
+    mesh.on_first_rank(
+        lambda: refuse_foreign_files(run.folder, config, model_files(run.weights), epochs_done)
+    )
     caution = mesh.on_first_rank(lambda: check_room(run.folder, saved, exported, config.checkpoint.keep))
     if mesh.rank == 0:
         print_banner(run, mesh, device, caution)
@@ -110,7 +114,7 @@ def _train(
         )
         held_out = run.data.dataset if config.data.eval_fraction else None
         mesh.on_first_rank(
-            lambda: begin_run(run.folder, lock, to_yaml(config), run.record, run.start, run.damaged, held_out)
+            lambda: begin_run(run.folder, lock, config, run.record, run.start, run.damaged, held_out)
         )
         stopper = Stopper(training.max_minutes, began, owns_process=owns_process)
         with handling(stopper.on_signal):

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from hp_trainer.errors import labelled
+from hp_trainer.errors import labelled, printable
+
+
+def say(text: str, end: str = "\n") -> None:
+    """Print text that holds names or answers, whose control characters must not reach the terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def note(text: str) -> None:

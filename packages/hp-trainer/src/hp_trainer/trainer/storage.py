@@ -1,18 +1,16 @@
 """A TrainModule's files: exports, and the checkpoints that stand outside a run's folder."""
 
-import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
-from hp_models import ModelError, PretrainedLoader, TokenizerEdits, export_model
-from hp_trainer.checkpoint import checksums, destination, tensors
-from hp_trainer.checkpoint.durable import draft_of
+from hp_models import ModelError, OutputFolder, PretrainedLoader, TokenizerEdits, export_model
+from hp_trainer.checkpoint import checksums, tensors
+from hp_trainer.checkpoint.durable import sync
 from hp_trainer.checkpoint.identity import (
     MODEL_CONFIG,
     WEIGHTS,
@@ -53,8 +51,10 @@ class Storage:
         self.end_tokens = set(end_tokens)  # which the export's generation stops on
         self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
 
-    def write_model(self, to: Path, beside: Path | None = None) -> None:
-        """Replace `to` with the model.
+    def write_model(
+        self, to: Path, open_folder: Callable[[Path], OutputFolder], beside: Path | None = None
+    ) -> None:
+        """Write the model to `to`, in place of an earlier export.
 
         An adapter and MTP modules also get folders in `beside`, or in `to`.
         """
@@ -75,8 +75,11 @@ class Storage:
                     adapter=module.model.adapter,
                     beside=beside,
                     computed_in=module.spec.parallel.compute_dtype,
+                    open_folder=open_folder,
                 )
-            except (OSError, ModelError, SafetensorError) as error:
+            except ModelError as error:
+                raise TrainingError(f"{to} cannot be written: {error}") from None
+            except OSError as error:
                 raise TrainingError(f"{to} cannot be written: {error}\nMake room, and try again.") from None
             finally:
                 ranks.broadcast(None)
@@ -91,18 +94,24 @@ class Storage:
             raise InputError(
                 f"{folder} holds the model that this Trainer reads from.\nExport to another folder."
             )
-        self.ranks.on_first_rank(lambda: destination.check_export_folder(folder))
-        self.write_model(folder)
-        self.ranks.on_first_rank(lambda: destination.write_manifest(folder))
+        self.ranks.on_first_rank(lambda: _listed_inside(folder).check(model_files(self._loader)))
+        self.write_model(folder, _listed_inside)
 
     def save(self, folder: Path) -> None:
-        module, source = self._module, self._preprocessor.source
+        module, source, output = self._module, self._preprocessor.source, _listed_inside(folder)
 
-        def prepare() -> None:
-            destination.check_checkpoint_folder(folder)
-            shutil.rmtree(draft_of(folder), ignore_errors=True)
+        def begin() -> Path:
+            output.check(["state.json", ".metadata", checksums.FILE])
+            try:
+                return output.begin()
+            except OSError as error:
+                raise TrainingError(f"{folder} cannot be written ({error}).\nGive another folder.") from None
 
-        self.ranks.on_first_rank(prepare)
+        def publish() -> None:
+            output.commit()
+            sync(folder)
+            sync(folder.parent)
+
         record = RunRecord(
             identity=self._identity,
             today=self._preprocessor.settings.today.isoformat(),
@@ -115,9 +124,11 @@ class Storage:
         progress, trained = Progress(step=module.counters.steps), list(module.parameters.shapes)
         checkpoint = Checkpoint(folder, record, progress, trained, module.counters, standalone=True)
         shards = tensors.owned_shards(module.parameters, module.optimizer)
-        tensors.save(checkpoint, shards, self.ranks, partial(destination.replace_folder, folder=folder))
+        draft = self.ranks.on_each_rank(lambda: folder if self.ranks.rank else begin())[0]
+        tensors.save(checkpoint, shards, self.ranks, draft, publish, output.discard)
 
     def load(self, folder: Path) -> None:
+        self.ranks.on_first_rank(_listed_inside(folder).recover)
         checkpoint = self.ranks.on_each_rank(lambda: _read(folder))[0]
         checksums.require_sound(folder, self._module.mesh)
         before = _meaning(checkpoint.record.identity, checkpoint.record.untrained_tokens)
@@ -139,6 +150,19 @@ class Storage:
         precision = next(name for name, dtype in DTYPES.items() if dtype == self._module.spec.builder.dtype)
         weights = self.ranks.on_each_rank(lambda: {} if self.ranks.rank else identify_weights(config, source))
         return identify_model(config, source, precision) | weights[0]
+
+
+def model_files(loader: PretrainedLoader) -> list[str]:
+    """Return the names that an export is known to have before it is made."""
+    source = loader.source
+    return [
+        "model.safetensors",
+        *(file.relative_to(source.folder).as_posix() for file in source.served_files()),
+    ]
+
+
+def _listed_inside(folder: Path) -> OutputFolder:
+    return OutputFolder(folder, folder / ".hp_manifest.json")
 
 
 def _read(folder: Path) -> Checkpoint:

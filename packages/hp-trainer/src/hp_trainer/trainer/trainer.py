@@ -178,7 +178,7 @@ class Trainer:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trained weights and the optimizer's state as a checkpoint that loads in any layout.
 
-        The folder must be new, empty, or an earlier checkpoint from this method. Gradients are not saved.
+        It replaces an earlier one from this method, and no other file. Gradients are not saved.
         """
         self._with_folder("save", path, Storage.save)
 
@@ -192,7 +192,7 @@ class Trainer:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a Hugging Face folder. An adapter is merged in, and is also written alone to `adapter/`.
 
-        The folder must be new, empty, or an unchanged earlier export from this method.
+        It replaces the unchanged files of an earlier export from this method, and no other file.
         """
         self._with_folder("export", path, Storage.export)
 

@@ -1,6 +1,8 @@
 """The first writes to a run's folder, once every check has passed."""
 
+import itertools
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Collection
@@ -11,18 +13,22 @@ from hp_data import Dataset
 from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Checkpoint, RunRecord
+from hp_trainer.config.reading import to_yaml
+from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.memory.estimate import GB
-from hp_trainer.run.folder.files import ABNORMAL_RECORD, RunFolder
+from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.lock import Lock
+from hp_trainer.run.folder.ownership import ABNORMAL_RECORD, is_foreign
+
+_ORIGINAL_CONFIG = "config.original.yaml"
 
 
 def check_room(folder: RunFolder, checkpoint: int, export: int, keep: int) -> str | None:
     """Refuse a disk without room for so many bytes, and return a caution if it may fill up later."""
     # What a kill has left half written is about to be removed.
-    drafts = (
-        file for pattern in (".*.draft/*", "checkpoints/.*.draft/*") for file in folder.path.glob(pattern)
-    )
+    places = (".*.draft/*", "*/.*.draft/*")
+    drafts = (file for pattern in places for file in folder.path.glob(pattern) if file.is_file())
     free = shutil.disk_usage(folder.nearest()).free + sum(file.stat().st_size for file in drafts)
     least, most = checkpoint + export, max(keep + 1 - len(folder.steps()), 1) * checkpoint + export
     has = f"{folder.path} has {free / GB:,.2f} GB free"
@@ -34,10 +40,48 @@ def check_room(folder: RunFolder, checkpoint: int, export: int, keep: int) -> st
     return f"{has}, and checkpoint.keep={keep} may need {most / GB:,.2f}" if free < most else None
 
 
+def refuse_foreign_files(
+    folder: RunFolder, config: Config, served: Collection[str], epochs_done: int
+) -> None:
+    """Refuse a run that would overwrite a file of the user's. `served` names the files of an export."""
+    written = {
+        "metrics.jsonl": True,
+        "held_out.jsonl": config.data.eval_fraction,
+        "answers.json": config.monitor.eval_answers,
+        "model_integration.json": config.model_integration.mode != "off",
+    }
+    foreign = [name for name, due in written.items() if due and is_foreign(folder.path / name)]
+    original, given = folder.path / _ORIGINAL_CONFIG, folder.config
+    # A run that was killed at once may have made that copy.
+    is_copy = original.is_file() and given.is_file() and original.read_bytes() == given.read_bytes()
+    if os.path.lexists(original) and not (is_copy or folder.noted("run_id")):
+        foreign.append(original.name)
+    if foreign:
+        raise InputError(
+            f"{folder.path} holds {', '.join(foreign)}, which the run would overwrite and did not write.\n"
+            "Move that away, or give another --out."
+        )
+    adapter = [name for name in served if name not in ("config.json", "model.safetensors")]
+    exports: dict[Path, Collection[str]] = {}
+    if config.checkpoint.export:
+        exports[folder.model] = served
+        if config.lora.rank:
+            exports[folder.path / "adapter"] = [*adapter, "adapter_config.json", "adapter_model.safetensors"]
+        if config.model.mtp_depth:
+            exports[folder.path / "mtp"] = ["model.safetensors", "mtp_config.json"]
+    if every := config.checkpoint.export_every_epochs:
+        for path in folder.path.glob("exports/epoch_*"):
+            epoch = path.name.removeprefix("epoch_")
+            if epoch.isdecimal() and int(epoch) > epochs_done and int(epoch) % every == 0:
+                exports[path] = served
+    for path, names in exports.items():
+        folder.output(path).check(names)
+
+
 def begin_run(
     folder: RunFolder,
     lock: Lock,
-    config_yaml: str,
+    config: Config,
     record: RunRecord,
     start: Checkpoint | None,
     damaged: Collection[int],
@@ -50,21 +94,23 @@ def begin_run(
             raise InputError(
                 f"another run has written to {folder.path} meanwhile.\nRun the same command again."
             )
-        if not (folder.path / "run.json").exists():
-            if folder.config.exists():
-                shutil.copyfile(folder.config, folder.path / "config.original.yaml")
-            folder.note(run_id=uuid.uuid4().hex[:16], exported_step=None)
-        write_atomically(folder.config, config_yaml)
+        _write_config(folder, config)
         history = start and RunFolder(start.path.parent.parent).metrics
         if history and history.is_file() and not folder.steps():
-            shutil.copyfile(history, folder.metrics)
-        for leftover in folder.path.glob("checkpoints/.*.draft"):
-            shutil.rmtree(leftover)
+            write_atomically(folder.metrics, history.read_bytes())
+        elif folder.metrics.is_file() and (folder.metrics.is_symlink() or folder.metrics.stat().st_nlink > 1):
+            # It is the one file that is changed in place, and a copy made of links shares it.
+            write_atomically(folder.metrics, folder.metrics.read_bytes())
+        for leftover in folder.path.glob("checkpoints/.step_*.draft"):
+            folder.delete(leftover)
+        for name in ("model", "adapter", "mtp"):
+            folder.output(folder.path / name).recover()
         folder.set_aside(damaged)
         if folder.noted("identity") != (identity := digest(record.identity)):
             # Without a checkpoint another run may start here, and it inherits nothing from the last one.
             for stale in folder.path.glob(f"{Path(ABNORMAL_RECORD).stem}*.json") if not start else ():
-                stale.unlink()
+                if not is_foreign(stale, ABNORMAL_RECORD):
+                    stale.unlink()
             folder.note(identity=identity, rolled_back_over=[])
         if held_out_from:
             origin, records = held_out_from.corpus.origin, held_out_from.eval_records.tolist()
@@ -74,3 +120,25 @@ def begin_run(
         raise InputError(
             f"{folder.path} cannot be written to ({error.strerror}).\nMake room, or give another --out."
         ) from None
+
+
+def _write_config(folder: RunFolder, config: Config) -> None:
+    """Write config.yaml and the notes on it. A file there that the user wrote or edited is kept as a copy."""
+    text, is_new = to_yaml(config), not folder.noted("run_id")
+    if folder.config.exists():
+        before, noted = folder.config.read_bytes(), folder.noted("config")
+        # Version 0.1 noted no digest.
+        if is_new or (noted and noted != digest(before.hex()) and before != text.encode()):
+            numbered = (f"config.original.{number}.yaml" for number in itertools.count(2))
+            copies = (folder.path / name for name in itertools.chain([_ORIGINAL_CONFIG], numbered))
+            free = (c for c in copies if not os.path.lexists(c) or (c.is_file() and c.read_bytes() == before))
+            if not (copy := next(free)).exists():
+                write_atomically(copy, before)
+    earlier = Path(folder.noted("output_dir") or folder.path)
+    if is_new:
+        folder.note(run_id=uuid.uuid4().hex[:16], exported_step=None, has_manifests=True)
+    elif (earlier / "run.json").is_file() and not earlier.samefile(folder.path):
+        # A copy is a run of its own, and must not replace the original's metrics in W&B or a table.
+        folder.note(run_id=uuid.uuid4().hex[:16])
+    write_atomically(folder.config, text)
+    folder.note(output_dir=config.output_dir, config=digest(text.encode().hex()))

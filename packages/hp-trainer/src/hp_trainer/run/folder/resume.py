@@ -11,8 +11,12 @@ from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.state import Checkpoint, refuse_newer_format
 from hp_trainer.errors import InputError
 from hp_trainer.run.folder.files import RunFolder
+from hp_trainer.run.folder.ownership import is_foreign
 
-_OURS = ("run.json", "metrics.jsonl", "checkpoints", "model", "adapter", "mtp", "exports", "tensorboard")
+_OURS = (
+    *("run.json", "metrics.jsonl", "report.html", "held_out.jsonl"),
+    *("checkpoints", "model", "adapter", "mtp", "exports", "tensorboard"),
+)
 _PATIENCE_SECONDS = 3.0  # A network disk takes a moment to show a new file.
 
 
@@ -66,17 +70,14 @@ def _starting_point(folder: RunFolder, resume: str, sound: int | None) -> Checkp
     nearest = folder.nearest()
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is not a folder that can be written to.\nGive another --out.")
-    used = [name for name in _OURS if (folder.path / name).exists()]
+    used = [name for name in _OURS if os.path.lexists(folder.path / name)]
     if used and resume == "never":
         raise InputError(
             f"{folder.path} is in use, and checkpoint.resume=never.\nGive another --out, or remove it."
         )
     own = None if sound is None else Checkpoint.read(folder.checkpoint(sound))
-    if (
-        own is None
-        and used
-        and (not (folder.path / "run.json").exists() or (folder.noted("saved") and folder.model.is_dir()))
-    ):
+    is_run = (folder.path / "run.json").exists() and not is_foreign(folder.path / "run.json")
+    if own is None and used and (not is_run or (folder.noted("saved") and folder.model.is_dir())):
         raise InputError(
             f"{folder.path} holds {', '.join(used)}, and no checkpoint to go on from.\n"
             "Give another --out, so that nothing is overwritten."

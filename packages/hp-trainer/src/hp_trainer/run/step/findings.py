@@ -10,7 +10,7 @@ from hp_data import Corpus
 from hp_mesh import local_part
 from hp_monitor import strictly
 from hp_trainer.checkpoint.durable import write_atomically
-from hp_trainer.run.folder.files import ABNORMAL_RECORD
+from hp_trainer.run.folder.ownership import ABNORMAL_RECORD, is_foreign
 from hp_trainer.run.step.stats import StepStats
 from hp_trainer.runtime.console import note
 from hp_trainer.trainer.module import TrainModule
@@ -101,6 +101,8 @@ def write_record(findings: Sequence[Finding], action: str, run_folder: Path, als
     files = {asked.with_stem(f"{asked.stem}_rank_{entry['rank']}"): [entry] for entry in entries}
     for file, new in (files | dict.fromkeys((usual, asked), entries)).items():
         try:
+            if is_foreign(file, ABNORMAL_RECORD):
+                raise FileExistsError("a file that hp did not write has that name")
             file.parent.mkdir(parents=True, exist_ok=True)
             old = json.loads(file.read_text(encoding="utf-8")) if file.exists() else []
             # A resumed run meets a step again.

@@ -42,6 +42,7 @@ class Preprocessor:
     tokenizer: PreTrainedTokenizerBase  # with the config's template and new tokens
     media: Processor | None
     settings: DataConfig
+    new_tokens: Collection[str] = ()
 
     @classmethod
     def open(cls, config: Config, today: date, make_media: MediaFactory | None) -> "Preprocessor":
@@ -73,7 +74,7 @@ class Preprocessor:
             seed=config.training.seed,
             media=media,
         )
-        return cls(source, tokenizer, media, settings)
+        return cls(source, tokenizer, media, settings, model.new_tokens)
 
     def edits(self, end_tokens: Collection[int]) -> TokenizerEdits:
         """Return how the export's tokenizer differs from the source's, once it has learned `end_tokens`."""
@@ -94,6 +95,9 @@ class Preprocessor:
         A base model is one that was given another template, or that does not stop where a turn ends.
         """
         tokens = {token["id"] for token in edits.added_tokens}
+        # One that the vocabulary has already is a spare token, which pretraining never saw.
+        vocabulary = self.tokenizer.get_vocab() if self.new_tokens else {}
+        tokens |= {vocabulary[token] for token in self.new_tokens if token in vocabulary}
         own = self.source.tokenizer.chat_template
         own = own["default"] if isinstance(own, dict) else own
         # A prelude for tools leaves the model's own template inside the new one.

@@ -1,0 +1,36 @@
+"""Telling a run's files from its user's, so that only the former are ever replaced or deleted."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from hp_trainer.checkpoint import checksums
+
+ABNORMAL_RECORD = "abnormal_training_state.json"
+# How each of a run's single files begins, in every release. Exports have manifests instead.
+_BEGINNINGS = {
+    "run.json": rb'\{\s*"format_version": \d+,',
+    "metrics.jsonl": rb'\{"step": \d+, "\w+/|\{"step": [^\n]*\Z',
+    "held_out.jsonl": rb'\{"record": \d+, "file": ',
+    "answers.json": rb'\[\s*\{\s*"format_version": \d+,\s*"step": ',
+    "model_integration.json": rb'\{\s*"format_version": \d+,\s*"ok": ',
+    ABNORMAL_RECORD: rb'\[\s*\{\s*"step": \d+,\s*"rank": \d+,\s*"metric": ',
+}
+_IN_CHECKPOINTS = re.compile(
+    rf"__\d+_\d+\.distcp|\.metadata(\.tmp)?|(state\.json|{checksums.FILE})|\.(state|checksums)\.json\.draft"
+)
+
+
+def is_foreign(file: Path, kind: str | None = None) -> bool:
+    """Return whether something is at this path that a run did not write as the file named `kind`."""
+    if not file.is_file():
+        return os.path.lexists(file)
+    with file.open("rb") as stream:
+        beginning = stream.read(200)
+    return bool(beginning) and not re.match(_BEGINNINGS[kind or file.name], beginning)
+
+
+def checkpoint_files(folder: Path) -> Collection[Path]:
+    """Return those of a folder's files that are part of a checkpoint, or of its draft."""
+    return [file for file in folder.glob("*") if _IN_CHECKPOINTS.fullmatch(file.name) and not file.is_dir()]
