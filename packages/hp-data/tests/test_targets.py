@@ -95,7 +95,8 @@ def test_a_records_template_variables_win_over_the_runs():
     chat, tokenizer = turns("q1", "<b>", "q2", "a2"), styled("qwen3")
     rows = [{"messages": chat}, {"messages": chat, "chat_template_kwargs": {"enable_thinking": True}}]
     assert learned(load(rows, tokenizer, template_kwargs={"enable_thinking": False}), tokenizer) == [
-        ["<b><|im_end|>", "a2<|im_end|>"],
+        ["<b><|im_end|>"],
+        ["a2<|im_end|>"],
         ["<b><|im_end|>", EMPTY_THOUGHT + "a2<|im_end|>"],
     ]
 

@@ -78,6 +78,12 @@ def test_hermes_leaves_a_conversation_without_tools_as_it_was(style):
     assert tokens_of(load(rows, hermes(style))) == tokens_of(load(rows, styled(style)))
 
 
+def test_hermes_does_not_wrap_a_result_twice():
+    wrapped = tool_chat()
+    wrapped[2]["content"] = "<tool_response>\nsunny\n</tool_response>\n"
+    assert tokens_of(load([wrapped], hermes("chatml"))) == tokens_of(load([tool_chat()], hermes("chatml")))
+
+
 def test_hermes_is_applied_once():
     tokenizer = hermes("chatml")
     adapt_tokenizer(tokenizer, tool_format="hermes")

@@ -88,7 +88,9 @@ class Media:
         return json.dumps([own, *(part.to_json_string() for part in parts if part)], sort_keys=True)
 
     def render(self, chat: list[dict[str, Any]], template: str, **options: Any) -> str:
-        typed = [message | {"content": as_parts(message["content"])} for message in chat]
+        typed = [
+            m | {"content": as_parts(m["content"])} if isinstance(m["content"], str) else m for m in chat
+        ]
         # Left to itself, SmolVLM's processor takes another template for video.
         chosen = None if template == self.processor.chat_template else template
         settled = {"processor_kwargs": {"return_tensors": None}}

@@ -15,6 +15,7 @@ from hp_data.schema.records import Medium, Message, Origin, Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import pin_source
 from hp_data.sources.saved import save_records
+from hp_data.templates.dialects import template_messages
 from hp_data.templates.tokenizer import adapt_tokenizer
 from hp_data.wording import printable
 
@@ -47,4 +48,5 @@ __all__ = [
     "printable",
     "read_records",
     "save_records",
+    "template_messages",
 ]

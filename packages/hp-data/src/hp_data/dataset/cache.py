@@ -50,6 +50,7 @@ class TokenStore:
         self.unused_columns: list[str] = summary["unused_columns"]
         self.end_tokens: list[int] = summary["end_tokens"]
         self.problems: list[str] = summary["problems"]
+        self.off_prompt: str = summary["off_prompt"]
         self.largest_token: int = summary["largest_token"]
         arrays = {
             name: _mapped(folder / name, dtype, summary["bytes"][name]) for name, dtype in ARRAYS.items()
@@ -166,6 +167,7 @@ def _write(
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
     absent, media = Counter[str](), Counter[tuple[str, int]]()
+    off_prompt = ""
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         bar = stack.enter_context(
@@ -180,6 +182,7 @@ def _write(
             media += chunk.media
             end_tokens |= chunk.end_tokens
             problems += chunk.problems
+            off_prompt = off_prompt or chunk.off_prompt
             largest = int(np.frombuffer(chunk.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
             bar.update(chunk.rows)
         for file in files.values():
@@ -198,6 +201,7 @@ def _write(
         "unused_columns": sorted(unused),
         "end_tokens": sorted(end_tokens),
         "problems": problems,
+        "off_prompt": off_prompt,
         "largest_token": largest,
         "media": [(*key, count) for key, count in media.items()],
         "bytes": sizes,

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset
+from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Flag
 from hp_data.packing.prefixes import PrefixSharedPack
 from hp_data.schema.samples import Sample
@@ -222,6 +223,9 @@ def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:
         for outcome, mask in outcomes.items()
         for line in _count_line(corpus, np.flatnonzero(mask), noun, outcome)
     ]
+    off_prompt = np.flatnonzero(corpus.flagged(Flag.OFF_PROMPT))
+    for line in _count_line(corpus, off_prompt, noun, f"[has|have] {OFF_PROMPT}"):
+        lines.append(f"{line}\n{next(store.off_prompt for store in corpus.stores if store.off_prompt)}")
     if skipped := _skipped(corpus):
         more = ["and more; `data --json` lists them all"] if len(skipped) > _SKIPPED_SHOWN else []
         heading = counted(len(skipped), noun, "[was|were] skipped:")

@@ -74,6 +74,7 @@ class Tokenized:
     end_tokens: set[int] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)  # one for each broken record
     media: Counter[tuple[str, int]] = field(default_factory=Counter)  # by kind and slots
+    off_prompt: str = ""  # how the first answer that does not follow its served prompt differs from it
     rows: int = 0
 
 
@@ -126,6 +127,7 @@ class _Worker:
                 encoded = Encoded([], Flag.BROKEN)
                 done.problems.append(str(error))
             done.end_tokens |= encoded.end_tokens
+            done.off_prompt = done.off_prompt or encoded.off_prompt
             tokens, supervised, weight = 0, 0, 0.0
             for sample in encoded.samples:
                 done.arrays["lengths"] += len(sample).to_bytes(4, "little")

@@ -12,6 +12,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
+from hp_data.encoding.advice import Adviser
 from hp_data.encoding.expansion import MediaExpansion, Ranges
 from hp_data.errors import DataError, RecordError
 from hp_data.schema.media import Attachment
@@ -19,7 +20,7 @@ from hp_data.schema.records import Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
 from hp_data.templates.endings import any_of
-from hp_data.templates.rendering import Renderer
+from hp_data.templates.rendering import Renderer, TemplateError
 from hp_data.templates.spans import Rendering, TurnFinder
 
 
@@ -34,6 +35,7 @@ class Flag(IntFlag):
     PER_TURN = auto()  # a conversation became several samples, because the template rewrites history
     SPECIAL_TEXT = auto()
     EMPTY_ANSWER = auto()
+    OFF_PROMPT = auto()  # an answer follows other text than the prompt that serving gives
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Encoded:
     flags: Flag
     length: int = 0  # of the longest sample, before any cut
     end_tokens: frozenset[int] = frozenset()
+    off_prompt: str = ""  # lines that show both prompts, for an Encoder's first record with that flag
 
 
 class Encoder:
@@ -55,14 +58,21 @@ class Encoder:
         self._special_text = any_of(
             t.content for t in self._added.values() if t.special and t.content.strip()
         )
+        self._has_shown_prompts = False
+
+    @cached_property
+    def _render(self) -> Renderer:
+        """The chat template. It is looked for on first use, since plain text needs none."""
+        render = Renderer.of(self._tokenizer, self._config.template_kwargs, self._config.today)
+        return replace(render, apply=self._config.media.render) if self._config.media else render
 
     @cached_property
     def _finder(self) -> TurnFinder:
-        """The finder of assistant turns. It is made on first use, since plain text needs no template."""
-        render = Renderer.of(self._tokenizer, self._config.template_kwargs, self._config.today)
-        if self._config.media:
-            render = replace(render, apply=self._config.media.render)
-        return TurnFinder(render, self._config.stop_token_ids)
+        return TurnFinder(self._render, self._config.stop_token_ids)
+
+    @cached_property
+    def _adviser(self) -> Adviser:
+        return Adviser(self._render, self._finder, self._config.stop_token_ids)
 
     def __call__(self, record: Record) -> Encoded:
         if record.completion_ids:
@@ -138,9 +148,20 @@ class Encoder:
         ):
             flags |= Flag.EMPTY_ANSWER
         expansion = MediaExpansion(record, self._config.media) if self._config.media else None
-        renderings = self._finder.renderings(
-            expansion.record if expansion else record, learned, to_the_end=train_on_all
-        )
+        record = expansion.record if expansion else record
+
+        def trial(finder: TurnFinder, changed: Record) -> list[Rendering]:
+            found = finder.renderings(changed, learned, to_the_end=train_on_all)
+            for rendering in found:
+                self._locate(rendering)
+            return found
+
+        try:
+            renderings = self._finder.renderings(record, learned, to_the_end=train_on_all)
+        except TemplateError as error:
+            if self._config.on_error == "skip":  # only the cause is listed
+                raise
+            raise RecordError(f"{error}\n{self._adviser.for_refusal(record, trial)}") from None
         if train_on_all and any(messages[s.turn].weight != 1 for r in renderings[:-1] for s in r.spans):
             raise RecordError(
                 "a turn that the template rewrites has a weight, which data.train_on=all cannot apply.\n"
@@ -177,9 +198,13 @@ class Encoder:
                 samples.append(sample)
         if Flag.TOO_LONG in flags and self._config.too_long == "drop":
             samples = []
-        return Encoded(
-            samples, flags | Flag.PER_TURN if len(samples) > 1 else flags, longest, frozenset(end_tokens)
-        )
+        flags |= Flag.PER_TURN if len(samples) > 1 else Flag(0)
+        shown = ""
+        if samples and (prompts := next((r.off_prompt for r in renderings if r.off_prompt), None)):
+            flags |= Flag.OFF_PROMPT
+            if not self._has_shown_prompts:
+                shown, self._has_shown_prompts = self._adviser.for_other_prompt(record, trial, *prompts), True
+        return Encoded(samples, flags, longest, frozenset(end_tokens), shown)
 
     def _with_media(
         self, rendering: Rendering, expansion: MediaExpansion
@@ -187,6 +212,7 @@ class Encoder:
         """Return what `_locate` does, and each medium with its range of tokens."""
         expanded, attachments = expansion.expanded(rendering)
         (ids, ranges), turns = self._locate(expanded), len(rendering.spans)
+        rendering.off_prompt = expanded.off_prompt
         ids, ranges = expansion.escape_control_tokens(ids, ranges, ranges[turns:], self._tokenize_as_text)
         return ids, ranges[:turns], list(zip(attachments, ranges[turns:], strict=True))
 
@@ -217,7 +243,10 @@ class Encoder:
         )
 
     def _locate(self, rendering: Rendering) -> tuple[list[int], list[tuple[int, int]]]:
-        """Return the tokens, and each span's range of them. A token partly in a span belongs to it."""
+        """Return the tokens, and each span's range of them. A token partly in a span belongs to it.
+
+        If such a token takes the end of the prompt, that is noted in the rendering's `off_prompt`.
+        """
         text = rendering.text + rendering.closing
         encoding = self._tokenize(text, add_special_tokens=False)
         ids: list[int] = encoding["input_ids"]
@@ -233,6 +262,8 @@ class Encoder:
             first = bisect_right(offsets, span.start, key=itemgetter(1))
             # A header token may swallow the spaces after it.
             start, end = offsets[first]
+            if start < span.start and ids[first] not in self._added and span.turn >= 0:
+                rendering.off_prompt = rendering.off_prompt or (text[: span.start], text[:start])
             first += (
                 start < span.start
                 and ids[first] in self._added

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
+from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import RecordError, bad_record
 from hp_data.parsing.shapes import RecordParser
@@ -45,7 +46,8 @@ class RecordEncoder:
         """Encode a list of dicts, a `datasets.Dataset` or a pandas DataFrame, which errors call `name`.
 
         A record that is bad, gives no sample or loses targets raises DataError. Where the config's `on_error`
-        or `too_long` asks to skip, drop or cut such records instead, one warning counts them.
+        or `too_long` asks to skip, drop or cut such records instead, one warning counts them. Another shows
+        the first answer that this encoder meets which does not follow its served prompt.
         """
         samples, end_tokens = list[Sample](), set[int]()
         losses: dict[str, list[str]] = {}  # for each kind of loss, the records that it befell
@@ -64,6 +66,8 @@ class RecordEncoder:
                 losses.setdefault(f"dropped for being over {limit}", []).append(str(origin))
             elif Flag.LOST_TARGETS in encoded.flags:
                 losses.setdefault(f"cut to {limit}", []).append(str(origin))
+            if encoded.off_prompt:
+                warnings.warn(f"{origin} has {OFF_PROMPT}\n{encoded.off_prompt}", stacklevel=2)
             samples += [replace(sample, record=index) for sample in encoded.samples]
             end_tokens |= encoded.end_tokens
         if losses:

@@ -1,17 +1,24 @@
 """Detects content that a chat template silently leaves out."""
 
 import copy
+import json
 import re
 from dataclasses import replace
 from typing import Any
 
-from hp_data.errors import RecordError
 from hp_data.schema.records import Chat
-from hp_data.templates.rendering import Renderer, mark
+from hp_data.templates.endings import any_of
+from hp_data.templates.rendering import Renderer, TemplateError, mark
+from hp_data.templates.thoughts import THINK, Tags
 
 _MAX_STRUCTURES_CACHED = 100_000
-# Templates split an answer at these, and keep only some of the text between them.
-_THINK_TAG = re.compile(r"(</?think>)")
+_WORD = re.compile(r"\w+")
+_PREFILL = 64  # the characters at an answer's start that its prompt may have written
+
+
+def dropped(piece: str) -> TemplateError:
+    """Return the error for a piece of a record that the template leaves out."""
+    return TemplateError(f"the chat template drops {piece}, so the model would never see it.")
 
 
 class DropCheck:
@@ -20,23 +27,35 @@ class DropCheck:
     Conversations with the same structure of turns are checked only once.
     """
 
-    def __init__(self) -> None:
-        self._passed: set[int] = set()
+    def __init__(self, tags: Tags) -> None:
+        self._known: dict[int, dict[str, bool]] = {}
+        self._closers = {tags.closer, THINK.closer}
+        # Templates split an answer at these, and keep only some of the text between them.
+        self._tag = re.compile(f"({any_of([*self._closers, tags.opener, THINK.opener]).pattern})")
 
-    def __call__(self, render: Renderer, chat: Chat, *, since: int) -> None:
-        """Raise RecordError unless the tools, the system message and the turns from `since` on all show."""
+    def __call__(self, render: Renderer, chat: Chat, *, since: int) -> list[str]:
+        """Name what does not show of the tools, the system message and the turns from `since` on."""
+        return [
+            piece for piece, shows in self._pieces(render, chat, since, prompt=False).items() if not shows
+        ]
+
+    def in_prompt(self, piece: str, render: Renderer, chat: Chat, *, since: int) -> bool:
+        """Return whether the piece of that name shows in the prompt for the answer to `chat`."""
+        return self._pieces(render, chat, since, prompt=True).get(piece, False)
+
+    def _pieces(self, render: Renderer, chat: Chat, since: int, *, prompt: bool) -> dict[str, bool]:
         turns = tuple(
             (
                 *m,
                 m["role"],
-                _content_structure(m) if index >= since or m["role"] == "system" else (),
+                self._content_structure(m) if index >= since or m["role"] == "system" else (),
                 len(m.get("tool_calls", ())),
             )
             for index, m in enumerate(chat)
         )
-        structure = hash((turns, since, len(render.tools), repr(render.kwargs)))
-        if structure in self._passed:
-            return
+        structure = hash((turns, since, prompt, len(render.tools), repr(render.kwargs)))
+        if structure in self._known:
+            return self._known[structure]
         pieces: list[str] = []
         chat, tools = list(chat), copy.deepcopy(render.tools)
 
@@ -49,10 +68,10 @@ class DropCheck:
                 continue
             turn = f"turn {index + 1} ({message['role']})"
             chat[index] = message = copy.deepcopy(message)
-            parts = _parts(message)
+            parts = self._parts(message)
             for at in range(0, len(parts), 2):
                 if parts[at].strip():
-                    kind = "reasoning" if parts[at + 1 : at + 2] == ["</think>"] else "text"
+                    kind = "reasoning" if self._closers.intersection(parts[at + 1 : at + 2]) else "text"
                     marked(parts, at, f"the {kind} of {turn}")
             message["content"] = "".join(parts)
             if "reasoning_content" in message:
@@ -63,22 +82,25 @@ class DropCheck:
                 marked(call["function"]["arguments"], "x", f"the arguments of the tool call of {turn}")
         for tool in tools:
             marked(tool["function"], "name", "the list of tools")
-        text = replace(render, tools=tools)(chat)
-        for number, piece in enumerate(pieces):
-            if mark(number) not in text:
-                raise RecordError(
-                    f"the chat template drops {piece}, so the model would never see it.\n"
-                    "Set data.tool_format=hermes, which writes tools, calls, results and reasoning as text, "
-                    "or give a model.chat_template that keeps it."
-                )
-        if len(self._passed) < _MAX_STRUCTURES_CACHED:
-            self._passed.add(structure)
+        text = replace(render, tools=tools)(chat, prompt=prompt)
+        shows = dict.fromkeys(pieces, True)
+        shows |= {piece: False for number, piece in enumerate(pieces) if mark(number) not in text}
+        if len(self._known) < _MAX_STRUCTURES_CACHED:
+            self._known[structure] = shows
+        return shows
 
+    def check_answer(self, message: dict[str, Any], turn: int, text: str, start: int, end: int) -> None:
+        """Raise unless an answer's words are in its span. A template may cut at text that no mark shows."""
+        shown = text[max(0, start - _PREFILL) : end]
+        for part in (message.get("reasoning_content", ""), *self._parts(message)[::2]):
+            if part.strip() not in shown:
+                for word in sorted(set(_WORD.findall(part)) - set(_WORD.findall(shown))):
+                    if word not in shown and json.dumps(word)[1:-1] not in shown:
+                        raise dropped(f"part of turn {turn + 1} (assistant), such as {word[:40]!r}")
 
-def _parts(message: dict[str, Any]) -> list[str]:
-    """Split an answer at its think tags. The tags are at the odd indices."""
-    return _THINK_TAG.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
+    def _parts(self, message: dict[str, Any]) -> list[str]:
+        """Split an answer at its think tags. The tags are at the odd indices."""
+        return self._tag.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
 
-
-def _content_structure(message: dict[str, Any]) -> tuple[str | bool, ...]:
-    return tuple(part if at % 2 else bool(part.strip()) for at, part in enumerate(_parts(message)))
+    def _content_structure(self, message: dict[str, Any]) -> tuple[str | bool, ...]:
+        return tuple(part if at % 2 else bool(part.strip()) for at, part in enumerate(self._parts(message)))

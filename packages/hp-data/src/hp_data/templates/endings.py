@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hp_data.errors import DataError
 from hp_data.schema.records import Chat, Message, ToolCall
-from hp_data.templates.rendering import Renderer, mark
+from hp_data.templates.rendering import PROBE_CALL_ID, PROBE_TOOL, Renderer, mark
+from hp_data.templates.starts import shared_length
 
-_CALL_ID = "call00001"  # Mistral's templates ask for nine letters or digits
+_TRAILER_START = 24  # characters; the rest may depend on the record
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Ending:
     closing: str  # to append where the template leaves the last turn open; ends with the token
     surplus: int = 0  # how often the template writes the token again, after the last turn has ended
     earlier: str = ""  # another stop token, if that ends every turn but the last
+    trailer: str = ""  # the start of an instruction that the template writes after every conversation
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -37,22 +39,30 @@ def find_endings(render: Renderer, stop_token_ids: Iterable[int]) -> tuple[Endin
     special = {token.content for token in added.values() if token.special}
     tokens = any_of({token.content for token in added.values()} | stops)
 
-    def tails(answer: Message, reply: Message, render: Renderer) -> tuple[str, str]:
-        """Return what follows the answer when it is the last turn, and what lies between it and a reply."""
+    def tails(answer: Message, reply: Message, render: Renderer) -> tuple[str, str, str]:
+        """Return what follows the answer as the last turn and before a reply, and the trailer's start."""
         chat: Chat = [
             m.for_template() for m in (Message("user", "Hi"), answer, reply, Message("assistant", "Ok"))
         ]
+        if not render.attempt(chat[:2]):  # a template may insist on reasoning
+            chat = [m | {"reasoning_content": "So"} if m["role"] == "assistant" else m for m in chat]
         between, found, _ = render.attempt(chat).partition(mark("a"))[2].partition(mark("b"))
-        return render.attempt(chat[:2]).partition(mark("a"))[2], between if found else ""
+        last, trailer = render.attempt(chat[:2]).partition(mark("a"))[2], _trailer(render, tokens)
+        trailer = trailer if last.endswith(trailer) else ""
+        return last.removesuffix(trailer), between if found else "", trailer[:_TRAILER_START]
 
-    def ending(token: str, last: str, between: str) -> Ending:
+    def ending(token: str, last: str, between: str, trailer: str) -> Ending:
         surplus = max(0, last.count(token) - 1)
         if token not in between:
-            return Ending(token, token, surplus, next((t for t in tokens.findall(between) if t in stops), ""))
+            earlier = next((t for t in tokens.findall(between) if t in stops), "")
+            return Ending(token, token, surplus, earlier, trailer)
         lead = between[: between.index(token)]
-        return Ending(token, lead[len(os.path.commonprefix([lead, last])) :] + token, surplus)
+        missing = lead[len(os.path.commonprefix([lead, last])) :]
+        # An earlier turn may be written in another way, or with values that are the probe's own.
+        fits = lead.startswith(last.rstrip()) and not re.search(rf"{PROBE_CALL_ID}|\bf\b", missing)
+        return Ending(token, missing + token if fits else token, surplus, trailer=trailer)
 
-    last, between = tails(Message("assistant", mark("a")), Message("user", mark("b")), render)
+    last, between, trailer = tails(Message("assistant", mark("a")), Message("user", mark("b")), render)
     closing, opening = tokens.findall(last), tokens.findall(between)
     # Best is a token that closes every turn; then one that closes the last; then the next turn's header.
     always = [token for token in closing if token in opening]
@@ -65,17 +75,30 @@ def find_endings(render: Renderer, stop_token_ids: Iterable[int]) -> tuple[Endin
     ]
     if not ranked and not tokenizer.eos_token:
         raise DataError("neither the chat template nor the tokenizer has an end token.\nSet model.eos_token.")
-    text = ending(ranked[0] if ranked else str(tokenizer.eos_token), last, between)
+    text = ending(ranked[0] if ranked else str(tokenizer.eos_token), last, between, trailer)
 
-    call = Message("assistant", "", tool_calls=(ToolCall("f", {"x": mark("a")}, _CALL_ID),))
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-    tool = {"type": "function", "function": {"name": "f", "description": "f", "parameters": parameters}}
-    result = Message("tool", mark("b"), name="f", tool_call_id=_CALL_ID)
-    last, between = tails(call, result, render.for_record((tool,), {}))
+    render = render.for_record((PROBE_TOOL,), {})
+    calls = tuple(ToolCall("f", {"x": mark(label)}, PROBE_CALL_ID) for label in "ab")
+    result = Message("tool", mark("b"), name="f", tool_call_id=PROBE_CALL_ID)
+    last, between, trailer = tails(Message("assistant", "", tool_calls=calls[:1]), result, render)
     closing, opening = tokens.findall(last), tokens.findall(between)
+    both = [m.for_template() for m in (Message("user", "Hi"), Message("assistant", "", tool_calls=calls))]
+    # Generation must go on past a token that stands between two calls.
+    inside, found, _ = render.attempt(both).partition(mark("a"))[2].partition(mark("b"))
     ranked = [
         *(token for token in closing if token == text.token),
         *(token for token in closing + opening if token in stops),
-        *(token for token in closing[::-1] if token in special),
+        *(token for token in closing[::-1] if token in special and not (found and token in inside)),
     ]
-    return text, ending(ranked[0], last, between) if ranked else text
+    return text, ending(ranked[0], last, between, trailer) if ranked else replace(text, trailer=trailer)
+
+
+def _trailer(render: Renderer, tokens: re.Pattern[str]) -> str:
+    """Return the instruction that the template writes after the last turn, whoever speaks it, or ""."""
+    chat = [{"role": "user", "content": mark("a")}, {"role": "assistant", "content": "Ok"}]
+    alone, answered = (render.attempt(turns).partition(mark("a"))[2] for turns in (chat[:1], chat))
+    start = shared_length(alone, answered)
+    # Its header may begin as the assistant's does. The first token ends the user's turn.
+    start = next((token.start() for token in list(tokens.finditer(alone))[1:] if token.end() == start), start)
+    trailer = alone[start:]
+    return trailer if len(re.findall(r"\w+", tokens.sub(" ", trailer))) > 1 else ""

@@ -19,6 +19,20 @@ _ARGUMENTS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_
     "documents"
 }
 
+PROBE_CALL_ID = "call00001"  # Mistral's templates ask for nine letters or digits
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "f",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}},
+    },
+}
+
+
+class TemplateError(RecordError):
+    """The template refuses a record, or loses part of it. The Encoder adds the settings that would help."""
+
 
 def mark(label: object) -> str:
     """Return text to find again in a rendering. No record holds it, and no Jinja filter changes it."""
@@ -34,6 +48,7 @@ class Renderer:
     kwargs: Mapping[str, Any]
     tools: tuple[dict[str, Any], ...] = ()
     apply: Callable[..., str] | None = None  # in place of the tokenizer's own way to apply a template
+    convert: Callable[[Chat], Chat] | None = None  # gives a conversation the form that the template reads
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any], today: date) -> "Renderer":
@@ -57,17 +72,14 @@ class Renderer:
                 f"chat_template_kwargs sets {min(taken)}, which is no template variable.\nRemove it."
             )
         template = self.templates["tool_use" if self.tools and "tool_use" in self.templates else "default"]
+        chat = self.convert(chat) if self.convert else chat
         try:
             options = {"tools": list(self.tools) or None, "add_generation_prompt": prompt, **self.kwargs}
             if self.apply:
                 return self.apply(chat, template, **options)
             text = self.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
-            raise RecordError(
-                f"the chat template refuses this conversation: {error}\n"
-                "Change the record, or set model.chat_template. "
-                "data.tool_format=hermes writes tools and system messages for a template that has none."
-            ) from None
+            raise TemplateError(f"the chat template refuses this conversation: {error}") from None
         assert isinstance(text, str)
         return text
 

@@ -4,19 +4,21 @@ Many templates are not prefix-stable, so the length of a partial rendering says 
 turn is rendered as the last one, which shows what to learn, and then found again in the whole.
 """
 
-import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hp_data.errors import RecordError
 from hp_data.schema.records import Chat, Record
-from hp_data.templates.dropped import DropCheck
+from hp_data.templates.dialects import Dialect
+from hp_data.templates.dropped import DropCheck, dropped
 from hp_data.templates.endings import Ending, any_of, find_endings
-from hp_data.templates.rendering import Renderer, mark
+from hp_data.templates.rendering import PROBE_TOOL, Renderer, TemplateError
+from hp_data.templates.starts import Start, find_start
+from hp_data.templates.thoughts import THINK
 
-_OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Span(NamedTuple):
@@ -27,6 +29,17 @@ class Span(NamedTuple):
     turn: int
 
 
+class Splice(NamedTuple):
+    """The way to join the served prompt to a last turn that the template writes after something else.
+
+    The text is the prompt, and then the template's own from `start` on. With `around_reasoning`, the template
+    gets the turn without its reasoning, which is written after the prompt, between those two texts.
+    """
+
+    start: int
+    around_reasoning: tuple[str, str] | None = None
+
+
 @dataclass
 class Rendering:
     """A rendered conversation, with the spans of the turns that are learned from it."""
@@ -35,18 +48,24 @@ class Rendering:
     turns: int  # how many messages it holds
     spans: list[Span] = field(default_factory=list)
     closing: str = ""  # the text to append, where the template leaves the last turn open
+    splice: Splice | None = None
+    cut: int = 0  # how many characters of the template's own were removed after an open last turn
+    off_prompt: tuple[str, str] | None = None  # a served prompt, and the other text that its answer follows
 
 
 class TurnFinder:
     """Renders conversations and finds their assistant turns, for one template."""
 
     def __init__(self, render: Renderer, stop_token_ids: Sequence[int]) -> None:
-        self._render = render
-        self._after_text, self._after_calls = find_endings(render, stop_token_ids)
+        self._dialect = Dialect(render)
+        self._tags = self._dialect.tags or THINK
+        self._drops = DropCheck(self._tags)
+        self._without_tools = self._with_tools = find_endings(self._dialect.renderer((), {}), stop_token_ids)
+        if "tool_use" in render.templates or not render.attempt([{"role": "user", "content": "Hi"}]):
+            self._with_tools = find_endings(self._dialect.renderer((PROBE_TOOL,), {}), stop_token_ids)
         self._end_tokens = any_of(
-            t for e in (self._after_text, self._after_calls) for t in (e.token, e.earlier)
+            t for e in (*self._without_tools, *self._with_tools) for t in (e.token, e.earlier)
         )
-        self._check_nothing_dropped = DropCheck()
 
     def renderings(self, record: Record, learned: Sequence[int], *, to_the_end: bool) -> list[Rendering]:
         """Return a shorter rendering for each turn that the whole one rewrites, and then the whole.
@@ -54,86 +73,165 @@ class TurnFinder:
         `learned` holds the indices of the turns to find. `to_the_end` says that the turns after the last
         answer are learned too.
         """
-        real = self._render.for_record(record.tools, record.template_kwargs)
-        real_chat = record.chat()
+        real = self._dialect.renderer(record.tools, record.template_kwargs)
+        real_chat = self._dialect.chat(record.messages, real)
         render, chat = real, real_chat
         # An end token inside a message must not end it: search a copy in which it is masked.
         if self._end_tokens.search(repr((chat, real.tools, real.kwargs))):
-            render = replace(real, tools=self._masked(real.tools), kwargs=self._masked(real.kwargs))
+            render = self._dialect.renderer(self._masked(real.tools), self._masked(real.kwargs))
             chat = self._masked(chat)
-        # A template may drop what earlier turns said, so each is checked where it comes last.
-        lasts = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-        lasts += [len(chat) - 1] if to_the_end and chat[-1]["role"] != "assistant" else []
-        for before, turn in zip([-1, *lasts], lasts, strict=False):
-            self._check_nothing_dropped(render, chat[: turn + 1], since=before + 1)
+        hidden, prompt_only = self._check_turns(render, chat, to_the_end=to_the_end)
+        first_thought = next((at for at, message in enumerate(chat) if self._reasons(message)), len(chat))
+        last_question = max((at for at, message in enumerate(chat) if message["role"] == "user"), default=0)
 
         found = [Rendering(render(chat), len(chat))]
         for turn in reversed(learned):
             prompt = render.attempt(chat[:turn], prompt=True) if turn else ""
             alone = found[0] if turn == len(chat) - 1 else Rendering(render(chat[: turn + 1]), turn + 1)
-            own = self._last_turn(render, chat, alone, prompt)
-            said = (alone.text + alone.closing)[own.start : own.end]
+            start = self._last_start(render, chat[: turn + 1], alone, prompt, hidden=turn in hidden)
+            # A rendering may move the system message. It must not lose it, reasoning or the list of tools.
+            may_lose = (
+                turn in prompt_only or first_thought < turn or (bool(render.tools) and turn < last_question)
+            )
+            if (turn in prompt_only or (may_lose and start.after_header)) and not alone.text.startswith(
+                prompt
+            ):
+                start = self._join(render, chat[: turn + 1], alone, prompt, Splice(start.at))
+            after_text, after_calls = self._with_tools if render.tools else self._without_tools
+            ending = after_calls if "tool_calls" in chat[turn] else after_text
+            holder, span = alone, self._last_turn(chat[turn], ending, alone, start.at)
+            said = (alone.text + alone.closing)[span.start : span.end]
+            exact = (may_lose or self._ends_on_tag(prompt)) and alone.text.startswith(prompt)
             for longer in found if alone is not found[0] else ():
-                if span := self._earlier_turn(render, chat, longer, turn, prompt, said):
-                    longer.spans.insert(0, span)
+                if (exact or longer.splice) and not longer.text.startswith(prompt):
+                    continue
+                there = find_start(render, chat[: longer.turns], longer.text, turn, prompt)
+                if there is None or (start.after_header and not there.after_header):
+                    continue
+                if end := self._earlier_end(chat[turn], ending, longer.text, there.at, said):
+                    holder, span = longer, Span(there.at, end, turn)
                     break
-            else:
-                alone.spans.append(own)
-                if alone is not found[0]:
-                    found.append(alone)
+            holder.spans.insert(0, span)
+            if holder is alone and alone is not found[0]:
+                found.append(alone)
+            if prompt and not (span.start == len(prompt) and holder.text.startswith(prompt)):
+                holder.off_prompt = (prompt, holder.text[: span.start])
         if chat is not real_chat:
             for rendering in found:
-                text = real(real_chat[: rendering.turns])
-                if len(text) != len(rendering.text):
-                    raise RecordError(
-                        "a message holds the end token, and the template acts on it.\nRemove it."
-                    )
-                rendering.text = text
+                self._unmask(rendering, real, real_chat[: rendering.turns])
         return found[::-1]
 
-    def _last_turn(self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str) -> Span:
+    def _check_turns(self, render: Renderer, chat: Chat, *, to_the_end: bool) -> tuple[set[int], set[int]]:
+        """Refuse what the template drops, unless a splice can restore it.
+
+        Returns the turns whose reasoning it leaves out, and those that lose what their prompt shows.
+        """
+        # A template may drop what earlier turns said, so each is checked where it comes last.
+        lasts = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+        lasts += [len(chat) - 1] if to_the_end and chat[-1]["role"] != "assistant" else []
+        hidden, prompt_only = set(), set()
+        for before, turn in zip([-1, *lasts], lasts, strict=False):
+            is_answer = chat[turn]["role"] == "assistant"
+            for piece in self._drops(render, chat[: turn + 1], since=before + 1):
+                if piece == _reasoning_of(turn) and self._dialect.tags and self._reasons(chat[turn]):
+                    hidden.add(turn)
+                elif (
+                    is_answer and turn and self._drops.in_prompt(piece, render, chat[:turn], since=before + 1)
+                ):
+                    prompt_only.add(turn)
+                else:
+                    raise dropped(piece)
+        return hidden, prompt_only
+
+    def _last_start(
+        self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str, *, hidden: bool
+    ) -> Start:
+        """Return the start of a rendering's last turn, having joined it to its prompt if that is needed."""
+        tags, turn = self._tags, len(chat) - 1
+        thought = tags.thought(chat[turn])
+        if hidden and (not prompt or tags.closed(prompt) or self._thinking_is_off(render, chat, prompt)):
+            raise dropped(_reasoning_of(turn))
+        if thought and (hidden or (tags.left_open(prompt) and not rendering.text.startswith(prompt))):
+            bare = self._without_reasoning(chat)
+            text = render(bare)
+            at = _found(find_start(render, bare, text, turn, prompt), turn).at
+            opening = "" if tags.left_open(prompt) else thought.opening
+            splice = Splice(at, (opening, thought.closing))
+            if empty := tags.empty_thought(text, at):
+                splice = Splice(max(at, empty.end(1)), (opening and (empty[1] or tags.opener), ""))
+            return self._join(render, chat, rendering, prompt, splice)
+        start = _found(find_start(render, chat, rendering.text, turn, prompt), turn)
+        if thought or start.after_header or not tags.closed(prompt):
+            return start
+        empty = tags.empty_thought(rendering.text, start.at)
+        at = start.at if empty is None else empty.end(2) if prompt[-1].isspace() else empty.start(2)
+        return self._join(render, chat, rendering, prompt, Splice(at))
+
+    def _join(self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str, splice: Splice) -> Start:
+        """Give a rendering the spliced text, and return the start of its last turn."""
+        rendering.splice, rendering.text = splice, prompt + self._after_prompt(render, chat, splice)
+        return Start(len(prompt), after_header=True)
+
+    def _after_prompt(self, render: Renderer, chat: Chat, splice: Splice) -> str:
+        if splice.around_reasoning and (thought := self._tags.thought(chat[-1])):
+            opening, closing = splice.around_reasoning
+            return opening + thought.text + closing + render(self._without_reasoning(chat))[splice.start :]
+        return render(chat)[splice.start :]
+
+    def _without_reasoning(self, chat: Chat) -> Chat:
+        """Return the conversation with no reasoning in its last turn."""
+        thought = self._tags.thought(chat[-1])
+        bare = {key: value for key, value in chat[-1].items() if key != "reasoning_content"}
+        return [*chat[:-1], bare | {"content": thought.answer}] if thought else chat
+
+    def _thinking_is_off(self, render: Renderer, chat: Chat, prompt: str) -> bool:
+        """Return whether serving would give another prompt if it were asked to think."""
+        if self._tags.left_open(prompt):
+            return False
+        asked = self._dialect.renderer(
+            render.tools, {**render.kwargs} | dict.fromkeys(THINKING_SWITCHES, True)
+        )
+        return asked.attempt(chat[:-1], prompt=True) not in ("", prompt)
+
+    def _reasons(self, message: dict[str, Any]) -> bool:
+        return message["role"] == "assistant" and self._tags.thought(message) is not None
+
+    def _ends_on_tag(self, prompt: str) -> bool:
+        return self._tags.left_open(prompt) or self._tags.closed(prompt)
+
+    def _last_turn(self, message: dict[str, Any], ending: Ending, rendering: Rendering, start: int) -> Span:
         """Return the span of a rendering's last message, closing it if the template leaves it open."""
         turn = rendering.turns - 1
-        start = _start(render, chat[: turn + 1], rendering.text, turn, prompt)
-        if start is None:
-            raise RecordError(
-                f"the start of turn {turn + 1} cannot be found in what the chat template gives.\n"
-                "Set model.chat_template to another template."
-            )
-        ending = self._ending(chat[turn])
-        if rendering.text.find(ending.token, start) < 0:
-            rendering.closing = ending.closing
+        trailer = rendering.text.rfind(ending.trailer, start) if ending.trailer else -1
+        own = rendering.text[start:] if trailer < 0 else rendering.text[start:trailer]
+        if ending.token not in own:
+            rendering.cut = len(rendering.text) - start - len(own)
+            rendering.text, rendering.closing = rendering.text[:start] + own, ending.closing
         # A turn may hold its end token more than once, as after its text and after each call.
-        text = rendering.text + rendering.closing
-        before = text[start:].rsplit(ending.token, 1 + ending.surplus)[0]
-        return Span(start, start + len(before) + len(ending.token), turn)
+        before = (own + rendering.closing).rsplit(ending.token, 1 + ending.surplus)[0]
+        span = Span(start, start + len(before) + len(ending.token), turn)
+        self._drops.check_answer(message, turn, rendering.text, span.start, span.end)
+        return span
 
-    def _ending(self, message: dict[str, Any]) -> Ending:
-        return self._after_calls if "tool_calls" in message else self._after_text
-
-    def _earlier_turn(
-        self, render: Renderer, chat: Chat, longer: Rendering, turn: int, prompt: str, own: str
-    ) -> Span | None:
-        """Return the turn's span in a longer rendering, if that keeps its whole text and its end token."""
-        start = _start(render, chat[: longer.turns], longer.text, turn, prompt)
-        if start is None:
-            return None
-        ending = self._ending(chat[turn])
+    def _earlier_end(
+        self, message: dict[str, Any], ending: Ending, text: str, start: int, own: str
+    ) -> int | None:
+        """Return the turn's end in a longer rendering, if that keeps its whole text and its end token."""
         forms = [own, own.removesuffix(ending.token) + ending.earlier] if ending.earlier else [own]
         for form in forms:
-            if longer.text.startswith(form, start):
-                return Span(start, start + len(form), turn)
+            if text.startswith(form, start):
+                return start + len(form)
         # The last turn alone may get more, such as an empty thinking block.
-        message, end = chat[turn], self._end_tokens.search(longer.text, start)
+        end = self._end_tokens.search(text, start)
         if end is None or "reasoning_content" in message:
             return None
-        shown = longer.text[start : end.end()]
+        shown = text[start : end.end()]
         said = [
             message["content"].strip(),
             *(call["function"]["name"] for call in message.get("tool_calls", ())),
         ]
-        if any(form.endswith(shown.lstrip()) for form in forms) and all(text in shown for text in said):
-            return Span(start, end.end(), turn)
+        if any(form.endswith(shown.lstrip()) for form in forms) and all(part in shown for part in said):
+            return end.end()
         return None
 
     def _masked(self, value: Any) -> Any:
@@ -143,35 +241,26 @@ class TurnFinder:
             return {self._masked(key): self._masked(item) for key, item in value.items()}
         return type(value)(map(self._masked, value)) if isinstance(value, list | tuple) else value
 
+    def _unmask(self, rendering: Rendering, render: Renderer, chat: Chat) -> None:
+        if rendering.splice:
+            text = render(chat[:-1], prompt=True) + self._after_prompt(render, chat, rendering.splice)
+        else:
+            text = render(chat)
+        if len(text) != len(rendering.text) + rendering.cut:
+            raise RecordError("a message holds the end token, and the template acts on it.\nRemove it.")
+        rendering.text = text[: len(rendering.text)]
+
 
 def _mask_token(token: re.Match[str]) -> str:
     """Return other text of the same length, which stays so once it is escaped as JSON."""
     return re.sub(r"[A-Za-z0-9]|.$", lambda letter: "x" if letter[0] != "x" else "y", token[0], count=1)
 
 
-def _start(render: Renderer, chat: Chat, text: str, turn: int, prompt: str) -> int | None:
-    """Return where the generation prompt for `turn` ends in `text`, the rendering of `chat`."""
-    if prompt and text.startswith(prompt):
-        return len(prompt)
-    key = "reasoning_content" if "reasoning_content" in chat[turn] else "content"
-    opened = {**chat[turn], key: mark("b") + chat[turn][key]}
-    if not prompt:
-        head, found, _ = render.attempt([*chat[:turn], opened, *chat[turn + 1 :]]).partition(mark("b"))
-        return _common_prefix_length(head, text) if found and text.startswith(head.rstrip()) else None
-    # What comes earlier differs, so compare only what follows the message before.
-    before = [*chat[: turn - 1], {**chat[turn - 1], "content": chat[turn - 1]["content"] + mark("a")}]
-    _, in_prompt, header = render.attempt(before, prompt=True).partition(mark("a"))
-    _, in_text, rest = render.attempt([*before, *chat[turn:]]).partition(mark("a"))
-    if not (in_prompt and in_text and text.endswith(rest)):
-        return None
-    # The turn's own text may begin like the prompt's tail, as "<b>" does like "<think>".
-    opened = {**chat[turn], "content": mark("b") + chat[turn]["content"]}
-    rest_if_marked = render.attempt([*before, opened, *chat[turn + 1 :]]).partition(mark("a"))[2] or rest
-    shared = _common_prefix_length(header, rest, rest_if_marked)
-    # The prompt's "<think>" and the template's "</think>" part inside a tag, which is learned whole.
-    tag = _OPEN_TAG.search(header, 0, shared) if shared < len(header) else None
-    return len(text) - len(rest) + (tag.start() if tag else shared)
+def _reasoning_of(turn: int) -> str:
+    return f"the reasoning of turn {turn + 1} (assistant)"
 
 
-def _common_prefix_length(*texts: str) -> int:
-    return len(os.path.commonprefix(texts))
+def _found(start: Start | None, turn: int) -> Start:
+    if start is None:
+        raise TemplateError(f"the start of turn {turn + 1} cannot be found in what the chat template gives.")
+    return start

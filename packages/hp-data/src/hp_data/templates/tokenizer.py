@@ -9,10 +9,9 @@ import jinja2
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from hp_data.errors import DataError, RecordError
-from hp_data.templates.rendering import Renderer, mark
+from hp_data.templates.hermes import with_prelude
+from hp_data.templates.rendering import Renderer
 from hp_data.wording import first_line
-
-_HERMES = (Path(__file__).parent / "hermes.jinja").read_text(encoding="utf-8")
 
 
 def adapt_tokenizer(
@@ -44,12 +43,7 @@ def adapt_tokenizer(
         render = Renderer.of(tokenizer, {}, date.today())
         own = tokenizer.chat_template
         template = own["default"] if isinstance(own, dict) else own
-        if _HERMES not in template:
-            chat = [{"role": role, "content": mark(role)} for role in ("system", "user", "assistant")]
-            has_system = str(mark("system") in render.attempt(chat)).lower()
-            # The empty expression ends the prelude's trimming, which would eat the template's first spaces.
-            prelude = f"{{%- set hermes_system_role = {has_system} -%}}\n{_HERMES}{{{{ '' }}}}"
-            tokenizer.chat_template = prelude + template
+        tokenizer.chat_template = with_prelude(render, template)
     if chat_template is not None:
         _check(tokenizer, chat_template)
 

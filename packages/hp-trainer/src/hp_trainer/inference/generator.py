@@ -15,6 +15,7 @@ from hp_data import (
     Message,
     Origin,
     place_media,
+    template_messages,
 )
 from hp_mesh import Device
 from hp_models import Family, ModelSource, auto_class
@@ -106,8 +107,9 @@ class Generator:
         origin: Origin | None = None,
         stream: bool = False,
     ) -> str:
-        chat, template = [turn.for_template() for turn in turns], self._tokenizer.chat_template
+        template = self._tokenizer.chat_template
         options = {**self._config.model.chat_template_kwargs, **(kwargs or {})}
+        chat = template_messages(self._tokenizer, turns, options) if template else []
         options |= {"tools": list(tools) or None, "add_generation_prompt": True}
         encoded: Any
         if self.media:

@@ -1,6 +1,7 @@
 """A model's files and its tokenizer, adapted as the config says."""
 
 import copy
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
@@ -85,7 +86,8 @@ class Preprocessor:
         """Return the token that the chat template ends an answer with, if there is a template that works."""
         settings = replace(self.settings, columns={}, max_seq_len=_LONGEST_BY_DEFAULT, on_error="error")
         try:
-            return sorted(RecordEncoder(self.tokenizer, settings).encode([_SMALLEST_CHAT]).end_tokens)
+            with warnings.catch_warnings(action="ignore"):  # they would be about a made-up record
+                return sorted(RecordEncoder(self.tokenizer, settings).encode([_SMALLEST_CHAT]).end_tokens)
         except DataError:  # Such a model can still learn plain text or token ids.
             return []
 
