@@ -1,10 +1,13 @@
 """Folders, globs and URLs."""
 
 import functools
+import os
+import shlex
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import datasets
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -105,14 +108,94 @@ def test_a_password_for_any_file_system_stays_out_of_a_records_origin(memory):
 class Hub(MemoryFileSystem):
     def resolve_path(self, path):
         _, _, owner, name, inside = path.split("/", 4)
-        return SimpleNamespace(repo_id=f"{owner}/{name}", path_in_repo=inside, revision="main")
+        name, _, revision = name.partition("@")
+        return SimpleNamespace(repo_id=f"{owner}/{name}", path_in_repo=inside, revision=revision)
 
 
-def test_a_hub_data_set_gives_one_subsets_training_split(memory, tmp_path, monkeypatch):
+@pytest.fixture
+def hub(memory, tmp_path, monkeypatch):
+    """A data set me/set, whose newest commit is the last in the list."""
+    commits = ["a" * 40]
     fill(tmp_path, "en/train-0.parquet", "en/test-0.parquet", "de/train-0.parquet")
-    memory.put(f"{tmp_path}/", "/datasets/me/set", recursive=True)
+    memory.put(f"{tmp_path}/", f"/datasets/me/set@{commits[0]}", recursive=True)
+    monkeypatch.setenv("HP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(fsspec, "url_to_fs", lambda address: (Hub(), address.removeprefix("hf:/")))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: tmp_path / name)
+    monkeypatch.setattr(
+        "huggingface_hub.HfApi.dataset_info", lambda *_, **__: SimpleNamespace(sha=commits[-1])
+    )
+    return commits
+
+
+def test_a_hub_data_set_gives_one_subsets_training_split(hub):
     assert answers("hf://me/set/en") == answers("hf://datasets/me/set/en") == ["en/train-0.parquet"]
     with pytest.raises(DataError, match="(?s)several subsets.*me/set/de, .*me/set/en"):
         answers("hf://datasets/me/set")
+
+
+def test_a_hub_data_set_is_pinned_and_is_read_again_offline(hub, memory):
+    pinned = pin_source("hf://me/set/en")
+    assert pinned == f"hf://datasets/me/set@{hub[0]}/en" and answers(pinned) == ["en/train-0.parquet"]
+    hub.clear()
+    memory.store.clear()
+    assert answers("hf://me/set/en") == ["en/train-0.parquet"]
+    hub.append("b" * 40)
+    assert pin_source("hf://me/set/en") != pin_source(pinned) == pinned
+
+
+def test_a_file_that_has_a_version_is_fetched_once(server, tmp_path, monkeypatch):
+    fill(tmp_path, "d.jsonl")
+    os.utime(tmp_path / "d.jsonl", (1e9, 1e9))
+    real, fetched = SimpleHTTPRequestHandler.do_GET, []
+    monkeypatch.setattr(
+        SimpleHTTPRequestHandler, "do_GET", lambda handler: fetched.append(1) or real(handler)
+    )
+    assert answers(f"http://{server}/d.jsonl") == answers(f"http://{server}/d.jsonl") == ["d.jsonl"]
+    assert len(fetched) == 1
+    write(tmp_path / "d.jsonl", pairs(1))
+    assert answers(f"http://{server}/d.jsonl") == ["a0"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [("training.csv", "evaluation.csv"), ("qa_trainset.csv", "qa_testset.csv"), ("train/a.csv", "dev/a.csv")],
+)
+def test_splits_are_known_by_their_usual_names(trained, held_out, tmp_path):
+    fill(tmp_path, trained, held_out)
+    assert answers(tmp_path) == [trained]
+    assert said(tmp_path) == [["q", held_out]]
+
+
+def test_linked_folders_are_followed_once_and_runs_are_not_data(tmp_path):
+    fill(tmp_path, "data/a.csv", "elsewhere/b.csv", "data/out/metrics.jsonl", "data/out/checkpoints/x.json")
+    (tmp_path / "data/out/run.json").write_text('{"format_version": 1}')
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    assert answers(tmp_path / "data") == ["data/a.csv", "elsewhere/b.csv"]
+    with pytest.raises(DataError, match="no such file"):
+        answers(tmp_path / "data/*/*.jsonl")
+    with pytest.raises(DataError, match="A run's folder is not data"):
+        answers(tmp_path / "data/out")
+
+
+def test_a_saved_data_set_is_read_without_its_caches(tmp_path):
+    datasets.Dataset.from_list(pairs(2)).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda _: {"completion": "mapped"})
+    assert list(tmp_path.glob("cache-*.arrow")) and answers(tmp_path) == ["a0", "a1"]
+
+
+def test_documents_are_whole_and_every_other_file_is_named(tmp_path):
+    for name, text in {"a.markdown": "# A\n\nb, c\n", "b.txt": "d\ne\n", "c.pdf": "%PDF"}.items():
+        (tmp_path / name).write_text(text)
+    assert said(tmp_path) == ["# A\n\nb, c\n", "d", "e"]
+    assert "c.pdf" in Report(load_dataset(str(tmp_path), styled("chatml")), styled("chatml")).warnings()[0]
+
+
+def test_stray_text_beside_conversations_is_refused_with_a_glob_that_works(tmp_path):
+    fill(tmp_path, "train.jsonl", "test.jsonl")
+    (tmp_path / "todo.txt").write_text("Buy milk")
+    with pytest.raises(DataError, match="may not be data: todo.txt") as error:
+        answers(tmp_path)
+    assert answers(shlex.split(str(error.value).split("data.source=")[1].splitlines()[0])[0]) == [
+        "train.jsonl"
+    ]

@@ -70,7 +70,7 @@ def test_spreadsheet_habits_change_nothing(text, tmp_path):
 )
 def test_a_cell_that_reads_like_a_column_name_is_data(text, expected, tmp_path):
     (file := tmp_path / "d.csv").write_text(text)
-    assert said(file) == expected
+    assert said(file, ignore_columns=["label"]) == expected
 
 
 def test_a_single_column_needs_no_quotes_around_commas(tmp_path):

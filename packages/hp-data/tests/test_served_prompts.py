@@ -9,7 +9,8 @@ from styles import styled, template, tokenizer_with
 
 from hp_data import DataConfig, DataError, RecordEncoder, Report, adapt_tokenizer
 
-CALLS = "{% for c in m.tool_calls or [] %} run {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+CALL = " run {{ c.function.name }}{{ c.function.arguments | tojson }}"
+CALLS = "{% for c in m.tool_calls or [] %}" + CALL + "{% endfor %}"
 STRIPPED = "{{ m.content.split('</think>')[-1] }}"
 
 
@@ -83,7 +84,7 @@ def test_an_end_token_in_stripped_reasoning_moves_no_target():
 
 def test_text_that_a_template_cuts_at_its_own_marker_is_refused():
     tokenizer = speaking("{{ m.content.split('FINAL:')[-1] }}")
-    with pytest.raises(DataError, match="line 2: the chat template drops part of turn 2.*'draft'"):
+    with pytest.raises(DataError, match="line 2: the chat template drops part of turn 2.*'FINAL'"):
         load([turns("q", "a"), turns("q", "draft FINAL: a")], tokenizer)
 
 
@@ -97,7 +98,10 @@ def test_the_advice_to_turn_thinking_on_works(shown, switch, form):
         load([reasoned(form)], tokenizer)
     assert "hermes" not in str(error.value)
     dataset = load([reasoned(form)], tokenizer, template_kwargs=advised(error.value))
-    assert sum(learned(dataset, tokenizer), []) == ["r1</think>a1</s>", "r2</think>a2</s>"]
+    assert [run for runs in learned(dataset, tokenizer) for run in runs] == [
+        "r1</think>a1</s>",
+        "r2</think>a2</s>",
+    ]
     assert not warning(dataset, tokenizer)
 
 

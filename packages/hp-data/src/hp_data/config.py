@@ -1,6 +1,6 @@
 """The settings that decide which tokens are learned, and in what order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
@@ -30,7 +30,12 @@ class DataConfig:
     too_long: Literal["auto", "cut", "drop", "error"] = "auto"
     on_error: Literal["error", "skip"] = "error"
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str] | Mapping[str, Any] = field(default_factory=dict)
+    ignore_columns: Sequence[str] = ()
+    encoding: str | None = None
+    sheet: str | None = None
+    text_unit: Literal["line", "paragraph", "file"] | None = None
+    max_records: int | None = None
     system: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     today: date = field(default_factory=date.today)  # for templates that print the date
@@ -45,9 +50,21 @@ class DataConfig:
             ("too_long", self.too_long, ("auto", "cut", "drop", "error")),
             ("on_error", self.on_error, ("error", "skip")),
             ("train_on", self.train_on, ("assistant", "last_turn", "all")),
+            ("text_unit", self.text_unit or "line", ("line", "paragraph", "file")),
         ):
             if value not in choices:
                 raise DataError(f"data.{key}={value} is unknown.\nUse {', '.join(choices)}.")
+        if isinstance(self.ignore_columns, str):
+            object.__setattr__(self, "ignore_columns", (self.ignore_columns,))
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise DataError(
+                f"data.encoding={self.encoding} is unknown.\n"
+                "Use one of Python's names, such as cp1252 or gb18030."
+            ) from None
+        if self.max_records is not None and self.max_records < 1:
+            raise DataError(f"data.max_records={self.max_records} leaves no record.\nRaise it.")
         if self.max_seq_len < 2:
             raise DataError(f"data.max_seq_len={self.max_seq_len} leaves no room for a target.\nRaise it.")
         if not 0 <= self.eval_fraction < 1:

@@ -1,14 +1,26 @@
 """The errors that hp-data raises."""
 
 from hp_data.schema.records import Origin
+from hp_data.wording import printable
+
+_LINE_LENGTH = 1000
 
 
 class DataError(ValueError):
     """The data cannot be trained on as it is. The message gives the place, the cause and the fix."""
 
+    def __str__(self) -> str:
+        # Messages quote the data, which may hold anything, at any length.
+        lines = printable(super().__str__()).split("\n")
+        return "\n".join(line if len(line) <= _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines)
+
 
 class RecordError(DataError):
     """One record is bad, so `on_error=skip` can pass over it. Whoever catches the error adds the place."""
+
+
+class Unsettled(RecordError):
+    """The file needs a decision from the user. The parser adds the place, and raises it past `on_error`."""
 
 
 def bad_record(origin: Origin, problem: str) -> DataError:

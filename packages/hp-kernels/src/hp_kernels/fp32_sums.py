@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,8 +45,9 @@ def sum_gradients_in_fp32(*outputs: Tensor) -> None:
     while pending:
         node = pending.pop()
         kind = type(node).__name__
-        if (hooks := _hooks_for(kind)) and _HOOKED not in node.metadata:
-            node.metadata[_HOOKED] = True
+        # torch declares `metadata` as a method, and it is a dict.
+        if (hooks := _hooks_for(kind)) and _HOOKED not in (marks := cast(dict[str, bool], node.metadata)):
+            marks[_HOOKED] = True
             node.register_prehook(hooks[0])
             node.register_hook(hooks[1])
         for index, (child, _) in enumerate(node.next_functions):
@@ -78,7 +79,7 @@ def _hooks_for(kind: str) -> tuple[Callable[..., None], Callable[..., None]] | N
     def before(grad_outputs: Gradients) -> None:
         # If the node raises, autograd restores the thread's modes itself.
         if applies(grad_outputs):
-            push_dispatch_mode(_SumsInFp32())
+            push_dispatch_mode(_SumsInFp32())  # type: ignore[no-untyped-call]
 
     def after(_: Gradients, grad_outputs: Gradients) -> None:
         if applies(grad_outputs):

@@ -24,10 +24,12 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from hp_data.config import DataConfig
 from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 from hp_data.errors import DataError
+from hp_data.parsing.reading import refuse_stray_text
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import LocatedSource, locate
+from hp_data.wording import listed
 from hp_mesh import cache_root
 
 
@@ -51,6 +53,9 @@ class TokenStore:
         self.end_tokens: list[int] = summary["end_tokens"]
         self.problems: list[str] = summary["problems"]
         self.off_prompt: str = summary["off_prompt"]
+        # For each warning, the number of records that have it and the index of the first.
+        self.warnings: dict[str, list[int]] = summary["warnings"]
+        self.remarks: dict[str, int] = summary["remarks"]  # about whole files, each with a record's index
         self.largest_token: int = summary["largest_token"]
         arrays = {
             name: _mapped(folder / name, dtype, summary["bytes"][name]) for name, dtype in ARRAYS.items()
@@ -88,8 +93,8 @@ class TokenStore:
         return samples
 
     def _attachments(self, sample: int) -> tuple[Attachment, ...]:
-        listed = self._media[self._first_byte[sample] : self._first_byte[sample + 1]].tobytes()
-        return tuple(Attachment(*fields) for fields in json.loads(listed))
+        stored = self._media[self._first_byte[sample] : self._first_byte[sample + 1]].tobytes()
+        return tuple(Attachment(*fields) for fields in json.loads(stored))
 
     def origin(self, index: int) -> Origin:
         entry = self.records[index]
@@ -102,10 +107,11 @@ def open_store(
     """Open a source's entry in the cache, tokenizing the source first if there is none."""
     root = cache_root() / "tokens"
     with locate(address, evaluation=evaluation) as found:
+        refuse_stray_text(found, config)
         identities = [part.identity() for part in found.parts]
         # Media is looked for beside each file.
         media_folders = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
-        folder = root / _key(identities + media_folders, tokenizer, config)
+        folder = root / _key([*identities, *media_folders, str(evaluation)], tokenizer, config)
         # The first try takes no lock, so that a cache on a read-only disk can be used.
         with suppress(OSError, ValueError):
             return TokenStore(folder, found)
@@ -167,13 +173,13 @@ def _write(
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
     absent, media = Counter[str](), Counter[tuple[str, int]]()
-    off_prompt = ""
+    off_prompt, warnings, remarks, rows = "", dict[str, list[int]](), dict[str, int](), 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         bar = stack.enter_context(
             tqdm(desc="tokenizing", unit=" records", delay=2, leave=False, disable=None)
         )
-        for chunk in tokenize(found.parts, tokenizer, config):
+        for chunk in tokenize(found, tokenizer, config):
             for name, data in chunk.arrays.items():
                 files[name].write(data)
             shapes += chunk.shapes
@@ -184,6 +190,10 @@ def _write(
             problems += chunk.problems
             off_prompt = off_prompt or chunk.off_prompt
             largest = int(np.frombuffer(chunk.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
+            for warning, row in chunk.warnings:
+                warnings.setdefault(warning, [0, rows + row])[0] += 1
+            remarks = {remark: rows + row for remark, row in chunk.remarks.items()} | remarks
+            rows += chunk.rows
             bar.update(chunk.rows)
         for file in files.values():
             file.flush()
@@ -193,7 +203,7 @@ def _write(
         if count == shapes.total():
             raise DataError(
                 f"{found.name}: data.columns.{role} asks for {config.columns[role]!r}, which no record has.\n"
-                f"Correct the name. The columns not used are {', '.join(sorted(unused)) or '(none)'}."
+                f"Correct the name. The columns not used are {listed(sorted(unused))}."
             )
     index = [_mapped(folder / name, ARRAYS[name], sizes[name]) for name in ("records", "lengths")]
     summary = {
@@ -202,6 +212,8 @@ def _write(
         "end_tokens": sorted(end_tokens),
         "problems": problems,
         "off_prompt": off_prompt,
+        "warnings": warnings,
+        "remarks": remarks,
         "largest_token": largest,
         "media": [(*key, count) for key, count in media.items()],
         "bytes": sizes,

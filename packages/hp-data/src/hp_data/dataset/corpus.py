@@ -82,6 +82,7 @@ def _names(sources: Sequence[Source]) -> list[str]:
     names: list[str] = []
     for number, source in enumerate(sources, 1):
         last = PurePath(source.address.partition("?")[0]).name
+        last = last.partition("@")[0] if source.address.startswith("hf://") else last
         name = last if source.address.startswith("iceberg://") else last.partition(".")[0].strip("*")
         names.append(
             source.name or (f"{name or 'source'}_{number}" if not name or name in names + given else name)
@@ -100,6 +101,8 @@ def _refuse_heavy_losses(store: TokenStore, config: DataConfig) -> None:
             raise DataError(
                 f"{store.name}: every record is broken. The first, {store.origin(0)}: {store.problems[0]}"
             )
+        if (flags & int(Flag.LABELLED_BAD)).all():
+            raise DataError(f"{store.name}: every answer is labelled bad.\nCheck data.columns.label.")
         if longest > config.max_seq_len:
             raise DataError(
                 f"{store.name}: no record has a target left within {limit}.\n"

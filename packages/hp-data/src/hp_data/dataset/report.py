@@ -17,10 +17,9 @@ from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Flag
 from hp_data.packing.prefixes import PrefixSharedPack
 from hp_data.schema.samples import Sample
-from hp_data.wording import counted
+from hp_data.wording import counted, listed, one_line, printable
 
 _SKIPPED_SHOWN = 20
-_COLUMNS_SHOWN = 12
 _BAR_WIDTH = 40
 _LOWERED_BY = {"image": "data.max_image_tokens", "video": "data.video_frames"}
 _TOKENS_TO_LOOK_AT = 1_000_000
@@ -66,6 +65,13 @@ class Report:
             "special_text": int(corpus.flagged(Flag.SPECIAL_TEXT).sum()),
             "longest": dataset.longest,
             "media": self._media(),
+            "ignored_columns": sorted(
+                {
+                    name
+                    for store in corpus.stores + dataset.eval_corpus.stores
+                    for name in store.unused_columns
+                }
+            ),
             "sources": [
                 {
                     "name": name,
@@ -93,12 +99,12 @@ class Report:
         dataset, corpus, lines = self._dataset, self._corpus, []
         for name, store, draws in zip(corpus.names, corpus.stores, dataset.order.draws, strict=True):
             parts = store.part_names
-            line = parts[0] if len(parts) == 1 else f"{name} ({len(parts)} files)"
-            line += f": {counted(len(store.records), 'record')}, shape {' and '.join(store.shapes)}"
+            line = one_line(parts[0] if len(parts) == 1 else f"{name} ({len(parts)} files)")
+            line += f": {counted(len(store.records), 'record')}, shape {one_line(' and '.join(store.shapes))}"
             if len(corpus.names) > 1:
                 line += f"; {draws / dataset.order.epoch_size:.0%} of each epoch"
             if store.unused_columns:
-                line += f"; columns not used: {', '.join(store.unused_columns[:_COLUMNS_SHOWN])}"
+                line += f"; columns not used: {listed(store.unused_columns)}"
             lines.append(line)
         total = (
             f"training on {counted(len(dataset.records), 'record')}: {self._tokens:,} tokens, "
@@ -133,9 +139,10 @@ class Report:
         )
         if dataset.eval_corpus is not self._corpus:
             lines += _outcome_lines(dataset.eval_corpus, "evaluation record", limit)
-        return lines + _count_line(
+        lines += _count_line(
             dataset.eval_corpus, self._overlap, "evaluation record", "[is|are] also trained on"
         )
+        return list(map(printable, lines))
 
     def histogram(self) -> list[str]:
         """Return the lines of a histogram of sample lengths, in powers of two."""
@@ -155,12 +162,12 @@ class Report:
             text = ""
             pairs = zip(sample.input_ids.tolist(), sample.weights.tolist(), strict=True)
             for weight, run in groupby(pairs, key=lambda pair: pair[1]):
-                piece = str(self._tokenizer.decode([token for token, _ in run])).replace("\x1b", "\\x1b")
+                piece = printable(str(self._tokenizer.decode([token for token, _ in run])))
                 piece = self._without_repeats(piece) if sample.media else piece
                 text += f"{opening}{piece}{closing}" if weight else piece
                 text += f"(weight {weight:g})" if weight not in (0, 1) else ""
             counts = f"{len(sample)} tokens, {np.count_nonzero(sample.weights)} learned"
-            shown.append(f"--- {self._corpus.origin(sample.record)}: {counts}\n{text}")
+            shown.append(f"--- {one_line(str(self._corpus.origin(sample.record)))}: {counts}\n{text}")
         return shown
 
     def _without_repeats(self, text: str) -> str:
@@ -208,13 +215,15 @@ def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:
         f"[was|were] cut to data.max_seq_len={limit}": kept & too_long,
         f"[was|were] dropped: over data.max_seq_len={limit}": ~kept & too_long,
         "[was|were] dropped: nothing in [it|them] is a target": ~(
-            kept | too_long | corpus.flagged(Flag.BROKEN)
+            kept | too_long | corpus.flagged(Flag.BROKEN | Flag.LABELLED_BAD)
         ),
+        "[was|were] left out: labelled bad": corpus.flagged(Flag.LABELLED_BAD),
     }
     notes = {
         Flag.SPLIT: f"[was|were] split into samples of data.max_seq_len={limit}, and lose[s|] nothing",
         Flag.PER_TURN: "give[s|] several samples, since the template writes earlier turns differently",
         Flag.SPECIAL_TEXT: "hold[s|] a special token's text, which the model sees as that token",
+        Flag.REASONING_AS_TEXT: "[has|have] a column of reasoning, which is learned in <think> tags",
         Flag.EMPTY_ANSWER: "[has|have] an empty answer, which teaches the model to say nothing",
     }
     outcomes |= {note: corpus.flagged(flag) for flag, note in notes.items()}
@@ -231,9 +240,13 @@ def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:
         heading = counted(len(skipped), noun, "[was|were] skipped:")
         lines.append("\n  ".join([heading, *skipped[:_SKIPPED_SHOWN], *more]))
     for store in corpus.stores:
-        if store.left_out:
-            heading = counted(len(store.left_out), "file", "named for another split [was|were] left out")
-            lines.append(f"{heading} of the {noun}s: {', '.join(store.left_out)}")
+        for warning, (count, index) in store.warnings.items():
+            first = "first: " if count > 1 else ""
+            lines.append(f"{counted(count, noun, warning)} ({first}{store.origin(index)})")
+        lines += [f"{store.origin(index).file}: {remark}" for remark, index in store.remarks.items()]
+        for reason, names in store.left_out.items():
+            heading = counted(len(names), "file", f"{reason} [was|were] left out")
+            lines.append(f"{heading} of the {noun}s: {listed(names)}")
     return lines
 
 

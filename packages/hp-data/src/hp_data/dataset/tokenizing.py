@@ -22,10 +22,11 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import DataError, RecordError, bad_record
+from hp_data.parsing.reading import source_rows
 from hp_data.parsing.shapes import RecordParser
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
-from hp_data.sources.locate import Part
+from hp_data.sources.locate import LocatedSource
 from hp_data.sources.rows import Row
 
 _ROWS_PER_CHUNK = 256
@@ -75,6 +76,8 @@ class Tokenized:
     problems: list[str] = field(default_factory=list)  # one for each broken record
     media: Counter[tuple[str, int]] = field(default_factory=Counter)  # by kind and slots
     off_prompt: str = ""  # how the first answer that does not follow its served prompt differs from it
+    warnings: list[tuple[str, int]] = field(default_factory=list)  # each with its row's index in the chunk
+    remarks: dict[str, int] = field(default_factory=dict)  # about whole files, each with such an index
     rows: int = 0
 
 
@@ -113,19 +116,26 @@ class _Worker:
     def __call__(self, chunk: Chunk) -> Tokenized:
         part, part_origin, rows = chunk
         done, entries = Tokenized(rows=len(rows)), []
-        for row in rows:
+        for index, row in enumerate(rows):
             origin = replace(part_origin, line=row.line, row=row.number)
             try:
-                record = self.parser.parse(row.value, origin)
+                record = self.parser.parse(row.value, origin, row.noted)
                 encoded = self._encode(record)
                 done.shapes[record.shape] += 1
                 done.unused_columns.update(record.unused_columns)
+                if Flag.NAME_UNSEEN in encoded.flags:
+                    done.unused_columns.add("messages.name")
                 done.absent_columns.update(record.absent_columns)
+                done.warnings += [(warning, index) for warning in record.warnings]
             except RecordError as error:
                 if not self._skip:
                     raise bad_record(origin, str(error)) from None
                 encoded = Encoded([], Flag.BROKEN)
                 done.problems.append(str(error))
+            if row.warning:
+                done.warnings.append((row.warning, index))
+            if row.remark:
+                done.remarks.setdefault(row.remark, index)
             done.end_tokens |= encoded.end_tokens
             done.off_prompt = done.off_prompt or encoded.off_prompt
             tokens, supervised, weight = 0, 0, 0.0
@@ -150,21 +160,12 @@ class _Worker:
 
 
 def tokenize(
-    parts: list[Part], tokenizer: PreTrainedTokenizerBase, config: DataConfig
+    found: LocatedSource, tokenizer: PreTrainedTokenizerBase, config: DataConfig
 ) -> Iterator[Tokenized]:
     """Yield the tokenized chunks of all parts, in order."""
     worker = _Worker(tokenizer, config)
     errors: list[DataError] = []
-    yield from _in_order(
-        worker,
-        _chunks(
-            parts,
-            worker.parser,
-            errors,
-            _ROWS_WITH_MEDIA if config.media else _ROWS_PER_CHUNK,
-            stop_at_error=config.on_error != "skip",
-        ),
-    )
+    yield from _in_order(worker, _chunks(found, config, errors))
     # This is raised last, since a bad row before it may be its cause.
     if errors:
         raise errors[0]
@@ -190,26 +191,27 @@ def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
             yield running.popleft().result()
 
 
-def _chunks(
-    parts: list[Part], parser: RecordParser, errors: list[DataError], max_rows: int, *, stop_at_error: bool
-) -> Iterator[Chunk]:
+def _chunks(found: LocatedSource, config: DataConfig, errors: list[DataError]) -> Iterator[Chunk]:
     """Yield the rows in chunks. A file that cannot be read further ends them, and adds to `errors`."""
-    for index, part in enumerate(parts):
-        rows: list[Row] = []
-        size = 0
-        try:
-            for row in part.rows(parser.known_columns):
-                rows.append(row)
-                size += row.size
-                full = len(rows) == max_rows or size >= _CHARACTERS_PER_CHUNK
-                if full or (stop_at_error and isinstance(row.value, RecordError)):
-                    yield index, part.origin, rows
-                    rows, size = [], 0
-        except DataError as error:
-            errors.append(error)
-        yield index, part.origin, rows
-        if errors:
-            return
+    max_rows = _ROWS_WITH_MEDIA if config.media else _ROWS_PER_CHUNK
+    chunk: Chunk | None = None
+    size = 0
+    try:
+        for index, origin, row in source_rows(found, config):
+            if chunk and chunk[0] != index:
+                yield chunk
+            if not chunk or chunk[0] != index:
+                chunk, size = (index, origin, []), 0
+            chunk[2].append(row)
+            size += row.size
+            stops = config.on_error != "skip" and isinstance(row.value, RecordError)
+            if stops or len(chunk[2]) == max_rows or size >= _CHARACTERS_PER_CHUNK:
+                yield chunk
+                chunk = None
+    except DataError as error:
+        errors.append(error)
+    if chunk:
+        yield chunk
 
 
 _process_worker: list[_Worker] = []

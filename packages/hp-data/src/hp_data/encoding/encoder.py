@@ -14,7 +14,9 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig
 from hp_data.encoding.advice import Adviser
 from hp_data.encoding.expansion import MediaExpansion, Ranges
+from hp_data.encoding.long_text import LONG, tokenize_in_windows, with_special_tokens
 from hp_data.errors import DataError, RecordError
+from hp_data.parsing.tools import without_result_tags
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import Record
 from hp_data.schema.samples import Sample
@@ -36,6 +38,9 @@ class Flag(IntFlag):
     SPECIAL_TEXT = auto()
     EMPTY_ANSWER = auto()
     OFF_PROMPT = auto()  # an answer follows other text than the prompt that serving gives
+    LABELLED_BAD = auto()
+    NAME_UNSEEN = auto()  # the template does not write a speaker's name
+    REASONING_AS_TEXT = auto()  # the template has no place for the reasoning in a column
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,15 @@ class Encoder:
     def _adviser(self) -> Adviser:
         return Adviser(self._render, self._finder, self._config.stop_token_ids)
 
+    @cached_property
+    def _tags_results(self) -> bool:
+        return any("<tool_response>" in template for template in self._render.templates.values())
+
     def __call__(self, record: Record) -> Encoded:
         if record.completion_ids:
             return self._token_ids(record.prompt_ids, record.completion_ids)
+        if record.label is False:
+            return Encoded([], Flag.LABELLED_BAD)
         calls = [call for message in record.messages for call in message.tool_calls]
         texts = [
             record.text or "",
@@ -111,8 +122,8 @@ class Encoder:
             )
         if not text.strip():
             return Encoded([], flags)
-        ids = self._tokenize(text, add_special_tokens=True)["input_ids"]
-        ids = np.array(ids if ids[-1:] == [end] else [*ids, end], np.int32)
+        plain = self._tokenize(text, add_special_tokens=True)[0]
+        ids = np.array(plain if plain[-1:] == [end] else [*plain, end], np.int32)
         # Pieces overlap by one token, so that each one's first is learned in the piece before.
         starts = range(0, len(ids) - 1, limit - 1)
         if len(ids) > limit:
@@ -125,6 +136,8 @@ class Encoder:
         return Encoded(samples, flags, len(ids), frozenset([end]))
 
     def _conversation(self, record: Record, flags: Flag) -> Encoded:
+        if any(m.role == "tool" for m in record.messages) and self._tags_results:
+            record = without_result_tags(record)
         messages, train_on_all = record.messages, self._config.train_on == "all"
         flags |= Flag.CONVERSATION
         # Only the newer tokenizers have this setting.
@@ -148,7 +161,7 @@ class Encoder:
         ):
             flags |= Flag.EMPTY_ANSWER
         expansion = MediaExpansion(record, self._config.media) if self._config.media else None
-        record = expansion.record if expansion else record
+        given, record = record, expansion.record if expansion else record
 
         def trial(finder: TurnFinder, changed: Record) -> list[Rendering]:
             found = finder.renderings(changed, learned, to_the_end=train_on_all)
@@ -159,6 +172,8 @@ class Encoder:
         try:
             renderings = self._finder.renderings(record, learned, to_the_end=train_on_all)
         except TemplateError as error:
+            if given.reasoning_from_column and not self._finder.has_reasoning_tags:
+                return self._conversation(_with_reasoning_as_text(given), flags | Flag.REASONING_AS_TEXT)
             if self._config.on_error == "skip":  # only the cause is listed
                 raise
             raise RecordError(f"{error}\n{self._adviser.for_refusal(record, trial)}") from None
@@ -167,6 +182,8 @@ class Encoder:
                 "a turn that the template rewrites has a weight, which data.train_on=all cannot apply.\n"
                 "Remove the weight, or use data.train_on=assistant."
             )
+        if any(m.name and m.name not in renderings[-1].text for m in messages):
+            flags |= Flag.NAME_UNSEEN
         samples, longest, end_tokens = [], 0, set[int]()
         for rendering in renderings:
             whole = train_on_all and rendering is renderings[-1]
@@ -248,23 +265,24 @@ class Encoder:
         If such a token takes the end of the prompt, that is noted in the rendering's `off_prompt`.
         """
         text = rendering.text + rendering.closing
-        encoding = self._tokenize(text, add_special_tokens=False)
-        ids: list[int] = encoding["input_ids"]
-        if not encoding.encodings:
+        ids, offsets = self._tokenize(text, add_special_tokens=False)
+        if offsets is None:
 
             def before(character: int) -> int:
-                prefix = self._tokenize(text[:character], add_special_tokens=False)["input_ids"]
+                prefix = self._tokenize(text[:character], add_special_tokens=False)[0]
                 return len(os.path.commonprefix([prefix, ids]))
 
             return ids, [(before(span.start), before(span.end)) for span in rendering.spans]
-        offsets, ranges = encoding.encodings[0].offsets, []
+        ranges = []
         for span in rendering.spans:
             first = bisect_right(offsets, span.start, key=itemgetter(1))
             # A header token may swallow the spaces after it.
             start, end = offsets[first]
-            if start < span.start and ids[first] not in self._added and span.turn >= 0:
-                rendering.off_prompt = rendering.off_prompt or (text[: span.start], text[:start])
-            first += (
+            # Some tokenizers leave a token's first space out of its offsets.
+            trimmed = text[start - 1 : start] == " " and first > 0 and offsets[first - 1][1] < start
+            if start - trimmed < span.start and ids[first] not in self._added and span.turn >= 0:
+                rendering.off_prompt = rendering.off_prompt or (text[: span.start], text[: start - trimmed])
+            first += bool(
                 start < span.start
                 and ids[first] in self._added
                 and text[span.start : end].isspace()
@@ -273,7 +291,8 @@ class Encoder:
             ranges.append((first, bisect_left(offsets, span.end, key=itemgetter(0))))
         return ids, ranges
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> Any:
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> tuple[list[int], Any]:
+        """Return the ids. Without special tokens, a fast tokenizer also gives each one's start and end."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -281,6 +300,24 @@ class Encoder:
                 f"the text after {text[max(0, error.start - 20) : error.start]!r} is not valid Unicode: "
                 "the file is not UTF-8, or a character was cut in half.\nSave the file as UTF-8."
             ) from None
-        return self._tokenizer(
+        if len(text) > LONG and self._tokenizer.is_fast:
+            tokens = tokenize_in_windows(text, self._tokenizer)
+            ids = tokens[:, 0].tolist()
+            return (
+                (with_special_tokens(ids, self._tokenizer), None)
+                if add_special_tokens
+                else (ids, tokens[:, 1:])
+            )
+        encoding = self._tokenizer(
             text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
         )
+        has_offsets = encoding.encodings and not add_special_tokens
+        return encoding["input_ids"], encoding.encodings[0].offsets if has_offsets else None
+
+
+def _with_reasoning_as_text(record: Record) -> Record:
+    *earlier, last = record.messages
+    last = replace(
+        last, content=f"<think>\n{last.reasoning.strip()}\n</think>\n\n{last.content}", reasoning=""
+    )
+    return replace(record, messages=(*earlier, last), reasoning_from_column=False)

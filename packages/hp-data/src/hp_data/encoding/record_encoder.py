@@ -12,7 +12,7 @@ from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import RecordError, bad_record
 from hp_data.parsing.shapes import RecordParser
-from hp_data.schema.records import MemoryOrigin, Origin
+from hp_data.schema.records import MemoryOrigin, Origin, Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.memory import memory_rows, plain_row
 from hp_data.wording import counted, first_line
@@ -40,7 +40,7 @@ class RecordEncoder:
 
     def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
         """Return one record's samples, which may be none. A bad record raises RecordError."""
-        return self._encode_row(plain_row(record), Origin(".")).samples
+        return self._encode(self._parser.parse(plain_row(record), Origin("."))).samples
 
     def encode(self, records: Any, *, name: str = "records") -> EncodedRecords:
         """Encode a list of dicts, a `datasets.Dataset` or a pandas DataFrame, which errors call `name`.
@@ -55,32 +55,38 @@ class RecordEncoder:
         for index, row in enumerate(memory_rows(records, name)):
             origin = MemoryOrigin(name, row=index + 1)
             try:
-                encoded = self._encode_row(row, origin)
+                record = self._parser.parse(row, origin)
+                encoded = self._encode(record)
                 self._refuse_unasked_loss(encoded)
             except RecordError as error:
                 if self._config.on_error != "skip":
                     raise bad_record(origin, str(error)) from None
-                losses.setdefault("skipped", []).append(f"{origin}: {first_line(error)}")
+                losses.setdefault("[was|were] skipped", []).append(f"{origin}: {first_line(error)}")
                 continue
-            if not encoded.samples:
-                losses.setdefault(f"dropped for being over {limit}", []).append(str(origin))
+            outcomes = list(record.warnings)
+            if Flag.LABELLED_BAD in encoded.flags:
+                outcomes.append("[was|were] left out for being labelled bad")
+            elif not encoded.samples:
+                outcomes.append(f"[was|were] dropped for being over {limit}")
             elif Flag.LOST_TARGETS in encoded.flags:
-                losses.setdefault(f"cut to {limit}", []).append(str(origin))
+                outcomes.append(f"[was|were] cut to {limit}")
+            for outcome in outcomes:
+                losses.setdefault(outcome, []).append(str(origin))
             if encoded.off_prompt:
                 warnings.warn(f"{origin} has {OFF_PROMPT}\n{encoded.off_prompt}", stacklevel=2)
             samples += [replace(sample, record=index) for sample in encoded.samples]
             end_tokens |= encoded.end_tokens
         if losses:
             counts = (
-                f"{counted(len(places), 'record', '[was|were]')} {loss} (first: {places[0]})"
+                f"{counted(len(places), 'record', loss)} (first: {places[0]})"
                 for loss, places in losses.items()
             )
             warnings.warn("; ".join(counts), stacklevel=2)
         return EncodedRecords(samples, sorted(end_tokens))
 
-    def _encode_row(self, row: dict[str, Any], origin: Origin) -> Encoded:
+    def _encode(self, record: Record) -> Encoded:
         try:
-            return self._encoder(self._parser.parse(row, origin))
+            return self._encoder(record)
         finally:
             if self._config.media:
                 # Only the token cache needs this list, which would otherwise grow with every record.
@@ -94,7 +100,7 @@ class RecordEncoder:
                 f"Set data.max_seq_len={encoded.length}, or data.too_long to cut or drop."
             )
         dropped = Flag.TOO_LONG in encoded.flags and self._config.too_long != "auto"
-        if not encoded.samples and not dropped:
+        if not (encoded.samples or dropped or Flag.LABELLED_BAD in encoded.flags):
             raise RecordError(
                 "the record has no target.\n"
                 "A conversation needs an assistant turn with a weight above 0, and text must not be blank."

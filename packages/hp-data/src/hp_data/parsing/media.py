@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.parsing.turns import as_data
+from hp_data.parsing.fields import as_data
 from hp_data.schema.media import ANY_MARK
 from hp_data.schema.records import MARKS, Medium, Message
 

@@ -1,25 +1,98 @@
-"""Reads a source's records without tokenizing them."""
+"""Reads a source's rows and records, without tokenizing them."""
 
+import glob
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 
 from hp_data.config import DataConfig
-from hp_data.errors import RecordError, bad_record
+from hp_data.errors import DataError, RecordError, bad_record
 from hp_data.parsing.shapes import RecordParser
-from hp_data.schema.records import Record
-from hp_data.sources.locate import locate
+from hp_data.schema.records import Origin, Record
+from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of
+from hp_data.sources.locate import LocatedSource, Part, locate
+from hp_data.sources.rows import ReadOptions, Row
+from hp_data.wording import listed, setting
+
+_FILES_IN_A_HINT = 6
 
 
-def read_records(address: str, config: DataConfig | None = None) -> Iterator[Record]:
-    """Yield a source's records in order. A bad one raises DataError, unless `on_error` is `skip`."""
+def read_records(
+    address: str, config: DataConfig | None = None, *, to_learn: bool = True
+) -> Iterator[Record]:
+    """Yield a source's records in order. A bad one raises DataError, unless `on_error` is `skip`.
+
+    So does a column that may hold content or a verdict and is not used. For records that are only to be
+    answered, `to_learn=False` lists such a column in `unused_columns` instead.
+    """
     config = config or DataConfig()
-    parser = RecordParser(config)
+    parser = RecordParser(config, to_learn=to_learn)
     with locate(address, evaluation=True) as found:
-        for part in found.parts:
-            for row in part.rows(parser.known_columns):
-                origin = replace(part.origin, line=row.line, row=row.number)
-                try:
-                    yield parser.parse(row.value, origin)
-                except RecordError as error:
-                    if config.on_error != "skip":
-                        raise bad_record(origin, str(error)) from None
+        refuse_stray_text(found, config)
+        for _, part_origin, row in source_rows(found, config):
+            origin = replace(part_origin, line=row.line, row=row.number)
+            try:
+                yield parser.parse(row.value, origin, row.noted)
+            except RecordError as error:
+                if config.on_error != "skip":
+                    raise bad_record(origin, str(error)) from None
+
+
+def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int, Origin, Row]]:
+    """Yield the rows of all parts up to `max_records`, each with its part's index and origin."""
+    options = _options(found, config)
+    origins = [part.origin for part in found.parts]
+    rows = ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
+    return islice(rows, config.max_records)
+
+
+def refuse_stray_text(found: LocatedSource, config: DataConfig) -> None:
+    """Raise if a folder holds conversations beside text files, which may be data or just lie there."""
+    texts = [part for part in found.parts if suffix_of(part.origin.file) in DOCUMENT_SUFFIXES]
+    if not found.is_folder or not texts or len(texts) == len(found.parts):
+        return
+    parser, options = RecordParser(config, to_learn=False), _options(found, config)
+
+    def holds_text(part: Part) -> bool:
+        row = next(part.rows(options), None)
+        with suppress(RecordError):
+            return row is None or parser.parse(row.value, part.origin).text is not None
+        return bool(row and isinstance(row.value, dict) and list(row.value) == ["text"])
+
+    stray = [part.origin.file for part in texts if next(part.rows(options), None) and holds_text(part)]
+    others = [part for part in found.parts if part.origin.file not in set(stray)]
+    if not stray or all(map(holds_text, others)):
+        return
+    raise DataError(
+        f"{found.name} holds conversations, and also text files that may not be data: "
+        f"{listed(Path(name).name for name in stray)}.\n"
+        f"{_without_text(found, [part.origin.file for part in others])}\n"
+        "To train on both, list the text as a second source."
+    )
+
+
+def _without_text(found: LocatedSource, wanted: list[str]) -> str:
+    """Return advice that reads just these files. A glob must not bring back a split that was left out."""
+    key = "eval_source" if found.evaluation else "source"
+    for start in ("*", "**/*", "train*"):
+        pattern = str(Path(glob.escape(found.name), start + Path(wanted[0]).suffix))
+        if set(glob.glob(pattern, recursive=True)) == set(wanted):  # noqa: PTH207
+            return f"To read the conversations alone, set {setting(key, pattern)}"
+    if len(wanted) <= _FILES_IN_A_HINT and Path(found.name).is_dir():
+        return f"To read the conversations alone, set {setting(key, wanted)}"
+    return "To read the conversations alone, move the text files away."
+
+
+def _options(found: LocatedSource, config: DataConfig) -> ReadOptions:
+    parser = RecordParser(config)
+    return ReadOptions(
+        known_columns=parser.known_columns,
+        shared_columns=parser.shared_columns,
+        ignored_columns=parser.ignored_columns,
+        encoding=config.encoding,
+        sheet=config.sheet,
+        text_unit=config.text_unit,
+        evaluation=found.evaluation,
+    )

@@ -1,17 +1,35 @@
 """Recognizes a row's shape (OpenAI messages, ShareGPT, Alpaca and others) by its columns."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_data.config import DataConfig
-from hp_data.errors import DataError, RecordError
+from hp_data.errors import DataError, RecordError, Unsettled
+from hp_data.parsing import preferences
+from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, maybe_data
+from hp_data.parsing.logs import REQUESTS, reply_turns, with_request_unwrapped
+from hp_data.parsing.mapping import ColumnMap
 from hp_data.parsing.media import place_media
+from hp_data.parsing.pairs import (
+    CHOICES,
+    FACTS_AFTER,
+    FACTS_BEFORE,
+    joined,
+    parse_answer,
+    parse_prompt,
+    turns_in,
+)
+from hp_data.parsing.parts import plain_text
 from hp_data.parsing.token_ids import ID_COLUMNS, parse_token_ids
-from hp_data.parsing.turns import as_data, as_text, first_of, lower_keys, parse_tools, parse_turns
+from hp_data.parsing.tools import parse_tools
+from hp_data.parsing.turns import REASONING, are_turns, is_turn, parse_turns
+from hp_data.parsing.unknown import UnknownShape, refuse_single_turn, unknown_shape
+from hp_data.parsing.unused import Said, refuse_bad_label, refuse_lost_content, unused_fields
 from hp_data.schema.records import Message, Origin, Record
+from hp_data.sources.files import suffix_of
+from hp_data.wording import setting
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT", "conversation": "messages"}
 _ANSWERS = ("output", "response", "completion", "answer")
@@ -24,94 +42,143 @@ _PAIRS = (
     ("user/assistant", "user", ("assistant",)),
     ("input/output", "input", _ANSWERS),
 )
-_EXTRA_INPUT = ("input", "context")
-_SYSTEM = ("system", "system_prompt")
+# These count only in a row that has none of the shapes above, and no `text`.
+_RARER_PROMPTS = ("problem", "inputs", "input_text", "text_input", "human")
+_RARER_ANSWERS = ("solution", "answers", "answerkey", "targets", "target", "output_text", "assistant")
+_PROMPTS = (*(column for _, column, _ in _PAIRS), *_RARER_PROMPTS)
+_REPLIES = (
+    *_ANSWERS,
+    "modeloutput",
+    "response_body",
+    "choices",
+    "candidates",
+    "result",
+    "message",
+    "content",
+)
+_SYSTEM = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
+_TOOLS = ("tools", "functions", "toolconfig")
+_REASONING = (*REASONING, "cot", "complex_cot", "chain_of_thought", "rationale", "reasoning_trace")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_MAPPED = ("system", "user", "assistant", "messages", "tools", "text", "images", "videos")
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_TURNS_IN_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", re.I)
+_PARTS_IN_TEXT = re.compile(r"""\s*(\[\s*\{\s*["'](type|text)|\{\s*["'](parts|role))["']\s*:""")
 
 
-class _Fields:
-    """A row's columns, looked up in any letter case. It notes which of them have been read."""
+class _Found(NamedTuple):
+    """A row's shape and content. A pair also has the columns of its prompt and of its answer."""
 
-    def __init__(self, row: dict[str, Any]) -> None:
-        self.names = list(row)
-        self.values = lower_keys(row)
-        self.unread = dict.fromkeys(self.values)
-        self.absent: list[str] = []
-
-    def holds(self, name: str) -> bool:
-        """Return whether the column has a value that is not empty."""
-        return self.values.get(name) not in (None, "", [], "[]")
-
-    def take(self, *names: str) -> Any:
-        """Read the first of these columns that has a value, or else an empty one.
-
-        Return None if none is set.
-        """
-        for name in sorted(names, key=lambda name: not self.holds(name)):
-            if (value := first_of(self.values, name)) is not None:
-                self.unread.pop(name, None)
-                return value
-        return None
+    shape: str
+    content: list[Message] | str
+    prompt: tuple[str, ...] = ()
+    answer: str = ""
 
 
 class RecordParser:
     """Finds each row's shape from its columns, or applies `data.columns`, and builds its Record.
 
-    A row may hold both text and token ids. The text is used, unless `prefer_token_ids` is set.
+    A row may hold both text and token ids. The text is used, unless `prefer_token_ids` is set. A column that
+    may hold content or a verdict, and is not used, is refused, unless `to_learn` is false.
     """
 
-    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False) -> None:
-        _check_columns(config.columns)
-        self._columns, self._system = config.columns, config.system
+    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
+        self._columns, self._system = ColumnMap(config.columns), config.system
         self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
-        named = [
-            name for spec in config.columns.values() for name in (spec, *_PLACEHOLDER.findall(spec)) if name
-        ]
-        pairs = [name for _, user, answers in _PAIRS for name in (user, *answers)]
-        usual = [*_CONVERSATIONS, *pairs, *_EXTRA_INPUT, *_SYSTEM, "history", "tools", "text"]
-        self.known_columns = frozenset(name.strip().lower() for name in (*usual, *named))
+        self._ignored, self._to_learn = tuple(config.ignore_columns), to_learn
+        self.ignored_columns = frozenset(name.strip().lower() for name in self._ignored)
+        usual = (*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, *FACTS_AFTER[:2], *_SYSTEM, "assistant", "solution")
+        others = ("history", "tools", "text", "contents", "chosen", "rejected", *ID_COLUMNS)
+        self.known_columns = frozenset((*usual, *others, *self._columns.columns()))
+        # What a file gives beside its list of records counts for each of them.
+        self.shared_columns = self.known_columns.union(FACTS_BEFORE, CHOICES, _TOOLS, REQUESTS)
 
-    def parse(self, row: Any, origin: Origin) -> Record:
-        """Return a row's Record, or raise RecordError."""
+    def parse(self, row: Any, origin: Origin, noted: Collection[str] = ()) -> Record:
+        """Return a row's Record. A bad row raises RecordError, and one that needs a setting DataError.
+
+        `noted` names columns that need no decision, such as those that a filter has seen.
+        """
         if isinstance(row, RecordError):
             raise row
         if isinstance(row, list):
-            row = {"messages": row}
+            unnamed = row and not any(isinstance(cell, dict) for cell in row)
+            row = {str(index): cell for index, cell in enumerate(row)} if unnamed else {"messages": row}
         if not isinstance(row, dict):
             raise RecordError('the record is not an object.\nWrite {"messages": [...]} or {"text": "..."}.')
-        fields = _Fields(row)
-        if self._is_token_ids(fields):
+        mapped = any(role in self._columns for role in ("user", "messages", "text"))
+        fields = Fields(row if mapped else with_request_unwrapped(row), self.ignored_columns)
+        try:
+            record = self._record(fields, origin, {name.lower() for name in noted}, mapped)
+        except UnknownShape as error:
+            if suffix_of(origin.file) != ".txt":
+                raise
+            cause = str(error).partition("\n")[0]
+            raise RecordError(
+                f"{cause}\nIf the file is plain text and no table, set data.text_unit=line\n"
+                "If it is a table, give it a header, and map that with data.columns."
+            ) from None
+        except Unsettled as error:
+            raise DataError(f"{origin}: {error}" if origin.line or origin.row else str(error)) from None
+        unused = (*unused_fields(fields), *(name for name in noted if name.lower() not in fields.names))
+        return replace(record, unused_columns=unused, warnings=tuple(fields.warnings))
+
+    def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
+        if self._is_token_ids(fields, mapped):
             prompt, completion = (parse_token_ids(fields.take(name), name) for name in ID_COLUMNS)
-            unused = self._unused(fields)
-            return Record(
-                origin, "token ids", unused_columns=unused, prompt_ids=prompt, completion_ids=completion
-            )
-        shape, content = self._mapped(fields) or self._detected(fields)
-        if isinstance(content, str):
-            if self._takes_media and (media := next(filter(fields.holds, _MEDIA), None)):
-                raise RecordError(
-                    f"the record has {media} beside plain text.\nMake it a question and an answer."
-                )
-            return Record(origin, shape, text=content, unused_columns=self._unused(fields))
-        content = self._with_media(content, fields)
-        if content[0].role != "system":
-            system = self._optional(fields, "system", *_SYSTEM)
-            if system := as_text(system, "system") if system else self._system:
-                content.insert(0, Message("system", system))
-        tools = parse_tools(self._optional(fields, "tools", "tools", "functions"))
+            return Record(origin, "token ids", prompt_ids=prompt, completion_ids=completion)
+        found = self._mapped(fields) or self._detected(fields)
+        if not isinstance(found.content, str):
+            record = self._conversation(found.content, fields, Record(origin, found.shape), mapped)
+        elif self._takes_media and (media := fields.find(*_MEDIA)):
+            raise RecordError(f"the record has {media} beside plain text.\nMake it a question and an answer.")
+        else:
+            record = Record(origin, found.shape, text=found.content)
+        if self._to_learn and record.label is not False:
+            said = Said(record.messages if record.text is None else record.text)
+            settled = {*noted, *self.ignored_columns, *ID_COLUMNS}
+            if record.text is None:
+                refuse_bad_label(fields, said, settled, self._ignored)
+            if not mapped:
+                refuse_lost_content(fields, said, settled, self._ignored, found.prompt, found.answer)
+        return record
+
+    def _conversation(self, turns: list[Message], fields: Fields, record: Record, mapped: bool) -> Record:
+        """Complete a record with its turns, and with the columns that any conversation may have."""
+        if not turns:
+            raise RecordError("the record has no turns.\nAdd them.")
+        own_reasoning = turns[-1].reasoning
+        turns = self._with_media(self._with_reasoning(turns, fields, mapped), fields)
+        if turns[0].role != "system":
+            # `instructions` is the system message of OpenAI's Responses.
+            usual = (*_SYSTEM, "instructions") if "input" in fields.values and not mapped else _SYSTEM
+            system = self._columns.optional(fields, "system", *usual)
+            if isinstance(system, str) and _PARTS_IN_TEXT.match(system):
+                system = maybe_data(system)
+            if system := plain_text(system, "system", fields) if system else self._system:
+                turns.insert(0, Message("system", system))
+        elif "system" in self._columns and not mapped:
+            extra = plain_text(self._columns.optional(fields, "system") or "", "system", fields)
+            if extra not in turns[0].content and self._to_learn:
+                fields.hidden.append(self._columns.name("system"))
+                fields.warnings.append("[has|have] a system turn, which wins over data.columns.system")
+        is_bedrock = "tools" in keys_of(maybe_data(fields.values.get("toolconfig")))
+        usual_tools = _TOOLS if is_bedrock else _TOOLS[:2]
+        column = fields.names.get(fields.find(*usual_tools) or "", "tools")
+        tools = parse_tools(self._columns.optional(fields, "tools", *usual_tools), column, fields)
         kwargs = as_data(fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(kwargs, dict):
             raise RecordError(
                 'chat_template_kwargs is not an object.\nWrite {"enable_thinking": false}, say.'
             )
-        return Record(
-            origin, shape, tuple(content), tools, None, kwargs, self._unused(fields), tuple(fields.absent)
+        label = self._label(fields)
+        return replace(
+            record,
+            messages=tuple(preferences.as_context(turns) if label is False else turns),
+            tools=tools,
+            template_kwargs=kwargs,
+            absent_columns=tuple(fields.absent),
+            label=label,
+            reasoning_from_column=turns[-1].reasoning != own_reasoning,
         )
 
-    def _is_token_ids(self, fields: _Fields) -> bool:
+    def _is_token_ids(self, fields: Fields, mapped: bool) -> bool:
         if all(fields.values.get(name) in (None, "") for name in ID_COLUMNS):
             return False
         if self._prefer_token_ids:
@@ -121,45 +188,111 @@ class RecordParser:
             for _, column, answers in _PAIRS
             if any(map(fields.holds, (column, *answers)))
         )
-        mapped = self._columns.keys() & {"user", "messages", "text"}
         return not (mapped or has_pair or any(map(fields.holds, (*_CONVERSATIONS, "text"))))
 
-    def _with_media(self, turns: list[Message], fields: _Fields) -> list[Message]:
+    def _label(self, fields: Fields) -> bool | None:
+        """Return whether the column in `data.columns.label` calls the answer good."""
+        value = self._columns.optional(fields, "label")
+        if "label" not in self._columns or "label" in fields.absent:
+            return None
+        name = self._columns.name("label")
+        if (label := preferences.label_of(fields.names.get(name, name), value)) is None:
+            raise RecordError(
+                f"{name} is {value!r:.40}, which is neither good nor bad.\nWrite true or false."
+            )
+        return label
+
+    def _with_reasoning(self, turns: list[Message], fields: Fields, mapped: bool) -> list[Message]:
+        """Give the last answer the reasoning in a column, unless it has that already."""
+        last = turns[-1]
+        if last.role != "assistant":
+            return turns
+        if "reasoning" in self._columns:
+            value = self._columns.optional(fields, "reasoning")
+        else:
+            column = None if mapped or last.reasoning else fields.find(*_REASONING)
+            value = column and fields.values[column]
+            # A request's `reasoning` and `thinking` are settings.
+            is_text = isinstance(value, str) and value.strip().lower() not in ("on", "off", "true", "false")
+            is_steps = isinstance(value, list) and all(isinstance(step, str) for step in value)
+            if not column or not (is_text or is_steps) or Said([last]).includes(value):
+                fields.hidden += [fields.path(column)] if column and not (is_text or is_steps) else []
+                if column and isinstance(value, dict) and not value.keys() & {"text", "content", "steps"}:
+                    fields.take(column)
+                return turns
+            fields.take(column)
+        reasoning = plain_text(value, "reasoning", fields) if value else ""
+        return [*turns[:-1], replace(last, reasoning="\n".join(filter(None, (reasoning, last.reasoning))))]
+
+    def _with_media(self, turns: list[Message], fields: Fields) -> list[Message]:
         if self._takes_media:
-            columns = {
-                kind: self._optional(fields, f"{kind}s", f"{kind}s", kind) for kind in ("image", "video")
-            }
+            columns = {k: self._columns.optional(fields, f"{k}s", f"{k}s", k) for k in ("image", "video")}
             turns = place_media(turns, columns)
         elif kinds := [medium.kind for turn in turns for medium in turn.media]:
             raise RecordError(
                 f"a turn has a part of type {kinds[0]!r}, which a text model cannot read.\n"
                 "Remove it, or use hp-vlm-sft."
             )
-        if left := next((name for name in _MEDIA if name in fields.unread and fields.holds(name)), None):
+        if left := fields.find(*_MEDIA):
             model, other = ("the model", "") if self._takes_media else ("a text model", ", or use hp-vlm-sft")
             raise RecordError(
                 f"the record has {left}, which {model} cannot read.\nRemove that column{other}."
             )
         return turns
 
-    def _mapped(self, fields: _Fields) -> tuple[str, list[Message] | str] | None:
-        """Return the shape's name and the content as `data.columns` maps it, or None if it maps none."""
-        if "text" in self._columns:
-            return "data.columns", as_text(self._column(fields, "text"), self._columns["text"])
-        if "messages" in self._columns:
-            return "data.columns", parse_turns(self._column(fields, "messages"), self._columns["messages"])
-        if "user" in self._columns:
-            user, answer = (
-                _side(self._column(fields, r), r, self._columns[r]) for r in ("user", "assistant")
-            )
-            return "data.columns", _exchange(user, answer)
-        return None
+    def _mapped(self, fields: Fields) -> _Found | None:
+        """Return the content as `data.columns` maps it, or None if it maps none."""
+        columns = self._columns
+        if "text" in columns:
+            return _Found("data.columns", as_text(columns.value(fields, "text"), columns.name("text")))
+        is_pair = "rejected" in columns and columns.name("rejected") not in self.ignored_columns
+        if is_pair and "assistant" not in columns and self._to_learn:
+            chosen = columns.name("chosen") if "chosen" in columns else "chosen"
+            raise _preference_data(fields, chosen, columns.name("rejected"), has_prompt=True)
+        role = next((role for role in ("assistant", "chosen") if role in columns), None)
+        if not role and "messages" not in columns:
+            return None
+        answer, prompt = columns.value(fields, role) if role else None, None
+        if "messages" in columns:
+            prompt = parse_turns(columns.value(fields, "messages"), columns.name("messages"), fields)
+        elif "user" in columns:
+            prompt = _side(columns.value(fields, "user"), "user", columns.name("user"), fields)
+        if not role:
+            self._refuse_preference(fields, prompt)
+            return _Found("data.columns", prompt or [])
+        name = columns.name(role)
+        if role == "chosen" or name in preferences.CHOSEN:
+            return _Found("data.columns", _chosen_alone(fields, answer, name, prompt))
+        prompt = _detected_prompt(fields, answer) if prompt is None else prompt
+        if not prompt:
+            raise unknown_shape(fields)
+        return _Found("data.columns", joined(prompt, _side(answer, "assistant", name, fields)))
 
-    def _detected(self, fields: _Fields) -> tuple[str, list[Message] | str]:
-        """Return the name and the content of the first known shape that fits the columns."""
-        for column, shape in _CONVERSATIONS.items():
-            if fields.holds(column):
-                return shape, parse_turns(fields.take(column), column)
+    def _refuse_preference(self, fields: Fields, turns: list[Message] | None) -> None:
+        """Raise Unsettled for a preference pair, unless `turns` already end on its chosen answer."""
+        chosen, rejected = preferences.sides_of(fields)
+        if not (chosen and rejected and self._to_learn):
+            return
+        if turns and turns[-1].role == "assistant" and Said(turns).includes(fields.values[chosen]):
+            return
+        value = maybe_data(fields.values[chosen])
+        has_prompt = bool(turns or fields.find(*_PROMPTS) or are_turns(value))
+        has_prompt = has_prompt or bool(isinstance(value, str) and preferences.transcript_turns(value))
+        raise _preference_data(fields, chosen, rejected, has_prompt=has_prompt)
+
+    def _detected(self, fields: Fields) -> _Found:
+        """Return the content of the first known shape that fits the columns."""
+        if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
+            shape, turns = (
+                _CONVERSATIONS.get(column, "Gemini"),
+                parse_turns(fields.take(column), column, fields),
+            )
+            self._refuse_preference(fields, turns)
+            if not turns or turns[-1].role == "assistant":
+                return _Found(shape, turns)
+            if chosen := preferences.sides_of(fields)[0]:
+                return _Found(shape, _chosen_alone(fields, fields.take(chosen), chosen, turns))
+            return _Found(shape, joined(turns, _reply(fields)))
         pairs = [
             pair for pair in _PAIRS if pair[1] in fields.values and any(a in fields.values for a in pair[2])
         ]
@@ -168,131 +301,97 @@ class RecordParser:
         # A table of mixed shapes has empty cells for the other shapes' columns.
         for shape, column, answers in sorted(pairs, key=lambda pair: not fields.holds(pair[1])):
             if fields.holds(column) or not fields.holds("text"):
-                return shape, _pair(fields, column, answers)
+                if not fields.find(*answers) and preferences.sides_of(fields)[0]:
+                    break
+                found = _pair(fields, shape, column, answers)
+                assert not isinstance(found.content, str)
+                self._refuse_preference(fields, found.content)
+                return found
+        self._refuse_preference(fields, None)
+        if not fields.holds("text") and (chosen := preferences.sides_of(fields)[0]):
+            return _Found("prompt/chosen", _chosen_alone(fields, fields.take(chosen), chosen, None))
+        refuse_single_turn(fields)
         # Beside an answer or an instruction, `text` is one side of a pair and not the whole.
-        if "text" in fields.values and not any(
-            map(fields.holds, (*_ANSWERS, "instruction", "prompt", "question"))
-        ):
-            return "text", as_text(fields.take("text"), "text")
+        if "text" in fields.values and not fields.find(*_ANSWERS, "instruction", "prompt", "question"):
+            if isinstance(text := fields.take("text"), list | dict):
+                raise RecordError("text is a list or an object.\nGive a string, or map data.columns.")
+            return _Found("text", as_text(text, "text"))
+        if (column := fields.find(*_PROMPTS)) and (answer := fields.find(*_RARER_ANSWERS, *_ANSWERS)):
+            return _pair(fields, f"{fields.names[column]}/{fields.names[answer]}", column, (answer,))
         for column in _CONVERSATIONS:
             if column in fields.values:
                 raise RecordError(f"{column} is empty.\nAdd the turns.")
         for _, column, answers in _PAIRS[:3]:
-            if set(fields.values) <= {column, *_EXTRA_INPUT, *_SYSTEM, "history"} and column in fields.values:
+            if set(fields.values) <= {column, *FACTS_AFTER, *_SYSTEM, "history"} and column in fields.values:
                 raise RecordError(f"the record has {column} and no {answers[0]}.\nAdd it.")
-        raise _unknown_shape(fields)
-
-    def _optional(self, fields: _Fields, role: str, *usual: str) -> Any:
-        if role not in self._columns:
-            return fields.take(*usual)
-        name = self._columns[role].strip().lower()
-        if name not in fields.values and not _PLACEHOLDER.search(name):
-            fields.absent.append(role)
-            return None
-        return self._column(fields, role)
-
-    def _column(self, fields: _Fields, role: str) -> Any:
-        spec = self._columns[role]
-
-        def value(name: str) -> Any:
-            if name.strip().lower() not in fields.values:
-                raise RecordError(
-                    f"data.columns.{role} asks for {name!r}, and the columns are {', '.join(fields.names)}.\n"
-                    "Name one of those."
-                )
-            return fields.take(name.strip().lower())
-
-        def filled(match: re.Match[str]) -> str:
-            return match[0][0] if match[1] is None else as_text(_or_blank(value(match[1])), match[1])
-
-        if spec.strip().lower() in fields.values or not _PLACEHOLDER.search(spec):
-            return value(spec)
-        return _PLACEHOLDER.sub(filled, spec)
-
-    @staticmethod
-    def _unused(fields: _Fields) -> tuple[str, ...]:
-        # A name that is not UTF-8 could not be printed.
-        return tuple(name.encode(errors="replace").decode() for name in filter(fields.holds, fields.unread))
+        raise unknown_shape(fields)
 
 
-def _pair(fields: _Fields, column: str, answers: tuple[str, ...]) -> list[Message]:
-    user = _side(fields.take(column), "user", column)
-    if isinstance(user, str):
-        extra = as_text(_or_blank(fields.take(*(name for name in _EXTRA_INPUT if name != column))), "input")
-        user += f"\n{extra}" if extra else ""
-    present = next(name for name in answers if name in fields.values)
-    exchange = _exchange(user, _side(fields.take(*answers), "assistant", present))
-    history = as_data(fields.take("history"), "history") or []
-    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        roles = ("user", "assistant")
-        earlier = [
-            Message(r, as_text(t, "history")) for pair in history for r, t in zip(roles, pair, strict=True)
+def _gemini_column(fields: Fields) -> str | None:
+    value = maybe_data(fields.values.get("contents"))
+    return "contents" if isinstance(value, list) and value and isinstance(value[0], dict) else None
+
+
+def _pair(fields: Fields, shape: str, column: str, answers: tuple[str, ...]) -> _Found:
+    answer = fields.find(*answers) or next(name for name in answers if name in fields.values)
+    unread = list(filter(fields.holds, fields.unread))
+    prompt = parse_prompt(fields, column, fields.values[answer])
+    used = [fields.names[name] for name in unread if name not in fields.unread]
+    # A pattern cannot stand for turns, so such a prompt gets no advice that maps it.
+    in_text = len(prompt) == 1 and isinstance(maybe_data(fields.values[column]), str)
+    turns = joined(prompt, parse_answer(fields, answer))
+    return _Found(shape, turns, tuple(used) if in_text else (), fields.names[answer])
+
+
+def _reply(fields: Fields) -> list[Message]:
+    """Return the answer that stands beside a conversation's turns, if there is one."""
+    for name in filter(fields.holds, _REPLIES):
+        if turns := reply_turns(maybe_data(fields.values[name]), name, fields):
+            fields.take(name)
+            return parse_turns(turns, name, fields)
+        if name in _ANSWERS:
+            return parse_answer(fields, name)
+    return []
+
+
+def _detected_prompt(fields: Fields, answer: Any) -> list[Message]:
+    if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
+        return parse_turns(fields.take(column), column, fields)
+    return parse_prompt(fields, column, answer) if (column := fields.find(*_PROMPTS)) else []
+
+
+def _side(value: Any, role: str, column: str, fields: Fields) -> list[Message]:
+    """Parse a side that `data.columns` names. The user chose it, so any other structure is JSON."""
+    return turns_in(value, role, column, fields) or [Message(role, as_text(value, column))]
+
+
+def _chosen_alone(fields: Fields, value: Any, column: str, prompt: list[Message] | None) -> list[Message]:
+    """Return the conversation that ends on a pair's chosen answer, which alone is learned."""
+    if is_turn(data := maybe_data(value)):
+        value = data
+    answer = preferences.transcript_turns(value) if isinstance(value, str) else []
+    answer = answer or _side(value, "assistant", column, fields)
+    if prompt is None:
+        is_whole = any(turn.role == "user" for turn in answer)
+        if not (prompt := [] if is_whole else _detected_prompt(fields, value)) and not is_whole:
+            raise RecordError(f"{column} has no prompt.\nName its column in data.columns.user.")
+    return preferences.last_answer_only(joined(preferences.as_context(prompt), answer))
+
+
+def _preference_data(fields: Fields, chosen: str, rejected: str, *, has_prompt: bool) -> Unsettled:
+    chosen, rejected = (fields.names.get(name, name) for name in (chosen, rejected))
+    advice = f"To train on {chosen} alone, set {setting('columns.assistant', chosen)}"
+    if not has_prompt:
+        others = [
+            name for name in fields.values if isinstance(fields.values[name], str) and len(fields.values) == 3
         ]
-        return earlier + exchange
-    return parse_turns(history, "history") + exchange
-
-
-def _side(value: Any, role: str, column: str) -> list[Message] | str:
-    """Parse one side of a pair, which is text, or turns as in TRL's conversational prompt and completion."""
-    turns = value
-    if isinstance(value, str) and _TURNS_IN_TEXT.match(value):
-        try:
-            turns = as_data(value, column)
-        except RecordError:
-            return value
-    if isinstance(turns, list) and turns and all(map(_is_turn, turns)):
-        messages = parse_turns(turns, column)
-        # The prompt's own assistant turns are context.
-        return [replace(m, weight=0.0) if role == "user" and m.role == "assistant" else m for m in messages]
-    return as_text(value, column)
-
-
-def _is_turn(item: Any) -> bool:
-    keys = set(lower_keys(item)) if isinstance(item, dict) else set()
-    return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
-
-
-def _exchange(user: list[Message] | str, answer: list[Message] | str) -> list[Message]:
-    asked = [Message("user", user)] if isinstance(user, str) else user
-    return asked + ([Message("assistant", answer)] if isinstance(answer, str) else answer)
-
-
-def _or_blank(value: Any) -> Any:
-    return "" if value is None else value
-
-
-def _check_columns(columns: Mapping[str, str]) -> None:
-    for role in columns:
-        if role not in _MAPPED:
-            raise DataError(f"data.columns.{role} is unknown.\nThe keys are {', '.join(_MAPPED)}.")
-    content = {"user", "assistant", "messages", "text"} & set(columns)
-    if content not in (set(), {"user", "assistant"}, {"messages"}, {"text"}):
-        raise DataError(
-            f"data.columns maps {' and '.join(sorted(content))}.\n"
-            "Map user and assistant, or messages, or text."
-        )
-    if "text" in columns and len(columns) > 1:
-        raise DataError(
-            "data.columns.text makes plain text, which has no system message or tools.\nRemove those."
-        )
-
-
-def _unknown_shape(fields: _Fields) -> RecordError:
-    """Return the error for a row of no known shape, with a guess at the `data.columns` that it needs."""
-
-    def size(name: str) -> int:
-        return len(str(_or_blank(fields.values[name.strip().lower()])))
-
-    longest = sorted(fields.names, key=size)[-2:]
-    guess = [name for name in fields.names if name in longest]
-    roles = ("user", "assistant") if len(guess) == 2 else ("text",)
-    for name in fields.names:
-        value = fields.values[name.strip().lower()]
-        if (isinstance(value, list) and value and _is_turn(value[0])) or _TURNS_IN_TEXT.match(str(value)):
-            roles, guess = ("messages",), [name]
-    quoted = (name if re.fullmatch(r"\w+", name) else json.dumps(name, ensure_ascii=False) for name in guess)
-    mapping = " ".join(f"data.columns.{role}={name}" for role, name in zip(roles, quoted, strict=False))
-    return RecordError(
-        f"no known shape has the columns {', '.join(fields.names) or '(none)'}.\n"
-        f"Say which is which, as in: {mapping}"
+        prompts = [fields.names[name] for name in others if fields.names[name] not in (chosen, rejected)]
+        if prompts:
+            advice += f" {setting('columns.user', prompts[0])}"
+        elif len(fields.values) == 2:
+            advice = f"To train on {chosen} alone, as plain text, set {setting('columns.text', chosen)}"
+        else:
+            advice += " and name the prompt's column in data.columns.user."
+    return Unsettled(
+        f"this is preference data ({chosen} and {rejected}), and fine-tuning learns one answer.\n{advice}"
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.parsing.turns import as_data
+from hp_data.parsing.fields import as_data
 
 ID_COLUMNS = ("prompt_ids", "completion_ids")
 _MAX_ID = 2**31 - 1

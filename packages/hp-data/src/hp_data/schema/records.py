@@ -19,9 +19,10 @@ class Origin:
     row: int = 0
 
     def __str__(self) -> str:
+        file = self.file.replace("\n", "\\n")
         if self.line and self.row:
-            return f"{self.file}, line {self.line} (record {self.row})"
-        return f"{self.file}, line {self.line}" if self.line else f"{self.file}, row {self.row}"
+            return f"{file}, line {self.line} (record {self.row})"
+        return f"{file}, line {self.line}" if self.line else f"{file}, row {self.row}"
 
     @property
     def folder(self) -> Path:
@@ -104,6 +105,9 @@ class Record:
     absent_columns: tuple[str, ...] = ()  # the optional keys of `columns` whose column this row lacks
     prompt_ids: tuple[int, ...] = ()
     completion_ids: tuple[int, ...] = ()
+    label: bool | None = None  # whether the column in `columns["label"]` calls the answer good
+    reasoning_from_column: bool = False  # the last answer's reasoning stood in a column of its own
+    warnings: tuple[str, ...] = ()  # each continues "2 records ...", as `counted` takes it
 
     def chat(self) -> Chat:
         """Return the messages as `apply_chat_template` takes them."""

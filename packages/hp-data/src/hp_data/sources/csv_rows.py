@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,6 +14,10 @@ from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE, Row
 
 _ROWS_EXAMINED = 40
 _WORDS_IN_A_NAME = 4
+_SWALLOWED = (
+    "[has|have] a quoted cell that swallowed lines which look like records; if they are, put each cell that "
+    'has a quote in quotes, and write that quote as ""'
+)
 
 OpenText = Callable[[], AbstractContextManager[TextIO]]
 
@@ -42,22 +46,29 @@ def find_header(head: str, known_columns: Collection[str], prefer_tabs: bool) ->
     """Return the first row that is not a title, under the delimiter that gives it the most known names."""
     headers = []
     for delimiter in "\t,;|" if prefer_tabs else ",;\t|":
-        rows: list[Header] = []
+        rows: list[list[str]] = []
         with suppress(csv.Error):
-            for index, cells in enumerate(
-                islice(csv.reader(io.StringIO(head), delimiter=delimiter), _ROWS_EXAMINED)
-            ):
-                names = {cell.strip().strip('"').lower() for cell in cells}
-                rows.append(Header(delimiter, index, tuple(cells), len(names.intersection(known_columns))))
-        if rows := [row for row in rows if row.width]:
-            header = _first_below_titles(rows)
-            below = [len(row.cells) == len(header.cells) for row in rows if row.index > header.index]
-            headers.append(replace(header, agreeing=sum(below) / max(len(below), 1)))
+            rows.extend(islice(csv.reader(io.StringIO(head), delimiter=delimiter), _ROWS_EXAMINED))
+        if header := header_among(rows, delimiter, known_columns):
+            headers.append(header)
     return max(
         headers,
         key=lambda h: (h.known, -h.index if h.known else 0, h.agreeing * (h.known or min(h.width - 1, 1))),
         default=Header(",", 0, (), 0),
     )
+
+
+def header_among(table: list[list[str]], delimiter: str, known_columns: Collection[str]) -> Header | None:
+    """Return the first row of a table that is not a title, or None if all are blank."""
+    rows = []
+    for index, cells in enumerate(table[:_ROWS_EXAMINED]):
+        names = {cell.strip().strip('"').lower() for cell in cells}
+        rows.append(Header(delimiter, index, tuple(cells), len(names.intersection(known_columns))))
+    if not (rows := [row for row in rows if row.width]):
+        return None
+    header = _first_below_titles(rows)
+    below = [len(row.cells) == len(header.cells) for row in rows if row.index > header.index]
+    return replace(header, agreeing=sum(below) / max(len(below), 1))
 
 
 def _first_below_titles(rows: list[Header]) -> Header:
@@ -84,7 +95,7 @@ def is_clearly_a_table(header: Header) -> bool:
 
 
 def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
-    """Yield the rows below the header, passing over blank rows and repeats of the header."""
+    """Yield the rows of a delimited text file."""
     unquoted = header.delimiter == "\t" and _ignores_quotes(open_text, header)
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     with open_text() as stream:
@@ -96,20 +107,15 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
             strict=True,
         )
         line = 1
-        try:
-            rows = _with_large_cells(reader)
-            first = next(islice(rows, header.index, None), [])
-            names = [cell.strip() for cell in first]
-            repeated = [n for n, count in Counter(n.lower() for n in names if n).items() if count > 1]
-            if repeated:
-                raise DataError(
-                    f"{name}, line {reader.line_num}: two columns are named {repeated[0]!r}.\nRename one."
-                )
-            line = reader.line_num + 1
-            for cells in rows:
-                if "".join(cells).strip() and cells != first:
-                    yield Row(line, 0, _named(names, cells, header.delimiter), sum(map(len, cells)))
+
+        def numbered() -> Iterator[tuple[int, list[str]]]:
+            nonlocal line
+            for cells in _with_large_cells(reader):
+                yield line, cells
                 line = reader.line_num + 1
+
+        try:
+            yield from table_rows(numbered(), name, header)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise DataError(f"{name}, line {line}: {TOO_LARGE}") from None
@@ -117,6 +123,30 @@ def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
                 f"{name}, line {line}: a quoted cell is not closed properly ({error}).\n"
                 'Put the whole cell in quotes, and write each quote inside it as "".'
             ) from None
+
+
+def table_rows(lines: Iterable[tuple[int, list[str]]], name: str, header: Header) -> Iterator[Row]:
+    """Yield the rows below the header, passing over blank rows and repeats of the header."""
+    lines = iter(lines)
+    line, first = next(islice(lines, header.index, None), (0, []))
+    names = [cell.strip() for cell in first]
+    if repeated := [n for n, count in Counter(n.lower() for n in names if n).items() if count > 1]:
+        raise DataError(f"{name}, line {line}: two columns are named {repeated[0]!r}.\nRename one.")
+    for line, cells in lines:
+        if "".join(cells).strip() and cells != first:
+            warning = _SWALLOWED if _swallows_rows(cells, header) else ""
+            yield Row(line, 0, _named(names, cells, header.delimiter), sum(map(len, cells)), warning=warning)
+
+
+def _swallows_rows(cells: list[str], header: Header) -> bool:
+    """Return whether each line of a row that spans several has as many cells as the header."""
+    delimiter, gaps = header.delimiter, len(header.cells) - 1
+    if not delimiter or not gaps or not any("\n" in cell and delimiter in cell for cell in cells):
+        return False
+    lines = delimiter.join(cells).split("\n")
+    # Prose has commas too, with a space after them.
+    is_prose = delimiter != "\t" and any(f"{delimiter} " in cell for cell in cells)
+    return not is_prose and all(line.count(delimiter) == gaps for line in lines)
 
 
 def _with_large_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
@@ -135,11 +165,11 @@ def _with_large_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
 def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | None] | RecordError:
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
     if any(cell.strip() for cell in cells[width:]):
-        return RecordError(
-            f"the row has {len(cells)} cells, and the header {width}.\n"
-            f"Put cells that hold {delimiter!r} in quotes."
-        )
-    return {name: cells[index] if index < len(cells) else None for index, name in enumerate(names) if name}
+        fix = f"Put cells that hold {delimiter!r} in quotes." if delimiter else "Give each column a name."
+        return RecordError(f"the row has {len(cells)} cells, and the header {width}.\n{fix}")
+    # A column without a name is most often pandas' index, but it may hold anything.
+    names = [name or f"column {index}" for index, name in enumerate(names[:width], 1)]
+    return {name: cells[index] if index < len(cells) else None for index, name in enumerate(names)}
 
 
 def _ignores_quotes(open_text: OpenText, header: Header) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
@@ -14,7 +14,7 @@ from pyiceberg.table import FileScanTask
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
 from hp_data.sources.arrow_rows import rows_of
-from hp_data.sources.rows import Row
+from hp_data.sources.rows import ReadOptions, Row
 from hp_data.wording import first_line
 
 _ADDRESS = re.compile(r"iceberg://([^/?]+)/([^/?]+\.[^/?]+)(?:\?((?:filter|snapshot)=.*))?", re.S)
@@ -57,13 +57,19 @@ class IcebergSnapshot:
     def identity(self) -> str:
         return json.dumps([str(self._table.metadata.table_uuid), self._snapshot.snapshot_id, self._filter])
 
-    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
-        with self._explained(f"Check the filter ({self._filter}), and that the table's files can be reached"):
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        with self._explained(
+            f"Check the filter ({self._filter}), and that the table's files can be reached. A column in the "
+            "filter must have the same name now as in the snapshot"
+        ):
             scan = self._table.scan(row_filter=self._filter, snapshot_id=self._snapshot.snapshot_id)
             reader = ArrowScan(self._table.metadata, self._table.io, scan.projection(), scan.row_filter)
             age = self._ages()
             tasks = sorted(scan.plan_files(), key=lambda task: age[task.file.file_path])
-            yield from rows_of(batch for task in tasks for batch in _batches(reader, task))
+            words = set(re.findall(r"\w+", self._filter))
+            filtered = tuple(name for name in scan.projection().column_names if name in words)
+            for row in rows_of(batch for task in tasks for batch in _batches(reader, task)):
+                yield row._replace(noted=filtered)
 
     def _ages(self) -> dict[str, tuple[int, int, int]]:
         """Return a sort key for each data file: the oldest commit first, then the order of writing."""
@@ -84,6 +90,8 @@ class IcebergSnapshot:
         try:
             yield
         except Exception as error:  # each catalog and file system has its own
+            if "equality delete" in str(error).lower():
+                fix = "Compact the table, as Spark's rewrite_data_files does, and read the new snapshot"
             raise DataError(f"{self.name}: {first_line(error)}\n{fix}.") from None
 
 

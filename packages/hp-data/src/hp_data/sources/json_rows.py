@@ -1,16 +1,19 @@
-"""Reads JSON Lines, JSON arrays and concatenated objects, without holding the file in memory."""
+"""Reads JSON Lines, JSON arrays and concatenated objects, a record at a time."""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import TextIO
 
 from hp_data.errors import DataError, RecordError
+from hp_data.sources.json_layouts import rows_in
 from hp_data.sources.rows import (
     DECODER,
     MAX_RECORD_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
+    ReadOptions,
     Row,
     check_depth,
     parse_json,
@@ -20,10 +23,27 @@ from hp_data.sources.rows import (
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LIST_OF_TURNS = re.compile(r'\[ *\{ *"(role|from)"', re.I)
-_WRAPPERS = ("data", "records", "examples", "instances", "rows", "items", "train")
 
 
-def has_one_record_a_line(head: str) -> bool:
+def read_json(stream: TextIO, head: str, name: str, options: ReadOptions) -> Iterator[Row]:
+    """Yield the records of a file that begins with `head`. A file of one object is held whole."""
+    rows = _lines(stream) if _has_one_record_a_line(head) else _values(stream, name)
+    first = list(islice(rows, 2))
+    if len(first) == 1 and head.lstrip().startswith("{") and isinstance(first[0].value, dict):
+        whole = first[0]
+        if inside := rows_in(whole.value, name, options):
+            for number, row in enumerate(inside, 1):
+                size = len(str(row.value))
+                yield _within_limit(row._replace(line=whole.line, number=number, size=size))
+            return
+    yield from map(_within_limit, chain(first, rows))
+
+
+def _within_limit(row: Row) -> Row:
+    return row._replace(value=RecordError(TOO_LARGE)) if row.size > MAX_RECORD_CHARACTERS else row
+
+
+def _has_one_record_a_line(head: str) -> bool:
     """Return whether a file that begins with `head` is JSON Lines."""
     first, second, *_ = [*filter(str.strip, head.lstrip().split("\n")), "", ""]
     if first.startswith("["):
@@ -43,37 +63,22 @@ def _is_list_of_turns(line: str) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
-def read_json_lines(stream: TextIO) -> Iterator[Row]:
-    for row in read_lines(stream):
+def _lines(stream: TextIO) -> Iterator[Row]:
+    for row in read_lines(stream, first_whole=True):
         try:
             value = row.value if isinstance(row.value, RecordError) else parse_json(row.value, "the line")
         except RecordError as error:
             value = error
-        yield from _unwrapped(row._replace(value=value))
+        yield row._replace(value=value)
 
 
-def read_json(stream: TextIO, name: str) -> Iterator[Row]:
+def _values(stream: TextIO, name: str) -> Iterator[Row]:
     """Yield the records of a JSON array, or of values that follow one another."""
     scanner, number = _Scanner(stream, name), 0
     while scanner.peek():
-        for row in scanner.items():
+        for row in scanner.items(any_size=not number):
             number += 1
-            yield from _unwrapped(row._replace(number=number))
-
-
-def _unwrapped(row: Row) -> Iterator[Row]:
-    """Yield the records in `{"data": [...]}`, or else the row itself."""
-    if isinstance(row.value, dict):
-        lists = [key for key, value in row.value.items() if isinstance(value, list)]
-        if len(lists) == 1 and lists[0] in _WRAPPERS and row.number <= 1 and row.line <= 2:
-            items = row.value[lists[0]]
-            if items and all(isinstance(item, dict) and not {"role", "from"} & set(item) for item in items):
-                yield from (
-                    Row(row.line, number, item, row.size // len(items))
-                    for number, item in enumerate(items, 1)
-                )
-                return
-    yield row
+            yield row._replace(number=number)
 
 
 class _Scanner:
@@ -92,10 +97,13 @@ class _Scanner:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def items(self) -> Iterator[Row]:
-        """Yield the elements of the array that comes next, or the single value that does."""
+    def items(self, *, any_size: bool) -> Iterator[Row]:
+        """Yield the elements of the array that comes next, or the single value that does.
+
+        With `any_size`, that single value may be over the limit, since it may be a wrapper of many records.
+        """
         if self.peek() != "[":
-            yield self._value()
+            yield self._value(any_size=any_size)
             return
         self._at += 1
         while self.peek() != "]":
@@ -107,7 +115,7 @@ class _Scanner:
                 raise self._broken(self._line, problem)
         self._at += 1
 
-    def _value(self) -> Row:
+    def _value(self, *, any_size: bool = False) -> Row:
         line = self._line
         while True:
             try:
@@ -117,7 +125,7 @@ class _Scanner:
                 raise DataError(f"{self._name}, line {line}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
                 at_edge = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if at_edge and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
+                if at_edge and not any_size and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
                     raise DataError(f"{self._name}, line {line}: {TOO_LARGE}") from None
                 if not (at_edge and self._read_more()):
                     raise self._broken(
@@ -131,14 +139,15 @@ class _Scanner:
             value = error
         size = end - self._at
         self._advance(end)
-        return Row(line, 0, RecordError(TOO_LARGE) if size > MAX_RECORD_CHARACTERS else value, size)
+        return Row(line, 0, value, size)
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
         self._at = to
 
     def _read_more(self) -> bool:
-        block = self._stream.read(_BLOCK)
+        # Doubling keeps the time for a long value linear, though each try starts it over.
+        block = self._stream.read(max(_BLOCK, len(self._text) - self._at))
         if block:
             self._text, self._at = self._text[self._at :] + block, 0
         return bool(block)

@@ -3,32 +3,22 @@
 import glob
 import re
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-import fsspec
 
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
-from hp_data.sources import saved
-from hp_data.sources.files import SUFFIXES, DataFile, suffix_of
-from hp_data.sources.rows import Row
-from hp_data.wording import first_line
+from hp_data.sources import remote, saved
+from hp_data.sources.copies import unpacked
+from hp_data.sources.files import DataFile
+from hp_data.sources.folders import Chosen, choose, files_in, natural_key, outside_runs
+from hp_data.sources.rows import ReadOptions, Row
 
 if TYPE_CHECKING:
     from hp_data.sources.iceberg import IcebergSnapshot
-
-_NOT_DATA = {
-    "dataset_info.json",
-    "dataset_infos.json",
-    "dataset_dict.json",
-    "state.json",
-    "license.txt",
-    "readme.txt",
-}
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 class Part(Protocol):
@@ -41,8 +31,8 @@ class Part(Protocol):
     def identity(self) -> str:
         """Return a string that changes whenever the rows do."""
 
-    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
-        """Yield the rows in order. `known_columns` helps to find a table's header."""
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        """Yield the rows in order."""
 
 
 class LocatedSource(NamedTuple):
@@ -50,11 +40,15 @@ class LocatedSource(NamedTuple):
 
     name: str  # what messages call the source
     parts: list[Part]
-    left_out: list[str]  # a folder's files of another split
+    left_out: dict[str, list[str]]  # a folder's other files, by the reason
+    evaluation: bool  # whether the held-out split is the one to read
+    is_folder: bool = False  # or an archive: hp chose the files, and the user did not
 
 
 def pin_source(address: str) -> str:
-    """Return an address that stays on the present data. Only an Iceberg table's changes, by its snapshot."""
+    """Return an address that stays on the present data: an Iceberg snapshot, or a commit on the Hub."""
+    if address.startswith("hf://"):
+        return remote.pinned_to_commit(address)
     return _iceberg(address).pinned if address.startswith("iceberg://") else address
 
 
@@ -62,12 +56,14 @@ def pin_source(address: str) -> str:
 def locate(address: str, *, evaluation: bool = False) -> Iterator[LocatedSource]:
     """Find the parts of a source, in order. Remote files are fetched, and last as long as the context."""
     if address.startswith("iceberg://"):
-        yield LocatedSource(address, [_iceberg(address)], [])
-    elif "://" in address:
+        yield LocatedSource(address, [_iceberg(address)], {}, evaluation)
+    elif "://" in address and not address.startswith("file://"):
         with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
-            yield _remote(address, Path(scratch), evaluation)
+            name, fetched, left_out, is_folder = remote.fetch(address, Path(scratch), evaluation=evaluation)
+            files = [DataFile(shown, Path(local)) for shown, local in fetched.items()]
+            yield _with_files(LocatedSource(name, [], left_out, evaluation, is_folder), files)
     else:
-        yield _local(address, evaluation)
+        yield _local(address.removeprefix("file://"), evaluation)
 
 
 def _iceberg(address: str) -> "IcebergSnapshot":
@@ -79,13 +75,12 @@ def _iceberg(address: str) -> "IcebergSnapshot":
 
 
 def _local(address: str, evaluation: bool) -> LocatedSource:
-    path, left_out = Path(address).expanduser(), list[str]()
+    path, left_out = Path(address).expanduser(), dict[str, list[str]]()
     if path.suffix == saved.SUFFIX:
         records = saved.SavedRecords(path)
-        return LocatedSource(records.origin.file, [records], [])
+        return LocatedSource(records.origin.file, [records], {}, evaluation)
     if path.is_dir():
-        inside = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-        chosen, left_out = _data_files(address, inside, evaluation)
+        chosen, left_out = _choose_in(path, address, evaluation)
         files = [path / name for name in chosen]
     elif path.is_file():
         files = [path]
@@ -94,8 +89,9 @@ def _local(address: str, evaluation: bool) -> LocatedSource:
             f"{address} is a pipe or a device, and data is read more than once.\nSave it to a file."
         )
     else:
-        matches = sorted(glob.glob(str(path), recursive=True), key=_natural_key)  # noqa: PTH207
-        files = [file for file in map(Path, matches) if file.is_file()]
+        matches = sorted(glob.glob(str(path), recursive=True), key=natural_key)  # noqa: PTH207
+        start = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+        files = outside_runs([file for file in map(Path, matches) if file.is_file()], start)
     if not files:
         hub = (
             f" A data set on the Hub is hf://datasets/{address}."
@@ -105,78 +101,23 @@ def _local(address: str, evaluation: bool) -> LocatedSource:
         raise DataError(
             f"{address}: no such file or folder.\nCheck the path; it starts from {Path.cwd()}.{hub}"
         )
-    return LocatedSource(address, [DataFile(str(file), file) for file in files], left_out)
+    found = LocatedSource(address, [], left_out, evaluation, path.is_dir())
+    return _with_files(found, [DataFile(str(file), file) for file in files])
 
 
-def _remote(address: str, scratch: Path, evaluation: bool) -> LocatedSource:
-    on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
-    if on_hub and not address.startswith("hf://datasets/"):
-        address = address.replace("hf://", "hf://datasets/", 1)
-    # A URL may hold a password or a signature, which no message should.
-    shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
-    try:
-        system, root = fsspec.url_to_fs(address, **({"client_kwargs": {"trust_env": True}} if on_web else {}))
-        paths, left_out = [root], list[str]()
-        if not on_web and glob.has_magic(root):
-            paths = sorted(filter(system.isfile, system.glob(root)), key=_natural_key)
-        elif not on_web and system.isdir(root):
-            root = root.rstrip("/") + "/"
-            chosen, left_out = _data_files(
-                shown, [p.removeprefix(root) for p in system.find(root)], evaluation
-            )
-            paths = [root + name for name in chosen]
-            subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
-            if on_hub and len(subsets) > 1:
-                raise DataError(
-                    f"{shown} has several subsets.\nName one: " + ", ".join(f"hf://{s}" for s in subsets)
-                )
-        if not paths:
-            raise FileNotFoundError("no file matches")
-        parts: list[Part] = []
-        for index, path in enumerate(paths):
-            if on_hub:
-                local = _from_hub(system, path)
-            else:
-                system.get_file(path, str(local := scratch / str(index)))
-            parts.append(DataFile(shown if path == root else system.unstrip_protocol(path), local))
-        return LocatedSource(shown, parts, left_out)
-    except DataError:
-        raise
-    except Exception as error:  # each file system has its own
-        cause = f"{type(error).__name__}: {first_line(error)}".replace(address, shown)
-        raise DataError(
-            f"{shown} cannot be fetched ({cause}).\nCheck the address, and your access to it."
-        ) from None
+def _choose_in(folder: Path, name: str, evaluation: bool) -> Chosen:
+    return choose(name, files_in(folder), lambda file: (folder / file).read_bytes(), evaluation=evaluation)
 
 
-def _from_hub(system: fsspec.AbstractFileSystem, path: str) -> Path:
-    """Download a file into the Hub's cache, so that a second start fetches nothing."""
-    from huggingface_hub import hf_hub_download
-
-    file = system.resolve_path(path)
-    return Path(hf_hub_download(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision))
-
-
-def _data_files(folder: str, names: list[str], evaluation: bool) -> tuple[list[str], list[str]]:
-    """Return a folder's data files, and those left out because they are named for the other split."""
-    files = [
-        name
-        for name in sorted(names, key=_natural_key)
-        if suffix_of(name) in SUFFIXES
-        and PurePosixPath(name).name.lower() not in _NOT_DATA
-        and not any(part.startswith((".", "__")) for part in name.split("/"))
-    ]
-    if not files:
-        raise DataError(f"{folder} holds no data files.\nThey end in {', '.join(SUFFIXES)}, or that and .gz.")
-    splits = {name: set(_SPLIT.findall(name.lower())) for name in files}
-    train = {name for name in files if "train" in splits[name]}
-    held_out = {name for name in files if splits[name]} - train
-    if not train or not held_out:
-        return files, []
-    wanted = held_out if evaluation else set(files) - held_out
-    return [name for name in files if name in wanted], [name for name in files if name not in wanted]
-
-
-def _natural_key(name: str) -> list[int | str]:
-    """Return a sort key that puts part2 before part10."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", name))]
+def _with_files(found: LocatedSource, files: list[DataFile]) -> LocatedSource:
+    """Add files to a source. An archive counts as a folder."""
+    for file in files:
+        if folder := unpacked(file.path, file.name):
+            chosen, left_out = _choose_in(folder, file.name, found.evaluation)
+            found.parts.extend(DataFile(f"{file.name}/{name}", folder / name) for name in chosen)
+            for reason, names in left_out.items():
+                found.left_out.setdefault(reason, []).extend(names)
+            found = found._replace(is_folder=True)
+        else:
+            found.parts.append(file)
+    return found

@@ -11,7 +11,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from hp_data.errors import DataError, RecordError
 from hp_data.schema.records import MemoryOrigin
 from hp_data.sources.digests import file_digest
 from hp_data.sources.memory import memory_rows
-from hp_data.sources.rows import Row
+from hp_data.sources.rows import ReadOptions, Row
 from hp_data.wording import first_line
 from hp_mesh import cache_root
 
@@ -78,7 +78,7 @@ class SavedRecords:
         with self._reading():
             return file_digest(self._path)
 
-    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
         with self._reading(), self._path.open("rb") as file:
             file.readline()
             for number, line in enumerate(file, 1):

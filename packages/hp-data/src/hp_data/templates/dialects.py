@@ -108,6 +108,9 @@ class Dialect:
             else m
             for m in chat
         ]
+        return self._with_calls_and_parts(chat)
+
+    def _with_calls_and_parts(self, chat: Chat) -> Chat:
         chat = self._call_form(chat) if any("tool_calls" in message for message in chat) else chat
         return [_with_text_parts(message) for message in chat] if self._needs_parts else chat
 
@@ -143,7 +146,7 @@ class Dialect:
             answer = Message("assistant", "" if with_calls else "Ok", mark("r"), calls).for_template()
             chat = [{"role": "user", "content": mark("a")}, _with_reasoning_as(form, answer)]
             probe = replace(render, tools=(PROBE_TOOL,) if with_calls else ())
-            text = probe.attempt(self._call_form(chat) if with_calls else chat).partition(mark("a"))[2]
+            text = probe.attempt(self._with_calls_and_parts(chat)).partition(mark("a"))[2]
             # A template that expects a string may print the parts as a list.
             return mark("r") in text and not any(f"thinking{quote}:" in text for quote in "'\"")
 

@@ -67,6 +67,10 @@ class TurnFinder:
             t for e in (*self._without_tools, *self._with_tools) for t in (e.token, e.earlier)
         )
 
+    @property
+    def has_reasoning_tags(self) -> bool:
+        return self._dialect.tags is not None
+
     def renderings(self, record: Record, learned: Sequence[int], *, to_the_end: bool) -> list[Rendering]:
         """Return a shorter rendering for each turn that the whole one rewrites, and then the whole.
 

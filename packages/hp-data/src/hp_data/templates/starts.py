@@ -49,7 +49,7 @@ def find_start(render: Renderer, chat: Chat, text: str, turn: int, prompt: str) 
 
 
 def shared_length(first: str, second: str) -> int:
-    """Return the length of the common prefix, less a tag in which they part, as "<think>" and "</think>" do."""
+    """Return the length of the common prefix, less a tag in which they part, as <a> and </a> do."""
     shared = _common_length(first, second)
     tag = _OPEN_TAG.search(first, 0, shared) if shared < len(first) else None
     return tag.start() if tag else shared

@@ -80,7 +80,7 @@ class EmbeddedAdapter:
                 raise ValueError("it is no LoRA adapter")
             if config.init_lora_weights not in _PLAIN_INITS:
                 raise ValueError(f"its init_lora_weights is {config.init_lora_weights}")
-            if key := next((key for key in _UNSUPPORTED if config.to_dict().get(key)), None):
+            if key := next((key for key in _UNSUPPORTED if vars(config).get(key)), None):
                 raise ValueError(f"it sets {key}")
             plain = copy.deepcopy(config)
             plain.init_lora_weights, plain.use_dora, plain.modules_to_save = False, False, None

@@ -17,7 +17,11 @@ _SECTIONS_THAT_MAY_CHANGE = (
     *("memory", "metrics", "monitor", "profiler", "wandb"),
 )
 _MAY_CHANGE = (
-    # These five are compared by content instead.
+    # These two lines' keys are compared by the content that they lead to instead.
+    *(
+        f"data.{key}"
+        for key in ("encoding", "sheet", "text_unit", "max_records", "columns", "ignore_columns")
+    ),
     *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
     *("model.trust_remote_code", "model.activation_checkpointing"),
     *(f"data.{key}" for key in ("packing", "share_prefixes", "on_error", "media_root", "fetch_urls")),

@@ -109,11 +109,13 @@ def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, A
     """Parse KEY=VALUE. The value is YAML, but a key that takes text gets unquoted text as it was typed."""
     key, _, text = argument.partition("=")
     types = {known: owner.model_fields[name].annotation for known, owner, name in keys_of(schema)}
-    takes_text = types.get(key) in (str, Text | None)
+    is_column = key.startswith("data.columns.")
+    # A pattern has braces too, so a column is a mapping only if it opens on a bare key and its colon.
+    takes_text = not re.match(r"\{ *[\w -]+: ", text) if is_column else types.get(key) in (str, Text | None)
     try:
         value = yaml.load(text, _Loader)
     except yaml.YAMLError:
-        if takes_text or not text.startswith(("[", "{")) or key == "model.freeze":
+        if takes_text or is_column or not text.startswith(("[", "{")) or key == "model.freeze":
             return key, text
         raise InputError(
             f"{argument}: the value is not valid YAML.\nCheck its brackets and quotes."

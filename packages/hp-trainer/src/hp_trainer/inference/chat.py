@@ -100,15 +100,7 @@ def _may_replace(to: Path) -> bool:
 
 
 def _questions(data: str, to: Path, config: Config, media: MediaReader | None) -> list[Record]:
-    columns = config.data.columns.model_dump(exclude_none=True)
-    records = list(
-        read_records(
-            data,
-            DataConfig(
-                columns=columns, system=config.data.system, on_error=config.data.on_error, media=media
-            ),
-        )
-    )
+    records = list(read_records(data, DataConfig(media=media, **config.data.about_reading), to_learn=False))
     files = {Path(record.origin.file) for record in records}
     if to.is_file() and any(file.is_file() and to.samefile(file) for file in files):
         raise InputError(f"--to {to} is among the data that is to be answered.\nName a file outside it.")

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
 
-from hp_data import pin_source
+from hp_data import DataError, pin_source
 from hp_mesh import Device, MeshContext
 from hp_models import ModelSource, PretrainedLoader
 from hp_trainer.app import App
@@ -21,7 +21,13 @@ from hp_trainer.data.dataset import TrainingData, read_data, with_addresses
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import InputError
 from hp_trainer.run.folder.files import RunFolder
-from hp_trainer.run.folder.identity import identify_run, refuse_changes
+from hp_trainer.run.folder.identity import (
+    EVALUATION,
+    OLD_READER,
+    READER_VERSION,
+    identify_run,
+    refuse_changes,
+)
 from hp_trainer.run.folder.resume import find_start
 from hp_trainer.telemetry.settings import check_settings
 from hp_trainer.trainer.model.builder import DTYPES, precision_on
@@ -69,13 +75,20 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
         refuse_unread_keys(config.graph, app.sections)
     today = earlier.today if earlier else mesh.on_first_rank(lambda: date.today().isoformat())
     config, pinned = _pinned(config, earlier, mesh)
-    data, precision = read_data(config, date.fromisoformat(today), app), precision_on(device, config)
+    try:
+        data, precision = read_data(config, date.fromisoformat(today), app), precision_on(device, config)
+    except DataError as error:
+        if earlier and earlier.reader_version < READER_VERSION:
+            raise InputError(
+                f"{error}\n{OLD_READER} Its checkpoints still export, and resume once this is settled."
+            ) from None
+        raise
     if earlier and config.training.precision == "auto":  # This device may have other instructions.
         precision = earlier.identity["training.precision"]
     source, identity = data.preprocessor.source, identify_run(config, app, data, precision, mesh.dp.size)
     require_same_on_all_ranks(identity, mesh)
     if earlier:
-        refuse_changes(earlier.identity, identity, type(config), origin)
+        refuse_changes(earlier, identity, config, origin)
         # Other evaluation data could ask for other rows than the checkpoint has.
         data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
 
@@ -87,14 +100,21 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
     weights = spec.open_weights(data.preprocessor)
     identity |= mesh.on_first_rank(lambda: identify_weights(config, source))
     if earlier:
-        refuse_changes(earlier.identity, identity, type(config), origin)
+        refuse_changes(earlier, identity, config, origin)
 
     resumed_from = earlier.resumed_from if earlier else None
     if origin.resolve() != folder.path.resolve():
         resumed_from = str(Path(config.checkpoint.resume).expanduser().resolve())
     edits, token_rows = asdict(data.profile.edits), data.profile.token_rows
     record = RunRecord(identity, today, source.name, source.revision, pinned, edits, resumed_from, token_rows)
-    record = replace(record, tokenizer=identify_tokenizer(source))
+    record = replace(record, tokenizer=identify_tokenizer(source), reader_version=READER_VERSION)
+    if (
+        start
+        and start.record.identity.get(EVALUATION) not in (None, identity.get(EVALUATION))
+        and EVALUATION in identity
+    ):
+        # Losses on other evaluation data cannot be compared.
+        start = replace(start, progress=replace(start.progress, best_eval_loss=None))
     return RunSpec(_repeatable(config, source), folder, record, start, damaged, data, spec, weights, untried)
 
 
@@ -129,6 +149,7 @@ def _repeatable(config: Config, source: ModelSource) -> Config:
     update = {
         "model": config.model.model_copy(update=model),
         "data": config.data.model_copy(update={"media_root": media_root and absolute(media_root)}),
+        "checkpoint": config.checkpoint.model_copy(update={"allow_changed_data": False}),
         "output_dir": absolute(str(config.output_dir)),
     }
     return with_addresses(config.model_copy(update=update), absolute)

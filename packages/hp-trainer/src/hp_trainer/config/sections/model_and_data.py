@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from hp_trainer.config.values import (
     NUMBER,
@@ -65,22 +65,46 @@ def _as_sources(value: Any) -> Any:
 Sources = Annotated[Text | Annotated[list[Source], Field(min_length=1)], BeforeValidator(_as_sources)]
 
 
+def _no_bare_placeholder(mapping: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    # YAML reads an unquoted {name} as a mapping without a value.
+    if not mapping or None in mapping.values():
+        raise ValueError('should have a value for each key, and a pattern such as "{name}" in quotes')
+    for inner in mapping.values():
+        for item in inner if isinstance(inner, list) else [inner]:
+            if isinstance(item, dict):
+                _no_bare_placeholder(item)
+    return mapping
+
+
+Column = Text | Annotated[dict[str, JsonValue], AfterValidator(_no_bare_placeholder)] | None
+
+
 class Columns(Section):
-    system: Text | None = None
+    system: Column = None
     """The system message."""
-    user: Text | None = None
-    """The user's turn: a column, or a pattern such as `"{subject}: {body}"`. The others take either too."""
-    assistant: Text | None = None
+    user: Column = None
+    """The user's turn: a column, a pattern such as `"{subject}: {body}"`, or a mapping of those, which is
+    written as JSON. The others take these too.
+    """
+    assistant: Column = None
     """The answer."""
-    messages: Text | None = None
+    reasoning: Column = None
+    """The reasoning before the last answer."""
+    chosen: Column = None
+    """The better answer of a preference pair."""
+    rejected: Column = None
+    """The worse one, which fine-tuning refuses."""
+    label: Column = None
+    """Whether the answer is good. Fine-tuning leaves out those that are not."""
+    messages: Column = None
     """A whole conversation."""
-    tools: Text | None = None
+    tools: Column = None
     """The list of tools."""
-    text: Text | None = None
+    text: Column = None
     """Plain text."""
-    images: Text | None = None
+    images: Column = None
     """The record's images."""
-    videos: Text | None = None
+    videos: Column = None
     """The record's videos."""
 
 
@@ -95,7 +119,17 @@ class Data(Section):
     """Evaluation data, given like `source`."""
     eval_fraction: BelowOne = 0.0
     """The share of each source to hold out for evaluation."""
+    encoding: Text | None = None
+    """The encoding of text files, such as `cp1252` or `gb18030`. Unset, UTF-8 or UTF-16."""
+    sheet: Text | None = None
+    """A workbook's sheet. Unset, the only one with data."""
+    text_unit: Literal["line", "paragraph", "file"] | None = None
+    """A text file's record. Unset, each line, and a Markdown file whole."""
+    max_records: Count | None = None
+    """Read only the first so many records of each source."""
     columns: Columns = Columns()
+    ignore_columns: Annotated[list[Text], ONE_OR_MANY] = []
+    """[Columns to leave out](data.md#columns-that-are-not-used), which would be used or stop the run."""
     system: Text | None = None
     """A system message for records without one."""
     max_seq_len: Annotated[int, Field(ge=2), NUMBER] | None = None
@@ -126,6 +160,21 @@ class Data(Section):
     """The processor's `num_frames`. Unset, as the processor samples."""
     fetch_urls: bool = False
     """Let records have http(s) addresses fetched."""
+
+    @property
+    def about_reading(self) -> dict[str, Any]:
+        """The keys that turn a file into records, as `hp_data.DataConfig` takes them."""
+        keys = {
+            "encoding",
+            "sheet",
+            "text_unit",
+            "max_records",
+            "columns",
+            "ignore_columns",
+            "system",
+            "on_error",
+        }
+        return self.model_dump(include=keys, exclude_none=True)
 
     @property
     def about_media(self) -> dict[str, Any]:

@@ -174,6 +174,10 @@ class Checkpoint(Section):
     """`auto` goes on with the folder's run; `never` refuses a used folder; a path branches from another run
     or checkpoint.
     """
+    allow_changed_data: bool = False
+    """Resume although the data gives other tokens than it did, after as many records as the run has drawn.
+    It holds for one start, and is not saved.
+    """
     export: Literal["best"] | bool = True
     """Write `model/` at the end, or with `best` at the lowest `eval/loss`."""
     export_every_epochs: Whole = 0

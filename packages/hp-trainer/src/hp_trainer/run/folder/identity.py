@@ -5,6 +5,7 @@ from typing import Any
 
 from hp_trainer.app import App
 from hp_trainer.checkpoint.identity import differences, digest, identify_model
+from hp_trainer.checkpoint.state import RunRecord
 from hp_trainer.config.reading import NO_SOURCE
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.training import Group
@@ -12,6 +13,15 @@ from hp_trainer.data.dataset import TrainingData
 from hp_trainer.errors import InputError
 
 _ALGORITHM = "the algorithm, by its app"
+_TOKENS = "the data's tokens (data.source, or the model's tokenizer or chat template)"
+_DRAWS = "the records that each source gives an epoch (the weights in data.source)"
+EVALUATION = "the evaluation data, under checkpoint.export=best"
+READER_VERSION = 2
+OLD_READER = (
+    "The run began with hp 0.1, which read some data wrongly: it left out columns such as reasoning, context "
+    "and labels, learned turns that were marked as context, chose other files in a folder, learned unknown "
+    "structures as JSON, and misplaced targets on some chat templates."
+)
 
 
 def identify_run(
@@ -21,11 +31,11 @@ def identify_run(
     dataset, media = data.dataset, data.preprocessor.media
     identity = identify_model(config, data.preprocessor.source, precision) | {
         "data.max_seq_len": dataset.config.max_seq_len,
-        "the data's tokens (data.source, or the model's tokenizer or chat template)": {
+        _TOKENS: {
             "records": len(dataset.records),
             "sha256": dataset.corpus.digest(dataset.records)[:16],
         },
-        "the records that each source gives an epoch (the weights in data.source)": dataset.order.draws,
+        _DRAWS: dataset.order.draws,
     }
     if app.algorithm:
         identity[_ALGORITHM] = app.name
@@ -35,18 +45,33 @@ def identify_run(
         identity["the number of data-parallel ranks, under training.loss_aggregation=rank_average"] = dp_size
     if config.checkpoint.export == "best":
         evaluation = [dataset.eval_corpus.digest(dataset.eval_records), config.training.eval_iters]
-        identity["the evaluation data, under checkpoint.export=best"] = digest(evaluation)
+        identity[EVALUATION] = digest(evaluation)
     return identity
 
 
-def refuse_changes(before: dict[str, Any], now: dict[str, Any], schema: type[Config], where: Path) -> None:
+def refuse_changes(earlier: RunRecord, now: dict[str, Any], config: Config, where: Path) -> None:
     """Refuse to resume if the two differ. A key that an older run lacks had its default."""
-    defaults = schema.model_validate({"model": {"name_or_path": "-"}, "data": {"source": NO_SOURCE}}).flat()
-    before = defaults | {_ALGORITHM: "SFT"} | before
+    defaults = type(config).model_validate({"model": {"name_or_path": "-"}, "data": {"source": NO_SOURCE}})
+    before: dict[str, Any] = defaults.flat() | {_ALGORITHM: "SFT"} | earlier.identity
     before["optimizer.groups"] = [
         Group(**group).model_dump(mode="json") for group in before["optimizer.groups"]
     ]
-    if changes := differences(before, {_ALGORITHM: "SFT"} | now):
-        opening = f"{where} holds a run that differs from this one in what decides the result:"
-        fix = "To resume it, undo that. To start afresh, give another --out, or remove the folder."
-        raise InputError("\n".join([opening, *changes, fix]))
+    now = {_ALGORITHM: "SFT"} | now
+    others = differences(before, {k: v for k, v in now.items() if k not in (_TOKENS, _DRAWS, EVALUATION)})
+    changes = others if config.checkpoint.allow_changed_data else differences(before, now)
+    if not changes:
+        return
+    lines = [f"{where} holds a run that differs from this one in what decides the result:", *changes]
+    if others:
+        lines.append("To resume it, undo that.")
+    elif earlier.reader_version < READER_VERSION:
+        lines += [
+            f"{OLD_READER} If you changed nothing, that is the cause; `data` shows what is learned now."
+        ]
+    else:
+        lines.append("To resume it as it was, undo that.")
+    if not others:
+        lines.append(
+            "To go on from its checkpoint with the data as it is now, set checkpoint.allow_changed_data=true"
+        )
+    raise InputError("\n".join([*lines, "To start afresh, give another --out, or remove the folder."]))

@@ -63,10 +63,7 @@ class Preprocessor:
         settings = DataConfig(
             max_seq_len=data.max_seq_len or min(positions, _LONGEST_BY_DEFAULT),
             too_long=data.too_long,
-            on_error=data.on_error,
             train_on=data.train_on,
-            columns=data.columns.model_dump(exclude_none=True),
-            system=data.system,
             template_kwargs=model.chat_template_kwargs,
             today=today,
             stop_token_ids=source.stop_token_ids,
@@ -74,6 +71,7 @@ class Preprocessor:
             shuffle=data.shuffle,
             seed=config.training.seed,
             media=media,
+            **data.about_reading,
         )
         return cls(source, tokenizer, media, settings, model.new_tokens)
 

@@ -1,0 +1,76 @@
+"""Explains a row of no known shape. It suggests a mapping only where the columns leave little doubt."""
+
+from hp_data.errors import RecordError, Unsettled
+from hp_data.parsing.fields import Fields, keys_of, maybe_data
+from hp_data.parsing.preferences import is_score, verdict, words_of
+from hp_data.parsing.turns import ROLES, are_turns
+from hp_data.parsing.unused import OF_THE_ANSWER, is_bookkeeping
+from hp_data.wording import listed, setting
+
+_SPEAKERS = ("role", "from", "speaker", "sender", "author_role", "author")
+_UTTERANCES = ("text", "content", "value", "message", "utterance")
+_THREADS = ("parent_id", "conversation_id", "dialogue_id", "dialog_id", "thread_id", "turn", "turn_id")
+_ASKING = {"question", "prompt", "instruction", "query", "problem", "input", "q", "user", "request", "问题"}
+_ANSWERING = {*OF_THE_ANSWER, "a", "label", "summary", "translation", "答案", "回答"}
+_NOT_TO_LEARN = {"rejected", "bad", "wrong", "incorrect", "negative", "worse", "loser", "distractor", "non"}
+
+
+class UnknownShape(RecordError):
+    """A row's columns fit no shape."""
+
+
+def refuse_single_turn(fields: Fields) -> None:
+    """Raise Unsettled if the row is one turn of a conversation."""
+    speaker, said = fields.find(*_SPEAKERS), fields.find(*_UTTERANCES)
+    if not speaker or not said:
+        return
+    in_thread = speaker != "author" and any(name in fields.values for name in _THREADS)
+    if in_thread or str(fields.values[speaker]).strip().lower() in ROLES:
+        raise Unsettled(
+            f"the file has one turn a row (a {fields.names[speaker]} and its {fields.names[said]}), and hp "
+            "needs one conversation a row.\n"
+            'Group the turns of each, in order, as {"messages": [{"role": ..., "content": ...}, ...]}.'
+        )
+
+
+def unknown_shape(fields: Fields) -> RecordError:
+    """Return the error for a row of no known shape."""
+    opening = f"no known shape has the columns {listed(fields.names[name] for name in fields.values)}."
+    values = {fields.names[name]: maybe_data(value) for name, value in fields.values.items()}
+    for name, value in values.items():
+        items = value if isinstance(value, list) and len(value) > 1 else []
+        rated = any(is_score(key, item) for one in items if keys_of(one) for key, item in one.items())
+        if (rated and not are_turns(value)) or (items and name.lower() in ("completions", "responses")):
+            return Unsettled(
+                f"this is preference data: {name} holds several answers or steps, not all of them good.\n"
+                "Write the best answer of each record into a column named response."
+            )
+    content = [
+        name
+        for name, value in values.items()
+        if not (is_bookkeeping(name) or is_score(name, value) or isinstance(value, bool))
+    ]
+    if len(content) < 2 and len(values) == 2 and not any("id" in words_of(name) for name in values):
+        content = list(values)
+    advice = (
+        "Say which is which with data.columns.user and data.columns.assistant, or with data.columns.text."
+    )
+    if any(_NOT_TO_LEARN.intersection(words_of(name)) for name in content):
+        return UnknownShape(f"{opening}\n{advice}")
+    if len(turns := [name for name in content if are_turns(values[name])]) == 1:
+        advice = f"If {turns[0]} is the whole conversation, set {setting('columns.messages', turns[0])}"
+    elif not any(isinstance(fields.values[name.lower()], list | dict) for name in content):
+        content = [name for name in content if len(content) < 3 or verdict(name, values[name]) is None]
+        if len(content) == 2:
+            user, answer = sorted(content, key=_how_like_an_answer)
+            mapping = f"{setting('columns.user', user)} {setting('columns.assistant', answer)}"
+            if _how_like_an_answer(user) < 1 and _how_like_an_answer(answer) > -1:
+                advice = f"If {user:.60} is the question and {answer:.60} its answer, set {mapping}"
+        elif len(content) == 1 and not _how_like_an_answer(content[0]):
+            advice = f"To learn {content[0]:.60} as plain text, set {setting('columns.text', content[0])}"
+    return UnknownShape(f"{opening}\n{advice}")
+
+
+def _how_like_an_answer(name: str) -> int:
+    words = set(words_of(name))
+    return 1 if words & _ANSWERING else -1 if words & _ASKING else 0

@@ -1,0 +1,145 @@
+"""Fetches the files at a URL or on the Hub, once for each version of them."""
+
+import glob
+import json
+import re
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from hashlib import sha256
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import fsspec
+
+from hp_data.errors import DataError
+from hp_data.sources.copies import cached_folder
+from hp_data.sources.folders import choose, natural_key
+from hp_data.wording import first_line, listed
+from hp_mesh import cache_root
+
+_ON_THE_HUB = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
+_COMMIT = re.compile("[0-9a-f]{40}")
+# What the file systems call a value that changes with the content.
+_VERSIONS = ("etag", "content-md5", "md5hash", "generation", "versionid", "mtime", "lastmodified")
+_SETTLED_SECONDS = 3
+
+
+class Fetched(NamedTuple):
+    """A remote source's name without secrets, and each of its files by name, with the local copy."""
+
+    name: str
+    files: dict[str, str]
+    left_out: dict[str, list[str]]
+    is_folder: bool
+
+
+def pinned_to_commit(address: str) -> str:
+    """Return a Hub address with its present commit. Offline, that is the one that was seen last."""
+    from huggingface_hub import HfApi
+
+    match = _ON_THE_HUB.fullmatch(address)
+    if not match or _COMMIT.fullmatch(match[2] or ""):
+        return address
+    note = _note(f"{match[1]}@{match[2]}")
+    try:
+        commit = HfApi().dataset_info(match[1], revision=match[2] and unquote(match[2]), timeout=30).sha
+        _remember(note, commit)
+    except Exception:  # If the data set cannot be reached and was never seen, fetching it says why.
+        commit = _recalled(note)
+    return f"hf://datasets/{match[1]}@{commit}{match[3] or ''}" if commit else address
+
+
+def fetch(address: str, scratch: Path, *, evaluation: bool) -> Fetched:
+    """Fetch a source's files. Those without a version go to `scratch`, and the rest are cached."""
+    if not address.startswith("hf://"):
+        return _fetch(address, scratch, evaluation)
+    address = pinned_to_commit(re.sub("^hf://(datasets/)?", "hf://datasets/", address))
+    # A commit never changes, and a list of its files tells a whole download from half of one.
+    match, note = _ON_THE_HUB.fullmatch(address), _note(f"{address} {evaluation}")
+    if (known := _recalled(note)) and all(Path(file).is_file() for file in Fetched(*known).files.values()):
+        return Fetched(*known)
+    fetched = _fetch(address, scratch, evaluation)
+    if match and _COMMIT.fullmatch(match[2] or ""):
+        _remember(note, fetched)
+    return fetched
+
+
+def _fetch(address: str, scratch: Path, evaluation: bool) -> Fetched:
+    on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
+    # A URL may hold a password or a signature, which no message should.
+    shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
+    try:
+        system, root = fsspec.url_to_fs(address, **({"client_kwargs": {"trust_env": True}} if on_web else {}))
+        paths, left_out, is_folder = [root], dict[str, list[str]](), False
+        if not on_web and glob.has_magic(root):
+            paths = sorted(filter(system.isfile, system.glob(root)), key=natural_key)
+        elif is_folder := not on_web and system.isdir(root):
+            root = root.rstrip("/") + "/"
+            inside = [path.removeprefix(root) for path in system.find(root)]
+            read: Callable[[str], bytes] = lambda name: system.cat_file(root + name)  # noqa: E731
+            chosen, left_out = choose(shown, inside, read, evaluation=evaluation)
+            paths = [root + name for name in chosen]
+            subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
+            if on_hub and len(subsets) > 1:
+                named = listed(re.sub(f"@{_COMMIT.pattern}", "", f"hf://{subset}") for subset in subsets)
+                raise DataError(f"{shown} has several subsets.\nName one: {named}")
+        if not paths:
+            raise FileNotFoundError("no file matches")
+        files = {
+            shown if path == root else system.unstrip_protocol(path): str(
+                _from_hub(system, path) if on_hub else _copy(system, path, address, scratch / str(index))
+            )
+            for index, path in enumerate(paths)
+        }
+        return Fetched(shown, files, left_out, is_folder)
+    except DataError:
+        raise
+    except Exception as error:  # each file system has its own
+        cause = f"{type(error).__name__}: {first_line(error)}".replace(address, shown)
+        raise DataError(
+            f"{shown} cannot be fetched ({cause}).\nCheck the address, and your access to it."
+        ) from None
+
+
+def _from_hub(system: fsspec.AbstractFileSystem, path: str) -> Path:
+    """Download a file into the Hub's cache, so that a second start fetches nothing."""
+    from huggingface_hub import hf_hub_download
+
+    file = system.resolve_path(path)
+    return Path(hf_hub_download(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision))
+
+
+def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, scratch: Path) -> Path:
+    """Return a local copy of a file. If it has a version, one process fetches it for all, and for good."""
+    info = {str(key).lower(): value for key, value in system.info(path).items()}
+    version = [str(info[key]) for key in _VERSIONS if info.get(key)]
+    with suppress(KeyError, ValueError):
+        # HTTP gives whole seconds, so a file that was just written could change unseen.
+        if time.time() - parsedate_to_datetime(info["last-modified"]).timestamp() > _SETTLED_SECONDS:
+            version.append(info["last-modified"])
+    if not version:
+        system.get_file(path, str(scratch))
+        return scratch
+    key = json.dumps([address, path, version, info.get("size")])
+    return cached_folder(key, lambda folder: system.get_file(path, str(folder / "file"))) / "file"
+
+
+def _note(key: str) -> Path:
+    return cache_root() / "hub" / sha256(key.encode()).hexdigest()[:32]
+
+
+def _remember(note: Path, value: Any) -> None:
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        (draft := note.with_suffix(f".{uuid.uuid4().hex}")).write_text(json.dumps(value), encoding="ascii")
+        draft.replace(note)
+
+
+def _recalled(note: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    return None
