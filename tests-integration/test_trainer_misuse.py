@@ -69,7 +69,7 @@ def test_bad_calls_leave_the_gradients_of_earlier_ones(config, chats):
 def test_gradients_that_are_not_finite_never_reach_the_weights(config, chats):
     trainer, samples = started(config, chats)
     trainer.forward_backward(samples, lambda lp, s: total(lp, s) / 0)
-    with pytest.raises(TrainingError, match="weights are unchanged"):
+    with pytest.raises(TrainingError, match="no weight changed"):
         trainer.optimizer_step()
     torch.testing.assert_close(outcome(trainer, samples), outcome(*started(config, chats)), rtol=0, atol=0)
 

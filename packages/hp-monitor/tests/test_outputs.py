@@ -149,6 +149,7 @@ def test_a_slow_commit_holds_no_step_up_and_one_whose_answer_is_lost_lands_once(
 def offline(tmp_path, monkeypatch):
     for key, value in {
         "MODE": "offline",
+        "CONSOLE": "off",  # A run would capture the summary that another prints.
         "ERROR_REPORTING": "false",
         "CONFIG_DIR": tmp_path,
         "CACHE_DIR": tmp_path,

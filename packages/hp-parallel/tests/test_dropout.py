@@ -5,7 +5,7 @@ import torch
 from own_model import Mlp
 from torch import nn
 
-from hp_mesh import Layout, MeshContext
+from hp_mesh import Layout, MeshContext, local_part
 from hp_parallel import ParallelConfig, attend, derive_plan, distribute, document_ranges, stack_experts
 from hp_testkit.ranks import run_ranks
 
@@ -79,7 +79,7 @@ def one_step(tp, sequence_parallel, checkpointing, *, parallel=True):
     if parallel:
         weights.finish_gradients()
     named = weights.trainable if parallel else dict(model.named_parameters())
-    return dict(DRAWN), {name: p.grad for name, p in named.items()}, torch.get_rng_state()
+    return dict(DRAWN), {name: local_part(p.grad) for name, p in named.items()}, torch.get_rng_state()
 
 
 def all_steps():
