@@ -71,7 +71,7 @@ def our_gradients(config, documents):
     "family", ["gpt2", *(pytest.param(f, marks=slow) for f in ("gpt_neox", "gpt_oss", "deepseek_v3"))]
 )
 def test_every_gradient_of_8192_tokens_is_as_near_to_fp32_as_plain_bf16(family, models, config, tmp_path):
-    documents = oracle.as_documents(many_chats(config, tmp_path, 80))
+    documents = oracle.as_documents(many_chats(config, tmp_path, 128))
     assert sum(len(document.ids) for document in documents) > 8192
     config |= BF16 | {"model.name_or_path": models(family), "data.share_prefixes": False}
     exact, plain = (plain_gradients(models(family), documents, t) for t in (torch.float32, torch.bfloat16))

@@ -9,10 +9,11 @@ from hp_parallel import distribute
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError
-from hp_trainer.config.schema import Config
+from hp_trainer.checkpoint.state import RunRecord
+from hp_trainer.config.reading import validate
 from hp_trainer.optim import muon
 from hp_trainer.run.folder.identity import refuse_changes
-from runs import sizes, steps_of, train
+from runs import nested, sizes, steps_of, train
 
 MUON = {"optimizer.name": "muon", "optimizer.lr": 0.004, "optimizer.weight_decay": 0.1}
 MATRICES = r"layers\..*(proj|gate|router)(\.weight)?$"
@@ -150,7 +151,8 @@ def test_muon_without_a_matrix_is_refused(keys, message, config):
 
 def test_a_run_whose_groups_had_no_name_resumes_under_adamw_alone(config):
     group = {"match": "norm", "lr": 0.1, "weight_decay": None}
-    older, where = {"optimizer.groups": [group]}, config["output_dir"]
-    refuse_changes(older, {"optimizer.groups": [group | {"name": None}]}, Config, where)
+    older = RunRecord({"optimizer.groups": [group]}, "2025-01-01", "model", None, {}, {})
+    now = validate(nested(config)), config["output_dir"]
+    refuse_changes(older, {"optimizer.groups": [group | {"name": None}]}, *now)
     with pytest.raises(InputError, match=r"optimizer\.groups: was"):
-        refuse_changes(older, {"optimizer.groups": [group | {"name": "muon"}]}, Config, where)
+        refuse_changes(older, {"optimizer.groups": [group | {"name": "muon"}]}, *now)

@@ -117,7 +117,7 @@ def test_control_characters_in_names_and_answers_are_shown_escaped(config, tmp_p
     source = shutil.copytree(config["model.name_or_path"], tmp_path / "m\x1b[2J")
     config |= {"model.name_or_path": source, "output_dir": tmp_path / "run\x9b\x07", "training.epochs": 25}
     run = train(config | {"data.source": one_chat(tmp_path / "one.jsonl", "\x1b]0")}).output_dir
-    assert command("train", *arguments(config), "--data", "no\x1b[1m.jsonl") == 2
+    assert command("train", *arguments(config | {"data.source": "no\x1b[1m.jsonl"})) == 2
     assert command("export", run, "--to", tmp_path / "to\x08") == 0
     assert command("chat", run, "--prompt", "up?") == 0
     said = "".join(capsys.readouterr())

@@ -32,6 +32,7 @@ _PRELOADED = [
     "hp_trainer.verify.layout",
     "hp_testkit.oracle",
     "hp_testkit.tiny",
+    "hp_testkit.warm_up",
 ]
 _SECONDS = 240
 

@@ -1,0 +1,12 @@
+"""Importing this does once, in the fork server, the work that each rank would otherwise repeat."""
+
+import gc
+from contextlib import suppress
+
+with suppress(ImportError):
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")  # It compiles a thousand patterns.
+
+# A rank's collector would visit, and so copy, every page of the server's.
+gc.freeze()
