@@ -14,7 +14,7 @@ from loading import load, said, tokens_of, turns, write
 from styles import KINDS, WORDS, styled
 
 from hp_data import DataConfig, DataError, Report, load_dataset
-from hp_data.sources import json_rows
+from hp_data.sources.readers import json_rows
 
 ROWS = [{"query": "Größe?", "response": "007"}, {"query": "a, b", "response": "c\nd"}]
 SAID = [list(row.values()) for row in ROWS]

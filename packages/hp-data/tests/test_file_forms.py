@@ -127,7 +127,7 @@ def test_json_layouts_change_nothing(text, tmp_path):
 
 @pytest.mark.parametrize("block", [1, 7, 64])
 def test_an_array_reads_the_same_wherever_its_blocks_end(block, tmp_path, monkeypatch):
-    monkeypatch.setattr("hp_data.sources.json_rows._BLOCK", block)
+    monkeypatch.setattr("hp_data.sources.readers.json_rows._BLOCK", block)
     rows = [row | {"extra": [1.5e-3, None, False, "🙂"]} for row in ROWS]
     file = write(tmp_path / "d.json", rows * 3)
     assert said(file) == CLEAN * 3

@@ -18,9 +18,9 @@ from typing import IO, Any, TextIO
 
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
-from hp_data.sources.csv_rows import find_header, is_clearly_a_table, read_csv
 from hp_data.sources.digests import file_digest
-from hp_data.sources.json_rows import read_json
+from hp_data.sources.readers.csv_rows import find_header, is_clearly_a_table, read_csv
+from hp_data.sources.readers.json_rows import read_json
 from hp_data.sources.rows import ReadOptions, Row, read_text
 
 _HEAD = 1 << 16
@@ -97,12 +97,12 @@ class DataFile:
                 if start.startswith(magic):
                     raise self._unreadable(kind)
             if start.startswith(_ARROW):
-                from hp_data.sources.arrow_rows import read_arrow
+                from hp_data.sources.readers.arrow_rows import read_arrow
 
                 with self._seekable() as binary:
                     yield from read_arrow(binary, self.name, start)
             elif start.startswith(_WORKBOOK):
-                from hp_data.sources.workbook_rows import read_workbook
+                from hp_data.sources.readers.workbook_rows import read_workbook
 
                 with self._seekable() as binary:
                     yield from read_workbook(binary, self.name, options)

@@ -79,7 +79,7 @@ def _dict_rows(records: Iterable[Any], name: str, *, drop_nulls: bool = False) -
 
 
 def _dataset_rows(dataset: Any, name: str) -> Iterator[dict[str, Any]]:
-    from hp_data.sources.arrow_rows import rows_of
+    from hp_data.sources.readers.arrow_rows import rows_of
 
     form = dataset.format
     if form["type"] == "custom":
@@ -112,7 +112,7 @@ def _frame_cells(column: Any) -> Iterable[Any]:
         return list(column.array)
     import pyarrow as pa
 
-    from hp_data.sources.arrow_rows import rows_of
+    from hp_data.sources.readers.arrow_rows import rows_of
 
     return (row.value["cell"] for row in rows_of(pa.table({"cell": pa.array(column)}).to_batches()))
 

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from hp_data.errors import DataError, RecordError
-from hp_data.sources.json_layouts import rows_in
+from hp_data.sources.readers.json_layouts import rows_in
 from hp_data.sources.rows import (
     DECODER,
     MAX_RECORD_CHARACTERS,

@@ -7,7 +7,7 @@ from typing import IO, Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hp_data.errors import DataError
-from hp_data.sources.csv_rows import header_among, table_rows
+from hp_data.sources.readers.csv_rows import header_among, table_rows
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.wording import first_line, listed, setting
 
