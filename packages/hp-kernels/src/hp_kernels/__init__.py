@@ -17,6 +17,14 @@ from hp_kernels.cross_entropy import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.recurrent.layers import (
+    causal_conv,
+    gated_delta_rule,
+    gated_linear_attention,
+    selective_scan,
+    with_history,
+)
+from hp_kernels.recurrent.op import recurrence_workspace
 from hp_kernels.self_check import SelfCheck, require_close
 
 __all__ = [
@@ -25,6 +33,7 @@ __all__ = [
     "SelfCheck",
     "attend",
     "attention_workspace",
+    "causal_conv",
     "check_attention",
     "check_cpu_layers",
     "convert_to_fp8",
@@ -35,10 +44,15 @@ __all__ = [
     "fused_lora_linear",
     "fused_rms_norm",
     "fused_rope",
+    "gated_delta_rule",
+    "gated_linear_attention",
     "gradient_sum",
     "linear_forward",
+    "recurrence_workspace",
     "require_close",
+    "selective_scan",
     "set_gradient_sum",
     "sum_gradients_in_fp32",
     "use_own_matmul",
+    "with_history",
 ]

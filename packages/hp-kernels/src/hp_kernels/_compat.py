@@ -1,5 +1,7 @@
 """Every private name of torch that this package uses. tests/test_compat.py fails when one changes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 
 import torch
@@ -21,6 +23,7 @@ __all__ = [
     "pop_dispatch_mode",
     "push_dispatch_mode",
     "version_counter",
+    "with_autograd",
 ]
 
 # Unlike scaled_dot_product_attention, these return the log-sum-exp, by which ranges are merged.
@@ -36,3 +39,15 @@ version_counter = attrgetter("_version")
 def mark_rows_dynamic(tensor: Tensor) -> None:
     """Ask the compiler for code that serves any size of the first dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Record a graph inside a custom operator, which the dispatcher calls with autograd left behind."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(keys.AutogradFunctionality, False),
+        exclude(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""Short convolutions and linear recurrences over packed documents that may share prefixes."""
