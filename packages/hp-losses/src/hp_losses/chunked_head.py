@@ -213,10 +213,8 @@ def _in_chunks(
         if grad_hidden is not None:
             torch.mm(logits, head, out=grad_hidden[rows])
         if needed[1]:
-            grad_head = (
-                grad_head.addmm_(logits.T, hidden[rows])
-                if grad_head is not None and logits.dtype == torch.float32
-                else _add(grad_head, logits.T @ hidden[rows])
+            grad_head = _add_product(
+                grad_head, logits.T, hidden[rows], in_blocks=hidden.is_cpu and not is_fake(hidden)
             )
         if needed[2]:
             grad_bias = _add(grad_bias, logits.sum(0, dtype=torch.float32))
@@ -237,6 +235,19 @@ def _fake_results(*arguments: Any) -> list[Tensor]:
     weights, needed = arguments[6:8]
     learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
     return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, *, in_blocks: bool) -> Tensor:
+    """Add `left @ right` to a sum in fp32."""
+    if total is not None and left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    if total is None or not in_blocks:
+        return _add(total, left @ right)
+    # Whole, the product and its copy in fp32 would take 6 bytes for each of the head's weights.
+    total, rows = total.float(), max(1, 2 * _CPU_BLOCK // right.shape[1])
+    for part, own in zip(total.split(rows), left.split(rows), strict=True):
+        part.add_(own @ right)
+    return total
 
 
 def _add(total: Tensor | None, term: Tensor) -> Tensor:
