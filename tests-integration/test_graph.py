@@ -37,7 +37,7 @@ def cases():
     pairs = [
         (family, layout) for family in ("llama", "qwen3", "gemma2") for layout in LAYOUTS if layout != "one"
     ]
-    for pair in pairs + [(family, "one") for family in FAMILIES if family != "lfm2"]:
+    for pair in pairs + [(family, "one") for family in FAMILIES if family != "bloom"]:
         marks = [] if "-".join(pair) in DEFAULT else [pytest.mark.slow]
         yield pytest.param(*pair, marks=marks + [needs_traceable_experts] * (pair[0] == "mixtral"))
 

@@ -515,7 +515,8 @@ def test_the_graph_keys_choose_the_passes_and_the_collectives(run, tmp_path):
         counts = re.findall(
             r"^# (all_gather|reduce_scatter|all_reduce)\w*: (\d+)", files[-1].read_text(), re.M
         )
-        return [file.stem[2:] for file in files], {op: int(count) for op, count in counts}
+        passes = [file.stem[2:] for file in files if "own_matmul" not in file.stem]  # Only some CPUs get it.
+        return passes, {op: int(count) for op, count in counts}
 
     passes, counts = dumped("all", ac_mode="full", fsdp_reshard_after_forward=True, fsdp_degree=2)
     assert passes == ["captured", "recompute", "data_parallel", "bucketing", "overlap"]

@@ -41,10 +41,7 @@ def users_files(models, tmp_path_factory):
         vision.picture(24, 24).save(folder / name)
     for name in ("chats.jsonl", "support.jsonl"):
         oracle.write_chats(folder / name, chats)
-    pq.write_table(
-        pa.Table.from_pylist([{"messages": chat, "score": at} for at, chat in enumerate(chats)]),
-        folder / "general.parquet",
-    )
+    pq.write_table(pa.Table.from_pylist([{"messages": chat} for chat in chats]), folder / "general.parquet")
     (folder / "faq.csv").write_text('Question,Answer\nWhen?,"At 7,\nor 9."\nWhere?,Here.\n', "utf-8-sig")
     (folder / "tickets.csv").write_text("subject,body,reply\nLate,Where is it?,On its way.\n")
     for name in ("run.yaml", "config.yaml"):
@@ -109,7 +106,7 @@ def test_a_pages_blocks_run(page, users_files, tmp_path, monkeypatch):
     if "iceberg://lake" in code:
         with catalogs.load_catalog("lake", uri="sqlite:///catalog.db", warehouse=Path.cwd().as_uri()) as lake:
             lake.create_namespace("sft")
-            rows = pq.read_table("general.parquet")
+            rows = pq.read_table("general.parquet").append_column("score", [list(range(40))])
             lake.create_table("sft.chats", rows.schema).append(rows)
     for number, (language, text, _) in enumerate(blocks):
         if language == "sh":

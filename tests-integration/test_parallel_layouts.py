@@ -84,7 +84,7 @@ def slow(*values, id):
             "llama", FOUR_LAYERS, 4, sizes(pp=2) | schedule("zero_bubble") | FULL_AC, id="zero-bubble-fsdp"
         ),
         pytest.param("llama", FOUR_LAYERS, 3, sizes(pp=3), id="pp3-tied-ends"),
-        pytest.param("lfm2", {}, 2, sizes(pp=2), id="pp-unpacked"),
+        pytest.param("bloom", {}, 2, sizes(pp=2), id="pp-unpacked"),
         pytest.param("deepseek_v3", {}, 2, sizes(tp=2, ep=2) | SP, id="latent-shared-experts-sp"),
         pytest.param("gpt_oss", {}, 4, sizes(ep=4) | {"fsdp_config.dp_shard_size": 1}, id="ep4-idle-experts"),
         pytest.param(
@@ -113,7 +113,7 @@ def test_what_a_layout_could_get_wrong(family, shape, ranks, keys, models, confi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [sizes(tp=2), sizes(tp=2) | SP, sizes(cp=2), sizes(pp=2)], ids=str)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "lfm2"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bloom"])
 def test_every_family_takes_every_axis(family, keys, models, config, chats):
     config |= keys | {"model.name_or_path": models(family), "model.activation_checkpointing": "selective"}
     train(config, 2)

@@ -179,7 +179,7 @@ def test_model_integration_stops_a_faulty_run(fault, said, models, config):
         (
             "lfm2",
             {"accelerator.cp_size": 2},
-            "cp_size does not go with a model that runs one document at a time",
+            "cp_size does not go with convolution",
         ),
         ("llama", EP, "a model without experts"),
         ("llama", {"accelerator.pp_size": 2, "accelerator.pp_schedule": "interleaved"}, "makes 4 stages"),

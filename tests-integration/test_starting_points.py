@@ -28,7 +28,7 @@ def test_spare_and_new_tokens_train_and_the_manual_loads_their_adapter(rows, con
     source, tokenizer = save_tiny(tmp_path / "MODEL", "qwen2", vocab_size=rows), tiny_tokenizer()
     tokenizer.add_tokens([AddedToken(f"<r{n}>", special=True) for n in range(2)], special_tokens=True)
     tokenizer.save_pretrained(source)
-    config |= {"model.name_or_path": source, "output_dir": tmp_path / "runs/a", "lora.rank": 2}
+    config |= {"model.name_or_path": source, "output_dir": tmp_path / "runs/lora", "lora.rank": 2}
     config |= {
         "data.source": one_chat(tmp_path / "one.jsonl", "<r1><yes>"),
         "model.new_tokens": ["<r1>", "<yes>"],

@@ -126,7 +126,7 @@ def assert_same_gradients(found, expected, tolerance):
     [
         pytest.param("llama", 1, {}, id="one"),
         pytest.param("gemma2", 1, LORA, id="lora-capped-logits"),
-        pytest.param("lfm2", 1, {}, id="unpacked"),
+        pytest.param("bloom", 1, {}, id="unpacked"),
         pytest.param("llama", 2, {"fsdp_config.dp_shard_size": 1}, id="replicas"),
         pytest.param("llama", 2, LORA, id="fsdp-lora"),
         pytest.param("qwen3", 2, sizes(tp=2) | {"accelerator.sequence_parallel": True}, id="tp"),

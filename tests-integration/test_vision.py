@@ -5,8 +5,10 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from hp_data import printable
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
+from hp_trainer import InputError
 from hp_vlm_sft import APP
 from runs import (
     arguments,
@@ -28,9 +30,13 @@ AXES = {
     "pp": (2, sizes(pp=2)),
     "pp+fsdp": (4, sizes(pp=2)),
 }
+NEWER = ("qwen3_5", "gemma4", "mistral3", "lfm2_vl")
 DEFAULT = {
     *("fsdp-qwen3_vl", "hsdp-gemma3", "tp-qwen2_5_vl", "sp-qwen3_vl"),
     *("cp-gemma3", "pp-qwen3_vl", "pp+fsdp-idefics3"),
+}
+REFUSED = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "lfm2_vl"), ("sp", "cp")) | {
+    "gemma4": ("sp", "pp", "pp+fsdp")
 }
 
 
@@ -75,6 +81,10 @@ def test_one_process_matches_the_plain_loop_with_the_tower_frozen(family, mixed,
 )
 def test_a_layout_matches_the_plain_loop_with_the_tower_trained(axis, family, mixed, config):
     documents, (ranks, keys) = mixed(family), AXES[axis]
+    if axis in REFUSED.get(family, ()):
+        with pytest.raises(InputError, match="does not go with"):
+            train(config | keys, ranks, APP)
+        return
     train(config | keys | {"model.freeze": []}, ranks, APP)
     assert_matches_plain_loop(config, documents)
 
@@ -86,10 +96,14 @@ def test_experts_are_spread_behind_a_tower(family, language, mixed, config):
     assert_matches_plain_loop(config, documents)
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen2_5_vl", 1), ("idefics3", 2)])
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("qwen2_5_vl", 1), ("idefics3", 2), *(pytest.param(f, 1, marks=pytest.mark.slow) for f in NEWER)],
+)
 def test_lora_matches_plain_peft(family, ranks, mixed, config):
     documents = mixed(family)
-    config |= {"lora.rank": 4, "optimizer.lr": 0.1}
+    # Gemma 4 does not scale its attention scores, so at the higher rate rounding grows with each step.
+    config |= {"lora.rank": 4, "optimizer.lr": 0.02 if family == "gemma4" else 0.1}
     train(config, ranks, APP)
     assert_lora_matches_plain_peft(config, documents, APP)
 
@@ -107,13 +121,28 @@ def verify(words):
     return command("verify", *words, app=APP)
 
 
-@pytest.mark.parametrize(("family", "keys"), [("gemma3", sizes(cp=2)), ("qwen3_vl", sizes(tp=2))], ids=str)
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gemma3", sizes(cp=2)),
+        ("qwen3_vl", sizes(tp=2)),
+        *(pytest.param(f, {}, marks=pytest.mark.slow) for f in NEWER),
+    ],
+    ids=str,
+)
 def test_verify_covers_the_tower(family, keys, mixed, config, capfd):
     mixed(family)
     assert run_ranks(2, verify, arguments(config | keys | {"model.freeze": []})) == [0, 0]
 
 
-@pytest.mark.parametrize(("family", "forgotten"), [("gemma3", "two_way"), ("qwen2_5_vl", "three_axes")])
+@pytest.mark.parametrize(
+    ("family", "forgotten"),
+    [
+        ("gemma3", "two_way"),
+        pytest.param("gemma4", "two_way", marks=pytest.mark.slow),
+        ("qwen2_5_vl", "three_axes"),
+    ],
+)
 def test_verify_catches_a_family_rule_that_is_left_out(family, forgotten, mixed, config, monkeypatch, capsys):
     from hp_models.architecture.families import VISION, VisionFamily
 
@@ -137,17 +166,22 @@ def test_a_run_resumes_exactly_and_refuses_another_picture(mixed, config, tmp_pa
     assert_same_bits(config["output_dir"], tmp_path / "whole")
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    "family", ["smolvlm", "qwen2_5_vl", *(pytest.param(f, marks=pytest.mark.slow) for f in NEWER)]
+)
 def test_the_export_keeps_the_token_limit_and_chats(family, mixed, config, tmp_path, capsys):
     mixed(family)
-    train(config | {"data.max_image_tokens": 4, "training.train_iters": 1}, app=APP)
+    limit = 70 if family == "gemma4" else 4  # It has no smaller size, and its tiny processor is at that one.
+    train(config | {"data.max_image_tokens": limit, "training.train_iters": 1}, app=APP)
     export, image = config["output_dir"] / "model", vision.picture(200, 180)
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "ab"}]}]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     source, processor = (AutoProcessor.from_pretrained(f) for f in (config["model.name_or_path"], export))
     before, inputs = (p.apply_chat_template(chat, **options) for p in (source, processor))
     slots = [int((found["input_ids"] == processor.image_token_id).sum()) for found in (before, inputs)]
-    assert slots[1] <= 4 < slots[0]
+    assert slots[1] <= limit and (limit < slots[0] or family == "gemma4")
+    assert command("export", config["output_dir"], "--to", tmp_path / "again", app=APP) == 0
+    assert (tmp_path / "again/model.safetensors").read_bytes() == (export / "model.safetensors").read_bytes()
 
     image.save(tmp_path / "new.png")
     capsys.readouterr()
@@ -155,7 +189,7 @@ def test_the_export_keeps_the_token_limit_and_chats(family, mixed, config, tmp_p
     assert command("chat", config["output_dir"], *words, app=APP) == 0
     tokens = oracle.load(export).generate(**inputs, max_new_tokens=8, do_sample=False)
     answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert capsys.readouterr().out == answer + "\n"
+    assert capsys.readouterr().out == printable(answer) + "\n"
 
 
 def test_chat_answers_records_with_media(mixed, config, tmp_path):

@@ -111,7 +111,7 @@ def test_media_is_no_target_and_is_never_cut_in_half(read):
     )
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "mistral3", "lfm2_vl"])
 @pytest.mark.parametrize("limit", [4, 9, 20])
 def test_no_shape_of_image_passes_the_token_limit(family, limit, read, tmp_path):
     shapes = [(1, 1), (300, 300), (350, 90), (100, 333), (31, 12)]
@@ -144,7 +144,7 @@ def test_a_frame_count_holds_here_and_in_the_processor_that_is_saved(family, set
     served = reader.processor.video_processor(videos=[frames], video_metadata=[about], return_tensors="pt")
     key = "pixel_values" if family == "smolvlm" else "pixel_values_videos"
     torch.testing.assert_close(reader.load(sample.media[0])[key], served[key])
-    assert reader.edited_files and sample.media[0].slots == (8 if family == "smolvlm" else 4)
+    assert reader.edited_files and sample.media[0].slots == {"smolvlm": 8, "gemma4": 128}.get(family, 4)
 
 
 def test_the_transform_gives_one_record_what_the_file_gives(read):

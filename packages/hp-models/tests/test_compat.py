@@ -2,9 +2,10 @@
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from hp_models import _compat
-from hp_testkit.tiny import tiny_model
+from hp_testkit.tiny import tiny_config, tiny_model
 
 
 def test_init_weights_applies_the_models_rule():
@@ -34,3 +35,16 @@ def test_relative_imports_are_module_names(tmp_path):
 
 def test_a_tokenizer_class_is_found_by_name_and_names_its_files():
     assert "merges.txt" in _compat.tokenizer_class_from_name("GPT2Tokenizer").vocab_files_names.values()
+
+
+def test_the_grouped_forward_multiplies_by_one_global_function():
+    assert _compat.GROUPED_LINEAR in _compat.grouped_experts_forward.__code__.co_names
+
+
+def test_a_layers_own_settings_can_be_changed():
+    config = tiny_config("gemma4_text")
+    for settings in _compat.per_layer_overrides(config):
+        settings["head_dim"] = 24
+    layers = AutoModelForCausalLM.from_config(config).model.layers
+    # Older versions have a key for the global layers' heads instead.
+    assert layers[1].self_attn.head_dim == vars(config).get("global_head_dim", 24)

@@ -1,22 +1,53 @@
+from functools import wraps
+
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.lfm2 import modeling_lfm2
 
 from hp_models import ExecutionPath, ModelError, probe
-from hp_models.architecture import families
+from hp_models._compat import plain_function
+from hp_models.architecture import families, rebinding
+from hp_models.features import stateful
 from hp_models.forward import attention, prepare
-from hp_testkit.tiny import FAMILIES, tiny_config
+from hp_testkit.tiny import FAMILIES, HYBRIDS, tiny_config
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "lfm2"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bloom"])
 def test_common_families_take_the_fast_path(family):
     assert probe(tiny_config(family)) == ExecutionPath()
 
 
-def test_state_that_crosses_documents_falls_back_with_a_reason():
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_hybrids_take_the_fast_path(family):
+    assert probe(tiny_config(family)) == ExecutionPath()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [family for family in HYBRIDS if family != "lfm2_moe"])
+def test_hybrids_of_their_published_sizes_shrink_and_take_the_fast_path(family):
+    assert probe(AutoConfig.for_model(family)) == ExecutionPath()
+
+
+def test_state_of_an_unknown_kind_falls_back_with_a_reason(monkeypatch):
+    monkeypatch.setattr(stateful, "_operators_of", lambda _: {})
     method = probe(tiny_config("lfm2"))
     assert (method.attention, method.chunked_head) == ("sdpa", True)
     assert "one document at a time" in method.note
+
+
+def test_the_probe_calls_no_installed_cuda_kernel(monkeypatch):
+    """Some versions of transformers call one whatever the device."""
+    own = modeling_lfm2.causal_conv1d_fn
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", wraps(plain_function(own))(fail_with(OSError())))
+    caches = (rebinding.global_functions, stateful._operators_of)
+    try:
+        for cached in caches:
+            cached.cache_clear()
+        assert probe(tiny_config("lfm2")) == ExecutionPath()
+    finally:
+        for cached in caches:
+            cached.cache_clear()
 
 
 @pytest.mark.parametrize(

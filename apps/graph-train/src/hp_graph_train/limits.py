@@ -41,11 +41,11 @@ LIMITS = (
         lambda case: case.config.monitor.embedding_local_norm_threshold and case.layout.dp > 1,
     ),
     Limit(
-        UNPACKED,
+        f"stateful layers, keys and values that layers share, or {UNPACKED}",
         _MODE,
-        "its own attention or recurrence loops over lengths",
+        "they loop over lengths, or hand tensors on by a side effect",
         _FIX,
-        lambda case: not case.stage.method.packed,
+        lambda case: not case.stage.capabilities.compilation,
     ),
     Limit(
         "longrope, dynamic RoPE or layerdrop",

@@ -12,7 +12,7 @@ def concatenate_inputs(parts: Sequence[Mapping[str, Tensor]], *, one_sample: boo
     Most families list media along dimension 0. SmolVLM has [samples, tiles, ...], so the media of
     `one_sample` go along dimension 1.
     """
-    tiled = any("pixel_attention_mask" in part for part in parts)
+    tiled = any("pixel_attention_mask" in part and "spatial_shapes" not in part for part in parts)
     keys = dict.fromkeys(key for part in parts for key in part)
     return {
         key: padded_cat([part[key] for part in parts if key in part], int(tiled and one_sample))

@@ -19,6 +19,7 @@ _OWN_FILES = {
     "video_processor": "video_preprocessor_config.json",
 }
 _JOINT_FILE = "processor_config.json"
+_GEMMA_4_SIZES = (70, 140, 280, 560, 1120)  # Its processor takes no other numbers of tokens.
 _SMALL = 1 << 26  # every file of a model but its weights is smaller
 
 Files = dict[str, dict[str, Any]]
@@ -162,6 +163,27 @@ def _token_limit_settings(processor: Any, tokens: int) -> dict[str, Any]:
         size = {"longest_edge": pixels, "shortest_edge": min(own["size"]["shortest_edge"], pixels // 4)}
         changed = {"size": size, "max_pixels": pixels, "min_pixels": size["shortest_edge"]}
         return changed if pixels < own["size"]["longest_edge"] else {}
+    if own.get("max_soft_tokens"):
+        fitting = [size for size in _GEMMA_4_SIZES if size <= min(tokens, own["max_soft_tokens"])]
+        return {"max_soft_tokens": max(fitting, default=_GEMMA_4_SIZES[0])}
+    if merge := vars(processor).get("spatial_merge_size"):
+        edge = math.isqrt(tokens) * processor.patch_size * merge
+        return {"size": {"longest_edge": edge}} if edge < own["size"]["longest_edge"] else {}
+    if own.get("encoder_patch_size"):
+        # A large image becomes tiles, and the whole image once more.
+        whole = min(tokens, own["max_image_tokens"])
+        tiles = (tokens - whole) // (
+            own["tile_size"] // own["encoder_patch_size"] // own["downsample_factor"]
+        ) ** 2
+        split = (
+            {"max_tiles": min(tiles, own["max_tiles"])}
+            if tiles >= own["min_tiles"]
+            else {"do_image_splitting": False}
+        )
+        return {
+            "max_image_tokens": whole,
+            "min_image_tokens": min(own["min_image_tokens"], max(whole // 4, 1)),
+        } | split
     if own.get("do_image_splitting"):
         # A square of tiles, and the whole image once more.
         side = math.isqrt(max(tokens // processor.image_seq_len - 1, 0))

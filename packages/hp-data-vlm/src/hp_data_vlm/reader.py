@@ -55,6 +55,10 @@ class Media:
             "image": set(processor.image_token_ids) - {None},
             "video": set(processor.video_token_ids) - {None},
         }
+        if "image_break_token" in vars(
+            processor
+        ):  # Pixtral lists the tokens between rows too, which stay text.
+            self._slots["image"] = {processor.image_token_id}
         added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         self.feature_tokens = frozenset(self._slots["image"] | self._slots["video"])
         self.control_tokens = {
@@ -141,11 +145,12 @@ class Media:
         kinds = torch.zeros_like(input_ids)
         for number, ids in enumerate(self._slots.values(), 1):
             kinds[torch.isin(input_ids, torch.tensor(list(ids), dtype=input_ids.dtype))] = number
-        for key in ("token_type_ids", "mm_token_type_ids"):
-            if key in self.processor.model_input_names and (
-                "mm_" not in key or "image_grid_thw" in self.processor.model_input_names
-            ):
-                inputs[key] = kinds[None]
+        names = set(self.processor.model_input_names)
+        if "token_type_ids" in names:
+            inputs["token_type_ids"] = kinds[None]
+        # Other processors name this too, and their models do not take it.
+        if "mm_token_type_ids" in names and names & {"image_grid_thw", "image_position_ids"}:
+            inputs["mm_token_type_ids"] = kinds[None]
         return inputs
 
     def _process(

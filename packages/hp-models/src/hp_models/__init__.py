@@ -2,10 +2,12 @@
 
 from hp_kernels import use_own_matmul
 from hp_models.adapters.lora import Lora
-from hp_models.architecture.build import auto_class, build_model, freeze
+from hp_models.architecture.build import build_model, freeze
+from hp_models.architecture.classes import auto_class, with_vision_tower
 from hp_models.architecture.families import VISION, Family
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs
+from hp_models.features.stateful import use_torch_operators
 from hp_models.features.vision import MediumInput
 from hp_models.forward.execution_path import ExecutionPath
 from hp_models.forward.inputs import ModelInputs
@@ -63,4 +65,6 @@ __all__ = [
     "probe",
     "tiny_model",
     "use_own_matmul",
+    "use_torch_operators",
+    "with_vision_tower",
 ]

@@ -1,7 +1,9 @@
 """The private names of torch and transformers that this package uses. test_compat.py fails if one changes."""
 
 import copy
+import inspect
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -49,6 +51,10 @@ def record_weight_conversions(model: PreTrainedModel, conversions: list[WeightTr
     model._weight_conversions = conversions  # type: ignore[assignment]
 
 
+GROUPED_LINEAR = "_grouped_linear"  # the global function by which `grouped_experts_forward` multiplies
+grouped_experts_forward = moe.grouped_mm_experts_forward
+
+
 def experts_implementation(config: PreTrainedConfig) -> str | None:
     """Return how transformers runs this model's experts, such as "eager" or "grouped_mm"."""
     implementation: str | None = config._experts_implementation
@@ -67,3 +73,16 @@ def shallow_copy(
     other = copy.copy(module)
     other._parameters, other._modules = {**module._parameters, **parameters}, {**module._modules, **children}
     return other
+
+
+def per_layer_overrides(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """Return the settings in which single layers differ from the config. Changing them changes it."""
+    spec = vars(config).get("_heterogeneity_spec")
+    return list(spec.per_layer_overrides.values()) if spec else []
+
+
+def plain_function(function: Any) -> Any:
+    """Return the function inside the module that the `kernels` package, if installed, has made of it."""
+    if isinstance(function, nn.Module):
+        return inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return function

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,10 @@ from hp_models.architecture.random_init import preserved_rng
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs, Routers
 from hp_models.features.mtp import MTPModules
+from hp_models.features.stateful import StatefulLayers, packed_documents
 from hp_models.features.vision import MediumInput, Vision
+from hp_models.forward.attention import take_over_query_scaling
+from hp_models.forward.capabilities import Capabilities
 from hp_models.forward.decoder import run_decoder
 from hp_models.forward.execution_path import ExecutionPath
 from hp_models.forward.head import OutputHead
@@ -73,6 +77,8 @@ class ModelWithLoss(nn.Module):
         self.predictors.attach(model)
         self._head = OutputHead(model, self.head_name, self.family, self.adapter, method.chunked_head)
         self.blocks = [*layers.values(), *self.predictors.blocks]
+        self.stateful = StatefulLayers(model.get_decoder(), self.blocks, packed=method.packed)
+        self._scales_queries = method.packed and take_over_query_scaling(model)
         self.mode = LossMode()
         self.on_routing: Callable[[ModelInputs, RouterOutputs], None] | None = None
 
@@ -80,6 +86,19 @@ class ModelWithLoss(nn.Module):
     def embedding_name(self) -> str:
         """The name of the input embedding's weight in `model.named_parameters()`."""
         return self._embedding_name
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this model can do exactly."""
+        packed = self.method.packed
+        return Capabilities(
+            packing=packed,
+            prefix_sharing=not self.unshared,
+            context_parallel=packed and not self.stateful,
+            # Other layers may loop over tokens, or hand tensors on by a side effect.
+            compilation=packed and not (self.stateful or self.family.shares_kv),
+            chunked_head=self.method.chunked_head,
+        )
 
     @property
     def alone_above(self) -> int | None:
@@ -204,6 +223,8 @@ class ModelWithLoss(nn.Module):
         # Padding is allowed, since at the end of a call it cannot reach the document before it.
         if not self.method.packed and (documents > 1 or layout.cp.size > 1):
             raise ValueError(f"{self.method.attention} attention takes one whole document at a time")
+        if self.stateful and (layout.cp.size > 1 or layout.sequence_parallel):
+            raise ValueError("stateful layers take all of a document's tokens on one rank")
         if shared.any() and self.unshared:
             raise ValueError(f"documents cannot share a prefix, since {self.unshared}")
         if media and not (self.vision and self.method.packed):
@@ -218,7 +239,10 @@ class ModelWithLoss(nn.Module):
         """Return the micro-batch's loss. A pipeline stage that does not hold the head raises `StageEnd`."""
         objective = self.objective if inputs.learning and not self.mode.plain else _PLAIN
         balanced = objective.moe_balance_weight > 0
+        if self._scales_queries:
+            inputs = replace(inputs, documents=replace(inputs.documents, positions=inputs.positions))
         with ExitStack() as hooks:
+            hooks.enter_context(packed_documents(inputs.documents.whole))
             routing = self.routers.record(hooks) if balanced or self.on_routing else RouterOutputs()
             last_layer_calls = self.predictors.record_last_layer_call(self.model, hooks)
             if self.adapter:

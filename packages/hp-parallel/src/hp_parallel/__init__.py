@@ -12,7 +12,7 @@ from hp_parallel.pipeline.pipeline import Pipeline
 from hp_parallel.pipeline.stages import StageEnd
 from hp_parallel.plan.derive import derive_plan
 from hp_parallel.plan.errors import PlanError
-from hp_parallel.plan.module_kinds import is_expert_weight
+from hp_parallel.plan.module_kinds import is_expert_weight, is_stacked_experts
 from hp_parallel.plan.plan import Plan
 from hp_parallel.plan.styles import Custom, Split
 from hp_parallel.wrapping import is_forward_replaced, replace_forward, wrap_forward
@@ -46,6 +46,7 @@ __all__ = [
     "gradient_sum",
     "is_expert_weight",
     "is_forward_replaced",
+    "is_stacked_experts",
     "keep_in_fp32",
     "reduce_scatter",
     "replace_forward",

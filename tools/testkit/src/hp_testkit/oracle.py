@@ -78,7 +78,7 @@ def load(folder: Path) -> PreTrainedModel:
 
 def mean_loss(model: torch.nn.Module, documents: Sequence[Document]) -> torch.Tensor:
     sums = [
-        F.cross_entropy(model(input_ids=ids[None], **media).logits[0, :-1], ids[1:], reduction="none")
+        F.cross_entropy(model(input_ids=ids[None], **media).logits[0, :-1].float(), ids[1:], reduction="none")
         @ weights[1:]
         for ids, weights, media in documents
     ]

@@ -33,7 +33,10 @@ _COMMON = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
-_LOCAL_THEN_GLOBAL = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_LOCAL_THEN_GLOBAL: dict[str, Any] = {
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # Each has something that a fast path can get wrong. None leaves a common key out.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -58,7 +61,57 @@ FAMILIES: dict[str, dict[str, Any]] = {
         **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "n_routed_experts": 4},
         **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16},
     },
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},  # state across documents
+    "bloom": {"num_key_value_heads": None},  # It has its own attention, so it runs one document at a time.
+}
+_CONV = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}
+_DELTA = {
+    **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2},
+    **{"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6},
+    "rms_norm_eps": 1e-2,  # So narrow a head may give nearly 0, whose norm would blow rounding up.
+}
+_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MAMBA2 = {
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 8,
+    "mamba_d_head": 16,
+    "mamba_chunk_size": 8,
+}
+# These have layers that carry state along the sequence, from layer to layer, or count positions themselves.
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _ROUTED | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": _DELTA | _ROUTED | {"shared_expert_intermediate_size": 16},
+    "lfm2": _CONV,
+    "lfm2_moe": _CONV | _ROUTED | {"num_dense_layers": 1},
+    "nemotron_h": {
+        **{
+            "layers_block_type": ["mamba", "attention", "mlp", "moe"],
+            "num_hidden_layers": None,
+            "head_dim": 8,
+        },
+        **{"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 8},
+        **{"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    },
+    "granitemoehybrid": _MAMBA2
+    | _EXPERTS
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    "minimax": _EXPERTS
+    | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "block_size": 16},
+    "zaya": {"head_dim": 8, "num_experts": 4, "moe_intermediate_size": 16, "router_hidden_size": 8},
+    "mamba": {"state_size": 4, "intermediate_size": None},
+    "gemma4_text": {
+        **{"num_hidden_layers": 4, "layer_types": 2 * _LOCAL_THEN_GLOBAL["layer_types"], "sliding_window": 8},
+        **{"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "final_logit_softcapping": 2.0},
+        **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+        "rms_norm_eps": 0.1,  # Its scores are not scaled down, so narrow heads would blow rounding up.
+    },
+    "llama4_text": {
+        **{"head_dim": 8, "no_rope_layers": [1, 0], "attention_chunk_size": 16, "floor_scale": 8},
+        **{"attn_scale": 0.5, "num_local_experts": 4, "intermediate_size_mlp": 48, "moe_layers": [1]},
+    },
 }
 
 
@@ -78,7 +131,7 @@ def tiny_tokenizer(chat_template: str | None = CHATML, **options: Any) -> PreTra
 
 
 def tiny_config(family: str, **changes: Any) -> PreTrainedConfig:
-    settings = _COMMON | FAMILIES.get(family, {}) | changes
+    settings = _COMMON | (FAMILIES | HYBRIDS).get(family, {}) | changes
     kept = {key: value for key, value in settings.items() if value is not None or key.endswith("_id")}
     return AutoConfig.for_model(family, **kept)
 
@@ -94,8 +147,10 @@ def with_large_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = build()
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
+            if name.endswith("A_log"):  # As initialized, a state fades within one token.
+                parameter.sub_(3)
     return model
 
 

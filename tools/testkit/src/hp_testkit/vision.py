@@ -17,8 +17,20 @@ from transformers.video_utils import VideoMetadata
 from hp_testkit.oracle import Chat, Document, make_chats
 from hp_testkit.tiny import tiny_config, tiny_tokenizer, with_large_weights
 
-FAMILIES = ("idefics3", "smolvlm", "llava", "qwen2_5_vl", "qwen3_vl", "gemma3")
-WITH_VIDEO = ("smolvlm", "qwen2_5_vl", "qwen3_vl")
+FAMILIES = (
+    "idefics3",
+    "smolvlm",
+    "llava",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "gemma3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma4",
+    "mistral3",
+    "lfm2_vl",
+)
+WITH_VIDEO = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma4")
 FRAMES, FPS = 4, 2
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -114,10 +126,14 @@ def _qwen(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any
     if family == "qwen3_vl":
         make, videos = tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor(**sizes)
         tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+    elif family.startswith("qwen3_5"):
+        make, videos = tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor(**sizes)
+        tower |= {"num_position_embeddings": 16}
     else:
         make, videos = tf.Qwen2_5_VLProcessor, tf.Qwen2VLVideoProcessor(**sizes)
         tower |= {"window_size": 16, "fullatt_block_indexes": [1]}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    rope |= {"partial_rotary_factor": 0.5} if family.startswith("qwen3_5") else {}
     extra = {"head_dim": 8} if family == "qwen3_vl" else {}
     text = _text(f"{family}_text", tokenizer, rope_parameters=rope, **extra, **changes)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in _QWEN_TOKENS}
@@ -125,7 +141,59 @@ def _qwen(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any
     return processor, tf.AutoConfig.for_model(family, text_config=text, vision_config=tower, **ids)
 
 
-_MAKERS = dict(zip(FAMILIES, (_smol, _smol, _llava, _qwen, _qwen, _gemma), strict=True))
+def _gemma4(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]:
+    names = {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>", "video": "<|video|>"}
+    tokenizer = _tokenizer(names | {"audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"})
+    sizes = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+    parts = tf.Gemma4AudioFeatureExtractor(), tf.Gemma4ImageProcessor(**sizes), tokenizer
+    processor = tf.Gemma4Processor(
+        *parts, tf.Gemma4VideoProcessor(**sizes), _chatml("<|image|>", "<|video|>")
+    )
+    own = {"vocab_size_per_layer_input": len(tokenizer), "pad_token_id": 0, "max_position_embeddings": 2048}
+    tower = {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
+    return processor, tf.Gemma4Config(
+        text_config=_text(
+            "gemma4_text", tokenizer, **own | {"use_bidirectional_attention": "vision"} | changes
+        ),
+        vision_config=_TOWER | tower | {"position_embedding_size": 64},
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in (*names, "audio")},
+    )
+
+
+def _mistral(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]:
+    tokenizer = _tokenizer({"image": "[IMG]", "image_break": "[IMG_BREAK]", "image_end": "[IMG_END]"})
+    images = tf.PixtralImageProcessor(size={"longest_edge": 32}, patch_size={"height": 4, "width": 4})
+    processor = tf.PixtralProcessor(images, tokenizer, 4, 2, _chatml("[IMG]"))
+    # Ministral 3 scales its queries by their positions.
+    rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 16}
+    rope |= {"llama_4_scaling_beta": 0.5}
+    return processor, tf.Mistral3Config(
+        vision_config=_TOWER | {"model_type": "pixtral", "image_size": 32, "head_dim": 8},
+        text_config=_text("ministral3", tokenizer, head_dim=8, rope_parameters=rope, **changes),
+        image_token_index=tokenizer.image_token_id,
+    )
+
+
+def _lfm(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]:
+    names = {"image": "<image>", "image_start": "<|image_start|>", "image_end": "<|image_end|>"}
+    tokenizer = _tokenizer(names | {"image_thumbnail": "<|img_thumbnail|>"})
+    sizes = {"min_image_tokens": 2, "max_image_tokens": 6, "encoder_patch_size": 4, "tile_size": 16}
+    images = tf.Lfm2VlImageProcessor(**sizes, max_tiles=4, size={"height": 16, "width": 16})
+    return tf.Lfm2VlProcessor(images, tokenizer, _chatml("<image>")), tf.Lfm2VlConfig(
+        vision_config=_TOWER | {"num_patches": 16, "vision_use_head": False},
+        text_config=_text("lfm2", tokenizer, **changes),
+        image_token_id=tokenizer.image_token_id,
+        projector_hidden_size=24,
+    )
+
+
+_MAKERS = dict(
+    zip(
+        FAMILIES,
+        (_smol, _smol, _llava, _qwen, _qwen, _gemma, _qwen, _qwen, _gemma4, _mistral, _lfm),
+        strict=True,
+    )
+)
 
 
 def save_tiny_vlm(folder: Path, family: str, language: str = "llama", **changes: Any) -> Path:

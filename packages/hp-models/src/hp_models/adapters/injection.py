@@ -18,6 +18,7 @@ def inject_lora(
     alpha: float,
     dropout: float,
     transposed: bool,
+    use_rslora: bool,
 ) -> Any:
     """Adapt exactly the `targets` among the model's `modules`, and return a `LoraConfig` that does so."""
     # peft is slow to import, and most runs have no adapter.
@@ -37,6 +38,7 @@ def inject_lora(
             lora_dropout=dropout,
             target_modules=list(names),
             fan_in_fan_out=transposed,
+            use_rslora=use_rslora,
         )
 
     try:

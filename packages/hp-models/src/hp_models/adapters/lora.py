@@ -1,5 +1,6 @@
 """LoRA through peft. Whole modules and the embeddings of single tokens can be trained beside it."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_weights
 from hp_models.adapters.injection import inject_lora
-from hp_models.adapters.targets import is_inside, matching_modules, target_modules
+from hp_models.adapters.targets import is_inside, matching_modules, read_directly, target_modules
 from hp_models.architecture.modules import name_of
 from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError
@@ -33,6 +35,8 @@ class Lora:
         targets: Patterns for the layers to adapt. None means the decoder's linear layers, except routers.
         also_train: Patterns for the modules to train in full.
         tokens: The ids of the tokens whose rows in the embedding and the head are trained.
+        experts: Whether stacked experts are adapted too, each with factors of its own.
+        use_rslora: Whether alpha is divided by the rank's square root, and not by the rank.
     """
 
     rank: int
@@ -41,6 +45,13 @@ class Lora:
     targets: Sequence[str] | None = None
     also_train: Sequence[str] = ()
     tokens: Sequence[int] = ()
+    experts: bool = False
+    use_rslora: bool = False
+
+    @property
+    def scale(self) -> float:
+        """The factor on the product of B and A."""
+        return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
 
 class Adapter:
@@ -82,6 +93,8 @@ class Adapter:
             and module is not head
         }
         asked = target_modules(lora.targets, linear, modules)
+        if lora.targets is None or list(lora.targets) == ["all-linear"]:
+            asked -= read_directly(model)
         self.targets = [
             n for n, m in linear.items() if n in asked and m.weight.requires_grad and m.weight not in in_full
         ]
@@ -89,6 +102,7 @@ class Adapter:
             raise ModelError(
                 "LoRA has no layer to adapt.\nWiden lora.targets, or narrow model.freeze and lora.also_train."
             )
+        stacks = self._stacks_to_adapt(model, layers, in_full) if lora.experts else []
         self._transposed = {name for name in self.targets if isinstance(modules[name], Conv1D)}
         self._peft_config = inject_lora(
             model,
@@ -98,7 +112,9 @@ class Adapter:
             alpha=lora.alpha,
             dropout=lora.dropout,
             transposed=bool(self._transposed),
+            use_rslora=lora.use_rslora,
         )
+        self._experts = ExpertAdapters(model, stacks, lora.rank, lora.scale)
         for parameter in in_full:
             parameter.requires_grad_()
 
@@ -119,6 +135,7 @@ class Adapter:
             f"{n}.lora_{side}.default.weight": modules[n].weight for n in self.targets for side in "AB"
         }
         added_to |= {f"{_TOKEN_ROWS}.{kind}": weights[kind] for kind in self._token_layers}
+        added_to |= {factor: model.get_parameter(n) for n in stacks for factor in factors_of(n)}
         in_fp32 = fp32_parameters(model)
         for name in (name for name, weight in added_to.items() if weight in in_fp32):
             keep_in_fp32(model, name)
@@ -126,8 +143,26 @@ class Adapter:
             n: p.shape for n, p in model.named_parameters() if ".lora_" in n or n.startswith(_TOKEN_ROWS)
         }
 
+    def _stacks_to_adapt(
+        self, model: PreTrainedModel, layers: Sequence[str], in_full: set[nn.Parameter]
+    ) -> list[str]:
+        if self.lora.dropout:
+            raise ModelError(
+                "peft has no dropout on stacked experts.\nSet lora.dropout=0, or lora.experts=false."
+            )
+        stacks = [
+            name
+            for name, weight in stacked_weights(model).items()
+            if is_inside(name, layers) and weight.requires_grad and weight not in in_full
+        ]
+        # Experts that are a list of linear layers are among the targets.
+        if not stacks and not any(".experts." in name for name in self.targets):
+            raise ModelError("lora.experts is set, and the model has no experts left to adapt.\nRemove it.")
+        return stacks
+
     def __str__(self) -> str:
         counts = Counter(name.rpartition(".")[2] for name in self.targets)
+        counts.update(f"the experts' {name.rpartition('.')[2]}" for name in self._experts.weights)
         layers = ", ".join(f"{kind} ({count})" for kind, count in counts.items())
         parts = [f"rank {self.lora.rank}, alpha {self.lora.alpha:g}, on {layers}"]
         if in_full := dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in self._modules_to_save):
@@ -146,7 +181,7 @@ class Adapter:
         for name, shape in self._shapes.items():
             value = torch.zeros(shape)
             if ".lora_A." in name:
-                bound = shape[1] ** -0.5
+                bound = shape[-1] ** -0.5
                 value.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed_of(seed, name)))
             yield name, value
 
@@ -184,8 +219,10 @@ class Adapter:
         module = name.removesuffix(".weight")
         if f"{module}.lora_A.default.weight" in trained:
             a, b = (trained[f"{module}.lora_{side}.default.weight"] for side in "AB")
-            change = b @ a * (self.lora.alpha / self.lora.rank)
+            change = b @ a * self.lora.scale
             return pretrained.float() + (change.T if module in self._transposed else change)
+        if name in self._experts.weights:
+            return pretrained.float() + self._experts.change(trained, name)
         for kind in self._token_layers:
             if module == self._vocab_layers[kind] or (self._tied and module == self._vocab_layers["head"]):
                 change = trained[f"{_TOKEN_ROWS}.{kind}"]
@@ -196,7 +233,10 @@ class Adapter:
         self, trained: Mapping[str, Tensor], pretrained: Callable[[str], Tensor]
     ) -> dict[str, Tensor]:
         """Return the tensors of peft's adapter file. `pretrained(name)` reads a tensor of the base model."""
-        state = {name.replace(".default.", "."): trained[name] for name in self._shapes if ".lora_" in name}
+        state = {
+            name.replace(".default.", "."): trained[name] for name in self._shapes if ".default." in name
+        }
+        state |= self._experts.peft_state_dict(trained)
         for layer in (self._vocab_layers[kind] for kind in self._token_layers):
             weight = self.merged(trained, f"{layer}.weight", pretrained(f"{layer}.weight"))
             state[f"{layer}.token_adapter.trainable_tokens_delta"] = weight[list(self.lora.tokens)]
@@ -208,6 +248,7 @@ class Adapter:
         """Write adapter_config.json."""
         config = self._peft_config
         config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
+        config.target_parameters = self._experts.weights or None
         config.modules_to_save = self._modules_to_save or None
         tokens = {self._vocab_layers[kind]: list(self.lora.tokens) for kind in self._token_layers}
         config.trainable_token_indices = tokens or None

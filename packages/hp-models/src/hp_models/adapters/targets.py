@@ -3,7 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from hp_models.errors import ModelError
+
+# peft refuses an adapter on out_proj in these families.
+_FUSED_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def matching_modules(pattern: str, names: Collection[str], key: str) -> list[str]:
@@ -44,3 +50,17 @@ def target_modules(
 def is_inside(name: str, modules: Collection[str]) -> bool:
     """Return whether `name` is one of the modules, or lies inside one."""
     return f"{name}.".startswith(tuple(f"{module}." for module in modules))
+
+
+def read_directly(model: PreTrainedModel) -> set[str]:
+    """Return the projections of Mamba layers whose weights plain transformers may use without calling them.
+
+    An adapter on one would do nothing in peft, and would change the merged model.
+    """
+    endings = ["dt_proj", "out_proj"] if model.config.model_type in _FUSED_MAMBA else ["dt_proj"]
+    return {
+        f"{name}.{ending}"
+        for name, module in model.named_modules()
+        for ending in endings
+        if any(isinstance(child, nn.Conv1d) for child in module.children())
+    }

@@ -3,14 +3,13 @@
 import copy
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hp_models._compat import fp32_only_patterns, init_weights
-from hp_models.architecture.families import VISION
+from hp_models.architecture.classes import attention_by_part, auto_class
 from hp_models.architecture.modules import modules_with_owners
 from hp_models.architecture.random_init import preserved_rng
 from hp_models.errors import ModelError, model_fault
@@ -33,6 +32,8 @@ def build_model(
     config = copy.deepcopy(config)
     text = config.get_text_config(decoder=True)
     if min_vocab_size and min_vocab_size > text.vocab_size:
+        if vars(text).get("vocab_size_per_layer_input") == text.vocab_size:
+            text.vocab_size_per_layer_input = min_vocab_size
         text.vocab_size = min_vocab_size
     try:
         with preserved_rng(init_device), torch.device(init_device):
@@ -63,18 +64,11 @@ def build_model(
     return model
 
 
-def auto_class(config: PreTrainedConfig) -> Any:
-    """Return the auto class of transformers that builds and loads this model."""
-    return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
-
-
 def from_config(
     config: PreTrainedConfig, *, attention: str, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
     """Call transformers' constructor on the current default device, and return the model in train mode."""
-    # A vision tower keeps transformers' own attention.
-    parts = {"": "sdpa", "vision_config": "sdpa", "text_config": attention}
-    chosen = parts if config.model_type in VISION and attention != "eager" else attention
+    chosen = attention_by_part(config, attention)
     model: PreTrainedModel = auto_class(config).from_config(
         copy.deepcopy(config), attn_implementation=chosen, dtype=dtype, trust_remote_code=trust_remote_code
     )
@@ -121,7 +115,8 @@ def _compute_buffers(model: PreTrainedModel) -> None:
             dtype = torch.float32 if stays_in_fp32(model, f"{name}.{key}") else buffer.dtype
             unset = torch.nan if buffer.is_floating_point() and f"{name}.{key}" not in saved else 0
             setattr(module, key, torch.full(buffer.shape, unset, dtype=dtype))
-        if empty:
+        # A model may set the buffers of its layers.
+        if empty or any(buffer.isnan().any() for buffer in module.buffers()):
             init_weights(owner, module)
     for name, buffer in model.named_buffers():
         if buffer.isnan().any():

@@ -23,13 +23,15 @@ class VisionFamily:
 
     two_way: bool = False  # Attention among an image's tokens is bidirectional.
     three_axes: bool = False  # Positions count time, height and width (M-RoPE).
+    only_in_windows: bool = False  # It is bidirectional only in sliding layers, and if the config says so.
 
 
 # No probe can make up a family's pixels, so these are the ones that tests compare with their own forward.
 VISION = {
-    **dict.fromkeys(("idefics3", "smolvlm", "llava"), VisionFamily()),
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl"), VisionFamily(three_axes=True)),
+    **dict.fromkeys(("idefics3", "smolvlm", "llava", "mistral3", "lfm2_vl"), VisionFamily()),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), VisionFamily(three_axes=True)),
     "gemma3": VisionFamily(two_way=True),
+    "gemma4": VisionFamily(two_way=True, only_in_windows=True),
 }
 
 
@@ -44,6 +46,9 @@ class Family:
         attention_chunk: The size of the chunks that some layers attend within.
         active_experts: The number of experts that each token is routed to.
         drops_layers: Whether training skips layers at random.
+        shares_kv: Whether some layers attend to the keys and values of earlier ones.
+        per_layer_inputs: Whether each layer gets an embedding of its own.
+        router_state: Whether each layer's router hands a state to the next one.
     """
 
     vocab_size: int
@@ -56,6 +61,9 @@ class Family:
     attention_chunk: int | None
     active_experts: int
     drops_layers: bool
+    shares_kv: bool = False
+    per_layer_inputs: bool = False
+    router_state: bool = False
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Family":
@@ -86,6 +94,9 @@ class Family:
             attention_chunk=settings.get("attention_chunk_size"),
             active_experts=active if isinstance(active, int) else 1,
             drops_layers=bool(_first(settings, ("layerdrop", "decoder_layerdrop"))),
+            shares_kv=bool(settings.get("num_kv_shared_layers")),
+            per_layer_inputs=bool(settings.get("hidden_size_per_layer_input")),
+            router_state=bool(settings.get("router_hidden_size")),
         )
 
 

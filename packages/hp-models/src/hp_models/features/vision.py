@@ -60,7 +60,10 @@ class Vision:
         self._ids = {kind: getattr(config, f"{kind}_token_id", None) or -1 for kind in ("image", "video")}
         self._embedding = name_of(model, model.get_input_embeddings())
         self.parts = [name_of(model, part) for part in model.base_model.children() if part is not decoder]
-        tower = config.vision_config.to_dict()
+        tower = config.vision_config.to_dict() if config.vision_config else {}
+        self.two_way_only_in_windows = self._family.only_in_windows
+        asked = vars(config.text_config).get("use_bidirectional_attention") == "vision"
+        self._two_way = self._family.two_way and (asked or not self._family.only_in_windows)
         self.has_dropout = any("drop" in key and value for key, value in tower.items())
         self.deep_layers = list(layers[: len(tower.get("deepstack_visual_indexes", ()))])
 
@@ -78,7 +81,12 @@ class Vision:
 
     def bidirectional_spans(self, slots: Sequence[Tensor]) -> list[tuple[int, int]]:
         """Return the start and end of each span whose tokens all attend to each other."""
-        return [(int(own[0]), int(own[-1]) + 1) for own in slots] if self._family.two_way else []
+        spans = []
+        for own in slots if self._two_way else ():
+            # Text stands between a video's frames, and each frame is a span.
+            runs = own.tensor_split((own.diff() > 1).nonzero()[:, 0] + 1)
+            spans += [(int(run[0]), int(run[-1]) + 1) for run in runs]
+        return spans
 
     def position_ids(
         self,

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from hp_parallel import ContextParallelSharder, attend
 
 PACKED = "hp_packed"
+_SCALES_QUERIES = "hp_scales_queries"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class AttentionRanges:
     whole: torch.Tensor  # for layers that see whole documents or a sliding window
     chunked: torch.Tensor  # for layers that attend within chunks
     cut: ContextParallelSharder
+    sliding: torch.Tensor | None = None  # for sliding layers, where those differ from `whole`
+    positions: torch.Tensor | None = None  # [local tokens], for layers that scale their queries by them
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class _LocalMask:
     """This stands in for a local mask, since some families tell a layer its window in no other way."""
 
     window: int | None  # None means the config's attention chunks.
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "_LocalMask":
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("the model takes a part of its attention mask")
+        return self
 
 
 def _mask(
@@ -38,8 +46,21 @@ def _mask(
     return _LocalMask(None if local_size == vars(config).get("attention_chunk_size") else local_size)
 
 
+def take_over_query_scaling(model: nn.Module) -> bool:
+    """Let hp's attention do Llama 4's temperature tuning, and return whether any layer has it.
+
+    The model's own code counts positions from the start of the call, and so of the whole pack.
+    """
+    tuned = [
+        m for m in map(vars, model.modules()) if m.get("attn_temperature_tuning") and not m.get("use_rope")
+    ]
+    for attributes in tuned:
+        attributes.update({"attn_temperature_tuning": False, _SCALES_QUERIES: True})
+    return any(_SCALES_QUERIES in vars(module) for module in model.modules())
+
+
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -65,7 +86,13 @@ def _attention(
             raise NotImplementedError(f"the model's attention takes {name}")
     window = attention_mask.window if attention_mask else None
     ranges = hp_documents.chunked if attention_mask and window is None else hp_documents.whole
+    if window and hp_documents.sliding is not None:
+        ranges = hp_documents.sliding
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if _SCALES_QUERIES in vars(module):
+        assert hp_documents.positions is not None
+        steps = (hp_documents.positions + 1) // module.floor_scale
+        q = (q * (steps.float().log1p() * module.attn_scale + 1)[:, None, None]).to(q.dtype)
     k, v = hp_documents.cut.gather(k, v)
     out = attend(q, k, v, ranges, scale=scaling, window=window, softcap=softcap, sinks=s_aux, dropout=dropout)
     return out.unsqueeze(0), None

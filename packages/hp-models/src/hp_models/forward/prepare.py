@@ -92,11 +92,17 @@ class InputSharder:
             )
             positions = vision.position_ids(self.model, batch.input_ids, positions, paths, batch.media, slots)
             bidirectional = vision.bidirectional_spans(slots)
-        ranges = [
-            sharder.ranges(
-                document_ranges(batch.cu_seqlens, shared=batch.shared, chunk=chunk, two_way=bidirectional)
+
+        def ranges_of(chunk: int | None, two_way: Sequence[tuple[int, int]]) -> Tensor:
+            return sharder.ranges(
+                document_ranges(batch.cu_seqlens, shared=batch.shared, chunk=chunk, two_way=two_way)
             )
-            for chunk in dict.fromkeys((None, self.family.attention_chunk))
+
+        sliding = None
+        if bidirectional and vision and vision.two_way_only_in_windows:
+            sliding, bidirectional = ranges_of(None, bidirectional), []
+        ranges = [
+            ranges_of(chunk, bidirectional) for chunk in dict.fromkeys((None, self.family.attention_chunk))
         ]
         return ModelInputs(
             whole_ids=batch.input_ids,
@@ -107,7 +113,7 @@ class InputSharder:
             ],
             positions=to_device(positions[..., sharder.tokens]),
             media=media,
-            documents=AttentionRanges(ranges[0], ranges[-1], sharder),
+            documents=AttentionRanges(ranges[0], ranges[-1], sharder, sliding),
             rows=[targets for targets, _ in by_depth],
             computed=to_device(by_depth[0][1]),
             target_count=len(batch.targets),

@@ -40,11 +40,13 @@ def check_model_kernels(
 def _check_attention(
     model: PreTrainedModel, device: torch.device, dtype: torch.dtype, mesh: MeshContext | None
 ) -> None:
+    # A setting that single layers override cannot be read as an attribute.
     text = model.config.get_text_config(decoder=True)
+    settings, aliases = vars(text), text.attribute_map
 
     def size(*keys: str, default: int) -> int:
         """Families name their sizes differently, and some give a list with one for each layer."""
-        values = (getattr(text, key, None) for key in keys)
+        values = (settings.get(aliases.get(key, key)) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), default)
 
     heads = size("num_attention_heads", default=1)

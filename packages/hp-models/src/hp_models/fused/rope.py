@@ -1,19 +1,13 @@
-"""An attention module's own forward, with the fused RoPE in place of its family's.
-
-transformers applies RoPE by a global function, so there is no module to replace or to hook. Setting that
-global would change every model of the family in the process, and a torch function mode would slow every
-call in the layer. So the forward is copied: the same code object, with a copy of its globals in which that
-one name is bound to the kernel. No class or module of transformers changes.
-"""
+"""An attention module's own forward, with the fused RoPE in place of its family's."""
 
 from collections.abc import Callable
-from functools import cache, partial, update_wrapper
-from types import CellType, FunctionType
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from hp_kernels import SelfCheck, fused_rope, require_close
+from hp_models.architecture.rebinding import global_functions, with_globals
 
 _ROPE = "apply_rotary_pos_emb"
 
@@ -21,21 +15,10 @@ _ROPE = "apply_rotary_pos_emb"
 @cache
 def with_fused_rope(forward: Any) -> Callable[..., Any] | None:
     """Return a copy of a class's `forward` that calls the fused RoPE, or None if its RoPE is another."""
-    if not isinstance(forward, FunctionType):
-        return None
-    names, cells = forward.__globals__, forward.__closure__ or ()
-    if inner := vars(forward).get("__wrapped__"):
-        # A decorator holds the function that it wraps in its closure, so it is copied too.
-        if not (fused := with_fused_rope(inner)):
-            return None
-        cells = tuple(CellType(fused) if cell == CellType(inner) else cell for cell in cells)
-    elif _ROPE in forward.__code__.co_names and _SAME_ROPE.passes(names.get(_ROPE)):
-        names = names | {_ROPE: partial(fused_rope, names[_ROPE])}
-    else:
-        return None
-    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return update_wrapper(copy, forward)
+    own = global_functions(forward).get(_ROPE)
+    return (
+        with_globals(forward, {_ROPE: partial(fused_rope, own)}) if own and _SAME_ROPE.passes(own) else None
+    )
 
 
 def _trial(own: Callable[..., Any]) -> None:

@@ -76,6 +76,9 @@ def write_served_files(
         text = config.get("text_config") or config
         if vocab_size != Family.of(source.config).vocab_size:
             text["vocab_size"] = vocab_size
+            loaded = vars(source.config.get_text_config(decoder=True))
+            if loaded.get("vocab_size_per_layer_input") == Family.of(source.config).vocab_size:
+                text["vocab_size_per_layer_input"] = vocab_size
         if edits.eos_token_id is not None:
             text["eos_token_id"] = edits.eos_token_id
         if dtype is not None:

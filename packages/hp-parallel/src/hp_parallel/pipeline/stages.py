@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hp_mesh import MeshContext
@@ -24,11 +25,14 @@ class PPMissingLayer(nn.Module):
     Before the running stage it returns `received`, that stage's input. After it, it raises StageEnd.
     """
 
-    def __init__(self, module: nn.Module, received: Tensor | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, received: Tensor | None = None, device: torch.device | None = None
+    ) -> None:
         super().__init__()
         self.embedding_dim: int | None = None
         self._received = received
-        self.weight = None if received is None else received.new_empty(0)  # Models ask it for its device.
+        # Models ask it for its device.
+        self.weight = torch.empty(0, device=device) if received is None else received.new_empty(0)
         vars(self).update({key: value for key, value in vars(module).items() if _is_plain(key, value)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -48,4 +52,4 @@ def drop_other_stages(model: nn.Module, plan: Plan, mesh: MeshContext) -> None:
     """Put a PPMissingLayer in place of each module that none of this rank's stages runs."""
     mine = {name for names in plan.stages[mesh.pp.rank :: mesh.pp.size] for name in names}
     for name in {name for names in plan.stages for name in names} - mine:
-        model.set_submodule(name, PPMissingLayer(model.get_submodule(name)))
+        model.set_submodule(name, PPMissingLayer(model.get_submodule(name), device=mesh.device))

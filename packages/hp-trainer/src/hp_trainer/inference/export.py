@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from hp_models import ExecutionPath, ModelSource, OutputFolder, PretrainedLoader, TokenizerEdits, export_model
+from hp_models import (
+    ExecutionPath,
+    ModelSource,
+    OutputFolder,
+    PretrainedLoader,
+    TokenizerEdits,
+    export_model,
+    with_vision_tower,
+)
 from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.identity import (
     MODEL_CONFIG,
@@ -18,6 +26,7 @@ from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, TrainingError, as_input_errors
 from hp_trainer.run.folder.files import RunFolder
+from hp_trainer.run.folder.identity import PROCESSOR
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
 from hp_trainer.trainer.model.preprocessor import open_model
 
@@ -46,6 +55,8 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
         if began_without_adapter(checkpoint.record.identity, source):
             source.adapter_files = []
         _refuse_changes(checkpoint, config, source, folder)
+        if PROCESSOR in checkpoint.record.identity:
+            source.config = with_vision_tower(source.config)
         # Nothing is computed, so any execution path that the model can be built with will do.
         path, rows = (
             ExecutionPath("eager", chunked_head=config.model.mtp_depth > 0),
@@ -85,6 +96,7 @@ def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource,
         )
     now = identify_model(config, source, record.identity["training.precision"])
     now = {k: v for k, v in now.items() if k.startswith(("model.", "lora.", "training.seed", MODEL_CONFIG))}
-    if changes := differences(record.identity | record.tokenizer, now | identify_tokenizer(source)):
+    before = {"lora.experts": False, "lora.use_rslora": False} | record.identity  # Version 0.1 had neither.
+    if changes := differences(before | record.tokenizer, now | identify_tokenizer(source)):
         opening = f"{folder.path} was trained with another model than this export would be made of:"
         raise InputError("\n".join([opening, *changes, "Undo that. The export's own files can be edited."]))

@@ -62,7 +62,8 @@ class Footprint:
         trained = sum(p.numel() for p in named.values() if p.requires_grad)
         bytes_trained = 4 + (checkpoint_bytes(model, groups) / trained if groups else 4)
         widths = sum(
-            sum(p.shape[-2:]) * (model.family.active_experts if is_expert_weight(name, p) else 1)
+            # A depthwise convolution's weight is [channels, 1, width].
+            sum(p.shape[1:]) * model.family.active_experts if is_expert_weight(name, p) else sum(p.shape[:2])
             for block in model.blocks
             for name, p in block.named_parameters()
             if p.ndim > 1

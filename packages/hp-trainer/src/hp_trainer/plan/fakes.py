@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from hp_kernels import attention_workspace
+from hp_kernels import attention_workspace, recurrence_workspace
 from hp_losses import head_workspace
 from hp_mesh import local_part
 from hp_trainer import _compat
@@ -193,6 +193,8 @@ def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
         return head_workspace(given, on_cpu=on_cpu)
     if operator.startswith("attention"):
         return attention_workspace(given, backward=operator.endswith("backward"), on_cpu=on_cpu)
+    if operator.startswith("recurrence"):
+        return recurrence_workspace(given, backward=operator.endswith("backward"), on_cpu=on_cpu)
     return []
 
 

@@ -37,20 +37,19 @@ class FlopCounter:
             reached = trains or (norm is not None and norm.requires_grad)
             trains = trains or _trains([block])
             body += _matmuls(block, wrapper.family.active_experts, first=reached, others=trains)
-            kind = kinds[min(index, len(kinds) - 1)] if kinds else "sliding_attention"
-            if (
-                "attention" in kind
-                and "linear" not in kind
-                and (heads := getattr(text, "num_attention_heads", None))
-            ):
-                key = settings.get("qk_head_dim") or settings.get("head_dim") or text.hidden_size // heads
-                window = settings.get("sliding_window") if kind == "sliding_attention" else None
+            # A recurrence multiplies by its state as a linear layer does by its weight.
+            state = sum(wrapper.stateful.state_products.get(module, 0) for module in block.modules())
+            body += Matmuls(state, state, state) if trains else Matmuls(state)
+            attention = [module for module in block.modules() if _attends(module, wrapper)]
+            if attention and (heads := getattr(text, "num_attention_heads", None)):
+                kind = kinds[min(index, len(kinds) - 1)] if kinds else "sliding_attention"
+                # Layers may differ in the width of their heads.
+                own = vars(attention[0]).get("head_dim") or settings.get("head_dim")
+                key = settings.get("qk_head_dim") or own or text.hidden_size // heads
+                window = settings.get("sliding_window") if "sliding" in kind else None
                 chunk = wrapper.family.attention_chunk if kind == "chunked_attention" else None
-                layers.append(
-                    Attention(
-                        heads * (key + (settings.get("v_head_dim") or key)), trains, True, window, chunk
-                    )
-                )
+                width = heads * (key + (settings.get("v_head_dim") or key))
+                layers.append(Attention(width, trains, True, window, chunk))
         joining = 2 * text.hidden_size**2 * wrapper.objective.mtp_depth
         size = head.weight.numel()
         self._text = ModelCost(
@@ -89,7 +88,7 @@ class _VisionTower:
         tower, self._config = model.get_encoder("image"), model.config.vision_config
         lists = (module for module in tower.modules() if isinstance(module, nn.ModuleList))
         blocks, trains = max(lists, key=len), _trains([tower])
-        embedding = next(m for m in tower.modules() if isinstance(m, nn.Conv2d | nn.Conv3d))
+        embedding = next(m for m in tower.modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear))
         whole = sum((_matmuls(part, 1, first=trains, others=trains) for part in parts), Matmuls())
         inner = _matmuls(blocks, 1, first=trains, others=trains)
         first = _matmuls(embedding, 1, first=trains, others=trains)
@@ -114,13 +113,18 @@ class _VisionTower:
     def flops(self, slots: int, pixels: Mapping[str, Tensor]) -> float:
         if (grid := pixels.get("image_grid_thw", pixels.get("video_grid_thw"))) is not None:
             frames, patches = int(grid[0, 0]), int(grid[0, 1:].prod())
+        elif len(shape := next(t for key, t in pixels.items() if key.startswith("pixel_values")).shape) == 3:
+            frames, patches = shape[:2]  # The processor has cut the patches out.
         else:
-            shape = pixels["pixel_values"].shape
             frames, patches = (
                 math.prod(shape[:-3]),
                 math.prod(side // self._config.patch_size for side in shape[-2:]),
             )
         return self._cost.flops([patches] * frames) + self._joining.flops(slots)
+
+
+def _attends(module: nn.Module, wrapper: ModelWithLoss) -> bool:
+    return "Attention" in type(module).__name__ and module not in wrapper.stateful.state_products
 
 
 def _trains(modules: Iterable[nn.Module]) -> bool:
@@ -135,7 +139,7 @@ def _matmuls(module: nn.Module, active_experts: int, *, first: bool, others: boo
     tables = {p for inner in module.modules() if isinstance(inner, nn.Embedding) for p in inner.parameters()}
     total = Matmuls()
     for name, parameter in module.named_parameters():
-        if parameter.ndim < 2 or parameter in tables or "bias" in name:
+        if parameter.ndim < 2 or parameter in tables or "bias" in name or "A_log" in name:
             continue
         size: float = parameter.numel()
         if listed := re.match(r"(.*\bexperts)\.\d+\.", name):

@@ -63,8 +63,7 @@ class EagerEngine:
         self._stage, self._plan, self._mesh = stage, plan, mesh
         self._empty_cache = config.training.empty_cache_before_backward
         stage.check_kernels(mesh.device, parallel.compute_dtype, mesh=mesh)
-        if not stage.method.packed:
-            # Its layers may loop over tokens, which would compile anew for each length.
+        if not stage.capabilities.compilation:
             parallel = replace(parallel, compile_blocks=False)
         if (
             mesh.device.type == "cpu"

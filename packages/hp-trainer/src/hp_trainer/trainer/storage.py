@@ -181,6 +181,7 @@ def _meaning(identity: Mapping[str, Any], token_rows: Collection[int]) -> dict[s
     if rank := identity.get("lora.rank"):
         found |= {
             "lora.alpha": identity["lora.alpha"] or 2 * rank,
+            "lora.use_rslora": identity.get("lora.use_rslora", False),
             "the tokens that LoRA trains": list(token_rows),
         }
     return found

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from hp_mesh import Device, MeshContext, World
-from hp_models import PretrainedLoader, auto_class
+from hp_models import PretrainedLoader, auto_class, use_torch_operators
 from hp_trainer.algorithms.sft import SFT
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import read_data
@@ -205,11 +205,12 @@ def _plain_model(loader: PretrainedLoader, config: Config, dtype: torch.dtype, l
         logging.set_verbosity(verbosity)
     if (known := len(model.get_input_embeddings().weight)) < loader.vocab_size:
         model.resize_token_embeddings(loader.vocab_size, mean_resizing=False)
-        for parameter in {
-            *model.get_input_embeddings().parameters(),
-            *model.get_output_embeddings().parameters(),
-        }:
-            parameter[known:] = parameter[:known].mean(0)
+        ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+        for name, parameter in model.named_parameters():
+            # Some families have a further embedding for each layer.
+            if parameter in ends or (len(parameter) == loader.vocab_size and "per_layer" in name):
+                parameter[known:] = parameter[:known].mean(0)
     if config.model.from_scratch:
         loader.load(lambda name, value: model.get_parameter(name).copy_(value), buffers_of=model)
+    use_torch_operators(model)
     return model

@@ -157,6 +157,10 @@ class Lora(Section):
     """Ends of module names, as `q_proj`, or regexes. Unset, the decoder's linear layers."""
     also_train: Annotated[list[Text], ONE_OR_MANY] = []
     """Modules to train whole, named the same way."""
+    experts: bool = False
+    """Also adapt stacked experts, each with factors of its own."""
+    use_rslora: bool = False
+    """Scale by alpha / sqrt(rank) instead."""
 
 
 class Checkpoint(Section):

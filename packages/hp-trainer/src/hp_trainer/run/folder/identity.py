@@ -16,6 +16,7 @@ _ALGORITHM = "the algorithm, by its app"
 _TOKENS = "the data's tokens (data.source, or the model's tokenizer or chat template)"
 _DRAWS = "the records that each source gives an epoch (the weights in data.source)"
 EVALUATION = "the evaluation data, under checkpoint.export=best"
+PROCESSOR = "the processor's settings (model.name_or_path, data.processor)"
 READER_VERSION = 2
 OLD_READER = (
     "The run began with hp 0.1, which read some data wrongly: it left out columns such as reasoning, context "
@@ -40,7 +41,7 @@ def identify_run(
     if app.algorithm:
         identity[_ALGORITHM] = app.name
     if media:
-        identity["the processor's settings (model.name_or_path, data.processor)"] = digest(media.settings)
+        identity[PROCESSOR] = digest(media.settings)
     if config.training.loss_aggregation == "rank_average":
         identity["the number of data-parallel ranks, under training.loss_aggregation=rank_average"] = dp_size
     if config.checkpoint.export == "best":

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from transformers import PreTrainedTokenizerBase
 
 from hp_data import DataConfig, DataError, MediaReader, RecordEncoder, adapt_tokenizer
-from hp_models import VISION, Family, ModelSource, TokenizerEdits
+from hp_models import VISION, Family, ModelSource, TokenizerEdits, with_vision_tower
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.model_and_data import Model
 from hp_trainer.errors import InputError
@@ -141,5 +141,5 @@ def open_media(config: Config, source: ModelSource, make_media: MediaFactory | N
             "model.chat_template=chatml has no place for media.\nName a vision-language model's template."
         )
     media = make_media(source.folder, data.about_media, source.trust_remote_code)
-    source.tokenizer = media.tokenizer
+    source.tokenizer, source.config = media.tokenizer, with_vision_tower(source.config)
     return media

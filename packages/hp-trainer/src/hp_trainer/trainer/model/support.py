@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from hp_mesh import Layout
 from hp_models import ModelWithLoss
+from hp_parallel import is_stacked_experts
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.trainer.model.builder import fp8_layers
@@ -46,6 +47,7 @@ def _fp8(case: Case) -> bool:
 
 _FP8 = "training.low_precision=fp8"
 UNPACKED = "a model that runs one document at a time"
+_STATEFUL = f"convolution, linear-attention or state-space layers, or {UNPACKED}"
 _LONG_ROPE = "longrope, and a sample past its short context"
 LIMITS = (
     Limit(
@@ -64,18 +66,37 @@ LIMITS = (
     ),
     Limit(
         "accelerator.cp_size",
-        UNPACKED,
+        _STATEFUL,
         "its layers pass state along the sequence by other means than our attention",
         "Use FSDP or TP",
-        lambda case: case.layout.cp > 1 and not case.stage.method.packed,
+        lambda case: case.layout.cp > 1 and not case.stage.capabilities.context_parallel,
     ),
     Limit(
         "accelerator.sequence_parallel",
-        UNPACKED,
+        _STATEFUL,
         "its layers pass state along the sequence by other means than our attention",
         "Leave it off",
         lambda case: (
-            case.layout.tp > 1 and case.config.accelerator.sequence_parallel and not case.stage.method.packed
+            case.layout.tp > 1
+            and case.config.accelerator.sequence_parallel
+            and not case.stage.capabilities.context_parallel
+        ),
+    ),
+    Limit(
+        "accelerator.pp_size",
+        "routers that hand a state from layer to layer",
+        "only the hidden state passes between stages",
+        "Use FSDP or TP",
+        lambda case: case.layout.pp > 1 and case.stage.family.router_state,
+    ),
+    Limit(
+        "accelerator.pp_size or sequence_parallel",
+        "embeddings for each layer, or keys and values that layers share",
+        "only the hidden state passes between stages, or is sharded by token",
+        "Use FSDP, CP or plain TP",
+        lambda case: (
+            (case.stage.family.per_layer_inputs or case.stage.family.shares_kv)
+            and (case.layout.pp > 1 or (case.layout.tp > 1 and case.config.accelerator.sequence_parallel))
         ),
     ),
     Limit(
@@ -103,12 +124,12 @@ LIMITS = (
     ),
     Limit(
         "accelerator.ep_size or fsdp_config.edp_shard_size",
-        "a model without experts",
-        "there is nothing to spread",
+        "a model without experts, or with unusual ones such as Llama 4's and ZAYA's",
+        "hp spreads only stacked experts that take each token's choices from a linear router",
         "Use FSDP or TP",
         lambda case: (
             max(case.layout.ep, case.config.fsdp_config.edp_shard_size or 1) > 1
-            and not case.stage.routers.names
+            and not (case.stage.routers.names and any(map(is_stacked_experts, case.stage.modules())))
         ),
     ),
     Limit(

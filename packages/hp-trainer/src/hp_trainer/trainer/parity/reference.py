@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from hp_parallel import replace_forward
 from hp_trainer.config.schema import Config
 
 # Token ids, the weight of predicting each, and what makes the model's arguments of them.
@@ -52,8 +53,18 @@ class PlainStep:
         self.near_ties = self.misrouted = 0
         self._layers = [copy.deepcopy(model.get_submodule(last_layer)) for _ in range(config.model.mtp_depth)]
         self._last_layer, self._seen = last_layer, dict[str, Any]()
-        for name in (name.partition(".lora_A.")[0] for name in added if ".lora_A." in name):
-            model.get_submodule(name).register_forward_hook(partial(self._lora, name))
+        lora = config.lora
+        self._scale = lora.rank and (lora.alpha or 2 * lora.rank) / lora.rank ** (
+            0.5 if lora.use_rslora else 1
+        )
+        stacks: dict[str, list[str]] = {}
+        for name, _, key in (name.partition(".lora_A.") for name in added if ".lora_A." in name):
+            if key == "default.weight":
+                model.get_submodule(name).register_forward_hook(partial(self._lora, name))
+            else:
+                stacks.setdefault(name, []).append(key)
+        for name, keys in stacks.items():
+            replace_forward(model.get_submodule(name), self._adapted_experts, name, keys)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._tokens = torch.tensor(tokens, dtype=torch.long)
         if "token_rows.embedding" in added:
@@ -213,8 +224,17 @@ class PlainStep:
 
     def _lora(self, name: str, _: nn.Module, x: tuple[Tensor], out: Tensor) -> Tensor:
         a, b = (self._added[f"{name}.lora_{side}.default.weight"] for side in "AB")
-        lora = self._config.lora
-        return out + x[0] @ a.T @ b.T * ((lora.alpha or 2 * lora.rank) / lora.rank)
+        return out + x[0] @ a.T @ b.T * self._scale
+
+    def _adapted_experts(self, experts: Any, name: str, keys: list[str], *args: Any, **kwargs: Any) -> Any:
+        """Run the experts' own forward on stacks that have the adapter merged in, as peft does."""
+        merged = copy.copy(experts)
+        for key in keys:
+            change = self._added[f"{name}.lora_B.{key}"] @ self._added[f"{name}.lora_A.{key}"] * self._scale
+            vars(merged)[key] = getattr(experts, key) + (
+                change.mT if vars(experts).get("is_transposed") else change
+            )
+        return type(experts).forward(merged, *args, **kwargs)
 
     def _token_rows_in(self, embedding: nn.Module, ids: tuple[Tensor], out: Tensor) -> Tensor:
         rows = self._added["token_rows.embedding"] * getattr(embedding, "embed_scale", 1.0)
@@ -225,7 +245,7 @@ def _dtype_of(added: str, model: Any, last_layer: str) -> torch.dtype:
     """Return an added parameter's type, which is that of the layer that it adapts or copies."""
     like: Tensor = model.get_input_embeddings().weight
     if ".lora_" in added:
-        like = model.get_parameter(f"{added.partition('.lora_')[0]}.weight")
+        like = model.get_parameter(f"{added.partition('.lora_')[0]}.{added.rpartition('.')[2]}")
     elif ".mtp_block." in added:
         like = model.get_parameter(f"{last_layer}.{added.partition('.mtp_block.')[2]}")
     return like.dtype
