@@ -39,8 +39,8 @@ nox.options.parallel = 2  # of the sessions that allow it, which keep to about o
 
 
 def _extras(package: str) -> list[str]:
-    """Once installed, torch_npu breaks `import torch` on a machine without CANN."""
-    return [extra for extra in WORKSPACE.members[package].extras if extra != "npu"]
+    """Once installed, torch_npu breaks `import torch` on a machine without CANN. `hybrid` is for a GPU."""
+    return [extra for extra in WORKSPACE.members[package].extras if extra not in ("npu", "hybrid")]
 
 
 def _pytest_each(session: nox.Session, runs: list[list[str]]) -> None:
@@ -98,6 +98,12 @@ def slow(session: nox.Session) -> None:
     files = [*ROOT.glob("*/*/tests/*.py"), *ROOT.glob("tests-integration/*.py")]
     folders = {file.parent for file in files if "mark.slow" in file.read_text(encoding="utf-8")}
     _pytest_each(session, [[str(f.relative_to(ROOT)), "-m", "slow and not gpu"] for f in sorted(folders)])
+
+
+@nox.session(default=False)
+def families(session: nox.Session) -> None:
+    """Compare every causal LM family with plain transformers, and write docs/families.md."""
+    session.run("python", "tools/families.py", *session.posargs)
 
 
 @nox.session(default=False)

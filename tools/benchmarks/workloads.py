@@ -13,6 +13,12 @@ from words import sentences
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE, MOE_LAYERS = "ibm-granite/granite-3.1-1b-a400m-instruct", 3
+QWEN3_5 = {
+    **{"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 248_320},
+    **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "tie_word_embeddings": True},
+    **{"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,21 @@ def _moe(_: str, file: Path | None, folder: str) -> Workload:
     return _with_our_tokens(Workload(cut, write_alpaca(file, folder)), folder)
 
 
+def _qwen3_5(model: str, folder: str) -> str:
+    """Random weights of Qwen3.5-0.8B's widths and vocabulary in four layers, with this model's tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, made = AutoTokenizer.from_pretrained(fetched(model)), str(Path(folder, "qwen3_5"))
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("eos", "pad")}
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **QWEN3_5, **ids)).save_pretrained(
+        made
+    )
+    tokenizer.save_pretrained(made)
+    return made
+
+
 def _prefix(model: str, _: Path | None, folder: str) -> Workload:
     """A system prompt of 600 tokens, a question of a line and an answer of two."""
     from transformers import AutoTokenizer
@@ -125,4 +146,6 @@ WORKLOADS: dict[str, Callable[[str, Path | None, str], Workload]] = {
     "chats": _chats,
     "moe": _moe,
     "prefix": _prefix,
+    "hybrid": lambda model, file, folder: _full(_qwen3_5(model, folder), file, folder),
+    "hybrid-prefix": lambda model, file, folder: _prefix(_qwen3_5(model, folder), file, folder),
 }
