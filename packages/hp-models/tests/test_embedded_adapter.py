@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from hp_models import ModelError, ModelSource, PretrainedLoader, build_model, export_model
@@ -35,13 +35,16 @@ def loader_of(folder):
         ("gpt2", {"use_dora": True, "fan_in_fan_out": True}),
     ],
 )
-def test_the_weights_are_those_that_from_pretrained_computes_with(family, options, tmp_path):
+def test_the_weights_are_those_that_the_adapted_model_computes_with(family, options, tmp_path):
     folder = with_adapter(
         tmp_path / "source", family, LoraConfig(r=4, target_modules="all-linear", **options)
     )
     export_model(loader_of(folder), [], {}.__getitem__, tmp_path / "export")
     ids = torch.arange(9)[None]
-    expected = AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    if options.get("use_dora"):  # from_pretrained does not find DoRA's magnitudes in the file.
+        expected = PeftModel.from_pretrained(tiny_model(family), folder)(ids).logits
+    else:
+        expected = AutoModelForCausalLM.from_pretrained(folder)(ids).logits
     torch.testing.assert_close(oracle.load(tmp_path / "export")(ids).logits, expected, atol=1e-4, rtol=0)
     assert not torch.allclose(tiny_model(family)(ids).logits, expected, atol=0.01)
 

@@ -53,7 +53,7 @@ def _is_wrapper(config: PreTrainedConfig) -> bool:
 
 def _has_text_class(config: PreTrainedConfig) -> bool:
     """Return whether AutoModelForCausalLM builds this wrapper's language model alone."""
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return (
         _is_wrapper(config)
         and type(config) in causal
