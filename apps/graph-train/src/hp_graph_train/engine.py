@@ -25,6 +25,7 @@ class GraphEngine(EagerEngine):
         self, stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
     ) -> None:
         graph = config.graph
+        assert parallel.activation_checkpointing != "offload"  # The support table refuses it.
         passes = PassConfig(
             fsdp_reshard_after_forward=parallel.reshard_after_forward,
             fsdp_bucketing=graph.fsdp_bucketing,

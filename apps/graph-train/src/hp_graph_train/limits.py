@@ -34,6 +34,17 @@ LIMITS = (
         ),
     ),
     Limit(
+        "quantized weights, model.activation_checkpointing=offload or model.mlp_chunk_tokens",
+        _MODE,
+        "it has no passes for them",
+        _FIX,
+        lambda case: (
+            case.stage.frozen.formats
+            or case.config.activation_checkpointing == "offload"
+            or case.config.model.mlp_chunk_tokens not in ("auto", 0)
+        ),
+    ),
+    Limit(
         "monitor.embedding_local_norm_threshold",
         "graph mode on several data-parallel ranks",
         "gradients leave the graph reduced",

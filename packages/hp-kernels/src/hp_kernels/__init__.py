@@ -17,6 +17,9 @@ from hp_kernels.cross_entropy import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat
+from hp_kernels.quantized.library import bitsandbytes
+from hp_kernels.quantized.op import dequantize, quantized_matmul, quantized_workspace
 from hp_kernels.recurrent.layers import (
     causal_conv,
     gated_delta_rule,
@@ -28,15 +31,21 @@ from hp_kernels.recurrent.op import recurrence_workspace
 from hp_kernels.self_check import SelfCheck, require_close
 
 __all__ = [
+    "MXFP4",
     "AttentionRange",
+    "BlockFP8",
+    "FourBit",
     "FusedCrossEntropy",
     "SelfCheck",
+    "WeightFormat",
     "attend",
     "attention_workspace",
+    "bitsandbytes",
     "causal_conv",
     "check_attention",
     "check_cpu_layers",
     "convert_to_fp8",
+    "dequantize",
     "document_ranges",
     "fused_embedding",
     "fused_gated_activation",
@@ -48,6 +57,8 @@ __all__ = [
     "gated_linear_attention",
     "gradient_sum",
     "linear_forward",
+    "quantized_matmul",
+    "quantized_workspace",
     "recurrence_workspace",
     "require_close",
     "selective_scan",

@@ -15,6 +15,8 @@ __all__ = [
     "TorchDispatchMode",
     "cpu_flash_backward",
     "cpu_flash_forward",
+    "cuda_efficient_backward",
+    "cuda_efficient_forward",
     "cuda_flash_backward",
     "cuda_flash_forward",
     "disable_dispatch_modes",
@@ -31,6 +33,8 @@ cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 cuda_flash_forward = torch.ops.aten._flash_attention_forward
 cuda_flash_backward = torch.ops.aten._flash_attention_backward
+cuda_efficient_forward = torch.ops.aten._efficient_attention_forward
+cuda_efficient_backward = torch.ops.aten._efficient_attention_backward
 
 # This gives the number of changes in place that a tensor has seen.
 version_counter = attrgetter("_version")

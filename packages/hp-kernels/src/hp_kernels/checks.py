@@ -6,7 +6,7 @@ a pipeline stage, or of a rank without a micro-batch), so ranks cannot compare t
 
 import torch
 
-from hp_kernels.attention import flash, tiled, varlen
+from hp_kernels.attention import efficient, flash, tiled, varlen
 from hp_kernels.cpu import matmul, tokenwise
 from hp_mesh import MeshContext
 
@@ -30,8 +30,8 @@ def check_attention(
     if varlen.takes(device, dtype) and value_dim <= head_dim:
         for with_window in (False, True) if windowed else (False,):
             varlen.CHECKS[with_window].decide(device, dtype, group_size, head_dim, value_dim, ranks=mesh)
-    if flash.takes(device, dtype) and value_dim == head_dim:
-        for check in flash.CHECKS.values():
+    for backend in (flash, efficient) if value_dim == head_dim else ():
+        for check in backend.CHECKS.values() if backend.takes(device, dtype) else ():
             check.decide(device, dtype, group_size, head_dim, ranks=mesh)
 
 

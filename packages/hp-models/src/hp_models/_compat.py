@@ -5,10 +5,13 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     WeightTransform,
@@ -21,6 +24,8 @@ from transformers.integrations import moe
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 __all__ = [
+    "Concatenate",
+    "MergeModulelist",
     "WeightConverter",
     "WeightRenaming",
     "dot_natural_key",
@@ -42,8 +47,9 @@ def init_weights(model: PreTrainedModel, module: nn.Module) -> None:
 
 
 def fp32_only_patterns(model: PreTrainedModel) -> Collection[str]:
-    """Return patterns for the names of the tensors that transformers keeps in fp32 under any dtype."""
-    return model._keep_in_fp32_modules_strict or ()
+    """Return patterns for the names of the tensors that transformers keeps in fp32 under its dtype."""
+    under_fp16 = model._keep_in_fp32_modules if model.config.dtype == torch.float16 else None
+    return [*(model._keep_in_fp32_modules_strict or ()), *(under_fp16 or ())]
 
 
 def record_weight_conversions(model: PreTrainedModel, conversions: list[WeightTransform]) -> None:

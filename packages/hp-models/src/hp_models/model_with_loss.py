@@ -29,8 +29,9 @@ from hp_models.forward.objective import LossMode, LossNormalizer, LossOutput, Ob
 from hp_models.forward.prepare import InputSharder, MicroBatch, RankLayout
 from hp_models.fused.checks import check_model_kernels
 from hp_models.fused.layers import fuse_layers
-from hp_models.io.initial_weights import load_initial_weights
 from hp_models.io.loader import PretrainedLoader
+from hp_models.memory.frozen import FrozenWeights
+from hp_models.memory.slices import tokenwise_mlps, tokenwise_norms
 from hp_parallel import Plan, StageEnd
 
 _PLAIN = Objective()
@@ -44,6 +45,8 @@ class ModelWithLoss(nn.Module):
 
     Attributes:
         blocks: The modules that are sharded and recomputed as units.
+        frozen: How the frozen weights are held: which are quantized, and whether one stays on the host.
+        mlps: The MLPs and stacked experts that are known to treat each token alone.
         mode: The current settings of `loss_mode`, as a hashable pair of `temperature` and `plain`.
         on_routing: If set, each forward calls it with its inputs and what the routers chose.
     """
@@ -79,6 +82,9 @@ class ModelWithLoss(nn.Module):
         self.blocks = [*layers.values(), *self.predictors.blocks]
         self.stateful = StatefulLayers(model.get_decoder(), self.blocks, packed=method.packed)
         self._scales_queries = method.packed and take_over_query_scaling(model)
+        routers, plain_lookup = self.routers.names.values(), not (self.vision or self.family.per_layer_inputs)
+        self.frozen = FrozenWeights(model, self.adapter, self.layer_names, routers, plain_lookup=plain_lookup)
+        self.mlps = tokenwise_mlps(self.blocks)
         self.mode = LossMode()
         self.on_routing: Callable[[ModelInputs, RouterOutputs], None] | None = None
 
@@ -121,6 +127,11 @@ class ModelWithLoss(nn.Module):
         if self.objective.mtp_depth:
             return "model.mtp_depth feeds each position the tokens after it"
         return None
+
+    @property
+    def sliceable(self) -> list[nn.Module]:
+        """The modules that may run on slices of the sequence: the `mlps`, and the blocks' norms."""
+        return [*self.mlps, *tokenwise_norms(self.blocks)]
 
     @contextmanager
     def loss_mode(self, *, temperature: float = 1.0, plain: bool = False) -> Iterator[None]:
@@ -172,7 +183,10 @@ class ModelWithLoss(nn.Module):
         wanted: Callable[[str], bool],
     ) -> None:
         """Call `assign(name, full tensor)` with each wanted parameter's initial value, and fill buffers."""
-        load_initial_weights(self.model, self.adapter, start, self.new_weights(seed), assign, wanted)
+        self.frozen.load(start, assign, wanted)
+        for name, value in self.new_weights(seed):
+            if wanted(name):
+                assign(name, value)
 
     def new_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """Yield the initial weights of the MTP modules and the adapter, drawn from the seed and the names."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-import hp_kernels  # noqa: F401  (registers hp::attention)
+import hp_kernels  # noqa: F401  (registers hp's operators)
 from hp_parallel._compat import FP8_MATMUL, checkpoint_by_hooks, ignoring_profiler_marks
 
 
@@ -23,7 +23,8 @@ def checkpoint_block(block: nn.Module, *, selective: bool) -> None:
 def keeping_costly() -> Any:
     """Return the `context_fn` pair under which a checkpoint saves what matmuls and attention give."""
     aten = torch.ops.aten
-    saved = [aten.mm.default, aten.addmm.default, FP8_MATMUL, torch.ops.hp.attention.default]
+    own = [torch.ops.hp.attention.default, torch.ops.hp.quantized_matmul.default]
+    saved = [aten.mm.default, aten.addmm.default, FP8_MATMUL, *own]
     return create_selective_checkpoint_contexts(saved)
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ from hp_parallel.pipeline.stages import StageEnd, drop_other_stages
 from hp_parallel.plan.derive import derive_plan
 from hp_parallel.plan.module_kinds import holds_experts
 from hp_parallel.plan.plan import Plan
+from hp_parallel.slices import run_in_slices
 from hp_parallel.tensor_parallel.dropout import has_dropout, separate_dropout_masks
 from hp_parallel.tensor_parallel.layers import apply_tensor_parallel
 from hp_parallel.wrapping import Forward, wrap_forward
@@ -34,6 +35,7 @@ def distribute(
     plan: Plan | None = None,
     names_from: nn.Module | None = None,
     shard: Callable[[], object] | None = None,
+    tokenwise: Sequence[nn.Module] = (),
 ) -> ShardedParameters:
     """Lay `module` out over `mesh`, in place. `blocks` are the units to shard, checkpoint and compile.
 
@@ -41,6 +43,7 @@ def distribute(
     equal on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
     A plan that does not fit raises PlanError before anything is changed. With `shard`, data parallelism
     and activation checkpointing are the caller's: it is called to shard what the other axes leave.
+    The `tokenwise` modules, which must treat each token alone, run in slices of `config.mlp_chunk_tokens`.
     """
     config, model = config or ParallelConfig(), module if names_from is None else names_from
     plan = plan or derive_plan(model, blocks, mesh.layout)
@@ -54,6 +57,9 @@ def distribute(
     with_dropout = [block for block in blocks if mesh.tp.size > 1 and has_dropout(block)]
 
     apply_tensor_parallel(model, [module_names[block] for block in blocks], plan, mesh)
+    # Slices lie outside TP's gathers, and inside EP's exchange, whose ranks differ in their tokens.
+    for part in tokenwise if config.mlp_chunk_tokens else ():
+        run_in_slices(part, config.mlp_chunk_tokens)
     for stacked in experts:
         apply_expert_parallel(stacked, mesh, sequence_parallel=plan.sequence_parallel)
     if with_dropout and shard:
@@ -76,21 +82,38 @@ def distribute(
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 
     # The compiler, FSDP and checkpointing are slow to import, and one process may need none of them.
-    if compiled := _blocks_to_compile(all_blocks, with_dropout, plan, mesh, config):
-        from hp_parallel.compiled import compile_blocks
+    if config.activation_checkpointing == "offload":
+        from hp_parallel.offload import offload_block
 
-        compile_blocks([block for block in compiled if block in held], config.activation_checkpointing, mesh)
-    if config.activation_checkpointing != "none":
-        from hp_parallel.activation_checkpoint import checkpoint_block
-
-        for block in (block for block in blocks if block not in compiled):
-            checkpoint_block(block, selective=config.activation_checkpointing == "selective")
+        for block in blocks:
+            offload_block(block)
+    else:
+        compiled = _blocks_to_compile(all_blocks, with_dropout, plan, mesh, config)
+        _compile_and_checkpoint(blocks, compiled, config.activation_checkpointing, mesh)
     sharded_experts = mesh.edp_shard.size > 1 and any(placement.expert for placement in placements.values())
     if mesh.dp_shard.size == 1 and not sharded_experts and not config.cpu_offload:
-        return ReplicatedParameters(model, names, placements, mesh, config.compute_dtype)
+        return ReplicatedParameters(model, names, placements, mesh, config.compute_dtype, config.master_dtype)
     from hp_parallel.data_parallel.fsdp import FSDPParameters
 
     return FSDPParameters(module, model, blocks, experts, names, placements, mesh, config)
+
+
+def _compile_and_checkpoint(
+    blocks: Sequence[nn.Module],
+    compiled: Sequence[nn.Module],
+    checkpointing: Literal["none", "selective", "full"],
+    mesh: MeshContext,
+) -> None:
+    """`blocks` are this rank's, and `compiled` may include those of other pipeline stages."""
+    if compiled:
+        from hp_parallel.compiled import compile_blocks
+
+        compile_blocks([block for block in compiled if block in blocks], checkpointing, mesh)
+    if checkpointing != "none":
+        from hp_parallel.activation_checkpoint import checkpoint_block
+
+        for block in (block for block in blocks if block not in compiled):
+            checkpoint_block(block, selective=checkpointing == "selective")
 
 
 def _with_fp32_sums(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +137,8 @@ def _blocks_to_compile(
     by_default = mesh.device.type == "cuda" and config.compute_dtype.itemsize == 2
     wanted = by_default if config.compile_blocks is None else config.compile_blocks
     # The zero-bubble schedule takes the linear layers' backward apart.
-    if not wanted or (plan.stages and plan.schedule == "zero_bubble"):
+    # Slices would need a graph for each count.
+    if not wanted or config.mlp_chunk_tokens or (plan.stages and plan.schedule == "zero_bubble"):
         return []
     if with_dropout:
         warnings.warn(

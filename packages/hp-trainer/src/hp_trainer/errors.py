@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 RESUMES = "The same command resumes from the last checkpoint."
 MEMORY_FIX = (
-    "Lower training.micro_batch_tokens or data.max_seq_len, set model.activation_checkpointing=full, "
+    "Lower training.micro_batch_tokens or data.max_seq_len, set model.activation_checkpointing=offload, "
     "train fewer weights with lora.rank=16, or shard over more devices."
 )
 # With those that reorder text, and the surrogates that stand for a file name's undecodable bytes.

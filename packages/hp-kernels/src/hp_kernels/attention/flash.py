@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 
 from hp_kernels import _compat
-from hp_kernels.attention import reference
+from hp_kernels.attention import efficient, reference
 from hp_kernels.attention.backend import AttentionOptions
 from hp_kernels.attention.ranges import AttentionRange
-from hp_kernels.self_check import SelfCheck, random_tensors, require_close
+from hp_kernels.self_check import SelfCheck
 
 
 def is_supported(
     query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, options: AttentionOptions
 ) -> bool:
     """Return whether the flash kernel computes exactly this range."""
-    if options.softcap is not None or options.dropout or query.shape[-1] != value.shape[-1]:
-        return False
-    if (span.causal and not span.is_diagonal) or (options.window or span.reach) < span.reach:
+    if not reference.is_plain(query, value, span, options):
         return False
     return takes(query.device, query.dtype) and CHECKS[bool(span.causal)].passes(
         query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2]
@@ -27,6 +25,8 @@ def is_supported(
 
 def takes(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the device has a flash kernel for this type."""
+    if efficient.takes(device, dtype):
+        return False
     return device.type == "cpu" or (device.type in ("cuda", "npu") and dtype.itemsize == 2)
 
 
@@ -82,19 +82,11 @@ def _for_cpu(*tensors: Tensor) -> list[Tensor]:
     return [tensor.float().contiguous().transpose(0, 1)[None] for tensor in tensors]
 
 
-def _trial(causal: bool, device: torch.device, dtype: torch.dtype, group_size: int, head_dim: int) -> None:
-    queries, keys = 37, 37 if causal else 53
-    of_queries, of_keys = (queries, 2 * group_size, head_dim), (keys, 2, head_dim)
-    q, k, v, grad_output = random_tensors((of_queries, of_keys, of_keys, of_queries), device, dtype)
-    case = AttentionRange(0, queries, 0, keys, causal, 0, 0), AttentionOptions(scale=0.7 * head_dim**-0.5)
-    out, lse = reference.forward(q, k, v, *case)
-    expected = (out, lse, *reference.backward(grad_output, q, k, v, out, lse, *case))
-    found = (*forward(q, k, v, *case), *backward(grad_output, q, k, v, out, lse, *case))
-    require_close("it", found, expected, 1e-4 if device.type == "cpu" else 2e-2)
-
-
 # Causal and bidirectional ranges are checked apart, so that a fault in one leaves the other on.
 CHECKS = {
-    causal: SelfCheck("flash attention is off on {0}, which is slower", partial(_trial, causal))
+    causal: SelfCheck(
+        "flash attention is off on {0}, which is slower",
+        partial(reference.try_backend, forward, backward, causal),
+    )
     for causal in (True, False)
 }

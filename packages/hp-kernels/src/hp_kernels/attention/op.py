@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_kernels.attention import flash, joined, reference, tiled, varlen
+from hp_kernels.attention import efficient, flash, joined, reference, tiled, varlen
 from hp_kernels.attention.backend import AttentionBackend, AttentionOptions
 from hp_kernels.attention.joined import JoinedRanges
 from hp_kernels.attention.ranges import AttentionRange, RangeTable
@@ -75,6 +75,8 @@ def _choose_backend(
         return varlen
     if isinstance(part, JoinedRanges):
         return joined
+    if efficient.is_supported(query, key, value, part, options):
+        return efficient
     return flash if flash.is_supported(query, key, value, part, options) else reference
 
 

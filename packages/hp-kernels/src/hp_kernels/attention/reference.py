@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hp_kernels.attention.backend import AttentionOptions
 from hp_kernels.attention.ranges import AttentionRange
+from hp_kernels.self_check import random_tensors, require_close
 
 # A CPU's block of scores stays in its cache, and small blocks skip most of what a causal mask hides.
 _CPU_BLOCK_QUERIES, _BLOCK_QUERIES = 96, 256
@@ -27,6 +28,33 @@ class _Block(NamedTuple):
     scores: Tensor  # masked, and times log2(e)
     cap_derivative: Tensor | None
     dropout_mask: Tensor | None  # already divided by the probability of keeping
+
+
+def is_plain(query: Tensor, value: Tensor, span: AttentionRange, options: AttentionOptions) -> bool:
+    """Return whether a range is full or causal attention and nothing more, as torch's own kernels take it."""
+    if options.softcap is not None or options.dropout or query.shape[-1] != value.shape[-1]:
+        return False
+    return not (span.causal and not span.is_diagonal) and (options.window or span.reach) >= span.reach
+
+
+def try_backend(
+    its_forward: Callable[..., tuple[Tensor, ...]],
+    its_backward: Callable[..., tuple[Tensor, ...]],
+    causal: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    group_size: int,
+    head_dim: int,
+) -> None:
+    """The trial of a backend for one plain range, which raises if it differs from this one."""
+    queries, keys = 37, 37 if causal else 53
+    of_queries, of_keys = (queries, 2 * group_size, head_dim), (keys, 2, head_dim)
+    q, k, v, grad_output = random_tensors((of_queries, of_keys, of_keys, of_queries), device, dtype)
+    case = AttentionRange(0, queries, 0, keys, causal, 0, 0), AttentionOptions(scale=0.7 * head_dim**-0.5)
+    out, lse = forward(q, k, v, *case)
+    expected = (out, lse, *backward(grad_output, q, k, v, out, lse, *case))
+    found = (*its_forward(q, k, v, *case), *its_backward(grad_output, q, k, v, out, lse, *case))
+    require_close("it", found, expected, 1e-4 if device.type == "cpu" else 2e-2)
 
 
 def forward(

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hp_kernels import _compat
-from hp_kernels.attention import reference
+from hp_kernels.attention import efficient, reference
 from hp_kernels.attention.backend import AttentionOptions
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import SelfCheck, random_tensors, require_close
@@ -57,7 +57,7 @@ def is_supported(query: Tensor, key: Tensor, value: Tensor, options: AttentionOp
 
 def takes(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether the device has the kernel for this type."""
-    return device.type == "cuda" and dtype.itemsize == 2
+    return device.type == "cuda" and dtype.itemsize == 2 and not efficient.takes(device, dtype)
 
 
 def arrange(

@@ -16,6 +16,8 @@ from hp_kernels.cpu import tokenwise
 from hp_kernels.cpu.matmul import addmm, linear_forward
 from hp_kernels.cpu.tokenwise import Activation
 from hp_kernels.gradient_sums import gradient_sum
+from hp_kernels.quantized.formats import WeightFormat
+from hp_kernels.quantized.op import dequantize
 
 
 def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -44,12 +46,21 @@ def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def fused_lora_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    scale: float,
+    stored: WeightFormat | None = None,
 ) -> Tensor:
-    """Return `F.linear(x, weight + scale * b @ a, bias)`. `weight` and `bias` get no gradient."""
+    """Return `F.linear(x, weight + scale * b @ a, bias)`. `weight` and `bias` get no gradient.
+
+    With `stored`, `weight` is packed in that format, and is decoded for each of its two matmuls.
+    """
     x = x.to(a.dtype)
     out: Tensor = _LoraLinear.apply(
-        x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recomputation_of(x)
+        x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recomputation_of(x), stored
     )
     return out.view(*x.shape[:-1], len(b))
 
@@ -170,21 +181,24 @@ class _LoraLinear(torch.autograd.Function):
         b: Tensor,
         scale: float,
         of_x: _Recomputation,
+        stored: WeightFormat | None,
     ) -> Tensor:
         low_rank = F.linear(x, a) * scale
         ctx.save_for_backward(low_rank, weight, a, b, *of_x.inputs)
-        ctx.scale, ctx.recompute = scale, of_x.function
+        ctx.scale, ctx.recompute, ctx.stored = scale, of_x.function, stored
+        weight = dequantize(weight, stored, x.dtype) if stored else weight
         return addmm(linear_forward(low_rank, b, bias), x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         low_rank, weight, a, b, *inputs = ctx.saved_tensors
         grad_low_rank = grad_output @ b * ctx.scale
-        grad_x = (
-            addmm(addmm(None, grad_low_rank, a), grad_output, weight) if ctx.needs_input_grad[0] else None
-        )
-        x = ctx.recompute(*inputs).reshape(-1, weight.shape[1])
-        return grad_x, None, None, grad_low_rank.T @ x, grad_output.T @ low_rank, None, None
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            weight = dequantize(weight, ctx.stored, a.dtype) if ctx.stored else weight
+            grad_x = addmm(addmm(None, grad_low_rank, a), grad_output, weight)
+        x = ctx.recompute(*inputs).reshape(-1, a.shape[1])
+        return grad_x, None, None, grad_low_rank.T @ x, grad_output.T @ low_rank, None, None, None
 
 
 class _Embedding(torch.autograd.Function):

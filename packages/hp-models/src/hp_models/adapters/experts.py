@@ -1,17 +1,11 @@
 """LoRA on stacked experts. Its factors are stacked too, so layouts treat them as experts' weights."""
 
 from collections.abc import Mapping
-from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hp_models._compat import GROUPED_LINEAR, experts_implementation, grouped_experts_forward, shallow_copy
-from hp_models.architecture.rebinding import global_functions, with_globals
-from hp_parallel import is_expert_weight, replace_forward
-
-_ALIGNMENT = 8  # The grouped matmul needs rows of a multiple of 16 bytes.
+from hp_models.architecture.experts import is_transposed, use_own_experts_forward
+from hp_parallel import is_expert_weight
 
 
 class ExpertAdapters:
@@ -30,13 +24,12 @@ class ExpertAdapters:
             module.lora_A, module.lora_B = nn.ParameterDict(), nn.ParameterDict()
             for key in keys:
                 count, outputs, inputs = (weight := module.get_parameter(key)).shape
-                if _is_transposed(module):
+                if is_transposed(module):
                     outputs, inputs = inputs, outputs
                     self._transposed.add(f"{owner}.{key}")
                 module.lora_A[key] = nn.Parameter(weight.new_zeros(count, rank, inputs))
                 module.lora_B[key] = nn.Parameter(weight.new_zeros(count, outputs, rank))
-            # Routers observe experts, and expert parallelism sends them tokens, by their arguments.
-            replace_forward(module, _routed if _is_routed(module) else _unrouted, scale)
+            use_own_experts_forward(module, scale)
 
     def change(self, trained: Mapping[str, Tensor], name: str) -> Tensor:
         """Return what the adapter adds to one of the `weights`."""
@@ -46,14 +39,28 @@ class ExpertAdapters:
 
     def peft_state_dict(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the factors as peft holds them: flat, in one wrapper around the other for each stack."""
-        state = {}
-        for owner, keys in self._by_module.items():
-            for depth, key in enumerate(reversed(keys)):
-                a, b = (trained[factor] for factor in factors_of(f"{owner}.{key}"))
-                wrapper = owner + ".base_layer" * depth
-                state[f"{wrapper}.lora_A.weight"] = a.flatten(0, 1)
-                state[f"{wrapper}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1).contiguous()
-        return state
+        return {
+            key: trained[name].flatten(0, 1)
+            if ".lora_A." in name
+            else trained[name].permute(1, 2, 0).flatten(1)
+            for name, key in self.peft_keys().items()
+        }
+
+    def peft_keys(self) -> dict[str, str]:
+        """Return peft's key for each factor."""
+        return {
+            factor: f"{owner}{'.base_layer' * depth}.lora_{side}.weight"
+            for owner, keys in self._by_module.items()
+            for depth, key in enumerate(reversed(keys))
+            for side, factor in zip("AB", factors_of(f"{owner}.{key}"), strict=True)
+        }
+
+
+def stacked_from_peft(name: str, flat: Tensor, count: int) -> Tensor:
+    """Undo `peft_state_dict` for the factor `name` of `count` experts."""
+    if ".lora_A." in name:
+        return flat.reshape(count, -1, flat.shape[1])
+    return flat.reshape(len(flat), -1, count).permute(2, 0, 1)
 
 
 def stacked_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -65,45 +72,3 @@ def factors_of(name: str) -> list[str]:
     """Return the names of A and B for a stack of this name."""
     owner, _, key = name.rpartition(".")
     return [f"{owner}.lora_{side}.{key}" for side in "AB"]
-
-
-def _is_transposed(module: nn.Module) -> bool:
-    return bool(vars(module).get("is_transposed"))
-
-
-def _is_routed(module: nn.Module) -> bool:
-    """Return whether the experts follow transformers' common interface, which marks them so."""
-    return "is_transposed" in vars(module)
-
-
-def _routed(
-    module: Any, scale: float, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Any:
-    given = hidden_states, top_k_index, top_k_weights
-    if experts_implementation(module.config) == "eager":
-        return _unrouted(module, scale, *given)
-    factors = {getattr(module, key): (module.lora_A[key], module.lora_B[key]) for key in module.lora_A}
-    # transformers' own forward runs, with each token's low-rank product added to each grouped matmul.
-    own = global_functions(grouped_experts_forward)[GROUPED_LINEAR]
-
-    def adapted(x: Tensor, weight: Tensor, ends: Tensor, **options: Any) -> Tensor:
-        out: Tensor = own(x, weight, ends, **options)
-        if weight not in factors:
-            return out
-        a, b = factors[weight]
-        padding = -a.shape[1] % _ALIGNMENT
-        low = own(x, F.pad(a, (0, 0, 0, padding)), ends) * scale
-        added: Tensor = own(low, F.pad(b, (0, padding)), ends)
-        return out + added
-
-    return with_globals(grouped_experts_forward, {GROUPED_LINEAR: adapted})(module, *given)
-
-
-def _unrouted(module: Any, scale: float, *args: Any, **kwargs: Any) -> Any:
-    """Run the module's own forward on the adapted stacks."""
-    adapted: dict[str, Any] = {}
-    for key in module.lora_A:
-        a, b = module.lora_A[key], module.lora_B[key]
-        left, right = (a.mT, b.mT) if _is_transposed(module) else (b, a)
-        adapted[key] = torch.baddbmm(getattr(module, key), left, right, alpha=scale)
-    return type(module).forward(shallow_copy(module, parameters=adapted, children={}), *args, **kwargs)

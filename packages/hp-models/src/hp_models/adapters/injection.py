@@ -1,12 +1,24 @@
 """Adds peft's LoRA layers to a model."""
 
+import importlib.util
 import warnings
 from collections.abc import Collection
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from hp_kernels import bitsandbytes
 from hp_models.errors import ModelError, first_line
+
+
+def import_peft() -> Any:
+    """Return peft, which is slow to import and which most runs do not need."""
+    # peft would import bitsandbytes itself, which then asks the Hub for a kernel.
+    if importlib.util.find_spec("bitsandbytes"):
+        bitsandbytes()
+    import peft
+
+    return peft
 
 
 def inject_lora(
@@ -21,9 +33,7 @@ def inject_lora(
     use_rslora: bool,
 ) -> Any:
     """Adapt exactly the `targets` among the model's `modules`, and return a `LoraConfig` that does so."""
-    # peft is slow to import, and most runs have no adapter.
-    from peft import LoraConfig, inject_adapter_in_model
-
+    peft = import_peft()
     # In an MoE model, peft reads a short name like gate_proj as the stacked experts too.
     short = {name.rpartition(".")[2] for name in targets}
     short_is_exact = [name for name in modules if name.rpartition(".")[2] in short] == targets
@@ -31,10 +41,10 @@ def inject_lora(
 
     def new_config() -> Any:
         # Injection changes the config that it is given.
-        return LoraConfig(
+        return peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=rank,
-            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
+            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
             lora_dropout=dropout,
             target_modules=list(names),
             fan_in_fan_out=transposed,
@@ -43,7 +53,9 @@ def inject_lora(
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            inject_adapter_in_model(new_config(), model, low_cpu_mem_usage=next(model.parameters()).is_meta)
+            peft.inject_adapter_in_model(
+                new_config(), model, low_cpu_mem_usage=next(model.parameters()).is_meta
+            )
     except (ValueError, TypeError) as error:
         raise ModelError(f"peft cannot adapt this model: {first_line(error)}\nNarrow lora.targets.") from None
     adapted = [name.removesuffix(".lora_A") for name, _ in model.named_modules() if name.endswith(".lora_A")]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_weights
+from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_from_peft, stacked_weights
 from hp_models.adapters.injection import inject_lora
 from hp_models.adapters.targets import is_inside, matching_modules, read_directly, target_modules
 from hp_models.architecture.modules import name_of
@@ -24,7 +24,7 @@ from hp_models.errors import ModelError
 from hp_parallel import fp32_parameters, keep_in_fp32
 
 _TOKEN_ROWS = "token_rows"  # the module with what is added to the trained tokens' rows; checkpoints name it
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +142,7 @@ class Adapter:
         self._shapes = {
             n: p.shape for n, p in model.named_parameters() if ".lora_" in n or n.startswith(_TOKEN_ROWS)
         }
+        self._continued: dict[str, Tensor] = {}
 
     def _stacks_to_adapt(
         self, model: PreTrainedModel, layers: Sequence[str], in_full: set[nn.Parameter]
@@ -176,11 +177,24 @@ class Adapter:
         module, _, key = name.rpartition(".")
         return f"{module}.base_layer.{key}" if f"{module}.lora_A.default.weight" in self._shapes else name
 
+    def start_from(self, factors: Mapping[str, Tensor]) -> None:
+        """Start from saved `factors`, by peft's keys. A ValueError names the first that does not fit."""
+        empty = {name: torch.empty(shape, device="meta") for name, shape in self._shapes.items()}
+        expected = self._peft_factors(empty)
+        for key in sorted(expected.keys() | factors.keys()):
+            if key not in expected or key not in factors or expected[key].shape != factors[key].shape:
+                raise ValueError(key)
+        self._continued = {n: factors[n.replace(".default.", ".")] for n in self._shapes if ".default." in n}
+        for name, key in self._experts.peft_keys().items():
+            self._continued[name] = stacked_from_peft(name, factors[key], self._shapes[name][0])
+
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Yield the adapter's weights as peft initializes them: A like a linear layer, and the rest zero."""
+        """Yield the adapter's saved weights, or new ones as peft's: A like a linear layer, the rest zero."""
         for name, shape in self._shapes.items():
             value = torch.zeros(shape)
-            if ".lora_A." in name:
+            if name in self._continued:
+                value.copy_(self._continued[name])
+            elif ".lora_A." in name:
                 bound = shape[-1] ** -0.5
                 value.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed_of(seed, name)))
             yield name, value
@@ -212,15 +226,15 @@ class Adapter:
     def read_trained(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Return every parameter that is trained, for `merged` and `peft_state_dict`."""
         names = dict.fromkeys([*self._shapes, *filter(None, self._saved_state.values())])
-        return {name: read(name) for name in names}
+        return {name: read(name).float() for name in names}
 
     def merged(self, trained: Mapping[str, Tensor], name: str, pretrained: Tensor) -> Tensor:
         """Return a parameter of the base model with the adapter's change added to it."""
         module = name.removesuffix(".weight")
         if f"{module}.lora_A.default.weight" in trained:
             a, b = (trained[f"{module}.lora_{side}.default.weight"] for side in "AB")
-            change = b @ a * self.lora.scale
-            return pretrained.float() + (change.T if module in self._transposed else change)
+            change = (b @ a).mul_(self.lora.scale)
+            return (change.T if module in self._transposed else change).add_(pretrained)
         if name in self._experts.weights:
             return pretrained.float() + self._experts.change(trained, name)
         for kind in self._token_layers:
@@ -233,16 +247,17 @@ class Adapter:
         self, trained: Mapping[str, Tensor], pretrained: Callable[[str], Tensor]
     ) -> dict[str, Tensor]:
         """Return the tensors of peft's adapter file. `pretrained(name)` reads a tensor of the base model."""
-        state = {
-            name.replace(".default.", "."): trained[name] for name in self._shapes if ".default." in name
-        }
-        state |= self._experts.peft_state_dict(trained)
+        state = self._peft_factors(trained)
         for layer in (self._vocab_layers[kind] for kind in self._token_layers):
             weight = self.merged(trained, f"{layer}.weight", pretrained(f"{layer}.weight"))
             state[f"{layer}.token_adapter.trainable_tokens_delta"] = weight[list(self.lora.tokens)]
         # peft loads a saved module's buffers too. Those in the live model may never have been loaded.
         state |= {key: trained[name] if name else pretrained(key) for key, name in self._saved_state.items()}
-        return {_PEFT_PREFIX + key: tensor for key, tensor in state.items()}
+        return {PEFT_PREFIX + key: tensor for key, tensor in state.items()}
+
+    def _peft_factors(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        linear = {n.replace(".default.", "."): trained[n] for n in self._shapes if ".default." in n}
+        return linear | self._experts.peft_state_dict(trained)
 
     def save_peft_config(self, folder: Path, base_model: str, revision: str | None) -> None:
         """Write adapter_config.json."""

@@ -100,7 +100,7 @@ def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
 
 
 def stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
-    """Return whether `from_pretrained` loads this tensor in fp32 under any dtype."""
+    """Return whether `from_pretrained` loads this tensor in fp32 under the model's dtype."""
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in fp32_only_patterns(model))
 
 

@@ -43,11 +43,13 @@ class LossNormalizer:
         weight: The sum of the targets' weights, which divides the cross-entropy.
         documents: The number of documents, which divides the balance loss.
         mtp_scales: A factor for each depth of multi-token prediction, from `hp_losses.multi_token_scales`.
+        loss_scale: A factor on the whole loss and on each of its terms, for training in fp16.
     """
 
     weight: float
     documents: int = 1
     mtp_scales: Sequence[float] = ()
+    loss_scale: float = 1.0
 
 
 class LossOutput(NamedTuple):

@@ -82,6 +82,11 @@ class InputSharder:
             # Without sequence parallelism, every TP rank computes the balance loss of the same tokens.
             copies = 1 if self.layout.sequence_parallel else self.layout.tp.size
             balance_weight = self.objective.moe_balance_weight / (totals.documents * copies)
+        if totals:
+            scales, balance_weight = (
+                [s * totals.loss_scale for s in scales],
+                balance_weight * totals.loss_scale,
+            )
         by_depth = [self._head_targets(batch, sharder, depth, scale) for depth, scale in enumerate(scales)]
 
         positions, media, bidirectional = batch.positions, None, []

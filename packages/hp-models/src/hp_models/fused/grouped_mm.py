@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from hp_kernels import SelfCheck, require_close
 from hp_mesh import MeshContext
 from hp_models._compat import experts_implementation, grouped_linear
+from hp_models.architecture.packed import formats_of
 from hp_parallel import is_expert_weight
 
 _TOKENS_PER_EXPERT = (19, 0, 1, 45)
@@ -16,7 +17,10 @@ def check_grouped_matmul(
     model: PreTrainedModel, device: torch.device, dtype: torch.dtype, mesh: MeshContext | None
 ) -> None:
     """Make the model's experts run one after the other if the grouped matmul fails on any rank."""
-    has_experts = any(is_expert_weight(name, parameter) for name, parameter in model.named_parameters())
+    packed = (stored for module in model.modules() for stored in formats_of(module).values())
+    has_experts = any(len(stored.shape) == 3 for stored in packed) or any(
+        is_expert_weight(name, parameter) for name, parameter in model.named_parameters()
+    )
     if not has_experts or experts_implementation(model.config.get_text_config(decoder=True)) == "eager":
         return
     check = SelfCheck("grouped matmuls are off on {0}, which is slower", _trial)

@@ -20,6 +20,7 @@ from hp_kernels import (
     fused_rms_norm,
 )
 from hp_models._compat import shallow_copy
+from hp_models.architecture.packed import formats_of
 from hp_models.fused.rope import with_fused_rope
 from hp_parallel import is_forward_replaced, replace_forward
 
@@ -65,7 +66,9 @@ def _lora(module: Any, x: Tensor) -> Tensor:
         out: Tensor = type(module).forward(module, x)
         return out
     a, b = module.lora_A.default.weight, module.lora_B.default.weight
-    return fused_lora_linear(x, base.weight, base.bias, a, b, module.scaling["default"])
+    stored = formats_of(base).get("weight")
+    weight = base.weight_packed if stored else base.weight
+    return fused_lora_linear(x, weight, base.bias, a, b, module.scaling["default"], stored)
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
@@ -129,7 +132,12 @@ def _match_embedding(module: nn.Module) -> Forward | None:
 def _match_lora(module: Any) -> Forward | None:
     """hp makes the adapters itself, so their settings are known, and they need no trial."""
     children = dict(module.named_children())
-    if type(children.get("base_layer")) is not nn.Linear or "lora_A" not in children:
+    base = children.get("base_layer")
+    if (
+        "lora_A" not in children
+        or not isinstance(base, nn.Linear)
+        or type(base).forward is not nn.Linear.forward
+    ):
         return None
     frozen = not any(parameter.requires_grad for parameter in module.base_layer.parameters())
     return _lora if frozen and isinstance(module.lora_dropout.default, nn.Identity) else None

@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hp_models._compat import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -27,6 +29,12 @@ class TensorGroup:
     first_name: str
     converter: WeightConverter | None
     patterns: dict[str, str] = field(default_factory=dict)  # each file key, with the pattern that it matches
+
+
+def only_stacks(group: TensorGroup) -> bool:
+    """Return whether a group's tensors are only stacked and concatenated, as single experts' matrices are."""
+    operations = group.converter.operations if group.converter else ()
+    return all(type(operation) in (MergeModulelist, Concatenate) for operation in operations)
 
 
 class WeightConversion:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hp_models.adapters.injection import import_peft
+from hp_models.adapters.lora import PEFT_PREFIX
 from hp_models.errors import ModelError, model_fault
+from hp_models.io.saved_adapter import PLAIN_INITS
 from hp_models.io.tensor_files import TensorFiles
 
-_PREFIX = "base_model.model."
-# The others, such as PiSSA, change the base's weights as the adapter loads.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _UNSUPPORTED = ("layer_replication", "target_parameters", "trainable_token_indices", "lora_bias")
 
 
@@ -28,7 +28,7 @@ class EmbeddedAdapter:
 
     def __init__(self, files: list[Path], model: PreTrainedModel, unused: Collection[str]) -> None:
         self._folder, self._files = files[0].parent, TensorFiles(files[1:])
-        self._keys = {key.removeprefix(_PREFIX): key for key in self._files.meta_tensors}
+        self._keys = {key.removeprefix(PEFT_PREFIX): key for key in self._files.meta_tensors}
         config, layers = self._injected(model)
         self._layers = {f"{name}.weight": layer for name, layer in layers.items()}
         self._dora, saved = config.use_dora, config.modules_to_save or ()
@@ -71,24 +71,24 @@ class EmbeddedAdapter:
 
     def _injected(self, model: PreTrainedModel) -> tuple[Any, dict[str, Any]]:
         """Return the config, and the layers that peft makes of it in a copy of the model on `meta`."""
-        from peft import LoraConfig, PeftConfig, inject_adapter_in_model
-        from peft.tuners.lora import LoraLayer
-
+        peft = import_peft()
         try:
-            config: Any = PeftConfig.from_pretrained(str(self._folder))
-            if type(config) is not LoraConfig:
+            config: Any = peft.PeftConfig.from_pretrained(str(self._folder))
+            if type(config) is not peft.LoraConfig:
                 raise ValueError("it is no LoRA adapter")
-            if config.init_lora_weights not in _PLAIN_INITS:
+            if config.init_lora_weights not in PLAIN_INITS:
                 raise ValueError(f"its init_lora_weights is {config.init_lora_weights}")
             if key := next((key for key in _UNSUPPORTED if vars(config).get(key)), None):
                 raise ValueError(f"it sets {key}")
             plain = copy.deepcopy(config)
             plain.init_lora_weights, plain.use_dora, plain.modules_to_save = False, False, None
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-                adapted = inject_adapter_in_model(plain, copy.deepcopy(model), low_cpu_mem_usage=True)
+                adapted = peft.inject_adapter_in_model(plain, copy.deepcopy(model), low_cpu_mem_usage=True)
         except Exception as error:  # peft raises many kinds.
             raise self._refusal(model_fault(error).rstrip(".")) from None
-        return config, {name: m for name, m in adapted.named_modules() if isinstance(m, LoraLayer)}
+        return config, {
+            name: m for name, m in adapted.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)
+        }
 
     def _refusal(self, cause: str) -> ModelError:
         return ModelError(

@@ -14,9 +14,10 @@ from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.output_folder import OutputFolder
 from hp_models.io.served_files import TokenizerEdits, write_served_files
-from hp_models.io.tensor_files import write_safetensors
+from hp_models.io.tensor_files import SHARD_BYTES, write_safetensors
 
 _MTP_FORMAT_VERSION = 1
+_SMALL_SHARD_BYTES = 1 << 29
 
 
 def export_model(
@@ -60,7 +61,8 @@ def export_model(
             (draft / name).mkdir()
             return draft / name
 
-        write_safetensors(tensors, draft)
+        # A model that is quantized to fit may leave no room for a shard of the usual size.
+        write_safetensors(tensors, draft, _SMALL_SHARD_BYTES if start.formats else SHARD_BYTES)
         write_served_files(start.source, draft, edits, start.vocab_size, dtype)
         # On a source with an adapter of its own, peft would put the new one in that one's place.
         if adapter and not start.merges_adapter:

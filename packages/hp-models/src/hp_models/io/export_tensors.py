@@ -8,6 +8,7 @@ from torch import Tensor
 from hp_models.architecture.build import stays_in_fp32
 from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError
+from hp_models.io.quantized_files import QuantizedFiles
 from hp_models.io.weight_index import WeightIndex
 
 _BF16_STEP = 1 << 16  # bf16 is the upper half of fp32.
@@ -19,7 +20,7 @@ def in_source_format(
     trained: Collection[str],
     read: Callable[[str], Tensor],
     dtype: torch.dtype | None,
-    change: Callable[[str, Tensor], Tensor] | None,
+    change: Callable[[str, Tensor], Tensor],
     computed_in: torch.dtype,
 ) -> Iterator[tuple[str, Tensor]]:
     """Implement `PretrainedLoader.as_in_source`. `random` has the frozen weights of a run from scratch."""
@@ -32,11 +33,14 @@ def in_source_format(
             initial = {
                 n: random[canonical[n]] if n in canonical else index.model.get_buffer(n).cpu() for n in frozen
             }
-        values = {name: change(name, initial[name]) if change else initial[name] for name in frozen}
+        values = {name: change(name, initial[name]) for name in frozen}
         values = {name: values[name] if name in frozen else read(canonical[name]) for name in names}
         # A run in bf16 computed with the nearest bf16 values, and trained its weights for those.
         in_fp32 = stays_in_fp32(index.model, names[0])
         to_nearest = computed_in == torch.bfloat16 and len(frozen) < len(names) and not in_fp32
+        # A decoded weight that no adapter changes has no small update to keep.
+        decoded = isinstance(files := index.files, QuantizedFiles) and any(map(files.format, group.patterns))
+        to_nearest |= decoded and all(values[name] is initial.get(name) for name in names)
         asked = torch.float32 if dtype and in_fp32 else dtype
         for key, tensor in index.conversion.to_file(group, values).items():
             source_dtype = index.meta_tensors[key].dtype

@@ -4,6 +4,7 @@
 error for an absent file, and a run would then train without, say, its chat template.
 """
 
+import contextlib
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from hp_models.errors import ModelError, first_line
+from hp_models.io.file_names import ADAPTER_CONFIG
 
 CONFIG = "config.json"
 
@@ -30,13 +32,18 @@ class HubCommit:
     """The files of the commit that `revision` points to when this object is made.
 
     If the Hub cannot be reached, that is the commit that the cache has for `revision`, and `outage` says why.
+    `config` names the file that says what the repository is: a model's config, or an adapter's.
     """
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self._revision = name, revision
         self.outage: str | None = None
         self._absent: set[str] = set()  # A mirror's 404 leaves no mark in the cache.
-        self.sha = self._resolve()
+        self.config = CONFIG
+        try:
+            self.sha = self._resolve()
+        except ModelError as error:
+            self.sha = self._resolve_as_adapter(error)
         # A mirror may list none of its files or only some, so a file that is not listed is still asked for.
         self.listing = set() if self.outage else self._list()
 
@@ -72,18 +79,18 @@ class HubCommit:
         """
         if not self.outage:
             try:
-                hf_hub_download(self._name, CONFIG, revision=self._revision, tqdm_class=_NoProgressBar)
+                hf_hub_download(self._name, self.config, revision=self._revision, tqdm_class=_NoProgressBar)
             except Exception as error:
-                raise _download_error(f"{CONFIG} of {self._name} cannot be downloaded", error) from error
+                raise _download_error(f"{self.config} of {self._name} cannot be downloaded", error) from error
         # The branch may have moved since it was resolved.
-        if config := self.fetch(CONFIG):
+        if config := self.fetch(self.config):
             return config
-        raise ModelError(f"{self._name} has no {CONFIG} at {self.sha}.\nCheck model.revision.")
+        raise ModelError(f"{self._name} has no {self.config} at {self.sha}.\nCheck model.revision.")
 
     def is_back(self) -> bool:
         """Return whether the Hub answers now, and if so end the outage."""
         try:
-            get_hf_file_metadata(hf_hub_url(self._name, CONFIG, revision=self.sha))
+            get_hf_file_metadata(hf_hub_url(self._name, self.config, revision=self.sha))
         except Exception:
             return False
         self.outage = None
@@ -93,8 +100,8 @@ class HubCommit:
         """Return the commit's hash, which the server sends with every file."""
         cached = None
         try:
-            cached = try_to_load_from_cache(self._name, CONFIG, revision=self._revision)
-            url = hf_hub_url(self._name, CONFIG, revision=self._revision)
+            cached = try_to_load_from_cache(self._name, self.config, revision=self._revision)
+            url = hf_hub_url(self._name, self.config, revision=self._revision)
             if sha := get_hf_file_metadata(url, retry_on_errors=not isinstance(cached, str)).commit_hash:
                 return sha
             raise ConnectionError(f"the answer from {url} names no commit, so it is not from a Hub")
@@ -108,6 +115,15 @@ class HubCommit:
                 message = f"only the cached files of {self._name} are used, since {self.outage}"
                 warnings.warn(message, stacklevel=1)
             return Path(cached).parent.name
+
+    def _resolve_as_adapter(self, as_model: ModelError) -> str:
+        """Return the commit of a repository that holds only an adapter, or raise the error about a model."""
+        with contextlib.suppress(ModelError, ValueError):  # The second is for a name that no repository has.
+            cached = try_to_load_from_cache(self._name, ADAPTER_CONFIG, revision=self._revision)
+            if isinstance(cached, str) or _means_absent(as_model):
+                self.config = ADAPTER_CONFIG
+                return self._resolve()
+        raise as_model
 
     def _list(self) -> set[str]:
         try:

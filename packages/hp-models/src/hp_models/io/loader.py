@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hp_kernels import FourBit, WeightFormat
 from hp_models.architecture.build import build_model, stays_in_fp32
 from hp_models.architecture.random_init import random_weights
 from hp_models.io.export_tensors import in_source_format
@@ -18,15 +19,27 @@ class PretrainedLoader:
 
     Making it checks that the files fill every parameter and that the export can be written. Loading never
     holds more than one tensor, or one group of tensors that transformers fuses.
+
+    Every value is the decoded one: of a quantized checkpoint, and of the parameters named in `to_nf4`, which
+    are quantized as they are read. `formats` has those that `load` can also give packed.
     """
 
     def __init__(
-        self, source: ModelSource, model: PreTrainedModel, *, scratch_seed: int | None = None
+        self,
+        source: ModelSource,
+        model: PreTrainedModel,
+        *,
+        scratch_seed: int | None = None,
+        to_nf4: Collection[str] = (),
     ) -> None:
         self.source, self._seed = source, scratch_seed
-        self._index = WeightIndex(source, model, from_scratch=scratch_seed is not None)
-        self.vocab_size = self._index.vocab_size
-        self.names = list(self._index.shapes)
+        index = self._index = WeightIndex(source, model, from_scratch=scratch_seed is not None)
+        self.vocab_size = index.vocab_size
+        self.names = list(index.shapes)
+        self._nf4 = {name: FourBit(tuple(index.shapes[name]), index.dtypes[name]) for name in to_nf4}
+        stored = {group.first_name: index.stored_format(group) for group, _ in index.groups}
+        self.formats: dict[str, WeightFormat] = {name: own for name, own in stored.items() if own}
+        self.formats |= self._nf4
 
     @property
     def nbytes(self) -> int:
@@ -49,12 +62,21 @@ class PretrainedLoader:
         *,
         skip: Collection[str] = (),
         buffers_of: torch.nn.Module,
+        packed: Collection[str] = (),
     ) -> None:
-        """Call `assign(name, full tensor)` for each parameter not in `skip`, and fill a model's buffers."""
-        buffers = dict(buffers_of.named_buffers(remove_duplicate=False))
-        for name, tensor in self._values(skip):
-            if name in self._index.shapes:
-                assign(name, tensor)
+        """Call `assign(name, full tensor)` for each parameter not in `skip`, and fill a model's buffers.
+
+        The parameters in `packed` are given as bytes, in their `formats`.
+        """
+        buffers, index = dict(buffers_of.named_buffers(remove_duplicate=False)), self._index
+        as_stored = set(packed) - self._nf4.keys() - set(skip)
+        for group in (group for group, _ in index.groups if group.first_name in as_stored):
+            assign(group.first_name, index.read_packed(group, self.formats[group.first_name]))
+        for name, tensor in self._values({*skip, *as_stored}):
+            if name in packed:
+                assign(name, self._nf4[name].encode(tensor))
+            elif name in index.shapes:
+                assign(name, self._rounded(name, tensor))
             elif name in buffers:
                 buffers[name].copy_(tensor)
 
@@ -66,13 +88,13 @@ class PretrainedLoader:
             for group, names in index.groups:
                 for alias in names:
                     if index.canonical.get(alias, alias) == canonical:
-                        return index.read(group)[alias]
+                        return self._rounded(canonical, index.read(group)[alias])
         if canonical in index.shapes:
-            return dict(self._values(set(self.names) - {canonical}))[canonical]
+            return self._rounded(canonical, dict(self._values(set(self.names) - {canonical}))[canonical])
         return index.model.get_buffer(name).cpu()
 
     def stays_in_fp32(self, name: str) -> bool:
-        """Return whether transformers keeps a tensor of this name in fp32 under any dtype."""
+        """Return whether transformers keeps a tensor of this name in fp32 under the model's dtype."""
         return stays_in_fp32(self._index.model, name)
 
     def as_in_source(
@@ -89,7 +111,16 @@ class PretrainedLoader:
         `export_model` describes `dtype` and `computed_in`.
         """
         random = None if self._seed is None else dict(self._values(skip=trained))
-        yield from in_source_format(self._index, random, trained, read, dtype, change, computed_in)
+
+        def changed(name: str, value: Tensor) -> Tensor:
+            value = self._rounded(name, value)
+            return change(name, value) if change else value
+
+        yield from in_source_format(self._index, random, trained, read, dtype, changed, computed_in)
+
+    def _rounded(self, name: str, value: Tensor) -> Tensor:
+        stored = self._nf4.get(name)
+        return stored.decode(stored.encode(value), stored.dtype) if stored else value
 
     def _values(self, skip: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield each parameter that is not in `skip`, once, and each buffer that the files hold."""

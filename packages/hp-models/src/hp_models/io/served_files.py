@@ -15,6 +15,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
+from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
 
@@ -74,6 +75,9 @@ def write_served_files(
         # The exported weights have the usual file names.
         config.pop("transformers_weights", None)
         text = config.get("text_config") or config
+        for key in CONFIG_KEYS:  # They are decoded, too.
+            config.pop(key, None)
+            text.pop(key, None)
         if vocab_size != Family.of(source.config).vocab_size:
             text["vocab_size"] = vocab_size
             loaded = vars(source.config.get_text_config(decoder=True))

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,45 +25,43 @@ from hp_models.io.file_names import (
     WEIGHT_FILES,
 )
 from hp_models.io.hub import CONFIG, HubCommit
+from hp_models.io.quantized_files import CONFIG_KEYS, Quantization
+from hp_models.io.saved_adapter import SavedAdapter
 
 
 class ModelSource:
     """A pretrained model's config, tokenizer and weight files, from a folder or from one commit on the Hub.
 
     `folder` holds every file but the weights once this object is made. The attribute `revision` is the
-    commit's hash, or None for a folder.
+    commit's hash, or None for a folder. If `name_or_path` is an adapter, that is `continued`, and all else is
+    about its base. `quantization` is the scheme of a quantized checkpoint, which `config` does not mention.
     """
 
     def __init__(
         self, name_or_path: str, *, revision: str | None = None, trust_remote_code: bool = False
     ) -> None:
-        self.name, self.trust_remote_code = name_or_path, trust_remote_code
-        self.folder = Path(name_or_path).expanduser()
-        self.revision: str | None = None
-        self._hub: HubCommit | None = None
-        self._has_licenses = False
-        if self.folder.is_dir():
-            _check_folder(name_or_path, self.folder, revision)
-        elif self.folder.is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name_or_path):
-            raise ModelError(
-                f"{name_or_path}: no such model folder.\n"
-                "Give a folder that holds config.json, or a name on the Hub."
-            )
-        else:
-            hub = self._hub = HubCommit(name_or_path, revision)
-            hub.fetch_all(file_names.matching(SERVED_FILES, hub.listing))
-            self.folder, self.revision = hub.fetch_config().parent.absolute(), hub.sha
-            self._fetch_licenses(hub)
-        self._refuse_quantized()
+        self.trust_remote_code = trust_remote_code
+        self.continued: SavedAdapter | None = None
+        if self._locate(name_or_path, revision):
+            self.continued = SavedAdapter(self.name, self.revision, self._files_of_adapter())
+            self._locate_base(self.continued)
+        self.quantization = Quantization.of(self.name, self.read_json(CONFIG))
         configs = map(self._read_optional_json, (CONFIG, "tokenizer_config.json", *PROCESSOR_CONFIGS))
         self._referenced_files = file_names.remote_code_files(configs, self._find)
         self.config: PreTrainedConfig = self._load(AutoConfig, "config")
+        for holder, key in product((self.config, self.config.get_text_config()), CONFIG_KEYS):
+            vars(holder).pop(key, None)
         vocabulary = file_names.vocabulary_file_names(
             self.config,
             self._read_optional_json("tokenizer_config.json"),
             self.folder if trust_remote_code else None,
         )
         self._referenced_files += filter(None, map(self._find, vocabulary))
+
+    @property
+    def asked_for(self) -> tuple[str, str | None]:
+        """The name and the commit of what `name_or_path` names, be it the model or an adapter."""
+        return (self.continued or self).name, (self.continued or self).revision
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -77,6 +76,20 @@ class ModelSource:
             raise self._incomplete(
                 f"{self.name} has no tokenizer files.", "Save the model's tokenizer into that folder"
             )
+        return tokenizer
+
+    @cached_property
+    def continued_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The tokenizer that was saved with the continued adapter, if any. It may add to the model's."""
+        adapter = self.continued
+        if not (adapter and ((folder := adapter.files[0].parent) / "tokenizer_config.json").is_file()):
+            return None
+        tokenizer: PreTrainedTokenizerBase = self._load(
+            AutoTokenizer, "adapter's tokenizer", folder, config=self.config
+        )
+        if not self.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
+            raise adapter.refusal(f"its tokenizer is not that of {self.name}")
+        tokenizer.chat_template = tokenizer.chat_template or self.tokenizer.chat_template
         return tokenizer
 
     @property
@@ -115,7 +128,7 @@ class ModelSource:
     @cached_property
     def adapter_files(self) -> list[Path]:
         """The config and weights of an adapter beside the model's, if any. Set it to [] to ignore one."""
-        if not (config := self._find(ADAPTER_CONFIG)):
+        if not self._find(ADAPTER_CONFIG):
             return []
         if self._hub:
             raise ModelError(
@@ -123,17 +136,24 @@ class ModelSource:
                 "another model's weights.\nDownload it into a folder, where the adapter is applied to these "
                 f"weights. If they have it merged in already, remove {ADAPTER_CONFIG} there."
             )
+        return self._files_of_adapter()
+
+    def _files_of_adapter(self) -> list[Path]:
         if not (weights := next(filter(None, map(self._find, ADAPTER_WEIGHT_FILES)), None)):
             raise ModelError(
                 f"{self.name} has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHT_FILES[0]}.\n"
                 f"Copy the model again, or move {ADAPTER_CONFIG} away to train without the adapter."
             )
-        return [config, weights]
+        return [self.folder / ADAPTER_CONFIG, weights]
 
     def weights_digest(self) -> str:
         """Return a hash of the weight and adapter files' contents, wherever they lie."""
         with ThreadPoolExecutor(8) as pool:
-            files = [*self.weight_files, *self.adapter_files]
+            files = [
+                *self.weight_files,
+                *self.adapter_files,
+                *(self.continued.files if self.continued else ()),
+            ]
             return hashlib.sha256("".join(pool.map(_sha256, files)).encode()).hexdigest()
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -154,6 +174,35 @@ class ModelSource:
         matches = [file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file()]
         return list(dict.fromkeys([*matches, *self._referenced_files]))
 
+    def _locate(self, name: str, revision: str | None) -> bool:
+        """Point this object at a folder or a commit, and return whether that holds only an adapter."""
+        self.name, self.folder = name, Path(name).expanduser()
+        self.revision: str | None = None
+        self._hub: HubCommit | None = None
+        self._has_licenses = False
+        if self.folder.is_dir():
+            return _check_folder(name, self.folder, revision)
+        if self.folder.is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise ModelError(
+                f"{name}: no such model folder.\nGive a folder that holds config.json, or a name on the Hub."
+            )
+        hub = self._hub = HubCommit(name, revision)
+        hub.fetch_all(file_names.matching(SERVED_FILES, hub.listing))
+        self.folder, self.revision = hub.fetch_config().parent.absolute(), hub.sha
+        self._fetch_licenses(hub)
+        return hub.config == ADAPTER_CONFIG
+
+    def _locate_base(self, adapter: SavedAdapter) -> None:
+        base, revision = adapter.base
+        try:
+            if self._locate(base, None if Path(base).expanduser().is_dir() else revision):
+                raise ModelError(f"{base} is an adapter too.")
+        except ModelError as error:
+            raise ModelError(
+                f"{adapter.name} is an adapter, and its base does not load: {first_line(error)}\n"
+                f"Correct base_model_name_or_path in {adapter.files[0]}."
+            ) from None
+
     def _fetch_licenses(self, hub: HubCommit) -> None:
         """Download the licence files. Training does not read them, so a failure is only a warning."""
         try:
@@ -172,21 +221,11 @@ class ModelSource:
     def _find_weights(self, names: Sequence[str]) -> list[Path | None]:
         return self._hub.fetch_all(names, weights=True) if self._hub else list(map(self._find, names))
 
-    def _refuse_quantized(self) -> None:
-        settings = self.read_json(CONFIG)
-        for holder in (settings, settings.get("text_config") or {}):
-            if quantization := holder.get("quantization_config") or holder.get("quantization"):
-                method = quantization.get("quant_method") or (
-                    "bitsandbytes" if "load_in_4bit" in quantization else "?"
-                )
-                raise ModelError(
-                    f"{self.name} is quantized ({method}), and training needs exact weights.\n"
-                    "Use the model that it was made from, or a dequantized copy."
-                )
-
-    def _load(self, auto: Any, what: str, **options: Any) -> Any:
+    def _load(self, auto: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
         try:
-            return auto.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code, **options)
+            return auto.from_pretrained(
+                folder or self.folder, trust_remote_code=self.trust_remote_code, **options
+            )
         except Exception as error:  # Each family's classes raise their own.
             if "trust_remote_code" in str(error):
                 raise ModelError(
@@ -205,14 +244,18 @@ class ModelSource:
         return ModelError(f"{cause}\n{fix}.")
 
 
-def _check_folder(name: str, folder: Path, revision: str | None) -> None:
+def _check_folder(name: str, folder: Path, revision: str | None) -> bool:
+    """Refuse a folder that is no model and no adapter, and return whether it is an adapter."""
     if revision is not None:
         raise ModelError(f"model.revision is set, and {name} is a folder.\nRemove it.")
+    if (folder / ADAPTER_CONFIG).is_file() and not any((folder / file).is_file() for file in WEIGHT_FILES):
+        return True
     if not (folder / CONFIG).is_file():
         fix = "Name a whole model in transformers' format"
         if (folder / "model" / CONFIG).is_file():
             fix = f"Use {folder / 'model'}"
         raise ModelError(f"{name} has no config.json.\n{fix}.")
+    return False
 
 
 def _sha256(file: Path) -> str:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from hp_models.errors import ModelError, model_fault
 
-_SHARD_BYTES = 4 << 30
+SHARD_BYTES = 4 << 30
 
 
 class TensorFiles:
@@ -52,7 +52,7 @@ class TensorFiles:
 def write_safetensors(
     tensors: Iterable[tuple[str, torch.Tensor]],
     folder: Path,
-    shard_bytes: int = _SHARD_BYTES,
+    shard_bytes: int = SHARD_BYTES,
     stem: str = "model",
 ) -> None:
     """Write the tensors under transformers' file names, holding one shard in memory at a time."""
@@ -72,7 +72,9 @@ def write_safetensors(
         if held and held_bytes + tensor.nbytes > shard_bytes:
             flush()
             held_bytes = 0
-        held[key] = tensor.clone(memory_format=torch.contiguous_format)
+        # The copy parts tensors that share memory, and one that fills a shard has no neighbour.
+        alone = tensor.nbytes > shard_bytes
+        held[key] = tensor.contiguous() if alone else tensor.clone(memory_format=torch.contiguous_format)
         held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
     count = len(shards)

@@ -1,16 +1,20 @@
 """Says which tensors of a model's files fill which of its parameters, and checks that they fit."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hp_kernels import WeightFormat
 from hp_models._compat import revert_weight_conversion
 from hp_models.architecture.families import Family
 from hp_models.errors import ModelError, first_line
-from hp_models.io.conversion import TensorGroup, WeightConversion
+from hp_models.io.conversion import TensorGroup, WeightConversion, only_stacks
 from hp_models.io.embedded_adapter import EmbeddedAdapter
+from hp_models.io.quantized_files import QuantizedFiles
 from hp_models.io.source import ModelSource
 from hp_models.io.tensor_files import TensorFiles
 
@@ -26,6 +30,7 @@ class WeightIndex:
         shapes: Each parameter's shape. A tied parameter is listed once, under its first name.
         canonical: That first name, for every name of a parameter.
         meta_tensors: Each key's shape and dtype, as a tensor on `meta`.
+        dtypes: Each parameter's type in the files, once decoded.
         groups: Each group of keys that is converted together, with the names that it fills.
     """
 
@@ -38,7 +43,10 @@ class WeightIndex:
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         first_names = {parameter: name for name, parameter in model.named_parameters()}
         self.canonical = {name: first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
-        self.files = TensorFiles([] if from_scratch else source.weight_files)
+        self.files = _open(source, from_scratch=from_scratch)
+        self.dtypes: dict[str, torch.dtype] = {}
+        changes = source.continued.changes(model) if source.continued else {}
+        self._new_rows = {n: changes[t] for n, t in model.state_dict(keep_vars=True).items() if t in changes}
         self.meta_tensors = self._meta_tensors_of_a_new_model() if from_scratch else self.files.meta_tensors
         self.conversion = WeightConversion(model, list(self.meta_tensors))
         self.groups = [(group, self._checked_names(group)) for group in self.conversion.groups]
@@ -57,7 +65,34 @@ class WeightIndex:
         tensors = self.conversion.to_model(group, self.files.read)
         if self.adapter:
             tensors = {name: self.adapter.merged(name, tensor) for name, tensor in tensors.items()}
-        return {name: self._with_new_tokens(name, tensor) for name, tensor in tensors.items()}
+        tensors = {name: self._with_new_tokens(name, tensor) for name, tensor in tensors.items()}
+        # A continued adapter brings its own values for whole modules and single tokens.
+        for name in tensors.keys() & self._new_rows.keys():
+            rows, values = self._new_rows[name]
+            tensors[name] = tensors[name].float().index_copy(0, rows, values.float())
+        return tensors
+
+    def stored_format(self, group: TensorGroup) -> WeightFormat | None:
+        """Return the format in which a quantized checkpoint's group can stay in memory, if there is one."""
+        files, keys = self.files, list(group.patterns)
+        if not isinstance(files, QuantizedFiles) or self.adapter:
+            return None
+        if group.converter is None:
+            return files.format(keys[0])
+        shape, rows = tuple(self.shapes[group.first_name]), list(map(files.row_format, keys))
+        if not (only_stacks(group) and all(own and own.shape[-1] == shape[-1] for own in rows)):
+            return None
+        formats = {replace(own, shape=shape) for own in rows if own}
+        return formats.pop() if len(formats) == 1 else None
+
+    def read_packed(self, group: TensorGroup, stored: WeightFormat) -> Tensor:
+        """Read a group that has the `stored_format`, without decoding it."""
+        files = self.files
+        assert isinstance(files, QuantizedFiles)
+        if group.converter is None:
+            return stored.pack(files.parts(next(iter(group.patterns))))
+        stacked = {p: self.conversion.to_model(group, partial(files.row_part, p)) for p in stored.layout()}
+        return stored.pack({part: tensors[group.first_name] for part, tensors in stacked.items()})
 
     def _with_new_tokens(self, name: str, tensor: Tensor) -> Tensor:
         """Grow a tensor to the model's vocabulary. A new token starts as the mean of the old ones."""
@@ -82,8 +117,10 @@ class WeightIndex:
                 continue
             if tensor.dtype not in _UNQUANTIZED_DTYPES:
                 raise ModelError(
-                    f"{self._source.name} is quantized: {key} is {tensor.dtype}.\nUse a dequantized copy."
+                    f"{self._source.name} is quantized in a way that hp does not decode: {key} is "
+                    f"{tensor.dtype}.\nUse the model that it was made from, or a dequantized copy."
                 )
+            self.dtypes[name] = tensor.dtype
             if self._with_new_tokens(name, tensor).shape != (shape := self.shapes[self.canonical[name]]):
                 raise self._mismatch(
                     f"{name} is {tuple(tensor.shape)} in the files, and {tuple(shape)} by the config"
@@ -122,3 +159,11 @@ class WeightIndex:
         return ModelError(
             f"the weights of {self._source.name} do not fit its config: {cause}.\nCopy the model again."
         )
+
+
+def _open(source: ModelSource, *, from_scratch: bool) -> TensorFiles | QuantizedFiles:
+    files, stated = TensorFiles([] if from_scratch else source.weight_files), source.config.dtype
+    if from_scratch or not source.quantization:
+        return files
+    dtype = stated if isinstance(stated, torch.dtype) else torch.bfloat16
+    return QuantizedFiles(files, source.quantization, source.name, dtype)

@@ -1,4 +1,4 @@
-"""fp32 master weights and gradient sums for parameters that FSDP does not manage."""
+"""Master weights and fp32 gradient sums for parameters that FSDP does not manage."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -10,9 +10,10 @@ from hp_parallel.data_parallel.precision import materialize, replace_data
 
 
 class MasterWeights:
-    """Keeps an fp32 master for each of a module's `parameters`, and moves their gradients into the master's.
+    """Keeps a master for each of a module's `parameters`, and moves their gradients into the master's.
 
     The parameters go to `device` in their `dtypes`. One that is then like its master shares its memory.
+    A master is in fp32, unless its parameter computes in `master_dtype`.
     """
 
     def __init__(
@@ -21,13 +22,16 @@ class MasterWeights:
         dtypes: Mapping[nn.Parameter, torch.dtype],
         device: torch.device,
         master_device: torch.device,
+        master_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.masters: dict[str, nn.Parameter] = {}
         self._stale = set(parameters)  # Their gradients count as zero, whatever the memory holds.
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         for name, parameter in parameters.items():
-            self.masters[name] = master = nn.Parameter(materialize(parameter, master_device, torch.float32))
-            master.grad = torch.empty_like(master)
+            held_in = master_dtype if dtypes[parameter] == master_dtype else torch.float32
+            self.masters[name] = master = nn.Parameter(materialize(parameter, master_device, held_in))
+            master.grad_dtype = torch.float32
+            master.grad = torch.empty_like(master, dtype=torch.float32)
             replace_data(parameter, master.detach().to(device, dtypes[parameter]))
             parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._stale, name, master.grad))
             if (parameter.dtype, parameter.device) != (master.dtype, master.device):

@@ -29,7 +29,7 @@ class LocalShard(NamedTuple):
 
 
 class ShardedParameters(ABC):
-    """This rank's fp32 shards of a module's parameters, with gradients summed over micro-batches and ranks.
+    """This rank's shards of a module's parameters, with fp32 gradients summed over micro-batches and ranks.
 
     A round is `before_micro_batch`, forward and backward for each micro-batch, and then `finish_gradients`.
     A step is one round or several, whose gradients add up, then the optimizer, and then `after_update`.

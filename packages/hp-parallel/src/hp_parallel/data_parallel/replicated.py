@@ -15,7 +15,7 @@ from hp_parallel.data_parallel.precision import compute_dtypes, materialize, rep
 
 
 class ReplicatedParameters(ShardedParameters):
-    """Each data-parallel rank holds all that its module computes on, with fp32 masters beside it."""
+    """Each data-parallel rank holds all that its module computes on, with the masters beside it."""
 
     def __init__(
         self,
@@ -24,12 +24,13 @@ class ReplicatedParameters(ShardedParameters):
         placements: Mapping[str, ParameterPlacement],
         mesh: MeshContext,
         dtype: torch.dtype,
+        master_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(placements, mesh)
         self.in_lockstep = mesh.ep.size > 1
         self._in_module, self.frozen = trainable_and_frozen(model, names)
         dtypes = compute_dtypes(model, dtype)
-        self._masters = MasterWeights(self._in_module, dtypes, mesh.device, mesh.device)
+        self._masters = MasterWeights(self._in_module, dtypes, mesh.device, mesh.device, master_dtype)
         self.trainable = self._masters.masters
         for parameter in self.frozen.values():
             replace_data(parameter, materialize(parameter, mesh.device, dtypes[parameter]))

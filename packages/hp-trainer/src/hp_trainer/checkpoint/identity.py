@@ -23,7 +23,7 @@ _MAY_CHANGE = (
         for key in ("encoding", "sheet", "text_unit", "max_records", "columns", "ignore_columns")
     ),
     *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
-    *("model.trust_remote_code", "model.activation_checkpointing"),
+    *("model.trust_remote_code", "model.activation_checkpointing", "model.mlp_chunk_tokens"),
     *(f"data.{key}" for key in ("packing", "share_prefixes", "on_error", "media_root", "fetch_urls")),
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),
@@ -31,6 +31,8 @@ _MAY_CHANGE = (
     *(f"training.{key}" for key in ("gc_steps", "empty_cache_steps", "empty_cache_before_backward")),
     *(f"training.{key}" for key in ("init_device", "enable_full_determinism", "timeout_seconds")),
 )
+# Version 0.1 lacked these keys about the model, and did what these values do.
+LATER_KEYS: dict[str, Any] = {"model.quantization": "auto", "lora.experts": False, "lora.use_rslora": False}
 WEIGHTS = "the model's weights (model.name_or_path)"
 MODEL_CONFIG = "the model's config.json (model.name_or_path)"
 

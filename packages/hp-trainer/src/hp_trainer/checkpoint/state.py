@@ -45,6 +45,7 @@ class Counters:
 
     steps: int = 0
     updates: int = 0
+    loss_scale: float = 1.0  # other than 1 only in fp16
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import pickle
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
 from hp_mesh import MeshContext
-from hp_parallel import ShardedParameters
+from hp_parallel import LocalShard, ShardedParameters
 from hp_trainer._compat import LAYOUT_IN_PICKLES, checkpoint_index_types
-from hp_trainer.checkpoint import checksums
+from hp_trainer.checkpoint import checksums, packed_moments
 from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.checkpoint.planners import LoadPlanner, SavePlanner, TensorShards
 from hp_trainer.checkpoint.state import Checkpoint
@@ -68,31 +69,50 @@ def load(
     """Fill the trainable parameters and their moments. A checkpoint that does not fit changes nothing."""
     reader = _open(checkpoint)
     stored = reader.read_metadata().state_dict_metadata
+    packed = packed_moments.saved_shards(stored)
     for name, shape in parameters.shapes.items():
-        for key in keys_of(name, optimizer.moment_names(name)):
-            if not isinstance(entry := stored.get(key), dcp.TensorStorageMetadata) or entry.size != shape:
-                raise InputError(
-                    f"{checkpoint.path} does not fit this model: it has no {key} of shape {tuple(shape)}.\n"
-                    "Use the model, the LoRA keys and the optimizer that it was saved with."
-                )
+        moments = optimizer.moment_names(name)
+        lacking = [
+            key
+            for key in keys_of(name, moments)
+            if not isinstance(entry := stored.get(key), dcp.TensorStorageMetadata) or entry.size != shape
+        ]
+        if not (moments or packed_moments.covers(packed.get(name, ()), shape)):
+            lacking.append(packed_moments.PREFIX + name)
+        if lacking:
+            raise InputError(
+                f"{checkpoint.path} does not fit this model: it has no {lacking[0]} of shape "
+                f"{tuple(shape)}.\nUse the model, the LoRA keys and the optimizer that it was saved with."
+            )
     with _reading(checkpoint):
-        planner = LoadPlanner(_shards(parameters, optimizer, parameters.trainable))
+        shards = _shards(parameters, optimizer, parameters.trainable)
+        planner = LoadPlanner({key: own for key, own in shards.items() if key in stored})
         dcp.load({}, storage_reader=reader, planner=planner, no_dist=mesh.size == 1)
+        for name, own in optimizer.packed.items():
+            for shard, moments_8bit in zip(parameters.pieces(name), own, strict=True):
+                if packed_moments.key_of(name, shard) not in stored:
+                    packed_moments.requantize(
+                        moments_8bit, shard.offsets, packed[name], partial(_read, reader)
+                    )
 
 
 def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
-    """Return a function that reads one trained parameter, whole, on one process."""
+    """Return a function that reads one trained parameter, whole and in fp32, on one process."""
     reader = _open(checkpoint)
 
     def read(name: str) -> torch.Tensor:
         with _reading(checkpoint):
-            stored = reader.read_metadata().state_dict_metadata[f"model.{name}"]
-            assert isinstance(stored, dcp.TensorStorageMetadata)
-            tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-            dcp.load({f"model.{name}": tensor}, storage_reader=reader, no_dist=True)
-            return tensor
+            return _read(reader, f"model.{name}").float()
 
     return read
+
+
+def _read(reader: dcp.FileSystemReader, key: str) -> torch.Tensor:
+    stored = reader.read_metadata().state_dict_metadata[key]
+    assert isinstance(stored, dcp.TensorStorageMetadata)
+    tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
+    dcp.load({key: tensor}, storage_reader=reader, no_dist=True)
+    return tensor
 
 
 def keys_of(name: str, moments: Iterable[str]) -> list[str]:
@@ -108,13 +128,18 @@ def owned_shards(parameters: ShardedParameters, optimizer: Optimizer) -> dict[st
 def _shards(
     parameters: ShardedParameters, optimizer: Optimizer, names: Iterable[str]
 ) -> dict[str, TensorShards]:
-    return {
-        key: TensorShards(parameters.shapes[name], parameters.pieces(name, tensor))
-        for name in names
-        for key, tensor in zip(
-            keys_of(name, optimizer.moment_names(name)), (None, *optimizer.moments[name]), strict=True
-        )
-    }
+    found = {}
+    for name in names:
+        keys, moments = keys_of(name, optimizer.moment_names(name)), optimizer.moments[name]
+        if name in optimizer.packed:
+            for shard, packed in zip(parameters.pieces(name), moments, strict=True):
+                found[packed_moments.key_of(name, shard)] = TensorShards(
+                    packed.shape, [LocalShard((0,), packed)]
+                )
+            moments = []
+        for key, tensor in zip(keys, (None, *moments), strict=True):
+            found[key] = TensorShards(parameters.shapes[name], parameters.pieces(name, tensor))
+    return found
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -15,6 +15,7 @@ _ELSEWHERE = {
     for key, names in {
         "model.chat_template": "chat_template_path template",
         "model.activation_checkpointing": "gradient_checkpointing",
+        "model.quantization": "load_in_4bit quantization_bit",
         "data.source": "dataset dataset_name",
         "data.eval_source": "eval_dataset",
         "data.eval_fraction": "val_size",
@@ -24,6 +25,7 @@ _ELSEWHERE = {
         "training.train_iters": "max_steps",
         "training.global_batch_size": "batch_size per_device_train_batch_size gradient_accumulation_steps",
         "training.precision": "bf16 fp16",
+        "optimizer.name": "optim",
         "optimizer.lr": "learning_rate",
         "lr_scheduler.name": "lr_scheduler_type",
         "lora.rank": "r lora_r use_peft finetuning_type",

@@ -18,6 +18,7 @@ from hp_trainer.errors import InputError, first_line, without_secrets
 
 ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
 # It stands for `data.source` where no data is read.
+Overrides = dict[str, Any]  # by dotted key
 NO_SOURCE = "-"
 
 
@@ -174,3 +175,13 @@ def _holder(settings: dict[str, Any], key: str) -> dict[str, Any]:
             )
         settings = settings[name]
     return settings
+
+
+def overridden(config: Config, overrides: Overrides) -> Config:
+    """Return the config with these dotted keys set."""
+    return validate(config.model_dump(exclude_unset=True), overrides.items(), type(config))
+
+
+def as_arguments(overrides: Overrides) -> list[str]:
+    """Return the overrides as KEY=VALUE arguments."""
+    return [f"{key}={str(value).lower()}" for key, value in overrides.items()]

@@ -24,6 +24,7 @@ from hp_trainer.config.values import AppSection, Section, Text
 from hp_trainer.config.version_1 import GraphV1
 
 VERSION = 1
+LORA_LR = 2e-4
 # At most one key of each group is set. Overriding one clears the others.
 ALTERNATIVES = (
     ("training.train_iters", "training.train_samples", "training.epochs"),
@@ -64,7 +65,7 @@ class Config(Section):
     def _rate_for_lora(cls, given: Any) -> Any:
         lora, optimizer = given.get("lora"), given.get("optimizer", {})
         if isinstance(lora, dict) and lora.get("rank") not in (None, 0, "0") and isinstance(optimizer, dict):
-            return given | {"optimizer": {"lr": 2e-4} | optimizer}
+            return given | {"optimizer": {"lr": LORA_LR} | optimizer}
         return given
 
     @field_validator("version")
@@ -118,7 +119,7 @@ class Config(Section):
         return reshard
 
     @property
-    def activation_checkpointing(self) -> Literal["none", "selective", "full"] | None:
+    def activation_checkpointing(self) -> Literal["none", "selective", "full", "offload"] | None:
         """The mode of activation checkpointing, or None for `auto`."""
         key, own = "model.activation_checkpointing", self.model.activation_checkpointing
         return self._resolved(key, own)  # type: ignore[no-any-return]

@@ -6,13 +6,13 @@ from hp_models import (
     ExecutionPath,
     ModelSource,
     OutputFolder,
-    PretrainedLoader,
     TokenizerEdits,
     export_model,
     with_vision_tower,
 )
 from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.identity import (
+    LATER_KEYS,
     MODEL_CONFIG,
     began_without_adapter,
     differences,
@@ -63,10 +63,10 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
             checkpoint.record.untrained_tokens,
         )
         model, as_in_source = ModelBuilder(
-            config, source.config, path, min_vocab_size=edits.min_vocab_size, token_rows=rows
+            config, source.config, path, min_vocab_size=edits.min_vocab_size, token_rows=rows, source=source
         ).build()
         seed = config.training.seed if config.model.from_scratch else None
-        loader = PretrainedLoader(source, as_in_source, scratch_seed=seed)
+        loader = model.frozen.open(source, as_in_source, seed)
         dtype = DTYPES[config.checkpoint.export_dtype] if config.checkpoint.export_dtype else None
         try:
             export_model(
@@ -96,7 +96,7 @@ def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource,
         )
     now = identify_model(config, source, record.identity["training.precision"])
     now = {k: v for k, v in now.items() if k.startswith(("model.", "lora.", "training.seed", MODEL_CONFIG))}
-    before = {"lora.experts": False, "lora.use_rslora": False} | record.identity  # Version 0.1 had neither.
+    before = LATER_KEYS | record.identity
     if changes := differences(before | record.tokenizer, now | identify_tokenizer(source)):
         opening = f"{folder.path} was trained with another model than this export would be made of:"
         raise InputError("\n".join([opening, *changes, "Undo that. The export's own files can be edited."]))

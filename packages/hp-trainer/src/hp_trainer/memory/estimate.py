@@ -1,15 +1,17 @@
 """A rank's memory by arithmetic. `auto`, the refusal of a model that does not fit, and `plan` all use it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
-from hp_mesh import Layout
+from hp_mesh import Device, Layout
 from hp_models import ModelWithLoss
 from hp_parallel import ParallelConfig, Plan, is_expert_weight
+from hp_trainer.config.schema import Config
 from hp_trainer.optim.groups import MOMENTS, ParamGroup
+from hp_trainer.optim.moments_8bit import BYTES_PER_ELEMENT
 
 GB = 2**30
 # The share of a device's memory that a run may need at its peak. The rest is for the allocator's slack,
@@ -20,20 +22,24 @@ FILLED_BY_AUTO = 0.8
 # The share of a rank's host memory that the copy for a background save may take.
 MOST_STAGED = 0.3
 # Saved activations, as a multiple of the widths that enter and leave a layer's matmuls.
-_SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06}
+_SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06, "offload": 0.0}
 
-Recomputation = Literal["none", "selective", "full"]
+Recomputation = Literal["none", "selective", "full", "offload"]
 
 
 def checkpoint_bytes(model: ModelWithLoss, groups: Sequence[ParamGroup]) -> int:
-    """Return the size of the trained weights and their optimizer's moments, all in fp32."""
+    """Return the size of the trained weights, counted in fp32, and of their optimizer's moments."""
     named = dict(model.model.named_parameters())
-    return sum(4 * named[name].numel() * (1 + len(MOMENTS[g.optimizer])) for g in groups for name in g.names)
+    each = {kind: 4 * len(names) or BYTES_PER_ELEMENT for kind, names in MOMENTS.items()}
+    return int(sum(named[name].numel() * (4 + each[g.optimizer]) for g in groups for name in g.names))
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What the fullest rank holds. Sizes count parameters, before FSDP unless said."""
+    """What the fullest rank holds. Sizes count parameters, before FSDP unless said.
+
+    A quantized weight counts as so many parameters in the compute type as would take its bytes.
+    """
 
     layout: Layout
     whole: int  # of the whole model
@@ -45,8 +51,14 @@ class Footprint:
     widths: float  # inputs and outputs of the blocks' matmuls, for one of a micro-batch's tokens
     blocks: int
     element: int  # the bytes of one number in the compute type
-    bytes_trained: float  # for an fp32 weight, its gradient and the optimizer's state
+    master: int  # those of a master weight
+    moments: float  # those of a trained weight's optimizer state
     has_tower: bool
+    sliced_widths: float  # the part of `widths` that slices shorten
+    can_offload: bool
+    hidden: float  # a block's input, for one of a micro-batch's tokens
+    embedding: int  # what could stay on the host
+    decoded: int  # the largest quantized weight, which is decoded whole for each of its matmuls
 
     @classmethod
     def of(
@@ -56,18 +68,33 @@ class Footprint:
         layout: Layout,
         dtype: torch.dtype,
         groups: Sequence[ParamGroup],
+        config: Config | None = None,
+        *,
+        eager: bool = True,
     ) -> "Footprint":
-        """Measure a model on `meta`. Without `groups` there is no optimizer."""
+        """Measure a model on `meta`. Without `groups` there is no optimizer.
+
+        Only the `eager` engines offload activations and run MLPs in slices.
+        """
         shares, named = plan.check(model.model, layout), dict(model.model.named_parameters())
         trained = sum(p.numel() for p in named.values() if p.requires_grad)
-        bytes_trained = 4 + (checkpoint_bytes(model, groups) / trained if groups else 4)
-        widths = sum(
+        moments = checkpoint_bytes(model, groups) / trained - 4 if groups else 0
+        # FSDP reduces gradients into the masters' type, so it holds them in fp32.
+        in_bf16 = config and config.training.master_weights == "bf16" and dtype == torch.bfloat16
+        sharded = layout.dp_shard > 1 or layout.edp_shard > 1 or (config and config.fsdp_config.cpu_offload)
+        formats = {model.frozen.name_in_model(name): one for name, one in model.frozen.formats.items()}
+        embedding = model.frozen.movable_embedding if layout.tp == layout.pp == 1 and eager else None
+        widths = {
             # A depthwise convolution's weight is [channels, 1, width].
-            sum(p.shape[1:]) * model.family.active_experts if is_expert_weight(name, p) else sum(p.shape[:2])
+            p: sum(p.shape[1:]) * model.family.active_experts
+            if is_expert_weight(name, p)
+            else sum(p.shape[:2])
             for block in model.blocks
             for name, p in block.named_parameters()
-            if p.ndim > 1
-        )
+            # An adapter reads its layer's input, and adds to its output.
+            if p.ndim > 1 and ".lora_" not in name
+        }
+        sliced = sum(widths.get(p, 0) for mlp in (model.mlps if eager else ()) for p in mlp.parameters())
         # Without sequence parallelism, about a third of the activations is whole on each TP rank.
         spread = layout.cp / (1 / layout.tp if plan.sequence_parallel else (1 + 2 / layout.tp) / 3)
 
@@ -76,7 +103,8 @@ class Footprint:
             for name, share in shares.items():
                 if rank in share.stage_ranks:
                     parts = 1 if share.split is None else layout.ep if share.expert else layout.tp
-                    held[named[name]] = named[name].numel() / parts
+                    count = formats[name].nbytes / dtype.itemsize if name in formats else named[name].numel()
+                    held[named[name]] = count / parts
                     own[named[name]] = held[named[name]] / (
                         layout.edp_shard if share.expert else layout.dp_shard
                     )
@@ -87,20 +115,29 @@ class Footprint:
                 for sizes in (held, own)
                 for trains in (True, False)
             )
-            whole = sum(p.numel() for p in named.values())
-            counts = (
-                whole,
-                trainable,
-                frozen,
-                own_trainable,
-                own_frozen,
-                gathered,
-                widths / spread,
-                len(blocks),
+            return cls(
+                layout,
+                sum(p.numel() for p in named.values()),
+                *(trainable, frozen, own_trainable, own_frozen, gathered),
+                widths=sum(widths.values()) / spread,
+                blocks=len(blocks),
+                element=dtype.itemsize,
+                master=2 if in_bf16 and eager and not sharded else 4,
+                moments=moments,
+                has_tower=model.vision is not None,
+                sliced_widths=sliced / spread,
+                can_offload=eager and bool(blocks),
+                hidden=model.model.get_input_embeddings().get_parameter("weight").shape[1] / layout.cp,
+                embedding=0 if embedding is None else embedding.numel(),
+                decoded=max((named[name].numel() for name in formats), default=0),
             )
-            return cls(layout, *counts, dtype.itemsize, bytes_trained, model.vision is not None)
 
         return max(map(on, range(layout.pp)), key=lambda size: size.state)
+
+    @property
+    def bytes_trained(self) -> float:
+        """The bytes for a master weight, its fp32 gradient and the optimizer's state."""
+        return self.master + 4 + self.moments
 
     @property
     def state(self) -> float:
@@ -110,24 +147,52 @@ class Footprint:
     def on_device(self, *, offload: bool) -> float:
         """Return the bytes on the device before any activations: the state and its working copies."""
         if (self.own_trainable, self.own_frozen) == (self.trainable, self.frozen) and not offload:
-            return self.state + (self.element * self.trainable if self.element < 4 else 0)
-        working = self.element * self.gathered + (
+            copies = self.trainable if self.element < self.master else 0
+            return self.state + self.element * (copies + self.decoded)
+        working = self.element * (self.gathered + self.decoded) + (
             4 * self.trainable if self.layout.pp > 1 else self.element * self.gathered
         )
         return (0 if offload else self.state) + working
 
-    def per_token(self, recomputation: Recomputation) -> float:
-        """Return the bytes of activations for a token.
+    def keeps_embedding_on_host(self, parallel: ParallelConfig, device: Device) -> bool:
+        """Return whether the embedding is no parameter on the device. On a CPU it then stays in its file."""
+        lean_cpu = device.torch.type == "cpu" and self.decoded > 0
+        return self.embedding > 0 and (parallel.activation_checkpointing == "offload" or lean_cpu)
+
+    def without_embedding(self) -> "Footprint":
+        """Return what is left on the device once the embedding stays on the host."""
+        own = self.own_frozen - self.embedding / self.layout.dp_shard
+        frozen, gathered = self.frozen - self.embedding, self.gathered - self.embedding
+        return replace(self, frozen=frozen, own_frozen=own, gathered=gathered, embedding=0)
+
+    def per_token(self, recomputation: Recomputation, *, sliced: bool = False) -> float:
+        """Return the bytes of activations for a token, without those of the one slice that is running.
 
         A recomputed block holds all of its own for a while.
         """
-        one_block = 0 if recomputation == "none" else _SAVED["none"] / max(self.blocks, 1)
-        return max(self.widths, 1) * self.element * (_SAVED[recomputation] + one_block)
+        widths = max(self.widths - self.sliced_widths * sliced, 1)
+        if recomputation in ("none", "selective"):
+            saved = widths * _SAVED[recomputation] + sliced * self.blocks * self.hidden
+        else:
+            saved = self.widths * _SAVED[recomputation]
+        one_block = 0 if recomputation == "none" else widths * _SAVED["none"] / max(self.blocks, 1)
+        return self.element * (saved + one_block)
+
+    def activations(self, recomputation: Recomputation, tokens: int, chunk: int) -> float:
+        """Return the bytes of a micro-batch's activations, with MLPs in slices of `chunk` tokens, or 0."""
+        if not 0 < chunk < tokens:
+            return tokens * self.per_token(recomputation)
+        one_slice = chunk * self.sliced_widths * self.element * _SAVED["none"] / self.blocks
+        return tokens * self.per_token(recomputation, sliced=True) + one_slice
+
+    def offloaded(self, tokens: int) -> float:
+        """Return the bytes of the blocks' inputs that a micro-batch leaves on the host."""
+        return tokens * self.hidden * self.blocks * self.element
 
     def parts(self, parallel: ParallelConfig, tokens: int, count: int, *, offload: bool) -> dict[str, float]:
         """Return the bytes at a step's peak by kind, for `count` micro-batches of at most `tokens`."""
-        own = 0 if offload else 4 * self.own_trainable
-        gradients, optimizer = own, own * (self.bytes_trained - 8) / 4
+        own = 0 if offload else self.own_trainable
+        gradients, optimizer = 4 * own, self.moments * own
         weights = self.on_device(offload=offload) - gradients - optimizer
         if offload or (self.own_trainable, self.own_frozen) != (self.trainable, self.frozen):
             if self.layout.pp > 1:
@@ -136,10 +201,11 @@ class Footprint:
                 weights += self.element * (self.trainable + self.frozen - self.gathered)
             if self.layout.pp > 1 or (parallel.reduce_once and count > 1):
                 gradients += 4 * self.trainable
-        activations = tokens * self.per_token(parallel.activation_checkpointing)
         return {
             "weights": weights,
             "gradients": gradients,
             "optimizer": optimizer,
-            "activations": activations,
+            "activations": self.activations(
+                parallel.activation_checkpointing, tokens, parallel.mlp_chunk_tokens
+            ),
         }

@@ -1,12 +1,18 @@
 """Refusing a model that cannot fit, before its weights are downloaded."""
 
 import math
+from collections.abc import Callable
+
+import torch
 
 from hp_mesh import Device, World
-from hp_models import ModelWithLoss
+from hp_models import ModelError, ModelWithLoss
+from hp_trainer.config.reading import as_arguments, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
+from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, Footprint
+from hp_trainer.memory.savings import Saving, savings
 
 
 def check_reference_fits(model: ModelWithLoss, device: Device, config: Config) -> None:
@@ -21,19 +27,43 @@ def check_reference_fits(model: ModelWithLoss, device: Device, config: Config) -
         )
 
 
-def check_fit(size: Footprint, device: Device, config: Config) -> None:
+def cheapest_savings(
+    config: Config, dtype: torch.dtype, device: Device, longest: int, size_with: Callable[[Config], Footprint]
+) -> list[str]:
+    """Return the least change that makes the job fit, for training in full and for LoRA, as advice."""
+
+    def fits(saving: Saving) -> bool:
+        try:
+            size = size_with(changed := overridden(config, saving.keys))
+        except (InputError, ModelError):
+            return False
+        recomputation, chunk = auto.means(size, device, changed)[-1]
+        needed = auto.held(size, device, changed, recomputation) + size.activations(
+            recomputation, longest, chunk
+        )
+        return needed <= FILLED_BY_AUTO * (device.memory or math.inf)
+
+    found = filter(None, (next(filter(fits, ladder), None) for ladder in savings(config, dtype)))
+    return [f"use {saving.change} ({' '.join(as_arguments(saving.keys))})" for saving in found]
+
+
+def check_fit(
+    size: Footprint, device: Device, config: Config, advise: Callable[[], list[str]] = list
+) -> None:
     """Refuse a layout in which the weights, gradients and optimizer state alone do not fit."""
     layout, on_cpu = size.layout, device.torch.type == "cpu"
     offload = config.fsdp_config.cpu_offload and not on_cpu
-    needs = [(size.on_device(offload=offload), device.memory, device.name)]
+    needs = [
+        (auto.held(size, device, config, auto.means(size, device, config)[-1][0]), device.memory, device.name)
+    ]
     needs += [(size.state, device.host_memory, "the host")] if offload else []
     for needed, memory, place in needs:
         if memory is None or needed <= memory:
             continue
         per_device = 80 * GB if on_cpu else memory
         room = FILLED_BY_AUTO * per_device - 2 * size.element * size.gathered
-        fixes = ["train fewer weights with lora.rank=16 or model.freeze", "use a smaller model"]
-        fixes += ["verify the first layers only, with --layers"] if size.bytes_trained == 8 else []
+        fixes = [*advise(), "train fewer weights with model.freeze", "use a smaller model"]
+        fixes += ["verify the first layers only, with --layers"] if not size.moments else []
         if on_cpu:
             fixes.append(
                 f"use a machine with over {needed * layout.world_size / FILLED_BY_AUTO / GB:,.0f} GB"

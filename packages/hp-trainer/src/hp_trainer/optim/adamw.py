@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from hp_mesh import local_part
@@ -34,28 +34,54 @@ class AdamW:
         parameters = [self._parameters[name] for name in names]
         values = [local_part(parameter) for parameter in parameters]
         gradients = [local_part(p.grad) for p in parameters if p.grad is not None]
-        device, grad_scale = values[0].device, None
-        # torch_npu's fused kernel is not known to divide by grad_scale.
-        fused = device.type != "npu"
-        if not fused:
-            foreach_div_(gradients, divide_gradients_by)
-        elif divide_gradients_by != 1:
-            grad_scale = torch.full((), divide_gradients_by, device=device)
-        adamw(
+        first, second = ([self.moments[name][index] for name in names] for index in (0, 1))
+        adamw_update(
             values,
             gradients,
-            [self.moments[name][0] for name in names],
-            [self.moments[name][1] for name in names],
-            [],
-            list(torch.full((len(names),), number - 1.0, device=device if fused else "cpu")),
-            foreach=False,
-            fused=fused,
-            grad_scale=grad_scale,
-            amsgrad=False,
-            beta1=self._config.betas[0],
-            beta2=self._config.betas[1],
-            lr=lr,
-            weight_decay=group.weight_decay,
-            eps=self._config.eps,
-            maximize=False,
+            first,
+            second,
+            self._config,
+            number,
+            lr,
+            group.weight_decay,
+            divide_gradients_by,
         )
+
+
+def adamw_update(
+    values: list[Tensor],
+    gradients: list[Tensor],
+    first_moments: list[Tensor],
+    second_moments: list[Tensor],
+    config: training.Optimizer,
+    number: int,
+    lr: float,
+    weight_decay: float,
+    divide_gradients_by: float = 1.0,
+) -> None:
+    """Make torch's update `number` of fp32 tensors, in place."""
+    device, grad_scale = values[0].device, None
+    # torch_npu's fused kernel is not known to divide by grad_scale.
+    fused = device.type != "npu"
+    if not fused:
+        foreach_div_(gradients, divide_gradients_by)
+    elif divide_gradients_by != 1:
+        grad_scale = torch.full((), divide_gradients_by, device=device)
+    adamw(
+        values,
+        gradients,
+        first_moments,
+        second_moments,
+        [],
+        list(torch.full((len(values),), number - 1.0, device=device if fused else "cpu")),
+        foreach=False,
+        fused=fused,
+        grad_scale=grad_scale,
+        amsgrad=False,
+        beta1=config.betas[0],
+        beta2=config.betas[1],
+        lr=lr,
+        weight_decay=weight_decay,
+        eps=config.eps,
+        maximize=False,
+    )

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,7 +12,9 @@ from hp_trainer.errors import InputError
 from hp_trainer.optim.muon import hidden_matrices
 
 # The tensors that each optimizer keeps for a parameter, by their names in a checkpoint.
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",)}
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",), "adamw_8bit": ()}
+# A smaller parameter keeps fp32 moments, as it does in bitsandbytes.
+_FEWEST_FOR_8_BITS = 4096
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,13 @@ class ParamGroup:
     names: list[str]
     lr: float
     weight_decay: float
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
 
 
 def group_parameters(model: PreTrainedModel, config: training.Optimizer) -> list[ParamGroup]:
     """Put each trainable parameter in the first group that matches any of its names, else in the default one.
 
-    In a group under Muon, whatever is no hidden matrix takes AdamW with the same settings.
+    What does not suit its group's optimizer, such as a vector under Muon, takes AdamW with the same settings.
     """
     aliases: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -36,12 +38,14 @@ def group_parameters(model: PreTrainedModel, config: training.Optimizer) -> list
             aliases.setdefault(parameter, []).append(name)
     left, groups = {names[0]: names for names in aliases.values()}, list[ParamGroup]()
     matrices = {aliases[p][0] for p in hidden_matrices(model, model.get_output_embeddings()) if p in aliases}
+    sizes = {names[0]: parameter.numel() for parameter, names in aliases.items()}
 
     def add(names: list[str], optimizer: str, lr: float, weight_decay: float) -> None:
-        of_muon = [name for name in names if optimizer == "muon" and name in matrices]
-        of_adamw = [name for name in names if optimizer != "muon" or name not in matrices]
-        both = ParamGroup(of_muon, lr, weight_decay, "muon"), ParamGroup(of_adamw, lr, weight_decay)
-        groups.extend(group for group in both if group.names)
+        kinds: dict[Any, list[str]] = {"muon": [], "adamw_8bit": [], "adamw": []}
+        for name in names:
+            suits = name in matrices if optimizer == "muon" else sizes[name] >= _FEWEST_FOR_8_BITS
+            kinds[optimizer if suits else "adamw"].append(name)
+        groups.extend(ParamGroup(own, lr, weight_decay, kind) for kind, own in kinds.items() if own)
 
     for group in config.groups:
         names = [

@@ -1,5 +1,7 @@
 """One optimizer over all parameter groups."""
 
+from collections.abc import Collection
+
 import torch
 
 from hp_mesh import MeshContext
@@ -7,11 +9,15 @@ from hp_parallel import ShardedParameters
 from hp_trainer.config.sections import training
 from hp_trainer.optim.adamw import AdamW
 from hp_trainer.optim.groups import MOMENTS, ParamGroup
+from hp_trainer.optim.lean_adamw import LeanAdamW
 from hp_trainer.optim.muon import Muon
 
 
 class Optimizer:
-    """It updates each group with that group's optimizer. `dtype` is the one that the model computes in."""
+    """It updates each group with that group's optimizer. `dtype` is the one that the model computes in.
+
+    The `rounded` parameters hold bf16 values, and `seed` decides how their updates are rounded.
+    """
 
     def __init__(
         self,
@@ -20,19 +26,26 @@ class Optimizer:
         config: training.Optimizer,
         mesh: MeshContext,
         dtype: torch.dtype,
+        rounded: Collection[str] = (),
+        seed: int = 0,
     ) -> None:
         self._groups, self._peak = groups, config.lr
         self._kinds = {name: group.optimizer for group in groups for name in group.names}
-        self._adamw = AdamW(parameters.trainable, self._names("adamw"), config)
+        self._adamw = AdamW(
+            parameters.trainable, [n for n in self._names("adamw") if n not in rounded], config
+        )
+        self._lean = LeanAdamW(parameters, set(self._names("adamw_8bit")), rounded, config, seed)
+        self.packed = self._lean.packed
         self._muon = Muon(parameters, self._names("muon"), mesh, dtype)
-        self.moments = self._adamw.moments | self._muon.moments
+        self.moments = self._adamw.moments | self._lean.moments | self._muon.moments
 
     def step(self, number: int, rates: list[float], divide_gradients_by: float) -> None:
         """Make update `number`, counted from 1, at each group's rate. Every rank calls it."""
         of_muon: dict[str, tuple[float, float]] = {}
         for group, lr in zip(self._groups, rates, strict=True):
-            if group.optimizer == "adamw":
+            if group.optimizer != "muon":
                 self._adamw.step(group, lr, number, divide_gradients_by)
+                self._lean.step(group, lr, number, divide_gradients_by)
             else:
                 of_muon |= dict.fromkeys(group.names, (lr, group.weight_decay))
         if of_muon:
@@ -47,7 +60,7 @@ class Optimizer:
         return [rate * factor for rate in rates]
 
     def moment_names(self, name: str) -> tuple[str, ...]:
-        """Return the names of a trainable parameter's moments, whichever rank holds it."""
+        """Return the names of a parameter's moments, whichever rank holds it. 8-bit ones have none."""
         return MOMENTS[self._kinds[name]]
 
     def clear(self) -> None:

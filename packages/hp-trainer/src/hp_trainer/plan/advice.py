@@ -7,10 +7,11 @@ from datetime import date
 
 from hp_data import DataError
 from hp_models import ModelError
+from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import aliases_of
 from hp_trainer.data.dataset import read_data
 from hp_trainer.errors import InputError
-from hp_trainer.plan.layouts import Overrides, overridden
+from hp_trainer.memory.savings import savings
 from hp_trainer.plan.machines import Machines
 from hp_trainer.plan.search import Candidate, Search
 
@@ -34,15 +35,23 @@ def advise(search: Search, machines: Machines, closest: Candidate) -> Iterator[A
     """Yield the changes that make the job fit. `closest` is the layout that came nearest to fitting."""
     config, found = search.config, []
     lean: Overrides = {}
-    if config.activation_checkpointing not in (None, "full"):
-        key = "model.activation_checkpointing"
-        lean |= dict.fromkeys(aliases_of(config, key) or [key], "full")
+    key = "model.activation_checkpointing"
+    if aliases_of(config, key) and config.activation_checkpointing != "full":
+        lean |= dict.fromkeys(aliases_of(config, key), "full")
+    elif config.activation_checkpointing and not aliases_of(config, key):
+        lean[key] = "auto"
+    if config.model.mlp_chunk_tokens != "auto":
+        lean["model.mlp_chunk_tokens"] = "auto"
     if config.training.micro_batch_tokens != "auto" or config.training.micro_batch_size:
         lean["training.micro_batch_tokens"] = "auto"
     if lean and not closest.ruled_out:
         found.append(_with("recomputation and smaller micro-batches", search, machines, lean))
-    if not config.lora.rank:
-        found.append(_with("LoRA", search, machines, _LORA))
+    for ladder in savings(config, search.dtype):
+        # The user's own settings stay if they can.
+        tries = ((saving, more) for saving in ladder for more in ([{}, lean] if lean else [{}]))
+        found.append(
+            next(filter(None, (_with(s.change, search, machines, more | s.keys) for s, more in tries)), None)
+        )
     if not any(found) and search.precision == "fp32":
         keys = ({} if config.lora.rank else _LORA) | {"training.precision": "bf16"}
         found.append(_with("LoRA in bf16", search, machines, keys))

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hp_mesh import Layout, MeshContext
+from hp_mesh import Layout, MeshContext, local_part
 from hp_parallel import ParallelConfig
 from hp_trainer._compat import without_dispatch_modes
 from hp_trainer.config.schema import for_trial
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.optim.groups import group_parameters
+from hp_trainer.optim.moments_8bit import code_maps
 from hp_trainer.plan.fakes import fake_ranks, fake_tensors
 from hp_trainer.plan.workload import Workload
 from hp_trainer.trainer.batch import GlobalBatch
@@ -34,11 +35,21 @@ class Trace:
     labels: list[str]  # each block's, of PARTS
     own: set[int | None]  # the blocks that FSDP can offload
     saved: int  # bytes, in a checkpoint
+    offloaded: set[int]  # the activations' blocks on the host
+    embedding: int | None  # its block, if it stays on the host
 
     @property
     def at_rest(self) -> int:
         """The bytes that outlast the step."""
         return sum(dict(self.events).values())
+
+    def as_pinned(self) -> "Trace":
+        """Return the trace with each offloaded block rounded up to a power of two, as pinned memory is."""
+        events = [
+            (block, 1 << (size - 1).bit_length() if size and block in self.offloaded else size)
+            for block, size in self.events
+        ]
+        return replace(self, events=events)
 
     def peak(self, without: Collection[int | None] = ()) -> dict[str, float]:
         """Return the bytes of each of PARTS at the moment when their sum is largest."""
@@ -64,6 +75,7 @@ def dry_run(
     *,
     rank: int,
     on_cpu: bool,
+    embedding_on_host: bool,
 ) -> Trace:
     """Take the heaviest step as one of the layout's ranks, and return what that rank allocated."""
     config = for_trial(builder.config)
@@ -79,8 +91,21 @@ def dry_run(
     )
     longest, media = data.profile.longest, data.preprocessor.media
     spec = ParallelModelSpec(
-        builder, model, as_in_source, plan, parallel, tokens, groups, fp8, extensions, longest, media
+        builder,
+        model,
+        as_in_source,
+        plan,
+        parallel,
+        tokens,
+        groups,
+        fp8,
+        extensions,
+        longest,
+        media,
+        embedding_on_host,
     )
+    if any(group.optimizer == "adamw_8bit" for group in groups):
+        code_maps(torch.device("cpu"))  # They are cached, so they must be real.
     with fake_ranks(rank, layout.world_size, even_alone=parallel.cpu_offload):
         mesh = MeshContext(layout, torch.device("cpu"))
         with fake_tensors(on_cpu=on_cpu) as tracker:
@@ -114,8 +139,13 @@ def dry_run(
             del held
             tracker.label = "optimizer"
             trainer.optimizer_step()
-            saved = sum(moment.nbytes for own in moments for moment in (own[0], *own))
-            return Trace(tracker.events.copy(), tracker.labels, offloadable, saved)
+            saved = sum(local_part(p).nbytes for p in module.parameters.trainable.values())
+            saved += sum(moment.nbytes for own in moments for moment in own)
+            on_host = model.frozen.host_embedding
+            embedding = None if on_host is None else tracker.block_of(on_host.weight)
+            return Trace(
+                tracker.events.copy(), tracker.labels, offloadable, saved, tracker.on_host, embedding
+            )
 
 
 def _fullest(batches: Sequence[GlobalBatch], stages: int) -> tuple[GlobalBatch, int]:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from hp_kernels import attention_workspace, recurrence_workspace
+from hp_kernels import attention_workspace, quantized_workspace, recurrence_workspace
 from hp_losses import head_workspace
 from hp_mesh import local_part
 from hp_trainer import _compat
@@ -33,6 +33,7 @@ class MemoryTracker:
         self.label = "weights"  # of the blocks to come
         self.labels: list[str] = []
         self.events: list[tuple[int, int]] = []  # a block, and its size from then on
+        self.on_host: set[int] = set()  # the blocks that hold offloaded activations
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
         self._from_backward: set[int] = set()
 
@@ -106,6 +107,8 @@ class _Faking(TorchDispatchMode):
             tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
             copied = "gather" in func.__name__ or "scatter" in func.__name__
             self._tracker.briefly([max(tensor.nbytes for tensor in tensors)] if copied else [])
+        elif func.name() == "hp::host_buffer":
+            self._tracker.on_host.add(len(self._tracker.labels) - 1)
         elif func.namespace == "hp":
             named = dict(zip((one.name for one in _compat.schema_of(func).arguments), args, strict=False))
             self._tracker.briefly(_scratch(func.overloadpacket.__name__, named, self._on_cpu))
@@ -191,6 +194,8 @@ def _scratch(operator: str, given: dict[str, Any], on_cpu: bool) -> list[int]:
     """Return the bytes that hp's operators hold while they run, which their fakes do not show."""
     if operator == "chunked_head":
         return head_workspace(given, on_cpu=on_cpu)
+    if operator == "quantized_matmul":
+        return quantized_workspace(given)
     if operator.startswith("attention"):
         return attention_workspace(given, backward=operator.endswith("backward"), on_cpu=on_cpu)
     if operator.startswith("recurrence"):

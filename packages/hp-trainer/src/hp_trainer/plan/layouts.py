@@ -3,26 +3,13 @@
 import math
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 from hp_models import ModelWithLoss
-from hp_trainer.config.reading import validate
+from hp_trainer.config.reading import Overrides
 from hp_trainer.config.schema import Config, aliases_of
 from hp_trainer.plan.machines import NODE
 
-Overrides = dict[str, Any]
-
 _AXES = ("tp_size", "cp_size", "pp_size", "ep_size")
-
-
-def overridden(config: Config, overrides: Overrides) -> Config:
-    """Return the config with these dotted keys set."""
-    return validate(config.model_dump(exclude_unset=True), overrides.items(), type(config))
-
-
-def as_arguments(overrides: Overrides) -> list[str]:
-    """Return the overrides as KEY=VALUE arguments."""
-    return [f"{key}={str(value).lower()}" for key, value in overrides.items()]
 
 
 def fewest_ranks(config: Config) -> int:

@@ -11,7 +11,8 @@ from hp_trainer.plan.machines import NODE, Machines
 _SHARE_OF_PEAK = 0.4
 # Bytes a second that a rank sends.
 _IN_A_NODE, _BETWEEN_NODES, _BETWEEN_CPUS = 200e9, 40e9, 1e9
-_RECOMPUTED = {"none": 1.0, "selective": 1.1, "full": 4 / 3}
+_RECOMPUTED = {"none": 1.0, "selective": 1.1, "full": 4 / 3, "offload": 4 / 3}
+_SLICED = 0.2  # MLPs in slices run forward once more.
 # An accelerator spends about as long on starting a micro-batch's kernels as on so many tokens.
 _START_IN_TOKENS = 256
 
@@ -51,7 +52,8 @@ def pace(
     layout, count = size.layout, max(len(lengths), size.layout.pp)
     tokens = sum(lengths) / (layout.tp * layout.cp) + (0 if machines.on_cpu else count * _START_IN_TOKENS)
     compute = tokens / layout.pp * seconds_a_token / _SHARE_OF_PEAK
-    compute *= _RECOMPUTED[parallel.activation_checkpointing] * (count + layout.pp - 1) / count
+    compute *= _RECOMPUTED[parallel.activation_checkpointing] + _SLICED * bool(parallel.mlp_chunk_tokens)
+    compute *= (count + layout.pp - 1) / count
 
     def seconds(traffic: list[tuple[float, int]]) -> float:
         if machines.on_cpu:

@@ -10,18 +10,20 @@ from typing import Any
 from hp_data import Report
 from hp_models import probe
 from hp_trainer.app import App
+from hp_trainer.config.reading import as_arguments
 from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import read_data
 from hp_trainer.errors import as_input_errors
 from hp_trainer.memory.estimate import GB, USABLE
 from hp_trainer.plan.advice import Advice, advise
-from hp_trainer.plan.layouts import as_arguments, fewest_ranks
+from hp_trainer.plan.layouts import fewest_ranks
 from hp_trainer.plan.machines import NODE, Machines
 from hp_trainer.plan.pace import assumptions
 from hp_trainer.plan.search import Candidate, Search, process_memory
 from hp_trainer.runtime.console import note, say
 from hp_trainer.telemetry.data_report import prefix_savings
+from hp_trainer.trainer.model.continued import with_adapter_settings
 
 _ROWS = 8
 
@@ -33,6 +35,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
         machines = Machines.meant(config, devices or fewest_ranks(config), memory)
         data = read_data(config, date.today(), app)
         source = data.preprocessor.source
+        config = with_adapter_settings(config, source)
         path = probe(source.config, trust_remote_code=source.trust_remote_code)
         search = Search(config, app, data, path, machines, process_memory())
         # An app's own engine captures a graph for each dry run, which is slow.
@@ -44,6 +47,8 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
     sharing = prefix_savings(Report(data.dataset, data.preprocessor.tokenizer), config)
     if path.note:
         note(path.note)
+    if best.fits and not machines.on_cpu and best.host > (here := machines.device.host_memory or best.host):
+        note(f"each rank needs {best.host / GB:,.1f} GB of host memory, and has {here / GB:,.1f} GB here")
     if best.fits and len(search.workload.usual) < ranks:
         note(
             f"{records} records a step leave some of {ranks} data ranks idle; raise "
@@ -54,6 +59,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
             "fits": best.fits,
             "overrides": as_arguments(best.overrides) if best.fits else [],
             "peak_memory_gb": best.peak / GB,
+            "host_memory_gb": best.host / GB,
             **_as_json(machines),
             "parameters": sum(parameter.numel() for parameter in search.model.parameters()),
             "precision": search.precision,
@@ -84,6 +90,7 @@ def _row(one: Candidate) -> dict[str, Any]:
         "fits": one.fits,
         "overrides": as_arguments(one.overrides),
         "peak_memory_gb": one.peak / GB,
+        "host_memory_gb": one.host / GB,
         "memory_gb": {part: size / GB for part, size in one.parts.items()},
         "communicated_gb": one.pace.sent / GB,
         "step_seconds": one.pace.seconds,
@@ -140,7 +147,8 @@ def _arguments(one: Candidate, machines: Machines) -> str:
 def _recommend(best: Candidate, machines: Machines, steps: int) -> None:
     minutes = steps * best.pace.seconds / 60
     takes = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{max(minutes, 1):.0f} min"
-    print(f"Use {best.size.layout}: {best.peak / GB:,.2f} GB a device, and roughly {takes} in all.")
+    host = "" if machines.on_cpu else f", {best.host / GB:,.1f} GB of the host for each"
+    print(f"Use {best.size.layout}: {best.peak / GB:,.2f} GB a device{host}, and roughly {takes} in all.")
     arguments = _arguments(best, machines)
     print(f"Add to train:\n  {arguments}" if arguments else "The config needs no change.")
 
@@ -152,4 +160,6 @@ def _advise(closest: Candidate, advice: list[Advice]) -> None:
         print(f"It would with {one.change} ({best.size.layout}, {best.peak / GB:,.2f} GB a device):")
         print(f"  {_arguments(best, one.machines)}")
     if not advice:
-        print("Neither LoRA, shorter samples nor more such devices would; it takes larger ones.")
+        print(
+            "Neither LoRA, quantization, shorter samples nor more such devices would; it takes larger ones."
+        )

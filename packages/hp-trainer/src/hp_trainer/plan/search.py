@@ -10,6 +10,7 @@ from hp_mesh import Axis, Layout, MeshError
 from hp_models import ExecutionPath, ModelError
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer.app import App
+from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.errors import InputError, first_line
@@ -18,7 +19,7 @@ from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint
 from hp_trainer.memory.fit import check_fit
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.plan.dry_run import Trace, dry_run
-from hp_trainer.plan.layouts import Overrides, layouts, overridden
+from hp_trainer.plan.layouts import layouts
 from hp_trainer.plan.machines import Machines
 from hp_trainer.plan.pace import Pace, pace
 from hp_trainer.plan.workload import Workload, lengths
@@ -51,6 +52,7 @@ class Candidate:
     parts: dict[str, float]  # of the peak, in bytes
     room: float
     ruled_out: bool  # by its weights and their state alone, or by a leaner layout's dry run
+    host: float  # the bytes of host memory for each rank; on a CPU, the peak
     tensors: int = 0  # that its dry run made
     note: str | None = None
 
@@ -65,6 +67,10 @@ class Candidate:
     @property
     def fits(self) -> bool:
         return self.peak <= self.room and not self.ruled_out
+
+
+def _total(parts: dict[str, float]) -> float:
+    return sum(parts.values())
 
 
 def process_memory() -> int:
@@ -105,7 +111,7 @@ class Search:
 
     def least_state(self) -> float:
         """Return the bytes that all ranks together must hold, whatever the layout."""
-        return Footprint.of(self.model, Plan(), Layout(), self.dtype, self._groups).state
+        return Footprint.of(self.model, Plan(), Layout(), self.dtype, self._groups, self.config).state
 
     def ranked(self, machines: Machines) -> list[Candidate]:
         """Rank the layouts by arithmetic: those that fit, fastest first, then the others, smallest first."""
@@ -143,15 +149,27 @@ class Search:
 
     def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
         """Return the same layout, with each setting that was left on `auto` chosen for the least memory."""
-        lean = self._open(one.size.layout, "full", one.tokens and auto.FEWEST_TOKENS, True, False)
+        recomputation, chunk = auto.means(one.size, machines.device, self.config)[-1]
+        chunk = chunk if chunk < self.data.dataset.longest else 0
+        lean = self._open(
+            one.size.layout, recomputation, chunk, one.tokens and auto.FEWEST_TOKENS, True, False
+        )
         return self._estimate(one.overrides | lean, machines)
 
     def _open(
-        self, layout: Layout, recomputation: str, tokens: int | None, reshard: bool, reduce_once: bool
+        self,
+        layout: Layout,
+        recomputation: str,
+        chunk: int,
+        tokens: int | None,
+        reshard: bool,
+        reduce_once: bool,
     ) -> Overrides:
         config, settings = self.config, Overrides()
         if config.activation_checkpointing is None:
             settings["model.activation_checkpointing"] = recomputation
+        if chunk and config.model.mlp_chunk_tokens == "auto":
+            settings["model.mlp_chunk_tokens"] = chunk
         if tokens and config.training.micro_batch_tokens == "auto":
             settings["training.micro_batch_tokens"] = tokens
         if layout.dp_shard > 1 and layout.pp == 1:
@@ -169,7 +187,15 @@ class Search:
         check_support(case, self.app.limits())
         if (key := (layout.tp, layout.pp, layout.ep, sizes.sequence_parallel)) not in self._plans:
             self._plans[key] = plan_of(config, self.model, layout)
-        size = Footprint.of(self.model, self._plans[key], layout, self.dtype, self._groups)
+        size = Footprint.of(
+            self.model,
+            self._plans[key],
+            layout,
+            self.dtype,
+            self._groups,
+            config,
+            eager=self.app.engine is None,
+        )
         parallel, tokens = auto.choose(
             size, device, config, self.dtype, dataset.longest, partial(self._grown, layout.dp)
         )
@@ -178,12 +204,18 @@ class Search:
             for samples in (self.workload.usual, self.workload.fullest)
         )
         offload = parallel.cpu_offload and not machines.on_cpu
-        parts = size.parts(parallel, max(*fullest, dataset.longest), len(fullest), offload=offload)
-        parts |= {"process": self.process} if machines.on_cpu else {}
+        most, on_host = max(*fullest, dataset.longest), size.keeps_embedding_on_host(parallel, device)
+        on_device = size.without_embedding() if on_host else size
+        parts = on_device.parts(parallel, most, len(fullest), offload=offload)
+        offloaded = size.offloaded(most) if parallel.activation_checkpointing == "offload" else 0
+        host = self.process + offloaded + on_host * size.element * size.embedding + offload * size.state
+        if machines.on_cpu:
+            parts |= {"process": self.process, "activations": parts["activations"] + offloaded}
+            host = sum(parts.values())
         room = USABLE * machines.memory
         try:
             check_fit(size, device, config)
-            ruled_out = not offload and size.state > room
+            ruled_out = not offload and size.without_embedding().state > room
         except InputError:
             ruled_out = True
         rate = machines.tflops(config, self.dtype) * 1e12
@@ -192,36 +224,50 @@ class Search:
         chosen = self._open(
             layout,
             parallel.activation_checkpointing,
+            parallel.mlp_chunk_tokens,
             tokens,
             parallel.reshard_after_forward,
             parallel.reduce_once,
         )
-        return Candidate(overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out)
+        return Candidate(overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out, host)
 
     def _dry_run(self, one: Candidate, machines: Machines) -> Candidate:
         config, layout = overridden(self._builder.config, one.overrides), one.size.layout
         builder = replace(self._builder, config=config)
         settings = (self.app, self.data, self.workload, layout, one.parallel, one.tokens)
+        on_host = one.size.keeps_embedding_on_host(one.parallel, machines.device)
         # A pipeline's first stage holds the most activations, and its last the head.
         ranks, offload = {0, layout.world_size - layout.world_size // layout.pp}, one.parallel.cpu_offload
         try:
-            traces = [dry_run(builder, *settings, rank=rank, on_cpu=machines.on_cpu) for rank in ranks]
+            traces = [
+                dry_run(builder, *settings, rank=rank, on_cpu=machines.on_cpu, embedding_on_host=on_host)
+                for rank in ranks
+            ]
         except Exception as error:  # a model that reads its activations' values may fail in any way
             cause = first_line(error, named=True)[:160]
             return replace(one, note=f"by arithmetic, since it cannot run on fake tensors ({cause})")
-        peaks = [
-            self._on_cpu(trace, config, machines)
-            if machines.on_cpu
-            else trace.peak(trace.own if offload else ())
-            for trace in traces
-        ]
-        fullest = max(peaks, key=lambda parts: sum(parts.values()))
-        return replace(one, parts=fullest, tensors=sum(len(trace.labels) for trace in traces))
+        tensors = sum(len(trace.labels) for trace in traces)
+        if machines.on_cpu:
+            parts = max((self._on_cpu(trace, config, machines) for trace in traces), key=_total)
+            return replace(one, parts=parts, host=_total(parts), tensors=tensors)
+        on_device, host = [], 0.0
+        for trace in traces:
+            away = {*trace.offloaded, trace.embedding, *(trace.own if offload else ())}
+            on_device.append(trace.peak(without=away))
+            held = _total(trace.as_pinned().peak(without=set(range(len(trace.labels))) - away))
+            host = max(host, held + trace.saved * self._saves_in_background(config))
+        parts = max(on_device, key=_total)
+        return replace(one, parts=parts, host=self.process + host, tensors=tensors)
+
+    def _saves_in_background(self, config: Config) -> bool:
+        """Such a save copies the weights and the moments."""
+        return 0 < config.checkpoint.every_steps < self.workload.steps and config.checkpoint.async_save
 
     def _on_cpu(self, trace: Trace, config: Config, machines: Machines) -> dict[str, float]:
-        parts = trace.peak()
-        parts["process"] = self.process + _FRAGMENTATION * (sum(parts.values()) - trace.at_rest)
-        # A save in the background copies the weights and the moments.
-        if 0 < config.checkpoint.every_steps < self.workload.steps and config.checkpoint.async_save:
+        # In the type that it is computed in, an embedding stays in its file.
+        mapped = [trace.embedding] if self.data.preprocessor.source.config.dtype == self.dtype else []
+        parts = trace.peak(without=mapped)
+        parts["process"] = self.process + _FRAGMENTATION * (_total(trace.peak()) - trace.at_rest)
+        if self._saves_in_background(config):
             parts["process"] += trace.saved if trace.saved <= MOST_STAGED * machines.memory else 0
         return parts

@@ -30,7 +30,11 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
     share += ", from scratch" if config.model.from_scratch else ""
     say(f"model: {run.record.model}, {total:,} parameters, {share}")
     if model.adapter:
-        say(f"LoRA: {model.adapter}")
+        continued = run.weights.source.continued
+        say(f"LoRA: {model.adapter}" + (f"; it goes on from {continued.name}" if continued else ""))
+    if formats := model.frozen.formats.values():
+        count, held = sum(math.prod(one.shape) for one in formats), sum(one.nbytes for one in formats)
+        say(f"quantized: {count:,} parameters, at {8 * held / count:.2f} bits each")
     print_report(
         Report(run.data.dataset, run.data.preprocessor.tokenizer), config, config.debug.check_dataset
     )
@@ -47,6 +51,7 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
         f"{mesh.layout}, {precision}; "
         f"micro-batches of {size if config.data.packing else 'one sample'}; "
         f"activation checkpointing {spec.parallel.activation_checkpointing}"
+        + (f"; MLPs in slices of {chunk:,} tokens" if (chunk := spec.parallel.mlp_chunk_tokens) else "")
     )
     notes = [
         device.note,

@@ -31,6 +31,7 @@ from hp_trainer.run.folder.identity import (
 from hp_trainer.run.folder.resume import find_start
 from hp_trainer.telemetry.settings import check_settings
 from hp_trainer.trainer.model.builder import DTYPES, precision_on
+from hp_trainer.trainer.model.continued import with_adapter_settings
 from hp_trainer.trainer.model.spec import ParallelModelSpec, build_spec
 from hp_trainer.trainer.parity.startup import check_parity
 from hp_trainer.trainer.trainer import Trainer
@@ -85,6 +86,7 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
         raise
     if earlier and config.training.precision == "auto":  # This device may have other instructions.
         precision = earlier.identity["training.precision"]
+    config = with_adapter_settings(config, data.preprocessor.source)
     source, identity = data.preprocessor.source, identify_run(config, app, data, precision, mesh.dp.size)
     require_same_on_all_ranks(identity, mesh)
     if earlier:
@@ -106,7 +108,7 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
     if origin.resolve() != folder.path.resolve():
         resumed_from = str(Path(config.checkpoint.resume).expanduser().resolve())
     edits, token_rows = asdict(data.profile.edits), data.profile.token_rows
-    record = RunRecord(identity, today, source.name, source.revision, pinned, edits, resumed_from, token_rows)
+    record = RunRecord(identity, today, *source.asked_for, pinned, edits, resumed_from, token_rows)
     record = replace(record, tokenizer=identify_tokenizer(source), reader_version=READER_VERSION)
     if (
         start
@@ -142,7 +144,8 @@ def _repeatable(config: Config, source: ModelSource) -> Config:
     def absolute(path: str) -> str:
         return path if "://" in path else str(Path(path).expanduser().absolute())
 
-    model = {"revision": source.revision} if source.revision else {"name_or_path": absolute(source.name)}
+    name, revision = source.asked_for
+    model = {"revision": revision} if revision else {"name_or_path": absolute(name)}
     template, media_root = config.model.chat_template, config.data.media_root
     if template and template != "chatml" and Path(template).expanduser().exists():
         model["chat_template"] = absolute(template)

@@ -51,7 +51,7 @@ class LocalMonitor:
         model, routers = self._module.model, self._module.model.routers
         self._due = self._settings.monitor_on and step % self._settings.step_interval == 0
         self._module.parameters.on_local_gradient = (
-            self._state.add if self._due or self._guard_needs_norms else None
+            self._add if self._due or self._guard_needs_norms else None
         )
         names = routers.names if self._due else ()
         self._routed = {name: torch.zeros(routers.experts, device=self._mesh.device) for name in names}
@@ -80,6 +80,10 @@ class LocalMonitor:
     def close(self) -> None:
         for board in self._boards.values():
             board.close()
+
+    def _add(self, name: str, gradient: Tensor) -> None:
+        scale = self._module.counters.loss_scale
+        self._state.add(name, gradient if scale == 1 else gradient.float() / scale)
 
     def _local_losses(self, batch: GlobalBatch, output: EngineOutput) -> list[float]:
         """Return each micro-batch's mean cross-entropy.

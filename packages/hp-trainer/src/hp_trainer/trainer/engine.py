@@ -78,7 +78,14 @@ class EagerEngine:
                 linear=not (plan.stages and plan.schedule == "zero_bubble"),
             )
         self.weights = distribute(
-            stage, stage.blocks, mesh, parallel, plan=plan, names_from=stage.model, shard=shard
+            stage,
+            stage.blocks,
+            mesh,
+            parallel,
+            plan=plan,
+            names_from=stage.model,
+            shard=shard,
+            tokenwise=stage.sliceable,
         )
         self._token_parts = mesh.cp.size * (mesh.tp.size if plan.sequence_parallel else 1)
         self.needs = Packing(
@@ -196,6 +203,14 @@ def without_dropout(model: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(training)
+
+
+@contextmanager
+def in_mode(model: ModelWithLoss, temperature: float, plain: bool, training: bool) -> Iterator[None]:
+    """Put a model in a loss mode, and in training or evaluation mode, for a while."""
+    with without_dropout(model), model.loss_mode(temperature=temperature, plain=plain):
+        model.train(training)
+        yield
 
 
 def empty_cache(device: torch.device) -> None:

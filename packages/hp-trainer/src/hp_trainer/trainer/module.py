@@ -4,6 +4,7 @@ The Trainer checks each call and hands it on to this.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,12 +18,14 @@ from hp_data import Sample
 from hp_kernels import convert_to_fp8
 from hp_mesh import MeshContext, local_part
 from hp_models import PretrainedLoader
+from hp_parallel import fp32_parameters
 from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Counters
 from hp_trainer.optim.optimizer import Optimizer, clip_divisor
+from hp_trainer.trainer import loss_scale
 from hp_trainer.trainer.batch import GlobalBatch
-from hp_trainer.trainer.engine import EngineOutput
-from hp_trainer.trainer.model.builder import fp8_layers
+from hp_trainer.trainer.engine import EngineOutput, in_mode
+from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.outputs import UpdateOutput
 
@@ -48,6 +51,7 @@ class BackwardPass:
     terms: dict[str, float]  # the further terms of the loss
     grad_norm: float  # of all gradients since the last update
     extra_sums: dict[str, Tensor]  # of what `TrainModule.also_sum` returned
+    mode: tuple[float, bool, bool]  # as `in_mode` takes it, so that the pass can be repeated
 
 
 class TrainModule:
@@ -60,14 +64,15 @@ class TrainModule:
         initial: InitialWeights,
         start: Checkpoint | None = None,
     ) -> None:
-        self.spec, self.mesh, self.model, self._initial = spec, mesh, spec.model, initial
-        config = spec.config
-        if spec.fp8:
-            convert_to_fp8(self.model.model, fp8_layers(self.model), mesh)
+        self.spec, self.mesh, self.model = spec, mesh, spec.model
+        config, self._dtype = spec.config, spec.parallel.compute_dtype
+        rounded = _with_bf16_masters(spec)
+        self._initial = _rounding(initial, rounded)
+        _choose_storage(spec, mesh)
         self.engine = spec.make_engine(self.model, spec.plan, mesh, spec.parallel, config)
         self.parameters = parameters = self.engine.weights
         self.optimizer = Optimizer(
-            parameters, spec.groups, config.optimizer, mesh, spec.parallel.compute_dtype
+            parameters, spec.groups, config.optimizer, mesh, self._dtype, rounded, config.training.seed
         )
         most = config.training.micro_batch_size if config.data.packing else 1
         self.packing = replace(
@@ -78,10 +83,12 @@ class TrainModule:
         )
         # A run's monitor sets this, so that its numbers share the gradient norm's collective and read.
         self.also_sum: Callable[[GlobalBatch, EngineOutput], Mapping[str, Tensor]] | None = None
+        self.before_repeat: Callable[[], None] | None = None  # and this, to forget a pass that overflowed
         self._longest = spec.longest
         self.passes: list[BackwardPass] = []  # since the last update
-        self.counters, self._is_initial, self._reference = Counters(), True, dict[str, Tensor]()
-        initial(
+        self.counters = self._first_counters = Counters(loss_scale=loss_scale.first_scale(self._dtype))
+        self._is_initial, self._reference = True, dict[str, Tensor]()
+        self._initial(
             parameters.assign, wanted=lambda n: parameters.holds(n) and not (start and n in parameters.shapes)
         )
         if start:
@@ -99,10 +106,36 @@ class TrainModule:
         )
 
     def forward_backward(self, batch: GlobalBatch) -> BackwardPass:
-        """Add the batch's gradient to the earlier ones, and sum its losses and the norm over the ranks."""
+        """Add the batch's gradient to the earlier ones, and sum its losses and the norm over the ranks.
+
+        If the gradients overflow fp16, all passes since the last update are repeated at half the loss scale.
+        """
+        done, before = self._backward(batch), self.counters
+        while self.counters.loss_scale > loss_scale.LEAST and loss_scale.overflowed_in_backward(
+            done.grad_norm, torch.cat([one.source_sums for one in self.passes])
+        ):
+            passes, self.counters = (
+                self.passes,
+                replace(self.counters, loss_scale=self.counters.loss_scale / 2),
+            )
+            self.clear_gradients()
+            if self.before_repeat:
+                self.before_repeat()
+            for earlier in passes:
+                with in_mode(self.model, *earlier.mode):
+                    done = self._backward(earlier.batch)
+        if not math.isfinite(done.grad_norm):  # The scale was not the cause.
+            self.counters = before
+        return done
+
+    def _backward(self, batch: GlobalBatch) -> BackwardPass:
+        scale, trainable = self.counters.loss_scale, self.parameters.trainable.values()
         try:
+            loss_scale.multiply_gradients(trainable, scale if self.passes else 1)
             with self._seeded_dropout():
-                output = self.engine.forward_backward(batch.micro_batches, batch.normalizer)
+                totals = replace(batch.normalizer, loss_scale=scale)
+                output = self.engine.forward_backward(batch.micro_batches, totals)
+            loss_scale.multiply_gradients(trainable, 1 / scale)
             extra = self.also_sum(batch, output) if self.also_sum else {}
             local = {
                 "source_sums": batch.source_sums(output.per_row, self.mesh.device),
@@ -115,8 +148,9 @@ class TrainModule:
                 error.add_note("The gradients of all calls since the last update were dropped.")
             self.clear_gradients()
             raise
-        terms = {name: float(sums.pop(name)) for name in output.terms}
-        self.passes.append(BackwardPass(batch, output, sums.pop("source_sums"), terms, norm, sums))
+        terms = {name: float(sums.pop(name)) / scale for name in output.terms}
+        mode = (*self.model.mode, self.model.training)
+        self.passes.append(BackwardPass(batch, output, sums.pop("source_sums"), terms, norm, sums, mode))
         return self.passes[-1]
 
     def logprobs(self, batch: GlobalBatch) -> Tensor:
@@ -129,7 +163,9 @@ class TrainModule:
         norm, self._is_initial = self.passes[-1].grad_norm, False
         divisor = clip_divisor(norm, self.spec.config.training.max_grad_norm)
         self.optimizer.step(self.counters.updates + 1, rates, divisor)
-        self.counters = Counters(self.counters.steps + 1, self.counters.updates + 1)
+        steps, updates = self.counters.steps + 1, self.counters.updates + 1
+        scale = loss_scale.after_update(self.counters.loss_scale, updates, self._dtype)
+        self.counters = Counters(steps, updates, scale)
         self.clear_gradients()
         return UpdateOutput(norm, max(rates))
 
@@ -144,7 +180,11 @@ class TrainModule:
         else:
             self._initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
             self.optimizer.clear()
-        self.counters, self._is_initial = checkpoint.counters if checkpoint else Counters(), not checkpoint
+        counters = checkpoint.counters if checkpoint else self._first_counters
+        # A Trainer may load what another saved in another precision.
+        if checkpoint and DTYPES[checkpoint.record.identity["training.precision"]] != self._dtype:
+            counters = replace(counters, loss_scale=self._first_counters.loss_scale)
+        self.counters, self._is_initial = counters, not checkpoint
         self.clear_gradients()
 
     @contextmanager
@@ -199,3 +239,27 @@ class TrainModule:
             if device.type != "cpu":
                 torch.get_device_module(device).manual_seed(seed)
             yield
+
+
+def _choose_storage(spec: ParallelModelSpec, mesh: MeshContext) -> None:
+    """Change the model's modules to their formats, before it is laid out."""
+    model = spec.model
+    model.frozen.apply(embedding_on_host=spec.embedding_on_host)
+    if spec.fp8:
+        convert_to_fp8(model.model, fp8_layers(model), mesh)
+
+
+def _with_bf16_masters(spec: ParallelModelSpec) -> set[str]:
+    if spec.parallel.master_dtype != torch.bfloat16:
+        return set()
+    in_fp32 = fp32_parameters(spec.model)
+    return {name for name, p in spec.model.model.named_parameters() if p.requires_grad and p not in in_fp32}
+
+
+def _rounding(initial: InitialWeights, names: set[str]) -> InitialWeights:
+    """Round these parameters to bf16, since FSDP holds even such masters in fp32."""
+
+    def rounded(assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
+        initial(lambda name, value: assign(name, value.bfloat16() if name in names else value), wanted=wanted)
+
+    return rounded

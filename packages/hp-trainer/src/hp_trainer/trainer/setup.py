@@ -12,6 +12,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.runtime.mesh import join_mesh
 from hp_trainer.trainer.model.builder import DTYPES, precision_on
+from hp_trainer.trainer.model.continued import with_adapter_settings
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile, build_spec
@@ -33,6 +34,7 @@ def set_up(given: ConfigLike, extensions: Extensions, make_trainer: TrainerFacto
     mesh, device = join_mesh(config)
     preprocessor = Preprocessor.open(config, mesh.on_first_rank(date.today), extensions.media)
     source, precision = preprocessor.source, precision_on(device, config)
+    config = with_adapter_settings(config, source)
     require_same_on_all_ranks(identify_model(config, source, precision), mesh)
     edits = preprocessor.edits(preprocessor.end_of_turn())
     vocab_size = max(Family.of(source.config).vocab_size, edits.min_vocab_size)

@@ -12,6 +12,7 @@ from hp_models import ModelError, OutputFolder, PretrainedLoader, TokenizerEdits
 from hp_trainer.checkpoint import checksums, tensors
 from hp_trainer.checkpoint.durable import sync
 from hp_trainer.checkpoint.identity import (
+    LATER_KEYS,
     MODEL_CONFIG,
     WEIGHTS,
     differences,
@@ -32,6 +33,7 @@ _MUST_MATCH = (
     "model.from_scratch",
     "model.new_tokens",
     "model.eos_token",
+    "model.quantization",
     "lora.rank",
 )
 
@@ -90,7 +92,9 @@ class Storage:
         ranks.on_first_rank(write)
 
     def export(self, folder: Path) -> None:
-        if self._preprocessor.source.folder.resolve().is_relative_to(folder):
+        source = self._preprocessor.source
+        read = [source.folder, *(source.continued.files if source.continued else ())]
+        if any(path.resolve().is_relative_to(folder) for path in read):
             raise InputError(
                 f"{folder} holds the model that this Trainer reads from.\nExport to another folder."
             )
@@ -115,8 +119,8 @@ class Storage:
         record = RunRecord(
             identity=self._identity,
             today=self._preprocessor.settings.today.isoformat(),
-            model=source.name,
-            revision=source.revision,
+            model=source.asked_for[0],
+            revision=source.asked_for[1],
             pinned_sources={},
             tokenizer_edits=asdict(self._edits()),
             untrained_tokens=list(module.spec.builder.token_rows),
@@ -175,13 +179,14 @@ def _read(folder: Path) -> Checkpoint:
 
 
 def _meaning(identity: Mapping[str, Any], token_rows: Collection[int]) -> dict[str, Any]:
+    identity = LATER_KEYS | dict(identity)
     found = {key: identity[key] for key in _MUST_MATCH if key in identity}
     if identity["model.from_scratch"]:
         found["training.seed"] = identity["training.seed"]
     if rank := identity.get("lora.rank"):
         found |= {
             "lora.alpha": identity["lora.alpha"] or 2 * rank,
-            "lora.use_rslora": identity.get("lora.use_rslora", False),
+            "lora.use_rslora": identity["lora.use_rslora"],
             "the tokens that LoRA trains": list(token_rows),
         }
     return found

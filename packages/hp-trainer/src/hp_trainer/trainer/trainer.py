@@ -22,6 +22,7 @@ from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.custom_loss import Loss, differentiate
 from hp_trainer.trainer.engine import without_dropout
+from hp_trainer.trainer.loss_scale import OVERFLOWS
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.module import TrainModule
@@ -164,9 +165,10 @@ class Trainer:
             checked = self._checked("optimizer_step", rates, lambda found: {"learning rates": found})
             if not math.isfinite(norm := module.passes[-1].grad_norm):
                 module.skip_update()
+                fp16 = f" {OVERFLOWS}" if module.spec.parallel.compute_dtype == torch.float16 else ""
                 raise TrainingError(
                     f"the gradient norm is {norm}, so the gradients were dropped and no weight changed.\n"
-                    "Check the loss for a division by 0 or an overflow, or lower the learning rate."
+                    f"Check the loss for a division by 0 or an overflow, or lower the learning rate.{fp16}"
                 )
             return module.update(checked)
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hp_mesh import local_part
-from hp_trainer.checkpoint import tensors
+from hp_trainer.checkpoint import packed_moments, tensors
 from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.errors import TrainingError
 from hp_trainer.trainer.module import TrainModule
@@ -48,6 +48,7 @@ class Invariants:
         saved = self._total(
             {key: sum(p.values.numel() for p in part.shards) for key, part in written.items()}
         )
+        packed = packed_moments.saved_shards(saved)
         stepped = Counter(
             n for group in self._module.spec.groups for n in group.names if n in optimizer.moments
         )
@@ -64,6 +65,14 @@ class Invariants:
                     for name in shapes
                     for key in tensors.keys_of(name, optimizer.moment_names(name))
                     if saved[key] != shapes[name].numel()
+                ]
+                + [
+                    name
+                    for name in shapes
+                    if not (
+                        optimizer.moment_names(name)
+                        or packed_moments.covers(packed.get(name, ()), shapes[name])
+                    )
                 ],
             }
         )
@@ -85,7 +94,9 @@ class Invariants:
 
     def check_replicas(self) -> None:
         mine = {
-            (name, shard.offsets): hashlib.sha256(shard.values.cpu().contiguous().numpy().tobytes()).digest()
+            (name, shard.offsets): hashlib.sha256(
+                shard.values.cpu().float().contiguous().numpy().tobytes()
+            ).digest()
             for name in self._parameters.trainable
             for shard in self._parameters.pieces(name)
         }

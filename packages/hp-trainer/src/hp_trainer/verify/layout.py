@@ -29,6 +29,7 @@ from hp_trainer.runtime.mesh import open_mesh
 from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.model.builder import DTYPES
+from hp_trainer.trainer.model.continued import with_adapter_settings
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.spec import build_spec
 from hp_trainer.trainer.module import TrainModule, pretrained
@@ -108,6 +109,9 @@ def _layout_side(
     data = read_data(config, date.today(), extensions)
     source = copy.copy(data.preprocessor.source)
     source.config = _first_layers(source.config, layers)
+    config = with_adapter_settings(config, source)
+    if source.continued and layers:
+        source.continued = source.continued.first_layers(layers)
     preprocessor = replace(data.preprocessor, source=source)
     spec = build_spec(
         config, extensions, preprocessor, data.profile, mesh, device, DTYPES[precision], gradients_only=True
@@ -192,7 +196,7 @@ def _plain_model(loader: PretrainedLoader, config: Config, dtype: torch.dtype, l
     logging.set_verbosity_error()  # transformers would list the layers that --layers leaves out.
     try:
         with no_progress_bars():
-            if config.model.from_scratch:
+            if config.model.from_scratch or source.quantization:
                 model = auto_class(source.config).from_config(copy.deepcopy(source.config), **options)
                 # Unlike from_pretrained, the constructor keeps nothing in fp32.
                 for name, parameter in model.named_parameters():
@@ -210,7 +214,8 @@ def _plain_model(loader: PretrainedLoader, config: Config, dtype: torch.dtype, l
             # Some families have a further embedding for each layer.
             if parameter in ends or (len(parameter) == loader.vocab_size and "per_layer" in name):
                 parameter[known:] = parameter[:known].mean(0)
-    if config.model.from_scratch:
+    # The reference for quantized weights is the plain model on the decoded ones.
+    if config.model.from_scratch or source.quantization or source.continued or loader.formats:
         loader.load(lambda name, value: model.get_parameter(name).copy_(value), buffers_of=model)
     use_torch_operators(model)
     return model

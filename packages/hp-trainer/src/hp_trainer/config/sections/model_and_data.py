@@ -24,7 +24,7 @@ class Model(Section):
     """The model to start from, and what of it trains."""
 
     name_or_path: Text
-    """A name on the Hub, or a folder; `--model`."""
+    """A model or an [adapter](models.md#going-on-from-an-adapter), on the Hub or in a folder; `--model`."""
     revision: Text | None = None
     """A commit or branch on the Hub."""
     trust_remote_code: bool = False
@@ -41,8 +41,14 @@ class Model(Section):
     """Another end token, which is added if it is new."""
     freeze: Annotated[list[Regex] | None, ONE_OR_MANY] = None
     """Regexes, searched in parameter names. Unset, a vision tower, if there is one."""
-    activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
-    """Run layers again in the backward. `selective` keeps the results of matmuls and attention."""
+    quantization: Literal["auto", "none", "nf4"] = "auto"
+    """How LoRA's [frozen weights](memory.md#quantized-weights) are held. `auto` is as in the files."""
+    activation_checkpointing: Literal["auto", "none", "selective", "full", "offload"] = "auto"
+    """Run layers again in the backward. `selective` keeps the results of matmuls and attention, and `offload`
+    keeps each layer's input [on the host](memory.md#long-records).
+    """
+    mlp_chunk_tokens: Auto | Whole = "auto"
+    """Run MLPs on [slices](memory.md#long-records) of so many tokens; 0 is off."""
     mtp_depth: Whole = 0
     """Modules for [multi-token prediction](models.md#losses)."""
 

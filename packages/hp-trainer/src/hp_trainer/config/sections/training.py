@@ -49,10 +49,12 @@ class Training(Section):
     """Clip the gradient's global norm to this; 0 is off."""
     loss_aggregation: Literal["token_weighted", "rank_average"] = "token_weighted"
     """How a step's [loss](models.md#losses) is averaged."""
-    precision: Annotated[Literal["auto", "bf16", "fp32"], DTYPE] = "auto"
-    """`auto` is bf16 where the device has instructions for it. Weights, gradient sums and moments are always
-    fp32.
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], DTYPE] = "auto"
+    """`auto` is bf16 where the device has instructions for it, [fp16](memory.md#fp16) on other GPUs, and else
+    fp32. Gradient sums are always fp32.
     """
+    master_weights: Annotated[Literal["fp32", "bf16"], DTYPE] = "fp32"
+    """`bf16` updates the compute weights, with [stochastic rounding](memory.md#a-lean-optimizer)."""
     low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
     """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
@@ -64,7 +66,7 @@ class Training(Section):
     moment.
     """
     seed: Annotated[int, NUMBER] = 42
-    """Of the order, held-out records, new weights and dropout."""
+    """Of the order, held-out records, new weights, dropout and stochastic rounding."""
     enable_full_determinism: bool = False
     """torch's deterministic algorithms."""
     eval_steps: Whole = 0
@@ -91,7 +93,7 @@ class Training(Section):
 class Group(Section):
     match: Regex
     """A regex, searched in parameter names."""
-    name: Literal["adamw", "muon"] | None = None
+    name: Literal["adamw", "adamw_8bit", "muon"] | None = None
     """Unset, `optimizer.name`."""
     lr: NotNegative | None = None
     """Unset, `optimizer.lr`."""
@@ -102,8 +104,10 @@ class Group(Section):
 class Optimizer(Section):
     """See [Optimizers](optimizers.md)."""
 
-    name: Literal["adamw", "muon"] = "adamw"
-    """`muon` trains the hidden matrices, and leaves the rest to AdamW."""
+    name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """`adamw_8bit` has [8-bit moments](memory.md#a-lean-optimizer). `muon` trains the hidden matrices, and
+    leaves the rest to AdamW.
+    """
     lr: NotNegative = 2e-5
     """The peak learning rate. With LoRA its default is 2e-4."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from hp_data import Corpus
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.data.schedule import Step
@@ -12,6 +14,7 @@ from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.step.findings import describe, locate, write_record
 from hp_trainer.run.step.stats import StepStats
 from hp_trainer.runtime.console import note
+from hp_trainer.trainer.loss_scale import OVERFLOWS
 from hp_trainer.trainer.module import TrainModule
 
 _OUTCOMES = {
@@ -83,6 +86,8 @@ class Guard:
                 cause = f"That is more than monitor.max_tries={settings.max_tries} tries could mend. "
                 key = "training.precision=fp32"
             fix = f"Correct those records, lower optimizer.lr, or set {key}."
+            if not finite and self._module.spec.parallel.compute_dtype == torch.float16:
+                fix = f"{OVERFLOWS} Otherwise, correct those records or lower optimizer.lr."
             return Verdict(False, after, AbnormalStep(f"{said}\n{cause}The weights were not updated. {fix}"))
         if mesh.rank == 0:
             note(f"{said}\n{_OUTCOMES[action]}.")

@@ -74,6 +74,7 @@ class StepMeter:
             self.throughput.meter.restart_clock()
             self.monitor.begin(step.number)
             self.module.also_sum = self._of_this_rank
+            self.module.before_repeat = lambda: self.monitor.begin(step.number)
             yield
 
     def load(self, batches: Iterator[T]) -> T:
@@ -96,6 +97,8 @@ class StepMeter:
         metrics = named_metrics("training", "total_loss", output, self.source_names)
         metrics["training/grad_norm"] = norm
         metrics["training/lr"] = max(self.module.optimizer.learning_rates(factor=step.lr_factor))
+        if self.module.spec.parallel.compute_dtype == torch.float16:
+            metrics["training/loss_scale"] = self.module.counters.loss_scale
         metrics |= self.monitor.write(step.number, output.loss, norm, votes.routed_tokens)
         status = 0 if step.last else self.stopper.exit_status(votes.stop.tolist())
         over, save = bool(votes.embedding_over_threshold), bool(votes.save_is_due)

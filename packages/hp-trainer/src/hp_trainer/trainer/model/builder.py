@@ -10,7 +10,16 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hp_mesh import Device, Layout
-from hp_models import ExecutionPath, Lora, ModelWithLoss, Objective, build_model, freeze, plan_stage
+from hp_models import (
+    ExecutionPath,
+    Lora,
+    ModelSource,
+    ModelWithLoss,
+    Objective,
+    build_model,
+    freeze,
+    plan_stage,
+)
 from hp_parallel import Plan, fp32_parameters
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
@@ -34,9 +43,10 @@ class ModelBuilder:
     min_vocab_size: int = 0
     token_rows: Sequence[int] = ()  # the tokens that the source never learned, whose rows LoRA trains too
     media: bool = False
+    source: ModelSource | None = None  # None leaves out quantization, and a continued adapter's weights
 
     def build(self) -> BuiltModel:
-        config, lora = self.config, None
+        config = self.config
         model = build_model(
             self.model_config,
             attention=self.path.attention,
@@ -56,17 +66,61 @@ class ModelBuilder:
             raise InputError(
                 "model.freeze holds the embedding, so the new tokens could not be learned.\nLeave it out."
             )
-        if config.lora.rank:
-            alpha = config.lora.alpha or 2 * config.lora.rank
-            lora = Lora(**config.lora.model_dump(exclude={"alpha"}), alpha=alpha, tokens=self.token_rows)
         objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump())
-        return BuiltModel(ModelWithLoss(model, self.path, objective, lora), as_in_source)
+        trainable = self._with_adapter(model, objective)
+        if source := self.source:
+            self._quantize(trainable, source)
+        return BuiltModel(trainable, as_in_source)
+
+    def _with_adapter(self, model: PreTrainedModel, objective: Objective) -> ModelWithLoss:
+        given, continued = self.config.lora, self.source.continued if self.source else None
+        if not given.rank:
+            return ModelWithLoss(model, self.path, objective)
+        alpha = given.alpha or 2 * given.rank
+        lora = Lora(**given.model_dump(exclude={"alpha"}), alpha=alpha, tokens=self.token_rows)
+        if not continued:
+            return ModelWithLoss(model, self.path, objective, lora)
+        trainable = ModelWithLoss(model, self.path, objective, continued.as_lora(lora, model))
+        assert trainable.adapter
+        try:
+            trainable.adapter.start_from(continued.factors)
+        except ValueError as error:
+            if given.targets or given.also_train or self.config.model.freeze:
+                raise InputError(
+                    f"the adapter {continued.name} and this config differ in {error}.\n"
+                    "Remove lora.targets, lora.also_train and model.freeze; the adapter says what it trains."
+                ) from None
+            raise continued.refusal(f"its weights and the model do not agree about {error}") from None
+        return trainable
+
+    def _quantize(self, model: ModelWithLoss, source: ModelSource) -> None:
+        asked = self.config.model.quantization
+        if asked == "none" or (
+            asked == "auto" and (not source.quantization or self.config.model.from_scratch)
+        ):
+            return
+        if not model.adapter:
+            cause = f"{source.name} is quantized" if asked == "auto" else f"model.quantization is {asked}"
+            raise InputError(
+                f"{cause}, and quantized weights cannot be updated.\nSet lora.rank=16 to train an adapter "
+                "on them, or model.quantization=none to train the model in full."
+            )
+        model.frozen.quantize(source, nf4=asked == "nf4")
 
 
 def precision_on(device: Device, config: Config) -> str:
     """Return `training.precision`, with `auto` resolved for a device."""
-    precision = config.training.precision
-    return ("bf16" if device.fast_bf16 else "fp32") if precision == "auto" else precision
+    precision, in_bf16 = config.training.precision, config.training.master_weights == "bf16"
+    if precision == "auto" and device.torch.type == "cuda":
+        precision = "bf16" if device.fast_bf16 else "fp16"
+    elif precision == "auto":
+        precision = "bf16" if device.fast_bf16 or in_bf16 else "fp32"
+    if in_bf16 and precision != "bf16":
+        raise InputError(
+            f"training.master_weights=bf16 updates the weights that compute, and on {device.name} these "
+            f"are in {precision}.\nRemove it, or set training.precision=bf16."
+        )
+    return precision
 
 
 def plan_of(config: Config, model: ModelWithLoss, layout: Layout) -> Plan:

@@ -49,7 +49,8 @@ class Preprocessor:
     def open(cls, config: Config, today: date, make_media: MediaFactory | None) -> "Preprocessor":
         model, data = config.model, config.data
         source = open_model(model)
-        media, tokenizer = open_media(config, source, make_media), source.tokenizer
+        media = open_media(config, source, make_media)
+        tokenizer = source.continued_tokenizer or source.tokenizer
         if model.chat_template or model.new_tokens or model.eos_token or data.tool_format != "template":
             tokenizer = copy.deepcopy(tokenizer)
             adapt_tokenizer(

@@ -1,7 +1,7 @@
 """All that is decided and checked about a model before its weights load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from hp_parallel import ParallelConfig, Plan
 from hp_trainer.config.schema import Config
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
-from hp_trainer.memory.fit import check_fit
+from hp_trainer.memory.fit import cheapest_savings, check_fit
 from hp_trainer.optim.groups import ParamGroup, group_parameters
 from hp_trainer.trainer.engine import EngineFactory, default_engine
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
@@ -39,7 +39,7 @@ class DataProfile:
         """Return the builder of a model that can learn this data."""
         source, media = preprocessor.source, preprocessor.media is not None
         return ModelBuilder(
-            config, source.config, path, dtype, self.edits.min_vocab_size, self.token_rows, media
+            config, source.config, path, dtype, self.edits.min_vocab_size, self.token_rows, media, source
         )
 
     def micro_batch_tokens(
@@ -68,6 +68,7 @@ class ParallelModelSpec:
     extensions: Extensions
     longest: int  # the longest sample that the support table was asked about
     media: MediaReader | None = None
+    embedding_on_host: bool = False
 
     @property
     def config(self) -> Config:
@@ -85,7 +86,7 @@ class ParallelModelSpec:
     def open_weights(self, preprocessor: Preprocessor) -> PretrainedLoader:
         """Download the pretrained weights if need be, and check that they fill the model."""
         seed = self.config.training.seed if self.config.model.from_scratch else None
-        return PretrainedLoader(preprocessor.source, self.as_in_source, scratch_seed=seed)
+        return self.model.frozen.open(preprocessor.source, self.as_in_source, seed)
 
 
 def build_spec(
@@ -109,15 +110,29 @@ def build_spec(
     model, as_in_source = builder.build()
     check_support(Case(config, layout, model, data.longest, builder.media), extensions.limits())
     plan, groups = plan_of(config, model, layout), group_parameters(model.model, config.optimizer)
-    size = Footprint.of(model, plan, layout, dtype, groups)
-    check_fit(Footprint.of(model, plan, layout, dtype, []) if gradients_only else size, device, config)
+    measure = partial(Footprint.of, layout=layout, dtype=dtype, eager=extensions.engine is None)
+    size = measure(model, plan, groups=groups, config=config)
+
+    def size_with(changed: Config) -> Footprint:
+        other = replace(builder, config=changed).build().trainable
+        check_support(Case(changed, layout, other, data.longest, builder.media), extensions.limits())
+        own_groups = group_parameters(other.model, changed.optimizer)
+        return measure(other, plan_of(changed, other, layout), groups=own_groups, config=changed)
+
+    if gradients_only:
+        check_fit(measure(model, plan, groups=[], config=config), device, config)
+    else:
+        check_fit(
+            size, device, config, lambda: cheapest_savings(config, dtype, device, data.longest, size_with)
+        )
     grown = partial(data.micro_batch_tokens, config, preprocessor, model, layout.dp)
     # Rank 0 decides for all, since machines may differ and their collectives must not.
     parallel, tokens = mesh.on_first_rank(
         lambda: auto.choose(size, device, config, dtype, data.longest, grown)
     )
     fp8 = config.training.low_precision == "fp8" and not gradients_only
-    groups = [] if gradients_only else groups
+    if gradients_only:
+        groups, parallel = [], replace(parallel, master_dtype=torch.float32)
     return ParallelModelSpec(
         builder,
         model,
@@ -130,4 +145,5 @@ def build_spec(
         extensions,
         data.longest,
         preprocessor.media,
+        size.keeps_embedding_on_host(parallel, device),
     )

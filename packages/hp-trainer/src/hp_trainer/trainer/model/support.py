@@ -7,6 +7,7 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from hp_kernels import FourBit
 from hp_mesh import Layout
 from hp_models import ModelWithLoss
 from hp_parallel import is_stacked_experts
@@ -37,8 +38,16 @@ class Limit:
     applies: Callable[[Case], object]
 
 
+def _optimizers(case: Case) -> set[str | None]:
+    return {case.config.optimizer.name, *(group.name for group in case.config.optimizer.groups)}
+
+
 def _switches_rope(case: Case) -> bool:
     return case.longest > (case.stage.family.rope_changes_above or case.longest)
+
+
+def _quantized(case: Case) -> bool:
+    return bool(case.stage.frozen.formats)
 
 
 def _fp8(case: Case) -> bool:
@@ -46,6 +55,7 @@ def _fp8(case: Case) -> bool:
 
 
 _FP8 = "training.low_precision=fp8"
+_QUANTIZED = "a quantized model"
 UNPACKED = "a model that runs one document at a time"
 _STATEFUL = f"convolution, linear-attention or state-space layers, or {UNPACKED}"
 _LONG_ROPE = "longrope, and a sample past its short context"
@@ -164,10 +174,10 @@ LIMITS = (
     ),
     Limit(
         _FP8,
-        "training.precision=fp32",
+        "training.precision=fp32 or fp16",
         "FP8 matmuls on a GPU give bf16",
         "Use bf16",
-        lambda case: _fp8(case) and case.config.training.precision == "fp32",
+        lambda case: _fp8(case) and case.config.training.precision in ("fp32", "fp16"),
     ),
     Limit(
         _FP8,
@@ -176,6 +186,37 @@ LIMITS = (
         "Leave it off",
         lambda case: _fp8(case) and not fp8_layers(case.stage),
     ),
+    Limit(
+        _QUANTIZED,
+        "accelerator.tp_size, ep_size or fsdp_config.edp_shard_size",
+        "they shard a matrix by rows or experts, and its blocks and scales belong to the whole",
+        "Use FSDP, CP or PP",
+        lambda case: (
+            _quantized(case)
+            and max(case.layout.tp, case.layout.ep, case.config.fsdp_config.edp_shard_size or 1) > 1
+        ),
+    ),
+    Limit(
+        _QUANTIZED,
+        _FP8,
+        "FP8 matmuls read whole weights",
+        "Leave training.low_precision off",
+        lambda case: _quantized(case) and _fp8(case),
+    ),
+    Limit(
+        "model.mlp_chunk_tokens",
+        "a model whose MLPs are more than linear layers and an activation",
+        "hp slices only what it has shown to treat each token alone",
+        "Leave it at auto",
+        lambda case: case.config.model.mlp_chunk_tokens not in ("auto", 0) and not case.stage.mlps,
+    ),
+    Limit(
+        "training.master_weights=bf16",
+        "Muon",
+        "its updates are not rounded stochastically",
+        "Use adamw or adamw_8bit",
+        lambda case: case.config.training.master_weights == "bf16" and "muon" in _optimizers(case),
+    ),
 )
 
 
@@ -183,6 +224,12 @@ def check_support(case: Case, further: Sequence[Limit] = ()) -> None:
     """Refuse the first combination that hp's table, or an app's `further` rows, rules out."""
     if _fp8(case) and importlib.util.find_spec("torchao") is None:
         raise InputError(f"{_FP8} needs torchao.\nInstall the app's extra fp8.")
+    four_bits = any(isinstance(one, FourBit) for one in case.stage.frozen.formats.values())
+    if (four_bits or "adamw_8bit" in _optimizers(case)) and importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(
+            f"{'4-bit weights need' if four_bits else 'adamw_8bit needs'} bitsandbytes.\n"
+            "Install the app's extra quantization, or run: pip install bitsandbytes"
+        )
     for limit in (*further, *LIMITS):
         if limit.applies(case):
             raise InputError(

@@ -81,7 +81,10 @@ def _one_step(
     config = config.model_copy(update={"data": data, "training": training})
     builder = ModelBuilder(config, tiny.config, real.builder.path, token_rows=[vocab_size - 1])
     model, as_in_source = builder.build()
-    parallel = replace(real.parallel, compute_dtype=torch.float32, check_runtime=False)
+    parallel = replace(
+        real.parallel, compute_dtype=torch.float32, master_dtype=torch.float32, check_runtime=False
+    )
+    parallel = replace(parallel, mlp_chunk_tokens=min(parallel.mlp_chunk_tokens, _MICRO_BATCH_TOKENS // 4))
     plan = plan_of(config, model, mesh.layout)
     spec = ParallelModelSpec(
         builder,

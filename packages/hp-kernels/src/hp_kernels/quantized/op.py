@@ -1,0 +1,60 @@
+"""Operators on packed weights. They are opaque, or a compiler would keep the decoded weight for backward."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hp_kernels.quantized.formats import FORMATS, WeightFormat
+
+
+def dequantize(packed: Tensor, weight_format: WeightFormat, dtype: torch.dtype) -> Tensor:
+    """Return the weight that `packed` holds."""
+    weight: Tensor = _dequantize(packed, weight_format.key, dtype)
+    return weight
+
+
+def quantized_matmul(x: Tensor, packed: Tensor, weight_format: WeightFormat, *, transposed: bool) -> Tensor:
+    """Return `x @ weight`, or `x @ weight.T`. The backward decodes the weight anew, and none is kept."""
+    out: Tensor = _matmul(x.reshape(-1, x.shape[-1]), packed, weight_format.key, transposed)
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
+def quantized_workspace(arguments: Mapping[str, Any]) -> list[int]:
+    """Return the bytes of the weight that one call of `hp::quantized_matmul` decodes, by its arguments."""
+    return [math.prod(FORMATS[arguments["key"]].shape) * arguments["x"].element_size()]
+
+
+@torch.library.custom_op("hp::dequantize", mutates_args=())
+def _dequantize(packed: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return FORMATS[key].decode(packed, dtype)
+
+
+@_dequantize.register_fake
+def _fake_weight(packed: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return packed.new_empty(FORMATS[key].shape, dtype=dtype)
+
+
+@torch.library.custom_op("hp::quantized_matmul", mutates_args=())
+def _matmul(x: Tensor, packed: Tensor, key: str, transposed: bool) -> Tensor:
+    weight = FORMATS[key].decode(packed, x.dtype)
+    return x @ (weight.T if transposed else weight)
+
+
+@_matmul.register_fake
+def _fake_product(x: Tensor, packed: Tensor, key: str, transposed: bool) -> Tensor:
+    return x.new_empty(x.shape[0], FORMATS[key].shape[0 if transposed else 1])
+
+
+def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, packed, ctx.key, ctx.transposed = inputs
+    ctx.save_for_backward(packed)
+
+
+def _matmul_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    return _matmul(grad_output, *ctx.saved_tensors, ctx.key, not ctx.transposed), None, None, None
+
+
+_matmul.register_autograd(_matmul_backward, setup_context=_save_packed)

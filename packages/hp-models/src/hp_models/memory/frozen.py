@@ -1,0 +1,102 @@
+"""How a model holds its frozen weights, and how the source's values reach them."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hp_kernels import FourBit, WeightFormat
+from hp_models.adapters.lora import Adapter
+from hp_models.architecture.modules import name_of
+from hp_models.architecture.packed import PACKED_SUFFIX
+from hp_models.errors import ModelError
+from hp_models.io.loader import PretrainedLoader
+from hp_models.io.source import ModelSource
+from hp_models.memory.host_embedding import keep_on_host
+from hp_models.memory.quantized import pack_weights, quantizable
+
+
+class FrozenWeights:
+    """Call `quantize` if wanted, then `open`, then `apply` before the model is laid out, and then `load`.
+
+    Attributes:
+        formats: The format of each weight that stays quantized, by its name in the source. Until `open` has
+            seen a quantized checkpoint's files, these are the likely ones.
+        host_embedding: The input embedding, once `apply` has left it on the host.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        adapter: Adapter | None,
+        layers: Collection[str],
+        routers: Collection[str],
+        *,
+        plain_lookup: bool,
+    ) -> None:
+        self._model, self._adapter, self._plain_lookup = model, adapter, plain_lookup
+        self._layers, self._routers = layers, routers
+        self._candidates: list[str] = []
+        self._to_nf4 = False
+        self.formats: dict[str, WeightFormat] = {}
+        self.host_embedding: Any = None
+
+    def quantize(self, source: ModelSource, *, nf4: bool) -> None:
+        """Hold the decoder's matrices in NF4, or else as a quantized source has them."""
+        weights, stored = quantizable(self._model, self._layers, self._routers), source.quantization
+        self._candidates, self._to_nf4 = list(weights), nf4 and not (stored and stored.kind == "nf4")
+        if self._to_nf4 and not weights:
+            raise ModelError(f"{source.name} has no frozen layer to quantize.\nRemove model.quantization.")
+        for name, weight in weights.items():
+            if self._to_nf4:
+                self.formats[name] = FourBit(tuple(weight.shape), weight.dtype)
+            elif stored and (likely := stored.expected_format(name, weight)):
+                self.formats[name] = likely
+
+    @property
+    def movable_embedding(self) -> Tensor | None:
+        """The input embedding's weight, if it is frozen and only looked up, so that the host can hold it."""
+        embedding, named = self._model.get_input_embeddings(), self._model.named_parameters
+        if not (self._plain_lookup and isinstance(embedding, nn.Embedding)) or embedding.weight.requires_grad:
+            return None
+        uses = sum(parameter is embedding.weight for _, parameter in named(remove_duplicate=False))
+        return embedding.weight if uses == 1 else None
+
+    def name_in_model(self, name: str) -> str:
+        """Return the name that one of the source's parameters has before `apply`."""
+        return self._adapter.name_in_model(name) if self._adapter else name
+
+    def open(self, source: ModelSource, plain: PreTrainedModel, scratch_seed: int | None) -> PretrainedLoader:
+        """Return the loader of the `plain` model, which has no adapter, and settle `formats` by its files."""
+        to_nf4 = self._candidates if self._to_nf4 else ()
+        loader = PretrainedLoader(source, plain, scratch_seed=scratch_seed, to_nf4=to_nf4)
+        self.formats = {name: loader.formats[name] for name in self._candidates if name in loader.formats}
+        return loader
+
+    def apply(self, *, embedding_on_host: bool) -> None:
+        """Change the model's modules, which are still on `meta`."""
+        if embedding_on_host and self.movable_embedding is not None:
+            self.host_embedding = self._model.get_input_embeddings()
+            keep_on_host(self.host_embedding)
+        formats = {self.name_in_model(name): stored for name, stored in self.formats.items()}
+        pack_weights(self._model, formats, self._adapter.lora.scale if self._adapter else 0.0)
+
+    def load(
+        self, loader: PretrainedLoader, assign: Callable[[str, Tensor], None], wanted: Callable[[str], bool]
+    ) -> None:
+        """Call `assign(name, full tensor)` for each of the source's wanted parameters, and fill buffers."""
+        names = {n: self.name_in_model(n) + PACKED_SUFFIX * (n in self.formats) for n in loader.names}
+        embedding = self.host_embedding
+        if embedding is not None:
+            del names[name := f"{name_of(self._model, embedding)}.weight"]
+            if not vars(embedding).get("hp_loaded"):
+                # In the file's own type it stays mapped, and only the rows that are used take memory.
+                embedding.weight, embedding.hp_loaded = loader.value(name).to(embedding.weight.dtype), True
+        skip = [name for name in loader.names if name not in names or not wanted(names[name])]
+        loader.load(
+            lambda name, value: assign(names[name], value),
+            skip=skip,
+            buffers_of=self._model,
+            packed=self.formats,
+        )
