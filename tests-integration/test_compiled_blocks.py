@@ -13,6 +13,7 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
 from hp_trainer.trainer.engine import default_engine
+from quantized import dequantized
 from runs import assert_lora_matches_plain_peft, assert_matches_plain_loop, sizes, train
 
 slow = pytest.mark.slow
@@ -111,3 +112,13 @@ def test_blocks_that_fail_their_check_run_uncompiled(backend, why, config, chats
     _, (said,) = train_compiled(config, backend)
     assert why in said
     assert_matches_plain_loop(config, chats)
+
+
+@slow
+def test_compiled_blocks_take_quantized_weights(config, tmp_path):
+    config |= {"lora.rank": 4, "model.quantization": "nf4"}
+    # The first layer's input needs no gradient.
+    assert train_compiled(config, "aot_eager") == (2, [])
+    train(config | {"output_dir": tmp_path / "eager"})
+    found, expected = (oracle.read_run(run) for run in (config["output_dir"], tmp_path / "eager"))
+    oracle.assert_same_training(found, expected, oracle.weights_of(dequantized(config["model.name_or_path"])))

@@ -72,6 +72,28 @@ def test_kills_at_seeded_moments_lose_nothing(count, models, config, tmp_path):
         shutil.rmtree(config["output_dir"])
 
 
+@pytest.mark.slow
+def test_a_killed_qlora_run_with_a_lean_optimizer_resumes_bit_for_bit(models, config, tmp_path):
+    config |= {
+        "model.name_or_path": models(hidden_size=64, intermediate_size=256),
+        "model.quantization": "nf4",
+        "model.activation_checkpointing": "offload",
+        "lora.rank": 16,
+        "optimizer.name": "adamw_8bit",
+        "training.precision": "bf16",
+        "training.master_weights": "bf16",
+        "training.train_iters": 4,
+    }
+    changes = run_ranks(2, train_and_die, config, 0, None)
+    whole = config["output_dir"].rename(tmp_path / "whole")
+    last_save = max(at for at, change in enumerate(changes[1]) if "distcp" in change)
+    with pytest.raises(RuntimeError):
+        run_ranks(2, train_and_die, config, 1, last_save)
+    assert list((config["output_dir"] / "checkpoints").glob("step*"))
+    train(config, 2)
+    assert_same_bits(config["output_dir"], whole)
+
+
 def flip(file):
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 4

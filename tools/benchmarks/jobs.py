@@ -58,10 +58,14 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
     return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"], mfu)
 
 
-def python(*arguments: object) -> str:
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+def python(*arguments: object, executable: str = sys.executable) -> str:
+    """Return what it prints. A fallback to a slower path is passed on, since it explains a figure."""
+    done = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
+    for line in dict.fromkeys((done.stdout + done.stderr).splitlines()):
+        if "which is slower" in line or line.startswith("run: "):
+            print(f"  {line}", flush=True)
     return done.stdout
 
 

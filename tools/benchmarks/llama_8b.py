@@ -67,8 +67,8 @@ def main() -> None:
             words = ["plan", *job(folder, tokens), *keys, *given.keys, "--device-memory", card, "--json"]
             plan = json.loads(subprocess.run([*COMMAND, *words], stdout=subprocess.PIPE, check=True).stdout)
             print(
-                f"{name}, {tokens:,} tokens on {card}: fits {plan['fits']}, {plan['peak_memory_gb']:.1f} GB on "
-                f"the device and {plan['host_memory_gb']:.1f} GB on the host; {' '.join(plan['overrides'])}"
+                f"{name}, {tokens:,} tokens on {card}: fits {plan['fits']}, {plan['peak_memory_gb']:.1f} GB "
+                f"and {plan['host_memory_gb']:.1f} GB on the host; {' '.join(plan['overrides'])}"
             )
         return
     if not (folder / "model" / "model.safetensors.index.json").exists():

@@ -38,10 +38,17 @@ RUNS = {
     "recomputation": (SMALL, 1, ["model.activation_checkpointing=full"]),
     "large": (LARGE, 1, []),
     "lora": (LARGE, 1, ["lora.rank=16"]),
+    "nf4": (LARGE, 1, ["lora.rank=16", "model.quantization=nf4"]),
+    "offload": (LARGE, 1, ["lora.rank=16", "model.activation_checkpointing=offload"]),
+    "slices": (LARGE, 1, ["lora.rank=16", "model.mlp_chunk_tokens=128"]),
+    "8-bit": (LARGE, 1, ["optimizer.name=adamw_8bit"]),
+    "bf16-masters": (LARGE, 1, ["training.master_weights=bf16"]),
+    # A CPU without fp16 instructions takes long over it.
+    "fp16": (SMALL, 1, ["training.precision=fp16", "training.global_batch_size=1"]),
 }
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-TOLERANCE, MOST_SECONDS = 0.2, 120
+TOLERANCE, MOST_SECONDS = 0.15, 120
 
 
 def write_data(file: Path, records: int, most_words: int) -> Path:

@@ -1,4 +1,4 @@
-"""hp against TRL on one fine-tuning job, in alternating processes. docs/performance.md gives the method.
+"""hp against TRL and Unsloth on one fine-tuning job, in turns. docs/performance.md gives the method.
 
 uv run --group benchmark python tools/benchmarks/speed.py [FILE] [--workload NAME] [--rounds N]
 """
@@ -14,12 +14,14 @@ from pathlib import Path
 from hp_mesh import choose_device
 from jobs import Run, check_same_job, python, run_app, show
 from trl_peer import BATCH, CLIP, LR, SETTINGS, STEPS
-from workloads import MODEL, WORKLOADS, Workload
+from workloads import MODEL, WORKLOADS, Workload, with_our_tokens
 
 LOSS_TOLERANCE = 0.03
 WORKLOAD = {"optimizer.lr": LR, "training.global_batch_size": BATCH, "training.max_grad_norm": CLIP}
-UNSHARED = "unshared"
-PEERS = [*SETTINGS, *(f"{name}+allocator" for name in SETTINGS), UNSHARED]
+# These peers are hp itself, with one feature off.
+OWN = {"unshared": {"data.share_prefixes": "false"}, "unquantized": {"model.quantization": "none"}}
+UNSLOTH = "unsloth"
+PEERS = [*SETTINGS, *(f"{name}+allocator" for name in SETTINGS), *OWN, UNSLOTH]
 
 
 def _ours(job: Workload, further: Mapping[str, object]) -> Run:
@@ -37,7 +39,21 @@ def _theirs(job: Workload, setting: str, precision: str) -> Run:
         return Run(**json.loads(Path(out, "run.json").read_text()))
 
 
-def compare(job: Workload, peers: list[str], rounds: int) -> dict[str, list[Run]]:
+def _unsloth(job: Workload, precision: str, executable: str) -> Run:
+    with tempfile.TemporaryDirectory() as out:
+        tokens = job.peer_data or with_our_tokens(job, out).peer_data
+        sizes = (
+            STEPS,
+            job.batch,
+            job.settings.get("lora.rank", 0),
+            int("model.quantization" in job.settings),
+        )
+        script = Path(__file__).with_name("unsloth_peer.py")
+        python(script, job.model, tokens, precision, out, *sizes, executable=executable)
+        return Run(**json.loads(Path(out, "run.json").read_text()))
+
+
+def compare(job: Workload, peers: list[str], rounds: int, unsloth: str = "") -> dict[str, list[Run]]:
     """Each round runs hp, and then each peer."""
     device, runs = choose_device(), dict[str, list[Run]]()
     precision = "bf16" if device.fast_bf16 else "fp32"
@@ -45,13 +61,14 @@ def compare(job: Workload, peers: list[str], rounds: int) -> dict[str, list[Run]
     for _ in range(rounds):
         runs.setdefault("hp", []).append(ours := show("hp", _ours(job, {})))
         for setting in peers:
-            name = f"hp {setting}" if setting == UNSHARED else f"TRL {setting}"
-            peer = (
-                _ours(job, {"data.share_prefixes": "false"})
-                if setting == UNSHARED
-                else _theirs(job, setting, precision)
-            )
-            check_same_job(ours, show(name, peer), name, LOSS_TOLERANCE)
+            if setting in OWN:
+                name, peer = f"hp {setting}", _ours(job, OWN[setting])
+            elif setting == UNSLOTH:
+                name, peer = "Unsloth", _unsloth(job, precision, unsloth)
+            else:
+                name, peer = f"TRL {setting}", _theirs(job, setting, precision)
+            # Unquantized weights are another model, with other losses.
+            check_same_job(ours, show(name, peer), name, 1 if setting == "unquantized" else LOSS_TOLERANCE)
             runs.setdefault(name, []).append(peer)
     rates = {name: statistics.median(run.rate for run in some) for name, some in runs.items()}
     for name in sorted(runs, key=rates.__getitem__, reverse=True):
@@ -72,10 +89,16 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=["default", "padding-free", "accumulating"]
     )
+    parser.add_argument("--unsloth", metavar="PYTHON", help="the Python of an environment that has Unsloth")
     options = parser.parse_args()
+    if UNSLOTH in options.peers and not options.unsloth:
+        parser.error("Unsloth pins its own torch; install it apart, and name that Python with --unsloth")
     with tempfile.TemporaryDirectory() as scratch:
         compare(
-            WORKLOADS[options.workload](options.model, options.data, scratch), options.peers, options.rounds
+            WORKLOADS[options.workload](options.model, options.data, scratch),
+            options.peers,
+            options.rounds,
+            options.unsloth,
         )
 
 

@@ -1,4 +1,4 @@
-"""The jobs on which hp and TRL are compared."""
+"""The jobs on which hp and its peers are compared."""
 
 import json
 import random
@@ -54,7 +54,7 @@ def write_alpaca(file: Path | None, folder: str) -> Path:
     )
 
 
-def _with_our_tokens(job: Workload, folder: str) -> Workload:
+def with_our_tokens(job: Workload, folder: str) -> Workload:
     """Where TRL would render or mask the records otherwise."""
     keys = (f"{key}={value}" for key, value in job.settings.items())
     shown = python(
@@ -88,7 +88,7 @@ def _chats(model: str, file: Path | None, folder: str) -> Workload:
     data = _written(
         json.loads(file.read_text(encoding="utf-8")) if file else list(made_up), folder, STEPS * batch
     )
-    return _with_our_tokens(
+    return with_our_tokens(
         Workload(fetched(model), data, {"data.tool_format": "hermes"}, batch=batch), folder
     )
 
@@ -99,7 +99,7 @@ def _moe(_: str, file: Path | None, folder: str) -> Workload:
     source, cut = fetched(MOE), str(Path(folder, "moe"))
     AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=MOE_LAYERS).save_pretrained(cut)
     AutoTokenizer.from_pretrained(source).save_pretrained(cut)
-    return _with_our_tokens(Workload(cut, write_alpaca(file, folder)), folder)
+    return with_our_tokens(Workload(cut, write_alpaca(file, folder)), folder)
 
 
 def _qwen3_5(model: str, folder: str) -> str:
@@ -135,13 +135,14 @@ def _prefix(model: str, _: Path | None, folder: str) -> Workload:
         }
         for _ in range(STEPS * BATCH)
     ]
-    return _with_our_tokens(Workload(model, _written(records, folder, STEPS * BATCH)), folder)
+    return with_our_tokens(Workload(model, _written(records, folder, STEPS * BATCH)), folder)
 
 
 # From a model, a data file if one is given, and a folder to write in.
 WORKLOADS: dict[str, Callable[[str, Path | None, str], Workload]] = {
     "full": _full,
     "lora": lambda *given: replace(_full(*given), settings={"lora.rank": 16}),
+    "qlora": lambda *given: replace(_full(*given), settings={"lora.rank": 16, "model.quantization": "nf4"}),
     "fsdp": lambda *given: replace(_full(*given), ranks=2),
     "chats": _chats,
     "moe": _moe,

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import torch
 from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -293,3 +294,16 @@ def test_the_digest_of_cached_weights_needs_no_reading(hub, tmp_path):
     blob.rename(tmp_path / "shared").write_text("not to be read")
     blob.symlink_to(tmp_path / "shared")
     assert source.weights_digest() == expected
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_repository_of_an_adapter_alone_leads_to_its_base_offline_too(mirror, hub, saved, monkeypatch):
+    hub.mirror = mirror
+    shutil.rmtree(hub.main)
+    adapted = get_peft_model(oracle.load(saved), LoraConfig(r=2, target_modules=["v_proj"]))
+    adapted.save_pretrained(hub.main)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        source = ModelSource(NAME)
+        assert (source.asked_for, source.folder) == ((NAME, NEW), saved)
+        assert source.continued.targets == [f"model.layers.{n}.self_attn.v_proj" for n in (0, 1)]

@@ -1,6 +1,6 @@
 """Devices, process start-up, device meshes and the gradient norm."""
 
-from hp_mesh.allocator import keep_freed_memory, reusing_freed_memory
+from hp_mesh.allocator import keep_freed_memory, release_freed_memory, reusing_freed_memory
 from hp_mesh.cache import cache_root
 from hp_mesh.context import Axis, MeshContext
 from hp_mesh.devices import Device, choose_device
@@ -24,5 +24,6 @@ __all__ = [
     "keep_freed_memory",
     "local_part",
     "process_group",
+    "release_freed_memory",
     "reusing_freed_memory",
 ]

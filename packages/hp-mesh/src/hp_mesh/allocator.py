@@ -40,6 +40,12 @@ def reusing_freed_memory() -> Iterator[None]:
         _add_holders(-1)
 
 
+def release_freed_memory() -> None:
+    """Give the freed memory that glibc has kept back to the system, once a phase of the work ends."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 def _add_holders(count: int) -> None:
     global _holders
     with _lock:

@@ -17,7 +17,7 @@ from hp_kernels.cpu.matmul import addmm, linear_forward
 from hp_kernels.cpu.tokenwise import Activation
 from hp_kernels.gradient_sums import gradient_sum
 from hp_kernels.quantized.formats import WeightFormat
-from hp_kernels.quantized.op import dequantize
+from hp_kernels.quantized.op import dequantize_briefly
 
 
 def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -186,7 +186,7 @@ class _LoraLinear(torch.autograd.Function):
         low_rank = F.linear(x, a) * scale
         ctx.save_for_backward(low_rank, weight, a, b, *of_x.inputs)
         ctx.scale, ctx.recompute, ctx.stored = scale, of_x.function, stored
-        weight = dequantize(weight, stored, x.dtype) if stored else weight
+        weight = dequantize_briefly(weight, stored, x.dtype) if stored else weight
         return addmm(linear_forward(low_rank, b, bias), x, weight.T)
 
     @staticmethod
@@ -195,7 +195,7 @@ class _LoraLinear(torch.autograd.Function):
         grad_low_rank = grad_output @ b * ctx.scale
         grad_x = None
         if ctx.needs_input_grad[0]:
-            weight = dequantize(weight, ctx.stored, a.dtype) if ctx.stored else weight
+            weight = dequantize_briefly(weight, ctx.stored, a.dtype) if ctx.stored else weight
             grad_x = addmm(addmm(None, grad_low_rank, a), grad_output, weight)
         x = ctx.recompute(*inputs).reshape(-1, a.shape[1])
         return grad_x, None, None, grad_low_rank.T @ x, grad_output.T @ low_rank, None, None, None

@@ -40,8 +40,8 @@ class WeightFormat(ABC):
         """Return each part's number of elements and type. Wider types come first, which aligns them."""
 
     @abstractmethod
-    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """Return the weight of these flat parts."""
+    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
+        """Return the weight of these flat parts, in the flat memory `out` if that is given."""
 
     @property
     def nbytes(self) -> int:
@@ -55,9 +55,9 @@ class WeightFormat(ABC):
             part[: parts[name].numel()] = parts[name].flatten()
         return packed
 
-    def decode(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return the weight that `packed` holds, on its device."""
-        return self.decode_parts(self._unpack(packed), dtype)
+    def decode(self, packed: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """Return the weight that `packed` holds, on its device. `out` is flat memory for it."""
+        return self.decode_parts(self._unpack(packed), dtype, out)
 
     def _unpack(self, packed: Tensor) -> dict[str, Tensor]:
         layout = self.layout()
@@ -122,17 +122,28 @@ class FourBit(WeightFormat):
         )
         return scales.add_(parts["offset"])
 
-    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
+        codes, scales = parts["codes"].view(self._blocks, -1), self.scales(parts)
+        if out is None:
+            return (
+                self._decode_blocks(codes, scales, dtype)[: math.prod(self.shape)].view(self.shape).to(dtype)
+            )
+        for rows in _row_chunks(codes):
+            own = out[rows.start * self.block : rows.stop * self.block]
+            own.copy_(self._decode_blocks(codes[rows], scales[rows], dtype)[: len(own)])
+        return out.view(self.shape)
+
+    def _decode_blocks(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         library = bitsandbytes()
         state = library.QuantState(
-            self.scales(parts),
-            shape=torch.Size((self._blocks, self.block)),
+            scales,
+            shape=torch.Size((len(codes), self.block)),
             blocksize=self.block,
             quant_type=self.kind,
             dtype=dtype if self.dtype == torch.float32 else self.dtype,
         )
-        blocks: Tensor = library.dequantize_4bit(parts["codes"].view(-1, 1), state)
-        return blocks.view(-1)[: math.prod(self.shape)].view(self.shape).to(dtype)
+        blocks: Tensor = library.dequantize_4bit(codes.view(-1, 1), state)
+        return blocks.view(-1)
 
 
 @dataclass(frozen=True)
@@ -145,9 +156,10 @@ class BlockFP8(WeightFormat):
         scales = math.prod(self.shape[:-1]) * math.ceil(self.shape[-1] / self.block)
         return {"scales": (scales, torch.float32), "codes": (math.prod(self.shape), torch.uint8)}
 
-    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
         codes = parts["codes"].view(-1, columns := self.shape[-1])
-        scales, out = parts["scales"].view(len(codes), -1, 1), codes.new_empty(codes.shape, dtype=dtype)
+        scales = parts["scales"].view(len(codes), -1, 1)
+        out = codes.new_empty(codes.shape, dtype=dtype) if out is None else out.view(codes.shape)
         # A table needs no FP8 type on the device.
         values = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float()
         values = values.to(codes.device, non_blocking=True)
@@ -166,12 +178,12 @@ class MXFP4(WeightFormat):
         count = math.prod(self.shape)
         return {"codes": (count // 2, torch.uint8), "scales": (count // 32, torch.uint8)}
 
-    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
         codes, exponents = parts["codes"].view(-1, 16), parts["scales"].view(-1, 1)
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
         # A byte's low half comes first.
         pairs = torch.cartesian_prod(values, values).flip(1).to(codes.device, non_blocking=True)
-        out = codes.new_empty(len(codes), 32, dtype=dtype)
+        out = codes.new_empty(len(codes), 32, dtype=dtype) if out is None else out.view(-1, 32)
         for rows in _row_chunks(codes):
             scales = (exponents[rows].float() - 127).exp2()
             out[rows] = F.embedding(codes[rows].int(), pairs).flatten(1).mul_(scales)

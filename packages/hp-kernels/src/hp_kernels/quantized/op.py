@@ -1,19 +1,40 @@
 """Operators on packed weights. They are opaque, or a compiler would keep the decoded weight for backward."""
 
 import math
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from hp_kernels.quantized.formats import FORMATS, WeightFormat
+
+_LARGE = 1 << 23
+_buffer = threading.local()
 
 
 def dequantize(packed: Tensor, weight_format: WeightFormat, dtype: torch.dtype) -> Tensor:
     """Return the weight that `packed` holds."""
     weight: Tensor = _dequantize(packed, weight_format.key, dtype)
     return weight
+
+
+def dequantize_briefly(packed: Tensor, weight_format: WeightFormat, dtype: torch.dtype) -> Tensor:
+    """Return the weight for one matmul in eager code. This thread's next call may overwrite it.
+
+    On a CPU, each large weight would leave a hole in the heap that saved activations then split, so all
+    share one buffer.
+    """
+    size = math.prod(weight_format.shape) * dtype.itemsize
+    if type(packed) not in (Tensor, Parameter):
+        return dequantize(packed, weight_format, dtype)
+    if not packed.is_cpu or size < _LARGE:
+        return weight_format.decode(packed, dtype)
+    if len(vars(_buffer).get("bytes", ())) < size:
+        _buffer.bytes = torch.empty(size, dtype=torch.uint8)
+    return weight_format.decode(packed, dtype, _buffer.bytes[:size].view(dtype))
 
 
 def quantized_matmul(x: Tensor, packed: Tensor, weight_format: WeightFormat, *, transposed: bool) -> Tensor:
@@ -39,7 +60,7 @@ def _fake_weight(packed: Tensor, key: str, dtype: torch.dtype) -> Tensor:
 
 @torch.library.custom_op("hp::quantized_matmul", mutates_args=())
 def _matmul(x: Tensor, packed: Tensor, key: str, transposed: bool) -> Tensor:
-    weight = FORMATS[key].decode(packed, x.dtype)
+    weight = dequantize_briefly(packed, FORMATS[key], x.dtype)
     return x @ (weight.T if transposed else weight)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hp_data import Sample
 from hp_kernels import convert_to_fp8
-from hp_mesh import MeshContext, local_part
+from hp_mesh import MeshContext, local_part, release_freed_memory
 from hp_models import PretrainedLoader
 from hp_parallel import fp32_parameters
 from hp_trainer.checkpoint import tensors
@@ -95,6 +95,7 @@ class TrainModule:
             self.restore(start)
         else:
             parameters.after_update()
+        release_freed_memory()
 
     def pack(self, samples: Sequence[Sample]) -> GlobalBatch:
         spec = self.spec

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hp_mesh import release_freed_memory
 from hp_models import ModelError, OutputFolder, PretrainedLoader, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums, tensors
 from hp_trainer.checkpoint.durable import sync
@@ -86,6 +87,7 @@ class Storage:
             finally:
                 ranks.broadcast(None)
 
+        release_freed_memory()  # The source's files are mapped beside the heap.
         # The other ranks wait for each name in the host group, whose timeout outlasts a slow disk.
         while ranks.rank and (name := ranks.broadcast()):
             module.parameters.gather(name)
