@@ -18,7 +18,8 @@ from trl_peer import CLIP, LR
 def main(
     model: str, data: str, precision: str, out: str, steps: int, batch: int, rank: int, nf4: int
 ) -> None:
-    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    # Without the second, it ignores load_in_4bit for a model that fits.
+    os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_CPU_LOAD_IN_4BIT=str(nf4))
     os.chdir(out)  # It writes its generated code into the working folder.
     from unsloth import FastLanguageModel  # isort: skip
 

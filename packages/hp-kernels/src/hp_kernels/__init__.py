@@ -12,7 +12,7 @@ from hp_kernels.cpu.layers import (
     fused_rms_norm,
     fused_rope,
 )
-from hp_kernels.cpu.matmul import linear_forward, use_own_matmul
+from hp_kernels.cpu.matmul import add_product, linear_forward, use_own_matmul
 from hp_kernels.cross_entropy import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
@@ -38,6 +38,7 @@ __all__ = [
     "FusedCrossEntropy",
     "SelfCheck",
     "WeightFormat",
+    "add_product",
     "attend",
     "attention_workspace",
     "bitsandbytes",

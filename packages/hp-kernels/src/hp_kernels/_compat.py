@@ -24,6 +24,7 @@ __all__ = [
     "mark_rows_dynamic",
     "pop_dispatch_mode",
     "push_dispatch_mode",
+    "unsafe_view",
     "version_counter",
     "with_autograd",
 ]
@@ -36,8 +37,15 @@ cuda_flash_backward = torch.ops.aten._flash_attention_backward
 cuda_efficient_forward = torch.ops.aten._efficient_attention_forward
 cuda_efficient_backward = torch.ops.aten._efficient_attention_backward
 
+unsafe_view = torch.ops.aten._unsafe_view.default
+
 # This gives the number of changes in place that a tensor has seen.
 version_counter = attrgetter("_version")
+
+
+def cpu_has_amx() -> bool:
+    """Return whether this CPU has Intel's matrix units, which torch's own bf16 matmul uses."""
+    return torch.cpu._is_amx_tile_supported()
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-_ATTRIBUTE = "_hp_gradient_sum"
+_ATTRIBUTE, _CLAIM = "_hp_gradient_sum", "_hp_claim_gradient_sum"
+
+# It returns a sum, and whether the caller must overwrite it, since this is the step's first gradient.
+Claim = Callable[[], tuple[Tensor, bool]]
 
 
 def gradient_sum(parameter: Tensor) -> Callable[[], Tensor] | None:
@@ -16,9 +19,19 @@ def gradient_sum(parameter: Tensor) -> Callable[[], Tensor] | None:
     return vars(parameter).get(_ATTRIBUTE)
 
 
-def set_gradient_sum(parameter: Tensor, get_sum: Callable[[], Tensor] | None) -> None:
-    """Set what `gradient_sum` returns for this parameter. None withdraws it."""
-    if get_sum is None:
-        vars(parameter).pop(_ATTRIBUTE, None)
-    else:
-        vars(parameter)[_ATTRIBUTE] = get_sum
+def gradient_claim(parameter: Tensor) -> Claim | None:
+    """Return the same for a backward that writes every element, which spares the sum its zeroing."""
+    claim: Claim | None = vars(parameter).get(_CLAIM)
+    get_sum = gradient_sum(parameter)
+    return claim or (get_sum and (lambda: (get_sum(), False)))
+
+
+def set_gradient_sum(
+    parameter: Tensor, get_sum: Callable[[], Tensor] | None, claim: Claim | None = None
+) -> None:
+    """Set what `gradient_sum` and `gradient_claim` return for this parameter. None withdraws it."""
+    for attribute, function in ((_ATTRIBUTE, get_sum), (_CLAIM, claim)):
+        if function is None:
+            vars(parameter).pop(attribute, None)
+        else:
+            vars(parameter)[attribute] = function

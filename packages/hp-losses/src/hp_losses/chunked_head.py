@@ -18,6 +18,7 @@ _CPU_BLOCK = 1 << 20
 _GPU_CHUNK_BYTES = 1 << 29
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+AddProduct = Callable[[Tensor, Tensor, Tensor], object]
 
 
 class TokenLoss(NamedTuple):
@@ -44,6 +45,7 @@ def chunked_cross_entropy(
     chunk_rows: int | None = None,
     head_gradient: Tensor | None = None,
     linear: Linear | None = None,
+    add_product: AddProduct | None = None,
 ) -> TokenLoss:
     """Return the cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
 
@@ -55,9 +57,9 @@ def chunked_cross_entropy(
     With `shard`, `head_weight` and `bias` are this rank's part. Every rank gets the whole loss, and
     the gradients of `hidden` and `added` are shares that add up over the ranks.
 
-    Two arguments are for eager code only. `linear` makes the logits in place of `F.linear`. `head_gradient`
-    is an fp32 sum that gains the head's gradient at once, so that this takes no memory of its own; the total
-    must then enter the loss unscaled.
+    Three arguments are for eager code only. `linear` takes the place of `F.linear`. `head_gradient` is an
+    fp32 sum that gains the head's gradient at once, so that this takes no memory of its own; the total must
+    then enter the loss unscaled. `add_product(total, a, b)` adds `a @ b` to that sum.
     """
     if hidden.ndim != 2 or not targets.shape == weights.shape == hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
@@ -79,7 +81,9 @@ def chunked_cross_entropy(
     group = (shard.group.group_name, shard.group.size()) if shard else ("", 1)
     options = HeadOptions(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
     return TokenLoss(
-        *_ChunkedHead.apply(*learned, columns, targets, weights.float(), head_gradient, linear, options)
+        *_ChunkedHead.apply(
+            *learned, columns, targets, weights.float(), head_gradient, (linear, add_product), options
+        )
     )
 
 
@@ -112,13 +116,13 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *tensors, weights, head_sum, linear, options = arguments
+        *tensors, weights, head_sum, (linear, add_product), options = arguments
         needed, head_sum = ctx.needs_input_grad[:4], head_sum if ctx.needs_input_grad[1] else None
         if head_sum is None and linear is None:
             losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *options)
         else:
             losses, lse, *gradients = _in_chunks(
-                tensors, weights, needed, options, head_sum, linear or F.linear
+                tensors, weights, needed, options, head_sum, linear or F.linear, add_product
             )
         ctx.summed = head_sum is not None
         ctx.save_for_backward(*gradients)
@@ -183,6 +187,7 @@ def _in_chunks(
     options: HeadOptions,
     head_sum: Tensor | None,
     linear: Linear,
+    add_product: AddProduct | None = None,
 ) -> list[Tensor]:
     """Return each row's loss and log-sum-exp, then the first four tensors' `needed` gradients.
 
@@ -211,8 +216,10 @@ def _in_chunks(
             found = loss_and_gradient(block, block_targets, block_weights if any(needed) else None, options)
             block_losses[:], block_lse[:] = found
         if grad_hidden is not None:
-            torch.mm(logits, head, out=grad_hidden[rows])
-        if needed[1]:
+            grad_hidden[rows] = linear(logits, head.T, None)
+        if add_product and head_sum is not None:
+            add_product(head_sum, logits.T, hidden[rows])
+        elif needed[1]:
             grad_head = _add_product(
                 grad_head, logits.T, hidden[rows], in_blocks=hidden.is_cpu and not is_fake(hidden)
             )

@@ -13,6 +13,11 @@
 #endif
 #endif
 
+#if LANES == 16 && defined(__AVX512F__)
+#include <immintrin.h>
+#define HAS_AVX512 1
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 
@@ -52,21 +57,53 @@ INLINE void put_lanes(T* to, Vector x, i64 count) {
   }
 }
 
+// GCC makes several instructions of each conversion, where AVX-512 has one.
+#ifdef HAS_AVX512
+INLINE Bits widened(Halves x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Halves narrowed(Bits x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
+#else
+INLINE Bits widened(Halves x) { return __builtin_convertvector(x, Bits); }
+INLINE Halves narrowed(Bits x) { return __builtin_convertvector(x, Halves); }
+#endif
+
 INLINE Floats load(const float* from, i64 count = LANES) { return lanes_at<Floats>(from, count); }
 INLINE Floats load(const bf16* from, i64 count = LANES) {
-  return (Floats)(__builtin_convertvector(lanes_at<Halves>(from, count), Bits) << 16);
+  return (Floats)(widened(lanes_at<Halves>(from, count)) << 16);
 }
 
 INLINE void store(float* to, Floats x, i64 count = LANES) { put_lanes(to, x, count); }
 INLINE void store(bf16* to, Floats x, i64 count = LANES) {
   Bits bits = (Bits)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  put_lanes(to, __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves), count);
+  put_lanes(to, narrowed(x == x ? nearest_even : Bits{} + 0x7fc0), count);
 }
 
+#ifdef HAS_AVX512
+INLINE void transpose(__m512i (&r)[16]) {
+  __m512i t[16];
+  UNROLLED for (int i = 0; i < 16; i += 2) t[i] = _mm512_unpacklo_epi32(r[i], r[i + 1]), t[i + 1] = _mm512_unpackhi_epi32(r[i], r[i + 1]);
+  UNROLLED for (int i = 0; i < 16; i += 4) UNROLLED for (int j = 0; j < 2; j++) {
+    r[i + 2 * j] = _mm512_unpacklo_epi64(t[i + j], t[i + j + 2]);
+    r[i + 2 * j + 1] = _mm512_unpackhi_epi64(t[i + j], t[i + j + 2]);
+  }
+  UNROLLED for (int i = 0; i < 16; i += 8) UNROLLED for (int j = 0; j < 4; j++) {
+    t[i + j] = _mm512_shuffle_i32x4(r[i + j], r[i + j + 4], 0x88);
+    t[i + j + 4] = _mm512_shuffle_i32x4(r[i + j], r[i + j + 4], 0xdd);
+  }
+  UNROLLED for (int j = 0; j < 8; j++) {
+    r[j] = _mm512_shuffle_i32x4(t[j], t[j + 8], 0x88);
+    r[j + 8] = _mm512_shuffle_i32x4(t[j], t[j + 8], 0xdd);
+  }
+}
+#endif
+
 INLINE float sum_of(Floats x) {
+#ifdef HAS_AVX512
+  return _mm512_reduce_add_ps(x);
+#else
   float total = 0;
   for (int lane = 0; lane < LANES; lane++) total += x[lane];
   return total;
+#endif
 }
 
 // 2^x to fp32's precision. It is 0 below 2^-126.5, and NaN stays NaN.

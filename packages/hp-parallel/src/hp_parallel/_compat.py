@@ -13,6 +13,7 @@ __all__ = [
     "FP8_MATMUL",
     "checkpoint_by_hooks",
     "finish_fsdp_backward",
+    "foreach_copy_",
     "functional_collectives",
     "ignoring_profiler_marks",
     "in_backward",
@@ -22,6 +23,7 @@ __all__ = [
 ]
 
 functional_collectives = torch.ops._c10d_functional
+foreach_copy_ = torch._foreach_copy_
 FP8_MATMUL = torch.ops.aten._scaled_mm.default
 
 

@@ -16,14 +16,16 @@ struct View {
   char* data;
   i64 token_bytes, head_bytes, width, is_bf16;
 
+  char* at(i64 token, i64 head) const { return data + token * token_bytes + head * head_bytes; }
+
   void read(i64 token, i64 head, float* to) const {
-    const char* from = data + token * token_bytes + head * head_bytes;
+    const char* from = at(token, head);
     for (i64 d = 0; d < width; d += LANES)
       store(to + d, is_bf16 ? load((const bf16*)from + d, width - d) : load((const float*)from + d, width - d));
   }
 
   void write(i64 token, i64 head, const float* from) const {
-    char* to = data + token * token_bytes + head * head_bytes;
+    char* to = at(token, head);
     for (i64 d = 0; d < width; d += LANES)
       is_bf16 ? store((bf16*)to + d, load(from + d), width - d) : store((float*)to + d, load(from + d), width - d);
   }
@@ -66,6 +68,52 @@ static void score(const float* keys, i64 pitch, i64 count, const Line* columns, 
     UNROLLED for (int m = 0; m < 4; m++) UNROLLED for (int n = 0; n < VECTORS; n++) scores[key + m][n] = c[m][n];
   }
 }
+
+// to[column, row] = from[row, column], for whole vectors of both.
+static void transpose(const float* from, i64 rows, i64 columns, float* to) {
+#ifdef HAS_AVX512
+  for (i64 row = 0; row < rows; row += LANES)
+    for (i64 column = 0; column < columns; column += LANES) {
+      __m512i block[LANES];
+      _Pragma("GCC unroll 16") for (i64 i = 0; i < LANES; i++) block[i] = _mm512_loadu_si512(from + (row + i) * columns + column);
+      transpose(block);
+      _Pragma("GCC unroll 16") for (i64 i = 0; i < LANES; i++) _mm512_storeu_si512(to + (column + i) * rows + row, block[i]);
+    }
+#else
+  for (i64 column = 0; column < columns; column++)
+    UNROLLED for (i64 row = 0; row < rows; row++) to[column * rows + row] = from[row * columns + column];
+#endif
+}
+
+#ifdef HAS_AVX512
+INLINE bool scores_in_pairs(const View& rows, const View& keys) {
+  return rows.is_bf16 && keys.is_bf16 && rows.width % (2 * LANES) == 0 && __builtin_cpu_supports("avx512bf16");
+}
+
+// `score` times `factor`, on keys as they lie in bf16. A lane of `columns` holds two numbers, which is twice as fast.
+__attribute__((target("avx512bf16"))) static void score_in_pairs(const View& keys, i64 start, i64 head, i64 count, const Line* columns,
+                                                                 float factor, Line* scores) {
+  for (i64 key = 0; key < count; key += 4) {
+    Floats c[4][VECTORS] = {};
+    const int32_t* pairs[4];
+    UNROLLED for (int m = 0; m < 4; m++) pairs[m] = (const int32_t*)keys.at(start + least(key + m, count - 1), head);
+    for (i64 d = 0; d < keys.width / 2; d++)
+      UNROLLED for (int m = 0; m < 4; m++) UNROLLED for (int n = 0; n < VECTORS; n++)
+        c[m][n] = _mm512_dpbf16_ps(c[m][n], (__m512bh)_mm512_set1_epi32(pairs[m][d]), (__m512bh)columns[d][n]);
+    UNROLLED for (int m = 0; m < 4; m++) UNROLLED for (int n = 0; n < VECTORS; n++) scores[key + m][n] = c[m][n] * factor;
+  }
+}
+#else
+INLINE bool scores_in_pairs(const View&, const View&) { return false; }
+INLINE void score_in_pairs(const View&, i64, i64, i64, const Line*, float, Line*) {}
+#endif
+
+// A tile's queries, or its outputs' gradients, laid out for their products with keys or values.
+struct Columns {
+  Line lines[WIDEST];
+  bool in_pairs;
+  float factor;  // on the products; without pairs it is in `lines` already
+};
 
 // columns[d] = columns[d] * kept + the sum over keys of values[key, d] * weights[key]
 static void gather(const float* values, i64 pitch, i64 count, const Line* weights, const Line kept, i64 width, Line* columns) {
@@ -110,31 +158,39 @@ struct Place {
   float& lse(i64 row) const { return call.lse[query(row) * call.key_heads * call.group + head(row)]; }
   const float* packed(i64 key) const { return call.packed + (key_head * (call.keys + 3) + key) * call.pitch; }
 
-  // As rows [ROWS, whole vectors], and times `factor` as columns [width].
-  void read(const View& view, float* rows, float factor, Line* columns) const {
+  // As rows [ROWS, whole vectors], and as columns for products with `keys`.
+  void read(const View& view, const View& keys, float* rows, float factor, Columns& columns) const {
     i64 width = view.width, step = whole_vectors(width);
+    columns.factor = factor;
+    if ((columns.in_pairs = scores_in_pairs(view, keys))) {
+      memset(rows, 0, ROWS * width * sizeof(bf16));
+      for (i64 row = 0; row < tile.rows; row++) memcpy((bf16*)rows + row * width, view.at(query(row), head(row)), width * sizeof(bf16));
+      transpose(rows, ROWS, width / 2, (float*)columns.lines);
+    }
     for (i64 row = 0; row < tile.rows; row++) view.read(query(row), head(row), rows + row * step);
     memset(rows + tile.rows * step, 0, (ROWS - tile.rows) * step * sizeof(float));
-    for (i64 d = 0; d < width; d++) {
-      float* column = (float*)columns[d];
-#pragma GCC unroll 12
-      for (i64 row = 0; row < ROWS; row++) column[row] = rows[row * step + d] * factor;
-    }
+    if (columns.in_pairs) return;
+    transpose(rows, ROWS, step, (float*)columns.lines);
+    for (i64 d = 0; d < width; d++) UNROLLED for (int n = 0; n < VECTORS; n++) columns.lines[d][n] *= factor;
   }
 
-  void write(const View& view, Line* columns, const Line factor) const {
-    float line[WIDEST] = {};
-    i64 width = view.width;
-    for (i64 d = 0; d < width; d++) UNROLLED for (int n = 0; n < VECTORS; n++) columns[d][n] *= factor[n];
-    for (i64 row = 0; row < tile.rows; row++) {
-      UNROLLED for (i64 d = 0; d < width; d++) line[d] = ((const float*)columns[d])[row];
-      view.write(query(row), head(row), line);
-    }
+  // `rows` is room for [ROWS, whole vectors].
+  void write(const View& view, Line* columns, const Line factor, float* rows) const {
+    i64 step = whole_vectors(view.width);
+    for (i64 d = 0; d < view.width; d++) UNROLLED for (int n = 0; n < VECTORS; n++) columns[d][n] *= factor[n];
+    transpose((const float*)columns, step, ROWS, rows);
+    for (i64 row = 0; row < tile.rows; row++) view.write(query(row), head(row), rows + row * step);
+  }
+
+  // The products of `columns` with `count` keys or values, which lie `offset` into the packed ones.
+  void products(const Columns& columns, const View& keys, i64 offset, i64 start, i64 count, Line* scores) const {
+    if (columns.in_pairs) return score_in_pairs(keys, start, key_head, count, columns.lines, columns.factor, scores);
+    score(packed(start) + offset, call.pitch, count, columns.lines, keys.width, scores);
   }
 
   // Gives `visit` each block of keys that some row sees: its first key, its size and its masked scores.
   template <class Visit>
-  void each_block(const Line* queries, Visit visit) const {
+  void each_block(const Columns& queries, Visit visit) const {
     Line scores[BLOCK];
     Ints ahead[VECTORS];
     i64 first = query(0), last = query(tile.rows - 1), window = call.window;
@@ -144,7 +200,7 @@ struct Place {
       i64 end = run->causal ? least(run->end, last + run->shift + 1) : run->end;
       for (; start < end; start += BLOCK) {
         i64 count = least(BLOCK, end - start);
-        score(packed(start), call.pitch, count, queries, call.key.width, scores);
+        products(queries, call.key, 0, start, count, scores);
         for (i64 key = 0; key < count; key++) {
           i64 level = start + key - run->shift - first;  // how far ahead the query at this key's position is
           if (run->causal && level > 0)
@@ -188,9 +244,10 @@ struct Softmax {
 static void forward_tile(const Place& at, float scale) {
   const Call& call = at.call;
   float rows[ROWS * WIDEST];
-  Line queries[WIDEST], out[WIDEST], inverse;
+  Line out[WIDEST], inverse;
+  Columns queries;
   Softmax softmax;
-  at.read(call.query, rows, scale * LOG2_E, queries);
+  at.read(call.query, call.key, rows, scale * LOG2_E, queries);
   memset(out, 0, whole_vectors(call.value.width) * sizeof(Line));
   at.each_block(queries, [&](i64 start, i64 count, Line* scores) {
     softmax.add(count, scores);
@@ -199,11 +256,11 @@ static void forward_tile(const Place& at, float scale) {
   for (i64 row = 0; row < at.tile.rows; row++) at.lse(row) = softmax.lse(row);
   // A query that sees no key gives zeros.
   for (int n = 0; n < VECTORS; n++) inverse[n] = softmax.total[n] == 0.f ? all(0) : 1.f / softmax.total[n];
-  at.write(call.out, out, inverse);
+  at.write(call.out, out, inverse, rows);
 }
 
 // Finds the rows' peaks and totals again, so that a probability is 2^(score - peak - rest) without a large term's rounding.
-static void renormalize(const Place& at, const Line* queries, Line peak, Line rest) {
+static void renormalize(const Place& at, const Columns& queries, Line peak, Line rest) {
   Softmax softmax;
   at.each_block(queries, [&](i64, i64 count, Line* scores) { softmax.add(count, scores); });
   for (i64 row = 0; row < at.tile.rows; row++) {
@@ -218,11 +275,12 @@ static void renormalize(const Place& at, const Line* queries, Line peak, Line re
 static void backward_tile(const Place& at, const Part& part, float scale) {
   const Call& call = at.call;
   float query_rows[ROWS * WIDEST], d_out_rows[ROWS * WIDEST], out_row[WIDEST];
-  Line queries[WIDEST], d_outs[WIDEST], d_queries[WIDEST], d_scores[BLOCK], lse = {}, rest = {}, baseline = {}, ones;
+  Columns queries, d_outs;
+  Line d_queries[WIDEST], d_scores[BLOCK], lse = {}, rest = {}, baseline = {}, ones;
   bool large = false;
   i64 used = at.tile.rows, key_step = whole_vectors(call.key.width), value_step = whole_vectors(call.value.width);
-  at.read(call.query, query_rows, scale * LOG2_E, queries);
-  at.read(call.d_out, d_out_rows, 1, d_outs);
+  at.read(call.query, call.key, query_rows, scale * LOG2_E, queries);
+  at.read(call.d_out, call.value, d_out_rows, 1, d_outs);
   memset(d_queries, 0, key_step * sizeof(Line));
   for (i64 row = 0; row < used; row++) {
     Floats dot = {};
@@ -235,7 +293,7 @@ static void backward_tile(const Place& at, const Part& part, float scale) {
   if (large) renormalize(at, queries, lse, rest);
   for (int n = 0; n < VECTORS; n++) ones[n] = all(1);
   at.each_block(queries, [&](i64 start, i64 count, Line* scores) {
-    score(at.packed(start) + call.value_at, call.pitch, count, d_outs, call.value.width, d_scores);
+    at.products(d_outs, call.value, call.value_at, start, count, d_scores);
     for (i64 key = 0; key < count; key++) UNROLLED for (int n = 0; n < VECTORS; n++) {
       Floats p = scores[key][n] = power_of_two(scores[key][n] - lse[n] - rest[n]);
       d_scores[key][n] = (d_scores[key][n] - baseline[n]) * scale * p;
@@ -245,7 +303,7 @@ static void backward_tile(const Place& at, const Part& part, float scale) {
     scatter(d_scores, count, query_rows, used, key_step, sums, call.pitch);
     scatter(scores, count, d_out_rows, used, value_step, sums + call.value_at, call.pitch);
   });
-  at.write(call.d_query, d_queries, ones);
+  at.write(call.d_query, d_queries, ones, query_rows);
 }
 
 // For every thread of a parallel region. Keys are scored four at a time, so three spare ones follow.
@@ -291,7 +349,7 @@ extern "C" int attend(const Call* given, double scale) {
 #pragma omp parallel num_threads(call.threads)
   {
     pack(call);
-#pragma omp for schedule(static, 1)
+#pragma omp for schedule(dynamic)
     for (i64 thread = 0; thread < call.threads; thread++)
       for (const Part* part = call.parts; part < call.parts + call.part_count; part++) {
         if (part->thread != thread) continue;

@@ -173,7 +173,7 @@ def _divide_among_threads(
 def _trial() -> None:
     require_built(KERNELS)
     span, options = AttentionRange(0, 37, 0, 150, 1, 113, 0), AttentionOptions(scale=0.1, window=90)
-    shapes = (37, 4, 72), (150, 2, 72), (150, 2, 20), (37, 4, 20)
+    shapes = (37, 4, 96), (150, 2, 96), (150, 2, 20), (37, 4, 20)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-3)):
         q, k, v, grad_output = random_tensors(shapes, torch.device("cpu"), dtype)
         found = forward(q, k, v, (span,), options)

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_kernels._compat import version_counter
+from hp_kernels._compat import unsafe_view, version_counter
 from hp_kernels.cpu import tokenwise
-from hp_kernels.cpu.matmul import addmm, linear_forward
+from hp_kernels.cpu.matmul import add_product, addmm, linear_forward, sum_of_two
 from hp_kernels.cpu.tokenwise import Activation
-from hp_kernels.gradient_sums import gradient_sum
+from hp_kernels.gradient_sums import Claim, gradient_claim, gradient_sum
 from hp_kernels.quantized.formats import WeightFormat
 from hp_kernels.quantized.op import dequantize_briefly
 
@@ -38,11 +38,11 @@ def fused_gated_activation(x: Tensor, up: Tensor | None, activation: Activation)
 def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return `F.linear(x, weight, bias)`.
 
-    An `x` that a fused norm or activation made is not saved, but recomputed in backward. In fp32, the
+    An `x` that a fused norm or activation made is not saved, but recomputed in backward. The
     weight's gradient goes straight to its `gradient_sum`, if it has one.
     """
-    out: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, _recomputation_of(x))
-    return out.view(*x.shape[:-1], len(weight))
+    out: Tensor = _Linear.apply(x, weight, bias, _recomputation_of(x))
+    return out
 
 
 def fused_lora_linear(
@@ -59,10 +59,8 @@ def fused_lora_linear(
     With `stored`, `weight` is packed in that format, and is decoded for each of its two matmuls.
     """
     x = x.to(a.dtype)
-    out: Tensor = _LoraLinear.apply(
-        x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale, _recomputation_of(x), stored
-    )
-    return out.view(*x.shape[:-1], len(b))
+    out: Tensor = _LoraLinear.apply(x, weight, bias, a, b, scale, _recomputation_of(x), stored)
+    return out
 
 
 def fused_embedding(ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
@@ -146,26 +144,37 @@ class _GatedActivation(torch.autograd.Function):
         return *tokenwise.gated_backward(grad_output, x, up, ctx.activation), None
 
 
+def _with_tokens_of(like: Tensor, rows: Tensor) -> Tensor:
+    """Give a new matrix the leading dimensions of `like`. It is no view, so it may be changed in place."""
+    return unsafe_view(rows, (*like.shape[:-1], rows.shape[1]))
+
+
+def _weight_gradient(claim: Claim | None, a: Tensor, b: Tensor) -> Tensor | None:
+    """Return `a @ b`, or None once it has been added to the weight's sum."""
+    if claim is None:
+        return addmm(None, a, b)
+    total, first = claim()
+    add_product(total, a, b, overwrite=first)
+    return None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, of_x: _Recomputation) -> Tensor:
         ctx.save_for_backward(weight, *(of_x.inputs if ctx.needs_input_grad[1] else ()))
-        ctx.recompute, ctx.get_sum = of_x.function, gradient_sum(weight)
-        return linear_forward(x, weight, bias)
+        ctx.recompute, ctx.claim = of_x.function, gradient_claim(weight)
+        return _with_tokens_of(x, linear_forward(x.reshape(-1, x.shape[-1]), weight, bias))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         weight, *inputs = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_weight = None
+        grad_weight, rows = None, grad_output.reshape(-1, grad_output.shape[-1])
         if needs_weight:
             x = ctx.recompute(*inputs).reshape(-1, weight.shape[1])
-            if ctx.get_sum and x.dtype == torch.float32:
-                ctx.get_sum().addmm_(grad_output.T, x)
-            else:
-                grad_weight = grad_output.T @ x
-        grad_x = addmm(None, grad_output, weight) if needs_x else None
-        return grad_x, grad_weight, grad_output.sum(0) if needs_bias else None, None
+            grad_weight = _weight_gradient(ctx.claim, rows.T, x)
+        grad_x = _with_tokens_of(grad_output, addmm(None, rows, weight)) if needs_x else None
+        return grad_x, grad_weight, rows.sum(0) if needs_bias else None, None
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -183,22 +192,27 @@ class _LoraLinear(torch.autograd.Function):
         of_x: _Recomputation,
         stored: WeightFormat | None,
     ) -> Tensor:
-        low_rank = F.linear(x, a) * scale
+        rows = x.reshape(-1, x.shape[-1])
+        low_rank = addmm(None, rows, a.T).mul_(scale)
+        ctx.claims = gradient_claim(a), gradient_claim(b)
         ctx.save_for_backward(low_rank, weight, a, b, *of_x.inputs)
         ctx.scale, ctx.recompute, ctx.stored = scale, of_x.function, stored
         weight = dequantize_briefly(weight, stored, x.dtype) if stored else weight
-        return addmm(linear_forward(low_rank, b, bias), x, weight.T)
+        return _with_tokens_of(x, sum_of_two(bias, (low_rank, b.T), (rows, weight.T)))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         low_rank, weight, a, b, *inputs = ctx.saved_tensors
-        grad_low_rank = grad_output @ b * ctx.scale
+        rows = grad_output.reshape(-1, grad_output.shape[-1])
+        grad_low_rank = addmm(None, rows, b).mul_(ctx.scale)
         grad_x = None
         if ctx.needs_input_grad[0]:
             weight = dequantize_briefly(weight, ctx.stored, a.dtype) if ctx.stored else weight
-            grad_x = addmm(addmm(None, grad_low_rank, a), grad_output, weight)
+            grad_x = _with_tokens_of(grad_output, sum_of_two(None, (grad_low_rank, a), (rows, weight)))
         x = ctx.recompute(*inputs).reshape(-1, a.shape[1])
-        return grad_x, None, None, grad_low_rank.T @ x, grad_output.T @ low_rank, None, None, None
+        grad_a = _weight_gradient(ctx.claims[0], grad_low_rank.T, x)
+        grad_b = _weight_gradient(ctx.claims[1], rows.T, low_rank)
+        return grad_x, None, None, grad_a, grad_b, None, None, None
 
 
 class _Embedding(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""The product of tokens and a weight: by matmul.cpp on the CPUs where that is faster, or else by torch."""
+"""The product of tokens and a weight: by hp's kernels on the CPUs where those are faster, or by torch."""
 
 import functools
 import math
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from hp_kernels._compat import is_in_torch_dispatch_mode
+from hp_kernels.cpu import bf16_matmul
 from hp_kernels.cpu.allocation import new_output
+from hp_kernels.cpu.bf16_matmul import Product
 from hp_kernels.self_check import (
     CPU_KERNELS_OFF,
     SelfCheck,
@@ -27,15 +29,51 @@ _MIN_ROWS, _MAX_DEPTH = 32, 8192
 _MIN_UTILIZATION = 0.9
 # In a graph, a weight with fewer rows or columns is not worth the call of a custom operator.
 _MIN_SIZE_IN_GRAPH = 128
+_BLOCK = 1 << 21
+# So few columns, as an adapter's B has, fill the kernel's vectors better as rows.
+_NARROW = 16
 
 
 def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """Return `start + a @ b`. `start` is one row for all, or has the result's shape and is overwritten."""
+    if _is_for_bf16_kernel(start, [(a, b)]):
+        return _bf16_addmm(start, [(a, b)])
     if _is_supported(start, a, b):
         return _cpp_addmm(start, a, b)
     if start is None:
         return a @ b
     return torch.addmm(start, a, b) if start.ndim == 1 else start.addmm_(a, b)
+
+
+def sum_of_two(bias: Tensor | None, small: Product, large: Product) -> Tensor:
+    """Return `bias` plus both products. The large one is added in its matmul, which saves a pass."""
+    if _is_for_bf16_kernel(bias, [large, small]):
+        return _bf16_addmm(bias, [large, small])
+    return addmm(addmm(bias, *small), *large)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> None:
+    """Add `a @ b` to an fp32 sum. With `overwrite` the sum counts as zero, whatever its memory holds."""
+    if total.is_contiguous() and bf16_matmul.is_supported([(a, b)]):
+        if b.shape[1] > _NARROW or len(a) <= _NARROW:
+            bf16_matmul.add_products(total, [(a, b)], adds=not overwrite)
+        else:
+            turned = bf16_matmul.add_products(total.new_empty(total.T.shape), [(b.T, a.T)], adds=False)
+            (total.copy_ if overwrite else total.add_)(turned.T)
+    elif a.dtype == torch.float32:
+        total.addmm_(a, b, beta=not overwrite)
+    elif has_fp32_output(a):
+        torch.addmm(total, a, b, torch.float32, beta=not overwrite, out=total)
+    else:
+        # Whole, the product and its copy in fp32 would take 6 bytes an element. Fake tensors pay by the call.
+        rows = max(1, _BLOCK // b.shape[1]) if a.is_cpu and type(a) is Tensor else len(a)
+        for part, own in zip(total.split(rows), a.split(rows), strict=True):
+            (part.copy_ if overwrite else part.add_)(own @ b)
+
+
+def has_fp32_output(a: Tensor) -> bool:
+    """Return whether torch can add a product in this 16-bit type straight to an fp32 sum on its device."""
+    return a.is_cuda and FP32_OUTPUT.passes(a.device, a.dtype)
 
 
 def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,12 +82,13 @@ def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def use_own_matmul(graph: GraphModule) -> GraphModule:
-    """Rewrite a graph so that its large fp32 layers use hp's matmul, on the CPUs where that is faster."""
+    """Rewrite a graph so that its large layers use hp's matmuls, on the CPUs where those are faster."""
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
         b = node.args[1].meta["val"]
         # A weight's sizes are fixed, and a number of tokens is not.
         large = all(isinstance(size, int) and size >= _MIN_SIZE_IN_GRAPH for size in b.shape)
-        if large and b.is_cpu and b.dtype == torch.float32 and CHECK.passes():
+        check = {torch.float32: CHECK, torch.bfloat16: bf16_matmul.CHECK}.get(b.dtype)
+        if large and b.is_cpu and check and check.passes():
             node.target = torch.ops.hp.product.default
     return graph
 
@@ -62,6 +101,19 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 @_product.register_fake
 def _fake_product(a: Tensor, b: Tensor) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[1])
+
+
+def _is_for_bf16_kernel(start: Tensor | None, products: list[Product]) -> bool:
+    return bf16_matmul.is_supported(products) and (
+        start is None or (start.dtype == torch.bfloat16 and start.is_contiguous() and start.is_cpu)
+    )
+
+
+def _bf16_addmm(start: Tensor | None, products: list[Product]) -> Tensor:
+    if start is not None and start.ndim == 2:
+        return bf16_matmul.add_products(start, products, adds=True)
+    a, b = products[0]
+    return bf16_matmul.add_products(new_output(a, (len(a), b.shape[1])), products, adds=False, bias=start)
 
 
 def _cpp_addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -110,4 +162,12 @@ def _trial() -> None:
         require_close("the matmul", [_cpp_addmm(None, a, b)], [a @ b], 1e-5)
 
 
+def _try_fp32_output(device: torch.device, dtype: torch.dtype) -> None:
+    a, b, start = random_tensors([(40, 24), (40, 32), (24, 32)], device, dtype)
+    total = start.float()
+    torch.addmm(total, a.T, b, torch.float32, out=total)
+    require_close("it", [total], [start.float() + a.T.float() @ b.float()], 2e-3)
+
+
 CHECK = SelfCheck(CPU_KERNELS_OFF, _trial)
+FP32_OUTPUT = SelfCheck("matmuls into fp32 sums are off on {0}, which is slower", _try_fp32_output)

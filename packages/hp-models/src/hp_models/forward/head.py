@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hp_kernels import gradient_sum, linear_forward
+from hp_kernels import add_product, gradient_sum, linear_forward
 from hp_losses import TokenLoss, VocabShard, chunked_cross_entropy
 from hp_models.adapters.lora import Adapter
 from hp_models.architecture.families import Family
@@ -81,6 +81,7 @@ class OutputHead:
             shard=shard,
             head_gradient=head_sum() if head_sum else None,
             linear=linear_forward if self.fused else None,
+            add_product=add_product,
         )
 
 

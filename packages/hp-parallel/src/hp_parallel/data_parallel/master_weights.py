@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hp_parallel._compat import foreach_copy_
 from hp_parallel.data_parallel.precision import materialize, replace_data
 
 
@@ -39,12 +40,15 @@ class MasterWeights:
 
     def gradient(self, name: str) -> Tensor:
         """Return the sum of a parameter's gradients so far, which the caller may add to."""
-        gradient = self.masters[name].grad
+        gradient, stale = self.claim(name)
+        return gradient.zero_() if stale else gradient
+
+    def claim(self, name: str) -> tuple[Tensor, bool]:
+        """Return that sum's memory, and whether the caller must overwrite it since the sum is zero."""
+        gradient, stale = self.masters[name].grad, name in self._stale
         assert gradient is not None
-        if name in self._stale:
-            self._stale.remove(name)
-            gradient.zero_()
-        return gradient
+        self._stale.discard(name)
+        return gradient, stale
 
     def restart_sums(self, names: Iterable[str]) -> None:
         """Let these sums begin anew with the next gradient. Until that arrives, they keep their values."""
@@ -53,8 +57,8 @@ class MasterWeights:
     @torch.no_grad()
     def refresh(self) -> None:
         """Copy the masters' values into the module."""
-        for parameter, master in self._copies:
-            parameter.copy_(master)
+        if self._copies:
+            foreach_copy_(*map(list, zip(*self._copies, strict=True)))
 
 
 def _accumulate(stale: set[str], name: str, total: Tensor, parameter: Tensor) -> None:

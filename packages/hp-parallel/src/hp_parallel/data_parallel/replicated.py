@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,11 +36,17 @@ class ReplicatedParameters(ShardedParameters):
         for parameter in self.frozen.values():
             replace_data(parameter, materialize(parameter, mesh.device, dtypes[parameter]))
         model.to(mesh.device)
+        getters = self._masters.gradient, self._masters.claim
+        self._sums: dict[str, Any] = {
+            name: [partial(get, name) for get in getters] for name in self.trainable
+        }
+        self._offered = False
         self._not_owned = [name for name in self.trainable if not self.owns(name)]
 
     def before_micro_batch(self, *, last: bool) -> None:
-        for name, parameter in self._in_module.items():
-            set_gradient_sum(parameter, partial(self._masters.gradient, name))
+        for name, parameter in () if self._offered else self._in_module.items():
+            set_gradient_sum(parameter, *self._sums[name])
+        self._offered = True
 
     def finish_gradients(self) -> None:
         super().finish_gradients()
@@ -56,6 +63,7 @@ class ReplicatedParameters(ShardedParameters):
         """Do nothing, since `finish_gradients` has marked the copies that the next round overwrites."""
 
     def _reduce_over_data(self) -> None:
+        self._offered = False
         for name, parameter in self._in_module.items():
             set_gradient_sum(parameter, None)
             self._masters.gradient(name)
