@@ -16,7 +16,7 @@ from test_muon import MUON, assert_matches_plain_muon
 
 # A path that turns itself off would pass everything else.
 pytestmark = pytest.mark.filterwarnings(
-    "error:.*(flash attention is|head is|blocks are|matmuls are|FP8 is) off"
+    "error:.*(attention is|head is|blocks are|matmuls are|sums are|FP8 is) off"
 )
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 # Large enough for the fused head.

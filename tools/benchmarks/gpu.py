@@ -1,6 +1,6 @@
 """hp against TRL, or else a plain transformers loop, on random models. docs/gpu.md gives the method.
 
-uv run --group benchmark python tools/benchmarks/gpu.py [1b] [8b-lora] [--rounds N]
+uv run --group benchmark python tools/benchmarks/gpu.py [WORKLOAD ...] [--rounds N]
 """
 
 import argparse
@@ -19,16 +19,22 @@ import torch
 
 from gpu_peer import OUT_OF_MEMORY, SETTINGS, Workload
 from hp_mesh import choose_device
-from jobs import Run, check_same_job, python, run_app, show
+from jobs import Run, check_same_job, python, show
 
 # Each model's vocabulary, width, MLP width, layers, heads and key-value heads, and whether it is tied.
 WORKLOADS = {
+    "0.6b-lora": Workload(
+        (151936, 1024, 3072, 28, 16, 8), True, 16, 2e-4, 2048, family="qwen3", head_dim=128, full_rows=True
+    ),
     "1b": Workload((128256, 2048, 8192, 16, 32, 8), tied=True),
-    "8b-lora": Workload((128256, 4096, 14336, 32, 32, 8), lora_rank=16, lr=2e-4),
+    "8b-lora": Workload((128256, 4096, 14336, 32, 32, 8), lora_rank=16, lr=2e-4, full_rows=True),
+    "small-lora": Workload((32003, 1024, 3072, 8, 16, 8), lora_rank=16, lr=2e-4, length=2048, steps=6),
     "tiny": Workload((320, 32, 64, 2, 4, 2), tied=True, length=128, steps=3, batch=2),
     "tiny-lora": Workload((320, 32, 64, 2, 4, 2), lora_rank=4, length=128, steps=3, batch=2),
 }
+LONG = ["0.6b-lora", "1b", "8b-lora"]
 LOSS_TOLERANCE = 0.03
+PEER = "trl" if importlib.util.find_spec("trl") else "plain"
 _TEMPLATE_TOKENS = 21
 
 
@@ -36,7 +42,10 @@ def write_chats(workload: Workload, file: Path) -> Path:
     """A letter is a token. Records fill half to all of the length, and seven eighths of each are learned."""
     rng, lines = random.Random(0), []
     for _ in range(workload.steps * workload.batch):
-        letters = rng.randint(workload.length // 2, workload.length) - _TEMPLATE_TOKENS
+        letters = (
+            rng.randint(workload.length // (1 if workload.full_rows else 2), workload.length)
+            - _TEMPLATE_TOKENS
+        )
         text = "".join(rng.choices(string.ascii_letters, k=letters))
         turns = {"user": text[: letters // 8], "assistant": text[letters // 8 :]}
         lines.append(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}))
@@ -48,16 +57,11 @@ def compare(workload: Workload, peer: str, settings: list[str], rounds: int, fol
     script, job = Path(__file__).with_name("gpu_peer.py"), json.dumps(asdict(workload))
     precision = "bf16" if choose_device().fast_bf16 else "fp32"
     python(script, job, folder, "model")
-    data, runs = write_chats(workload, folder / "chats.jsonl"), dict[str, list[Run]]()
-    keys = {
-        "optimizer.lr": workload.lr,
-        "lora.rank": workload.lora_rank,
-        "training.global_batch_size": workload.batch,
-        "training.precision": precision,
-        "data.share_prefixes": "false",
-    }
+    write_chats(workload, folder / "chats.jsonl")
+    runs = dict[str, list[Run]]()
     for _ in range(rounds):
-        ours = show("hp", run_app("hp_text_sft", folder / "model", data, keys))
+        python(script, job, folder, "hp", precision)
+        ours = show("hp", Run(**json.loads((folder / "run.json").read_text())))
         runs.setdefault("hp", []).append(ours)
         for setting in settings:
             name, words = f"{peer} {setting}", [sys.executable, script, job, folder, peer, setting, precision]
@@ -77,25 +81,26 @@ def compare(workload: Workload, peer: str, settings: list[str], rounds: int, fol
     best = max(rates, key=rates.__getitem__)
     return (
         f"hp is {own / rates[best]:.2f} times as fast as {best}, the best peer; "
-        f"MFU {mfu:.1%} against {mfu * rates[best] / own:.1%}"
+        f"MFU {mfu:.1%} against {mfu * rates[best] / own:.1%}; "
+        f"{own:,.0f} tokens/s; {runs['hp'][0].peak_gb:.2f} GB against {runs[best][0].peak_gb:.2f}"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} [the first two]")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} [the first three]")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--peer", choices=["trl", "plain"], help="[trl, if it is installed]")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     options = parser.parse_args()
-    names = options.workloads or ["1b", "8b-lora"]
+    names = options.workloads or LONG
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"{unknown.pop()} is none of {', '.join(WORKLOADS)}")
     if not torch.cuda.is_available() and not all(name.startswith("tiny") for name in names):
         parser.error("there is no GPU here; only tiny and tiny-lora run without one")
     if torch.cuda.device_count() > 1:
         parser.error("TRL would use every GPU; choose one with CUDA_VISIBLE_DEVICES=0")
-    peer = options.peer or ("trl" if importlib.util.find_spec("trl") else "plain")
+    peer = options.peer or PEER
     print(f"{choose_device().name}, torch {torch.__version__}", flush=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

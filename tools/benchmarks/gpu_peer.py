@@ -1,12 +1,14 @@
 """What gpu.py runs in processes of their own, so that each has the whole GPU.
 
 gpu_peer.py WORKLOAD FOLDER model                          writes FOLDER/model
-gpu_peer.py WORKLOAD FOLDER trl|plain SETTING PRECISION    trains it, and writes FOLDER/run.json
+gpu_peer.py WORKLOAD FOLDER hp PRECISION                   trains it with hp, and writes FOLDER/run.json
+gpu_peer.py WORKLOAD FOLDER trl|plain SETTING PRECISION    does so with a peer
 """
 
 import json
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,10 +35,62 @@ class Workload:
     length: int = 4096
     steps: int = 10
     batch: int = 8
+    family: str = "llama"
+    head_dim: int | None = None
+    full_rows: bool = False  # whether every record has `length` tokens
+
+
+def peak_gb() -> float:
+    """Return the most memory that this process has allocated on the GPU, or without one has had resident."""
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
+    """The clock is read once the device is idle, as the peer's is. A later step must compile nothing."""
+    from torch._dynamo.utils import counters
+
+    import hp_trainer
+
+    ends, graphs, steps = [time.perf_counter()], [], []
+
+    def watch(event: object) -> None:
+        if isinstance(event, hp_trainer.StepEnded):
+            torch.get_device_module(DEVICE).synchronize()
+            ends.append(time.perf_counter())
+            graphs.append(counters["stats"]["unique_graphs"])
+            steps.append(event.metrics)
+
+    training = {"global_batch_size": workload.batch, "precision": precision, "callbacks": [watch]}
+    with tempfile.TemporaryDirectory() as out:
+        config = {
+            "output_dir": out,
+            "model": {"name_or_path": str(folder / "model")},
+            "data": {"source": str(folder / "chats.jsonl"), "shuffle": False, "max_seq_len": workload.length},
+            "training": training,
+            "optimizer": {"lr": workload.lr},
+            "lr_scheduler": {"name": "constant"},
+            "lora": {"rank": workload.lora_rank},
+            "checkpoint": {"export": False},
+        }
+        hp_trainer.train(config)
+    if graphs[-1] > graphs[0]:
+        print(f"{graphs[-1] - graphs[0]} graphs were compiled after step 1, which is slower")
+    seconds = [end - start for start, end in pairwise(ends)]
+    at_peak = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:])
+    run = {
+        "losses": [step["training/total_loss"] for step in steps],
+        "tokens": [step["data/step_tokens"] for step in steps],
+        "seconds": seconds,
+        "peak_gb": peak_gb(),
+        "mfu": at_peak / sum(seconds[1:]),
+    }
+    (folder / "run.json").write_text(json.dumps(run))
 
 
 def write_model(workload: Workload, folder: Path) -> None:
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     from hp_testkit.tiny import tiny_tokenizer
 
@@ -44,10 +98,13 @@ def write_model(workload: Workload, folder: Path) -> None:
     settings: dict[str, Any] = {
         "max_position_embeddings": workload.length,
         "tie_word_embeddings": workload.tied,
+        "head_dim": workload.head_dim or sizes["hidden_size"] // sizes["num_attention_heads"],
     }
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        config = LlamaConfig.from_dict(sizes | settings | {"eos_token_id": tokenizer.eos_token_id})
+        config = AutoConfig.for_model(
+            workload.family, **sizes, **settings, eos_token_id=tokenizer.eos_token_id
+        )
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -164,7 +221,7 @@ def train(workload: Workload, folder: Path, peer: str, setting: str, precision: 
         "losses": losses,
         "tokens": [sum(lengths[at : at + workload.batch]) for at in range(0, len(lengths), workload.batch)],
         "seconds": [end - start for start, end in pairwise(ends)],
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "peak_gb": peak_gb(),
     }
     (folder / "run.json").write_text(json.dumps(run))
 
@@ -172,7 +229,12 @@ def train(workload: Workload, folder: Path, peer: str, setting: str, precision: 
 def main(workload: str, folder: str, task: str, *how: str) -> None:
     job = Workload(**json.loads(workload))
     try:
-        write_model(job, Path(folder, "model")) if task == "model" else train(job, Path(folder), task, *how)
+        if task == "model":
+            write_model(job, Path(folder, "model"))
+        elif task == "hp":
+            train_with_hp(job, Path(folder), *how)
+        else:
+            train(job, Path(folder), task, *how)
     except torch.OutOfMemoryError as error:
         print(error, file=sys.stderr)
         sys.exit(OUT_OF_MEMORY)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from cpp import untried
 
 from hp_kernels import attend, document_ranges
-from hp_kernels.attention import efficient, flash, op
+from hp_kernels.attention import efficient, flash, op, varlen
 from hp_kernels.attention.schedule import schedule
 
 pytestmark = pytest.mark.filterwarnings("error:memory-efficient attention is off")
@@ -65,9 +65,11 @@ def test_documents_with_a_shared_prefix_get_the_same_result(launches):
     assert len(seen) == 2 + len(ranges)  # The first two are the self-check's.
 
 
-@pytest.mark.parametrize(("capability", "older"), [((7, 5), True), ((8, 0), False)])
-def test_only_a_gpu_from_before_ampere_takes_it(monkeypatch, capability, older):
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "taken"), [((7, 5), 64, True), ((8, 0), 256, False), ((9, 0), 512, True)]
+)
+def test_it_takes_older_gpus_and_wide_heads(monkeypatch, capability, head_dim, taken):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(efficient, "takes", efficient.takes.__wrapped__)
-    case = torch.device("cuda"), torch.float16
-    assert (efficient.takes(*case), flash.takes(*case)) == (older, not older)
+    case = torch.device("cuda"), torch.float16, head_dim
+    assert [backend.takes(*case) for backend in (efficient, flash, varlen)] == [taken, not taken, not taken]

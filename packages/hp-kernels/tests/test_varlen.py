@@ -63,7 +63,7 @@ class StandIn:
         return (torch.einsum("qhd,khd->hqk", q, self.spread(k, q)) * scale).masked_fill(~seen, -torch.inf)
 
     def spread(self, tensor, q):
-        assert tensor.shape[2] == q.shape[2]
+        assert tensor.shape[2] == q.shape[2] and q.shape[2] % 8 == 0
         return tensor.repeat_interleave(q.shape[1] // tensor.shape[1], 1)
 
     def forward(self, q, k, v, *rest, **options):
@@ -97,8 +97,8 @@ def kernel(monkeypatch):
         yield stand_in
 
 
-def assert_like_one_softmax(ranges, queries, keys=None, *, window=None, sinks=False, value_width=8):
-    shapes = (queries, 4, 8), (keys or queries, 2, 8), (keys or queries, 2, value_width), (4,)
+def assert_like_one_softmax(ranges, queries, keys=None, *, window=None, sinks=False, value_width=8, width=8):
+    shapes = (queries, 4, width), (keys or queries, 2, width), (keys or queries, 2, value_width), (4,)
     tensors = q, k, v, sink = [torch.randn(shape, requires_grad=True) for shape in shapes]
     seen = torch.zeros(len(q), len(k))
     for a, b, c, d, causal, query_at, key_at in ranges.tolist():
@@ -118,6 +118,11 @@ def assert_like_one_softmax(ranges, queries, keys=None, *, window=None, sinks=Fa
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(*both, atol=2e-5, rtol=2e-5)
+
+
+def test_heads_of_any_width_are_padded_for_the_kernel(kernel):
+    assert_like_one_softmax(TREE, 24, width=12, value_width=12)
+    assert kernel.launches
 
 
 runs = st.tuples(st.integers(0, 16), st.integers(0, 16)).map(sorted)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -16,7 +17,10 @@ LONGEST, SLOWER = 2048, ["none", "selective", "full"]
 
 
 def config_with(keys):
-    return validate({"model": {"name_or_path": "-"}, "data": {"source": "-"}}, keys.items())
+    return validate(
+        {"model": {"name_or_path": "-"}, "data": {"source": "-"}},
+        ({"training.global_batch_size": 512} | keys).items(),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +70,58 @@ def test_an_accelerator_recomputes_before_it_takes_tiny_micro_batches(footprint)
     mode, tokens = chosen(size, 6.5, longest=100)
     assert mode != "none"
     assert tokens >= 2048
-    assert chosen(size, 5.2) == ("full", LONGEST)
+    assert chosen(size, 5.2) == ("offload", LONGEST)
 
 
 def test_muon_counts_one_moment_for_its_matrices(footprint):
     adamw, muon = (footprint(config_with({"optimizer.name": name})) for name in ("adamw", "muon"))
     assert adamw.state == 16 * adamw.whole
     assert muon.state == pytest.approx(12 * muon.whole, rel=0.01)
+
+
+SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SHAPES = {
+    "1B": (128256, 2048, 8192, 16, 32, 8, 64),
+    "3B": (128256, 3072, 8192, 28, 24, 8, 128),
+    "4B": (151936, 2560, 9728, 36, 32, 8, 128),
+    "8B": (128256, 4096, 14336, 32, 32, 8, 128),
+}
+
+
+def choices_on_h100(name, rank, gpus):
+    """For a step of 8 records whose longest has 600, 4,096 and 8,192 tokens."""
+    sizes = dict(zip([*SIZES.split(), "head_dim"], SHAPES[name], strict=True))
+    config = config_with({"lora.rank": rank, "training.global_batch_size": 8})
+    shape = tiny_config("llama", tie_word_embeddings=name != "8B", **sizes)
+    stage = ModelBuilder(config, shape, ExecutionPath(), torch.bfloat16).build().trainable
+    groups, device = (
+        group_parameters(stage.model, config.optimizer),
+        Device(torch.device("cuda"), "H100", True, 81559 << 20, None),
+    )
+    size, whole = (
+        replace(Footprint.of(stage, plan_of(config, stage, one), one, torch.bfloat16, groups), compiled=True)
+        for one in (Layout.fit(gpus), Layout.fit(gpus, dp_shard=1))
+    )
+    for longest in (600, 4096, 8192):
+        replicas = whole if auto.may_replicate(size, device, config) else None
+        own, tokens = auto.choose(size, device, config, torch.bfloat16, longest, replicas=replicas)
+        weights = "replicas" if own.replicate else "reshard" if own.reshard_after_forward else "gathered"
+        words = own.activation_checkpointing, own.mlp_chunk_tokens and "slices", tokens, gpus > 1 and weights
+        yield " ".join(map(str, filter(None, words)))
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "gpus", "expected"),
+    [
+        ("1B", 0, 1, "none 4864 / none 16384 / none 16384"),
+        ("1B", 0, 8, "none 768 gathered / none 4096 gathered / none 8192 gathered"),
+        ("3B", 0, 1, "none 3840 / selective 4608 / full 16384"),
+        ("4B", 0, 1, "full 2048 / full 4096 / offload slices 8192"),
+        ("8B", 16, 1, "none 4864 / none 10752 / none 10752"),
+        ("8B", 0, 2, "full 2048 reshard / full 4096 reshard / full 8192 reshard"),
+        ("8B", 0, 8, "none 768 gathered / none 4096 gathered / none 8192 reshard"),
+        ("8B", 16, 8, "none 768 replicas / none 4096 replicas / none 8192 replicas"),
+    ],
+)
+def test_the_choices_on_an_h100(name, rank, gpus, expected):
+    assert " / ".join(choices_on_h100(name, rank, gpus)) == expected

@@ -27,11 +27,11 @@ def check_attention(
     """
     if device.type == "cpu" and tiled.CHECK.decide(ranks=mesh) and tiled.takes(dtype, head_dim):
         return
-    if varlen.takes(device, dtype) and value_dim <= head_dim:
+    if varlen.takes(device, dtype, head_dim) and value_dim <= head_dim:
         for with_window in (False, True) if windowed else (False,):
             varlen.CHECKS[with_window].decide(device, dtype, group_size, head_dim, value_dim, ranks=mesh)
     for backend in (flash, efficient) if value_dim == head_dim else ():
-        for check in backend.CHECKS.values() if backend.takes(device, dtype) else ():
+        for check in backend.CHECKS.values() if backend.takes(device, dtype, head_dim) else ():
             check.decide(device, dtype, group_size, head_dim, ranks=mesh)
 
 

@@ -124,7 +124,9 @@ def _trial(
     if columns < _MIN_COLUMNS:
         return
     kernel, generator = FusedCrossEntropy(), torch.Generator(device).manual_seed(0)
-    logits = torch.randn(_TRIAL_ROWS, columns, generator=generator, device=device, dtype=dtype).mul_(3)
+    # The head pads its rows in this way, and the compiler makes code for each stride.
+    padded = (_TRIAL_ROWS, columns + -columns % 8)
+    logits = torch.randn(padded, generator=generator, device=device, dtype=dtype).mul_(3)[:, :columns]
     targets = torch.randint(columns, (_TRIAL_ROWS,), generator=generator, device=device)
     weights = torch.rand(_TRIAL_ROWS, generator=generator, device=device)
     largest, total, _ = found = kernel.statistics(logits, scale, softcap)

@@ -21,3 +21,8 @@ def all_gather(tensor: Tensor, ranks: int, group_name: str) -> Tensor:
     """Return the ranks' tensors, concatenated along the first dimension."""
     whole: Tensor = _COLLECTIVES.wait_tensor(_COLLECTIVES.all_gather_into_tensor(tensor, ranks, group_name))
     return whole
+
+
+def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
+    """Fail on the device if a one-element tensor is false. The host does not wait for it."""
+    torch._assert_async(condition, message)

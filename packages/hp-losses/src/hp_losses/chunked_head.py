@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_losses._compat import is_fake, is_in_torch_dispatch_mode
+from hp_losses._compat import assert_without_waiting, is_fake, is_in_torch_dispatch_mode
 from hp_losses.logits_loss import HeadOptions, loss_and_gradient
 from hp_losses.vocab_parallel import VocabShard, own_columns
 
@@ -16,6 +16,9 @@ from hp_losses.vocab_parallel import VocabShard, own_columns
 _CPU_BLOCK = 1 << 20
 # A GPU's chunk holds so many bytes of logits.
 _GPU_CHUNK_BYTES = 1 << 29
+# A GPU's fast matmuls need rows of a multiple of 16 bytes, which a grown vocabulary's logits may not have.
+_ALIGNMENT, _UNALIGNED_IS_SLOW = 8, ("cuda",)
+_UNSCALED = "head_gradient has gained the unscaled total's gradient; scale `weights` instead"
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 AddProduct = Callable[[Tensor, Tensor, Tensor], object]
@@ -57,9 +60,10 @@ def chunked_cross_entropy(
     With `shard`, `head_weight` and `bias` are this rank's part. Every rank gets the whole loss, and
     the gradients of `hidden` and `added` are shares that add up over the ranks.
 
-    Three arguments are for eager code only. `linear` takes the place of `F.linear`. `head_gradient` is an
-    fp32 sum that gains the head's gradient at once, so that this takes no memory of its own; the total must
-    then enter the loss unscaled. `add_product(total, a, b)` adds `a @ b` to that sum.
+    Three arguments are for eager code only. `linear` makes the logits in place of `F.linear`.
+    `head_gradient` is an fp32 sum that gains the head's gradient at once, so that this takes no memory of its
+    own; the total must then enter the loss unscaled. `add_product(total, a, b)` adds `a @ b` to an fp32 sum;
+    with it, `linear` makes the gradient of `hidden` too.
     """
     if hidden.ndim != 2 or not targets.shape == weights.shape == hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
@@ -139,10 +143,10 @@ class _ChunkedHead(torch.autograd.Function):
             and type(grad_total) is Tensor
             and grad_total.item() == 1
         )
-        if ctx.summed and not (as_saved or is_in_torch_dispatch_mode() or grad_total.item() == 1):
-            raise RuntimeError(
-                "head_gradient has gained the unscaled total's gradient; scale `weights` instead"
-            )
+        if ctx.summed and not grad_total.is_cpu:
+            assert_without_waiting(grad_total == 1, _UNSCALED)
+        elif ctx.summed and not (as_saved or is_in_torch_dispatch_mode()):
+            raise RuntimeError(_UNSCALED)
         gradients = (gradient if as_saved else gradient * grad_total for gradient in ctx.saved_tensors)
         owed = [
             needed and not (index == 1 and ctx.summed)
@@ -204,9 +208,16 @@ def _in_chunks(
     # Each block of a shard would cost a collective, and a run on fake tensors pays for each call.
     in_blocks = hidden.is_cpu and not options.group and not is_fake(hidden)
     block_rows = max(1, _CPU_BLOCK // len(head)) if in_blocks else chunk_rows
+    aligned, parts = len(head) - len(head) % _ALIGNMENT, [slice(None)]
+    if 0 < aligned < len(head) and hidden.device.type in _UNALIGNED_IS_SLOW:
+        parts = [slice(aligned), slice(aligned, None)]
+    if needed[1] and grad_head is None and (len(parts) > 1 or (add_product and len(hidden) > chunk_rows)):
+        grad_head = head.new_zeros(head.shape, dtype=torch.float32)
     for start in range(0, max(len(hidden), 1), chunk_rows):
         rows = slice(start, start + chunk_rows)
-        logits = linear(hidden[rows], head, bias)
+        logits = (
+            linear(hidden[rows], head, bias) if len(parts) == 1 else _aligned(hidden[rows], head, bias, parts)
+        )
         if values is not None and columns is not None:
             logits.index_add_(1, columns, values[rows])
         blocks = (
@@ -216,9 +227,14 @@ def _in_chunks(
             found = loss_and_gradient(block, block_targets, block_weights if any(needed) else None, options)
             block_losses[:], block_lse[:] = found
         if grad_hidden is not None:
-            grad_hidden[rows] = linear(logits, head.T, None)
-        if add_product and head_sum is not None:
-            add_product(head_sum, logits.T, hidden[rows])
+            grad_hidden[rows] = (linear if add_product else F.linear)(
+                logits[:, parts[0]], head[parts[0]].T, None
+            )
+            for tail in parts[1:]:
+                grad_hidden[rows].addmm_(logits[:, tail], head[tail])
+        if needed[1] and grad_head is not None and (add_product or len(parts) > 1):
+            for part in parts:
+                (add_product or _add_in_place)(grad_head[part], logits[:, part].T, hidden[rows])
         elif needed[1]:
             grad_head = _add_product(
                 grad_head, logits.T, hidden[rows], in_blocks=hidden.is_cpu and not is_fake(hidden)
@@ -242,6 +258,21 @@ def _fake_results(*arguments: Any) -> list[Tensor]:
     weights, needed = arguments[6:8]
     learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
     return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
+
+
+def _aligned(hidden: Tensor, head: Tensor, bias: Tensor | None, parts: Sequence[slice]) -> Tensor:
+    """Return the logits as a view of padded rows. Only the last part, a few words, is slow."""
+    logits = hidden.new_empty(len(hidden), len(head) + -len(head) % _ALIGNMENT)[:, : len(head)]
+    for part in parts:
+        if bias is None:
+            torch.mm(hidden, head[part].T, out=logits[:, part])
+        else:
+            torch.addmm(bias[part], hidden, head[part].T, out=logits[:, part])
+    return logits
+
+
+def _add_in_place(total: Tensor, left: Tensor, right: Tensor) -> None:
+    total.add_(left @ right)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, *, in_blocks: bool) -> Tensor:

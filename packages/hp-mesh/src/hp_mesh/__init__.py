@@ -3,7 +3,7 @@
 from hp_mesh.allocator import keep_freed_memory, release_freed_memory, reusing_freed_memory
 from hp_mesh.cache import cache_root
 from hp_mesh.context import Axis, MeshContext
-from hp_mesh.devices import Device, choose_device
+from hp_mesh.devices import Device, choose_device, to_device
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
 from hp_mesh.native import Kernels
@@ -26,4 +26,5 @@ __all__ = [
     "process_group",
     "release_freed_memory",
     "reusing_freed_memory",
+    "to_device",
 ]

@@ -65,6 +65,12 @@ def choose_device(kind: str = "auto", world: World | None = None) -> Device:
     return Device(device, properties.name, properties.major >= 8, properties.total_memory, host, note)
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor to a device. From pinned memory the copy is queued, and the host does not wait."""
+    pin = device.type == "cuda" and tensor.is_cpu and torch.cuda.is_initialized()
+    return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
+
+
 def _npus() -> tuple[int, str | None]:
     """Return the number of NPUs, and why there are none if torch_npu is installed."""
     if importlib.util.find_spec("torch_npu") is None:

@@ -28,7 +28,7 @@ from hp_models.forward.inputs import ModelInputs
 from hp_models.forward.objective import LossMode, LossNormalizer, LossOutput, Objective
 from hp_models.forward.prepare import InputSharder, MicroBatch, RankLayout
 from hp_models.fused.checks import check_model_kernels
-from hp_models.fused.layers import fuse_layers
+from hp_models.fused.layers import fuse_layers, shorten_adapters
 from hp_models.io.loader import PretrainedLoader
 from hp_models.memory.frozen import FrozenWeights
 from hp_models.memory.slices import tokenwise_mlps, tokenwise_norms
@@ -172,6 +172,11 @@ class ModelWithLoss(nn.Module):
         fuse_layers(
             [*self.blocks, self.model.get_input_embeddings(), *tower], adapters=adapters, linear=linear
         )
+        self._head.fused = True
+
+    def make_lean_for_accelerator(self, *, adapters: bool, in_place: bool) -> None:
+        """Do what `make_lean` does for the head, and shorten LoRA's formula. A compiler fuses the rest."""
+        shorten_adapters(self.blocks if adapters else (), in_place=in_place)
         self._head.fused = True
 
     def load(

@@ -6,7 +6,7 @@ from hp_parallel.config import ParallelConfig
 from hp_parallel.context_parallel import ContextParallelSharder
 from hp_parallel.data_parallel.parameters import LocalShard, ShardedParameters
 from hp_parallel.data_parallel.precision import fp32_parameters, keep_in_fp32
-from hp_parallel.distribute import distribute
+from hp_parallel.distribute import compiles_by_default, distribute
 from hp_parallel.expert_parallel.stacked import stack_experts
 from hp_parallel.pipeline.pipeline import Pipeline
 from hp_parallel.pipeline.stages import StageEnd
@@ -39,6 +39,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "attend",
+    "compiles_by_default",
     "derive_plan",
     "distribute",
     "document_ranges",

@@ -13,6 +13,7 @@ __all__ = [
     "FP8_MATMUL",
     "checkpoint_by_hooks",
     "finish_fsdp_backward",
+    "foreach_add_",
     "foreach_copy_",
     "functional_collectives",
     "ignoring_profiler_marks",
@@ -23,7 +24,7 @@ __all__ = [
 ]
 
 functional_collectives = torch.ops._c10d_functional
-foreach_copy_ = torch._foreach_copy_
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 FP8_MATMUL = torch.ops.aten._scaled_mm.default
 
 
@@ -70,6 +71,15 @@ def dynamo_settings(*, max_graphs: int) -> AbstractContextManager[Any]:
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
     )
     return patch
+
+
+def inductor_options() -> dict[str, bool]:
+    """Return those of the wanted options that this version of Inductor has."""
+    wanted = (
+        "fallback_random",  # With torch's own generator, dropout draws what it draws uncompiled.
+        "triton.mix_order_reduction_non_strict_mode",  # Else a micro-batch's size may need another graph.
+    )
+    return dict.fromkeys(set(wanted) & set(torch._inductor.list_options()), True)
 
 
 def independent_sizes() -> AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ from hp_parallel._compat import (
     compiling_backward_at_once,
     dynamo_settings,
     independent_sizes,
+    inductor_options,
     mark_any_length,
     too_many_graphs_error,
 )
@@ -36,7 +37,7 @@ def compile_blocks(
 
     Hooks on a block, such as FSDP's, stay outside. One that is later put inside it may never run.
     """
-    works = SelfCheck(_OFF, _try_compiler).decide(mesh.device, ranks=mesh)
+    works = compiler_works(mesh)
     compiler = _BlockCompiler([axis for axis in (mesh.tp, mesh.cp) if axis.size > 1])
     for block in blocks:
         # Selective checkpointing by hooks is a dispatch mode, under which nothing is compiled.
@@ -44,6 +45,11 @@ def compile_blocks(
             wrap_forward(block, _checkpointed_selectively if checkpointing == "selective" else _checkpointed)
         if works:
             wrap_forward(block, compiler.run, block)
+
+
+def compiler_works(mesh: MeshContext) -> bool:
+    """Return whether every rank can compile for its device, and warn if not. Every rank calls it."""
+    return SelfCheck(_OFF, _try_compiler).decide(mesh.device, ranks=mesh)
 
 
 def _checkpointed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -59,8 +65,7 @@ def _block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(function: Forward) -> Forward:
-    # With torch's own generator, dropout draws what it draws uncompiled.
-    options: Any = {"fallback_random": True} if _BACKEND == "inductor" else None
+    options: Any = inductor_options() if _BACKEND == "inductor" else None
     return torch.compile(function, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
 
 
@@ -79,6 +84,8 @@ class _BlockCompiler:
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self._graphs, self._axes = _compile(_block), axes
+        # Making these takes longer than a small block does.
+        self._settings = dynamo_settings(max_graphs=_MAX_GRAPHS), independent_sizes()
         self._checked, self._on = set[tuple[nn.Module, bool]](), True
 
     def run(self, forward: Forward, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +109,7 @@ class _BlockCompiler:
 
     def _compiled(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: _with_any_ranges(argument) for name, argument in kwargs.items()}
-        with dynamo_settings(max_graphs=_MAX_GRAPHS), independent_sizes():
+        with self._settings[0], self._settings[1]:
             return self._graphs(forward, *args, **kwargs)
 
     def _check(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels import AttentionRange
-from hp_mesh import Axis
+from hp_mesh import Axis, to_device
 from hp_parallel.collectives import all_gather
 
 
@@ -73,5 +73,5 @@ class ContextParallelSharder:
         if self._axis.size == 1:
             return key, value
         both = all_gather(torch.cat([key, value], -1), self._axis, 0)
-        both = both.index_select(0, self._order.to(both.device, non_blocking=True))
+        both = both.index_select(0, to_device(self._order, both.device))
         return both[..., : key.shape[-1]], both[..., key.shape[-1] :]

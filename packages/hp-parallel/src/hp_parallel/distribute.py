@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from hp_kernels import sum_gradients_in_fp32
@@ -91,11 +92,25 @@ def distribute(
         compiled = _blocks_to_compile(all_blocks, with_dropout, plan, mesh, config)
         _compile_and_checkpoint(blocks, compiled, config.activation_checkpointing, mesh)
     sharded_experts = mesh.edp_shard.size > 1 and any(placement.expert for placement in placements.values())
-    if mesh.dp_shard.size == 1 and not sharded_experts and not config.cpu_offload:
+    sharded = (mesh.dp_shard.size > 1 or sharded_experts) and not config.replicate
+    if not sharded and not config.cpu_offload:
         return ReplicatedParameters(model, names, placements, mesh, config.compute_dtype, config.master_dtype)
     from hp_parallel.data_parallel.fsdp import FSDPParameters
 
     return FSDPParameters(module, model, blocks, experts, names, placements, mesh, config)
+
+
+def compiles_by_default(blocks: Sequence[nn.Module], mesh: MeshContext, dtype: torch.dtype) -> bool:
+    """Return whether `distribute` would compile all these blocks, and can. Every rank calls it."""
+    if not _is_worth_compiling(mesh, dtype) or any(holds_experts(b) or has_dropout(b) for b in blocks):
+        return False
+    from hp_parallel.compiled import compiler_works
+
+    return compiler_works(mesh)
+
+
+def _is_worth_compiling(mesh: MeshContext, dtype: torch.dtype) -> bool:
+    return mesh.device.type == "cuda" and dtype.itemsize == 2
 
 
 def _compile_and_checkpoint(
@@ -134,7 +149,7 @@ def _blocks_to_compile(
     mesh: MeshContext,
     config: ParallelConfig,
 ) -> list[nn.Module]:
-    by_default = mesh.device.type == "cuda" and config.compute_dtype.itemsize == 2
+    by_default = _is_worth_compiling(mesh, config.compute_dtype)
     wanted = by_default if config.compile_blocks is None else config.compile_blocks
     # The zero-bubble schedule takes the linear layers' backward apart.
     # Slices would need a graph for each count.

@@ -1,9 +1,10 @@
-"""The backend for GPUs without flash attention, such as a T4: torch's memory-efficient kernel.
+"""The backend for what CUDA's flash attention lacks, a T4 or wide heads: torch's memory-efficient kernel.
 
 It has never run on a GPU.
 """
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from hp_kernels.attention.backend import AttentionOptions
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import SelfCheck
 
+_WIDEST_FOR_FLASH = 256
 _LSE_MULTIPLE = 32  # The kernel pads each head's log-sum-exps to this.
 
 
@@ -23,7 +25,7 @@ def is_supported(
 ) -> bool:
     """Return whether the kernel computes exactly this range."""
     return (
-        takes(query.device, query.dtype)
+        takes(query.device, query.dtype, query.shape[2])
         and reference.is_plain(query, value, span, options)
         and CHECKS[bool(span.causal)].passes(
             query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2]
@@ -32,10 +34,12 @@ def is_supported(
 
 
 @functools.cache
-def takes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether this is a GPU from before Ampere, in the one 16-bit type that it has."""
-    return (
-        device.type == "cuda" and dtype == torch.float16 and torch.cuda.get_device_capability(device) < (8,)
+def takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Return whether the heads are too wide for flash attention, or the GPU is from before Ampere."""
+    if device.type != "cuda" or dtype.itemsize != 2:
+        return False
+    return head_dim > _WIDEST_FOR_FLASH or (
+        dtype == torch.float16 and torch.cuda.get_device_capability(device) < (8,)
     )
 
 
@@ -80,10 +84,14 @@ def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     return [t.repeat_interleave(heads // t.shape[1], 1)[None].contiguous() for t in (query, key, value)]
 
 
+def _trial(causal: bool, *case: Any) -> None:
+    reference.try_backend(forward, backward, causal, *case)
+
+
 CHECKS = {
     causal: SelfCheck(
         "memory-efficient attention is off on {0}, which is slower",
-        functools.partial(reference.try_backend, forward, backward, causal),
+        functools.partial(_trial, causal),
     )
     for causal in (True, False)
 }

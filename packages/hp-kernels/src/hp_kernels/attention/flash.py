@@ -1,6 +1,7 @@
 """The backend that gives one range to the device's flash kernel. It has never run on a GPU or an NPU."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +19,14 @@ def is_supported(
     """Return whether the flash kernel computes exactly this range."""
     if not reference.is_plain(query, value, span, options):
         return False
-    return takes(query.device, query.dtype) and CHECKS[bool(span.causal)].passes(
+    return takes(query.device, query.dtype, query.shape[2]) and CHECKS[bool(span.causal)].passes(
         query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2]
     )
 
 
-def takes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the device has a flash kernel for this type."""
-    if efficient.takes(device, dtype):
+def takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Return whether the device has a flash kernel for this type and width."""
+    if efficient.takes(device, dtype, head_dim) or (device.type == "cuda" and head_dim % 8):
         return False
     return device.type == "cpu" or (device.type in ("cuda", "npu") and dtype.itemsize == 2)
 
@@ -82,11 +83,15 @@ def _for_cpu(*tensors: Tensor) -> list[Tensor]:
     return [tensor.float().contiguous().transpose(0, 1)[None] for tensor in tensors]
 
 
+def _trial(causal: bool, *case: Any) -> None:
+    reference.try_backend(forward, backward, causal, *case)
+
+
 # Causal and bidirectional ranges are checked apart, so that a fault in one leaves the other on.
 CHECKS = {
     causal: SelfCheck(
         "flash attention is off on {0}, which is slower",
-        partial(reference.try_backend, forward, backward, causal),
+        partial(_trial, causal),
     )
     for causal in (True, False)
 }

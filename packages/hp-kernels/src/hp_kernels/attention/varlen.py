@@ -19,6 +19,7 @@ from hp_kernels.attention import efficient, reference
 from hp_kernels.attention.backend import AttentionOptions
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import SelfCheck, random_tensors, require_close
+from hp_mesh import to_device
 
 # Ranges that share keys each get a copy. A launch has at most so many times the call's keys.
 _COPIES = 2
@@ -48,16 +49,16 @@ class _Draft:
 
 def is_supported(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     """Return whether the kernel takes this call, and has passed its self-check."""
-    if not takes(query.device, query.dtype) or options.softcap is not None or options.dropout:
+    if not takes(query.device, query.dtype, query.shape[2]) or options.softcap is not None or options.dropout:
         return False
     return value.shape[2] <= query.shape[2] and CHECKS[options.window is not None].passes(
         query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2], value.shape[2]
     )
 
 
-def takes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the device has the kernel for this type."""
-    return device.type == "cuda" and dtype.itemsize == 2 and not efficient.takes(device, dtype)
+def takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Return whether the device has the kernel for this type and width."""
+    return device.type == "cuda" and dtype.itemsize == 2 and not efficient.takes(device, dtype, head_dim)
 
 
 def arrange(
@@ -99,8 +100,7 @@ def _inside_window(span: AttentionRange, window: int) -> AttentionRange:
 
 
 def _launch(draft: _Draft, device: torch.device) -> Launch:
-    def sent(tensor: Tensor) -> Tensor:
-        return tensor.to(device, non_blocking=True)
+    sent = partial(to_device, device=device)
 
     def rows(runs: list[slice]) -> slice | Tensor:
         if all(a.stop == b.start for a, b in pairwise(runs)):
@@ -164,12 +164,12 @@ def backward(
         *no_dropout,
         **_keywords(launch, options),
     )
-    return dq, dk, dv[..., : value.shape[-1]]
+    return dq[..., : query.shape[-1]], dk[..., : key.shape[-1]], dv[..., : value.shape[-1]]
 
 
 def _padded_like(tensor: Tensor, query: Tensor) -> Tensor:
-    """Pad to the queries' head_dim, since the kernel has one and latent attention's values are narrower."""
-    missing = query.shape[-1] - tensor.shape[-1]
+    """Pad to the kernel's one head_dim, a multiple of 8. Latent attention's values are narrower."""
+    missing = query.shape[-1] + -query.shape[-1] % 8 - tensor.shape[-1]
     return (F.pad(tensor, (0, missing)) if missing else tensor).to(query.dtype).contiguous()
 
 

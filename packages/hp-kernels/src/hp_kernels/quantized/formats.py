@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hp_kernels.quantized.library import bitsandbytes
+from hp_mesh import to_device
 
 Layout = dict[str, tuple[int, torch.dtype]]
 FORMATS: dict[str, "WeightFormat"] = {}  # by `key`, since an operator takes no objects
@@ -162,7 +163,7 @@ class BlockFP8(WeightFormat):
         out = codes.new_empty(codes.shape, dtype=dtype) if out is None else out.view(codes.shape)
         # A table needs no FP8 type on the device.
         values = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float()
-        values = values.to(codes.device, non_blocking=True)
+        values = to_device(values, codes.device)
         for rows in _row_chunks(codes):
             padded = F.pad(codes[rows], (0, -columns % self.block)).int()
             blocks = values[padded].view(len(padded), -1, self.block)
@@ -182,7 +183,7 @@ class MXFP4(WeightFormat):
         codes, exponents = parts["codes"].view(-1, 16), parts["scales"].view(-1, 1)
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
         # A byte's low half comes first.
-        pairs = torch.cartesian_prod(values, values).flip(1).to(codes.device, non_blocking=True)
+        pairs = to_device(torch.cartesian_prod(values, values).flip(1), codes.device)
         out = codes.new_empty(len(codes), 32, dtype=dtype) if out is None else out.view(-1, 32)
         for rows in _row_chunks(codes):
             scales = (exponents[rows].float() - 127).exp2()

@@ -40,7 +40,7 @@ def dequantize_briefly(packed: Tensor, weight_format: WeightFormat, dtype: torch
 def quantized_matmul(x: Tensor, packed: Tensor, weight_format: WeightFormat, *, transposed: bool) -> Tensor:
     """Return `x @ weight`, or `x @ weight.T`. The backward decodes the weight anew, and none is kept."""
     out: Tensor = _matmul(x.reshape(-1, x.shape[-1]), packed, weight_format.key, transposed)
-    return out.view(*x.shape[:-1], out.shape[-1])
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[-1])
 
 
 def quantized_workspace(arguments: Mapping[str, Any]) -> list[int]:

@@ -26,7 +26,7 @@ class OutputHead:
     family: Family
     adapter: Adapter | None
     chunked: bool  # If not, the decoder's output is the logits already.
-    fused: bool = False  # whether to use the CPU's matmul, and add to the head's gradient sum in the forward
+    fused: bool = False  # whether to use hp's matmuls, and add to the head's gradient sum in the forward
 
     def loss(
         self,

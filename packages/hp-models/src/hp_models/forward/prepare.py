@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+import hp_mesh
 from hp_losses import VocabShard, multi_token_rows
 from hp_mesh import Axis, MeshContext
 from hp_models.architecture.families import Family
@@ -55,9 +56,8 @@ class RankLayout:
         return cls(mesh.cp, mesh.tp, mesh.device, sequence_parallel, vocab_parallel, mesh.size == 1)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """Copy a tensor to the device. From pinned memory the copy is queued, and the host does not wait."""
-        pin = self.device.type == "cuda" and tensor.is_cpu and torch.cuda.is_initialized()
-        return (tensor.pin_memory() if pin else tensor).to(self.device, non_blocking=True)
+        """Copy a tensor to this rank's device."""
+        return hp_mesh.to_device(tensor, self.device)
 
 
 @dataclass(frozen=True)

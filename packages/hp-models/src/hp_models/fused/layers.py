@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hp_kernels import (
@@ -42,6 +43,28 @@ def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> 
         matches = filter(None, (match(module) for match in matchers))
         if not is_forward_replaced(module) and (forward := next(matches, None)):
             replace_forward(module, forward)
+
+
+def shorten_adapters(roots: Iterable[nn.Module], *, in_place: bool) -> None:
+    """Give LoRA's layers a formula in plain torch that, unlike peft's, makes no pass of their full width.
+
+    This is for accelerators, whether or not their blocks are compiled.
+    """
+    for module in (module for root in roots for module in root.modules()):
+        if not is_forward_replaced(module) and _match_lora(module):
+            replace_forward(module, _lora_by_addmm, in_place)
+
+
+def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
+    if module.disable_adapters or module.merged:
+        out: Tensor = type(module).forward(module, x)
+        return out
+    a, b = module.lora_A.default.weight, module.lora_B.default.weight
+    rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
+    out = module.base_layer(rows)
+    low_rank = F.linear(rows, a)
+    out = (out.addmm_ if in_place else out.addmm)(low_rank * module.scaling["default"], b.T)
+    return out.view(*x.shape[:-1], b.shape[0])
 
 
 def _norm(eps_name: str, offset: int, module: Any, x: Tensor) -> Tensor:

@@ -1,23 +1,24 @@
 """Exports a trained model as a folder that any server of the source model can serve."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from hp_mesh import release_freed_memory
 from hp_models.adapters.lora import Adapter
 from hp_models.features.mtp import MTP_PREFIX
 from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.output_folder import OutputFolder
 from hp_models.io.served_files import TokenizerEdits, write_served_files
-from hp_models.io.tensor_files import SHARD_BYTES, write_safetensors
+from hp_models.io.tensor_files import write_safetensors
 
 _MTP_FORMAT_VERSION = 1
-_SMALL_SHARD_BYTES = 1 << 29
+_SMALL_SHARD_BYTES = 1 << 28
 
 
 def export_model(
@@ -62,7 +63,10 @@ def export_model(
             return draft / name
 
         # A model that is quantized to fit may leave no room for a shard of the usual size.
-        write_safetensors(tensors, draft, _SMALL_SHARD_BYTES if start.formats else SHARD_BYTES)
+        if start.formats:
+            write_safetensors(_releasing_memory(tensors), draft, _SMALL_SHARD_BYTES)
+        else:
+            write_safetensors(tensors, draft)
         write_served_files(start.source, draft, edits, start.vocab_size, dtype)
         # On a source with an adapter of its own, peft would put the new one in that one's place.
         if adapter and not start.merges_adapter:
@@ -85,3 +89,10 @@ def export_model(
                 "depth": len({n.split(".")[1] for n in mtp_weights}),
             }
             (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
+
+
+def _releasing_memory(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Give back what decoding and merging each tensor has freed, since the next one's file is mapped too."""
+    for named in tensors:
+        release_freed_memory()
+        yield named

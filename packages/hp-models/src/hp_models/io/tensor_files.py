@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from hp_models.errors import ModelError, model_fault
 
-SHARD_BYTES = 4 << 30
+_SHARD_BYTES = 4 << 30
 
 
 class TensorFiles:
@@ -52,7 +52,7 @@ class TensorFiles:
 def write_safetensors(
     tensors: Iterable[tuple[str, torch.Tensor]],
     folder: Path,
-    shard_bytes: int = SHARD_BYTES,
+    shard_bytes: int = _SHARD_BYTES,
     stem: str = "model",
 ) -> None:
     """Write the tensors under transformers' file names, holding one shard in memory at a time."""

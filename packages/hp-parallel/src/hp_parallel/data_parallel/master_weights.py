@@ -1,13 +1,17 @@
 """Master weights and fp32 gradient sums for parameters that FSDP does not manage."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from hp_parallel._compat import foreach_copy_
+from hp_parallel._compat import foreach_add_, foreach_copy_
 from hp_parallel.data_parallel.precision import materialize, replace_data
+
+_BATCHING = ("cuda",)
+_SMALL, _MOST_PENDING = 1 << 18, 128
 
 
 class MasterWeights:
@@ -27,6 +31,7 @@ class MasterWeights:
     ) -> None:
         self.masters: dict[str, nn.Parameter] = {}
         self._stale = set(parameters)  # Their gradients count as zero, whatever the memory holds.
+        self._pending: dict[str, Tensor] = {}  # small gradients, which are added to their sums together
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         for name, parameter in parameters.items():
             held_in = master_dtype if dtypes[parameter] == master_dtype else torch.float32
@@ -34,7 +39,7 @@ class MasterWeights:
             master.grad_dtype = torch.float32
             master.grad = torch.empty_like(master, dtype=torch.float32)
             replace_data(parameter, master.detach().to(device, dtypes[parameter]))
-            parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._stale, name, master.grad))
+            parameter.register_post_accumulate_grad_hook(partial(_accumulate, weakref.proxy(self), name))
             if (parameter.dtype, parameter.device) != (master.dtype, master.device):
                 self._copies.append((parameter, master))
 
@@ -45,6 +50,8 @@ class MasterWeights:
 
     def claim(self, name: str) -> tuple[Tensor, bool]:
         """Return that sum's memory, and whether the caller must overwrite it since the sum is zero."""
+        if name in self._pending:
+            self._add_pending()
         gradient, stale = self.masters[name].grad, name in self._stale
         assert gradient is not None
         self._stale.discard(name)
@@ -52,7 +59,37 @@ class MasterWeights:
 
     def restart_sums(self, names: Iterable[str]) -> None:
         """Let these sums begin anew with the next gradient. Until that arrives, they keep their values."""
-        self._stale.update(names)
+        for name in names:
+            self._stale.add(name)
+            self._pending.pop(name, None)
+
+    def add(self, name: str, gradient: Tensor) -> None:
+        """Add a gradient to its sum. On an accelerator, a launch for each small one would bound the step."""
+        if name in self._pending:
+            self._add_pending()
+        batched = gradient.device.type in _BATCHING and gradient.device == self.masters[name].device
+        if batched and gradient.numel() <= _SMALL:
+            self._pending[name] = gradient
+            if len(self._pending) >= _MOST_PENDING:
+                self._add_pending()
+            return
+        # Overwriting on first arrival saves zeroing every sum, and then reading the zeros.
+        total, stale = self.claim(name)
+        if stale:
+            total.copy_(gradient)
+        else:
+            total.add_(gradient.to(total.device))
+
+    def _add_pending(self) -> None:
+        pending, self._pending = self._pending, {}
+        claims = [(*self.claim(name), gradient) for name, gradient in pending.items()]
+        if first := [(total, gradient) for total, stale, gradient in claims if stale]:
+            foreach_copy_(*map(list, zip(*first, strict=True)))
+        if later := [(total, gradient.view(-1)) for total, stale, gradient in claims if not stale]:
+            # Tensors of two types would be added one at a time.
+            totals, gradients = zip(*later, strict=True)
+            in_fp32 = torch.cat(gradients).float().split([len(gradient) for gradient in gradients])
+            foreach_add_([total.view(-1) for total in totals], in_fp32)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -61,13 +98,7 @@ class MasterWeights:
             foreach_copy_(*map(list, zip(*self._copies, strict=True)))
 
 
-def _accumulate(stale: set[str], name: str, total: Tensor, parameter: Tensor) -> None:
-    if parameter.grad is None:
-        return
-    # Overwriting on first arrival saves zeroing every sum, and then reading the zeros.
-    if name in stale:
-        stale.remove(name)
-        total.copy_(parameter.grad)
-    else:
-        total.add_(parameter.grad.to(total.device))
-    parameter.grad = None
+def _accumulate(masters: MasterWeights, name: str, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        masters.add(name, parameter.grad)
+        parameter.grad = None

@@ -128,6 +128,10 @@ class ShardedParameters(ABC):
 
     def gather(self, name: str, *, gradient: bool = False) -> Tensor:
         """Return a trainable parameter or its gradient, whole and on the host. Every rank must call this."""
+        if self._mesh.pp.size == 1 and not self._placements[name].ranges:
+            own = self.trainable[name].grad if gradient else self.trainable[name]
+            if own is not None and not isinstance(own, DTensor):  # Every rank has all of it.
+                return own.detach().to("cpu", torch.float32, copy=True)
         whole = torch.zeros(self.shapes[name])
         if self.owns(name):
             for shard in self.pieces(name, self.trainable[name].grad if gradient else None):

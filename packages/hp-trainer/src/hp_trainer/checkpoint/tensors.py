@@ -50,7 +50,7 @@ def save(
     fix = "The earlier checkpoints are whole. Make room, and run the same command again"
     with _explained(TrainingError, f"{checkpoint.path} cannot be written", fix):
         try:
-            writer, planner = dcp.FileSystemWriter(draft, sync_files=True), SavePlanner(shards)
+            writer, planner = _writer(draft, shards), SavePlanner(shards)
             dcp.save(
                 {}, storage_writer=writer, planner=planner, process_group=ranks.group, no_dist=not ranks.group
             )
@@ -61,6 +61,15 @@ def save(
                 with suppress(OSError):
                     discard()
             raise
+
+
+def _writer(draft: Path, shards: Mapping[str, TensorShards]) -> dcp.FileSystemWriter:
+    """Return a writer that holds one tensor's copy on the host at a time, and never touches another GPU.
+
+    torch keeps the copies until their file ends. Copying ahead would pin them, on the first GPU's stream.
+    """
+    on_host = all(shard.values.is_cpu for tensor in shards.values() for shard in tensor.shards)
+    return dcp.FileSystemWriter(draft, single_file_per_rank=on_host, sync_files=True, per_thread_copy_ahead=0)
 
 
 def load(

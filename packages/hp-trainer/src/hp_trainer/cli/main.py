@@ -23,7 +23,7 @@ from hp_trainer.errors import (
     without_secrets,
 )
 from hp_trainer.runtime.launcher import claim_failure, hand_over
-from hp_trainer.runtime.process import quiet_libraries
+from hp_trainer.runtime.process import allocator_defaults, quiet_libraries
 from hp_trainer.runtime.signals import Signalled, end_with_parent, handling, raise_signalled
 
 _COMMANDS = {
@@ -73,7 +73,7 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent()
     try:
-        with quiet_libraries(), handling(raise_signalled):
+        with quiet_libraries(), allocator_defaults(), handling(raise_signalled):
             return hand_over(_run(app, arguments))
     except InputError as error:
         status, message = 2, labelled("error", str(error))

@@ -23,6 +23,7 @@ FILLED_BY_AUTO = 0.8
 MOST_STAGED = 0.3
 # Saved activations, as a multiple of the widths that enter and leave a layer's matmuls.
 _SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06, "offload": 0.0}
+_SAVED_IF_COMPILED = 0.9  # without recomputation
 
 Recomputation = Literal["none", "selective", "full", "offload"]
 
@@ -59,6 +60,7 @@ class Footprint:
     hidden: float  # a block's input, for one of a micro-batch's tokens
     embedding: int  # what could stay on the host
     decoded: int  # the largest quantized weight, which is decoded whole for each of its matmuls
+    compiled: bool = False  # whether the blocks are known to be compiled, unless they run in slices
 
     @classmethod
     def of(
@@ -172,7 +174,11 @@ class Footprint:
         """
         widths = max(self.widths - self.sliced_widths * sliced, 1)
         if recomputation in ("none", "selective"):
-            saved = widths * _SAVED[recomputation] + sliced * self.blocks * self.hidden
+            compiled = self.compiled and recomputation == "none" and not sliced
+            saved = (
+                widths * (_SAVED_IF_COMPILED if compiled else _SAVED[recomputation])
+                + sliced * self.blocks * self.hidden
+            )
         else:
             saved = self.widths * _SAVED[recomputation]
         one_block = 0 if recomputation == "none" else widths * _SAVED["none"] / max(self.blocks, 1)

@@ -103,7 +103,11 @@ class Saver:
             if self._in_background and not last:
                 self._pending = self._thread.submit(self._save, checkpoint, self._staged())
             else:
-                self._notify(CheckpointSaved(progress.step, self._save(checkpoint, self._shards()).path))
+                # Where a background save has left its memory, an accelerator's copies need no more.
+                shards = (
+                    self._staged() if self._copies and module.mesh.device.type != "cpu" else self._shards()
+                )
+                self._notify(CheckpointSaved(progress.step, self._save(checkpoint, shards).path))
         self._saved_at, self._saved_step = time.monotonic(), progress.step
 
     def export(self, step: int) -> None:

@@ -3,9 +3,10 @@
 import gc
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from hp_trainer.config.sections.training import Training
 
@@ -84,6 +85,16 @@ def deterministic_if_asked(training: Training) -> Iterator[None]:
             )
             torch.use_deterministic_algorithms(True)
         yield
+
+
+def allocator_defaults() -> AbstractContextManager[None]:
+    """Let CUDA's allocator grow its segments, since `auto` fills the memory with tensors of changing sizes.
+
+    It reads the variable once, so this is for a process that has not used CUDA. A user's own setting holds.
+    """
+    asked = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    own = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    return environment(own if sys.platform == "linux" and not asked else {})
 
 
 @contextmanager

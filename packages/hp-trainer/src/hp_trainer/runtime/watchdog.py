@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import torch
 import torch.distributed as dist
 
 from hp_mesh import MeshContext
@@ -102,7 +103,10 @@ class Watchdog:
     def _describe_stall(self) -> str:
         """Exchange stacks with the other ranks, and name those that are not just waiting."""
         frames = traceback.extract_stack(sys._current_frames()[self._watched])[-_DEEPEST:]
-        own = [bool(_WAITING.search(frames[-1].filename)), "".join(traceback.format_list(frames))]
+        own = [
+            bool(_WAITING.search(frames[-1].filename)) or self._device_is_busy(),
+            "".join(traceback.format_list(frames)),
+        ]
         self._tell(f"rank {self._mesh.rank}", json.dumps(own))
         self._tell("stalled", "1")
         time.sleep(_ANSWER_SECONDS if self._store else 0)
@@ -118,6 +122,13 @@ class Watchdog:
                 else f"Rank {rank} does not answer."
             )
         return "\n".join([*lines, RESUMES])
+
+    def _device_is_busy(self) -> bool:
+        """Behind a collective that waits on the GPU, a sound rank blocks at any launch or copy."""
+        device = self._mesh.device
+        with suppress(RuntimeError):
+            return device.type == "cuda" and not torch.cuda.default_stream(device).query()
+        return False
 
     def _tell(self, key: str, value: str) -> None:
         with suppress(RuntimeError):  # the store may have gone with its machine

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hp_data import Batch, MediaReader, Packing, Sample, pack
 from hp_losses import multi_token_scales
-from hp_mesh import Axis
+from hp_mesh import Axis, to_device
 from hp_models import LossNormalizer
 
 _MEDIA_DECODERS = 8
@@ -78,7 +78,7 @@ class GlobalBatch(Sequence[Sample]):
         for batch, own in zip(self.micro_batches, losses, strict=True):
             # This is a product because index_add_ would add in any order on a GPU.
             shares = (batch.sources == torch.arange(len(sums))[:, None]) * batch.weights
-            sums += (shares.to(device, non_blocking=True) * own).sum(1)
+            sums += (to_device(shares, device) * own).sum(1)
         return sums
 
     def unpack(self, losses: Sequence[Tensor], device: torch.device) -> Tensor:

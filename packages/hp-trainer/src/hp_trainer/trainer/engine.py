@@ -65,15 +65,13 @@ class EagerEngine:
         stage.check_kernels(mesh.device, parallel.compute_dtype, mesh=mesh)
         if not stage.capabilities.compilation:
             parallel = replace(parallel, compile_blocks=False)
-        if (
-            mesh.device.type == "cpu"
-            and parallel.fuse_on_cpu
-            and shard is None
-            and not parallel.compile_blocks
-        ):
+        # Selective recomputation keeps the products that adapters would add to in place.
+        in_place = parallel.activation_checkpointing != "selective"
+        if shard is None and (mesh.device.type != "cpu" or parallel.compile_blocks):
+            stage.make_lean_for_accelerator(adapters=mesh.tp.size == 1, in_place=in_place)
+        elif shard is None and parallel.fuse_on_cpu:
             stage.make_lean(
-                # Selective recomputation keeps the products that the fused adapters add to in place.
-                adapters=mesh.tp.size == 1 and parallel.activation_checkpointing != "selective",
+                adapters=mesh.tp.size == 1 and in_place,
                 # The zero-bubble schedule has its own backward for linear layers.
                 linear=not (plan.stages and plan.schedule == "zero_bubble"),
             )

@@ -28,6 +28,10 @@ from hp_trainer.trainer.engine import EngineOutput, in_mode
 from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.outputs import UpdateOutput
+from hp_trainer.trainer.sharing import sharing_pays
+
+# Beside matmuls with such weights, giving the heap's holes back after each block costs next to nothing.
+_LARGE_WEIGHT_BYTES = 1 << 23
 
 
 class InitialWeights(Protocol):
@@ -102,9 +106,11 @@ class TrainModule:
         if (longest := max(map(len, samples))) > self._longest:
             spec.check_length(longest, self.mesh.layout)
             self._longest = longest
-        return GlobalBatch.pack(
-            samples, self.packing, self.mesh.dp, self.model.objective.mtp_depth, spec.media
-        )
+        packing = self.packing
+        if not sharing_pays(samples, packing, spec.config, self.mesh.device):
+            packing = replace(packing, min_shared=None)
+        batch = GlobalBatch.pack(samples, packing, self.mesh.dp, self.model.objective.mtp_depth, spec.media)
+        return replace(batch, packing=self.packing)
 
     def forward_backward(self, batch: GlobalBatch) -> BackwardPass:
         """Add the batch's gradient to the earlier ones, and sum its losses and the norm over the ranks.
@@ -246,6 +252,9 @@ def _choose_storage(spec: ParallelModelSpec, mesh: MeshContext) -> None:
     """Change the model's modules to their formats, before it is laid out."""
     model = spec.model
     model.frozen.apply(embedding_on_host=spec.embedding_on_host)
+    largest = max((stored.nbytes for stored in model.frozen.formats.values()), default=0)
+    for block in model.blocks if mesh.device.type == "cpu" and largest > _LARGE_WEIGHT_BYTES else ():
+        block.register_forward_hook(lambda *_: release_freed_memory())
     if spec.fp8:
         convert_to_fp8(model.model, fp8_layers(model), mesh)
 

@@ -4,12 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
+import torch
+
 from hp_data import Packing, Sample, pack
 from hp_models import ModelWithLoss
 from hp_trainer.config.schema import Config
 
 # A shorter run of common tokens saves less than attention spends on one more range.
 _PAYS_FROM = 16
+# There, any sharing costs each layer further launches and a merge in fp32, so this share must be saved.
+_PAYS_ON_AN_ACCELERATOR = 0.1
 # Micro-batches grow until they compute no more than this times the fewest tokens.
 _NEAR_ENOUGH = 1.1
 _GROWTH = (1, 1.25, 1.5, 2, 3, 4)
@@ -23,6 +27,14 @@ def shortest_shared_run(config: Config) -> int:
 def min_shared(config: Config, model: ModelWithLoss) -> int | None:
     """Return `Packing.min_shared` for this model, which is None if nothing is shared."""
     return shortest_shared_run(config) if config.data.share_prefixes and not model.unshared else None
+
+
+def sharing_pays(samples: Sequence[Sample], packing: Packing, config: Config, device: torch.device) -> bool:
+    """Return whether a step should share its prefixes. All ranks come to the same answer."""
+    if not packing.min_shared or config.data.share_prefixes is True or device.type == "cpu":
+        return True
+    saved = sum(int(batch.shared.sum()) for batch in pack(samples, packing))
+    return saved >= _PAYS_ON_AN_ACCELERATOR * sum(map(len, samples))
 
 
 def tokens_to_share(

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hp_data import MediaReader, Sample
 from hp_mesh import Device, Layout, MeshContext
 from hp_models import ExecutionPath, ModelWithLoss, PretrainedLoader, TokenizerEdits, probe
-from hp_parallel import ParallelConfig, Plan
+from hp_parallel import ParallelConfig, Plan, compiles_by_default
 from hp_trainer.config.schema import Config
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
@@ -126,9 +126,17 @@ def build_spec(
             size, device, config, lambda: cheapest_savings(config, dtype, device, data.longest, size_with)
         )
     grown = partial(data.micro_batch_tokens, config, preprocessor, model, layout.dp)
+    compiled = size.can_offload and model.capabilities.compilation and not plan.stages
+    size = replace(size, compiled=compiled and compiles_by_default(model.blocks, mesh, dtype))
+    replicas = None
+    if auto.may_replicate(size, device, config):
+        whole = Layout.fit(layout.world_size, cp=layout.cp, dp_shard=1)
+        replicas = replace(
+            measure(model, plan, layout=whole, groups=groups, config=config), compiled=size.compiled
+        )
     # Rank 0 decides for all, since machines may differ and their collectives must not.
     parallel, tokens = mesh.on_first_rank(
-        lambda: auto.choose(size, device, config, dtype, data.longest, grown)
+        lambda: auto.choose(size, device, config, dtype, data.longest, grown, replicas)
     )
     fp8 = config.training.low_precision == "fp8" and not gradients_only
     if gradients_only:
