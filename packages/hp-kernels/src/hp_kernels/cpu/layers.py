@@ -146,7 +146,8 @@ class _GatedActivation(torch.autograd.Function):
 
 def _with_tokens_of(like: Tensor, rows: Tensor) -> Tensor:
     """Give a new matrix the leading dimensions of `like`. It is no view, so it may be changed in place."""
-    return unsafe_view(rows, (*like.shape[:-1], rows.shape[1]))
+    out: Tensor = unsafe_view(rows, (*like.shape[:-1], rows.shape[1]))
+    return out
 
 
 def _weight_gradient(claim: Claim | None, a: Tensor, b: Tensor) -> Tensor | None:

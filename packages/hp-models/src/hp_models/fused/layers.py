@@ -62,8 +62,8 @@ def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
     a, b = module.lora_A.default.weight, module.lora_B.default.weight
     rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
     out = module.base_layer(rows)
-    low_rank = F.linear(rows, a)
-    out = (out.addmm_ if in_place else out.addmm)(low_rank * module.scaling["default"], b.T)
+    low_rank: Tensor = F.linear(rows, a) * module.scaling["default"]
+    out = out.addmm_(low_rank, b.T) if in_place else out.addmm(low_rank, b.T)
     return out.view(*x.shape[:-1], b.shape[0])
 
 

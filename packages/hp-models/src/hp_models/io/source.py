@@ -40,7 +40,8 @@ class ModelSource:
     def __init__(
         self, name_or_path: str, *, revision: str | None = None, trust_remote_code: bool = False
     ) -> None:
-        self.trust_remote_code = trust_remote_code
+        self.name, self.trust_remote_code = name_or_path, trust_remote_code
+        self.folder, self.revision = Path(name_or_path), revision
         self.continued: SavedAdapter | None = None
         if self._locate(name_or_path, revision):
             self.continued = SavedAdapter(self.name, self.revision, self._files_of_adapter())
@@ -177,7 +178,7 @@ class ModelSource:
     def _locate(self, name: str, revision: str | None) -> bool:
         """Point this object at a folder or a commit, and return whether that holds only an adapter."""
         self.name, self.folder = name, Path(name).expanduser()
-        self.revision: str | None = None
+        self.revision = None
         self._hub: HubCommit | None = None
         self._has_licenses = False
         if self.folder.is_dir():

@@ -57,7 +57,9 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
         device.note,
         precision != here and f"the run goes on in {precision}; a new one on this device would be in {here}",
         model.method.note,
-        spec.parallel.replicate and "each rank holds all weights, since they fit and most are frozen",
+        "each rank holds all weights, since they fit and most are frozen"
+        if spec.parallel.replicate
+        else None,
         run.untried,
         *_cautions(run, mesh),
         *idle_keys(config, mesh),
