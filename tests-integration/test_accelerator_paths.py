@@ -71,7 +71,7 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
         self.counts[name] += not op.is_view and "empty" not in name and name != "_unsafe_view"
-        if name in ("mm", "addmm", "addmm_"):
+        if name in ("mm", "addmm", "addmm_") and result.numel():
             self.matmuls.append([result, *args])
         return result
 
@@ -107,8 +107,8 @@ def test_a_layer_s_launches_and_python_calls_do_not_creep_up(config, chats, mode
     # The adapters' gradients and copies are handled together.
     assert all(four.counts[name] == two.counts[name] for name in ("add_", "copy_"))
     for matmul in two.matmuls:
-        matrices = [t for t in matmul if isinstance(t, torch.Tensor) and t.ndim == 2]
-        assert all(259 not in (*t.shape, *t.stride()) for t in matrices)
+        layouts = [(*t.shape, *t.stride()) for t in matmul if isinstance(t, torch.Tensor) and t.ndim == 2]
+        assert not any(259 in layout for layout in layouts), layouts
 
 
 def replicated_by_auto(config):

@@ -94,10 +94,11 @@ def test_what_does_not_fit_gets_advice_that_does(weightless, plan):
     answer = plan(weightless, "--device-memory", "3GB")
     assert (answer["fits"], answer["overrides"], answer["precision"]) == (False, [], "bf16")
     assert answer["peak_memory_gb"] > 0.25e9 * 16 / GB
-    lora, more = answer["advice"]
+    lean, lora, more = answer["advice"]
+    assert "optimizer.name=adamw_8bit" in lean["overrides"]
     assert "lora.rank=16" in lora["overrides"]
     assert more["devices"] > 1
-    for advice in (lora, more):
+    for advice in (lora, lean, more):
         followed = plan(weightless | pasted(advice), "--devices", advice["devices"], "--device-memory", "3GB")
         assert followed["fits"]
         assert followed["peak_memory_gb"] == advice["peak_memory_gb"] < 3

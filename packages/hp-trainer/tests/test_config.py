@@ -40,7 +40,7 @@ def test_an_override_replaces_its_alternatives():
         ("optimizer: {groups: [{match: '('}]}", "regular expression"),
         ("training: {epochs: true}", "training.epochs=True is impossible"),
         ("training: {epochs: 1, train_iters: 2}", "are set together"),
-        ("training: {precision: fp16}", "'bf16'"),
+        ("training: {precision: fp4}", "'bf16'"),
         ("checkpoint: {export: best}", "needs evaluation data"),
         ("version: 2\nnovelty: 1", "needs a newer hp"),
         ("data: {source: e}", "c.yaml, line 3: not a valid config (data stands twice)"),

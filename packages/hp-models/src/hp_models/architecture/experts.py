@@ -1,6 +1,5 @@
 """The forward of stacked experts whose weights have an adapter, are quantized, or both."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,8 +35,8 @@ def _factors(module: Any) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    other = copy.copy(module)
-    vars(other).update(weights)
+    other = object.__new__(type(module))  # `copy.copy` would construct an FSDP unit anew.
+    vars(other).update(vars(module), **weights)
     return other
 
 

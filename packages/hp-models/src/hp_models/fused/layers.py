@@ -61,10 +61,10 @@ def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
         return out
     a, b = module.lora_A.default.weight, module.lora_B.default.weight
     rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
-    out = module.base_layer(rows)
+    base: Tensor = module.base_layer(rows)
     low_rank: Tensor = F.linear(rows, a) * module.scaling["default"]
-    out = out.addmm_(low_rank, b.T) if in_place else out.addmm(low_rank, b.T)
-    return out.view(*x.shape[:-1], b.shape[0])
+    total = base.addmm_(low_rank, b.T) if in_place else base.addmm(low_rank, b.T)
+    return total.view(*x.shape[:-1], b.shape[0])
 
 
 def _norm(eps_name: str, offset: int, module: Any, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Master weights and fp32 gradient sums for parameters that FSDP does not manage."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -84,7 +84,7 @@ class MasterWeights:
         pending, self._pending = self._pending, {}
         claims = [(*self.claim(name), gradient) for name, gradient in pending.items()]
         if first := [(total, gradient) for total, stale, gradient in claims if stale]:
-            foreach_copy_(*map(list, zip(*first, strict=True)))
+            _copy(first)
         if later := [(total, gradient.view(-1)) for total, stale, gradient in claims if not stale]:
             # Tensors of two types would be added one at a time.
             totals, gradients = zip(*later, strict=True)
@@ -95,7 +95,11 @@ class MasterWeights:
     def refresh(self) -> None:
         """Copy the masters' values into the module."""
         if self._copies:
-            foreach_copy_(*map(list, zip(*self._copies, strict=True)))
+            _copy(self._copies)
+
+
+def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _accumulate(masters: MasterWeights, name: str, parameter: Tensor) -> None:
