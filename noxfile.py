@@ -1,6 +1,7 @@
 """`uv run nox` runs every check but the slow ones; `uv run nox --list` names the sessions."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -149,16 +150,32 @@ def floors(session: nox.Session) -> None:
     _pytest_each(session, [*([str(folder / "tests")] for folder in MEMBERS.values()), [*files, *TWO_CORES]])
 
 
+def _find_or_install(session: nox.Session, program: str, package: str) -> None:
+    """Put a program on the session's PATH: the one that is there, or conda-forge's through micromamba."""
+    folder = ROOT / ".nox" / program
+    if shutil.which(program):
+        return
+    if not (folder / "bin" / program).exists():
+        if not shutil.which("micromamba"):
+            session.error(f"there is no {program} on PATH. Install it, or micromamba.")
+        source = ["--override-channels", "--channel", "conda-forge", package]
+        session.run("micromamba", "create", "--quiet", "--yes", "--prefix", str(folder), *source)
+    os.environ["PATH"] += os.pathsep + str(folder / "bin")
+
+
 @nox.session(default=False)
 def workflows(session: nox.Session) -> None:
-    """Check the GitHub workflows with actionlint: the one on PATH, or conda-forge's through micromamba."""
-    folder = ROOT / ".nox" / "actionlint"
-    if not (shutil.which("actionlint") or (folder / "bin" / "actionlint").exists()):
-        if not shutil.which("micromamba"):
-            session.error("there is no actionlint on PATH. Install it, or micromamba.")
-        source = ["--override-channels", "--channel", "conda-forge", "actionlint"]
-        session.run("micromamba", "create", "--quiet", "--yes", "--prefix", str(folder), *source)
-    session.run(shutil.which("actionlint") or str(folder / "bin" / "actionlint"))
+    """Check the GitHub workflows with actionlint."""
+    _find_or_install(session, "actionlint", "actionlint")
+    session.run("actionlint")
+
+
+@nox.session(default=False)
+def serving(session: nox.Session) -> None:
+    """Test the GGUF export in a real llama-server and a real Ollama."""
+    _find_or_install(session, "llama-server", "llama.cpp=*=cpu*")
+    _find_or_install(session, "ollama", "ollama=*=cpu*")
+    session.run("pytest", "-q", "-m", "serving", "tests-integration/test_serving.py", *session.posargs)
 
 
 @nox.session(default=False)

@@ -1,5 +1,6 @@
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,6 +191,13 @@ def test_the_export_keeps_the_token_limit_and_chats(family, mixed, config, tmp_p
     tokens = oracle.load(export).generate(**inputs, max_new_tokens=8, do_sample=False)
     answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     assert capsys.readouterr().out == printable(answer) + "\n"
+    row = {"messages": [{"role": "user", "content": "<image>ab"}], "images": ["new.png"]}
+    (tmp_path / "new.jsonl").write_text(json.dumps(row))
+    words = ["--data", tmp_path / "new.jsonl", "eval.metrics=json_valid", "generation.max_new_tokens=8"]
+    assert command("eval", config["output_dir"], *words, "--json", app=APP) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert json.loads(Path(found["answers"]).read_text())["answer"] in processor.decode(tokens[0])
+    assert "base" in found["scores"]["json_valid"]
 
 
 def test_chat_answers_records_with_media(mixed, config, tmp_path):

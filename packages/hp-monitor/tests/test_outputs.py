@@ -219,3 +219,54 @@ def test_a_report_replaces_only_a_report_and_names_are_shown_escaped(tmp_path, c
     assert (run / "report.html").read_text() == "<!doctype html>mine"
     said = "".join(capsys.readouterr())
     assert "\x1b" not in said and said.count("a\\x1b[2J") == 4 and "with --to" in said
+
+
+def page_of(folder, losses, held_out=None, summary=None):
+    lines = [{"step": step, "training/total_loss": loss} for step, loss in enumerate(losses, 1)]
+    lines = [{"step": 0}, *lines] if held_out else lines
+    for step, loss in (held_out or {}).items():
+        lines[step]["eval/loss"] = loss
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if summary:
+        (folder / "eval").mkdir()
+        (folder / "eval/scores.json").write_text(json.dumps(summary))
+    assert main(["report", str(folder)]) == 0
+    return (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("losses", "held_out", "headline"),
+    [
+        ([3, 2, 1], {0: 3, 1: 2, 3: 2.5}, "It overfitted."),
+        ([3, 3, 3], {0: 3, 3: 2.95}, "It learned too little."),
+        ([3, 3, 3], None, "It learned too little."),
+        ([3, 4, 5], {0: 3, 3: 5}, "It got worse."),
+        ([3, float("nan")], None, "It diverged."),
+        ([3, 2, 1], {0: 3, 3: 0.22}, "The loss fell on records that it never saw."),
+        ([3, 2, 1], None, "Its answers have not been scored."),
+    ],
+)
+def test_the_report_judges_the_losses(losses, held_out, headline, tmp_path):
+    assert re.search("<b>(.*?)</b>", page_of(tmp_path, losses, held_out))[1] == headline
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "lower", "headline"),
+    [
+        (0.1, 0.9, [], "It worked."),
+        (0.0, 0.0, [], "It learned too little: most answers are wrong."),
+        (0.0, 0.3, [], "Its answers improved, but most are still wrong."),
+        (0.7, 0.75, [], "Its answers are not clearly better."),
+        (0.9, 0.6, [], "Its answers got worse."),
+        (0.6, 0.9, ["exact_match"], "Its answers got worse."),
+    ],
+)
+def test_the_report_judges_the_scores_and_text_stays_text(before, after, lower, headline, tmp_path):
+    scores = {"value": after, "low": after - 0.1, "high": after + 0.1}
+    scores |= {"base": before, "base_low": before - 0.1, "base_high": before + 0.1}
+    example = dict.fromkeys(("prompt", "reference", "base", "answer"), "<img src=x>") | {"scores": {"<i>": 1}}
+    summary = {"format_version": 1, "records": 50, "step": 3, "lower_is_better": lower, "cut_off": 0}
+    summary |= {"scores": {"exact_match": scores, "<img>": scores}, "examples": [example]}
+    page = page_of(tmp_path, [3, 2, 1], {0: 3, 3: 0.22}, summary)
+    assert re.search("<b>(.*?)</b>", page)[1] == headline
+    assert page.count("&lt;img src=x&gt;") == 4 and "<img" not in page and "<i>" not in page

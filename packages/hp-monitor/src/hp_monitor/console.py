@@ -41,7 +41,9 @@ class Console:
             if step % self._every == 0 or step == self._total:
                 self._report(step)
         if "eval/loss" in metrics:
-            self.say(f"step {step}/{self._total}  eval loss {metrics['eval/loss']:.4f}")
+            others = [key for key in metrics if key.startswith("eval/") and key.split("/")[1] != "loss"]
+            scores = "".join(f"  {key.removeprefix('eval/')} {metrics[key]:.4g}" for key in others)
+            self.say(f"step {step}/{self._total}  eval loss {metrics['eval/loss']:.4f}{scores}")
 
     def say(self, line: str) -> None:
         """Print without breaking the bar."""

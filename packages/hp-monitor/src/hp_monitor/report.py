@@ -11,12 +11,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
 from hp_monitor.sinks import read_metrics, strictly
+from hp_monitor.verdict import findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
+_LOSSES = ("training/total_loss", "eval/loss")
 _PLOTS = {
-    "Loss (dashed: evaluation)": ("training/total_loss", "eval/loss"),
     "Gradient norm": ("training/grad_norm",),
     "Learning rate": ("training/lr",),
     "Tokens a second": ("performance/tokens_per_second",),
@@ -28,15 +30,16 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
 :root { color-scheme: light dark }
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 76em; padding: 0 1em }
-h1 { font-size: 1.5em } h2 { font-size: 1.05em; margin: 1.4em 0 .4em }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 1.2em auto; max-width: 76em; padding: 0 1em }
+h1 { font-size: 1.5em; margin: 0 0 .4em; overflow-wrap: anywhere }
+h2 { font-size: 1.05em; margin: 1em 0 .4em }
 .table { overflow-x: auto } table { border-collapse: collapse }
 td, th { border-bottom: 1px solid #8884; padding: .3em 1.2em .3em 0; text-align: left }
 td { vertical-align: top; white-space: pre-wrap }
 main { display: grid; gap: 0 2em; grid-template-columns: repeat(auto-fill, minmax(min(21em, 100%), 1fr)) }
 text { fill: currentColor; font-size: 13px } polyline { fill: none; stroke-width: 1.8 }
 .grid { stroke: #8884 } .mark { stroke: #dc2626 }
-</style>"""
+"""
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,14 @@ class Run:
     steps: dict[int, dict[str, float]]
     abnormal: list[dict[str, Any]]
     answers: list[dict[str, Any]]
+    scores: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
         lists = (_entries(folder / name) for name in ("abnormal_training_state.json", "answers.json"))
-        return cls(folder.resolve(), read_metrics(folder / "metrics.jsonl"), *lists)
+        return cls(
+            folder.resolve(), read_metrics(folder / "metrics.jsonl"), *lists, outcome.read_scores(folder)
+        )
 
     def series(self, name: str) -> dict[int, float]:
         """Return one metric's value for each step that has it."""
@@ -97,23 +103,45 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         [run.summary() for run in runs],
     )
     looks, title = list(zip(runs, names, cycle(_COLOURS))), escape(", ".join(names))
-    page = [
-        f"{_HEAD}<title>{title}</title><h1>",
-        ", ".join(f'<span style="color:{colour}">{escape(name)}</span>' for _, name, colour in looks)
-        + "</h1>",
-        _table(summary | {"run": name} for summary, name in zip(summaries, names, strict=True)),
-        "<main>",
-    ]
     marks = [entry["step"] for run in runs for entry in run.abnormal]
-    for heading, keys in _PLOTS.items():
+
+    def plotted(heading: str, keys: Sequence[str]) -> str:
         lines = [
             Line(f"{name}: {key}", colour, points, key != keys[0])
             for run, name, colour in looks
             for key in keys
             if (points := run.series(key))
         ]
-        page += [f"<section><h2>{heading}</h2>{plot(lines, marks)}</section>"] if lines else []
-    page.append("</main>")
+        return f"<section><h2>{escape(heading)}</h2>{plot(lines, marks)}</section>" if lines else ""
+
+    # Several runs' parts each get their run's name.
+    labels = [f"<h2>{escape(name)}</h2>" * (len(runs) > 1) for name in names]
+    scored = [(label, run.scores) for label, run in zip(labels, runs, strict=True) if run.scores]
+    logged = dict.fromkeys(key for run in runs for values in run.steps.values() for key in values)
+    metrics = [key for key in logged if key.startswith("eval/") and key.split("/")[1] != "loss"]
+    curves = [plotted(key.replace("/", " ", 1), [key]) for key in metrics]
+    page = [
+        f"{_HEAD}{outcome.STYLE}</style><title>{title}</title><h1>",
+        ", ".join(f'<span style="color:{colour}">{escape(name)}</span>' for _, name, colour in looks)
+        + "</h1>",
+        *(
+            label
+            + outcome.findings_html(findings(run.series(_LOSSES[0]), run.series(_LOSSES[1]), run.scores))
+            for label, run in zip(labels, runs, strict=True)
+        ),
+        "<main>",
+        *(f"<section>{label}{outcome.scores_html(scores)}</section>" for label, scores in scored),
+        plotted("Loss (dashed: evaluation)", _LOSSES),
+        *curves[:1],
+        "</main>",
+        *(label + outcome.examples_html(scores) for label, scores in scored),
+        "<h2>The run</h2>",
+        _table(summary | {"run": name} for summary, name in zip(summaries, names, strict=True)),
+        "<main>",
+        *curves[1:],
+        *(plotted(heading, keys) for heading, keys in _PLOTS.items()),
+        "</main>",
+    ]
     for heading, rows, columns in (
         (
             "Abnormal steps",

@@ -65,10 +65,11 @@ def as_input_errors() -> Iterator[None]:
     from hp_data import DataError
     from hp_mesh import MeshError
     from hp_models import ModelError
+    from hp_sampling import SamplingError, ScoringError
 
     try:
         yield
-    except (DataError, MeshError, ModelError) as error:
+    except (DataError, MeshError, ModelError, SamplingError, ScoringError) as error:
         raise InputError(str(error)) from None
     except TrainingError:
         raise

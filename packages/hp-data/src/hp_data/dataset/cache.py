@@ -51,6 +51,7 @@ class TokenStore:
         self.shapes: dict[str, int] = summary["shapes"]
         self.unused_columns: list[str] = summary["unused_columns"]
         self.end_tokens: list[int] = summary["end_tokens"]
+        self.system_prompt: str | None = summary["system_prompt"]  # if all records have this one
         self.problems: list[str] = summary["problems"]
         self.off_prompt: str = summary["off_prompt"]
         # For each warning, the number of records that have it and the index of the first.
@@ -172,7 +173,7 @@ def _write(
     """Tokenize the source into the files of a cache entry."""
     folder.mkdir(exist_ok=True)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
-    absent, media = Counter[str](), Counter[tuple[str, int]]()
+    absent, media, systems = Counter[str](), Counter[tuple[str, int]](), set[str | None]()
     off_prompt, warnings, remarks, rows = "", dict[str, list[int]](), dict[str, int](), 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
@@ -187,6 +188,7 @@ def _write(
             absent += chunk.absent_columns
             media += chunk.media
             end_tokens |= chunk.end_tokens
+            systems |= chunk.system_prompts if len(systems) < 2 else set()
             problems += chunk.problems
             off_prompt = off_prompt or chunk.off_prompt
             largest = int(np.frombuffer(chunk.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
@@ -210,6 +212,7 @@ def _write(
         "shapes": shapes,
         "unused_columns": sorted(unused),
         "end_tokens": sorted(end_tokens),
+        "system_prompt": systems.pop() if len(systems) == 1 else None,
         "problems": problems,
         "off_prompt": off_prompt,
         "warnings": warnings,

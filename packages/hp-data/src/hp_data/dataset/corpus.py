@@ -12,7 +12,8 @@ from hp_data.config import DataConfig, Source
 from hp_data.dataset.cache import TokenStore, open_store
 from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError
-from hp_data.schema.records import Origin
+from hp_data.parsing.reading import records_at
+from hp_data.schema.records import Origin, Record
 from hp_data.schema.samples import Sample
 from hp_data.wording import counted
 
@@ -34,7 +35,7 @@ class Corpus:
         *,
         evaluation: bool = False,
     ) -> None:
-        self.names = _names(sources)
+        self.names, self._sources, self._evaluation = _names(sources), sources, evaluation
         self.stores = [
             open_store(source.address, tokenizer, config, evaluation=evaluation) for source in sources
         ]
@@ -59,6 +60,14 @@ class Corpus:
         for record in map(int, records):
             source, index = self._find(record)
             found += self.stores[source].samples(index, record=record, source=source)
+        return found
+
+    def read(self, records: Iterable[int], config: DataConfig) -> list[Record]:
+        """Read these records again from their sources, to be answered, and return them in file order."""
+        places, found = {self._find(record) for record in records}, []
+        for source in sorted({source for source, _ in places}):
+            wanted = {index for other, index in places if other == source}
+            found += records_at(self._sources[source].address, config, wanted, evaluation=self._evaluation)
         return found
 
     def origin(self, record: int) -> Origin:

@@ -33,6 +33,12 @@ class Dataset:
         return sorted({token for store in self.corpus.stores for token in store.end_tokens})
 
     @property
+    def system_prompt(self) -> str | None:
+        """The system prompt that all training records have, if there is one."""
+        prompts = {store.system_prompt for store in self.corpus.stores}
+        return prompts.pop() if len(prompts) == 1 else None
+
+    @property
     def longest(self) -> int:
         """The number of tokens in the longest sample, evaluation included."""
         return max(int(store.lengths.max()) for store in self.corpus.stores + self.eval_corpus.stores)

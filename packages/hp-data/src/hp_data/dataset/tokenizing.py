@@ -73,6 +73,7 @@ class Tokenized:
     unused_columns: set[str] = field(default_factory=set)
     absent_columns: Counter[str] = field(default_factory=Counter)
     end_tokens: set[int] = field(default_factory=set)
+    system_prompts: set[str | None] = field(default_factory=set)  # None for a record without one
     problems: list[str] = field(default_factory=list)  # one for each broken record
     media: Counter[tuple[str, int]] = field(default_factory=Counter)  # by kind and slots
     off_prompt: str = ""  # how the first answer that does not follow its served prompt differs from it
@@ -122,6 +123,7 @@ class _Worker:
                 record = self.parser.parse(row.value, origin, row.noted)
                 encoded = self._encode(record)
                 done.shapes[record.shape] += 1
+                done.system_prompts.update([record.system] if encoded.samples else [])
                 done.unused_columns.update(record.unused_columns)
                 if Flag.NAME_UNSEEN in encoded.flags:
                     done.unused_columns.add("messages.name")

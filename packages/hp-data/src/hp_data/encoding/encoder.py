@@ -21,6 +21,7 @@ from hp_data.schema.media import Attachment
 from hp_data.schema.records import Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
+from hp_data.templates.dialects import Dialect
 from hp_data.templates.endings import any_of
 from hp_data.templates.rendering import Renderer, TemplateError
 from hp_data.templates.spans import Rendering, TurnFinder
@@ -72,6 +73,11 @@ class Encoder:
         return replace(render, apply=self._config.media.render) if self._config.media else render
 
     @cached_property
+    def _dialect(self) -> Dialect:
+        """Prompts need only this, so they work with a template whose answers cannot be found."""
+        return Dialect(self._render)
+
+    @cached_property
     def _finder(self) -> TurnFinder:
         return TurnFinder(self._render, self._config.stop_token_ids)
 
@@ -98,6 +104,40 @@ class Encoder:
         if sum(map(len, texts)) > MAX_RECORD_CHARACTERS:
             raise RecordError(TOO_LARGE)
         return self._conversation(record, flags) if record.text is None else self._text(record.text, flags)
+
+    def prompt(self, record: Record) -> tuple[list[int], list[Attachment]]:
+        """Return the tokens that an answer to the record would follow, and their media."""
+        if record.prompt_ids:
+            return list(record.prompt_ids), []
+        if not record.prompt:
+            raise RecordError("the record has no turn to answer.\nGive conversations, not plain text.")
+        if not self._tokenizer.chat_template:  # A base model goes on with the text.
+            return self._tokenize(record.prompt[-1].content, add_special_tokens=True)[0], []
+        if any(m.role == "tool" for m in record.messages) and self._tags_results:
+            record = without_result_tags(record)
+        if not self._config.media:
+            return self._locate(self.served(record))[0], []
+        expansion = MediaExpansion(record, self._config.media)
+        ids, _, media = self._with_media(self.served(expansion.record), expansion)
+        return ids, [attachment for attachment, _ in media]
+
+    def served(self, record: Record) -> Rendering:
+        """Return the text that a server makes of the turns before the record's answer."""
+        render = self._dialect.renderer(record.tools, record.template_kwargs)
+        return Rendering(render(self._dialect.chat(record.prompt, render), prompt=True), len(record.prompt))
+
+    def answer(self, record: Record) -> str | None:
+        """Return the record's own answer, without reasoning. Its calls are as the template writes them."""
+        if record.completion_ids:
+            *ids, last = record.completion_ids
+            ends = last in (*self._config.stop_token_ids, self._tokenizer.eos_token_id)
+            return str(self._tokenizer.decode(ids if ends else [*ids, last]))
+        if not (record.answer and record.answer.tool_calls):
+            return record.answer and record.answer.content
+        record = replace(record, messages=(*record.prompt, replace(record.answer, reasoning="")))
+        rendering = self._finder.renderings(record, [len(record.prompt)], to_the_end=False)[-1]
+        ids, ((first, end),) = self._locate(rendering)
+        return str(self._tokenizer.decode(ids[first : end - 1]))
 
     def _token_ids(self, prompt: tuple[int, ...], completion: tuple[int, ...]) -> Encoded:
         ids, limit = np.array(prompt + completion, np.int32), self._config.max_seq_len

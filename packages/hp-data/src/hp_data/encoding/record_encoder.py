@@ -1,7 +1,8 @@
 """Encodes records that are in memory, without the token cache."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import RecordError, bad_record
 from hp_data.parsing.shapes import RecordParser
+from hp_data.schema.media import Attachment
 from hp_data.schema.records import MemoryOrigin, Origin, Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.memory import memory_rows, plain_row
@@ -24,6 +26,7 @@ class EncodedRecords:
 
     samples: list[Sample]  # in order; each one's `record` is the index of its record
     end_tokens: list[int]  # the tokens that the samples teach to end with, which generation must stop on
+    system_prompts: frozenset[str | None] = frozenset()  # None stands for a record without one
 
 
 class RecordEncoder:
@@ -49,7 +52,7 @@ class RecordEncoder:
         or `too_long` asks to skip, drop or cut such records instead, one warning counts them. Another shows
         the first answer that this encoder meets which does not follow its served prompt.
         """
-        samples, end_tokens = list[Sample](), set[int]()
+        samples, end_tokens, systems = list[Sample](), set[int](), set[str | None]()
         losses: dict[str, list[str]] = {}  # for each kind of loss, the records that it befell
         limit = f"data.max_seq_len={self._config.max_seq_len}"
         for index, row in enumerate(memory_rows(records, name)):
@@ -76,17 +79,40 @@ class RecordEncoder:
                 warnings.warn(f"{origin} has {OFF_PROMPT}\n{encoded.off_prompt}", stacklevel=2)
             samples += [replace(sample, record=index) for sample in encoded.samples]
             end_tokens |= encoded.end_tokens
+            systems.update([record.system] if encoded.samples else [])
         if losses:
             counts = (
                 f"{counted(len(places), 'record', loss)} (first: {places[0]})"
                 for loss, places in losses.items()
             )
             warnings.warn("; ".join(counts), stacklevel=2)
-        return EncodedRecords(samples, sorted(end_tokens))
+        return EncodedRecords(samples, sorted(end_tokens), frozenset(systems))
+
+    def question(self, row: Mapping[str, Any], origin: Origin) -> Record:
+        """Parse a record that is to be answered, and not learned. A bad one raises RecordError."""
+        return RecordParser(self._config, prefer_token_ids=True, to_learn=False).parse(plain_row(row), origin)
+
+    def prompt(self, record: Record) -> tuple[list[int], list[Attachment]]:
+        """Return the tokens that an answer to the record would follow, and their media."""
+        with self._forgetting_files():
+            return self._encoder.prompt(record)
+
+    def prompt_text(self, record: Record) -> str:
+        """Return the text that the chat template gives for the turns before the record's answer."""
+        return self._encoder.served(record).text
+
+    def answer(self, record: Record) -> str | None:
+        """Return the record's own answer, without reasoning. Its calls are as the template writes them."""
+        return self._encoder.answer(record)
 
     def _encode(self, record: Record) -> Encoded:
-        try:
+        with self._forgetting_files():
             return self._encoder(record)
+
+    @contextmanager
+    def _forgetting_files(self) -> Iterator[None]:
+        try:
+            yield
         finally:
             if self._config.media:
                 # Only the token cache needs this list, which would otherwise grow with every record.

@@ -1,7 +1,7 @@
 """Reads a source's rows and records, without tokenizing them."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -38,6 +38,20 @@ def read_records(
             except RecordError as error:
                 if config.on_error != "skip":
                     raise bad_record(origin, str(error)) from None
+
+
+def records_at(
+    address: str, config: DataConfig, wanted: Collection[int], *, evaluation: bool
+) -> list[Record]:
+    """Return the records at these indices of a source that has been tokenized, to be answered."""
+    parser = RecordParser(config, to_learn=False)
+    with locate(address, evaluation=evaluation) as found:
+        rows = enumerate(islice(source_rows(found, config), max(wanted) + 1))
+        return [
+            parser.parse(row.value, replace(origin, line=row.line, row=row.number), row.noted)
+            for index, (_, origin, row) in rows
+            if index in wanted
+        ]
 
 
 def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int, Origin, Row]]:

@@ -117,7 +117,8 @@ class RecordParser:
         except Unsettled as error:
             raise DataError(f"{origin}: {error}" if origin.line or origin.row else str(error)) from None
         unused = (*unused_fields(fields), *(name for name in noted if name.lower() not in fields.names))
-        return replace(record, unused_columns=unused, warnings=tuple(fields.warnings))
+        columns = {} if self._to_learn else row
+        return replace(record, unused_columns=unused, warnings=tuple(fields.warnings), columns=columns)
 
     def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
         if self._is_token_ids(fields, mapped):

@@ -108,6 +108,23 @@ class Record:
     label: bool | None = None  # whether the column in `columns["label"]` calls the answer good
     reasoning_from_column: bool = False  # the last answer's reasoning stood in a column of its own
     warnings: tuple[str, ...] = ()  # each continues "2 records ...", as `counted` takes it
+    # The row as it was read. Only records that are read to be answered have it.
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt that the conversation begins with."""
+        return self.messages[0].content if self.messages and self.messages[0].role == "system" else None
+
+    @property
+    def answer(self) -> Message | None:
+        """The last turn, if it is the assistant's."""
+        return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None
+
+    @property
+    def prompt(self) -> tuple[Message, ...]:
+        """The turns without the `answer`."""
+        return self.messages[:-1] if self.answer else self.messages
 
     def chat(self) -> Chat:
         """Return the messages as `apply_chat_template` takes them."""

@@ -15,6 +15,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
+from hp_models.io.model_card import write_model_card
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
@@ -28,6 +29,7 @@ class TokenizerEdits:
         added_tokens: Each new token, as an entry of tokenizer.json's `added_tokens`.
         end_tokens: The ids of the tokens that the model learned to end its answers with.
         processor_files: The new settings in each of the processor's files that changed.
+        system_prompt: The one that all training records had, which the model card states.
     """
 
     chat_template: str | dict[str, str] | None
@@ -36,6 +38,7 @@ class TokenizerEdits:
     eos_token_id: int | None
     end_tokens: list[int]
     processor_files: dict[str, Any] = field(default_factory=dict)
+    system_prompt: str | None = None
 
     @classmethod
     def between(
@@ -104,6 +107,8 @@ def write_served_files(
         with _edited(folder / Path(name).name) as settings:
             settings |= content
     _edit_tokens(folder, edits)
+    if edits.system_prompt:
+        write_model_card(folder, edits.system_prompt)
     if edits.chat_template is not None:
         _edit_template(folder, edits.chat_template)
 

@@ -25,6 +25,7 @@ from hp_models.io.file_names import (
     WEIGHT_FILES,
 )
 from hp_models.io.hub import CONFIG, HubCommit
+from hp_models.io.model_card import CARD, read_system_prompt
 from hp_models.io.quantized_files import CONFIG_KEYS, Quantization
 from hp_models.io.saved_adapter import SavedAdapter
 
@@ -101,6 +102,11 @@ class ModelSource:
         else:
             stops = self.config.get_text_config().to_dict().get("eos_token_id")
         return (stops,) if isinstance(stops, int) else tuple(stops or ())
+
+    def system_prompt(self, adapter: Path | None = None) -> str | None:
+        """Return the system prompt that an export's model card states, or that of an `adapter` on it."""
+        card = adapter / CARD if adapter else self._find(CARD)
+        return read_system_prompt(card) if card else None
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -32,7 +32,7 @@ class ExternalParameters(ShardedParameters):
 
     def owns(self, name: str) -> bool:
         # A scalar parameter is not sharded, so all FSDP ranks hold it.
-        unsharded = not isinstance(self.trainable[name], DTensor)
+        unsharded = not isinstance(self._held(name), DTensor)
         return super().owns(name) and not (unsharded and self._mesh.dp_shard.rank)
 
     def _reduce_over_data(self) -> None:

@@ -102,7 +102,7 @@ class ShardedParameters(ABC):
         placement = self._placements[name]
         if not placement.held:
             return []
-        parameter = self.trainable[name] if name in self.trainable else self.frozen[name]
+        parameter = self._held(name)
         values, starts = local_part(parameter if like is None else like), [0] * parameter.ndim
         if isinstance(parameter, DTensor) and isinstance(fsdp := parameter.placements[-1], Shard):
             mesh = parameter.device_mesh
@@ -132,10 +132,31 @@ class ShardedParameters(ABC):
             own = self.trainable[name].grad if gradient else self.trainable[name]
             if own is not None and not isinstance(own, DTensor):  # Every rank has all of it.
                 return own.detach().to("cpu", torch.float32, copy=True)
-        whole = torch.zeros(self.shapes[name])
-        if self.owns(name):
-            for shard in self.pieces(name, self.trainable[name].grad if gradient else None):
-                shard.of(whole).copy_(shard.values)
+        like = self.trainable[name].grad if gradient and self.owns(name) else None
+        return self._assemble(name, torch.zeros(self.shapes[name]), like)
+
+    def whole(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Return any parameter's whole value, to compute with and not to change. Every rank must call this.
+
+        Where a rank has all of it in that type, this is that memory, and no copy.
+        """
+        placement = self._placements[name]
+        if self._mesh.pp.size == 1 and not placement.ranges and not isinstance(self._held(name), DTensor):
+            return self._in_compute_type(name).detach().to(device, dtype)
+        return self._assemble(name, torch.zeros(placement.shape, dtype=dtype, device=device))
+
+    def _held(self, name: str) -> nn.Parameter:
+        return self.trainable[name] if name in self.trainable else self.frozen[name]
+
+    def _in_compute_type(self, name: str) -> Tensor:
+        """Return the copy that the module computes with, if there is one, or else the parameter itself."""
+        return self._held(name)
+
+    @torch.no_grad()
+    def _assemble(self, name: str, whole: Tensor, like: Tensor | None = None) -> Tensor:
+        """Fill zeros with all ranks' shards of a parameter, or of `like`."""
+        for shard in self.pieces(name, like) if self.owns(name) else ():
+            shard.of(whole).copy_(shard.values)
         for bucket in whole.view(-1).split(_BUCKET_ELEMENTS) if self._mesh.size > 1 else ():
             dist.all_reduce(on_device := bucket.to(self._mesh.device))
             bucket.copy_(on_device)

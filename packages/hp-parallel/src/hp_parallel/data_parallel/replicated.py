@@ -56,6 +56,9 @@ class ReplicatedParameters(ShardedParameters):
     def refresh(self) -> None:
         self._masters.refresh()
 
+    def _in_compute_type(self, name: str) -> torch.Tensor:
+        return self._in_module[name] if name in self._in_module else self.frozen[name]
+
     def _clear_gradients(self) -> None:
         self._masters.restart_sums(self.trainable)
 

@@ -14,7 +14,7 @@ from hp_trainer.errors import InputError
 # The keys that may change are listed, so that a new key counts until somebody decides otherwise.
 _SECTIONS_THAT_MAY_CHANGE = (
     *("accelerator", "fsdp_config", "checkpoint", "debug", "model_integration"),
-    *("memory", "metrics", "monitor", "profiler", "wandb"),
+    *("memory", "metrics", "monitor", "profiler", "wandb", "eval", "generation"),
 )
 _MAY_CHANGE = (
     # These two lines' keys are compared by the content that they lead to instead.
@@ -28,6 +28,7 @@ _MAY_CHANGE = (
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),
     *(f"training.{key}" for key in ("eval_steps", "eval_epochs", "eval_iters", "logging_steps", "callbacks")),
+    "training.early_stopping_patience",
     *(f"training.{key}" for key in ("gc_steps", "empty_cache_steps", "empty_cache_before_backward")),
     *(f"training.{key}" for key in ("init_device", "enable_full_determinism", "timeout_seconds")),
 )

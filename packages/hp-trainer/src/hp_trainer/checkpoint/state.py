@@ -32,11 +32,13 @@ class Progress:
     step: int = 0
     records: int = 0  # the cursor into the order
     tokens: int = 0
-    best_eval_loss: float | None = None
+    best_eval_loss: float | None = None  # the best value of `checkpoint.best_metric`, whichever that is
     planned_steps: int = 0  # the run's length as it then stood
     skipped: int = 0  # steps without an update
     skipped_in_a_row: int = 0
     spikes_in_a_row: int = 0
+    evaluations_since_best: int = 0
+    best_of: str = ""  # a digest of how that value was measured; empty for the loss under export=best
 
 
 @dataclass(frozen=True)

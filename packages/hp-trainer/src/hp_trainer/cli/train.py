@@ -29,7 +29,6 @@ def run(app: App, options: argparse.Namespace) -> int:
         app,
         began=process_began(),
         owns_process=True,
-        callbacks=config.training.callbacks,
         show_model=partial(show_before_and_after, example, app) if example and example.prompt else None,
     )
     return {"interrupted": 128 + result.signal, "out of time": OUT_OF_TIME}.get(result.status, 0)

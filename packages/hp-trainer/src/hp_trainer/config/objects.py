@@ -1,4 +1,4 @@
-"""Python objects in a config: records in memory as data, and functions as callbacks.
+"""Python objects in a config: records in memory as data, and functions as callbacks and metrics.
 
 A checked config holds only what YAML can, so these are replaced or taken out before it is checked.
 """
@@ -29,15 +29,15 @@ def with_stored_records(content: Mapping[str, Any], store: Callable[[Any, str], 
     return {**content, "data": {**data, **sources}}
 
 
-def without_functions(content: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Return the config without the functions in `training.callbacks`, and that key's entries as given."""
-    training = content.get("training")
-    if not isinstance(training, Mapping) or training.get("callbacks") is None:
-        return dict(content), []
-    given = training["callbacks"]
-    entries = list(given) if isinstance(given, list | tuple) else [given]
-    named = [entry for entry in entries if not callable(entry)]
-    return {**content, "training": {**training, "callbacks": named}}, entries
+def without_functions(content: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Return the config without its functions, and the entries of the keys that take them, as given."""
+    plain, entries = dict(content), dict[str, list[Any]]()
+    for name, key in (("training", "callbacks"), ("eval", "metrics")):
+        section = content.get(name)
+        if isinstance(section, Mapping) and (given := section.get(key)) is not None:
+            listed = entries[f"{name}.{key}"] = list(given) if isinstance(given, list | tuple) else [given]
+            plain[name] = {**section, key: [entry for entry in listed if not callable(entry)]}
+    return plain, entries
 
 
 def _names_a_source(value: Any) -> bool:

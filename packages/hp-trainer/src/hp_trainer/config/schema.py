@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
 
+from hp_trainer.config.sections.evaluation import Eval, Generation
 from hp_trainer.config.sections.model_and_data import Data, Model
 from hp_trainer.config.sections.monitoring import (
     Debug,
@@ -52,6 +53,8 @@ class Config(Section):
     fsdp_config: Fsdp = Fsdp()
     graph: GraphV1 = GraphV1()
     checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    generation: Generation = Generation()
     metrics: Metrics = Metrics()
     monitor: Monitor = Monitor()
     wandb: WandB = WandB()
@@ -96,6 +99,7 @@ class Config(Section):
         for key, needs_it in (
             ("checkpoint.export", self.checkpoint.export == "best"),
             ("training.eval_steps", self.training.eval_steps),
+            ("training.early_stopping_patience", self.training.early_stopping_patience),
             ("monitor.eval_answers", self.monitor.eval_answers),
         ):
             if needs_it and not evaluates:

@@ -34,7 +34,7 @@ def read_data(config: Config, today: date, extensions: Extensions) -> TrainingDa
     preprocessor = Preprocessor.open(config, today, extensions.media)
     sources, eval_sources = _sources(config.data.source), _sources(config.data.eval_source)
     dataset = load_dataset(sources, preprocessor.tokenizer, preprocessor.settings, eval_sources=eval_sources)
-    edits = preprocessor.edits(dataset.end_tokens)
+    edits = preprocessor.edits(dataset.end_tokens, dataset.system_prompt)
     _check_fits_the_model(dataset, preprocessor, edits)
     profile = DataProfile(
         dataset.longest,

@@ -41,17 +41,18 @@ class DataLoader:
                 assert current
                 yield current.result()
 
+    def held_out(self, most: int | None) -> list[int]:
+        """Return the evaluation records' numbers. Under a limit the sources take turns, so each has some."""
+        numbers = self.dataset.eval_records
+        if most:
+            sources = np.searchsorted(self.dataset.eval_corpus.starts, numbers, side="right")
+            turns = np.arange(len(numbers)) - np.searchsorted(sources, sources)
+            numbers = numbers[np.argsort(turns, kind="stable")][:most]
+        return list(map(int, numbers))
+
     def evaluation(self, training: Training) -> Iterator[Records]:
         """Yield the evaluation records, a global batch at a time."""
-        corpus, numbers, size = (
-            self.dataset.eval_corpus,
-            self.dataset.eval_records,
-            training.global_batch_size,
-        )
-        if training.eval_iters:
-            # The sources take turns, so that the limit does not leave the later ones out.
-            sources = np.searchsorted(corpus.starts, numbers, side="right")
-            turns = np.arange(len(numbers)) - np.searchsorted(sources, sources)
-            numbers = numbers[np.argsort(turns, kind="stable")][: training.eval_iters * size]
+        corpus, size = self.dataset.eval_corpus, training.global_batch_size
+        numbers = self.held_out(training.eval_iters and training.eval_iters * size)
         for start in range(0, len(numbers), size):
             yield [corpus.samples([number]) for number in numbers[start : start + size]]

@@ -41,9 +41,7 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
         raise InputError(
             f"{run} has no checkpoint of step {step}.\nIt has step {', '.join(map(str, steps))}."
         )
-    draft = OutputFolder(to).draft.name  # which a killed export may have left
-    if to.exists() and (not to.is_dir() or any(path.name != draft for path in to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder.\nGive another --to, or remove it.")
+    require_empty(to)
     checkpoint = Checkpoint.read(folder.checkpoint(step or steps[-1]))
     checksums.require_sound(checkpoint.path)
     config = validate(
@@ -84,6 +82,12 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
                 f"{to} cannot be written ({error}).\nMake room, or give another --to."
             ) from None
     return checkpoint.progress.step
+
+
+def require_empty(to: Path) -> None:
+    draft = OutputFolder(to).draft.name  # which a killed export may have left
+    if to.exists() and (not to.is_dir() or any(path.name != draft for path in to.iterdir())):
+        raise InputError(f"{to} exists and is not an empty folder.\nGive another --to, or remove it.")
 
 
 def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource, folder: RunFolder) -> None:

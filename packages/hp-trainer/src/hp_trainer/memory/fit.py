@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from hp_mesh import Device, World
 from hp_models import ModelError, ModelWithLoss
+from hp_parallel import ParallelConfig
 from hp_trainer.config.reading import as_arguments, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.memory import auto
-from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, Footprint
+from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, USABLE, Footprint
 from hp_trainer.memory.savings import Saving, savings
 
 
@@ -25,6 +27,38 @@ def check_reference_fits(model: ModelWithLoss, device: Device, config: Config) -
             "and gradients, "
             f"and the host has {memory / GB:,.1f} GB.\nKeep its first layers only, as with --layers 4."
         )
+
+
+@dataclass(frozen=True)
+class SamplingRoom:
+    """A device's bytes for sampling, which needs the model whole on each rank."""
+
+    spare: float = math.inf  # beside the weights, gradients and optimizer state
+    copy: float = 0  # what the whole model adds where the layout shards it
+
+    @classmethod
+    def of(
+        cls, model: ModelWithLoss, size: Footprint, device: Device, config: Config, parallel: ParallelConfig
+    ) -> "SamplingRoom":
+        layout, formats = size.layout, model.frozen.formats.values()
+        split = max(layout.tp, layout.pp, layout.ep, 1 if parallel.replicate else layout.dp_shard) > 1
+        unquantized = size.whole - sum(math.prod(one.shape) for one in formats)
+        whole = size.element * unquantized + sum(one.nbytes for one in formats)
+        held = auto.held(size, device, config, parallel.activation_checkpointing)
+        shared = size.can_offload and not (split or parallel.cpu_offload)
+        return cls(USABLE * (device.memory or math.inf) - held, 0 if shared else whole)
+
+    @property
+    def fits(self) -> bool:
+        return not self.copy or self.copy < self.spare
+
+    def check(self, needed_by: str) -> None:
+        if not self.fits:
+            raise InputError(
+                f"{needed_by} needs the whole model on each device, which takes {self.copy / GB:,.1f} GB, "
+                f"and this layout leaves {max(self.spare, 0) / GB:,.1f} GB.\n"
+                "Shard the training over more devices, or export the model and generate elsewhere."
+            )
 
 
 def cheapest_savings(

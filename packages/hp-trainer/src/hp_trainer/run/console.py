@@ -10,7 +10,10 @@ from tqdm import tqdm
 from hp_data import Report
 from hp_mesh import Device, MeshContext
 from hp_monitor import read_metrics
+from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.errors import labelled
+from hp_trainer.evaluation.answers import read_summary
+from hp_trainer.evaluation.console import print_scores
 from hp_trainer.events import Result
 from hp_trainer.run.prepare import RunSpec
 from hp_trainer.runtime.console import note, say
@@ -103,6 +106,12 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             f"{result.status} after step {result.step} of {run.schedule.total}, which is saved. The same "
             "command goes on."
         )
+    elif "stopped" in result.status and _ran_out_of_patience(result, run):
+        say(
+            f"{result.status} early, at step {result.step} of {run.schedule.total}: {run.best.metric} has "
+            f"not improved for {run.best.patience} evaluation(s). To go on, raise "
+            "training.early_stopping_patience."
+        )
     elif result.status == "stopped" and result.step != training.stop_at_step:
         say(
             f"a callback stopped the run at step {result.step} of {run.schedule.total}. "
@@ -118,6 +127,10 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             f"One epoch is only {result.step} step(s), which may hardly change the answers. To train on, add "
             f"training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
+    if run.held_out and (scores := read_summary(run.folder.scores)):
+        print_scores(
+            scores["scores"], f"Scores on {scores['records']:,} held-out answers at step {scores['step']}"
+        )
     if result.model_dir:
         best = _judge_best(run) if run.config.checkpoint.export == "best" else ""
         if run.model.model.adapter and not run.weights.merges_adapter:
@@ -125,23 +138,33 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             if run.record.untrained_tokens or run.config.lora.also_train:
                 say("It trains token rows or whole modules, so vLLM and llama.cpp need the merged model.")
         say(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
+        if len(run.data.dataset.eval_records):
+            say(f"To score its answers and see the worst: {command} eval {folder}")
     else:
         say(f"To export the checkpoint: {command} export {folder} --to DIR")
 
 
+def _ran_out_of_patience(result: Result, run: RunSpec) -> bool:
+    checkpoint = run.folder.checkpoint(result.step)
+    return bool(run.best.patience) and run.best.out_of_patience(Checkpoint.read(checkpoint).progress)
+
+
 def _judge_best(run: RunSpec) -> str:
     """Return what to say of the exported step, after a line of its own if it is no better than step 0."""
-    step = run.folder.exported_step()
+    step, key, sign = run.folder.exported_step(), run.best.metric, run.best.sign
     metrics = read_metrics(run.folder.metrics) if run.folder.metrics.is_file() else {}
-    losses = {number: values["eval/loss"] for number, values in metrics.items() if "eval/loss" in values}
-    if step in losses and losses.get(0, math.inf) <= losses[step]:
+    values = {
+        number: logged[key] for number, logged in metrics.items() if math.isfinite(logged.get(key, math.nan))
+    }
+    name = key.replace("/", " ", 1)
+    if step in values and 0 in values and sign * values[0] >= sign * values[step]:
         say(
-            f"Training did not help: the eval loss was {losses[0]:.4f} before it, at step 0, and is "
-            f"{losses[step]:.4f} in the export. Keep to the model that the run began with, or try a lower "
+            f"Training did not help: the {name} was {values[0]:.4f} before it, at step 0, and is "
+            f"{values[step]:.4f} in the export. Keep to the model that the run began with, or try a lower "
             "optimizer.lr or other data."
         )
-    elif step in losses and losses[step] <= min(filter(math.isfinite, losses.values()), default=0):
-        return f" (step {step}, the lowest eval loss)"
+    elif step in values and sign * values[step] >= max(sign * value for value in values.values()):
+        return f" (step {step}, the {'highest' if sign > 0 else 'lowest'} {name})"
     return f" (step {step})"
 
 

@@ -18,16 +18,17 @@ _TEXT_SFT = App(name="hp-text-sft", module="hp_text_sft", description="")
 def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None = None) -> Result:
     """Train, resume if `output_dir` holds this run, and export. `config` is a YAML file, or its content.
 
-    A data source may also be a list of dicts, a `datasets.Dataset` or a DataFrame, and a callback a function.
-    Under torchrun, or inside a process group, every rank calls this. It raises InputError or TrainingError.
+    A data source may also be a list of dicts, a `datasets.Dataset` or a DataFrame, and a callback or a
+    metric a function. Under torchrun, or inside a process group, every rank calls this. It raises InputError
+    or TrainingError.
     """
     began, app = time.time(), app or _TEXT_SFT
-    content, callbacks = without_functions(content_of(config))
+    content, functions = without_functions(content_of(config))
     with quiet_libraries():
         checked = validate(with_stored_records(content, _store), schema=app.schema)
         from hp_trainer.run.train import run_training
 
-        return run_training(checked, app, began=began, owns_process=False, callbacks=callbacks)
+        return run_training(checked, app, began=began, owns_process=False, given=functions)
 
 
 def _store(records: Any, key: str) -> str:

@@ -9,6 +9,7 @@ from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.events import StepEnded
+from hp_trainer.run.best import Best
 from hp_trainer.run.callbacks import Callbacks
 from hp_trainer.run.evaluation import Evaluator
 from hp_trainer.run.saver import Saver
@@ -25,6 +26,12 @@ class Ending(NamedTuple):
     step: int
     exit_status: int = 0  # set if a signal or the deadline ended the run
     by_callback: bool = False
+    out_of_patience: bool = False
+
+    @property
+    def early(self) -> bool:
+        """Whether the run is complete before its schedule is."""
+        return self.by_callback or self.out_of_patience
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,12 @@ class Loop:
     sinks: Sinks
     callbacks: Callbacks
     saver: Saver
+    best: Best
 
     def run(self, schedule: Schedule, batches: Iterator[Any], progress: Progress) -> Ending:
         """Take the schedule's steps, each on the next of `batches`."""
+        if self.best.out_of_patience(progress):  # A kill came between the last save and the export.
+            return Ending(progress.step, out_of_patience=True)
         for step in schedule:
             with self.meter.measuring(step):
                 output = self.algorithm.step(self.trainer, self.meter.load(batches))
@@ -58,12 +68,14 @@ class Loop:
                 stopping = self.callbacks.ask_to_stop() or bool(stats.exit_status)
                 if verdict.error:
                     raise verdict.error
-                progress = self.saver.export_if_due(step, progress, metrics.get("eval/loss"))
+                progress, is_best = self.best.judge(progress, metrics)
+                self.saver.export_if_due(step, is_best=is_best)
+                stopping |= (out_of_patience := self.best.out_of_patience(progress))
                 self.saver.save_if_due(
                     progress, by_the_clock=stats.save_is_due, last=stopping or step.number == schedule.stop
                 )
                 # A callback may also have raised StopTraining on hearing of that checkpoint.
                 if (by_callback := self.callbacks.ask_to_stop()) or stopping:
                     self.saver.save_if_due(progress, last=True)
-                    return Ending(step.number, stats.exit_status, by_callback)
+                    return Ending(step.number, stats.exit_status, by_callback, out_of_patience)
         return Ending(schedule.stop)

@@ -1,8 +1,10 @@
 """All that is checked and decided about a run before weights load. Nothing here writes to its folder."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from hp_data import DataError, pin_source
 from hp_mesh import Device, MeshContext
@@ -20,6 +22,7 @@ from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import TrainingData, read_data, with_addresses
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import InputError
+from hp_trainer.run.best import Best
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.identity import (
     EVALUATION,
@@ -29,6 +32,7 @@ from hp_trainer.run.folder.identity import (
     refuse_changes,
 )
 from hp_trainer.run.folder.resume import find_start
+from hp_trainer.run.scoring import HeldOut
 from hp_trainer.telemetry.settings import check_settings
 from hp_trainer.trainer.model.builder import DTYPES, precision_on
 from hp_trainer.trainer.model.continued import with_adapter_settings
@@ -50,10 +54,12 @@ class RunSpec:
     model: ParallelModelSpec
     weights: PretrainedLoader
     untried: str | None  # why the layout could not be tried on a tiny model
+    held_out: HeldOut | None
+    best: Best
 
     @property
     def progress(self) -> Progress:
-        return self.start.progress if self.start else Progress()
+        return self.best.resumed(self.start.progress if self.start else Progress())
 
     @property
     def schedule(self) -> Schedule:
@@ -63,7 +69,14 @@ class RunSpec:
         )
 
 
-def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, device: Device) -> RunSpec:
+def prepare(
+    config: Config,
+    app: App,
+    folder: RunFolder,
+    mesh: MeshContext,
+    device: Device,
+    metrics: Sequence[str | Callable[..., Any]] = (),
+) -> RunSpec:
     """Find where the run starts, read its data, and check its model, layout and weights."""
     if app.algorithm and config.training.loss_aggregation == "rank_average":
         raise InputError(
@@ -94,8 +107,12 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
         # Other evaluation data could ask for other rows than the checkpoint has.
         data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
 
+    held_out = HeldOut.of(config, data, metrics)
+    best = Best.of(config, data, held_out, own_metrics=app.algorithm is not None)
     spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
     check_settings(config, spec.model, mesh.size)
+    if held_out:
+        spec.sampling_room.check("eval.metrics")
     untried = check_parity(spec, source, mesh, Trainer.from_module)
     if earlier and mesh.on_first_rank(lambda: began_without_adapter(earlier.identity, source)):
         source.adapter_files = []
@@ -116,8 +133,11 @@ def prepare(config: Config, app: App, folder: RunFolder, mesh: MeshContext, devi
         and EVALUATION in identity
     ):
         # Losses on other evaluation data cannot be compared.
-        start = replace(start, progress=replace(start.progress, best_eval_loss=None))
-    return RunSpec(_repeatable(config, source), folder, record, start, damaged, data, spec, weights, untried)
+        start = replace(
+            start, progress=replace(start.progress, best_eval_loss=None, evaluations_since_best=0)
+        )
+    config = _repeatable(config, source)
+    return RunSpec(config, folder, record, start, damaged, data, spec, weights, untried, held_out, best)
 
 
 def _pinned(config: Config, earlier: RunRecord | None, mesh: MeshContext) -> tuple[Config, dict[str, str]]:
@@ -149,7 +169,13 @@ def _repeatable(config: Config, source: ModelSource) -> Config:
     template, media_root = config.model.chat_template, config.data.media_root
     if template and template != "chatml" and Path(template).expanduser().exists():
         model["chat_template"] = absolute(template)
+
+    def located(metric: str) -> str:
+        file, _, name = metric.rpartition(":")
+        return f"{absolute(file)}:{name}" if file.endswith(".py") else metric
+
     update = {
+        "eval": config.eval.model_copy(update={"metrics": list(map(located, config.eval.metrics))}),
         "model": config.model.model_copy(update=model),
         "data": config.data.model_copy(update={"media_root": media_root and absolute(media_root)}),
         "checkpoint": config.checkpoint.model_copy(update={"allow_changed_data": False}),

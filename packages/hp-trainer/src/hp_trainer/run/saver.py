@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,16 +68,13 @@ class Saver:
         """Return whether a save is due by this rank's clock. The ranks act on that only together."""
         return 0 < self._config.every_minutes * 60 <= time.monotonic() - self._saved_at
 
-    def export_if_due(self, step: Step, progress: Progress, eval_loss: float | None) -> Progress:
+    def export_if_due(self, step: Step, *, is_best: bool) -> None:
         """Export the best model or an epoch's. This comes before the checkpoint, so a resume misses none."""
-        best = math.inf if progress.best_eval_loss is None else progress.best_eval_loss
-        if self._config.export == "best" and eval_loss is not None and eval_loss < best:
-            progress = replace(progress, best_eval_loss=eval_loss)
+        if self._config.export == "best" and is_best:
             self.export(step.number)
         if step.ends_epoch and is_due(step.ends_epoch, self._config.export_every_epochs):
             self._watchdog.beat(writing=True)
             self._storage.write_model(self._folder.epoch_export(step.ends_epoch), self._folder.output)
-        return progress
 
     def save_if_due(self, progress: Progress, *, by_the_clock: bool = False, last: bool = False) -> None:
         """Save this step, unless it is saved already. The `last` save is whole when this returns."""

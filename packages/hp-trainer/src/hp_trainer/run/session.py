@@ -42,8 +42,8 @@ class Session:
             FlopCounter(run.model.model),
         )
         self._module = TrainModule(run.model, mesh, pretrained(run.model, run.weights), run.start)
-        preprocessor, end_tokens = run.data.preprocessor, run.data.profile.edits.end_tokens
-        self._storage = Storage(self._module, preprocessor, run.weights, end_tokens)
+        self._module.on_progress, preprocessor = watchdog.beat, run.data.preprocessor
+        self._storage = Storage(self._module, preprocessor, run.weights, run.data.profile.edits)
         self._trainer = Trainer.from_module(self._module, preprocessor, self._storage)
         # Background saves have a group of their own, whose collectives cannot come between an export's.
         self._saving_ranks = HostGroup(mesh, run.config.training.timeout_seconds)
@@ -122,9 +122,7 @@ class Session:
             )
             guard = Guard(module, folder, dataset.corpus)
             updater = Updater(trainer, config.training, mesh.device, invariants)
-            evaluator = Evaluator(
-                config, run.data, folder.path, trainer, algorithm, self._storage, stopper, watchdog
-            )
+            evaluator = Evaluator(run, module, trainer, algorithm, self._storage, stopper, watchdog)
             # On a CPU, a thread would only take cores from the step, unless it has images to decode.
             prefetch = dataset.config.media is not None or mesh.device.type != "cpu"
             batches = DataLoader(dataset).batches(
@@ -134,29 +132,35 @@ class Session:
             stack.enter_context(module.model.register_forward_pre_hook(lambda *_: watchdog.beat()))
             stack.enter_context(watchdog.watching())
             if run.start is None and (metrics := evaluator.evaluate(0)):
+                run.best.check_logged(metrics)
                 sinks.write(0, metrics)
-            loop = Loop(trainer, algorithm, meter, guard, updater, evaluator, sinks, callbacks, saver)
+            loop = Loop(
+                trainer, algorithm, meter, guard, updater, evaluator, sinks, callbacks, saver, run.best
+            )
             try:
                 ending = loop.run(schedule, batches, progress)
             except RollBack:
                 watchdog.beat(writing=True)
                 saver.wait()
                 raise
-            complete = ending.step >= schedule.total or ending.by_callback
+            complete = ending.step >= schedule.total or ending.early
             if complete and mesh.on_first_rank(
                 lambda: folder.owes_export(ending.step, config.checkpoint.export)
             ):
                 saver.export(ending.step)
+            if run.held_out and mesh.rank == 0:
+                best = folder.exported_step() if config.checkpoint.export == "best" else None
+                run.held_out.summarize(folder, best or ending.step)
         self.history = sinks.history
         return ending
 
     def _result(self, ending: Ending) -> Result:
         run, step = self._run, ending.step
-        if ending.exit_status and not ending.by_callback:
+        if ending.exit_status and not ending.early:
             signal = 0 if ending.exit_status == OUT_OF_TIME else ending.exit_status - 128
             return Result("interrupted" if signal else "out of time", step, run.folder.path, None, signal)
         finished = step >= run.schedule.total
-        exported = (finished or ending.by_callback) and run.config.checkpoint.export
+        exported = (finished or ending.early) and run.config.checkpoint.export
         return Result(
             "finished" if finished else "stopped",
             step,

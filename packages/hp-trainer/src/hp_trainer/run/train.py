@@ -1,9 +1,10 @@
 """A whole run: check it, load the weights, train, export, and say what came of it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,29 +36,35 @@ def run_training(
     *,
     began: float,
     owns_process: bool,
-    callbacks: Sequence[str | Callback],
+    given: Mapping[str, Sequence[Any]] | None = None,
     show_model: Callable[[RunSpec, Device], None] | None = None,
 ) -> Result:
     """Run on every rank. `training.max_minutes` counts from `began`, a time from `time.time`.
 
     Only a command `owns_process`, and may end it. `show_model` is called on rank 0 once there is an export.
+    `given` has the entries of the keys that may hold functions, in place of the config's.
     """
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nSet it in the config.")
     folder = RunFolder(Path(config.output_dir))
+    entries = {
+        "training.callbacks": config.training.callbacks,
+        "eval.metrics": config.eval.metrics,
+        **(given or {}),
+    }
     with ExitStack() as stack:
         stack.enter_context(unbreakable_output())
         stack.enter_context(as_input_errors())
         stack.enter_context(deterministic_if_asked(config.training))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         functions, lock = (
-            stack.enter_context(imported(callbacks)),
+            stack.enter_context(imported(entries["training.callbacks"])),
             stack.enter_context(closing(Lock(folder.path))),
         )
         with open_mesh(config) as (mesh, device):
             with suppress(OSError):  # `prepare` refuses such a folder with a better message.
                 mesh.on_first_rank(lambda: lock.take(create=False))
-            run = prepare(config, app, folder, mesh, device)
+            run = prepare(config, app, folder, mesh, device, entries["eval.metrics"])
             result = _already_done(run, mesh) or _train(
                 run, app, mesh, device, lock, functions, began, owns_process
             )
@@ -74,6 +81,10 @@ def run_training(
 
 def _already_done(run: RunSpec, mesh: MeshContext) -> Result | None:
     step, folder, export = run.progress.step, run.folder, run.config.checkpoint.export
+    if step < run.schedule.total and run.best.out_of_patience(run.progress):
+        if mesh.on_first_rank(lambda: folder.owes_export(step, export)):
+            return None
+        return Result("already stopped", step, folder.path, folder.model if export else None)
     if step < run.schedule.stop:
         return None
     if step < run.schedule.total:
@@ -99,8 +110,9 @@ def _train(
     )
     exported = run.weights.nbytes if config.checkpoint.export else 0
     epochs_done = run.progress.records // run.data.dataset.order.epoch_size
+    served = model_files(run.weights, run.data.dataset.system_prompt)
     mesh.on_first_rank(
-        lambda: refuse_foreign_files(run.folder, config, model_files(run.weights), epochs_done)
+        lambda: refuse_foreign_files(run.folder, config, served, epochs_done, scored=bool(run.held_out))
     )
     caution = mesh.on_first_rank(lambda: check_room(run.folder, saved, exported, config.checkpoint.keep))
     if mesh.rank == 0:

@@ -63,6 +63,10 @@ def idle_keys(config: Config, mesh: MeshContext) -> list[str]:
         "wandb.enabled=false": (not config.wandb.enabled, r"wandb\..*"),
         "lora.rank=0, so all weights train": (not config.lora.rank, r"lora\..*"),
         "model.mtp_depth=0": (not config.model.mtp_depth, r"loss\.mtp_weight"),
+        "neither checkpoint.export=best nor early stopping": (
+            config.checkpoint.export != "best" and not config.training.early_stopping_patience,
+            r"checkpoint\.best_metric",
+        ),
         "tp_size=1": (layout.tp == 1, r"accelerator\.(sequence|loss)_parallel"),
         "pp_size=1": (layout.pp == 1, r"accelerator\.pp_schedule"),
         "a constant rate": (config.lr_scheduler.name == "constant", r"lr_scheduler\.min_lr"),

@@ -88,6 +88,7 @@ class TrainModule:
         # A run's monitor sets this, so that its numbers share the gradient norm's collective and read.
         self.also_sum: Callable[[GlobalBatch, EngineOutput], Mapping[str, Tensor]] | None = None
         self.before_repeat: Callable[[], None] | None = None  # and this, to forget a pass that overflowed
+        self.on_progress: Callable[[], None] = lambda: None  # and this, to hear of each sampled token
         self._longest = spec.longest
         self.passes: list[BackwardPass] = []  # since the last update
         self.counters = self._first_counters = Counters(loss_scale=loss_scale.first_scale(self._dtype))

@@ -45,7 +45,7 @@ def set_up(given: ConfigLike, extensions: Extensions, make_trainer: TrainerFacto
     loader = spec.open_weights(preprocessor)
     module = TrainModule(spec, mesh, pretrained(spec, loader))
     notes = [note for note in (device.note, spec.model.method.note, untried) if note]
-    return TrainerParts(module, preprocessor, Storage(module, preprocessor, loader, ()), notes)
+    return TrainerParts(module, preprocessor, Storage(module, preprocessor, loader), notes)
 
 
 def _read_config(given: ConfigLike, extensions: Extensions) -> Config:

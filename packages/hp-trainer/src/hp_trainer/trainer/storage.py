@@ -47,11 +47,12 @@ class Storage:
         module: TrainModule,
         preprocessor: Preprocessor,
         loader: PretrainedLoader,
-        end_tokens: Collection[int],
+        edits: TokenizerEdits | None = None,
     ) -> None:
         self._module, self._preprocessor, self._loader = module, preprocessor, loader
         self._config = module.spec.config
-        self.end_tokens = set(end_tokens)  # which the export's generation stops on
+        self.end_tokens = set(edits.end_tokens if edits else ())  # which the export's generation stops on
+        self.system_prompts = {edits.system_prompt} if edits else set()  # None for a record without one
         self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
 
     def write_model(
@@ -100,7 +101,8 @@ class Storage:
             raise InputError(
                 f"{folder} holds the model that this Trainer reads from.\nExport to another folder."
             )
-        self.ranks.on_first_rank(lambda: _listed_inside(folder).check(model_files(self._loader)))
+        names = model_files(self._loader, self._edits().system_prompt)
+        self.ranks.on_first_rank(lambda: _listed_inside(folder).check(names))
         self.write_model(folder, _listed_inside)
 
     def save(self, folder: Path) -> None:
@@ -146,9 +148,11 @@ class Storage:
             raise InputError("\n".join([*lines, "Make the Trainer with the config that saved it."]))
         self._module.restore(checkpoint)
         self.end_tokens.update(checkpoint.record.tokenizer_edits["end_tokens"])
+        self.system_prompts.update(filter(None, [checkpoint.record.tokenizer_edits.get("system_prompt")]))
 
     def _edits(self) -> TokenizerEdits:
-        return self._preprocessor.edits(self.end_tokens)
+        common = next(iter(self.system_prompts)) if len(self.system_prompts) == 1 else None
+        return self._preprocessor.edits(self.end_tokens, common)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -158,11 +162,12 @@ class Storage:
         return identify_model(config, source, precision) | weights[0]
 
 
-def model_files(loader: PretrainedLoader) -> list[str]:
+def model_files(loader: PretrainedLoader, system_prompt: str | None) -> list[str]:
     """Return the names that an export is known to have before it is made."""
     source = loader.source
     return [
         "model.safetensors",
+        *(["README.md"] if system_prompt else []),
         *(file.relative_to(source.folder).as_posix() for file in source.served_files()),
     ]
 

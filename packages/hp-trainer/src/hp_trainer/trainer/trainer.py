@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from hp_data import RecordEncoder, Sample
 from hp_mesh import reusing_freed_memory
+from hp_sampling import Completion, Prompt
+from hp_trainer.checkpoint.identity import digest
 from hp_trainer.config.reading import ConfigLike
 from hp_trainer.errors import InputError, TrainingError, as_input_errors, ran_out_of_memory
 from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
@@ -27,6 +30,8 @@ from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.outputs import StepOutput, UpdateOutput
+from hp_trainer.trainer.sampling.prompts import PromptLike
+from hp_trainer.trainer.sampling.ranks import Sampling
 from hp_trainer.trainer.setup import set_up
 from hp_trainer.trainer.storage import Storage
 
@@ -67,6 +72,7 @@ class Trainer:
     ) -> None:
         self._module, self._storage, self._ranks_agree = module, storage, ranks_agree
         self._encoder = preprocessor and RecordEncoder(preprocessor.tokenizer, preprocessor.settings)
+        self._preprocessor = preprocessor
         self._max_seq_len = preprocessor.settings.max_seq_len if preprocessor else 2**31
 
     def encode(self, records: Iterable[Mapping[str, Any]]) -> list[Sample]:
@@ -78,6 +84,7 @@ class Trainer:
         with as_input_errors():
             encoded = self._encoder.encode(records)
         self._storage.end_tokens.update(encoded.end_tokens)
+        self._storage.system_prompts.update(encoded.system_prompts)
         return list(encoded.samples)
 
     def pack(self, samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -129,6 +136,36 @@ class Trainer:
             weights = module.initial_weights() if reference else nullcontext()
             with weights, module.model.loss_mode(temperature=float(temperature)):
                 return [part.clone() for part in module.logprobs(batch).split(batch.target_counts)]
+
+    def sample(
+        self,
+        prompts: Sequence[PromptLike],
+        n: int = 1,
+        max_new_tokens: int = 512,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> list[list[Completion]]:
+        """Return `n` completions of each prompt, from the current weights. Temperature 0 is greedy.
+
+        A prompt is a user's message, a list of turns, a list of token ids, or a record of any shape, whose
+        last answer is left out. The random numbers depend on `seed`, the step, the prompt, the completion
+        and the position, and never on the batch or the rank.
+        """
+        sampling, options = self._sampling, (n, max_new_tokens, temperature, top_p, seed)
+
+        def describe(encoded: list[Prompt]) -> dict[str, Any]:
+            return {"prompts": digest([one.token_ids for one in encoded]), "options": repr(options)}
+
+        with self._computing():
+            encoded = self._checked("sample", lambda: sampling.prompter.encode_all(prompts), describe)
+            self._module.spec.sampling_room.check("sample")
+            return sampling.sample(encoded, *options)
+
+    @cached_property
+    def _sampling(self) -> Sampling:
+        assert self._preprocessor and self._storage
+        return Sampling(self._module, self._preprocessor, self._storage)
 
     def evaluate(self, batches: Iterable[Sequence[Sample]]) -> StepOutput:
         """Return the weighted mean cross-entropy over several lists of samples, without gradients."""

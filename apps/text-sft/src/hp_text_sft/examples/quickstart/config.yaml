@@ -9,6 +9,12 @@ data:
   source: '{here}/train.jsonl'
   eval_source: '{here}/eval.jsonl'   # other customers than in training
 
+eval:
+  metrics: [json_match, json_fields] # scores generated answers, before and after
+
+generation:
+  max_new_tokens: 48
+
 training:
   epochs: 1
   global_batch_size: 8               # records a step

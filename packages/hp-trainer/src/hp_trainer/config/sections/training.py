@@ -75,6 +75,8 @@ class Training(Section):
     """Evaluate every so many epochs; 0 is never."""
     eval_iters: Count | None = None
     """Evaluate on at most so many batches of `global_batch_size` records. Unset, on all."""
+    early_stopping_patience: Count | None = None
+    """End the run after so many evaluations in a row without a better `checkpoint.best_metric`."""
     logging_steps: Count = 1
     """Steps between the console's reports; the files get every step."""
     gc_steps: Whole = 0
@@ -187,7 +189,11 @@ class Checkpoint(Section):
     It holds for one start, and is not saved.
     """
     export: Literal["best"] | bool = True
-    """Write `model/` at the end, or with `best` at the lowest `eval/loss`."""
+    """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`."""
+    best_metric: Text = "eval/loss"
+    """What `export=best` and early stopping [go by](evaluation.md#in-training): a loss, or `eval/NAME` for
+    one of `eval.metrics`.
+    """
     export_every_epochs: Whole = 0
     """Into `exports/epoch_N`; 0 is off."""
     export_dtype: Annotated[Literal["bf16", "fp16", "fp32"], DTYPE] | None = None

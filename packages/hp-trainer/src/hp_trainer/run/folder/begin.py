@@ -41,7 +41,7 @@ def check_room(folder: RunFolder, checkpoint: int, export: int, keep: int) -> st
 
 
 def refuse_foreign_files(
-    folder: RunFolder, config: Config, served: Collection[str], epochs_done: int
+    folder: RunFolder, config: Config, served: Collection[str], epochs_done: int, *, scored: bool
 ) -> None:
     """Refuse a run that would overwrite a file of the user's. `served` names the files of an export."""
     written = {
@@ -51,6 +51,12 @@ def refuse_foreign_files(
         "model_integration.json": config.model_integration.mode != "off",
     }
     foreign = [name for name, due in written.items() if due and is_foreign(folder.path / name)]
+    if scored:
+        files = folder.evaluation_files().items()
+        foreign += [f"eval/{file.name}" for file, kind in files if is_foreign(file, kind)]
+        foreign += (
+            ["eval"] if os.path.lexists(folder.scores.parent) and not folder.scores.parent.is_dir() else []
+        )
     original, given = folder.path / _ORIGINAL_CONFIG, folder.config
     # A run that was killed at once may have made that copy.
     is_copy = original.is_file() and given.is_file() and original.read_bytes() == given.read_bytes()
@@ -106,6 +112,9 @@ def begin_run(
         for name in ("model", "adapter", "mtp"):
             folder.output(folder.path / name).recover()
         folder.set_aside(damaged)
+        for file, kind in () if start else folder.evaluation_files().items():
+            if not is_foreign(file, kind):  # They are about an earlier run in this folder.
+                file.unlink()
         if folder.noted("identity") != (identity := digest(record.identity)):
             # Without a checkpoint another run may start here, and it inherits nothing from the last one.
             for stale in folder.path.glob(f"{Path(ABNORMAL_RECORD).stem}*.json") if not start else ():

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from hp_models import OutputFolder
 from hp_trainer.checkpoint.durable import draft_of, read_versioned, sync, write_versioned
-from hp_trainer.run.folder.ownership import checkpoint_files
+from hp_trainer.run.folder.ownership import ANSWERS, checkpoint_files
 
 _NOTING = threading.Lock()  # A save in the background notes things too.
 
@@ -24,6 +24,15 @@ class RunFolder:
         self.config, self.metrics, self.model = (
             self.path / name for name in ("config.yaml", "metrics.jsonl", "model")
         )
+        self.scores = self.path / "eval" / "scores.json"
+
+    def answers(self, step: int) -> Path:
+        return self.scores.with_name(f"step_{step:06}.jsonl")
+
+    def evaluation_files(self) -> dict[Path, str]:
+        """Return what stands under the names that evaluations in training write, each with its kind."""
+        found = dict.fromkeys(self.path.glob("eval/step_[0-9][0-9][0-9][0-9][0-9][0-9]*.jsonl"), ANSWERS)
+        return found | ({self.scores: self.scores.name} if os.path.lexists(self.scores) else {})
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06}"

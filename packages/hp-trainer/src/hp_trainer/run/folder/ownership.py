@@ -8,12 +8,15 @@ from pathlib import Path
 from hp_trainer.checkpoint import checksums
 
 ABNORMAL_RECORD = "abnormal_training_state.json"
+ANSWERS = "a file of scored answers"
 # How each of a run's single files begins, in every release. Exports have manifests instead.
 _BEGINNINGS = {
     "run.json": rb'\{\s*"format_version": \d+,',
     "metrics.jsonl": rb'\{"step": \d+, "\w+/|\{"step": [^\n]*\Z',
     "held_out.jsonl": rb'\{"record": \d+, "file": ',
     "answers.json": rb'\[\s*\{\s*"format_version": \d+,\s*"step": ',
+    ANSWERS: rb'\{"format_version": \d+, "prompt": ',
+    "scores.json": rb'\{\s*"format_version": \d+,\s*"records": ',
     "model_integration.json": rb'\{\s*"format_version": \d+,\s*"ok": ',
     ABNORMAL_RECORD: rb'\[\s*\{\s*"step": \d+,\s*"rank": \d+,\s*"metric": ',
 }

@@ -76,10 +76,11 @@ class Preprocessor:
         )
         return cls(source, tokenizer, media, settings, model.new_tokens)
 
-    def edits(self, end_tokens: Collection[int]) -> TokenizerEdits:
+    def edits(self, end_tokens: Collection[int], system_prompt: str | None = None) -> TokenizerEdits:
         """Return how the export's tokenizer differs from the source's, once it has learned `end_tokens`."""
         edits = TokenizerEdits.between(self.source.tokenizer, self.tokenizer, end_tokens)
-        return replace(edits, processor_files=self.media.edited_files) if self.media else edits
+        files = self.media.edited_files if self.media else {}
+        return replace(edits, processor_files=files, system_prompt=system_prompt)
 
     def end_of_turn(self) -> list[int]:
         """Return the token that the chat template ends an answer with, if there is a template that works."""

@@ -14,7 +14,7 @@ from hp_parallel import ParallelConfig, Plan, compiles_by_default
 from hp_trainer.config.schema import Config
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
-from hp_trainer.memory.fit import cheapest_savings, check_fit
+from hp_trainer.memory.fit import SamplingRoom, cheapest_savings, check_fit
 from hp_trainer.optim.groups import ParamGroup, group_parameters
 from hp_trainer.trainer.engine import EngineFactory, default_engine
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
@@ -69,6 +69,7 @@ class ParallelModelSpec:
     longest: int  # the longest sample that the support table was asked about
     media: MediaReader | None = None
     embedding_on_host: bool = False
+    sampling_room: SamplingRoom = SamplingRoom()  # noqa: RUF009 (it is frozen)
 
     @property
     def config(self) -> Config:
@@ -138,6 +139,7 @@ def build_spec(
     parallel, tokens = mesh.on_first_rank(
         lambda: auto.choose(size, device, config, dtype, data.longest, grown, replicas)
     )
+    held = replicas if replicas and parallel.replicate else size
     fp8 = config.training.low_precision == "fp8" and not gradients_only
     if gradients_only:
         groups, parallel = [], replace(parallel, master_dtype=torch.float32)
@@ -154,4 +156,5 @@ def build_spec(
         data.longest,
         preprocessor.media,
         size.keeps_embedding_on_host(parallel, device),
+        mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
     )

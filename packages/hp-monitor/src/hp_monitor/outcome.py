@@ -1,0 +1,75 @@
+"""The report's opening: the findings, the scores before and after, and answers side by side."""
+
+import json
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from hp_monitor.verdict import Finding
+
+STYLE = """
+.finding { border-left: .3em solid #a16207; margin: .5em 0; padding: .1em .8em }
+.finding.good { border-color: #059669 } .finding.bad { border-color: #dc2626 }
+.finding:first-of-type b { font-size: 1.25em }
+.score { display: grid; grid-template-columns: 3.2em 1fr 9.5em; gap: 0 .6em; align-items: center }
+.score b { grid-column: 1 / -1; margin-top: .35em; overflow-wrap: anywhere } small { opacity: .7 }
+.bar { background: #8882; height: .7em; position: relative } .bar i { height: 100%; position: absolute }
+.bar .before { background: #94a3b8 } .bar .after { background: #2563eb }
+.bar .interval { background: currentColor; height: 1px; top: 50% }
+.example { border-top: 1px solid #8884; display: grid; gap: .3em 1.2em; padding: .5em 0;
+  grid-template-columns: repeat(auto-fit, minmax(min(14em, 100%), 1fr)) }
+.example p { margin: 0; max-height: 9em; overflow: auto; overflow-wrap: anywhere; white-space: pre-wrap }
+"""
+_COLUMNS = {"prompt": "prompt", "reference": "reference", "base": "before", "answer": "after"}
+
+
+def read_scores(folder: Path) -> dict[str, Any]:
+    """Return a run's eval/scores.json, or nothing if it is absent, somebody else's or of a later format."""
+    try:
+        summary = dict(json.loads((folder / "eval" / "scores.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    return summary if summary.get("format_version") == 1 and "examples" in summary else {}
+
+
+def findings_html(found: Sequence[Finding]) -> str:
+    each = (f'<p class="finding {f.kind}"><b>{escape(f.headline)}</b> {escape(f.detail)}</p>' for f in found)
+    return f"<div>{''.join(each)}</div>"
+
+
+def scores_html(summary: Mapping[str, Any]) -> str:
+    """Return a bar for each score, with its interval as a line."""
+    parts = []
+    for name, found in summary["scores"].items():
+        known = [value for value in found.values() if value is not None]
+        least, most = min([0, *known]), max([1, *known])
+        parts.append(f"<b>{escape(name)}</b>")
+        for label, keys in (
+            ("before", ("base", "base_low", "base_high")),
+            ("after", ("value", "low", "high")),
+        ):
+            if found.get(keys[0]) is not None:
+                value, low, high = (found[key] for key in keys)
+                end, start, stop = ((number - least) / (most - least) for number in (value, low, high))
+                parts.append(
+                    f'<small>{label}</small><div class="bar"><i class="{label}" style="width:{end:.1%}"></i>'
+                    f'<i class="interval" style="left:{start:.1%};width:{stop - start:.1%}"></i></div>'
+                    f"<span>{value:.2f} <small>{low:.2f} to {high:.2f}</small></span>"
+                )
+    step = f" at step {summary['step']:,}" if summary["step"] is not None else ""
+    return f'<h2>Scores{step}, with 95% intervals</h2><div class="score">{"".join(parts)}</div>'
+
+
+def examples_html(summary: Mapping[str, Any]) -> str:
+    rows = []
+    for example in summary["examples"]:
+        scores = ", ".join(f"{name} {v:.2g}" for name, v in example["scores"].items() if v is not None)
+        cells = (
+            f"<div><small>{label}{escape(f': {scores}') if key == 'answer' else ''}</small>"
+            f"<p>{escape(example[key])}</p></div>"
+            for key, label in _COLUMNS.items()
+            if example[key] is not None
+        )
+        rows.append(f'<div class="example">{"".join(cells)}</div>')
+    return f"<h2>Answers, from the worst to the best</h2>{''.join(rows)}"

@@ -1,0 +1,103 @@
+"""An attention implementation for transformers that hands each layer's call to the running pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+NAME = "hp_sampling"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back a layer sees: everywhere, over a sliding window of `size`, or within a chunk of it."""
+
+    size: int | None = None
+    chunked: bool = False
+
+    def first(self, positions: Tensor) -> Tensor:
+        """Return the first position that each of these attends to."""
+        if self.size is None:
+            return torch.zeros_like(positions)
+        return positions - positions % self.size if self.chunked else (positions - self.size + 1).clamp(min=0)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one call of attention asks for."""
+
+    reach: Reach
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """Attend from `query` [batch, heads, n, width] to fewer or as many heads. `bias` is [batch, n, keys].
+
+        The heads that share keys are folded into the queries, so that no key is repeated.
+        """
+        (batch, heads, count, _), groups = query.shape, key.shape[1]
+        query = query.reshape(batch, groups, -1, query.shape[-1])
+        if bias is not None:
+            bias = (bias if count == 1 else bias.repeat(1, heads // groups, 1))[:, None]
+        if self.softcap is None and self.sinks is None:
+            out = F.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
+            return out.reshape(batch, heads, count, -1)
+        scores = (query @ key.mT).float() * self.scale
+        if self.softcap is not None:
+            scores = (scores / self.softcap).tanh() * self.softcap
+        scores = scores if bias is None else scores + bias
+        total = scores.logsumexp(-1, keepdim=True)
+        if self.sinks is not None:
+            total = total.logaddexp(self.sinks.float().repeat_interleave(count).view(groups, -1, 1))
+        return ((scores - total).exp().to(value.dtype) @ value).reshape(batch, heads, count, -1)
+
+
+# It takes a layer's queries, and its new keys and values. Each is [batch, heads, tokens, width].
+Pass = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
+_PASS: ContextVar[Pass] = ContextVar("pass")
+
+
+@contextmanager
+def attending_by(current: Pass) -> Iterator[None]:
+    token = _PASS.set(current)
+    try:
+        yield
+    finally:
+        _PASS.reset(token)
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return what is added to the scores for a boolean mask."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _reach(
+    *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> Reach | None:
+    """Stand in for a mask, which is the only place where some families state a layer's window."""
+    if use_vmap:
+        raise NotImplementedError("the model adds a pattern of its own to the attention mask")
+    chunked = local_size == vars(config).get("attention_chunk_size")
+    return None if local_size is None else Reach(local_size, chunked)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
+) -> tuple[Tensor, None]:
+    unknown = {name for name, given in options.items() if isinstance(given, Tensor)}
+    if unknown - {"s_aux", "position_ids", "cache_position"} or not isinstance(attention_mask, Reach | None):
+        raise NotImplementedError("the model's attention takes a mask or a bias of its own")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    layer = Layer(attention_mask or Reach(), scale, options.get("softcap"), options.get("s_aux"))
+    return _PASS.get()(layer, query, key, value).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _reach)

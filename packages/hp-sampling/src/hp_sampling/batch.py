@@ -1,0 +1,117 @@
+"""The running sequences of one model. They fill the cache's first rows, without gaps."""
+
+import inspect
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hp_sampling.attention import Pass, attending_by
+from hp_sampling.keys_values import Decode, KeysAndValues, KeyValueCache, PackedPrompt, Prefill
+from hp_sampling.states import StateCache, StatesOnly
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+class Batch:
+    """It has room for `rows` sequences of `max_tokens`. The model must attend by `attention.NAME`."""
+
+    def __init__(self, model: PreTrainedModel, rows: int, max_tokens: int) -> None:
+        self._model, self._rows, self._device = model, rows, model.device
+        self._keys_values, self._prefix, self._prefix_length = (
+            KeyValueCache(rows, max_tokens),
+            list[KeysAndValues](),
+            0,
+        )
+        self._states: StateCache | None = None
+        self._lengths: list[int] = []
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = next(name for name in _CACHE_ARGUMENTS if name in arguments)
+        self._picks_logits = "logits_to_keep" in arguments
+
+    @property
+    def stateful(self) -> bool:
+        """Whether layers carry a state, so that prompts cannot be packed. One prompt must have been added."""
+        return bool(self._states and self._states.tensors)
+
+    def row_bytes(self, tokens: int) -> int:
+        """Return what one sequence of so many tokens takes. One prompt must have been added."""
+        states = sum(tensor[0].nbytes for tensor in self._states.tensors) if self._states else 0
+        return states + sum(layer.row_bytes(tokens) for layer in self._keys_values.layers)
+
+    def share_prefix(self, token_ids: Sequence[int]) -> None:
+        """Compute the tokens that all prompts begin with. Each must be longer."""
+        prefill = Prefill(None, [PackedPrompt(slice(0, len(token_ids)), slice(0))], ())
+        self._forward(prefill, self._new_states(), [token_ids], [range(len(token_ids))], [len(token_ids) - 1])
+        self._prefix, self._prefix_length = prefill.kept, len(token_ids)
+
+    def add(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
+        """Start so many rows from each prompt, and return their first logits, [new rows, vocabulary]."""
+        start, states = self._prefix_length, self._new_states()
+        bounds = list(accumulate((len(prompt) - start for prompt in prompts), initial=0))
+        rows = pairwise(accumulate(counts, initial=len(self._lengths)))
+        packed = [PackedPrompt(slice(*t), slice(*r)) for t, r in zip(pairwise(bounds), rows, strict=True)]
+        (logits,) = self._forward(
+            Prefill(self._keys_values, packed, self._prefix),
+            states,
+            [[token for prompt in prompts for token in prompt[start:]]],
+            [[position for prompt in prompts for position in range(start, len(prompt))]],
+            [end - 1 for end in bounds[1:]],
+        )
+        self._states = self._states or StateCache(states, self._rows)
+        self._states.write_prompt(packed[0].rows, states)
+        self._lengths += [len(p) for p, count in zip(prompts, counts, strict=True) for _ in range(count)]
+        return logits.repeat_interleave(self._tensor(counts), 0, output_size=sum(counts))
+
+    def step(self, token_ids: Sequence[int]) -> Tensor:
+        """Append a token to each row, and return the next logits, [rows, vocabulary]."""
+        assert self._states
+        decode = Decode(self._keys_values, self._tensor(self._lengths), max(self._lengths) + 1)
+        with self._states.first_rows(len(token_ids)) as states:
+            logits = self._forward(decode, states, [[t] for t in token_ids], [[n] for n in self._lengths])
+        self._lengths = [length + 1 for length in self._lengths]
+        return logits[:, 0]
+
+    def remove(self, ended: Sequence[bool]) -> list[int]:
+        """Fill the places of the rows that have ended with the last ones, and return each row's old index."""
+        assert self._states
+        order = list(range(len(ended) - sum(ended)))
+        holes = [row for row in order if ended[row]]
+        moved = [row for row in range(len(order), len(ended)) if not ended[row]]
+        tensors = [*self._states.tensors, *(t for layer in self._keys_values.layers for t in layer.tensors)]
+        if holes:
+            targets, sources = self._tensor(holes), self._tensor(moved)
+            for tensor in tensors:
+                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+        for hole, row in zip(holes, moved, strict=True):
+            order[hole] = row
+        self._lengths = [self._lengths[row] for row in order]
+        return order
+
+    def _new_states(self) -> StatesOnly:
+        return StatesOnly(config=self._model.config)
+
+    def _tensor(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def _forward(
+        self,
+        current: Pass,
+        states: StatesOnly,
+        token_ids: Sequence[Sequence[int]],
+        positions: Sequence[Sequence[int]],
+        wanted: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Return the logits at the `wanted` tokens, or at all, [batch, tokens, vocabulary]."""
+        picked = {"logits_to_keep": self._tensor(wanted)} if wanted and self._picks_logits else {}
+        with attending_by(current):
+            logits: Tensor = self._model(
+                input_ids=self._tensor(token_ids),
+                position_ids=self._tensor(positions),
+                use_cache=True,
+                **{self._cache_argument: states},
+                **picked,
+            ).logits
+        return logits[:, list(wanted)] if wanted and not picked else logits

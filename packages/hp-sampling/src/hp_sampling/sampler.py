@@ -1,0 +1,192 @@
+"""The Sampler, which checks a call and sends each prompt to a batch or to `generate`."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Literal
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hp_sampling.choice import choose_tokens, noise_of
+from hp_sampling.errors import SamplingError
+from hp_sampling.one_at_a_time import generate_alone
+from hp_sampling.scheduler import Scheduler, max_length
+from hp_sampling.sequences import Advance, Completion, Growing, Prompt
+from hp_sampling.trial import Batching, try_batching
+
+
+class Sampler:
+    """It generates from a model's current weights, and leaves the model as it was.
+
+    Attributes:
+        stop_token_ids: The tokens that end an answer. By default, the model's and the tokenizer's.
+        max_batch_size: The most sequences that run at once.
+        cache_bytes: The bound on their keys, values and states. A sequence that needs more runs alone.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        stop_token_ids: Collection[int] | None = None,
+        max_batch_size: int = 128,
+        cache_bytes: int = 2 << 30,
+    ) -> None:
+        # peft's layers are inside the model that it wraps.
+        unwrap = getattr(model, "get_base_model", lambda: model)
+        self._model: PreTrainedModel = unwrap()
+        self._tokenizer, self.max_batch_size, self.cache_bytes = tokenizer, max_batch_size, cache_bytes
+        if stop_token_ids is None:
+            own = vars(self._model.generation_config).get("eos_token_id")
+            stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
+            stop_token_ids = [token for token in stops if token is not None]
+        self.stop_token_ids = set(stop_token_ids)
+        self._config = self._model.config.get_text_config(decoder=True)
+
+    @property
+    def unbatched(self) -> str | None:
+        """Why this model takes `generate`, one completion at a time, or None if it runs in batches."""
+        return self._batching if isinstance(self._batching, str) else None
+
+    @cached_property
+    def max_positions(self) -> int | None:
+        """The length at which a sequence ends, for a model that has no rule for later positions."""
+        if vars(self._config).get("rope_parameters"):
+            return None
+        positions: int | None = getattr(self._config, "max_position_embeddings", None)
+        return positions if positions and positions > 0 else None
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int] | Prompt],
+        n: int = 1,
+        max_new_tokens: int = 512,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int | Sequence[int] = 0,
+        *,
+        only: Collection[int] | None = None,
+        on_token: Callable[[int, int], object] | None = None,
+        on_completion: Callable[[int, Completion], object] | None = None,
+    ) -> list[list[Completion]]:
+        """Return `n` completions of each prompt's token ids. Temperature 0 is greedy.
+
+        The random numbers depend on `seed`, the prompt's tokens, the completion's number and the position.
+        A prompt that comes again goes on counting its completions, so they differ.
+
+        With `only`, the prompts at other indices get none, so that processes can divide one call.
+        `on_token` and `on_completion` get a prompt's index, with each token and completion as it comes.
+        """
+        seeds = list(seed) if isinstance(seed, Sequence) else [seed]
+        _check_options(n, max_new_tokens, temperature, top_p, seeds)
+        given = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
+        count, earlier, work = n if temperature else 1, Counter[tuple[int, ...]](), list[list[Growing]]()
+        for index, prompt in enumerate(given):
+            ids, first = list(prompt.token_ids), earlier[tuple(prompt.token_ids)]
+            earlier[tuple(ids)] += n
+            room = (
+                min(max_new_tokens, self.max_positions - len(ids)) if self.max_positions else max_new_tokens
+            )
+            if only is None or index in only:
+                streams = (noise_of([*map(int, seeds)], ids, first + number) for number in range(count))
+                work.append([Growing(index, number, ids, room, s) for number, s in enumerate(streams)])
+        done: list[dict[int, Completion]] = [{} for _ in given]
+
+        def advance(sequences: Sequence[Growing], logits: Tensor) -> list[bool]:
+            chosen = choose_tokens(logits, [one.noise for one in sequences], temperature, top_p)
+            for one, token, logprob in zip(sequences, *chosen, strict=True):
+                one.token_ids.append(token)
+                one.logprobs.append(logprob)
+                if on_token:
+                    on_token(one.prompt, token)
+                if token in self.stop_token_ids or len(one.token_ids) == one.max_new_tokens:
+                    for number in [one.number] if temperature else range(n):
+                        done[one.prompt][number] = completion = self._completion(one)
+                        if on_completion:
+                            on_completion(one.prompt, completion)
+            return [one.number in done[one.prompt] for one in sequences]
+
+        self._run(work, given, advance)
+        return [[some[number] for number in sorted(some)] for some in done]
+
+    def _run(self, work: Sequence[list[Growing]], prompts: Sequence[Prompt], advance: Advance) -> None:
+        text = [siblings for siblings in work if not prompts[siblings[0].prompt].inputs]
+        with self._generating():
+            if text and isinstance(batching := self._batching, Batching):
+                batched = [siblings for siblings in text if max_length(siblings) <= batching.max_tokens]
+                Scheduler(self._model, batching, self.max_batch_size, self.cache_bytes).run(batched, advance)
+            for siblings in (siblings for siblings in work if not siblings[0].token_ids):
+                load = prompts[siblings[0].prompt].inputs
+                inputs = load() if load else {}
+                for sequence in siblings:
+                    generate_alone(self._model, sequence, inputs, advance)
+
+    @cached_property
+    def _batching(self) -> Batching | str:
+        with self._generating():
+            return try_batching(self._model)
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        training = [module for module in self._model.modules() if module.training]
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def _checked(self, index: int, prompt: Sequence[int] | Prompt) -> Prompt:
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        try:
+            ids = [operator.index(token) for token in prompt.token_ids]
+        except TypeError:
+            ids = []
+        if not ids or min(ids) < 0 or max(ids) >= self._config.vocab_size:
+            raise SamplingError(
+                f"prompts[{index}] is no list of the model's token ids.\n"
+                f"Give at least one, each from 0 to {self._config.vocab_size - 1}."
+            )
+        if self.max_positions and len(ids) >= self.max_positions:
+            raise SamplingError(
+                f"prompts[{index}] has {len(ids)} tokens, and the model has {self.max_positions} positions.\n"
+                "Shorten it."
+            )
+        return replace(prompt, token_ids=ids)
+
+    def _completion(self, sequence: Growing) -> Completion:
+        ids = sequence.token_ids
+        reason: Literal["stop", "length"] = "stop" if ids[-1] in self.stop_token_ids else "length"
+        # Other special tokens may be part of the answer, as around a tool call.
+        text = str(self._tokenizer.decode(ids[:-1] if reason == "stop" else ids))
+        return Completion(text, list(ids), list(sequence.logprobs), reason, list(sequence.prompt_ids))
+
+
+def _check_options(n: int, max_new_tokens: int, temperature: float, top_p: float, seeds: list[int]) -> None:
+    rules = {
+        "n": (n, isinstance(n, Integral) and n > 0, "a whole number above 0"),
+        "max_new_tokens": (
+            max_new_tokens,
+            isinstance(max_new_tokens, Integral) and max_new_tokens > 0,
+            "a whole number above 0",
+        ),
+        "temperature": (
+            temperature,
+            isinstance(temperature, Real) and 0 <= temperature < math.inf,
+            "0 or more",
+        ),
+        "top_p": (top_p, isinstance(top_p, Real) and 0 < top_p <= 1, "above 0, and at most 1"),
+        "seed": (seeds, all(isinstance(seed, Integral) for seed in seeds), "a whole number"),
+    }
+    for name, (value, holds, wanted) in rules.items():
+        if not holds:
+            raise SamplingError(f"{name}={value!r} is impossible.\nIt should be {wanted}.")

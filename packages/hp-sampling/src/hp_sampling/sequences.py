@@ -1,0 +1,51 @@
+"""What the sampler takes and returns, and a completion while it grows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt that needs more than its tokens.
+
+    Attributes:
+        inputs: It returns further arguments of the model, such as pixels, when the prompt's turn has come.
+    """
+
+    token_ids: Sequence[int]
+    inputs: Callable[[], Mapping[str, Tensor]] | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One generated answer. `token_ids` and `logprobs` include the end token, and `text` does not.
+
+    `logprobs` are the model's own, at temperature 1 and over all tokens.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length"]
+    prompt_ids: list[int] = field(repr=False)
+
+
+@dataclass
+class Growing:
+    """A completion that has not ended."""
+
+    prompt: int  # its prompt's index in the call
+    number: int  # its own among that prompt's completions
+    prompt_ids: list[int]
+    max_new_tokens: int
+    noise: np.random.Generator
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+# It gives each sequence its next token from the logits [sequences, vocabulary], and says which have ended.
+Advance = Callable[[Sequence[Growing], Tensor], list[bool]]

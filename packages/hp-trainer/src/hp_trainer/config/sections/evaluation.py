@@ -1,0 +1,37 @@
+"""The sections on generating answers and scoring them."""
+
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from typing import Annotated
+
+from pydantic import Field
+
+from hp_trainer.config.values import NUMBER, ONE_OR_MANY, Auto, Count, NotNegative, Positive, Section, Text
+
+
+class Eval(Section):
+    """See [Did it work?](evaluation.md)"""
+
+    metrics: Annotated[list[Text], ONE_OR_MANY] = []
+    """[Scoring functions](evaluation.md#scoring-functions). Each evaluation in training logs them as
+    `eval/NAME`. With none, `eval` picks those that suit the references.
+    """
+    max_records: Count | None = None
+    """Score the answers to at most so many records. Unset, to all."""
+
+
+class Generation(Section):
+    """How answers are [generated](evaluation.md#generation) by `eval`, by `chat` and in training."""
+
+    max_new_tokens: Count = 512
+    """The most tokens in an answer."""
+    temperature: NotNegative | None = None
+    """0 is greedy, as `eval`, `chat` and `eval.metrics` are if this is unset."""
+    top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
+    """Sample among the fewest likely tokens that have this much of the probability."""
+    batch_size: Count = 128
+    """The most answers that a device works on at once."""
+    cache_gb: Auto | Positive = "auto"
+    """The bound on their cache. `auto` is half of what the weights and the optimizer leave, and on a CPU at
+    most 2.
+    """

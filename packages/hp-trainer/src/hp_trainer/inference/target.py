@@ -1,0 +1,41 @@
+"""What `chat`, `eval` and a GGUF export are pointed at: a run, a model or an adapter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, validate
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+from hp_trainer.run.folder.files import RunFolder
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model's name or folder, the config that says how to prompt it, and the run that it came from."""
+
+    model: str
+    config: Config
+    run: RunFolder | None
+
+    @classmethod
+    def open(cls, name: str, settings: Sequence[str], schema: type[Config]) -> "Target":
+        if stray := next((setting for setting in settings if "=" not in setting), None):
+            raise InputError(
+                f"{stray!r} is not KEY=VALUE.\nPut a message after --prompt, a file after --data."
+            )
+        overrides = [parse_override(setting, schema) for setting in settings]
+        if not is_run(folder := RunFolder(Path(name))):
+            content = {"model": {"name_or_path": name}, "data": {"source": NO_SOURCE}}
+            return cls(name, validate(content, overrides, schema), None)
+        if not (folder.model / "config.json").is_file():
+            raise InputError(
+                f"{name} has no exported model yet.\nFinish the run, or `export` it and name that."
+            )
+        return cls(str(folder.model), validate(read_saved(folder.config, schema), overrides, schema), folder)
+
+
+def is_run(folder: RunFolder) -> bool:
+    # A run may have been written into the folder of the model that it began with.
+    marked = (folder.path / "run.json").is_file() or not (folder.path / "config.json").is_file()
+    return marked and folder.config.is_file()

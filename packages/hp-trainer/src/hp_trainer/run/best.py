@@ -1,0 +1,75 @@
+"""Which evaluation is a run's best so far, for `checkpoint.export=best` and for early stopping."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from hp_trainer.checkpoint.identity import digest
+from hp_trainer.checkpoint.state import Progress
+from hp_trainer.config.schema import Config
+from hp_trainer.data.dataset import TrainingData
+from hp_trainer.errors import InputError
+from hp_trainer.evaluation.answers import signs_of
+from hp_trainer.run.scoring import HeldOut
+
+
+@dataclass(frozen=True)
+class Best:
+    """The evaluation before training does not count, since there is nothing of it to export."""
+
+    metric: str
+    sign: int  # 1 if higher is better, and -1 if lower is
+    wanted: bool
+    patience: int | None
+    measured_as: str  # for `Progress.best_of`
+
+    @classmethod
+    def of(cls, config: Config, data: TrainingData, held_out: HeldOut | None, *, own_metrics: bool) -> "Best":
+        """An algorithm with `own_metrics` may log names that are not known ahead."""
+        name, dataset = config.checkpoint.best_metric.removeprefix("eval/"), data.dataset
+        sources = dataset.eval_corpus.names if len(dataset.eval_corpus.names) > 1 else []
+        signs = dict.fromkeys(["loss", *(f"loss/{source}" for source in sources)], -1)
+        signs |= signs_of(held_out.scorer) if held_out else {}
+        if name not in signs and not own_metrics:
+            raise _not_logged(config.checkpoint.best_metric, [f"eval/{known}" for known in signs])
+        exports, patience = config.checkpoint.export == "best", config.training.early_stopping_patience
+        how: list[object] = [name, exports, dataset.eval_corpus.digest(dataset.eval_records)]
+        if held_out and name in held_out.scorer.functions:
+            how += [config.eval.max_records, config.generation.model_dump(exclude={"batch_size", "cache_gb"})]
+        else:
+            how.append(config.training.eval_iters)
+        sign = signs.get(name, -1 if "loss" in name else 1)
+        measured_as = "" if exports and name == "loss" else digest(how)
+        return cls(f"eval/{name}", sign, exports or bool(patience), patience, measured_as)
+
+    def resumed(self, progress: Progress) -> Progress:
+        """Forget a best value that was measured otherwise, since it cannot be compared."""
+        if not self.wanted or progress.best_of == self.measured_as:
+            return progress
+        return replace(progress, best_eval_loss=None, evaluations_since_best=0, best_of=self.measured_as)
+
+    def judge(self, progress: Progress, metrics: Mapping[str, float]) -> tuple[Progress, bool]:
+        """Return the progress after a step with these metrics, and whether that step is the new best."""
+        if not self.wanted or "eval/loss" not in metrics:
+            return progress, False
+        self.check_logged(metrics)
+        value, best = metrics[self.metric], progress.best_eval_loss
+        if math.isfinite(value) and (best is None or self.sign * value > self.sign * best):
+            return replace(progress, best_eval_loss=value, evaluations_since_best=0), True
+        return replace(progress, evaluations_since_best=progress.evaluations_since_best + 1), False
+
+    def check_logged(self, metrics: Mapping[str, float]) -> None:
+        if self.wanted and self.metric not in metrics:
+            raise _not_logged(self.metric, [name for name in metrics if name.startswith("eval/")])
+
+    def out_of_patience(self, progress: Progress) -> bool:
+        return self.patience is not None and progress.evaluations_since_best >= self.patience
+
+
+def _not_logged(metric: str, logged: list[str]) -> InputError:
+    near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(metric, logged, 1, 0.85))
+    return InputError(
+        f"checkpoint.best_metric={metric} is not among an evaluation's metrics, which are "
+        f"{', '.join(logged)}.{near}\nName one of those, or add to eval.metrics a function that gives scores."
+    )

@@ -1,0 +1,50 @@
+"""`monitor.eval_answers`: a few short answers at each evaluation, to records of any kind."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hp_data import MediaReader, Sample
+from hp_sampling import Prompt
+from hp_trainer.checkpoint.durable import write_atomically
+from hp_trainer.data.dataset import TrainingData
+from hp_trainer.runtime.mesh import HostGroup
+from hp_trainer.trainer.sampling.ranks import Sampling
+
+_MOST_TOKENS = 64
+
+
+def write_glimpses(
+    sampling: Sampling, data: TrainingData, count: int, step: int, folder: Path, ranks: HostGroup
+) -> None:
+    """Answer the first evaluation records, and add that to answers.json. Every rank calls this."""
+    dataset, file, decode = data.dataset, folder / "answers.json", data.preprocessor.tokenizer.decode
+    samples = (dataset.eval_corpus.samples([record])[-1] for record in dataset.eval_records[:count])
+    split = [_split(sample, data.preprocessor.media) for sample in samples]
+    completions = sampling.sample([prompt for prompt, _ in split], 1, _MOST_TOKENS, 0, 1, 0)
+
+    def write() -> None:
+        entries = (
+            [e for e in json.loads(file.read_bytes() or "[]") if e["step"] < step] if file.exists() else []
+        )
+        for (_, reference), (found,) in zip(split, completions, strict=True):
+            parts = {"prompt": found.prompt_ids, "reference": reference, "answer": found.token_ids}
+            texts = {name: decode(ids, skip_special_tokens=True) for name, ids in parts.items()}
+            entries.append({"format_version": 1, "step": step} | texts)
+            print(f"step {step}  ...{texts['prompt'][-60:]!a} -> {texts['answer']!a}", flush=True)
+        write_atomically(file, json.dumps(entries, indent=1) + "\n")
+
+    ranks.on_first_rank(write)
+
+
+def _split(sample: Sample, media: MediaReader | None) -> tuple[Prompt, list[int]]:
+    """Return all before a sample's last answer, or the first half of a plain text, and what follows."""
+    targets = np.flatnonzero(sample.weights)
+    start = int(targets[np.diff(targets, prepend=-1) > 1][-1])
+    start = max(len(sample) // 2, 1) if start == 1 and not sample.media else start
+    ids = sample.input_ids[:start].tolist()
+    inputs = partial(media.model_inputs, torch.tensor(ids), sample.media) if media and sample.media else None
+    return Prompt(ids, inputs), sample.input_ids[start : targets[-1] + 1].tolist()

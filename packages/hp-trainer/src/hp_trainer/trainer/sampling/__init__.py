@@ -1,0 +1,1 @@
+"""Generating from a model that is being trained."""

@@ -1,0 +1,80 @@
+"""From a prompt in any of its forms to the tokens and media that the sampler takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hp_data import DataConfig, Origin, Record, RecordEncoder, RecordError
+from hp_sampling import Prompt
+from hp_trainer.errors import InputError
+
+PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Record
+
+
+class Prompter:
+    """It renders prompts as training does. `max_positions` is the model's limit, if it has a hard one."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, settings: DataConfig, max_positions: int | None
+    ) -> None:
+        self.settings, self._max_positions = settings, max_positions
+        self._encoder = RecordEncoder(tokenizer, settings)
+
+    def encode_all(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+            raise InputError(f"prompts is a {type(prompts).__name__}.\nPass a list of prompts.")
+        prompts = list(prompts)
+        if prompts and all(isinstance(one, Mapping) and {"role", "content"} <= one.keys() for one in prompts):
+            raise InputError("prompts is one conversation.\nPass a list of them, as [turns].")
+        return [self.encode(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+
+    def encode(self, prompt: PromptLike, place: str) -> Prompt:
+        """Return one prompt's tokens. An error names it by `place`."""
+        with _naming(place):
+            ids, attachments = self._encoder.prompt(self._record(prompt))
+            if not ids:
+                raise RecordError("it has no tokens.\nGive another.")
+            if self._max_positions and len(ids) >= self._max_positions:
+                raise RecordError(
+                    f"it has {len(ids)} tokens, of {self._max_positions} positions.\nShorten it."
+                )
+        if not (attachments and self.settings.media):
+            return Prompt(ids)
+        return Prompt(ids, partial(self.settings.media.model_inputs, torch.tensor(ids), attachments))
+
+    def text(self, record: Record) -> str:
+        """Return a record's prompt as the chat template writes it."""
+        with _naming(str(record.origin)):
+            return self._encoder.prompt_text(record)
+
+    def reference(self, record: Record) -> str | None:
+        """Return the text of a record's own answer."""
+        with _naming(str(record.origin)):
+            return self._encoder.answer(record)
+
+    def _record(self, prompt: Any) -> Record:
+        if isinstance(prompt, Record):
+            return prompt
+        if isinstance(prompt, Mapping):
+            return self._encoder.question(prompt, Origin("."))
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not (isinstance(turns, list | tuple) and turns):
+            raise RecordError("it is no prompt.\nGive a string, or a list of turns or of token ids.")
+        if all(isinstance(token, Integral) for token in turns):
+            return Record(Origin("."), "token ids", prompt_ids=tuple(map(int, turns)))
+        if (record := self._record({"messages": list(turns)})).answer:
+            raise RecordError("its last turn is the assistant's.\nLeave that turn out.")
+        return record
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RecordError as error:
+        raise InputError(f"{place}: {error}") from None

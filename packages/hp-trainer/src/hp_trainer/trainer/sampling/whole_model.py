@@ -1,0 +1,62 @@
+"""A second instance of a model's modules, whole and not laid out, that generates from borrowed weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hp_models import ExecutionPath, use_torch_operators
+from hp_parallel import fp32_parameters
+from hp_trainer.config.reading import overridden
+from hp_trainer.trainer.model.builder import ModelBuilder
+
+Weights = Callable[[str, torch.dtype], Tensor]  # a parameter's whole value, by its name and in a type
+
+
+class WholeModel:
+    """It has the adapter and the quantized layers of `builder`'s model, and transformers' own attention.
+
+    Settle `model.frozen`, and then call `ready` once.
+    """
+
+    def __init__(self, builder: ModelBuilder, device: torch.device) -> None:
+        self._device, self._dtype = device, builder.dtype
+        # A tower gains from `sdpa`. For text, batches bring their own attention.
+        path = ExecutionPath("sdpa" if builder.media else "eager", chunked_head=False)
+        config = overridden(builder.config, {"model.mtp_depth": 0})
+        self.model, self.as_in_source = replace(builder, config=config, path=path).build()
+        self.dtypes: dict[str, torch.dtype] = {}  # the type that each parameter computes in
+
+    def ready(self, *, embedding_on_host: bool = False) -> None:
+        """Give the modules their formats and kernels, and move their buffers to the device."""
+        model = self.model
+        model.frozen.apply(embedding_on_host=embedding_on_host)
+        if self._device.type == "cpu":
+            use_torch_operators(model.model)
+            model.make_lean()
+        else:
+            model.make_lean_for_accelerator(adapters=True, in_place=True)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._device))
+        in_fp32 = fp32_parameters(model)
+        for name, parameter in model.model.named_parameters():
+            usual = self._dtype if parameter.is_floating_point() else parameter.dtype
+            self.dtypes[name] = torch.float32 if parameter in in_fp32 else usual
+
+    @contextmanager
+    def holding(self, weights: Weights) -> Iterator[PreTrainedModel]:
+        """Yield the transformers model with these weights, and let go of them afterwards."""
+        model = self.model.model
+        with ExitStack() as stack:
+            for name, parameter in model.named_parameters():
+                value = nn.Parameter(weights(name, self.dtypes[name]), requires_grad=False)
+                # The objects stay, so tied parameters stay tied.
+                torch.utils.swap_tensors(parameter, value)
+                stack.callback(torch.utils.swap_tensors, parameter, value)
+            if self.model.adapter:
+                self.model.adapter.add_token_rows(model, stack)
+            yield model
