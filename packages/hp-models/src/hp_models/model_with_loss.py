@@ -160,18 +160,19 @@ class ModelWithLoss(nn.Module):
             self.model, device, dtype, mesh, packed=self.method.packed, chunked_head=self.method.chunked_head
         )
 
-    def make_lean(self, *, adapters: bool = True, linear: bool = True) -> None:
+    def make_lean(self, *, adapters: bool = True, linear: bool = True, head: bool = False) -> None:
         """Put the CPU's fused layers into the model. Call this before the model is laid out.
 
-        `adapters` and `linear` say whether LoRA's layers and the linear layers are fused too.
+        `adapters` and `linear` say whether LoRA's layers and the linear layers are fused too, and `head`
+        whether the head's own forward is, which only generation runs.
 
         Gradients then go straight to `hp_parallel.gradient_sum` where there is one, the head's already in
         the forward. So during a step, call `backward` on each total, once and unscaled, and never `grad`.
         """
         tower = map(self.model.get_submodule, self.vision.parts if self.vision else ())
-        fuse_layers(
-            [*self.blocks, self.model.get_input_embeddings(), *tower], adapters=adapters, linear=linear
-        )
+        roots = [*self.blocks, self.model.get_input_embeddings(), *tower]
+        roots += [self.model.get_submodule(self.head_name)] if head else []
+        fuse_layers(roots, adapters=adapters, linear=linear)
         self._head.fused = True
 
     def make_lean_for_accelerator(self, *, adapters: bool, in_place: bool) -> None:

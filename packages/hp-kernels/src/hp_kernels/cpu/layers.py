@@ -22,6 +22,8 @@ from hp_kernels.quantized.op import dequantize_briefly
 
 def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Return the RMSNorm of `x` [..., width] times `weight` [width], computed in fp32."""
+    if not torch.is_grad_enabled():  # A node costs more than a few tokens' work.
+        return tokenwise.rms_norm(x, weight, eps)
     # FSDP may free the weight before a later block's backward needs it, so the recomputation gets a copy.
     copy = weight.detach().clone()
     return _recomputable(_RmsNorm.apply(x, weight, eps), partial(tokenwise.rms_norm, eps=eps), x, copy)
@@ -29,6 +31,8 @@ def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def fused_gated_activation(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     """Return `activation(x) * up`, as in SwiGLU and GeGLU, or without `up` the activation alone."""
+    if not torch.is_grad_enabled():
+        return tokenwise.gated(x, up, activation)
     out = _GatedActivation.apply(x, up, activation)
     if up is None:
         return _recomputable(out, partial(tokenwise.gated, up=None, activation=activation), x)
@@ -41,6 +45,8 @@ def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     An `x` that a fused norm or activation made is not saved, but recomputed in backward. The
     weight's gradient goes straight to its `gradient_sum`, if it has one.
     """
+    if not torch.is_grad_enabled():
+        return _linear(x, weight, bias)
     out: Tensor = _Linear.apply(x, weight, bias, _recomputation_of(x))
     return out
 
@@ -150,6 +156,10 @@ def _with_tokens_of(like: Tensor, rows: Tensor) -> Tensor:
     return out
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _with_tokens_of(x, linear_forward(x.reshape(-1, x.shape[-1]), weight, bias))
+
+
 def _weight_gradient(claim: Claim | None, a: Tensor, b: Tensor) -> Tensor | None:
     """Return `a @ b`, or None once it has been added to the weight's sum."""
     if claim is None:
@@ -164,7 +174,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, of_x: _Recomputation) -> Tensor:
         ctx.save_for_backward(weight, *(of_x.inputs if ctx.needs_input_grad[1] else ()))
         ctx.recompute, ctx.claim = of_x.function, gradient_claim(weight)
-        return _with_tokens_of(x, linear_forward(x.reshape(-1, x.shape[-1]), weight, bias))
+        return _linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -32,6 +32,8 @@ _MIN_SIZE_IN_GRAPH = 128
 _BLOCK = 1 << 21
 # So few columns, as an adapter's B has, fill the kernel's vectors better as rows.
 _NARROW = 16
+# For so few tokens, as in generation, MKL multiplies a large weight up to twice as fast from the left.
+_FEW_ROWS, _LARGE_WEIGHT = range(12, 49), 1 << 16
 
 
 def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -40,6 +42,11 @@ def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         return _bf16_addmm(start, [(a, b)])
     if _is_supported(start, a, b):
         return _cpp_addmm(start, a, b)
+    if _is_better_transposed(a, b):
+        product = (b.T @ a.T.contiguous()).T
+        if start is not None and start.ndim == 2:
+            return start.add_(product)
+        return product.contiguous() if start is None else product.contiguous().add_(start)
     if start is None:
         return a @ b
     return torch.addmm(start, a, b) if start.ndim == 1 else start.addmm_(a, b)
@@ -124,6 +131,19 @@ def _cpp_addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         "matmul", a.contiguous(), b, *b.stride(), start, pitch, out, len(a), *b.shape, torch.get_num_threads()
     )
     return out
+
+
+def _is_better_transposed(a: Tensor, b: Tensor) -> bool:
+    return (
+        type(a) is Tensor
+        and len(a) in _FEW_ROWS
+        and a.is_cpu
+        and a.dtype == torch.float32
+        and b.stride(0) == 1
+        and b.numel() >= _LARGE_WEIGHT
+        and torch.backends.mkl.is_available()
+        and not is_in_torch_dispatch_mode()
+    )
 
 
 def _is_supported(start: Tensor | None, a: Tensor, b: Tensor) -> bool:

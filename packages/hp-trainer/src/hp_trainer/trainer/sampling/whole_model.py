@@ -36,7 +36,7 @@ class WholeModel:
         model.frozen.apply(embedding_on_host=embedding_on_host)
         if self._device.type == "cpu":
             use_torch_operators(model.model)
-            model.make_lean()
+            model.make_lean(head=True)
         else:
             model.make_lean_for_accelerator(adapters=True, in_place=True)
         for module in model.modules():
