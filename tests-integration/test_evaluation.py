@@ -228,6 +228,12 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
     assert command("chat", tmp_path / "again", *words) == 0
     assert lines_of(tmp_path / "a.jsonl")[0]["answer"] == expected[0]
 
+    (card := tmp_path / "carded/model/README.md").parent.mkdir(parents=True)
+    card.write_text("mine")
+    train(config | held_out | {"output_dir": tmp_path / "carded"})
+    assert [line["answer"] for line in evaluate(tmp_path / "carded", "--no-base")[1]] == expected
+    assert card.read_text() == "mine"
+
     oracle.write_chats(config["data.source"], [chats[0], *(system + chat for chat in chats[1:])])
     train(config | {"output_dir": tmp_path / "mixed", "training.train_iters": 1})
     assert not (tmp_path / "mixed/model/README.md").exists()

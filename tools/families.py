@@ -224,7 +224,7 @@ These {counts["slow"]} are exact, and slower. The reason is the first difference
 No tiny model of these runs in plain transformers from their default configs, so they are untested. The probe judges a real one like any other.
 
 {names("not built")}
-"""
+"""  # noqa: E501
 
 
 def main(families: list[str]) -> int:

@@ -30,7 +30,7 @@ TWO_RANKS = {
     # torch warns that its looped schedules can deadlock on one communicator.
     "interleaved": ("accelerator.pp_size=2", "accelerator.pp_schedule=interleaved"),
 }
-PLAN_TOLERANCE = 0.15
+PLAN_TOLERANCE, SAMPLER_TOLERANCE = 0.15, 0.05
 
 
 class Check(NamedTuple):
@@ -109,6 +109,20 @@ def fp16(folder: Path) -> str:
     return _same_losses(folder / "fp16", folder / "fp32", 2e-3)
 
 
+def sample(family: str, keys: dict[str, Any], folder: Path) -> str:
+    """A fall back on `generate` warns, which fails the check."""
+    model = {"name_or_path": save_tiny(folder / "model", family, **WIDE)}
+    trainer = hp_trainer.Trainer({"model": model, "training": {"precision": "bf16"}} | keys)
+    drawn = [one for some in trainer.sample(["Hi", "What comes next?"], 3, 16) for one in some]
+    samples = trainer.encode([{"prompt_ids": c.prompt_ids, "completion_ids": c.token_ids} for c in drawn])
+    own = torch.tensor([value for one in drawn for value in one.logprobs])
+    gap = (own - torch.cat(trainer.logprobs(samples))).abs().mean()
+    remark = f"the sampler's log-probabilities are {gap:.1e} from the trainer's"
+    if not gap < SAMPLER_TOLERANCE:
+        raise RuntimeError(remark)
+    return remark
+
+
 def _same_losses(run: Path, other: Path, tolerance: float) -> str:
     found, expected = (torch.tensor(oracle.read_run(one).losses) for one in (run, other))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
@@ -163,6 +177,8 @@ def checks(*, long: bool) -> list[Check]:
         Check("resume", partial(resume, ())),
         Check("resume-lean", partial(resume, LEAN), BITSANDBYTES),
         Check("fp16", fp16),
+        Check("sample", partial(sample, "gemma2", {"lora": {"rank": 16}})),
+        Check("sample-hybrid", partial(sample, "qwen3_5_text", {}), kernels),
         *(
             Check(name, partial(train_on_two, keys), devices=2)
             for name, keys in TWO_RANKS.items()

@@ -45,6 +45,17 @@ def test_a_dispatch_mode_can_be_pushed_and_popped():
     assert (inside, torch.ones(())) == (2, 1)
 
 
+def test_a_new_shape_is_no_view_and_amx_can_be_asked_for():
+    assert _compat.unsafe_view(torch.ones(6), (2, 3))._base is None
+    assert isinstance(_compat.cpu_has_amx(), bool)
+
+
+def test_the_efficient_operators_take_bounds_and_a_scale():
+    for operator in (_compat.cuda_efficient_forward, _compat.cuda_efficient_backward):
+        names = {argument.name for argument in operator.default._schema.arguments}
+        assert {"cu_seqlens_q", "cu_seqlens_k", "custom_mask_type", "scale"} <= names
+
+
 def test_a_change_in_place_is_counted():
     x = torch.ones(2)
     assert _compat.version_counter(x) != _compat.version_counter(x.add_(1))

@@ -142,3 +142,11 @@ def test_the_own_matmul_is_torchs_with_any_threads(sizes, transposed, start):
     exact = a.double() @ b.double() + (added if start else 0)
     assert torch.equal(*found)
     assert (found[0] - exact).norm() <= 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("start", [None, (300,), (16, 300)])
+def test_a_few_tokens_times_a_large_weight_is_torchs_product(start):
+    a, weight, added = torch.randn(16, 256), torch.randn(300, 256), start and torch.randn(start)
+    found = matmul.addmm(start and added.clone(), a, weight.T)
+    torch.testing.assert_close(found, a @ weight.T + (added if start else 0), atol=1e-4, rtol=1e-5)
+    assert found.is_contiguous()

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -18,3 +19,8 @@ def _collectives():
 
 def test_collectives_take_a_groups_name_and_leave_their_input():
     assert run_ranks(2, _collectives) == [([3], [1, 2], 1), ([3], [1, 2], 2)]
+
+
+def test_an_assertion_fails_with_its_message():
+    with pytest.raises(RuntimeError, match="mine"):
+        _compat.assert_without_waiting(torch.tensor(False), "mine")

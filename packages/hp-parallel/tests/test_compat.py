@@ -37,3 +37,9 @@ def test_selective_checkpointing_allows_other_profiler_marks_and_restores_torchs
     checkpoint_block(block := MarksItsRecomputation(2, 2), selective=True)
     block(torch.ones(1, 2)).sum().backward()
     assert seen == [False, True] and not any(op.namespace == "profiler" for op in SAC_IGNORED_OPS)
+
+
+def test_lists_of_tensors_are_copied_and_added_and_inductor_has_its_options():
+    _compat.foreach_copy_(totals := [torch.empty(2)], [torch.ones(2, dtype=torch.bfloat16)])
+    _compat.foreach_add_(totals, [torch.ones(2)])
+    assert totals[0].tolist() == [2, 2] and _compat.inductor_options()["fallback_random"]

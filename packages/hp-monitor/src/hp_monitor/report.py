@@ -54,9 +54,12 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        lists = (_entries(folder / name) for name in ("abnormal_training_state.json", "answers.json"))
         return cls(
-            folder.resolve(), read_metrics(folder / "metrics.jsonl"), *lists, outcome.read_scores(folder)
+            folder.resolve(),
+            read_metrics(folder / "metrics.jsonl"),
+            _entries(folder / "abnormal_training_state.json"),
+            _entries(folder / "answers.json"),
+            outcome.read_scores(folder),
         )
 
     def series(self, name: str) -> dict[int, float]:

@@ -68,9 +68,10 @@ def _judge_losses(losses: Mapping[int, float], held_out: Mapping[int, float]) ->
 
 def _judge_scores(summary: Mapping[str, Any]) -> Iterator[Finding]:
     """The first metric decides. A change is clear if each score lies outside the other's interval."""
-    name, found = next(((n, f) for n, f in summary["scores"].items() if f["value"] is not None), ("", {}))
-    if not found:
+    scored = [(name, found) for name, found in summary["scores"].items() if found["value"] is not None]
+    if not scored:
         return
+    name, found = scored[0]
     value, base, records = found["value"], found.get("base"), f"on {summary['records']:,} held-out records"
     said = (
         f"{name} is {value:.2f} {records}."

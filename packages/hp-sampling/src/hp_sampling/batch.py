@@ -63,7 +63,7 @@ class Batch:
         self._states = self._states or StateCache(states, self._rows)
         self._states.write_prompt(packed[0].rows, states)
         self._lengths += [len(p) for p, count in zip(prompts, counts, strict=True) for _ in range(count)]
-        return logits.repeat_interleave(self._tensor(counts), 0, output_size=sum(counts))
+        return torch.repeat_interleave(logits, self._tensor(counts), 0, output_size=sum(counts))
 
     def step(self, token_ids: Sequence[int]) -> Tensor:
         """Append a token to each row, and return the next logits, [rows, vocabulary]."""

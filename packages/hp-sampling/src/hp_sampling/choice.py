@@ -57,4 +57,4 @@ def _draw(weights: Tensor, noise: Sequence[np.random.Generator]) -> Tensor:
     times = torch.from_numpy(drawn).float().clamp(min=1e-30).to(weights.device)
     block = (blocks.sum(-1) / times[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(block), device=block.device), block]
-    return block * _BLOCK + (inside / times[:, :_BLOCK]).argmax(-1)
+    return torch.add((inside / times[:, :_BLOCK]).argmax(-1), block, alpha=_BLOCK)

@@ -133,7 +133,7 @@ class Encoder:
             ends = last in (*self._config.stop_token_ids, self._tokenizer.eos_token_id)
             return str(self._tokenizer.decode(ids if ends else [*ids, last]))
         if not (record.answer and record.answer.tool_calls):
-            return record.answer and record.answer.content
+            return record.answer.content if record.answer else None
         record = replace(record, messages=(*record.prompt, replace(record.answer, reasoning="")))
         rendering = self._finder.renderings(record, [len(record.prompt)], to_the_end=False)[-1]
         ids, ((first, end),) = self._locate(rendering)

@@ -13,6 +13,7 @@ from hp_models.adapters.lora import Adapter
 from hp_models.features.mtp import MTP_PREFIX
 from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
+from hp_models.io.model_card import CARD, write_model_card
 from hp_models.io.output_folder import OutputFolder
 from hp_models.io.served_files import TokenizerEdits, write_served_files
 from hp_models.io.tensor_files import write_safetensors
@@ -54,11 +55,20 @@ def export_model(
     # With no manifest, an earlier model's tokenizer files are known only by their names.
     open_folder = open_folder or partial(OutputFolder, assumed=matching(SERVED_FILES, ()))
     with ExitStack() as drafts:
-        draft = drafts.enter_context(open_folder(to).writing())
+
+        def begin(path: Path, *, with_card: bool = True) -> Path:
+            output = open_folder(path)
+            folder = drafts.enter_context(output.writing())
+            # A card that the user wrote stays.
+            if with_card and edits.system_prompt and not output.holds_anothers(CARD):
+                write_model_card(folder, edits.system_prompt)
+            return folder
+
+        draft = begin(to)
 
         def own_folder(name: str) -> Path:
             if beside:
-                return drafts.enter_context(open_folder(beside / name).writing())
+                return begin(beside / name, with_card=name == "adapter")
             (draft / name).mkdir()
             return draft / name
 

@@ -55,6 +55,11 @@ class OutputFolder:
                 f"changed since: {listed}.\nMove them away, or the whole folder."
             )
 
+    def holds_anothers(self, name: str) -> bool:
+        """Return whether a file of this name is there, and no manifest has ever listed it."""
+        listed = any(name in names for names in self._read_manifest().values())
+        return os.path.lexists(self.path / name) and not listed
+
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield an empty draft folder, whose files take their places if the block ends without an error."""

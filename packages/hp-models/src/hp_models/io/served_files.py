@@ -15,7 +15,6 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
-from hp_models.io.model_card import write_model_card
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
@@ -107,8 +106,6 @@ def write_served_files(
         with _edited(folder / Path(name).name) as settings:
             settings |= content
     _edit_tokens(folder, edits)
-    if edits.system_prompt:
-        write_model_card(folder, edits.system_prompt)
     if edits.chat_template is not None:
         _edit_template(folder, edits.chat_template)
 

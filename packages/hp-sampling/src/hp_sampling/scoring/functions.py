@@ -14,7 +14,9 @@ from typing import Any
 from hp_sampling.scoring.tool_calls import find_tool_calls
 
 Answer = str | Sequence[Mapping[str, Any]]
-Answers, References, Scores = Sequence[Answer], Sequence[Answer | None], list[float | None]
+Answers = Sequence[Answer]
+References = Sequence[Answer | None]
+Scores = list[float | None]
 
 # A hyphen after a word or a number is no sign, and commas group digits in threes.
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")

@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--image", action="append", default=[])
     parser.add_argument("--data")
     parser.add_argument("--to", type=Path)
-    parser.add_argument("--max-new-tokens", type=count)
+    parser.add_argument("--max-new-tokens", type=count, default=512)
 
 
 def run(app: App, options: argparse.Namespace) -> int:
@@ -24,6 +24,6 @@ def run(app: App, options: argparse.Namespace) -> int:
     from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)
-    limit = [f"generation.max_new_tokens={options.max_new_tokens}"] if options.max_new_tokens else []
-    chat(app, options.dir, *asked, [*options.settings, *limit])
+    limit = f"generation.max_new_tokens={options.max_new_tokens}"
+    chat(app, options.dir, *asked, [limit, *options.settings])
     return 0

@@ -25,6 +25,7 @@ _ELSEWHERE = {
         "training.train_iters": "max_steps",
         "training.global_batch_size": "batch_size per_device_train_batch_size gradient_accumulation_steps",
         "training.precision": "bf16 fp16",
+        "checkpoint.best_metric": "metric_for_best_model",
         "optimizer.name": "optim",
         "optimizer.lr": "learning_rate",
         "lr_scheduler.name": "lr_scheduler_type",

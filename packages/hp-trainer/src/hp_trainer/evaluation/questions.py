@@ -88,13 +88,13 @@ def columns_of(
     columns = {str(name): [question.record.columns.get(name) for question in questions] for name in names}
     # One form for all, since a function is written for one.
     turns = any(question.is_conversation for question in questions)
-    own = (
+    own: tuple[list[Any], ...] = (
         [question.messages if turns else question.text for question in questions],
         [[{"role": "assistant", "content": text}] if turns else text for text in texts],
         [list(ids) for ids in token_ids],
         [question.reference for question in questions],
     )
-    return columns | dict(zip(_OWN_ARGUMENTS, map(list, own), strict=True))
+    return columns | dict(zip(_OWN_ARGUMENTS, own, strict=True))
 
 
 def _unreadable_call(questions: Sequence[Question]) -> Question | None:

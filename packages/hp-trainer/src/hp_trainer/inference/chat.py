@@ -40,7 +40,8 @@ def chat(
     with as_input_errors():
         generator = Generator(target.model, target.config, choose_device(), app.media)
         if data and to:
-            _answer_all(generator, _questions(data, to, generator.prompter.settings), target.config, to)
+            records = _questions(data, to, generator.prompter.settings)
+            _answer_all(generator, records, target.config, to)
         elif prompt is not None:
             generator.answer(generator.opening(prompt, images), stream=True)
         else:
@@ -49,6 +50,7 @@ def chat(
 
 def _converse(generator: Generator, images: Sequence[str]) -> None:
     history: list[Message] = []
+    _ = generator.sampler  # The model loads before the first prompt.
     if sys.stdin.isatty():
         print("Type a message. An empty line starts a new conversation, and Ctrl-D leaves.")
     while True:
@@ -94,6 +96,7 @@ def _questions(data: str, to: Path, settings: DataConfig) -> list[Record]:
 
 
 def _answer_all(generator: Generator, records: list[Record], config: Config, to: Path) -> None:
+    sampler = generator.sampler  # A model that does not load must not cost the earlier answers.
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
         if to.is_file() and to.stat().st_nlink > 1:  # Its other names keep the earlier answers.
@@ -109,9 +112,7 @@ def _answer_all(generator: Generator, records: list[Record], config: Config, to:
                 prompts = {
                     i: prompt for i, record in enumerate(some) if (prompt := _prompt(generator, record))
                 }
-                found = complete(
-                    generator.sampler, [*prompts.values()], config, on_completion=lambda *_: bar.update()
-                )
+                found = complete(sampler, [*prompts.values()], config, on_completion=lambda *_: bar.update())
                 answers = dict(zip(prompts, found, strict=True))
                 for index, record in enumerate(some):
                     line = json.dumps(_line(record, answers.get(index)), ensure_ascii=False, default=str)

@@ -164,7 +164,7 @@ class _Refused(Exception):
 
 
 def _data_url(image: bytes) -> str:
-    from PIL import Image  # An app that takes media has it.
+    from PIL import Image  # the `images` extra, which an app that takes media has
 
     kind = Image.open(io.BytesIO(image)).get_format_mimetype()
     return f"data:{kind};base64,{base64.b64encode(image).decode()}"

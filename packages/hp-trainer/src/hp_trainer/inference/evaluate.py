@@ -51,10 +51,9 @@ def evaluate(app: App, request: Request) -> None:
     with as_input_errors():
         target = Target.open(request.name, request.settings, app.schema)
         config, names = target.config, _trusted_metrics(target.config, request.settings)
-        scorer, device = (
-            Scorer(names),
-            choose_device(config.training.device if target.run is None else "auto"),
-        )
+        # A run may have been trained on a device that this machine lacks.
+        asked = any(setting.startswith("training.device=") for setting in request.settings)
+        scorer, device = Scorer(names), choose_device(config.training.device if asked else "auto")
         generator = Generator(target.model, config, device, app.media)
         records = records_to_score(target, request.data, generator.prompter.settings, app)
         if not (questions := as_questions(records, generator.prompter)):
@@ -136,7 +135,7 @@ def _trusted_metrics(config: Config, settings: Sequence[str]) -> list[str]:
 
 def _original(target: Target, generator: Generator, device: Device) -> RunModel | None:
     try:
-        return target.run and RunModel(target.run, target.config, generator.preprocessor, device)
+        return RunModel(target.run, target.config, generator.preprocessor, device) if target.run else None
     except (InputError, ModelError) as error:
         note(f"the base model is not scored: {first_line(error)}")
         return None

@@ -94,7 +94,7 @@ class Generator:
         prompt = self.prompter.encode(Record(Origin("."), "messages", tuple(turns)), "the prompt")
         if not stream:
             return complete(self.sampler, [prompt], self._config)[0].text
-        streamer = _Streamer(self.preprocessor.tokenizer, skip_special_tokens=True)
+        streamer: Any = _Streamer(self.preprocessor.tokenizer, skip_special_tokens=True)
         (found,) = complete(
             self.sampler,
             [prompt],

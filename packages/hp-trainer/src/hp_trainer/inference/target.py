@@ -1,9 +1,11 @@
 """What `chat`, `eval` and a GGUF export are pointed at: a run, a model or an adapter."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
@@ -32,7 +34,17 @@ class Target:
             raise InputError(
                 f"{name} has no exported model yet.\nFinish the run, or `export` it and name that."
             )
-        return cls(str(folder.model), validate(read_saved(folder.config, schema), overrides, schema), folder)
+        config = validate(read_saved(folder.config, schema), overrides, schema)
+        return cls(str(folder.model), _with_system_prompt(config, folder), folder)
+
+
+def _with_system_prompt(config: Config, run: RunFolder) -> Config:
+    """A checkpoint knows the records' common system prompt, even where the model card is the user's own."""
+    with suppress(InputError, IndexError):
+        system = Checkpoint.read(run.checkpoint(run.steps()[-1])).record.tokenizer_edits.get("system_prompt")
+        if system and not config.data.system:
+            return config.model_copy(update={"data": config.data.model_copy(update={"system": system})})
+    return config
 
 
 def is_run(folder: RunFolder) -> bool:

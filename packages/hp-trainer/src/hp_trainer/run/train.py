@@ -110,7 +110,7 @@ def _train(
     )
     exported = run.weights.nbytes if config.checkpoint.export else 0
     epochs_done = run.progress.records // run.data.dataset.order.epoch_size
-    served = model_files(run.weights, run.data.dataset.system_prompt)
+    served = model_files(run.weights)
     mesh.on_first_rank(
         lambda: refuse_foreign_files(run.folder, config, served, epochs_done, scored=bool(run.held_out))
     )

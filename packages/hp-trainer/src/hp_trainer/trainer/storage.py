@@ -101,8 +101,7 @@ class Storage:
             raise InputError(
                 f"{folder} holds the model that this Trainer reads from.\nExport to another folder."
             )
-        names = model_files(self._loader, self._edits().system_prompt)
-        self.ranks.on_first_rank(lambda: _listed_inside(folder).check(names))
+        self.ranks.on_first_rank(lambda: _listed_inside(folder).check(model_files(self._loader)))
         self.write_model(folder, _listed_inside)
 
     def save(self, folder: Path) -> None:
@@ -162,12 +161,11 @@ class Storage:
         return identify_model(config, source, precision) | weights[0]
 
 
-def model_files(loader: PretrainedLoader, system_prompt: str | None) -> list[str]:
+def model_files(loader: PretrainedLoader) -> list[str]:
     """Return the names that an export is known to have before it is made."""
     source = loader.source
     return [
         "model.safetensors",
-        *(["README.md"] if system_prompt else []),
         *(file.relative_to(source.folder).as_posix() for file in source.served_files()),
     ]
 

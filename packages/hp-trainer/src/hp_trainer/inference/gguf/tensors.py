@@ -74,7 +74,7 @@ def _entries(model: PreTrainedModel, loader: PretrainedLoader, architecture: Arc
     def read(name: str, half: int | None = None) -> Tensor:
         value = loader.value(name) if half is None else loader.value(name).chunk(2, 1)[half]
         if architecture.pairs_neighbours and (".q_proj." in name or ".k_proj." in name):
-            return value.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+            return torch.unflatten(value, 0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
         return value.float() + architecture.norm_offset if name.endswith("norm.weight") else value
 
     for name, parameter in model.named_parameters():
