@@ -46,17 +46,15 @@ usage: {name} COMMAND ...
   verify  RUN [--nproc N] [--json]     one step in this layout against one plain device
   plan    RUN [--devices N] [--json]   what fits, and which layout to use; loads no weights
   eval    DIR [--data SOURCE] [--json] score generated answers, before and after training
-  export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder
-  export  DIR --to DIR --format gguf   model.gguf and a Modelfile, for llama.cpp and Ollama
-  chat    DIR [--prompt TEXT]          try a trained model
-  chat    DIR --data FILE --to FILE    answer each record's last turn, into a file
+  export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder, or as GGUF
+  chat    DIR [--prompt TEXT]          try a trained model; --data FILE --to FILE answers a file
   init    [--example NAME]             print a short, commented config
 
 RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
 verify also takes --precision bf16 [fp32], and --layers N to keep a large model's first layers.
 plan also takes --device-memory 80GB, for accelerators that this machine lacks.
 eval also takes --no-base, and --endpoint URL [--endpoint-model NAME] to score a server.
-export --format gguf also takes --quantize q8_0 or q4_k_m.
+export also takes --format gguf [--quantize q8_0 or q4_k_m], for llama.cpp and Ollama.
 chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
 
   {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
