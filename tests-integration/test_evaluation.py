@@ -228,7 +228,8 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
     assert command("chat", tmp_path / "again", *words) == 0
     assert lines_of(tmp_path / "a.jsonl")[0]["answer"] == expected[0]
 
-    (card := tmp_path / "carded/model/README.md").parent.mkdir(parents=True)
+    train(config | held_out | {"output_dir": tmp_path / "carded", "training.stop_at_step": 1})
+    (card := tmp_path / "carded/model/README.md").parent.mkdir(exist_ok=True)
     card.write_text("mine")
     train(config | held_out | {"output_dir": tmp_path / "carded"})
     assert [line["answer"] for line in evaluate(tmp_path / "carded", "--no-base")[1]] == expected

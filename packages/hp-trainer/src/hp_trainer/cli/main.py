@@ -53,7 +53,7 @@ usage: {name} COMMAND ...
 RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
 verify also takes --precision bf16 [fp32], and --layers N to keep a large model's first layers.
 plan also takes --device-memory 80GB, for accelerators that this machine lacks.
-eval also takes --no-base, and --endpoint URL [--endpoint-model NAME] to score a server.
+eval also takes --no-base and --endpoint URL [--endpoint-model NAME] to score a server.
 export also takes --format gguf [--quantize q8_0 or q4_k_m], for llama.cpp and Ollama.
 chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
 
