@@ -6,7 +6,11 @@ from hp_testkit.tiny import FAMILIES
 from runs import assert_matches_plain_loop, steps_of, train
 
 LAYOUTS = {"fsdp2": (2, {}), "fsdp3": (3, {}), "hsdp2x2": (4, {"fsdp_config.dp_shard_size": 2})}
-EVERY_LAYOUT = ("llama", "qwen3", "gemma2", "gpt2", "mixtral")
+DEFAULT = {
+    "fsdp2": ("llama", "qwen3"),
+    "fsdp3": ("gemma2", "gpt2", "mixtral"),
+    "hsdp2x2": ("llama", "mixtral"),
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -16,9 +20,13 @@ def test_one_process_matches_the_plain_loop(family, models, config, chats):
     assert_matches_plain_loop(config, chats)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "family", [f if f in EVERY_LAYOUT else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
+    ("family", "layout"),
+    [
+        pytest.param(family, layout, marks=() if family in DEFAULT[layout] else pytest.mark.slow)
+        for family in FAMILIES
+        for layout in LAYOUTS
+    ],
 )
 def test_data_parallel_layouts_match_the_plain_loop(family, layout, models, config, chats):
     ranks, keys = LAYOUTS[layout]

@@ -116,6 +116,7 @@ def verify(words):
     return command("verify", *words, app=APP)
 
 
+@pytest.mark.slow
 @needs_traceable_experts
 def test_verify_covers_experts_and_every_loss_term(models, config):
     config |= {"model.name_or_path": models("qwen3_moe"), "model.mtp_depth": 1}

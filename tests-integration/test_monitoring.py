@@ -86,7 +86,7 @@ def test_local_norms_and_losses_are_each_ranks_own(keys, config, chats):
     [
         ("llama", 1, {"model.activation_checkpointing": "selective"}, None),
         ("llama", 4, sizes(pp=2), None),
-        ("mixtral", 4, sizes(tp=2, ep=2), None),
+        pytest.param("mixtral", 4, sizes(tp=2, ep=2), None, marks=pytest.mark.slow),
         pytest.param("llama", 2, {"graph.inductor_mode": "off"}, hp_graph_train.APP, marks=pytest.mark.slow),
     ],
     ids=["one", "pp+fsdp", "tp+ep+fsdp", "graph"],

@@ -12,23 +12,21 @@ from runs import assert_lora_matches_plain_peft, assert_matches_plain_loop, size
 AXES = ("dp", "tp", "cp", "pp", "ep")
 LAYOUTS = [(axis,) for axis in AXES] + list(combinations(AXES, 2)) + [("tp", "cp", "pp")]
 LORA = {"lora.rank": 4, "optimizer.lr": 0.1}
+# An axis alone is left to the slow tests where a pair here, or a case further down, covers it.
 DEFAULT = {
-    *("tp-llama-full", "cp-llama-lora", "pp-llama-full", "ep-mixtral-full", "dp-llama-lora"),
-    *(
-        "dp+tp-llama-lora",
-        "dp+cp-llama-full",
-        "dp+pp-mixtral-lora",
-        "dp+ep-mixtral-full",
-        "tp+cp-mixtral-full",
-    ),
-    *(
-        "tp+pp-llama-lora",
-        "tp+ep-mixtral-lora",
-        "cp+pp-mixtral-full",
-        "cp+ep-mixtral-lora",
-        "pp+ep-mixtral-full",
-    ),
-    "tp+cp+pp-llama-full",
+    "dp-llama-lora",
+    "cp-llama-lora",
+    "ep-mixtral-full",
+    "dp+tp-llama-lora",
+    "dp+cp-llama-full",
+    "dp+pp-mixtral-lora",
+    "dp+ep-mixtral-full",
+    "tp+cp-mixtral-full",
+    "tp+pp-llama-lora",
+    "tp+ep-mixtral-lora",
+    "cp+pp-mixtral-full",
+    "cp+ep-mixtral-lora",
+    "pp+ep-mixtral-full",
 }
 
 
