@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cpp import need_a_compiler
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hp_kernels import add_product
@@ -43,6 +43,7 @@ def test_two_products_and_a_bias_are_summed(
 
 
 @given(sizes, sizes, depths, *[st.booleans()] * 3)
+@example(6200, 17, 5, True, False, True)
 def test_a_gradient_reaches_its_fp32_sum(rows, columns, depth, a_turned, b_turned, overwrite):
     a, b = matrix(rows, depth, a_turned), matrix(depth, columns, b_turned)
     total = torch.full((rows, columns), torch.nan if overwrite else 3.0)

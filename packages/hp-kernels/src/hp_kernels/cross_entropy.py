@@ -1,6 +1,7 @@
-"""Cross-entropy's two passes over the logits as kernels that Inductor writes, with no fp32 copy of them.
+"""Cross-entropy's two passes over the logits, with no fp32 copy of them.
 
-This is for CUDA, and has never run on a GPU. The tests run it through Inductor's C++ backend.
+A CPU has them in C++. For CUDA, Inductor writes them; that has never run on a GPU, and the tests run it
+through Inductor's C++ backend.
 """
 
 import functools
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels._compat import mark_rows_dynamic
+from hp_kernels.cpu import softmax
 from hp_kernels.self_check import SelfCheck, require_close
 from hp_mesh import MeshContext
 
@@ -43,12 +45,16 @@ class FusedCrossEntropy:
         """
         if device.type in _DEVICES:
             _CHECK.decide(device, dtype, columns, scale, softcap, ranks=mesh)
+        elif device.type == "cpu":
+            softmax.CHECK.decide(ranks=mesh)
 
     def is_supported(self, logits: Tensor, scale: float, softcap: float | None) -> bool:
         """Return whether the kernel is for these logits [rows, columns], and has passed its self-check."""
+        if logits.device.type not in _DEVICES:
+            return softmax.is_supported(logits, softcap)
         rows, columns = logits.shape
         # Sizes 0 and 1 would each be compiled apart.
-        if logits.device.type not in _DEVICES or rows < 2 or columns < _MIN_COLUMNS:
+        if rows < 2 or columns < _MIN_COLUMNS:
             return False
         return _CHECK.passes(logits.device, logits.dtype, columns, scale, softcap)
 
@@ -56,6 +62,8 @@ class FusedCrossEntropy:
         self, logits: Tensor, scale: float, softcap: float | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return each row's largest score, its sum of exp(score - largest), and its sum of scores."""
+        if logits.device.type not in _DEVICES:
+            return softmax.statistics(logits, scale)
         found: tuple[Tensor, Tensor, Tensor] = _run_compiled(_statistics, logits, scale, softcap)
         return found
 
@@ -69,7 +77,10 @@ class FusedCrossEntropy:
         softcap: float | None,
     ) -> None:
         """Overwrite `logits` with their gradient."""
-        _run_compiled(_write_gradient, logits, targets.clone(), largest, *factors, scale, softcap)
+        if logits.device.type not in _DEVICES:
+            softmax.write_gradient(logits, targets, largest, factors, scale)
+        else:
+            _run_compiled(_write_gradient, logits, targets.clone(), largest, *factors, scale, softcap)
 
 
 def _scores(logits: Tensor, scale: float, softcap: float | None) -> Tensor:

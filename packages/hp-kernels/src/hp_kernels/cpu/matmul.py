@@ -29,7 +29,7 @@ _MIN_ROWS, _MAX_DEPTH = 32, 8192
 _MIN_UTILIZATION = 0.9
 # In a graph, a weight with fewer rows or columns is not worth the call of a custom operator.
 _MIN_SIZE_IN_GRAPH = 128
-_BLOCK = 1 << 21
+_BLOCK, _CACHED_ROWS = 1 << 21, 3072
 # So few columns, as an adapter's B has, fill the kernel's vectors better as rows.
 _NARROW = 16
 # For so few tokens, as in generation, MKL multiplies a large weight up to twice as fast from the left.
@@ -63,7 +63,10 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False)
     """Add `a @ b` to an fp32 sum. With `overwrite` the sum counts as zero, whatever its memory holds."""
     if total.is_contiguous() and bf16_matmul.is_supported([(a, b)]):
         if b.shape[1] > _NARROW or len(a) <= _NARROW:
-            bf16_matmul.add_products(total, [(a, b)], adds=not overwrite)
+            # The kernel reads `a` once for every 64 columns, so a head's must come in parts that stay cached.
+            for start in range(0, len(a), _CACHED_ROWS):
+                part = slice(start, start + _CACHED_ROWS)
+                bf16_matmul.add_products(total[part], [(a[part], b)], adds=not overwrite)
         else:
             turned = bf16_matmul.add_products(total.new_empty(total.T.shape), [(b.T, a.T)], adds=False)
             (total.copy_ if overwrite else total.add_)(turned.T)
