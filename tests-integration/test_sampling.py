@@ -117,6 +117,13 @@ def test_the_step_and_the_seed_change_the_draws_and_the_weights_are_borrowed(mod
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
+def test_sampling_can_be_profiled_and_takes_the_cpu_s_kernel(models):
+    trainer = Trainer({"model": {"name_or_path": models()}})
+    with torch.profiler.profile(record_shapes=True) as profile:
+        trainer.sample(["Hi"], max_new_tokens=2)
+    assert "hp::decode" in {event.name for event in profile.events()}
+
+
 @pytest.mark.parametrize(
     ("prompts", "options", "said"),
     [

@@ -1,5 +1,6 @@
 """Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
 
+from hp_kernels.attention.decode import decode_attention
 from hp_kernels.attention.op import attend
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.attention.workspace import attention_workspace
@@ -46,6 +47,7 @@ __all__ = [
     "check_attention",
     "check_cpu_layers",
     "convert_to_fp8",
+    "decode_attention",
     "dequantize",
     "document_ranges",
     "fused_embedding",

@@ -1,5 +1,6 @@
 """Batched generation on a transformers model, and the functions that score its answers."""
 
+from hp_sampling.attention import use_decode_kernel
 from hp_sampling.errors import SamplingError, ScoringError
 from hp_sampling.sampler import Sampler
 from hp_sampling.scoring.functions import (
@@ -36,4 +37,5 @@ __all__ = [
     "number_match",
     "suitable_metrics",
     "tool_call_match",
+    "use_decode_kernel",
 ]

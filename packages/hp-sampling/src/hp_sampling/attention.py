@@ -13,6 +13,18 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 NAME = "hp_sampling"
 
+DecodeKernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor | None]
+_decode_kernel: DecodeKernel | None = None
+
+
+def use_decode_kernel(kernel: DecodeKernel | None) -> None:
+    """Give every sampler a kernel for attention from single tokens, such as `hp_kernels.decode_attention`.
+
+    It takes the query, key, value, mask and scale of `scaled_dot_product_attention`, and may return None.
+    """
+    global _decode_kernel
+    _decode_kernel = kernel
+
 
 @dataclass(frozen=True)
 class Reach:
@@ -47,7 +59,11 @@ class Layer:
         if bias is not None:
             bias = (bias if count == 1 else bias.repeat(1, heads // groups, 1))[:, None]
         if self.softcap is None and self.sinks is None:
-            out = F.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
+            out = None
+            if _decode_kernel and count == 1 and bias is not None:
+                out = _decode_kernel(query, key, value, bias, self.scale)
+            if out is None:
+                out = F.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
             return out.reshape(batch, heads, count, -1)
         scores = (query @ key.mT).float() * self.scale
         if self.softcap is not None:

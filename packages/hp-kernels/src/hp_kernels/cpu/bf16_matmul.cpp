@@ -53,6 +53,9 @@ static void pack_b(const Matrix& b, i64 top, i64 depth, i64 left, i64 width, Pai
       __m512i block[16];
 #pragma GCC unroll 16
       for (i64 i = 0; i < 16; i++) block[i] = _mm512_maskz_loadu_epi16(n + i < width ? first(depth - k) : 0, from + (n + i) * b.column_step + k);
+      // These rows are too short for the CPU to see a stream in them, so the next sixteen are asked for.
+#pragma GCC unroll 16
+      for (i64 i = 0; i < 16; i++) __builtin_prefetch(from + (n + LANES + i) * b.column_step + k);
       transpose(block);
 #pragma GCC unroll 16
       for (i64 i = 0; i < 16; i++) _mm512_store_si512(panel + (k / 2 + i) * PANEL + n, block[i]);

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hp_kernels import decode_attention
 from hp_models import Family
-from hp_sampling import Completion, Prompt, Sampler
+from hp_sampling import Completion, Prompt, Sampler, use_decode_kernel
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.memory.estimate import GB
 from hp_trainer.trainer.model.preprocessor import Preprocessor
@@ -18,6 +19,9 @@ from hp_trainer.trainer.sampling.whole_model import WholeModel
 from hp_trainer.trainer.storage import Storage
 
 _MOST_CACHE_ON_A_CPU, _LEAST_CACHE = 2 * GB, GB // 8
+
+# hp-sampling depends on no other package, so it is given the kernel here.
+use_decode_kernel(decode_attention)
 
 
 class Sampling:

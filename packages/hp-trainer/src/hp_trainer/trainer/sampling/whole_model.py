@@ -52,11 +52,15 @@ class WholeModel:
         """Yield the transformers model with these weights, and let go of them afterwards."""
         model = self.model.model
         with ExitStack() as stack:
-            for name, parameter in model.named_parameters():
-                value = nn.Parameter(weights(name, self.dtypes[name]), requires_grad=False)
-                # The objects stay, so tied parameters stay tied.
-                torch.utils.swap_tensors(parameter, value)
-                stack.callback(torch.utils.swap_tensors, parameter, value)
+            values = {
+                parameter: nn.Parameter(weights(name, self.dtypes[name]), requires_grad=False)
+                for name, parameter in model.named_parameters()
+            }
+            # `swap_tensors` would refuse a tensor that the profiler has seen. Tied parameters get one value.
+            for module in model.modules():
+                for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                    setattr(module, name, values[parameter])
+                    stack.callback(setattr, module, name, parameter)
             if self.model.adapter:
                 self.model.adapter.add_token_rows(model, stack)
             yield model
