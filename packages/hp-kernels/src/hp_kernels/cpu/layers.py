@@ -88,7 +88,8 @@ def fused_rope(fallback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         by_token = query.transpose(1, 2), key.transpose(1, 2)
         learned = cos.requires_grad or sin.requires_grad
         if not learned and all(tokenwise.supports_rope(x, cos, sin) for x in by_token):
-            return tuple(_Rope.apply(x, cos, sin).transpose(1, 2) for x in by_token)
+            rotate = _Rope.apply if torch.is_grad_enabled() else tokenwise.rope
+            return tuple(rotate(x, cos, sin).transpose(1, 2) for x in by_token)
     return fallback(*args, **kwargs)
 
 
