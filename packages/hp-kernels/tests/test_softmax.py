@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hp_kernels import FusedCrossEntropy
-from hp_kernels.cpu import softmax
+from hp_kernels.cross_entropy import softmax
 
 HEAD = FusedCrossEntropy()
 

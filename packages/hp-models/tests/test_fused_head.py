@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import hp_models  # noqa: F401  (gives hp-losses the kernel)
 from hp_kernels import SelfCheck
-from hp_kernels import cross_entropy as fused_head
+from hp_kernels.cross_entropy import op as fused_head
 from hp_losses import VocabShard, chunked_cross_entropy
 from hp_testkit.ranks import run_ranks
 

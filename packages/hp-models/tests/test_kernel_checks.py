@@ -6,9 +6,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from test_fused_head import fuse_on_cpu
 
-from hp_kernels import SelfCheck, cross_entropy
+from hp_kernels import SelfCheck
 from hp_kernels.attention import tiled, varlen
 from hp_kernels.cpu import tokenwise
+from hp_kernels.cross_entropy import op as cross_entropy
 from hp_mesh import Layout, MeshContext
 from hp_models import ExecutionPath, ModelWithLoss
 from hp_testkit.ranks import run_ranks

@@ -14,7 +14,7 @@ from hp_kernels.cpu.layers import (
     fused_rope,
 )
 from hp_kernels.cpu.matmul import add_product, linear_forward, use_own_matmul
-from hp_kernels.cross_entropy import FusedCrossEntropy
+from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels._compat import mark_rows_dynamic
-from hp_kernels.cpu import softmax
+from hp_kernels.cross_entropy import softmax
 from hp_kernels.self_check import SelfCheck, require_close
 from hp_mesh import MeshContext
 
