@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hp_graph_train
+import hp_post_train
 import hp_text_sft
 import hp_vlm_sft
 
@@ -19,7 +20,7 @@ PAGES = [
         for page in sorted(ROOT.glob(f"{kind}.md"))
     ),
 ]
-APPS = {module.APP.name: module.APP for module in (hp_text_sft, hp_vlm_sft, hp_graph_train)}
+APPS = {module.APP.name: module.APP for module in (hp_text_sft, hp_vlm_sft, hp_graph_train, hp_post_train)}
 
 
 class Block(NamedTuple):

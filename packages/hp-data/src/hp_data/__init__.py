@@ -5,11 +5,11 @@ from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset, load_dataset
 from hp_data.dataset.report import Report, Sharing
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
-from hp_data.errors import DataError, RecordError
+from hp_data.errors import DataError, PreferenceData, RecordError
 from hp_data.packing.batches import Batch, pack
-from hp_data.packing.load_balancing import Packing
+from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.media import place_media
-from hp_data.parsing.reading import read_records
+from hp_data.parsing.reading import preference_kind, read_records
 from hp_data.schema.media import Attachment, MediaReader, as_parts
 from hp_data.schema.records import Medium, Message, Origin, Record
 from hp_data.schema.samples import Sample
@@ -32,6 +32,7 @@ __all__ = [
     "Message",
     "Origin",
     "Packing",
+    "PreferenceData",
     "Record",
     "RecordEncoder",
     "RecordError",
@@ -41,10 +42,12 @@ __all__ = [
     "Source",
     "adapt_tokenizer",
     "as_parts",
+    "fit_together",
     "load_dataset",
     "pack",
     "pin_source",
     "place_media",
+    "preference_kind",
     "printable",
     "read_records",
     "save_records",

@@ -30,6 +30,8 @@ class DataConfig:
     too_long: Literal["auto", "cut", "drop", "error"] = "auto"
     on_error: Literal["error", "skip"] = "error"
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    # What a record gives: its answers, a chosen and a rejected sample, or samples with a label.
+    learn_from: Literal["answers", "pairs", "labels"] = "answers"
     columns: Mapping[str, str] | Mapping[str, Any] = field(default_factory=dict)
     ignore_columns: Sequence[str] = ()
     encoding: str | None = None
@@ -50,10 +52,15 @@ class DataConfig:
             ("too_long", self.too_long, ("auto", "cut", "drop", "error")),
             ("on_error", self.on_error, ("error", "skip")),
             ("train_on", self.train_on, ("assistant", "last_turn", "all")),
+            ("learn_from", self.learn_from, ("answers", "pairs", "labels")),
             ("text_unit", self.text_unit or "line", ("line", "paragraph", "file")),
         ):
             if value not in choices:
                 raise DataError(f"data.{key}={value} is unknown.\nUse {', '.join(choices)}.")
+        if self.train_on == "all" and self.learn_from != "answers":
+            raise DataError(
+                "data.train_on=all makes targets of the prompt, and only answers are compared.\nRemove it."
+            )
         if isinstance(self.ignore_columns, str):
             object.__setattr__(self, "ignore_columns", (self.ignore_columns,))
         try:

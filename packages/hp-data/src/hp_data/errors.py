@@ -22,6 +22,14 @@ class RecordError(DataError):
 class Unsettled(RecordError):
     """The file needs a decision from the user. The parser adds the place, and raises it past `on_error`."""
 
+    def __init__(self, message: str, raised_as: type[DataError] = DataError) -> None:
+        super().__init__(message)
+        self.raised_as = raised_as
+
+
+class PreferenceData(DataError):
+    """The file holds preferences or labels, and was read for its answers alone."""
+
 
 def bad_record(origin: Origin, problem: str) -> DataError:
     """Return the error for a RecordError's message at a known place."""

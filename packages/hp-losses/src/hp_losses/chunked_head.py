@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hp_losses._compat import assert_without_waiting, is_fake, is_in_torch_dispatch_mode
+from hp_losses.distillation import Teacher, divergence_and_gradient
 from hp_losses.logits_loss import HeadOptions, loss_and_gradient
 from hp_losses.vocab_parallel import VocabShard, own_columns
 
 # A CPU turns so many logits into gradients at once, so that the fp32 copies stay in its cache.
 _CPU_BLOCK = 1 << 20
+# Elsewhere, a divergence is taken over so many at once, since it makes several fp32 copies.
+_DIVERGENCE_BLOCK = 1 << 25
 # A GPU's chunk holds so many bytes of logits.
 _GPU_CHUNK_BYTES = 1 << 29
 # A GPU's fast matmuls need rows of a multiple of 16 bytes, which a grown vocabulary's logits may not have.
@@ -29,7 +32,7 @@ class TokenLoss(NamedTuple):
 
     total: Tensor  # the weighted sum, z-loss included: a differentiable fp32 scalar
     per_row: Tensor  # [rows] each row's cross-entropy before weighting, detached
-    z_term: Tensor  # the z-loss's part of `total`, detached
+    z_term: Tensor  # the z-loss's part of `total`, or with a teacher the divergence's; detached
 
 
 def chunked_cross_entropy(
@@ -49,6 +52,7 @@ def chunked_cross_entropy(
     head_gradient: Tensor | None = None,
     linear: Linear | None = None,
     add_product: AddProduct | None = None,
+    teacher: Teacher | None = None,
 ) -> TokenLoss:
     """Return the cross-entropy of `softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap)`.
 
@@ -60,7 +64,10 @@ def chunked_cross_entropy(
     With `shard`, `head_weight` and `bias` are this rank's part. Every rank gets the whole loss, and
     the gradients of `hidden` and `added` are shares that add up over the ranks.
 
-    Three arguments are for eager code only. `linear` makes the logits in place of `F.linear`.
+    With `teacher`, the total is the weighted sum of the rows' divergences from it, and the cross-entropy
+    counts only `teacher.sft_weight` times. The teacher's logits are made in the same chunks.
+
+    That and three more arguments are for eager code only. `linear` makes the logits in place of `F.linear`.
     `head_gradient` is an fp32 sum that gains the head's gradient at once, so that this takes no memory of its
     own; the total must then enter the loss unscaled. `add_product(total, a, b)` adds `a @ b` to an fp32 sum;
     with it, `linear` makes the gradient of `hidden` too.
@@ -68,6 +75,8 @@ def chunked_cross_entropy(
     if hidden.ndim != 2 or not targets.shape == weights.shape == hidden.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, targets, weights))
         raise ValueError(f"expected hidden [rows, width], targets [rows] and weights [rows]; got {shapes}")
+    if teacher and (label_smoothing or z_loss or len(teacher.hidden) != len(hidden)):
+        raise ValueError("a teacher needs a hidden state for each row, and no label_smoothing or z_loss")
     start, size = (shard.start, shard.size) if shard else (0, head_weight.shape[0])
     chunk_rows = chunk_rows or _default_chunk_rows(hidden, size)
     columns = values = None
@@ -86,7 +95,13 @@ def chunked_cross_entropy(
     options = HeadOptions(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
     return TokenLoss(
         *_ChunkedHead.apply(
-            *learned, columns, targets, weights.float(), head_gradient, (linear, add_product), options
+            *learned,
+            columns,
+            targets,
+            weights.float(),
+            head_gradient,
+            (linear, add_product, teacher),
+            options,
         )
     )
 
@@ -120,19 +135,20 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *tensors, weights, head_sum, (linear, add_product), options = arguments
+        *tensors, weights, head_sum, (linear, add_product, teacher), options = arguments
         needed, head_sum = ctx.needs_input_grad[:4], head_sum if ctx.needs_input_grad[1] else None
-        if head_sum is None and linear is None:
+        if head_sum is None and linear is None and teacher is None:
             losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *options)
         else:
             losses, lse, *gradients = _in_chunks(
-                tensors, weights, needed, options, head_sum, linear or F.linear, add_product
+                tensors, weights, needed, options, head_sum, linear or F.linear, add_product, teacher
             )
         ctx.summed = head_sum is not None
         ctx.save_for_backward(*gradients)
-        z_term = options.z_loss * lse.square().dot(weights)
-        ctx.mark_non_differentiable(losses, z_term)
-        return losses.dot(weights) + z_term, losses, z_term
+        term = lse.dot(weights) if teacher else options.z_loss * lse.square().dot(weights)
+        ctx.mark_non_differentiable(losses, term)
+        cross_entropy = losses.dot(weights)
+        return (teacher.sft_weight * cross_entropy if teacher else cross_entropy) + term, losses, term
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -192,10 +208,12 @@ def _in_chunks(
     head_sum: Tensor | None,
     linear: Linear,
     add_product: AddProduct | None = None,
+    teacher: Teacher | None = None,
 ) -> list[Tensor]:
     """Return each row's loss and log-sum-exp, then the first four tensors' `needed` gradients.
 
-    The head's gradient is left out if it was added to `head_sum`.
+    With a teacher, the divergence stands in place of the log-sum-exp. The head's gradient is left out if it
+    was added to `head_sum`.
     """
     (hidden, head, bias, values, columns, targets), chunk_rows = tensors, options.chunk_rows
     if hidden.is_cpu and len(hidden):
@@ -204,10 +222,12 @@ def _in_chunks(
     losses, lse = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
     grad_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
     grad_values = values.new_empty(values.shape) if values is not None and needed[3] else None
-    grad_head, grad_bias = head_sum, None
+    grad_head, grad_bias, first_id = head_sum, None, options.vocab_start
     # Each block of a shard would cost a collective, and a run on fake tensors pays for each call.
     in_blocks = hidden.is_cpu and not options.group and not is_fake(hidden)
     block_rows = max(1, _CPU_BLOCK // len(head)) if in_blocks else chunk_rows
+    if teacher and not in_blocks:
+        block_rows = max(1, _DIVERGENCE_BLOCK // options.vocab_size)
     aligned, parts = len(head) - len(head) % _ALIGNMENT, [slice(None)]
     if 0 < aligned < len(head) and hidden.device.type in _UNALIGNED_IS_SLOW:
         parts = [slice(aligned), slice(aligned, None)]
@@ -220,12 +240,14 @@ def _in_chunks(
         )
         if values is not None and columns is not None:
             logits.index_add_(1, columns, values[rows])
-        blocks = (
-            t.split(block_rows) for t in (logits, targets[rows], weights[rows], losses[rows], lse[rows])
-        )
-        for block, block_targets, block_weights, block_losses, block_lse in zip(*blocks, strict=True):
-            found = loss_and_gradient(block, block_targets, block_weights if any(needed) else None, options)
-            block_losses[:], block_lse[:] = found
+        taught = teacher and teacher.logits(rows, slice(first_id, first_id + len(head)), linear)
+        for block in (slice(at, at + block_rows) for at in range(0, max(len(logits), 1), block_rows)):
+            wanted = targets[rows][block], weights[rows][block] if any(needed) else None
+            if teacher and taught is not None:
+                found = divergence_and_gradient(logits[block], taught[block], *wanted, teacher, options)
+            else:
+                found = loss_and_gradient(logits[block], *wanted, options)
+            losses[rows][block], lse[rows][block] = found
         if grad_hidden is not None:
             grad_hidden[rows] = (linear if add_product else F.linear)(
                 logits[:, parts[0]], head[parts[0]].T, None
@@ -243,7 +265,7 @@ def _in_chunks(
             grad_bias = _add(grad_bias, logits.sum(0, dtype=torch.float32))
         if grad_values is not None:
             grad_values[rows] = logits[:, columns]
-        del logits, block, blocks  # before the next chunk's are made
+        del logits, taught  # before the next chunk's are made
     grad_head = grad_head if head_sum is None else None
     gradients = (
         grad_hidden,

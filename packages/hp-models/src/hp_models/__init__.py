@@ -10,7 +10,7 @@ from hp_models.features.moe import RouterOutputs
 from hp_models.features.stateful import use_torch_operators
 from hp_models.features.vision import MediumInput
 from hp_models.forward.execution_path import ExecutionPath
-from hp_models.forward.inputs import ModelInputs
+from hp_models.forward.inputs import HeadTask, HiddenStates, ModelInputs, Reweighting
 from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
 from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
@@ -37,6 +37,8 @@ __all__ = [
     "Choices",
     "ExecutionPath",
     "Family",
+    "HeadTask",
+    "HiddenStates",
     "Inputs",
     "Lora",
     "LossNormalizer",
@@ -51,6 +53,7 @@ __all__ = [
     "Objective",
     "OutputFolder",
     "PretrainedLoader",
+    "Reweighting",
     "RouterOutputs",
     "Stage",
     "StartingWeights",

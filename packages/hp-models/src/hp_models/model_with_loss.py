@@ -94,6 +94,14 @@ class ModelWithLoss(nn.Module):
         return self._embedding_name
 
     @property
+    def head_parameters(self) -> dict[str, str]:
+        """The names of the head's `weight` and any `bias` or `token_rows`, before the model is laid out."""
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        head = self.model.get_submodule(self.head_name).named_parameters(recurse=False)
+        rows = self.adapter.head_rows if self.adapter else None
+        return {kind: names[p] for kind, p in head} | ({"token_rows": rows} if rows else {})
+
+    @property
     def capabilities(self) -> Capabilities:
         """What this model can do exactly."""
         packed = self.method.packed

@@ -7,7 +7,7 @@ from typing import Literal, TextIO
 
 from tqdm import tqdm
 
-from hp_monitor.sinks import Metrics
+from hp_monitor.sinks import Metrics, eval_loss_of, is_further_score
 
 _STEPS_FOR_TIME_LEFT = 50
 
@@ -41,9 +41,9 @@ class Console:
             if step % self._every == 0 or step == self._total:
                 self._report(step)
         if "eval/loss" in metrics:
-            others = [key for key in metrics if key.startswith("eval/") and key.split("/")[1] != "loss"]
+            others = [key for key in metrics if is_further_score(key)]
             scores = "".join(f"  {key.removeprefix('eval/')} {metrics[key]:.4g}" for key in others)
-            self.say(f"step {step}/{self._total}  eval loss {metrics['eval/loss']:.4f}{scores}")
+            self.say(f"step {step}/{self._total}  eval loss {metrics[eval_loss_of(metrics)]:.4f}{scores}")
 
     def say(self, line: str) -> None:
         """Print without breaking the bar."""

@@ -13,12 +13,13 @@ from typing import Any
 
 from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
-from hp_monitor.sinks import read_metrics, strictly
+from hp_monitor.sinks import eval_loss_of, is_further_score, read_metrics, strictly
 from hp_monitor.verdict import findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
-_LOSSES = ("training/total_loss", "eval/loss")
 _PLOTS = {
+    "Reward accuracy": ("training/reward_accuracy",),
+    "Reward margin": ("training/reward_margin",),
     "Gradient norm": ("training/grad_norm",),
     "Learning rate": ("training/lr",),
     "Tokens a second": ("performance/tokens_per_second",),
@@ -66,11 +67,16 @@ class Run:
         """Return one metric's value for each step that has it."""
         return {step: values[name] for step, values in self.steps.items() if name in values}
 
+    @property
+    def losses(self) -> tuple[str, str]:
+        """The names of the loss in training and in evaluation."""
+        return "training/total_loss", eval_loss_of({key for values in self.steps.values() for key in values})
+
     def summary(self) -> dict[str, Any]:
         losses, evaluations, speeds, mfus, memory, slowest, lags = (
             list(self.series(name).values())
             for name in (
-                *("training/total_loss", "eval/loss", "performance/tokens_per_second", "performance/mfu"),
+                *(*self.losses, "performance/tokens_per_second", "performance/mfu"),
                 *("memory/host_peak_rss_gb", "performance/slowest_rank", "performance/slowest_rank_lag"),
             )
         )
@@ -108,11 +114,11 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
     looks, title = list(zip(runs, names, cycle(_COLOURS))), escape(", ".join(names))
     marks = [entry["step"] for run in runs for entry in run.abnormal]
 
-    def plotted(heading: str, keys: Sequence[str]) -> str:
+    def plotted(heading: str, keys: Sequence[str] = ()) -> str:
         lines = [
-            Line(f"{name}: {key}", colour, points, key != keys[0])
+            Line(f"{name}: {key}", colour, points, index > 0)
             for run, name, colour in looks
-            for key in keys
+            for index, key in enumerate(keys or run.losses)
             if (points := run.series(key))
         ]
         return f"<section><h2>{escape(heading)}</h2>{plot(lines, marks)}</section>" if lines else ""
@@ -121,7 +127,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
     labels = [f"<h2>{escape(name)}</h2>" * (len(runs) > 1) for name in names]
     scored = [(label, run.scores) for label, run in zip(labels, runs, strict=True) if run.scores]
     logged = dict.fromkeys(key for run in runs for values in run.steps.values() for key in values)
-    metrics = [key for key in logged if key.startswith("eval/") and key.split("/")[1] != "loss"]
+    metrics = [key for key in logged if is_further_score(key)]
     curves = [plotted(key.replace("/", " ", 1), [key]) for key in metrics]
     page = [
         f"{_HEAD}{outcome.STYLE}</style><title>{title}</title><h1>",
@@ -129,12 +135,14 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         + "</h1>",
         *(
             label
-            + outcome.findings_html(findings(run.series(_LOSSES[0]), run.series(_LOSSES[1]), run.scores))
+            + outcome.findings_html(
+                findings(run.series(run.losses[0]), run.series(run.losses[1]), run.scores)
+            )
             for label, run in zip(labels, runs, strict=True)
         ),
         "<main>",
         *(f"<section>{label}{outcome.scores_html(scores)}</section>" for label, scores in scored),
-        plotted("Loss (dashed: evaluation)", _LOSSES),
+        plotted("Loss (dashed: evaluation)"),
         *curves[:1],
         "</main>",
         *(label + outcome.examples_html(scores) for label, scores in scored),

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -151,3 +151,13 @@ def _step_of(line: bytes) -> int:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):
         return -1
+
+
+def eval_loss_of(logged: Container[str]) -> str:
+    """Return the name of the evaluation's loss that compares with `training/total_loss`."""
+    return "eval/total_loss" if "eval/total_loss" in logged else "eval/loss"
+
+
+def is_further_score(name: str) -> bool:
+    """Return whether a metric is an evaluation's, and none of its losses."""
+    return name.startswith("eval/") and name.split("/")[1] not in ("loss", "total_loss")

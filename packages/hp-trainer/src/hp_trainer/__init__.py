@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from hp_trainer.app import App, Example
 from hp_trainer.cli.main import main
+from hp_trainer.config.needs import Needs, OtherModel
+from hp_trainer.config.schema import Config
 from hp_trainer.config.values import AppSection
 from hp_trainer.errors import InputError, StopTraining, TrainingError
 from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded
@@ -16,6 +18,8 @@ from hp_trainer.trainer.outputs import StepOutput, UpdateOutput
 
 if TYPE_CHECKING:
     from hp_trainer.algorithms.base import Algorithm
+    from hp_trainer.trainer.frozen.teacher import Distillation
+    from hp_trainer.trainer.losses.groups import GroupLoss
     from hp_trainer.trainer.trainer import Trainer
 
 __all__ = [
@@ -23,9 +27,14 @@ __all__ = [
     "App",
     "AppSection",
     "CheckpointSaved",
+    "Config",
+    "Distillation",
     "Event",
     "Example",
+    "GroupLoss",
     "InputError",
+    "Needs",
+    "OtherModel",
     "Result",
     "StepEnded",
     "StepOutput",
@@ -37,7 +46,12 @@ __all__ = [
     "train",
 ]
 
-_NEEDING_TORCH = {"Algorithm": "hp_trainer.algorithms.base", "Trainer": "hp_trainer.trainer.trainer"}
+_NEEDING_TORCH = {
+    "Algorithm": "hp_trainer.algorithms.base",
+    "Distillation": "hp_trainer.trainer.frozen.teacher",
+    "GroupLoss": "hp_trainer.trainer.losses.groups",
+    "Trainer": "hp_trainer.trainer.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

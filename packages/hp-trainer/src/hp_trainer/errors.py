@@ -17,6 +17,10 @@ class InputError(ValueError):
     """The input is bad, and a command exits with 2. The message gives the place, the cause and the fix."""
 
 
+class NeedsPostTraining(InputError):
+    """The data holds preferences or labels, which fine-tuning does not learn from."""
+
+
 class TrainingError(RuntimeError):
     """Training cannot go on, and a command exits with 1. The run's checkpoints are intact."""
 
@@ -62,13 +66,15 @@ def without_secrets(text: str) -> str:
 @contextmanager
 def as_input_errors() -> Iterator[None]:
     """Raise the other packages' refusals as InputError, and a lack of memory as TrainingError."""
-    from hp_data import DataError
+    from hp_data import DataError, PreferenceData
     from hp_mesh import MeshError
     from hp_models import ModelError
     from hp_sampling import SamplingError, ScoringError
 
     try:
         yield
+    except PreferenceData as error:
+        raise NeedsPostTraining(str(error)) from None
     except (DataError, MeshError, ModelError, SamplingError, ScoringError) as error:
         raise InputError(str(error)) from None
     except TrainingError:

@@ -23,6 +23,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_data.config import DataConfig
 from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
+from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError
 from hp_data.parsing.reading import refuse_stray_text
 from hp_data.schema.media import Attachment
@@ -31,6 +32,8 @@ from hp_data.schema.samples import Sample
 from hp_data.sources.locate import LocatedSource, locate
 from hp_data.wording import listed
 from hp_mesh import cache_root
+
+_LABELS = (Flag.LABELLED_GOOD, Flag.LABELLED_BAD)  # in the order of a pair's samples
 
 
 class TokenStore:
@@ -80,6 +83,9 @@ class TokenStore:
         samples = [
             Sample(np.array(self._tokens[at]), np.array(self._weights[at]), record, source) for at in ranges
         ]
+        flags = Flag(int(self.records["flags"][index]))
+        if labels := [flag == Flag.LABELLED_GOOD for flag in _LABELS if flag in flags]:
+            samples = [replace(s, label=label) for s, label in zip(samples, labels, strict=False)]
         if len(self._media):
             first = int(self._first_sample[index])
             with suppress(ValueError, TypeError):  # the hash below reports any damage

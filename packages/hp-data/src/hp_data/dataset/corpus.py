@@ -112,6 +112,11 @@ def _refuse_heavy_losses(store: TokenStore, config: DataConfig) -> None:
             )
         if (flags & int(Flag.LABELLED_BAD)).all():
             raise DataError(f"{store.name}: every answer is labelled bad.\nCheck data.columns.label.")
+        if (flags & int(Flag.EQUAL_ANSWERS)).all():
+            raise DataError(
+                f"{store.name}: the two answers of every pair are equal.\n"
+                "Check data.columns.chosen and data.columns.rejected."
+            )
         if longest > config.max_seq_len:
             raise DataError(
                 f"{store.name}: no record has a target left within {limit}.\n"

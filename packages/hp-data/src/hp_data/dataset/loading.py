@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig, Source
 from hp_data.dataset.corpus import Corpus, RecordNumbers
 from hp_data.dataset.order import Order, seeded_permutation
+from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError
 from hp_data.schema.samples import Sample
 from hp_data.wording import counted
@@ -42,6 +43,12 @@ class Dataset:
     def longest(self) -> int:
         """The number of tokens in the longest sample, evaluation included."""
         return max(int(store.lengths.max()) for store in self.corpus.stores + self.eval_corpus.stores)
+
+    @property
+    def label_counts(self) -> tuple[int, int]:
+        """The numbers of good and of bad answers in training. A pair has one of each."""
+        good, bad = (self.corpus.flagged(flag) for flag in (Flag.LABELLED_GOOD, Flag.LABELLED_BAD))
+        return int(good[self.records].sum()), int(bad[self.records].sum())
 
     @property
     def largest_token(self) -> int:

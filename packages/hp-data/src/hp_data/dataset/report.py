@@ -23,6 +23,7 @@ _SKIPPED_SHOWN = 20
 _BAR_WIDTH = 40
 _LOWERED_BY = {"image": "data.max_image_tokens", "video": "data.video_frames"}
 _TOKENS_TO_LOOK_AT = 1_000_000
+_VERDICTS = {"pairs": ("rejected", "chosen"), "labels": ("bad", "good")}
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Report:
             "duplicates": len(self._duplicates),
             "eval_overlap": len(self._overlap),
             "special_text": int(corpus.flagged(Flag.SPECIAL_TEXT).sum()),
+            "equal_pairs": int(corpus.flagged(Flag.EQUAL_ANSWERS).sum()),
             "longest": dataset.longest,
             "media": self._media(),
             "ignored_columns": sorted(
@@ -90,6 +92,7 @@ class Report:
                 "input_ids": sample.input_ids.tolist(),
                 "weights": sample.weights.tolist(),
             }
+            | ({} if sample.label is None else {"label": sample.label})
             for sample in self._first(show)
         ]
         return found | {"samples": samples} if show else found
@@ -110,6 +113,8 @@ class Report:
             f"training on {counted(len(dataset.records), 'record')}: {self._tokens:,} tokens, "
             f"{self._supervised:,} of them learned ({self._supervised / self._tokens:.0%})"
         )
+        if dataset.config.learn_from == "labels":
+            total += "; {:,} good answers and {:,} bad ones".format(*dataset.label_counts)
         if len(dataset.eval_records):
             total += f"; {counted(len(dataset.eval_records), 'record')} for evaluation"
         for kind, entry in self._media().items():
@@ -167,6 +172,8 @@ class Report:
                 text += f"{opening}{piece}{closing}" if weight else piece
                 text += f"(weight {weight:g})" if weight not in (0, 1) else ""
             counts = f"{len(sample)} tokens, {np.count_nonzero(sample.weights)} learned"
+            if sample.label is not None:
+                counts = f"{_VERDICTS[self._dataset.config.learn_from][sample.label]}, {counts}"
             shown.append(f"--- {one_line(str(self._corpus.origin(sample.record)))}: {counts}\n{text}")
         return shown
 
@@ -189,7 +196,9 @@ class Report:
         return found
 
     def _first(self, count: int) -> list[Sample]:
-        return self._corpus.samples(self._dataset.records[:count])[:count]
+        """A pair counts as one."""
+        samples = self._corpus.samples(self._dataset.records[:count])
+        return samples[:count] if self._dataset.config.learn_from == "answers" else samples
 
     def _trained(self, column: str) -> NDArray[Any]:
         return np.asarray(self._corpus.records[column][self._dataset.records])
@@ -215,9 +224,10 @@ def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:
         f"[was|were] cut to data.max_seq_len={limit}": kept & too_long,
         f"[was|were] dropped: over data.max_seq_len={limit}": ~kept & too_long,
         "[was|were] dropped: nothing in [it|them] is a target": ~(
-            kept | too_long | corpus.flagged(Flag.BROKEN | Flag.LABELLED_BAD)
+            kept | too_long | corpus.flagged(Flag.BROKEN | Flag.LABELLED_BAD | Flag.EQUAL_ANSWERS)
         ),
-        "[was|were] left out: labelled bad": corpus.flagged(Flag.LABELLED_BAD),
+        "[was|were] left out: labelled bad": ~kept & corpus.flagged(Flag.LABELLED_BAD),
+        "[was|were] left out: the two answers are equal": corpus.flagged(Flag.EQUAL_ANSWERS),
     }
     notes = {
         Flag.SPLIT: f"[was|were] split into samples of data.max_seq_len={limit}, and lose[s|] nothing",

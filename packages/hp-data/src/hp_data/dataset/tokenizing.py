@@ -20,10 +20,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
-from hp_data.encoding.encoder import Encoded, Encoder, Flag
+from hp_data.encoding.encoder import Encoded, Flag
+from hp_data.encoding.preference_encoder import encoder_for
 from hp_data.errors import DataError, RecordError, bad_record
+from hp_data.parsing.preference_records import parser_for
 from hp_data.parsing.reading import source_rows
-from hp_data.parsing.shapes import RecordParser
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import LocatedSource
@@ -91,6 +92,8 @@ def hash_of(samples: list[Sample]) -> int:
         )
         for attachment in sample.media:
             digest.update(attachment.digest.encode())
+        if sample.label is not None:
+            digest.update(bytes([sample.label]))
     return int.from_bytes(digest.digest())
 
 
@@ -108,8 +111,8 @@ class _Worker:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
         self.parser, self._encode, self._skip = (
-            RecordParser(config),
-            Encoder(tokenizer, config),
+            parser_for(config),
+            encoder_for(tokenizer, config),
             config.on_error == "skip",
         )
         self.media = config.media

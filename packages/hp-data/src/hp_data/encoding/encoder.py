@@ -42,6 +42,8 @@ class Flag(IntFlag):
     LABELLED_BAD = auto()
     NAME_UNSEEN = auto()  # the template does not write a speaker's name
     REASONING_AS_TEXT = auto()  # the template has no place for the reasoning in a column
+    LABELLED_GOOD = auto()  # With LABELLED_BAD too, it is a pair.
+    EQUAL_ANSWERS = auto()
 
 
 @dataclass(frozen=True)

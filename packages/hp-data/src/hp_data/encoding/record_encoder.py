@@ -10,9 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.advice import OFF_PROMPT
-from hp_data.encoding.encoder import Encoded, Encoder, Flag
+from hp_data.encoding.encoder import Encoded, Flag
+from hp_data.encoding.preference_encoder import encoder_for
 from hp_data.errors import RecordError, bad_record
-from hp_data.parsing.shapes import RecordParser
+from hp_data.parsing.preference_records import parser_for
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import MemoryOrigin, Origin, Record
 from hp_data.schema.samples import Sample
@@ -38,8 +39,8 @@ class RecordEncoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
         self._config = config
-        self._parser = RecordParser(config, prefer_token_ids=True)
-        self._encoder = Encoder(tokenizer, config)
+        self._parser = parser_for(config, prefer_token_ids=True)
+        self._encoder = encoder_for(tokenizer, config)
 
     def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
         """Return one record's samples, which may be none. A bad record raises RecordError."""
@@ -67,7 +68,9 @@ class RecordEncoder:
                 losses.setdefault("[was|were] skipped", []).append(f"{origin}: {first_line(error)}")
                 continue
             outcomes = list(record.warnings)
-            if Flag.LABELLED_BAD in encoded.flags:
+            if Flag.EQUAL_ANSWERS in encoded.flags:
+                outcomes.append("[was|were] left out for having two equal answers")
+            elif Flag.LABELLED_BAD in encoded.flags and not encoded.samples:
                 outcomes.append("[was|were] left out for being labelled bad")
             elif not encoded.samples:
                 outcomes.append(f"[was|were] dropped for being over {limit}")
@@ -90,7 +93,7 @@ class RecordEncoder:
 
     def question(self, row: Mapping[str, Any], origin: Origin) -> Record:
         """Parse a record that is to be answered, and not learned. A bad one raises RecordError."""
-        return RecordParser(self._config, prefer_token_ids=True, to_learn=False).parse(plain_row(row), origin)
+        return parser_for(self._config, prefer_token_ids=True, to_learn=False).parse(plain_row(row), origin)
 
     def prompt(self, record: Record) -> tuple[list[int], list[Attachment]]:
         """Return the tokens that an answer to the record would follow, and their media."""
@@ -126,7 +129,7 @@ class RecordEncoder:
                 f"Set data.max_seq_len={encoded.length}, or data.too_long to cut or drop."
             )
         dropped = Flag.TOO_LONG in encoded.flags and self._config.too_long != "auto"
-        if not (encoded.samples or dropped or Flag.LABELLED_BAD in encoded.flags):
+        if not (encoded.samples or dropped or encoded.flags & (Flag.LABELLED_BAD | Flag.EQUAL_ANSWERS)):
             raise RecordError(
                 "the record has no target.\n"
                 "A conversation needs an assistant turn with a weight above 0, and text must not be blank."

@@ -3,8 +3,9 @@
 import heapq
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -16,6 +17,9 @@ from hp_data.schema.samples import Sample
 _ATTENTION_PARITY = 8192
 # One more micro-batch costs about as much as this many tokens.
 _BATCH_COST = 64
+
+# It divides some of a step's samples into the units that stay together: whole groups, and single samples.
+Units = Callable[[Sequence[Sample]], list[PrefixSharedPack]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,22 +37,33 @@ class Packing:
     equal_lengths: bool = False  # a rank's micro-batches are padded to one length
     min_shared: int | None = None  # the shortest run of common tokens to compute once; None shares nothing
     media_tokens: Collection[int] = ()  # the token ids that image and video features replace
+    group_size: int = 1  # so many consecutive samples share a micro-batch, if they fit into one
 
 
 def micro_batches(
     samples: Sequence[Sample], packing: Packing, rank: int, ranks: int
 ) -> list[PrefixSharedPack]:
     """Return the samples of each micro-batch of `rank`. An empty pack becomes a micro-batch of padding."""
-    shards = _balance(samples, ranks, packing)
-    local = _split(shards[rank], packing)
-    count = max(len(_split(shard, packing)) for shard in shards) if packing.equal_counts else len(local)
+    units = _units_of(samples, packing)
+    shards, split = _balance(samples, ranks, packing, units), partial(_split, packing=packing, units=units)
+    local = split(shards[rank])
+    count = max(len(split(shard)) for shard in shards) if packing.equal_counts else len(local)
     count = round_up(max(count, packing.min_count), packing.count_multiple)
     if packing.equal_lengths and count:
         # Micro-batches of similar length need the least padding.
-        even = [_split(group, packing) for group in _balance(shards[rank].samples, count, packing)]
+        even = [split(group) for group in _balance(shards[rank].samples, count, packing, units)]
         if all(len(groups) <= 1 for groups in even):
             local = [group for groups in even for group in groups]
     return local + [PrefixSharedPack()] * (count - len(local))
+
+
+def fit_together(samples: Sequence[Sample], packing: Packing) -> bool:
+    """Return whether one micro-batch can hold these samples. If they are a group, one then does."""
+    if len(samples) == 1:
+        return True
+    if len(samples) > (packing.max_samples or np.inf) or any(_goes_alone(s, packing) for s in samples):
+        return False
+    return _share_prefixes(samples, packing).computed_tokens <= (packing.max_tokens or np.inf)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -59,6 +74,20 @@ def _share_prefixes(samples: Sequence[Sample], packing: Packing) -> PrefixShared
     return PrefixSharedPack.of(samples, packing.min_shared, packing.media_tokens)
 
 
+def _units_of(samples: Sequence[Sample], packing: Packing) -> Units:
+    size, group_of = packing.group_size, dict[int, PrefixSharedPack]()
+    for group in (samples[at : at + size] for at in range(0, len(samples) if size > 1 else 0, size)):
+        if fit_together(group, packing):
+            group_of |= dict.fromkeys(map(id, group), _share_prefixes(group, packing))
+
+    def units(some: Sequence[Sample]) -> list[PrefixSharedPack]:
+        found = [group_of.get(id(sample)) or PrefixSharedPack([sample], [0]) for sample in some]
+        distinct = {id(unit): unit for unit in found}.values()
+        return sorted(distinct, key=lambda unit: unit.computed_tokens, reverse=True)
+
+    return units
+
+
 def _cost(length: int) -> int:
     return length * (_ATTENTION_PARITY + length)
 
@@ -67,20 +96,20 @@ def _load(shard: PrefixSharedPack) -> int:
     return sum(_cost(len(sample)) for sample in shard.samples) - sum(map(_cost, shard.shared))
 
 
-def _balance(samples: Sequence[Sample], ranks: int, packing: Packing) -> list[PrefixSharedPack]:
+def _balance(samples: Sequence[Sample], ranks: int, packing: Packing, units: Units) -> list[PrefixSharedPack]:
     """Divide the samples among the ranks, so that the busiest rank finishes as early as possible.
 
-    One candidate gives each sample, longest first, to the rank with the least load. The other keeps samples
+    One candidate gives each unit, longest first, to the rank with the least load. The other keeps samples
     with a common prefix together.
     """
     assigned: list[list[Sample]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for sample in sorted(samples, key=len, reverse=True):
+    for unit in units(samples):
         load, rank = loads[0]
-        assigned[rank].append(sample)
-        heapq.heapreplace(loads, (load + _cost(len(sample)), rank))
+        assigned[rank] += unit.samples
+        heapq.heapreplace(loads, (load + _load(unit), rank))
     candidates = [[_share_prefixes(shard, packing) for shard in assigned]]
-    if ranks > 1 and any((whole := _share_prefixes(samples, packing)).shared):
+    if ranks > 1 and packing.group_size == 1 and any((whole := _share_prefixes(samples, packing)).shared):
         candidates.append(_balanced_slices(whole, ranks))
     return min(candidates, key=lambda shards: sorted(map(_load, shards), reverse=True))
 
@@ -105,10 +134,11 @@ def _balanced_slices(whole: PrefixSharedPack, count: int) -> list[PrefixSharedPa
     return [whole.slice(start, end) for start, end in pairwise(edges)]
 
 
-def _split(shard: PrefixSharedPack, packing: Packing) -> list[PrefixSharedPack]:
+def _split(shard: PrefixSharedPack, packing: Packing, units: Units) -> list[PrefixSharedPack]:
     """Split one rank's samples into micro-batches within the limits, in the cheaper of two ways."""
-    groups = [_share_prefixes(group, packing) for group in _first_fit_decreasing(shard.samples, packing)]
-    candidates = [groups, _cheapest_slices(shard, packing)] if any(shard.shared) else [groups]
+    groups = [_share_prefixes(group, packing) for group in _first_fit(units(shard.samples), packing)]
+    may_slice = packing.group_size == 1 and any(shard.shared)
+    candidates = [groups, _cheapest_slices(shard, packing)] if may_slice else [groups]
     return min(candidates, key=lambda packs: sum(pack.computed_tokens + _BATCH_COST for pack in packs))
 
 
@@ -116,19 +146,20 @@ def _goes_alone(sample: Sample, packing: Packing) -> bool:
     return packing.alone_above is not None and len(sample) > packing.alone_above
 
 
-def _first_fit_decreasing(samples: Sequence[Sample], packing: Packing) -> list[list[Sample]]:
-    longest_first = sorted(samples, key=len, reverse=True)
+def _first_fit(longest_first: Sequence[PrefixSharedPack], packing: Packing) -> list[list[Sample]]:
     groups: list[list[Sample]] = []
     room: dict[int, float] = {}  # the tokens left in each group that is not full
-    for sample in longest_first:
-        index = next((index for index, left in room.items() if left >= len(sample)), len(groups))
+    most, shortest = packing.max_samples or np.inf, longest_first[-1].computed_tokens if longest_first else 0
+    for unit in longest_first:
+        tokens, alone = unit.computed_tokens, _goes_alone(unit.samples[0], packing)
+        fitting = (at for at, left in room.items() if left >= tokens and len(groups[at]) + len(unit) <= most)
+        index = len(groups) if alone else next(fitting, len(groups))
         if index == len(groups):
             groups.append([])
             room[index] = packing.max_tokens or np.inf
-        groups[index].append(sample)
-        room[index] -= len(sample)
-        full = len(groups[index]) == packing.max_samples or room[index] < len(longest_first[-1])
-        if full or _goes_alone(sample, packing):
+        groups[index] += unit.samples
+        room[index] -= tokens
+        if alone or len(groups[index]) == most or room[index] < shortest:
             del room[index]
     return groups
 

@@ -52,6 +52,11 @@ _SCORES = {
     *("coherence", "quality", "stars", "weight"),
 }
 _NOT_OF_THE_ANSWER = {"language", "lang", "input", "prompt", "question", "difficulty", "id", "count", "model"}
+# A column with one of these words in its name says something about a pair, and is not its prompt.
+NO_PROMPT = {
+    *("system", "tools", "chosen", "rejected", "note", "notes", "comment", "comments", "reason", "rationale"),
+    *("reasoning", "explanation", "feedback", "critique", "answer", "response", "output", "label"),
+}
 _TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -64,7 +69,7 @@ def words_of(name: str) -> tuple[str, ...]:
 def sides_of(fields: Fields) -> tuple[str | None, str | None]:
     """Return the columns that hold a pair's chosen and its rejected answer, each where there is one."""
     answers = [name for name in fields.unread if name in _CHOSEN or name in _REJECTED]
-    answers = [name for name in answers if fields.holds(name) and not _is_flag(fields.values[name])]
+    answers = [name for name in answers if fields.holds(name) and not is_flag(fields.values[name])]
     chosen, rejected = ([name for name in answers if name in side] for side in (_CHOSEN, _REJECTED))
     if not chosen and not rejected and fields.holds("chosen") and fields.holds("rejected"):
         return "chosen", "rejected"
@@ -125,7 +130,7 @@ def as_context(turns: list[Message]) -> list[Message]:
     return [replace(turn, weight=0.0) if turn.role == "assistant" else turn for turn in turns]
 
 
-def _is_flag(value: Any) -> bool:
+def is_flag(value: Any) -> bool:
     return _word(value) in ("true", "false")
 
 

@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError, bad_record
+from hp_data.parsing.preference_records import parser_for
 from hp_data.parsing.shapes import RecordParser
 from hp_data.schema.records import Origin, Record
 from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of
@@ -17,6 +19,7 @@ from hp_data.sources.rows import ReadOptions, Row
 from hp_data.wording import listed, setting
 
 _FILES_IN_A_HINT = 6
+_ROWS_TRIED = 100
 
 
 def read_records(
@@ -28,7 +31,7 @@ def read_records(
     answered, `to_learn=False` lists such a column in `unused_columns` instead.
     """
     config = config or DataConfig()
-    parser = RecordParser(config, to_learn=to_learn)
+    parser = parser_for(config, to_learn=to_learn)
     with locate(address, evaluation=True) as found:
         refuse_stray_text(found, config)
         for _, part_origin, row in source_rows(found, config):
@@ -40,11 +43,23 @@ def read_records(
                     raise bad_record(origin, str(error)) from None
 
 
+def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "labels"] | None:
+    """Return whether a source begins with preference pairs or with labelled answers, if with either."""
+    parser = parser_for(replace(config, learn_from="labels", train_on="assistant"), to_learn=False)
+    with locate(address, evaluation=False) as found:
+        for _, origin, row in islice(source_rows(found, config), _ROWS_TRIED):
+            with suppress(RecordError):
+                record = parser.parse(row.value, replace(origin, line=row.line, row=row.number), row.noted)
+                if record.label is not None:
+                    return "pairs" if record.rejected else "labels"
+    return None
+
+
 def records_at(
     address: str, config: DataConfig, wanted: Collection[int], *, evaluation: bool
 ) -> list[Record]:
     """Return the records at these indices of a source that has been tokenized, to be answered."""
-    parser = RecordParser(config, to_learn=False)
+    parser = parser_for(config, to_learn=False)
     with locate(address, evaluation=evaluation) as found:
         rows = enumerate(islice(source_rows(found, config), max(wanted) + 1))
         return [
@@ -67,7 +82,7 @@ def refuse_stray_text(found: LocatedSource, config: DataConfig) -> None:
     texts = [part for part in found.parts if suffix_of(part.origin.file) in DOCUMENT_SUFFIXES]
     if not found.is_folder or not texts or len(texts) == len(found.parts):
         return
-    parser, options = RecordParser(config, to_learn=False), _options(found, config)
+    parser, options = parser_for(config, to_learn=False), _options(found, config)
 
     def holds_text(part: Part) -> bool:
         row = next(part.rows(options), None)

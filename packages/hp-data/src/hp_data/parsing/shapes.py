@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hp_data.config import DataConfig
-from hp_data.errors import DataError, RecordError, Unsettled
+from hp_data.errors import PreferenceData, RecordError, Unsettled
 from hp_data.parsing import preferences
 from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, maybe_data
 from hp_data.parsing.logs import REQUESTS, reply_turns, with_request_unwrapped
@@ -63,7 +63,7 @@ _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _PARTS_IN_TEXT = re.compile(r"""\s*(\[\s*\{\s*["'](type|text)|\{\s*["'](parts|role))["']\s*:""")
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """A row's shape and content. A pair also has the columns of its prompt and of its answer."""
 
     shape: str
@@ -80,7 +80,8 @@ class RecordParser:
     """
 
     def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
-        self._columns, self._system = ColumnMap(config.columns), config.system
+        self._columns = ColumnMap(config.columns, of_pairs=config.learn_from != "answers")
+        self._system = config.system
         self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
         self._ignored, self._to_learn = tuple(config.ignore_columns), to_learn
         self.ignored_columns = frozenset(name.strip().lower() for name in self._ignored)
@@ -115,7 +116,8 @@ class RecordParser:
                 "If it is a table, give it a header, and map that with data.columns."
             ) from None
         except Unsettled as error:
-            raise DataError(f"{origin}: {error}" if origin.line or origin.row else str(error)) from None
+            place = f"{origin}: " if origin.line or origin.row else ""
+            raise error.raised_as(f"{place}{error}") from None
         unused = (*unused_fields(fields), *(name for name in noted if name.lower() not in fields.names))
         columns = {} if self._to_learn else row
         return replace(record, unused_columns=unused, warnings=tuple(fields.warnings), columns=columns)
@@ -124,7 +126,7 @@ class RecordParser:
         if self._is_token_ids(fields, mapped):
             prompt, completion = (parse_token_ids(fields.take(name), name) for name in ID_COLUMNS)
             return Record(origin, "token ids", prompt_ids=prompt, completion_ids=completion)
-        found = self._mapped(fields) or self._detected(fields)
+        found = self._content(fields)
         if not isinstance(found.content, str):
             record = self._conversation(found.content, fields, Record(origin, found.shape), mapped)
         elif self._takes_media and (media := fields.find(*_MEDIA)):
@@ -139,6 +141,9 @@ class RecordParser:
             if not mapped:
                 refuse_lost_content(fields, said, settled, self._ignored, found.prompt, found.answer)
         return record
+
+    def _content(self, fields: Fields) -> Found:
+        return self._mapped(fields) or self._detected(fields)
 
     def _conversation(self, turns: list[Message], fields: Fields, record: Record, mapped: bool) -> Record:
         """Complete a record with its turns, and with the columns that any conversation may have."""
@@ -171,13 +176,16 @@ class RecordParser:
         label = self._label(fields)
         return replace(
             record,
-            messages=tuple(preferences.as_context(turns) if label is False else turns),
+            messages=tuple(self._as_labelled(turns, label)),
             tools=tools,
             template_kwargs=kwargs,
             absent_columns=tuple(fields.absent),
             label=label,
             reasoning_from_column=turns[-1].reasoning != own_reasoning,
         )
+
+    def _as_labelled(self, turns: list[Message], label: bool | None) -> list[Message]:
+        return preferences.as_context(turns) if label is False else turns
 
     def _is_token_ids(self, fields: Fields, mapped: bool) -> bool:
         if all(fields.values.get(name) in (None, "") for name in ID_COLUMNS):
@@ -241,11 +249,11 @@ class RecordParser:
             )
         return turns
 
-    def _mapped(self, fields: Fields) -> _Found | None:
+    def _mapped(self, fields: Fields) -> Found | None:
         """Return the content as `data.columns` maps it, or None if it maps none."""
         columns = self._columns
         if "text" in columns:
-            return _Found("data.columns", as_text(columns.value(fields, "text"), columns.name("text")))
+            return Found("data.columns", as_text(columns.value(fields, "text"), columns.name("text")))
         is_pair = "rejected" in columns and columns.name("rejected") not in self.ignored_columns
         if is_pair and "assistant" not in columns and self._to_learn:
             chosen = columns.name("chosen") if "chosen" in columns else "chosen"
@@ -253,21 +261,25 @@ class RecordParser:
         role = next((role for role in ("assistant", "chosen") if role in columns), None)
         if not role and "messages" not in columns:
             return None
-        answer, prompt = columns.value(fields, role) if role else None, None
-        if "messages" in columns:
-            prompt = parse_turns(columns.value(fields, "messages"), columns.name("messages"), fields)
-        elif "user" in columns:
-            prompt = _side(columns.value(fields, "user"), "user", columns.name("user"), fields)
+        answer, prompt = columns.value(fields, role) if role else None, self._mapped_prompt(fields)
         if not role:
             self._refuse_preference(fields, prompt)
-            return _Found("data.columns", prompt or [])
+            return Found("data.columns", prompt or [])
         name = columns.name(role)
         if role == "chosen" or name in preferences.CHOSEN:
-            return _Found("data.columns", _chosen_alone(fields, answer, name, prompt))
-        prompt = _detected_prompt(fields, answer) if prompt is None else prompt
+            return Found("data.columns", _chosen_alone(fields, answer, name, prompt))
+        prompt = detected_prompt(fields, answer) if prompt is None else prompt
         if not prompt:
             raise unknown_shape(fields)
-        return _Found("data.columns", joined(prompt, _side(answer, "assistant", name, fields)))
+        return Found("data.columns", joined(prompt, _side(answer, "assistant", name, fields)))
+
+    def _mapped_prompt(self, fields: Fields) -> list[Message] | None:
+        columns = self._columns
+        if "messages" in columns:
+            return parse_turns(columns.value(fields, "messages"), columns.name("messages"), fields)
+        if "user" in columns:
+            return _side(columns.value(fields, "user"), "user", columns.name("user"), fields)
+        return None
 
     def _refuse_preference(self, fields: Fields, turns: list[Message] | None) -> None:
         """Raise Unsettled for a preference pair, unless `turns` already end on its chosen answer."""
@@ -281,7 +293,7 @@ class RecordParser:
         has_prompt = has_prompt or bool(isinstance(value, str) and preferences.transcript_turns(value))
         raise _preference_data(fields, chosen, rejected, has_prompt=has_prompt)
 
-    def _detected(self, fields: Fields) -> _Found:
+    def _detected(self, fields: Fields) -> Found:
         """Return the content of the first known shape that fits the columns."""
         if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
             shape, turns = (
@@ -290,10 +302,10 @@ class RecordParser:
             )
             self._refuse_preference(fields, turns)
             if not turns or turns[-1].role == "assistant":
-                return _Found(shape, turns)
+                return Found(shape, turns)
             if chosen := preferences.sides_of(fields)[0]:
-                return _Found(shape, _chosen_alone(fields, fields.take(chosen), chosen, turns))
-            return _Found(shape, joined(turns, _reply(fields)))
+                return Found(shape, _chosen_alone(fields, fields.take(chosen), chosen, turns))
+            return Found(shape, joined(turns, _reply(fields)))
         pairs = [
             pair for pair in _PAIRS if pair[1] in fields.values and any(a in fields.values for a in pair[2])
         ]
@@ -310,13 +322,13 @@ class RecordParser:
                 return found
         self._refuse_preference(fields, None)
         if not fields.holds("text") and (chosen := preferences.sides_of(fields)[0]):
-            return _Found("prompt/chosen", _chosen_alone(fields, fields.take(chosen), chosen, None))
+            return Found("prompt/chosen", _chosen_alone(fields, fields.take(chosen), chosen, None))
         refuse_single_turn(fields)
         # Beside an answer or an instruction, `text` is one side of a pair and not the whole.
         if "text" in fields.values and not fields.find(*_ANSWERS, "instruction", "prompt", "question"):
             if isinstance(text := fields.take("text"), list | dict):
                 raise RecordError("text is a list or an object.\nGive a string, or map data.columns.")
-            return _Found("text", as_text(text, "text"))
+            return Found("text", as_text(text, "text"))
         if (column := fields.find(*_PROMPTS)) and (answer := fields.find(*_RARER_ANSWERS, *_ANSWERS)):
             return _pair(fields, f"{fields.names[column]}/{fields.names[answer]}", column, (answer,))
         for column in _CONVERSATIONS:
@@ -333,7 +345,7 @@ def _gemini_column(fields: Fields) -> str | None:
     return "contents" if isinstance(value, list) and value and isinstance(value[0], dict) else None
 
 
-def _pair(fields: Fields, shape: str, column: str, answers: tuple[str, ...]) -> _Found:
+def _pair(fields: Fields, shape: str, column: str, answers: tuple[str, ...]) -> Found:
     answer = fields.find(*answers) or next(name for name in answers if name in fields.values)
     unread = list(filter(fields.holds, fields.unread))
     prompt = parse_prompt(fields, column, fields.values[answer])
@@ -341,7 +353,7 @@ def _pair(fields: Fields, shape: str, column: str, answers: tuple[str, ...]) -> 
     # A pattern cannot stand for turns, so such a prompt gets no advice that maps it.
     in_text = len(prompt) == 1 and isinstance(maybe_data(fields.values[column]), str)
     turns = joined(prompt, parse_answer(fields, answer))
-    return _Found(shape, turns, tuple(used) if in_text else (), fields.names[answer])
+    return Found(shape, turns, tuple(used) if in_text else (), fields.names[answer])
 
 
 def _reply(fields: Fields) -> list[Message]:
@@ -355,7 +367,7 @@ def _reply(fields: Fields) -> list[Message]:
     return []
 
 
-def _detected_prompt(fields: Fields, answer: Any) -> list[Message]:
+def detected_prompt(fields: Fields, answer: Any) -> list[Message]:
     if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
         return parse_turns(fields.take(column), column, fields)
     return parse_prompt(fields, column, answer) if (column := fields.find(*_PROMPTS)) else []
@@ -366,15 +378,20 @@ def _side(value: Any, role: str, column: str, fields: Fields) -> list[Message]:
     return turns_in(value, role, column, fields) or [Message(role, as_text(value, column))]
 
 
-def _chosen_alone(fields: Fields, value: Any, column: str, prompt: list[Message] | None) -> list[Message]:
-    """Return the conversation that ends on a pair's chosen answer, which alone is learned."""
+def answer_turns(fields: Fields, value: Any, column: str) -> list[Message]:
+    """Return the turns in one side of a preference pair, which may bring the prompt with them."""
     if is_turn(data := maybe_data(value)):
         value = data
     answer = preferences.transcript_turns(value) if isinstance(value, str) else []
-    answer = answer or _side(value, "assistant", column, fields)
+    return answer or _side(value, "assistant", column, fields)
+
+
+def _chosen_alone(fields: Fields, value: Any, column: str, prompt: list[Message] | None) -> list[Message]:
+    """Return the conversation that ends on a pair's chosen answer, which alone is learned."""
+    answer = answer_turns(fields, value, column)
     if prompt is None:
         is_whole = any(turn.role == "user" for turn in answer)
-        if not (prompt := [] if is_whole else _detected_prompt(fields, value)) and not is_whole:
+        if not (prompt := [] if is_whole else detected_prompt(fields, value)) and not is_whole:
             raise RecordError(f"{column} has no prompt.\nName its column in data.columns.user.")
     return preferences.last_answer_only(joined(preferences.as_context(prompt), answer))
 
@@ -394,5 +411,6 @@ def _preference_data(fields: Fields, chosen: str, rejected: str, *, has_prompt: 
         else:
             advice += " and name the prompt's column in data.columns.user."
     return Unsettled(
-        f"this is preference data ({chosen} and {rejected}), and fine-tuning learns one answer.\n{advice}"
+        f"this is preference data ({chosen} and {rejected}), and fine-tuning learns one answer.\n{advice}",
+        PreferenceData,
     )

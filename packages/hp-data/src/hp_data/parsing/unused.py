@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from hp_data.errors import RecordError, Unsettled
+from hp_data.errors import PreferenceData, RecordError, Unsettled
 from hp_data.parsing.fields import Fields, as_text, maybe_data, texts_in
 from hp_data.parsing.preferences import REJECTED, is_score, truth, verdict, words_of
 from hp_data.schema.records import Message
@@ -116,7 +116,8 @@ def refuse_bad_label(row: Fields, said: Said, settled: Collection[str], ignored:
                 "as bad, and fine-tuning would teach it.\n"
                 f"To train on the good answers alone, set {setting('columns.label', shown)}\n"
                 f"Only if {shown} says nothing about the answer, add it to data.ignore_columns"
-                + (f", beside {listed(ignored)}." if ignored else ".")
+                + (f", beside {listed(ignored)}." if ignored else "."),
+                PreferenceData,
             )
 
 

@@ -105,11 +105,12 @@ class Record:
     absent_columns: tuple[str, ...] = ()  # the optional keys of `columns` whose column this row lacks
     prompt_ids: tuple[int, ...] = ()
     completion_ids: tuple[int, ...] = ()
-    label: bool | None = None  # whether the column in `columns["label"]` calls the answer good
+    label: bool | None = None  # whether the label's column calls the answer good
     reasoning_from_column: bool = False  # the last answer's reasoning stood in a column of its own
     warnings: tuple[str, ...] = ()  # each continues "2 records ...", as `counted` takes it
     # The row as it was read. Only records that are read to be answered have it.
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    rejected: "Record | None" = None  # in a preference pair, the same with the worse answer
 
     @property
     def system(self) -> str | None:

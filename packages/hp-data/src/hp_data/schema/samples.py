@@ -1,6 +1,6 @@
 """A tokenized training sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +20,17 @@ class Sample:
     record: int = 0
     source: int = 0
     media: tuple[Attachment, ...] = ()  # in the order of their tokens
+    label: bool | None = None  # in preference data, whether the answer is the chosen or a good one
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
+    @property
+    def last_answer_start(self) -> int:
+        """Where the last run of targets begins."""
+        targets = np.flatnonzero(self.weights)
+        return int(targets[np.diff(targets, prepend=-1) > 1][-1])
+
     def head(self, length: int) -> "Sample":
         """Return the sample truncated to its first `length` tokens."""
-        return Sample(self.input_ids[:length], self.weights[:length], self.record, self.source, self.media)
+        return replace(self, input_ids=self.input_ids[:length], weights=self.weights[:length])

@@ -216,12 +216,18 @@ class Adapter:
             hooks.enter_context(embedding.register_forward_hook(after_embedding))
         hooks.enter_context(model.get_submodule(self._vocab_layers["head"]).register_forward_hook(after_head))
 
+    @property
+    def head_rows(self) -> str | None:
+        """The name of the parameter that `token_logits` adds to the head's rows, if there is one."""
+        kind = "embedding" if self._tied else "head"
+        return f"{_TOKEN_ROWS}.{kind}" if kind in self._token_layers else None
+
     def token_logits(self, model: PreTrainedModel, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return the ids of the trained tokens, [n], and what their rows add to the logits, [..., n]."""
-        if (kind := "embedding" if self._tied else "head") not in self._token_layers:
+        if not (name := self.head_rows):
             return None
         rows: Any = model.get_submodule(_TOKEN_ROWS)
-        return rows.ids, F.linear(hidden, rows[kind])
+        return rows.ids, F.linear(hidden, rows[name.rpartition(".")[2]])
 
     def read_trained(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Return every parameter that is trained, for `merged` and `peft_state_dict`."""

@@ -1,7 +1,7 @@
 """The output head and the losses that are computed from its logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hp_kernels import add_product, gradient_sum, linear_forward
-from hp_losses import TokenLoss, VocabShard, chunked_cross_entropy
+from hp_losses import Teacher, TokenLoss, VocabShard, chunked_cross_entropy
 from hp_models.adapters.lora import Adapter
 from hp_models.architecture.families import Family
-from hp_models.forward.inputs import HeadTargets, ModelInputs
+from hp_models.forward.inputs import HeadTargets, HiddenStates, ModelInputs, Reweighting
 from hp_models.forward.objective import LossOutput, Objective
 
 
@@ -37,21 +37,32 @@ class OutputHead:
         temperature: float,
     ) -> LossOutput:
         """Return the loss of the decoder's and the MTP modules' outputs, each [1, local tokens, width]."""
-        shard, smoothing, z_loss = inputs.shard, objective.label_smoothing, objective.z_loss
-        if self.chunked:
-            main = self._chunked_loss(output, inputs.rows[0], shard, temperature, smoothing, z_loss)
-        else:
-            main = _loss_of_logits(output, inputs.rows[0], temperature, smoothing, z_loss)
-        total, per_row, terms = main.total, main.per_row, {"z_loss": main.z_term}
+        shard, targets, task, teacher = inputs.shard, inputs.rows[0], inputs.task, None
+        options = (temperature, objective.label_smoothing, objective.z_loss)
+        if isinstance(task, HiddenStates | Teacher) and not self.chunked:
+            raise ValueError("distillation needs a chunked head")
+
+        def main_loss() -> TokenLoss:
+            if self.chunked:
+                return self._chunked_loss(output, targets, shard, *options, teacher)
+            return _loss_of_logits(output, targets, *options)
+
+        if isinstance(task, HiddenStates):
+            return LossOutput(output.new_zeros(()), _per_target(output[0, targets.rows], inputs), {})
+        if isinstance(task, Teacher):
+            teacher = replace(task, hidden=task.hidden.to(output.device)[inputs.computed])
+        elif isinstance(task, Reweighting):
+            with torch.no_grad():
+                losses = _per_target(main_loss().per_row, inputs)
+            targets = replace(targets, weights=targets.weights * task.factors(losses)[inputs.computed])
+        main = main_loss()
+        total, terms = main.total, {"divergence" if teacher else "z_loss": main.z_term}
         if mtp_outputs:
             depths = zip(mtp_outputs, inputs.rows[1:], strict=True)
             mtp_loss = torch.stack([self._chunked_loss(*d, shard, temperature).total for d in depths]).sum()
             total, terms["mtp_loss"] = total + mtp_loss, mtp_loss.detach()
-        if shard is not None and shard.start > 0:
-            # Every rank of a sharded head has the whole loss, and only the first reports it.
-            per_row, terms = torch.zeros_like(per_row), {key: torch.zeros_like(terms[key]) for key in terms}
-        per_target = per_row.new_zeros(inputs.target_count).index_copy(0, inputs.computed, per_row)
-        return LossOutput(total, per_target, terms)
+        terms = {name: _reported(term, shard) for name, term in terms.items()}
+        return LossOutput(total, _per_target(main.per_row, inputs), terms)
 
     def _chunked_loss(
         self,
@@ -61,6 +72,7 @@ class OutputHead:
         temperature: float,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
+        teacher: Teacher | None = None,
     ) -> TokenLoss:
         head: Any = self.model.get_submodule(self.name)
         hidden = hidden.squeeze(0).index_select(0, targets.rows)
@@ -82,7 +94,19 @@ class OutputHead:
             head_gradient=head_sum() if head_sum else None,
             linear=linear_forward if self.fused else None,
             add_product=add_product,
+            teacher=teacher,
         )
+
+
+def _reported(value: Tensor, shard: VocabShard | None) -> Tensor:
+    """Every rank of a sharded head has the whole loss, and only the first reports it."""
+    return torch.zeros_like(value) if shard is not None and shard.start > 0 else value
+
+
+def _per_target(values: Tensor, inputs: ModelInputs) -> Tensor:
+    """Return this rank's values among all of the micro-batch's targets, with zeros for the others."""
+    zeros = values.new_zeros(inputs.target_count, *values.shape[1:])
+    return zeros.index_copy(0, inputs.computed, _reported(values, inputs.shard))
 
 
 def _loss_of_logits(

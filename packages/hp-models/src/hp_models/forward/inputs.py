@@ -1,10 +1,11 @@
 """One rank's shard of a micro-batch, as `ModelWithLoss.forward` takes it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from hp_losses import VocabShard
+from hp_losses import Teacher, VocabShard
 from hp_models.features.moe import RoutedTokens
 from hp_models.features.vision import LocalMedia
 from hp_models.forward.attention import AttentionRanges
@@ -17,6 +18,25 @@ class HeadTargets:
     rows: Tensor  # the local tokens whose hidden states make the predictions
     targets: Tensor
     weights: Tensor  # already divided by the normalizer
+
+
+@dataclass(frozen=True)
+class Reweighting:
+    """The targets' weights follow from their cross-entropies, which the head therefore computes first.
+
+    `factors` gets what `LossOutput.per_row` will be, and returns a factor [targets] on each target's weight.
+    """
+
+    factors: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """The head computes nothing, and `LossOutput.per_row` is its input, [targets, width]."""
+
+
+# A Teacher has a hidden state for each of the micro-batch's targets, and adds the term "divergence".
+HeadTask = Reweighting | HiddenStates | Teacher
 
 
 @dataclass(frozen=True)
@@ -36,6 +56,7 @@ class ModelInputs:
         shard: This rank's part of the vocabulary, if the head is sharded.
         routed: The tokens that this rank's routers see, or None in a model without routers.
         learning: Whether the objective's further terms apply. If not, the loss is the plain cross-entropy.
+        task: What the head does in place of the cross-entropy with the given weights.
     """
 
     whole_ids: Tensor
@@ -50,3 +71,4 @@ class ModelInputs:
     shard: VocabShard | None
     routed: RoutedTokens | None
     learning: bool
+    task: HeadTask | None = None

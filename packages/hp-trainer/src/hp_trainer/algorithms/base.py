@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hp_data import Sample
+from hp_data import Dataset, Sample
 from hp_trainer.config.schema import Config
 from hp_trainer.trainer.outputs import StepOutput
 from hp_trainer.trainer.trainer import Trainer
@@ -18,6 +18,17 @@ class Algorithm(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+
+    def review(self, dataset: Dataset) -> list[str]:
+        """Return warnings about the data, or raise InputError. This comes before any weights load."""
+        return []
+
+    def reference_samples(self, trainer: Trainer, records: Sequence[Sequence[Sample]]) -> Sequence[Sample]:
+        """Return the samples of which a step or an evaluation on these records asks the reference.
+
+        Where `config.needs` has a reference, the run may compute them before its first step.
+        """
+        return [sample for record in records for sample in record]
 
     def prepare(self, trainer: Trainer, records: Sequence[Sequence[Sample]]) -> Any:
         """Return what `step` is to get.

@@ -28,7 +28,7 @@ _MAY_CHANGE = (
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),
     *(f"training.{key}" for key in ("eval_steps", "eval_epochs", "eval_iters", "logging_steps", "callbacks")),
-    "training.early_stopping_patience",
+    *("training.early_stopping_patience", "generation.batch_size", "generation.cache_gb"),
     *(f"training.{key}" for key in ("gc_steps", "empty_cache_steps", "empty_cache_before_backward")),
     *(f"training.{key}" for key in ("init_device", "enable_full_determinism", "timeout_seconds")),
 )
@@ -42,15 +42,18 @@ def identify_model(config: Config, source: ModelSource, precision: str) -> dict[
     """Return the config's keys that decide the result, and a digest of the model's own config."""
     harmless = {name for name, section in app_sections(config).items() if not section.changes_result}
     harmless.update(_SECTIONS_THAT_MAY_CHANGE)
-    keys = {
-        k: v for k, v in config.flat().items() if k not in _MAY_CHANGE and k.split(".")[0] not in harmless
-    }
-    settings = {
-        key: value
-        for key, value in source.read_json("config.json").items()
-        if key not in ("transformers_version", "_name_or_path")
-    }
-    return keys | {"training.precision": precision, MODEL_CONFIG: digest(settings)}
+    if config.needs.sampling:
+        harmless.remove("generation")
+    # Other models are compared by their content.
+    free = {*_MAY_CHANGE, *(model.key for model in config.needs.other_models)}
+    keys = {k: v for k, v in config.flat().items() if k not in free and k.split(".")[0] not in harmless}
+    return keys | {"training.precision": precision, MODEL_CONFIG: config_digest(source)}
+
+
+def config_digest(source: ModelSource) -> str:
+    """Return a digest of a model's config.json, without the keys that only say where it came from."""
+    settings = source.read_json("config.json").items()
+    return digest({k: value for k, value in settings if k not in ("transformers_version", "_name_or_path")})
 
 
 def identify_weights(config: Config, source: ModelSource) -> dict[str, Any]:

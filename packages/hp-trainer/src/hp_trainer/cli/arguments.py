@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import NoReturn
 
@@ -44,6 +45,15 @@ def config_of(app: App, options: argparse.Namespace) -> Config:
     overrides = [(key, value) for key, value in flags.items() if value is not None]
     overrides += [parse_override(setting, app.schema) for setting in options.settings if setting not in files]
     return validate(content, overrides, app.schema)
+
+
+def post_training_command(options: argparse.Namespace) -> str:
+    """Return the command with which hp-post-train trains on the same model and data."""
+    has_folder = any(not _OVERRIDE.match(one) or one.startswith("output_dir=") for one in options.settings)
+    out = options.out or (None if has_folder else "runs/preferences")
+    flags = {"--model": options.model, "--data": options.data, "--out": out}
+    given = (word for flag, value in flags.items() if value for word in (flag, value))
+    return shlex.join(["hp-post-train", "train", *given, *options.settings])
 
 
 def example_of(app: App, name: str) -> Example:

@@ -24,11 +24,15 @@ def run(app: App, options: argparse.Namespace) -> int:
     if show is not None and show < 0:
         raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
     from hp_data import Report
-    from hp_trainer.data.dataset import read_data
+    from hp_trainer.data.dataset import read_data, with_app_choices
     from hp_trainer.telemetry.data_report import prefix_savings, print_report
 
+    stdout = sys.stdout
     with as_input_errors(), redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr if options.json else stdout):
+            config = with_app_choices(config)
         data = read_data(config, date.today(), app)
+        cautions = app.algorithm(config).review(data.dataset) if app.algorithm else []
     report = Report(data.dataset, data.preprocessor.tokenizer)
     if options.json:
         for warning in report.warnings():
@@ -36,4 +40,6 @@ def run(app: App, options: argparse.Namespace) -> int:
         print(json.dumps(report.as_json(show or 0) | {"sharing": asdict(prefix_savings(report, config))}))
     else:
         print_report(report, config, "info", show, warn_on_stdout=True)
+    for caution in cautions:
+        note(caution)
     return 0

@@ -12,10 +12,11 @@ from collections.abc import Sequence
 
 from hp_trainer.app import App
 from hp_trainer.cli import chat, data, evaluate, export, init, plan, train, verify
-from hp_trainer.cli.arguments import Parser
+from hp_trainer.cli.arguments import Parser, post_training_command
 from hp_trainer.errors import (
     RESUMES,
     InputError,
+    NeedsPostTraining,
     OtherRankFailed,
     TrainingError,
     labelled,
@@ -107,5 +108,13 @@ def _run(app: App, arguments: list[str]) -> int:
         parser.error(f"unknown command {arguments[0]!r}; the commands are {', '.join(others)} and {last}")
     command.add_arguments(parser)
     parser.set_defaults(argv=arguments)
-    status: int = command.run(app, parser.parse_intermixed_args(arguments[1:]))
+    options = parser.parse_intermixed_args(arguments[1:])
+    try:
+        status: int = command.run(app, options)
+    except NeedsPostTraining as error:
+        if app.algorithm or app.media or command not in (train, data, verify, plan):
+            raise
+        raise InputError(
+            f"{error}\nTo learn from the bad answers too, run: {post_training_command(options)}"
+        ) from None
     return status

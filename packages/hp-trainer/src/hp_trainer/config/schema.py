@@ -3,11 +3,13 @@
 The string under a key is its entry in the manual; `reference.py` prints that page.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
 
+from hp_trainer.config.needs import Needs
 from hp_trainer.config.sections.evaluation import Eval, Generation
 from hp_trainer.config.sections.model_and_data import Data, Model
 from hp_trainer.config.sections.monitoring import (
@@ -36,7 +38,7 @@ ALTERNATIVES = (
 
 
 class Config(Section):
-    """The checked config. An app with sections of its own uses a subclass, from `config_class`."""
+    """The checked config. An app's subclass may add keys, and override `needs`, `defaults` and `choose`."""
 
     version: int = VERSION
     """The version of this format."""
@@ -63,13 +65,32 @@ class Config(Section):
     debug: Debug = Debug()
     model_integration: ModelIntegration = ModelIntegration()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _rate_for_lora(cls, given: Any) -> Any:
-        lora, optimizer = given.get("lora"), given.get("optimizer", {})
-        if isinstance(lora, dict) and lora.get("rank") not in (None, 0, "0") and isinstance(optimizer, dict):
-            return given | {"optimizer": {"lr": LORA_LR} | optimizer}
-        return given
+    @property
+    def needs(self) -> Needs:
+        """What the method of training needs of the run."""
+        return Needs()
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that depend on other keys, by their dotted keys."""
+        return {"optimizer.lr": LORA_LR} if self.lora.rank else {}
+
+    def choose(self, preference_kind: Callable[[], str | None]) -> tuple[dict[str, Any], list[str]]:
+        """Return the dotted keys that the app sets before the data is read, and lines that tell of them.
+
+        `preference_kind` returns `pairs` or `labels` if the data holds those.
+        """
+        return {}, []
+
+    @model_validator(mode="after")
+    def _with_defaults(self) -> Self:
+        """Such a key stays unset, so that it follows a later change to those that it depends on."""
+        for key, value in self.defaults.items():
+            name, _, field = key.partition(".")
+            if field not in (section := vars(self)[name]).model_fields_set:
+                vars(self)[name] = section = section.model_copy(update={field: value})
+                section.model_fields_set.discard(field)
+        return self
 
     @field_validator("version")
     @classmethod
@@ -136,18 +157,20 @@ class Config(Section):
         return next(iter(chosen.values()), None)
 
     def flat(self) -> dict[str, Any]:
-        """Return each section's values under dotted keys, as JSON."""
-        sections = self.model_dump(mode="json").items()
-        return {
-            f"{name}.{key}": v for name, part in sections if isinstance(part, dict) for key, v in part.items()
-        }
+        """Return each section's values under dotted keys, and an app's own plain keys, as JSON."""
+        found: dict[str, Any] = {}
+        for name, part in self.model_dump(mode="json", exclude={"version", "output_dir"}).items():
+            found |= (
+                {f"{name}.{key}": v for key, v in part.items()} if isinstance(part, dict) else {name: part}
+            )
+        return found
 
 
 @cache
-def config_class(sections: tuple[tuple[str, type[AppSection]], ...]) -> type[Config]:
+def config_class(base: type[Config], sections: tuple[tuple[str, type[AppSection]], ...]) -> type[Config]:
     """Return the config's class with an app's own sections added."""
     fields: dict[str, Any] = {name: (section, section()) for name, section in sections}
-    return create_model("Config", __base__=Config, **fields) if fields else Config
+    return create_model("Config", __base__=base, **fields) if fields else base
 
 
 def app_sections(config: Config) -> dict[str, AppSection]:

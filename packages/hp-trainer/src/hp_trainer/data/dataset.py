@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import islice
 
-from hp_data import Dataset, Source, load_dataset
+from hp_data import DataConfig, Dataset, Source, load_dataset, preference_kind
+from hp_mesh import World
 from hp_models import Family, TokenizerEdits
+from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections import model_and_data
 from hp_trainer.errors import InputError
+from hp_trainer.runtime.console import say
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile
@@ -29,6 +32,20 @@ class TrainingData:
     profile: DataProfile
 
 
+def with_app_choices(config: Config) -> Config:
+    """Return the config with the keys that its app chooses, such as a method that suits the data."""
+
+    def kind() -> str | None:
+        reading = DataConfig(learn_from="labels", **config.data.about_reading)
+        kinds = {preference_kind(source.address, reading) for source in _sources(config.data.source)}
+        return "labels" if "labels" in kinds else "pairs" if "pairs" in kinds else None
+
+    keys, lines = config.choose(kind)
+    for line in lines if World.current().rank == 0 else ():
+        say(line)
+    return overridden(config, keys) if keys else config
+
+
 def read_data(config: Config, today: date, extensions: Extensions) -> TrainingData:
     """Read and tokenize the config's sources, or open their cached tokens."""
     preprocessor = Preprocessor.open(config, today, extensions.media)
@@ -36,13 +53,16 @@ def read_data(config: Config, today: date, extensions: Extensions) -> TrainingDa
     dataset = load_dataset(sources, preprocessor.tokenizer, preprocessor.settings, eval_sources=eval_sources)
     edits = preprocessor.edits(dataset.end_tokens, dataset.system_prompt)
     _check_fits_the_model(dataset, preprocessor, edits)
+    needs, family = config.needs, Family.of(preprocessor.source.config)
+    longest = dataset.longest + (config.generation.max_new_tokens if needs.sampling else 0)
     profile = DataProfile(
-        dataset.longest,
+        longest if family.extrapolates else min(longest, family.max_positions or longest),
         edits,
         [token for token in preprocessor.untrained_tokens(edits) if token <= dataset.largest_token],
         lambda: list(
             islice(dataset.first_steps(config.training.global_batch_size, _TOKENS_TRIED), _STEPS_TRIED)
         ),
+        int(dataset.corpus.records["tokens"].max()) if needs.learn_from == "pairs" else 0,
     )
     return TrainingData(preprocessor, dataset, profile)
 

@@ -52,7 +52,10 @@ class DataLoader:
 
     def evaluation(self, training: Training) -> Iterator[Records]:
         """Yield the evaluation records, a global batch at a time."""
-        corpus, size = self.dataset.eval_corpus, training.global_batch_size
+        for numbers in self.evaluation_batches(training):
+            yield [self.dataset.eval_corpus.samples([number]) for number in numbers]
+
+    def evaluation_batches(self, training: Training) -> list[list[int]]:
+        size = training.global_batch_size
         numbers = self.held_out(training.eval_iters and training.eval_iters * size)
-        for start in range(0, len(numbers), size):
-            yield [corpus.samples([number]) for number in numbers[start : start + size]]
+        return [numbers[start : start + size] for start in range(0, len(numbers), size)]

@@ -45,6 +45,7 @@ class Generator:
             template_kwargs=config.model.chat_template_kwargs,
             stop_token_ids=source.stop_token_ids,
             media=reader,
+            learn_from=config.needs.learn_from,
             **config.data.about_reading,
         )
         self.preprocessor = Preprocessor(source, _tokenizer_of(source, adapter), reader, settings)

@@ -1,8 +1,8 @@
 """Refusing a model that cannot fit, before its weights are downloaded."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,6 +27,19 @@ def check_reference_fits(model: ModelWithLoss, device: Device, config: Config) -
             "and gradients, "
             f"and the host has {memory / GB:,.1f} GB.\nKeep its first layers only, as with --layers 4."
         )
+
+
+def less_other_models(device: Device, sizes: Mapping[str, float]) -> Device:
+    """Return the device with the memory that is left beside frozen models, whose bytes are given by key."""
+    if not (sizes and device.memory):
+        return device
+    keys, taken = " and ".join(sizes), sum(sizes.values())
+    if taken > USABLE * device.memory:
+        raise InputError(
+            f"the model in {keys} takes {taken / GB:,.1f} GB on each rank, and {device.name} has "
+            f"{device.memory / GB:,.1f} GB.\nQuantize it, shard it over more devices, or name a smaller one."
+        )
+    return replace(device, name=f"{device.name} beside {keys}", memory=int(device.memory - taken))
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,11 @@ def dry_run(
             with without_dispatch_modes():
                 steps = [DataLoader(data.dataset).records(step) for step in workload.heaviest]
                 batch, count = _fullest(
-                    [module.pack([s for own in step for s in own]) for step in steps], layout.pp
+                    [
+                        module.pack([s for own in step for s in own], config.needs.group_size)
+                        for step in steps
+                    ],
+                    layout.pp,
                 )
             # A pipeline has buffers for every micro-batch's state and its gradient, also for those left out.
             width = model.model.config.get_text_config(decoder=True).hidden_size

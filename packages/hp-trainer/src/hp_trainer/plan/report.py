@@ -13,7 +13,7 @@ from hp_trainer.app import App
 from hp_trainer.config.reading import as_arguments
 from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
-from hp_trainer.data.dataset import read_data
+from hp_trainer.data.dataset import read_data, with_app_choices
 from hp_trainer.errors import as_input_errors
 from hp_trainer.memory.estimate import GB, USABLE
 from hp_trainer.plan.advice import Advice, advise
@@ -33,6 +33,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
     with as_input_errors(), redirect_stdout(sys.stderr):
         refuse_unread_keys(config.graph, app.sections)
         machines = Machines.meant(config, devices or fewest_ranks(config), memory)
+        config = with_app_choices(config)
         data = read_data(config, date.today(), app)
         source = data.preprocessor.source
         config = with_adapter_settings(config, source)

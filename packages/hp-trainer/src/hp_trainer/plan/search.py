@@ -1,5 +1,6 @@
 """Which layout to use: all are ranked by arithmetic, and the best few are dry-run."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -16,7 +17,7 @@ from hp_trainer.data.dataset import TrainingData
 from hp_trainer.errors import InputError, first_line
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint
-from hp_trainer.memory.fit import check_fit
+from hp_trainer.memory.fit import check_fit, less_other_models
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.plan.dry_run import Trace, dry_run
 from hp_trainer.plan.layouts import layouts
@@ -28,6 +29,7 @@ from hp_trainer.telemetry.flops import FlopCounter
 from hp_trainer.telemetry.settings import check_settings
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.model.builder import DTYPES, plan_of, precision_on
+from hp_trainer.trainer.model.frozen import frozen_specs
 from hp_trainer.trainer.model.support import Case, check_support
 
 # Each key that departs from plain FSDP has to gain this much.
@@ -106,6 +108,11 @@ class Search:
         self.workload = Workload.of(data.dataset, config)
         usual = GlobalBatch.pack(self.workload.usual, Packing(), Axis())
         self._flops_a_token = FlopCounter(self.model).of_text(usual) / usual.tokens
+        self._others = list(frozen_specs(config, data.preprocessor, self.dtype).values())
+        for other in self._others:
+            other.check(data.profile.longest, self.model)
+        read = [one.model for one in self._others] + ([self.model] if config.needs.reference is True else [])
+        self._flops_a_token += sum(2 * p.numel() for model in read for p in model.parameters())
         self._grown = cache(partial(data.profile.micro_batch_tokens, config, data.preprocessor, self.model))
         self._plans: dict[object, Plan] = {}
 
@@ -196,6 +203,9 @@ class Search:
             config,
             eager=self.app.engine is None,
         )
+        others = self._other_models(layout)
+        with suppress(InputError):  # Then the layout is listed as one that does not fit.
+            device = less_other_models(device, others)
         parallel, tokens = auto.choose(
             size, device, config, self.dtype, dataset.longest, partial(self._grown, layout.dp)
         )
@@ -206,7 +216,7 @@ class Search:
         offload = parallel.cpu_offload and not machines.on_cpu
         most, on_host = max(*fullest, dataset.longest), size.keeps_embedding_on_host(parallel, device)
         on_device = size.without_embedding() if on_host else size
-        parts = on_device.parts(parallel, most, len(fullest), offload=offload)
+        parts = on_device.parts(parallel, most, len(fullest), offload=offload) | others
         offloaded = size.offloaded(most) if parallel.activation_checkpointing == "offload" else 0
         host = self.process + offloaded + on_host * size.element * size.embedding + offload * size.state
         if machines.on_cpu:
@@ -231,6 +241,10 @@ class Search:
         )
         return Candidate(overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out, host)
 
+    def _other_models(self, layout: Layout) -> dict[str, float]:
+        """Return the bytes of a teacher or a reference model, which a dry run leaves out."""
+        return {one.key.rpartition(".")[2]: one.bytes_on_device(layout) for one in self._others}
+
     def _dry_run(self, one: Candidate, machines: Machines) -> Candidate:
         config, layout = overridden(self._builder.config, one.overrides), one.size.layout
         builder = replace(self._builder, config=config)
@@ -246,9 +260,9 @@ class Search:
         except Exception as error:  # a model that reads its activations' values may fail in any way
             cause = first_line(error, named=True)[:160]
             return replace(one, note=f"by arithmetic, since it cannot run on fake tensors ({cause})")
-        tensors = sum(len(trace.labels) for trace in traces)
+        tensors, others = sum(len(trace.labels) for trace in traces), self._other_models(layout)
         if machines.on_cpu:
-            parts = max((self._on_cpu(trace, config, machines) for trace in traces), key=_total)
+            parts = max((self._on_cpu(trace, config, machines) for trace in traces), key=_total) | others
             return replace(one, parts=parts, host=_total(parts), tensors=tensors)
         on_device, host = [], 0.0
         for trace in traces:
@@ -256,7 +270,7 @@ class Search:
             on_device.append(trace.peak(without=away))
             held = _total(trace.as_pinned().peak(without=set(range(len(trace.labels))) - away))
             host = max(host, held + trace.saved * self._saves_in_background(config))
-        parts = max(on_device, key=_total)
+        parts = max(on_device, key=_total) | others
         return replace(one, parts=parts, host=self.process + host, tensors=tensors)
 
     def _saves_in_background(self, config: Config) -> bool:

@@ -38,6 +38,10 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
     if formats := model.frozen.formats.values():
         count, held = sum(math.prod(one.shape) for one in formats), sum(one.nbytes for one in formats)
         say(f"quantized: {count:,} parameters, at {8 * held / count:.2f} bits each")
+    for other in spec.others.values():
+        count = sum(parameter.numel() for parameter in other.model.parameters())
+        quantized = ", quantized" if other.model.frozen.formats else ""
+        say(f"{other.key}: {other.preprocessor.source.asked_for[0]}, {count:,} parameters{quantized}")
     print_report(
         Report(run.data.dataset, run.data.preprocessor.tokenizer), config, config.debug.check_dataset
     )
@@ -64,6 +68,7 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
         if spec.parallel.replicate
         else None,
         run.untried,
+        *run.cautions,
         *_cautions(run, mesh),
         *idle_keys(config, mesh),
         disk_caution,
@@ -84,7 +89,8 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
 
 def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: int, seconds: float) -> None:
     """Print how the losses changed from step `first` to step `last`."""
-    shown = {"training/total_loss": "loss", "eval/loss": "eval loss"}
+    own = "eval/total_loss" if "eval/total_loss" in history else "eval/loss"
+    shown = {"training/total_loss": "loss", own: "eval loss", "eval/reward_accuracy": "eval reward accuracy"}
     if changes := [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]:
         say(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
 
@@ -101,6 +107,9 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
         say(
             "To train on, raise training.epochs or training.train_iters. To start afresh, give another --out."
         )
+    elif result.status in ("interrupted", "out of time") and not result.step:
+        say(f"{result.status} before step 1. The same command goes on, with the reference's values so far.")
+        return
     elif result.status in ("interrupted", "out of time"):
         say(
             f"{result.status} after step {result.step} of {run.schedule.total}, which is saved. The same "

@@ -22,7 +22,8 @@ def write_glimpses(
 ) -> None:
     """Answer the first evaluation records, and add that to answers.json. Every rank calls this."""
     dataset, file, decode = data.dataset, folder / "answers.json", data.preprocessor.tokenizer.decode
-    samples = (dataset.eval_corpus.samples([record])[-1] for record in dataset.eval_records[:count])
+    own = -1 if dataset.config.learn_from == "answers" else 0  # of a pair, the chosen one
+    samples = (dataset.eval_corpus.samples([record])[own] for record in dataset.eval_records[:count])
     split = [_split(sample, data.preprocessor.media) for sample in samples]
     completions = sampling.sample([prompt for prompt, _ in split], 1, _MOST_TOKENS, 0, 1, 0)
 
@@ -42,8 +43,7 @@ def write_glimpses(
 
 def _split(sample: Sample, media: MediaReader | None) -> tuple[Prompt, list[int]]:
     """Return all before a sample's last answer, or the first half of a plain text, and what follows."""
-    targets = np.flatnonzero(sample.weights)
-    start = int(targets[np.diff(targets, prepend=-1) > 1][-1])
+    targets, start = np.flatnonzero(sample.weights), sample.last_answer_start
     start = max(len(sample) // 2, 1) if start == 1 and not sample.media else start
     ids = sample.input_ids[:start].tolist()
     inputs = partial(media.model_inputs, torch.tensor(ids), sample.media) if media and sample.media else None

@@ -17,9 +17,10 @@ from hp_trainer.checkpoint.identity import (
     require_same_on_all_ranks,
 )
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
+from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
-from hp_trainer.data.dataset import TrainingData, read_data, with_addresses
+from hp_trainer.data.dataset import TrainingData, read_data, with_addresses, with_app_choices
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import InputError
 from hp_trainer.run.best import Best
@@ -56,6 +57,7 @@ class RunSpec:
     untried: str | None  # why the layout could not be tried on a tiny model
     held_out: HeldOut | None
     best: Best
+    cautions: list[str]  # the algorithm's, about the data
 
     @property
     def progress(self) -> Progress:
@@ -90,6 +92,7 @@ def prepare(
     today = earlier.today if earlier else mesh.on_first_rank(lambda: date.today().isoformat())
     config, pinned = _pinned(config, earlier, mesh)
     try:
+        config = with_app_choices(config)
         data, precision = read_data(config, date.fromisoformat(today), app), precision_on(device, config)
     except DataError as error:
         if earlier and earlier.reader_version < READER_VERSION:
@@ -107,17 +110,20 @@ def prepare(
         # Other evaluation data could ask for other rows than the checkpoint has.
         data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
 
+    cautions = app.algorithm(config).review(data.dataset) if app.algorithm else []
     held_out = HeldOut.of(config, data, metrics)
     best = Best.of(config, data, held_out, own_metrics=app.algorithm is not None)
     spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
     check_settings(config, spec.model, mesh.size)
-    if held_out:
-        spec.sampling_room.check("eval.metrics")
+    if samples_for := config.needs.sampling or (held_out and "eval.metrics"):
+        spec.sampling_room.check(samples_for)
     untried = check_parity(spec, source, mesh, Trainer.from_module)
     if earlier and mesh.on_first_rank(lambda: began_without_adapter(earlier.identity, source)):
         source.adapter_files = []
     weights = spec.open_weights(data.preprocessor)
     identity |= mesh.on_first_rank(lambda: identify_weights(config, source))
+    for other in spec.others.values():
+        identity |= mesh.on_first_rank(other.identity)
     if earlier:
         refuse_changes(earlier, identity, config, origin)
 
@@ -137,7 +143,9 @@ def prepare(
             start, progress=replace(start.progress, best_eval_loss=None, evaluations_since_best=0)
         )
     config = _repeatable(config, source)
-    return RunSpec(config, folder, record, start, damaged, data, spec, weights, untried, held_out, best)
+    return RunSpec(
+        config, folder, record, start, damaged, data, spec, weights, untried, held_out, best, cautions
+    )
 
 
 def _pinned(config: Config, earlier: RunRecord | None, mesh: MeshContext) -> tuple[Config, dict[str, str]]:
@@ -181,4 +189,6 @@ def _repeatable(config: Config, source: ModelSource) -> Config:
         "checkpoint": config.checkpoint.model_copy(update={"allow_changed_data": False}),
         "output_dir": absolute(str(config.output_dir)),
     }
-    return with_addresses(config.model_copy(update=update), absolute)
+    config = with_addresses(config.model_copy(update=update), absolute)
+    folders = [other for other in config.needs.other_models if Path(other.name_or_path).expanduser().is_dir()]
+    return overridden(config, {one.key: absolute(one.name_or_path) for one in folders}) if folders else config

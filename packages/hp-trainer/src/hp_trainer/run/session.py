@@ -1,5 +1,6 @@
 """A run at work: its Trainer, and its loop, which starts again after a rollback."""
 
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from hp_monitor import Consumed
 from hp_trainer.algorithms.base import AlgorithmFactory
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.events import Result
+from hp_trainer.run.ahead import compute_ahead
 from hp_trainer.run.callbacks import Callbacks
 from hp_trainer.run.evaluation import Evaluator
 from hp_trainer.run.folder.resume import roll_back
@@ -26,6 +28,7 @@ from hp_trainer.telemetry.monitor import LocalMonitor
 from hp_trainer.telemetry.profiling import Profiling
 from hp_trainer.telemetry.sinks import Sinks
 from hp_trainer.telemetry.throughput import Throughput
+from hp_trainer.trainer.frozen.reference import Reference
 from hp_trainer.trainer.module import TrainModule, pretrained
 from hp_trainer.trainer.storage import Storage
 from hp_trainer.trainer.trainer import Trainer
@@ -44,7 +47,8 @@ class Session:
         self._module = TrainModule(run.model, mesh, pretrained(run.model, run.weights), run.start)
         self._module.on_progress, preprocessor = watchdog.beat, run.data.preprocessor
         self._storage = Storage(self._module, preprocessor, run.weights, run.data.profile.edits)
-        self._trainer = Trainer.from_module(self._module, preprocessor, self._storage)
+        self._reference = Reference(self._module)
+        self._trainer = Trainer.from_module(self._module, preprocessor, self._storage, self._reference)
         # Background saves have a group of their own, whose collectives cannot come between an export's.
         self._saving_ranks = HostGroup(mesh, run.config.training.timeout_seconds)
         self.history: dict[str, tuple[float, float]] = {}  # each metric's first and last value
@@ -131,6 +135,11 @@ class Session:
             stack.enter_context(closing(batches))
             stack.enter_context(module.model.register_forward_pre_hook(lambda *_: watchdog.beat()))
             stack.enter_context(watchdog.watching())
+            began = time.perf_counter()
+            if status := compute_ahead(run, module, trainer, self._reference, algorithm, stopper):
+                return Ending(progress.step, status)
+            if config.needs.reference:
+                meter.with_first_step["performance/reference_time"] = time.perf_counter() - began
             if run.start is None and (metrics := evaluator.evaluate(0)):
                 run.best.check_logged(metrics)
                 sinks.write(0, metrics)

@@ -74,7 +74,7 @@ def idle_keys(config: Config, mesh: MeshContext) -> list[str]:
         "no NPU": (kind != "npu", r"profiler\.(level|data_simplification|analysis)"),
         "no accelerator": (kind == "cpu", r"training\.empty_cache_.*|memory\.stacks"),
     }
-    usual = type(config)(model=config.model, data=config.data).flat()
+    usual = type(config)(model=config.model, data=config.data).flat() | config.defaults
     changed = [key for key, value in config.flat().items() if value != usual[key]]
     for cause, (holds, pattern) in without.items():
         keys = [key for key in changed if holds and re.fullmatch(pattern, key)]

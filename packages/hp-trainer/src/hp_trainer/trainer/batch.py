@@ -1,6 +1,6 @@
 """A global batch: all ranks' samples, packed into this rank's micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,9 +14,16 @@ from torch import Tensor
 from hp_data import Batch, MediaReader, Packing, Sample, pack
 from hp_losses import multi_token_scales
 from hp_mesh import Axis, to_device
-from hp_models import LossNormalizer
+from hp_models import HeadTask, LossNormalizer, Reweighting
 
 _MEDIA_DECODERS = 8
+
+
+@dataclass(frozen=True)
+class BatchWithTask(Batch):
+    """A micro-batch whose head does more than the cross-entropy. Only hp's own engines read `task`."""
+
+    task: HeadTask | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +35,9 @@ class GlobalBatch(Sequence[Sample]):
     source_weights: Tensor  # [sources] the total weight of each source's targets, in fp64
     normalizer: LossNormalizer
     packing: Packing
+    packed_for: Packing | None = None  # the module's own, of which `packing` may be a variant
+    terms: tuple[str, ...] = ()  # those that the micro-batches' tasks add to the loss
+    keeps_losses: bool = False  # whether a backward pass brings each target's cross-entropy to every rank
 
     @classmethod
     def pack(
@@ -41,7 +51,7 @@ class GlobalBatch(Sequence[Sample]):
         """Balance the samples over the data-parallel ranks, pack this rank's, and decode their media."""
         # Copies let one sample be told from another by identity, even if the caller gave it twice.
         samples = [replace(sample) for sample in samples]
-        weights = np.zeros(1 + max(sample.source for sample in samples))
+        weights = np.zeros(1 + max((sample.source for sample in samples), default=0))
         for sample in samples:
             weights[sample.source] += sample.weights.sum(dtype=np.float64)
         scales = multi_token_scales([torch.from_numpy(sample.weights) for sample in samples], mtp_depth)
@@ -64,6 +74,10 @@ class GlobalBatch(Sequence[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.samples)
 
+    def suits(self, packing: Packing, group_size: int) -> bool:
+        """Return whether it was packed for the module that has this `packing`, with such groups together."""
+        return self.packed_for is packing and group_size in (1, self.packing.group_size)
+
     @cached_property
     def target_counts(self) -> list[int]:
         return [int(np.count_nonzero(sample.weights)) for sample in self.samples]
@@ -81,34 +95,51 @@ class GlobalBatch(Sequence[Sample]):
             sums += (to_device(shares, device) * own).sum(1)
         return sums
 
+    def terms_of(self, found: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """Return the terms that an engine has `found`, with zeros for a task's where it ran no head."""
+        return {name: torch.zeros((), device=device) for name in self.terms} | dict(found)
+
     def unpack(self, losses: Sequence[Tensor], device: torch.device) -> Tensor:
         """Return this rank's `losses` among all samples' targets, in order, with zeros for other ranks'."""
         flat = torch.zeros(sum(self.target_counts), device=device)
-        for batch, places, own in zip(self.micro_batches, self._places, losses, strict=True):
+        for batch, places, own in zip(self.micro_batches, self.places, losses, strict=True):
             flat[places.to(device)] = own[batch.target_index.to(device)]
         return flat
 
     def reweighted(self, weights: Tensor) -> "GlobalBatch":
         """Return the batch whose loss is the sum of `weights` [all targets] times the cross-entropies."""
-        batches = [
-            # Samples that share a prefix may share a target, which gets the sum of their weights.
-            replace(b, weights=torch.zeros_like(b.weights).index_add_(0, b.target_index, weights[places]))
-            for b, places in zip(self.micro_batches, self._places, strict=True)
-        ]
+        batches = [replace(b, weights=self.merged(at, weights)) for at, b in enumerate(self.micro_batches)]
         return replace(self, micro_batches=batches, normalizer=LossNormalizer(1.0, len(self)))
 
+    def merged(self, at: int, weights: Tensor) -> Tensor:
+        """Return one micro-batch's part of `weights` [all targets]. A shared target gets its samples' sum."""
+        batch = self.micro_batches[at]
+        return torch.zeros_like(batch.weights).index_add_(0, batch.target_index, weights[self.places[at]])
+
+    def with_tasks(
+        self, tasks: Sequence[HeadTask | None], *, terms: tuple[str, ...] = (), keeps_losses: bool = False
+    ) -> "GlobalBatch":
+        """Return the batch with a task for the head in each micro-batch."""
+        batches: list[Batch] = []
+        for batch, task in zip(self.micro_batches, tasks, strict=True):
+            weights = torch.ones_like(batch.weights) if isinstance(task, Reweighting) else batch.weights
+            batches.append(BatchWithTask(**vars(batch) | {"weights": weights, "task": task}))
+        return replace(self, micro_batches=batches, terms=terms, keeps_losses=keeps_losses)
+
+    def places_of(self, indices: Iterable[int]) -> Tensor:
+        """Return where the targets of the samples at `indices` stand among all samples' targets."""
+        spans = (torch.arange(self._starts[index], self._starts[index + 1]) for index in indices)
+        return torch.cat([torch.zeros(0, dtype=torch.long), *spans])
+
     @cached_property
-    def _places(self) -> list[Tensor]:
+    def places(self) -> list[Tensor]:
         """For each micro-batch, where its samples' targets stand among all samples' targets."""
-        ends = accumulate(self.target_counts)
-        spans = {
-            id(sample): torch.arange(end - count, end)
-            for sample, count, end in zip(self.samples, self.target_counts, ends, strict=True)
-        }
-        nothing = torch.zeros(0, dtype=torch.long)
-        return [
-            torch.cat([nothing, *(spans[id(sample)] for sample in b.samples)]) for b in self.micro_batches
-        ]
+        index_of = {id(sample): index for index, sample in enumerate(self.samples)}
+        return [self.places_of(index_of[id(sample)] for sample in b.samples) for b in self.micro_batches]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self.target_counts, initial=0))
 
 
 def _decoded(batches: list[Batch], media: MediaReader) -> list[Batch]:

@@ -56,7 +56,7 @@ def check_number(name: str, value: Any, *, may_be_zero: bool) -> float:
     return float(value)
 
 
-def check_samples(samples: Any, family: Family, max_seq_len: int) -> list[Sample]:
+def check_samples(samples: Any, family: Family, max_seq_len: int, group_size: int = 1) -> list[Sample]:
     """Return the samples as a list, if the model can learn from each."""
     if not hasattr(samples, "__iter__") or isinstance(samples, str | dict):
         raise InputError(
@@ -65,6 +65,10 @@ def check_samples(samples: Any, family: Family, max_seq_len: int) -> list[Sample
     samples = list(samples)
     if not samples:
         raise InputError("samples is empty.\nPass at least one sample, from Trainer.encode.")
+    if type(group_size) is not int or group_size < 1 or len(samples) % group_size:
+        raise InputError(
+            f"{len(samples)} samples do not divide into groups of {group_size!r}.\nPass whole groups."
+        )
     if family.max_positions and not family.extrapolates:
         max_seq_len = min(max_seq_len, family.max_positions)
     for index, sample in enumerate(samples):

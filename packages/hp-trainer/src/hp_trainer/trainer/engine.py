@@ -14,6 +14,7 @@ from hp_models import LossNormalizer, LossOutput, MediumInput, ModelInputs, Mode
 from hp_parallel import ParallelConfig, Pipeline, Plan, ShardedParameters, distribute
 from hp_profiler import section
 from hp_trainer.config.schema import Config
+from hp_trainer.trainer.batch import BatchWithTask
 from hp_trainer.trainer.sharing import min_shared
 
 
@@ -136,7 +137,7 @@ class EagerEngine:
         )
         loaded = zip(batch.media, batch.pixels, strict=True)
         media = [MediumInput(document, one.slots, pixels) for (document, one), pixels in loaded]
-        return self._stage.prepare(
+        inputs = self._stage.prepare(
             *tensors,
             shared=batch.shared,
             documents=batch.documents,
@@ -145,12 +146,13 @@ class EagerEngine:
             mesh=self._mesh,
             plan=self._plan,
         )
+        return replace(inputs, task=batch.task) if isinstance(batch, BatchWithTask) else inputs
 
     def _take(self, losses: LossOutput, index: int, output: EngineOutput) -> torch.Tensor:
         """Record a micro-batch's losses in `output`, and return the tensor to call backward on."""
         output.per_row[index] = losses.per_row
-        for name in output.terms.keys() & losses.terms.keys():
-            output.terms[name] += losses.terms[name]
+        for name in {*output.terms, "divergence"} & losses.terms.keys():
+            output.terms[name] = output.terms.get(name, 0) + losses.terms[name]
         if self._empty_cache:
             empty_cache(self._mesh.device)
         return losses.total

@@ -54,7 +54,7 @@ class BackwardPass:
     source_sums: Tensor  # [sources] the weighted cross-entropies
     terms: dict[str, float]  # the further terms of the loss
     grad_norm: float  # of all gradients since the last update
-    extra_sums: dict[str, Tensor]  # of what `TrainModule.also_sum` returned
+    extra_sums: dict[str, Tensor]  # of what `TrainModule.also_sum` returned, and any `losses` that are kept
     mode: tuple[float, bool, bool]  # as `in_mode` takes it, so that the pass can be repeated
 
 
@@ -102,16 +102,17 @@ class TrainModule:
             parameters.after_update()
         release_freed_memory()
 
-    def pack(self, samples: Sequence[Sample]) -> GlobalBatch:
+    def pack(self, samples: Sequence[Sample], group_size: int = 1) -> GlobalBatch:
+        """Pack the samples for this rank. Groups of `group_size` stay together where they fit."""
         spec = self.spec
         if (longest := max(map(len, samples))) > self._longest:
             spec.check_length(longest, self.mesh.layout)
             self._longest = longest
-        packing = self.packing
+        packing = replace(self.packing, group_size=group_size)
         if not sharing_pays(samples, packing, spec.config, self.mesh.device):
             packing = replace(packing, min_shared=None)
         batch = GlobalBatch.pack(samples, packing, self.mesh.dp, self.model.objective.mtp_depth, spec.media)
-        return replace(batch, packing=self.packing)
+        return replace(batch, packed_for=self.packing)
 
     def forward_backward(self, batch: GlobalBatch) -> BackwardPass:
         """Add the batch's gradient to the earlier ones, and sum its losses and the norm over the ranks.
@@ -145,21 +146,23 @@ class TrainModule:
                 output = self.engine.forward_backward(batch.micro_batches, totals)
             loss_scale.multiply_gradients(trainable, 1 / scale)
             extra = self.also_sum(batch, output) if self.also_sum else {}
-            local = {
-                "source_sums": batch.source_sums(output.per_row, self.mesh.device),
-                **output.terms,
-                **extra,
-            }
+            own_terms = batch.terms_of(output.terms, self.mesh.device)
+            local = {"source_sums": batch.source_sums(output.per_row, self.mesh.device), **own_terms, **extra}
+            if batch.keeps_losses:
+                local["losses"] = batch.unpack(output.per_row, self.mesh.device)
             norm, sums = self.parameters.gradient_norm(also_sum=local)
         except BaseException as error:
             if self.passes:
                 error.add_note("The gradients of all calls since the last update were dropped.")
             self.clear_gradients()
             raise
-        terms = {name: float(sums.pop(name)) / scale for name in output.terms}
+        terms = {name: float(sums.pop(name)) / scale for name in own_terms}
         mode = (*self.model.mode, self.model.training)
         self.passes.append(BackwardPass(batch, output, sums.pop("source_sums"), terms, norm, sums, mode))
         return self.passes[-1]
+
+    def logprobs_by_sample(self, batch: GlobalBatch) -> list[Tensor]:
+        return [part.clone() for part in self.logprobs(batch).split(batch.target_counts)]
 
     def logprobs(self, batch: GlobalBatch) -> Tensor:
         """Return the log-probabilities of all samples' targets, end to end, on every rank's host."""
@@ -196,10 +199,10 @@ class TrainModule:
         self.clear_gradients()
 
     @contextmanager
-    def initial_weights(self) -> Iterator[None]:
+    def initial_weights(self, *, again: bool = True) -> Iterator[None]:
         """Compute with the weights that training began with.
 
-        Frozen ones are shared; the others wait on the host.
+        Frozen ones are shared; the others wait on the host, if they are to be used `again`.
         """
         if self._is_initial:
             yield
@@ -210,6 +213,7 @@ class TrainModule:
             self._set_shards(self._reference)
             yield
         finally:
+            self._reference = self._reference if again else {}
             self._set_shards(current)
 
     def _read_initial_shards(self) -> dict[str, Tensor]:

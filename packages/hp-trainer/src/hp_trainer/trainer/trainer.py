@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,9 +23,12 @@ from hp_trainer.errors import InputError, TrainingError, as_input_errors, ran_ou
 from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
 from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
-from hp_trainer.trainer.custom_loss import Loss, differentiate
 from hp_trainer.trainer.engine import without_dropout
+from hp_trainer.trainer.frozen.reference import Reference
+from hp_trainer.trainer.frozen.teacher import Distillation, TeacherModel
 from hp_trainer.trainer.loss_scale import OVERFLOWS
+from hp_trainer.trainer.losses.custom import Loss, differentiate
+from hp_trainer.trainer.losses.groups import GroupLoss, forward_backward_once, try_out
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.module import TrainModule
@@ -49,17 +52,21 @@ class Trainer:
     def __init__(self, config: ConfigLike, *, app: Extensions | None = None) -> None:
         with quiet_libraries(), as_input_errors(), _plain_autograd("cpu"):
             module, preprocessor, storage, notes = set_up(config, app or Extensions(), self.from_module)
-        self._wrap(module, preprocessor, storage, ranks_agree=False)
+            self._wrap(module, preprocessor, storage, Reference(module), ranks_agree=False)
         for note in notes if module.mesh.rank == 0 else ():
             warnings.warn(note, stacklevel=2)
 
     @classmethod
     def from_module(
-        cls, module: TrainModule, preprocessor: Preprocessor | None = None, storage: Storage | None = None
+        cls,
+        module: TrainModule,
+        preprocessor: Preprocessor | None = None,
+        storage: Storage | None = None,
+        reference: Reference | None = None,
     ) -> "Trainer":
         """Wrap a module that one of hp's commands has set up, and whose ranks it has already compared."""
         trainer = cls.__new__(cls)
-        trainer._wrap(module, preprocessor, storage, ranks_agree=True)
+        trainer._wrap(module, preprocessor, storage, reference or Reference(module), ranks_agree=True)
         return trainer
 
     def _wrap(
@@ -67,13 +74,27 @@ class Trainer:
         module: TrainModule,
         preprocessor: Preprocessor | None,
         storage: Storage | None,
+        reference: Reference,
         *,
         ranks_agree: bool,
     ) -> None:
         self._module, self._storage, self._ranks_agree = module, storage, ranks_agree
         self._encoder = preprocessor and RecordEncoder(preprocessor.tokenizer, preprocessor.settings)
-        self._preprocessor = preprocessor
+        self._preprocessor, self._reference, config = preprocessor, reference, module.spec.config
         self._max_seq_len = preprocessor.settings.max_seq_len if preprocessor else 2**31
+        self._max_seq_len += config.generation.max_new_tokens if config.needs.sampling else 0
+        self._teacher = TeacherModel(module) if config.needs.teacher in module.spec.others else None
+
+    @property
+    def max_seq_len(self) -> int:
+        """The most tokens that a sample may have."""
+        return self._max_seq_len
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of token ids that the model embeds, and with a teacher that both models do."""
+        others = (other.model for other in self._module.spec.others.values())
+        return min(model.family.vocab_size for model in (self._module.model, *others))
 
     def encode(self, records: Iterable[Mapping[str, Any]]) -> list[Sample]:
         """Return the records' samples as one flat list, in order. `Sample.record` is a record's index.
@@ -87,26 +108,28 @@ class Trainer:
         self._storage.system_prompts.update(encoded.system_prompts)
         return list(encoded.samples)
 
-    def pack(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+    def pack(self, samples: Sequence[Sample], group_size: int = 1) -> Sequence[Sample]:
         """Return the samples, checked and packed for this Trainer, which saves later calls that work.
 
-        This needs neither the weights nor the other ranks, so a thread may do it a step ahead.
+        This needs neither the weights nor the other ranks, so a thread may do it a step ahead. `group_size`
+        is that of the GroupLoss which is to follow.
         """
         module = self._module
-        if isinstance(samples, GlobalBatch) and samples.packing is module.packing:
+        if isinstance(samples, GlobalBatch) and samples.suits(module.packing, group_size):
             return samples
-        samples = checks.check_samples(samples, module.model.family, self._max_seq_len)
+        samples = checks.check_samples(samples, module.model.family, self._max_seq_len, group_size)
         with as_input_errors():
-            return module.pack(samples)
+            return module.pack(samples, group_size)
 
     def forward_backward(
-        self, samples: Sequence[Sample], loss: Loss | None = None, temperature: float = 1.0
+        self, samples: Sequence[Sample], loss: Loss | Distillation | None = None, temperature: float = 1.0
     ) -> StepOutput:
         """Add the gradient of a loss to those of the calls since the last update.
 
         The default loss is the samples' weighted mean cross-entropy, with the config's `loss` terms.
         `loss(logprobs, samples)` gets what `logprobs` would return, differentiable, and returns a scalar,
-        or a scalar and a dict of metrics. It costs one more forward pass, and both run without dropout.
+        or a scalar and a dict of metrics. It runs without dropout, and costs one more forward pass unless it
+        is a GroupLoss. With a Distillation, the metrics are `divergence` and `lm_loss`.
         """
         module, model = self._module, self._module.model
         with self._computing():
@@ -115,6 +138,15 @@ class Trainer:
                 if loss is None:
                     done = module.forward_backward(batch)
                     return _cross_entropy(done.source_sums, batch.source_weights, done.terms)
+                if isinstance(loss, Distillation):
+                    done = module.forward_backward(self._taught(batch, loss))
+                    return _distilled(done.source_sums, batch.source_weights, done.terms["divergence"], loss)
+                # An app's own engine knows nothing of tasks for the head.
+                if isinstance(loss, GroupLoss) and module.spec.extensions.engine is None:
+                    if not self._ranks_agree:
+                        try_out(loss, batch, module.mesh)
+                    with without_dropout(model):
+                        return forward_backward_once(module, batch, loss)
                 given = samples if isinstance(samples, list | tuple) else batch.samples
                 output, weights = differentiate(
                     loss, module.logprobs(batch), batch.target_counts, given, module.mesh
@@ -128,14 +160,16 @@ class Trainer:
     ) -> list[Tensor]:
         """Return the log-probabilities of each sample's targets, as a 1-D fp32 tensor on the host.
 
-        With `reference`, they are those under the weights that this Trainer began with.
+        With `reference`, they are those under the weights that this Trainer began with, or under the
+        reference model that an app's config names.
         """
         module = self._module
         with self._computing():
             batch = self._checked_batch("logprobs", samples, temperature, reference=bool(reference))
-            weights = module.initial_weights() if reference else nullcontext()
-            with weights, module.model.loss_mode(temperature=float(temperature)):
-                return [part.clone() for part in module.logprobs(batch).split(batch.target_counts)]
+            if reference:
+                return self._reference.logprobs(batch, float(temperature))
+            with module.model.loss_mode(temperature=float(temperature)):
+                return module.logprobs_by_sample(batch)
 
     def sample(
         self,
@@ -167,20 +201,33 @@ class Trainer:
         assert self._preprocessor and self._storage
         return Sampling(self._module, self._preprocessor, self._storage)
 
-    def evaluate(self, batches: Iterable[Sequence[Sample]]) -> StepOutput:
-        """Return the weighted mean cross-entropy over several lists of samples, without gradients."""
+    def evaluate(self, batches: Iterable[Sequence[Sample]], loss: Distillation | None = None) -> StepOutput:
+        """Return the weighted mean cross-entropy, or `loss`, over lists of samples, without gradients."""
         module, mesh = self._module, self._module.mesh
         sums, weights = torch.zeros(0, device=mesh.device), torch.zeros(0, dtype=torch.float64)
+        divergence = torch.zeros((), device=mesh.device)
         with self._computing():
             for samples in batches:
-                batch = self._checked_batch("evaluate", samples, 1.0)
-                losses = module.engine.evaluate(batch.micro_batches).per_row
-                sums = _padded_sum(sums, batch.source_sums(losses, mesh.device))
+                batch = self._checked_batch("evaluate", samples, 1.0, loss)
+                found = module.engine.evaluate((self._taught(batch, loss) if loss else batch).micro_batches)
+                sums = _padded_sum(sums, batch.source_sums(found.per_row, mesh.device))
+                divergence += found.terms.get("divergence", 0)
                 weights = _padded_sum(weights, batch.source_weights)
             self._checked("evaluate after its last batch", lambda: None)
             if not len(weights):
                 raise InputError("evaluate got no samples.\nPass a list of lists of samples.")
-            return replace(_cross_entropy(mesh.sum({"losses": sums})["losses"], weights, {}), metrics={})
+            sums, divergence = mesh.sum({"losses": sums, "divergence": divergence}).values()
+            if loss:
+                return _distilled(sums, weights, float(divergence / weights.sum()), loss)
+            return replace(_cross_entropy(sums, weights, {}), metrics={})
+
+    def _taught(self, batch: GlobalBatch, loss: Distillation) -> GlobalBatch:
+        if not self._teacher or self._module.spec.extensions.engine:
+            raise InputError(
+                "a Distillation needs a teacher, and hp's own engine.\n"
+                "Make the Trainer with app=hp_post_train.APP, and set distill.teacher."
+            )
+        return self._teacher.attach(batch, loss)
 
     def optimizer_step(self, lr: float | None = None, *, lr_factor: float = 1.0) -> UpdateOutput:
         """Clip the gradients, update the weights, and clear the gradients.
@@ -250,19 +297,22 @@ class Trainer:
         call: str,
         samples: Sequence[Sample],
         temperature: float,
-        loss: Loss | None = None,
+        loss: Loss | Distillation | None = None,
         reference: bool = False,
     ) -> GlobalBatch:
         def check() -> GlobalBatch:
             checks.check_number("temperature", temperature, may_be_zero=False)
-            if not (loss is None or callable(loss)):
+            if isinstance(loss, Distillation) and temperature != 1:
+                raise InputError("a Distillation has a temperature of its own.\nGive it there.")
+            if not (loss is None or callable(loss) or isinstance(loss, Distillation)):
                 raise InputError(f"loss is a {type(loss).__name__}.\nPass a function of (logprobs, samples).")
-            batch = self.pack(samples)
+            batch = self.pack(samples, loss.size if isinstance(loss, GroupLoss) else 1)
             assert isinstance(batch, GlobalBatch)
             return batch
 
         def describe(batch: GlobalBatch) -> dict[str, Any]:
-            options = {"temperatures": temperature, "losses": loss is None, "values of reference": reference}
+            kind = loss.size if isinstance(loss, GroupLoss) else callable(loss) or loss
+            options = {"temperatures": temperature, "losses": repr(kind), "values of reference": reference}
             return {"samples": checks.digest_of(batch)} | options
 
         # A run's packed batches are the same by construction, and its steps need no further collective.
@@ -307,6 +357,12 @@ def _cross_entropy(sums: Tensor, weights: Tensor, terms: Mapping[str, float]) ->
     return StepOutput(
         sum(metrics.values()), metrics, {source: s / weight for source, (s, weight) in pairs if weight}
     )
+
+
+def _distilled(sums: Tensor, weights: Tensor, divergence: float, loss: Distillation) -> StepOutput:
+    """Return a Distillation's loss. `sums` and `weights` are those of the cross-entropy."""
+    lm_loss = float(sums.sum() / weights.sum())
+    return StepOutput(divergence + loss.sft_weight * lm_loss, {"divergence": divergence, "lm_loss": lm_loss})
 
 
 def _padded_sum(a: Tensor, b: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hp_trainer.trainer.parity.compare import Verdict, error_scales, norm_of, worst_of
-from hp_trainer.trainer.parity.reference import Document, PlainStep, Routes
+from hp_trainer.trainer.parity.reference import PlainStep, Routes
 
 # Two sound implementations round at other places, so one's error is only a sample of the other's.
 _MARGIN = 2
@@ -22,19 +22,19 @@ _BF16_SPACING = torch.finfo(torch.bfloat16).eps
 
 def compare_in_bf16(
     plain_in: Callable[[torch.dtype], PlainStep],
-    documents: Sequence[Document],
+    take_step: Callable[[PlainStep], float],
     loss: float,
     routes: Routes,
     names: Sequence[str],
     gradient: Callable[[str], Tensor],
 ) -> Verdict:
-    """Run the reference in fp32 and then in bf16, and compare. The arguments are those of `compare`.
+    """Run the reference in fp32 and then in bf16, and compare. `take_step` returns its loss.
 
     Rounding decides many routings in bf16. Both references therefore use the layout's experts, which leaves
     only arithmetic in the gradients' errors, and the routings are judged by themselves.
     """
     exact = plain_in(torch.float32)
-    reference_loss = exact.run(documents, routes, names, follow=True)
+    reference_loss = take_step(exact)
     expected, exact_routes = exact.gradients, exact.own_routes
     scales = error_scales(expected)
     errors = {name: norm_of(gradient(name) - expected[name]) / scales[name] for name in names}
@@ -44,7 +44,7 @@ def compare_in_bf16(
     plain = plain_in(torch.bfloat16)
     # Added to the negated fp32 gradients, those in bf16 leave their errors, and need no memory of their own.
     plain.gradients = {name: tensor.neg_() for name, tensor in expected.items()}
-    plain_loss = plain.run(documents, routes, names, follow=True)
+    plain_loss = take_step(plain)
     plain_errors = {name: norm_of(plain.gradients[name]) / scales[name] for name in names}
 
     moe_modules = {name.partition(".experts.")[0] for name in plain.parameters if ".experts." in name}

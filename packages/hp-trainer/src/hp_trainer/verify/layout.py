@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,9 +17,12 @@ from transformers.utils import logging
 
 from hp_mesh import Device, MeshContext, World
 from hp_models import PretrainedLoader, auto_class, use_torch_operators
+from hp_sampling import Completion
 from hp_trainer.algorithms.sft import SFT
+from hp_trainer.app import App
+from hp_trainer.config.needs import OtherModel
 from hp_trainer.config.schema import Config
-from hp_trainer.data.dataset import read_data
+from hp_trainer.data.dataset import read_data, with_app_choices
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import InputError
@@ -30,31 +34,29 @@ from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.model.builder import DTYPES
 from hp_trainer.trainer.model.continued import with_adapter_settings
-from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.model.frozen import FrozenSpec
 from hp_trainer.trainer.model.spec import build_spec
 from hp_trainer.trainer.module import TrainModule, pretrained
+from hp_trainer.trainer.outputs import StepOutput
 from hp_trainer.trainer.parity.compare import (
     Verdict,
-    as_documents,
     away_from_zero,
     compare,
     plain_step,
     run_in_layout,
 )
 from hp_trainer.trainer.parity.reference import PlainStep
+from hp_trainer.trainer.storage import Storage
 from hp_trainer.trainer.trainer import Trainer
 from hp_trainer.verify.bf16 import compare_in_bf16
+from hp_trainer.verify.plain_trainer import PlainTrainer
 
 
-def verify_layout(
-    config: Config, extensions: Extensions, layers: int | None, precision: str = "fp32"
-) -> Verdict | None:
+def verify_layout(config: Config, app: App, layers: int | None, precision: str = "fp32") -> Verdict | None:
     """Return the verdict on rank 0, and None on the others. `layers` keeps only the model's first ones."""
     with tempfile.TemporaryDirectory(prefix="hp-verify-") as scratch:
         with open_mesh(config) as (mesh, device):
-            against_reference = _layout_side(
-                config, extensions, layers, precision, mesh, device, Path(scratch)
-            )
+            against_reference = _layout_side(config, app, layers, precision, mesh, device, Path(scratch))
         # The other ranks end here, which leaves their memory and cores to the reference.
         if mesh.rank:
             return None
@@ -95,7 +97,7 @@ def describe(verdict: Verdict) -> str:
 
 def _layout_side(
     config: Config,
-    extensions: Extensions,
+    app: App,
     layers: int | None,
     precision: str,
     mesh: MeshContext,
@@ -106,7 +108,8 @@ def _layout_side(
 
     The gradients go to files, so that the two sides need not fit in memory together.
     """
-    data = read_data(config, date.today(), extensions)
+    config = with_app_choices(config)
+    data = read_data(config, date.today(), app)
     source = copy.copy(data.preprocessor.source)
     source.config = _first_layers(source.config, layers)
     config = with_adapter_settings(config, source)
@@ -114,7 +117,7 @@ def _layout_side(
         source.continued = source.continued.first_layers(layers)
     preprocessor = replace(data.preprocessor, source=source)
     spec = build_spec(
-        config, extensions, preprocessor, data.profile, mesh, device, DTYPES[precision], gradients_only=True
+        config, app, preprocessor, data.profile, mesh, device, DTYPES[precision], gradients_only=True
     )
     check_reference_fits(spec.model, device, config)
     loader, builder = spec.open_weights(preprocessor), spec.builder
@@ -129,20 +132,22 @@ def _layout_side(
         pretrained(spec, loader)(lambda name, value: assign(name, away_from_zero(name, value)), wanted=wanted)
 
     module = TrainModule(spec, mesh, initial)
-    trainer, first_step = (
-        Trainer.from_module(module),
-        next(iter(Schedule(config, data.dataset.order.epoch_size))),
+    trainer = _Recording.from_module(
+        module, preprocessor, Storage(module, preprocessor, loader, data.profile.edits)
     )
-    batch = SFT(config).prepare(trainer, DataLoader(data.dataset).records(first_step))
-    assert isinstance(batch, GlobalBatch)
-    shared = sum(mesh.gather_objects(sum(int(one.shared.sum()) for one in batch.micro_batches)))
-    if mesh.rank == 0 and shared:
-        print(
-            f"{shared * mesh.dp.size // mesh.size:,} of the step's {batch.tokens:,} tokens are shared",
-            flush=True,
-        )
-    loss, routes = run_in_layout(trainer, module, batch)
-    files, samples = _write_gradients(module, scratch), batch.samples
+    assert isinstance(trainer, _Recording)
+    trainer.completions = completions = []
+    records = DataLoader(data.dataset).records(next(iter(Schedule(config, data.dataset.order.epoch_size))))
+
+    def first_step(on: Trainer) -> StepOutput:
+        algorithm = (app.algorithm or SFT)(config)
+        return algorithm.step(on, algorithm.prepare(on, records))
+
+    loss, routes = run_in_layout(partial(first_step, trainer), module)
+    _tell_of_sharing([one.batch for one in module.passes], mesh)
+    files, limits = _write_gradients(module, scratch), (trainer.max_seq_len, trainer.vocab_size)
+    wanted = (config.needs.reference, config.needs.teacher)
+    others = [spec.others[one] if isinstance(one, OtherModel) else None for one in wanted]
 
     def plain_in(dtype: torch.dtype) -> PlainStep:
         # A model on `meta` has our names and rules, and none of the memory.
@@ -153,13 +158,41 @@ def _layout_side(
         stored: Tensor = torch.load(files[name])
         return stored
 
+    def take_step(plain: PlainStep) -> float:
+        reference, teacher = (one and _plain_frozen(one, plain.dtype) for one in others)
+        settings = (list(files), routes, precision == "bf16", preprocessor.media, iter(completions), *limits)
+        return first_step(cast(Trainer, PlainTrainer(plain, reference, teacher, *settings))).loss
+
     def against_reference() -> Verdict:
-        names, media = list(files), preprocessor.media
         if precision == "bf16":
-            return compare_in_bf16(plain_in, as_documents(samples, media), loss, routes, names, gradient)
-        return compare(plain_in(torch.float32), samples, loss, routes, names, gradient, media)
+            return compare_in_bf16(plain_in, take_step, loss, routes, list(files), gradient)
+        plain = plain_in(torch.float32)
+        return compare(plain, take_step(plain), loss, list(files), gradient)
 
     return against_reference
+
+
+class _Recording(Trainer):
+    """It keeps what it samples, since the reference must learn from the same tokens."""
+
+    completions: list[list[list[Completion]]]
+
+    def sample(self, *arguments: Any, **options: Any) -> list[list[Completion]]:
+        self.completions.append(super().sample(*arguments, **options))
+        return self.completions[-1]
+
+
+def _tell_of_sharing(batches: list[GlobalBatch], mesh: MeshContext) -> None:
+    own = sum(int(one.shared.sum()) for batch in batches for one in batch.micro_batches)
+    shared = sum(mesh.gather_objects(own)) * mesh.dp.size // mesh.size
+    if mesh.rank == 0 and shared:
+        print(f"{shared:,} of the step's {sum(b.tokens for b in batches):,} tokens are shared", flush=True)
+
+
+def _plain_frozen(spec: FrozenSpec, dtype: torch.dtype) -> PlainStep:
+    (ours, as_in_source), config = spec.builder.build(), spec.builder.config
+    loader = ours.frozen.open(spec.preprocessor.source, as_in_source, None)
+    return plain_step(_plain_model(loader, config, dtype, as_in_source), ours, config, frozen=True)
 
 
 def _write_gradients(module: TrainModule, scratch: Path) -> dict[str, Path]:

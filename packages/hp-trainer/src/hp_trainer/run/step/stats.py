@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -65,6 +65,7 @@ class StepMeter:
     stopper: Stopper
     saver: Saver
     watchdog: Watchdog
+    with_first_step: dict[str, float] = field(default_factory=dict)  # metrics of what came before training
 
     @contextmanager
     def measuring(self, step: Step) -> Iterator[None]:
@@ -108,6 +109,7 @@ class StepMeter:
         """Stop the step's clock, and return all of its metrics."""
         work = [RankWork(*(one.extra_sums[name] for name in RankWork._fields)) for one in stats.passes]
         speed = self.throughput.metrics(step.records, [one.batch for one in stats.passes], work)
+        speed |= self.with_first_step if step.number == 1 else {}
         return stats.metrics | ({} if updated else {"training/skipped": 1}) | speed
 
     def _of_this_rank(self, batch: GlobalBatch, output: EngineOutput) -> dict[str, Tensor]:

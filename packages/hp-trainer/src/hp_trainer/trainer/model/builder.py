@@ -44,6 +44,7 @@ class ModelBuilder:
     token_rows: Sequence[int] = ()  # the tokens that the source never learned, whose rows LoRA trains too
     media: bool = False
     source: ModelSource | None = None  # None leaves out quantization, and a continued adapter's weights
+    frozen: bool = False  # nothing of it is trained, as in a teacher
 
     def build(self) -> BuiltModel:
         config = self.config
@@ -68,8 +69,12 @@ class ModelBuilder:
             )
         objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump())
         trainable = self._with_adapter(model, objective)
+        if self.frozen and not trainable.adapter:
+            model.requires_grad_(False)
         if source := self.source:
             self._quantize(trainable, source)
+        if self.frozen:  # An adapter is frozen last, so that it is not quantized.
+            model.requires_grad_(False)
         return BuiltModel(trainable, as_in_source)
 
     def _with_adapter(self, model: PreTrainedModel, objective: Objective) -> ModelWithLoss:
@@ -99,7 +104,7 @@ class ModelBuilder:
             asked == "auto" and (not source.quantization or self.config.model.from_scratch)
         ):
             return
-        if not model.adapter:
+        if not (model.adapter or self.frozen):
             cause = f"{source.name} is quantized" if asked == "auto" else f"model.quantization is {asked}"
             raise InputError(
                 f"{cause}, and quantized weights cannot be updated.\nSet lora.rank=16 to train an adapter "

@@ -1,7 +1,8 @@
 """The config of a run that goes on from an adapter."""
 
 from hp_models import ModelSource
-from hp_trainer.config.schema import LORA_LR, Config
+from hp_trainer.config.reading import overridden
+from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 
 
@@ -19,7 +20,4 @@ def with_adapter_settings(config: Config, source: ModelSource) -> Config:
                 "Remove that key. To train another adapter, start from a model that has this one merged in."
             )
     dropout = {"dropout": config.lora.dropout} if "dropout" in config.lora.model_fields_set else {}
-    update: dict[str, object] = {"lora": config.lora.model_copy(update=adapter.settings | dropout)}
-    if "lr" not in config.optimizer.model_fields_set:
-        update["optimizer"] = config.optimizer.model_copy(update={"lr": LORA_LR})
-    return config.model_copy(update=update)
+    return overridden(config, {f"lora.{key}": value for key, value in (adapter.settings | dropout).items()})

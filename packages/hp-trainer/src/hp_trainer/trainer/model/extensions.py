@@ -24,8 +24,10 @@ class Extensions:
     limits: "Callable[[], Sequence[Limit]]" = tuple  # its own rows of the support table
     # Its own config sections by name. Bare names select sections that version 1 of the config has.
     sections: Mapping[str, type[AppSection]] | Sequence[str] = ()
+    config: type[Config] = Config  # a subclass, for an app whose keys change what a run needs
 
     @property
     def schema(self) -> type[Config]:
         """The config's class, with this app's sections."""
-        return config_class(tuple(self.sections.items()) if isinstance(self.sections, Mapping) else ())
+        own = tuple(self.sections.items()) if isinstance(self.sections, Mapping) else ()
+        return config_class(self.config, own)

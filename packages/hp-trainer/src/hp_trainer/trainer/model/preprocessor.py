@@ -65,6 +65,7 @@ class Preprocessor:
             max_seq_len=data.max_seq_len or min(positions, _LONGEST_BY_DEFAULT),
             too_long=data.too_long,
             train_on=data.train_on,
+            learn_from=config.needs.learn_from,
             template_kwargs=model.chat_template_kwargs,
             today=today,
             stop_token_ids=source.stop_token_ids,

@@ -1,7 +1,7 @@
 """All that is decided and checked about a model before its weights load."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -11,14 +11,16 @@ from hp_data import MediaReader, Sample
 from hp_mesh import Device, Layout, MeshContext
 from hp_models import ExecutionPath, ModelWithLoss, PretrainedLoader, TokenizerEdits, probe
 from hp_parallel import ParallelConfig, Plan, compiles_by_default
+from hp_trainer.config.needs import OtherModel
 from hp_trainer.config.schema import Config
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
-from hp_trainer.memory.fit import SamplingRoom, cheapest_savings, check_fit
+from hp_trainer.memory.fit import SamplingRoom, cheapest_savings, check_fit, less_other_models
 from hp_trainer.optim.groups import ParamGroup, group_parameters
 from hp_trainer.trainer.engine import EngineFactory, default_engine
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
 from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.model.frozen import FrozenSpec, frozen_specs
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.support import Case, check_support
 from hp_trainer.trainer.sharing import min_shared, tokens_to_share
@@ -32,6 +34,7 @@ class DataProfile:
     edits: TokenizerEdits
     token_rows: list[int]  # the tokens whose rows LoRA trains
     first_steps: Callable[[], list[list[Sample]]] = list  # empty where the data is not known ahead
+    longest_group: int = 0  # the tokens of the samples that a loss looks at together, if those are several
 
     def builder(
         self, config: Config, preprocessor: Preprocessor, path: ExecutionPath, dtype: torch.dtype
@@ -46,7 +49,7 @@ class DataProfile:
         self, config: Config, preprocessor: Preprocessor, model: ModelWithLoss, ranks: int, usual: int
     ) -> int:
         """Return the `usual` size of a micro-batch, or a larger one if shared prefixes pay for it."""
-        least = min_shared(config, model)
+        least, usual = min_shared(config, model), max(usual, self.longest_group)
         if not (least and config.data.packing and (steps := self.first_steps())):
             return usual
         media_tokens = preprocessor.media.feature_tokens if preprocessor.media else ()
@@ -70,6 +73,7 @@ class ParallelModelSpec:
     media: MediaReader | None = None
     embedding_on_host: bool = False
     sampling_room: SamplingRoom = SamplingRoom()  # noqa: RUF009 (it is frozen)
+    others: Mapping[OtherModel, FrozenSpec] = field(default_factory=dict)  # a teacher, or a reference
 
     @property
     def config(self) -> Config:
@@ -110,6 +114,10 @@ def build_spec(
     builder = data.builder(config, preprocessor, path, dtype)
     model, as_in_source = builder.build()
     check_support(Case(config, layout, model, data.longest, builder.media), extensions.limits())
+    others = frozen_specs(config, preprocessor, dtype, mesh.on_first_rank)
+    for other in others.values():
+        other.check(data.longest, model)
+    device = less_other_models(device, {one.key: one.bytes_on_device(layout) for one in others.values()})
     plan, groups = plan_of(config, model, layout), group_parameters(model.model, config.optimizer)
     measure = partial(Footprint.of, layout=layout, dtype=dtype, eager=extensions.engine is None)
     size = measure(model, plan, groups=groups, config=config)
@@ -157,4 +165,5 @@ def build_spec(
         preprocessor.media,
         size.keeps_embedding_on_host(parallel, device),
         mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
+        others,
     )

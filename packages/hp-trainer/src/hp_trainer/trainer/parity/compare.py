@@ -59,8 +59,8 @@ def away_from_zero(name: str, value: Tensor) -> Tensor:
     return 0.02 * torch.randn(value.shape, generator=torch.Generator().manual_seed(int.from_bytes(digest)))
 
 
-def run_in_layout(trainer: Steppable, module: TrainModule, samples: Sequence[Sample]) -> tuple[float, Routes]:
-    """Return the loss and each token's experts, on every rank. The gradients are left in the module."""
+def run_in_layout(step: Callable[[], StepOutput], module: TrainModule) -> tuple[float, Routes]:
+    """Return the step's loss and each token's experts, on every rank. The gradients stay in the module."""
     model, calls = module.model, list[tuple[ModelInputs, dict[str, Tensor]]]()
 
     def before_mtp_experts(name: str, _: Any, given: tuple[Tensor, ...]) -> None:
@@ -76,7 +76,7 @@ def run_in_layout(trainer: Steppable, module: TrainModule, samples: Sequence[Sam
                 if name.startswith("mtp.") and name.endswith(".experts"):
                     hook = partial(before_mtp_experts, name.removesuffix(".experts"))
                     hooks.enter_context(part.register_forward_pre_hook(hook))
-        loss = trainer.forward_backward(samples).loss
+        loss = step().loss
 
     routed: list[tuple[bytes, int, str, Tensor, Tensor]] = []
     for inputs, choices in calls:
@@ -100,14 +100,15 @@ def run_in_layout(trainer: Steppable, module: TrainModule, samples: Sequence[Sam
     return loss, routes
 
 
-def plain_step(model: Any, ours: ModelWithLoss, config: Config) -> PlainStep:
+def plain_step(model: Any, ours: ModelWithLoss, config: Config, *, frozen: bool = False) -> PlainStep:
     """Return the reference for our model, from a plain one with the same initial weights."""
+    changed = (lambda _, value: value) if frozen else away_from_zero
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.copy_(away_from_zero(name, parameter))
+            parameter.copy_(changed(name, parameter))
     return PlainStep(
         model,
-        {name: away_from_zero(name, value) for name, value in ours.new_weights(config.training.seed)},
+        {name: changed(name, value) for name, value in ours.new_weights(config.training.seed)},
         config,
         tokens=ours.adapter.lora.tokens if ours.adapter else (),
         last_layer=ours.layer_names[-1] if ours.layer_names else "",
@@ -130,18 +131,15 @@ def as_documents(samples: Sequence[Sample], media: MediaReader | None = None) ->
 
 def compare(
     plain: PlainStep,
-    samples: Sequence[Sample],
+    reference_loss: float,
     loss: float,
-    routes: Routes,
     names: Sequence[str],
     gradient: Callable[[str], Tensor],
-    media: MediaReader | None = None,
 ) -> Verdict:
-    """Run the reference and compare, in fp32.
+    """Compare with the reference, which has taken its step in fp32.
 
     `names` are the trained parameters, and `gradient` gives the layout's, one at a time.
     """
-    reference_loss = plain.run(as_documents(samples, media), routes, names)
     scales = error_scales(plain.gradients)
     errors = {name: norm_of(gradient(name) - plain.gradients[name]) / scales[name] for name in names}
     worst = worst_of(errors)

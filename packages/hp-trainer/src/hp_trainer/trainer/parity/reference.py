@@ -49,7 +49,7 @@ class PlainStep:
         }
         self.parameters: dict[str, Tensor] = dict(model.named_parameters()) | self._added
         self.gradients, self.own_routes = dict[str, Tensor](), dict[tuple[bytes, str], Tensor]()
-        self.followed = set[str]()
+        self.followed, self.dtype = set[str](), model.get_input_embeddings().weight.dtype
         self.near_ties = self.misrouted = 0
         self._layers = [copy.deepcopy(model.get_submodule(last_layer)) for _ in range(config.model.mtp_depth)]
         self._last_layer, self._seen = last_layer, dict[str, Any]()
@@ -80,21 +80,15 @@ class PlainStep:
 
         Near-ties are broken as `routes` did. With `follow`, every token takes its experts from there.
         """
-        for parameter in self.parameters.values():
-            parameter.requires_grad_(False)
-        for name in trained:
-            parameter = self.parameters[name].requires_grad_()
-            if name not in self.gradients:
-                self.gradients[name] = torch.zeros(parameter.shape)
-            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
+        self.track(trained)
         loss, total = self._config.loss, 0.0
         depths = range(self._config.model.mtp_depth + 1)
         weight_at = [
             sum(float(weights[depth + 1 :].sum()) for _, weights, _ in documents) for depth in depths
         ]
         for ids, weights, arguments in documents:
-            logits = self._forward(ids, arguments(), routes, follow)[0, :-1].float()
-            per_token = _cross_entropy(logits, ids[1:], loss.label_smoothing)
+            logits = self.logits((ids, weights, arguments), routes, follow)
+            per_token = cross_entropy(logits, ids[1:], loss.label_smoothing)
             value = (per_token + loss.z_loss * logits.logsumexp(-1).square()) @ weights[1:] / weight_at[0]
             if loss.moe_balance_weight:
                 value = value + loss.moe_balance_weight * self._balance() / len(documents)
@@ -105,7 +99,7 @@ class PlainStep:
                 ):
                     hidden = self._predict(depth - 1, hidden, ids.roll(-depth))
                 ahead = self._logits_of(hidden, ids)[0, : -depth - 1].float()
-                per_token = _cross_entropy(ahead, ids[depth + 1 :])
+                per_token = cross_entropy(ahead, ids[depth + 1 :])
                 value = value + loss.mtp_weight / depths[-1] * per_token @ weights[depth + 1 :] / (
                     weight_at[depth] or 1
                 )
@@ -113,8 +107,19 @@ class PlainStep:
             total += value.item()
         return total
 
-    def _forward(self, ids: Tensor, arguments: dict[str, Tensor], routes: Routes, follow: bool) -> Tensor:
-        model, seen = self._model, self._seen
+    def track(self, trained: Sequence[str]) -> None:
+        """Let each backward pass add to the `gradients` of these parameters, and of no others."""
+        for parameter in self.parameters.values():
+            parameter.requires_grad_(False)
+        for name in trained:
+            parameter = self.parameters[name].requires_grad_()
+            if name not in self.gradients:
+                self.gradients[name] = torch.zeros(parameter.shape)
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
+
+    def logits(self, document: Document, routes: Routes, follow: bool) -> Tensor:
+        """Return the logits that predict each of a document's tokens after the first, in fp32."""
+        model, seen, (ids, _, arguments) = self._model, self._seen, document
         routers = {
             name: (model.get_submodule(router), model.get_submodule(f"{name}.experts"))
             for name, router in self._routers.items()
@@ -128,8 +133,8 @@ class PlainStep:
                     layer.register_forward_pre_hook(lambda _, *call: seen.update(call=call), with_kwargs=True)
                 )
             with self._watching_routers(routers, ids, routes, follow):
-                logits: Tensor = model(**arguments, use_cache=False).logits
-        return logits
+                logits: Tensor = model(**arguments(), use_cache=False).logits
+        return logits[0, :-1].float()
 
     def _mtp_routers(self, index: int) -> dict[str, tuple[nn.Module, nn.Module]]:
         layer, prefix = self._layers[index], f"{self._last_layer}."
@@ -257,7 +262,7 @@ def _move_gradient(total: Tensor, parameter: Tensor) -> None:
         parameter.grad = None
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     """Return each row's cross-entropy, computed in fp64.
 
     A CPU's fp32 softmax alone puts a real model's gradients off by 1e-3.
@@ -266,8 +271,13 @@ def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> T
     def of(rows: Tensor, wanted: Tensor) -> Tensor:
         return F.cross_entropy(rows.double(), wanted, reduction="none", label_smoothing=smoothing).float()
 
-    parts = zip(logits.split(_ROWS_IN_FP64), targets.split(_ROWS_IN_FP64), strict=True)
-    return torch.cat([checkpoint(of, *part, use_reentrant=False) for part in parts])
+    return in_pieces(of, logits, targets)
+
+
+def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Apply a function of rows to a few rows at a time, since it makes copies of them in fp64."""
+    parts = zip(*(tensor.split(_ROWS_IN_FP64) for tensor in tensors), strict=True)
+    return torch.cat([checkpoint(function, *part, use_reentrant=False) for part in parts])
 
 
 def _picks_one_expert(tensor: Tensor, index: Any) -> bool:

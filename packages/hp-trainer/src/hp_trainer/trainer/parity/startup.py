@@ -19,6 +19,7 @@ from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.parity.compare import (
     Steppable,
     Verdict,
+    as_documents,
     away_from_zero,
     compare,
     plain_step,
@@ -107,13 +108,16 @@ def _one_step(
 
     module = TrainModule(spec, mesh, initial)
     batch = module.pack(_samples(vocab_size))
-    loss, routes = run_in_layout(make_trainer(module), module, batch)
+    loss, routes = run_in_layout(lambda: make_trainer(module).forward_backward(batch), module)
     gradients = {name: module.parameters.gather(name, gradient=True) for name in module.parameters.shapes}
-    return mesh.on_first_rank(
-        lambda: compare(
-            plain_step(tiny, model, config), batch, loss, routes, list(gradients), gradients.__getitem__
+
+    def against_reference() -> Verdict:
+        plain, names = plain_step(tiny, model, config), list(gradients)
+        return compare(
+            plain, plain.run(as_documents(batch), routes, names), loss, names, gradients.__getitem__
         )
-    )
+
+    return mesh.on_first_rank(against_reference)
 
 
 def _samples(vocab_size: int) -> list[Sample]:

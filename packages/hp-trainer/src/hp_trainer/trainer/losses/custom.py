@@ -30,7 +30,7 @@ def differentiate(
     loss: Loss, logprobs: Tensor, counts: list[int], samples: Sequence[Sample], mesh: MeshContext
 ) -> Differentiated:
     """Call the loss on every rank, and return rank 0's result. `counts` splits `logprobs` by sample."""
-    mine = on_all_ranks(mesh, "the loss", lambda: _call(loss, logprobs, counts, samples), lambda _: {})
+    mine = on_all_ranks(mesh, "the loss", lambda: call_loss(loss, logprobs, counts, samples), lambda _: {})
     first = mesh.on_first_rank(lambda: mine)
     differs = (mine.weights - first.weights).norm() > _RANKS_AGREE_TO * first.weights.norm()
     if any(everyones := mesh.gather_objects(bool(differs))):
@@ -41,7 +41,8 @@ def differentiate(
     return first
 
 
-def _call(loss: Loss, logprobs: Tensor, counts: list[int], samples: Sequence[Sample]) -> Differentiated:
+def call_loss(loss: Loss, logprobs: Tensor, counts: list[int], samples: Sequence[Sample]) -> Differentiated:
+    """Call the loss on this rank alone, and check what it returns."""
     leaf = logprobs.clone().requires_grad_()
     # Copies may be changed in place, which a leaf's views may not.
     result: Any = loss([part.clone() for part in leaf.split(counts)], samples)

@@ -1,0 +1,39 @@
+"""Preference tuning and distillation of a Hugging Face language model."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import hp_trainer
+from hp_post_train.config import PostTrainConfig
+from hp_post_train.examples import EXAMPLES
+
+__all__ = ["APP", "main", "train"]
+
+
+def _algorithm(config: hp_trainer.Config) -> "hp_trainer.Algorithm":
+    # It is imported here, so that --help needs no torch.
+    from hp_post_train.algorithms import ALGORITHMS
+
+    assert isinstance(config, PostTrainConfig)
+    return ALGORITHMS[config.method](config)
+
+
+APP = hp_trainer.App(
+    name="hp-post-train",
+    module="hp_post_train",
+    description="Tune a language model on preferences (DPO, IPO, SimPO, ORPO, KTO), or distil a larger one.",
+    examples=EXAMPLES,
+    algorithm=_algorithm,
+    config=PostTrainConfig,
+)
+
+
+def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> hp_trainer.Result:
+    """Train, resume if `output_dir` holds this run, and export, as `hp_trainer.train` does."""
+    return hp_trainer.train(config, app=APP)
+
+
+def main() -> None:
+    sys.exit(hp_trainer.main(APP))

@@ -1,0 +1,3 @@
+from hp_post_train import main
+
+main()

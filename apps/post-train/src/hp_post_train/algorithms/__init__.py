@@ -1,0 +1,18 @@
+"""The methods, by their names in the config."""
+
+from collections.abc import Callable
+
+from hp_post_train.algorithms.distill import Distill
+from hp_post_train.algorithms.kto import KTO
+from hp_post_train.algorithms.pairs import DPO, IPO, ORPO, SimPO
+from hp_post_train.config import PostTrainConfig
+from hp_trainer import Algorithm
+
+ALGORITHMS: dict[str, Callable[[PostTrainConfig], Algorithm]] = {
+    "dpo": DPO,
+    "ipo": IPO,
+    "simpo": SimPO,
+    "orpo": ORPO,
+    "kto": KTO,
+    "distill": Distill,
+}

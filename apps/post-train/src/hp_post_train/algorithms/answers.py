@@ -1,0 +1,68 @@
+"""What the methods know of an answer: its log-probability, its length, and where it begins."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hp_data import Sample
+
+Records = Sequence[Sequence[Sample]]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Some answers, each as one element of every tensor."""
+
+    logprob: Tensor  # summed over its tokens
+    tokens: Tensor
+    reference: Tensor  # its log-probability under the reference, or 0 where there is none
+
+    @classmethod
+    def of(cls, logprobs: Sequence[Tensor], reference: Tensor) -> "Answers":
+        return cls(summed(logprobs), torch.tensor([len(own) for own in logprobs]), reference)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Answers"]) -> "Answers":
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def __getitem__(self, index: slice | Tensor) -> "Answers":
+        return Answers(self.logprob[index], self.tokens[index], self.reference[index])
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return self.logprob - self.reference
+
+    @property
+    def mean_logprob(self) -> Tensor:
+        return self.logprob / self.tokens
+
+    @property
+    def cross_entropy(self) -> float:
+        """The mean over all their tokens, as fine-tuning has it."""
+        return -float(self.logprob.sum() / self.tokens.sum())
+
+
+def summed(logprobs: Sequence[Tensor]) -> Tensor:
+    """Return each answer's log-probability in fp64, since a log-ratio is a small difference of them."""
+    return torch.stack([own.double().sum() for own in logprobs])
+
+
+def flat(records: Records) -> list[Sample]:
+    return [sample for record in records for sample in record]
+
+
+def first_target(sample: Sample) -> int:
+    return int(np.flatnonzero(sample.weights)[0])
+
+
+def with_answer(prompt: Sample, start: int, ids: np.ndarray, weights: np.ndarray) -> Sample:
+    """Return the sample's first `start` tokens as context, followed by another answer."""
+    return Sample(
+        np.concatenate([prompt.input_ids[:start], ids]).astype(np.int32),
+        np.concatenate([np.zeros(start), weights]).astype(np.float32),
+        prompt.record,
+        prompt.source,
+    )

@@ -1,0 +1,97 @@
+"""KTO, which learns from single answers that are labelled good or bad."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from hp_data import Dataset, Sample
+from hp_losses import kto_loss
+from hp_post_train.algorithms.answers import Answers, Records, first_target, flat, summed, with_answer
+from hp_post_train.config import PostTrainConfig
+from hp_trainer import Algorithm, GroupLoss, StepOutput, Trainer
+
+_FAR_OUT_OF_BALANCE = 2
+
+
+class KTO(Algorithm):
+    """The baseline is taken over the whole step, so that it depends on no micro-batch and no rank."""
+
+    def __init__(self, config: PostTrainConfig) -> None:
+        super().__init__(config)
+        self.keys, self.beta = config.preference, config.beta
+
+    def review(self, dataset: Dataset) -> list[str]:
+        good, bad = dataset.label_counts
+        if not (good and bad):
+            return [
+                f"all {good + bad:,} answers are labelled {'good' if good else 'bad'}, so KTO has nothing to "
+                "set against them, whatever preference.good_weight and preference.bad_weight are; add "
+                "answers of the other kind, or check data.columns.label"
+            ]
+        lighter, heavier = sorted((good * self.keys.good_weight, bad * self.keys.bad_weight))
+        if heavier <= _FAR_OUT_OF_BALANCE * lighter:
+            return []
+        return [
+            f"{good:,} answers are good and {bad:,} bad, so one kind prevails; to balance them, set "
+            f"preference.good_weight={max(bad / good, 1):.3g} preference.bad_weight={max(good / bad, 1):.3g}"
+        ]
+
+    def reference_samples(self, trainer: Trainer, records: Records) -> list[Sample]:
+        return flat(records) + _mismatched(records, trainer.max_seq_len)
+
+    def step(self, trainer: Trainer, records: Records) -> StepOutput:
+        samples = flat(records)
+        reference, baseline = self._reference_and_baseline(trainer, records)
+        good = torch.tensor([sample.label for sample in samples])
+
+        def loss(logprobs: list[Tensor], indices: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
+            ratios, labels = summed(logprobs) - reference[indices], good[indices]
+            losses = self._losses(ratios, labels, baseline)
+            return losses.sum() / len(samples), self._metrics(ratios, labels, baseline) | {"kl": baseline}
+
+        return trainer.forward_backward(samples, GroupLoss(loss))
+
+    def evaluate(self, trainer: Trainer, batches: Iterable[Records]) -> StepOutput:
+        parts, labels, baselines = [], [], []
+        for records in batches:
+            samples, (reference, own) = flat(records), self._reference_and_baseline(trainer, records)
+            parts.append(Answers.of(trainer.logprobs(samples), reference))
+            labels += [sample.label for sample in samples]
+            baselines += [own] * len(samples)
+        answers, good, baseline = Answers.joined(parts), torch.tensor(labels), torch.stack(baselines)
+        metrics = {"total_loss": self._losses(answers.log_ratio, good, baseline).mean()}
+        metrics |= self._metrics(answers.log_ratio, good, baseline)
+        lm_loss = (answers[good] if good.any() else answers).cross_entropy
+        return StepOutput(lm_loss, {name: float(value) for name, value in metrics.items()})
+
+    def _reference_and_baseline(self, trainer: Trainer, records: Records) -> tuple[Tensor, Tensor]:
+        """Return each answer's log-probability under the reference, and the estimate of the KL from it."""
+        samples, count = self.reference_samples(trainer, records), len(flat(records))
+        reference = summed(trainer.logprobs(samples, reference=True))
+        if len(samples) == count:
+            return reference, reference.new_zeros(())
+        ratios = summed(trainer.logprobs(samples[count:])) - reference[count:]
+        return reference[:count], ratios.mean().clamp(min=0)
+
+    def _losses(self, ratios: Tensor, good: Tensor, baseline: Tensor) -> Tensor:
+        weights = {"good_weight": self.keys.good_weight, "bad_weight": self.keys.bad_weight}
+        return kto_loss(ratios, good, baseline=baseline, beta=self.beta, **weights)
+
+    def _metrics(self, ratios: Tensor, good: Tensor, baseline: Tensor) -> dict[str, Tensor]:
+        """The margin is the good answers' mean reward less the bad ones'. An absent kind counts as 0."""
+        of_good, of_bad = (self.beta * ratios[kind].sum() / kind.sum().clamp(min=1) for kind in (good, ~good))
+        right = torch.where(good, ratios > baseline, ratios < baseline)
+        return {"reward_accuracy": right.double().mean(), "reward_margin": of_good - of_bad}
+
+
+def _mismatched(records: Records, max_seq_len: int) -> list[Sample]:
+    """Return each record's prompt with the previous record's answer, as far as that fits."""
+    found = []
+    for index, record in enumerate(records if len(records) > 1 else ()):
+        previous: Sequence[Sample] = records[index - 1]
+        for side, sample in enumerate(record):
+            other = previous[side % len(previous)]
+            answer = other.input_ids[first_target(other) :], other.weights[first_target(other) :]
+            found.append(with_answer(sample, first_target(sample), *answer).head(max_seq_len))
+    return found

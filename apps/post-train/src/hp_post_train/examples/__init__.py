@@ -1,0 +1,14 @@
+"""The configs that `--example` runs, and the model-written sentences that their data is made of."""
+
+from pathlib import Path
+
+from hp_post_train.examples.tickets import ticket_files
+from hp_trainer import Example
+
+_HERE = Path(__file__).parent
+
+EXAMPLES = {
+    "dpo": Example(
+        _HERE / "dpo.yaml", prompt="The courier left my box at the wrong house.", make_data=ticket_files
+    ),
+}

@@ -1,0 +1,68 @@
+"""Tokenizes a preference pair or a labelled answer. Each answer gives one sample, with weights of 0 or 1."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hp_data.config import DataConfig
+from hp_data.encoding.encoder import Encoded, Encoder, Flag
+from hp_data.errors import RecordError
+from hp_data.schema.records import Record
+from hp_data.schema.samples import Sample
+
+
+def encoder_for(tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> Encoder:
+    """Return the encoder of the records that `config.learn_from` asks for."""
+    return (Encoder if config.learn_from == "answers" else PreferenceEncoder)(tokenizer, config)
+
+
+class PreferenceEncoder(Encoder):
+    """A pair gives its chosen sample and then its rejected one, or neither."""
+
+    def __call__(self, record: Record) -> Encoded:
+        answers = [record, record.rejected] if record.rejected else [record]
+        sides = [self._answer(answer) for answer in answers]
+        samples = [sample for side in sides for sample in side.samples]
+        flags, ends = Flag.CONVERSATION, frozenset[int]()
+        for side in sides:
+            flags, ends = flags | side.flags, ends | side.end_tokens
+        # Only `cut` asks to judge an answer by a part of it.
+        if len(samples) < len(sides) or (Flag.LOST_TARGETS in flags and self._config.too_long != "cut"):
+            samples = []
+        elif len(samples) == 2 and np.array_equal(samples[0].input_ids, samples[1].input_ids):
+            # Answers that differ only after the cut count as too long.
+            samples, flags = (
+                [],
+                flags if Flag.LOST_TARGETS in flags else Flag.EQUAL_ANSWERS | Flag.CONVERSATION,
+            )
+        elif record.text is not None:
+            samples = _after_common_prefix(samples)
+        for sample in samples:
+            flags |= Flag.LABELLED_GOOD if sample.label else Flag.LABELLED_BAD
+        length, shown = max(side.length for side in sides), "".join(side.off_prompt for side in sides)
+        return Encoded(samples, flags, length, ends, shown)
+
+    def _answer(self, record: Record) -> Encoded:
+        encoded = super().__call__(replace(record, label=None))
+        if Flag.SPLIT in encoded.flags:
+            return Encoded([], Flag.TOO_LONG | Flag.LOST_TARGETS, encoded.length)
+        if len(encoded.samples) > 1:
+            raise RecordError(
+                "the answer has several assistant turns, and the template rewrites the earlier ones.\n"
+                "Set data.train_on=last_turn to compare only the last."
+            )
+        if any(((sample.weights != 0) & (sample.weights != 1)).any() for sample in encoded.samples):
+            raise RecordError("the answer has a weight, which a preference has no place for.\nRemove it.")
+        flags = encoded.flags if record.label else encoded.flags & ~Flag.EMPTY_ANSWER
+        return replace(
+            encoded, samples=[replace(s, label=record.label) for s in encoded.samples], flags=flags
+        )
+
+
+def _after_common_prefix(samples: list[Sample]) -> list[Sample]:
+    """Make a prompt of the tokens that two texts begin with."""
+    common = len(os.path.commonprefix([sample.input_ids.tolist() for sample in samples]))
+    samples = [replace(s, weights=s.weights * (np.arange(len(s)) >= common)) for s in samples]
+    return samples if all(sample.weights.any() for sample in samples) else []

@@ -1,0 +1,186 @@
+"""Parses records whose preferences are learned: pairs of answers, and answers with a label."""
+
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from hp_data.config import DataConfig
+from hp_data.errors import RecordError, Unsettled
+from hp_data.parsing import preferences
+from hp_data.parsing.fields import Fields
+from hp_data.parsing.pairs import joined
+from hp_data.parsing.shapes import Found, RecordParser, answer_turns, detected_prompt
+from hp_data.parsing.unused import Said, is_bookkeeping, refuse_lost_content
+from hp_data.schema.records import Message, Origin, Record
+from hp_data.wording import listed, setting
+
+_SIDES = {"chosen": preferences.CHOSEN, "rejected": preferences.REJECTED}
+_USUAL_LABELS = ("label", "kto_tag")
+_SHAPE = "chosen/rejected"
+
+
+def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> RecordParser:
+    """Return the parser of the records that `config.learn_from` asks for."""
+    kind = RecordParser if config.learn_from == "answers" else PreferenceParser
+    return kind(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
+
+
+class PreferenceParser(RecordParser):
+    """A pair's Record is that of its chosen answer, and holds the other in `rejected`.
+
+    Where labels are learned from, a pair stands for a good answer and a bad one. Only the last answer has a
+    weight. A record that is only to be answered may have any shape.
+    """
+
+    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
+        super().__init__(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
+        self._needs_pairs = to_learn and config.learn_from == "pairs"
+
+    def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
+        if columns := self._sides(fields):
+            record = self._pair(fields, columns, origin)
+        elif not self._to_learn:
+            return super()._record(fields, origin, noted, mapped)
+        else:
+            record = self._labelled(fields, origin, mapped)
+        if self._to_learn and not mapped:
+            # Scores are often what the preference was made from.
+            scores = (name for name in fields.unread if preferences.is_score(name, fields.values[name]))
+            settled = {*noted, *self.ignored_columns, *scores}
+            said = Said(record.messages if record.text is None else record.text)
+            refuse_lost_content(fields, said, settled, self._ignored, (), "")
+        return record
+
+    def _sides(self, fields: Fields) -> list[str] | None:
+        """Return the columns of a pair's two answers, or None if the row is no pair."""
+        if "label" in self._columns and not self._needs_pairs:
+            return None
+        found = []
+        for role, names in _SIDES.items():
+            present = [n for n in names if n in fields.values and not preferences.is_flag(fields.values[n])]
+            usual = fields.find(*present) or next(iter(present), None)
+            found.append(self._columns.name(role) if role in self._columns else usual)
+        mapped = any(role in self._columns for role in _SIDES)
+        # A table of mixed shapes has empty cells for the other shapes' columns.
+        is_pair = None not in found and (
+            mapped or self._needs_pairs or any(map(fields.holds, map(str, found)))
+        )
+        return list(map(str, found)) if is_pair else None
+
+    def _pair(self, fields: Fields, columns: list[str], origin: Origin) -> Record:
+        if unread := next((r for r in ("assistant", "label", "reasoning") if r in self._columns), None):
+            raise Unsettled(
+                f"data.columns.{unread} is about one answer, and a pair has two.\n"
+                "Remove it; data.columns.chosen and data.columns.rejected name them."
+            )
+        values = [
+            self._columns.value(fields, role) if role in self._columns else fields.take(column)
+            for role, column in zip(_SIDES, columns, strict=True)
+        ]
+        chosen, rejected = (answer_turns(fields, *side) for side in zip(values, columns, strict=True))
+        prompt = self._prompt(fields, chosen, values[0])
+        if not (prompt or any(turn.role == "user" for turn in chosen)):
+            return _pair_of_texts(values, columns, origin)
+        prompt, chosen, rejected = _split(joined(prompt, chosen), joined(prompt, rejected), columns)
+        # As if mapped, since a column such as `rationale` belongs to neither answer.
+        record = self._conversation([*prompt, *chosen], fields, Record(origin, _SHAPE), mapped=True)
+        record = replace(record, messages=(*record.messages[: -len(chosen)], *chosen), label=True)
+        other = replace(record, messages=(*record.messages[: -len(chosen)], *rejected), label=False)
+        return replace(record, rejected=other)
+
+    def _prompt(self, fields: Fields, chosen: list[Message], value: Any) -> list[Message]:
+        """Return the turns that stand apart from a pair's answers, which may be none."""
+        prompt = self._mapped_prompt(fields)
+        if prompt is None and any(turn.role == "user" for turn in chosen):
+            return []
+        prompt = prompt or detected_prompt(fields, value) or _only_other_text(fields)
+        if len(prompt) == 1:
+            prompt = preferences.transcript_turns(prompt[0].content) or prompt
+        # The conversation may end on the chosen answer, and a transcript on a bare "Assistant:".
+        if prompt and prompt[-1].role == "assistant" and prompt[-1].content in ("", chosen[-1].content):
+            return prompt[:-1]
+        return prompt
+
+    def _labelled(self, fields: Fields, origin: Origin, mapped: bool) -> Record:
+        if self._needs_pairs:
+            labels = _label_columns(fields)
+            fix = (
+                f"For answers that {fields.names[labels[0]]} calls good or bad, set method=kto"
+                if labels
+                else "Name them in data.columns.chosen and data.columns.rejected, and the prompt in "
+                "data.columns.user."
+            )
+            raise RecordError(f"the columns {listed(fields.names.values())} hold no pair of answers.\n{fix}")
+        found = self._content(fields)
+        if isinstance(found.content, str) or not found.content or found.content[-1].role != "assistant":
+            raise RecordError("the record has no prompt with an answer.\nA label is about such an answer.")
+        record = self._conversation(found.content, fields, Record(origin, found.shape), mapped)
+        if record.label is None:
+            raise RecordError(
+                "no column says whether the answer is good.\n"
+                "Add one named label, with true or false, or name it in data.columns.label."
+            )
+        return record
+
+    def _content(self, fields: Fields) -> Found:
+        if "user" in self._columns and not ("assistant" in self._columns or "chosen" in self._columns):
+            raise Unsettled("data.columns maps user, and the record is no pair.\nMap assistant too.")
+        return super()._content(fields)
+
+    def _label(self, fields: Fields) -> bool | None:
+        if "label" in self._columns or self._needs_pairs or self._sides(fields):
+            return super()._label(fields)
+        if len(names := _label_columns(fields)) > 1:
+            raise Unsettled(
+                f"each of {listed(fields.names[name] for name in names)} may be the answer's label.\n"
+                f"If the first is, set {setting('columns.label', fields.names[names[0]])}"
+            )
+        return preferences.verdict(fields.names[names[0]], fields.take(names[0])) if names else None
+
+    def _as_labelled(self, turns: list[Message], label: bool | None) -> list[Message]:
+        return preferences.last_answer_only(turns)
+
+
+def _label_columns(fields: Fields) -> list[str]:
+    """Return the columns that call the answer good or bad, or of several the one with a usual name."""
+    names = [n for n in fields.unread if preferences.verdict(fields.names[n], fields.values[n]) is not None]
+    return [name for name in _USUAL_LABELS if name in names][:1] or names
+
+
+def _only_other_text(fields: Fields) -> list[Message]:
+    """In a table of a pair's two answers and one more text, that text is the prompt."""
+    names = [
+        name
+        for name in filter(fields.holds, fields.unread)
+        if isinstance(value := fields.values[name], str)
+        and not (is_bookkeeping(name) or preferences.is_score(name, value))
+    ]
+    is_prompt = len(names) == 1 and not preferences.NO_PROMPT.intersection(preferences.words_of(names[0]))
+    return [Message("user", fields.take(names[0]))] if is_prompt else []
+
+
+def _split(chosen: list[Message], rejected: list[Message], columns: list[str]) -> list[list[Message]]:
+    """Return the turns that two conversations begin with, as context, and each one's answer."""
+    contexts = map(preferences.as_context, (chosen[:-1], rejected[:-1]))
+    prompt = [turn for turn, _ in takewhile(lambda turns: turns[0] == turns[1], zip(*contexts, strict=False))]
+    answers = [turns[len(prompt) :] for turns in (chosen, rejected)]
+    if any(turn.role in ("system", "user") for answer in answers for turn in answer):
+        raise RecordError(
+            f"{' and '.join(columns)} differ before their last answers, or do not end on one.\n"
+            "Give both the same prompt, and an assistant turn after it."
+        )
+    if not prompt or prompt[-1].role == "assistant":
+        raise RecordError("the prompt ends on an assistant turn.\nEnd it on the turn that is answered.")
+    return [prompt, *answers]
+
+
+def _pair_of_texts(texts: list[Any], columns: list[str], origin: Origin) -> Record:
+    """Return a pair of plain texts, whose prompt is what both begin with."""
+    are_texts = all(isinstance(text, str) and text.strip() for text in texts)
+    if not are_texts or texts[0].split()[0] != texts[1].split()[0]:
+        raise RecordError(
+            f"{' and '.join(columns)} have no prompt, in a column or at the start of both.\n"
+            "Name its column in data.columns.user."
+        )
+    rejected = Record(origin, "chosen/rejected text", text=texts[1], label=False)
+    return replace(rejected, text=texts[0], label=True, rejected=rejected)

@@ -1,0 +1,1 @@
+"""The models that are only read: a teacher, and the reference."""

@@ -1,0 +1,115 @@
+"""A teacher or a reference model, checked and measured before any weights load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hp_mesh import Layout
+from hp_models import ExecutionPath, ModelError, ModelWithLoss, probe
+from hp_parallel import Plan
+from hp_trainer.checkpoint.identity import config_digest, digest
+from hp_trainer.config.needs import OtherModel
+from hp_trainer.config.reading import NO_SOURCE, validate
+from hp_trainer.config.schema import Config
+from hp_trainer.errors import InputError
+from hp_trainer.memory.estimate import Footprint
+from hp_trainer.trainer.model.builder import ModelBuilder
+from hp_trainer.trainer.model.continued import with_adapter_settings
+from hp_trainer.trainer.model.preprocessor import Preprocessor
+
+OnFirstRank = Callable[[Callable[[], ExecutionPath]], ExecutionPath]
+
+
+@dataclass(frozen=True)
+class FrozenSpec:
+    """A frozen model on `meta`. It is laid out with FSDP alone, which serves every family."""
+
+    key: str
+    preprocessor: Preprocessor
+    builder: ModelBuilder
+    model: ModelWithLoss  # to be measured, and never laid out
+    keeps_head: bool  # whether each rank also holds its head whole, as a teacher's
+
+    @classmethod
+    def of(
+        cls, wanted: OtherModel, config: Config, trained: Preprocessor, dtype: torch.dtype, once: OnFirstRank
+    ) -> "FrozenSpec":
+        """Refuse a model that cannot read the tokens of the one that is `trained`."""
+        given: dict[str, Any] = {
+            "model": {"name_or_path": wanted.name_or_path, "quantization": wanted.quantization}
+            | config.model.model_dump(include={"trust_remote_code"}),
+            "data": {"source": NO_SOURCE, "packing": config.data.packing},
+            "training": config.training.model_dump(include={"micro_batch_size", "init_device"}),
+            "lora": {"dropout": 0},
+        }
+        try:
+            own = Preprocessor.open(settings := validate(given), trained.settings.today, None)
+            source, edits = own.source, own.edits(())
+            path = once(lambda: probe(source.config, trust_remote_code=source.trust_remote_code))
+            rows = own.untrained_tokens(edits)
+            settings = with_adapter_settings(settings, source)
+            builder = ModelBuilder(
+                settings, source.config, path, dtype, edits.min_vocab_size, rows, source=source
+            )
+            builder = replace(builder, frozen=True)
+            model = builder.build().trainable
+        except (InputError, ModelError) as error:
+            raise InputError(f"{wanted.key}: {error}") from None
+        if difference := _difference(trained.tokenizer, own.tokenizer):
+            raise InputError(
+                f"{wanted.key}: the tokenizer of {wanted.name_or_path} differs from that of "
+                f"{trained.source.name}, so their probabilities are about other tokens: {difference}.\n"
+                "Name a model with the same tokenizer, or fine-tune on answers that this one has written."
+            )
+        return cls(wanted.key, own, builder, model, keeps_head=wanted == config.needs.teacher)
+
+    def check(self, longest: int, trained: ModelWithLoss) -> None:
+        """Refuse samples that are too long for this model, and heads that cannot distil."""
+        name, family = self.preprocessor.source.name, self.model.family
+        if family.max_positions and longest > family.max_positions and not family.extrapolates:
+            raise InputError(
+                f"{self.key}: a sample may have {longest} tokens, and {name} has {family.max_positions} "
+                "positions.\nLower data.max_seq_len, and generation.max_new_tokens if the model samples."
+            )
+        for who, model in ((name, self.model), ("the student", trained)) if self.keeps_head else ():
+            if not model.capabilities.chunked_head:
+                raise InputError(
+                    f"{self.key}: distillation makes logits in chunks, and {who} has no plain output head "
+                    f"({model.method.note}).\nUse another model, or fine-tune on the teacher's answers."
+                )
+
+    def layout(self, beside: Layout) -> Layout:
+        """Return its layout, in which as many ranks share a copy as share one of the trained model."""
+        return Layout.fit(beside.world_size, dp_shard=beside.world_size // beside.dp_replicate)
+
+    def bytes_on_device(self, beside: Layout) -> float:
+        """Return what a rank holds of it. Its activations are gone before the trained model's arise."""
+        dtype, head = self.builder.dtype, self.model.model.get_output_embeddings()
+        size = Footprint.of(self.model, Plan(), layout := self.layout(beside), dtype, [])
+        copy = head.get_parameter("weight").numel() if self.keeps_head and layout.dp_shard > 1 else 0
+        return size.on_device(offload=False) + copy * dtype.itemsize
+
+    def identity(self) -> dict[str, str]:
+        """Return a digest of its content, which downloads the weights."""
+        source = self.preprocessor.source
+        return {f"the model in {self.key}": digest([source.weights_digest(), config_digest(source)])}
+
+
+def frozen_specs(
+    config: Config, trained: Preprocessor, dtype: torch.dtype, once: OnFirstRank = lambda work: work()
+) -> dict[OtherModel, FrozenSpec]:
+    """Return the spec of each other model that the config needs."""
+    return {one: FrozenSpec.of(one, config, trained, dtype, once) for one in config.needs.other_models}
+
+
+def _difference(ours: PreTrainedTokenizerBase, theirs: PreTrainedTokenizerBase) -> str | None:
+    """Describe the first id that stands for another token, if there is one."""
+    own, other = ({id_: token for token, id_ in one.get_vocab().items()} for one in (ours, theirs))
+    first = min((id_ for id_ in own.keys() | other.keys() if own.get(id_) != other.get(id_)), default=None)
+    if first is None:
+        return None
+    there, here = (repr(tokens[first]) if first in tokens else "no token" for tokens in (other, own))
+    return f"id {first} is {there} in the first and {here} in the second"
