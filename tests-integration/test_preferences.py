@@ -14,6 +14,7 @@ from hp_mesh import cache_root
 from hp_testkit import oracle
 from hp_trainer import StepEnded
 from hp_trainer.trainer.module import TrainModule
+from manual import ROOT
 from post_training import (
     KEYS,
     adapted,
@@ -305,3 +306,32 @@ def test_labels_out_of_balance_get_weights_that_balance_them(config, tmp_path, c
     write(tmp_path / "data.jsonl", records[2:])
     assert command("data", *given, "method=kto") == 0
     assert "all 9 answers are labelled good" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dpo", "ipo"])
+def test_trl_agrees_on_the_same_tokens(method, config, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("trl", reason="it is in the group benchmark")
+    monkeypatch.syspath_prepend(ROOT / "tools" / "benchmarks")
+    import trl_dpo_peer
+
+    config |= {"method": method, "data.source": write(tmp_path / "data.jsonl", make_pairs())}
+    assert command("data", "--json", "--show", 11, *arguments(config)) == 0
+    samples, base = json.loads(capsys.readouterr().out)["samples"], config["model.name_or_path"]
+    train(config)
+    rates = {"learning_rate": config["optimizer.lr"], "adam_epsilon": config["optimizer.eps"], "bf16": False}
+    peer = trl_dpo_peer.train(
+        str(base),
+        samples,
+        str(tmp_path),
+        [],
+        loss_type=method.replace("dpo", "sigmoid"),
+        per_device_train_batch_size=5,
+        **rates,
+    )
+    steps = [line for line in peer.state.log_history if "loss" in line]
+    losses, norms = ([step[key] for step in steps] for key in ("loss", "grad_norm"))
+    expected = oracle.Trained(losses, norms, oracle.weights_of(peer.model))
+    oracle.assert_same_training(
+        oracle.read_run(config["output_dir"]), expected, oracle.weights_of(oracle.load(base))
+    )

@@ -1,6 +1,7 @@
 """One training run in a process of its own, and what was measured of it."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -52,6 +53,11 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
         [step[key] for step in steps]
         for key in ("training/total_loss", "data/step_tokens", "performance/step_time")
     )
+    # The reference's passes came before step 1, and each step is charged its share of them.
+    ahead = steps[0].get("performance/reference_time", 0) / sum(tokens)
+    seconds = [own + ahead * count for own, count in zip(seconds, tokens, strict=True)]
+    if not all(step["training/grad_norm"] for step in steps):
+        sys.exit("void: a step of hp's had no gradient")
     mfu = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:]) / sum(
         seconds[1:]
     )
@@ -85,3 +91,11 @@ def show(name: str, run: Run) -> Run:
     mfu = f"  MFU {run.mfu:.0%}" if run.mfu else ""
     print(f"{name:<26} {run.rate:8.1f} tokens/s {run.peak_gb:5.2f} GB  losses {losses}{mfu}", flush=True)
     return run
+
+
+def show_medians(runs: Mapping[str, list[Run]]) -> None:
+    rates = {name: statistics.median(run.rate for run in some) for name, some in runs.items()}
+    for name in sorted(runs, key=rates.__getitem__, reverse=True):
+        memory = statistics.median(run.peak_gb for run in runs[name])
+        ratio = f"; hp is {rates['hp'] / rates[name]:.2f} times as fast" if name != "hp" else ""
+        print(f"median of {name}: {rates[name]:.1f} tokens/s in {memory:.2f} GB{ratio}")

@@ -6,13 +6,12 @@ uv run --group benchmark python tools/benchmarks/speed.py [FILE] [--workload NAM
 import argparse
 import json
 import platform
-import statistics
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from hp_mesh import choose_device
-from jobs import Run, check_same_job, python, run_app, show
+from jobs import Run, check_same_job, python, run_app, show, show_medians
 from trl_peer import BATCH, CLIP, LR, SETTINGS, STEPS
 from workloads import MODEL, WORKLOADS, Workload, with_our_tokens
 
@@ -70,11 +69,7 @@ def compare(job: Workload, peers: list[str], rounds: int, unsloth: str = "") -> 
             # Unquantized weights are another model, with other losses.
             check_same_job(ours, show(name, peer), name, 1 if setting == "unquantized" else LOSS_TOLERANCE)
             runs.setdefault(name, []).append(peer)
-    rates = {name: statistics.median(run.rate for run in some) for name, some in runs.items()}
-    for name in sorted(runs, key=rates.__getitem__, reverse=True):
-        memory = statistics.median(run.peak_gb for run in runs[name])
-        ratio = f"; hp is {rates['hp'] / rates[name]:.2f} times as fast" * (name != "hp")
-        print(f"median of {name}: {rates[name]:.1f} tokens/s in {memory:.2f} GB{ratio}")
+    show_medians(runs)
     return runs
 
 

@@ -32,21 +32,12 @@ def as_chat(record: dict[str, Any]) -> dict[str, Any]:
     } | ({"image": record["image"]} if "image" in record else {})
 
 
-def main(
-    model: str, data: str, setting: str, precision: str, out: str, steps: int, batch: int, lora_rank: int
-) -> None:
+def clock() -> tuple[Any, list[float]]:
+    """Return a callback, and the list in which it notes when each step ends."""
     import torch
-    from datasets import Dataset, Image
-    from peft import LoraConfig
-    from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from transformers import TrainerCallback
 
-    setting, _, allocator = setting.partition("+")
-    if allocator:
-        from hp_mesh import keep_freed_memory
-
-        keep_freed_memory()
-    ends, own = [time.perf_counter()], batch // int(os.environ.get("WORLD_SIZE", 1))
+    ends = [time.perf_counter()]
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -54,6 +45,35 @@ def main(
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
+    return Clock(), ends
+
+
+def write_run(out: str, trainer: Any, tokens: list[int], ends: list[float]) -> None:
+    run = {
+        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
+        "tokens": tokens,
+        "seconds": [end - start for start, end in pairwise(ends)],
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+    if trainer.is_world_process_zero():
+        Path(out, "run.json").write_text(json.dumps(run))
+
+
+def main(
+    model: str, data: str, setting: str, precision: str, out: str, steps: int, batch: int, lora_rank: int
+) -> None:
+    import torch
+    from datasets import Dataset, Image
+    from peft import LoraConfig
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from trl import SFTConfig, SFTTrainer
+
+    setting, _, allocator = setting.partition("+")
+    if allocator:
+        from hp_mesh import keep_freed_memory
+
+        keep_freed_memory()
+    (callback, ends), own = clock(), batch // int(os.environ.get("WORLD_SIZE", 1))
     workload = {
         "per_device_train_batch_size": own,
         "gradient_accumulation_steps": own if setting == "accumulating" else 1,
@@ -90,7 +110,7 @@ def main(
         config,
         train_dataset=records,
         processing_class=processor,
-        callbacks=[Clock()],
+        callbacks=[callback],
         peft_config=lora,
     )
     rows = (
@@ -99,14 +119,7 @@ def main(
     )
     lengths = list(map(len, rows))
     trainer.train()
-    run = {
-        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
-        "tokens": [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)],
-        "seconds": [end - start for start, end in pairwise(ends)],
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-    }
-    if trainer.is_world_process_zero():
-        Path(out, "run.json").write_text(json.dumps(run))
+    write_run(out, trainer, [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)], ends)
 
 
 if __name__ == "__main__":

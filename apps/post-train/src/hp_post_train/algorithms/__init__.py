@@ -3,8 +3,11 @@
 from collections.abc import Callable
 
 from hp_post_train.algorithms.distill import Distill
+from hp_post_train.algorithms.dpo import DPO
+from hp_post_train.algorithms.ipo import IPO
 from hp_post_train.algorithms.kto import KTO
-from hp_post_train.algorithms.pairs import DPO, IPO, ORPO, SimPO
+from hp_post_train.algorithms.orpo import ORPO
+from hp_post_train.algorithms.simpo import SimPO
 from hp_post_train.config import PostTrainConfig
 from hp_trainer import Algorithm
 

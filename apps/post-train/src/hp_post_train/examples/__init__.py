@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hp_post_train.examples.questions import question_files
 from hp_post_train.examples.tickets import ticket_files
 from hp_trainer import Example
 
@@ -11,4 +12,5 @@ EXAMPLES = {
     "dpo": Example(
         _HERE / "dpo.yaml", prompt="The courier left my box at the wrong house.", make_data=ticket_files
     ),
+    "distill": Example(_HERE / "distill.yaml", prompt="What is 37 + 25?", make_data=question_files),
 }

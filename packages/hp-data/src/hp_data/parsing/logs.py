@@ -24,7 +24,8 @@ def with_request_unwrapped(row: dict[str, Any]) -> dict[str, Any]:
     for name, value in row.items():
         # A table holds the request as JSON. An `input` that is JSON may be the question itself.
         is_request = str(name).lower() in REQUESTS
-        value = maybe_data(value) if is_request and str(name).lower() not in ("input", "body") else value
+        is_question = str(name).lower() in ("input", "body") and "preferred_output" not in row
+        value = maybe_data(value) if is_request and not is_question else value
         if is_request and isinstance(value, dict):
             request = with_request_unwrapped(value)
             keys = keys_of(request)

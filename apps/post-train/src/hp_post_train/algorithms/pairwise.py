@@ -1,4 +1,4 @@
-"""The methods that learn from a chosen and a rejected answer: DPO, IPO, SimPO and ORPO."""
+"""What the methods that learn from a chosen and a rejected answer have in common."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from hp_data import Sample
-from hp_losses import dpo_loss, ipo_loss, orpo_loss, simpo_loss
 from hp_post_train.algorithms.answers import Answers, Records, flat, summed
 from hp_post_train.config import PostTrainConfig
 from hp_trainer import Algorithm, GroupLoss, StepOutput, Trainer
@@ -54,26 +53,3 @@ class Pairwise(Algorithm):
         margins = rewards[0::2] - rewards[1::2]
         metrics = {"reward_accuracy": (margins > 0).double().mean(), "reward_margin": margins.mean()}
         return self.loss(chosen, rejected) - self.keys.sft_weight * chosen.mean_logprob, metrics
-
-
-class DPO(Pairwise):
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
-        smoothing = self.keys.label_smoothing
-        return dpo_loss(chosen.log_ratio, rejected.log_ratio, beta=self.beta, label_smoothing=smoothing)
-
-
-class IPO(Pairwise):
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
-        return ipo_loss(
-            chosen.log_ratio / chosen.tokens, rejected.log_ratio / rejected.tokens, beta=self.beta
-        )
-
-
-class SimPO(Pairwise):
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
-        return simpo_loss(chosen.mean_logprob, rejected.mean_logprob, beta=self.beta, margin=self.keys.margin)
-
-
-class ORPO(Pairwise):
-    def loss(self, chosen: Answers, rejected: Answers) -> Tensor:
-        return orpo_loss(chosen.mean_logprob, rejected.mean_logprob, beta=self.beta)
