@@ -1,4 +1,4 @@
-"""Preference tuning and distillation of a Hugging Face language model."""
+"""Preference tuning, distillation and reinforcement learning of a Hugging Face language model."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def _algorithm(config: hp_trainer.Config) -> "hp_trainer.Algorithm":
 APP = hp_trainer.App(
     name="hp-post-train",
     module="hp_post_train",
-    description="Tune a language model on preferences (DPO, IPO, SimPO, ORPO, KTO), or distil a larger one.",
+    description="Tune a language model on preferences (DPO, KTO and others), a teacher, or rewards (GRPO).",
     examples=EXAMPLES,
     algorithm=_algorithm,
     config=PostTrainConfig,
@@ -31,7 +31,10 @@ APP = hp_trainer.App(
 
 
 def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> hp_trainer.Result:
-    """Train, resume if `output_dir` holds this run, and export, as `hp_trainer.train` does."""
+    """Train, resume if `output_dir` holds this run, and export, as `hp_trainer.train` does.
+
+    A reward in `grpo.rewards` may also be a function.
+    """
     return hp_trainer.train(config, app=APP)
 
 

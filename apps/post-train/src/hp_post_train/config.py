@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from hp_trainer import AppSection, Config, InputError, Needs, OtherModel
+from hp_trainer import AppSection, Config, InputError, Needs, OtherModel, Rewards
 
 Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -19,6 +19,7 @@ _KEYS = {
     "orpo": ("preference.beta", "preference.sft_weight"),
     "kto": ("preference.beta", "preference.reference", "preference.good_weight", "preference.bad_weight"),
     "distill": ("distill.",),
+    "grpo": ("grpo.",),
 }
 _ONLY_FOR_SFT = ("loss.", "model.mtp_depth")
 
@@ -59,13 +60,49 @@ class Distill(AppSection):
     """Adds this multiple of the cross-entropy on the records' answers."""
 
 
+class Grpo(AppSection):
+    """The keys of GRPO. The `generation` section says how completions are sampled."""
+
+    rewards: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []  # noqa: RUF012
+    """[Scoring functions](evaluation.md#scoring-functions), by name or, from Python, themselves."""
+    reward_weights: list[float] | None = None
+    """One for each function. Unset, all 1."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """The completions of each prompt."""
+    beta: Weight = 0.0
+    """The weight of the KL from the weights that the run began with."""
+    epsilon: Annotated[float, Field(gt=0, le=1)] | None = None
+    """How far below 1 the probability ratio is clipped. Unset, 0.2, and 3e-4 for `gspo`."""
+    epsilon_high: Positive | None = None
+    """How far above 1. Unset, `epsilon`, and 4e-4 for `gspo`."""
+    loss: Literal["dapo", "dr_grpo", "gspo"] = "dapo"
+    """How the [tokens' losses](#the-loss) are made and averaged."""
+    updates_per_step: Annotated[int, Field(ge=1)] = 1
+    """The updates on each step's completions."""
+    mask_truncated: bool = False
+    """A completion that was cut off counts in its group, and has no loss."""
+
+    @property
+    def weights(self) -> list[float]:
+        return self.reward_weights or [1.0] * len(self.rewards)
+
+    @property
+    def clipping(self) -> tuple[float, float]:
+        """`epsilon` and `epsilon_high`, with their defaults."""
+        low = self.epsilon or (3e-4 if self.loss == "gspo" else 0.2)
+        return low, self.epsilon_high or (4e-4 if self.loss == "gspo" else low)
+
+
 class PostTrainConfig(Config):
     """hp's config with this app's keys."""
 
-    method: Literal["auto", "dpo", "ipo", "simpo", "orpo", "kto", "distill"] = "auto"
+    function_keys = ("grpo.rewards",)
+
+    method: Literal["auto", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"] = "auto"
     """`auto` goes by the keys that are set, and then takes DPO for pairs and KTO for labels."""
     preference: Preference = Preference()
     distill: Distill = Distill()
+    grpo: Grpo = Grpo()
 
     @property
     def beta(self) -> float:
@@ -74,7 +111,15 @@ class PostTrainConfig(Config):
 
     @property
     def needs(self) -> Needs:
-        distill, other = self.distill, self.preference.reference
+        distill, grpo, other = self.distill, self.grpo, self.preference.reference
+        if grpo.rewards:
+            return Needs(
+                learn_from="prompts",
+                reference=grpo.beta > 0,
+                sampling="grpo.rewards",
+                completions=grpo.group_size,
+                rewards=Rewards("grpo.rewards", grpo.rewards, grpo.weights),
+            )
         if distill.teacher:
             teacher = OtherModel("distill.teacher", distill.teacher, distill.teacher_quantization)
             return Needs(teacher=teacher, sampling="distill.on_policy" if distill.on_policy else None)
@@ -87,7 +132,9 @@ class PostTrainConfig(Config):
 
     @property
     def defaults(self) -> dict[str, Any]:
-        found = super().defaults | {"checkpoint.best_metric": "eval/total_loss"}
+        found = super().defaults | {
+            "checkpoint.best_metric": "eval/reward" if self.grpo.rewards else "eval/total_loss"
+        }
         return found if self.distill.teacher else found | {"optimizer.lr": 1e-5 if self.lora.rank else 1e-6}
 
     def choose(self, preference_kind: Callable[[], str | None]) -> tuple[dict[str, Any], list[str]]:
@@ -107,16 +154,16 @@ class PostTrainConfig(Config):
                 return readers[0], f"{key} is set"
         if (kind := preference_kind()) is None:
             raise InputError(
-                "method=auto found no pairs and no labels in data.source, and no teacher.\n"
+                "method=auto found no pairs and no labels in data.source, no teacher and no reward.\n"
                 "Name a pair's columns in data.columns.user, data.columns.chosen and data.columns.rejected, "
-                "or a label's in data.columns.label. To distil, set distill.teacher. To fine-tune on the "
-                "answers, use hp-text-sft."
+                "or a label's in data.columns.label. Set distill.teacher to distil, or grpo.rewards to "
+                "learn from rewards. To fine-tune on the answers, use hp-text-sft."
             )
         return ("dpo", "the data holds pairs") if kind == "pairs" else ("kto", "the answers have labels")
 
     def _changed_keys(self) -> list[str]:
         """Return the keys of this app's sections that do not have their defaults."""
-        sections = self.model_dump(include={"distill", "preference"}, exclude_defaults=True)
+        sections = self.model_dump(include={"distill", "grpo", "preference"}, exclude_defaults=True)
         return [f"{name}.{key}" for name in sorted(sections) for key in sections[name]]
 
     @model_validator(mode="after")
@@ -124,6 +171,14 @@ class PostTrainConfig(Config):
         changed = self._changed_keys()
         if not self.distill.teacher and (self.method == "distill" or any("distill." in k for k in changed)):
             raise ValueError("distill.teacher is missing.\nName a model with the same tokenizer.")
+        if not self.grpo.rewards and (self.method == "grpo" or any("grpo." in key for key in changed)):
+            raise ValueError(
+                "grpo.rewards is missing.\nName a function, as in 'grpo.rewards=[number_match]'."
+            )
+        if len(self.grpo.weights) != len(self.grpo.rewards):
+            raise ValueError("grpo.reward_weights and grpo.rewards differ in length.\nGive each a weight.")
+        if self.grpo.rewards and self.generation.temperature == 0:
+            raise ValueError("at generation.temperature=0 a group's completions are all equal.\nRaise it.")
         for key in changed if self.method != "auto" else ():
             if self.method not in (readers := _readers(key)):
                 raise ValueError(

@@ -30,8 +30,8 @@ class DataConfig:
     too_long: Literal["auto", "cut", "drop", "error"] = "auto"
     on_error: Literal["error", "skip"] = "error"
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
-    # What a record gives: its answers, a chosen and a rejected sample, or samples with a label.
-    learn_from: Literal["answers", "pairs", "labels"] = "answers"
+    # What a record gives: its answers, a pair of samples, samples with a label, or its prompt.
+    learn_from: Literal["answers", "pairs", "labels", "prompts"] = "answers"
     columns: Mapping[str, str] | Mapping[str, Any] = field(default_factory=dict)
     ignore_columns: Sequence[str] = ()
     encoding: str | None = None
@@ -52,7 +52,7 @@ class DataConfig:
             ("too_long", self.too_long, ("auto", "cut", "drop", "error")),
             ("on_error", self.on_error, ("error", "skip")),
             ("train_on", self.train_on, ("assistant", "last_turn", "all")),
-            ("learn_from", self.learn_from, ("answers", "pairs", "labels")),
+            ("learn_from", self.learn_from, ("answers", "pairs", "labels", "prompts")),
             ("text_unit", self.text_unit or "line", ("line", "paragraph", "file")),
         ):
             if value not in choices:

@@ -6,6 +6,7 @@ from hp_losses.chunked_head import TokenLoss, chunked_cross_entropy, head_worksp
 from hp_losses.distillation import Teacher
 from hp_losses.logits_loss import use_head_kernel
 from hp_losses.multi_token import multi_token_rows, multi_token_scales
+from hp_losses.policy import group_advantages, kl_estimate, policy_loss
 from hp_losses.preference import dpo_loss, ipo_loss, kto_loss, orpo_loss, simpo_loss
 from hp_losses.vocab_parallel import VocabShard, cross_entropy, nll_loss
 
@@ -16,14 +17,17 @@ __all__ = [
     "chunked_cross_entropy",
     "cross_entropy",
     "dpo_loss",
+    "group_advantages",
     "head_workspace",
     "ipo_loss",
+    "kl_estimate",
     "kto_loss",
     "moe_balance_loss",
     "multi_token_rows",
     "multi_token_scales",
     "nll_loss",
     "orpo_loss",
+    "policy_loss",
     "rank_average_scales",
     "simpo_loss",
     "use_head_kernel",

@@ -40,10 +40,11 @@ class Console:
             self._seconds.append(metrics["performance/step_time"])
             if step % self._every == 0 or step == self._total:
                 self._report(step)
-        if "eval/loss" in metrics:
+        if any(key.startswith("eval/") for key in metrics):
             others = [key for key in metrics if is_further_score(key)]
             scores = "".join(f"  {key.removeprefix('eval/')} {metrics[key]:.4g}" for key in others)
-            self.say(f"step {step}/{self._total}  eval loss {metrics[eval_loss_of(metrics)]:.4f}{scores}")
+            loss = f" loss {metrics[eval_loss_of(metrics)]:.4f}" if "eval/loss" in metrics else ""
+            self.say(f"step {step}/{self._total}  eval{loss}{scores}")
 
     def say(self, line: str) -> None:
         """Print without breaking the bar."""
@@ -60,6 +61,14 @@ class Console:
             self.say(_megatron_line(step, self._total, steps))
             return
         loss = f"loss {fmean(m['training/total_loss'] for m in steps):.4f}"
+        if steps[-1].keys() >= {
+            "training/reward",
+            "training/completion_length",
+        }:  # A policy's loss says little.
+            reward, length = (
+                fmean(m[f"training/{key}"] for m in steps) for key in ("reward", "completion_length")
+            )
+            loss = f"reward {reward:.4f}  length {length:.1f}"
         rate = sum(m["data/step_tokens"] for m in steps) / sum(m["performance/step_time"] for m in steps)
         pace = (
             f"{rate:,.0f} tokens/s  {tqdm.format_interval(fmean(self._seconds) * (self._total - step))} left"

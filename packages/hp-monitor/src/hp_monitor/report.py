@@ -13,11 +13,15 @@ from typing import Any
 
 from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
+from hp_monitor.rollouts import best_and_worst
 from hp_monitor.sinks import eval_loss_of, is_further_score, read_metrics, strictly
-from hp_monitor.verdict import findings
+from hp_monitor.verdict import Finding, findings, reward_findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
+_REWARDS = ("training/reward", "eval/reward")
 _PLOTS = {
+    "Completion length": ("training/completion_length",),
+    "Entropy": ("training/entropy",),
     "Reward accuracy": ("training/reward_accuracy",),
     "Reward margin": ("training/reward_margin",),
     "Gradient norm": ("training/grad_norm",),
@@ -71,6 +75,14 @@ class Run:
     def losses(self) -> tuple[str, str]:
         """The names of the loss in training and in evaluation."""
         return "training/total_loss", eval_loss_of({key for values in self.steps.values() for key in values})
+
+    def findings(self) -> list[Finding]:
+        if rewards := self.series(_REWARDS[0]):
+            shares = (
+                self.series(f"training/{name}") for name in ("equal_reward_groups", "cut_off_completions")
+            )
+            return reward_findings(rewards, self.series(_REWARDS[1]), *shares)
+        return findings(self.series(self.losses[0]), self.series(self.losses[1]), self.scores)
 
     def summary(self) -> dict[str, Any]:
         losses, evaluations, speeds, mfus, memory, slowest, lags = (
@@ -127,21 +139,16 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
     labels = [f"<h2>{escape(name)}</h2>" * (len(runs) > 1) for name in names]
     scored = [(label, run.scores) for label, run in zip(labels, runs, strict=True) if run.scores]
     logged = dict.fromkeys(key for run in runs for values in run.steps.values() for key in values)
-    metrics = [key for key in logged if is_further_score(key)]
+    metrics = [key for key in logged if is_further_score(key) and key not in _REWARDS]
     curves = [plotted(key.replace("/", " ", 1), [key]) for key in metrics]
     page = [
         f"{_HEAD}{outcome.STYLE}</style><title>{title}</title><h1>",
         ", ".join(f'<span style="color:{colour}">{escape(name)}</span>' for _, name, colour in looks)
         + "</h1>",
-        *(
-            label
-            + outcome.findings_html(
-                findings(run.series(run.losses[0]), run.series(run.losses[1]), run.scores)
-            )
-            for label, run in zip(labels, runs, strict=True)
-        ),
+        *(label + outcome.findings_html(run.findings()) for label, run in zip(labels, runs, strict=True)),
         "<main>",
         *(f"<section>{label}{outcome.scores_html(scores)}</section>" for label, scores in scored),
+        plotted("Reward (dashed: evaluation)", _REWARDS),
         plotted("Loss (dashed: evaluation)"),
         *curves[:1],
         "</main>",
@@ -158,6 +165,11 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
             "Abnormal steps",
             [run.abnormal for run in runs],
             ("step", "rank", "metric", "value", "parameter", "action", "origins"),
+        ),
+        (
+            "The best and the worst recent completions",
+            [best_and_worst(run.folder) for run in runs],
+            ("kind", "step", "record", "reward", "completion"),
         ),
         ("Generated answers", [run.answers for run in runs], ("step", "prompt", "reference", "answer")),
     ):

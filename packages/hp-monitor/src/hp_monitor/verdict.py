@@ -37,12 +37,44 @@ def findings(
     return [*by_loss, Finding("open", "Its answers have not been scored.", detail)]
 
 
-def _judge_losses(losses: Mapping[int, float], held_out: Mapping[int, float]) -> Iterator[Finding]:
-    values = list(losses.values())
+def reward_findings(
+    rewards: Mapping[int, float],
+    held_out: Mapping[int, float],
+    equal: Mapping[int, float],
+    cut_off: Mapping[int, float],
+) -> list[Finding]:
+    """Judge a run by its rewards, and its shares of equal groups and of cut-off answers, each by step."""
+    first, last = _ends(held_out if len(held_out) > 1 else rewards)
+    change = f"The {'held-out' if len(held_out) > 1 else 'mean'} reward went from {first:.3g} to {last:.3g}."
+    clear = abs(last - first) > _CLEAR_CHANGE * max(abs(first), abs(last))
+    if clear and last > first:
+        found = [
+            Finding("good", "The reward rose.", f"{change} Read some answers, to see that it was earned.")
+        ]
+    elif clear:
+        found = [Finding("bad", "The reward fell.", f"{change} Lower optimizer.lr.")]
+    else:
+        found = [Finding("bad", "It learned too little.", f"{change} {_TRAIN_MORE}")]
+    if equal and (share := fmean(equal.values())) >= 0.9:
+        detail = f"In {share:.0%} of the groups they were, so those taught nothing. Give partial credit."
+        found.append(Finding("bad", "Nearly all groups had equal rewards.", detail))
+    if cut_off and (share := _ends(cut_off)[1]) > 0.5:
+        detail = f"At the end, {share:.0%} were. Raise generation.max_new_tokens, or ask for shorter answers."
+        found.append(Finding("bad", "Most completions were cut off.", detail))
+    return found
+
+
+def _ends(curve: Mapping[int, float]) -> tuple[float, float]:
+    """Return the means of a curve's first and last tenth."""
+    values = list(curve.values())
     some = max(len(values) // 10, 1)
-    first, last = fmean(values[:some]), fmean(values[-some:])
+    return fmean(values[:some]), fmean(values[-some:])
+
+
+def _judge_losses(losses: Mapping[int, float], held_out: Mapping[int, float]) -> Iterator[Finding]:
+    first, last = _ends(losses)
     if len(held_out) < 2:
-        if len(values) > 1 and last > (1 - _CLEAR_CHANGE) * first:
+        if len(losses) > 1 and last > (1 - _CLEAR_CHANGE) * first:
             detail = f"The training loss went from {first:.3g} to {last:.3g}. {_TRAIN_MORE}"
             yield Finding("bad", "It learned too little.", detail)
         return

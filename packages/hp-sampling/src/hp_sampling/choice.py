@@ -22,17 +22,25 @@ def noise_of(seed: Sequence[int], prompt_ids: Sequence[int], number: int) -> np.
 
 def choose_tokens(
     logits: Tensor, noise: Sequence[np.random.Generator], temperature: float, top_p: float
-) -> tuple[list[int], list[float]]:
-    """Return a token for each row of `logits`, and its log-probability at temperature 1."""
+) -> tuple[list[int], list[list[float]]]:
+    """Return a token for each row of `logits`, and its statistics as `Growing` has them."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    found = logprobs.new_zeros(3, len(logits))
     if temperature == 0:
         tokens = logprobs.argmax(-1)
     else:
-        scaled = logprobs if temperature == 1 else (logprobs - logprobs.amax(-1, keepdim=True)) / temperature
+        scaled = logprobs
+        if temperature != 1:
+            scaled = ((logprobs - logprobs.amax(-1, keepdim=True)) / temperature).log_softmax(-1)
         weights = scaled.exp()
-        tokens = _draw(weights if top_p == 1 else _nucleus(weights, top_p), noise)
-    chosen = logprobs.gather(1, tokens.clamp(max=logits.shape[1] - 1)[:, None])[:, 0].tolist()
-    if not all(map(math.isfinite, chosen)):
+        tokens = _draw(weights if top_p == 1 else _nucleus(weights, top_p), noise).clamp(
+            max=logits.shape[1] - 1
+        )
+        # A token that is ruled out adds 0 times minus infinity.
+        found[1], found[2] = scaled.gather(1, tokens[:, None])[:, 0], -weights.mul_(scaled).nansum(-1)
+    found[0] = logprobs.gather(1, tokens[:, None])[:, 0]
+    chosen = found.T.tolist()
+    if not all(math.isfinite(own[0]) for own in chosen):
         raise SamplingError(
             "the model's logits are not finite.\nCheck its weights, and if it runs in fp16, use bf16 or fp32."
         )

@@ -102,9 +102,9 @@ class Sampler:
 
         def advance(sequences: Sequence[Growing], logits: Tensor) -> list[bool]:
             chosen = choose_tokens(logits, [one.noise for one in sequences], temperature, top_p)
-            for one, token, logprob in zip(sequences, *chosen, strict=True):
+            for one, token, statistics in zip(sequences, *chosen, strict=True):
                 one.token_ids.append(token)
-                one.logprobs.append(logprob)
+                one.statistics.append(statistics)
                 if on_token:
                     on_token(one.prompt, token)
                 if token in self.stop_token_ids or len(one.token_ids) == one.max_new_tokens:
@@ -168,7 +168,8 @@ class Sampler:
         reason: Literal["stop", "length"] = "stop" if ids[-1] in self.stop_token_ids else "length"
         # Other special tokens may be part of the answer, as around a tool call.
         text = str(self._tokenizer.decode(ids[:-1] if reason == "stop" else ids))
-        return Completion(text, list(ids), list(sequence.logprobs), reason, list(sequence.prompt_ids))
+        logprobs, *at_temperature = map(list, zip(*sequence.statistics, strict=True))
+        return Completion(text, list(ids), logprobs, reason, list(sequence.prompt_ids), *at_temperature)
 
 
 def _check_options(n: int, max_new_tokens: int, temperature: float, top_p: float, seeds: list[int]) -> None:

@@ -24,7 +24,8 @@ class Prompt:
 class Completion:
     """One generated answer. `token_ids` and `logprobs` include the end token, and `text` does not.
 
-    `logprobs` are the model's own, at temperature 1 and over all tokens.
+    `logprobs` are the model's own, at temperature 1 and over all tokens. `sampled_logprobs` and
+    `entropies` are those of the distributions at the call's temperature, before `top_p`, and 0 if greedy.
     """
 
     text: str
@@ -32,6 +33,8 @@ class Completion:
     logprobs: list[float]
     finish_reason: Literal["stop", "length"]
     prompt_ids: list[int] = field(repr=False)
+    sampled_logprobs: list[float] = field(default_factory=list, repr=False)
+    entropies: list[float] = field(default_factory=list, repr=False)
 
 
 @dataclass
@@ -44,7 +47,8 @@ class Growing:
     max_new_tokens: int
     noise: np.random.Generator
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    # For each token: its log-probability, that at the call's temperature, and the entropy at that.
+    statistics: list[list[float]] = field(default_factory=list)
 
 
 # It gives each sequence its next token from the logits [sequences, vocabulary], and says which have ended.

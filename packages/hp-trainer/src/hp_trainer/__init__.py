@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from hp_trainer.app import App, Example
 from hp_trainer.cli.main import main
-from hp_trainer.config.needs import Needs, OtherModel
+from hp_trainer.config.needs import Needs, OtherModel, Rewards
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import AppSection
 from hp_trainer.errors import InputError, StopTraining, TrainingError
 from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded
 from hp_trainer.run.entry import train
-from hp_trainer.trainer.outputs import StepOutput, UpdateOutput
+from hp_trainer.trainer.outputs import Rollout, StepOutput, UpdateOutput
 
 if TYPE_CHECKING:
-    from hp_trainer.algorithms.base import Algorithm
+    from hp_trainer.algorithms.base import Algorithm, Score
     from hp_trainer.trainer.frozen.teacher import Distillation
     from hp_trainer.trainer.losses.groups import GroupLoss
     from hp_trainer.trainer.trainer import Trainer
@@ -36,6 +36,9 @@ __all__ = [
     "Needs",
     "OtherModel",
     "Result",
+    "Rewards",
+    "Rollout",
+    "Score",
     "StepEnded",
     "StepOutput",
     "StopTraining",
@@ -48,6 +51,7 @@ __all__ = [
 
 _NEEDING_TORCH = {
     "Algorithm": "hp_trainer.algorithms.base",
+    "Score": "hp_trainer.algorithms.base",
     "Distillation": "hp_trainer.trainer.frozen.teacher",
     "GroupLoss": "hp_trainer.trainer.losses.groups",
     "Trainer": "hp_trainer.trainer.trainer",

@@ -29,6 +29,10 @@ class OtherRankFailed(TrainingError):
     """The cause is on another rank, which reports it."""
 
 
+class RewardError(TrainingError):
+    """A reward function has failed. Every rank raises this, and the weights are those of a whole step."""
+
+
 class StopTraining(Exception):
     """A callback raises this to end the run after the current step, with a checkpoint and an export."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from hp_post_train.algorithms.distill import Distill
 from hp_post_train.algorithms.dpo import DPO
+from hp_post_train.algorithms.grpo import GRPO
 from hp_post_train.algorithms.ipo import IPO
 from hp_post_train.algorithms.kto import KTO
 from hp_post_train.algorithms.orpo import ORPO
@@ -18,4 +19,5 @@ ALGORITHMS: dict[str, Callable[[PostTrainConfig], Algorithm]] = {
     "orpo": ORPO,
     "kto": KTO,
     "distill": Distill,
+    "grpo": GRPO,
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hp_data import Dataset, Sample
 from hp_post_train.algorithms.answers import Records, flat, with_answer
+from hp_post_train.algorithms.sampling import complete
 from hp_post_train.config import PostTrainConfig
 from hp_trainer import Algorithm, Distillation, GroupLoss, InputError, StepOutput, Trainer
 
@@ -50,21 +51,12 @@ class Distill(Algorithm):
 
     def _own_answers(self, trainer: Trainer, records: Records) -> list[Sample]:
         """Return the records with the student's answer in place of their last one."""
-        keys, samples = self.config.generation, [record[-1] for record in records]
-        starts, temperature = [sample.last_answer_start for sample in samples], keys.temperature
-        completions = trainer.sample(
-            [sample.input_ids[:start].tolist() for sample, start in zip(samples, starts, strict=True)],
-            max_new_tokens=keys.max_new_tokens,
-            temperature=1.0 if temperature is None else temperature,
-            top_p=keys.top_p,
-            seed=self.config.training.seed,
-        )
-        found = []
-        for sample, start, (completion,) in zip(samples, starts, completions, strict=True):
+        samples, found = [record[-1] for record in records], []
+        for sample, completion in zip(samples, complete(trainer, samples, self.config), strict=True):
             ids = np.array(completion.token_ids)
             # The teacher cannot read on past a row that only pads the student's head.
             ids = ids[: 1 + min([len(ids), *np.flatnonzero(ids >= trainer.vocab_size)])]
-            found.append(with_answer(sample, start, ids, np.ones(len(ids))))
+            found.append(with_answer(sample, sample.last_answer_start, ids, np.ones(len(ids))))
         return found
 
     def _learn_answers(self, trainer: Trainer, samples: list[Sample]) -> float:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hp_post_train.examples.orders import order_files
 from hp_post_train.examples.questions import question_files
 from hp_post_train.examples.tickets import ticket_files
 from hp_trainer import Example
@@ -13,4 +14,9 @@ EXAMPLES = {
         _HERE / "dpo.yaml", prompt="The courier left my box at the wrong house.", make_data=ticket_files
     ),
     "distill": Example(_HERE / "distill.yaml", prompt="What is 37 + 25?", make_data=question_files),
+    "grpo": Example(
+        _HERE / "grpo.yaml",
+        prompt="Ingrid asked for a slice of cake at noon. Who asked for it?",
+        make_data=order_files,
+    ),
 }

@@ -100,6 +100,7 @@ class Report:
     def summary(self) -> list[str]:
         """Return a line for each source, and one for the totals."""
         dataset, corpus, lines = self._dataset, self._corpus, []
+        prompts = dataset.config.learn_from == "prompts"
         for name, store, draws in zip(corpus.names, corpus.stores, dataset.order.draws, strict=True):
             parts = store.part_names
             line = one_line(parts[0] if len(parts) == 1 else f"{name} ({len(parts)} files)")
@@ -107,12 +108,12 @@ class Report:
             if len(corpus.names) > 1:
                 line += f"; {draws / dataset.order.epoch_size:.0%} of each epoch"
             if store.unused_columns:
-                line += f"; columns not used: {listed(store.unused_columns)}"
+                heading = "further columns" if prompts else "columns not used"
+                line += f"; {heading}: {listed(store.unused_columns)}"
             lines.append(line)
-        total = (
-            f"training on {counted(len(dataset.records), 'record')}: {self._tokens:,} tokens, "
-            f"{self._supervised:,} of them learned ({self._supervised / self._tokens:.0%})"
-        )
+        total = f"training on {counted(len(dataset.records), 'record')}: {self._tokens:,} tokens"
+        learned = f", {self._supervised:,} of them learned ({self._supervised / self._tokens:.0%})"
+        total += " of prompts, to which the model samples its own answers" if prompts else learned
         if dataset.config.learn_from == "labels":
             total += "; {:,} good answers and {:,} bad ones".format(*dataset.label_counts)
         if len(dataset.eval_records):

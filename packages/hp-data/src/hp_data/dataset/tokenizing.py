@@ -21,10 +21,10 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Flag
-from hp_data.encoding.preference_encoder import encoder_for
+from hp_data.encoding.post_training import encoder_for
 from hp_data.errors import DataError, RecordError, bad_record
-from hp_data.parsing.preference_records import parser_for
 from hp_data.parsing.reading import source_rows
+from hp_data.parsing.records import parser_for
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import LocatedSource

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig
 from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Encoded, Flag
-from hp_data.encoding.preference_encoder import encoder_for
+from hp_data.encoding.post_training import encoder_for
 from hp_data.errors import RecordError, bad_record
-from hp_data.parsing.preference_records import parser_for
+from hp_data.parsing.records import parser_for
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import MemoryOrigin, Origin, Record
 from hp_data.schema.samples import Sample

@@ -27,13 +27,13 @@ _MISSING = object()
 class ColumnMap:
     """The roles that `data.columns` assigns, checked once and then read from each row."""
 
-    def __init__(self, columns: Mapping[str, Any], *, of_pairs: bool = False) -> None:
-        """With `of_pairs`, the prompt may be mapped alone, since the answers are found by their names."""
+    def __init__(self, columns: Mapping[str, Any], *, prompt_alone: bool = False) -> None:
+        """With `prompt_alone`, `user` may be mapped without `assistant`."""
         for role in columns:
             if role not in _ROLES:
                 raise DataError(f"data.columns.{role} is unknown.\nThe keys are {', '.join(_ROLES)}.")
         named = {"assistant" if role == "chosen" else role for role in columns}
-        named |= {"assistant"} if of_pairs and "user" in named else set()
+        named |= {"assistant"} if prompt_alone and "user" in named else set()
         if (content := named & {"user", "assistant", "messages", "text"}) not in _CONTENT:
             raise DataError(
                 f"data.columns maps {' and '.join(sorted(content))}.\n"

@@ -10,7 +10,7 @@ from typing import Literal
 
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError, bad_record
-from hp_data.parsing.preference_records import parser_for
+from hp_data.parsing.records import parser_for
 from hp_data.parsing.shapes import RecordParser
 from hp_data.schema.records import Origin, Record
 from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of

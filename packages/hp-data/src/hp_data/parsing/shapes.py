@@ -80,7 +80,7 @@ class RecordParser:
     """
 
     def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
-        self._columns = ColumnMap(config.columns, of_pairs=config.learn_from != "answers")
+        self._columns = ColumnMap(config.columns, prompt_alone=config.learn_from != "answers")
         self._system = config.system
         self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
         self._ignored, self._to_learn = tuple(config.ignore_columns), to_learn

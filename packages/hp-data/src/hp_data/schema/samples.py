@@ -27,9 +27,9 @@ class Sample:
 
     @property
     def last_answer_start(self) -> int:
-        """Where the last run of targets begins."""
+        """Where the last run of targets begins, or the end of a sample that has none."""
         targets = np.flatnonzero(self.weights)
-        return int(targets[np.diff(targets, prepend=-1) > 1][-1])
+        return int(targets[np.diff(targets, prepend=-1) > 1][-1]) if len(targets) else len(self)
 
     def head(self, length: int) -> "Sample":
         """Return the sample truncated to its first `length` tokens."""

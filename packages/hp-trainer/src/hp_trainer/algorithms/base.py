@@ -1,13 +1,17 @@
 """The interface between the training loop and what it trains with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hp_data import Dataset, Sample
+from hp_sampling import Completion
 from hp_trainer.config.schema import Config
 from hp_trainer.trainer.outputs import StepOutput
 from hp_trainer.trainer.trainer import Trainer
+
+# It gets each completion's record by its number, and returns each reward function's scores by its name.
+Score = Callable[[Sequence[int], Sequence[Completion]], dict[str, list[float | None]]]
 
 
 class Algorithm(ABC):
@@ -22,6 +26,9 @@ class Algorithm(ABC):
     def review(self, dataset: Dataset) -> list[str]:
         """Return warnings about the data, or raise InputError. This comes before any weights load."""
         return []
+
+    def start(self, score: Score) -> None:  # noqa: B027
+        """Take the function that scores completions, if `config.needs` has rewards. Every rank calls it."""
 
     def reference_samples(self, trainer: Trainer, records: Sequence[Sequence[Sample]]) -> Sequence[Sample]:
         """Return the samples of which a step or an evaluation on these records asks the reference.
@@ -44,10 +51,17 @@ class Algorithm(ABC):
         The result is logged as `training/total_loss`, and each of its metrics as `training/NAME`.
         """
 
-    def evaluate(self, trainer: Trainer, batches: Iterable[Sequence[Sequence[Sample]]]) -> StepOutput:
+    def further_updates(self, trainer: Trainer) -> Iterator[StepOutput]:
+        """After the step's update, leave another gradient and yield its result, as often as is wanted.
+
+        The run judges and applies each at the step's rate, and logs the means of their metrics.
+        """
+        return iter(())
+
+    def evaluate(self, trainer: Trainer, batches: Iterable[Sequence[Sequence[Sample]]]) -> StepOutput | None:
         """Return `eval/loss` and further `eval/NAME` over batches of records.
 
-        The default is cross-entropy.
+        The default is cross-entropy. None says that the records have no loss.
         """
         return trainer.evaluate(
             trainer.pack([s for record in records for s in record]) for records in batches

@@ -44,8 +44,8 @@ def identify_model(config: Config, source: ModelSource, precision: str) -> dict[
     harmless.update(_SECTIONS_THAT_MAY_CHANGE)
     if config.needs.sampling:
         harmless.remove("generation")
-    # Other models are compared by their content.
-    free = {*_MAY_CHANGE, *(model.key for model in config.needs.other_models)}
+    # Other models are compared by their content, and rewards by their short names.
+    free = {*_MAY_CHANGE, *config.function_keys, *(model.key for model in config.needs.other_models)}
     keys = {k: v for k, v in config.flat().items() if k not in free and k.split(".")[0] not in harmless}
     return keys | {"training.precision": precision, MODEL_CONFIG: config_digest(source)}
 

@@ -4,7 +4,7 @@ A checked config holds only what YAML can, so these are replaced or taken out be
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hp_trainer.config.sections.model_and_data import Source
@@ -29,15 +29,26 @@ def with_stored_records(content: Mapping[str, Any], store: Callable[[Any, str], 
     return {**content, "data": {**data, **sources}}
 
 
-def without_functions(content: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """Return the config without its functions, and the entries of the keys that take them, as given."""
+def without_functions(
+    content: Mapping[str, Any], named: Sequence[str] = ()
+) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Return the config without its functions, and the entries of the keys that take them, as given.
+
+    In the `named` keys, whose entries count by their place, each function leaves its name in <brackets>.
+    """
     plain, entries = dict(content), dict[str, list[Any]]()
-    for name, key in (("training", "callbacks"), ("eval", "metrics")):
+    for dotted in ("training.callbacks", "eval.metrics", *named):
+        name, _, key = dotted.partition(".")
         section = content.get(name)
         if isinstance(section, Mapping) and (given := section.get(key)) is not None:
-            listed = entries[f"{name}.{key}"] = list(given) if isinstance(given, list | tuple) else [given]
-            plain[name] = {**section, key: [entry for entry in listed if not callable(entry)]}
+            listed = entries[dotted] = list(given) if isinstance(given, list | tuple) else [given]
+            kept = (entry for entry in listed if dotted in named or not callable(entry))
+            plain[name] = {**section, key: [_placeholder(one) if callable(one) else one for one in kept]}
     return plain, entries
+
+
+def _placeholder(function: Callable[..., Any]) -> str:
+    return f"<{getattr(function, '__name__', type(function).__name__)}>"
 
 
 def _names_a_source(value: Any) -> bool:

@@ -5,7 +5,7 @@ The string under a key is its entry in the manual; `reference.py` prints that pa
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
 
@@ -39,6 +39,9 @@ ALTERNATIVES = (
 
 class Config(Section):
     """The checked config. An app's subclass may add keys, and override `needs`, `defaults` and `choose`."""
+
+    # An app's dotted keys that take function objects from Python. A checked config has their names.
+    function_keys: ClassVar[tuple[str, ...]] = ()
 
     version: int = VERSION
     """The version of this format."""

@@ -51,18 +51,26 @@ def read_data(config: Config, today: date, extensions: Extensions) -> TrainingDa
     preprocessor = Preprocessor.open(config, today, extensions.media)
     sources, eval_sources = _sources(config.data.source), _sources(config.data.eval_source)
     dataset = load_dataset(sources, preprocessor.tokenizer, preprocessor.settings, eval_sources=eval_sources)
-    edits = preprocessor.edits(dataset.end_tokens, dataset.system_prompt)
-    _check_fits_the_model(dataset, preprocessor, edits)
     needs, family = config.needs, Family.of(preprocessor.source.config)
-    longest = dataset.longest + (config.generation.max_new_tokens if needs.sampling else 0)
+    end_tokens = preprocessor.end_of_turn() if needs.learn_from == "prompts" else dataset.end_tokens
+    edits = preprocessor.edits(end_tokens, dataset.system_prompt)
+    _check_fits_the_model(dataset, preprocessor, edits)
+    sampled = config.generation.max_new_tokens if needs.sampling else 0
+    longest, group = dataset.longest + sampled, 0
+    if needs.group_size > 1 or needs.completions > 1:
+        group = int(dataset.corpus.records["tokens"].max()) + needs.completions * sampled
     profile = DataProfile(
         longest if family.extrapolates else min(longest, family.max_positions or longest),
         edits,
-        [token for token in preprocessor.untrained_tokens(edits) if token <= dataset.largest_token],
+        [
+            token
+            for token in preprocessor.untrained_tokens(edits)
+            if token <= max(dataset.largest_token, *end_tokens, 0)
+        ],
         lambda: list(
             islice(dataset.first_steps(config.training.global_batch_size, _TOKENS_TRIED), _STEPS_TRIED)
         ),
-        int(dataset.corpus.records["tokens"].max()) if needs.learn_from == "pairs" else 0,
+        group,
     )
     return TrainingData(preprocessor, dataset, profile)
 

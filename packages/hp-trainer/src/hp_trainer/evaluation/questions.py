@@ -1,6 +1,7 @@
 """Records as questions: their prompts, their references, and what scoring functions get to see of them."""
 
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,14 +81,22 @@ def check_scorer(scorer: Scorer, questions: Sequence[Question]) -> None:
         )
 
 
+def has_turns(questions: Iterable[Question]) -> bool:
+    """Return whether functions get turns and not strings. It is one form for all, as they are written for."""
+    return any(question.is_conversation for question in questions)
+
+
 def columns_of(
-    questions: Sequence[Question], texts: Sequence[str], token_ids: Sequence[Sequence[int]]
+    questions: Sequence[Question],
+    texts: Sequence[str],
+    token_ids: Sequence[Sequence[int]],
+    turns: bool = False,
 ) -> dict[str, list[Any]]:
     """Return the scoring functions' arguments. A column that a record lacks is None there."""
     names = dict.fromkeys(name for question in questions for name in question.record.columns)
-    columns = {str(name): [question.record.columns.get(name) for question in questions] for name in names}
-    # One form for all, since a function is written for one.
-    turns = any(question.is_conversation for question in questions)
+    # A function may change what it is given, and a record may come again.
+    columns = {str(name): [deepcopy(one.record.columns.get(name)) for one in questions] for name in names}
+    turns = turns or has_turns(questions)
     own: tuple[list[Any], ...] = (
         [question.messages if turns else question.text for question in questions],
         [[{"role": "assistant", "content": text}] if turns else text for text in texts],

@@ -15,6 +15,7 @@ from hp_models import ModelError
 from hp_monitor import write_report
 from hp_sampling import BUILT_IN, Completion, Sampler, Scorer
 from hp_trainer.app import App
+from hp_trainer.config.reading import parse_override
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_line
 from hp_trainer.evaluation import answers
@@ -125,12 +126,20 @@ class _Exam:
 
 def _trusted_metrics(config: Config, settings: Sequence[str]) -> list[str]:
     """The run may be somebody else's, so only the command line can let a scoring function's code run."""
-    names = config.eval.metrics
+    key, names = "eval.metrics", config.eval.metrics
+    if not names and (rewards := config.needs.rewards):
+        key, names = rewards.key, [name for name in rewards.functions if not name.startswith("<")]
     own = [name for name in names if name not in BUILT_IN]
-    if not own or any(setting.startswith(("eval.metrics=", "eval=")) for setting in settings):
+    # Setting a section as a whole leaves its other keys as they were saved.
+    if not own or any(setting.startswith(f"{key}=") or _sets(setting, key) for setting in settings):
         return names
     note(f"a saved config's code is not run unasked; to run it, add 'eval.metrics={json.dumps(names)}'")
     return [name for name in names if name in BUILT_IN]
+
+
+def _sets(setting: str, key: str) -> bool:
+    name, value = parse_override(setting)
+    return isinstance(value, dict) and any(f"{name}.{inner}" == key for inner in value)
 
 
 def _original(target: Target, generator: Generator, device: Device) -> RunModel | None:

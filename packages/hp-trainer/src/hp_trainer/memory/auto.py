@@ -94,7 +94,10 @@ def _choose(
     )
     # Room for tokens that a rank never gets is better spent on gathered weights.
     most = (
-        longest * config.needs.group_size * math.ceil(training.global_batch_size / size.layout.dp)
+        longest
+        * config.needs.group_size
+        * config.needs.completions
+        * math.ceil(training.global_batch_size / size.layout.dp)
         if device.torch.type != "cpu"
         else math.inf
     )

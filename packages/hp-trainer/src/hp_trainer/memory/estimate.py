@@ -35,6 +35,18 @@ def checkpoint_bytes(model: ModelWithLoss, groups: Sequence[ParamGroup]) -> int:
     return int(sum(named[name].numel() * (4 + each[g.optimizer]) for g in groups for name in g.names))
 
 
+def keys_and_values(model: ModelWithLoss) -> int:
+    """Return the most numbers that the sampler keeps for a token, as if every layer attended to all."""
+    config = model.model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_attention_heads", 1)
+    width = (
+        getattr(config, "qk_head_dim", None)
+        or getattr(config, "head_dim", None)
+        or config.hidden_size // heads
+    )
+    return int(2 * len(model.blocks) * (getattr(config, "num_key_value_heads", None) or heads) * width)
+
+
 @dataclass(frozen=True)
 class Footprint:
     """What the fullest rank holds. Sizes count parameters, before FSDP unless said.

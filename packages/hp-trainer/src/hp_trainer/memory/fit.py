@@ -11,10 +11,13 @@ from hp_models import ModelError, ModelWithLoss
 from hp_parallel import ParallelConfig
 from hp_trainer.config.reading import as_arguments, overridden
 from hp_trainer.config.schema import Config
+from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.errors import InputError
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, USABLE, Footprint
 from hp_trainer.memory.savings import Saving, savings
+
+_MOST_CACHE_ON_A_CPU, _LEAST_CACHE = 2 * GB, GB // 8
 
 
 def check_reference_fits(model: ModelWithLoss, device: Device, config: Config) -> None:
@@ -72,6 +75,14 @@ class SamplingRoom:
                 f"and this layout leaves {max(self.spare, 0) / GB:,.1f} GB.\n"
                 "Shard the training over more devices, or export the model and generate elsewhere."
             )
+
+
+def cache_bytes(generation: Generation, spare_bytes: float, device: torch.device) -> int:
+    """Return the bound on the sampler's cache. `auto` gives it half of `spare_bytes`."""
+    if generation.cache_gb != "auto":
+        return int(generation.cache_gb * GB)
+    most = _MOST_CACHE_ON_A_CPU if device.type == "cpu" or spare_bytes == math.inf else math.inf
+    return int(min(max(spare_bytes / 2, _LEAST_CACHE), most))
 
 
 def cheapest_savings(

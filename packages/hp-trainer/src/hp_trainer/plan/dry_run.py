@@ -12,7 +12,6 @@ from hp_parallel import ParallelConfig
 from hp_trainer._compat import without_dispatch_modes
 from hp_trainer.config.schema import for_trial
 from hp_trainer.data.dataset import TrainingData
-from hp_trainer.data.loader import DataLoader
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.optim.moments_8bit import code_maps
 from hp_trainer.plan.fakes import fake_ranks, fake_tensors
@@ -115,12 +114,8 @@ def dry_run(
             gc.collect()
             tracker.label = "activations"
             with without_dispatch_modes():
-                steps = [DataLoader(data.dataset).records(step) for step in workload.heaviest]
                 batch, count = _fullest(
-                    [
-                        module.pack([s for own in step for s in own], config.needs.group_size)
-                        for step in steps
-                    ],
+                    [module.pack(step, config.needs.group_size) for step in workload.heaviest],
                     layout.pp,
                 )
             # A pipeline has buffers for every micro-batch's state and its gradient, also for those left out.

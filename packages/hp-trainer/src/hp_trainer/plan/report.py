@@ -93,6 +93,7 @@ def _row(one: Candidate) -> dict[str, Any]:
         "peak_memory_gb": one.peak / GB,
         "host_memory_gb": one.host / GB,
         "memory_gb": {part: size / GB for part, size in one.parts.items()},
+        "sampling_memory_gb": one.sampling / GB,
         "communicated_gb": one.pace.sent / GB,
         "step_seconds": one.pace.seconds,
         "dry_run": one.dry_run,
@@ -102,12 +103,13 @@ def _row(one: Candidate) -> dict[str, Any]:
 
 def _describe(search: Search, machines: Machines, sharing: str) -> None:
     parameters, workload = list(search.model.parameters()), search.workload
+    longest = search.data.profile.longest
     total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     share = "all" if trained == total else f"{trained:,}"
     say(f"model: {search.data.preprocessor.source.name}, {total:,} parameters, {share} trained")
     print(
         f"data: {workload.steps:,} steps of {search.config.training.global_batch_size} records, about "
-        f"{sum(map(len, workload.usual)):,} tokens each; the longest sample has {workload.dataset.longest:,}"
+        f"{sum(map(len, workload.usual)):,} tokens each; the longest sample has {longest:,}"
     )
     print(f"data: {sharing}")
     print(f"devices: {machines}, in {search.precision}\n")
@@ -150,6 +152,8 @@ def _recommend(best: Candidate, machines: Machines, steps: int) -> None:
     takes = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{max(minutes, 1):.0f} min"
     host = "" if machines.on_cpu else f", {best.host / GB:,.1f} GB of the host for each"
     print(f"Use {best.size.layout}: {best.peak / GB:,.2f} GB a device{host}, and roughly {takes} in all.")
+    if best.sampling:
+        print(f"Sampling takes {best.sampling / GB:,.2f} GB between the updates; its time is not counted.")
     arguments = _arguments(best, machines)
     print(f"Add to train:\n  {arguments}" if arguments else "The config needs no change.")
 

@@ -1,5 +1,6 @@
 """Which layout to use: all are ranked by arithmetic, and the best few are dry-run."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -7,7 +8,7 @@ from functools import cache, partial
 import psutil
 
 from hp_data import Packing
-from hp_mesh import Axis, Layout, MeshError
+from hp_mesh import Axis, Device, Layout, MeshError
 from hp_models import ExecutionPath, ModelError
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer.app import App
@@ -16,8 +17,8 @@ from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.errors import InputError, first_line
 from hp_trainer.memory import auto
-from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint
-from hp_trainer.memory.fit import check_fit, less_other_models
+from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint, keys_and_values
+from hp_trainer.memory.fit import SamplingRoom, cache_bytes, check_fit, less_other_models
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.plan.dry_run import Trace, dry_run
 from hp_trainer.plan.layouts import layouts
@@ -55,6 +56,7 @@ class Candidate:
     room: float
     ruled_out: bool  # by its weights and their state alone, or by a leaner layout's dry run
     host: float  # the bytes of host memory for each rank; on a CPU, the peak
+    sampling: float = 0  # the bytes of the sampler's cache, and of a whole model if it must gather one
     tensors: int = 0  # that its dry run made
     note: str | None = None
 
@@ -73,6 +75,11 @@ class Candidate:
 
 def _total(parts: dict[str, float]) -> float:
     return sum(parts.values())
+
+
+def _with_sampling(parts: dict[str, float], sampling: float) -> dict[str, float]:
+    """The cache is gone before the activations arise, so only what it needs beyond them adds to the peak."""
+    return parts | {"cache": max(sampling - parts["activations"], 0)} if sampling else parts
 
 
 def process_memory() -> int:
@@ -105,7 +112,7 @@ class Search:
             self.model = self._builder.build().trainable
         self._groups = group_parameters(self.model.model, config.optimizer)
         check_settings(config, self.model, machines.count)
-        self.workload = Workload.of(data.dataset, config)
+        self.workload = Workload.of(data.dataset, config, data.profile.longest)
         usual = GlobalBatch.pack(self.workload.usual, Packing(), Axis())
         self._flops_a_token = FlopCounter(self.model).of_text(usual) / usual.tokens
         self._others = list(frozen_specs(config, data.preprocessor, self.dtype).values())
@@ -157,7 +164,7 @@ class Search:
     def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
         """Return the same layout, with each setting that was left on `auto` chosen for the least memory."""
         recomputation, chunk = auto.means(one.size, machines.device, self.config)[-1]
-        chunk = chunk if chunk < self.data.dataset.longest else 0
+        chunk = chunk if chunk < self.data.profile.longest else 0
         lean = self._open(
             one.size.layout, recomputation, chunk, one.tokens and auto.FEWEST_TOKENS, True, False
         )
@@ -188,9 +195,13 @@ class Search:
 
     def _estimate(self, overrides: Overrides, machines: Machines) -> Candidate:
         """Estimate one layout. It raises what `train` would for these keys, except for a lack of memory."""
-        config, dataset, device = overridden(self.config, overrides), self.data.dataset, machines.device
+        config, longest, device = (
+            overridden(self.config, overrides),
+            self.data.profile.longest,
+            machines.device,
+        )
         layout, sizes = layout_of(config, machines.count), config.accelerator
-        case = Case(config, layout, self.model, dataset.longest, self._builder.media)
+        case = Case(config, layout, self.model, longest, self._builder.media)
         check_support(case, self.app.limits())
         if (key := (layout.tp, layout.pp, layout.ep, sizes.sequence_parallel)) not in self._plans:
             self._plans[key] = plan_of(config, self.model, layout)
@@ -207,14 +218,14 @@ class Search:
         with suppress(InputError):  # Then the layout is listed as one that does not fit.
             device = less_other_models(device, others)
         parallel, tokens = auto.choose(
-            size, device, config, self.dtype, dataset.longest, partial(self._grown, layout.dp)
+            size, device, config, self.dtype, longest, partial(self._grown, layout.dp)
         )
         usual, fullest = (
             lengths(samples, config, tokens, layout.dp)
             for samples in (self.workload.usual, self.workload.fullest)
         )
         offload = parallel.cpu_offload and not machines.on_cpu
-        most, on_host = max(*fullest, dataset.longest), size.keeps_embedding_on_host(parallel, device)
+        most, on_host = max(*fullest, longest), size.keeps_embedding_on_host(parallel, device)
         on_device = size.without_embedding() if on_host else size
         parts = on_device.parts(parallel, most, len(fullest), offload=offload) | others
         offloaded = size.offloaded(most) if parallel.activation_checkpointing == "offload" else 0
@@ -222,6 +233,8 @@ class Search:
         if machines.on_cpu:
             parts |= {"process": self.process, "activations": parts["activations"] + offloaded}
             host = sum(parts.values())
+        sampling = self._sampling_bytes(size, parallel, device, config)
+        parts = _with_sampling(parts, sampling)
         room = USABLE * machines.memory
         try:
             check_fit(size, device, config)
@@ -239,7 +252,22 @@ class Search:
             parallel.reshard_after_forward,
             parallel.reduce_once,
         )
-        return Candidate(overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out, host)
+        return Candidate(
+            overrides | chosen, size, parallel, tokens, speed, parts, room, ruled_out, host, sampling
+        )
+
+    def _sampling_bytes(
+        self, size: Footprint, parallel: ParallelConfig, device: Device, config: Config
+    ) -> float:
+        if not config.needs.sampling:
+            return 0
+        room = SamplingRoom.of(self.model, size, device, config, parallel)
+        prompts = math.ceil(config.training.global_batch_size / size.layout.world_size)
+        rows = min(prompts * config.needs.completions, config.generation.batch_size)
+        row = self.data.profile.longest * keys_and_values(self.model) * size.element
+        return room.copy + max(
+            min(rows * row, cache_bytes(config.generation, room.spare - room.copy, device.torch)), row
+        )
 
     def _other_models(self, layout: Layout) -> dict[str, float]:
         """Return the bytes of a teacher or a reference model, which a dry run leaves out."""
@@ -263,6 +291,7 @@ class Search:
         tensors, others = sum(len(trace.labels) for trace in traces), self._other_models(layout)
         if machines.on_cpu:
             parts = max((self._on_cpu(trace, config, machines) for trace in traces), key=_total) | others
+            parts = _with_sampling(parts, one.sampling)
             return replace(one, parts=parts, host=_total(parts), tensors=tensors)
         on_device, host = [], 0.0
         for trace in traces:
@@ -270,7 +299,7 @@ class Search:
             on_device.append(trace.peak(without=away))
             held = _total(trace.as_pinned().peak(without=set(range(len(trace.labels))) - away))
             host = max(host, held + trace.saved * self._saves_in_background(config))
-        parts = max(on_device, key=_total) | others
+        parts = _with_sampling(max(on_device, key=_total) | others, one.sampling)
         return replace(one, parts=parts, host=self.process + host, tensors=tensors)
 
     def _saves_in_background(self, config: Config) -> bool:

@@ -1,13 +1,13 @@
 """The steps of a run that stand for all of them."""
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
 from hp_data import Dataset, Packing, Sample, pack
 from hp_trainer.config.schema import Config
-from hp_trainer.data.schedule import Schedule, Step
+from hp_trainer.data.schedule import Schedule
 
 # A whole epoch is looked at, and at least so many steps.
 _FEWEST_STEPS = 1000
@@ -19,12 +19,13 @@ class Workload:
 
     dataset: Dataset
     steps: int
-    heaviest: list[Step]  # the one with the longest sample, and the one with the most tokens
     usual: list[Sample]  # of the step of median size
     fullest: list[Sample]
+    heaviest: list[list[Sample]]  # of the step with the longest sample, and the one with the most tokens
 
     @classmethod
-    def of(cls, dataset: Dataset, config: Config) -> "Workload":
+    def of(cls, dataset: Dataset, config: Config, most: int) -> "Workload":
+        """`most` is the length of the longest sample that can arise."""
         schedule, table = Schedule(config, dataset.order.epoch_size), dataset.corpus.records
         count = max(_FEWEST_STEPS, dataset.order.epoch_size // config.training.global_batch_size + 1)
         steps, tokens, longest = list(islice(schedule, count)), [], []
@@ -35,8 +36,23 @@ class Workload:
         by_size = np.argsort(tokens)
         usual, fullest = steps[by_size[len(steps) // 2]], steps[by_size[-1]]
         heaviest = list(dict.fromkeys([steps[np.lexsort((tokens, longest))[-1]], fullest]))
-        samples = (dataset.corpus.samples(dataset.order.take(s.cursor, s.records)) for s in (usual, fullest))
-        return cls(dataset, schedule.stop, heaviest, *samples)
+        usual_samples, fullest_samples, *heaviest_samples = (
+            _as_trained(dataset.corpus.samples(dataset.order.take(step.cursor, step.records)), config, most)
+            for step in (usual, fullest, *heaviest)
+        )
+        return cls(dataset, schedule.stop, usual_samples, fullest_samples, heaviest_samples)
+
+
+def _as_trained(samples: list[Sample], config: Config, most: int) -> list[Sample]:
+    """Where answers are sampled, give each prompt the longest ones that it may get."""
+    if not config.needs.sampling:
+        return samples
+    found = []
+    for sample, token in product(samples, range(config.needs.completions)):
+        answer = np.full(config.generation.max_new_tokens, token, np.int32)
+        ids = np.concatenate([sample.input_ids[: sample.last_answer_start], answer])[:most]
+        found.append(Sample(ids, (np.arange(len(ids)) >= sample.last_answer_start).astype(np.float32)))
+    return found
 
 
 def lengths(samples: list[Sample], config: Config, tokens: int | None, ranks: int) -> list[int]:

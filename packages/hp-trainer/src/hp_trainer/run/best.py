@@ -35,7 +35,7 @@ class Best:
             raise _not_logged(config.checkpoint.best_metric, [f"eval/{known}" for known in signs])
         exports, patience = config.checkpoint.export == "best", config.training.early_stopping_patience
         how: list[object] = [name, exports, dataset.eval_corpus.digest(dataset.eval_records)]
-        if held_out and name in held_out.scorer.functions:
+        if held_out and (name in held_out.scorer.functions or held_out.rewards):
             how += [config.eval.max_records, config.generation.model_dump(exclude={"batch_size", "cache_gb"})]
         else:
             how.append(config.training.eval_iters)
@@ -51,7 +51,7 @@ class Best:
 
     def judge(self, progress: Progress, metrics: Mapping[str, float]) -> tuple[Progress, bool]:
         """Return the progress after a step with these metrics, and whether that step is the new best."""
-        if not self.wanted or "eval/loss" not in metrics:
+        if not self.wanted or not any(name.startswith("eval/") for name in metrics):
             return progress, False
         self.check_logged(metrics)
         value, best = metrics[self.metric], progress.best_eval_loss

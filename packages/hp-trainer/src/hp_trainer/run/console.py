@@ -91,6 +91,8 @@ def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: i
     """Print how the losses changed from step `first` to step `last`."""
     own = "eval/total_loss" if "eval/total_loss" in history else "eval/loss"
     shown = {"training/total_loss": "loss", own: "eval loss", "eval/reward_accuracy": "eval reward accuracy"}
+    if "training/reward" in history:  # A policy's loss says little.
+        shown = {"training/reward": "reward", "eval/reward": "eval reward"}
     if changes := [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]:
         say(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
 

@@ -23,7 +23,7 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None
     or TrainingError.
     """
     began, app = time.time(), app or _TEXT_SFT
-    content, functions = without_functions(content_of(config))
+    content, functions = without_functions(content_of(config), app.schema.function_keys)
     with quiet_libraries():
         checked = validate(with_stored_records(content, _store), schema=app.schema)
         from hp_trainer.run.train import run_training

@@ -52,7 +52,7 @@ class Evaluator:
             if count := run.config.monitor.eval_answers:
                 self.watchdog.beat(writing=True)
                 write_glimpses(self._sampling, run.data, count, step, run.folder.path, self.storage.ranks)
-        metrics = named_metrics("eval", "loss", output, dataset.eval_corpus.names)
+        metrics = named_metrics("eval", "loss", output, dataset.eval_corpus.names) if output else {}
         return metrics | {f"eval/{name}": value for name, value in scores.items()}
 
     @cached_property

@@ -47,4 +47,4 @@ def _split(sample: Sample, media: MediaReader | None) -> tuple[Prompt, list[int]
     start = max(len(sample) // 2, 1) if start == 1 and not sample.media else start
     ids = sample.input_ids[:start].tolist()
     inputs = partial(media.model_inputs, torch.tensor(ids), sample.media) if media and sample.media else None
-    return Prompt(ids, inputs), sample.input_ids[start : targets[-1] + 1].tolist()
+    return Prompt(ids, inputs), sample.input_ids[start : targets.max(initial=0) + 1].tolist()

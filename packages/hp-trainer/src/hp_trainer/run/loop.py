@@ -1,22 +1,27 @@
 """The training loop. It knows an algorithm only through the Algorithm interface."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint.state import Progress
-from hp_trainer.data.schedule import Schedule
+from hp_trainer.data.schedule import Schedule, Step
+from hp_trainer.errors import RewardError
 from hp_trainer.events import StepEnded
 from hp_trainer.run.best import Best
 from hp_trainer.run.callbacks import Callbacks
 from hp_trainer.run.evaluation import Evaluator
+from hp_trainer.run.rollouts import RolloutLog
 from hp_trainer.run.saver import Saver
-from hp_trainer.run.step.guard import Guard
-from hp_trainer.run.step.stats import StepMeter
+from hp_trainer.run.step.guard import Guard, Verdict
+from hp_trainer.run.step.stats import StepMeter, StepStats
 from hp_trainer.run.step.update import Updater
 from hp_trainer.telemetry.sinks import Sinks
+from hp_trainer.trainer.outputs import StepOutput
 from hp_trainer.trainer.trainer import Trainer
 
 
@@ -45,6 +50,7 @@ class Loop:
     updater: Updater
     evaluator: Evaluator
     sinks: Sinks
+    rollouts: RolloutLog
     callbacks: Callbacks
     saver: Saver
     best: Best
@@ -55,14 +61,14 @@ class Loop:
             return Ending(progress.step, out_of_patience=True)
         for step in schedule:
             with self.meter.measuring(step):
-                output = self.algorithm.step(self.trainer, self.meter.load(batches))
-                stats = self.meter.collect(step, output)
-                verdict = self.guard.judge(step, stats, progress)
-                self.updater.apply(step, update=verdict.update)
+                with self._saving_if_a_reward_fails(progress):
+                    output = self.algorithm.step(self.trainer, self.meter.load(batches))
+                stats, verdict = self._update(step, output, progress)
+                self.rollouts.write(step, output.rollouts)
                 metrics = self.meter.finish(step, stats, updated=verdict.update)
                 progress = verdict.progress
-                if not verdict.error:
-                    metrics |= self.evaluator.after(step)
+                with self._saving_if_a_reward_fails(progress, metrics):
+                    metrics |= {} if verdict.error else self.evaluator.after(step)
                 self.sinks.write(step.number, metrics)
                 self.callbacks.notify(StepEnded(step.number, MappingProxyType(metrics)))
                 stopping = self.callbacks.ask_to_stop() or bool(stats.exit_status)
@@ -79,3 +85,31 @@ class Loop:
                     self.saver.save_if_due(progress, last=True)
                     return Ending(step.number, stats.exit_status, by_callback, out_of_patience)
         return Ending(schedule.stop)
+
+    def _update(self, step: Step, first: StepOutput, progress: Progress) -> tuple[StepStats, Verdict]:
+        """Judge and apply each of the step's gradients, up to one that is not applied."""
+        each = []
+        for output in chain([first], self.algorithm.further_updates(self.trainer)):
+            each.append(self.meter.collect(step, output))
+            verdict = self.guard.judge(step, each[-1], progress)
+            self.updater.apply(step, update=verdict.update)
+            if not verdict.update:
+                break
+        return StepStats.joined(each), verdict
+
+    @contextmanager
+    def _saving_if_a_reward_fails(
+        self, progress: Progress, metrics: Mapping[str, float] | None = None
+    ) -> Iterator[None]:
+        """The weights are then those of a whole step, whose `metrics` may be yet to write."""
+        try:
+            yield
+        except RewardError as error:
+            if metrics:
+                self.sinks.write(progress.step, metrics)
+            if not progress.step:
+                raise
+            self.saver.save_if_due(progress, last=True)
+            raise RewardError(
+                f"{error}\nStep {progress.step} is saved, and the same command goes on."
+            ) from error

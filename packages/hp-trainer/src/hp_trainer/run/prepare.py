@@ -1,6 +1,6 @@
 """All that is checked and decided about a run before weights load. Nothing here writes to its folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -17,15 +17,17 @@ from hp_trainer.checkpoint.identity import (
     require_same_on_all_ranks,
 )
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
-from hp_trainer.config.reading import overridden
+from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import TrainingData, read_data, with_addresses, with_app_choices
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import InputError
+from hp_trainer.evaluation.rewards import RewardFunctions
 from hp_trainer.run.best import Best
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.identity import (
+    COLUMNS,
     EVALUATION,
     OLD_READER,
     READER_VERSION,
@@ -58,6 +60,7 @@ class RunSpec:
     held_out: HeldOut | None
     best: Best
     cautions: list[str]  # the algorithm's, about the data
+    rewards: RewardFunctions | None
 
     @property
     def progress(self) -> Progress:
@@ -77,9 +80,12 @@ def prepare(
     folder: RunFolder,
     mesh: MeshContext,
     device: Device,
-    metrics: Sequence[str | Callable[..., Any]] = (),
+    given: Mapping[str, Sequence[Any]],
 ) -> RunSpec:
-    """Find where the run starts, read its data, and check its model, layout and weights."""
+    """Find where the run starts, read its data, and check its model, layout and weights.
+
+    `given` has the entries of the keys that may hold functions.
+    """
     if app.algorithm and config.training.loss_aggregation == "rank_average":
         raise InputError(
             f"training.loss_aggregation=rank_average is a way to average SFT's loss, and {app.name} has "
@@ -111,7 +117,13 @@ def prepare(
         data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
 
     cautions = app.algorithm(config).review(data.dataset) if app.algorithm else []
-    held_out = HeldOut.of(config, data, metrics)
+    if rewards := RewardFunctions.of(config, data, given, mesh.rank):
+        mesh.on_first_rank(lambda: rewards.try_out(data, config.needs.completions))
+        identity |= {
+            "the reward functions": list(rewards.weights),
+            COLUMNS: mesh.on_first_rank(rewards.identity),
+        }
+    held_out = HeldOut.of(config, data, given["eval.metrics"], rewards)
     best = Best.of(config, data, held_out, own_metrics=app.algorithm is not None)
     spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
     check_settings(config, spec.model, mesh.size)
@@ -144,7 +156,19 @@ def prepare(
         )
     config = _repeatable(config, source)
     return RunSpec(
-        config, folder, record, start, damaged, data, spec, weights, untried, held_out, best, cautions
+        config,
+        folder,
+        record,
+        start,
+        damaged,
+        data,
+        spec,
+        weights,
+        untried,
+        held_out,
+        best,
+        cautions,
+        rewards,
     )
 
 
@@ -190,5 +214,8 @@ def _repeatable(config: Config, source: ModelSource) -> Config:
         "output_dir": absolute(str(config.output_dir)),
     }
     config = with_addresses(config.model_copy(update=update), absolute)
-    folders = [other for other in config.needs.other_models if Path(other.name_or_path).expanduser().is_dir()]
-    return overridden(config, {one.key: absolute(one.name_or_path) for one in folders}) if folders else config
+    folders = (other for other in config.needs.other_models if Path(other.name_or_path).expanduser().is_dir())
+    of_the_app: Overrides = {other.key: absolute(other.name_or_path) for other in folders}
+    if rewards := config.needs.rewards:
+        of_the_app[rewards.key] = list(map(located, rewards.functions))
+    return overridden(config, of_the_app) if of_the_app else config

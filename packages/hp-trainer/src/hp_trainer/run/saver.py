@@ -51,7 +51,11 @@ class Saver:
         self._watchdog, self._notify, config, mesh = watchdog, notify, module.spec.config, module.mesh
         self._config, self._rolls_back = config.checkpoint, config.monitor.on_abnormal == "rollback"
         own = sum(shard.values.nbytes for tensor in self._shards().values() for shard in tensor.shards)
-        self._saved_at, self._saved_step, self._seconds = time.monotonic(), 0, own / _SLOW_DISK
+        self._saved_at, self._saved_step, self._seconds = (
+            time.monotonic(),
+            max(ranks.broadcast(folder.steps()), default=0),
+            own / _SLOW_DISK,
+        )
         fits = all(mesh.gather_objects(own <= MOST_STAGED * (host_memory or math.inf)))
         if self._config.async_save and not fits and mesh.rank == 0:
             note("checkpoints block, since the host has no room for a copy of the weights and moments")

@@ -1,14 +1,18 @@
 """A run at work: its Trainer, and its loop, which starts again after a rollback."""
 
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
 from hp_mesh import Device, MeshContext
 from hp_monitor import Consumed
+from hp_sampling import Completion
 from hp_trainer.algorithms.base import AlgorithmFactory
 from hp_trainer.data.loader import DataLoader
+from hp_trainer.errors import RewardError
+from hp_trainer.evaluation.rewards import Scores
 from hp_trainer.events import Result
 from hp_trainer.run.ahead import compute_ahead
 from hp_trainer.run.callbacks import Callbacks
@@ -16,6 +20,7 @@ from hp_trainer.run.evaluation import Evaluator
 from hp_trainer.run.folder.resume import roll_back
 from hp_trainer.run.loop import Ending, Loop
 from hp_trainer.run.prepare import RunSpec
+from hp_trainer.run.rollouts import RolloutLog
 from hp_trainer.run.saver import Saver
 from hp_trainer.run.step.guard import AbnormalStep, Guard, RollBack
 from hp_trainer.run.step.stats import StepMeter
@@ -73,7 +78,7 @@ class Session:
                 except Exception as error:
                     # The others leave soon after they hear of it, so all that takes time comes first.
                     self._profiling.close()
-                    if not isinstance(error, AbnormalStep):
+                    if not isinstance(error, AbnormalStep | RewardError):
                         self._watchdog.tell_failure()
                     raise
                 self._run, first_step_checks = replace(self._run, start=start, damaged={}), None
@@ -102,10 +107,14 @@ class Session:
         progress, algorithm = replace(run.progress, planned_steps=schedule.total), make_algorithm(config)
         if run.start:
             algorithm.load_state_dict(run.start.algorithm)
+        if run.rewards:
+            algorithm.start(self._score)
         with ExitStack() as stack:
             run_id = str(folder.noted("run_id")) if mesh.rank == 0 else None
             sinks = Sinks(config, folder.path, run_id, done=progress.step, total=schedule.total)
             stack.callback(sinks.close)
+            rollouts = RolloutLog(config, folder.rollouts, self._storage.ranks, progress.step)
+            stack.callback(rollouts.close)
             saver = Saver(
                 module,
                 algorithm,
@@ -144,7 +153,17 @@ class Session:
                 run.best.check_logged(metrics)
                 sinks.write(0, metrics)
             loop = Loop(
-                trainer, algorithm, meter, guard, updater, evaluator, sinks, callbacks, saver, run.best
+                trainer,
+                algorithm,
+                meter,
+                guard,
+                updater,
+                evaluator,
+                sinks,
+                rollouts,
+                callbacks,
+                saver,
+                run.best,
             )
             try:
                 ending = loop.run(schedule, batches, progress)
@@ -162,6 +181,11 @@ class Session:
                 run.held_out.summarize(folder, best or ending.step)
         self.history = sinks.history
         return ending
+
+    def _score(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
+        assert self._run.rewards
+        self._watchdog.beat(writing=True)  # A reward function may wait for a server.
+        return self._run.rewards.score(self._storage.ranks, records, completions)
 
     def _result(self, ending: Ending) -> Result:
         run, step = self._run, ending.step

@@ -64,7 +64,7 @@ def run_training(
         with open_mesh(config) as (mesh, device):
             with suppress(OSError):  # `prepare` refuses such a folder with a better message.
                 mesh.on_first_rank(lambda: lock.take(create=False))
-            run = prepare(config, app, folder, mesh, device, entries["eval.metrics"])
+            run = prepare(config, app, folder, mesh, device, entries)
             result = _already_done(run, mesh) or _train(
                 run, app, mesh, device, lock, functions, began, owns_process
             )

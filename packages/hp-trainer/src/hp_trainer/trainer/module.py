@@ -105,7 +105,7 @@ class TrainModule:
     def pack(self, samples: Sequence[Sample], group_size: int = 1) -> GlobalBatch:
         """Pack the samples for this rank. Groups of `group_size` stay together where they fit."""
         spec = self.spec
-        if (longest := max(map(len, samples))) > self._longest:
+        if (longest := max(map(len, samples), default=0)) > self._longest:
             spec.check_length(longest, self.mesh.layout)
             self._longest = longest
         packing = replace(self.packing, group_size=group_size)

@@ -1,7 +1,21 @@
 """What the Trainer's calls return. Every rank gets the same values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A sampled and scored completion, as a line of a run's rollouts.jsonl has it."""
+
+    record: int
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    text: str
+    rewards: Mapping[str, float | None]  # by function
+    reward: float
+    advantage: float
+    finish_reason: str
 
 
 @dataclass(frozen=True)
@@ -13,6 +27,7 @@ class StepOutput:
     metrics: Mapping[str, float] = field(default_factory=dict)
     # The mean cross-entropy of each `Sample.source` that had targets. A custom loss leaves this empty.
     loss_by_source: Mapping[int, float] = field(default_factory=dict)
+    rollouts: Sequence[Rollout] = ()  # an Algorithm may add those that its step learned from
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,9 @@ def set_up(given: ConfigLike, extensions: Extensions, make_trainer: TrainerFacto
 
 def _read_config(given: ConfigLike, extensions: Extensions) -> Config:
     """Check a config of `train`, whose data and callbacks are not used here."""
-    content, _ = without_functions(with_stored_records(content_of(given), lambda *_: NO_SOURCE))
+    content, _ = without_functions(
+        with_stored_records(content_of(given), lambda *_: NO_SOURCE), extensions.schema.function_keys
+    )
     if isinstance(data := content.get("data") or {}, Mapping):
         content["data"] = {**data, "source": NO_SOURCE}
     config = validate(content, schema=extensions.schema)

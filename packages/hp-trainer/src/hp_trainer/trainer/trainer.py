@@ -155,6 +155,12 @@ class Trainer:
                 module.forward_backward(batch.reweighted(weights))
             return output
 
+    def add_zero_gradient(self) -> None:
+        """Let `optimizer_step` follow though nothing was learned, so that momentum and decay go on."""
+        self._checked("add_zero_gradient", lambda: None)
+        with self._computing(), self._module.model.loss_mode(plain=True):
+            self._module.forward_backward(self._module.pack([]).reweighted(torch.zeros(0)))
+
     def logprobs(
         self, samples: Sequence[Sample], reference: bool = False, temperature: float = 1.0
     ) -> list[Tensor]:

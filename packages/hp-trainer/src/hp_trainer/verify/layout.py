@@ -3,7 +3,7 @@
 import copy
 import gc
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -141,6 +141,8 @@ def _layout_side(
 
     def first_step(on: Trainer) -> StepOutput:
         algorithm = (app.algorithm or SFT)(config)
+        if rewards := config.needs.rewards:
+            algorithm.start(partial(_made_up_scores, len(rewards.weights)))
         return algorithm.step(on, algorithm.prepare(on, records))
 
     loss, routes = run_in_layout(partial(first_step, trainer), module)
@@ -180,6 +182,14 @@ class _Recording(Trainer):
     def sample(self, *arguments: Any, **options: Any) -> list[list[Completion]]:
         self.completions.append(super().sample(*arguments, **options))
         return self.completions[-1]
+
+
+def _made_up_scores(
+    functions: int, records: Sequence[int], completions: Sequence[Completion]
+) -> dict[str, list[float | None]]:
+    """Real rewards may all be equal, which would leave no gradient to compare."""
+    scores: list[float | None] = [float(index % 3) for index in range(len(completions))]
+    return {str(name): scores for name in range(functions)}
 
 
 def _tell_of_sharing(batches: list[GlobalBatch], mesh: MeshContext) -> None:

@@ -46,6 +46,7 @@ def refuse_foreign_files(
     """Refuse a run that would overwrite a file of the user's. `served` names the files of an export."""
     written = {
         "metrics.jsonl": True,
+        "rollouts.jsonl": config.needs.rewards,
         "held_out.jsonl": config.data.eval_fraction,
         "answers.json": config.monitor.eval_answers,
         "model_integration.json": config.model_integration.mode != "off",
@@ -101,12 +102,13 @@ def begin_run(
                 f"another run has written to {folder.path} meanwhile.\nRun the same command again."
             )
         _write_config(folder, config)
-        history = start and RunFolder(start.path.parent.parent).metrics
-        if history and history.is_file() and not folder.steps():
-            write_atomically(folder.metrics, history.read_bytes())
-        elif folder.metrics.is_file() and (folder.metrics.is_symlink() or folder.metrics.stat().st_nlink > 1):
-            # It is the one file that is changed in place, and a copy made of links shares it.
-            write_atomically(folder.metrics, folder.metrics.read_bytes())
+        for log in [folder.metrics, *([folder.rollouts] if config.needs.rewards else [])]:
+            history = start and start.path.parent.parent / log.name
+            if history and history.is_file() and not folder.steps():
+                write_atomically(log, history.read_bytes())
+            elif log.is_file() and (log.is_symlink() or log.stat().st_nlink > 1):
+                # Only these files are changed in place, and a copy made of links shares them.
+                write_atomically(log, log.read_bytes())
         for leftover in folder.path.glob("checkpoints/.step_*.draft"):
             folder.delete(leftover)
         for name in ("model", "adapter", "mtp"):

@@ -24,6 +24,7 @@ class RunFolder:
         self.config, self.metrics, self.model = (
             self.path / name for name in ("config.yaml", "metrics.jsonl", "model")
         )
+        self.rollouts = self.path / "rollouts.jsonl"
         self.scores = self.path / "eval" / "scores.json"
 
     def answers(self, step: int) -> Path:
@@ -72,8 +73,8 @@ class RunFolder:
 
     def publish(self, checkpoint: Path, keep: int) -> None:
         """Give a whole draft its checkpoint's name, and then remove all but the newest `keep`."""
-        if self.metrics.exists():
-            sync(self.metrics)
+        for log in filter(Path.is_file, (self.metrics, self.rollouts)):
+            sync(log)
         draft = draft_of(checkpoint)
         if checkpoint.is_dir():
             for file in checkpoint_files(draft):

@@ -15,6 +15,7 @@ from hp_trainer.errors import InputError
 _ALGORITHM = "the algorithm, by its app"
 _TOKENS = "the data's tokens (data.source, or the model's tokenizer or chat template)"
 _DRAWS = "the records that each source gives an epoch (the weights in data.source)"
+COLUMNS = "the records' columns, which the reward functions see (data.source)"
 EVALUATION = "the evaluation data, under checkpoint.export=best"
 PROCESSOR = "the processor's settings (model.name_or_path, data.processor)"
 READER_VERSION = 2
@@ -58,7 +59,9 @@ def refuse_changes(earlier: RunRecord, now: dict[str, Any], config: Config, wher
         Group(**group).model_dump(mode="json") for group in before["optimizer.groups"]
     ]
     now = {_ALGORITHM: "SFT"} | now
-    others = differences(before, {k: v for k, v in now.items() if k not in (_TOKENS, _DRAWS, EVALUATION)})
+    others = differences(
+        before, {k: v for k, v in now.items() if k not in (_TOKENS, _DRAWS, COLUMNS, EVALUATION)}
+    )
     changes = others if config.checkpoint.allow_changed_data else differences(before, now)
     if not changes:
         return

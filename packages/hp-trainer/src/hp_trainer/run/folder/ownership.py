@@ -13,6 +13,7 @@ ANSWERS = "a file of scored answers"
 _BEGINNINGS = {
     "run.json": rb'\{\s*"format_version": \d+,',
     "metrics.jsonl": rb'\{"step": \d+, "\w+/|\{"step": [^\n]*\Z',
+    "rollouts.jsonl": rb'\{"step": \d+, "record": \d+, "prompt_ids": |\{"step": [^\n]{0,40}\Z',
     "held_out.jsonl": rb'\{"record": \d+, "file": ',
     "answers.json": rb'\[\s*\{\s*"format_version": \d+,\s*"step": ',
     ANSWERS: rb'\{"format_version": \d+, "prompt": ',

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -51,6 +52,14 @@ class StepStats:
     embedding_over_threshold: bool  # on any rank
     save_is_due: bool  # by any rank's clock
     exit_status: int  # 0 unless a signal or the deadline ends the run
+
+    @classmethod
+    def joined(cls, updates: Sequence["StepStats"]) -> "StepStats":
+        """Return the last update's stats, with the passes of all and the mean of each metric."""
+        names = dict.fromkeys(name for one in updates for name in one.metrics)
+        metrics = {name: fmean(one.metrics[name] for one in updates if name in one.metrics) for name in names}
+        passes = [own for one in updates for own in one.passes]
+        return replace(updates[-1], metrics=metrics, passes=passes) if len(updates) > 1 else updates[0]
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.outputs import StepOutput
 
 Result = Tensor | tuple[Tensor, Mapping[str, Any]]
+_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,14 @@ class GroupLoss:
     `function(logprobs, indices)` gets the log-probabilities of some whole groups' samples, and where those
     stand among all samples. It returns their part of the loss, so it divides by totals of the whole step.
     It may add a dict of metrics. Those that count come from a last call, on all samples.
+
+    `constant_gradient` promises that the gradient is the same for any log-probabilities, as that of a plain
+    policy gradient is. The head then runs once too.
     """
 
     function: Callable[[list[Tensor], list[int]], Result]
     size: int = 1
+    constant_gradient: bool = False
 
     def __call__(self, logprobs: list[Tensor], samples: Sequence[Sample]) -> Result:
         return self.function(logprobs, list(range(len(samples))))
@@ -47,7 +52,7 @@ def try_out(loss: GroupLoss, batch: GlobalBatch, mesh: MeshContext) -> None:
     made_up = -torch.ones(sum(batch.target_counts))
     whole = differentiate(loss, made_up, batch.target_counts, batch.samples, mesh).weights
     part = _of_some(loss, batch, made_up, list(range(loss.size))).weights
-    if (part - whole[: len(part)]).norm() > 1e-3 * part.norm():
+    if (part - whole[: len(part)]).norm() > _TOLERANCE * part.norm():
         raise InputError(
             "the GroupLoss is no sum: a group has another gradient alone than among the others.\n"
             "Divide by a total of the whole step in place of .mean(), or pass a plain function as the loss."
@@ -60,8 +65,11 @@ def forward_backward_once(module: TrainModule, batch: GlobalBatch, loss: GroupLo
     too_large = (at for at in starts if not fit_together(batch[at : at + loss.size], batch.packing))
     apart = [index for at in too_large for index in range(at, at + loss.size)]
     logprobs, weights = torch.zeros(2, sum(batch.target_counts))
-    if apart:
+    if loss.constant_gradient:
+        apart, logprobs = list(range(len(batch))), logprobs - 1
+    elif apart:
         logprobs[batch.places_of(apart)] = module.logprobs(module.pack([batch[index] for index in apart]))
+    if apart:
         weights[batch.places_of(apart)] = _of_some(loss, batch, logprobs, apart).weights
     index_of = {id(sample): index for index, sample in enumerate(batch)}
 
@@ -77,7 +85,14 @@ def forward_backward_once(module: TrainModule, batch: GlobalBatch, loss: GroupLo
     own = [sorted({index_of[id(sample)] for sample in b.samples} - set(apart)) for b in batch.micro_batches]
     tasks = [Reweighting(partial(factors, at, some)) if some else None for at, some in enumerate(own)]
     done = module.forward_backward(batch.reweighted(weights).with_tasks(tasks, keeps_losses=True))
-    return call_loss(loss, -done.extra_sums["losses"], batch.target_counts, batch.samples).output
+    output, final = call_loss(loss, -done.extra_sums["losses"], batch.target_counts, batch.samples)
+    if loss.constant_gradient and (final - weights).norm() > _TOLERANCE * weights.norm():
+        module.clear_gradients()
+        raise InputError(
+            "the GroupLoss's gradient depends on the log-probabilities, so all gradients were dropped.\n"
+            "Leave constant_gradient off."
+        )
+    return output
 
 
 def _of_some(loss: GroupLoss, batch: GlobalBatch, logprobs: Tensor, indices: list[int]) -> Differentiated:

@@ -34,7 +34,7 @@ class DataProfile:
     edits: TokenizerEdits
     token_rows: list[int]  # the tokens whose rows LoRA trains
     first_steps: Callable[[], list[list[Sample]]] = list  # empty where the data is not known ahead
-    longest_group: int = 0  # the tokens of the samples that a loss looks at together, if those are several
+    longest_group: int = 0  # the most tokens of a pair, or of a prompt with its sampled completions
 
     def builder(
         self, config: Config, preprocessor: Preprocessor, path: ExecutionPath, dtype: torch.dtype

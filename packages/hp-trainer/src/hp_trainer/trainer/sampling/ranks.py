@@ -11,14 +11,12 @@ from hp_kernels import decode_attention
 from hp_models import Family
 from hp_sampling import Completion, Prompt, Sampler, use_decode_kernel
 from hp_trainer.config.sections.evaluation import Generation
-from hp_trainer.memory.estimate import GB
+from hp_trainer.memory.fit import cache_bytes
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.sampling.prompts import Prompter
 from hp_trainer.trainer.sampling.whole_model import WholeModel
 from hp_trainer.trainer.storage import Storage
-
-_MOST_CACHE_ON_A_CPU, _LEAST_CACHE = 2 * GB, GB // 8
 
 # hp-sampling depends on no other package, so it is given the kernel here.
 use_decode_kernel(decode_attention)
@@ -109,11 +107,6 @@ def stop_tokens(preprocessor: Preprocessor, learned: Collection[int]) -> set[int
 def make_sampler(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, generation: Generation, spare_bytes: float
 ) -> Sampler:
-    """Return a sampler with the config's limits. `auto` gives its cache half of `spare_bytes`."""
-    if generation.cache_gb != "auto":
-        cache = generation.cache_gb * GB
-    elif model.device.type == "cpu" or spare_bytes == float("inf"):
-        cache = min(max(spare_bytes / 2, _LEAST_CACHE), _MOST_CACHE_ON_A_CPU)
-    else:
-        cache = max(spare_bytes / 2, _LEAST_CACHE)
-    return Sampler(model, tokenizer, max_batch_size=generation.batch_size, cache_bytes=int(cache))
+    """Return a sampler with the config's limits."""
+    cache = cache_bytes(generation, spare_bytes, model.device)
+    return Sampler(model, tokenizer, max_batch_size=generation.batch_size, cache_bytes=cache)

@@ -1,4 +1,4 @@
-"""Tokenizes a preference pair or a labelled answer. Each answer gives one sample, with weights of 0 or 1."""
+"""Tokenizes the records of post-training: preference pairs, labelled answers and prompts."""
 
 import os
 from dataclasses import replace
@@ -15,11 +15,30 @@ from hp_data.schema.samples import Sample
 
 def encoder_for(tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> Encoder:
     """Return the encoder of the records that `config.learn_from` asks for."""
-    return (Encoder if config.learn_from == "answers" else PreferenceEncoder)(tokenizer, config)
+    kind = {"answers": Encoder, "prompts": PromptEncoder}.get(config.learn_from, PreferenceEncoder)
+    return kind(tokenizer, config)
+
+
+class PromptEncoder(Encoder):
+    """A record gives one sample without targets: the tokens that an answer would follow."""
+
+    def __call__(self, record: Record) -> Encoded:
+        if record.label is False:  # Its answer would be the reference.
+            return Encoded([], Flag.LABELLED_BAD)
+        if not (ids := self.prompt(record)[0]):
+            raise RecordError("the prompt is empty.\nWrite one in.")
+        if len(ids) < self._config.max_seq_len:
+            return Encoded(
+                [Sample(np.array(ids, np.int32), np.zeros(len(ids), np.float32))], Flag.CONVERSATION, len(ids)
+            )
+        if self._config.too_long == "error":
+            raise self._too_long(len(ids) + 1)
+        # A prompt that is cut would ask something else.
+        return Encoded([], Flag.CONVERSATION | Flag.TOO_LONG | Flag.LOST_TARGETS, len(ids) + 1)
 
 
 class PreferenceEncoder(Encoder):
-    """A pair gives its chosen sample and then its rejected one, or neither."""
+    """Each answer gives one sample, with weights of 0 or 1. A pair gives the chosen one first, or neither."""
 
     def __call__(self, record: Record) -> Encoded:
         answers = [record, record.rejected] if record.rejected else [record]

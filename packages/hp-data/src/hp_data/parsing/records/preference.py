@@ -19,12 +19,6 @@ _USUAL_LABELS = ("label", "kto_tag")
 _SHAPE = "chosen/rejected"
 
 
-def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> RecordParser:
-    """Return the parser of the records that `config.learn_from` asks for."""
-    kind = RecordParser if config.learn_from == "answers" else PreferenceParser
-    return kind(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
-
-
 class PreferenceParser(RecordParser):
     """A pair's Record is that of its chosen answer, and holds the other in `rejected`.
 

@@ -1,0 +1,156 @@
+"""GRPO: each completion is made likelier by how far its reward exceeds those of the others in its group."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hp_data import Sample
+from hp_losses import group_advantages, kl_estimate, policy_loss
+from hp_post_train.algorithms.answers import Records, flat, with_answer
+from hp_post_train.algorithms.sampling import complete, temperature_of
+from hp_post_train.config import PostTrainConfig
+from hp_sampling import Completion
+from hp_trainer import Algorithm, GroupLoss, Rollout, Score, StepOutput, Trainer
+
+
+@dataclass
+class _Experience:
+    """The completions of a step that have a loss. Each list has an entry for each."""
+
+    samples: Sequence[Sample]
+    advantages: list[float]
+    scales: list[float]  # on the sum of its tokens' losses
+    reference: list[Tensor] | None
+    old: list[Tensor] | None = None  # the log-probabilities at the step's start, once an update has seen them
+
+
+class GRPO(Algorithm):
+    """The step's first update needs no pass for the old log-probabilities, since they are its own."""
+
+    def __init__(self, config: PostTrainConfig) -> None:
+        super().__init__(config)
+        self.keys, self.temperature = config.grpo, temperature_of(config)
+
+    def start(self, score: Score) -> None:
+        self._score = score
+
+    def step(self, trainer: Trainer, records: Records) -> StepOutput:
+        prompts = [prompt for prompt in flat(records) for _ in range(self.keys.group_size)]
+        completions = complete(trainer, flat(records), self.config)
+        rollouts = self._scored(prompts, completions)
+        learned = [at for at, rollout in enumerate(rollouts) if self._has_loss(rollout)]
+        self._experience = self._gather(trainer, prompts, rollouts, learned)
+        output = self._learn(trainer)
+        sampled = torch.tensor([value for at in learned for value in completions[at].sampled_logprobs])
+        gap = (torch.cat(old) - sampled).abs().mean().item() if (old := self._experience.old) else 0.0
+        metrics = _metrics(rollouts, completions, self.keys.group_size) | {"sampler_logprob_gap": gap}
+        return StepOutput(output.loss, {**output.metrics, **metrics}, rollouts=rollouts)
+
+    def further_updates(self, trainer: Trainer) -> Iterator[StepOutput]:
+        return (self._learn(trainer) for _ in range(self.keys.updates_per_step - 1))
+
+    def evaluate(self, trainer: Trainer, batches: Iterable[Records]) -> None:
+        """Prompts have no loss. The run itself logs the held-out reward."""
+
+    def _scored(self, prompts: list[Sample], completions: list[Completion]) -> list[Rollout]:
+        scores = self._score([prompt.record for prompt in prompts], completions)
+        each = [dict(zip(scores, own, strict=True)) for own in zip(*scores.values(), strict=True)]
+        rewards = [
+            sum(w * (v or 0.0) for w, v in zip(self.keys.weights, own.values(), strict=True)) for own in each
+        ]
+        groups = torch.tensor(rewards, dtype=torch.float64).view(-1, self.keys.group_size)
+        advantages = group_advantages(groups, scaled=self.keys.loss != "dr_grpo").flatten().tolist()
+        return [
+            Rollout(
+                prompt.record,
+                one.prompt_ids,
+                one.token_ids,
+                one.text,
+                own,
+                reward,
+                advantage,
+                one.finish_reason,
+            )
+            for prompt, one, own, reward, advantage in zip(
+                prompts, completions, each, rewards, advantages, strict=True
+            )
+        ]
+
+    def _has_loss(self, rollout: Rollout) -> bool:
+        masked = self.keys.mask_truncated and rollout.finish_reason == "length"
+        return bool(rollout.advantage or self.keys.beta) and not masked
+
+    def _gather(
+        self, trainer: Trainer, prompts: list[Sample], rollouts: list[Rollout], learned: list[int]
+    ) -> _Experience:
+        """The divisors count every completion of the step, also those without a loss."""
+        lengths = np.array([len(rollout.completion_ids) for rollout in rollouts])
+        divisors = {
+            "dapo": np.full_like(lengths, lengths.sum()),
+            "dr_grpo": np.full_like(lengths, len(rollouts) * self.config.generation.max_new_tokens),
+            "gspo": len(rollouts) * lengths,
+        }[self.keys.loss]
+        samples: Sequence[Sample] = [
+            with_answer(
+                prompts[at], len(prompts[at]), np.array(rollouts[at].completion_ids), np.ones(lengths[at])
+            )
+            for at in learned
+        ]
+        samples = samples and trainer.pack(samples)
+        with_kl = self.keys.beta and samples
+        reference = (
+            trainer.logprobs(samples, reference=True, temperature=self.temperature) if with_kl else None
+        )
+        advantages = [rollouts[at].advantage for at in learned]
+        return _Experience(samples, advantages, (1 / divisors[learned]).tolist(), reference)
+
+    def _learn(self, trainer: Trainer) -> StepOutput:
+        """Leave the gradient of one update."""
+        keys, batch, seen = self.keys, self._experience, dict[int, Tensor]()
+        if not batch.samples:
+            trainer.add_zero_gradient()
+            return StepOutput(0.0)
+
+        def loss(logprobs: list[Tensor], indices: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
+            total, estimates = torch.zeros(()), []
+            for own, at in zip(logprobs, indices, strict=True):
+                seen[at], reference = own.detach(), batch.reference[at] if batch.reference else None
+                losses = policy_loss(
+                    own,
+                    batch.old[at] if batch.old else seen[at],
+                    batch.advantages[at],
+                    epsilon=keys.clipping[0],
+                    epsilon_high=keys.clipping[1],
+                    beta=keys.beta,
+                    reference_logprobs=reference,
+                    sequence_level=keys.loss == "gspo",
+                )
+                total = total + batch.scales[at] * losses.sum()
+                estimates += [] if reference is None else [kl_estimate(own, reference)]
+            return total, {"kl": torch.cat(estimates).mean()} if estimates else {}
+
+        constant = not (batch.old or keys.beta)
+        output = trainer.forward_backward(batch.samples, GroupLoss(loss, 1, constant), self.temperature)
+        batch.old = batch.old or [seen[at] for at in range(len(batch.samples))]
+        return output
+
+
+def _metrics(rollouts: list[Rollout], completions: list[Completion], size: int) -> dict[str, float]:
+    rewards = [rollout.reward for rollout in rollouts]
+    metrics = {
+        "reward": fmean(rewards),
+        "completion_length": fmean(len(one.token_ids) for one in completions),
+        "entropy": fmean(value for one in completions for value in one.entropies),
+        "cut_off_completions": fmean(one.finish_reason == "length" for one in completions),
+        "equal_reward_groups": fmean(
+            len(set(rewards[at : at + size])) == 1 for at in range(0, len(rewards), size)
+        ),
+    }
+    for name in rollouts[0].rewards:
+        if scores := [score for rollout in rollouts if (score := rollout.rewards[name]) is not None]:
+            metrics[f"reward/{name}"] = fmean(scores)
+    return metrics
