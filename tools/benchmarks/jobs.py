@@ -53,6 +53,9 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
         [step[key] for step in steps]
         for key in ("training/total_loss", "data/step_tokens", "performance/step_time")
     )
+    if "grpo.group_size" in settings:  # Then the sampled tokens count.
+        each = (step["training/completion_length"] * step["data/step_samples"] for step in steps)
+        tokens = [round(count * int(str(settings["grpo.group_size"]))) for count in each]
     # The reference's passes came before step 1, and each step is charged its share of them.
     ahead = steps[0].get("performance/reference_time", 0) / sum(tokens)
     seconds = [own + ahead * count for own, count in zip(seconds, tokens, strict=True)]

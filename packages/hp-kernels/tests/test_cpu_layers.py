@@ -144,9 +144,11 @@ def test_the_own_matmul_is_torchs_with_any_threads(sizes, transposed, start):
     assert (found[0] - exact).norm() <= 1e-6 * exact.norm()
 
 
-@pytest.mark.parametrize("start", [None, (300,), (16, 300)])
-def test_a_few_tokens_times_a_large_weight_is_torchs_product(start):
-    a, weight, added = torch.randn(16, 256), torch.randn(300, 256), start and torch.randn(start)
+@pytest.mark.parametrize(
+    ("rows", "depth", "start"), [(1, 256, None), (7, 272, (301,)), (18, 256, (18, 301)), (5, 264, None)]
+)
+def test_a_few_tokens_times_a_large_weight_is_torchs_product(rows, depth, start):
+    a, weight, added = torch.randn(rows, depth), torch.randn(301, depth), start and torch.randn(start)
     found = matmul.addmm(start and added.clone(), a, weight.T)
     torch.testing.assert_close(found, a @ weight.T + (added if start else 0), atol=1e-4, rtol=1e-5)
     assert found.is_contiguous()

@@ -40,4 +40,5 @@ def check_cpu_layers(mesh: MeshContext | None = None) -> None:
     decode.CHECK.decide(ranks=mesh)
     tokenwise.CHECK.decide(ranks=mesh)
     matmul.CHECK.decide(ranks=mesh)
+    matmul.FEW_ROWS_CHECK.decide(ranks=mesh)
     bf16_matmul.CHECK.decide(ranks=mesh)

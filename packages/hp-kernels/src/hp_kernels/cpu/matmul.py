@@ -23,6 +23,7 @@ from hp_kernels.self_check import (
 from hp_mesh import Kernels
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
+FEW_ROWS = Kernels(Path(__file__).with_name("few_rows.cpp"))
 # With fewer rows, copying the weight is most of the work. Longer rows no longer stream from the cache.
 _MIN_ROWS, _MAX_DEPTH = 32, 8192
 # Threads share only the columns, and must be this evenly busy.
@@ -32,8 +33,8 @@ _MIN_SIZE_IN_GRAPH = 128
 _BLOCK, _CACHED_ROWS = 1 << 21, 3072
 # So few columns, as an adapter's B has, fill the kernel's vectors better as rows.
 _NARROW = 16
-# For so few tokens, as in generation, MKL multiplies a large weight up to twice as fast from the left.
-_FEW_ROWS, _LARGE_WEIGHT = range(12, 49), 1 << 16
+# For so few tokens, as in generation, MKL spends much of its time on rearranging a large weight.
+_FEW_ROWS, _LARGE_WEIGHT = 48, 1 << 16
 
 
 def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -42,11 +43,8 @@ def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         return _bf16_addmm(start, [(a, b)])
     if _is_supported(start, a, b):
         return _cpp_addmm(start, a, b)
-    if _is_better_transposed(a, b):
-        product = (b.T @ a.T.contiguous()).T
-        if start is not None and start.ndim == 2:
-            return start.add_(product)
-        return product.contiguous() if start is None else product.contiguous().add_(start)
+    if _has_few_rows(start, a, b):
+        return _few_rows_addmm(start, a, b)
     if start is None:
         return a @ b
     return torch.addmm(start, a, b) if start.ndim == 1 else start.addmm_(a, b)
@@ -127,43 +125,59 @@ def _bf16_addmm(start: Tensor | None, products: list[Product]) -> Tensor:
 
 
 def _cpp_addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    in_place = start if start is not None and start.ndim == 2 else None
-    out = new_output(a, (len(a), b.shape[1])) if in_place is None else in_place
-    pitch = 0 if in_place is None else b.shape[1]
+    out, pitch = _output(start, a, b)
     KERNELS(
         "matmul", a.contiguous(), b, *b.stride(), start, pitch, out, len(a), *b.shape, torch.get_num_threads()
     )
     return out
 
 
-def _is_better_transposed(a: Tensor, b: Tensor) -> bool:
+def _few_rows_addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    out, pitch = _output(start, a, b)
+    FEW_ROWS("few_rows", a.contiguous(), b, start, pitch, out, len(a), *b.shape, torch.get_num_threads())
+    return out
+
+
+def _output(start: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+    """Return where a kernel writes, and how far apart the rows of `start` lie."""
+    if start is not None and start.ndim == 2:
+        return start, b.shape[1]
+    return new_output(a, (len(a), b.shape[1])), 0
+
+
+def _are_plain_fp32(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
+    every, shapes = (a, b) if start is None else (a, b, start), (b.shape[1:], (len(a), b.shape[1]))
     return (
-        type(a) is Tensor
-        and len(a) in _FEW_ROWS
-        and a.is_cpu
-        and a.dtype == torch.float32
-        and b.stride(0) == 1
-        and b.numel() >= _LARGE_WEIGHT
-        and torch.backends.mkl.is_available()
+        all(
+            type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in every
+        )
+        and a.shape[1] == len(b)
+        and (start is None or (start.is_contiguous() and start.shape in shapes))
+        # Selective recomputation and the memory estimate are dispatch modes, and have to see the matmul.
         and not is_in_torch_dispatch_mode()
+    )
+
+
+def _has_few_rows(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
+    return (
+        _are_plain_fp32(start, a, b)
+        and 0 < len(a) <= _FEW_ROWS
+        and b.numel() >= _LARGE_WEIGHT
+        and b.stride() == (1, len(b))
+        and len(b) % 16 == 0
+        and FEW_ROWS_CHECK.passes()
     )
 
 
 def _is_supported(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
     (rows, depth), columns, threads = a.shape, b.shape[1], torch.get_num_threads()
-    every = (a, b) if start is None else (a, b, start)
     return (
         rows >= _MIN_ROWS
-        and 0 < depth == len(b) <= _MAX_DEPTH
+        and 0 < depth <= _MAX_DEPTH
         and depth % 8 == columns % 8 == 0
-        and all(
-            type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in every
-        )
+        and _are_plain_fp32(start, a, b)
         and a.stride(1) == 1
         and 1 in b.stride()
-        and (start is None or (start.is_contiguous() and start.shape in ((columns,), (rows, columns))))
-        # Selective recomputation and the memory estimate are dispatch modes, and have to see the matmul.
-        and not is_in_torch_dispatch_mode()
         and CHECK.passes()
         and (block := _block_columns()) > 0
         and columns >= _MIN_UTILIZATION * math.ceil(columns / block / threads) * threads * block > 0
@@ -185,6 +199,14 @@ def _trial() -> None:
         require_close("the matmul", [_cpp_addmm(None, a, b)], [a @ b], 1e-5)
 
 
+def _try_few_rows() -> None:
+    require_built(FEW_ROWS)
+    if not (torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        raise UnsupportedMachine("torch's matmul is not known to be slower here")
+    a, weight, bias = random_tensors([(7, 80), (23, 80), (23,)], torch.device("cpu"), torch.float32)
+    require_close("the matmul", [_few_rows_addmm(bias, a, weight.T)], [a @ weight.T + bias], 1e-5)
+
+
 def _try_fp32_output(device: torch.device, dtype: torch.dtype) -> None:
     a, b, start = random_tensors([(40, 24), (40, 32), (24, 32)], device, dtype)
     total = start.float()
@@ -193,4 +215,5 @@ def _try_fp32_output(device: torch.device, dtype: torch.dtype) -> None:
 
 
 CHECK = SelfCheck(CPU_KERNELS_OFF, _trial)
+FEW_ROWS_CHECK = SelfCheck(CPU_KERNELS_OFF, _try_few_rows)
 FP32_OUTPUT = SelfCheck("matmuls into fp32 sums are off on {0}, which is slower", _try_fp32_output)
