@@ -35,6 +35,9 @@ def test_the_config_page_is_what_the_code_prints():
     stale = "run python -m hp_trainer.config.reference > docs/config.md"
     assert (ROOT / "docs/config.md").read_text("utf-8") == reference.page(), stale
     assert reference.table_of("graph", Graph) in (ROOT / "docs/graph.md").read_text("utf-8")
+    for name, page in {"preference": "preferences", "distill": "distillation", "grpo": "grpo"}.items():
+        section = type(APPS["hp-post-train"].schema.model_fields[name].default)
+        assert reference.table_of(name, section) in (ROOT / f"docs/{page}.md").read_text("utf-8")
 
 
 def test_the_keys_and_files_that_pages_name_exist():
@@ -73,8 +76,9 @@ def test_every_block_parses_and_its_flags_and_keys_exist(page, capsys):
                         continue  # there it names a package
                     own = words[at:]
                     assert {*own[:1], *(word for word in own if word.startswith("--"))} <= set(usage), words
-                    settings = [parse_override(word) for word in own if re.match(r"[\w.]+=", word)]
-                    validate({"model": {"name_or_path": "m"}, "data": least}, settings)
+                    schema = APPS[words[at - 1].replace("_", "-")].schema
+                    settings = [parse_override(word, schema) for word in own if re.match(r"[\w.]+=", word)]
+                    validate({"model": {"name_or_path": "m"}, "data": least}, settings, schema)
 
 
 def test_links_lead_somewhere():

@@ -20,6 +20,7 @@ import hp_profiler.cli
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from manual import APPS, PAGES, ROOT, blocks_of, commands_in, name_of
+from post_training import make_pairs, write
 from runs import command
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,12 @@ RUN = {"output_dir": "runs/b", "model": {"name_or_path": "MODEL"}, "data": {"sou
 def users_files(models, tmp_path_factory):
     """What the pages speak of. A folder named like a model on the Hub stands in for it."""
     folder, chats = tmp_path_factory.mktemp("user"), oracle.make_chats(40)
-    for name in ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-3.1-8B-Instruct"):
+    for name in (
+        "MODEL",
+        "TEACHER",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "meta-llama/Llama-3.1-8B-Instruct",
+    ):
         shutil.copytree(models(), folder / name)
     vision.save_tiny_vlm(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
     vision.write_mixed_records(folder, video=False)[0].rename(folder / "llava.json")
@@ -41,6 +47,8 @@ def users_files(models, tmp_path_factory):
         vision.picture(24, 24).save(folder / name)
     for name in ("chats.jsonl", "support.jsonl"):
         oracle.write_chats(folder / name, chats)
+    write(folder / "pairs.jsonl", make_pairs())
+    write(folder / "questions.jsonl", [{"question": f"{n} + {n}?", "answer": 2 * n} for n in range(4)])
     pq.write_table(pa.Table.from_pylist([{"messages": chat} for chat in chats]), folder / "general.parquet")
     (folder / "faq.csv").write_text('Question,Answer\nWhen?,"At 7,\nor 9."\nWhere?,Here.\n', "utf-8-sig")
     (folder / "tickets.csv").write_text("subject,body,reply\nLate,Where is it?,On its way.\n")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hp_testkit.ranks import run_ranks
-from hp_trainer import InputError, Trainer, TrainingError
+from hp_trainer import Distillation, GroupLoss, InputError, Trainer, TrainingError
 from runs import nested, snapshot, train
 
 
@@ -27,6 +27,14 @@ def total(logprobs, _):
     return -torch.cat(logprobs).mean()
 
 
+def test_a_gradient_that_is_wrongly_called_constant_is_dropped(config, chats):
+    trainer, samples = started(config, chats)
+    with pytest.raises(InputError, match="depends on the log-probabilities"):
+        trainer.forward_backward(samples, GroupLoss(lambda lp, _: torch.cat(lp).square().sum(), 1, True))
+    with pytest.raises(InputError, match="no gradients"):
+        trainer.optimizer_step()
+
+
 def test_bad_calls_leave_the_gradients_of_earlier_ones(config, chats):
     trainer, samples = started(config, chats)
     first, step = samples[0], trainer.forward_backward
@@ -40,6 +48,9 @@ def test_bad_calls_leave_the_gradients_of_earlier_ones(config, chats):
         "a float, and no scalar": lambda: step(samples, lambda lp, _: lp[0].sum().item()),
         "does not depend on the log-prob": lambda: step(samples, lambda lp, _: lp[0].sum().detach()),
         "no dict of numbers": lambda: step(samples, lambda lp, _: (lp[0].sum(), {"all": lp[0]})),
+        "is no sum": lambda: step(samples, GroupLoss(total, 2)),
+        "4 samples do not divide into groups of 3": lambda: step(samples, GroupLoss(total, 3)),
+        "needs a teacher": lambda: step(samples, Distillation()),
         "loss is a str": lambda: step(samples, "dpo"),
         r"samples\[1\] has no target": lambda: step([first, replace(first, weights=0 * first.weights)]),
         r"samples\[0\] has impossible weights": lambda: step([replace(first, weights=-first.weights)]),

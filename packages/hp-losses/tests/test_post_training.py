@@ -4,7 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hp_losses import Teacher, chunked_cross_entropy, dpo_loss, ipo_loss, kto_loss, orpo_loss, simpo_loss
+from hp_losses import (
+    Teacher,
+    chunked_cross_entropy,
+    dpo_loss,
+    group_advantages,
+    ipo_loss,
+    kto_loss,
+    orpo_loss,
+    policy_loss,
+    simpo_loss,
+)
 
 
 def test_the_preference_losses_have_their_values():
@@ -74,3 +84,16 @@ def test_distillation_in_chunks_is_the_formula_on_whole_logits(
     )
     for ours, expected in pairs:
         assert (ours.double() - expected.double()).norm() < limit * expected.double().norm()
+
+
+def test_equal_rewards_have_no_advantage_though_their_mean_rounds():
+    rewards = torch.tensor([[0.1, 0.1, 0.1], [0, 1, 2]], dtype=torch.float64)
+    assert rewards[0].mean() != 0.1
+    assert group_advantages(rewards).tolist() == [[0, 0, 0], [-1 / 1.0001, 0, 1 / 1.0001]]
+
+
+@pytest.mark.parametrize(("advantage", "gradient"), [(2, [-1, -2, 0]), (-2, [0, 2, 3])])
+def test_a_ratio_that_has_moved_far_enough_gets_no_gradient(advantage, gradient):
+    logprobs = torch.tensor([0.5, 1, 1.5]).log().requires_grad_()
+    policy_loss(logprobs, torch.zeros(3), advantage, epsilon=0.2, epsilon_high=0.3).sum().backward()
+    assert logprobs.grad.tolist() == pytest.approx(gradient)

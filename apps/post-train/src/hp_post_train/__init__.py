@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import hp_trainer
@@ -27,6 +28,7 @@ APP = hp_trainer.App(
     examples=EXAMPLES,
     algorithm=_algorithm,
     config=PostTrainConfig,
+    starter=Path(__file__).with_name("starter.yaml"),
 )
 
 

@@ -55,3 +55,4 @@ class App(Extensions):
     description: str
     examples: Mapping[str, Example] = field(default_factory=dict)
     algorithm: "AlgorithmFactory | None" = None  # None: supervised fine-tuning
+    starter: Path = Path(__file__).parent / "config" / "starter.yaml"  # what `init` prints

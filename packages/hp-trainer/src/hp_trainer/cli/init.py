@@ -1,12 +1,9 @@
 """`init`: print a short, commented config."""
 
 import argparse
-from pathlib import Path
 
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, example_of
-
-_STARTER = Path(__file__).parents[1] / "config" / "starter.yaml"
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,5 +14,5 @@ def run(app: App, options: argparse.Namespace) -> int:
     if options.example:
         print(example_of(app, options.example).text(), end="")
     else:
-        print(_STARTER.read_text(encoding="utf-8").replace("{app}", app.name), end="")
+        print(app.starter.read_text(encoding="utf-8").replace("{app}", app.name), end="")
     return 0

@@ -17,14 +17,15 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from hp_trainer.config.schema import ALTERNATIVES, Config
-from hp_trainer.config.values import Section, keys_of, sections_in
+from hp_trainer.config.values import AppSection, Section, keys_of, sections_in
 from hp_trainer.config.version_1 import GraphV1
 
 _OPENING = """\
 Keys stand in a YAML file, under their sections, or on the [command line](commands.md) as dotted `KEY=VALUE`,
 which takes YAML values and wins over the file. `1e-4` is a number and `off` is text. A list of one text may
 be that text alone. An unknown key is an error. Of keys marked "or", set one; giving one on the command line
-clears the others. An app may add sections, as [graph mode](graph.md#keys) does.
+clears the others. An app may add sections, as [graph mode](graph.md#keys),
+[preference tuning](preferences.md#keys), [distillation](distillation.md#keys) and [GRPO](grpo.md#keys) do.
 
 For memory, `auto` follows [one rule](planning.md#what-auto-chooses) on the model, the layout, the longest
 sample and the device's total memory, never on a timing or on free memory. It takes micro-batches of up to
@@ -117,9 +118,8 @@ def _unwrapped(text: str) -> str:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(
-            *(table_of(*section) for section in pkgutil.resolve_name(sys.argv[1]).sections.items()),
-            sep="\n\n",
-        )
+        own = pkgutil.resolve_name(sys.argv[1]).schema.model_fields.items()
+        found = ((name, type(field.default)) for name, field in own if isinstance(field.default, AppSection))
+        print(*(table_of(*section) for section in found if section[1] is not GraphV1), sep="\n\n")
     else:
         print(page(), end="")

@@ -8,7 +8,7 @@ from typing import Any
 from hp_trainer.app import App
 from hp_trainer.config.objects import with_stored_records, without_functions
 from hp_trainer.config.reading import content_of, validate
-from hp_trainer.errors import as_input_errors
+from hp_trainer.errors import InputError, NeedsPostTraining, as_input_errors
 from hp_trainer.events import Result
 from hp_trainer.runtime.process import quiet_libraries
 
@@ -28,7 +28,11 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None
         checked = validate(with_stored_records(content, _store), schema=app.schema)
         from hp_trainer.run.train import run_training
 
-        return run_training(checked, app, began=began, owns_process=False, given=functions)
+        try:
+            return run_training(checked, app, began=began, owns_process=False, given=functions)
+        except NeedsPostTraining as error:
+            other = "" if app.algorithm or app.media else "\nhp_post_train.train learns from bad answers too."
+            raise InputError(f"{error}{other}") from None
 
 
 def _store(records: Any, key: str) -> str:

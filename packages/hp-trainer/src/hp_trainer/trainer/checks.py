@@ -10,7 +10,6 @@ import numpy as np
 
 from hp_data import Sample
 from hp_mesh import MeshContext
-from hp_models import Family
 from hp_trainer.errors import InputError, first_line
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ def check_number(name: str, value: Any, *, may_be_zero: bool) -> float:
     return float(value)
 
 
-def check_samples(samples: Any, family: Family, max_seq_len: int, group_size: int = 1) -> list[Sample]:
+def check_samples(samples: Any, vocab_size: int, max_seq_len: int, group_size: int = 1) -> list[Sample]:
     """Return the samples as a list, if the model can learn from each."""
     if not hasattr(samples, "__iter__") or isinstance(samples, str | dict):
         raise InputError(
@@ -69,10 +68,8 @@ def check_samples(samples: Any, family: Family, max_seq_len: int, group_size: in
         raise InputError(
             f"{len(samples)} samples do not divide into groups of {group_size!r}.\nPass whole groups."
         )
-    if family.max_positions and not family.extrapolates:
-        max_seq_len = min(max_seq_len, family.max_positions)
     for index, sample in enumerate(samples):
-        if fault := _fault_of(sample, family.vocab_size, max_seq_len):
+        if fault := _fault_of(sample, vocab_size, max_seq_len):
             raise InputError(f"samples[{index}] {fault}")
     return samples  # type: ignore[no-any-return]
 

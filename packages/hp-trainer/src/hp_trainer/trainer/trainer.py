@@ -88,7 +88,8 @@ class Trainer:
     @property
     def max_seq_len(self) -> int:
         """The most tokens that a sample may have."""
-        return self._max_seq_len
+        family = self._module.model.family
+        return min(self._max_seq_len, (None if family.extrapolates else family.max_positions) or 2**31)
 
     @property
     def vocab_size(self) -> int:
@@ -117,7 +118,7 @@ class Trainer:
         module = self._module
         if isinstance(samples, GlobalBatch) and samples.suits(module.packing, group_size):
             return samples
-        samples = checks.check_samples(samples, module.model.family, self._max_seq_len, group_size)
+        samples = checks.check_samples(samples, module.model.family.vocab_size, self.max_seq_len, group_size)
         with as_input_errors():
             return module.pack(samples, group_size)
 

@@ -40,6 +40,12 @@ class PlainTrainer:
     def pack(self, samples: Sequence[Sample], group_size: int = 1) -> Sequence[Sample]:
         return samples
 
+    def add_zero_gradient(self) -> None:
+        raise InputError(
+            "the first step has no loss, so there is no gradient to compare.\n"
+            "If its completions were all cut off, raise generation.max_new_tokens."
+        )
+
     def sample(self, *_: Any, **__: Any) -> list[list[Completion]]:
         return next(self.completions)
 

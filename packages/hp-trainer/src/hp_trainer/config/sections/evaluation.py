@@ -26,7 +26,7 @@ class Generation(Section):
     max_new_tokens: Count = 512
     """The most tokens in an answer."""
     temperature: NotNegative | None = None
-    """0 is greedy, as `eval`, `chat` and `eval.metrics` are if this is unset."""
+    """0 is greedy, as `eval`, `chat` and `eval.metrics` are if this is unset. Training then samples at 1."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
     """Sample among the fewest likely tokens that have this much of the probability."""
     batch_size: Count = 128

@@ -97,11 +97,11 @@ class Columns(Section):
     reasoning: Column = None
     """The reasoning before the last answer."""
     chosen: Column = None
-    """The better answer of a preference pair."""
+    """The better answer of a [preference pair](preferences.md#data)."""
     rejected: Column = None
     """The worse one, which fine-tuning refuses."""
     label: Column = None
-    """Whether the answer is good. Fine-tuning leaves out those that are not."""
+    """Whether the answer is good. Fine-tuning leaves out those that are not, and KTO learns from both."""
     messages: Column = None
     """A whole conversation."""
     tools: Column = None

@@ -111,7 +111,9 @@ class Optimizer(Section):
     leaves the rest to AdamW.
     """
     lr: NotNegative = 2e-5
-    """The peak learning rate. With LoRA its default is 2e-4."""
+    """The peak learning rate. With LoRA its default is 2e-4. Preference tuning and GRPO default to 1e-6, and
+    with LoRA to 1e-5.
+    """
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """AdamW's decay of its two moments."""
     eps: Positive = 1e-8
@@ -192,7 +194,7 @@ class Checkpoint(Section):
     """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`."""
     best_metric: Text = "eval/loss"
     """What `export=best` and early stopping [go by](evaluation.md#in-training): a loss, or `eval/NAME` for
-    one of `eval.metrics`.
+    one of `eval.metrics`. In hp-post-train the default is `eval/total_loss`, and for GRPO `eval/reward`.
     """
     export_every_epochs: Whole = 0
     """Into `exports/epoch_N`; 0 is off."""

@@ -1,13 +1,23 @@
-"""Pairs and labelled answers, in the shapes that other tools write."""
+"""Pairs, labelled answers and prompts, in the shapes that other tools write."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from loading import learned, load, samples_of, tokens_of, turns, write
+from loading import learned, load, plain_ids, samples_of, tokens_of, turns, write
 from styles import styled
 
-from hp_data import DataConfig, DataError, Packing, Report, Sample, fit_together, pack, preference_kind
+from hp_data import (
+    DataConfig,
+    DataError,
+    Packing,
+    Report,
+    Sample,
+    fit_together,
+    pack,
+    preference_kind,
+    read_records,
+)
 
 END = "<|im_end|>"
 ASKED, EARLIER = turns("Sky?"), turns("Hi.", "Hello.", "Sky?")
@@ -191,3 +201,29 @@ def test_a_group_that_fits_stays_in_one_micro_batch(lengths, ranks, packing):
     for batch in (batch for batch in batches if len(batch.samples) > 1):
         assert len(batch.samples) <= (packing.max_samples or 99)
         assert batch.bounds[batch.documents] <= (packing.max_tokens or 999)
+
+
+@pytest.mark.parametrize(
+    ("row", "reference"),
+    [
+        ({"prompt": "Sky?", "score": 3, "label": False, "tests": ["assert the sky is blue"]}, None),
+        ({"prompt": ASKED, "ground_truth": "The sky is blue by day."}, None),
+        ({"question": "Sky?", "answers": ["Blue.", "Azure."]}, None),
+        ({"problem": "Sky?", "answer": None}, None),
+        ({"question": "Sky?", "answer": 7, "why": "It is a question of the light."}, "7"),
+        ({"messages": ASKED + BLUE}, "Blue."),
+    ],
+)
+def test_a_prompt_needs_no_answer_and_keeps_every_column(row, reference, tmp_path):
+    prompt = plain_ids(styled("chatml"), ASKED, add_generation_prompt=True)
+    assert tokens_of(load([row], learn_from="prompts")) == [(prompt, [0] * len(prompt))]
+    (record,) = read_records(write(tmp_path / "prompts.jsonl", [row]), DataConfig(learn_from="prompts"))
+    assert (record.columns, record.answer and record.answer.content) == (row, reference)
+
+
+def test_a_prompt_in_another_column_is_named_and_a_long_one_is_never_cut():
+    rows = [{"task": "Sky?", "level": 1}, {"task": "x" * 80, "level": 2}]
+    with pytest.raises(DataError, match="Name it in data.columns.user"):
+        load(rows, learn_from="prompts")
+    dataset = load(rows, learn_from="prompts", columns={"user": "task"}, max_seq_len=50, too_long="cut")
+    assert tokens_of(dataset) == tokens_of(load([ASKED], learn_from="prompts"))

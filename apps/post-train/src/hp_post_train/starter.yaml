@@ -1,0 +1,25 @@
+# Train with: {app} train THIS_FILE.yaml
+# Any key can be overridden on the command line, as in preference.beta=0.05.
+version: 1
+output_dir: runs/my-model            # the same command again resumes from here
+method: auto                         # dpo for pairs, kto for labels; or ipo, simpo, orpo, distill, grpo
+
+model:
+  name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct   # a name on the Hub, a folder, or an adapter
+
+data:
+  source: train.jsonl                # prompt, chosen and rejected; or answers with a label
+  eval_fraction: 0.05                # held out for evaluation
+
+# To distil a larger model on any file of answers:
+# distill: {teacher: HuggingFaceTB/SmolLM2-360M-Instruct}
+# To learn from rewards:
+# grpo: {rewards: [number_match], group_size: 8}
+
+training:
+  epochs: 1                          # or train_iters, or train_samples
+  global_batch_size: 8               # pairs or prompts a step, on any number of ranks
+
+lr_scheduler:
+  name: cosine                       # the peak, optimizer.lr, has a default that suits the method
+  warmup_ratio: 0.03
