@@ -158,3 +158,12 @@ def test_what_init_prints_is_a_config(config, tmp_path, capsys):
     ]
     assert command("train", "optimizer.lr=1e-4", tmp_path / "mine.yaml", *flags) == 0
     assert oracle.read_metrics(tmp_path / "run")[1]["training/lr"] == 1e-4
+
+
+@pytest.mark.parametrize("name", ["train", "data", "verify", "plan", "eval", "export", "chat", "init"])
+def test_a_commands_help_is_one_screen_with_its_own_options_and_an_example(name, capsys):
+    assert command(name, "--help") == 0
+    lines = (said := capsys.readouterr().out).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 110
+    assert lines[-1].startswith(f"  hp-text-sft {name} ")
+    assert ("--nproc N" in said) == (name in ("train", "verify"))

@@ -58,7 +58,8 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=name_of)
 def test_every_block_parses_and_its_flags_and_keys_exist(page, capsys):
-    command("--help")
+    for name in ("train", "data", "verify", "plan", "eval", "export", "chat", "init"):
+        command(name, "--help")
     usage, least = capsys.readouterr().out.replace("]", " ").replace("[", " ").split(), {"source": "d"}
     for language, text, _ in blocks_of(page):
         if language == "python":

@@ -199,3 +199,87 @@ def test_stray_text_beside_conversations_is_refused_with_a_glob_that_works(tmp_p
     assert answers(shlex.split(str(error.value).split("data.source=")[1].splitlines()[0])[0]) == [
         "train.jsonl"
     ]
+
+
+CARD = """---
+configs:
+- config_name: main
+  default: true
+  data_files:
+  - {split: train_sft, path: data/train_sft-*}
+  - {split: train, path: [a.jsonl, more/b.jsonl]}
+  - {split: test, path: data/test-*}
+- config_name: extra
+  data_files: more/*
+---
+"""
+
+
+@pytest.fixture
+def carded(hub, memory, tmp_path):
+    """The data set me/card, whose README says which files make which split."""
+    names = ("a.jsonl", "more/b.jsonl", "more/c.jsonl", "data/train_sft-0.jsonl", "data/test-0.jsonl")
+    fill(tmp_path, *names)
+    for name in names:
+        memory.put(str(tmp_path / name), f"/datasets/me/card@{hub[0]}/{name}")
+    memory.pipe(f"/datasets/me/card@{hub[0]}/README.md", CARD.encode())
+
+
+@pytest.mark.parametrize(
+    ("address", "files"),
+    [
+        ("me/card", ["a.jsonl", "more/b.jsonl"]),
+        ("me/card?split=train_sft", ["data/train_sft-0.jsonl"]),
+        ("me/card?split=test", ["data/test-0.jsonl"]),
+        ("hf://datasets/me/card?subset=extra&split=train[1:]", ["more/c.jsonl"]),
+        ("me/set?subset=de", ["de/train-0.parquet"]),
+        ("me/set?subset=en&split=test", ["en/test-0.parquet"]),
+    ],
+)
+def test_a_hub_id_reads_its_subset_and_split(carded, address, files):
+    assert answers(address) == answers(pin_source(address)) == files
+    assert pin_source(address).startswith("hf://datasets/me/") and "@aaaa" in pin_source(address)
+
+
+def test_a_hub_id_gives_its_held_out_split_for_evaluation(carded):
+    data = load_dataset("me/card", styled("chatml"), eval_sources="me/card")
+    assert data.eval_corpus.origin(0).file.endswith("test-0.jsonl") and len(data.eval_records) == 1
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("me/set", "no subset default, but de.*en.*'hf://datasets/me/set.subset=de'"),
+        ("me/card?split=dev", "no split dev, but train_sft.*subset=default&split=train_sft'"),
+        ("me/card?split=train+test", "list each as a source"),
+        ("me/card?config=main", "subset=NAME&split=NAME"),
+        ("me/card:main", "'hf://datasets/me/card.subset=SUBSET&split=SPLIT'"),
+        ("me/gone", "cannot be fetched.*If you meant a folder"),
+        ("me/set.jsonl", "no such file"),
+    ],
+)
+def test_a_wrong_hub_id_gets_the_spelling(carded, address, message):
+    with pytest.raises(DataError, match=f"(?s){message}"):
+        answers(address)
+
+
+def test_a_folder_of_this_machine_wins_over_a_hub_id(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fill(tmp_path / "me/set", "own.jsonl")
+    assert answers("me/set") == ["own.jsonl"] and pin_source("me/set") == "me/set"
+    with pytest.raises(DataError, match="no such file"):
+        answers("me/card")
+
+
+@pytest.mark.parametrize("rows", ["[:20%]", "[3:9]", "[35%:75%]", "[-4:]", "[:-10%]", "[5:100]", ""])
+def test_a_slice_has_the_rows_that_datasets_gives(rows, tmp_path):
+    write(file := tmp_path / "d.jsonl", [{"prompt": "q", "completion": f"a{n}"} for n in range(30)])
+    want = datasets.load_dataset("json", data_files=str(file), split=f"train{rows}", cache_dir=tmp_path / "c")
+    assert len(answers(file)) == 30
+    assert answers(f"{file}?split=train{rows}") == list(want["completion"])
+
+
+def test_a_file_has_no_other_split(tmp_path):
+    fill(tmp_path, "d.jsonl")
+    with pytest.raises(DataError, match="one split is train"):
+        answers(f"{tmp_path}/d.jsonl?split=test")

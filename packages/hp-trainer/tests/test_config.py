@@ -50,3 +50,40 @@ def test_a_fault_is_named(text, said):
     with pytest.raises(InputError) as error:
         config(text)
     assert said in str(error.value)
+
+
+def test_all_errors_come_at_once_with_their_lines(tmp_path):
+    lines = [
+        "model: {name_or_path: m}",
+        "data:",
+        "  source:",
+        "    - {source: a}",
+        "    - {source: b, weight: -1}",
+        "  split: train",
+        "trainig:",
+        "  epochs: 2",
+        "  seed: 1",
+        "optimizer: {lr: fast, name: sgd}",
+    ]
+    (file := tmp_path / "c.yaml").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="has 6 errors") as error:
+        validate(read_text(file.read_text(), "c"), [("optimizer.name", "lion")], file=file)
+    for said in (
+        "line 5: data.source.weight=-1 is impossible",
+        "line 6: unknown key data.split.\n   Put it in the address",
+        "line 8: unknown key trainig.epochs.\n   The nearest is training.epochs.",
+        "line 9: unknown key trainig.seed.\n   The nearest is training.seed.",
+        "line 10: optimizer.lr='fast'",
+        ". optimizer.name='lion'",
+    ):
+        assert said in str(error.value)
+
+
+def test_all_keys_that_disagree_are_named():
+    with pytest.raises(InputError, match="(?s)has 2 errors.*are set together.*needs evaluation data"):
+        config("training: {epochs: 1, train_iters: 2, eval_steps: 1}")
+
+
+def test_a_hub_address_keeps_its_split_in_the_saved_config():
+    found = config("", "data.source=hf://datasets/me/set?subset=en&split=train[:5%]")
+    assert validate(read_text(to_yaml(found), "saved")) == found

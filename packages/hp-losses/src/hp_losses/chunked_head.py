@@ -240,7 +240,7 @@ def _in_chunks(
         )
         if values is not None and columns is not None:
             logits.index_add_(1, columns, values[rows])
-        taught = teacher and teacher.logits(rows, slice(first_id, first_id + len(head)), linear)
+        taught = teacher.logits(rows, slice(first_id, first_id + len(head)), linear) if teacher else None
         for block in (slice(at, at + block_rows) for at in range(0, max(len(logits), 1), block_rows)):
             wanted = targets[rows][block], weights[rows][block] if any(needed) else None
             if teacher and taught is not None:

@@ -62,9 +62,9 @@ def labelled(label: str, text: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Remove passwords, tokens and signatures from the URLs in a text. An Iceberg query holds none."""
+    """Remove passwords, tokens and signatures from the URLs in a text. hp's own queries hold none."""
     text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
-    return re.sub(r"(\b(?!iceberg:)[a-z][a-z0-9]*://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+    return re.sub(r"(\b(?!iceberg:|hf:|file:)[a-z][a-z0-9]*://[^\s?'\"]+)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
 @contextmanager

@@ -118,7 +118,9 @@ def open_store(
         identities = [part.identity() for part in found.parts]
         # Media is looked for beside each file.
         media_folders = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
-        folder = root / _key([*identities, *media_folders, str(evaluation)], tokenizer, config)
+        folder = root / _key(
+            [*identities, *media_folders, str(found.evaluation), str(found.selection)], tokenizer, config
+        )
         # The first try takes no lock, so that a cache on a read-only disk can be used.
         with suppress(OSError, ValueError):
             return TokenStore(folder, found)

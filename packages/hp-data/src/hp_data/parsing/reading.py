@@ -70,11 +70,15 @@ def records_at(
 
 
 def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int, Origin, Row]]:
-    """Yield the rows of all parts up to `max_records`, each with its part's index and origin."""
+    """Yield the rows in the source's slice, up to `max_records`, each with its part's index and origin."""
     options = _options(found, config)
     origins = [part.origin for part in found.parts]
-    rows = ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
-    return islice(rows, config.max_records)
+
+    def rows() -> Iterator[tuple[int, Origin, Row]]:
+        return ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
+
+    wanted = found.selection.rows(lambda: sum(1 for _ in rows())) if found.selection else slice(None)
+    return islice(islice(rows(), wanted.start, wanted.stop), config.max_records)
 
 
 def refuse_stray_text(found: LocatedSource, config: DataConfig) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hp_data.errors import DataError
 from hp_data.sources.copies import ARCHIVE_SUFFIXES
 from hp_data.sources.files import DOCUMENT_SUFFIXES, MARKDOWN_SUFFIXES, SUFFIXES, WORKBOOK_SUFFIXES, suffix_of
+from hp_data.sources.selection import Selection, selected_files
 from hp_data.sources.splits import of_split
 from hp_data.wording import listed
 from hp_mesh import cache_root
@@ -70,13 +71,20 @@ def outside_runs(files: list[Path], start: Path) -> list[Path]:
     return [file for file in files if not of_a_run(file)]
 
 
-def choose(folder: str, names: Iterable[str], read: Callable[[str], bytes], *, evaluation: bool) -> Chosen:
+def choose(
+    folder: str,
+    names: Iterable[str],
+    read: Callable[[str], bytes],
+    *,
+    evaluation: bool,
+    wanted: Selection | None = None,
+) -> Chosen:
     """Choose among a folder's files, which are named from the folder on. `read` returns one's content."""
     visible = [name for name in names if not any(part.startswith((".", "__")) for part in name.split("/"))]
     files, left_out = sorted(visible, key=natural_key), dict[str, list[str]]()
 
-    def keep(wanted: Iterable[bool], reason: str) -> None:
-        marked = list(zip(files, wanted, strict=True))
+    def keep(marks: Iterable[bool], reason: str) -> None:
+        marked = list(zip(files, marks, strict=True))
         files[:] = [name for name, kept in marked if kept]
         if others := [name for name, kept in marked if not kept]:
             left_out.setdefault(reason, []).extend(others)
@@ -98,6 +106,9 @@ def choose(folder: str, names: Iterable[str], read: Callable[[str], bytes], *, e
             f"{folder} holds no data files{f', only {listed(others)}' if others else ''}.\n"
             f"They end in {', '.join(SUFFIXES)}, and may be compressed. A run's folder is not data."
         )
+    if wanted:
+        card = lambda: read("README.md") if "README.md" in visible else b""  # noqa: E731
+        return Chosen(selected_files(folder, files, wanted, card, evaluation=evaluation), {})
     # A document's name is its title, which may well be "Testing".
     titled = [name.rpartition("/")[0] if suffix_of(name) in MARKDOWN_SUFFIXES else name for name in files]
     keep(of_split(titled, evaluation=evaluation), OTHER_SPLIT)

@@ -12,13 +12,17 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
 from hp_data.sources import remote, saved
-from hp_data.sources.copies import unpacked
-from hp_data.sources.files import DataFile
+from hp_data.sources.copies import ARCHIVE_SUFFIXES, unpacked
+from hp_data.sources.files import SUFFIXES, DataFile, suffix_of
 from hp_data.sources.folders import Chosen, choose, files_in, natural_key, outside_runs
 from hp_data.sources.rows import ReadOptions, Row
+from hp_data.sources.selection import DEFAULT_SUBSET, Selection, split_address
+from hp_data.sources.splits import is_training
 
 if TYPE_CHECKING:
     from hp_data.sources.iceberg import IcebergSnapshot
+
+_HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@[\w.-]+)?")
 
 
 class Part(Protocol):
@@ -43,12 +47,14 @@ class LocatedSource(NamedTuple):
     left_out: dict[str, list[str]]  # a folder's other files, by the reason
     evaluation: bool  # whether the held-out split is the one to read
     is_folder: bool = False  # or an archive: hp chose the files, and the user did not
+    selection: Selection | None = None
 
 
 def pin_source(address: str) -> str:
     """Return an address that stays on the present data: an Iceberg snapshot, or a commit on the Hub."""
-    if address.startswith("hf://"):
-        return remote.pinned_to_commit(address)
+    if (address := _with_scheme(address)).startswith("hf://"):
+        place = split_address(address)[0]
+        return remote.pinned_to_commit(place) + address.removeprefix(place)
     return _iceberg(address).pinned if address.startswith("iceberg://") else address
 
 
@@ -57,13 +63,41 @@ def locate(address: str, *, evaluation: bool = False) -> Iterator[LocatedSource]
     """Find the parts of a source, in order. Remote files are fetched, and last as long as the context."""
     if address.startswith("iceberg://"):
         yield LocatedSource(address, [_iceberg(address)], {}, evaluation)
-    elif "://" in address and not address.startswith("file://"):
-        with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
-            name, fetched, left_out, is_folder = remote.fetch(address, Path(scratch), evaluation=evaluation)
-            files = [DataFile(shown, Path(local)) for shown, local in fetched.items()]
-            yield _with_files(LocatedSource(name, [], left_out, evaluation, is_folder), files)
-    else:
-        yield _local(address.removeprefix("file://"), evaluation)
+        return
+    address, wanted = _with_scheme(address.removeprefix("file://")), None
+    if address.startswith("hf://") or not ("://" in address or Path(address).exists()):
+        address, wanted = split_address(address)
+    if wanted and wanted.split:
+        evaluation = is_training(wanted.split) is False
+    if "://" not in address:
+        yield _local(address, evaluation, wanted)
+        return
+    with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
+        fetched = remote.fetch(address, Path(scratch), evaluation=evaluation, wanted=wanted)
+        found = LocatedSource(fetched.name, [], fetched.left_out, evaluation, fetched.is_folder)
+        files = [DataFile(shown, Path(local)) for shown, local in fetched.files.items()]
+        yield _with_files(_selected(found, wanted), files)
+
+
+def _with_scheme(address: str) -> str:
+    """Spell out a Hub id, which is `owner/name` where no folder `owner` exists and `name` is no file's."""
+    place, _, query = address.partition("?")
+    found = _HUB_ID.fullmatch(place)
+    if (
+        not found
+        or Path(found[1]).exists()
+        or suffix_of(place) in (*SUFFIXES, *ARCHIVE_SUFFIXES, saved.SUFFIX)
+    ):
+        return address
+    return f"hf://datasets/{place}?{query or f'subset={DEFAULT_SUBSET}'}"
+
+
+def _selected(found: LocatedSource, wanted: Selection | None) -> LocatedSource:
+    if wanted and not found.is_folder and (wanted.subset or wanted.split != "train"):
+        raise DataError(
+            f"{found.name} names files, whose one split is train.\nName their folder, or remove the rest."
+        )
+    return found._replace(selection=wanted)
 
 
 def _iceberg(address: str) -> "IcebergSnapshot":
@@ -74,13 +108,13 @@ def _iceberg(address: str) -> "IcebergSnapshot":
     return IcebergSnapshot(address)
 
 
-def _local(address: str, evaluation: bool) -> LocatedSource:
+def _local(address: str, evaluation: bool, wanted: Selection | None) -> LocatedSource:
     path, left_out = Path(address).expanduser(), dict[str, list[str]]()
     if path.suffix == saved.SUFFIX:
         records = saved.SavedRecords(path)
         return LocatedSource(records.origin.file, [records], {}, evaluation)
     if path.is_dir():
-        chosen, left_out = _choose_in(path, address, evaluation)
+        chosen, left_out = _choose_in(path, address, evaluation, wanted)
         files = [path / name for name in chosen]
     elif path.is_file():
         files = [path]
@@ -93,20 +127,22 @@ def _local(address: str, evaluation: bool) -> LocatedSource:
         start = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
         files = outside_runs([file for file in map(Path, matches) if file.is_file()], start)
     if not files:
-        hub = (
-            f" A data set on the Hub is hf://datasets/{address}."
-            if re.fullmatch(r"[\w-]+/[\w-]+", address)
-            else ""
-        )
+        hub = ""
+        if named := re.fullmatch(r"([\w-]+/[\w-]+)([/:, ][\w:/, \[\]%-]+)?", address):
+            rest = "?subset=SUBSET&split=SPLIT" if named[2] else ""
+            hub = f" A data set on the Hub is 'hf://datasets/{named[1]}{rest}'."
         raise DataError(
             f"{address}: no such file or folder.\nCheck the path; it starts from {Path.cwd()}.{hub}"
         )
-    found = LocatedSource(address, [], left_out, evaluation, path.is_dir())
+    found = _selected(LocatedSource(address, [], left_out, evaluation, path.is_dir()), wanted)
     return _with_files(found, [DataFile(str(file), file) for file in files])
 
 
-def _choose_in(folder: Path, name: str, evaluation: bool) -> Chosen:
-    return choose(name, files_in(folder), lambda file: (folder / file).read_bytes(), evaluation=evaluation)
+def _choose_in(folder: Path, name: str, evaluation: bool, wanted: Selection | None = None) -> Chosen:
+    names = files_in(folder)
+    return choose(
+        name, names, lambda file: (folder / file).read_bytes(), evaluation=evaluation, wanted=wanted
+    )
 
 
 def _with_files(found: LocatedSource, files: list[DataFile]) -> LocatedSource:

@@ -18,6 +18,7 @@ import fsspec
 from hp_data.errors import DataError
 from hp_data.sources.copies import cached_folder
 from hp_data.sources.folders import choose, natural_key
+from hp_data.sources.selection import Selection
 from hp_data.wording import first_line, listed
 from hp_mesh import cache_root
 
@@ -53,22 +54,23 @@ def pinned_to_commit(address: str) -> str:
     return f"hf://datasets/{match[1]}@{commit}{match[3] or ''}" if commit else address
 
 
-def fetch(address: str, scratch: Path, *, evaluation: bool) -> Fetched:
+def fetch(address: str, scratch: Path, *, evaluation: bool, wanted: Selection | None = None) -> Fetched:
     """Fetch a source's files. Those without a version go to `scratch`, and the rest are cached."""
     if not address.startswith("hf://"):
-        return _fetch(address, scratch, evaluation)
+        return _fetch(address, scratch, evaluation, None)
     address = pinned_to_commit(re.sub("^hf://(datasets/)?", "hf://datasets/", address))
     # A commit never changes, and a list of its files tells a whole download from half of one.
-    match, note = _ON_THE_HUB.fullmatch(address), _note(f"{address} {evaluation}")
+    selected = f" {wanted.subset} {wanted.split}" if wanted else ""
+    match, note = _ON_THE_HUB.fullmatch(address), _note(f"{address} {evaluation}{selected}")
     if (known := _recalled(note)) and all(Path(file).is_file() for file in Fetched(*known).files.values()):
         return Fetched(*known)
-    fetched = _fetch(address, scratch, evaluation)
+    fetched = _fetch(address, scratch, evaluation, wanted)
     if match and _COMMIT.fullmatch(match[2] or ""):
         _remember(note, fetched)
     return fetched
 
 
-def _fetch(address: str, scratch: Path, evaluation: bool) -> Fetched:
+def _fetch(address: str, scratch: Path, evaluation: bool, wanted: Selection | None) -> Fetched:
     on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
     # A URL may hold a password or a signature, which no message should.
     shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
@@ -81,10 +83,11 @@ def _fetch(address: str, scratch: Path, evaluation: bool) -> Fetched:
             root = root.rstrip("/") + "/"
             inside = [path.removeprefix(root) for path in system.find(root)]
             read: Callable[[str], bytes] = lambda name: system.cat_file(root + name)  # noqa: E731
-            chosen, left_out = choose(shown, inside, read, evaluation=evaluation)
+            place = re.sub(f"@{_COMMIT.pattern}", "", shown)
+            chosen, left_out = choose(place, inside, read, evaluation=evaluation, wanted=wanted)
             paths = [root + name for name in chosen]
             subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
-            if on_hub and len(subsets) > 1:
+            if on_hub and not wanted and len(subsets) > 1:
                 named = listed(re.sub(f"@{_COMMIT.pattern}", "", f"hf://{subset}") for subset in subsets)
                 raise DataError(f"{shown} has several subsets.\nName one: {named}")
         if not paths:
@@ -102,6 +105,7 @@ def _fetch(address: str, scratch: Path, evaluation: bool) -> Fetched:
         cause = f"{type(error).__name__}: {first_line(error)}".replace(address, shown)
         raise DataError(
             f"{shown} cannot be fetched ({cause}).\nCheck the address, and your access to it."
+            + (f" If you meant a folder, there is none of that name in {Path.cwd()}." if wanted else "")
         ) from None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hp_trainer.app import App, Example
-from hp_trainer.config.reading import parse_override, read_file, read_text, validate
+from hp_trainer.config.reading import is_of_another_tool, parse_override, read_file, read_text, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.runtime.launcher import launch
@@ -25,10 +25,23 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_run_arguments(parser: Parser) -> None:
-    """Add what the help text calls RUN, which `config_of` reads."""
-    parser.add_argument("settings", nargs="*")
-    for flag in ("--example", "--model", "--data", "--out"):
-        parser.add_argument(flag)
+    """Add the arguments that describe a run, which `config_of` reads."""
+    about = "a config, and keys that override it, such as optimizer.lr=1e-4"
+    parser.add_argument("settings", nargs="*", metavar="CONFIG.yaml KEY=VALUE", help=about)
+    parser.add_argument("--model", help="a name on the Hub, or a folder")
+    parser.add_argument("--data", metavar="SOURCE", help="a file, a folder, a URL or a data set on the Hub")
+    parser.add_argument("--out", metavar="DIR", help="the run's folder")
+    parser.add_argument("--example", metavar="NAME", help="take the config and the data of an example")
+
+
+def add_folder_arguments(parser: Parser, folder: str, keys: str, kind: type = str) -> None:
+    """Add a run's or a model's folder, and the keys after it."""
+    parser.add_argument("dir", type=kind, metavar="DIR", help=folder)
+    parser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {keys}")
+
+
+def add_json_flag(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def config_of(app: App, options: argparse.Namespace) -> Config:
@@ -38,13 +51,19 @@ def config_of(app: App, options: argparse.Namespace) -> Config:
         raise InputError(
             f"{files[-1]!r} is not KEY=VALUE, and a run has one config or example.\nRemove or correct it."
         )
-    content = read_file(Path(files[0])) if files else {}
+    file = Path(files[0]) if files else None
+    content = read_file(file) if file else {}
+    if is_of_another_tool(content):
+        raise InputError(
+            f"{file} is a config of LLaMA-Factory, Axolotl or TRL.\n"
+            f"Convert it: {app.name} init --from {shlex.quote(str(file))} > hp.yaml"
+        )
     if options.example:
         content = read_text(example_of(app, options.example).text(), options.example)
     flags = {"model.name_or_path": options.model, "data.source": options.data, "output_dir": options.out}
     overrides = [(key, value) for key, value in flags.items() if value is not None]
     overrides += [parse_override(setting, app.schema) for setting in options.settings if setting not in files]
-    return validate(content, overrides, app.schema)
+    return validate(content, overrides, app.schema, file)
 
 
 def post_training_command(options: argparse.Namespace) -> str:

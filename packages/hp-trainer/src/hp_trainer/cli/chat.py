@@ -4,18 +4,22 @@ import argparse
 from pathlib import Path
 
 from hp_trainer.app import App
-from hp_trainer.cli.arguments import Parser, count
+from hp_trainer.cli.arguments import Parser, add_folder_arguments, count
 from hp_trainer.errors import InputError
+
+USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "runs/a --prompt 'When do you open?'"
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("dir", metavar="DIR")
-    parser.add_argument("settings", nargs="*", default=[])
-    parser.add_argument("--prompt")
-    parser.add_argument("--image", action="append", default=[])
-    parser.add_argument("--data")
-    parser.add_argument("--to", type=Path)
-    parser.add_argument("--max-new-tokens", type=count, default=512)
+    add_folder_arguments(parser, "a run, a model or an adapter", "generation.temperature=0.7")
+    parser.add_argument("--prompt", metavar="TEXT", help="answer this; without it, hold a conversation")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="for a vision-language model"
+    )
+    parser.add_argument("--data", metavar="SOURCE", help="answer each record's last turn")
+    parser.add_argument("--to", type=Path, metavar="FILE", help="where those answers go, as JSON Lines")
+    parser.add_argument("--max-new-tokens", type=count, default=512, metavar="N", help="512 by default")
 
 
 def run(app: App, options: argparse.Namespace) -> int:

@@ -8,15 +8,18 @@ from dataclasses import asdict
 from datetime import date
 
 from hp_trainer.app import App
-from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of
+from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.runtime.console import note
+
+USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "--model MODEL --data train.jsonl --show 3"
 
 
 def add_arguments(parser: Parser) -> None:
     add_run_arguments(parser)
-    parser.add_argument("--show", type=int)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--show", type=int, metavar="N", help="print N samples, with their targets marked")
+    add_json_flag(parser)
 
 
 def run(app: App, options: argparse.Namespace) -> int:

@@ -3,17 +3,22 @@
 import argparse
 
 from hp_trainer.app import App
-from hp_trainer.cli.arguments import Parser
+from hp_trainer.cli.arguments import Parser, add_folder_arguments, add_json_flag
 from hp_trainer.errors import InputError
+
+USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "runs/a eval.metrics=exact_match generation.max_new_tokens=64"
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("dir", metavar="DIR")
-    parser.add_argument("settings", nargs="*", default=[])
-    for flag in ("--data", "--endpoint", "--endpoint-model"):
-        parser.add_argument(flag)
-    for flag in ("--no-base", "--json"):
-        parser.add_argument(flag, action="store_true")
+    add_folder_arguments(parser, "a run, a model or an adapter", "eval.max_records=100")
+    parser.add_argument("--data", metavar="SOURCE", help="score these records, and not the held-out ones")
+    parser.add_argument(
+        "--no-base", action="store_true", help="do not score the model that the run began with"
+    )
+    parser.add_argument("--endpoint", metavar="URL", help="ask a server with OpenAI's chat API instead")
+    parser.add_argument("--endpoint-model", metavar="NAME", help="one of that server's models")
+    add_json_flag(parser)
 
 
 def run(app: App, options: argparse.Namespace) -> int:

@@ -5,18 +5,22 @@ import shlex
 from pathlib import Path
 
 from hp_trainer.app import App
-from hp_trainer.cli.arguments import Parser, count
+from hp_trainer.cli.arguments import Parser, add_folder_arguments, count
 from hp_trainer.errors import InputError
 from hp_trainer.runtime.console import say
 
+USAGE = "DIR --to DIR [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "runs/a --to mine --format gguf --quantize q8_0"
+
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("dir", type=Path, metavar="DIR")
-    parser.add_argument("settings", nargs="*", default=[])
-    parser.add_argument("--to", type=Path, required=True)
-    parser.add_argument("--step", type=count)
-    parser.add_argument("--format", choices=["hf", "gguf"], default="hf")
-    parser.add_argument("--quantize", type=str.lower, choices=["q8_0", "q4_k_m"])
+    add_folder_arguments(parser, "a run, or for GGUF also a model", "checkpoint.export_dtype=fp32", Path)
+    parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--step", type=count, metavar="N", help="the checkpoint; the newest by default")
+    parser.add_argument(
+        "--format", choices=["hf", "gguf"], default="hf", help="gguf is for Ollama and llama.cpp"
+    )
+    parser.add_argument("--quantize", type=str.lower, choices=["q8_0", "q4_k_m"], help="for GGUF")
 
 
 def run(app: App, options: argparse.Namespace) -> int:

@@ -1,18 +1,35 @@
-"""`init`: print a short, commented config."""
+"""`init`: print a short, commented config, or convert another tool's."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
 
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, example_of
+from hp_trainer.errors import InputError
+
+USAGE = "[--from FILE | --example NAME]"
+EXAMPLE = "--from qwen3_lora_sft.yaml > hp.yaml"
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--example")
+    about = "convert a YAML file of LLaMA-Factory, Axolotl or TRL"
+    parser.add_argument("--from", dest="source", type=Path, metavar="FILE", help=about)
+    parser.add_argument("--example", metavar="NAME", help="print an example's config")
 
 
 def run(app: App, options: argparse.Namespace) -> int:
-    if options.example:
-        print(example_of(app, options.example).text(), end="")
+    if options.source and options.example:
+        raise InputError("init takes --from or --example.\nGive one of them.")
+    if options.source:
+        from hp_trainer.convert import convert
+
+        with redirect_stdout(sys.stderr):
+            text = convert(options.source, app)
+    elif options.example:
+        text = example_of(app, options.example).text()
     else:
-        print(app.starter.read_text(encoding="utf-8").replace("{app}", app.name), end="")
+        text = app.starter.read_text(encoding="utf-8").replace("{app}", app.name)
+    print(text, end="")
     return 0

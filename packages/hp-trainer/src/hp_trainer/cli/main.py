@@ -1,6 +1,7 @@
 """The table of commands, and how a failure becomes one message and an exit status.
 
-Each command is a file with `add_arguments` and `run`, and imports torch only inside `run`.
+Each command is a file with `add_arguments` and `run`, and imports torch only inside `run`. Its docstring,
+`USAGE` and `EXAMPLE` make its help.
 """
 
 import os
@@ -13,6 +14,7 @@ from collections.abc import Sequence
 from hp_trainer.app import App
 from hp_trainer.cli import chat, data, evaluate, export, init, plan, train, verify
 from hp_trainer.cli.arguments import Parser, post_training_command
+from hp_trainer.cli.help import app_help, command_help
 from hp_trainer.errors import (
     RESUMES,
     InputError,
@@ -37,31 +39,6 @@ _COMMANDS = {
     "chat": chat,
     "init": init,
 }
-_HELP = """\
-usage: {name} COMMAND ...
-
-{description}
-
-  train   RUN [--nproc N]              train, resume if the folder holds a run, export
-  data    RUN [--show N] [--json]      what would be trained on; loads no weights
-  verify  RUN [--nproc N] [--json]     one step in this layout against one plain device
-  plan    RUN [--devices N] [--json]   what fits, and which layout to use; loads no weights
-  eval    DIR [--data SOURCE] [--json] score generated answers, before and after training
-  export  DIR --to DIR [--step N]      a checkpoint as a Hugging Face folder, or as GGUF
-  chat    DIR [--prompt TEXT]          try a trained model; --data FILE --to FILE answers a file
-  init    [--example NAME]             print a short, commented config
-
-RUN = [CONFIG.yaml] [--example NAME] [--model M] [--data SOURCE] [--out DIR] [KEY=VALUE ...]
-verify also takes --precision bf16 [fp32], and --layers N to keep a large model's first layers.
-plan also takes --device-memory 80GB, for accelerators that this machine lacks.
-eval also takes --no-base and --endpoint URL [--endpoint-model NAME] to score a server.
-export also takes --format gguf [--quantize q8_0 or q4_k_m], for llama.cpp and Ollama.
-chat also takes --max-new-tokens N [512], data.KEY=VALUE, and for a VLM --image FILE.
-
-  {name} train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/a
-  {name} train runs/a/config.yaml training.epochs=3 --nproc 2
-
-examples: {examples}"""
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Read error|Broken pipe|remote process exited")
 # A rank whose failure follows from another's waits so long, so that the cause is printed first.
 _SECONDS_FOR_THE_CAUSE = 3
@@ -71,7 +48,8 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if not arguments or {"-h", "--help"} & set(arguments):
-        text = _HELP.format(name=app.name, description=app.description, examples=", ".join(app.examples))
+        command = _COMMANDS.get(arguments[0]) if arguments else None
+        text = command_help(app, arguments[0], command) if command else app_help(app, _COMMANDS)
         print(text, file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -106,6 +84,7 @@ def _run(app: App, arguments: list[str]) -> int:
     if (command := _COMMANDS.get(arguments[0])) is None:
         *others, last = _COMMANDS
         parser.error(f"unknown command {arguments[0]!r}; the commands are {', '.join(others)} and {last}")
+    parser.prog += f" {arguments[0]}"
     command.add_arguments(parser)
     parser.set_defaults(argv=arguments)
     options = parser.parse_intermixed_args(arguments[1:])

@@ -3,14 +3,19 @@
 import argparse
 
 from hp_trainer.app import App
-from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count, size_in_bytes
+from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count, size_in_bytes
+
+USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "--model MODEL --data train.jsonl --devices 8 --device-memory 80GB"
 
 
 def add_arguments(parser: Parser) -> None:
     add_run_arguments(parser)
-    parser.add_argument("--devices", type=count)
-    parser.add_argument("--device-memory", type=size_in_bytes)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--devices", type=count, metavar="N", help="the number of devices")
+    parser.add_argument(
+        "--device-memory", type=size_in_bytes, metavar="SIZE", help="plan for GPUs of this size, such as 24GB"
+    )
+    add_json_flag(parser)
 
 
 def run(app: App, options: argparse.Namespace) -> int:

@@ -8,10 +8,13 @@ from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count
 from hp_trainer.errors import InputError
 from hp_trainer.runtime.signals import OUT_OF_TIME, process_began
 
+USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "--model MODEL --data train.jsonl --out runs/a lora.rank=16 data.eval_fraction=0.1"
+
 
 def add_arguments(parser: Parser) -> None:
     add_run_arguments(parser)
-    parser.add_argument("--nproc", type=count)
+    parser.add_argument("--nproc", type=count, metavar="N", help="run on N devices of this machine")
 
 
 def run(app: App, options: argparse.Namespace) -> int:

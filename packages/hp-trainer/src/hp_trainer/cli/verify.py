@@ -7,16 +7,21 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from hp_trainer.app import App
-from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count, launch_ranks
+from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count, launch_ranks
 from hp_trainer.errors import as_input_errors
+
+USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
+EXAMPLE = "--model MODEL --data train.jsonl --nproc 2 accelerator.cp_size=2"
 
 
 def add_arguments(parser: Parser) -> None:
     add_run_arguments(parser)
-    parser.add_argument("--nproc", type=count)
-    parser.add_argument("--layers", type=count)
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--nproc", type=count, metavar="N", help="run on N devices of this machine")
+    parser.add_argument("--layers", type=count, metavar="N", help="keep only a large model's first N layers")
+    parser.add_argument(
+        "--precision", choices=("fp32", "bf16"), default="fp32", help="of the step; fp32 by default"
+    )
+    add_json_flag(parser)
 
 
 def run(app: App, options: argparse.Namespace) -> int:

@@ -1,13 +1,19 @@
-"""pydantic's errors, turned into one message with the key, the cause and the fix."""
+"""pydantic's errors, turned into one message with each one's place, key, cause and fix."""
 
 import difflib
 import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from pydantic import ValidationError
 
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import keys_of
 
+Fault = Mapping[str, Any]  # one of pydantic's errors
+Location = tuple[int | str, ...]  # keys and list indices, from the top of the config
+_OF_POST_TRAINING = ("method", "preference", "distill", "grpo")
+_IN_THE_ADDRESS = ("split", "subset", "dataset_config", "dataset_train_split", "dataset_test_split")
 _FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
 # What TRL and LLaMA-Factory call a key, where its likeness would not find ours.
 _ELSEWHERE = {
@@ -39,44 +45,80 @@ _ELSEWHERE = {
 }
 
 
-def explain(error: ValidationError, schema: type[Config]) -> str:
-    """Explain the most telling error: a later version before an unknown key, and that before others."""
+def explain_each(
+    error: ValidationError, schema: type[Config], place_of: Callable[[Location], str]
+) -> list[str]:
+    """Explain every error. `place_of` returns where a key stands, such as a file's line, or an empty text."""
     known = [key for key, *_ in keys_of(schema)]
-    faults = sorted(
-        error.errors(),
-        key=lambda e: (e["loc"] != ("version",), e["type"] != "extra_forbidden", -len(e["loc"])),
-    )
+    # A later version has keys of its own, so nothing else can be judged.
+    faults = [fault for fault in error.errors() if fault["loc"] == ("version",)] or error.errors()
+    by_place: dict[Location, list[Fault]] = {}
+    found: list[tuple[Location, str]] = []
+    for fault in faults:
+        place = _without_union_arms(fault["loc"], known)
+        if fault["type"] == "extra_forbidden":
+            unknown = (*_without_union_arms(fault["loc"][:-1], known), fault["loc"][-1])
+            found += [(leaf, _unknown(_dotted(leaf), known)) for leaf in _leaves(unknown, fault["input"])]
+        else:
+            by_place.setdefault(place, []).append(fault)
+    deeper = [*by_place, *(place for place, _ in found)]
+    for place, own in by_place.items():
+        if not place:
+            found += [(place, text) for text in _reason(own[0]).split("\n\n")]
+        # A union's other arms fail too, when a value inside one arm is wrong.
+        elif not any(other[: len(place)] == place != other for other in deeper):
+            found.append((place, _impossible(_dotted(place), own)))
+    return [f"{at}: {text}" if (at := place_of(place)) else text for place, text in found]
 
-    def key_of(place: tuple[int | str, ...]) -> str:
-        # A place also holds list indices, and pydantic's names for the arms of a union.
-        key = ""
-        for part in place:
-            key = longer if (longer := f"{key}.{part}".lstrip(".")) in known else key
-        return key
 
-    fault = faults[0]
-    key, value = key_of(fault["loc"]), fault["input"]
-    if fault["type"] == "extra_forbidden":
-        key = f"{key_of(fault['loc'][:-1])}.{fault['loc'][-1]}".lstrip(".")
-        while isinstance(value, dict) and value:
-            key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
-        if key in known:
-            return f"{key} is written with a dot inside the config.\nIndent it under its section."
-        return f"unknown key {key}.\nThe nearest is {_nearest(key, known)}."
-    if fault["type"] == "missing" and isinstance(fault["loc"][-1], str):
-        return f"{key} is missing.\n" + (
-            f"Give {_FLAGS[key]}, or set it in a config." if key in _FLAGS else "Add it."
-        )
-    reasons = [
-        re.sub(r"^(Value error,|Input|String|List|Tuple) ", "", e["msg"])
-        for e in faults
-        if key_of(e["loc"]) == key
-    ]
-    if not key:
-        return reasons[0]
-    wanted = ", or ".join(dict.fromkeys(reason.partition(", unable")[0] for reason in reasons))
+def numbered(messages: list[str], subject: str) -> str:
+    """Join several errors into one message."""
+    if len(messages := list(dict.fromkeys(messages))) == 1:
+        return messages[0]
+    items = (f"{number}. " + text.replace("\n", "\n   ") for number, text in enumerate(messages, 1))
+    return "\n".join([f"{subject} has {len(messages)} errors.", *items])
+
+
+def _dotted(place: Location) -> str:
+    return ".".join(part for part in place if isinstance(part, str))
+
+
+def _without_union_arms(place: Location, known: list[str]) -> Location:
+    """Keep a place's keys and list indices, and drop pydantic's names for the arms of a union."""
+    kept: Location = ()
+    for part in place:
+        if isinstance(part, int) or _dotted((*kept, part)) in known:
+            kept += (part,)
+    return kept
+
+
+def _leaves(place: Location, value: object) -> list[Location]:
+    if isinstance(value, dict) and value:
+        return [leaf for name, item in value.items() for leaf in _leaves((*place, str(name)), item)]
+    return [(*place[:-1], str(place[-1]))]
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    if key in known:
+        return f"{key} is written with a dot inside the config.\nIndent it under its section."
+    if (section := key.partition(".")[0]) in _OF_POST_TRAINING and section not in known:
+        return f"unknown key {key}.\nIt is one of hp-post-train's; run that app."
+    if key.rpartition(".")[2] in _IN_THE_ADDRESS:
+        return f"unknown key {key}.\nPut it in the address: 'OWNER/NAME?subset=SUBSET&split=SPLIT'."
+    return f"unknown key {key}.\nThe nearest is {_nearest(key, known)}."
+
+
+def _reason(fault: Fault) -> str:
+    return re.sub(r"^(Value error,|Input|String|List|Tuple) ", "", fault["msg"])
+
+
+def _impossible(key: str, faults: list[Fault]) -> str:
+    if faults[0]["type"] == "missing" and isinstance(faults[0]["loc"][-1], str):
+        fix = f"Give {_FLAGS[key]}, or set it in a config." if key in _FLAGS else "Add it."
+        return f"{key} is missing.\n{fix}"
+    wanted = ", or ".join(dict.fromkeys(_reason(fault).partition(", unable")[0] for fault in faults))
     wanted = re.sub(r"a valid dictionary or instance of .*", "a section of keys", wanted)
-    return f"{key}={value!r} is impossible.\nIt {wanted}."
+    return f"{key}={faults[0]['input']!r} is impossible.\nIt {wanted}."
 
 
 def _nearest(unknown: str, known: list[str]) -> str:

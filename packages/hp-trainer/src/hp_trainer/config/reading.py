@@ -1,5 +1,6 @@
 """From a YAML file and KEY=VALUE arguments to a checked Config."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from hp_trainer.config.messages import explain
+from hp_trainer.config.messages import Location, explain_each, numbered
 from hp_trainer.config.relocation import relocated
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
@@ -17,9 +18,9 @@ from hp_trainer.config.version_1 import GraphV1
 from hp_trainer.errors import InputError, first_line, without_secrets
 
 ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
-# It stands for `data.source` where no data is read.
 Overrides = dict[str, Any]  # by dotted key
-NO_SOURCE = "-"
+NO_SOURCE = "-"  # It stands for `data.source` where no data is read.
+_OF_OTHER_TOOLS = {"model_name_or_path", "base_model", "finetuning_type", "dataset_name", "datasets"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,6 +65,12 @@ def to_yaml(config: Config) -> str:
 
     content = config.model_dump(mode="json", exclude={"graph"} if config.graph == GraphV1() else None)
     return yaml.dump(cleaned(content), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def as_one_line(value: Any) -> str:
+    """Return a value as YAML on one line."""
+    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
+    return json.dumps(value, default=str) if "\n" in text else text[1:-1]
 
 
 def content_of(config: ConfigLike) -> Mapping[str, Any]:
@@ -127,9 +134,12 @@ def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, A
 
 
 def validate(
-    content: Mapping[str, Any], overrides: Iterable[tuple[str, Any]] = (), schema: type[Config] = Config
+    content: Mapping[str, Any],
+    overrides: Iterable[tuple[str, Any]] = (),
+    schema: type[Config] = Config,
+    file: Path | None = None,
 ) -> Config:
-    """Apply the dotted overrides to a config's content, and check the result."""
+    """Apply the dotted overrides to a config's content, and check the result. Errors name `file`'s lines."""
     sections = {name for name, field in schema.model_fields.items() if sections_in(field.annotation)}
     settings, overridden = _plain(content), dict(overrides)
     for section in ("model", "data"):
@@ -150,10 +160,37 @@ def validate(
         holder, name = _holder(settings, key), key.rpartition(".")[2]
         merges = key in sections and isinstance(value, dict) and isinstance(holder.get(name), dict)
         holder[name] = holder[name] | value if merges else value
+
+    def place_of(place: Location) -> str:
+        dotted = ".".join(map(str, place)) + "."
+        is_overridden = any(dotted.startswith(f"{key}.") for key in overridden)
+        return f"{file}, line {line}" if file and not is_overridden and (line := line_of(place, file)) else ""
+
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
-        raise InputError(explain(error, schema)) from None
+        raise InputError(numbered(explain_each(error, schema, place_of), "the config")) from None
+
+
+def line_of(place: Location, file: Path) -> int | None:
+    """Return the line on which a key stands in a YAML file, if it does."""
+    node, line = yaml.compose(file.read_bytes(), _Loader), None
+    for part in place:
+        if isinstance(node, yaml.MappingNode):
+            key, node = next((pair for pair in node.value if pair[0].value == part), (None, None))
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
+            key = node = node.value[part]
+        else:
+            break
+        if key is None:
+            return None
+        line = key.start_mark.line + 1
+    return line
+
+
+def is_of_another_tool(content: Mapping[str, Any]) -> bool:
+    """Return whether a file's content looks like a config of LLaMA-Factory, Axolotl or TRL."""
+    return bool(content.keys() & _OF_OTHER_TOOLS) and not content.keys() & {"model", "data"}
 
 
 def _plain(value: Any) -> Any:

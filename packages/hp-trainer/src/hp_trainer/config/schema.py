@@ -3,7 +3,7 @@
 The string under a key is its entry in the manual; `reference.py` prints that page.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
@@ -104,21 +104,25 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        if faults := list(self._disagreements()):
+            raise ValueError("\n\n".join(faults))
+        _ = self.dp_shard_size, self.reshard_after_forward, self.activation_checkpointing
+        return self
+
+    def _disagreements(self) -> Iterator[str]:
         values = self.flat()
         for group in ALTERNATIVES:
             chosen = [key for key in group if values[key] not in (None, 0, "auto")]
             if len(chosen) > 1:
-                raise ValueError(f"{' and '.join(chosen)} are set together.\nKeep one.")
+                yield f"{' and '.join(chosen)} are set together.\nKeep one."
         if self.lr_scheduler.min_lr > self.optimizer.lr:
-            raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr={self.optimizer.lr}.\nLower it.")
+            yield f"lr_scheduler.min_lr is above optimizer.lr={self.optimizer.lr}.\nLower it."
         for first, last in (
             ("profiler.start_step", "profiler.stop_step"),
             ("memory.start_step", "memory.end_step"),
         ):
             if values[first] > values[last]:
-                raise ValueError(
-                    f"{first}={values[first]} comes after {last}={values[last]}.\nRaise the second."
-                )
+                yield f"{first}={values[first]} comes after {last}={values[last]}.\nRaise the second."
         evaluates = self.data.eval_source or self.data.eval_fraction
         for key, needs_it in (
             ("checkpoint.export", self.checkpoint.export == "best"),
@@ -127,11 +131,8 @@ class Config(Section):
             ("monitor.eval_answers", self.monitor.eval_answers),
         ):
             if needs_it and not evaluates:
-                raise ValueError(
-                    f"{key}={values[key]} needs evaluation data.\nSet data.eval_source or data.eval_fraction."
-                )
-        _ = self.dp_shard_size, self.reshard_after_forward, self.activation_checkpointing
-        return self
+                fix = "Set data.eval_source or data.eval_fraction."
+                yield f"{key}={values[key]} needs evaluation data.\n{fix}"
 
     @property
     def dp_shard_size(self) -> int | None:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hp_trainer.app import App
@@ -25,7 +26,8 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None
     began, app = time.time(), app or _TEXT_SFT
     content, functions = without_functions(content_of(config), app.schema.function_keys)
     with quiet_libraries():
-        checked = validate(with_stored_records(content, _store), schema=app.schema)
+        file = None if isinstance(config, Mapping) else Path(config)
+        checked = validate(with_stored_records(content, _store), schema=app.schema, file=file)
         from hp_trainer.run.train import run_training
 
         try:

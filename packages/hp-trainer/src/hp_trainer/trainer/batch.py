@@ -123,7 +123,7 @@ class GlobalBatch(Sequence[Sample]):
         batches: list[Batch] = []
         for batch, task in zip(self.micro_batches, tasks, strict=True):
             weights = torch.ones_like(batch.weights) if isinstance(task, Reweighting) else batch.weights
-            batches.append(BatchWithTask(**vars(batch) | {"weights": weights, "task": task}))
+            batches.append(BatchWithTask(**vars(replace(batch, weights=weights)) | dict[str, Any](task=task)))
         return replace(self, micro_batches=batches, terms=terms, keeps_losses=keeps_losses)
 
     def places_of(self, indices: Iterable[int]) -> Tensor:

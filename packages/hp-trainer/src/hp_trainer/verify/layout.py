@@ -136,7 +136,8 @@ def _layout_side(
         module, preprocessor, Storage(module, preprocessor, loader, data.profile.edits)
     )
     assert isinstance(trainer, _Recording)
-    trainer.completions = completions = []
+    trainer.completions = []
+    completions = trainer.completions
     records = DataLoader(data.dataset).records(next(iter(Schedule(config, data.dataset.order.epoch_size))))
 
     def first_step(on: Trainer) -> StepOutput:
@@ -161,7 +162,7 @@ def _layout_side(
         return stored
 
     def take_step(plain: PlainStep) -> float:
-        reference, teacher = (one and _plain_frozen(one, plain.dtype) for one in others)
+        reference, teacher = (_plain_frozen(one, plain.dtype) if one else None for one in others)
         settings = (list(files), routes, precision == "bf16", preprocessor.media, iter(completions), *limits)
         return first_step(cast(Trainer, PlainTrainer(plain, reference, teacher, *settings))).loss
 

@@ -118,7 +118,7 @@ class Data(Section):
     """See [Data](data.md). The last five keys are for [images and video](vision.md)."""
 
     source: Sources
-    """A file, folder, glob, URL, `hf://` data set or `iceberg://` table, or a list of them; `--data`. From
+    """A file, folder, glob, URL, data set on the Hub or `iceberg://` table, or a list of them; `--data`. From
     Python, also [records in memory](python.md#data-in-memory).
     """
     eval_source: Sources | None = None

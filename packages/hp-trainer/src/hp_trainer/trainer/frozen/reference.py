@@ -58,7 +58,7 @@ class Reference:
                     size = self._needs.group_size if len(missing) == len(samples) else 1
                     found = reference().logprobs_by_sample(reference().pack(missing, size))
                     values = [own.numpy() for own in found]
-                    mesh.on_first_rank(lambda: self._cache and self._cache.write(missing, values))
+                    mesh.on_first_rank(lambda: self._cache.write(missing, values) if self._cache else None)
 
             yield store
             reference.cache_clear()

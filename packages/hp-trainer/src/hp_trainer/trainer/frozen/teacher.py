@@ -51,12 +51,15 @@ class TeacherModel:
         for b, own in zip(batch.micro_batches, hidden.split(list(map(len, batch.places))), strict=True):
             # Samples that share a target share all before it, and so the teacher's state too.
             merged = own.new_zeros(len(b.targets), own.shape[1]).index_copy_(0, b.target_index, own)
-            head = {
-                "head_weight": self._head_weight,
-                "scale": family.logit_scale,
-                "softcap": family.logit_softcap,
-            }
-            tasks.append(Teacher(hidden=merged, bias=self._bias, **head, **vars(loss)))
+            teacher = Teacher(
+                hidden=merged,
+                head_weight=self._head_weight,
+                bias=self._bias,
+                scale=family.logit_scale,
+                softcap=family.logit_softcap,
+                **vars(loss),
+            )
+            tasks.append(teacher)
         return batch.with_tasks(tasks, terms=("divergence",))
 
     def _hidden_states(self, samples: list[Sample]) -> Tensor:

@@ -1,0 +1,148 @@
+"""Axolotl's data sets, templates, adapters and frozen parts."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hp_trainer.convert.conversion import Conversion
+from hp_trainer.convert.data_sets import DataSet, as_loaded, check_turns, set_sources
+from hp_trainer.convert.rules import continue_adapter, set_beta
+
+_WORDING = (
+    "hp writes each record in the model's own chat template, whose wording may differ. For a base model "
+    "that has none, set model.chat_template=chatml."
+)
+
+
+class _Entry(BaseModel):
+    """One item of `datasets`. Its other keys are judged by the table's `data_keys`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    path: str
+    type: str | dict[str, str | None] | None = None
+    name: str | None = None
+    split: str | None = None
+    data_files: str | list[str] | None = None
+    revision: str | None = None
+    chat_template: str | None = None
+    message_field_role: str | None = None
+    message_field_content: str | None = None
+    message_property_mappings: dict[str, str] = Field(default_factory=dict)
+    roles: dict[str, list[str]] = Field(default_factory=dict)
+
+
+def apply_rules(c: Conversion) -> None:
+    key = "pretraining_dataset" if c.has("pretraining_dataset") else "datasets"
+    if isinstance(path := c.given.get("pretraining_dataset"), str):
+        c.given[key] = [{"path": path}]
+    training, held_out = (
+        [found for entry in c.get(name, list[_Entry]) or () for found in _data_sets(c, name, entry)]
+        for name in (key, "test_datasets")
+    )
+    set_sources(c, key, training, held_out, "test_datasets")
+    _template(c, "chat_template", c.get("chat_template", str))
+    _plugins(c)
+    for name in ("base_model_config", "tokenizer_config"):
+        if c.raw(name) == c.raw("base_model"):
+            c.skip("They repeat base_model.", name)
+    set_beta(c, "trl.beta")
+    if "lora" in c.facts:
+        if c.get("lora_target_linear", bool):
+            c.settings.pop("lora.targets", None)
+            c.skip(
+                "hp adapts every linear layer of the decoder by default.",
+                "lora_target_linear",
+                "lora_target_modules",
+            )
+        if c.raw("lora_model_dir"):
+            continue_adapter(c, "lora_model_dir")
+    if patterns := c.get("unfrozen_parameters", list[str]):
+        if any(re.search(r"\[\d*:?\d*\]$", pattern) for pattern in patterns):
+            c.refuse(
+                "unfrozen_parameters", "hp trains whole parameters, and no range of rows.\nRemove the range."
+            )
+        # In the tool's patterns a dot is literal, unless a plus follows it.
+        trained = "|".join(re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
+        c.set("model.freeze", [f"^(?!{trained})"], "unfrozen_parameters")
+    elif "vlm" in c.facts and "full" in c.facts and not c.get("freeze_mm_modules", bool):
+        c.set("model.freeze", [], "freeze_mm_modules")
+    elif c.get("freeze_mm_modules", bool):
+        c.note("hp freezes the vision tower, and in full training trains the projector.", "freeze_mm_modules")
+
+
+def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:
+    fields: dict[str, Any] = dict(entry.model_extra or {})
+    if isinstance(entry.type, dict):
+        fields |= entry.type
+        kind = "custom" if c.method == "sft" else "custom_labels" if c.method == "kto" else "custom_pairs"
+    else:
+        kind = entry.type or (
+            "pretrain" if key == "pretraining_dataset" else "" if c.method == "sft" else "passthrough"
+        )
+    types = c.table.lists["data_types"]
+    if (usual := next((columns for names, columns in types.items() if kind in names.split()), None)) is None:
+        c.refuse(
+            key,
+            f"hp does not know the type {kind!r} of {entry.path}.\nUse chat_template, alpaca or completion.",
+        )
+        return []
+    columns = dict(usual) | _further_keys(c, key, fields)
+    if "text" in columns:
+        c.facts.add("text")
+    elif not kind.startswith("chat_template"):
+        c.note(_WORDING, key)
+    mappings = {
+        "role": entry.message_field_role,
+        "content": entry.message_field_content,
+    } | entry.message_property_mappings
+    check_turns(c, key, {name: [word] for name, word in mappings.items() if word} | entry.roles)
+    _template(c, key, entry.chat_template)
+    found = as_loaded(
+        entry.path, subset=entry.name, split=entry.split, files=entry.data_files, revision=entry.revision
+    )
+    return [replace(one, columns=columns) for one in found]
+
+
+def _further_keys(c: Conversion, key: str, fields: dict[str, Any]) -> dict[str, str]:
+    """Judge an entry's other keys, and return the columns that they name."""
+    roles, harmless, columns = c.table.lists["columns"], c.table.lists["data_keys"], {}
+    for name, value in fields.items():
+        if value in (None, False, ""):
+            continue
+        if name in roles:
+            columns[roles[name]] = str(value)
+        elif name == "system_prompt":
+            c.set("data.system", value, key)
+        elif name.endswith("format"):
+            c.note(f"The {name} is not used. To keep its words, make data.columns.user a pattern.", key)
+        elif not any(fine in ("*", value) for fine in harmless.get(name, ())):
+            c.refuse(
+                key, f"hp has no equal of a data set's {name}={value!r:.60}.\nRemove it, or change the data."
+            )
+    return columns
+
+
+def _template(c: Conversion, key: str, name: str | None) -> None:
+    if jinja := c.get("chat_template_jinja", str):
+        if "{" in jinja or not Path(jinja).is_file():
+            c.refuse(
+                "chat_template_jinja", "hp takes a template from a file.\nSave it as one, and give that path."
+            )
+        c.set("model.chat_template", jinja, "chat_template_jinja")
+    elif name == "chatml":
+        c.set("model.chat_template", name, key)
+    elif name and name != "tokenizer_default":
+        c.note(_WORDING, key)
+
+
+def _plugins(c: Conversion) -> None:
+    for plugin in c.names("plugins"):
+        if plugin.rpartition(".")[2] not in c.table.lists["plugins"]:
+            c.refuse(
+                "plugins", f"hp has no equal of {plugin}.\nRemove it if it does not change what is learned."
+            )
+    c.skip("hp has fused kernels of its own, and never holds full logits.", "plugins")

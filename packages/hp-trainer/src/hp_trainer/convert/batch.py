@@ -1,0 +1,93 @@
+"""Turns a batch size and an accumulation into records a step."""
+
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+
+from hp_trainer.config.reading import validate
+from hp_trainer.convert.conversion import Conversion
+from hp_trainer.convert.output import nested
+from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.trainer.model.extensions import Extensions
+
+_RECORDS_MEASURED = 1000
+_ASSUMED_TOKENS = 512
+_CHARACTERS_A_TOKEN = 4
+
+
+def set_global_batch(c: Conversion) -> None:
+    names = ["per_device_train_batch_size", "gradient_accumulation_steps"]
+    rows = (c.get(names[0], int) or 1) * (c.get(names[1], int) or 1)
+    if c.has("batch_size") and not c.has(names[1]):
+        names, rows = [names[0], "batch_size"], c.get("batch_size", int) or rows
+    c.note(
+        "training.global_batch_size is for one device. If you trained on N data-parallel devices, "
+        "multiply it by N; it then holds on any number of them.",
+        *names,
+    )
+    if c.method == "grpo":
+        rows = _prompts(c, rows)
+    elif packing := [name for name in ("packing", "neat_packing") if c.get(name, bool) and c.method == "sft"]:
+        names += packing
+        rows = _by_tokens(c, rows, packing)
+    c.set("training.global_batch_size", rows, *names)
+
+
+def _prompts(c: Conversion, completions: int) -> int:
+    group = c.value("grpo.group_size") or 8
+    if completions % group:
+        c.refuse(
+            "per_device_train_batch_size",
+            f"{completions} completions a step on one device are no multiple of "
+            f"the group's {group}.\nMultiply it by the number of devices that you trained on.",
+        )
+    c.note("hp's batch counts prompts, and the tool's counts completions.")
+    return max(1, completions // int(group))
+
+
+def _by_tokens(c: Conversion, rows: int, names: list[str]) -> int:
+    row = c.value("data.max_seq_len")
+    if not isinstance(row, int):
+        c.refuse(names[0], "packed rows need a length.\nGive the longest sequence's tokens.")
+        return rows
+    mean, how = _tokens_a_record(c)
+    c.note(
+        f"{c.table.name}'s batch counts packed rows, and hp's counts records. A step had up to "
+        f"{rows} x {row:,} tokens, so training.global_batch_size is {rows * row:,} over the {mean:,.0f} "
+        f"tokens of a record, {how}. hp always packs, and its packed records cannot see each other.",
+        *names,
+    )
+    return max(1, round(rows * row / mean))
+
+
+def _tokens_a_record(c: Conversion) -> tuple[float, str]:
+    """Return the mean length of a record, and how it is known. No data set is downloaded for it."""
+    correct = "`data` prints the tokens and the records, by which you can correct it"
+    with suppress(InputError), as_input_errors():
+        limits = {
+            "data.max_records": min(_RECORDS_MEASURED, c.value("data.max_records") or _RECORDS_MEASURED)
+        }
+        limits |= {"data.eval_source": None, "data.eval_fraction": 0}
+        content = {key: part for key, part in nested(c).items() if key in ("model", "data")}
+        config = validate(content, [*limits.items(), ("model.trust_remote_code", False)])
+        source = config.data.source
+        addresses = [source] if isinstance(source, str) else [one.source for one in source]
+        if not c.errors and all(Path(address.partition("?")[0]).exists() for address in addresses):
+            from hp_data import DataConfig, read_records
+            from hp_trainer.data.dataset import read_data
+
+            with suppress(InputError), as_input_errors():
+                data = read_data(config, date.today(), Extensions()).dataset
+                return float(
+                    data.corpus.records["tokens"][data.records].mean()
+                ), "as measured on the first records"
+            settings = DataConfig(**config.data.about_reading)
+            records = [
+                one for address in addresses for one in read_records(address, settings, to_learn=False)
+            ]
+            size = sum(len(one.text or "".join(turn.content for turn in one.messages)) for one in records)
+            if size:
+                return size / len(
+                    records
+                ) / _CHARACTERS_A_TOKEN, f"as estimated from its characters; {correct}"
+    return min(_ASSUMED_TOKENS, c.value("data.max_seq_len")), f"which is ASSUMED; {correct}"

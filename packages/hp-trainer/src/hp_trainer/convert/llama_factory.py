@@ -1,0 +1,215 @@
+"""LLaMA-Factory's data sets, adapters and frozen parts."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from hp_trainer.convert.conversion import Conversion
+from hp_trainer.convert.data_sets import DataSet, check_turns, set_sources
+from hp_trainer.convert.rules import continue_adapter
+from hp_trainer.errors import InputError, as_input_errors, first_line
+
+_INFO = "dataset_info.json"
+# These names cover the vision towers and projectors of the families that hp-vlm-sft trains.
+_TOWER = r"vision_(tower|model)\.|visual\.(?!.*merger)"
+_PROJECTOR = r"multi_modal_projector|connector|merger|embed_vision"
+
+
+class _Entry(BaseModel):
+    """One data set in dataset_info.json."""
+
+    hf_hub_url: str | None = None
+    file_name: str | None = None
+    cloud_file_name: str | None = None
+    formatting: str = "alpaca"
+    subset: str | None = None
+    split: str = "train"
+    folder: str | None = None
+    num_samples: int | None = None
+    columns: dict[str, str | None] | None = None
+    tags: dict[str, str | None] = Field(default_factory=dict)
+
+
+def apply_rules(c: Conversion) -> None:
+    _data(c)
+    c.set("data.too_long", "cut")
+    c.note(
+        "A long record loses its end, where LLaMA-Factory shortens both the prompt and the answer.",
+        "cutoff_len",
+    )
+    _template(c)
+    _adapter(c)
+    _frozen(c)
+    if c.method == "kto" and c.get("pref_ftx", float):
+        c.refuse("pref_ftx", "hp's KTO has no cross-entropy term.\nRemove it.")
+
+
+def _data(c: Conversion) -> None:
+    given = Path(c.get("dataset_dir", str) or "data")
+    # The tool runs in the root of its repository, and its examples lie two folders down.
+    beside = [*(folder / given for folder in c.file.parents), c.file.parent]
+    folder = next((folder for folder in (given, *beside) if (folder / _INFO).is_file()), given)
+    try:
+        names = c.names("dataset") + c.names("eval_dataset")
+        online = str(given) == "ONLINE"
+        info = (
+            {name: {"hf_hub_url": name} for name in names}
+            if online
+            else dict(json.loads((folder / _INFO).read_bytes()))
+        )
+    except (OSError, ValueError, TypeError) as error:
+        c.refuse(
+            "dataset",
+            f"{folder / _INFO} cannot be read ({first_line(error)}).\nSet dataset_dir to its folder.",
+        )
+        return
+    training, held_out = (
+        [found for name in c.names(key) if (found := _data_set(c, key, name, info.get(name), folder))]
+        for key in ("dataset", "eval_dataset")
+    )
+    if c.raw("mix_strategy") not in (None, "concat") and len(training) > 1:
+        try:
+            weights = [float(share) for share in c.names("interleave_probs")] or [1.0] * len(training)
+            training = [replace(one, weight=share) for one, share in zip(training, weights, strict=True)]
+        except ValueError:
+            c.refuse("interleave_probs", "each data set needs one number.\nCorrect it.")
+        c.note(
+            "An epoch is as many draws as the sources have records in all.",
+            "mix_strategy",
+            "interleave_probs",
+        )
+    set_sources(c, "dataset", training, held_out, "eval_dataset")
+    c.skip("The paths in data.source come from it.", "dataset_dir")
+    if "vlm" in c.facts and (
+        c.has("media_dir") or not all(Path(one.place).parent == folder for one in training)
+    ):
+        c.set("data.media_root", c.get("media_dir", str) or str(folder), "media_dir")
+
+
+def _data_set(c: Conversion, key: str, name: str, described: object, folder: Path) -> DataSet | None:
+    try:
+        entry = _Entry.model_validate(described)
+    except ValidationError:
+        c.refuse(key, f"{folder / _INFO} has no valid entry {name}.\nAdd it, or correct the name.")
+        return None
+    if entry.hf_hub_url:
+        place = "/".join(filter(None, ("hf://datasets", entry.hf_hub_url, entry.folder)))
+    elif not (place := entry.cloud_file_name or (entry.file_name and str(folder / entry.file_name)) or ""):
+        c.refuse(
+            key, f"{name} comes from ModelScope, Modelers or a script.\nDownload it, and give it a file_name."
+        )
+        return None
+    split = entry.split
+    if entry.num_samples:
+        split += f"[:{entry.num_samples}]"
+        c.note(
+            f"hp takes the first {entry.num_samples} records of {name}, and not a random draw with repeats.",
+            key,
+        )
+    tags = {c.table.lists["tags"].get(tag, tag): [word] for tag, word in entry.tags.items() if word}
+    check_turns(c, key, tags)
+    return DataSet(place, entry.subset, split, _columns(c, key, name, entry))
+
+
+def _columns(c: Conversion, key: str, name: str, entry: _Entry) -> dict[str, str]:
+    is_alpaca = entry.formatting == "alpaca"
+    usual = (
+        {"prompt": "instruction", "query": "input", "response": "output"}
+        if is_alpaca
+        else {"messages": "conversations"}
+    )
+    given = {role: column for role, column in (entry.columns or usual).items() if column}
+    if "audios" in given:
+        c.refuse(key, f"{name} has audio, which hp does not read.\nLeave it out.")
+    if "text" in c.facts:
+        return {"text": given.get("prompt", "text")}
+    unread = ("messages",) if is_alpaca else ("prompt", "query", "response", "history")
+    roles = c.table.lists["columns"]
+    columns = {roles[role]: column for role, column in given.items() if role in roles and role not in unread}
+    if "user" not in columns and "extra" in columns:
+        columns["user"] = columns.pop("extra")
+    return columns
+
+
+def _template(c: Conversion) -> None:
+    template = c.get("template", str) or ""
+    if template == "chatml":
+        c.set("model.chat_template", template, "template")
+    elif template:
+        c.note(
+            "hp uses the model's own chat template, whose wording and default system prompt may differ. "
+            "For a base model that has none, set model.chat_template=chatml.",
+            "template",
+        )
+    if "vlm" not in c.facts:
+        return
+    areas = c.table.lists["pixels_a_token"]
+    area = next((area for start, area in areas.items() if template.startswith(start)), None)
+    if area and (pixels := c.get("image_max_pixels", int)):
+        c.set("data.max_image_tokens", max(1, pixels // area), "image_max_pixels")
+    else:
+        c.note(
+            "Images get the processor's own resolution; data.max_image_tokens lowers it.", "image_max_pixels"
+        )
+
+
+def _adapter(c: Conversion) -> None:
+    if not (adapters := c.names("adapter_name_or_path")):
+        return
+    if len(adapters) > 1 or c.get("create_new_adapter", bool) or "lora" not in c.facts:
+        c.refuse(
+            "adapter_name_or_path",
+            "hp goes on training one adapter, and merges none.\nMerge it into the model first.",
+        )
+        return
+    base = c.value("model.name_or_path")
+    continue_adapter(c, "adapter_name_or_path")
+    if c.method in ("dpo", "ipo", "kto") and not c.has("ref_model"):
+        # The tool's reference is the model with the adapter switched off.
+        c.set("preference.reference", base, "model_name_or_path")
+
+
+def _frozen(c: Conversion) -> None:
+    parts = {
+        "freeze_vision_tower": _TOWER,
+        "freeze_multi_modal_projector": _PROJECTOR,
+        "freeze_language_model": r"language_model\.|lm_head",
+    }
+    frozen = {name: pattern for name, pattern in parts.items() if c.get(name, bool)}
+    if c.raw("finetuning_type") == "freeze":
+        _some_layers(c)
+    elif "vlm" in c.facts and "full" in c.facts:
+        c.set("model.freeze", list(frozen.values()), *parts)
+    elif "vlm" in c.facts:
+        for name in (name for name in parts if (name in frozen) == (name == "freeze_language_model")):
+            c.refuse(
+                name,
+                "hp's LoRA adapts the language model alone.\nRemove it, and see lora.also_train.",
+            )
+
+
+def _some_layers(c: Conversion) -> None:
+    """Freeze all but the last layers, or for a negative count the first."""
+    count = c.get("freeze_trainable_layers", int) or 0
+    layers = range(-count)
+    if count > 0:
+        from hp_models import ModelSource
+
+        try:
+            with as_input_errors():
+                source = ModelSource(str(c.value("model.name_or_path")), revision=c.value("model.revision"))
+                total = source.config.get_text_config().num_hidden_layers
+        except InputError as error:
+            c.refuse("finetuning_type", f"hp must read how many layers the model has, and {error}")
+            return
+        layers = range(max(0, total - count), total)
+    modules = "|".join(name for name in c.names("freeze_trainable_modules") if name != "all")
+    trained = [
+        rf"\.({'|'.join(map(str, layers))})\.{f'({modules})' if modules else ''}",
+        *c.names("freeze_extra_modules"),
+    ]
+    names = ("finetuning_type", "freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
+    towers = [_TOWER] if "vlm" in c.facts else []
+    c.set("model.freeze", [f"^(?!.*({'|'.join(trained)}))", *towers], *names)

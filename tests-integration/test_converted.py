@@ -1,0 +1,61 @@
+"""Other tools' configs are converted, and then train as the tool's settings say."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from hp_testkit import oracle
+from manual import APPS
+from post_training import make_pairs, write
+from runs import command
+
+FACTORY = "model_name_or_path: MODEL\ndataset: {data}\ndataset_dir: .\ntemplate: qwen\nmax_steps: 2\n"
+AXOLOTL = "base_model: MODEL\nlearning_rate: 1e-3\nmax_steps: 2\nmicro_batch_size: 2\nsequence_len: 2048\n"
+TRL = "model_name_or_path: MODEL\ndataset_name: {data}.jsonl\nmax_steps: 2\nper_device_train_batch_size: 4\n"
+FILES = {
+    "full": (FACTORY + "finetuning_type: full\nweight_decay: 0.1\nval_size: 4", "chats", 8),
+    "freeze": (FACTORY + "finetuning_type: freeze\nfreeze_trainable_layers: 1", "chats", 8),
+    "lora+": (FACTORY + "loraplus_lr_ratio: 4\nper_device_train_batch_size: 3", "chats", 3),
+    "orpo": (FACTORY + "stage: dpo\npref_loss: orpo\nper_device_train_batch_size: 2", "pairs", 2),
+    "qlora": (
+        AXOLOTL + "adapter: qlora\nlora_r: 4\noptimizer: paged_adamw_8bit\n"
+        "datasets: [{{path: {data}.jsonl, type: chat_template, split: 'train[:50%]'}}]",
+        "chats",
+        2,
+    ),
+    "dpo": (TRL + "beta: 0.2\nuse_peft: true", "pairs", 4),
+    "grpo": (
+        TRL + "reward_funcs: [own.rewards.size]\nnum_generations: 2\nmax_completion_length: 4",
+        "chats",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_converted_config_trains(name, models, tmp_path, monkeypatch, capsys):
+    text, data, batch = FILES[name]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "MODEL").symlink_to(models())
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/rewards.py").write_text(
+        "def size(completion_ids, **_): return list(map(sum, completion_ids))"
+    )
+    oracle.write_chats(tmp_path / "chats.jsonl", oracle.make_chats(24))
+    write(tmp_path / "pairs.jsonl", make_pairs())
+    info = {data: {"file_name": f"{data}.jsonl", "formatting": "sharegpt"}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    (tmp_path / "in.yaml").write_text(text.format(data=data))
+
+    assert command("init", "--from", "in.yaml") == 0
+    (tmp_path / "hp.yaml").write_text(result := capsys.readouterr().out)
+    assert command("train", "hp.yaml", app=APPS[re.search(r"(hp-\S+) train", result)[1]]) == 0
+    out = tmp_path / yaml.safe_load(result)["output_dir"]
+    steps = [
+        line for line in map(json.loads, (out / "metrics.jsonl").read_text().splitlines()) if line["step"]
+    ]
+    assert [line["data/step_samples"] for line in steps] == [batch, batch]
+    assert (out / "adapter").exists() == (name in ("lora+", "orpo", "qlora", "dpo"))
