@@ -16,7 +16,7 @@ PAGES = [
     ROOT / "README.md",
     *(
         page
-        for kind in ("docs/*", "packages/*/README", "apps/*/README")
+        for kind in ("docs/*", "docs/guides/*", "packages/*/README", "apps/*/README")
         for page in sorted(ROOT.glob(f"{kind}.md"))
     ),
 ]

@@ -51,9 +51,11 @@ def test_the_keys_and_files_that_pages_name_exist():
             assert list(ROOT.glob(f"*/*/src/{file}")), (page, file)
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page_and_the_readme_every_guide():
+    readme, index = ((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/README.md"))
+    pages = [page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"({page})" not in index] == ["README.md"]
+    assert [page for page in pages if "/" in page and f"(docs/{page})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=name_of)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 
@@ -50,7 +51,9 @@ def users_files(models, tmp_path_factory):
     write(folder / "pairs.jsonl", make_pairs())
     write(folder / "questions.jsonl", [{"question": f"{n} + {n}?", "answer": 2 * n} for n in range(4)])
     pq.write_table(pa.Table.from_pylist([{"messages": chat} for chat in chats]), folder / "general.parquet")
-    (folder / "faq.csv").write_text('Question,Answer\nWhen?,"At 7,\nor 9."\nWhere?,Here.\n', "utf-8-sig")
+    (folder / "faq.csv").write_text(
+        'Question,Answer\nWhen?,"At 7,\nor 9."\nWhere?,Here.\nWho?,I.\n', "utf-8-sig"
+    )
     (folder / "tickets.csv").write_text("subject,body,reply\nLate,Where is it?,On its way.\n")
     for name in ("run.yaml", "config.yaml"):
         (folder / name).write_text(yaml.safe_dump(RUN))
@@ -86,7 +89,11 @@ def run_script(script, monkeypatch):
             model = dict(pairwise(words)).get("--model", ".")
             assert Path(model).is_dir(), f"give {model} a stand-in in users_files"
             assert program in APPS, f"put <!-- not run: WHY --> over the block with {program}"
-            run_app(program, words)
+            if ">" in words:
+                with Path(words[-1]).open("w") as file, redirect_stdout(file):
+                    run_app(program, words[:-2])
+            else:
+                run_app(program, words)
 
 
 def run_config(text, out):
@@ -117,7 +124,9 @@ def test_a_pages_blocks_run(page, users_files, tmp_path, monkeypatch):
             rows = pq.read_table("general.parquet").append_column("score", [list(range(40))])
             lake.create_table("sft.chats", rows.schema).append(rows)
     for number, (language, text, _) in enumerate(blocks):
-        if language == "sh":
+        if named := re.match(r"# (\w+\.(py|yaml))\n", text):
+            Path(named[1]).write_text(text)
+        elif language == "sh":
             run_script(text, monkeypatch)
         elif language == "yaml":
             run_config(text, f"runs/block_{number}")

@@ -9,9 +9,9 @@ import transformers as tf
 
 from hp_testkit import vision
 from hp_testkit.tiny import tiny_tokenizer
-from hp_text_sft import APP as TEXT
 from hp_trainer.config.reading import read_file
 from hp_vlm_sft import APP as VLM
+from manual import APPS
 from runs import command
 
 pytestmark = pytest.mark.slow
@@ -25,11 +25,14 @@ def decoder(width, inner, layers, heads, key_heads, words):
 
 
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+TIED = {"head_dim": 128, "tie_word_embeddings": True}
 # The family, its shape, and billions of parameters.
 MODELS = {
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", decoder(4096, 14336, 32, 32, 8, 128256), 8.0),
     "meta-llama/Llama-3.3-70B-Instruct": ("llama", decoder(8192, 28672, 80, 64, 8, 128256), 70.6),
     "Qwen/Qwen3-30B-A3B-Instruct-2507": ("qwen3_moe", decoder(2048, 6144, 48, 32, 4, 151936) | EXPERTS, 30.5),
+    "Qwen/Qwen3-4B-Instruct-2507": ("qwen3", decoder(2560, 9728, 36, 32, 8, 151936) | TIED, 4.0),
+    "Qwen/Qwen3.5-9B": ("qwen3_5_text", decoder(4096, 12288, 32, 16, 4, 248320), 9.0),
     "Qwen/Qwen2.5-VL-7B-Instruct": ("qwen2_5_vl", decoder(3584, 18944, 28, 28, 4, 152064), 8.3),
 }
 
@@ -60,10 +63,16 @@ def test_a_recipe_fits_the_devices_that_it_names(recipe, tmp_path, capsys):
     else:
         tf.AutoConfig.for_model(family, **shape, eos_token_id=2).save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
-    line = json.dumps(record | {"output": "a" * length}) + "\n"
+    if "preference" in settings:
+        record |= {"chosen": "a" * length, "rejected": "b" * length}
+    elif "grpo" in settings:
+        record = {"question": "a" * length, "answer": "1"}
+    else:
+        record["output"] = "a" * length
+    line = json.dumps(record) + "\n"
     (data := tmp_path / "data.jsonl").write_text(line * settings["training"]["global_batch_size"])
 
-    app = VLM if name == VLM.name else TEXT
+    app = APPS[name]
     assert command("plan", recipe, "--model", folder, "--data", data, *flags.split(), "--json", app=app) == 0
     answer = json.loads(capsys.readouterr().out)
     assert answer["parameters"] / 1e9 == pytest.approx(billions, abs=0.1)

@@ -197,7 +197,7 @@ def page(results: list[Result]) -> str:
     counts = Counter(result.outcome for result in results)
     return f"""# Model families
 
-`uv run nox -s families` writes this page. It trains a tiny random model of each causal language model family in transformers {transformers.__version__}, on a CPU in fp32, and compares the loss and every gradient with plain transformers on one document at a time, to {TOLERANCE}. Your own model's config decides its [way](models.md#which-models-train), which may differ from that of the family's defaults.
+`uv run nox -s families` writes this page. It trains a tiny random model of each causal language model family in transformers {transformers.__version__}, on a CPU in fp32, and compares the loss and every gradient with plain transformers on one document at a time, to {TOLERANCE}. Your own model's config decides its [path](models.md#which-models-train), which may differ from that of the family's defaults.
 
 ## Fast
 

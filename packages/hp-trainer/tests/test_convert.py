@@ -171,7 +171,7 @@ CASES = [
     ),
     (
         AXOLOTL,
-        "{datasets: [{path: c.jsonl, type: chat_template, field_messages: dialog, roles_to_train: [assistant]}]}",
+        "{datasets: [{path: c.jsonl, type: chat_template, field_messages: dialog, train_on_eos: turn}]}",
         {"data.source": "c.jsonl", "data.columns": {"messages": "dialog"}},
     ),
     (
@@ -182,7 +182,7 @@ CASES = [
     (AXOLOTL, "{rl: simpo}", {"preference.sft_weight": 1, "preference.beta": 0.1}),
     (
         AXOLOTL,
-        "{rl: grpo, micro_batch_size: 8, trl: {num_generations: 4, beta: 0.1, reward_funcs: [a.b.f], use_vllm: true}}",
+        "{rl: grpo, micro_batch_size: 8, trl: {num_generations: 4, beta: 0.1, reward_funcs: [a.b.f]}}",
         {"grpo.rewards": ["a.b:f"], "grpo.beta": 0.1, "training.global_batch_size": 2},
     ),
     (TRL, "", {"method": None, "data.train_on": "all", "data.max_seq_len": 1024, "optimizer.lr": 2e-5}),

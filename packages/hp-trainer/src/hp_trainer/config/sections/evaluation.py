@@ -10,7 +10,7 @@ from hp_trainer.config.values import NUMBER, ONE_OR_MANY, Auto, Count, NotNegati
 
 
 class Eval(Section):
-    """See [Did it work?](evaluation.md)"""
+    """See [Evaluation](evaluation.md)."""
 
     metrics: Annotated[list[Text], ONE_OR_MANY] = []
     """[Scoring functions](evaluation.md#scoring-functions). Each evaluation in training logs them as

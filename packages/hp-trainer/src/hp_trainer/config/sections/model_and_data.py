@@ -30,7 +30,7 @@ class Model(Section):
     trust_remote_code: bool = False
     """Let the model's own Python files run."""
     from_scratch: bool = False
-    """Random weights, from the model's config and `training.seed`."""
+    """Start from random weights, made from the model's config and `training.seed`."""
     chat_template: Text | None = None
     """`chatml`, a Jinja file, or a model to take it from. Unset, the model's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
@@ -40,7 +40,7 @@ class Model(Section):
     eos_token: Text | None = None
     """Another end token, which is added if it is new."""
     freeze: Annotated[list[Regex] | None, ONE_OR_MANY] = None
-    """Regexes, searched in parameter names. Unset, a vision tower, if there is one."""
+    """Freeze the parameters whose names match these regexes. Unset, only a vision tower is frozen."""
     quantization: Literal["auto", "none", "nf4"] = "auto"
     """How LoRA's [frozen weights](memory.md#quantized-weights) are held. `auto` is as in the files."""
     activation_checkpointing: Literal["auto", "none", "selective", "full", "offload"] = "auto"
@@ -50,7 +50,7 @@ class Model(Section):
     mlp_chunk_tokens: Auto | Whole = "auto"
     """Run MLPs on [slices](memory.md#long-records) of so many tokens; 0 is off."""
     mtp_depth: Whole = 0
-    """Modules for [multi-token prediction](models.md#losses)."""
+    """The number of modules for [multi-token prediction](models.md#losses)."""
 
 
 class Source(Section):
@@ -59,7 +59,7 @@ class Source(Section):
     weight: Positive | None = None
     """Its share of the records drawn. If no source has one, each record comes once an epoch."""
     name: Text | None = None
-    """In `training/loss/NAME`. Unset, its file's."""
+    """Its name in `training/loss/NAME`. Unset, that of its file."""
 
 
 def _as_sources(value: Any) -> Any:
@@ -149,7 +149,7 @@ class Data(Section):
     tool_format: Literal["template", "hermes"] = "template"
     """`hermes` writes tools, calls and reasoning as text, for a template that has none."""
     shuffle: bool = True
-    """Anew each epoch."""
+    """Shuffle the records anew in each epoch."""
     packing: bool = True
     """false puts one sample in each micro-batch; the result is the same."""
     share_prefixes: Auto | bool = "auto"

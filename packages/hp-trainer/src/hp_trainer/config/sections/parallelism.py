@@ -27,17 +27,17 @@ class Accelerator(Section):
     """See [Parallelism](parallelism.md). Data parallelism takes the ranks that these leave."""
 
     tp_size: Count = 1
-    """Ranks that share each layer's matrices."""
+    """Tensor parallelism: the ranks that shard each layer's matrices."""
     cp_size: Count = 1
-    """Ranks that share each sample's tokens."""
+    """Context parallelism: the ranks that shard each sample's tokens."""
     pp_size: Count = 1
-    """Ranks along the pipeline."""
+    """Pipeline parallelism: the ranks among which the layers are divided."""
     ep_size: Count = 1
-    """Ranks that hold different experts."""
+    """Expert parallelism: the ranks among which the experts are divided."""
     sequence_parallel: bool = False
-    """With TP, cut the activations between layers by token too."""
+    """With TP, shard the activations between layers by token too."""
     loss_parallel: bool = True
-    """With TP, cut the head by vocabulary; false keeps it whole and cuts its rows."""
+    """With TP, shard the head by vocabulary; false keeps it whole and shards the tokens."""
     pp_schedule: Annotated[Literal["1f1b", "interleaved", "zero_bubble"], _SCHEDULE] = "1f1b"
     """`interleaved` and `zero_bubble` give each rank two stages, for less idle time."""
     plan_overrides: dict[Text, Text] = {}

@@ -38,9 +38,9 @@ class Training(Section):
     stop_at_step: Count | None = None
     """Save and exit there, with the schedule unchanged."""
     max_minutes: Positive | None = None
-    """From the command's start; save in time and exit 75. Unset, Slurm's limit, if any."""
+    """Save and exit with 75 within so many minutes of the start. Unset, Slurm's limit, if any."""
     global_batch_size: Count = 8
-    """Records a step, in any layout."""
+    """The records in one optimizer step, over all devices."""
     micro_batch_tokens: Auto | Count = "auto"
     """The most tokens in a micro-batch. A longer sample goes alone."""
     micro_batch_size: Count | None = None
@@ -54,21 +54,21 @@ class Training(Section):
     fp32. Gradient sums are always fp32.
     """
     master_weights: Annotated[Literal["fp32", "bf16"], DTYPE] = "fp32"
-    """`bf16` updates the compute weights, with [stochastic rounding](memory.md#a-lean-optimizer)."""
+    """`bf16` updates the compute weights, with [stochastic rounding](memory.md#8-bit-adamw-and-bf16-master-weights)."""
     low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
     """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     """`auto` is a GPU, else an [NPU](npu.md), else the CPU."""
     backend: Literal["gloo", "nccl", "hccl"] | None = None
-    """Of the collectives. Unset, by device."""
+    """The backend of torch.distributed. Unset, the usual one for the device."""
     init_device: Literal["meta", "cpu", "cuda", "npu"] = "meta"
     """A real device, for a constructor that needs real tensors; each rank then holds the model whole for a
     moment.
     """
     seed: Annotated[int, NUMBER] = 42
-    """Of the order, held-out records, new weights, dropout and stochastic rounding."""
+    """It seeds the order, the held-out records, new weights, dropout and stochastic rounding."""
     enable_full_determinism: bool = False
-    """torch's deterministic algorithms."""
+    """Use torch's deterministic algorithms."""
     eval_steps: Whole = 0
     """Evaluate every so many steps; 0 is never. Evaluation always comes before and after training."""
     eval_epochs: Whole = 1
@@ -85,9 +85,9 @@ class Training(Section):
     empty_cache_steps: Whole = 0
     """Release an accelerator's cache every so many steps; 0 is never."""
     empty_cache_before_backward: bool = False
-    """Release it before each backward."""
+    """Release that cache before each backward pass."""
     timeout_seconds: Positive = 1800
-    """Without progress, after which a [stalled run](runs.md#when-something-goes-wrong) ends."""
+    """A [stalled run](runs.md#when-something-goes-wrong) ends after so long without progress."""
     callbacks: Annotated[list[Text], ONE_OR_MANY] = []
     """Functions that take an [event](python.md#callbacks), each as `module:name` or, from Python, itself."""
 
@@ -100,14 +100,14 @@ class Group(Section):
     lr: NotNegative | None = None
     """Unset, `optimizer.lr`."""
     weight_decay: NotNegative | None = None
-    """Unset, `optimizer.weight_decay`."""
+    """It applies to every parameter, norms and biases too."""
 
 
 class Optimizer(Section):
     """See [Optimizers](optimizers.md)."""
 
     name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
-    """`adamw_8bit` has [8-bit moments](memory.md#a-lean-optimizer). `muon` trains the hidden matrices, and
+    """`adamw_8bit` has [8-bit moments](memory.md#8-bit-adamw-and-bf16-master-weights). `muon` trains the hidden matrices, and
     leaves the rest to AdamW.
     """
     lr: NotNegative = 2e-5
@@ -115,9 +115,9 @@ class Optimizer(Section):
     with LoRA to 1e-5.
     """
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    """AdamW's decay of its two moments."""
+    """The decay rates of AdamW's two moments."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     weight_decay: NotNegative = 0.0
     """On every parameter, norms and biases too."""
     groups: list[Group] = []
@@ -143,24 +143,24 @@ class Loss(Section):
     """The weights of [further terms](models.md#losses)."""
 
     mtp_weight: NotNegative = 0.3
-    """Of multi-token prediction, with `model.mtp_depth`."""
+    """The weight of multi-token prediction, with `model.mtp_depth`."""
     moe_balance_weight: NotNegative = 0.0
-    """Of the experts' balance loss."""
+    """The weight of the experts' load-balancing loss."""
     label_smoothing: Fraction = 0.0
     """As in `F.cross_entropy`."""
     z_loss: NotNegative = 0.0
-    """Of the logits' mean squared log-sum-exp."""
+    """The weight of the logits' mean squared log-sum-exp."""
 
 
 class Lora(Section):
     """See [LoRA](models.md#lora)."""
 
     rank: Whole = 0
-    """0 is off."""
+    """The adapter's rank. With 0, all weights train."""
     alpha: Positive | None = None
     """The adapter is scaled by alpha / rank. Unset, 2 x rank."""
     dropout: BelowOne = 0.0
-    """On an adapter's input."""
+    """The dropout on an adapter's input."""
     targets: Annotated[Annotated[list[Text], Field(min_length=1)] | None, ONE_OR_MANY] = None
     """Ends of module names, as `q_proj`, or regexes. Unset, the decoder's linear layers."""
     also_train: Annotated[list[Text], ONE_OR_MANY] = []
@@ -175,9 +175,9 @@ class Checkpoint(Section):
     """See [Runs](runs.md). The last step is always saved."""
 
     every_steps: Whole = 0
-    """0 is off."""
+    """Save a checkpoint every so many steps; 0 is never."""
     every_minutes: NotNegative = 30
-    """0 is off."""
+    """Save one every so many minutes; 0 is never."""
     keep: Count = 2
     """How many of the newest checkpoints stay."""
     async_save: bool = True
@@ -197,6 +197,6 @@ class Checkpoint(Section):
     one of `eval.metrics`. In hp-post-train the default is `eval/total_loss`, and for GRPO `eval/reward`.
     """
     export_every_epochs: Whole = 0
-    """Into `exports/epoch_N`; 0 is off."""
+    """Export to `exports/epoch_N` every so many epochs; 0 is never."""
     export_dtype: Annotated[Literal["bf16", "fp16", "fp32"], DTYPE] | None = None
-    """Unset, the source model's."""
+    """The type of the exported weights. Unset, the source model's."""
