@@ -23,7 +23,8 @@ from hp_trainer.config.version_1 import GraphV1
 _OPENING = """\
 Keys stand in a YAML file, under their sections, or on the [command line](commands.md) as dotted `KEY=VALUE`,
 which takes YAML values and wins over the file. `1e-4` is a number and `off` is text. A list of one text may
-be that text alone. All errors are reported at once, each with its line. Of keys marked "or", set one; giving one on the command line
+be that text alone. All errors are reported at once, each with its line.
+Of keys marked "or", set one; giving one on the command line
 clears the others. An app may add sections, as [graph mode](graph.md#keys),
 [preference tuning](preferences.md#keys), [distillation](distillation.md#keys) and [GRPO](grpo.md#keys) do.
 

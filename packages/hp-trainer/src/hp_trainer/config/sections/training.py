@@ -54,7 +54,7 @@ class Training(Section):
     fp32. Gradient sums are always fp32.
     """
     master_weights: Annotated[Literal["fp32", "bf16"], DTYPE] = "fp32"
-    """`bf16` updates the compute weights, with [stochastic rounding](memory.md#8-bit-adamw-and-bf16-master-weights)."""
+    """`bf16` updates the compute weights, with [stochastic rounding](memory.md#optimizer-state)."""
     low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
     """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
@@ -100,14 +100,14 @@ class Group(Section):
     lr: NotNegative | None = None
     """Unset, `optimizer.lr`."""
     weight_decay: NotNegative | None = None
-    """It applies to every parameter, norms and biases too."""
+    """Unset, `optimizer.weight_decay`."""
 
 
 class Optimizer(Section):
     """See [Optimizers](optimizers.md)."""
 
     name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
-    """`adamw_8bit` has [8-bit moments](memory.md#8-bit-adamw-and-bf16-master-weights). `muon` trains the hidden matrices, and
+    """`adamw_8bit` has [8-bit moments](memory.md#optimizer-state). `muon` trains the hidden matrices, and
     leaves the rest to AdamW.
     """
     lr: NotNegative = 2e-5
@@ -119,7 +119,7 @@ class Optimizer(Section):
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: NotNegative = 0.0
-    """On every parameter, norms and biases too."""
+    """It applies to every parameter, norms and biases too."""
     groups: list[Group] = []
     """Parameters with settings of their own; the first group that matches wins."""
 
