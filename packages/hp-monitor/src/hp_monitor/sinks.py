@@ -92,7 +92,7 @@ class JsonLines:
         self._file.truncate(kept)
         self._file.seek(0, os.SEEK_END)
 
-    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def write(self, step: int, metrics: Metrics | Mapping[str, Any]) -> None:
         self._file.write(json.dumps({"step": step, **strictly(metrics)}).encode() + b"\n")
         self._file.flush()
 

@@ -1,6 +1,6 @@
 """GRPO: each completion is made likelier by how far its reward exceeds those of the others in its group."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -52,9 +52,6 @@ class GRPO(Algorithm):
 
     def further_updates(self, trainer: Trainer) -> Iterator[StepOutput]:
         return (self._learn(trainer) for _ in range(self.keys.updates_per_step - 1))
-
-    def evaluate(self, trainer: Trainer, batches: Iterable[Records]) -> None:
-        """Prompts have no loss. The run itself logs the held-out reward."""
 
     def _scored(self, prompts: list[Sample], completions: list[Completion]) -> list[Rollout]:
         scores = self._score([prompt.record for prompt in prompts], completions)

@@ -58,10 +58,10 @@ class Algorithm(ABC):
         """
         return iter(())
 
-    def evaluate(self, trainer: Trainer, batches: Iterable[Sequence[Sequence[Sample]]]) -> StepOutput | None:
+    def evaluate(self, trainer: Trainer, batches: Iterable[Sequence[Sequence[Sample]]]) -> StepOutput:
         """Return `eval/loss` and further `eval/NAME` over batches of records.
 
-        The default is cross-entropy. None says that the records have no loss.
+        The default is cross-entropy. It is not called for records that are only prompts.
         """
         return trainer.evaluate(
             trainer.pack([s for record in records for s in record]) for records in batches

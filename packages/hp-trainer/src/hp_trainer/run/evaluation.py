@@ -47,7 +47,8 @@ class Evaluator:
         if not len(dataset.eval_records):
             return {}
         with section("evaluation"), self.stopper.evaluating():
-            output = self.algorithm.evaluate(self.trainer, self._batches())
+            has_loss = run.config.needs.learn_from != "prompts"
+            output = self.algorithm.evaluate(self.trainer, self._batches()) if has_loss else None
             scores = self._score(run.held_out, step) if run.held_out else {}
             if count := run.config.monitor.eval_answers:
                 self.watchdog.beat(writing=True)
