@@ -52,10 +52,12 @@ def _read(file: Path) -> dict[str, Any]:
             f"{file} is no config of LLaMA-Factory, Axolotl or TRL: it has no model_name_or_path or "
             "base_model.\nAn hp config needs no conversion: give it to train."
         )
-    return {str(key): _with_numbers(value) for key, value in content.items()}
+    return {str(key): _normalized(value) for key, value in content.items()}
 
 
-def _with_numbers(value: Any) -> Any:
+def _normalized(value: Any) -> Any:
+    if value == "":
+        return None
     if isinstance(value, dict):
-        return {str(key): _with_numbers(item) for key, item in value.items()}
+        return {str(key): _normalized(item) for key, item in value.items()}
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value) else value

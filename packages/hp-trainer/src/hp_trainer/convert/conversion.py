@@ -158,7 +158,8 @@ class Conversion:
         traces = [one.origins for one in self.settings.values()], self.notes.values(), self.unneeded.values()
         told = {name for trace in traces for names in trace for name in names} | self._refused
         for name, value in self.given.items():
-            if isinstance(value, str) and "${" in value:
+            is_needed = name in told or name in self.table.keys or name in self.table.rules
+            if is_needed and isinstance(value, str) and "${" in value:
                 self.refuse(name, "hp does not fill in variables.\nWrite the value out.")
             elif name not in told:
                 self._account_for(name, value)

@@ -29,8 +29,11 @@ class DataSet:
 
     @property
     def address(self) -> str:
-        plain = self.split == "train" and bool(_FILE.fullmatch(self.place))
-        query = {"subset": self.subset, "split": None if plain else self.split}
+        split = self.split
+        if split and (_FILE.fullmatch(self.place) or not (self.is_local or self.place.startswith("hf://"))):
+            # A file has one split, whatever a config calls it.
+            split = f"train[{split.partition('[')[2]}" if "[" in split else None
+        query = {"subset": self.subset, "split": split}
         selection = "&".join(f"{key}={value}" for key, value in query.items() if value)
         return f"{self.place}?{selection}" if selection else self.place
 
@@ -48,7 +51,7 @@ def as_loaded(
     is_on_hub = _HUB_ID.fullmatch(path) and not (_FILE.fullmatch(path) or Path(path).parent.exists())
     root = f"hf://datasets/{path}{f'@{revision}' if revision else ''}" if is_on_hub else path
     start = [part for part in (None if path in _BUILDERS else root.rstrip("/"), folder) if part]
-    for file in [files] if isinstance(files, str) else files or [None]:
+    for file in [files] if isinstance(files, str) else files or [""]:
         # Axolotl takes a local file's path from the working directory, whatever `path` is.
         place = (
             file

@@ -42,7 +42,7 @@ def apply_rules(c: Conversion) -> None:
     _template(c)
     _adapter(c)
     _frozen(c)
-    if c.method == "kto" and c.get("pref_ftx", float):
+    if c.method == "kto" and c.raw("pref_ftx"):
         c.refuse("pref_ftx", "hp's KTO has no cross-entropy term.\nRemove it.")
 
 

@@ -21,7 +21,7 @@ from hp_trainer.plan.layouts import fewest_ranks
 from hp_trainer.plan.machines import NODE, Machines
 from hp_trainer.plan.pace import assumptions
 from hp_trainer.plan.search import Candidate, Search, process_memory
-from hp_trainer.runtime.console import note, say
+from hp_trainer.runtime.console import note, say, steps_of
 from hp_trainer.telemetry.data_report import prefix_savings
 from hp_trainer.trainer.model.continued import with_adapter_settings
 
@@ -108,7 +108,7 @@ def _describe(search: Search, machines: Machines, sharing: str) -> None:
     share = "all" if trained == total else f"{trained:,}"
     say(f"model: {search.data.preprocessor.source.name}, {total:,} parameters, {share} trained")
     print(
-        f"data: {workload.steps:,} steps of {search.config.training.global_batch_size} records, about "
+        f"data: {steps_of(workload.steps, search.config.training.global_batch_size)}, about "
         f"{sum(map(len, workload.usual)):,} tokens each; the longest sample has {longest:,}"
     )
     print(f"data: {sharing}")

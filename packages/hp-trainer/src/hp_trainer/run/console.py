@@ -16,7 +16,7 @@ from hp_trainer.evaluation.answers import read_summary
 from hp_trainer.evaluation.console import print_scores
 from hp_trainer.events import Result
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import note, say
+from hp_trainer.runtime.console import note, say, steps_of
 from hp_trainer.telemetry.data_report import print_report
 from hp_trainer.telemetry.settings import idle_keys
 from hp_trainer.trainer.model.builder import precision_on
@@ -54,7 +54,7 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
     )
     precision, here = run.record.identity["training.precision"], precision_on(device, config)
     say(
-        f"run: {run.schedule.total:,} steps of {config.training.global_batch_size} records on {device.name}, "
+        f"run: {steps_of(run.schedule.total, config.training.global_batch_size)} on {device.name}, "
         f"{mesh.layout}, {precision}; "
         f"micro-batches of {size if config.data.packing else 'one sample'}; "
         f"activation checkpointing {spec.parallel.activation_checkpointing}"

@@ -55,3 +55,7 @@ def unbreakable_output() -> Iterator[None]:
         redirect_stderr(cast(TextIO, _Unbreakable(sys.stderr))),
     ):
         yield
+
+
+def steps_of(steps: int, records: int) -> str:
+    return f"{steps:,} step{'' if steps == 1 else 's'} of {records} record{'' if records == 1 else 's'}"
