@@ -98,7 +98,8 @@ def slow(session: nox.Session) -> None:
     """Run the quickstarts and the other tests that take minutes."""
     files = [*ROOT.glob("*/*/tests/*.py"), *ROOT.glob("tests-integration/*.py")]
     folders = {file.parent for file in files if "mark.slow" in file.read_text(encoding="utf-8")}
-    _pytest_each(session, [[str(f.relative_to(ROOT)), "-m", "slow and not gpu"] for f in sorted(folders)])
+    chosen = ("-m", "slow and not gpu", *TWO_CORES)
+    _pytest_each(session, [[str(folder.relative_to(ROOT)), *chosen] for folder in sorted(folders)])
 
 
 @nox.session(default=False)

@@ -48,6 +48,7 @@ def train_so(config):
         train(config, app=as_on_an_accelerator(patch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_odd_vocabulary_and_batched_sums_give_the_plain_result(config, chats, ranks):
     run_ranks(ranks, train_so, config)

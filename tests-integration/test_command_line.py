@@ -68,6 +68,7 @@ def test_torchrun_trains_like_one_device(config, chats):
     assert_matches_plain_loop(config, chats)
 
 
+@pytest.mark.slow
 def test_bad_input_under_nproc_is_one_message_and_status_2(config):
     with config["data.source"].open("a") as file:
         file.write('{"messages": [}\n')

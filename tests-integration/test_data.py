@@ -41,6 +41,7 @@ def targets(tokenizer, ids, weights):
     return [tokenizer.decode([token for token, _ in run]) for learned, run in runs if learned]
 
 
+@pytest.mark.slow
 def test_json_is_all_that_stdout_gets(config, chats):
     with config["data.source"].open("a") as file:
         file.write("not JSON\n")

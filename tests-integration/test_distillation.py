@@ -87,6 +87,7 @@ def test_an_adapter_teaches_as_peft_loads_it(models, config, chats, tmp_path):
     check(config | {"distill.teacher": tmp_path / "sft" / "adapter"}, chats, teacher=teacher)
 
 
+@pytest.mark.slow
 def test_a_teacher_in_nf4_is_the_plain_model_on_its_decoded_weights(models, config, chats, tmp_path):
     sft = {key: value for key, value in config.items() if key != "distill.teacher"}
     sft |= {"model.name_or_path": config["distill.teacher"], "model.quantization": "nf4", "lora.rank": 4}
@@ -165,6 +166,7 @@ def test_a_teacher_that_cannot_read_the_samples_is_refused_before_anything_is_wr
     assert not config["output_dir"].exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{f"distill.{key}": value for key, value in MIXED.items()}, {"distill.on_policy": True}], ids=str
 )
@@ -174,6 +176,7 @@ def test_verify_checks_the_distillation(keys, precision, config):
     assert command("verify", "--precision", precision, *given) == 0
 
 
+@pytest.mark.slow
 def test_plan_counts_the_teacher(config, capsys):
     assert command("plan", "--json", *arguments(config)) == 0
     weights = sum(p.nbytes for p in oracle.load(config["distill.teacher"]).parameters())

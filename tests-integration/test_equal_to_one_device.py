@@ -97,6 +97,7 @@ def test_evaluation_is_the_plain_loss_before_and_after(ranks, config, tmp_path):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_from_scratch_starts_from_the_same_weights_on_any_layout(family, models, config, tmp_path):
     config |= {"model.name_or_path": models(family), "model.from_scratch": True}

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hp_testkit import oracle
-from hp_trainer import InputError
+from hp_trainer import InputError, Trainer
 from hp_trainer.inference.gguf.modelfile import modelfile
-from runs import command, train
+from runs import command, nested, train
 
 
 def test_transformers_reads_a_checkpoint_back_and_the_modelfile_has_the_runs_prompt(config, tmp_path):
@@ -71,3 +71,13 @@ def test_a_template_that_moves_the_system_prompt_gets_a_note():
     ]
     with pytest.raises(InputError):
         modelfile(lambda turns: str(len(turns)), None, [])
+
+
+def test_a_run_with_mapped_columns_converts_and_samples_from_a_string(config, tmp_path):
+    (table := tmp_path / "tickets.csv").write_text("Staff Request,Team\nIt leaks.,Facilities\n")
+    config |= {"data.source": table, "data.columns.user": "Staff Request", "data.columns.assistant": "Team"}
+    train(config)
+    assert command("export", config["output_dir"], "--to", tmp_path / "gguf", "--format", "gguf") == 0
+    prompts = ["It leaks.", {"Staff Request": "It leaks.", "Team": "IT"}]
+    (from_text,), (from_record,) = Trainer(nested(config)).sample(prompts, max_new_tokens=1)
+    assert from_text.prompt_ids == from_record.prompt_ids

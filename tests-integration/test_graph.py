@@ -58,6 +58,7 @@ def test_inductor_under_fsdp_matches_the_plain_loop(config, chats, capfd):
     assert_matches_plain_loop(config, chats)
 
 
+@pytest.mark.slow
 def test_twenty_shapes_of_batch_use_one_capture(config, tmp_path, monkeypatch):
     from hp_graph_train.engine import GraphEngine
 
@@ -78,6 +79,7 @@ def test_twenty_shapes_of_batch_use_one_capture(config, tmp_path, monkeypatch):
     assert [folder.name for folder in (tmp_path / "graphs").iterdir()] == ["graph_1"]
 
 
+@pytest.mark.slow
 def test_checkpoints_move_between_graph_mode_and_eager_mode(config, chats):
     train(config | {"training.stop_at_step": 1}, 2, APP)
     train(config | {"training.stop_at_step": 2})
@@ -104,6 +106,7 @@ def test_bf16_and_evaluation_follow_eager_mode(config, tmp_path):
             assert math.isclose(found[key], expected[key], rel_tol=0.02), key
 
 
+@pytest.mark.slow
 def test_dropout_is_that_of_eager_mode(models, config, tmp_path):
     config["model.name_or_path"] = models("gpt2", resid_pdrop=0.3, attn_pdrop=0.3)
     train(config, app=APP)
@@ -161,6 +164,7 @@ def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, 
         assert_matches_plain_loop(keys, chats)
 
 
+@pytest.mark.slow
 def test_an_app_may_ask_for_the_graph_section_by_its_name_alone(config, chats):
     app = replace(APP, sections=("graph",))
     train(config | {"graph.inductor_mode": "off", "graph.ac_mode": "full"}, app=app)

@@ -160,6 +160,7 @@ def test_replaying_the_rollouts_gives_the_runs_weights(loss, beta, updates, rank
     assert bool(oracle.read_metrics(config["output_dir"])[2]["training/grad_norm"]) == bool(beta)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ranks", "keys"),
     [

@@ -33,6 +33,7 @@ def test_training_equals_the_plain_loop(config, chats, models, family, ranks, ke
     assert_matches_plain_loop(config, chats)
 
 
+@pytest.mark.slow
 def test_a_scaled_embedding_works_from_the_host(config, chats, models, tmp_path):
     source = models("gemma3_text", tie_word_embeddings=False)
     keys = OFFLOAD | {"model.name_or_path": source, "lora.rank": 4}

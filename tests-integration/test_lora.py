@@ -77,6 +77,7 @@ def test_a_sharded_bf16_run_resumes_and_exports_from_its_checkpoint(config, tmp_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "ranks"), [("gemma3_text", 1), ("qwen3", 2)])
 def test_a_base_model_learns_to_stop_through_its_token_rows(family, ranks, config, tmp_path, capsys):
     template = tmp_path / "template.jinja"

@@ -54,7 +54,8 @@ def users_files(models, tmp_path_factory):
     (folder / "faq.csv").write_text(
         'Question,Answer\nWhen?,"At 7,\nor 9."\nWhere?,Here.\nWho?,I.\n', "utf-8-sig"
     )
-    (folder / "tickets.csv").write_text("subject,body,reply\nLate,Where is it?,On its way.\n")
+    (folder / "tickets.csv").write_text("subject,body,Our reply\nLate,Where is it?,On its way.\n")
+    (folder / "choices.csv").write_text("Request,Right team,Wrong team\nIt leaks.,Facilities,IT\n")
     for name in ("run.yaml", "config.yaml"):
         (folder / name).write_text(yaml.safe_dump(RUN))
     return folder

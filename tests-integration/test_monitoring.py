@@ -309,6 +309,7 @@ def train_with_a_slow_reader_on_rank_1(config):
     hp_trainer.train(nested(config))
 
 
+@pytest.mark.slow
 def test_the_summary_finds_the_rank_with_a_slow_reader_under_fsdp(config):
     run_ranks(
         2,

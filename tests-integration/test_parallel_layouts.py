@@ -126,6 +126,7 @@ def test_a_checkpoint_moves_between_layouts(models, config, chats):
     assert_matches_plain_loop(config, chats)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_experts_moves_to_one_process(models, config, chats):
     config["model.name_or_path"] = models("mixtral")
     train(config | sizes(ep=2) | {"training.stop_at_step": 2}, 4)
@@ -133,6 +134,7 @@ def test_a_checkpoint_of_experts_moves_to_one_process(models, config, chats):
     assert_matches_plain_loop(config, chats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "keys"),
     [(4, sizes(tp=2, pp=2) | SP), (4, sizes(cp=2, pp=2) | schedule("zero_bubble"))],

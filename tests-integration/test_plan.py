@@ -89,6 +89,7 @@ def test_the_planned_tensors_are_those_of_a_real_run(family, ranks, keys, models
     assert (answer["peak_memory_gb"] - best["memory_gb"]["process"]) * GB == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_gets_advice_that_does(weightless, plan):
     weightless |= WHOLE
     answer = plan(weightless, "--device-memory", "3GB")
@@ -124,6 +125,7 @@ def test_a_cpu_that_is_too_small_for_lora_in_fp32_is_offered_bf16(weightless, pl
     assert advice["memory_gb"]["weights"] == pytest.approx(2 * 2.0e9 / GB, rel=0.05)
 
 
+@pytest.mark.slow
 def test_each_valid_layout_is_listed_with_its_traffic(config, plan):
     rows = {row["layout"]: row for row in plan(config, "--devices", 3)["candidates"]}
     # Neither 2 key-value heads nor 2 layers go into three parts.
@@ -145,6 +147,7 @@ def test_offloading_leaves_the_state_off_the_device(weightless, plan):
     assert offloaded["weights"] < held["weights"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [f if f == "qwen2_5_vl" else slow(f) for f in vision.FAMILIES])
 def test_a_vision_tower_is_dry_run_too(family, config, plan, tmp_path):
     config["model.name_or_path"] = vision.save_tiny_vlm(tmp_path / family, family)

@@ -124,6 +124,7 @@ def test_verify_takes_a_model_from_scratch(config):
     assert verify_with(no_fault, config | {"model.from_scratch": True})[1]["ok"]
 
 
+@pytest.mark.slow
 def test_a_near_tie_is_told_from_a_wrong_route(config, tmp_path):
     model = tiny_model("mixtral")
     with torch.no_grad():

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARKS = Path(__file__).parents[1] / "tools" / "benchmarks"
 FAULTY = """
 import os, sys, time, warnings
@@ -28,6 +30,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_every_check_passes_and_planted_faults_are_reported(tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     path = os.pathsep.join([str(BENCHMARKS), os.environ.get("PYTHONPATH", "")])

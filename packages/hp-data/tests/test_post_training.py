@@ -227,3 +227,10 @@ def test_a_prompt_in_another_column_is_named_and_a_long_one_is_never_cut():
         load(rows, learn_from="prompts")
     dataset = load(rows, learn_from="prompts", columns={"user": "task"}, max_seq_len=50, too_long="cut")
     assert tokens_of(dataset) == tokens_of(load([ASKED], learn_from="prompts"))
+
+
+@pytest.mark.parametrize("learn_from", ["answers", "prompts"])
+def test_an_empty_prompt_gets_a_warning(learn_from, tmp_path):
+    (file := tmp_path / "d.csv").write_text("question,answer\n ,-\nWhy?,So.\n")
+    records = read_records(str(file), DataConfig(learn_from=learn_from))
+    assert [any("empty user turn" in text for text in one.warnings) for one in records] == [True, False]

@@ -153,11 +153,12 @@ class PostTrainConfig(Config):
             if len(readers := _readers(key)) == 1:
                 return readers[0], f"{key} is set"
         if (kind := preference_kind()) is None:
+            place = self.data.source if isinstance(self.data.source, str) else "data.source"
             raise InputError(
-                "method=auto found no pairs and no labels in data.source, no teacher and no reward.\n"
-                "Name a pair's columns in data.columns.user, data.columns.chosen and data.columns.rejected, "
-                "or a label's in data.columns.label. Set distill.teacher to distil, or grpo.rewards to "
-                "learn from rewards. To fine-tune on the answers, use hp-text-sft."
+                f"method=auto found no pairs and no labels in {place}, by the names of its columns.\n"
+                "Name them, as in data.columns.user='PROMPT COLUMN' data.columns.chosen='BETTER COLUMN' "
+                "data.columns.rejected='WORSE COLUMN', or a label's in data.columns.label.\n"
+                "For other data, set distill.teacher or grpo.rewards, or fine-tune with hp-text-sft."
             )
         return ("dpo", "the data holds pairs") if kind == "pairs" else ("kto", "the answers have labels")
 

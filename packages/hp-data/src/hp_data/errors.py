@@ -33,4 +33,5 @@ class PreferenceData(DataError):
 
 def bad_record(origin: Origin, problem: str) -> DataError:
     """Return the error for a RecordError's message at a known place."""
-    return DataError(f"{origin}: {problem}\n(data.on_error=skip passes over such records, and lists them.)")
+    skipping = "(If only some records are like this, data.on_error=skip passes over them, and lists them.)"
+    return DataError(f"{origin}: {problem}\n{skipping}")

@@ -129,6 +129,8 @@ def _judge_scores(summary: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("good", "It worked.", said)
     elif base is None:
         yield Finding("open", "There is no score from before training to compare with.", said)
+    elif name in _RIGHT_OR_WRONG and base == value == 1:
+        yield Finding("open", "Its answers were all right already.", f"{said} Hold harder records out.")
     else:
         detail = f"{said} That is within chance for so few. Hold more records out, or train longer."
         yield Finding("open", "Its answers are not clearly better.", detail)

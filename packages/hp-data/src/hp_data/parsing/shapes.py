@@ -151,6 +151,8 @@ class RecordParser:
             raise RecordError("the record has no turns.\nAdd them.")
         own_reasoning = turns[-1].reasoning
         turns = self._with_media(self._with_reasoning(turns, fields, mapped), fields)
+        if any(turn.role == "user" and not (turn.content.strip() or turn.media) for turn in turns):
+            fields.warnings.append("[has|have] an empty user turn")
         if turns[0].role != "system":
             # `instructions` is the system message of OpenAI's Responses.
             usual = (*_SYSTEM, "instructions") if "input" in fields.values and not mapped else _SYSTEM

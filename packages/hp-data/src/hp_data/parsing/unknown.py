@@ -53,7 +53,8 @@ def unknown_shape(fields: Fields) -> RecordError:
     if len(content) < 2 and len(values) == 2 and not any("id" in words_of(name) for name in values):
         content = list(values)
     advice = (
-        "Say which is which with data.columns.user and data.columns.assistant, or with data.columns.text."
+        "Say which is which, as in data.columns.user='ONE COLUMN' data.columns.assistant='ANOTHER', or "
+        "with data.columns.text."
     )
     if any(_NOT_TO_LEARN.intersection(words_of(name)) for name in content):
         return UnknownShape(f"{opening}\n{advice}")

@@ -90,10 +90,13 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
 def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: int, seconds: float) -> None:
     """Print how the losses changed from step `first` to step `last`."""
     own = "eval/total_loss" if "eval/total_loss" in history else "eval/loss"
-    shown = {"training/total_loss": "loss", own: "eval loss", "eval/reward_accuracy": "eval reward accuracy"}
+    shown = {"training/total_loss": "loss", own: "eval loss"}
     if "training/reward" in history:  # A policy's loss says little.
         shown = {"training/reward": "reward", "eval/reward": "eval reward"}
-    if changes := [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]:
+    changes = [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]
+    if "eval/reward_accuracy" in history:  # Before the first update it means nothing.
+        changes.append(f"eval reward accuracy {history['eval/reward_accuracy'][1]:.4f}")
+    if changes:
         say(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -24,6 +25,8 @@ class Prompter:
     ) -> None:
         self.settings, self._max_positions = settings, max_positions
         self._encoder = RecordEncoder(tokenizer, settings)
+        # A string or a list of turns has none of the data's columns.
+        self._for_turns = RecordEncoder(tokenizer, replace(settings, columns={}, ignore_columns=()))
 
     def encode_all(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
@@ -67,7 +70,7 @@ class Prompter:
             raise RecordError("it is no prompt.\nGive a string, or a list of turns or of token ids.")
         if all(isinstance(token, Integral) for token in turns):
             return Record(Origin("."), "token ids", prompt_ids=tuple(map(int, turns)))
-        if (record := self._record({"messages": list(turns)})).answer:
+        if (record := self._for_turns.question({"messages": list(turns)}, Origin("."))).answer:
             raise RecordError("its last turn is the assistant's.\nLeave that turn out.")
         return record
 
