@@ -75,7 +75,7 @@ def test_a_template_that_moves_the_system_prompt_gets_a_note():
 
 def test_a_run_with_mapped_columns_converts_and_samples_from_a_string(config, tmp_path):
     (table := tmp_path / "tickets.csv").write_text("Staff Request,Team\nIt leaks.,Facilities\n")
-    config |= {"data.source": table, "data.columns.user": "Staff Request", "data.columns.assistant": "Team"}
+    config |= {"data.source": table, "data.columns": {"user": "Staff Request", "assistant": "Team"}}
     train(config)
     assert command("export", config["output_dir"], "--to", tmp_path / "gguf", "--format", "gguf") == 0
     prompts = ["It leaks.", {"Staff Request": "It leaks.", "Team": "IT"}]

@@ -257,6 +257,7 @@ def test_the_report_judges_the_losses(losses, held_out, headline, tmp_path):
         (0.0, 0.0, [], "It learned too little: most answers are wrong."),
         (0.0, 0.3, [], "Its answers improved, but most are still wrong."),
         (0.7, 0.75, [], "Its answers are not clearly better."),
+        (1.0, 1.0, [], "Its answers were all right already."),
         (0.9, 0.6, [], "Its answers got worse."),
         (0.6, 0.9, ["exact_match"], "Its answers got worse."),
     ],
