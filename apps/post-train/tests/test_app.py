@@ -18,7 +18,7 @@ def records_of(example, file):
 def test_help_imports_no_torch():
     words = [sys.executable, "-X", "importtime", "-m", "hp_post_train", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert "dpo, distill" in done.stdout and "hp_trainer.cli" in done.stderr and "torch" not in done.stderr
+    assert "--example grpo" in done.stdout and "hp_trainer.cli" in done.stderr and "torch" not in done.stderr
 
 
 @pytest.mark.parametrize(("example", "column"), [("dpo", "prompt"), ("distill", "question")])

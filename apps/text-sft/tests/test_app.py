@@ -16,7 +16,7 @@ def test_help_fits_a_screen_and_imports_no_torch():
         text=True,
         check=True,
     )
-    assert "train   RUN" in done.stdout
+    assert "COMMAND --help" in done.stdout
     assert len(done.stdout.splitlines()) <= 24
     assert "hp_trainer.cli" in done.stderr
     assert "torch" not in done.stderr

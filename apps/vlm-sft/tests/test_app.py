@@ -6,7 +6,7 @@ from hp_vlm_sft import APP
 
 
 def test_help_imports_no_torch():
-    line = [sys.executable, "-X", "importtime", "-m", "hp_vlm_sft", "--help"]
+    line = [sys.executable, "-X", "importtime", "-m", "hp_vlm_sft", "chat", "--help"]
     done = subprocess.run(line, capture_output=True, text=True, check=True)
     assert "--image" in done.stdout and "torch" not in done.stderr
 
