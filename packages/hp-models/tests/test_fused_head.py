@@ -78,6 +78,8 @@ def test_inductor_compiles_it_once_for_any_rows(monkeypatch):
     from torch._dynamo.utils import counters
 
     fuse_on_cpu(monkeypatch, None)
+    # A GPU's logits have padded rows, as those of the self-check do.
+    monkeypatch.setattr("hp_losses.chunked_head._UNALIGNED_IS_SLOW", ("cpu",))
     before = counters["stats"]["unique_graphs"]
     for rows in (15, 40, 3):
         assert_like_cross_entropy(rows, chunk_rows=16, **ALL_OPTIONS)
