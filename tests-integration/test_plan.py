@@ -109,7 +109,9 @@ def test_what_does_not_fit_gets_advice_that_does(weightless, plan):
 def test_long_samples_get_a_length_that_fits(weightless, plan, tmp_path):
     (file := tmp_path / "long.jsonl").write_text(json.dumps({"text": "word " * 4000}) + "\n")
     weightless |= {"data.source": file, "data.max_seq_len": 16384, "lora.rank": 8}
-    shorter = plan(weightless, "--device-memory", "2GB")["advice"][0]
+    (shorter,) = (
+        one for one in plan(weightless, "--device-memory", "2GB")["advice"] if "samples" in one["change"]
+    )
     assert pasted(shorter)["data.max_seq_len"] < 16384
     assert plan(weightless | pasted(shorter), "--device-memory", "2GB")["fits"]
 
@@ -120,7 +122,9 @@ def test_a_cpu_that_is_too_small_for_lora_in_fp32_is_offered_bf16(weightless, pl
         weightless["model.name_or_path"]
     )
     weightless |= WHOLE | {"training.device": "cpu", "training.precision": "fp32"}
-    advice = plan(weightless, "--device-memory", "7.5GB")["advice"][0]
+    (advice,) = (
+        one for one in plan(weightless, "--device-memory", "7.5GB")["advice"] if "bf16" in one["change"]
+    )
     assert {"lora.rank=16", "training.precision=bf16"} <= set(advice["overrides"])
     assert advice["memory_gb"]["weights"] == pytest.approx(2 * 2.0e9 / GB, rel=0.05)
 
@@ -148,12 +152,15 @@ def test_offloading_leaves_the_state_off_the_device(weightless, plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [f if f == "qwen2_5_vl" else slow(f) for f in vision.FAMILIES])
+@pytest.mark.parametrize("family", vision.FAMILIES)
 def test_a_vision_tower_is_dry_run_too(family, config, plan, tmp_path):
     config["model.name_or_path"] = vision.save_tiny_vlm(tmp_path / family, family)
     config["data.source"] = vision.write_mixed_records(tmp_path, video=family in vision.WITH_VIDEO)[0]
     best = plan(config | {"model.freeze": []}, app=VLM)["candidates"][0]
-    assert best["dry_run"], best["note"]
+    if family in ("gemma4", "lfm2_vl"):  # Their towers select patches by a mask's values.
+        assert not best["dry_run"] and "by arithmetic" in best["note"]
+    else:
+        assert best["dry_run"], best["note"]
     parameters = oracle.load(config["model.name_or_path"]).num_parameters()
     assert best["memory_gb"]["optimizer"] * GB == pytest.approx(8 * parameters)
 

@@ -77,11 +77,10 @@ def load(folder: Path) -> PreTrainedModel:
 
 
 def mean_loss(model: torch.nn.Module, documents: Sequence[Document]) -> torch.Tensor:
-    sums = [
-        F.cross_entropy(model(input_ids=ids[None], **media).logits[0, :-1].float(), ids[1:], reduction="none")
-        @ weights[1:]
-        for ids, weights, media in documents
-    ]
+    sums = []
+    for ids, weights, media in documents:
+        logits = model(input_ids=ids[None], **media).logits[0, :-1].to(weights.dtype)
+        sums.append(F.cross_entropy(logits, ids[1:], reduction="none") @ weights[1:])
     return sum(sums) / sum(document.weights.sum() for document in documents)
 
 

@@ -52,7 +52,9 @@ def advise(search: Search, machines: Machines, closest: Candidate) -> Iterator[A
         found.append(
             next(filter(None, (_with(s.change, search, machines, more | s.keys) for s, more in tries)), None)
         )
-    if not any(found) and search.precision == "fp32":
+    # Halving the precision changes the model less than quantizing it does.
+    unquantized = [one for one in found if one and "model.quantization" not in one.candidate.overrides]
+    if not unquantized and search.precision == "fp32":
         keys = ({} if config.lora.rank else _LORA) | {"training.precision": "bf16"}
         found.append(_with("LoRA in bf16", search, machines, keys))
     found.append(_shorter(search, machines, closest))
