@@ -64,20 +64,23 @@ def allocated_in_training(config, graph):
         slow("llama", 2, sizes(tp=2)),
         slow("llama", 2, sizes(cp=2)),
         slow("llama", 2, sizes(pp=2)),
-        slow("mixtral", 2, sizes(ep=2) | {"loss.moe_balance_weight": 0.01}),
+        # A plan assumes a full micro-batch after the first, which at 256 tokens this step does not have.
+        slow(
+            "mixtral", 2, sizes(ep=2) | {"loss.moe_balance_weight": 0.01, "training.micro_batch_tokens": 128}
+        ),
         slow("llama", 1, {"graph.inductor_mode": "off"}),
         slow("llama", 2, {"graph.inductor_mode": "off", "graph.fsdp_degree": 2}),
     ],
 )
 def test_the_planned_tensors_are_those_of_a_real_run(family, ranks, keys, models, config, plan):
-    config |= WHOLE | keys | {"model.name_or_path": models(family, **WIDE), "data.share_prefixes": False}
+    config |= WHOLE | {"model.name_or_path": models(family, **WIDE), "data.share_prefixes": False}
     config |= {
         "training.global_batch_size": 11,
         "training.micro_batch_tokens": 256,
         "checkpoint.export": False,
     }
     # The profiler would also count mapped weight files, and the matrices that measure the CPU's rate.
-    config |= {"model.from_scratch": True, "metrics.peak_tflops": 1}
+    config |= {"model.from_scratch": True, "metrics.peak_tflops": 1} | keys
     graph = "graph.inductor_mode" in keys
     answer = plan(config, "--devices", ranks, app=GRAPH if graph else TEXT)
     best = answer["candidates"][0]
