@@ -140,9 +140,14 @@ def floors(session: nox.Session) -> None:
     members = [f"--editable={folder}[{','.join(_extras(name))}]" for name, folder in MEMBERS.items()]
     # With the config, uv would obey the pins.
     session.install("--no-config", "--resolution=lowest-direct", *members)
-    session.install("--no-config", "--editable=tools/testkit", "pytest-xdist")
     listed = session.run("uv", "pip", "list", "--quiet", "--format=json", silent=True, external=True)
     got = {package["name"]: package["version"] for package in json.loads(str(listed))}
+    # What only the tests need must raise none of those versions.
+    held = [
+        f"{name}=={version}" for name, version in got.items() if name not in MEMBERS and name != "hp-testkit"
+    ]
+    for_tests = ("--editable=tools/testkit", "pytest-xdist", "datasets", "openpyxl", "pandas")
+    session.install("--no-config", *for_tests, *held)
     for name in ("torch", "transformers"):
         if Version(got[name].partition("+")[0]) != floor(WORKSPACE, name):
             session.error(f"{name} is {got[name]}, and the packages admit {floor(WORKSPACE, name)}.")
