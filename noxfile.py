@@ -146,7 +146,7 @@ def floors(session: nox.Session) -> None:
     held = [
         f"{name}=={version}" for name, version in got.items() if name not in MEMBERS and name != "hp-testkit"
     ]
-    for_tests = ("--editable=tools/testkit", "pytest-xdist", "datasets>=3", "openpyxl", "pandas")
+    for_tests = ("--editable=tools/testkit", "pytest-xdist", "datasets>=4.7", "openpyxl", "pandas")
     session.install("--no-config", *for_tests, *held)
     for name in ("torch", "transformers"):
         if Version(got[name].partition("+")[0]) != floor(WORKSPACE, name):

@@ -1,5 +1,6 @@
 """Records in memory give the samples of the same records in a JSON Lines file, and none is lost silently."""
 
+import json
 import multiprocessing
 import sys
 from datetime import datetime
@@ -80,7 +81,8 @@ def test_keys_that_arrow_adds_to_calls_and_schemas_do_not_show(kind):
         tool = TOOL | {"function": {"name": "weather", "parameters": parameters}}
         return {"messages": [*turns("Rain?"), calling({key: "Köln"})], "tools": [tool]}
 
-    rows = [row("city"), row("town")]
+    # Older Arrow sorts a struct's keys.
+    rows = json.loads(json.dumps([row("city"), row("town")], sort_keys=True))
     assert_same_as_file(COLLECTIONS[kind](rows), rows)
 
 
