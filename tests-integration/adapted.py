@@ -23,8 +23,11 @@ def step_in_hp(config, chats, out, updates=1):
     return loss, adapter._peft_factors(gradients) if adapter else gradients, held
 
 
-def step_on(ranks, *arguments):
-    return step_in_hp(*arguments) if ranks == 1 else run_ranks(ranks, step_in_hp, *arguments)[0]
+def step_on(ranks, config, *arguments):
+    # With offloading, a Trainer opens a process group, which must not outlast the test.
+    if ranks == 1 and not config.get("fsdp_config.cpu_offload"):
+        return step_in_hp(config, *arguments)
+    return run_ranks(ranks, step_in_hp, config, *arguments)[0]
 
 
 def assert_same_step(found, base, adapter, chats, tolerance=1e-4):
