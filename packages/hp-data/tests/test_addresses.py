@@ -279,6 +279,15 @@ def test_a_slice_has_the_rows_that_datasets_gives(rows, tmp_path):
     assert answers(f"{file}?split=train{rows}") == list(want["completion"])
 
 
+def test_the_files_that_a_split_leaves_out_are_named(tmp_path):
+    fill(tmp_path, "train.jsonl", "extra.jsonl")
+    data = load_dataset(f"{tmp_path}?split=train", tokenizer := styled("chatml"))
+    assert len(data.records) == 1
+    assert any(
+        "outside the subset" in text and "extra.jsonl" in text for text in Report(data, tokenizer).warnings()
+    )
+
+
 def test_a_file_has_no_other_split(tmp_path):
     fill(tmp_path, "d.jsonl")
     with pytest.raises(DataError, match="one split is train"):

@@ -108,7 +108,9 @@ def choose(
         )
     if wanted:
         card = lambda: read("README.md") if "README.md" in visible else b""  # noqa: E731
-        return Chosen(selected_files(folder, files, wanted, card, evaluation=evaluation), {})
+        selected = set(selected_files(folder, files, wanted, card, evaluation=evaluation))
+        keep([name in selected for name in files], "outside the subset and the split")
+        return Chosen(files, left_out)
     # A document's name is its title, which may well be "Testing".
     titled = [name.rpartition("/")[0] if suffix_of(name) in MARKDOWN_SUFFIXES else name for name in files]
     keep(of_split(titled, evaluation=evaluation), OTHER_SPLIT)
