@@ -18,6 +18,7 @@ from hp_release.workspace import Workspace
 ROOT = Path(__file__).parent
 WORKSPACE = Workspace(ROOT)
 MEMBERS = {name: member.folder.relative_to(ROOT) for name, member in WORKSPACE.members.items()}
+FROM_GIT = {f"git-{name}": name for name, folder in MEMBERS.items() if folder.parts[0] == "apps"}
 # Pins that are chosen, not refreshed: torch-npu asks for this torch, and the benchmark names its peer.
 HELD = {"torch", "torch-npu", "torchvision", "transformers", "trl"}
 ON_THE_FLOORS = (
@@ -120,13 +121,13 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
-@nox.parametrize("way", [nox.param(way, id=way) for way in (*MEMBERS, "git", "pip")])
+@nox.parametrize("way", [nox.param(way, id=way) for way in (*MEMBERS, *FROM_GIT, "pip")])
 def install(session: nox.Session, way: str) -> None:
     """Install outside the checkout and run the README's example. Posargs are KEY=VALUE for quickstarts."""
     with tempfile.TemporaryDirectory(prefix="hp-install-") as folder:
         trial = Trial(WORKSPACE, Path(folder), session.posargs)
-        if way == "git":
-            trial.from_git_with_uv()
+        if way in FROM_GIT:
+            trial.from_git_with_uv(FROM_GIT[way])
         elif way == "pip":
             trial.from_clone_with_pip()
         else:

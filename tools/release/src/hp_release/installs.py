@@ -55,9 +55,13 @@ class Trial:
                 raise ReleaseError(f"{name} brings {sorted(heavy)}.\nIt should bring {sorted(_LIGHT[name])}.")
         self._try(member)
 
-    def from_git_with_uv(self) -> None:
-        self._run(*self._in_manual("uv pip install .*git\\+"), "--quiet")
-        self._try(self._workspace.member(_APP))
+    def from_git_with_uv(self, name: str) -> None:
+        """Run the manual's command, with this app's name and folder in it."""
+        member, shown = self._workspace.member(name), self._workspace.member(_APP)
+        *words, requirement = self._in_manual("uv pip install .*git\\+")
+        requirement = requirement.replace(_APP, name, 1).removesuffix(shown.folder.name) + member.folder.name
+        self._run(*words, requirement, "--quiet")
+        self._try(member)
 
     def from_clone_with_pip(self) -> None:
         # uv links torch and the other third parties from its cache, where pip would download them.
