@@ -174,3 +174,16 @@ def test_nodes_that_do_not_share_the_folder_are_refused(start, config, port, tmp
         (tmp_path / name).mkdir()
         nodes.append(start("dawdle", before=[*node("2", port), "--max-restarts=0"], cwd=tmp_path / name))
     assert "storage that all machines share" in "".join(one.communicate(timeout=120)[1] for one in nodes)
+
+
+@slow
+@pytest.mark.parametrize(("finishes", "status"), [(True, 0), (False, 128 + signal.SIGABRT)])
+def test_an_abort_counts_only_before_the_work_is_complete(finishes, status, tmp_path):
+    lines = [
+        "import os",
+        "from hp_trainer.runtime.launcher import hand_over",
+        "hand_over(0)" if finishes else "",
+    ]
+    (tmp_path / "aborting.py").write_text("\n".join([*lines, "os.abort()"]))
+    program = "from hp_trainer.runtime.launcher import launch; raise SystemExit(launch('aborting', [], 1))"
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == status

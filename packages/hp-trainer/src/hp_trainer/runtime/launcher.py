@@ -57,6 +57,10 @@ def launch(module: str, arguments: list[str], ranks: int) -> int:
             return 128 + signal.SIGINT
         for file in Path(logs).rglob(_FIRST_FAILURE):
             return int(file.read_text() or 1)
+        statuses = [int(file.read_text() or 1) for file in Path(logs).rglob(f"{_DONE}*")]
+        # torch's threads may abort a process while Python shuts down, when its work is complete.
+        if len(statuses) == ranks:
+            return max(statuses)
         try:
             running.result()
         except ChildFailedError as failed:
@@ -70,7 +74,7 @@ def launch(module: str, arguments: list[str], ranks: int) -> int:
                 cause += f"\nIf the system ran out of memory: {MEMORY_FIX}"
             print(labelled("error", cause), file=sys.stderr)
             return 128 - failure.exitcode
-        return max((int(file.read_text()) for file in Path(logs).rglob(f"{_DONE}*")), default=0)
+        return max(statuses, default=0)
 
 
 class _Supervisor:
