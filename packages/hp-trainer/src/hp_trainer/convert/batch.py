@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from datetime import date
-from pathlib import Path
+from statistics import fmean
 
 from hp_trainer.config.reading import validate
+from hp_trainer.config.schema import Config
 from hp_trainer.convert.conversion import Conversion
+from hp_trainer.convert.data_sets import addresses, is_on_this_machine
 from hp_trainer.convert.output import nested
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.trainer.model.extensions import Extensions
@@ -63,31 +65,39 @@ def _by_tokens(c: Conversion, rows: int, names: list[str]) -> int:
 def _tokens_a_record(c: Conversion) -> tuple[float, str]:
     """Return the mean length of a record, and how it is known. No data set is downloaded for it."""
     correct = "`data` prints the tokens and the records, by which you can correct it"
-    with suppress(InputError), as_input_errors():
-        limits = {
-            "data.max_records": min(_RECORDS_MEASURED, c.value("data.max_records") or _RECORDS_MEASURED)
-        }
-        limits |= {"data.eval_source": None, "data.eval_fraction": 0}
-        content = {key: part for key, part in nested(c).items() if key in ("model", "data")}
-        config = validate(content, [*limits.items(), ("model.trust_remote_code", False)])
-        source = config.data.source
-        addresses = [source] if isinstance(source, str) else [one.source for one in source]
-        if not c.errors and all(Path(address.partition("?")[0]).exists() for address in addresses):
-            from hp_data import DataConfig, read_records
-            from hp_trainer.data.dataset import read_data
-
-            with suppress(InputError), as_input_errors():
-                data = read_data(config, date.today(), Extensions()).dataset
-                return float(
-                    data.corpus.records["tokens"][data.records].mean()
-                ), "as measured on the first records"
-            settings = DataConfig(**config.data.about_reading)
-            records = [
-                one for address in addresses for one in read_records(address, settings, to_learn=False)
-            ]
-            size = sum(len(one.text or "".join(turn.content for turn in one.messages)) for one in records)
-            if size:
-                return size / len(
-                    records
-                ) / _CHARACTERS_A_TOKEN, f"as estimated from its characters; {correct}"
+    if not c.errors and all(map(is_on_this_machine, addresses(c))):
+        with suppress(InputError), as_input_errors():
+            return _mean_tokens(_of_first_records(c)), "as measured on the first records"
+        with suppress(InputError), as_input_errors():
+            if characters := _mean_characters(_of_first_records(c), addresses(c)):
+                return characters / _CHARACTERS_A_TOKEN, f"as estimated from its characters; {correct}"
     return min(_ASSUMED_TOKENS, c.value("data.max_seq_len")), f"which is ASSUMED; {correct}"
+
+
+def _of_first_records(c: Conversion) -> Config:
+    """Return a config that reads only the first training records, and runs none of the model's code."""
+    limits = {
+        "data.max_records": min(_RECORDS_MEASURED, c.value("data.max_records") or _RECORDS_MEASURED),
+        "data.eval_source": None,
+        "data.eval_fraction": 0,
+        "model.trust_remote_code": False,
+    }
+    return validate(
+        {key: part for key, part in nested(c).items() if key in ("model", "data")}, limits.items()
+    )
+
+
+def _mean_tokens(config: Config) -> float:
+    from hp_trainer.data.dataset import read_data
+
+    data = read_data(config, date.today(), Extensions()).dataset
+    return float(data.corpus.records["tokens"][data.records].mean())
+
+
+def _mean_characters(config: Config, sources: list[str]) -> float:
+    from hp_data import DataConfig, read_records
+
+    settings = DataConfig(**config.data.about_reading)
+    records = (one for address in sources for one in read_records(address, settings, to_learn=False))
+    sizes = [len(one.text or "".join(turn.content for turn in one.messages)) for one in records]
+    return fmean(sizes or [0])

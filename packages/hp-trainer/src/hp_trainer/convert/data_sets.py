@@ -150,12 +150,21 @@ def check_turns(c: Conversion, name: str, tags: Mapping[str, Sequence[str]]) -> 
             )
 
 
+def addresses(c: Conversion) -> list[str]:
+    """Return the address of each source in `data.source`."""
+    source = c.value("data.source") or []
+    listed = [source] if isinstance(source, str) else source
+    return [one["source"] if isinstance(one, dict) else one for one in listed]
+
+
+def is_on_this_machine(address: str) -> bool:
+    return Path(address.partition("?")[0]).exists()
+
+
 def first_shape(c: Conversion) -> str | None:
     """Return the shape of the first source's first record, if that is on this machine."""
-    source = c.value("data.source")
-    source = source[0] if isinstance(source, list) else source
-    address = source["source"] if isinstance(source, dict) else source
-    if not address or not Path(address.partition("?")[0]).exists():
+    address = next(iter(addresses(c)), None)
+    if not address or not is_on_this_machine(address):
         return None
     from hp_data import DataError, read_records
 

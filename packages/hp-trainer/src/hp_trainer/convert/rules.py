@@ -11,7 +11,7 @@ _SPARED_FROM_DECAY = "(?i)norm|bias|ln_"
 
 
 def apply_rules(c: Conversion) -> None:
-    for rule in (_length, _schedule, _optimizer, _precision, _intervals, _sinks, _deepspeed, _method):
+    for rule in (_length, _schedule, _optimizer, _precision, _intervals, _sinks, _deepspeed, _lora, _method):
         rule(c)
     set_global_batch(c)
 
@@ -157,11 +157,7 @@ def _deepspeed(c: Conversion) -> None:
         )
 
 
-def _method(c: Conversion) -> None:
-    if "text" in c.facts:
-        c.settings.pop("data.train_on", None)
-        c.set("data.too_long", "auto")
-        c.note("Each text is a document of its own, and a long one is split. Texts are not joined.")
+def _lora(c: Conversion) -> None:
     if "lora.rank" in c.settings and not c.value("lora.rank"):
         c.refuse(c.settings["lora.rank"].origins[0], "the adapter has no rank.\nGive it one above 0.")
     if "lora" in c.facts and c.names("lora_target_parameters"):
@@ -173,6 +169,13 @@ def _method(c: Conversion) -> None:
                 "lora_target_parameters",
                 "of bare parameters, hp adapts only stacked experts.\nRemove the others.",
             )
+
+
+def _method(c: Conversion) -> None:
+    if "text" in c.facts:
+        c.settings.pop("data.train_on", None)
+        c.set("data.too_long", "auto")
+        c.note("Each text is a document of its own, and a long one is split. Texts are not joined.")
     if c.method != "sft" and "vlm" in c.facts:
         c.errors.append(f"{c.file}: {c.method} takes text only in hp.\nLeave out the images and videos.")
     if c.method not in ("sft", "distill") and c.value("lora.dropout"):

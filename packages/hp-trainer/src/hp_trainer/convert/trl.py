@@ -1,6 +1,7 @@
 """The method and the data sets of a file for TRL's command line."""
 
 from dataclasses import replace
+from functools import cache, partial
 
 from pydantic import BaseModel, ConfigDict
 
@@ -102,17 +103,19 @@ def _data(c: Conversion) -> None:
 
 def _targets(c: Conversion) -> None:
     """TRL learns every token of a conversation, and only the completion of a prompt and a completion."""
+    shape = cache(partial(first_shape, c))
     if c.get("assistant_only_loss", bool):
         c.set("data.train_on", "assistant", "assistant_only_loss")
     elif (completion := c.get("completion_only_loss", bool)) is not None:
         c.set("data.train_on", "assistant" if completion else "all", "completion_only_loss")
     else:
-        shape = first_shape(c)
-        c.set("data.train_on", "assistant" if shape == "prompt/completion" else "all", "assistant_only_loss")
-        if shape is None:
+        c.set(
+            "data.train_on", "assistant" if shape() == "prompt/completion" else "all", "assistant_only_loss"
+        )
+        if shape() is None:
             c.note(
                 "data.train_on=all is what TRL does with messages or text. If the data has the columns "
                 "prompt and completion, TRL learned the completion alone: set data.train_on=assistant."
             )
-    if c.value("data.train_on") == "assistant" and first_shape(c) == "prompt/completion":
+    if c.value("data.train_on") == "assistant" and shape() == "prompt/completion":
         c.note("A prompt and a completion that are plain strings get the model's chat template.")
