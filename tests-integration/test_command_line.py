@@ -27,7 +27,7 @@ def test_three_flags_are_enough(config, chats, capsys, monkeypatch):
     )
     printed = capsys.readouterr().out
     assert "step 2/2  loss " in printed
-    assert "One epoch is only 2 step(s)" in printed and "training.epochs=10" in printed
+    assert "One epoch is only 2 steps" in printed and "training.epochs=10" in printed
     assert f"The model is in {out / 'model'}. Try it: hp-text-sft chat {out}" in printed
     lines, documents = oracle.read_metrics(out), oracle.as_documents(chats)
     assert [(line["step"], line["data/step_samples"]) for line in lines] == [(1, 8), (2, 3)]

@@ -316,4 +316,4 @@ def test_calls_are_scored_and_a_refusal_keeps_the_answers(
     file.write_text(json.dumps([{"question": q, "answer": "a"} for q in (*"abcdefgh", "bad")]))
     assert command("eval", *words) == 1
     said = capsys.readouterr().err
-    assert "record 9" in said and "answers 400" in said and "so far are kept" in said
+    assert "record 9" in said and "answers 400" in said and "answers so far" in said

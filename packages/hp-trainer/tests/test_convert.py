@@ -2,12 +2,15 @@
 
 import json
 import re
+from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
 
 import pytest
 import transformers
 import yaml
 
+from hp_data import read_records
 from hp_testkit.tiny import tiny_tokenizer
 from hp_trainer import App, InputError, main
 from hp_trainer.config.reading import read_text
@@ -314,3 +317,54 @@ def test_train_on_another_tools_file_gives_the_command_that_converts_it(folder, 
     command = re.search("hp-text-sft (init .*) >", capsys.readouterr().err)[1]
     assert main(APP, command.split()) == 0
     assert yaml.safe_load(capsys.readouterr().out)["model"]["name_or_path"] == "m"
+
+
+@pytest.mark.parametrize(
+    "text", ["你是助手。", "Grüß dich 🙂\nund geh", "a\x85b\u2028c\u202e", "no", "1.5", "a: b # c"]
+)
+def test_text_keeps_its_characters(text):
+    values, result = converted(FACTORY, yaml.safe_dump({"default_system": text}))
+    assert values["data.system"] == text
+    assert all(letter in result for letter in text if letter.isalpha())
+
+
+def test_the_result_is_utf_8_in_any_locale():
+    Path("in.yaml").write_text(FACTORY + "default_system: 你好 à toi", encoding="utf-8")
+    with Path("hp.yaml").open("w", encoding="cp1252") as file, redirect_stdout(file):
+        assert main(APP, ["init", "--from", "in.yaml"]) == 0
+    assert read_text(Path("hp.yaml").read_bytes(), "hp.yaml")["data"]["system"] == "你好 à toi"
+
+
+def turns_of(row):
+    Path("row.jsonl").write_text(json.dumps(row))
+    (record,) = read_records("row.jsonl")
+    return [(turn.role, turn.content) for turn in record.messages]
+
+
+def test_hp_data_reads_the_columns_that_the_tables_leave_unmapped():
+    usual = {role: names.split() for role, names in load_table("trl").lists["usual_columns"].items()}
+    for system, user, assistant in product(usual["system"], usual["user"], usual["assistant"]):
+        row = {system: "S", user: "U", assistant: "A"}
+        assert turns_of(row) == [("system", "S"), ("user", "U"), ("assistant", "A")], row
+        for extra in set(usual["extra"]) - {user}:
+            assert turns_of(row | {extra: "E"})[1] == ("user", "U\nE"), (row, extra)
+    chat = [{"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}]
+    for column in usual["messages"]:
+        assert turns_of({column: chat}) == [("user", "U"), ("assistant", "A")]
+
+
+def test_hp_data_reads_the_tags_that_the_tables_accept():
+    usual = {meaning: words.split() for meaning, words in load_table("trl").lists["usual_tags"].items()}
+    call = json.dumps({"name": "f", "arguments": {}})
+    said = {"system": "S", "user": "U", "function": call, "tool": "T", "assistant": "A"}
+    for meaning, words in usual.items():
+        for word in words:
+            tag = {name: others[0] for name, others in usual.items()} | {meaning: word}
+            turns = [{tag["role"]: tag[role], tag["content"]: text} for role, text in said.items()]
+            assert turns_of({"conversations": turns}) == [
+                ("system", "S"),
+                ("user", "U"),
+                ("assistant", ""),
+                ("tool", "T"),
+                ("assistant", "A"),
+            ], word

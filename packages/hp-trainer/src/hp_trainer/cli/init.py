@@ -1,6 +1,7 @@
 """`init`: print a short, commented config, or convert another tool's."""
 
 import argparse
+import io
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -31,5 +32,7 @@ def run(app: App, options: argparse.Namespace) -> int:
         text = example_of(app, options.example).text()
     else:
         text = app.starter.read_text(encoding="utf-8").replace("{app}", app.name)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A config is UTF-8 in any locale.
     print(text, end="")
     return 0

@@ -1,6 +1,5 @@
 """From a YAML file and KEY=VALUE arguments to a checked Config."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -67,10 +66,17 @@ def to_yaml(config: Config) -> str:
     return yaml.dump(cleaned(content), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+class _OneLineDumper(_Dumper):
+    """It writes line breaks and invisible characters as escapes, which only double quotes allow."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, None if value.isprintable() else '"')
+
+
 def as_one_line(value: Any) -> str:
     """Return a value as YAML on one line."""
-    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
-    return json.dumps(value, default=str) if "\n" in text else text[1:-1]
+    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True}
+    return str(yaml.dump([value], Dumper=_OneLineDumper, width=1 << 30, **options)).strip()[1:-1]
 
 
 def content_of(config: ConfigLike) -> Mapping[str, Any]:

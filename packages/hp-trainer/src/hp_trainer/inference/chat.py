@@ -17,7 +17,7 @@ from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_
 from hp_trainer.evaluation.questions import as_messages
 from hp_trainer.inference.generator import Generator, complete
 from hp_trainer.inference.target import Target
-from hp_trainer.runtime.console import note, say
+from hp_trainer.runtime.console import counted, note, say
 
 _KEYS = {"prompt", "reference", "answer", "messages"}  # of each line of answers
 
@@ -121,7 +121,7 @@ def _answer_all(generator: Generator, records: list[Record], config: Config, to:
         raise TrainingError(
             f"{to} cannot be written ({error.strerror}).\nMake room, or give another --to."
         ) from None
-    say(f"{len(records)} answers are in {to}.")
+    say(f"Wrote {counted(len(records), 'answer')} to {to}.")
 
 
 def _prompt(generator: Generator, record: Record) -> Prompt | None:

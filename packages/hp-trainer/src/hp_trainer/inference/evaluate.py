@@ -29,7 +29,7 @@ from hp_trainer.inference.run_model import RunModel
 from hp_trainer.inference.target import Target
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.ownership import is_foreign
-from hp_trainer.runtime.console import note, say
+from hp_trainer.runtime.console import counted, note, say
 
 OnCompletion = Callable[[int, Completion], object]
 
@@ -117,7 +117,7 @@ class _Exam:
                     answers.write_lines(
                         file, [answers.as_line(self.questions[i], done[i]) for i in sorted(done)]
                     )
-                    note(f"the {len(done)} answer(s) so far are kept in {file}")
+                    note(f"{file} keeps the {counted(len(done), 'answer')} so far")
                 else:
                     file.unlink(missing_ok=True)
                 raise
@@ -181,6 +181,6 @@ def _tell(request: Request, run: RunFolder | None, exam: _Exam, lines: list[Line
     if request.as_json:
         print(json.dumps({"records": len(lines), "scores": summary, "answers": str(exam.file)}))
         return
-    print_scores(summary, f"Scores on {len(lines):,} answers")
+    print_scores(summary, f"Scores on {counted(len(lines), 'answer')}")
     print_worst(lines, signs)
     say(f"\nAll answers are in {exam.file}" + (f", and the report is {report}." if report else "."))

@@ -16,6 +16,7 @@ from hp_trainer.errors import InputError
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, USABLE, Footprint
 from hp_trainer.memory.savings import Saving, savings
+from hp_trainer.runtime.console import counted
 
 _MOST_CACHE_ON_A_CPU, _LEAST_CACHE = 2 * GB, GB // 8
 
@@ -136,7 +137,8 @@ def check_fit(
                 / room
             )
             fixes.append(
-                f"shard over {count} GPU(s) of {per_device / GB:.0f} GB (--nproc, fsdp_config.dp_shard_size)"
+                f"shard over {counted(count, 'GPU')} of {per_device / GB:.0f} GB "
+                "(--nproc, fsdp_config.dp_shard_size)"
             )
         raise InputError(
             f"{config.model.name_or_path} does not fit in memory: weights, gradients and optimizer state for "

@@ -8,6 +8,7 @@ from hp_mesh import Device, World, choose_device
 from hp_monitor import peak_tflops
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
+from hp_trainer.runtime.console import counted
 
 NODE = 8  # accelerators
 _A100_TFLOPS = {2: 312.0, 4: 19.5}  # by the compute type's bytes
@@ -61,5 +62,5 @@ class Machines:
     def __str__(self) -> str:
         size = f"{round(self.memory / 2**30, 2):g} GB"
         if self.shared:
-            return f"{self.count} rank(s) on this machine's CPU, with {size} each"
+            return f"{counted(self.count, 'rank')} on this machine's CPU, with {size} each"
         return f"{self.count} x {self.one.name} of {size}"

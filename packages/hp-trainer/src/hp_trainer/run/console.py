@@ -16,7 +16,7 @@ from hp_trainer.evaluation.answers import read_summary
 from hp_trainer.evaluation.console import print_scores
 from hp_trainer.events import Result
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import note, say, steps_of
+from hp_trainer.runtime.console import counted, note, say, steps_of
 from hp_trainer.telemetry.data_report import print_report
 from hp_trainer.telemetry.settings import idle_keys
 from hp_trainer.trainer.model.builder import precision_on
@@ -123,7 +123,7 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
     elif "stopped" in result.status and _ran_out_of_patience(result, run):
         say(
             f"{result.status} early, at step {result.step} of {run.schedule.total}: {run.best.metric} has "
-            f"not improved for {run.best.patience} evaluation(s). To go on, raise "
+            f"not improved for {counted(run.best.patience or 0, 'evaluation')}. To go on, raise "
             "training.early_stopping_patience."
         )
     elif result.status == "stopped" and result.step != training.stop_at_step:
@@ -138,12 +138,13 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
         )
     elif by_default and result.step < _FEW_STEPS:
         say(
-            f"One epoch is only {result.step} step(s), which may hardly change the answers. To train on, add "
-            f"training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
+            f"One epoch is only {counted(result.step, 'step')}, which may hardly change the answers. "
+            f"To train on, add training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
     if run.held_out and (scores := read_summary(run.folder.scores)):
         print_scores(
-            scores["scores"], f"Scores on {scores['records']:,} held-out answers at step {scores['step']}"
+            scores["scores"],
+            f"Scores on {counted(scores['records'], 'held-out answer')} at step {scores['step']}",
         )
     if result.model_dir:
         best = _judge_best(run) if run.config.checkpoint.export == "best" else ""

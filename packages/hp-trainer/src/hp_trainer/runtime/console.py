@@ -57,5 +57,10 @@ def unbreakable_output() -> Iterator[None]:
         yield
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 step" or "2,000 steps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def steps_of(steps: int, records: int) -> str:
-    return f"{steps:,} step{'' if steps == 1 else 's'} of {records} record{'' if records == 1 else 's'}"
+    return f"{counted(steps, 'step')} of {counted(records, 'record')}"
