@@ -25,6 +25,7 @@ FILES = {
         "chats",
         2,
     ),
+    "head": (TRL + "use_peft: true\nlora_target_modules: [q_proj, embed_tokens, lm_head]", "chats", 4),
     "dpo": (TRL + "beta: 0.2\nuse_peft: true", "pairs", 4),
     "grpo": (
         TRL + "reward_funcs: [own.rewards.size]\nnum_generations: 2\nmax_completion_length: 4",
@@ -58,4 +59,4 @@ def test_a_converted_config_trains(name, models, tmp_path, monkeypatch, capsys):
         line for line in map(json.loads, (out / "metrics.jsonl").read_text().splitlines()) if line["step"]
     ]
     assert [line["data/step_samples"] for line in steps] == [batch, batch]
-    assert (out / "adapter").exists() == (name in ("lora+", "orpo", "qlora", "dpo"))
+    assert (out / "adapter").exists() == (name in ("lora+", "orpo", "qlora", "head", "dpo"))

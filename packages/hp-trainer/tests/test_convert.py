@@ -10,7 +10,7 @@ import pytest
 import transformers
 import yaml
 
-from hp_data import read_records
+from hp_data import DataConfig, read_records
 from hp_testkit.tiny import tiny_tokenizer
 from hp_trainer import App, InputError, main
 from hp_trainer.config.reading import read_text
@@ -27,6 +27,10 @@ INFO = {
     "plain": {"file_name": "plain.json"},
     "hub": {"hf_hub_url": "me/set", "subset": "en", "split": "sft", "num_samples": 5},
     "odd": {"file_name": "odd.csv", "columns": {"prompt": "title", "query": "body", "response": "reply"}},
+    "two": {
+        "file_name": "two.json",
+        "columns": {"prompt": "instruction", "query": "input", "response": "response"},
+    },
     "pictures": {"file_name": "p.json", "formatting": "sharegpt", "columns": {"images": "images"}},
     "tagged": {"file_name": "t.json", "formatting": "sharegpt", "tags": {"user_tag": "gpt"}},
 }
@@ -182,6 +186,33 @@ CASES = [
         "{unfrozen_parameters: [lm_head.weight, 'model.layers.1.+']}",
         {"model.freeze": [r"^(?!lm_head\.weight|model\.layers\.1.+)"]},
     ),
+    (
+        AXOLOTL,
+        r"{unfrozen_parameters: ['^model\.norm\..*']}",
+        {"model.freeze": [r"^(?!^model\.norm\.\.*)"]},
+    ),
+    (
+        AXOLOTL,
+        "{adapter: lora, lora_r: 4, lora_target_linear: true, lora_target_modules: [embed_tokens, q_proj]}",
+        {"lora.targets": None, "lora.also_train": ["embed_tokens"]},
+    ),
+    (
+        TRL,
+        "{use_peft: true, lora_target_modules: [lm_head, q_proj], lora_modules_to_save: [lm_head]}",
+        {"lora.targets": ["q_proj"], "lora.also_train": ["lm_head"]},
+    ),
+    (
+        AXOLOTL,
+        "{train_on_inputs: true, datasets: [{path: a, type: completion}, {path: b, type: chat_template}]}",
+        {"data.train_on": "all"},
+    ),
+    (
+        AXOLOTL,
+        "{datasets: [{path: a, type: {system_prompt: S}}, {path: b, type: {system_prompt: S}}]}",
+        {"data.system": "S"},
+    ),
+    (TRL, "{reward_funcs: [r.f], shuffle_dataset: false}", {"data.shuffle": False}),
+    (TRL, "{shuffle_dataset: false}", {"data.shuffle": None}),
     (AXOLOTL, "{rl: simpo}", {"preference.sft_weight": 1, "preference.beta": 0.1}),
     (
         AXOLOTL,
@@ -251,6 +282,14 @@ def test_settings_and_the_tools_defaults_are_carried_over(base, more, want):
         (AXOLOTL, "{datasets: [{path: a, type: input_output}]}", "does not know the type 'input_output'"),
         (AXOLOTL, "{datasets: [{path: a, type: chat_template, roles_to_train: [user]}]}", "roles_to_train"),
         (AXOLOTL, "{plugins: [axolotl.integrations.spectrum.SpectrumPlugin]}", "SpectrumPlugin"),
+        (
+            AXOLOTL,
+            "{datasets: [{path: a, type: {system_prompt: S}}, {path: b, type: alpaca}]}",
+            "one system_",
+        ),
+        (AXOLOTL, "{adapter: lora, lora_r: 4, unfrozen_parameters: [.+norm.+]}", "lora_modules_to_save"),
+        (FACTORY, "{lora_target: lm_head}", "needs a linear layer"),
+        (TRL, "{dataset_splits: [a]}", "alignment handbook"),
         (TRL, "{loss_type: [sigmoid, hinge]}", "one at a time"),
         (TRL, "{reward_funcs: [r.f], top_k: 20, scale_rewards: batch}", "scale_rewards.*top_k"),
         (TRL, "{truncation_mode: keep_end}", "keeps a long record's start"),
@@ -261,17 +300,33 @@ def test_what_would_change_the_result_is_refused(base, more, said):
         converted(base, more)
 
 
+@pytest.mark.parametrize(
+    ("base", "more", "said"),
+    [
+        (FACTORY, "{enable_thinking: false}", "strips any reasoning"),
+        (FACTORY, "{dataset: plain}", "also uses a history"),
+        (FACTORY, "{dataset: odd}", "columns named `system` and `tools`"),
+        (AXOLOTL, "{datasets: [{path: a, type: chat_template, split_thinking: true}]}", "other tags as text"),
+        (TRL, "{beta: 0.05, max_prompt_length: 9}", "KTO or ORPO"),
+        (TRL, "{reward_funcs: [r.f], num_generations: 4}", "RLOO"),
+        (TRL, "", "hp-vlm-sft"),
+    ],
+)
+def test_what_will_differ_gets_a_comment(base, more, said):
+    assert said in converted(base, more)[1]
+
+
+def test_a_mapped_answer_wins_over_a_column_with_a_more_usual_name(folder):
+    row = {"instruction": "U", "input": "E", "output": "O", "response": "R", "history": [["Q", "A"]]}
+    (folder / "data/two.json").write_text(json.dumps([row]))
+    flat, _ = converted(FACTORY, "dataset: two")
+    (record,) = read_records(flat["data.source"], DataConfig(columns=flat["data.columns"]), to_learn=False)
+    assert [turn.content for turn in record.messages] == ["Q", "A", "U\nE", "R"]
+
+
 def test_a_setting_that_is_switched_off_is_no_error_and_no_secret_is_printed():
     _, text = converted(FACTORY, "{use_dora: false, neftune_noise_alpha: 0, hf_hub_token: hunter2}")
     assert "hf_hub_token" in text and "hunter2" not in text
-
-
-def test_a_text_of_several_lines_stays_a_value():
-    system = "Be brief.\n# and: kind\n\u00e9\U0001f600"
-    assert (
-        converted(FACTORY, json.dumps({"default_system": system}, ensure_ascii=False))[0]["data.system"]
-        == system
-    )
 
 
 @pytest.mark.parametrize("offload", ["cpu", "none", None])
@@ -320,7 +375,7 @@ def test_train_on_another_tools_file_gives_the_command_that_converts_it(folder, 
 
 
 @pytest.mark.parametrize(
-    "text", ["你是助手。", "Grüß dich 🙂\nund geh", "a\x85b\u2028c\u202e", "no", "1.5", "a: b # c"]
+    "text", ["你是助手。", "Grüß dich 🙂\n# und: geh", "a\x85b\u2028c\u202e", "no", "1.5", "a: b # c"]
 )
 def test_text_keeps_its_characters(text):
     values, result = converted(FACTORY, yaml.safe_dump({"default_system": text}))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.data_sets import DataSet, as_loaded, check_turns, set_sources
-from hp_trainer.convert.rules import continue_adapter, set_beta
+from hp_trainer.convert.rules import continue_adapter, set_beta, train_embeddings_whole
 
 _WORDING = (
     "hp writes each record in the model's own chat template, whose wording may differ. For a base model "
@@ -44,6 +44,7 @@ def apply_rules(c: Conversion) -> None:
         for name in (key, "test_datasets")
     )
     set_sources(c, key, training, held_out, "test_datasets")
+    _system_prompt(c, key, [*training, *held_out])
     _template(c, "chat_template", c.get("chat_template", str))
     _plugins(c)
     for name in ("base_model_config", "tokenizer_config"):
@@ -51,22 +52,36 @@ def apply_rules(c: Conversion) -> None:
             c.skip("They repeat base_model.", name)
     set_beta(c, "trl.beta")
     if "lora" in c.facts:
-        if c.get("lora_target_linear", bool):
-            c.settings.pop("lora.targets", None)
-            c.skip(
-                "hp adapts every linear layer of the decoder by default.",
-                "lora_target_linear",
-                "lora_target_modules",
-            )
-        if c.raw("lora_model_dir"):
-            continue_adapter(c, "lora_model_dir")
+        _adapter(c)
+    _frozen(c)
+
+
+def _adapter(c: Conversion) -> None:
+    if c.get("lora_target_linear", bool):
+        train_embeddings_whole(c)
+        c.settings.pop("lora.targets", None)
+        c.skip(
+            "hp adapts every linear layer of the decoder by default.",
+            "lora_target_linear",
+            "lora_target_modules",
+        )
+    if c.raw("lora_model_dir"):
+        continue_adapter(c, "lora_model_dir")
+
+
+def _frozen(c: Conversion) -> None:
     if patterns := c.get("unfrozen_parameters", list[str]):
+        if "lora" in c.facts:
+            c.refuse(
+                "unfrozen_parameters",
+                "beside an adapter, hp trains whole modules.\nUse lora_modules_to_save in its place.",
+            )
         if any(re.search(r"\[\d*:?\d*\]$", pattern) for pattern in patterns):
             c.refuse(
                 "unfrozen_parameters", "hp trains whole parameters, and no range of rows.\nRemove the range."
             )
         # In the tool's patterns a dot is literal, unless a plus follows it.
-        trained = "|".join(re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
+        trained = "|".join(re.sub(r"(?<!\\)\.(?!\+)", r"\\.", pattern) for pattern in patterns)
         c.set("model.freeze", [f"^(?!{trained})"], "unfrozen_parameters")
     elif "vlm" in c.facts and "full" in c.facts and not c.get("freeze_mm_modules", bool):
         c.set("model.freeze", [], "freeze_mm_modules")
@@ -90,10 +105,10 @@ def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:
             f"hp does not know the type {kind!r} of {entry.path}.\nUse chat_template, alpaca or completion.",
         )
         return []
+    system = str(fields.pop("system_prompt", None) or "")
     columns = dict(usual) | _further_keys(c, key, fields)
-    if "text" in columns:
-        c.facts.add("text")
-    elif not kind.startswith("chat_template"):
+    c.facts.add("text" if "text" in columns else "conversations")
+    if "text" not in columns and not kind.startswith("chat_template"):
         c.note(_WORDING, key)
     mappings = {
         "role": entry.message_field_role,
@@ -104,7 +119,18 @@ def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:
     found = as_loaded(
         entry.path, subset=entry.name, split=entry.split, files=entry.data_files, revision=entry.revision
     )
-    return [replace(one, columns=columns) for one in found]
+    return [replace(one, columns=columns, system=system) for one in found]
+
+
+def _system_prompt(c: Conversion, key: str, sets: list[DataSet]) -> None:
+    prompts = {one.system for one in sets if "text" not in one.columns}
+    if len(prompts) > 1:
+        c.refuse(
+            key,
+            "hp has one system_prompt for all sources.\nGive all the same, or use a column `system`.",
+        )
+    elif any(prompts):
+        c.set("data.system", prompts.pop(), key)
 
 
 def _further_keys(c: Conversion, key: str, fields: dict[str, Any]) -> dict[str, str]:
@@ -115,8 +141,8 @@ def _further_keys(c: Conversion, key: str, fields: dict[str, Any]) -> dict[str, 
             continue
         if name in roles:
             columns[roles[name]] = str(value)
-        elif name == "system_prompt":
-            c.set("data.system", value, key)
+        elif name == "split_thinking":
+            c.note("hp takes reasoning from <think> tags, and learns any other tags as text.", key)
         elif name.endswith("format"):
             c.note(f"The {name} is not used. To keep its words, make data.columns.user a pattern.", key)
         elif not any(fine in ("*", value) for fine in harmless.get(name, ())):

@@ -28,7 +28,8 @@ class Conversion:
     """A name of transformers' TrainingArguments stands for the tool's own spelling of it.
 
     Attributes:
-        facts: What holds of the run beside its method: `lora` or `full`, `text`, `vlm`, `quantized`.
+        facts: What holds of the run beside its method: `lora` or `full`, `vlm`, `quantized`, and
+            `text` or `conversations` if a source has those.
         settings: The hp config so far, by dotted key.
         notes: What will differ, each with the keys that it is about.
         unneeded: The keys that hp does not need, by the reason.

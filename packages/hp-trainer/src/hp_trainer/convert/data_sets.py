@@ -22,6 +22,7 @@ class DataSet:
     split: str | None = None  # it may end on a slice
     columns: Mapping[str, str] = field(default_factory=dict)
     weight: float | None = None
+    system: str = ""  # the system prompt of its records
 
     @property
     def is_local(self) -> bool:
@@ -118,13 +119,15 @@ def _set_columns(c: Conversion, name: str, sets: list[DataSet]) -> None:
     are_usual = all(column in usual[role].split() for mapping in mappings for role, column in mapping.items())
     if any(mapping.keys() & {"images", "videos"} for mapping in mappings):
         c.facts.add("vlm")
+    if any("text" not in mapping for mapping in mappings):
+        c.note("hp uses columns named `system` and `tools`, unless data.ignore_columns lists them.", name)
     # Beside a plain question or text, a record may have other columns that detection would take.
     is_ambiguous = columns.keys() & {"user", "text"} and not columns.keys() & {"extra", "history"}
     if are_usual and not (are_equal and is_ambiguous):
-        c.note(
-            "hp finds the columns by itself, and also uses `system` and `tools` where records have them.",
-            name,
-        )
+        c.note("hp finds the columns by itself, and also uses a history, reasoning or choices.", name)
+        # Detection would prefer a column `output`.
+        if are_equal and c.method == "sft" and columns.get("assistant", "output") != "output":
+            c.set("data.columns", {"assistant": columns["assistant"]}, name)
     elif not are_equal:
         c.refuse(name, "hp has one mapping of columns for all sources.\nGive their columns the same names.")
     elif "history" in columns:

@@ -8,6 +8,7 @@ from hp_trainer.convert.batch import set_global_batch
 from hp_trainer.convert.conversion import Conversion
 
 _SPARED_FROM_DECAY = "(?i)norm|bias|ln_"
+_EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "word_embeddings", "embed_in", "embed_out")
 
 
 def apply_rules(c: Conversion) -> None:
@@ -24,6 +25,16 @@ def continue_adapter(c: Conversion, name: str) -> None:
     ]:
         del c.settings[key]
     c.note("The adapter's files give its base model, rank, alpha and targets.", name)
+
+
+def train_embeddings_whole(c: Conversion) -> None:
+    """Move the embedding and the head, on which hp puts no adapter, to `lora.also_train`."""
+    targets, origins = c.settings.get("lora.targets", ([], ()))
+    if whole := [name for name in targets if name.rpartition(".")[2] in _EMBEDDINGS]:
+        c.set("lora.targets", [name for name in targets if name not in whole], *origins)
+        already = c.value("lora.also_train") or []
+        c.extend("lora.also_train", [name for name in whole if name not in already], *origins)
+        c.note(f"hp trains {' and '.join(whole)} in full, which takes more memory than an adapter.", *origins)
 
 
 def set_beta(c: Conversion, name: str) -> None:
@@ -160,6 +171,9 @@ def _deepspeed(c: Conversion) -> None:
 def _lora(c: Conversion) -> None:
     if "lora.rank" in c.settings and not c.value("lora.rank"):
         c.refuse(c.settings["lora.rank"].origins[0], "the adapter has no rank.\nGive it one above 0.")
+    train_embeddings_whole(c)
+    if c.value("lora.targets") == [] and c.value("lora.also_train"):
+        c.refuse(c.settings["lora.targets"].origins[0], "hp needs a linear layer to adapt.\nAdd one.")
     if "lora" in c.facts and c.names("lora_target_parameters"):
         if all("experts" in name for name in c.names("lora_target_parameters")):
             c.set("lora.experts", True, "lora_target_parameters")
@@ -173,7 +187,10 @@ def _lora(c: Conversion) -> None:
 
 def _method(c: Conversion) -> None:
     if "text" in c.facts:
-        c.settings.pop("data.train_on", None)
+        if "conversations" in c.facts:
+            c.note("data.too_long holds for all sources, so a long conversation keeps the turns that fit.")
+        else:
+            c.settings.pop("data.train_on", None)
         c.set("data.too_long", "auto")
         c.note("Each text is a document of its own, and a long one is split. Texts are not joined.")
     if c.method != "sft" and "vlm" in c.facts:

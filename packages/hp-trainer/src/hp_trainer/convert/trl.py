@@ -31,8 +31,9 @@ def choose_method(c: Conversion, *, post_training: bool) -> None:
         if found := [sign.partition("=")[0] for sign in signs.split() if c.has(sign) or sign == loss]:
             if method != "sft":
                 c.set("method", method, *found)
-            if found == ["beta"]:
-                c.note("This is taken for DPO's. If the file is for KTO or ORPO, change the method.", "beta")
+            for doubt, shared in c.table.lists["doubts"].items():
+                if set(found) <= set(shared.split()):
+                    c.note(doubt, *found)
             return
     if post_training:
         c.set("method", "dpo")
@@ -117,5 +118,7 @@ def _targets(c: Conversion) -> None:
                 "data.train_on=all is what TRL does with messages or text. If the data has the columns "
                 "prompt and completion, TRL learned the completion alone: set data.train_on=assistant."
             )
+    if shape() is None:
+        c.note("If the records have images, run hp-vlm-sft in place of hp-text-sft.")
     if c.value("data.train_on") == "assistant" and shape() == "prompt/completion":
         c.note("A prompt and a completion that are plain strings get the model's chat template.")

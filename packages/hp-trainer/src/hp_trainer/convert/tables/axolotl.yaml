@@ -225,7 +225,6 @@ lists:
     preprocess_shards: ["*"]
     trust_remote_code: ["*"]
     template_thinking_key: ["*"]
-    split_thinking: ["*"]
     roles_to_train: [[assistant], [gpt], [gpt, assistant], [assistant, gpt]]
     train_on_eos: [turn]
     train_on_eot: [turn]

@@ -43,7 +43,9 @@ keys:
   enable_thinking:
     values:
       "true": {}
-      "false": {model.chat_template_kwargs: {enable_thinking: false}}
+      "false":
+        model.chat_template_kwargs: {enable_thinking: false}
+        note: LLaMA-Factory strips any reasoning from the answers, and hp learns it. Remove it from the data.
   disable_gradient_checkpointing:
     values: {"true": {model.activation_checkpointing: none}, "false": {model.activation_checkpointing: full}}
   use_unsloth_gc: {values: {"true": {model.activation_checkpointing: offload}, "false": {}}}

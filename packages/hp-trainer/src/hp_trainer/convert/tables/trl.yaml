@@ -71,6 +71,7 @@ keys:
     otherwise: "hp distils on the student's samples or on the records' answers, and not on a mixture.\nUse 1 or 0."
     values: {1 1.0: {distill.on_policy: true}, 0 0.0: {distill.on_policy: false}}
   max_new_tokens: {to: generation.max_new_tokens, when: distill}
+  shuffle_dataset: {when: grpo, values: {"true": {}, "false": {data.shuffle: false}}}
   num_generations: {to: grpo.group_size, kind: number, when: grpo}
   reward_weights: {to: grpo.reward_weights, when: grpo}
   epsilon: {to: grpo.epsilon, kind: number, when: grpo}
@@ -94,7 +95,7 @@ unneeded:
   hp keeps fp32 master weights, and training.precision says what it computes in.: >
     dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype teacher_model_init_kwargs.dtype
   hp sizes its micro-batches itself, with the same result.: eval_packing packing_strategy
-  hp shuffles the records in each epoch.: shuffle_dataset
+  hp tokenizes once on all cores, caches the tokens by content, and judges each column.: preprocessing_num_workers
   With --nproc N, hp shards with FSDP, and watches for stalled ranks itself.: >
     ignore_bias_buffers ds3_gather_for_generation num_processes num_machines accelerate_config
   Every step is logged to the run's folder, with tokens, memory and a report.: >
@@ -121,6 +122,8 @@ refused:
     loss_weights ld_alpha f_divergence_type=reverse_kl use_weighting alpha delta top_entropy_quantile=1.0
     entropy_coef use_adaptive_entropy off_policy_mask_threshold seq_kd
     multi_objective_aggregation=sum_then_normalize
+  "it is a key of the alignment handbook's scripts, and not of TRL.\nName the data with dataset_name or datasets, and its split with dataset_train_split.": >
+    dataset_mixer dataset_mixture dataset_splits dataset_configs
   "hp keeps a long record's start.\nRemove it.": truncation_mode=keep_start
   "hp trains the model as its own files describe it.\nRemove it, or change a copy of the model.": >
     model_init_kwargs.* teacher_model_init_kwargs.* teacher_model_revision=main
@@ -132,6 +135,10 @@ refused:
     generation_batch_size steps_per_generation
 
 lists:
+  # What to say if the file has no other sign of its method than these keys, which several trainers take.
+  doubts:
+    This is taken for DPO. If the file is for KTO or ORPO, change the method.: beta precompute_ref_log_probs max_prompt_length
+    This is taken for GRPO. RLOO takes the same keys, and hp does not have its loss.: reward_funcs num_generations
   # The first method of which the file has a key.
   methods:
     distill: teacher_model_name_or_path
