@@ -213,6 +213,27 @@ CASES = [
     ),
     (TRL, "{reward_funcs: [r.f], shuffle_dataset: false}", {"data.shuffle": False}),
     (TRL, "{shuffle_dataset: false}", {"data.shuffle": None}),
+    (
+        AXOLOTL,
+        "{rl: grpo, rl_beta: 0.04, micro_batch_size: 8, trl: {reward_funcs: [a.f]}}",
+        {"grpo.beta": 0.04},
+    ),
+    (AXOLOTL, "{max_steps: 4000}", {"lr_scheduler.warmup_steps": 100, "lr_scheduler.warmup_ratio": None}),
+    (AXOLOTL, "{max_steps: 3000}", {"lr_scheduler.warmup_steps": None, "lr_scheduler.warmup_ratio": 0.03}),
+    (AXOLOTL, "{dp_shard_size: 4, context_parallel_size: 2}", {"fsdp_config.dp_shard_size": 8}),
+    (
+        FACTORY,
+        "{use_muon: true, pure_bf16: true}",
+        {"optimizer.name": "muon", "training.master_weights": None},
+    ),
+    (TRL, "{packing: true, packing_strategy: wrapped}", {"data.too_long": "auto"}),
+    (TRL, "{dataset_text_field: body}", {"data.columns": {"text": "body"}, "data.too_long": "cut"}),
+    (TRL, "{reward_funcs: [r.f], num_iterations: 2, warmup_steps: 10}", {"lr_scheduler.warmup_steps": 5}),
+    (
+        TRL,
+        "{teacher_model_name_or_path: t, lmbda: 0, max_length: 99}",
+        {"distill.beta": 0.5, "distill.temperature": 0.9, "optimizer.lr": 2e-5, "data.max_seq_len": 99},
+    ),
     (AXOLOTL, "{rl: simpo}", {"preference.sft_weight": 1, "preference.beta": 0.1}),
     (
         AXOLOTL,
@@ -289,6 +310,9 @@ def test_settings_and_the_tools_defaults_are_carried_over(base, more, want):
         ),
         (AXOLOTL, "{adapter: lora, lora_r: 4, unfrozen_parameters: [.+norm.+]}", "lora_modules_to_save"),
         (FACTORY, "{lora_target: lm_head}", "needs a linear layer"),
+        (TRL, "{load_in_4bit: true}", "4-bit weights do not train"),
+        (TRL, "{loss_type: simpo, label_smoothing: 0.2}", "no label smoothing"),
+        (TRL, "{teacher_model_name_or_path: t, seq_kd: false}", "lmbda=0.5.*not on a mixture"),
         (TRL, "{dataset_splits: [a]}", "alignment handbook"),
         (TRL, "{loss_type: [sigmoid, hinge]}", "one at a time"),
         (TRL, "{reward_funcs: [r.f], top_k: 20, scale_rewards: batch}", "scale_rewards.*top_k"),
@@ -310,10 +334,17 @@ def test_what_would_change_the_result_is_refused(base, more, said):
         (TRL, "{beta: 0.05, max_prompt_length: 9}", "KTO or ORPO"),
         (TRL, "{reward_funcs: [r.f], num_generations: 4}", "RLOO"),
         (TRL, "", "hp-vlm-sft"),
+        (TRL, "{beta: 0.1}", "plain string as it is"),
+        (TRL, "{beta: 0.1, router_aux_loss_coef: 0.01}", "router_aux_loss_coef: For a mixture of experts"),
+        (TRL, "{dataset_text_field: text}", "set data.columns.text=text"),
+        (AXOLOTL, "{tensor_parallel_size: 2, context_parallel_size: 2}", "train hp.yaml --nproc 4"),
+        (AXOLOTL, "{adapter: lora, lora_r: 4, load_in_4bit: true}", "only for `adapter: qlora`"),
+        (FACTORY, "{add_special_tokens: <a>}", "the whole embedding and head"),
     ],
 )
 def test_what_will_differ_gets_a_comment(base, more, said):
-    assert said in converted(base, more)[1]
+    text = converted(base, more)[1]
+    assert said in text and "# What will differ:" in text
 
 
 def test_a_mapped_answer_wins_over_a_column_with_a_more_usual_name(folder):
@@ -354,6 +385,18 @@ def test_a_batch_of_packed_rows_is_converted_by_the_tokens_of_the_data(folder):
 def test_trl_learns_only_the_completion_of_such_a_file(folder):
     (folder / "d.jsonl").write_text('{"prompt": "a", "completion": "b"}')
     assert converted(TRL, "dataset_name: d.jsonl")[0]["data.train_on"] == "assistant"
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"instruction": "a", "output": "b", "text": "c"}, {"text": "text"}),
+        ({"prompt": "a", "completion": "b", "text": "c"}, None),
+    ],
+)
+def test_trl_learns_the_text_of_a_record_without_a_prompt(row, columns, folder):
+    (folder / "d.jsonl").write_text(json.dumps(row))
+    assert converted(TRL, "dataset_name: d.jsonl")[0].get("data.columns") == columns
 
 
 @pytest.mark.parametrize("tool", ["llama_factory", "axolotl", "trl"])

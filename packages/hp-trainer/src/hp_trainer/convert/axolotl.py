@@ -11,6 +11,7 @@ from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.data_sets import DataSet, as_loaded, check_turns, set_sources
 from hp_trainer.convert.rules import continue_adapter, set_beta, train_embeddings_whole
 
+_LONGEST_WARMUP = 100
 _WORDING = (
     "hp writes each record in the model's own chat template, whose wording may differ. For a base model "
     "that has none, set model.chat_template=chatml."
@@ -50,13 +51,29 @@ def apply_rules(c: Conversion) -> None:
     for name in ("base_model_config", "tokenizer_config"):
         if c.raw(name) == c.raw("base_model"):
             c.skip("They repeat base_model.", name)
-    set_beta(c, "trl.beta")
+    set_beta(c, "rl_beta" if c.method == "grpo" and not c.has("trl.beta") else "trl.beta")
+    if c.method == "grpo" and not c.has("trl.max_completion_length"):
+        c.note("A completion has at most 512 tokens; generation.max_new_tokens changes that.")
+    if not (c.has("warmup_steps") or c.has("warmup_ratio") or c.raw("lr_scheduler") == "constant"):
+        _default_warmup(c)
+    if (shards := c.get("dp_shard_size", int)) and isinstance(split := c.value("accelerator.cp_size"), int):
+        # hp's FSDP group counts the CP ranks too.
+        c.set("fsdp_config.dp_shard_size", shards * split, "dp_shard_size")
     if "lora" in c.facts:
         _adapter(c)
     _frozen(c)
 
 
+def _default_warmup(c: Conversion) -> None:
+    if (c.get("max_steps", int) or 0) * c.raw("warmup_ratio") > _LONGEST_WARMUP:
+        c.set("lr_scheduler.warmup_steps", _LONGEST_WARMUP)
+    elif not c.has("max_steps"):
+        c.note(f"Axolotl's default warm-up has at most {_LONGEST_WARMUP} steps, and hp's has no limit.")
+
+
 def _adapter(c: Conversion) -> None:
+    if c.raw("adapter") == "lora" and c.get("load_in_4bit", bool):
+        c.note("hp quantizes the model, which Axolotl does only for `adapter: qlora`.", "load_in_4bit")
     if c.get("lora_target_linear", bool):
         train_embeddings_whole(c)
         c.settings.pop("lora.targets", None)

@@ -28,7 +28,7 @@ class Conversion:
     """A name of transformers' TrainingArguments stands for the tool's own spelling of it.
 
     Attributes:
-        facts: What holds of the run beside its method: `lora` or `full`, `vlm`, `quantized`, and
+        facts: What holds of the run beside its method: `lora` or `full`, `vlm`, `quantized`, `gkd`, and
             `text` or `conversations` if a source has those.
         settings: The hp config so far, by dotted key.
         notes: What will differ, each with the keys that it is about.
@@ -67,7 +67,7 @@ class Conversion:
         name, defaults = self._spelled(name), self.table.defaults
         if self.given.get(name) is not None:
             return self.given[name]
-        kinds = (self.method, *sorted(self.facts), "all")
+        kinds = (*sorted(self.facts), self.method, "all")
         return next((defaults[kind][name] for kind in kinds if name in defaults.get(kind, ())), None)
 
     def get(self, name: str, kind: type[T]) -> T | None:

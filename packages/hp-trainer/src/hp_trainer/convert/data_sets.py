@@ -5,8 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hp_trainer.convert.conversion import Conversion
+
+if TYPE_CHECKING:
+    from hp_data import Record
 
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _FILE = re.compile(r".*\.(jsonl?|[ct]sv|parquet|arrow|txt|gz|zst)")
@@ -164,13 +168,12 @@ def is_on_this_machine(address: str) -> bool:
     return Path(address.partition("?")[0]).exists()
 
 
-def first_shape(c: Conversion) -> str | None:
-    """Return the shape of the first source's first record, if that is on this machine."""
-    address = next(iter(addresses(c)), None)
-    if not address or not is_on_this_machine(address):
+def first_record(sets: Sequence[DataSet]) -> "Record | None":
+    """Return the first source's first record, if that is on this machine and hp finds its shape."""
+    if not sets or not is_on_this_machine(sets[0].address):
         return None
     from hp_data import DataError, read_records
 
     with suppress(DataError, StopIteration):
-        return next(read_records(address, to_learn=False)).shape
+        return next(read_records(sets[0].address, to_learn=False))
     return None

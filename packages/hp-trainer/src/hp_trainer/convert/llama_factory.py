@@ -42,6 +42,13 @@ def apply_rules(c: Conversion) -> None:
     _template(c)
     _adapter(c)
     _frozen(c)
+    if "lora" in c.facts and c.value("model.new_tokens") and not c.has("additional_target"):
+        c.note(
+            "hp trains the new tokens' rows, and LLaMA-Factory the whole embedding and head. For that, set "
+            "lora.also_train=[embed_tokens,lm_head].",
+            "add_tokens",
+            "add_special_tokens",
+        )
     if c.method == "kto" and c.raw("pref_ftx"):
         c.refuse("pref_ftx", "hp's KTO has no cross-entropy term.\nRemove it.")
 

@@ -69,7 +69,7 @@ def as_yaml(conversion: Conversion) -> str:
             f"Converted from {conversion.file.name}, a config of {tool}. Save this as hp.yaml, and run:"
         ),
         f"#   {app} data hp.yaml    # shows what would be learned",
-        f"#   {app} train hp.yaml",
+        f"#   {app} train hp.yaml{_ranks_flag(conversion)}",
         f"version: {VERSION}",
     ]
 
@@ -85,13 +85,20 @@ def as_yaml(conversion: Conversion) -> str:
             lines.append(entry(section, ""))
         else:
             lines += ["", f"{section}:", *(entry(f"{section}.{name}", "  ") for name in content)]
-    for title, remarks in (("What will differ", conversion.notes), ("Not needed", conversion.unneeded)):
-        lines += ["", f"# {title}:"] if any(remarks.values()) else []
+    unneeded = {reason: names for reason, names in conversion.unneeded.items() if names}
+    for title, remarks in (("What will differ", conversion.notes), ("Not needed", unneeded)):
+        lines += ["", f"# {title}:"] if remarks else []
         for text, names in remarks.items():
-            if names or remarks is conversion.notes:
-                about = f"{', '.join(dict.fromkeys(names))}: " if names else ""
-                lines += _comment(about + text, "- ")
+            about = f"{', '.join(dict.fromkeys(names))}: " if names else ""
+            lines += _comment(about + text, "- ")
     return "\n".join(lines) + "\n"
+
+
+def _ranks_flag(conversion: Conversion) -> str:
+    """Return the `--nproc` of the fewest ranks that the layout needs, if it needs several."""
+    keys = ("accelerator.tp_size", "accelerator.cp_size", "fsdp_config.dp_shard_size")
+    tp, cp, shards = (int(conversion.value(key) or 1) for key in keys)
+    return f" --nproc {ranks}" if (ranks := tp * max(cp, shards)) > 1 else ""
 
 
 def _comment(text: str, bullet: str = "") -> list[str]:

@@ -1,6 +1,7 @@
 """The mappings that all three tools share, and that need several keys at once."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,15 @@ def set_beta(c: Conversion, name: str) -> None:
         c.set(f"{c.method if c.method in ('grpo', 'distill') else 'preference'}.beta", beta, name)
 
 
+def _updates(c: Conversion) -> int:
+    """Return how many of the tool's steps make one of hp's."""
+    return max(1, int(float(c.value("grpo.updates_per_step") or 1)))
+
+
 def _length(c: Conversion) -> None:
     if (steps := c.get("max_steps", int) or 0) > 0:
-        updates = int(c.value("grpo.updates_per_step") or 1)
-        c.set("training.train_iters", max(1, steps // updates), "max_steps")
-        if updates > 1:
+        c.set("training.train_iters", max(1, steps // _updates(c)), "max_steps")
+        if _updates(c) > 1:
             c.note(
                 "A step of hp holds all updates on its rollouts, and the tool's is one update.", "max_steps"
             )
@@ -62,8 +67,8 @@ def _schedule(c: Conversion) -> None:
     elif steps and steps < 1:
         c.set("lr_scheduler.warmup_ratio", steps, "warmup_steps")
     elif steps or (steps == 0 and not c.has("warmup_ratio")):
-        c.set("lr_scheduler.warmup_steps", int(steps or 0), "warmup_steps")
-    elif ratio is not None:
+        c.set("lr_scheduler.warmup_steps", math.ceil((steps or 0) / _updates(c)), "warmup_steps")
+    elif ratio is not None and not c.value("lr_scheduler.warmup_steps"):
         c.set("lr_scheduler.warmup_ratio", ratio, "warmup_ratio")
     for name in (
         "lr_scheduler_kwargs.min_lr_rate",
@@ -83,6 +88,8 @@ def _optimizer(c: Conversion) -> None:
         first, second = c.get("adam_beta1", float), c.get("adam_beta2", float)
         betas = [0.9 if first is None else first, 0.999 if second is None else second]
         c.set("optimizer.betas", betas, "adam_beta1", "adam_beta2")
+    if c.value("optimizer.name") == "muon" and (masters := c.settings.pop("training.master_weights", None)):
+        c.note("With Muon, hp keeps fp32 master weights, which need no such rounding.", *masters.origins)
     if "lora" in c.facts:
         if ratio := c.get("loraplus_lr_ratio", float):
             c.extend(
@@ -171,13 +178,22 @@ def _deepspeed(c: Conversion) -> None:
 def _lora(c: Conversion) -> None:
     if "lora.rank" in c.settings and not c.value("lora.rank"):
         c.refuse(c.settings["lora.rank"].origins[0], "the adapter has no rank.\nGive it one above 0.")
+    if "lora" not in c.facts and c.value("model.quantization") == "nf4":
+        c.refuse(
+            c.settings["model.quantization"].origins[0],
+            "4-bit weights do not train.\nAdd a LoRA adapter, or remove it.",
+        )
     train_embeddings_whole(c)
     if c.value("lora.targets") == [] and c.value("lora.also_train"):
         c.refuse(c.settings["lora.targets"].origins[0], "hp needs a linear layer to adapt.\nAdd one.")
     if "lora" in c.facts and c.names("lora_target_parameters"):
         if all("experts" in name for name in c.names("lora_target_parameters")):
             c.set("lora.experts", True, "lora_target_parameters")
-            c.note("hp adapts all stacked experts, in every layer.", "lora_target_parameters")
+            c.note(
+                "hp adapts all stacked experts in every layer. It also adapts lora.targets, "
+                "which by default are all linear layers.",
+                "lora_target_parameters",
+            )
         else:
             c.refuse(
                 "lora_target_parameters",

@@ -43,7 +43,7 @@ class Table(Section):
     Attributes:
         sections: Keys whose mappings are read as dotted keys.
         spellings: The tool's own names for keys of transformers' TrainingArguments.
-        defaults: The tool's defaults, for `all` runs or for those of one method.
+        defaults: The tool's defaults, for `all` runs, for one method or for one fact. The last wins.
         rules: The keys that the tool's module or `rules.py` reads.
         unneeded: The reason why hp does not need these keys. Here and below, a name may hold a `*`.
         differs: What will differ, if one of these keys is switched on.

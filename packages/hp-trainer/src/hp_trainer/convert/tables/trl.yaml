@@ -19,6 +19,7 @@ defaults:
   kto: {train_sampling_strategy: sequential}
   grpo: {epsilon: 0.2}
   distill: {beta: 1.0, lmbda: 1}
+  gkd: {beta: 0.5, lmbda: 0.5, temperature: 0.9, max_new_tokens: 128, learning_rate: 2e-5}
 
 keys:
   use_peft: {values: {"true": {fact: lora}, "false": {}}}
@@ -45,7 +46,7 @@ keys:
   lora_target_modules: {to: lora.targets, kind: names, when: lora, values: {all-linear: {}}}
   lora_modules_to_save: {to: lora.also_train, kind: names, when: lora}
   use_rslora: {to: lora.use_rslora, when: lora}
-  max_length: {to: data.max_seq_len, when: sft dpo ipo simpo orpo kto}
+  max_length: {to: data.max_seq_len, when: sft dpo ipo simpo orpo kto gkd}
   max_prompt_length: {to: data.max_seq_len, when: grpo, note: "A longer prompt is dropped, and not cut."}
   router_aux_loss_coef:
     to: loss.moe_balance_weight
@@ -84,7 +85,7 @@ keys:
 
 rules: >
   dataset_name dataset_config dataset_train_split dataset_test_split datasets test_split_size dataset_text_field
-  assistant_only_loss completion_only_loss packing beta max_seq_length lora_target_parameters reward_funcs
+  assistant_only_loss completion_only_loss packing packing_strategy beta max_seq_length lora_target_parameters reward_funcs
   importance_sampling_level scale_rewards
 
 unneeded:
@@ -94,7 +95,7 @@ unneeded:
     teacher_model_init_kwargs.attn_implementation use_logits_to_keep is_encoder_decoder
   hp keeps fp32 master weights, and training.precision says what it computes in.: >
     dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype teacher_model_init_kwargs.dtype
-  hp sizes its micro-batches itself, with the same result.: eval_packing packing_strategy
+  hp sizes its micro-batches itself, with the same result.: eval_packing
   hp tokenizes once on all cores, caches the tokens by content, and judges each column.: preprocessing_num_workers
   With --nproc N, hp shards with FSDP, and watches for stalled ranks itself.: >
     ignore_bias_buffers ds3_gather_for_generation num_processes num_machines accelerate_config
