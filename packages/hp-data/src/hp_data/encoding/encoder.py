@@ -141,6 +141,12 @@ class Encoder:
         ids, ((first, end),) = self._locate(rendering)
         return str(self._tokenizer.decode(ids[first : end - 1]))
 
+    def reply_text(self, record: Record) -> str:
+        """Return what the template writes for the record's answer, without the end token."""
+        if record.answer is None:
+            raise RecordError("the record has no answer.\nEnd it with the assistant's turn.")
+        return self._finder.reply(record)
+
     def _token_ids(self, prompt: tuple[int, ...], completion: tuple[int, ...]) -> Encoded:
         ids, limit = np.array(prompt + completion, np.int32), self._config.max_seq_len
         if self._config.media and not self._config.media.feature_tokens.isdisjoint(prompt + completion):

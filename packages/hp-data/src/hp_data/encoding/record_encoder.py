@@ -108,6 +108,14 @@ class RecordEncoder:
         """Return the record's own answer, without reasoning. Its calls are as the template writes them."""
         return self._encoder.answer(record)
 
+    def reply_text(self, record: Record) -> str:
+        """Return what a model that had learned the record's answer would generate, without the end token.
+
+        That is its reasoning, content and calls with the template's markup, from the end of the served
+        prompt. An answer that the template cannot write raises RecordError.
+        """
+        return self._encoder.reply_text(record)
+
     def _encode(self, record: Record) -> Encoded:
         with self._forgetting_files():
             return self._encoder(record)

@@ -125,6 +125,12 @@ class TurnFinder:
                 self._unmask(rendering, real, real_chat[: rendering.turns])
         return found[::-1]
 
+    def reply(self, record: Record) -> str:
+        """Return what the template writes for the last turn, between its prompt and its end token."""
+        rendering = self.renderings(record, [len(record.prompt)], to_the_end=False)[-1]
+        said = (rendering.text + rendering.closing)[rendering.spans[0].start : rendering.spans[0].end]
+        return said[: [*self._end_tokens.finditer(said)][-1].start()]
+
     def _check_turns(self, render: Renderer, chat: Chat, *, to_the_end: bool) -> tuple[set[int], set[int]]:
         """Refuse what the template drops, unless a splice can restore it.
 
