@@ -111,6 +111,8 @@ class Record:
     # The row as it was read. Only records that are read to be answered have it.
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     rejected: "Record | None" = None  # in a preference pair, the same with the worse answer
+    # The start of the answer, which the model continues. It follows `prompt`, and is not in `messages`.
+    prefill: str = ""
 
     @property
     def system(self) -> str | None:
