@@ -1,15 +1,19 @@
 """What `chat`, `eval` and a GGUF export are pointed at: a run, a model or an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.run.folder.files import RunFolder
+
+# These keys of `data` choose or decode the records of the training's own files, and say nothing of another.
+_ABOUT_THE_FILE = ("max_records", "encoding", "sheet", "text_unit", "on_error")
 
 
 @dataclass(frozen=True)
@@ -19,23 +23,42 @@ class Target:
     model: str
     config: Config
     run: RunFolder | None
+    asked: frozenset[str]  # the dotted keys that the command line set
 
     @classmethod
-    def open(cls, name: str, settings: Sequence[str], schema: type[Config]) -> "Target":
+    def open(
+        cls, name: str, settings: Sequence[str], schema: type[Config], other_data: bool = False
+    ) -> "Target":
+        """Open `name` with the command line's KEY=VALUEs. `other_data` says that --data names a file."""
         if stray := next((setting for setting in settings if "=" not in setting), None):
             raise InputError(
                 f"{stray!r} is not KEY=VALUE.\nPut a message after --prompt, a file after --data."
             )
         overrides = [parse_override(setting, schema) for setting in settings]
+        asked = frozenset(_dotted_keys(overrides))
         if not is_run(folder := RunFolder(Path(name))):
             content = {"model": {"name_or_path": name}, "data": {"source": NO_SOURCE}}
-            return cls(name, validate(content, overrides, schema), None)
+            return cls(name, validate(content, overrides, schema), None, asked)
         if not (folder.model / "config.json").is_file():
             raise InputError(
                 f"{name} has no exported model yet.\nFinish the run, or `export` it and name that."
             )
-        config = validate(read_saved(folder.config, schema), overrides, schema)
-        return cls(str(folder.model), _with_system_prompt(config, folder), folder)
+        saved = read_saved(folder.config, schema)
+        if other_data and isinstance(data := saved.get("data"), dict):
+            saved["data"] = {key: value for key, value in data.items() if key not in _ABOUT_THE_FILE}
+        config = validate(saved, overrides, schema)
+        return cls(str(folder.model), _with_system_prompt(config, folder), folder, asked)
+
+
+def _dotted_keys(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
+    """Yield each key, the keys in a mapping that it is set to, and those that hold it, but no section."""
+    for key, value in settings:
+        parts = key.split(".")
+        yield from (".".join(parts[:count]) for count in range(2, len(parts)))
+        if len(parts) > 1 or not isinstance(value, dict):
+            yield key
+        if isinstance(value, dict):
+            yield from _dotted_keys((f"{key}.{inner}", item) for inner, item in value.items())
 
 
 def _with_system_prompt(config: Config, run: RunFolder) -> Config:
