@@ -1,29 +1,24 @@
 """The built-in scoring functions. Each gives 0 to 1, or None where a reference lacks what it compares.
 
-A completion is a string or a list of turns. Reasoning that ends with `</think>` is not scored.
+A completion is a string or a list of turns. Reasoning in `<think>` tags is not scored, and an answer whose
+reasoning never ends scores 0.
 """
 
-import json
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from decimal import Decimal
 from statistics import fmean
 from typing import Any
 
-from hp_sampling.scoring.tool_calls import find_tool_calls
+from hp_sampling.scoring.answers import Answer, Answers, References, Scores, is_unfinished, text_of
+from hp_sampling.scoring.choice import suitable_metrics as suitable_metrics
+from hp_sampling.scoring.json_values import NOT_JSON, parse_fenced_json, parse_json, same_json
+from hp_sampling.scoring.labels import normal_label
+from hp_sampling.scoring.numbers import has_number, same_number
+from hp_sampling.scoring.tool_calls import Call, attempted_calls, find_tool_calls
 
-Answer = str | Sequence[Mapping[str, Any]]
-Answers = Sequence[Answer]
-References = Sequence[Answer | None]
-Scores = list[float | None]
+Tools = Sequence[Mapping[str, Any]]  # a record's tool schemas
 
-# A hyphen after a word or a number is no sign, and commas group digits in threes.
-_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
-_FINAL_NUMBER = re.compile(rf"(?:\A|####|\\boxed\{{|(?i:answer)(?: is)?:?)\s*\$?{_NUMBER.pattern}[}}$.%]*\Z")
-_NOT_JSON = object()
 _CHRF_ORDER, _CHRF_BETA = 6, 2
-_MOST_WORDS_IN_A_LABEL, _MOST_OF_THEM = 5, 0.8
 
 
 def exact_match(completions: Answers, references: References, **_: Any) -> Scores:
@@ -31,14 +26,19 @@ def exact_match(completions: Answers, references: References, **_: Any) -> Score
     return _compare(str.__eq__, completions, references)
 
 
+def accuracy(completions: Answers, references: References, **_: Any) -> Scores:
+    """Score 1 for the reference's label, whatever its letter case, closing punctuation or quotes."""
+    return _compare(lambda one, other: normal_label(one) == normal_label(other), completions, references)
+
+
 def json_valid(completions: Answers, **_: Any) -> Scores:
     """Score 1 for an answer that is JSON, with nothing around it."""
-    return [float(_parsed(_text(completion)) is not _NOT_JSON) for completion in completions]
+    return [float(parse_json(text_of(completion)) is not NOT_JSON) for completion in completions]
 
 
 def json_match(completions: Answers, references: References, **_: Any) -> Scores:
-    """Score 1 for an answer that equals its reference when both are parsed as JSON."""
-    return _compare_json(_same, completions, references)
+    """Score 1 for an answer that equals its reference when both are parsed as JSON, also from a fence."""
+    return _compare_json(same_json, completions, references)
 
 
 def json_fields(completions: Answers, references: References, **_: Any) -> Scores:
@@ -46,29 +46,62 @@ def json_fields(completions: Answers, references: References, **_: Any) -> Score
 
     def share(answer: Any, reference: Any) -> float:
         if not (isinstance(answer, dict) and isinstance(reference, dict) and reference):
-            return _same(answer, reference)
-        return fmean(key in answer and _same(answer[key], value) for key, value in reference.items())
+            return same_json(answer, reference)
+        return _equal_fields(answer, reference) / len(reference)
 
     return _compare_json(share, completions, references)
 
 
 def number_match(completions: Answers, references: References, **_: Any) -> Scores:
-    """Score 1 for an answer whose last number equals the reference's last number."""
-
-    def equal(answer: str, reference: str) -> bool | None:
-        return None if (wanted := _last_number(reference)) is None else _last_number(answer) == wanted
-
-    return _compare(equal, completions, references)
+    """Score 1 for an answer that is mathematically equal to its reference. A marked answer counts first."""
+    return _compare(same_number, completions, references, has_number)
 
 
 def tool_call_match(completions: Answers, references: References, **_: Any) -> Scores:
-    """Score 1 for an answer with the reference's calls in any order, or without calls if that has none."""
+    """Score 1 for an answer with the reference's calls in any order, or for text if that has none."""
+    shares = _compare_calls(same_json, completions, references)
+    return [share and float(share == 1) for share in shares]
 
-    def equal(answer: str, reference: str) -> bool:
-        made, wanted = (Counter(_canonical(list(c)) for c in find_tool_calls(t)) for t in (answer, reference))
-        return made == wanted
 
-    return _compare(equal, completions, references)
+def tool_name_match(completions: Answers, references: References, **_: Any) -> Scores:
+    """Score 1 for an answer that calls the reference's functions, whatever the arguments."""
+    shares = _compare_calls(lambda *_: 1, completions, references)
+    return [share and float(share == 1) for share in shares]
+
+
+def tool_arguments_match(completions: Answers, references: References, **_: Any) -> Scores:
+    """Score the share of right arguments, averaged over the calls. Missing and extra ones are wrong."""
+
+    def share(made: Any, wanted: Any) -> float:
+        if not (isinstance(made, dict) and isinstance(wanted, dict) and wanted):
+            return same_json(made, wanted)
+        return _equal_fields(made, wanted) / len(made.keys() | wanted.keys())
+
+    return _compare_calls(share, completions, references)
+
+
+def tool_call_valid(
+    completions: Answers,
+    references: References | None = None,
+    tools: Sequence[Tools | None] | None = None,
+    **_: Any,
+) -> Scores:
+    """Score 1 for calls that all parse, and that name the record's tools with their required arguments.
+
+    An answer without a call scores 1 only if it is text, and so is its reference.
+    """
+
+    def valid(completion: Answer, reference: Answer | None, schemas: Tools | None) -> bool:
+        answer, wanted = text_of(completion), text_of(reference or "")
+        if is_unfinished(answer, wanted):
+            return False
+        if calls := attempted_calls(answer):
+            return all(call and _fits(call, schemas) for call in calls)
+        return bool(answer and wanted and not attempted_calls(wanted))
+
+    nothing = [None] * len(completions)
+    records = zip(completions, references or nothing, tools or nothing, strict=True)
+    return [float(valid(*record)) for record in records]
 
 
 def chrf(completions: Answers, references: References, **_: Any) -> Scores:
@@ -78,76 +111,99 @@ def chrf(completions: Answers, references: References, **_: Any) -> Scores:
 
 BUILT_IN: dict[str, Callable[..., Scores]] = {
     function.__name__: function
-    for function in (exact_match, json_valid, json_match, json_fields, number_match, tool_call_match, chrf)
+    for function in (
+        exact_match,
+        accuracy,
+        json_valid,
+        json_match,
+        json_fields,
+        number_match,
+        tool_call_match,
+        tool_name_match,
+        tool_arguments_match,
+        tool_call_valid,
+        chrf,
+    )
 }
 
 
-def suitable_metrics(references: Sequence[Answer]) -> tuple[str, list[str]]:
-    """Return the kind of most references, in words, and the names of the built-in functions that suit it."""
-    texts = [_text(reference) for reference in references]
-
-    def most(holds: Callable[[str], object]) -> bool:
-        return sum(bool(holds(text)) for text in texts) >= _MOST_OF_THEM * len(texts)
-
-    calls = sum(bool(find_tool_calls(text)) for text in texts)
-    if calls:
-        return "tool calls", ["tool_call_match"] if calls == len(texts) else ["tool_call_match", "chrf"]
-    if most(lambda text: isinstance(_parsed(text), dict | list)):
-        return "JSON", ["json_match", "json_fields", "json_valid"]
-    if most(_FINAL_NUMBER.search):
-        return "numbers", ["number_match"]
-    if most(lambda text: len(text.split()) <= _MOST_WORDS_IN_A_LABEL and len(text) <= 40):
-        return "short labels", ["exact_match"]
-    return "prose", ["chrf"]
-
-
-def _text(answer: Answer) -> str:
-    if not isinstance(answer, str):
-        calls = (json.dumps(call) for call in answer[-1].get("tool_calls") or ())
-        answer = "\n".join([answer[-1].get("content") or "", *calls])
-    return answer.rpartition("</think>")[2].strip()
+def can_score(name: str, reference: Answer | None) -> bool:
+    """Return whether the built-in function of this name gives a score, and not None, with this reference."""
+    return BUILT_IN[name](completions=[""], references=[reference]) != [None]
 
 
 def _compare(
-    score: Callable[[str, str], float | None], completions: Answers, references: References
+    score: Callable[[str, str], float],
+    completions: Answers,
+    references: References,
+    judges: Callable[[str], bool] = lambda _: True,
 ) -> Scores:
-    pairs = zip(completions, references, strict=True)
-    scores = (None if wanted is None else score(_text(given), _text(wanted)) for given, wanted in pairs)
-    return [None if one is None else float(one) for one in scores]
+    def compare(completion: Answer, reference: Answer | None) -> float | None:
+        if reference is None or not judges(wanted := text_of(reference)):
+            return None
+        answer = text_of(completion)
+        if is_unfinished(answer, wanted) or (wanted and not answer):
+            return 0.0
+        return float(score(answer, wanted))
+
+    return [compare(*pair) for pair in zip(completions, references, strict=True)]
 
 
 def _compare_json(score: Callable[[Any, Any], float], completions: Answers, references: References) -> Scores:
-    def parsed(answer: str, reference: str) -> float | None:
-        if (wanted := _parsed(reference)) is _NOT_JSON:
-            return None
-        return 0 if (given := _parsed(answer)) is _NOT_JSON else score(given, wanted)
-
-    return _compare(parsed, completions, references)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity, which are not JSON.
-    except (ValueError, RecursionError):
-        return _NOT_JSON
+    return _compare(
+        lambda answer, reference: score(parse_fenced_json(answer), parse_fenced_json(reference)),
+        completions,
+        references,
+        lambda reference: parse_fenced_json(reference) is not NOT_JSON,
+    )
 
 
-def _same(first: Any, second: Any) -> bool:
-    return _canonical(first) == _canonical(second)
+def _compare_calls(
+    score: Callable[[Any, Any], float], completions: Answers, references: References
+) -> Scores:
+    """Pair calls of one name, the best first, and average the `score` of their arguments over all calls."""
+
+    def paired(answer: str, reference: str) -> float:
+        made, wanted = attempted_calls(answer), find_tool_calls(reference)
+        if not wanted:
+            return bool(answer) and not made
+        pairs = [
+            (score(call[1], arguments), one, other)
+            for one, call in enumerate(made)
+            for other, (name, arguments) in enumerate(wanted)
+            if call and call[0] == name
+        ]
+        taken: dict[int, float] = {}
+        answered = set()
+        for value, one, other in sorted(pairs, key=lambda pair: -pair[0]):
+            if one not in taken and other not in answered:
+                taken[one] = value
+                answered.add(other)
+        return sum(taken.values()) / max(len(made), len(wanted))
+
+    # A call that cannot be read in the reference must not pass for "no call".
+    return _compare(paired, completions, references, lambda reference: all(attempted_calls(reference)))
 
 
-def _canonical(value: Any) -> object:
-    """Return a hashable form in which 1 equals 1.0 and, unlike in Python, not true."""
-    if isinstance(value, dict):
-        return frozenset((key, _canonical(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(_canonical, value))
-    return str(value).encode() if isinstance(value, bool) else value
+def _equal_fields(answer: Mapping[str, Any], reference: Mapping[str, Any]) -> int:
+    return sum(key in answer and same_json(answer[key], value) for key, value in reference.items())
 
 
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("-$", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def _fits(call: Call, schemas: Tools | None) -> bool:
+    name, arguments = call
+    if not isinstance(arguments, dict):
+        return False
+    functions = (schema.get("function", schema) for schema in schemas or ())
+    return not schemas or any(
+        function.get("name") == name and all(key in arguments for key in _required(function))
+        for function in functions
+    )
+
+
+def _required(function: Mapping[str, Any]) -> list[str]:
+    parameters = function.get("parameters")
+    required = parameters.get("required") if isinstance(parameters, Mapping) else None
+    return required if isinstance(required, list) else []
 
 
 def _chrf(answer: str, reference: str) -> float:
