@@ -7,6 +7,16 @@ from hp_data.templates.rendering import Renderer, mark
 _PRELUDE = Path(__file__).with_name("hermes.jinja").read_text(encoding="utf-8")
 # The empty expression ends the prelude's trimming, which would eat the template's first spaces.
 _SEAM = "{%- set tools = none -%}\n{{ '' }}"
+# Each pair renders the same text.
+_FOR_LLAMA_CPP = {
+    # Stored templates may call `dict`, which llama.cpp's Jinja lacks.
+    "dict(turn.fields, role=turn.role, content=turn.text)": (
+        "{'role': turn.role, 'content': turn.text, 'reasoning_content': turn.fields['reasoning_content']} "
+        "if turn.fields else {'role': turn.role, 'content': turn.text}"
+    ),
+    # llama.cpp knows DeepSeek R1's template by this text, and would look for calls in that model's own form.
+    "{{'<｜Assistant｜><｜tool▁calls▁begin｜>": "{{ '<｜Assistant｜><｜tool▁calls▁begin｜>",  # noqa: RUF001
+}
 
 
 def with_prelude(render: Renderer, template: str) -> str:
@@ -20,6 +30,16 @@ def with_prelude(render: Renderer, template: str) -> str:
     }
     lines = [f"{{%- set hermes_{name} = {str(value).lower()} -%}}\n" for name, value in settings.items()]
     return "".join(lines) + _PRELUDE + "{{ '' }}" + template
+
+
+def servable_template(template: str) -> str:
+    """Return a template that renders the same text, and whose Hermes-style calls llama.cpp can parse.
+
+    A template without the prelude of `tool_format="hermes"` is returned as it is.
+    """
+    for old, new in _FOR_LLAMA_CPP.items() if _SEAM in template else ():
+        template = template.replace(old, new)
+    return template
 
 
 def without_prelude(template: str) -> str:
