@@ -1,6 +1,6 @@
 """Turns files, tables and records in memory into token samples and packed batches."""
 
-from hp_data.config import DataConfig, Source
+from hp_data.config import READER_VERSION, DataConfig, Source
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset, load_dataset
 from hp_data.dataset.report import Report, Sharing
@@ -20,6 +20,7 @@ from hp_data.templates.tokenizer import adapt_tokenizer
 from hp_data.wording import printable
 
 __all__ = [
+    "READER_VERSION",
     "Attachment",
     "Batch",
     "Corpus",

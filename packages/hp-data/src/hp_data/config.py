@@ -8,6 +8,9 @@ from typing import Any, Literal
 from hp_data.errors import DataError
 from hp_data.schema.media import MediaReader
 
+READER_VERSION = 3  # It is raised whenever a release gives other tokens, or another split, for some data.
+DEFAULT_LENGTH = 8192
+
 
 @dataclass(frozen=True)
 class Source:
@@ -26,7 +29,8 @@ class Source:
 class DataConfig:
     """The settings for tokenizing and ordering records. Most are the `data.*` keys of the same name."""
 
-    max_seq_len: int = 8192
+    max_seq_len: int = DEFAULT_LENGTH
+    limit_is_context: bool = False  # `max_seq_len` is the model's context, and nobody asked for a limit
     too_long: Literal["auto", "cut", "drop", "error"] = "auto"
     on_error: Literal["error", "skip"] = "error"
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
@@ -46,6 +50,18 @@ class DataConfig:
     shuffle: bool = True
     seed: int = 42
     media: MediaReader | None = None  # from hp-data-vlm; without it, a record with media is refused
+    reader_version: int = READER_VERSION  # a resumed run keeps the one that it began with
+
+    @property
+    def old_rules(self) -> bool:
+        """Whether a run from before reader version 3 is resumed, which must get the tokens that it had."""
+        return self.reader_version < 3
+
+    @property
+    def text_piece_len(self) -> int:
+        """The length of the samples into which `too_long=auto` splits plain text that is over the limit."""
+        # Attention's cost grows with the square of the length, and such a text is split in any case.
+        return min(self.max_seq_len, DEFAULT_LENGTH) if self.limit_is_context else self.max_seq_len
 
     def __post_init__(self) -> None:
         for key, value, choices in (

@@ -1,7 +1,7 @@
 """Devices, process start-up, device meshes and the gradient norm."""
 
 from hp_mesh.allocator import keep_freed_memory, release_freed_memory, reusing_freed_memory
-from hp_mesh.cache import cache_root
+from hp_mesh.cache import cache_root, private_cache
 from hp_mesh.context import Axis, MeshContext
 from hp_mesh.devices import Device, choose_device, to_device
 from hp_mesh.errors import MeshError
@@ -23,6 +23,7 @@ __all__ = [
     "gradient_norm",
     "keep_freed_memory",
     "local_part",
+    "private_cache",
     "process_group",
     "release_freed_memory",
     "reusing_freed_memory",

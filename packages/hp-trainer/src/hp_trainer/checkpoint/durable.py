@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")
 
 
-def write_atomically(file: Path, content: str | bytes) -> None:
-    """Replace a file. Where it is a link, the file that it links to stays as it is."""
+def write_atomically(file: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """Replace a file with one of `mode`, less the umask. A file that it links to stays as it is."""
     draft_of(file).unlink(missing_ok=True)
-    with draft_of(file).open("xb") as stream:
+    with open(draft_of(file), "xb", opener=partial(os.open, mode=mode)) as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
         stream.flush()
         os.fsync(stream.fileno())
@@ -39,8 +40,8 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_versioned(file: Path, content: dict[str, Any]) -> None:
-    write_atomically(file, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n")
+def write_versioned(file: Path, content: dict[str, Any], mode: int = 0o666) -> None:
+    write_atomically(file, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n", mode)
 
 
 def read_versioned(file: Path) -> dict[str, Any]:

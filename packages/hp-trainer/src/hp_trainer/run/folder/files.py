@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from hp_models import OutputFolder
 from hp_trainer.checkpoint.durable import draft_of, read_versioned, sync, write_versioned
+from hp_trainer.data.privacy import PRIVATE
 from hp_trainer.run.folder.ownership import ANSWERS, checkpoint_files
 
 _NOTING = threading.Lock()  # A save in the background notes things too.
@@ -26,6 +27,11 @@ class RunFolder:
         )
         self.rollouts = self.path / "rollouts.jsonl"
         self.scores = self.path / "eval" / "scores.json"
+
+    @property
+    def data_mode(self) -> int:
+        """The mode for the run's files that quote its data. Where the run noted none, they are private."""
+        return int(self.noted("data_mode") or PRIVATE)
 
     def answers(self, step: int) -> Path:
         return self.scores.with_name(f"step_{step:06}.jsonl")
