@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from hp_trainer.app import App, Example
-from hp_trainer.config.reading import is_of_another_tool, parse_override, read_file, read_text, validate
+from hp_trainer.config.limits import MAX_LOCAL_RANKS
+from hp_trainer.config.reading import (
+    is_of_another_tool,
+    parse_override,
+    read_file,
+    read_text,
+    validate,
+    without_trust,
+)
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.runtime.launcher import launch
@@ -44,8 +52,11 @@ def add_json_flag(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def config_of(app: App, options: argparse.Namespace) -> Config:
-    """Return the checked config of a file or an example, with the flags and each KEY=VALUE applied."""
+def config_of(app: App, options: argparse.Namespace, *, trusted: bool = False) -> Config:
+    """Return the checked config of a file or an example, with the flags and each KEY=VALUE applied.
+
+    Only a `trusted` file can let a model's code run.
+    """
     files = [setting for setting in options.settings if not _OVERRIDE.match(setting)]
     if len(files) > (0 if options.example else 1):
         raise InputError(
@@ -55,7 +66,7 @@ def config_of(app: App, options: argparse.Namespace) -> Config:
     content = read_file(file) if file else {}
     if is_of_another_tool(content):
         raise InputError(
-            f"{file} is a config of LLaMA-Factory, Axolotl or TRL.\n"
+            f"{file} is a config of another tool.\n"
             f"Convert it: {app.name} init --from {shlex.quote(str(file))} > hp.yaml"
         )
     if options.example:
@@ -63,7 +74,7 @@ def config_of(app: App, options: argparse.Namespace) -> Config:
     flags = {"model.name_or_path": options.model, "data.source": options.data, "output_dir": options.out}
     overrides = [(key, value) for key, value in flags.items() if value is not None]
     overrides += [parse_override(setting, app.schema) for setting in options.settings if setting not in files]
-    return validate(content, overrides, app.schema, file)
+    return validate(content if trusted else without_trust(content), overrides, app.schema, file)
 
 
 def post_training_command(options: argparse.Namespace) -> str:
@@ -83,6 +94,11 @@ def example_of(app: App, name: str) -> Example:
 
 def launch_ranks(app: App, options: argparse.Namespace) -> int | None:
     """Run this command on `--nproc` ranks and return their status, or None if this process is to run it."""
+    if (options.nproc or 1) > MAX_LOCAL_RANKS:
+        raise InputError(
+            f"--nproc {options.nproc} is over the limit of {MAX_LOCAL_RANKS:,}.\n"
+            "Give the number of this machine's devices."
+        )
     parts = (app.algorithm, app.engine)
     this_app = " ".join([app.name, *(getattr(part, "__qualname__", type(part).__name__) for part in parts)])
     if "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -100,14 +116,15 @@ def launch_ranks(app: App, options: argparse.Namespace) -> int | None:
 
 
 def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    if not text.isdecimal() or not 1 <= int(text) <= 10**18:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, within the limit of 10^18")
     return int(text)
 
 
 def size_in_bytes(text: str) -> int:
     """Parse a size such as 80GB. A bare number is in GB."""
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([MGT])(?:I?B)?)?", text.upper())
-    if not found or not (size := int(float(found[1]) * 1024 ** (2 + "MGT".index(found[2] or "G")))):
+    size = float(found[1]) * 1024 ** (2 + "MGT".index(found[2] or "G")) if found else 0
+    if not 1 <= size <= 2**60:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB")
-    return size
+    return int(size)

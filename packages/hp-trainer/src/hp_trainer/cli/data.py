@@ -26,6 +26,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     config, show = config_of(app, options), options.show
     if show is not None and show < 0:
         raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
+    show = show and min(show, sys.maxsize)
     from hp_data import Report
     from hp_trainer.data.dataset import read_data, with_app_choices
     from hp_trainer.telemetry.data_report import prefix_savings, print_report

@@ -7,6 +7,7 @@ Each command is a file with `add_arguments` and `run`, and imports torch only in
 import os
 import re
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -46,17 +47,28 @@ _SECONDS_FOR_THE_CAUSE = 3
 
 def main(app: App, argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    status, has_failed = _outcome(app, list(sys.argv[1:] if argv is None else argv))
+    threads = (one for one in threading.enumerate() if one is not threading.main_thread())
+    # A scoring function that was given up may have left a thread that never ends, and Python would wait.
+    if argv is None and has_failed and any(not one.daemon for one in threads):
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _outcome(app: App, arguments: list[str]) -> tuple[int, bool]:
+    """Return the process's exit status, and whether the command failed, which a rank's status may hide."""
     if not arguments or {"-h", "--help"} & set(arguments):
         command = _COMMANDS.get(arguments[0]) if arguments else None
         text = command_help(app, arguments[0], command) if command else app_help(app, _COMMANDS)
         print(text, file=sys.stdout if arguments else sys.stderr)
-        return 0 if arguments else 2
+        return 0 if arguments else 2, False
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent()
     try:
         with quiet_libraries(), allocator_defaults(), handling(raise_signalled):
-            return hand_over(_run(app, arguments))
+            status = _run(app, arguments)
+            return hand_over(status), status != 0
     except InputError as error:
         status, message = 2, labelled("error", str(error))
     except TrainingError as error:
@@ -67,7 +79,7 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # This happens under `| head`. The flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141, True
     except Exception as error:
         status, message = 1, printable(without_secrets(traceback.format_exc().rstrip()))
         if _LOST_PEER.search(str(error)):
@@ -76,7 +88,7 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
     with claim_failure(status) as first:
         if first:
             print(message, file=sys.stderr, flush=True)
-    return status
+    return status, True
 
 
 def _run(app: App, arguments: list[str]) -> int:

@@ -18,7 +18,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(app: App, options: argparse.Namespace) -> int:
-    config = config_of(app, options)
+    config = config_of(app, options, trusted=True)
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
     if (status := launch_ranks(app, options)) is not None:

@@ -12,6 +12,8 @@ from hp_trainer.config.values import keys_of
 
 Fault = Mapping[str, Any]  # one of pydantic's errors
 Location = tuple[int | str, ...]  # keys and list indices, from the top of the config
+MOST_ERRORS = 30  # in one message
+_FAULTS_READ = 300  # A union gives several for one error.
 _OF_POST_TRAINING = ("method", "preference", "distill", "grpo")
 _IN_THE_ADDRESS = ("split", "subset", "dataset_config", "dataset_train_split", "dataset_test_split")
 _FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
@@ -40,6 +42,12 @@ _ELSEWHERE = {
         "lora.also_train": "additional_target lora_modules_to_save modules_to_save",
         "checkpoint.every_steps": "save_steps",
         "checkpoint.keep": "save_total_limit",
+        "data.system": "system_prompt default_system",
+        "generation.max_new_tokens": "max_completion_length",
+        "grpo.rewards": "reward_funcs",
+        "grpo.group_size": "num_generations",
+        "grpo.updates_per_step": "num_iterations",
+        "grpo.mask_truncated": "mask_truncated_completions",
     }.items()
     for name in names.split()
 }
@@ -52,13 +60,15 @@ def explain_each(
     known = [key for key, *_ in keys_of(schema)]
     # A later version has keys of its own, so nothing else can be judged.
     faults = [fault for fault in error.errors() if fault["loc"] == ("version",)] or error.errors()
+    faults = faults[:_FAULTS_READ]
     by_place: dict[Location, list[Fault]] = {}
     found: list[tuple[Location, str]] = []
     for fault in faults:
         place = _without_union_arms(fault["loc"], known)
         if fault["type"] == "extra_forbidden":
             unknown = (*_without_union_arms(fault["loc"][:-1], known), fault["loc"][-1])
-            found += [(leaf, _unknown(_dotted(leaf), known)) for leaf in _leaves(unknown, fault["input"])]
+            leaves = _leaves(unknown, fault["input"])[: max(0, MOST_ERRORS + 1 - len(found))]
+            found += [(leaf, _unknown(_dotted(leaf)[:200], known)) for leaf in leaves]
         else:
             by_place.setdefault(place, []).append(fault)
     deeper = [*by_place, *(place for place, _ in found)]
@@ -75,8 +85,11 @@ def numbered(messages: list[str], subject: str) -> str:
     """Join several errors into one message."""
     if len(messages := list(dict.fromkeys(messages))) == 1:
         return messages[0]
-    items = (f"{number}. " + text.replace("\n", "\n   ") for number, text in enumerate(messages, 1))
-    return "\n".join([f"{subject} has {len(messages)} errors.", *items])
+    items = (
+        f"{number}. " + text.replace("\n", "\n   ") for number, text in enumerate(messages[:MOST_ERRORS], 1)
+    )
+    count = f"over {MOST_ERRORS}" if len(messages) > MOST_ERRORS else len(messages)
+    return "\n".join([f"{subject} has {count} errors.", *items])
 
 
 def _dotted(place: Location) -> str:
@@ -118,7 +131,7 @@ def _impossible(key: str, faults: list[Fault]) -> str:
         return f"{key} is missing.\n{fix}"
     wanted = ", or ".join(dict.fromkeys(_reason(fault).partition(", unable")[0] for fault in faults))
     wanted = re.sub(r"a valid dictionary or instance of .*", "a section of keys", wanted)
-    return f"{key}={faults[0]['input']!r} is impossible.\nIt {wanted}."
+    return f"{key}={faults[0]['input']!r:.200} is impossible.\nIt {wanted}."
 
 
 def _nearest(unknown: str, known: list[str]) -> str:
@@ -131,4 +144,4 @@ def _nearest(unknown: str, known: list[str]) -> str:
 
     # Some put the section into the name, as in lora_alpha.
     joined = next((key for key in known if key.replace(".", "_") == last and "." in key), None)
-    return _ELSEWHERE.get(last) or joined or max(known, key=likeness)
+    return (_ELSEWHERE[last] if _ELSEWHERE.get(last) in known else joined) or max(known, key=likeness)

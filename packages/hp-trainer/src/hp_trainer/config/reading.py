@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +16,27 @@ from hp_trainer.config.relocation import relocated
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
 from hp_trainer.config.version_1 import GraphV1
-from hp_trainer.errors import InputError, first_line, without_secrets
+from hp_trainer.config.yaml_limits import LimitedLoader, PastLimit, load, read_limited
+from hp_trainer.errors import InputError, without_secrets
 
 ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
 Overrides = dict[str, Any]  # by dotted key
 NO_SOURCE = "-"  # It stands for `data.source` where no data is read.
 _OF_OTHER_TOOLS = {"model_name_or_path", "base_model", "finetuning_type", "dataset_name", "datasets"}
+_OF_SWIFT = {"dataset", "cached_dataset", "tuner_type", "train_type", "rlhf_type", "learning_rate"}
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(LimitedLoader):
     """It reads YAML 1.2, in which `1e-4` is a number and `off` is text, and refuses repeated keys."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} stands twice", problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -63,6 +68,8 @@ def to_yaml(config: Config) -> str:
         )
 
     content = config.model_dump(mode="json", exclude={"graph"} if config.graph == GraphV1() else None)
+    if "max_new_tokens" not in config.generation.model_fields_set and not config.needs.sampling:
+        del content["generation"]["max_new_tokens"]  # Unset, it follows from the references.
     return yaml.dump(cleaned(content), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -88,32 +95,29 @@ def content_of(config: ConfigLike) -> Mapping[str, Any]:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        return relocated(read_text(path.read_bytes(), str(path)), path)
+        return relocated(read_text(read_limited(path), str(path)), path)
     except OSError as error:
         raise InputError(f"the config {path} cannot be read ({error.strerror}).\nCheck the path.") from None
 
 
 def read_saved(path: Path, schema: type[Config]) -> dict[str, Any]:
-    """Read a run's own config for `export` or `chat`, without the sections of another app.
+    """Read a run's own config for `eval`, `chat` or `export`, without the sections of another app."""
+    return without_trust({key: value for key, value in read_file(path).items() if key in schema.model_fields})
 
-    The run may be somebody else's, so only the command line can let a model's code run.
+
+def without_trust(content: dict[str, Any]) -> dict[str, Any]:
+    """Return a config's content without its leave to run a model's code.
+
+    The file may be somebody else's, so every command but `train` takes that from its command line alone.
+    The key holds for a teacher and a reference too.
     """
-    content = {key: value for key, value in read_file(path).items() if key in schema.model_fields}
-    _holder(content, "model.trust_remote_code").pop("trust_remote_code", None)
-    return content
+    if not isinstance(model := content.get("model"), dict):
+        return content
+    return content | {"model": {key: value for key, value in model.items() if key != "trust_remote_code"}}
 
 
 def read_text(text: str | bytes, name: str) -> dict[str, Any]:
-    try:
-        content = yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-            name, cause = f"{name}, line {error.problem_mark.line + 1}", error.problem
-        else:
-            cause = first_line(error)
-        raise InputError(
-            f"{name}: not a valid config ({cause}).\nCorrect it; a data file goes after --data."
-        ) from None
+    content = load(text, name, _Loader, "Correct it; a data file goes after --data.")
     if not isinstance(content, dict | None):
         raise InputError(f"{name} is not a config: it has no sections.\nA data file goes after --data.")
     return content or {}
@@ -128,11 +132,13 @@ def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, A
     takes_text = not re.match(r"\{ *[\w -]+: ", text) if is_column else types.get(key) in (str, Text | None)
     try:
         value = yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, PastLimit) and not takes_text:
+            raise InputError(f"{key}: {error.problem}") from None
         if takes_text or is_column or not text.startswith(("[", "{")) or key == "model.freeze":
             return key, text
         raise InputError(
-            f"{argument}: the value is not valid YAML.\nCheck its brackets and quotes."
+            f"{argument:.200}: the value is not valid YAML.\nCheck its brackets and quotes."
         ) from None
     quoted = isinstance(value, str) and text.startswith(("'", '"'))
     is_address = key.endswith("source") and not text.startswith(("[", "{"))
@@ -180,7 +186,7 @@ def validate(
 
 def line_of(place: Location, file: Path) -> int | None:
     """Return the line on which a key stands in a YAML file, if it does."""
-    node, line = yaml.compose(file.read_bytes(), _Loader), None
+    node, line = _composed(read_limited(file)), None
     for part in place:
         if isinstance(node, yaml.MappingNode):
             key, node = next((pair for pair in node.value if pair[0].value == part), (None, None))
@@ -194,8 +200,16 @@ def line_of(place: Location, file: Path) -> int | None:
     return line
 
 
+@lru_cache(maxsize=1)
+def _composed(text: bytes) -> yaml.Node | None:
+    node: yaml.Node | None = yaml.compose(text, _Loader)
+    return node
+
+
 def is_of_another_tool(content: Mapping[str, Any]) -> bool:
-    """Return whether a file's content looks like a config of LLaMA-Factory, Axolotl or TRL."""
+    """Return whether a file's content looks like a config of a tool that `init --from` converts."""
+    if isinstance(content.get("model"), str):  # as in ms-swift
+        return "data" not in content and bool(content.keys() & _OF_SWIFT)
     return bool(content.keys() & _OF_OTHER_TOOLS) and not content.keys() & {"model", "data"}
 
 
@@ -223,6 +237,11 @@ def _holder(settings: dict[str, Any], key: str) -> dict[str, Any]:
 def overridden(config: Config, overrides: Overrides) -> Config:
     """Return the config with these dotted keys set."""
     return validate(config.model_dump(exclude_unset=True), overrides.items(), type(config))
+
+
+def as_argument(key: str, value: Any) -> str:
+    """Return KEY=VALUE as one word for a shell, which `parse_override` reads back as that value."""
+    return shlex.quote(f"{key}={as_one_line(value)}")
 
 
 def as_arguments(overrides: Overrides) -> list[str]:

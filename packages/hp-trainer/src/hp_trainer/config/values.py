@@ -13,6 +13,12 @@ def _no_truth_value(value: Any) -> Any:
     return value
 
 
+def _not_huge(value: float) -> float:
+    if abs(value) > 10**18:
+        raise ValueError("should be within the limit of 10^18")
+    return value
+
+
 def _regex(pattern: str) -> str:
     try:
         re.compile(pattern)
@@ -28,8 +34,9 @@ _DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 DTYPE = BeforeValidator(lambda value: _DTYPE_NAMES.get(value, value) if isinstance(value, str) else value)
 
 Auto = Literal["auto"]
-Count = Annotated[int, Field(ge=1), NUMBER]
-Whole = Annotated[int, Field(ge=0), NUMBER]
+NOT_HUGE = AfterValidator(_not_huge)  # Such a number still fits 64 bits.
+Count = Annotated[int, Field(ge=1), NUMBER, NOT_HUGE]
+Whole = Annotated[int, Field(ge=0), NUMBER, NOT_HUGE]
 Positive = Annotated[float, Field(gt=0), NUMBER]
 NotNegative = Annotated[float, Field(ge=0), NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), NUMBER]

@@ -6,6 +6,7 @@ import torch
 
 from hp_mesh import Device, World, choose_device
 from hp_monitor import peak_tflops
+from hp_trainer.config.limits import MAX_RANKS
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
 from hp_trainer.runtime.console import counted
@@ -25,6 +26,11 @@ class Machines:
 
     @classmethod
     def meant(cls, config: Config, count: int, memory: int | None) -> "Machines":
+        if count > MAX_RANKS:
+            raise InputError(
+                f"a plan for {count:,} devices is over the limit of {MAX_RANKS:,}.\n"
+                "Lower --devices, or the sizes in accelerator and fsdp_config."
+            )
         kind = config.training.device
         if memory and kind != "cpu":
             name = "NPU" if kind == "npu" else "GPU"

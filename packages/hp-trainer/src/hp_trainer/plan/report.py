@@ -1,6 +1,7 @@
 """`plan`: what fits, and which layout to use."""
 
 import json
+import shlex
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -143,8 +144,8 @@ def _tabulate(candidates: list[Candidate]) -> None:
 
 def _arguments(one: Candidate, machines: Machines) -> str:
     """Return a layout's command-line arguments. torchrun or Slurm starts more ranks than a node holds."""
-    start = [f"--nproc {machines.count}"] if 1 < machines.count <= NODE else []
-    return " ".join([*start, *as_arguments(one.overrides)])
+    start = ["--nproc", str(machines.count)] if 1 < machines.count <= NODE else []
+    return shlex.join([*start, *as_arguments(one.overrides)])
 
 
 def _recommend(best: Candidate, machines: Machines, steps: int) -> None:

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from hp_trainer.config.values import (
     DTYPE,
+    NOT_HUGE,
     NUMBER,
     OFF,
     ONE_OR_MANY,
@@ -31,7 +32,7 @@ class Training(Section):
     """The run's length in steps."""
     train_samples: Count | None = None
     """The run's length in records."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive, NOT_HUGE] | None = None
     """The run's length in passes over the data; 1, if none of the three is set."""
     lr_scheduler_iters: Count | None = None
     """The schedule's length in steps. Unset, the run's."""
@@ -86,7 +87,7 @@ class Training(Section):
     """Release an accelerator's cache every so many steps; 0 is never."""
     empty_cache_before_backward: bool = False
     """Release that cache before each backward pass."""
-    timeout_seconds: Positive = 1800
+    timeout_seconds: Annotated[float, Field(gt=0, le=10**9), NUMBER] = 1800
     """A [stalled run](runs.md#when-something-goes-wrong) ends after so long without progress."""
     callbacks: Annotated[list[Text], ONE_OR_MANY] = []
     """Functions that take an [event](python.md#callbacks), each as `module:name` or, from Python, itself."""
