@@ -23,6 +23,7 @@ ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
 Overrides = dict[str, Any]  # by dotted key
 NO_SOURCE = "-"  # It stands for `data.source` where no data is read.
 _OF_OTHER_TOOLS = {"model_name_or_path", "base_model", "finetuning_type", "dataset_name", "datasets"}
+_TEXTS = (str, str | None, Text | None)
 _OF_SWIFT = {"dataset", "cached_dataset", "tuner_type", "train_type", "rlhf_type", "learning_rate"}
 
 
@@ -129,7 +130,7 @@ def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, A
     types = {known: owner.model_fields[name].annotation for known, owner, name in keys_of(schema)}
     is_column = key.startswith("data.columns.")
     # A pattern has braces too, so a column is a mapping only if it opens on a bare key and its colon.
-    takes_text = not re.match(r"\{ *[\w -]+: ", text) if is_column else types.get(key) in (str, Text | None)
+    takes_text = not re.match(r"\{ *[\w -]+: ", text) if is_column else types.get(key) in _TEXTS
     try:
         value = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
