@@ -3,19 +3,21 @@
 from hp_data.config import READER_VERSION, DataConfig, Source
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset, load_dataset
+from hp_data.dataset.prompts import PromptSet, digests_of
 from hp_data.dataset.report import Report, Sharing
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, PreferenceData, RecordError
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.media import place_media
-from hp_data.parsing.reading import preference_kind, read_records
+from hp_data.parsing.reading import preference_kind, read_records, records_at
 from hp_data.schema.media import Attachment, MediaReader, as_parts
-from hp_data.schema.records import Medium, Message, Origin, Record
+from hp_data.schema.records import Medium, Message, Origin, Record, ToolCall
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import pin_source
 from hp_data.sources.saved import save_records
 from hp_data.templates.dialects import template_messages
+from hp_data.templates.hermes import servable_template
 from hp_data.templates.tokenizer import adapt_tokenizer
 from hp_data.wording import printable
 
@@ -34,6 +36,7 @@ __all__ = [
     "Origin",
     "Packing",
     "PreferenceData",
+    "PromptSet",
     "Record",
     "RecordEncoder",
     "RecordError",
@@ -41,8 +44,10 @@ __all__ = [
     "Sample",
     "Sharing",
     "Source",
+    "ToolCall",
     "adapt_tokenizer",
     "as_parts",
+    "digests_of",
     "fit_together",
     "load_dataset",
     "pack",
@@ -51,6 +56,8 @@ __all__ = [
     "preference_kind",
     "printable",
     "read_records",
+    "records_at",
     "save_records",
+    "servable_template",
     "template_messages",
 ]

@@ -43,9 +43,11 @@ class DataConfig:
     text_unit: Literal["line", "paragraph", "file"] | None = None
     max_records: int | None = None
     system: str | None = None
+    strip_reasoning: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     today: date = field(default_factory=date.today)  # for templates that print the date
     stop_token_ids: tuple[int, ...] = ()  # what generation stops on, beside the tokenizer's end token
+    deduplicate: bool = False
     eval_fraction: float = 0.0
     shuffle: bool = True
     seed: int = 42
@@ -56,6 +58,11 @@ class DataConfig:
     def old_rules(self) -> bool:
         """Whether a run from before reader version 3 is resumed, which must get the tokens that it had."""
         return self.reader_version < 3
+
+    @property
+    def refuses_long_records(self) -> bool:
+        """Whether a record that would lose targets at the limit is a bad one."""
+        return self.too_long == "error" or (self.too_long == "auto" and self.limit_is_context)
 
     @property
     def text_piece_len(self) -> int:

@@ -9,6 +9,7 @@ import os
 import shutil
 import zlib
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_data.config import DataConfig
+from hp_data.dataset.defaults import PromptSettings
 from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError
@@ -31,9 +33,10 @@ from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import LocatedSource, locate
 from hp_data.wording import listed
-from hp_mesh import cache_root
+from hp_mesh import cache_root, private_cache
 
 _LABELS = (Flag.LABELLED_GOOD, Flag.LABELLED_BAD)  # in the order of a pair's samples
+_INDEX = ("records", "lengths", "prompts", "uses")  # the arrays that are checked when an entry is opened
 
 
 class TokenStore:
@@ -54,7 +57,8 @@ class TokenStore:
         self.shapes: dict[str, int] = summary["shapes"]
         self.unused_columns: list[str] = summary["unused_columns"]
         self.end_tokens: list[int] = summary["end_tokens"]
-        self.system_prompt: str | None = summary["system_prompt"]  # if all records have this one
+        self.learned_tokens: list[int] = summary["learned_tokens"]  # the added tokens among the targets
+        self.prompt_settings = PromptSettings(**summary["prompt_settings"])
         self.problems: list[str] = summary["problems"]
         self.off_prompt: str = summary["off_prompt"]
         # For each warning, the number of records that have it and the index of the first.
@@ -64,9 +68,9 @@ class TokenStore:
         arrays = {
             name: _mapped(folder / name, dtype, summary["bytes"][name]) for name, dtype in ARRAYS.items()
         }
-        self.records, self.lengths = arrays["records"], arrays["lengths"]
+        self.records, self.lengths, self.prompts, self.uses = (arrays[name] for name in _INDEX)
         # Tokens and weights are too many to check now; `samples` checks those that it reads.
-        if _checksum(self.records, self.lengths) != summary["checksum"]:
+        if _checksum(arrays[name] for name in _INDEX) != summary["checksum"]:
             raise ValueError(f"{folder} is damaged")
         self._tokens, self._weights = arrays["tokens"], arrays["weights"]
         self._first_sample, self._first_token = _starts(self.records["samples"]), _starts(self.lengths)
@@ -125,7 +129,7 @@ def open_store(
         with suppress(OSError, ValueError):
             return TokenStore(folder, found)
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            private_cache(root.name)
             # Ranks and runs that race wait here for the first.
             with FileLock(folder.with_suffix(".lock")):
                 try:
@@ -157,7 +161,7 @@ def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: Data
         vocabulary: object = tokenizer.backend_tokenizer.to_str()
     else:
         vocabulary = [sorted(tokenizer.get_vocab().items()), tokenizer("a b\n")["input_ids"]]
-    settings = vars(config) | {"eval_fraction": None, "shuffle": None, "seed": None}
+    settings = vars(config) | dict.fromkeys(["eval_fraction", "deduplicate", "shuffle", "seed"])
     if "strftime_now" not in str(tokenizer.chat_template):
         settings["today"] = None
     described = [
@@ -179,9 +183,12 @@ def _write(
     folder: Path, found: LocatedSource, tokenizer: PreTrainedTokenizerBase, config: DataConfig
 ) -> None:
     """Tokenize the source into the files of a cache entry."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    for name in (*ARRAYS, "summary"):
+        (folder / name).touch(0o600)
     shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
-    absent, media, systems = Counter[str](), Counter[tuple[str, int]](), set[str | None]()
+    absent, media, settings = Counter[str](), Counter[tuple[str, int]](), PromptSettings()
+    added, learned = list(tokenizer.added_tokens_decoder), set[int]()
     off_prompt, warnings, remarks, rows = "", dict[str, list[int]](), dict[str, int](), 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
@@ -196,10 +203,12 @@ def _write(
             absent += chunk.absent_columns
             media += chunk.media
             end_tokens |= chunk.end_tokens
-            systems |= chunk.system_prompts if len(systems) < 2 else set()
+            settings.add(chunk.prompt_settings)
             problems += chunk.problems
             off_prompt = off_prompt or chunk.off_prompt
-            largest = int(np.frombuffer(chunk.arrays["tokens"], ARRAYS["tokens"]).max(initial=largest))
+            tokens, weights = (np.frombuffer(chunk.arrays[n], ARRAYS[n]) for n in ("tokens", "weights"))
+            largest = int(tokens.max(initial=largest))
+            learned.update(tokens[(weights > 0) & np.isin(tokens, added)].tolist())
             for warning, row in chunk.warnings:
                 warnings.setdefault(warning, [0, rows + row])[0] += 1
             remarks = {remark: rows + row for remark, row in chunk.remarks.items()} | remarks
@@ -215,12 +224,12 @@ def _write(
                 f"{found.name}: data.columns.{role} asks for {config.columns[role]!r}, which no record has.\n"
                 f"Correct the name. The columns not used are {listed(sorted(unused))}."
             )
-    index = [_mapped(folder / name, ARRAYS[name], sizes[name]) for name in ("records", "lengths")]
     summary = {
         "shapes": shapes,
         "unused_columns": sorted(unused),
         "end_tokens": sorted(end_tokens),
-        "system_prompt": systems.pop() if len(systems) == 1 else None,
+        "learned_tokens": sorted(learned),
+        "prompt_settings": vars(settings),
         "problems": problems,
         "off_prompt": off_prompt,
         "warnings": warnings,
@@ -228,14 +237,14 @@ def _write(
         "largest_token": largest,
         "media": [(*key, count) for key, count in media.items()],
         "bytes": sizes,
-        "checksum": _checksum(*index),
+        "checksum": _checksum(_mapped(folder / name, ARRAYS[name], sizes[name]) for name in _INDEX),
     }
     text = json.dumps(summary).encode()
     (folder / "summary").write_bytes(b"%d\n%s" % (zlib.crc32(text), text))
 
 
-def _checksum(records: NDArray[Any], lengths: NDArray[Any]) -> int:
-    return zlib.crc32(lengths.view(np.uint8).data, zlib.crc32(records.view(np.uint8).data))
+def _checksum(arrays: Iterable[NDArray[Any]]) -> list[int]:
+    return [zlib.crc32(array.view(np.uint8).data) for array in arrays]
 
 
 def _starts(counts: NDArray[Any]) -> NDArray[np.int64]:

@@ -1,18 +1,23 @@
 """Loads the data that a run trains and evaluates on."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig, Source
 from hp_data.dataset.corpus import Corpus, RecordNumbers
-from hp_data.dataset.order import Order, seeded_permutation
+from hp_data.dataset.defaults import PromptSettings
+from hp_data.dataset.order import Order
+from hp_data.dataset.prompts import PromptSet, Use
+from hp_data.dataset.split import hold_out
 from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError
+from hp_data.schema.records import Record
 from hp_data.schema.samples import Sample
-from hp_data.wording import counted
 
 Sources = str | Sequence[Source]
 
@@ -26,7 +31,60 @@ class Dataset:
     records: RecordNumbers  # those of `corpus` that are trained on, in file order
     order: Order
     eval_corpus: Corpus  # `corpus` itself, unless evaluation has its own sources
-    eval_records: RecordNumbers
+    eval_split: RecordNumbers  # all of `eval_corpus` that is for evaluation, in file order
+    trained_before: PromptSet = field(default_factory=PromptSet)  # by the runs that made the model
+
+    @cached_property
+    def trained_prompts(self) -> PromptSet:
+        """The prompts that the model has seen once it is trained on this data."""
+        return PromptSet(self.trained_before.table, self.corpus.prompts_of(self.records)[0])
+
+    @cached_property
+    def overlap(self) -> RecordNumbers:
+        """The records of `eval_split` whose prompt training sees."""
+        return self._with_trained_prompt(Use.MAIN)
+
+    @cached_property
+    def eval_records(self) -> RecordNumbers:
+        """The records that are evaluated: each once, and none of `overlap` unless there are no others."""
+        if self.config.old_rules:  # Such a run's best step was chosen on all of them.
+            return self.eval_split
+        unseen = np.setdiff1d(self.eval_split, self.overlap)
+        return self.eval_corpus.first_of_each(unseen if len(unseen) else self.eval_split, "copy")
+
+    @property
+    def trained_on(self) -> int:
+        """The number of evaluation records whose prompt training sees."""
+        return len(self.overlap)
+
+    @property
+    def held_out(self) -> bool:
+        """Whether training sees the prompt of none of `eval_records`."""
+        return not np.isin(self.eval_records, self.overlap).any()
+
+    def was_trained(self, record: Record) -> bool:
+        """Return whether training sees the prompt of this record's last answer."""
+        return self.trained_prompts.saw(record, self.config)
+
+    def eval_samples(self, record: int) -> list[Sample]:
+        """Return a record's samples to evaluate. If its opening is trained on, only its last answer is."""
+        samples = self.eval_corpus.samples([record])
+        if record not in self._opening_trained:
+            return samples
+        last = samples[-1]
+        return [replace(last, weights=last.weights * (np.arange(len(last)) >= last.last_answer_start))]
+
+    @cached_property
+    def _opening_trained(self) -> set[int]:
+        if self.config.old_rules or not self.held_out:
+            return set()
+        return set(self._with_trained_prompt(Use.EARLIER).tolist())
+
+    def _with_trained_prompt(self, use: Use) -> RecordNumbers:
+        if not len(self.eval_split):
+            return self.eval_split
+        prompts, uses, owners = self.eval_corpus.prompts_of(self.eval_split)
+        return self.eval_split[np.unique(owners[(uses == use) & self.trained_prompts.holds(prompts)])]
 
     @property
     def end_tokens(self) -> list[int]:
@@ -35,9 +93,26 @@ class Dataset:
 
     @property
     def system_prompt(self) -> str | None:
-        """The system prompt that all training records have, if there is one."""
-        prompts = {store.system_prompt for store in self.corpus.stores}
-        return prompts.pop() if len(prompts) == 1 else None
+        """The system prompt to serve the model with: the config's if any record has it, or the usual one."""
+        settings = self._prompt_settings
+        return self.config.system if settings.with_default_system else settings.system_prompt
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """The template variables that nearly all records set alike."""
+        return self._prompt_settings.template_kwargs
+
+    @cached_property
+    def _prompt_settings(self) -> PromptSettings:
+        settings = PromptSettings()
+        for store in self.corpus.stores:
+            settings.add(store.prompt_settings)
+        return settings
+
+    @property
+    def learned_tokens(self) -> list[int]:
+        """The tokenizer's added tokens that are among the targets."""
+        return sorted({token for store in self.corpus.stores for token in store.learned_tokens})
 
     @property
     def longest(self) -> int:
@@ -74,9 +149,13 @@ def load_dataset(
     config: DataConfig | None = None,
     *,
     eval_sources: Sources = (),
+    trained_before: PromptSet | None = None,
 ) -> Dataset:
-    """Read and tokenize the sources, or open their cached tokens, and set the order of their records."""
-    config = config or DataConfig()
+    """Read and tokenize the sources, or open their cached tokens, and set the order of their records.
+
+    `trained_before` has the prompts that the model has been trained on already, which are not held out.
+    """
+    config, trained_before = config or DataConfig(), trained_before or PromptSet()
     sources, eval_sources = ([Source(s)] if isinstance(s, str) else s for s in (sources, eval_sources))
     if eval_sources and config.eval_fraction:
         raise DataError("data.eval_source and data.eval_fraction are both set.\nKeep one.")
@@ -85,29 +164,19 @@ def load_dataset(
     if not sources or any(source.weight is not None and not 0 < source.weight < np.inf for source in sources):
         raise DataError("data.source needs at least one source, and weights above 0.\nCorrect it.")
     corpus = Corpus(sources, tokenizer, config)
-    split = [_hold_out(corpus, index, config) for index in range(len(sources))]
-    pools, held_out = [pool for pool, _ in split], np.concatenate([held for _, held in split])
-    eval_corpus = corpus
+    eval_corpus, eval_split = corpus, hold_out(corpus, config, trained_before)
+    pools = [
+        np.setdiff1d(corpus.kept(index), eval_split, assume_unique=True) for index in range(len(sources))
+    ]
     if eval_sources:
         eval_corpus = Corpus(eval_sources, tokenizer, config, evaluation=True)
-        held_out = np.flatnonzero(eval_corpus.records["samples"])
+        eval_split = eval_corpus.kept()
     weighted = len(sources) > 1 and any(source.weight for source in sources)
+    for name in (name for name, pool in zip(corpus.names, pools, strict=True) if weighted and not len(pool)):
+        raise DataError(
+            f"every record of {name} repeats an earlier source's, so data.deduplicate leaves none to draw.\n"
+            "Remove that source."
+        )
     weights = [source.weight or 1.0 for source in sources] if weighted else None
     order = Order(pools, weights, shuffle=config.shuffle, seed=config.seed)
-    return Dataset(config, corpus, np.concatenate(pools), order, eval_corpus, held_out)
-
-
-def _hold_out(corpus: Corpus, source: int, config: DataConfig) -> tuple[RecordNumbers, RecordNumbers]:
-    """Split a source's records into those for training and those for evaluation."""
-    kept = corpus.kept(source)
-    if not config.eval_fraction:
-        return kept, kept[:0]
-    count = max(1, round(config.eval_fraction * len(kept)))
-    if count >= len(kept):
-        raise DataError(
-            f"data.eval_fraction={config.eval_fraction} leaves nothing to train on in "
-            f"{corpus.names[source]}, which has {counted(len(kept), 'record')}.\nLower it, or add records."
-        )
-    # The split goes by content, so that copies of one record stay on one side where the count allows.
-    shuffled = kept[seeded_permutation(corpus.records["hash"][kept], config.seed, "held out")]
-    return np.sort(shuffled[count:]), np.sort(shuffled[:count])
+    return Dataset(config, corpus, np.concatenate(pools), order, eval_corpus, eval_split, trained_before)

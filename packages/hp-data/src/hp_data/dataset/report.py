@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset
+from hp_data.dataset.split import share_of
 from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Flag
 from hp_data.packing.prefixes import PrefixSharedPack
@@ -60,9 +61,9 @@ class Report:
             "tokens": self._tokens,
             "supervised_tokens": self._supervised,
             "training_records": len(dataset.records),
-            "eval_records": len(dataset.eval_records),
-            "duplicates": len(self._duplicates),
-            "eval_overlap": len(self._overlap),
+            "eval_records": len(dataset.eval_split),
+            "duplicates": len(self._duplicates) + len(corpus.left_out_copies),
+            "eval_overlap": dataset.trained_on,
             "special_text": int(corpus.flagged(Flag.SPECIAL_TEXT).sum()),
             "equal_pairs": int(corpus.flagged(Flag.EQUAL_ANSWERS).sum()),
             "longest": dataset.longest,
@@ -116,8 +117,11 @@ class Report:
         total += " of prompts, to which the model samples its own answers" if prompts else learned
         if dataset.config.learn_from == "labels":
             total += "; {:,} good answers and {:,} bad ones".format(*dataset.label_counts)
-        if len(dataset.eval_records):
-            total += f"; {counted(len(dataset.eval_records), 'record')} for evaluation"
+        if count := len(dataset.eval_records):
+            total += f"; {counted(count, 'record')} for evaluation"
+            total += "" if dataset.held_out else ", and they are not held out"
+            if others := len(dataset.eval_split) - count:
+                total += f" ({counted(others, 'other', '[is|are]')} left out, as trained on or repeated)"
         for kind, entry in self._media().items():
             lines.append(
                 f"{counted(entry['count'], kind)}: {entry['tokens'] / entry['count']:,.0f} tokens each on "
@@ -143,12 +147,18 @@ class Report:
         lines += _count_line(
             self._corpus, self._duplicates, "record", "repeat[s|] an earlier one, and [is|are] kept"
         )
+        lines += _count_line(
+            self._corpus,
+            self._corpus.left_out_copies,
+            "record",
+            "repeat[s|] an earlier one, and [is|are] left out",
+        )
         if dataset.eval_corpus is not self._corpus:
             lines += _outcome_lines(dataset.eval_corpus, "evaluation record", limit)
         lines += _count_line(
-            dataset.eval_corpus, self._overlap, "evaluation record", "[is|are] also trained on"
+            dataset.eval_corpus, dataset.overlap, "evaluation record", "[is|are] also trained on"
         )
-        return list(map(printable, lines))
+        return list(map(printable, lines + self._uneven_shares()))
 
     def histogram(self) -> list[str]:
         """Return the lines of a histogram of sample lengths, in powers of two."""
@@ -211,12 +221,18 @@ class Report:
         hashes.sort()
         return np.asarray(self._dataset.records[np.sort(order[1:][hashes[1:] == hashes[:-1]])])
 
-    @cached_property
-    def _overlap(self) -> NDArray[np.int64]:
-        records, trained = self._dataset.eval_records, self._trained("hash")
-        trained.sort()
-        hashes = self._dataset.eval_corpus.records["hash"][records]
-        return np.asarray(records[trained.take(np.searchsorted(trained, hashes), mode="clip") == hashes])
+    def _uneven_shares(self) -> list[str]:
+        """Return a line for each source that holds out far more or less than was asked for."""
+        fraction, lines = self._dataset.config.eval_fraction, []
+        for source, name in enumerate(self._corpus.names if fraction else ()):
+            kept = self._corpus.kept(source)
+            held, asked = int(np.isin(kept, self._dataset.eval_split).sum()), share_of(len(kept), fraction)
+            if not asked / 2 <= held <= asked * 2:
+                lines.append(
+                    f"{name}: {counted(held, 'record', '[is|are]')} held out where data.eval_fraction "
+                    f"asks for {asked:,}, since a held-out prompt is never trained on"
+                )
+        return lines
 
 
 def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:

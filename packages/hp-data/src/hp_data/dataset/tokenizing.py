@@ -20,6 +20,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
+from hp_data.dataset.defaults import PromptSettings
+from hp_data.dataset.prompts import PROMPT, Digests, digests_of
 from hp_data.encoding.encoder import Encoded, Flag
 from hp_data.encoding.post_training import encoder_for
 from hp_data.errors import DataError, RecordError, bad_record
@@ -49,11 +51,16 @@ RECORD = np.dtype(
         ("supervised", "<i8"),
         ("weight", "<f8"),
         ("hash", "<u8"),
+        ("prompts", "<i4"),
+        ("content", "<u8"),
+        ("copy", "<u8"),
     ]
 )
 ARRAYS = {
     "records": RECORD,
     "lengths": np.dtype("<i4"),
+    "prompts": PROMPT,  # those of the records that gave samples
+    "uses": np.dtype("u1"),  # one for each prompt
     "tokens": np.dtype("<i4"),
     "weights": np.dtype("<f4"),
     # These three are empty without a media reader.
@@ -74,7 +81,7 @@ class Tokenized:
     unused_columns: set[str] = field(default_factory=set)
     absent_columns: Counter[str] = field(default_factory=Counter)
     end_tokens: set[int] = field(default_factory=set)
-    system_prompts: set[str | None] = field(default_factory=set)  # None for a record without one
+    prompt_settings: PromptSettings = field(default_factory=PromptSettings)
     problems: list[str] = field(default_factory=list)  # one for each broken record
     media: Counter[tuple[str, int]] = field(default_factory=Counter)  # by kind and slots
     off_prompt: str = ""  # how the first answer that does not follow its served prompt differs from it
@@ -106,27 +113,38 @@ def stamp_of(path: str) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
+def too_long(length: int, config: DataConfig) -> str:
+    """Return the first line of the error for a record over the limit."""
+    limit = "the model's context of " if config.limit_is_context else "data.max_seq_len="
+    return f"the record has {length} tokens, over {limit}{config.max_seq_len}."
+
+
 class _Worker:
     """Tokenizes one chunk of rows for each call."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
-        self.parser, self._encode, self._skip = (
-            parser_for(config),
-            encoder_for(tokenizer, config),
-            config.on_error == "skip",
-        )
-        self.media = config.media
+        self._config, self._skip, self.media = config, config.on_error == "skip", config.media
+        # `Corpus` refuses the long records instead, once it knows the length that fits them all.
+        deferred = config.too_long == "error" and not self._skip
+        self.parser = parser_for(config)
+        self._encode = encoder_for(tokenizer, replace(config, too_long="drop") if deferred else config)
 
     def __call__(self, chunk: Chunk) -> Tokenized:
         part, part_origin, rows = chunk
         done, entries = Tokenized(rows=len(rows)), []
         for index, row in enumerate(rows):
             origin = replace(part_origin, line=row.line, row=row.number)
+            digests = Digests([], [], 0, 0)
             try:
                 record = self.parser.parse(row.value, origin, row.noted)
                 encoded = self._encode(record)
+                if self._skip and Flag.LOST_TARGETS in encoded.flags and self._config.refuses_long_records:
+                    raise RecordError(too_long(encoded.length, self._config))
                 done.shapes[record.shape] += 1
-                done.system_prompts.update([record.system] if encoded.samples else [])
+                if encoded.samples:
+                    attached = [attachment.digest for attachment in encoded.samples[-1].media]
+                    digests = digests_of(record, self._config, attached)
+                    done.prompt_settings.count(record, self._config.system)
                 done.unused_columns.update(record.unused_columns)
                 if Flag.NAME_UNSEEN in encoded.flags:
                     done.unused_columns.add("messages.name")
@@ -157,7 +175,10 @@ class _Worker:
                 supervised += int(np.count_nonzero(sample.weights))
                 weight += float(sample.weights.sum(dtype=np.float64))
             sizes = (len(encoded.samples), encoded.length, tokens, supervised, weight)
-            entries.append((part, row.line, row.number, int(encoded.flags), *sizes, hash_of(encoded.samples)))
+            hashes = (hash_of(encoded.samples), len(digests.prompts), digests.content, digests.copy)
+            entries.append((part, row.line, row.number, int(encoded.flags), *sizes, *hashes))
+            done.arrays["prompts"] += np.array(digests.prompts, PROMPT).tobytes()
+            done.arrays["uses"] += bytes(digests.uses)
         done.arrays["records"] += np.array(entries, RECORD).tobytes()
         for path in self.media.files_seen() if self.media else ():
             done.arrays["media_files"] += json.dumps([path, stamp_of(path)]).encode() + b"\n"

@@ -22,7 +22,7 @@ class RunRecord:
     resumed_from: str | None = None  # a checkpoint outside the run's folder
     untrained_tokens: list[int] = field(default_factory=list)  # whose rows LoRA trains
     tokenizer: dict[str, str] = field(default_factory=dict)  # digests of what `export` copies from the source
-    reader_version: int = 1  # raised whenever a release reads some data otherwise
+    reader_version: int = 1  # hp-data's, with which the run reads its data to the end
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import islice
 
-from hp_data import DataConfig, Dataset, Source, load_dataset, preference_kind
+from hp_data import READER_VERSION, DataConfig, Dataset, load_dataset, preference_kind
 from hp_mesh import World
 from hp_models import Family, TokenizerEdits
+from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
-from hp_trainer.config.sections import model_and_data
+from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
+from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
 from hp_trainer.errors import InputError
 from hp_trainer.runtime.console import say
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile
-
-Sources = str | list[model_and_data.Source] | None
 
 # How much of the data `auto` looks at, to see whether shared prefixes pay for larger micro-batches.
 _STEPS_TRIED, _TOKENS_TRIED = 8, 200_000
@@ -37,7 +37,7 @@ def with_app_choices(config: Config) -> Config:
 
     def kind() -> str | None:
         reading = DataConfig(learn_from="labels", **config.data.about_reading)
-        kinds = {preference_kind(source.address, reading) for source in _sources(config.data.source)}
+        kinds = {preference_kind(source.address, reading) for source in sources_of(config.data.source)}
         return "labels" if "labels" in kinds else "pairs" if "pairs" in kinds else None
 
     keys, lines = config.choose(kind)
@@ -46,14 +46,30 @@ def with_app_choices(config: Config) -> Config:
     return overridden(config, keys) if keys else config
 
 
-def read_data(config: Config, today: date, extensions: Extensions) -> TrainingData:
-    """Read and tokenize the config's sources, or open their cached tokens."""
-    preprocessor = Preprocessor.open(config, today, extensions.media)
-    sources, eval_sources = _sources(config.data.source), _sources(config.data.eval_source)
-    dataset = load_dataset(sources, preprocessor.tokenizer, preprocessor.settings, eval_sources=eval_sources)
+def read_data(
+    config: Config, today: date, extensions: Extensions, start: Checkpoint | None = None
+) -> TrainingData:
+    """Read and tokenize the config's sources, or open their cached tokens. A run may resume from `start`."""
+    version = max(start.record.reader_version, OLD_RULES) if start else READER_VERSION
+    preprocessor = open_preprocessor(config, today, extensions, version)
+    # A resumed run's own prompts give its own split again, and stay in training if the data has changed.
+    before = saved_prompts(start.path.parent.parent) if start else None
+    if not (before or config.model.from_scratch):
+        before = trained_prompts(
+            run_of(config.model.name_or_path), extensions, config.model.trust_remote_code
+        )
+    dataset = load_dataset(
+        sources_of(config.data.source),
+        preprocessor.tokenizer,
+        preprocessor.settings,
+        eval_sources=sources_of(config.data.eval_source),
+        trained_before=before,
+    )
     needs, family = config.needs, Family.of(preprocessor.source.config)
     end_tokens = preprocessor.end_of_turn() if needs.learn_from == "prompts" else dataset.end_tokens
-    edits = preprocessor.edits(end_tokens, dataset.system_prompt)
+    edits = preprocessor.edits(
+        end_tokens, dataset.system_prompt, dataset.template_kwargs, dataset.learned_tokens
+    )
     _check_fits_the_model(dataset, preprocessor, edits)
     sampled = config.generation.max_new_tokens if needs.sampling else 0
     longest, group = dataset.longest + sampled, 0
@@ -100,9 +116,3 @@ def _check_fits_the_model(dataset: Dataset, preprocessor: Preprocessor, edits: T
             f"the data holds the token {token!r} (id {dataset.largest_token}), and {name} embeds only "
             f"{family.vocab_size}.\nUse the model's own tokenizer; model.new_tokens adds tokens to both."
         )
-
-
-def _sources(sources: Sources) -> list[Source]:
-    if isinstance(sources, str):
-        return [Source(sources)]
-    return [Source(source.source, source.weight, source.name) for source in sources or ()]

@@ -53,7 +53,7 @@ class DataLoader:
     def evaluation(self, training: Training) -> Iterator[Records]:
         """Yield the evaluation records, a global batch at a time."""
         for numbers in self.evaluation_batches(training):
-            yield [self.dataset.eval_corpus.samples([number]) for number in numbers]
+            yield [self.dataset.eval_samples(number) for number in numbers]
 
     def evaluation_batches(self, training: Training) -> list[list[int]]:
         size = training.global_batch_size

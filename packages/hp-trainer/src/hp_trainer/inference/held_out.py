@@ -1,36 +1,87 @@
-"""Which records `eval` scores: a file's, or those that a run did not train on."""
+"""Which records `eval` scores: a file's or those that a run held out, without the ones that it trained on."""
 
-import json
-from datetime import date
-from itertools import chain, islice, zip_longest
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, zip_longest
 
-from hp_data import DataConfig, Record, read_records
+from hp_data import DataConfig, PromptSet, Record, digests_of, read_records, records_at
 from hp_trainer.app import App
-from hp_trainer.data.dataset import read_data
-from hp_trainer.data.loader import DataLoader
+from hp_trainer.data import held_out_list
+from hp_trainer.data.sources import sources_of
+from hp_trainer.data.trained import OLD_RULES, old_dataset, run_of, trained_prompts
 from hp_trainer.errors import InputError
 from hp_trainer.inference.target import Target
+from hp_trainer.run.folder.files import RunFolder
 
 
-def records_to_score(target: Target, data: str | None, settings: DataConfig, app: App) -> list[Record]:
-    config, most = target.config, target.config.eval.max_records
-    if sources := data or config.data.eval_source:
-        addresses = [sources] if isinstance(sources, str) else [source.source for source in sources]
-        each = [islice(read_records(address, settings, to_learn=False), most) for address in addresses]
-        return list(islice(filter(None, chain.from_iterable(zip_longest(*each))), most))
-    if not (target.run and config.data.eval_fraction):
-        cause = "the run held no records out" if target.run else f"{target.model} is no run"
+@dataclass(frozen=True)
+class Selection:
+    """The records to score, each once."""
+
+    records: list[Record]
+    trained_on: int  # the records whose prompt training saw, which are left out unless there are no others
+    held_out: bool | None  # False if all were trained on, and None if the model's training is unknown
+    was_trained: Callable[[Record], bool]
+    copies: int = 0  # the records that are left out for repeating an earlier one
+
+
+def records_to_score(target: Target, data: str | None, settings: DataConfig, app: App) -> Selection:
+    """Select up to `eval.max_records` records from `data`, or else from the run's evaluation data."""
+    config, run = target.config, target.run
+    if run and not data:
+        settings = replace(settings, reader_version=run.noted("reader_version") or OLD_RULES)
+    if sources := sources_of(data or config.data.eval_source):
+        each: Iterable[Iterable[Record]] = [
+            read_records(s.address, settings, to_learn=False) for s in sources
+        ]
+    elif run and config.data.eval_fraction:
+        each = _held_out_by(run, target, settings, app)
+    else:
+        cause = "the run held no records out" if run else f"{target.model} is no run"
         raise InputError(
             f"{cause}, so there is nothing to score.\nGive records that it never saw with --data."
         )
-    dataset, listed = read_data(config, date.today(), app).dataset, target.run.path / "held_out.jsonl"
-    try:
-        before = [json.loads(line)["record"] for line in listed.read_bytes().splitlines()]
-    except (OSError, ValueError, KeyError, TypeError):
-        before = []
-    if before != dataset.eval_records.tolist():
+    trained = trained_prompts(run.path if run else run_of(target.model), app, config.model.trust_remote_code)
+    # The sources take turns, so that each has some records under a limit.
+    records = filter(None, chain.from_iterable(zip_longest(*each)))
+    return _select(records, trained, settings, config.eval.max_records)
+
+
+def _select(
+    records: Iterator[Record], trained: PromptSet | None, settings: DataConfig, most: int | None
+) -> Selection:
+    was_trained = partial((trained or PromptSet()).saw, config=settings)
+    unseen, seen, counts = dict[int, Record](), dict[int, Record](), {True: 0, False: 0}
+    for record in records:
+        if record.label is False:  # A bad answer is no reference.
+            continue
+        counts[is_seen := was_trained(record)] += 1
+        if len(kept := seen if is_seen else unseen) != most:
+            # Pairs that differ only in their rejected answers ask one question.
+            kept.setdefault(digests_of(replace(record, rejected=None), settings).copy, record)
+        if len(unseen) == most:
+            break
+    if seen and not unseen:
+        return Selection(list(seen.values()), counts[True], False, was_trained)
+    held_out = True if trained else None
+    return Selection(list(unseen.values()), counts[True], held_out, was_trained, counts[False] - len(unseen))
+
+
+def _held_out_by(run: RunFolder, target: Target, settings: DataConfig, app: App) -> list[list[Record]]:
+    """Read each source's listed records, and refuse if any is not what it was."""
+    lines = held_out_list.read(run.path)
+    if lines and "digest" not in lines[0]:
+        dataset = old_dataset(run.path, app, target.config.model.trust_remote_code, fetch=True)
+        lines = held_out_list.lines_of(dataset) if dataset else []
+    each, digests = [], []
+    for number, source in enumerate(sources_of(target.config.data.source)):
+        if wanted := {line.get("index", 0) for line in lines if line.get("source") == number}:
+            each.append(records_at(source.address, settings, wanted, evaluation=False))
+            digests += [f"{digests_of(record, settings).content:016x}" for record in each[-1]]
+    if not lines or digests != [line.get("digest") for line in lines]:
         raise InputError(
-            f"the data no longer gives the records in {listed}, so these may have been trained on.\n"
-            "Restore the run's data and keys, or give other records with --data."
+            f"the data no longer gives the records in {run.path / held_out_list.FILE}, so these may have "
+            "been trained on.\nRestore the run's data and keys, or give other records with --data."
         )
-    return dataset.eval_corpus.read(DataLoader(dataset).held_out(most), settings)
+    return each

@@ -30,7 +30,6 @@ from hp_trainer.run.folder.identity import (
     COLUMNS,
     EVALUATION,
     OLD_READER,
-    READER_VERSION,
     identify_run,
     refuse_changes,
 )
@@ -99,9 +98,12 @@ def prepare(
     config, pinned = _pinned(config, earlier, mesh)
     try:
         config = with_app_choices(config)
-        data, precision = read_data(config, date.fromisoformat(today), app), precision_on(device, config)
+        data, precision = (
+            read_data(config, date.fromisoformat(today), app, start),
+            precision_on(device, config),
+        )
     except DataError as error:
-        if earlier and earlier.reader_version < READER_VERSION:
+        if earlier and earlier.reader_version == 1:
             raise InputError(
                 f"{error}\n{OLD_READER} Its checkpoints still export, and resume once this is settled."
             ) from None
@@ -116,7 +118,8 @@ def prepare(
         # Other evaluation data could ask for other rows than the checkpoint has.
         data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
 
-    cautions = app.algorithm(config).review(data.dataset) if app.algorithm else []
+    algorithm = app.algorithm(config) if app.algorithm else None
+    cautions = algorithm.review(data.dataset) if algorithm else []
     if rewards := RewardFunctions.of(config, data, given, mesh.rank):
         mesh.on_first_rank(lambda: rewards.try_out(data, config.needs.completions))
         identity |= {
@@ -124,7 +127,7 @@ def prepare(
             COLUMNS: mesh.on_first_rank(rewards.identity),
         }
     held_out = HeldOut.of(config, data, given["eval.metrics"], rewards)
-    best = Best.of(config, data, held_out, own_metrics=app.algorithm is not None)
+    best = Best.of(config, data, held_out, algorithm)
     spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
     check_settings(config, spec.model, mesh.size)
     if samples_for := config.needs.sampling or (held_out and "eval.metrics"):
@@ -144,7 +147,9 @@ def prepare(
         resumed_from = str(Path(config.checkpoint.resume).expanduser().resolve())
     edits, token_rows = asdict(data.profile.edits), data.profile.token_rows
     record = RunRecord(identity, today, *source.asked_for, pinned, edits, resumed_from, token_rows)
-    record = replace(record, tokenizer=identify_tokenizer(source), reader_version=READER_VERSION)
+    record = replace(
+        record, tokenizer=identify_tokenizer(source), reader_version=data.dataset.config.reader_version
+    )
     if (
         start
         and start.record.identity.get(EVALUATION) not in (None, identity.get(EVALUATION))

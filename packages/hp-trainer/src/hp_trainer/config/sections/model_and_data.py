@@ -32,9 +32,11 @@ class Model(Section):
     from_scratch: bool = False
     """Start from random weights, made from the model's config and `training.seed`."""
     chat_template: Text | None = None
-    """`chatml`, a Jinja file, or a model to take it from. Unset, the model's own."""
+    """`chatml`, Jinja text or a file of it, or a model to take it from. Unset, the model's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Template variables such as `enable_thinking`; a record's own win."""
+    """Template variables such as `enable_thinking`, over those that hp trained the model with. A record's own
+    win.
+    """
     new_tokens: Annotated[list[Text], ONE_OR_MANY] = []
     """Tokens to add. The embedding and the head grow to fit."""
     eos_token: Text | None = None
@@ -49,7 +51,7 @@ class Model(Section):
     """
     mlp_chunk_tokens: Auto | Whole = "auto"
     """Run MLPs on [slices](memory.md#long-records) of so many tokens; 0 is off."""
-    mtp_depth: Whole = 0
+    mtp_depth: Annotated[int, Field(ge=0, le=16), NUMBER] = 0
     """The number of modules for [multi-token prediction](models.md#losses)."""
 
 
@@ -82,7 +84,12 @@ def _no_bare_placeholder(mapping: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return mapping
 
 
-Column = Text | Annotated[dict[str, JsonValue], AfterValidator(_no_bare_placeholder)] | None
+Column = (
+    Text
+    | Annotated[list[Text], Field(min_length=1)]
+    | Annotated[dict[str, JsonValue], AfterValidator(_no_bare_placeholder)]
+    | None
+)
 
 
 class Columns(Section):
@@ -90,7 +97,8 @@ class Columns(Section):
     """The system message."""
     user: Column = None
     """The user's turn: a column, a pattern such as `"{subject}: {body}"`, or a mapping of those, which is
-    written as JSON. The others take these too.
+    written as JSON. Of a list of patterns, the first whose cells are all filled is taken. The others take
+    these too.
     """
     assistant: Column = None
     """The answer."""
@@ -124,7 +132,7 @@ class Data(Section):
     eval_source: Sources | None = None
     """Evaluation data, given like `source`."""
     eval_fraction: BelowOne = 0.0
-    """The share of each source to hold out for evaluation."""
+    """The share of each source to [hold out](data.md#held-out-records) for evaluation."""
     encoding: Text | None = None
     """The encoding of text files, such as `cp1252` or `gb18030`. Unset, UTF-8 or UTF-16."""
     sheet: Text | None = None
@@ -136,10 +144,16 @@ class Data(Section):
     columns: Columns = Columns()
     ignore_columns: Annotated[list[Text], ONE_OR_MANY] = []
     """[Columns to leave out](data.md#columns-that-are-not-used), which would be used or stop the run."""
-    system: Text | None = None
-    """A system message for records without one."""
+    system: str | None = None
+    """A system message for records without one. Unset, the one that hp trained the model with, if any. An
+    empty one is none.
+    """
+    strip_reasoning: bool = False
+    """Leave the reasoning out of every answer."""
+    deduplicate: bool = False
+    """Keep only the first of the records that give the same tokens."""
     max_seq_len: Annotated[int, Field(ge=2), NUMBER] | None = None
-    """The most tokens in a sample. Unset, the model's context, and at most 8192."""
+    """The most tokens in a sample. Unset, [the model's context](data.md#long-records)."""
     too_long: Literal["auto", "cut", "drop", "error"] = "auto"
     """What becomes of a [longer record](data.md#long-records)."""
     on_error: Literal["error", "skip"] = "error"
@@ -162,7 +176,7 @@ class Data(Section):
     """
     max_image_tokens: Count | None = None
     """Lowers the processor's resolution or tiling until an image fits."""
-    video_frames: Count | None = None
+    video_frames: Annotated[int, Field(ge=1, le=16_384), NUMBER] | None = None
     """The processor's `num_frames`. Unset, as the processor samples."""
     fetch_urls: bool = False
     """Let records have http(s) addresses fetched."""
@@ -178,6 +192,7 @@ class Data(Section):
             "columns",
             "ignore_columns",
             "system",
+            "strip_reasoning",
             "on_error",
         }
         return self.model_dump(include=keys, exclude_none=True)

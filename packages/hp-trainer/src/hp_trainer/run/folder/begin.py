@@ -1,12 +1,11 @@
 """The first writes to a run's folder, once every check has passed."""
 
 import itertools
-import json
 import os
 import shutil
 import uuid
 from collections.abc import Collection
-from dataclasses import asdict
+from contextlib import suppress
 from pathlib import Path
 
 from hp_data import Dataset
@@ -15,6 +14,8 @@ from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Checkpoint, RunRecord
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
+from hp_trainer.data import held_out_list, trained
+from hp_trainer.data.privacy import PRIVATE, PUBLIC, mode_for
 from hp_trainer.errors import InputError
 from hp_trainer.memory.estimate import GB
 from hp_trainer.run.folder.files import RunFolder
@@ -47,7 +48,8 @@ def refuse_foreign_files(
     written = {
         "metrics.jsonl": True,
         "rollouts.jsonl": config.needs.rewards,
-        "held_out.jsonl": config.data.eval_fraction,
+        held_out_list.FILE: config.data.eval_fraction,
+        trained.FILE: True,
         "answers.json": config.monitor.eval_answers,
         "model_integration.json": config.model_integration.mode != "off",
     }
@@ -92,9 +94,9 @@ def begin_run(
     record: RunRecord,
     start: Checkpoint | None,
     damaged: Collection[int],
-    held_out_from: Dataset | None,
+    dataset: Dataset | None,
 ) -> None:
-    """Lock the folder, write the config and the list of held-out records, and clear what a kill has left."""
+    """Lock the folder, write the config and what is known of the data, and clear what a kill has left."""
     try:
         lock.take(create=True)
         if max(folder.steps(), default=0) > max([start.progress.step if start else 0, *damaged]):
@@ -102,13 +104,12 @@ def begin_run(
                 f"another run has written to {folder.path} meanwhile.\nRun the same command again."
             )
         _write_config(folder, config)
-        for log in [folder.metrics, *([folder.rollouts] if config.needs.rewards else [])]:
-            history = start and start.path.parent.parent / log.name
-            if history and history.is_file() and not folder.steps():
-                write_atomically(log, history.read_bytes())
-            elif log.is_file() and (log.is_symlink() or log.stat().st_nlink > 1):
-                # Only these files are changed in place, and a copy made of links shares them.
-                write_atomically(log, log.read_bytes())
+        stores = dataset.corpus.stores + dataset.eval_corpus.stores if dataset else []
+        mode = mode_for((file for store in stores for file in store.part_names), folder.path)
+        folder.note(data_mode=mode, reader_version=record.reader_version)
+        _own_log(folder, folder.metrics, start, PUBLIC)
+        if config.needs.rewards:
+            _own_log(folder, folder.rollouts, start, mode)
         for leftover in folder.path.glob("checkpoints/.step_*.draft"):
             folder.delete(leftover)
         for name in ("model", "adapter", "mtp"):
@@ -123,14 +124,28 @@ def begin_run(
                 if not is_foreign(stale, ABNORMAL_RECORD):
                     stale.unlink()
             folder.note(identity=identity, rolled_back_over=[])
-        if held_out_from:
-            origin, records = held_out_from.corpus.origin, held_out_from.eval_records.tolist()
-            lines = (json.dumps({"record": record, **asdict(origin(record))}) + "\n" for record in records)
-            write_atomically(folder.path / "held_out.jsonl", "".join(lines))
+        if dataset:
+            trained.save_prompts(folder.path, dataset.trained_prompts, mode)
+        if dataset and config.data.eval_fraction:
+            held_out_list.write(folder.path, dataset, mode)
     except OSError as error:
         raise InputError(
             f"{folder.path} cannot be written to ({error.strerror}).\nMake room, or give another --out."
         ) from None
+
+
+def _own_log(folder: RunFolder, log: Path, start: Checkpoint | None, mode: int) -> None:
+    """Give the run a log of its own, with the history of the run that it branches from."""
+    history = start and start.path.parent.parent / log.name
+    if history and history.is_file() and not folder.steps():
+        write_atomically(log, history.read_bytes(), mode)
+    elif log.is_file() and (log.is_symlink() or log.stat().st_nlink > 1):
+        # Only these files are changed in place, and a copy made of links shares them.
+        write_atomically(log, log.read_bytes(), mode)
+    elif mode == PRIVATE:
+        log.touch(mode)
+        with suppress(OSError):  # Some file systems have no modes.
+            log.chmod(mode)
 
 
 def _write_config(folder: RunFolder, config: Config) -> None:

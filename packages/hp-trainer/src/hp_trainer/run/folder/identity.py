@@ -10,6 +10,7 @@ from hp_trainer.config.reading import NO_SOURCE
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.training import Group
 from hp_trainer.data.dataset import TrainingData
+from hp_trainer.data.trained import identify_tokens
 from hp_trainer.errors import InputError
 
 _ALGORITHM = "the algorithm, by its app"
@@ -18,7 +19,6 @@ _DRAWS = "the records that each source gives an epoch (the weights in data.sourc
 COLUMNS = "the records' columns, which the reward functions see (data.source)"
 EVALUATION = "the evaluation data, under checkpoint.export=best"
 PROCESSOR = "the processor's settings (model.name_or_path, data.processor)"
-READER_VERSION = 2
 OLD_READER = (
     "The run began with hp 0.1, which read some data wrongly: it left out columns such as reasoning, context "
     "and labels, learned turns that were marked as context, chose other files in a folder, learned unknown "
@@ -33,10 +33,7 @@ def identify_run(
     dataset, media = data.dataset, data.preprocessor.media
     identity = identify_model(config, data.preprocessor.source, precision) | {
         "data.max_seq_len": dataset.config.max_seq_len,
-        _TOKENS: {
-            "records": len(dataset.records),
-            "sha256": dataset.corpus.digest(dataset.records)[:16],
-        },
+        _TOKENS: identify_tokens(dataset),
         _DRAWS: dataset.order.draws,
     }
     if app.algorithm:
@@ -68,7 +65,7 @@ def refuse_changes(earlier: RunRecord, now: dict[str, Any], config: Config, wher
     lines = [f"{where} holds a run that differs from this one in what decides the result:", *changes]
     if others:
         lines.append("To resume it, undo that.")
-    elif earlier.reader_version < READER_VERSION:
+    elif earlier.reader_version == 1:
         lines += [
             f"{OLD_READER} If you changed nothing, that is the cause; `data` shows what is learned now."
         ]

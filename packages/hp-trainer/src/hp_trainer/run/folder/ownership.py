@@ -15,6 +15,7 @@ _BEGINNINGS = {
     "metrics.jsonl": rb'\{"step": \d+, "\w+/|\{"step": [^\n]*\Z',
     "rollouts.jsonl": rb'\{"step": \d+, "record": \d+, "prompt_ids": |\{"step": [^\n]{0,40}\Z',
     "held_out.jsonl": rb'\{"record": \d+, "file": ',
+    "trained_prompts.npy": rb"(?s)\x93NUMPY.*\('turns', '<u8'\), \('system', ",
     "answers.json": rb'\[\s*\{\s*"format_version": \d+,\s*"step": ',
     ANSWERS: rb'\{"format_version": \d+, "prompt": ',
     "scores.json": rb'\{\s*"format_version": \d+,\s*"records": ',

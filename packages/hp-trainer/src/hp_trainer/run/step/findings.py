@@ -10,6 +10,7 @@ from hp_data import Corpus
 from hp_mesh import local_part
 from hp_monitor import strictly
 from hp_trainer.checkpoint.durable import write_atomically
+from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.ownership import ABNORMAL_RECORD, is_foreign
 from hp_trainer.run.step.stats import StepStats
 from hp_trainer.runtime.console import note
@@ -92,9 +93,9 @@ def describe(finding: Finding) -> str:
     return f"step {finding.step}{where} has {what}.\nIt comes from {listed}."
 
 
-def write_record(findings: Sequence[Finding], action: str, run_folder: Path, also_to: str | None) -> None:
+def write_record(findings: Sequence[Finding], action: str, run: RunFolder, also_to: str | None) -> None:
     """Add the findings to the run's record of abnormal steps, and to one for each rank."""
-    usual = run_folder / ABNORMAL_RECORD
+    usual = run.path / ABNORMAL_RECORD
     asked = Path(also_to or usual).expanduser()
     asked = asked if asked.suffix == ".json" else asked / ABNORMAL_RECORD
     entries = [strictly(asdict(finding)) | {"action": action, "format_version": 1} for finding in findings]
@@ -107,6 +108,6 @@ def write_record(findings: Sequence[Finding], action: str, run_folder: Path, als
             old = json.loads(file.read_text(encoding="utf-8")) if file.exists() else []
             # A resumed run meets a step again.
             kept = [entry for entry in old if entry["step"] != findings[0].step]
-            write_atomically(file, json.dumps(kept + new, indent=1) + "\n")
+            write_atomically(file, json.dumps(kept + new, indent=1) + "\n", run.data_mode)
         except (OSError, ValueError) as error:
             note(f"{file} could not be written ({error})")

@@ -76,7 +76,7 @@ class Guard:
         action = "stop" if given_up else action
         findings = locate(step.number, stats, self._module, self._corpus)
         mesh.on_first_rank(
-            lambda: write_record(findings, action, self._folder.path, settings.abnormal_record_path)
+            lambda: write_record(findings, action, self._folder, settings.abnormal_record_path)
         )
         said = "\n".join(map(describe, findings[:4]))
         after = _after(before, step, stats, skipped=action != "warn", spikes=spikes)

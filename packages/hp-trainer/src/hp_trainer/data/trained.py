@@ -1,0 +1,120 @@
+"""Which prompts a run's model was trained on, so that nothing calls them held out."""
+
+import io
+import os
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hp_data import DataError, Dataset, PromptSet, load_dataset
+from hp_models import ModelError
+from hp_trainer.checkpoint.durable import write_atomically
+from hp_trainer.checkpoint.state import Checkpoint
+from hp_trainer.config.reading import read_saved, validate
+from hp_trainer.config.schema import Config
+from hp_trainer.data import held_out_list
+from hp_trainer.data.sources import open_preprocessor, sources_of
+from hp_trainer.errors import InputError
+from hp_trainer.trainer.model.extensions import Extensions
+
+# It lies beside the exports and not in them, since they are published and a guessed prompt can be looked up.
+FILE = "trained_prompts.npy"
+OLD_RULES = 2  # the reader version with which every earlier run is read
+
+
+def save_prompts(run: Path, prompts: PromptSet, mode: int) -> None:
+    np.save(content := io.BytesIO(), prompts.distinct())
+    write_atomically(run / FILE, content.getvalue(), mode)
+
+
+def saved_prompts(run: Path) -> PromptSet | None:
+    """Return the prompts that a run has saved. Runs of earlier releases have not."""
+    try:
+        return PromptSet(np.load(run / FILE))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise InputError(
+            f"{run / FILE} cannot be read ({error}), so it is unknown what the model was trained on.\n"
+            "Restore it, or name a copy of the model outside the run."
+        ) from None
+
+
+def run_of(model: str) -> Path | None:
+    """Return the run whose `model`, `adapter` or epoch's export this is."""
+    given = Path(model).expanduser()
+    for folder in (Path(os.path.normpath(given.absolute())), Path(os.path.realpath(given))):
+        is_epoch = folder.parent.name == "exports" and folder.name.startswith("epoch_")
+        run = folder.parent.parent if is_epoch else folder.parent
+        if (is_epoch or folder.name in ("model", "adapter")) and os.path.isfile(run / "run.json"):  # noqa: PTH113
+            return run
+    return None
+
+
+def trained_prompts(run: Path | None, extensions: Extensions, trust_remote_code: bool) -> PromptSet | None:
+    """Return the prompts of a run and of those that it went on from, or None where they are unknown."""
+    tables, visited = [], set[Path]()
+    while run and run not in visited:
+        visited.add(run)
+        if saved := saved_prompts(run):
+            return PromptSet(saved.table, *tables)
+        if not (dataset := old_dataset(run, extensions, trust_remote_code, fetch=False)):
+            break
+        tables.append(dataset.trained_prompts.table)
+        run = run_of(_saved_config(run, {}).model.name_or_path)
+    return PromptSet(*tables) if tables else None
+
+
+def identify_tokens(dataset: Dataset) -> dict[str, Any]:
+    """Return what a checkpoint keeps of the training records' tokens."""
+    return {"records": len(dataset.records), "sha256": dataset.corpus.digest(dataset.records)[:16]}
+
+
+def old_dataset(run: Path, extensions: Extensions, trust_remote_code: bool, *, fetch: bool) -> Dataset | None:
+    """Make the data set of a run that saved no prompts again, or return None if its data has changed.
+
+    Without `fetch`, only local sources are read. The base model is needed only if the export's tokenizer
+    gives other tokens.
+    """
+    # The export's tokenizer has the run's edits in it.
+    exported = {
+        "name_or_path": str(run / "model"),
+        "chat_template": None,
+        "new_tokens": [],
+        "eos_token": None,
+    }
+    as_exported = {f"model.{key}": value for key, value in exported.items()} | {
+        "data.tool_format": "template"
+    }
+    states = sorted(run.glob("checkpoints/step_*/state.json"))
+    # The run may be another app's, whose method cannot be read here.
+    for keys, learn_from in product((as_exported, {}), ("answers", "pairs", "labels", "prompts")):
+        with suppress(InputError, DataError, ModelError, OSError):
+            config = _saved_config(run, keys | {"model.trust_remote_code": trust_remote_code})
+            sources = sources_of(config.data.source)
+            if not fetch and any("://" in source.address for source in sources):
+                return None
+            record = Checkpoint.read(states[-1].parent).record if states else None
+            written = date.fromtimestamp((run / "config.yaml").stat().st_mtime)
+            today = date.fromisoformat(record.today) if record else written
+            preprocessor = open_preprocessor(config, today, extensions, OLD_RULES)
+            settings = replace(preprocessor.settings, learn_from=learn_from)  # type: ignore[arg-type]
+            dataset = load_dataset(sources, preprocessor.tokenizer, settings)
+            listed = [line["record"] for line in held_out_list.read(run)] if settings.eval_fraction else []
+            same_tokens = not record or identify_tokens(dataset) in record.identity.values()
+            if same_tokens and listed == dataset.eval_split.tolist():
+                return dataset
+    return None
+
+
+def _saved_config(run: Path, keys: dict[str, Any]) -> Config:
+    saved = read_saved(run / "config.yaml", Config)
+    content = {section: saved.get(section) for section in ("version", "model", "data")}
+    return validate(
+        content, (keys | {"training.seed": (saved.get("training") or {}).get("seed", 42)}).items()
+    )
