@@ -207,7 +207,7 @@ def test_a_group_that_fits_stays_in_one_micro_batch(lengths, ranks, packing):
     ("row", "reference"),
     [
         ({"prompt": "Sky?", "score": 3, "label": False, "tests": ["assert the sky is blue"]}, None),
-        ({"prompt": ASKED, "ground_truth": "The sky is blue by day."}, None),
+        ({"prompt": ASKED, "ground_truth": "Blue by day."}, "Blue by day."),
         ({"question": "Sky?", "answers": ["Blue.", "Azure."]}, None),
         ({"problem": "Sky?", "answer": None}, None),
         ({"question": "Sky?", "answer": 7, "why": "It is a question of the light."}, "7"),
@@ -230,7 +230,9 @@ def test_a_prompt_in_another_column_is_named_and_a_long_one_is_never_cut():
 
 
 @pytest.mark.parametrize("learn_from", ["answers", "prompts"])
-def test_an_empty_prompt_gets_a_warning(learn_from, tmp_path):
-    (file := tmp_path / "d.csv").write_text("question,answer\n ,-\nWhy?,So.\n")
-    records = read_records(str(file), DataConfig(learn_from=learn_from))
-    assert [any("empty user turn" in text for text in one.warnings) for one in records] == [True, False]
+def test_a_record_that_asks_nothing_is_bad(learn_from):
+    rows = [{"question": " ", "answer": "-"}, turns("Hi.", "Hello.", "", "Still there?")]
+    with pytest.raises(DataError, match="line 1: the prompt is empty"):
+        load(rows, learn_from=learn_from, system="Be brief.")
+    assert load(rows, learn_from=learn_from, on_error="skip").records.tolist() == [1]
+    assert load(rows, learn_from=learn_from, reader_version=2).records.tolist() == [0, 1]

@@ -18,7 +18,10 @@ class Fields:
     The fields in `ignored` are hidden. One inside a column goes by `column.field`, as in `messages.loss`.
     """
 
-    def __init__(self, row: dict[Any, Any], ignored: Collection[str] = (), column: str = "") -> None:
+    def __init__(
+        self, row: dict[Any, Any], ignored: Collection[str] = (), column: str = "", *, old_rules: bool = False
+    ) -> None:
+        self.old_rules = old_rules  # as in `DataConfig`
         self.names = {str(name).strip().lower(): str(name).strip() for name in row}
         self.values = lower_keys(row)
         self.column, self._ignored = column, ignored
@@ -55,7 +58,9 @@ class Fields:
 
     def inner(self, value: dict[Any, Any], column: str = "") -> "Fields":
         """Return the fields of an object in this one, which are then tracked with it."""
-        self._inner.append(fields := Fields(value, self._ignored, self.column or column))
+        self._inner.append(
+            fields := Fields(value, self._ignored, self.column or column, old_rules=self.old_rules)
+        )
         return fields
 
     def walk(self) -> Iterator["Fields"]:

@@ -52,17 +52,24 @@ class ColumnMap:
         """Return what messages call a role's value: its column in lower case, or its pattern."""
         return str(self._specs[role]).strip().lower()
 
+    def has_cell(self, fields: Fields, role: str) -> bool:
+        """Return whether the row has a value in any column that a role names."""
+        return any(map(fields.holds, _names_in(self._specs.get(role))))
+
+    def is_pattern(self, role: str) -> bool:
+        """Return whether the user wrote out a role's text, rather than naming its column."""
+        return role in self._specs and bool(_PLACEHOLDER.search(str(self._specs[role])))
+
     def columns(self) -> Iterator[str]:
         """Yield every name that may be a column."""
-        for spec in texts_in(
-            [dict(spec) if isinstance(spec, Mapping) else spec for spec in self._specs.values()]
-        ):
-            for name in filter(None, (spec, *_PLACEHOLDER.findall(spec))):
-                yield from {name.strip().lower(), name.strip().lower().partition(".")[0]}
+        for spec in self._specs.values():
+            yield from _names_in(spec)
 
     def value(self, fields: Fields, role: str) -> Any:
         """Read a role's value from the row."""
         spec = self._specs[role]
+        if isinstance(spec, list) and spec and all(isinstance(one, str) for one in spec):
+            spec = next((one for one in spec if _is_filled(one, fields)), spec[-1])
         if not isinstance(spec, str):
             return as_text(_filled_mapping(spec, fields, role), role)
         if spec.strip().lower() in fields.values or not _PLACEHOLDER.search(spec):
@@ -70,10 +77,12 @@ class ColumnMap:
         text, blank = _filled(spec, fields, role), _PLACEHOLDER.sub(lambda m: "0" if m[1] else m[0][0], spec)
         # A pattern of one placeholder in brackets is prose, and not a JSON list.
         if '"' in spec and maybe_data(blank) is not blank and maybe_data(text) is text:
-            fields.warnings.append(
-                f"get[s|] text that is not valid JSON from the pattern in data.columns.{role}; write that as "
-                'a mapping, such as {name: "{column}"}, which escapes each cell'
-            )
+            if not fields.old_rules:
+                raise RecordError(
+                    f"the pattern in data.columns.{role} spells JSON, and a cell makes it invalid.\n"
+                    'Write it as a mapping, such as {name: "{column}"}, which escapes each cell.'
+                )
+            fields.warnings.append(f"get[s|] text that is not valid JSON from data.columns.{role}")
         return text
 
     def optional(self, fields: Fields, role: str, *usual: str) -> Any:
@@ -85,6 +94,17 @@ class ColumnMap:
             fields.absent.append(role)
             return None
         return self.value(fields, role)
+
+
+def _names_in(spec: Any) -> Iterator[str]:
+    for text in texts_in(dict(spec) if isinstance(spec, Mapping) else spec):
+        for name in filter(None, (text, *_PLACEHOLDER.findall(text))):
+            yield from {name.strip().lower(), name.strip().lower().partition(".")[0]}
+
+
+def _is_filled(pattern: str, fields: Fields) -> bool:
+    names = [name for name in _PLACEHOLDER.findall(pattern) if name] or [pattern]
+    return all(_look_up(name, fields) not in (_MISSING, None, "") for name in names)
 
 
 def _filled(pattern: str, fields: Fields, role: str) -> str:

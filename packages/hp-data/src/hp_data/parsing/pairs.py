@@ -10,7 +10,7 @@ from hp_data.parsing.logs import reply_turns
 from hp_data.parsing.parts import are_known_parts, is_wrapping
 from hp_data.parsing.preferences import as_context
 from hp_data.parsing.tools import parse_calls
-from hp_data.parsing.turns import are_turns, parse_turns
+from hp_data.parsing.turns import are_turns, is_turn, parse_turns
 from hp_data.schema.records import Message
 from hp_data.wording import setting
 
@@ -20,6 +20,7 @@ FACTS_AFTER = ("input", "context", "contexts", "documents", "passages")
 CHOICES = ("choices", "options", "answer_choices", "answer_options", "alternatives")
 TURNS_IN_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", re.I)
 _ITEMS_IN_TEXT = re.compile(r"""\s*\[\s*\{.*["'](output_text|call_id)["']""", re.S)
+_ONE_ANSWER_IN_TEXT = re.compile(r"""\s*\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""", re.S)
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice|op)[ _-]?)?([a-j])|(?:option|choice)[ _-]?(\d)")
 _LABELLED = re.compile(r"\(?[A-Ja-j][).:]")
 
@@ -89,6 +90,8 @@ def turns_in(value: Any, role: str, column: str, owner: Fields) -> list[Message]
     """Parse one side of a pair if it is turns, parts or an API's reply. Return None otherwise."""
     if isinstance(value, str) and (TURNS_IN_TEXT.match(value) or _ITEMS_IN_TEXT.match(value)):
         value = maybe_data(value)
+    elif isinstance(value, str) and _ONE_ANSWER_IN_TEXT.match(value) and not owner.old_rules:
+        value = turn if role == "assistant" and is_turn(turn := maybe_data(value)) else value
     if role == "assistant":
         value = reply_turns(value, column, owner) or value
     if not are_turns(value):

@@ -11,7 +11,9 @@ from typing import Literal
 from hp_data.config import DataConfig
 from hp_data.errors import DataError, RecordError, bad_record
 from hp_data.parsing.records import parser_for
+from hp_data.parsing.records.preference import PreferenceParser
 from hp_data.parsing.shapes import RecordParser
+from hp_data.parsing.unknown import UnknownShape
 from hp_data.schema.records import Origin, Record
 from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of
 from hp_data.sources.locate import LocatedSource, Part, locate
@@ -44,15 +46,35 @@ def read_records(
 
 
 def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "labels"] | None:
-    """Return whether a source begins with preference pairs or with labelled answers, if with either."""
-    parser = parser_for(replace(config, learn_from="labels", train_on="assistant"), to_learn=False)
+    """Return whether a source begins with preference pairs or with labelled answers, if with either.
+
+    Pairs count even if they are broken, so that reading them names the fault. A source without records, or
+    with another fault that hides its kind, raises DataError.
+    """
+    any_kind, pairs = (
+        PreferenceParser(replace(config, learn_from=kind, train_on="assistant"), to_learn=kind == "pairs")
+        for kind in ("labels", "pairs")
+    )
+    has_rows, has_sides, faults = False, False, []
     with locate(address, evaluation=False) as found:
-        for _, origin, row in islice(source_rows(found, config), _ROWS_TRIED):
-            with suppress(RecordError):
-                record = parser.parse(row.value, replace(origin, line=row.line, row=row.number), row.noted)
+        for _, part_origin, row in islice(source_rows(found, config), _ROWS_TRIED):
+            origin = replace(part_origin, line=row.line, row=row.number)
+            has_rows, has_sides = True, has_sides or pairs.has_sides(row.value)
+            try:
+                record = any_kind.parse(row.value, origin, row.noted)
                 if record.label is not None:
                     return "pairs" if record.rejected else "labels"
-    return None
+            except UnknownShape:
+                continue
+            except RecordError as error:
+                faults.append(bad_record(origin, str(error)))
+                if config.on_error != "skip":
+                    break
+    if not has_rows:
+        raise DataError(f"{found.name} holds no records.\nAdd some, or name another source.")
+    if faults and not has_sides:
+        raise faults[0]
+    return "pairs" if has_sides else None
 
 
 def records_at(
@@ -119,7 +141,7 @@ def _without_text(found: LocatedSource, wanted: list[str]) -> str:
 
 
 def _options(found: LocatedSource, config: DataConfig) -> ReadOptions:
-    parser = RecordParser(config)
+    parser = RecordParser(config, to_learn=False)
     return ReadOptions(
         known_columns=parser.known_columns,
         shared_columns=parser.shared_columns,

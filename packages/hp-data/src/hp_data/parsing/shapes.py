@@ -25,29 +25,36 @@ from hp_data.parsing.parts import plain_text
 from hp_data.parsing.token_ids import ID_COLUMNS, parse_token_ids
 from hp_data.parsing.tools import parse_tools
 from hp_data.parsing.turns import REASONING, are_turns, is_turn, parse_turns
-from hp_data.parsing.unknown import UnknownShape, refuse_single_turn, unknown_shape
-from hp_data.parsing.unused import Said, refuse_bad_label, refuse_lost_content, unused_fields
+from hp_data.parsing.unknown import (
+    UnknownShape,
+    names_a_question,
+    refuse_single_turn,
+    refuse_unmapped_answer,
+    unknown_shape,
+)
+from hp_data.parsing.unused import Said, is_bookkeeping, refuse_bad_label, refuse_lost_content, unused_fields
 from hp_data.schema.records import Message, Origin, Record
 from hp_data.sources.files import suffix_of
 from hp_data.wording import setting
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT", "conversation": "messages"}
-_ANSWERS = ("output", "response", "completion", "answer")
+TURN_COLUMNS = (*_CONVERSATIONS, "contents")
+ANSWERS = ("output", "response", "completion", "answer")
 # Each entry has a shape's name, its column for the user's turn, and those for the answer.
 _PAIRS = (
-    ("Alpaca", "instruction", _ANSWERS),
-    ("prompt/completion", "prompt", ("completion", *_ANSWERS)),
-    ("question/answer", "question", ("answer", *_ANSWERS)),
-    ("question/answer", "query", _ANSWERS),
+    ("Alpaca", "instruction", ANSWERS),
+    ("prompt/completion", "prompt", ("completion", *ANSWERS)),
+    ("question/answer", "question", ("answer", *ANSWERS)),
+    ("question/answer", "query", ANSWERS),
     ("user/assistant", "user", ("assistant",)),
-    ("input/output", "input", _ANSWERS),
+    ("input/output", "input", ANSWERS),
 )
 # These count only in a row that has none of the shapes above, and no `text`.
 _RARER_PROMPTS = ("problem", "inputs", "input_text", "text_input", "human")
 _RARER_ANSWERS = ("solution", "answers", "answerkey", "targets", "target", "output_text", "assistant")
-_PROMPTS = (*(column for _, column, _ in _PAIRS), *_RARER_PROMPTS)
+PROMPTS = (*(column for _, column, _ in _PAIRS), *_RARER_PROMPTS)
 _REPLIES = (
-    *_ANSWERS,
+    *ANSWERS,
     "modeloutput",
     "response_body",
     "choices",
@@ -60,6 +67,7 @@ _SYSTEM = ("system", "system_prompt", "system_message", "systeminstruction", "sy
 _TOOLS = ("tools", "functions", "toolconfig")
 _REASONING = (*REASONING, "cot", "complex_cot", "chain_of_thought", "rationale", "reasoning_trace")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_LEADING_THOUGHT = re.compile(r"\A\s*<think>.*?</think>\s*", re.S)
 _PARTS_IN_TEXT = re.compile(r"""\s*(\[\s*\{\s*["'](type|text)|\{\s*["'](parts|role))["']\s*:""")
 
 
@@ -70,6 +78,12 @@ class Found(NamedTuple):
     content: list[Message] | str
     prompt: tuple[str, ...] = ()
     answer: str = ""
+    prefill: str = ""
+
+    @property
+    def turns(self) -> list[Message]:
+        """A copy of the turns, of which plain text has none."""
+        return [] if isinstance(self.content, str) else list(self.content)
 
 
 class RecordParser:
@@ -80,12 +94,13 @@ class RecordParser:
     """
 
     def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
-        self._columns = ColumnMap(config.columns, prompt_alone=config.learn_from != "answers")
-        self._system = config.system
+        self._columns = ColumnMap(config.columns, prompt_alone=config.learn_from != "answers" or not to_learn)
+        self._system, self._old_rules, self._is_trained_on = config.system, config.old_rules, to_learn
         self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
+        self._strips_reasoning = config.strip_reasoning
         self._ignored, self._to_learn = tuple(config.ignore_columns), to_learn
         self.ignored_columns = frozenset(name.strip().lower() for name in self._ignored)
-        usual = (*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, *FACTS_AFTER[:2], *_SYSTEM, "assistant", "solution")
+        usual = (*_CONVERSATIONS, *PROMPTS, *ANSWERS, *FACTS_AFTER[:2], *_SYSTEM, "assistant", "solution")
         others = ("history", "tools", "text", "contents", "chosen", "rejected", *ID_COLUMNS)
         self.known_columns = frozenset((*usual, *others, *self._columns.columns()))
         # What a file gives beside its list of records counts for each of them.
@@ -98,13 +113,17 @@ class RecordParser:
         """
         if isinstance(row, RecordError):
             raise row
+        if isinstance(row, str) and not (self._to_learn or self._old_rules):
+            row = {"prompt": row}
         if isinstance(row, list):
             unnamed = row and not any(isinstance(cell, dict) for cell in row)
             row = {str(index): cell for index, cell in enumerate(row)} if unnamed else {"messages": row}
         if not isinstance(row, dict):
             raise RecordError('the record is not an object.\nWrite {"messages": [...]} or {"text": "..."}.')
         mapped = any(role in self._columns for role in ("user", "messages", "text"))
-        fields = Fields(row if mapped else with_request_unwrapped(row), self.ignored_columns)
+        fields = Fields(
+            row if mapped else with_request_unwrapped(row), self.ignored_columns, old_rules=self._old_rules
+        )
         try:
             record = self._record(fields, origin, {name.lower() for name in noted}, mapped)
         except UnknownShape as error:
@@ -120,6 +139,7 @@ class RecordParser:
             raise error.raised_as(f"{place}{error}") from None
         unused = (*unused_fields(fields), *(name for name in noted if name.lower() not in fields.names))
         columns = {} if self._to_learn else row
+        record = _without_reasoning(record) if self._strips_reasoning else record
         return replace(record, unused_columns=unused, warnings=tuple(fields.warnings), columns=columns)
 
     def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
@@ -127,8 +147,12 @@ class RecordParser:
             prompt, completion = (parse_token_ids(fields.take(name), name) for name in ID_COLUMNS)
             return Record(origin, "token ids", prompt_ids=prompt, completion_ids=completion)
         found = self._content(fields)
+        if not (self._to_learn or fields.old_rules) and _ends_on_a_blank_answer(found.turns):
+            found = found._replace(content=found.turns[:-1])  # It is no reference.
         if not isinstance(found.content, str):
-            record = self._conversation(found.content, fields, Record(origin, found.shape), mapped)
+            record = self._conversation(
+                found.content, fields, Record(origin, found.shape, prefill=found.prefill), mapped
+            )
         elif self._takes_media and (media := fields.find(*_MEDIA)):
             raise RecordError(f"the record has {media} beside plain text.\nMake it a question and an answer.")
         else:
@@ -143,7 +167,45 @@ class RecordParser:
         return record
 
     def _content(self, fields: Fields) -> Found:
+        if self._to_learn or self._has_answer(fields):
+            return self._shape(fields)
+        unread = dict(fields.unread)
+        try:
+            return self._shape(fields)
+        except RecordError:
+            fields.unread = unread
+            if question := self._question_alone(fields):
+                return question
+            raise
+
+    def _shape(self, fields: Fields) -> Found:
+        """Return the content as `data.columns` maps it, or else in the first known shape that fits."""
+        if "user" in self._columns and not ("assistant" in self._columns or "chosen" in self._columns):
+            raise Unsettled("data.columns maps user, and no answer.\nMap assistant too.")
         return self._mapped(fields) or self._detected(fields)
+
+    def _has_answer(self, fields: Fields) -> bool:
+        """Return whether a row has an answer. One that cannot be read is a fault, and no question alone."""
+        if role := next((role for role in ("assistant", "chosen") if role in self._columns), None):
+            return self._columns.has_cell(fields, role)
+        return "user" not in self._columns and bool(fields.find(*ANSWERS, *_RARER_ANSWERS, "chosen"))
+
+    def _question_alone(self, fields: Fields) -> Found | None:
+        """Return a row's prompt without an answer, or None if it has no prompt."""
+        prompt, shape = self._mapped_prompt(fields), "data.columns"
+        if prompt is None:
+            prompt, shape = detected_prompt(fields, None), "prompt"
+        if not prompt and not self._old_rules:
+            names = [
+                name
+                for name in filter(fields.holds, fields.unread)
+                if names_a_question(fields.names[name]) and not is_bookkeeping(name)
+            ]
+            prompt = parse_prompt(fields, names[0], None) if len(names) == 1 else []
+        if not prompt:
+            return None
+        found = Found(shape, prompt)
+        return found if self._old_rules else with_prefill(found, prompt, [])
 
     def _conversation(self, turns: list[Message], fields: Fields, record: Record, mapped: bool) -> Record:
         """Complete a record with its turns, and with the columns that any conversation may have."""
@@ -151,8 +213,7 @@ class RecordParser:
             raise RecordError("the record has no turns.\nAdd them.")
         own_reasoning = turns[-1].reasoning
         turns = self._with_media(self._with_reasoning(turns, fields, mapped), fields)
-        if any(turn.role == "user" and not (turn.content.strip() or turn.media) for turn in turns):
-            fields.warnings.append("[has|have] an empty user turn")
+        self._judge_empty_turns(turns, fields)
         if turns[0].role != "system":
             # `instructions` is the system message of OpenAI's Responses.
             usual = (*_SYSTEM, "instructions") if "input" in fields.values and not mapped else _SYSTEM
@@ -185,6 +246,17 @@ class RecordParser:
             label=label,
             reasoning_from_column=turns[-1].reasoning != own_reasoning,
         )
+
+    def _judge_empty_turns(self, turns: list[Message], fields: Fields) -> None:
+        """Refuse a record that asks nothing at all. In a longer conversation, a user may say nothing."""
+        said = [turn for turn in turns if turn.role != "assistant"]
+        if all(turn.content.strip() or turn.media for turn in said if turn.role == "user"):
+            return
+        has_system = any(map(fields.holds, _SYSTEM)) or self._columns.has_cell(fields, "system")
+        asks = has_system or any(turn.content.strip() or turn.media for turn in said)
+        if self._is_trained_on and not (asks or fields.old_rules):
+            raise RecordError("the prompt is empty.\nWrite one in, or leave the record out.")
+        fields.warnings.append("[has|have] an empty user turn")
 
     def _as_labelled(self, turns: list[Message], label: bool | None) -> list[Message]:
         return preferences.as_context(turns) if label is False else turns
@@ -266,6 +338,8 @@ class RecordParser:
         answer, prompt = columns.value(fields, role) if role else None, self._mapped_prompt(fields)
         if not role:
             self._refuse_preference(fields, prompt)
+            if prompt and prompt[-1].role != "assistant" and self._to_learn and not self._old_rules:
+                refuse_unmapped_answer(fields, columns.name("messages"))
             return Found("data.columns", prompt or [])
         name = columns.name(role)
         if role == "chosen" or name in preferences.CHOSEN:
@@ -291,7 +365,7 @@ class RecordParser:
         if turns and turns[-1].role == "assistant" and Said(turns).includes(fields.values[chosen]):
             return
         value = maybe_data(fields.values[chosen])
-        has_prompt = bool(turns or fields.find(*_PROMPTS) or are_turns(value))
+        has_prompt = bool(turns or fields.find(*PROMPTS) or are_turns(value))
         has_prompt = has_prompt or bool(isinstance(value, str) and preferences.transcript_turns(value))
         raise _preference_data(fields, chosen, rejected, has_prompt=has_prompt)
 
@@ -319,19 +393,18 @@ class RecordParser:
                 if not fields.find(*answers) and preferences.sides_of(fields)[0]:
                     break
                 found = _pair(fields, shape, column, answers)
-                assert not isinstance(found.content, str)
-                self._refuse_preference(fields, found.content)
+                self._refuse_preference(fields, found.turns)
                 return found
         self._refuse_preference(fields, None)
         if not fields.holds("text") and (chosen := preferences.sides_of(fields)[0]):
             return Found("prompt/chosen", _chosen_alone(fields, fields.take(chosen), chosen, None))
         refuse_single_turn(fields)
         # Beside an answer or an instruction, `text` is one side of a pair and not the whole.
-        if "text" in fields.values and not fields.find(*_ANSWERS, "instruction", "prompt", "question"):
+        if "text" in fields.values and not fields.find(*ANSWERS, "instruction", "prompt", "question"):
             if isinstance(text := fields.take("text"), list | dict):
                 raise RecordError("text is a list or an object.\nGive a string, or map data.columns.")
             return Found("text", as_text(text, "text"))
-        if (column := fields.find(*_PROMPTS)) and (answer := fields.find(*_RARER_ANSWERS, *_ANSWERS)):
+        if (column := fields.find(*PROMPTS)) and (answer := fields.find(*_RARER_ANSWERS, *ANSWERS)):
             return _pair(fields, f"{fields.names[column]}/{fields.names[answer]}", column, (answer,))
         for column in _CONVERSATIONS:
             if column in fields.values:
@@ -340,6 +413,35 @@ class RecordParser:
             if set(fields.values) <= {column, *FACTS_AFTER, *_SYSTEM, "history"} and column in fields.values:
                 raise RecordError(f"the record has {column} and no {answers[0]}.\nAdd it.")
         raise unknown_shape(fields)
+
+
+def with_prefill(found: Found, prompt: list[Message], answer: list[Message]) -> Found:
+    """Return `found` with these turns. An assistant turn at the prompt's end becomes the prefill."""
+    if len(prompt) < 2 or prompt[-1].role != "assistant":
+        return found._replace(content=prompt + answer)
+    if prompt[-1].tool_calls or prompt[-1].reasoning or prompt[-1].media:
+        raise RecordError(
+            "the prompt ends on an assistant turn that is not plain text, which the model cannot continue.\n"
+            "Write the start of the answer in the turn's content alone, or remove the turn."
+        )
+    return found._replace(content=prompt[:-1] + answer, prefill=prompt[-1].content)
+
+
+def _ends_on_a_blank_answer(turns: list[Message]) -> bool:
+    if len(turns) < 2 or turns[-1].role != "assistant":
+        return False
+    return not (turns[-1].content.strip() or turns[-1].tool_calls or turns[-1].reasoning)
+
+
+def _without_reasoning(record: Record) -> Record:
+    turns = (
+        replace(turn, reasoning="", content=_LEADING_THOUGHT.sub("", turn.content))
+        if turn.role == "assistant"
+        else turn
+        for turn in record.messages
+    )
+    rejected = record.rejected and _without_reasoning(record.rejected)
+    return replace(record, messages=tuple(turns), reasoning_from_column=False, rejected=rejected)
 
 
 def _gemini_column(fields: Fields) -> str | None:
@@ -364,7 +466,7 @@ def _reply(fields: Fields) -> list[Message]:
         if turns := reply_turns(maybe_data(fields.values[name]), name, fields):
             fields.take(name)
             return parse_turns(turns, name, fields)
-        if name in _ANSWERS:
+        if name in ANSWERS:
             return parse_answer(fields, name)
     return []
 
@@ -372,7 +474,7 @@ def _reply(fields: Fields) -> list[Message]:
 def detected_prompt(fields: Fields, answer: Any) -> list[Message]:
     if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
         return parse_turns(fields.take(column), column, fields)
-    return parse_prompt(fields, column, answer) if (column := fields.find(*_PROMPTS)) else []
+    return parse_prompt(fields, column, answer) if (column := fields.find(*PROMPTS)) else []
 
 
 def _side(value: Any, role: str, column: str, fields: Fields) -> list[Message]:
@@ -384,6 +486,11 @@ def answer_turns(fields: Fields, value: Any, column: str) -> list[Message]:
     """Return the turns in one side of a preference pair, which may bring the prompt with them."""
     if is_turn(data := maybe_data(value)):
         value = data
+    elif not fields.old_rules and (key := min(keys_of(data) & _CONVERSATIONS.keys(), default=None)):
+        wrapper = fields.inner(data, column)
+        if own := wrapper.find(*_SYSTEM, *_TOOLS, *_MEDIA):
+            raise RecordError(f"{column} has {own} of its own.\nMove that into a column, for both answers.")
+        return parse_turns(wrapper.take(key), column, wrapper)
     answer = preferences.transcript_turns(value) if isinstance(value, str) else []
     return answer or _side(value, "assistant", column, fields)
 

@@ -1,7 +1,10 @@
 """Explains a row of no known shape. It suggests a mapping only where the columns leave little doubt."""
 
+import re
+from typing import Any
+
 from hp_data.errors import RecordError, Unsettled
-from hp_data.parsing.fields import Fields, keys_of, maybe_data
+from hp_data.parsing.fields import Fields, keys_of, lower_keys, maybe_data
 from hp_data.parsing.preferences import is_score, verdict, words_of
 from hp_data.parsing.turns import ROLES, are_turns
 from hp_data.parsing.unused import OF_THE_ANSWER, is_bookkeeping
@@ -59,7 +62,10 @@ def unknown_shape(fields: Fields) -> RecordError:
     if any(_NOT_TO_LEARN.intersection(words_of(name)) for name in content):
         return UnknownShape(f"{opening}\n{advice}")
     if len(turns := [name for name in content if are_turns(values[name])]) == 1:
-        advice = f"If {turns[0]} is the whole conversation, set {setting('columns.messages', turns[0])}"
+        advice = _for_turns(turns[0], [name for name in content if name not in turns], values) or advice
+    elif len(turns) == 2:
+        asked, answer = sorted(turns, key=_how_like_an_answer)
+        advice = (_is_unanswered(values[asked]) and _for_turns(asked, [answer], values)) or advice
     elif not any(isinstance(fields.values[name.lower()], list | dict) for name in content):
         content = [name for name in content if len(content) < 3 or verdict(name, values[name]) is None]
         if len(content) == 2:
@@ -70,6 +76,41 @@ def unknown_shape(fields: Fields) -> RecordError:
         elif len(content) == 1 and not _how_like_an_answer(content[0]):
             advice = f"To learn {content[0]:.60} as plain text, set {setting('columns.text', content[0])}"
     return UnknownShape(f"{opening}\n{advice}")
+
+
+def refuse_unmapped_answer(fields: Fields, column: str) -> None:
+    """Raise Unsettled if the answer to a mapped conversation's last question stands in another column."""
+    names = [fields.names[name] for name in filter(fields.holds, fields.unread)]
+    if answers := [name for name in names if not OF_THE_ANSWER.isdisjoint(words_of(name)[-1:])]:
+        raise Unsettled(
+            f"{column} ends on a question, and {answers[0]} is not used.\n"
+            f"If it is the answer, also set {setting('columns.assistant', answers[0])}\n"
+            "If not, add it to data.ignore_columns."
+        )
+
+
+def names_a_question(name: str) -> bool:
+    """Return whether a column's name is one such as `user_query` or `Questions`, and no sentence."""
+    words = words_of(name)
+    is_name = len(words) <= 2 and bool(re.fullmatch(r"[\w -]+", name))
+    return is_name and any(word.removesuffix("s") in _ASKING or word == "queries" for word in words)
+
+
+def _for_turns(column: str, others: list[str], values: dict[str, Any]) -> str | None:
+    """Return advice that maps a column of turns, and with it the answer that they lack."""
+    mapping = setting("columns.messages", column)
+    answers = [name for name in others if _how_like_an_answer(name) > 0]
+    if not _is_unanswered(values[column]):
+        return None if answers else f"If {column} is the whole conversation, set {mapping}"
+    if len(answers := answers or others) != 1:
+        return f"{column} ends on a question. Set {mapping} and name the answer in data.columns.assistant."
+    answer = setting("columns.assistant", answers[0])
+    return f"If {column} is the conversation and {answers[0]} its answer, set {mapping} {answer}"
+
+
+def _is_unanswered(turns: list[dict[str, Any]]) -> bool:
+    last = lower_keys(turns[-1])
+    return ROLES.get(str(last.get("role") or last.get("from")).lower(), "assistant") != "assistant"
 
 
 def _how_like_an_answer(name: str) -> int:

@@ -7,15 +7,18 @@ from typing import Any
 from hp_data.config import DataConfig
 from hp_data.errors import RecordError, Unsettled
 from hp_data.parsing import preferences
-from hp_data.parsing.fields import Fields
+from hp_data.parsing.fields import Fields, maybe_data
+from hp_data.parsing.logs import with_request_unwrapped
 from hp_data.parsing.pairs import joined
-from hp_data.parsing.shapes import Found, RecordParser, answer_turns, detected_prompt
+from hp_data.parsing.shapes import ANSWERS, PROMPTS, TURN_COLUMNS, RecordParser, answer_turns, detected_prompt
+from hp_data.parsing.sides import Side, refuse_unclear_sides
 from hp_data.parsing.unused import Said, is_bookkeeping, refuse_lost_content
 from hp_data.schema.records import Message, Origin, Record
 from hp_data.wording import listed, setting
 
 _SIDES = {"chosen": preferences.CHOSEN, "rejected": preferences.REJECTED}
 _USUAL_LABELS = ("label", "kto_tag")
+_OF_ONE_SIDE = ("rejected_images", "rejected_videos", "rejected_audios", "rejected_tools")
 _SHAPE = "chosen/rejected"
 
 
@@ -54,12 +57,29 @@ class PreferenceParser(RecordParser):
             present = [n for n in names if n in fields.values and not preferences.is_flag(fields.values[n])]
             usual = fields.find(*present) or next(iter(present), None)
             found.append(self._columns.name(role) if role in self._columns else usual)
+        if found[0] is None and found[1] and not fields.old_rules:
+            found[0] = self._own_answer(fields, found[1])
         mapped = any(role in self._columns for role in _SIDES)
         # A table of mixed shapes has empty cells for the other shapes' columns.
         is_pair = None not in found and (
             mapped or self._needs_pairs or any(map(fields.holds, map(str, found)))
         )
         return list(map(str, found)) if is_pair else None
+
+    def has_sides(self, row: Any) -> bool:
+        """Return whether a row has the columns of a pair, whatever is in them."""
+        return isinstance(row, dict) and bool(
+            self._sides(Fields(with_request_unwrapped(row), self.ignored_columns))
+        )
+
+    def _own_answer(self, fields: Fields, rejected: str) -> str | None:
+        """Return the column of a record for fine-tuning that has a worse answer beside it, as in ms-swift."""
+        if "rejected" not in self._columns and (
+            preferences.label_of(rejected, fields.values[rejected]) is not None
+            or (_label_columns(fields) and not self._needs_pairs)
+        ):
+            return None
+        return None if "assistant" in self._columns else fields.find(*ANSWERS, *TURN_COLUMNS)
 
     def _pair(self, fields: Fields, columns: list[str], origin: Origin) -> Record:
         if unread := next((r for r in ("assistant", "label", "reasoning") if r in self._columns), None):
@@ -73,8 +93,22 @@ class PreferenceParser(RecordParser):
         ]
         chosen, rejected = (answer_turns(fields, *side) for side in zip(values, columns, strict=True))
         prompt = self._prompt(fields, chosen, values[0])
+        if not fields.old_rules:
+            sides = zip(_SIDES, columns, values, (chosen, rejected), strict=True)
+            refuse_unclear_sides(
+                [
+                    Side(role, fields.names.get(name, name), value, turns, self._columns.is_pattern(role))
+                    for role, name, value, turns in sides
+                ]
+            )
+            if own := fields.find(*_OF_ONE_SIDE):
+                raise RecordError(f"{own} gives the rejected answer another prompt.\nGive both the same.")
         if not (prompt or any(turn.role == "user" for turn in chosen)):
-            return _pair_of_texts(values, columns, origin)
+            return _pair_of_texts(values, columns, origin, fields)
+        if not (prompt or fields.old_rules or any(turn.role == "user" for turn in rejected)):
+            # The rejected answer takes the place of all that follows the last question.
+            asked = max(index for index, turn in enumerate(chosen) if turn.role == "user")
+            rejected = chosen[: asked + 1] + rejected
         prompt, chosen, rejected = _split(joined(prompt, chosen), joined(prompt, rejected), columns)
         # As if mapped, since a column such as `rationale` belongs to neither answer.
         record = self._conversation([*prompt, *chosen], fields, Record(origin, _SHAPE), mapped=True)
@@ -115,11 +149,6 @@ class PreferenceParser(RecordParser):
                 "Add one named label, with true or false, or name it in data.columns.label."
             )
         return record
-
-    def _content(self, fields: Fields) -> Found:
-        if "user" in self._columns and not ("assistant" in self._columns or "chosen" in self._columns):
-            raise Unsettled("data.columns maps user, and the record is no pair.\nMap assistant too.")
-        return super()._content(fields)
 
     def _label(self, fields: Fields) -> bool | None:
         if "label" in self._columns or self._needs_pairs or self._sides(fields):
@@ -168,10 +197,14 @@ def _split(chosen: list[Message], rejected: list[Message], columns: list[str]) -
     return [prompt, *answers]
 
 
-def _pair_of_texts(texts: list[Any], columns: list[str], origin: Origin) -> Record:
+def _pair_of_texts(texts: list[Any], columns: list[str], origin: Origin, fields: Fields) -> Record:
     """Return a pair of plain texts, whose prompt is what both begin with."""
+    empty = [name for name in PROMPTS if name in fields.values and not fields.holds(name)]
     are_texts = all(isinstance(text, str) and text.strip() for text in texts)
+    are_texts = are_texts and (fields.old_rules or maybe_data(texts[0]) is texts[0])
     if not are_texts or texts[0].split()[0] != texts[1].split()[0]:
+        if empty:
+            raise RecordError(f"{fields.names[empty[0]]} is empty.\nWrite the prompt in.")
         raise RecordError(
             f"{' and '.join(columns)} have no prompt, in a column or at the start of both.\n"
             "Name its column in data.columns.user."
