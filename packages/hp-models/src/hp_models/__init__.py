@@ -15,8 +15,10 @@ from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
 from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.output_folder import OutputFolder
+from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.served_files import TokenizerEdits
 from hp_models.io.source import ModelSource
+from hp_models.memory.rounding import round_as_trained
 from hp_models.model_with_loss import ModelWithLoss
 from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model
@@ -53,6 +55,7 @@ __all__ = [
     "Objective",
     "OutputFolder",
     "PretrainedLoader",
+    "PromptDefaults",
     "Reweighting",
     "RouterOutputs",
     "Stage",
@@ -66,6 +69,7 @@ __all__ = [
     "miniature",
     "plan_stage",
     "probe",
+    "round_as_trained",
     "tiny_model",
     "use_own_matmul",
     "use_torch_operators",

@@ -15,6 +15,7 @@ from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.model_card import CARD, write_model_card
 from hp_models.io.output_folder import OutputFolder
+from hp_models.io.saved_adapter import BASE_QUANTIZATION
 from hp_models.io.served_files import TokenizerEdits, write_served_files
 from hp_models.io.tensor_files import write_safetensors
 
@@ -84,7 +85,8 @@ def export_model(
             # With a config, transformers would take the folder for a whole model.
             (folder / "config.json").unlink()
             state = adapter.peft_state_dict(adapter_weights, start.value)
-            write_safetensors(state.items(), folder, shard_bytes=1 << 62, stem="adapter_model")
+            noted = {BASE_QUANTIZATION: "nf4"} if start.quantizes else {}
+            write_safetensors(state.items(), folder, 1 << 62, "adapter_model", noted)
             source = start.source
             base_model = source.name if source.revision else str(source.folder.absolute())
             adapter.save_peft_config(folder, base_model, source.revision)

@@ -1,6 +1,7 @@
 """The names of a model's files: those that transformers always looks for, and those that its files name."""
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -20,21 +21,21 @@ WEIGHT_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-# Each pattern has its usual names, which are asked for whether or not the server lists them.
+_OF_TOKENIZERS = (
+    *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "tiktoken.model", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+)
+_OF_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+# Each pattern has its usual names, which are asked for whether or not the server lists them. A folder may
+# hold the user's own files too, so any other file is taken only if the model's config or code names it.
 SERVED_FILES: dict[str, tuple[str, ...]] = {
-    "generation_config.json": ("generation_config.json",),
-    "*processor_config.json": PROCESSOR_CONFIGS,
-    "tokenizer*": ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"),
-    "special_tokens_map.json": ("special_tokens_map.json",),
-    "added_tokens.json": ("added_tokens.json",),
-    "vocab.*": ("vocab.json", "vocab.txt"),
-    "merges.txt": ("merges.txt",),
-    "tekken.json": ("tekken.json",),
-    "*.model": ("tiktoken.model",),
-    "*.tiktoken": (),
-    "chat_template.*": ("chat_template.jinja", "chat_template.json"),
-    "additional_chat_templates/*": tuple(f"additional_chat_templates/{n}.jinja" for n in ("tool_use", "rag")),
-    "*.py": (),
+    **{n: (n,) for n in ("generation_config.json", *PROCESSOR_CONFIGS, *_OF_TOKENIZERS, *_OF_TEMPLATES)},
+    "audio_tokenizer_config.json": (),
+    "tokenizer.model.v[0-9]": (),  # Mistral's own library reads these two.
+    "tokenizer.model.v[0-9]m[0-9]": (),
+    "additional_chat_templates/*.jinja": tuple(
+        f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "rag")
+    ),
 }
 LICENSE_FILES: dict[str, tuple[str, ...]] = {
     f"{stem}*": (stem, f"{stem}.txt", f"{stem}.md") for stem in ("LICENSE", "NOTICE")
@@ -64,6 +65,12 @@ def remote_code_files(configs: Iterable[Mapping[str, Any]], find: Callable[[str]
     return [file for file in found.values() if file]
 
 
+def vocabularies_in_code(modules: Iterable[Path]) -> list[str]:
+    """Return the vocabulary files that these modules name. A server may run code that this run did not."""
+    pattern = rb"""["']([\w.-]+\.(?:model|tiktoken))["']"""
+    return [name.decode() for module in modules for name in re.findall(pattern, module.read_bytes())]
+
+
 def vocabulary_file_names(
     config: PreTrainedConfig, tokenizer_config: Mapping[str, Any], trusted_folder: Path | None
 ) -> list[str]:
@@ -91,7 +98,8 @@ def stays_inside(name: str) -> bool:
 
 
 def _class_references(config: Mapping[str, Any]) -> list[str]:
-    """Return each "module.Class" in a config's `auto_map`. Tokenizers have a pair, a slow and a fast one."""
+    """Return each "module.Class" that a config names. Tokenizers have a pair, a slow and a fast one."""
     auto_map = config.get("auto_map") or {}
-    entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+    entries = [*auto_map.values()] if isinstance(auto_map, dict) else [auto_map]
+    entries += [pipeline.get("impl") for pipeline in (config.get("custom_pipelines") or {}).values()]
     return [ref for entry in entries for ref in ([entry] if isinstance(entry, str) else entry or ()) if ref]

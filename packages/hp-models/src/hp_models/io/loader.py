@@ -52,6 +52,11 @@ class PretrainedLoader:
         return self._index.unused_weights
 
     @property
+    def quantizes(self) -> bool:
+        """Whether any weight is rounded to NF4 as it is read."""
+        return bool(self._nf4)
+
+    @property
     def merges_adapter(self) -> bool:
         """Whether the weights are the files' with the adapter beside them merged in."""
         return self._index.adapter is not None

@@ -11,10 +11,14 @@ _STATED = re.compile(rb'---\r?\nsystem_prompt: (".*")\r?\n')
 
 def write_model_card(folder: Path, system_prompt: str) -> None:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system_prompt))])
-    quoted = json.dumps(system_prompt, ensure_ascii=not system_prompt.isprintable())
+    # JSON's own escapes would write an emoji as two halves, which YAML does not join.
+    quoted = "".join(
+        c if c.isprintable() or ord(c) > 0xFFFF else f"\\u{ord(c):04x}"
+        for c in json.dumps(system_prompt, ensure_ascii=False)
+    )
     (folder / CARD).write_text(
         f"---\nsystem_prompt: {quoted}\n---\n\n# A model fine-tuned with hp\n\n"
-        "Every record that it was trained on had this system prompt, so send it with each request:\n\n"
+        "It was trained with this system prompt, which its chat template adds where a request has none:\n\n"
         f"{fence}text\n{system_prompt}\n{fence}\n",
         encoding="utf-8",
         newline="\n",

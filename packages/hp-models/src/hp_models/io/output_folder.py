@@ -169,7 +169,7 @@ class OutputFolder:
 def _keep_copy(file: Path) -> None:
     """Copy a file to `NAME.orig`, or to a numbered name where that is taken."""
     names = (file.with_name(f"{file.name}.orig{number or ''}") for number in itertools.count())
-    shutil.copyfile(file, next(name for name in names if not os.path.lexists(name)))
+    shutil.copy(file, next(name for name in names if not os.path.lexists(name)))
 
 
 def _checksum(file: Path) -> list[int]:

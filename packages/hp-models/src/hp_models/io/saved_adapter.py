@@ -22,6 +22,8 @@ from hp_models.io.tensor_files import TensorFiles
 
 # The others, such as PiSSA, change the base's weights as the adapter loads.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+# peft warns of any key that it does not know in its config, so this one is in the weights' header.
+BASE_QUANTIZATION = "hp_base_quantization"
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 # These are read here, say only which tensors the file has, or do not act on a saved adapter.
 _UNDERSTOOD = {
@@ -42,8 +44,8 @@ class SavedAdapter:
     """`files` are its config and its weights, which are read at once, since an export may replace them.
 
     Attributes:
-        settings: Its rank, alpha, dropout, use_rslora and experts, as `Lora` names them.
         base: The name and revision of the model that it adapts.
+        quantization: `nf4` if hp quantized that model to train it, or else None.
     """
 
     def __init__(self, name: str, revision: str | None, files: list[Path]) -> None:
@@ -52,22 +54,32 @@ class SavedAdapter:
             config = self._config = dict(json.loads(files[0].read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError) as error:
             raise ModelError(f"{files[0]} cannot be read ({error}).\nCopy the adapter again.") from None
-        for key, value in config.items():
+        self._require("base_model_name_or_path")
+        self.base: tuple[str, str | None] = config["base_model_name_or_path"], config.get("revision")
+        weights = TensorFiles(files[1:])
+        self.quantization = weights.metadata.get(BASE_QUANTIZATION)
+        self._state = {
+            key.removeprefix(PEFT_PREFIX): weights.read(key).clone() for key in weights.meta_tensors
+        }
+
+    def require_trainable(self) -> None:
+        """Refuse an adapter whose config hp cannot reproduce. peft may still load it, to generate."""
+        for key, value in self._config.items():
             if value not in _ALLOWED[key] if key in _ALLOWED else value and key not in _UNDERSTOOD:
                 raise self.refusal(f"its {key} is {json.dumps(value)}")
-        if missing := [key for key in ("base_model_name_or_path", "r", "lora_alpha") if not config.get(key)]:
-            raise ModelError(f"{files[0]} has no {missing[0]}.\nAdd it there.")
-        self.base: tuple[str, str | None] = config["base_model_name_or_path"], config.get("revision")
-        self.settings: dict[str, Any] = {
+        self._require("r", "lora_alpha")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its rank, alpha, dropout, use_rslora and experts, as `Lora` names them."""
+        self.require_trainable()
+        config = self._config
+        return {
             "rank": config["r"],
             "alpha": float(config["lora_alpha"]),
             "dropout": float(config.get("lora_dropout") or 0),
             "use_rslora": bool(config.get("use_rslora")),
             "experts": bool(config.get("target_parameters")),
-        }
-        weights = TensorFiles(files[1:])
-        self._state = {
-            key.removeprefix(PEFT_PREFIX): weights.read(key).clone() for key in weights.meta_tensors
         }
 
     @property
@@ -96,6 +108,7 @@ class SavedAdapter:
 
     def as_lora(self, given: Lora, model: PreTrainedModel) -> Lora:
         """Return the `given` settings with the modules and tokens that this adapter trains."""
+        self.require_trainable()
         modules = dict(model.named_modules())
         if not self.targets:
             raise self.refusal("it adapts no linear layer")
@@ -142,6 +155,10 @@ class SavedAdapter:
             f"the training of the adapter {self.name} cannot go on exactly: {cause}.\n"
             "Merge it with peft's merge_and_unload, and train that model."
         )
+
+    def _require(self, *keys: str) -> None:
+        if missing := [key for key in keys if not self._config.get(key)]:
+            raise ModelError(f"{self.files[0]} has no {missing[0]}.\nAdd it there.")
 
     @property
     def _whole(self) -> list[str]:

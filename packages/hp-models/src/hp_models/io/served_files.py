@@ -3,10 +3,8 @@
 Saving them through transformers would rewrite them in a form that older servers misread.
 """
 
-import json
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
+from hp_models.io.chat_templates import change_templates, edited, replace_templates
+from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
@@ -28,7 +28,9 @@ class TokenizerEdits:
         added_tokens: Each new token, as an entry of tokenizer.json's `added_tokens`.
         end_tokens: The ids of the tokens that the model learned to end its answers with.
         processor_files: The new settings in each of the processor's files that changed.
-        system_prompt: The one that all training records had, which the model card states.
+        system_prompt: The one that it was trained with, which the template assumes and the card states.
+        template_kwargs: The variables that it was trained with, which the template assumes too.
+        printed_tokens: The special tokens that it learned to write, and that decoding should not skip.
     """
 
     chat_template: str | dict[str, str] | None
@@ -38,6 +40,8 @@ class TokenizerEdits:
     end_tokens: list[int]
     processor_files: dict[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    printed_tokens: list[str] = field(default_factory=list)
 
     @classmethod
     def between(
@@ -56,6 +60,11 @@ class TokenizerEdits:
             eos_token=after.eos_token if new_eos else None,
             eos_token_id=after.eos_token_id if new_eos else None,
             end_tokens=sorted({*end_tokens, *([after.eos_token_id] if new_eos else [])}),
+            printed_tokens=[
+                token.content
+                for i, token in after.added_tokens_decoder.items()
+                if i in known and known[i].special and not token.special
+            ],
         )
 
     @property
@@ -71,9 +80,11 @@ def write_served_files(
     for file in source.served_files():
         copy = folder / file.relative_to(source.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
+        # The mode is the original's, less the umask.
+        copy.touch(file.stat().st_mode & 0o666 | 0o600)
         shutil.copyfile(file, copy)
     edits = _with_end_token_as_eos(source, edits)
-    with _edited(folder / "config.json") as config:
+    with edited(folder / "config.json") as config:
         # The exported weights have the usual file names.
         config.pop("transformers_weights", None)
         text = config.get("text_config") or config
@@ -94,7 +105,7 @@ def write_served_files(
                     keys or (["torch_dtype"] if holder is config else []), str(dtype).split(".")[1]
                 )
     if missing := [token for token in edits.end_tokens if token not in source.stop_token_ids]:
-        with _edited(folder / "generation_config.json") as generation:
+        with edited(folder / "generation_config.json") as generation:
             if not generation:
                 generation |= {
                     key: text[key] for key in ("bos_token_id", "pad_token_id") if text.get(key) is not None
@@ -103,11 +114,18 @@ def write_served_files(
             # With this mark, transformers may take the stop tokens from config.json instead.
             generation.pop("_from_model_config", None)
     for name, content in edits.processor_files.items():
-        with _edited(folder / Path(name).name) as settings:
+        with edited(folder / Path(name).name) as settings:
             settings |= content
     _edit_tokens(folder, edits)
+    # With no tokenizer.json, the lists of special tokens may be all that adds them to the vocabulary.
+    if edits.printed_tokens and (folder / "tokenizer.json").exists():
+        _unmark_tokens(folder, edits.printed_tokens)
     if edits.chat_template is not None:
-        _edit_template(folder, edits.chat_template)
+        replace_templates(folder, edits.chat_template)
+    if defaults := PromptDefaults(edits.system_prompt, edits.template_kwargs):
+        change_templates(folder, lambda template: defaults.put_into(template, source.tokenizer))
+    else:
+        change_templates(folder, lambda template: PromptDefaults.split(template)[1])
 
 
 def _with_end_token_as_eos(source: ModelSource, edits: TokenizerEdits) -> TokenizerEdits:
@@ -128,45 +146,34 @@ def _with_end_token_as_eos(source: ModelSource, edits: TokenizerEdits) -> Tokeni
 
 def _edit_tokens(folder: Path, edits: TokenizerEdits) -> None:
     if edits.added_tokens:
-        with _edited(folder / "tokenizer.json", create=False) as tokenizer:
+        with edited(folder / "tokenizer.json", create=False) as tokenizer:
             tokenizer["added_tokens"] = [*tokenizer.get("added_tokens", []), *edits.added_tokens]
         # Beside a SentencePiece model, llama.cpp's converter does not read tokenizer.json.
         needed = (folder / "tokenizer.model").exists() or not (folder / "tokenizer.json").exists()
-        with _edited(folder / "added_tokens.json", create=needed) as added:
+        with edited(folder / "added_tokens.json", create=needed) as added:
             added |= {token["content"]: token["id"] for token in edits.added_tokens}
-        with _edited(folder / "tokenizer_config.json") as config:
+        with edited(folder / "tokenizer_config.json") as config:
             for token in edits.added_tokens if "added_tokens_decoder" in config else ():
                 config["added_tokens_decoder"][str(token["id"])] = {
                     k: v for k, v in token.items() if k != "id"
                 }
     if edits.eos_token is not None:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            with _edited(folder / name, create=name == "tokenizer_config.json") as config:
+            with edited(folder / name, create=name == "tokenizer_config.json") as config:
                 config["eos_token"] = edits.eos_token
 
 
-def _edit_template(folder: Path, template: str | dict[str, str]) -> None:
-    named = template if isinstance(template, dict) else {"default": template}
-    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-    for name, text in named.items():
-        file = folder / (
-            "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-        )
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(text, encoding="utf-8", newline="\n")
-    # Older servers look only here.
-    listed = [{"name": name, "template": text} for name, text in named.items()]
-    with _edited(folder / "tokenizer_config.json") as config:
-        config["chat_template"] = template if isinstance(template, str) else listed
-    with _edited(folder / "chat_template.json", create=False) as config:
-        config["chat_template"] = named["default"]
+def _unmark_tokens(folder: Path, tokens: Collection[str]) -> None:
+    """Make special tokens ordinary added ones, which are tokenized alike and which decoding does not skip."""
 
+    def content(token: Any) -> Any:
+        return token["content"] if isinstance(token, dict) else token
 
-@contextmanager
-def _edited(file: Path, *, create: bool = True) -> Iterator[dict[str, Any]]:
-    """Yield a JSON file's content, and write it back only if it was changed."""
-    original = file.read_text(encoding="utf-8") if file.exists() else "{}"
-    content = json.loads(original)
-    yield content
-    if content != json.loads(original) and (create or file.exists()):
-        file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        with edited(folder / name) as config:
+            entries = [*config.get("added_tokens", ()), *config.get("added_tokens_decoder", {}).values()]
+            for entry in (entry for entry in entries if entry["content"] in tokens):
+                entry["special"] = False
+            for key in ("additional_special_tokens", "extra_special_tokens"):
+                if isinstance(config.get(key), list):
+                    config[key] = [token for token in config[key] if content(token) not in tokens]

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from hp_models.errors import ModelError, first_line
 from hp_models.io import file_names
+from hp_models.io.chat_templates import templates_in
 from hp_models.io.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHT_FILES,
@@ -26,6 +27,7 @@ from hp_models.io.file_names import (
 )
 from hp_models.io.hub import CONFIG, HubCommit
 from hp_models.io.model_card import CARD, read_system_prompt
+from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.quantized_files import CONFIG_KEYS, Quantization
 from hp_models.io.saved_adapter import SavedAdapter
 
@@ -46,6 +48,7 @@ class ModelSource:
         self.continued: SavedAdapter | None = None
         if self._locate(name_or_path, revision):
             self.continued = SavedAdapter(self.name, self.revision, self._files_of_adapter())
+            self._find(CARD)
             self._locate_base(self.continued)
         self.quantization = Quantization.of(self.name, self.read_json(CONFIG))
         configs = map(self._read_optional_json, (CONFIG, "tokenizer_config.json", *PROCESSOR_CONFIGS))
@@ -58,6 +61,7 @@ class ModelSource:
             self._read_optional_json("tokenizer_config.json"),
             self.folder if trust_remote_code else None,
         )
+        vocabulary += file_names.vocabularies_in_code(self._referenced_files)
         self._referenced_files += filter(None, map(self._find, vocabulary))
 
     @property
@@ -67,7 +71,10 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """The model's own tokenizer. Change only a copy of it, so that the export can tell what changed."""
+        """The model's own tokenizer, whose template is without the `prompt_defaults`.
+
+        Change only a copy of it, so that the export can tell what changed.
+        """
         config = copy.copy(self.config)
         if self._hub:
             # For some models, transformers corrects the tokenizer's class by the name on the Hub.
@@ -78,6 +85,7 @@ class ModelSource:
             raise self._incomplete(
                 f"{self.name} has no tokenizer files.", "Save the model's tokenizer into that folder"
             )
+        PromptDefaults.take_from(tokenizer)
         return tokenizer
 
     @cached_property
@@ -91,6 +99,7 @@ class ModelSource:
         )
         if not self.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
             raise adapter.refusal(f"its tokenizer is not that of {self.name}")
+        PromptDefaults.take_from(tokenizer)
         tokenizer.chat_template = tokenizer.chat_template or self.tokenizer.chat_template
         return tokenizer
 
@@ -103,10 +112,22 @@ class ModelSource:
             stops = self.config.get_text_config().to_dict().get("eos_token_id")
         return (stops,) if isinstance(stops, int) else tuple(stops or ())
 
+    def prompt_defaults(self, adapter: Path | None = None) -> PromptDefaults:
+        """Return the system prompt and the template variables that hp trained this model with, if it did.
+
+        Those of the `adapter` in a folder, or of the continued one, take the place of its base's.
+        """
+        if adapter := adapter or (self.continued.files[0].parent if self.continued else None):
+            own = _stated_defaults(adapter)
+            if own or any(templates_in(adapter)):
+                return own
+        # An earlier release's export has a system prompt only in its card.
+        self._find(CARD)
+        return _stated_defaults(self.folder)
+
     def system_prompt(self, adapter: Path | None = None) -> str | None:
-        """Return the system prompt that an export's model card states, or that of an `adapter` on it."""
-        card = adapter / CARD if adapter else self._find(CARD)
-        return read_system_prompt(card) if card else None
+        """Return the system prompt among the `prompt_defaults`."""
+        return self.prompt_defaults(adapter).system
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -237,7 +258,7 @@ class ModelSource:
             if "trust_remote_code" in str(error):
                 raise ModelError(
                     f"{self.name} runs code of its own.\n"
-                    "If you trust its authors, set model.trust_remote_code=true."
+                    "If you trust its authors, add model.trust_remote_code=true to the command."
                 ) from None
             raise self._incomplete(
                 f"the {what} of {self.name} does not load: {first_line(error)}",
@@ -249,6 +270,16 @@ class ModelSource:
         if self._hub and self._hub.outage:
             fix = f"Only cached files were used, since {self._hub.outage}. Run once with access to the Hub"
         return ModelError(f"{cause}\n{fix}.")
+
+
+def _stated_defaults(folder: Path) -> PromptDefaults:
+    try:
+        found = next(filter(None, (PromptDefaults.split(text)[0] for text in templates_in(folder))), None)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(
+            f"the chat template in {folder} cannot be read ({error}).\nCopy the model again."
+        ) from None
+    return found or PromptDefaults(read_system_prompt(folder / CARD))
 
 
 def _check_folder(name: str, folder: Path, revision: str | None) -> bool:

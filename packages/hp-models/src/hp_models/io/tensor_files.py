@@ -1,7 +1,7 @@
 """Reads and writes weight files without holding the whole model in memory."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from zipfile import is_zipfile
 
@@ -19,12 +19,14 @@ class TensorFiles:
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.meta_tensors: dict[str, torch.Tensor] = {}
+        self.metadata: dict[str, str] = {}  # from the headers of safetensors
         self._file_of: dict[str, Path] = {}
         self._pickled: dict[str, torch.Tensor] = {}
         for file in files:
             try:
                 if file.suffix == ".safetensors":
                     with safe_open(file, "pt") as tensors:
+                        self.metadata |= tensors.metadata() or {}
                         # This maps the tensors, and does not read them.
                         found = {key: tensors.get_tensor(key).to("meta") for key in tensors.keys()}  # noqa: SIM118
                 else:
@@ -54,6 +56,7 @@ def write_safetensors(
     folder: Path,
     shard_bytes: int = _SHARD_BYTES,
     stem: str = "model",
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the tensors under transformers' file names, holding one shard in memory at a time."""
     shards: list[list[str]] = []
@@ -62,7 +65,7 @@ def write_safetensors(
 
     def flush() -> None:
         try:
-            save_file(held, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
+            save_file(held, folder / f"shard-{len(shards)}", metadata={"format": "pt", **(metadata or {})})
         except SafetensorError as error:  # This is how it reports a full disk.
             raise OSError(str(error)) from None
         shards.append(list(held))

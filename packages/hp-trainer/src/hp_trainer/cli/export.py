@@ -28,10 +28,10 @@ def run(app: App, options: argparse.Namespace) -> int:
     if options.format == "gguf":
         from hp_trainer.inference.gguf.export import export_gguf
 
-        export_gguf(app, options.dir, to, options.settings, options.step, options.quantize)
-        model, modelfile = (shlex.quote(str(to / name)) for name in ("model.gguf", "Modelfile"))
+        words = export_gguf(app, options.dir, to, options.settings, options.step, options.quantize)
         say(f"The model is in {to}. Serve it with either:")
-        say(f"  llama-server --model {model}\n  ollama create mine --file {modelfile}")
+        say("  " + shlex.join(["llama-server", "--model", str(to / "model.gguf"), *words]))
+        say("  " + shlex.join(["ollama", "create", "mine", "--file", str(to / "Modelfile")]))
         return 0
     if options.quantize:
         raise InputError("--quantize is for GGUF.\nAdd --format gguf, or leave it out.")

@@ -1,5 +1,8 @@
 """`export`: a checkpoint as a Hugging Face folder, on one process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from hp_models import (
@@ -25,14 +28,28 @@ from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError, TrainingError, as_input_errors
+from hp_trainer.inference.target import with_trained_prompt
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.identity import PROCESSOR
+from hp_trainer.trainer.exporting import exporting_alone, lock_file, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
-from hp_trainer.trainer.model.preprocessor import open_model
+from hp_trainer.trainer.model.preprocessor import open_model, with_servable_template
+from hp_trainer.trainer.model.special_tokens import special_text_tokens
 
 
 def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], step: int | None) -> int:
-    """Export a step's checkpoint, or the newest, and return its step. One tensor is held at a time."""
+    """Export a step's checkpoint, or the newest, to a new or empty folder, and return its step."""
+    with claimed(to):
+        step, edits = write_checkpoint(run, to, settings, schema, step)
+    if edits.system_prompt:
+        tell_of_system_prompt(to)
+    return step
+
+
+def write_checkpoint(
+    run: Path, to: Path, settings: list[str], schema: type[Config], step: int | None
+) -> tuple[int, TokenizerEdits]:
+    """Write a checkpoint as a model, one tensor at a time. Return its step, and its tokenizer's edits."""
     folder = RunFolder(run)
     steps = folder.steps()
     if not steps:
@@ -41,15 +58,16 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
         raise InputError(
             f"{run} has no checkpoint of step {step}.\nIt has step {', '.join(map(str, steps))}."
         )
-    require_empty(to)
     checkpoint = Checkpoint.read(folder.checkpoint(step or steps[-1]))
     checksums.require_sound(checkpoint.path)
-    config = validate(
-        read_saved(folder.config, schema), [parse_override(s, schema) for s in settings], schema
-    )
-    edits = TokenizerEdits(**checkpoint.record.tokenizer_edits)
+    overrides = [parse_override(setting, schema) for setting in settings]
+    saved = read_saved(folder.config, schema)
+    config = validate(saved, overrides, schema)
     with as_input_errors():
         source = open_model(config.model)
+        edits = _edits(
+            checkpoint, validate(with_trained_prompt(saved, checkpoint), overrides, schema), source
+        )
         if began_without_adapter(checkpoint.record.identity, source):
             source.adapter_files = []
         _refuse_changes(checkpoint, config, source, folder)
@@ -81,13 +99,31 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
             raise TrainingError(
                 f"{to} cannot be written ({error}).\nMake room, or give another --to."
             ) from None
-    return checkpoint.progress.step
+    return checkpoint.progress.step, edits
 
 
-def require_empty(to: Path) -> None:
-    draft = OutputFolder(to).draft.name  # which a killed export may have left
-    if to.exists() and (not to.is_dir() or any(path.name != draft for path in to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder.\nGive another --to, or remove it.")
+@contextmanager
+def claimed(to: Path) -> Iterator[None]:
+    """Keep other exports out of a folder, which must be new or empty."""
+    with exporting_alone(to):
+        own = (OutputFolder(to).draft.name, lock_file(to).name)  # A killed export may have left a draft.
+        if to.exists() and (not to.is_dir() or any(path.name not in own for path in to.iterdir())):
+            raise InputError(f"{to} exists and is not an empty folder.\nGive another --to, or remove it.")
+        yield
+
+
+def _edits(checkpoint: Checkpoint, config: Config, source: ModelSource) -> TokenizerEdits:
+    """Return the checkpoint's edits, with the config's prompt, and with what earlier releases left out."""
+    saved = checkpoint.record.tokenizer_edits
+    edits = TokenizerEdits(**saved)
+    if "printed_tokens" not in saved and config.model.new_tokens:
+        special = special_text_tokens(source.tokenizer, {*edits.end_tokens, *source.stop_token_ids}).values()
+        printed = [t for t in special if t in config.model.new_tokens and t not in str(edits.chat_template)]
+        edits = replace(edits, printed_tokens=printed)
+    edits = replace(
+        edits, system_prompt=config.data.system, template_kwargs=config.model.chat_template_kwargs
+    )
+    return with_servable_template(edits, source)
 
 
 def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource, folder: RunFolder) -> None:

@@ -46,8 +46,22 @@ class Target:
         saved = read_saved(folder.config, schema)
         if other_data and isinstance(data := saved.get("data"), dict):
             saved["data"] = {key: value for key, value in data.items() if key not in _ABOUT_THE_FILE}
-        config = validate(saved, overrides, schema)
-        return cls(str(folder.model), _with_system_prompt(config, folder), folder, asked)
+        with suppress(InputError, IndexError, TypeError):
+            saved = with_trained_prompt(saved, Checkpoint.read(folder.checkpoint(folder.steps()[-1])))
+        return cls(str(folder.model), validate(saved, overrides, schema), folder, asked)
+
+    @property
+    def as_exported(self) -> Config:
+        """The config with which `Preprocessor.open` opens `model`, whose files have what training changed."""
+        model = {"name_or_path": self.model, "new_tokens": [], "eos_token": None}
+        model |= {key: None for key in ("revision", "chat_template") if f"model.{key}" not in self.asked}
+        data = {} if "data.tool_format" in self.asked else {"tool_format": "template"}
+        return self.config.model_copy(
+            update={
+                "model": self.config.model.model_copy(update=model),
+                "data": self.config.data.model_copy(update=data),
+            }
+        )
 
 
 def _dotted_keys(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
@@ -61,13 +75,17 @@ def _dotted_keys(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
             yield from _dotted_keys((f"{key}.{inner}", item) for inner, item in value.items())
 
 
-def _with_system_prompt(config: Config, run: RunFolder) -> Config:
-    """A checkpoint knows the records' common system prompt, even where the model card is the user's own."""
-    with suppress(InputError, IndexError):
-        system = Checkpoint.read(run.checkpoint(run.steps()[-1])).record.tokenizer_edits.get("system_prompt")
-        if system and not config.data.system:
-            return config.model_copy(update={"data": config.data.model_copy(update={"system": system})})
-    return config
+def with_trained_prompt(saved: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return a run's saved config with the system prompt and the template variables of its exports.
+
+    Those may have come from its records, or from the model that it began with.
+    """
+    edits, keys = checkpoint.record.tokenizer_edits, dict[str, Any]()
+    if edits.get("system_prompt"):
+        keys["data"] = {**saved.get("data", {}), "system": edits["system_prompt"]}
+    if edits.get("template_kwargs"):
+        keys["model"] = {**saved.get("model", {}), "chat_template_kwargs": edits["template_kwargs"]}
+    return saved | keys
 
 
 def is_run(folder: RunFolder) -> bool:

@@ -1,13 +1,15 @@
 """A TrainModule's files: exports, and the checkpoints that stand outside a run's folder."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hp_data import EncodedRecords
 from hp_mesh import release_freed_memory
 from hp_models import ModelError, OutputFolder, PretrainedLoader, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums, tensors
@@ -23,6 +25,7 @@ from hp_trainer.checkpoint.identity import (
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord, refuse_newer_format
 from hp_trainer.errors import InputError, TrainingError
 from hp_trainer.runtime.mesh import HostGroup
+from hp_trainer.trainer.exporting import exporting_alone, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.module import TrainModule
@@ -52,8 +55,18 @@ class Storage:
         self._module, self._preprocessor, self._loader = module, preprocessor, loader
         self._config = module.spec.config
         self.end_tokens = set(edits.end_tokens if edits else ())  # which the export's generation stops on
-        self.system_prompts = {edits.system_prompt} if edits else set()  # None for a record without one
+        # A run knows its `edits` from its data set. A Trainer alone gathers them as it encodes records.
+        self._of_the_run, self._has_told = edits, False
+        self._system_prompts = set[str | None]()  # None for a record without one
+        self._template_kwargs, self._learned_tokens = dict[str, Any](), set[int]()
         self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
+
+    def remember(self, encoded: EncodedRecords) -> None:
+        """Note what these records teach that an export's tokenizer must know."""
+        self.end_tokens.update(encoded.end_tokens)
+        self._system_prompts.update(encoded.system_prompts)
+        for sample in encoded.samples:
+            self._learned_tokens.update(sample.input_ids[sample.weights > 0].tolist())
 
     def write_model(
         self, to: Path, open_folder: Callable[[Path], OutputFolder], beside: Path | None = None
@@ -69,12 +82,13 @@ class Storage:
 
         def write() -> None:
             try:
+                edits = self._edits()
                 export_model(
                     self._loader,
                     module.parameters.shapes,
                     read,
                     to,
-                    edits=self._edits(),
+                    edits=edits,
                     dtype=DTYPES[dtype] if dtype else None,
                     adapter=module.model.adapter,
                     beside=beside,
@@ -87,6 +101,9 @@ class Storage:
                 raise TrainingError(f"{to} cannot be written: {error}\nMake room, and try again.") from None
             finally:
                 ranks.broadcast(None)
+            if edits.system_prompt and not self._has_told:
+                self._has_told = True
+                tell_of_system_prompt(to)
 
         release_freed_memory()  # The source's files are mapped beside the heap.
         # The other ranks wait for each name in the host group, whose timeout outlasts a slow disk.
@@ -101,8 +118,10 @@ class Storage:
             raise InputError(
                 f"{folder} holds the model that this Trainer reads from.\nExport to another folder."
             )
-        self.ranks.on_first_rank(lambda: _listed_inside(folder).check(model_files(self._loader)))
-        self.write_model(folder, _listed_inside)
+        with ExitStack() as held:
+            self.ranks.on_first_rank(lambda: held.enter_context(exporting_alone(folder)))
+            self.ranks.on_first_rank(lambda: _listed_inside(folder).check(model_files(self._loader)))
+            self.write_model(folder, _listed_inside)
 
     def save(self, folder: Path) -> None:
         module, source, output = self._module, self._preprocessor.source, _listed_inside(folder)
@@ -146,12 +165,19 @@ class Storage:
             lines = [f"{folder} was saved from another model than this Trainer's:", *changes]
             raise InputError("\n".join([*lines, "Make the Trainer with the config that saved it."]))
         self._module.restore(checkpoint)
-        self.end_tokens.update(checkpoint.record.tokenizer_edits["end_tokens"])
-        self.system_prompts.update(filter(None, [checkpoint.record.tokenizer_edits.get("system_prompt")]))
+        saved, tokenizer = TokenizerEdits(**checkpoint.record.tokenizer_edits), self._preprocessor.tokenizer
+        self.end_tokens.update(saved.end_tokens)
+        self._system_prompts.update(filter(None, [saved.system_prompt]))
+        self._template_kwargs |= saved.template_kwargs
+        self._learned_tokens.update(map(tokenizer.get_added_vocab().__getitem__, saved.printed_tokens))
 
     def _edits(self) -> TokenizerEdits:
-        common = next(iter(self.system_prompts)) if len(self.system_prompts) == 1 else None
-        return self._preprocessor.edits(self.end_tokens, common)
+        if edits := self._of_the_run:
+            return replace(edits, end_tokens=sorted(self.end_tokens))
+        prompts = sorted(filter(None, self._system_prompts), key=lambda text: (len(text), text))
+        wordings = {" ".join((text or "").split()) for text in self._system_prompts}
+        common = prompts[0] if prompts and len(wordings) == 1 else None
+        return self._preprocessor.edits(self.end_tokens, common, self._template_kwargs, self._learned_tokens)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

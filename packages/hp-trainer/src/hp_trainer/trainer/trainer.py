@@ -105,8 +105,7 @@ class Trainer:
         assert self._encoder and self._storage
         with as_input_errors():
             encoded = self._encoder.encode(records)
-        self._storage.end_tokens.update(encoded.end_tokens)
-        self._storage.system_prompts.update(encoded.system_prompts)
+        self._storage.remember(encoded)
         return list(encoded.samples)
 
     def pack(self, samples: Sequence[Sample], group_size: int = 1) -> Sequence[Sample]:

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_trainer.inference.gguf.architectures import refusal
+from hp_trainer.trainer.model.special_tokens import special_text_tokens
 
 _CONTRACTIONS, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORD, _SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
@@ -69,10 +70,13 @@ class Vocabulary:
         tokenizer, added = self.tokenizer, self.tokenizer.added_tokens_decoder
         known = {number: token for token, number in tokenizer.get_vocab().items()}
         tokens = [known.get(number, f"[PAD{number}]") for number in range(size)]
+        # llama-server prints no control token, and the model may have learned to write any of these.
+        printed = special_text_tokens(tokenizer, stops)
 
         def kind(number: int) -> TokenType:
             if number in added:
-                return TokenType.CONTROL if added[number].special else TokenType.USER_DEFINED
+                is_hidden = added[number].special and number not in printed
+                return TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
             if not self.splitter and len(tokens[number]) == 6 and tokens[number].startswith("<0x"):
                 return TokenType.BYTE
             return TokenType.NORMAL if number in known else TokenType.UNUSED
@@ -100,10 +104,6 @@ class Vocabulary:
             (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
         ):
             add(token)
-        if isinstance(template := tokenizer.chat_template, dict):
-            writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
-        elif template:
-            writer.add_chat_template(template)
 
 
 def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

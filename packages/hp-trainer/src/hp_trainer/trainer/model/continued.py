@@ -7,7 +7,7 @@ from hp_trainer.errors import InputError
 
 
 def with_adapter_settings(config: Config, source: ModelSource) -> Config:
-    """Return the config with a continued adapter's `lora` keys, and with LoRA's default rate."""
+    """Return the config with a continued adapter's `lora` keys and quantization, and LoRA's default rate."""
     if not (adapter := source.continued):
         return config
     if config.model.from_scratch:
@@ -20,4 +20,7 @@ def with_adapter_settings(config: Config, source: ModelSource) -> Config:
                 "Remove that key. To train another adapter, start from a model that has this one merged in."
             )
     dropout = {"dropout": config.lora.dropout} if "dropout" in config.lora.model_fields_set else {}
-    return overridden(config, {f"lora.{key}": value for key, value in (adapter.settings | dropout).items()})
+    keys = {f"lora.{key}": value for key, value in (adapter.settings | dropout).items()}
+    if adapter.quantization and config.model.quantization == "auto":
+        keys["model.quantization"] = adapter.quantization
+    return overridden(config, keys)

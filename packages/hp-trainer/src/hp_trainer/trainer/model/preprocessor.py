@@ -10,11 +10,21 @@ from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
-from hp_data import DataConfig, DataError, MediaReader, RecordEncoder, adapt_tokenizer
-from hp_models import VISION, Family, ModelSource, TokenizerEdits, with_vision_tower
+from hp_data import (
+    READER_VERSION,
+    DataConfig,
+    DataError,
+    MediaReader,
+    RecordEncoder,
+    adapt_tokenizer,
+    servable_template,
+)
+from hp_models import VISION, Family, ModelSource, PromptDefaults, TokenizerEdits, with_vision_tower
+from hp_trainer.config.limits import check_lora_rank
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.model_and_data import Model
 from hp_trainer.errors import InputError
+from hp_trainer.trainer.model.special_tokens import special_text_tokens
 
 _LONGEST_BY_DEFAULT = 8192
 _SMALLEST_CHAT: Mapping[str, Any] = {
@@ -26,6 +36,7 @@ class Processor(MediaReader, Protocol):
     """What an app's `media` factory returns."""
 
     tokenizer: PreTrainedTokenizerBase
+    processor: Any
     edited_files: dict[str, dict[str, Any]]
 
     @property
@@ -46,11 +57,25 @@ class Preprocessor:
     new_tokens: Collection[str] = ()
 
     @classmethod
-    def open(cls, config: Config, today: date, make_media: MediaFactory | None) -> "Preprocessor":
+    def open(
+        cls,
+        config: Config,
+        today: date,
+        make_media: MediaFactory | None,
+        reader_version: int = READER_VERSION,
+        *,
+        to_train: bool = True,
+    ) -> "Preprocessor":
+        """Open the config's model. One that hp trained brings its system prompt and template variables."""
         model, data = config.model, config.data
         source = open_model(model)
+        if to_train:
+            width = getattr(source.config.get_text_config(), "hidden_size", None)
+            check_lora_rank(config.lora.rank, source.name, width)
+            if source.continued:
+                source.continued.require_trainable()
         media = open_media(config, source, make_media)
-        tokenizer = source.continued_tokenizer or source.tokenizer
+        tokenizer, inherited = source.continued_tokenizer or source.tokenizer, source.prompt_defaults()
         if model.chat_template or model.new_tokens or model.eos_token or data.tool_format != "template":
             tokenizer = copy.deepcopy(tokenizer)
             adapt_tokenizer(
@@ -58,8 +83,10 @@ class Preprocessor:
                 chat_template=model.chat_template,
                 new_tokens=model.new_tokens,
                 eos_token=model.eos_token,
-                tool_format=data.tool_format,
             )
+            # The new template may be an export's too, and Hermes' prelude must not come before its defaults.
+            inherited = PromptDefaults.take_from(tokenizer).over(inherited)
+            adapt_tokenizer(tokenizer, tool_format=data.tool_format)
         positions = Family.of(source.config).max_positions or _LONGEST_BY_DEFAULT
         settings = DataConfig(
             max_seq_len=data.max_seq_len or min(positions, _LONGEST_BY_DEFAULT),
@@ -73,15 +100,38 @@ class Preprocessor:
             shuffle=data.shuffle,
             seed=config.training.seed,
             media=media,
+            reader_version=reader_version,
             **data.about_reading,
         )
+        # A run that an earlier release began did not inherit them.
+        settings = with_prompt_defaults(settings, PromptDefaults() if settings.old_rules else inherited)
         return cls(source, tokenizer, media, settings, model.new_tokens)
 
-    def edits(self, end_tokens: Collection[int], system_prompt: str | None = None) -> TokenizerEdits:
-        """Return how the export's tokenizer differs from the source's, once it has learned `end_tokens`."""
-        edits = TokenizerEdits.between(self.source.tokenizer, self.tokenizer, end_tokens)
-        files = self.media.edited_files if self.media else {}
-        return replace(edits, processor_files=files, system_prompt=system_prompt)
+    def edits(
+        self,
+        end_tokens: Collection[int],
+        system_prompt: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        learned_tokens: Collection[int] = (),
+    ) -> TokenizerEdits:
+        """Return how the export's tokenizer differs from the source's, once it has learned `end_tokens`.
+
+        `system_prompt` and `template_kwargs` are the records' own, and `learned_tokens` are their targets.
+        """
+        edits, settings = (
+            TokenizerEdits.between(self.source.tokenizer, self.tokenizer, end_tokens),
+            self.settings,
+        )
+        special = special_text_tokens(self.tokenizer, {*edits.end_tokens, *self.source.stop_token_ids})
+        printed = [text for i, text in special.items() if i in learned_tokens or text in self.new_tokens]
+        edits = replace(
+            edits,
+            processor_files=self.media.edited_files if self.media else {},
+            system_prompt=system_prompt or settings.system,
+            template_kwargs={**settings.template_kwargs, **(template_kwargs or {})},
+            printed_tokens=sorted({*edits.printed_tokens, *printed}),
+        )
+        return with_servable_template(edits, self.source)
 
     def end_of_turn(self) -> list[int]:
         """Return the token that the chat template ends an answer with, if there is a template that works."""
@@ -104,12 +154,27 @@ class Preprocessor:
         own = self.source.tokenizer.chat_template
         own = own["default"] if isinstance(own, dict) else own
         # A prelude for tools leaves the model's own template inside the new one.
-        replaced = edits.chat_template is not None and (not own or own not in str(edits.chat_template))
+        changed = self.tokenizer.chat_template != self.source.tokenizer.chat_template
+        replaced = changed and (not own or own not in str(self.tokenizer.chat_template))
         if replaced or not set(edits.end_tokens) <= set(self.source.stop_token_ids):
             template, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder
             tokens |= {i for i, token in added.items() if token.content.strip() and token.content in template}
             tokens |= set(edits.end_tokens)
         return sorted(tokens)
+
+
+def with_prompt_defaults(settings: DataConfig, defaults: PromptDefaults) -> DataConfig:
+    """Return the settings with a model's system prompt and template variables, where they have none."""
+    both = PromptDefaults(settings.system, settings.template_kwargs).over(defaults)
+    return replace(settings, system=both.system, template_kwargs=both.variables)
+
+
+def with_servable_template(edits: TokenizerEdits, source: ModelSource) -> TokenizerEdits:
+    """Return the edits with a template that llama.cpp loads. Some that earlier releases stored do not."""
+    template = edits.chat_template or source.tokenizer.chat_template
+    if isinstance(template, str) and (mended := servable_template(template)) != template:
+        return replace(edits, chat_template=mended)
+    return edits
 
 
 def open_model(model: Model) -> ModelSource:
@@ -144,5 +209,7 @@ def open_media(config: Config, source: ModelSource, make_media: MediaFactory | N
             "model.chat_template=chatml has no place for media.\nName a vision-language model's template."
         )
     media = make_media(source.folder, data.about_media, source.trust_remote_code)
+    if PromptDefaults.take_from(media.tokenizer):
+        PromptDefaults.take_from(media.processor)
     source.tokenizer, source.config = media.tokenizer, with_vision_tower(source.config)
     return media
