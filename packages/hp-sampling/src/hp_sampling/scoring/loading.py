@@ -11,9 +11,12 @@ from typing import Any
 
 from hp_sampling.errors import ScoringError
 from hp_sampling.scoring.functions import BUILT_IN
+from hp_sampling.user_code import Stalled, contained, supervised
 
 
-def load_function(entry: str | Callable[..., Any]) -> tuple[str, Callable[..., Any]]:
+def load_function(
+    entry: str | Callable[..., Any], seconds: float | None = None
+) -> tuple[str, Callable[..., Any]]:
     """Return the short name and the function for a built-in's name, `module:name` or `path/file.py:name`."""
     if not isinstance(entry, str):
         named = getattr(entry, "func", entry)  # as in a `partial`
@@ -28,7 +31,21 @@ def load_function(entry: str | Callable[..., Any]) -> tuple[str, Callable[..., A
             f"Use {', '.join(BUILT_IN)}, or name your own as module:name or path/file.py:name."
         )
     try:
-        function = getattr(_run_file(Path(place)) if place.endswith(".py") else _import(place), name)
+        with contained():
+            module = supervised(
+                lambda: _run_file(Path(place)) if place.endswith(".py") else _import(place), seconds
+            )
+        function = getattr(module, name)
+    except Stalled as stack:
+        raise ScoringError(
+            f"the scoring function {entry} has not loaded in training.timeout_seconds={seconds:g}.\n"
+            f"It was at:\n{stack}\nCorrect it, or raise that key."
+        ) from None
+    except SystemExit as error:
+        raise ScoringError(
+            f"the scoring function {entry} does not load, since {place} calls exit({error.code!r}).\n"
+            'Put its script part under `if __name__ == "__main__":`.'
+        ) from None
     except Exception as error:  # The user's module may raise anything.
         raise ScoringError(
             f"the scoring function {entry} does not load ({type(error).__name__}: {error}).\n"

@@ -1,31 +1,43 @@
 """Calls scoring functions as TRL calls rewards, and checks what they return."""
 
-import asyncio
 import inspect
 import math
-import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+import reprlib
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
+from hp_sampling.awaiting import EventLoop, has_failed
 from hp_sampling.errors import ScoringError
-from hp_sampling.scoring.functions import Scores
+from hp_sampling.scoring.answers import Scores
 from hp_sampling.scoring.loading import load_function
+from hp_sampling.user_code import Stalled, contained, supervised
 
 Columns = Mapping[str, Sequence[Any]]
+
+_LARGEST_SCORE = 1e100  # Sums of the squares of such scores stay finite.
+_RECORDS_TRIED_ALONE = 2  # A call may cost money.
 
 
 class Scorer:
     """Some scoring functions, each given as itself, a built-in's name, `module:name` or `path/file.py:name`.
 
+    While a function loads or runs, what it prints goes to stderr, an exit is its error, and a change of
+    directory is undone. `timeout_seconds` bounds its loading, and each call of the Scorer.
+
     Attributes:
         functions: The functions by their short names.
     """
 
-    def __init__(self, functions: Sequence[str | Callable[..., Any]]) -> None:
+    def __init__(
+        self, functions: Sequence[str | Callable[..., Any]], timeout_seconds: float | None = None
+    ) -> None:
+        self._seconds, self._loop = timeout_seconds, EventLoop()
         self.functions: dict[str, Callable[..., Any]] = {}
-        for name, function in map(load_function, functions):
+        for name, function in (load_function(entry, timeout_seconds) for entry in functions):
             if name in self.functions:
                 raise ScoringError(f"two scoring functions are named {name}.\nRename or remove one.")
             self.functions[name] = function
@@ -47,49 +59,103 @@ class Scorer:
         Async functions run together. `places` names each completion's record in an error.
         """
         places = places or [f"completions[{index}]" for index in range(len(columns["completions"]))]
-        outcomes = self._outcomes(self.functions, columns)
-        for name, outcome in outcomes.items():
-            if isinstance(outcome, Exception):
-                where = self._failing_place(name, columns, places)
-                raise ScoringError(
-                    f"the scoring function {name} raised {type(outcome).__name__} on {where}: {outcome}\n"
-                    "Correct it, or let it return None for such a record."
-                ) from outcome
-        return {name: _checked(name, outcome, places) for name, outcome in outcomes.items()}
+        call = _Call(self.functions, columns, self._loop)
+        if (error := call.attempt(self._seconds)) is None:
+            return {name: _checked(name, returned, places) for name, returned in call.returned.items()}
+        if isinstance(error, Stalled):
+            raise ScoringError(
+                f"the scoring function {' or '.join(call.running)} stalled on {_all_of(places)}: no result "
+                f"in training.timeout_seconds={self._seconds:g}.\n"
+                + ("" if call.is_awaiting else f"It was at:\n{error}\n")
+                + "Give it a time limit of its own, or raise that key."
+            ) from None
+        name = call.running[0]
+        where = self._failing_place(name, error, columns, places)
+        if isinstance(error, SystemExit):
+            raise ScoringError(
+                f"the scoring function {name} called exit({error.code!r}) on {where}.\n"
+                "Let it return a score. If it runs the model's code, run that in a subprocess."
+            ) from None
+        raise ScoringError(
+            f"the scoring function {name} raised {type(error).__name__} on {where}: {error}\n"
+            "Correct it, or let it return None for such a record."
+        ) from error
 
-    def _outcomes(self, functions: Mapping[str, Callable[..., Any]], columns: Columns) -> dict[str, Any]:
-        """Return what each function returns, or the exception that it raises."""
-        outcomes: dict[str, Any] = {}
-        for name, function in functions.items():
-            try:
-                outcomes[name] = function(**{key: list(values) for key, values in columns.items()})
-            except Exception as error:  # The user's function may raise anything.
-                outcomes[name] = error
-        if pending := {name: outcome for name, outcome in outcomes.items() if inspect.isawaitable(outcome)}:
-            # A notebook's thread has a running loop of its own.
-            with ThreadPoolExecutor(1) as thread:
-                results = thread.submit(self._loop.run_until_complete, _together(pending)).result()
-            outcomes.update(zip(pending, results, strict=True))
-        return outcomes
-
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One loop serves all calls, since a function's client may be bound to the first."""
-        loop = asyncio.new_event_loop()
-        weakref.finalize(self, loop.close)
-        return loop
-
-    def _failing_place(self, name: str, columns: Columns, places: Sequence[str]) -> str:
-        """Find the first record on which a function raises by itself."""
-        for index, place in enumerate(places):
+    def _failing_place(self, name: str, error: BaseException, columns: Columns, places: Sequence[str]) -> str:
+        """Name the record that a function was at when it failed, if it fails on that one alone too."""
+        for index in _suspects(error, columns)[:_RECORDS_TRIED_ALONE] if len(places) > 1 else ():
             alone = {key: values[index : index + 1] for key, values in columns.items()}
-            if isinstance(self._outcomes({name: self.functions[name]}, alone)[name], Exception):
-                return place
+            again = _Call({name: self.functions[name]}, alone, self._loop).attempt(self._seconds)
+            if type(again) is type(error):
+                return places[index]
         return _all_of(places)
 
 
-async def _together(pending: Mapping[str, Awaitable[Any]]) -> list[Any]:
-    return await asyncio.gather(*pending.values(), return_exceptions=True)
+def total_reward(scores: Iterable[float | None], weights: Iterable[float]) -> float | None:
+    """Return the weighted sum of one completion's scores, or None if no function scored it."""
+    terms = [weight * score for score, weight in zip(scores, weights, strict=True) if score is not None]
+    return sum(terms) if terms else None
+
+
+@dataclass
+class _Call:
+    """One call of some functions, which ends at the first failure."""
+
+    functions: Mapping[str, Callable[..., Any]]
+    columns: Columns
+    loop: EventLoop
+    returned: dict[str, Any] = field(default_factory=dict)
+    running: list[str] = field(default_factory=list)  # after a failure, the functions that may have caused it
+    is_awaiting: bool = False
+
+    def attempt(self, seconds: float | None) -> BaseException | None:
+        """Call the functions, and return the failure if there is one."""
+        try:
+            with contained():
+                supervised(self._run, seconds)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # The user's function may raise anything.
+            return error
+        return None
+
+    def _run(self) -> None:
+        with ExitStack() as unstarted:
+            for name, function in self.functions.items():
+                self.running = [name]
+                self.returned[name] = function(**{key: list(values) for key, values in self.columns.items()})
+                if inspect.iscoroutine(self.returned[name]):
+                    unstarted.callback(self.returned[name].close)
+            unstarted.pop_all()
+        if pending := {name: one for name, one in self.returned.items() if inspect.isawaitable(one)}:
+            self._await(pending)
+
+    def _await(self, pending: Mapping[str, Any]) -> None:
+        tasks, self.is_awaiting = self.loop.start(pending), True
+        try:
+            self.loop.finish(tasks.values())
+        finally:
+            failed = [name for name, task in tasks.items() if has_failed(task)]
+            self.running = failed[:1] or [name for name, task in tasks.items() if not task.done()]
+            if self.running:
+                self.loop.cancel()
+        self.returned |= {name: tasks[name].result() for name in self.running or tasks}
+
+
+def _suspects(error: BaseException, columns: Columns) -> list[int]:
+    """Return the completions whose items or index the failed function's variables hold, likeliest first."""
+    holders: dict[int, list[int]] = {}
+    for values in columns.values():
+        for index, value in enumerate(values):
+            holders.setdefault(id(value), []).append(index)
+    votes = defaultdict[int, float](float)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for value in (value for frame in frames for value in frame.f_locals.values() if value is not None):
+        for index in holders.get(id(value), ()):
+            votes[index] += 1 / len(holders[id(value)])
+        if type(value) is int and 0 <= value < len(columns["completions"]):
+            votes[value] += 0.1
+    return sorted(votes, key=votes.__getitem__, reverse=True)
 
 
 def _checked(name: str, returned: Any, places: Sequence[str]) -> Scores:
@@ -99,17 +165,22 @@ def _checked(name: str, returned: Any, places: Sequence[str]) -> Scores:
         what = f"{len(values)} scores" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         raise ScoringError(f"the scoring function {name} returned {what} for {_all_of(places)}.\n{fix}")
     for value, place in zip(values, places, strict=True):
-        if value is not None and not _is_finite_number(value):
-            shown = "NaN" if isinstance(value, float) and math.isnan(value) else repr(value)
-            raise ScoringError(f"the scoring function {name} returned {shown} for {place}.\n{fix}")
+        if value is not None and (fault := _fault_of(value)):
+            raise ScoringError(f"the scoring function {name} returned {fault} for {place}.\n{fix}")
     return [None if value is None else float(value) for value in values]
 
 
-def _is_finite_number(value: Any) -> bool:
+def _fault_of(value: Any) -> str | None:
+    """Return a value in words, unless it is a score."""
+    too_large = f"a number that is too large to average (beyond {_LARGEST_SCORE:g} in size)"
     try:
-        return math.isfinite(value)
+        if not math.isfinite(value):
+            return "NaN" if math.isnan(value) else repr(value)
+    except OverflowError:
+        return too_large
     except (TypeError, ValueError):
-        return False
+        return reprlib.repr(value)
+    return too_large if abs(float(value)) > _LARGEST_SCORE else None
 
 
 def _all_of(places: Sequence[str]) -> str:
