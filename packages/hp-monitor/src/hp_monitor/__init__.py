@@ -11,6 +11,7 @@ from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import write_report
 from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, read_metrics, strictly
 from hp_monitor.state import StateMonitor, expert_metrics
+from hp_monitor.verdict import constant_rewards, sign_test
 
 __all__ = [
     "Attention",
@@ -27,9 +28,11 @@ __all__ = [
     "StepSizes",
     "TensorBoard",
     "WandB",
+    "constant_rewards",
     "expert_metrics",
     "peak_tflops",
     "read_metrics",
+    "sign_test",
     "strictly",
     "write_report",
 ]

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from hp_monitor.sinks import Metrics, eval_loss_of, is_further_score
 
 _STEPS_FOR_TIME_LEFT = 50
+_OF_REWARDS = {"training/reward", "training/unscored_completions"}
 
 
 class Console:
@@ -61,14 +62,11 @@ class Console:
             self.say(_megatron_line(step, self._total, steps))
             return
         loss = f"loss {fmean(m['training/total_loss'] for m in steps):.4f}"
-        if steps[-1].keys() >= {
-            "training/reward",
-            "training/completion_length",
-        }:  # A policy's loss says little.
-            reward, length = (
-                fmean(m[f"training/{key}"] for m in steps) for key in ("reward", "completion_length")
-            )
-            loss = f"reward {reward:.4f}  length {length:.1f}"
+        # A policy's loss says little.
+        if "training/completion_length" in steps[-1] and steps[-1].keys() & _OF_REWARDS:
+            rewards = [m["training/reward"] for m in steps if "training/reward" in m]
+            reward = f"reward {fmean(rewards):.4f}" if rewards else "no reward"
+            loss = f"{reward}  length {fmean(m['training/completion_length'] for m in steps):.1f}"
         rate = sum(m["data/step_tokens"] for m in steps) / sum(m["performance/step_time"] for m in steps)
         pace = (
             f"{rate:,.0f} tokens/s  {tqdm.format_interval(fmean(self._seconds) * (self._total - step))} left"

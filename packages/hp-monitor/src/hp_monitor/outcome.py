@@ -34,7 +34,10 @@ def read_scores(folder: Path) -> dict[str, Any]:
 
 
 def findings_html(found: Sequence[Finding]) -> str:
-    each = (f'<p class="finding {f.kind}"><b>{escape(f.headline)}</b> {escape(f.detail)}</p>' for f in found)
+    each = (
+        f'<p class="finding {kind}"><b>{escape(headline)}</b> {escape(" ".join(filter(None, detail)))}</p>'
+        for kind, headline, *detail in found
+    )
     return f"<div>{''.join(each)}</div>"
 
 
@@ -42,7 +45,7 @@ def scores_html(summary: Mapping[str, Any]) -> str:
     """Return a bar for each score, with its interval as a line."""
     parts = []
     for name, found in summary["scores"].items():
-        known = [value for value in found.values() if value is not None]
+        known = [value for key, value in found.items() if value is not None and key != "records"]
         least, most = min([0, *known]), max([1, *known])
         parts.append(f"<b>{escape(name)}</b>")
         for label, keys in (
@@ -58,7 +61,8 @@ def scores_html(summary: Mapping[str, Any]) -> str:
                     f"<span>{value:.2f} <small>{low:.2f} to {high:.2f}</small></span>"
                 )
     step = f" at step {summary['step']:,}" if summary["step"] is not None else ""
-    return f'<h2>Scores{step}, with 95% intervals</h2><div class="score">{"".join(parts)}</div>'
+    what = "Recall of training records" if summary.get("held_out") is False else "Scores"
+    return f'<h2>{what}{step}, with 95% intervals</h2><div class="score">{"".join(parts)}</div>'
 
 
 def examples_html(summary: Mapping[str, Any]) -> str:

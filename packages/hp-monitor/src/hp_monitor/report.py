@@ -4,9 +4,12 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from html import escape
 from itertools import cycle
+from operator import and_
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,10 +22,12 @@ from hp_monitor.verdict import Finding, findings, reward_findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
 _REWARDS = ("training/reward", "eval/reward")
+_QUOTED = ("eval/scores.json", "answers.json", "rollouts.jsonl", "abnormal_training_state.json")
 _PLOTS = {
     "Completion length": ("training/completion_length",),
     "Entropy": ("training/entropy",),
     "Reward accuracy": ("training/reward_accuracy",),
+    "Ranking accuracy": ("training/ranking_accuracy",),
     "Reward margin": ("training/reward_margin",),
     "Gradient norm": ("training/grad_norm",),
     "Learning rate": ("training/lr",),
@@ -56,6 +61,7 @@ class Run:
     abnormal: list[dict[str, Any]]
     answers: list[dict[str, Any]]
     scores: dict[str, Any]
+    notes: dict[str, Any]  # run.json
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -65,6 +71,7 @@ class Run:
             _entries(folder / "abnormal_training_state.json"),
             _entries(folder / "answers.json"),
             outcome.read_scores(folder),
+            _notes(folder / "run.json"),
         )
 
     def series(self, name: str) -> dict[int, float]:
@@ -76,13 +83,25 @@ class Run:
         """The names of the loss in training and in evaluation."""
         return "training/total_loss", eval_loss_of({key for values in self.steps.values() for key in values})
 
+    @property
+    def mode(self) -> int:
+        """The permissions that a page may have which quotes the run's data."""
+        mode: int = self.notes.get("data_mode") or 0o666
+        for name in _QUOTED:
+            with suppress(OSError):
+                mode &= (self.folder / name).stat().st_mode | 0o600
+        return mode
+
     def findings(self) -> list[Finding]:
-        if rewards := self.series(_REWARDS[0]):
-            shares = (
-                self.series(f"training/{name}") for name in ("equal_reward_groups", "cut_off_completions")
-            )
-            return reward_findings(rewards, self.series(_REWARDS[1]), *shares)
-        return findings(self.series(self.losses[0]), self.series(self.losses[1]), self.scores)
+        """Judge the step that was scored or exported, which need not be the last."""
+        scored, exported = self.scores.get("step"), self.notes.get("exported_step")
+        # Scores from before the run was trained on say nothing about its model.
+        scores, step = (
+            ({}, exported) if scored and exported and scored < exported else (self.scores, scored or exported)
+        )
+        if self.series(_REWARDS[0]) or self.series("training/unscored_completions"):
+            return reward_findings(self.steps, scores, step)
+        return findings(self.series(self.losses[0]), self.series(self.losses[1]), scores, step)
 
     def summary(self) -> dict[str, Any]:
         losses, evaluations, speeds, mfus, memory, slowest, lags = (
@@ -169,7 +188,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         (
             "The best and the worst recent completions",
             [best_and_worst(run.folder) for run in runs],
-            ("kind", "step", "record", "reward", "completion"),
+            ("kind", "step", "record", "reward", "finish_reason", "completion"),
         ),
         ("Generated answers", [run.answers for run in runs], ("step", "prompt", "reference", "answer")),
     ):
@@ -180,6 +199,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         ]
         page += [f"<h2>{heading}</h2>{_table(listed)}"] if listed else []
     (draft := to.with_name(f".{to.name}.draft")).unlink(missing_ok=True)
+    draft.touch(mode=reduce(and_, (run.mode for run in runs), 0o666))
     draft.write_text("\n".join(page), encoding="utf-8", errors="replace")
     draft.replace(to)
     return summaries
@@ -192,6 +212,14 @@ def _is_report(file: Path) -> bool:
         # Every release begins its pages with these lines.
         beginning = _HEAD.partition("<style>")[0]
         return stream.read(len(beginning)) in ("", beginning)
+
+
+def _notes(file: Path) -> dict[str, Any]:
+    """Return the whole numbers in a run.json, or none if the file is absent or is somebody else's."""
+    try:
+        return {key: value for key, value in json.loads(file.read_bytes()).items() if isinstance(value, int)}
+    except (OSError, ValueError, AttributeError):
+        return {}
 
 
 def _entries(file: Path) -> list[dict[str, Any]]:

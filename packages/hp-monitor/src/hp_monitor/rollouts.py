@@ -10,7 +10,7 @@ _TAIL_BYTES = 1 << 24
 
 
 def best_and_worst(folder: Path) -> list[dict[str, Any]]:
-    """Return the best and the worst of the last completions in rollouts.jsonl, or none without that file."""
+    """Return the best and the worst of the last scored completions in rollouts.jsonl, if there is one."""
     lines = []
     with suppress(OSError), (folder / "rollouts.jsonl").open("rb") as file:
         file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
@@ -18,7 +18,8 @@ def best_and_worst(folder: Path) -> list[dict[str, Any]]:
             with suppress(ValueError, KeyError, TypeError):
                 line = json.loads(text)
                 found = {"step": int(line["step"]), "record": line["record"], "reward": float(line["reward"])}
-                lines.append(found | {"completion": line["text"][:_LONGEST]})
+                ending = {"finish_reason": line.get("finish_reason")}
+                lines.append(found | ending | {"completion": line["text"][:_LONGEST]})
     # A late step may be solved throughout, and so the worst come from several.
     recent = sorted(
         (one for one in lines if one["step"] > lines[-1]["step"] - 5), key=lambda one: -one["reward"]

@@ -44,6 +44,15 @@ def read_metrics(path: Path) -> dict[int, dict[str, float]]:
     return steps
 
 
+def curves_of(steps: Mapping[int, Metrics]) -> dict[str, dict[int, float]]:
+    """Turn what `read_metrics` returns into each metric's values by step."""
+    curves: dict[str, dict[int, float]] = {}
+    for step, metrics in steps.items():
+        for name, value in metrics.items():
+            curves.setdefault(name, {})[step] = value
+    return curves
+
+
 class Forgiving:
     """Wraps the sink that `make` opens, so that a failure gives one warning and never stops training.
 

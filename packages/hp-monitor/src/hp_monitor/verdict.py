@@ -1,13 +1,28 @@
-"""Says in plain words whether a run worked, and what to try if it did not."""
+"""Says in plain words whether a run worked, and what to try if it did not.
+
+The first finding is the verdict. Any further ones add to it, and never advise against it.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-_CLEAR_CHANGE = 0.05  # of a loss, relative to its value
-_RIGHT_OR_WRONG = ("exact_match", "json_match", "number_match", "tool_call_match")
+from hp_monitor.sinks import Metrics, curves_of
+
+Curve = Mapping[int, float]  # by step
+Summary = Mapping[str, Any]  # a run's scores.json, or nothing
+
+_CLEAR_CHANGE = 0.05  # of a loss or a reward, relative to its value
+_CHANCE = 0.05
+_RIGHT_OR_WRONG = (
+    *("accuracy", "exact_match", "json_match", "json_valid", "number_match"),
+    *("tool_call_match", "tool_name_match", "tool_arguments_match", "tool_call_valid"),
+)
 _TRAIN_MORE = "Train longer with training.epochs, raise optimizer.lr, or add records."
+_TOO_LITTLE = "It learned too little."
+_SCORE_UNSEEN = "Run eval on this folder with --data and records that it never saw."
+_DEVIATION = "training/reward_std/"
 
 
 class Finding(NamedTuple):
@@ -15,128 +30,228 @@ class Finding(NamedTuple):
 
     kind: Literal["good", "open", "bad"]
     headline: str
-    detail: str
+    evidence: str
+    advice: str = ""
 
 
-def findings(
-    losses: Mapping[int, float], held_out: Mapping[int, float], scores: Mapping[str, Any]
-) -> list[Finding]:
-    """Judge a run by its training and evaluation losses by step, and its scores.json, which may be empty."""
+def findings(losses: Curve, held_out: Curve, scores: Summary, step: int | None) -> list[Finding]:
+    """Judge a run at `step`, or at its end, by its training and evaluation losses and by its scores."""
     if not losses:
         return []
     if not all(math.isfinite(list(curve.values())[-1]) for curve in (losses, held_out) if curve):
-        return [Finding("bad", "It diverged.", "The loss is no longer finite. Lower optimizer.lr.")]
-    losses, held_out = ({s: v for s, v in curve.items() if math.isfinite(v)} for curve in (losses, held_out))
-    by_loss = list(_judge_losses(losses, held_out))
-    if scores:
-        return [*_judge_scores(scores), *(finding for finding in by_loss if finding.kind == "bad")]
-    more = "" if held_out else " with --data and records that it never saw"
-    detail = (
-        f"A low loss does not show that the answers are right. To score them, run eval on this folder{more}."
-    )
-    return [*by_loss, Finding("open", "Its answers have not been scored.", detail)]
+        return [Finding("bad", "It diverged.", "The loss is no longer finite.", "Lower optimizer.lr.")]
+    by_loss = _judge_losses(_up_to(step, losses), _up_to(step, held_out))
+    if not (by_scores := _judge_scores(scores)):
+        evidence = "A low loss does not show that the answers are right."
+        advice = "To score them, run eval on this folder." if held_out else _SCORE_UNSEEN
+        by_scores = Finding("open", "Its answers have not been scored.", evidence, advice)
+    elif scores.get("held_out") is not False:
+        return [_joined(by_scores, by_loss), *_cut_off(scores)]
+    return [*filter(None, [by_loss]), by_scores, *_cut_off(scores)]
 
 
-def reward_findings(
-    rewards: Mapping[int, float],
-    held_out: Mapping[int, float],
-    equal: Mapping[int, float],
-    cut_off: Mapping[int, float],
-) -> list[Finding]:
-    """Judge a run by its rewards, and its shares of equal groups and of cut-off answers, each by step."""
-    first, last = _ends(held_out if len(held_out) > 1 else rewards)
-    change = f"The {'held-out' if len(held_out) > 1 else 'mean'} reward went from {first:.3g} to {last:.3g}."
-    clear = abs(last - first) > _CLEAR_CHANGE * max(abs(first), abs(last))
-    if clear and last > first:
-        found = [
-            Finding("good", "The reward rose.", f"{change} Read some answers, to see that it was earned.")
+def reward_findings(steps: Mapping[int, Metrics], scores: Summary, step: int | None) -> list[Finding]:
+    """Judge a run that learns from rewards, by its metrics and its scores."""
+    curves = curves_of(steps)
+    verdict, further = _judge_rewards(curves, scores, step), []
+    if (by_scores := _judge_scores(scores)) and not _is_held_out(scores):
+        further.append(by_scores)
+    if constant := constant_rewards(steps):
+        if verdict.kind != "bad":
+            headline = f"{verdict.headline.removesuffix('.')}, though {' and '.join(constant)} never varied."
+            verdict = verdict._replace(kind="open", headline=headline)
+        advice = "Check the function on some answers, give partial credit, or fine-tune first."
+        further += [
+            Finding("bad", f"The reward {name} never varied.", f"It {how}, so it taught nothing.", advice)
+            for name, how in constant.items()
         ]
-    elif clear:
-        found = [Finding("bad", "The reward fell.", f"{change} Lower optimizer.lr.")]
-    else:
-        found = [Finding("bad", "It learned too little.", f"{change} {_TRAIN_MORE}")]
-    if equal and (share := fmean(equal.values())) >= 0.9:
-        detail = f"In {share:.0%} of the groups they were, so those taught nothing. Give partial credit."
-        found.append(Finding("bad", "Nearly all groups had equal rewards.", detail))
-    if cut_off and (share := _ends(cut_off)[1]) > 0.5:
-        detail = f"At the end, {share:.0%} were. Raise generation.max_new_tokens, or ask for shorter answers."
-        found.append(Finding("bad", "Most completions were cut off.", detail))
+    if (equal := curves.get("training/equal_reward_groups")) and (share := fmean(equal.values())) >= 0.9:
+        evidence = f"In {share:.0%} of the groups they were, so those taught nothing."
+        further.append(
+            Finding("bad", "Nearly all groups had equal rewards.", evidence, "Give partial credit.")
+        )
+        # More of the same would teach nothing either.
+        verdict = verdict._replace(advice="") if verdict.advice == _TRAIN_MORE else verdict
+    if (cut_off := curves.get("training/cut_off_completions")) and (share := _ends(cut_off)[1]) > 0.5:
+        advice = "Raise generation.max_new_tokens, or ask for shorter answers."
+        further.append(
+            Finding("bad", "Most completions were cut off.", f"At the end, {share:.0%} were.", advice)
+        )
+    return [verdict, *further]
+
+
+def constant_rewards(steps: Mapping[int, Metrics]) -> dict[str, str]:
+    """Return the reward functions that differed within no group, each with a phrase on what it did."""
+    curves, found = curves_of(steps), {}
+    for name in (key.removeprefix(_DEVIATION) for key in curves if key.startswith(_DEVIATION)):
+        # A run that began without this metric may have varied before.
+        deviations = curves[_DEVIATION + name]
+        if len(deviations) == len(curves["training/completion_length"]) and not any(deviations.values()):
+            means = list(curves.get(f"training/reward/{name}", {}).values())
+            found[name] = (
+                f"was equal within every group, with a mean of {fmean(means):.3g}"
+                if means
+                else "scored no completion"
+            )
     return found
 
 
-def _ends(curve: Mapping[int, float]) -> tuple[float, float]:
+def sign_test(fixed: int, broken: int) -> float:
+    """Return the chance of a split as uneven as this, if a changed answer were as likely to go either way."""
+    count, ways, total = fixed + broken, 1, 0
+    for taken in range(min(fixed, broken) + 1):
+        total, ways = total + ways, ways * (count - taken) // (taken + 1)
+    return min(2 * total / (1 << count), 1.0)
+
+
+def _is_held_out(scores: Summary) -> bool:
+    """Whether training is known to have seen none of the scored records. Older files do not say."""
+    return bool(scores) and scores.get("held_out", True) is True
+
+
+def _up_to(last: int | None, curve: Curve) -> Curve:
+    return {step: value for step, value in curve.items() if step <= (last or step) and math.isfinite(value)}
+
+
+def _ends(curve: Curve) -> tuple[float, float]:
     """Return the means of a curve's first and last tenth."""
     values = list(curve.values())
     some = max(len(values) // 10, 1)
     return fmean(values[:some]), fmean(values[-some:])
 
 
-def _judge_losses(losses: Mapping[int, float], held_out: Mapping[int, float]) -> Iterator[Finding]:
+def _joined(by_scores: Finding, by_loss: Finding | None) -> Finding:
+    """The scores decide, unless they are poor and a rising evaluation loss tells why."""
+    if not by_loss or by_loss.kind == "good" or by_loss.headline == _TOO_LITTLE:
+        return by_scores
+    decisive = by_scores if by_scores.kind == "good" else by_loss
+    return decisive._replace(evidence=f"{by_scores.evidence} {by_loss.evidence}")
+
+
+def _judge_losses(losses: Curve, held_out: Curve) -> Finding | None:
+    if not losses:
+        return None
     first, last = _ends(losses)
     if len(held_out) < 2:
         if len(losses) > 1 and last > (1 - _CLEAR_CHANGE) * first:
-            detail = f"The training loss went from {first:.3g} to {last:.3g}. {_TRAIN_MORE}"
-            yield Finding("bad", "It learned too little.", detail)
-        return
+            return Finding(
+                "bad", _TOO_LITTLE, f"The training loss went from {first:.3g} to {last:.3g}.", _TRAIN_MORE
+            )
+        return None
     (_, before), *_, (end, after) = held_out.items()
     best = min(held_out, key=held_out.__getitem__)
-    change = f"The evaluation loss went from {before:.3g} to {after:.3g}"
+    change = f"The evaluation loss went from {before:.3g} to {after:.3g} by step {end}."
     if after > (1 + _CLEAR_CHANGE) * held_out[best] and last < first:
         fix = "Set checkpoint.export=best or training.early_stopping_patience, train for fewer epochs"
-        yield Finding(
+        return Finding(
             "bad",
             "It overfitted.",
             f"The evaluation loss was lowest at step {best}, with {held_out[best]:.3g}, and rose to "
-            f"{after:.3g} by step {end} while the training loss fell. "
+            f"{after:.3g} by step {end} while the training loss fell.",
             f"{fix if best else 'Lower optimizer.lr'}, or add records.",
         )
-    elif after > (1 + _CLEAR_CHANGE) * before:
-        yield Finding("bad", "It got worse.", f"{change}. Lower optimizer.lr.")
-    elif after > (1 - _CLEAR_CHANGE) * before:
-        yield Finding("bad", "It learned too little.", f"{change}. {_TRAIN_MORE}")
-    else:
-        yield Finding("good", "The loss fell on records that it never saw.", f"{change}.")
+    if after > (1 + _CLEAR_CHANGE) * before:
+        return Finding("bad", "It got worse.", change, "Lower optimizer.lr.")
+    if after > (1 - _CLEAR_CHANGE) * before:
+        return Finding("bad", _TOO_LITTLE, change, _TRAIN_MORE)
+    return Finding("good", "The loss fell on records that it never saw.", change)
 
 
-def _judge_scores(summary: Mapping[str, Any]) -> Iterator[Finding]:
-    """The first metric decides. A change is clear if each score lies outside the other's interval."""
-    scored = [(name, found) for name, found in summary["scores"].items() if found["value"] is not None]
-    if not scored:
-        return
-    name, found = scored[0]
-    value, base, records = found["value"], found.get("base"), f"on {summary['records']:,} held-out records"
-    said = (
-        f"{name} is {value:.2f} {records}."
-        if base is None
-        else f"{name} went from {base:.2f} to {value:.2f} {records}."
-    )
-    clear = base is not None and not (
-        found["low"] <= base <= found["high"] or found["base_low"] <= value <= found["base_high"]
-    )
-    better = base is not None and (value < base if name in summary["lower_is_better"] else value > base)
-    if clear and not better:
-        yield Finding(
-            "bad", "Its answers got worse.", f"{said} Lower optimizer.lr, and check what data shows."
+def _judge_rewards(curves: Mapping[str, Curve], scores: Summary, step: int | None) -> Finding:
+    held_out = _up_to(step, curves.get("eval/reward", {}))
+    if not (rewards := held_out if len(held_out) > 1 else curves.get("training/reward")):
+        return Finding("bad", "No completion was scored.", "Every reward function returned None throughout.")
+    (first, last), prompts = _ends(rewards), "evaluation" if rewards is held_out else "training"
+    change = f"On the {prompts} prompts, the reward went from {first:.3g} to {last:.3g}."
+    clear = abs(last - first) > _CLEAR_CHANGE * max(abs(first), abs(last))
+    by_scores = _judge_scores(scores) if _is_held_out(scores) else None
+    directions = [_direction(scores, name) for name in _scored(scores)] if by_scores else []
+    # A clear score overrules the reward, unless both rose on records that training never saw.
+    rose = clear and last > first
+    if by_scores and (rewards is not held_out or directions[0] < 0 or (directions[0] > 0 and not rose)):
+        return by_scores._replace(evidence=f"{by_scores.evidence} {change}")
+    if not clear:
+        return Finding("bad", _TOO_LITTLE, change, _TRAIN_MORE)
+    if last < first:
+        return Finding("bad", "The reward fell.", change, "Lower optimizer.lr.")
+    if rewards is not held_out:
+        evidence = f"{change} That does not show how it answers others."
+        return Finding("open", "The reward rose on the training prompts.", evidence, _SCORE_UNSEEN)
+    if by_scores and max(directions) <= 0:
+        advice = "Hold more records out, or train longer."
+        return Finding(
+            "open",
+            "The reward rose, but no score is clearly better.",
+            f"{change} {by_scores.evidence}",
+            advice,
         )
-    elif name in _RIGHT_OR_WRONG and value < 0.5:
-        headline = (
-            "Its answers improved, but most are still wrong."
-            if clear
-            else "It learned too little: most answers are wrong."
-        )
-        yield Finding("open" if clear else "bad", headline, f"{said} {_TRAIN_MORE}")
-    elif clear:
-        yield Finding("good", "It worked.", said)
-    elif base is None:
-        yield Finding("open", "There is no score from before training to compare with.", said)
-    elif name in _RIGHT_OR_WRONG and base == value == 1:
-        yield Finding("open", "Its answers were all right already.", f"{said} Hold harder records out.")
+    return Finding("good", "The reward rose.", change, "Read some answers, to see that it was earned.")
+
+
+def _scored(summary: Summary) -> list[str]:
+    return [name for name, found in summary.get("scores", {}).items() if found["value"] is not None]
+
+
+def _direction(summary: Summary, name: str) -> int:
+    """Return 1 if a score is clearly better than the base's, -1 if it is clearly worse, and else 0.
+
+    The counts of fixed and broken answers allow a paired test. Without them, each score has to lie outside
+    the other's interval.
+    """
+    found = summary["scores"][name]
+    if (base := found.get("base")) is None:
+        return 0
+    value = found["value"]
+    if summary.get("fixed") is not None and name == next(iter(summary["scores"])):
+        apart = found["low"] > found["base_high"] or found["high"] < found["base_low"]
+        clear = apart or sign_test(summary["fixed"], summary["broken"]) < _CHANCE
     else:
-        detail = f"{said} That is within chance for so few. Hold more records out, or train longer."
-        yield Finding("open", "Its answers are not clearly better.", detail)
-    if summary["cut_off"] > summary["records"] / 10:
-        yield Finding(
-            "bad",
-            f"{summary['cut_off']:,} answers were cut off.",
-            "Raise generation.max_new_tokens if the references are so long; else it has not learned to stop.",
+        clear = not (
+            found["low"] <= base <= found["high"] or found["base_low"] <= value <= found["base_high"]
         )
+    if not clear:
+        return 0
+    return 1 if (value < base) == (name in summary["lower_is_better"]) else -1
+
+
+def _judge_scores(summary: Summary) -> Finding | None:
+    """The first metric that has a score decides."""
+    if not (name := next(iter(_scored(summary)), None)):
+        return None
+    found, direction = summary["scores"][name], _direction(summary, name)
+    value, base = found["value"], found.get("base")
+    said = f"{name} is {value:.2f}" if base is None else f"{name} went from {base:.2f} to {value:.2f}"
+    said += f" on {found.get('records', summary['records']):,}"
+    if summary.get("held_out") is False:
+        evidence = f"{said} records that it was trained on, which shows only how well it recalls them."
+        return Finding("open", "Only its recall of training records was scored.", evidence, _SCORE_UNSEEN)
+    said += " held-out records." if _is_held_out(summary) else " records that it may have been trained on."
+    if summary.get("fixed") is not None:
+        said += f" Training fixed {summary['fixed']:,} and broke {summary['broken']:,}."
+    if direction < 0:
+        return Finding(
+            "bad", "Its answers got worse.", said, "Lower optimizer.lr, and check what data shows."
+        )
+    if name in _RIGHT_OR_WRONG and value < 0.5:
+        if direction:
+            return Finding("open", "Its answers improved, but most are still wrong.", said, _TRAIN_MORE)
+        return Finding("bad", "It learned too little: most answers are wrong.", said, _TRAIN_MORE)
+    if direction and not _is_held_out(summary):
+        advice = "That counts only if training never saw them."
+        return Finding("open", "Its answers to these records are better.", said, advice)
+    if direction:
+        return Finding("good", "It worked.", said)
+    if base is None:
+        return Finding("open", "There is no score from before training to compare with.", said)
+    if name in _RIGHT_OR_WRONG and base == value == 1:
+        return Finding("open", "Its answers were all right already.", said, "Hold harder records out.")
+    advice = "That is within chance. Hold more records out, or train longer."
+    return Finding("open", "Its answers are not clearly better.", said, advice)
+
+
+def _cut_off(summary: Summary) -> Iterator[Finding]:
+    if summary and summary["cut_off"] > summary["records"] / 10:
+        advice = (
+            "Raise generation.max_new_tokens if the references are so long; else it has not learned to stop."
+        )
+        yield Finding("bad", f"{summary['cut_off']:,} answers were cut off.", "", advice)
