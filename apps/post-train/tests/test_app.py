@@ -55,6 +55,9 @@ def test_the_defaults_follow_the_method(keys, lr):
         ({}, "pairs", "dpo", 0.1),
         ({}, "labels", "kto", 0.1),
         ({"preference": {"margin": 1}}, "pairs", "simpo", 2),
+        ({"preference": {"margin": 0.5}}, "pairs", "simpo", 2),
+        ({"preference": {"good_weight": 1}}, "pairs", "kto", 0.1),
+        ({"distill": {"teacher": None}, "grpo": {"rewards": []}}, "pairs", "dpo", 0.1),
         ({"preference": {"bad_weight": 2, "beta": 0.5}}, "pairs", "kto", 0.5),
         ({"distill": {"teacher": "t"}}, None, "distill", 0.1),
     ],
@@ -75,6 +78,12 @@ def test_auto_goes_by_the_keys_and_then_by_the_data(keys, kind, method, beta):
         ({"method": "orpo", "preference": {"reference": "r"}}, "is for dpo, ipo, kto"),
         ({"method": "kto", "distill": {"teacher": "t"}}, "distill.teacher is for distill"),
         ({"distill": {"on_policy": True}}, "distill.teacher is missing"),
+        ({"grpo": {"group_size": 8}}, "grpo.rewards is missing"),
+        ({"grpo": {"rewards": "chrf", "group_size": 10**20}}, "(?s)grpo.group_size.*4,?096"),
+        (
+            {"grpo": {"rewards": "chrf", "group_size": 600}, "training": {"global_batch_size": 600}},
+            "360,000 completions",
+        ),
         ({"loss": {"z_loss": 0.1}}, "loss.z_loss belongs to the loss of fine-tuning"),
         ({"data": {"source": [{"prompt": "a", "completion": "b"}]}}, "found no pairs and no labels"),
     ],
@@ -82,3 +91,20 @@ def test_auto_goes_by_the_keys_and_then_by_the_data(keys, kind, method, beta):
 def test_a_key_that_the_method_would_ignore_is_refused(keys, cause, tmp_path):
     with pytest.raises(hp_trainer.InputError, match=cause):
         train(LEAST | keys | {"output_dir": tmp_path / "run"})
+
+
+# The sections as every run's config.yaml has them. Runs that were saved so must go on loading.
+SAVED = {
+    "preference": {"beta": None, "label_smoothing": 0.0, "margin": 0.5, "sft_weight": 0.0, "reference": None}
+    | {"good_weight": 1.0, "bad_weight": 1.0},
+    "distill": {"teacher": None, "teacher_quantization": "auto", "beta": 0.0, "temperature": 1.0}
+    | {"on_policy": False, "sft_weight": 0.0},
+    "grpo": {"rewards": [], "reward_weights": None, "group_size": 8, "beta": 0.0, "epsilon": None}
+    | {"epsilon_high": None, "loss": "dapo", "updates_per_step": 1, "mask_truncated": False},
+}
+
+
+@pytest.mark.parametrize("method", ["auto", "dpo", "ipo", "kto"])
+def test_the_defaults_in_a_saved_config_do_not_count_as_set(method):
+    chosen, _ = APP.schema.model_validate(LEAST | SAVED | {"method": method}).choose(lambda: "pairs")
+    assert chosen.get("method", method) == ("dpo" if method == "auto" else method)

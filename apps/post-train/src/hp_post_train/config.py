@@ -22,6 +22,7 @@ _KEYS = {
     "grpo": ("grpo.",),
 }
 _ONLY_FOR_SFT = ("loss.", "model.mtp_depth")
+_MOST_IN_A_GROUP, _MOST_IN_A_STEP = 4096, 262_144  # completions
 
 
 class Preference(AppSection):
@@ -65,9 +66,9 @@ class Grpo(AppSection):
 
     rewards: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []  # noqa: RUF012
     """[Scoring functions](evaluation.md#scoring-functions), by name or, from Python, themselves."""
-    reward_weights: list[float] | None = None
+    reward_weights: list[Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
     """One for each function. Unset, all 1."""
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2, le=_MOST_IN_A_GROUP)] = 8
     """The completions of each prompt."""
     beta: Weight = 0.0
     """The weight of the KL from the weights that the run began with."""
@@ -149,7 +150,7 @@ class PostTrainConfig(Config):
         return keys, lines
 
     def _suitable_method(self, preference_kind: Callable[[], str | None]) -> tuple[str, str]:
-        for key in self._changed_keys():
+        for key in self._keys_set():
             if len(readers := _readers(key)) == 1:
                 return readers[0], f"{key} is set"
         if (kind := preference_kind()) is None:
@@ -162,14 +163,25 @@ class PostTrainConfig(Config):
             )
         return ("dpo", "the data holds pairs") if kind == "pairs" else ("kto", "the answers have labels")
 
-    def _changed_keys(self) -> list[str]:
-        """Return the keys of this app's sections that do not have their defaults."""
-        sections = self.model_dump(include={"distill", "grpo", "preference"}, exclude_defaults=True)
-        return [f"{name}.{key}" for name in sorted(sections) for key in sections[name]]
+    def _keys_set(self) -> list[str]:
+        """Return the keys of this app's sections that were given a value.
+
+        A run's saved config lists every key of a section, and there only those count that are no default.
+        """
+        keys = []
+        for name, section in (
+            ("distill", self.distill),
+            ("grpo", self.grpo),
+            ("preference", self.preference),
+        ):
+            is_saved = section.model_fields_set == set(type(section).model_fields)
+            values = section.model_dump(exclude_unset=True, exclude_defaults=is_saved)
+            keys += [f"{name}.{key}" for key, value in values.items() if value not in (None, [])]
+        return keys
 
     @model_validator(mode="after")
     def _method_reads_its_keys(self) -> Self:
-        changed = self._changed_keys()
+        changed = self._keys_set()
         if not self.distill.teacher and (self.method == "distill" or any("distill." in k for k in changed)):
             raise ValueError("distill.teacher is missing.\nName a model with the same tokenizer.")
         if not self.grpo.rewards and (self.method == "grpo" or any("grpo." in key for key in changed)):
@@ -180,6 +192,14 @@ class PostTrainConfig(Config):
             raise ValueError("grpo.reward_weights and grpo.rewards differ in length.\nGive each a weight.")
         if self.grpo.rewards and self.generation.temperature == 0:
             raise ValueError("at generation.temperature=0 a group's completions are all equal.\nRaise it.")
+        if (
+            self.grpo.rewards
+            and (count := self.grpo.group_size * self.training.global_batch_size) > _MOST_IN_A_STEP
+        ):
+            raise ValueError(
+                f"grpo.group_size times training.global_batch_size is {count:,} completions a step, and the "
+                f"limit is {_MOST_IN_A_STEP:,}.\nLower one of them."
+            )
         for key in changed if self.method != "auto" else ():
             if self.method not in (readers := _readers(key)):
                 raise ValueError(

@@ -30,7 +30,15 @@ class OtherRankFailed(TrainingError):
 
 
 class RewardError(TrainingError):
-    """A reward function has failed. Every rank raises this, and the weights are those of a whole step."""
+    """A scoring function has failed. Every rank raises this, and the weights are those of a whole step."""
+
+
+class ScoringInterrupted(TrainingError):
+    """A signal has ended the wait for a scoring function. Every rank raises this, once `step` is saved."""
+
+    def __init__(self, signal: int, step: int = 0) -> None:
+        super().__init__(signal, step)
+        self.signal, self.step = signal, step
 
 
 class StopTraining(Exception):

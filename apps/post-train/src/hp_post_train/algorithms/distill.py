@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from hp_trainer import Algorithm, Distillation, GroupLoss, InputError, StepOutpu
 
 class Distill(Algorithm):
     """Evaluation is on the records' own answers in either case, so that its values can be compared."""
+
+    greater_is_better = MappingProxyType({"total_loss": False, "divergence": False})
 
     def __init__(self, config: PostTrainConfig) -> None:
         super().__init__(config)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from hp_losses import group_advantages, kl_estimate, policy_loss
 from hp_post_train.algorithms.answers import Records, flat, with_answer
 from hp_post_train.algorithms.sampling import complete, temperature_of
 from hp_post_train.config import PostTrainConfig
-from hp_sampling import Completion
+from hp_sampling import Completion, total_reward
 from hp_trainer import Algorithm, GroupLoss, Rollout, Score, StepOutput, Trainer
 
 
@@ -41,7 +41,7 @@ class GRPO(Algorithm):
     def step(self, trainer: Trainer, records: Records) -> StepOutput:
         prompts = [prompt for prompt in flat(records) for _ in range(self.keys.group_size)]
         completions = complete(trainer, flat(records), self.config)
-        rollouts = self._scored(prompts, completions)
+        rollouts = self._rollouts(prompts, completions)
         learned = [at for at, rollout in enumerate(rollouts) if self._has_loss(rollout)]
         self._experience = self._gather(trainer, prompts, rollouts, learned)
         output = self._learn(trainer)
@@ -53,14 +53,13 @@ class GRPO(Algorithm):
     def further_updates(self, trainer: Trainer) -> Iterator[StepOutput]:
         return (self._learn(trainer) for _ in range(self.keys.updates_per_step - 1))
 
-    def _scored(self, prompts: list[Sample], completions: list[Completion]) -> list[Rollout]:
+    def _rollouts(self, prompts: list[Sample], completions: list[Completion]) -> list[Rollout]:
         scores = self._score([prompt.record for prompt in prompts], completions)
         each = [dict(zip(scores, own, strict=True)) for own in zip(*scores.values(), strict=True)]
-        rewards = [
-            sum(w * (v or 0.0) for w, v in zip(self.keys.weights, own.values(), strict=True)) for own in each
+        rewards = [total_reward(own.values(), self.keys.weights) for own in each]
+        advantages = [
+            one for group in _groups(rewards, self.keys.group_size) for one in self._advantages(group)
         ]
-        groups = torch.tensor(rewards, dtype=torch.float64).view(-1, self.keys.group_size)
-        advantages = group_advantages(groups, scaled=self.keys.loss != "dr_grpo").flatten().tolist()
         return [
             Rollout(
                 prompt.record,
@@ -76,6 +75,14 @@ class GRPO(Algorithm):
                 prompts, completions, each, rewards, advantages, strict=True
             )
         ]
+
+    def _advantages(self, rewards: Sequence[float | None]) -> list[float]:
+        """Compare one group's scored completions with each other. The unscored ones get 0."""
+        if len(scored := _scored(rewards)) < 2:
+            return [0.0] * len(rewards)
+        group = torch.tensor([scored], dtype=torch.float64)
+        found = iter(group_advantages(group, scaled=self.keys.loss != "dr_grpo")[0].tolist())
+        return [0.0 if reward is None else next(found) for reward in rewards]
 
     def _has_loss(self, rollout: Rollout) -> bool:
         masked = self.keys.mask_truncated and rollout.finish_reason == "length"
@@ -138,16 +145,27 @@ class GRPO(Algorithm):
 
 def _metrics(rollouts: list[Rollout], completions: list[Completion], size: int) -> dict[str, float]:
     rewards = [rollout.reward for rollout in rollouts]
-    metrics = {
-        "reward": fmean(rewards),
+    by_name = {name: [rollout.rewards[name] for rollout in rollouts] for name in rollouts[0].rewards}
+    means = {"reward": rewards} | {f"reward/{name}": scores for name, scores in by_name.items()}
+    return {
+        **{name: fmean(scored) for name, scores in means.items() if (scored := _scored(scores))},
+        **{f"reward_std/{name}": fmean(_deviations(scores, size)) for name, scores in by_name.items()},
         "completion_length": fmean(len(one.token_ids) for one in completions),
         "entropy": fmean(value for one in completions for value in one.entropies),
         "cut_off_completions": fmean(one.finish_reason == "length" for one in completions),
-        "equal_reward_groups": fmean(
-            len(set(rewards[at : at + size])) == 1 for at in range(0, len(rewards), size)
-        ),
+        "unscored_completions": fmean(reward is None for reward in rewards),
+        "equal_reward_groups": fmean(deviation == 0 for deviation in _deviations(rewards, size)),
     }
-    for name in rollouts[0].rewards:
-        if scores := [score for rollout in rollouts if (score := rollout.rewards[name]) is not None]:
-            metrics[f"reward/{name}"] = fmean(scores)
-    return metrics
+
+
+def _deviations(scores: Sequence[float | None], size: int) -> list[float]:
+    """Return each group's standard deviation, which is exactly 0 unless two of its scores differ."""
+    return [stdev(scored) if len(scored) > 1 else 0.0 for scored in map(_scored, _groups(scores, size))]
+
+
+def _groups(scores: Sequence[float | None], size: int) -> list[Sequence[float | None]]:
+    return [scores[at : at + size] for at in range(0, len(scores), size)]
+
+
+def _scored(scores: Sequence[float | None]) -> list[float]:
+    return [score for score in scores if score is not None]

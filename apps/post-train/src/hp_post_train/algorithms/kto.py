@@ -1,6 +1,7 @@
 """KTO, which learns from single answers that are labelled good or bad."""
 
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ _FAR_OUT_OF_BALANCE = 2
 
 class KTO(Algorithm):
     """The baseline is taken over the whole step, so that it depends on no micro-batch and no rank."""
+
+    greater_is_better = MappingProxyType(
+        {"total_loss": False, "reward_accuracy": True, "reward_margin": True}
+    )
 
     def __init__(self, config: PostTrainConfig) -> None:
         super().__init__(config)

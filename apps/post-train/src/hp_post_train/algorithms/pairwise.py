@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -14,6 +15,10 @@ from hp_trainer import Algorithm, GroupLoss, StepOutput, Trainer
 
 class Pairwise(Algorithm):
     """A step's loss is the mean over its pairs. A record is its chosen sample and its rejected one."""
+
+    greater_is_better = MappingProxyType(
+        {"total_loss": False, "reward_accuracy": True, "reward_margin": True, "ranking_accuracy": True}
+    )
 
     def __init__(self, config: PostTrainConfig) -> None:
         super().__init__(config)
@@ -52,4 +57,6 @@ class Pairwise(Algorithm):
         rewards = self.beta * (answers.log_ratio if self.config.needs.reference else answers.mean_logprob)
         margins = rewards[0::2] - rewards[1::2]
         metrics = {"reward_accuracy": (margins > 0).double().mean(), "reward_margin": margins.mean()}
+        # Unlike the rewards, this means the same before training, and a slight move leaves it as it was.
+        metrics["ranking_accuracy"] = (chosen.logprob > rejected.logprob).double().mean()
         return self.loss(chosen, rejected) - self.keys.sft_weight * chosen.mean_logprob, metrics

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from hp_data import Dataset, Sample
@@ -18,7 +19,13 @@ class Algorithm(ABC):
     """What a run does in each step. The run adds the update, guards, metrics, checkpoints and the export.
 
     Every rank makes one from the config, and gets the same records. Each record is the list of its samples.
+
+    Attributes:
+        greater_is_better: The direction of each metric that `evaluate` adds, by its name.
+            `checkpoint.best_metric` takes only these, and names that end in `loss`.
     """
+
+    greater_is_better: Mapping[str, bool] = MappingProxyType({})
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.config.schema import Config
@@ -23,25 +24,35 @@ class Best:
     wanted: bool
     patience: int | None
     measured_as: str  # for `Progress.best_of`
+    is_score: bool  # If so, an evaluation lacks it when no answer was scored.
 
     @classmethod
-    def of(cls, config: Config, data: TrainingData, held_out: HeldOut | None, *, own_metrics: bool) -> "Best":
-        """An algorithm with `own_metrics` may log names that are not known ahead."""
+    def of(
+        cls, config: Config, data: TrainingData, held_out: HeldOut | None, algorithm: Algorithm | None
+    ) -> "Best":
+        """Refuse a metric whose direction is not known. Without an app's `algorithm`, the run is SFT."""
         name, dataset = config.checkpoint.best_metric.removeprefix("eval/"), data.dataset
         sources = dataset.eval_corpus.names if len(dataset.eval_corpus.names) > 1 else []
         signs = dict.fromkeys(["loss", *(f"loss/{source}" for source in sources)], -1)
-        signs |= signs_of(held_out.scorer) if held_out else {}
-        if name not in signs and not own_metrics:
-            raise _not_logged(config.checkpoint.best_metric, [f"eval/{known}" for known in signs])
+        if algorithm:
+            signs |= {own: 1 if greater else -1 for own, greater in algorithm.greater_is_better.items()}
+        signs |= (scores := _signs_of_scores(held_out) if held_out else {})
         exports, patience = config.checkpoint.export == "best", config.training.early_stopping_patience
+        wanted = exports or bool(patience)
+        if name not in signs and not algorithm:
+            raise _not_logged(config.checkpoint.best_metric, [f"eval/{known}" for known in signs])
+        if name not in signs and wanted and not name.endswith("loss"):
+            raise InputError(
+                f"{_not_logged(config.checkpoint.best_metric, [f'eval/{known}' for known in signs])}\n"
+                "If your own algorithm logs it, say which way is better in its `greater_is_better`."
+            )
         how: list[object] = [name, exports, dataset.eval_corpus.digest(dataset.eval_records)]
         if held_out and (name in held_out.scorer.functions or held_out.rewards):
             how += [config.eval.max_records, config.generation.model_dump(exclude={"batch_size", "cache_gb"})]
         else:
             how.append(config.training.eval_iters)
-        sign = signs.get(name, -1 if "loss" in name else 1)
         measured_as = "" if exports and name == "loss" else digest(how)
-        return cls(f"eval/{name}", sign, exports or bool(patience), patience, measured_as)
+        return cls(f"eval/{name}", signs.get(name, -1), wanted, patience, measured_as, name in scores)
 
     def resumed(self, progress: Progress) -> Progress:
         """Forget a best value that was measured otherwise, since it cannot be compared."""
@@ -53,18 +64,31 @@ class Best:
         """Return the progress after a step with these metrics, and whether that step is the new best."""
         if not self.wanted or not any(name.startswith("eval/") for name in metrics):
             return progress, False
-        self.check_logged(metrics)
-        value, best = metrics[self.metric], progress.best_eval_loss
+        if not self.is_score:
+            self.check_logged(metrics)
+        value, best = metrics.get(self.metric, math.nan), progress.best_eval_loss
         if math.isfinite(value) and (best is None or self.sign * value > self.sign * best):
             return replace(progress, best_eval_loss=value, evaluations_since_best=0), True
         return replace(progress, evaluations_since_best=progress.evaluations_since_best + 1), False
 
     def check_logged(self, metrics: Mapping[str, float]) -> None:
-        if self.wanted and self.metric not in metrics:
+        """Refuse an evaluation without the metric. Rewards may begin to score once the answers improve."""
+        if (
+            self.wanted
+            and self.metric not in metrics
+            and not (self.is_score and self.metric == "eval/reward")
+        ):
             raise _not_logged(self.metric, [name for name in metrics if name.startswith("eval/")])
 
     def out_of_patience(self, progress: Progress) -> bool:
         return self.patience is not None and progress.evaluations_since_best >= self.patience
+
+
+def _signs_of_scores(held_out: HeldOut) -> dict[str, int]:
+    signs = {name: sign for name, sign in signs_of(held_out.scorer).items() if name in held_out.metrics}
+    if rewards := held_out.rewards:
+        signs |= {"reward": 1} | {f"reward/{name}": sign for name, sign in rewards.signs.items()}
+    return signs
 
 
 def _not_logged(metric: str, logged: list[str]) -> InputError:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from hp_data import Report
 from hp_mesh import Device, MeshContext
-from hp_monitor import read_metrics
+from hp_monitor import constant_rewards, read_metrics
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.errors import labelled
 from hp_trainer.evaluation.answers import read_summary
@@ -69,6 +69,7 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
         else None,
         run.untried,
         *run.cautions,
+        *(run.rewards.cautions() if run.rewards else ()),
         *_cautions(run, mesh),
         *idle_keys(config, mesh),
         disk_caution,
@@ -91,13 +92,36 @@ def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: i
     """Print how the losses changed from step `first` to step `last`."""
     own = "eval/total_loss" if "eval/total_loss" in history else "eval/loss"
     shown = {"training/total_loss": "loss", own: "eval loss"}
-    if "training/reward" in history:  # A policy's loss says little.
+    if history.keys() & {"training/reward", "training/unscored_completions"}:  # A policy's loss says little.
         shown = {"training/reward": "reward", "eval/reward": "eval reward"}
     changes = [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]
     if "eval/reward_accuracy" in history:  # Before the first update it means nothing.
         changes.append(f"eval reward accuracy {history['eval/reward_accuracy'][1]:.4f}")
+    if "eval/reward_margin" in history:
+        changes.append(f"eval reward margin {history['eval/reward_margin'][1]:.4f}")
     if changes:
         say(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
+
+
+def _tell_what_was_learned(run: RunSpec) -> None:
+    """Say what the mean reward or the reward accuracy hides, over the whole run."""
+    steps = _metrics_of(run)
+    for name, how in constant_rewards(steps).items():
+        note(f"the reward {name} never varied, so it taught nothing: it {how}")
+    ranked = {
+        n: logged["eval/ranking_accuracy"] for n, logged in steps.items() if "eval/ranking_accuracy" in logged
+    }
+    step = run.folder.exported_step() if run.config.checkpoint.export == "best" else max(ranked, default=0)
+    if step and step in ranked:
+        before = f", against {ranked[0]:.1%} before training" if 0 in ranked else ""
+        say(
+            f"At step {step}, the chosen answer is the likelier one in {ranked[step]:.1%} of the held-out "
+            f"pairs{before}. The reward accuracy does not show that the answers are better; eval does."
+        )
+
+
+def _metrics_of(run: RunSpec) -> dict[int, dict[str, float]]:
+    return read_metrics(run.folder.metrics) if run.folder.metrics.is_file() else {}
 
 
 def print_outcome(result: Result, run: RunSpec, command: str) -> None:
@@ -113,7 +137,8 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             "To train on, raise training.epochs or training.train_iters. To start afresh, give another --out."
         )
     elif result.status in ("interrupted", "out of time") and not result.step:
-        say(f"{result.status} before step 1. The same command goes on, with the reference's values so far.")
+        kept = "" if run.rewards else ", with the reference's values so far"
+        say(f"{result.status} before step 1. The same command goes on{kept}.")
         return
     elif result.status in ("interrupted", "out of time"):
         say(
@@ -141,11 +166,12 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             f"One epoch is only {counted(result.step, 'step')}, which may hardly change the answers. "
             f"To train on, add training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
+    if run.config.needs.learn_from != "answers":
+        _tell_what_was_learned(run)
     if run.held_out and (scores := read_summary(run.folder.scores)):
-        print_scores(
-            scores["scores"],
-            f"Scores on {counted(scores['records'], 'held-out answer')} at step {scores['step']}",
-        )
+        answers = counted(scores["records"], "held-out answer" if scores.get("held_out", True) else "answer")
+        seen = ", to prompts that it was trained on" if scores.get("held_out") is False else ""
+        print_scores(scores["scores"], f"Scores on {answers} at step {scores['step']}{seen}")
     if result.model_dir:
         best = _judge_best(run) if run.config.checkpoint.export == "best" else ""
         if run.model.model.adapter and not run.weights.merges_adapter:
@@ -167,7 +193,7 @@ def _ran_out_of_patience(result: Result, run: RunSpec) -> bool:
 def _judge_best(run: RunSpec) -> str:
     """Return what to say of the exported step, after a line of its own if it is no better than step 0."""
     step, key, sign = run.folder.exported_step(), run.best.metric, run.best.sign
-    metrics = read_metrics(run.folder.metrics) if run.folder.metrics.is_file() else {}
+    metrics = _metrics_of(run)
     values = {
         number: logged[key] for number, logged in metrics.items() if math.isfinite(logged.get(key, math.nan))
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.data.schedule import Schedule, Step
-from hp_trainer.errors import RewardError
+from hp_trainer.errors import RewardError, ScoringInterrupted
 from hp_trainer.events import StepEnded
 from hp_trainer.run.best import Best
 from hp_trainer.run.callbacks import Callbacks
@@ -83,6 +83,7 @@ class Loop:
                 # A callback may also have raised StopTraining on hearing of that checkpoint.
                 if (by_callback := self.callbacks.ask_to_stop()) or stopping:
                     self.saver.save_if_due(progress, last=True)
+                    self.callbacks.raise_failure()
                     return Ending(step.number, stats.exit_status, by_callback, out_of_patience)
         return Ending(schedule.stop)
 
@@ -93,6 +94,7 @@ class Loop:
             each.append(self.meter.collect(step, output))
             verdict = self.guard.judge(step, each[-1], progress)
             self.updater.apply(step, update=verdict.update)
+            progress = replace(progress, tokens=verdict.progress.tokens)
             if not verdict.update:
                 break
         return StepStats.joined(each), verdict
@@ -104,12 +106,13 @@ class Loop:
         """The weights are then those of a whole step, whose `metrics` may be yet to write."""
         try:
             yield
-        except RewardError as error:
+        except (RewardError, ScoringInterrupted) as error:
             if metrics:
                 self.sinks.write(progress.step, metrics)
             if not progress.step:
                 raise
             self.saver.save_if_due(progress, last=True)
-            raise RewardError(
-                f"{error}\nStep {progress.step} is saved, and the same command goes on."
-            ) from error
+            if isinstance(error, ScoringInterrupted):
+                raise ScoringInterrupted(error.signal, progress.step) from None
+            saved = f"Step {progress.step} is saved{' without its evaluation' if metrics else ''}"
+            raise RewardError(f"{error}\n{saved}, and the same command goes on.") from error

@@ -1,7 +1,8 @@
 """A run's rollouts.jsonl, and its warnings when the rollouts have little to teach."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class RolloutLog:
         self._config, self._file, self._ranks, self._first_step = config, file, ranks, done + 1
         self._lines: JsonLines | None = None
         self._recent, self._warned = deque[_Group](maxlen=_RECENT_GROUPS), set[str]()
+        self._groups, self._varied = 0, set[str]()  # so far, and the functions that have differed within one
         if config.needs.rewards:
             ranks.on_first_rank(lambda: self._append(0, ()))
 
@@ -40,7 +42,8 @@ class RolloutLog:
 
     def close(self) -> None:
         if self._lines:
-            self._lines.close()
+            with suppress(OSError):  # Every line is flushed, so `write` has reported this.
+                self._lines.close()
 
     def _append(self, step: int, rollouts: Sequence[Rollout]) -> None:
         try:
@@ -56,11 +59,20 @@ class RolloutLog:
         size = self._config.needs.completions
         for group in (rollouts[at : at + size] for at in range(0, len(rollouts), size)):
             cut_off = sum(one.finish_reason == "length" for one in group) / len(group)
-            self._recent.append(_Group(len({one.reward for one in group}) == 1, cut_off))
+            self._recent.append(_Group(not _varies(one.reward for one in group), cut_off))
+            self._varied |= {name for name in group[0].rewards if _varies(one.rewards[name] for one in group)}
+            self._groups += 1
         if (count := len(self._recent)) < _ENOUGH_GROUPS and not step.last:
             return
         equal, cut_off = (sum(values) / count for values in zip(*self._recent, strict=True))
         found = {}
+        for name in () if step.last else rollouts[0].rewards:  # The run's last lines name them too.
+            if name not in self._varied:
+                found[f"reward {name}"] = (
+                    f"the reward {name} has not varied within any of the last {self._groups} groups, so it "
+                    f"teaches nothing yet; {self._file} shows what it gives to which answers. A "
+                    "function that looks for reasoning tags finds them in raw_completions"
+                )
         if equal >= _NEARLY_ALL:
             found["equal"] = (
                 f"in {equal:.0%} of the last {count} groups all completions have equal rewards, so they "
@@ -76,3 +88,7 @@ class RolloutLog:
         for kind in [kind for kind in found if kind not in self._warned]:
             self._warned.add(kind)
             note(found[kind])
+
+
+def _varies(scores: Iterable[float | None]) -> bool:
+    return len(set(scores) - {None}) > 1

@@ -11,12 +11,13 @@ from hp_monitor import Consumed
 from hp_sampling import Completion
 from hp_trainer.algorithms.base import AlgorithmFactory
 from hp_trainer.data.loader import DataLoader
-from hp_trainer.errors import RewardError
+from hp_trainer.errors import RewardError, ScoringInterrupted
 from hp_trainer.evaluation.rewards import Scores
 from hp_trainer.events import Result
 from hp_trainer.run.ahead import compute_ahead
 from hp_trainer.run.callbacks import Callbacks
 from hp_trainer.run.evaluation import Evaluator
+from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.resume import roll_back
 from hp_trainer.run.loop import Ending, Loop
 from hp_trainer.run.prepare import RunSpec
@@ -25,6 +26,7 @@ from hp_trainer.run.saver import Saver
 from hp_trainer.run.step.guard import AbnormalStep, Guard, RollBack
 from hp_trainer.run.step.stats import StepMeter
 from hp_trainer.run.step.update import Updater
+from hp_trainer.run.user_scoring import score_on_first_rank
 from hp_trainer.runtime.mesh import HostGroup
 from hp_trainer.runtime.signals import OUT_OF_TIME, Stopper
 from hp_trainer.runtime.watchdog import Watchdog
@@ -71,6 +73,9 @@ class Session:
                 try:
                     ending = attempt(first_step_checks)
                     break
+                except ScoringInterrupted as stop:
+                    ending = Ending(stop.step, 128 + stop.signal)
+                    break
                 except RollBack as back:
                     start = roll_back(
                         self._run.folder, self._run.config.checkpoint.resume, back.offending, self._mesh
@@ -84,7 +89,7 @@ class Session:
                 self._run, first_step_checks = replace(self._run, start=start, damaged={}), None
                 self._module.restore(start)
         callbacks.notify(result := self._result(ending))
-        callbacks.ask_to_stop()
+        callbacks.raise_failure()
         for group in (self._saving_ranks, self._storage.ranks):
             group.close()
         return result
@@ -103,12 +108,14 @@ class Session:
             self._mesh,
             self._watchdog,
         )
-        config, folder, dataset, schedule = run.config, run.folder, run.data.dataset, run.schedule
+        config, dataset, schedule = run.config, run.data.dataset, run.schedule
+        # Threads write in the background, also while the user's code is in another directory.
+        folder = RunFolder(run.folder.path.absolute())
         progress, algorithm = replace(run.progress, planned_steps=schedule.total), make_algorithm(config)
         if run.start:
             algorithm.load_state_dict(run.start.algorithm)
         if run.rewards:
-            algorithm.start(self._score)
+            algorithm.start(partial(self._score, stopper))
         with ExitStack() as stack:
             run_id = str(folder.noted("run_id")) if mesh.rank == 0 else None
             sinks = Sinks(config, folder.path, run_id, done=progress.step, total=schedule.total)
@@ -182,10 +189,10 @@ class Session:
         self.history = sinks.history
         return ending
 
-    def _score(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
+    def _score(self, stopper: Stopper, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
         assert self._run.rewards
-        self._watchdog.beat(writing=True)  # A reward function may wait for a server.
-        return self._run.rewards.score(self._storage.ranks, records, completions)
+        work = partial(self._run.rewards.score, records, completions)
+        return score_on_first_rank(work, self._storage.ranks, stopper, self._watchdog)
 
     def _result(self, ending: Ending) -> Result:
         run, step = self._run, ending.step

@@ -58,7 +58,7 @@ def run_training(
         stack.enter_context(deterministic_if_asked(config.training))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         functions, lock = (
-            stack.enter_context(imported(entries["training.callbacks"])),
+            stack.enter_context(imported(entries["training.callbacks"], config.training.timeout_seconds)),
             stack.enter_context(closing(Lock(folder.path))),
         )
         with open_mesh(config) as (mesh, device):
@@ -121,16 +121,20 @@ def _train(
         stack.enter_context(collecting_garbage_in_step(training))
         if mesh.device.type == "cpu":
             stack.enter_context(reusing_freed_memory())
-        session = Session(
-            run, mesh, device, Watchdog(mesh, training.timeout_seconds, owns_process=owns_process)
-        )
-        held_out = run.data.dataset if config.data.eval_fraction else None
-        mesh.on_first_rank(
-            lambda: begin_run(run.folder, lock, config, run.record, run.start, run.damaged, held_out)
-        )
+        watchdog = Watchdog(mesh, training.timeout_seconds, owns_process=owns_process)
+        session = Session(run, mesh, device, watchdog)
+        mesh.on_first_rank(lambda: _begin(run, lock))
         stopper = Stopper(training.max_minutes, began, owns_process=owns_process)
         with handling(stopper.on_signal):
-            result = session.train(app.algorithm or SFT, Callbacks(callbacks, mesh), stopper)
+            result = session.train(
+                app.algorithm or SFT, Callbacks(callbacks, mesh, watchdog, training.timeout_seconds), stopper
+            )
     if mesh.rank == 0:
         print_losses(session.history, run.progress.step + 1, result.step, time.monotonic() - since)
     return result
+
+
+def _begin(run: RunSpec, lock: Lock) -> None:
+    begin_run(run.folder, lock, run.config, run.record, run.start, run.damaged, run.data.dataset)
+    if run.rewards:  # `eval` calls the functions as training does.
+        run.folder.note(reward_turns=run.rewards.turns, reward_columns=run.rewards.names)

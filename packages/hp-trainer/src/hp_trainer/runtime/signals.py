@@ -2,12 +2,16 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from os import _exit  # `os._exit` raises SystemExit while a scoring function runs.
 
 import psutil
+
+from hp_trainer.errors import ScoringInterrupted
 
 SIGNALS = [
     signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1") if name in signal.Signals.__members__
@@ -15,6 +19,7 @@ SIGNALS = [
 LAUNCHER = "HP_LAUNCHER"  # in a rank's environment: the launcher's process id
 OUT_OF_TIME = 75
 _SPARE_SECONDS = 30
+_SECONDS_FOR_SCORING = 3  # after a signal, at the least
 
 
 class Signalled(KeyboardInterrupt):
@@ -49,17 +54,22 @@ class Stopper:
         self._owns_process = owns_process
         self._signal, self._signalled_at, self._longest_step, self._evaluation = 0, 0.0, 0.0, 0.0
         self._last_vote = self._step_began = time.time()
+        self._longest_scoring, self._gives_up, self._insists = 0.0, False, False
         self._deadline = began + 60 * max_minutes if max_minutes else None
         if not max_minutes and os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
             self._deadline = int(os.environ["SLURM_JOB_END_TIME"]) - _SPARE_SECONDS
 
     def on_signal(self, number: int) -> None:
+        if self._gives_up:
+            self._gives_up = False
+            raise Signalled(self._signal)
         # One Ctrl-C may reach a rank twice: by itself, and through the launcher.
         echo = LAUNCHER in os.environ and time.time() - self._signalled_at < 1
         if number == self._signal == signal.SIGINT and not echo:
             if not self._owns_process:
+                self._insists = True
                 raise KeyboardInterrupt
-            os._exit(128 + number)
+            _exit(128 + number)
         if not self._signal and os.environ.get("RANK", "0") == "0":
             with suppress(OSError):
                 os.write(2, b"\nfinishing the step, then saving; a second Ctrl-C leaves at once\n")
@@ -72,6 +82,33 @@ class Stopper:
         yield
         self._evaluation = time.time() - began
         self._last_vote += self._evaluation
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """After a signal, raise ScoringInterrupted once this takes twice as long as it ever did."""
+        began, done, thread = time.time(), threading.Event(), threading.get_ident()
+
+        def watch() -> None:
+            while not done.wait(0.5):
+                due = max(
+                    max(began, self._signalled_at) + _SECONDS_FOR_SCORING, began + 2 * self._longest_scoring
+                )
+                if self._signal and time.time() > due and sys.platform != "win32":
+                    self._gives_up = True
+                    signal.pthread_kill(thread, self._signal)
+
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        try:
+            try:
+                yield
+            finally:
+                done.set()
+                watcher.join()
+        except KeyboardInterrupt:
+            if self._insists:
+                raise
+            raise ScoringInterrupted(self._signal or signal.SIGINT.value) from None
+        self._longest_scoring = max(time.time() - began, self._longest_scoring)
 
     def begin_step(self) -> None:
         """Start timing a step, which counts from the last vote before it."""
@@ -105,6 +142,6 @@ def end_with_parent() -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        os._exit(1)
+        _exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

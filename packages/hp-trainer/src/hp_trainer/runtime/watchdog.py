@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 import re
 import signal
 import sys
@@ -12,6 +11,7 @@ import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os import _exit  # `os._exit` raises SystemExit while a scoring function runs.
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from hp_trainer.runtime.launcher import claim_failure
 from hp_trainer.runtime.mesh import SECONDS_FOR_WRITING
 
 _POLL_SECONDS, _ANSWER_SECONDS, _DEEPEST = 0.5, 2.0, 12
+_SECONDS_TO_INTERRUPT = 20
 # A rank whose innermost frame is in one of these waits for another.
 _WAITING = re.compile(r"torch.(distributed|_ops\.py|autograd|cuda)|hp_mesh|hp_parallel")
 
@@ -49,6 +50,10 @@ class Watchdog:
     def beat(self, *, writing: bool = False) -> None:
         """Say that the run has moved on. If it is about to be `writing` files, it gets more time."""
         self._due = time.monotonic() + max(self._seconds, SECONDS_FOR_WRITING if writing else 0)
+
+    def await_user_code(self) -> None:
+        """Let the user's code reach its own time limit first, which names it and leaves time to save."""
+        self._due = max(self._due, time.monotonic() + self._seconds + _SECONDS_TO_INTERRUPT)
 
     def tell_failure(self) -> None:
         """Let the other ranks' watchdogs know that this rank has failed."""
@@ -92,7 +97,7 @@ class Watchdog:
                 if first:
                     print(labelled("error", str(error)), file=sys.stderr, flush=True)
         if self._owns_process:
-            os._exit(1)
+            _exit(1)
         self._error.append(error)
         if self._by_signal:
             signal.pthread_kill(self._watched, signal.SIGUSR2)

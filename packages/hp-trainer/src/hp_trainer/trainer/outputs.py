@@ -13,9 +13,9 @@ class Rollout:
     completion_ids: list[int]
     text: str
     rewards: Mapping[str, float | None]  # by function
-    reward: float
+    reward: float | None  # None if no function scored it
     advantage: float
-    finish_reason: str
+    finish_reason: str  # `length` if it was cut off
 
 
 @dataclass(frozen=True)
