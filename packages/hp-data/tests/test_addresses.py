@@ -1,16 +1,11 @@
 """Folders, globs and URLs."""
 
-import functools
 import os
 import shlex
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
+from http.server import SimpleHTTPRequestHandler
 
 import datasets
-import fsspec
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 from loading import learned, pairs, said, write
 from styles import styled
 
@@ -28,24 +23,6 @@ def fill(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write(folder / name, [{"prompt": "q", "completion": name}])
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"127.0.0.1:{running.server_port}"
-        running.shutdown()
-
-
-@pytest.fixture
-def memory():
-    system = fsspec.filesystem("memory")
-    yield system
-    system.store.clear()
-    system.pseudo_dirs[:] = [""]
 
 
 def test_a_folder_and_a_glob_give_their_data_files_in_natural_order(tmp_path):
@@ -105,32 +82,23 @@ def test_a_password_for_any_file_system_stays_out_of_a_records_origin(memory):
         said("memory://me:hunter@2@host/bad.jsonl")
 
 
-class Hub(MemoryFileSystem):
-    def resolve_path(self, path):
-        _, _, owner, name, inside = path.split("/", 4)
-        name, _, revision = name.partition("@")
-        return SimpleNamespace(repo_id=f"{owner}/{name}", path_in_repo=inside, revision=revision)
-
-
 @pytest.fixture
-def hub(memory, tmp_path, monkeypatch):
+def hub(hub_folder, commits, tmp_path):
     """A data set me/set, whose newest commit is the last in the list."""
-    commits = ["a" * 40]
     fill(tmp_path, "en/train-0.parquet", "en/test-0.parquet", "de/train-0.parquet")
-    memory.put(f"{tmp_path}/", f"/datasets/me/set@{commits[0]}", recursive=True)
-    monkeypatch.setenv("HP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(fsspec, "url_to_fs", lambda address: (Hub(), address.removeprefix("hf:/")))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: tmp_path / name)
-    monkeypatch.setattr(
-        "huggingface_hub.HfApi.dataset_info", lambda *_, **__: SimpleNamespace(sha=commits[-1])
-    )
+    hub_folder(tmp_path)
     return commits
 
 
-def test_a_hub_data_set_gives_one_subsets_training_split(hub):
+def test_a_hub_data_set_gives_one_subsets_training_split(hub, memory, tmp_path):
     assert answers("hf://me/set/en") == answers("hf://datasets/me/set/en") == ["en/train-0.parquet"]
-    with pytest.raises(DataError, match="(?s)several subsets.*me/set/de, .*me/set/en"):
-        answers("hf://datasets/me/set")
+    assert (
+        answers("hf://datasets/me/set") == answers("me/set") == ["de/train-0.parquet", "en/train-0.parquet"]
+    )
+    for language in ("de", "en"):
+        memory.put(f"{tmp_path}/{language}/", f"/datasets/me/set@{hub[0]}/all/{language}", recursive=True)
+    with pytest.raises(DataError, match="(?s)several subsets.*me/set/all/de, .*me/set/all/en"):
+        answers("hf://datasets/me/set/all")
 
 
 def test_a_hub_data_set_is_pinned_and_is_read_again_offline(hub, memory):
@@ -249,8 +217,8 @@ def test_a_hub_id_gives_its_held_out_split_for_evaluation(carded):
 @pytest.mark.parametrize(
     ("address", "message"),
     [
-        ("me/set", "no subset default, but de.*en.*'hf://datasets/me/set.subset=de'"),
-        ("me/card?split=dev", "no split dev, but train_sft.*subset=default&split=train_sft'"),
+        ("me/set?subset=fr", "no subset fr, but de.*en.*'hf://datasets/me/set.subset=de'"),
+        ("me/card?split=dev", "no split dev, but train_sft.*card.split=train_sft'"),
         ("me/card?split=train+test", "list each as a source"),
         ("me/card?config=main", "subset=NAME&split=NAME"),
         ("me/card:main", "'hf://datasets/me/card.subset=SUBSET&split=SPLIT'"),

@@ -8,7 +8,7 @@ from loading import calling, load, pairs, said, turns, write
 from styles import styled
 
 from hp_data import DataConfig, DataError, Report, load_dataset
-from hp_data.sources.rows import MAX_RECORD_CHARACTERS
+from hp_data.sources.limits import MAX_RECORD_CHARACTERS
 
 GOOD = json.dumps(pairs(1)[0])
 

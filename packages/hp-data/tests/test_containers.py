@@ -144,10 +144,29 @@ def test_max_records_reads_nothing_after_them(tmp_path):
     assert said(tmp_path, max_records=2) == SAID
 
 
-def test_a_quote_that_swallows_records_is_reported(tmp_path):
-    (file := tmp_path / "d.csv").write_text('query,response\na,"b\nc,d\ne,f"\n')
-    assert "swallowed" in warnings(file)
-    assert not warnings(write(file, [{"query": "a", "response": "b, c\nd, e"}]))
+@pytest.mark.parametrize(
+    "text",
+    [
+        'query,response\na,"b\nc,d\ne,f"\n',
+        'query;response\r\na;"b\r\n\r\nc;d\r\n\r\ne;f"\r\n',
+        'query, response\na, "b\nc, d"\n',
+        'query\tresponse\na\t"b\nc\t d"\n',
+        'id,query,response\n1,"a,b\n2, c,d\n3,a pipe of 2",f\n',
+    ],
+)
+def test_a_quote_that_swallows_records_is_a_bad_record(text, tmp_path):
+    (file := tmp_path / "d.csv").write_bytes(text.encode())
+    with pytest.raises(DataError, match="line 2: a quote opens here and closes on line [346]"):
+        said(file)
+    assert len(said(file, reader_version=2)) == 1
+
+
+@pytest.mark.parametrize(
+    ("cell", "others"), [("b\nc, d", 0), ("Total:\n1,000", 0), ("def f():\n g(a,b)", 10)]
+)
+def test_lines_in_a_cell_are_not_taken_for_records(cell, others, tmp_path):
+    rows = [{"query": "a", "response": text} for text in (cell, *["x\ny"] * others)]
+    assert said(write(tmp_path / "d.csv", rows))[0] == ["a", cell]
 
 
 @pytest.mark.parametrize("kind", KINDS)

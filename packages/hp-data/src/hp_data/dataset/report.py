@@ -119,7 +119,7 @@ class Report:
             total += "; {:,} good answers and {:,} bad ones".format(*dataset.label_counts)
         if count := len(dataset.eval_records):
             total += f"; {counted(count, 'record')} for evaluation"
-            total += "" if dataset.held_out else ", and they are not held out"
+            total += "" if dataset.held_out else ", not held out from training"
             if others := len(dataset.eval_split) - count:
                 total += f" ({counted(others, 'other', '[is|are]')} left out, as trained on or repeated)"
         for kind, entry in self._media().items():

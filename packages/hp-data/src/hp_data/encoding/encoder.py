@@ -1,20 +1,17 @@
 """Tokenizes one Record, and gives each token its loss weight."""
 
-import os
-from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from enum import IntFlag, auto
 from functools import cached_property
-from operator import itemgetter
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.advice import Adviser
+from hp_data.encoding.blank import refuse_blank_answers
 from hp_data.encoding.expansion import MediaExpansion, Ranges
-from hp_data.encoding.long_text import LONG, tokenize_in_windows, with_special_tokens
+from hp_data.encoding.tokens import TextTokenizer
 from hp_data.errors import DataError, RecordError
 from hp_data.parsing.tools import without_result_tags
 from hp_data.schema.media import Attachment
@@ -23,6 +20,14 @@ from hp_data.schema.samples import Sample
 from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
 from hp_data.templates.dialects import Dialect
 from hp_data.templates.endings import any_of
+from hp_data.templates.markers import TurnMarkers
+from hp_data.templates.prompts import (
+    opens_a_thought,
+    prefilled_prompt,
+    refuse_rendered,
+    rendered_prompt,
+    served_prompt,
+)
 from hp_data.templates.rendering import Renderer, TemplateError
 from hp_data.templates.spans import Rendering, TurnFinder
 
@@ -62,9 +67,10 @@ class Encoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
-        self._added = dict(tokenizer.added_tokens_decoder)
+        self._tokens = TextTokenizer(tokenizer, exact_prompts=not config.old_rules)
+        added = tokenizer.added_tokens_decoder.values()
         self._special_text = any_of(
-            t.content for t in self._added.values() if t.special and t.content.strip()
+            token.content for token in added if token.special and token.content.strip()
         )
         self._has_shown_prompts = False
 
@@ -81,7 +87,11 @@ class Encoder:
 
     @cached_property
     def _finder(self) -> TurnFinder:
-        return TurnFinder(self._render, self._config.stop_token_ids)
+        return TurnFinder(self._render, self._config.stop_token_ids, old_rules=self._config.old_rules)
+
+    @cached_property
+    def _markers(self) -> TurnMarkers:
+        return self._finder.markers if self._tokenizer.eos_token else TurnMarkers(self._dialect, ())
 
     @cached_property
     def _adviser(self) -> Adviser:
@@ -92,10 +102,13 @@ class Encoder:
         return any("<tool_response>" in template for template in self._render.templates.values())
 
     def __call__(self, record: Record) -> Encoded:
+        if record.label is False and not record.completion_ids:
+            return Encoded([], Flag.LABELLED_BAD)
+        return self._encode(record)
+
+    def _encode(self, record: Record) -> Encoded:
         if record.completion_ids:
             return self._token_ids(record.prompt_ids, record.completion_ids)
-        if record.label is False:
-            return Encoded([], Flag.LABELLED_BAD)
         calls = [call for message in record.messages for call in message.tool_calls]
         texts = [
             record.text or "",
@@ -105,7 +118,13 @@ class Encoder:
         flags = Flag.SPECIAL_TEXT if any(map(self._special_text.search, texts)) else Flag(0)
         if sum(map(len, texts)) > MAX_RECORD_CHARACTERS:
             raise RecordError(TOO_LARGE)
-        return self._conversation(record, flags) if record.text is None else self._text(record.text, flags)
+        encoded = self._conversation(record, flags) if record.text is None else self._text(record.text, flags)
+        if not (encoded.samples or Flag.TOO_LONG in encoded.flags or self._config.old_rules):
+            raise RecordError(
+                "the record has no target.\n"
+                "A conversation needs an assistant turn with a weight above 0, and text must not be blank."
+            )
+        return encoded
 
     def prompt(self, record: Record) -> tuple[list[int], list[Attachment]]:
         """Return the tokens that an answer to the record would follow, and their media."""
@@ -114,19 +133,26 @@ class Encoder:
         if not record.prompt:
             raise RecordError("the record has no turn to answer.\nGive conversations, not plain text.")
         if not self._tokenizer.chat_template:  # A base model goes on with the text.
-            return self._tokenize(record.prompt[-1].content, add_special_tokens=True)[0], []
+            return self._tokens.plain(record.prompt[-1].content + record.prefill), []
         if any(m.role == "tool" for m in record.messages) and self._tags_results:
             record = without_result_tags(record)
         if not self._config.media:
-            return self._locate(self.served(record))[0], []
+            return self._tokens.locate(self.served(record))[0], []
         expansion = MediaExpansion(record, self._config.media)
         ids, _, media = self._with_media(self.served(expansion.record), expansion)
         return ids, [attachment for attachment, _ in media]
 
     def served(self, record: Record) -> Rendering:
-        """Return the text that a server makes of the turns before the record's answer."""
-        render = self._dialect.renderer(record.tools, record.template_kwargs)
-        return Rendering(render(self._dialect.chat(record.prompt, render), prompt=True), len(record.prompt))
+        """Return the text that an answer to the record would go on from."""
+        if self._config.old_rules:
+            return served_prompt(record, self._dialect, None)
+        # Elsewhere, a question must never bring turns of its own.
+        if self._config.learn_from == "prompts" and (given := rendered_prompt(record, self._markers)):
+            return given
+        refuse_rendered(record, self._markers)
+        if record.prefill and not opens_a_thought(record.prefill, self._dialect):
+            return prefilled_prompt(record, self._finder)
+        return served_prompt(record, self._dialect, self._markers)
 
     def answer(self, record: Record) -> str | None:
         """Return the record's own answer, without reasoning. Its calls are as the template writes them."""
@@ -138,7 +164,7 @@ class Encoder:
             return record.answer.content if record.answer else None
         record = replace(record, messages=(*record.prompt, replace(record.answer, reasoning="")))
         rendering = self._finder.renderings(record, [len(record.prompt)], to_the_end=False)[-1]
-        ids, ((first, end),) = self._locate(rendering)
+        ids, ((first, end),) = self._tokens.locate(rendering)
         return str(self._tokenizer.decode(ids[first : end - 1]))
 
     def reply_text(self, record: Record) -> str:
@@ -170,8 +196,10 @@ class Encoder:
             )
         if not text.strip():
             return Encoded([], flags)
-        plain = self._tokenize(text, add_special_tokens=True)[0]
+        plain = self._tokens.plain(text)
         ids = np.array(plain if plain[-1:] == [end] else [*plain, end], np.int32)
+        if len(ids) > limit and policy == "auto":
+            limit = self._config.text_piece_len
         # Pieces overlap by one token, so that each one's first is learned in the piece before.
         starts = range(0, len(ids) - 1, limit - 1)
         if len(ids) > limit:
@@ -203,7 +231,11 @@ class Encoder:
         learned = [turn for turn in answers if messages[turn].weight > 0 or train_on_all]
         if not learned and not train_on_all:
             return Encoded([], flags)
-        if any(
+        if not self._config.old_rules:
+            refuse_rendered(record, self._markers)
+            if record.label is not False:  # To say nothing is a good example of a bad answer.
+                refuse_blank_answers(messages, learned, self._dialect.tags)
+        elif any(
             not (messages[t].content.strip() or messages[t].reasoning or messages[t].tool_calls)
             for t in learned
         ):
@@ -214,7 +246,7 @@ class Encoder:
         def trial(finder: TurnFinder, changed: Record) -> list[Rendering]:
             found = finder.renderings(changed, learned, to_the_end=train_on_all)
             for rendering in found:
-                self._locate(rendering)
+                self._tokens.locate(rendering)
             return found
 
         try:
@@ -237,8 +269,9 @@ class Encoder:
             whole = train_on_all and rendering is renderings[-1]
             if not rendering.spans and not whole:
                 continue
+            flags |= Flag.SPECIAL_TEXT if rendering.quoted else Flag(0)
             ids, ranges, media = (
-                self._with_media(rendering, expansion) if expansion else (*self._locate(rendering), [])
+                self._with_media(rendering, expansion) if expansion else (*self._tokens.locate(rendering), [])
             )
             sample = Sample(
                 np.array(ids, np.int32),
@@ -274,23 +307,12 @@ class Encoder:
     def _with_media(
         self, rendering: Rendering, expansion: MediaExpansion
     ) -> tuple[list[int], Ranges, list[tuple[Attachment, tuple[int, int]]]]:
-        """Return what `_locate` does, and each medium with its range of tokens."""
+        """Return what `TextTokenizer.locate` does, and each medium with its range of tokens."""
         expanded, attachments = expansion.expanded(rendering)
-        (ids, ranges), turns = self._locate(expanded), len(rendering.spans)
+        (ids, ranges), turns = self._tokens.locate(expanded), len(rendering.spans)
         rendering.off_prompt = expanded.off_prompt
-        ids, ranges = expansion.escape_control_tokens(ids, ranges, ranges[turns:], self._tokenize_as_text)
+        ids, ranges = expansion.escape_control_tokens(ids, ranges, ranges[turns:], self._tokens.as_text)
         return ids, ranges[:turns], list(zip(attachments, ranges[turns:], strict=True))
-
-    def _tokenize_as_text(self, token: str) -> list[int]:
-        """Tokenize a special token's text as ordinary text."""
-        ids: list[int] = self._tokenizer.encode(token, add_special_tokens=False, split_special_tokens=True)
-        if len(ids) > 1:
-            return ids
-        return [
-            i
-            for part in (token[:1], token[1:])
-            for i in self._tokenizer.encode(part, add_special_tokens=False)
-        ]
 
     def _truncated_length(self, sample: Sample, turn_ends: list[int]) -> int:
         """Return the length to keep of a sample that is too long. `auto` keeps only whole turns."""
@@ -306,61 +328,6 @@ class Encoder:
             f"the record has {length} tokens, over data.max_seq_len={self._config.max_seq_len}.\n"
             "Raise that, or set data.too_long to cut or drop."
         )
-
-    def _locate(self, rendering: Rendering) -> tuple[list[int], list[tuple[int, int]]]:
-        """Return the tokens, and each span's range of them. A token partly in a span belongs to it.
-
-        If such a token takes the end of the prompt, that is noted in the rendering's `off_prompt`.
-        """
-        text = rendering.text + rendering.closing
-        ids, offsets = self._tokenize(text, add_special_tokens=False)
-        if offsets is None:
-
-            def before(character: int) -> int:
-                prefix = self._tokenize(text[:character], add_special_tokens=False)[0]
-                return len(os.path.commonprefix([prefix, ids]))
-
-            return ids, [(before(span.start), before(span.end)) for span in rendering.spans]
-        ranges = []
-        for span in rendering.spans:
-            first = bisect_right(offsets, span.start, key=itemgetter(1))
-            # A header token may swallow the spaces after it.
-            start, end = offsets[first]
-            # Some tokenizers leave a token's first space out of its offsets.
-            trimmed = text[start - 1 : start] == " " and first > 0 and offsets[first - 1][1] < start
-            if start - trimmed < span.start and ids[first] not in self._added and span.turn >= 0:
-                rendering.off_prompt = rendering.off_prompt or (text[: span.start], text[: start - trimmed])
-            first += bool(
-                start < span.start
-                and ids[first] in self._added
-                and text[span.start : end].isspace()
-                and not text[start:end].isspace()
-            )
-            ranges.append((first, bisect_left(offsets, span.end, key=itemgetter(0))))
-        return ids, ranges
-
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> tuple[list[int], Any]:
-        """Return the ids. Without special tokens, a fast tokenizer also gives each one's start and end."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RecordError(
-                f"the text after {text[max(0, error.start - 20) : error.start]!r} is not valid Unicode: "
-                "the file is not UTF-8, or a character was cut in half.\nSave the file as UTF-8."
-            ) from None
-        if len(text) > LONG and self._tokenizer.is_fast:
-            tokens = tokenize_in_windows(text, self._tokenizer)
-            ids = tokens[:, 0].tolist()
-            return (
-                (with_special_tokens(ids, self._tokenizer), None)
-                if add_special_tokens
-                else (ids, tokens[:, 1:])
-            )
-        encoding = self._tokenizer(
-            text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
-        )
-        has_offsets = encoding.encodings and not add_special_tokens
-        return encoding["input_ids"], encoding.encodings[0].offsets if has_offsets else None
 
 
 def _with_reasoning_as_text(record: Record) -> Record:

@@ -34,7 +34,7 @@ class MediaExpansion:
         messages = (
             replace(m, content=escaped(m.content), reasoning=escaped(m.reasoning)) for m in record.messages
         )
-        self.record = replace(record, messages=tuple(messages))
+        self.record = replace(record, messages=tuple(messages), prefill=escaped(record.prefill))
         self._changing = re.compile(f"{quoted.pattern}|{_BREAK}")
 
     def expanded(self, rendering: Rendering) -> tuple[Rendering, list[Attachment]]:
@@ -60,7 +60,8 @@ class MediaExpansion:
         spans += [Span(moved(match.start()), moved(match.end()), -1) for match, new in changes if new]
         replacements = iter(new for _, new in changes)
         text = self._changing.sub(lambda _: next(replacements), rendering.text)
-        return replace(rendering, text=text, spans=spans), [attachment for _, attachment in media]
+        expanded = replace(rendering, text=text, spans=spans, quoted=list(map(moved, rendering.quoted)))
+        return expanded, [attachment for _, attachment in media]
 
     def escape_control_tokens(
         self, ids: list[int], ranges: Ranges, media: Ranges, as_text: Callable[[str], Sequence[int]]

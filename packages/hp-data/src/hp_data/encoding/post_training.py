@@ -64,7 +64,7 @@ class PreferenceEncoder(Encoder):
         return Encoded(samples, flags, length, ends, shown)
 
     def _answer(self, record: Record) -> Encoded:
-        encoded = super().__call__(replace(record, label=None))
+        encoded = self._encode(record)
         if Flag.SPLIT in encoded.flags:
             return Encoded([], Flag.TOO_LONG | Flag.LOST_TARGETS, encoded.length)
         if len(encoded.samples) > 1:

@@ -101,7 +101,7 @@ class RecordEncoder:
             return self._encoder.prompt(record)
 
     def prompt_text(self, record: Record) -> str:
-        """Return the text that the chat template gives for the turns before the record's answer."""
+        """Return the text that the chat template gives for the turns before the answer, and any prefill."""
         return self._encoder.served(record).text
 
     def answer(self, record: Record) -> str | None:
@@ -135,10 +135,4 @@ class RecordEncoder:
                 f"the conversation has {encoded.length} tokens, and would lose targets at "
                 f"data.max_seq_len={self._config.max_seq_len}.\n"
                 f"Set data.max_seq_len={encoded.length}, or data.too_long to cut or drop."
-            )
-        dropped = Flag.TOO_LONG in encoded.flags and self._config.too_long != "auto"
-        if not (encoded.samples or dropped or encoded.flags & (Flag.LABELLED_BAD | Flag.EQUAL_ANSWERS)):
-            raise RecordError(
-                "the record has no target.\n"
-                "A conversation needs an assistant turn with a weight above 0, and text must not be blank."
             )

@@ -4,7 +4,7 @@ import glob
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +18,7 @@ from hp_data.schema.records import Origin, Record
 from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of
 from hp_data.sources.locate import LocatedSource, Part, locate
 from hp_data.sources.rows import ReadOptions, Row
+from hp_data.sources.selection import Selection
 from hp_data.wording import listed, setting
 
 _FILES_IN_A_HINT = 6
@@ -34,7 +35,7 @@ def read_records(
     """
     config = config or DataConfig()
     parser = parser_for(config, to_learn=to_learn)
-    with locate(address, evaluation=True) as found:
+    with locate(address, evaluation=True, old_rules=config.old_rules) as found:
         refuse_stray_text(found, config)
         for _, part_origin, row in source_rows(found, config):
             origin = replace(part_origin, line=row.line, row=row.number)
@@ -56,7 +57,7 @@ def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "label
         for kind in ("labels", "pairs")
     )
     has_rows, has_sides, faults = False, False, []
-    with locate(address, evaluation=False) as found:
+    with locate(address, evaluation=False, old_rules=config.old_rules) as found:
         for _, part_origin, row in islice(source_rows(found, config), _ROWS_TRIED):
             origin = replace(part_origin, line=row.line, row=row.number)
             has_rows, has_sides = True, has_sides or pairs.has_sides(row.value)
@@ -82,7 +83,7 @@ def records_at(
 ) -> list[Record]:
     """Return the records at these indices of a source that has been tokenized, to be answered."""
     parser = parser_for(config, to_learn=False)
-    with locate(address, evaluation=evaluation) as found:
+    with locate(address, evaluation=evaluation, old_rules=config.old_rules) as found:
         rows = enumerate(islice(source_rows(found, config), max(wanted) + 1))
         return [
             parser.parse(row.value, replace(origin, line=row.line, row=row.number), row.noted)
@@ -99,8 +100,13 @@ def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int,
     def rows() -> Iterator[tuple[int, Origin, Row]]:
         return ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
 
-    wanted = found.selection.rows(lambda: sum(1 for _ in rows())) if found.selection else slice(None)
-    return islice(islice(rows(), wanted.start, wanted.stop), config.max_records)
+    selection = found.selection or Selection()
+    wanted = selection.rows(lambda: sum(1 for _ in rows()))
+    chosen: Iterator[tuple[int, Origin, Row]] = islice(rows(), wanted.start, wanted.stop)
+    if selection.sample:
+        draws = selection.draws(found.name, sum(1 for _ in islice(rows(), wanted.start, wanted.stop)))
+        chosen = chain.from_iterable(map(repeat, chosen, draws))
+    return islice(chosen, config.max_records)
 
 
 def refuse_stray_text(found: LocatedSource, config: DataConfig) -> None:
@@ -150,4 +156,5 @@ def _options(found: LocatedSource, config: DataConfig) -> ReadOptions:
         sheet=config.sheet,
         text_unit=config.text_unit,
         evaluation=found.evaluation,
+        old_rules=config.old_rules,
     )

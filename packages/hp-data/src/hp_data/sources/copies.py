@@ -15,10 +15,12 @@ from filelock import FileLock
 from hp_data.errors import DataError
 from hp_data.sources.digests import file_digest
 from hp_data.sources.files import decompressed
+from hp_data.sources.limits import check_room, check_unpacked_size
 from hp_data.wording import first_line
-from hp_mesh import cache_root
+from hp_mesh import cache_root, private_cache
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz")
+_BY_HAND = "Unpack it yourself, and give the folder."
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError, OSError)
 
 
@@ -26,7 +28,7 @@ def cached_folder(key: str, fill: Callable[[Path], object]) -> Path:
     """Return the cache's folder for a key. Of the processes that find none, one calls `fill` to make it."""
     folder = cache_root() / "copies" / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
     if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        private_cache("copies")
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
                 draft = folder.with_suffix(".draft")
@@ -51,30 +53,29 @@ def unpacked(path: Path, name: str) -> Path | None:
         return None
     try:
         if is_tar:
-            return cached_folder(file_digest(path), lambda folder: _untar(path, folder))
+            return cached_folder(file_digest(path), lambda folder: _untar(path, name, folder))
         with zipfile.ZipFile(path) as archive:
             if {"[Content_Types].xml", "mimetype"}.intersection(archive.namelist()):
                 return None  # a workbook
 
             def unzip(folder: Path) -> None:
-                _check_room(sum(member.file_size for member in archive.infolist()), folder)
+                size = sum(member.file_size for member in archive.infolist())
+                check_unpacked_size(name, path.stat().st_size, size, _BY_HAND)
+                check_room(name, size, folder.parent)
                 archive.extractall(folder)
 
             return cached_folder(file_digest(path), unzip)
     except _DAMAGE as error:
         raise DataError(
-            f"{name} cannot be unpacked into {cache_root()} ({first_line(error):.200}).\n"
-            "Unpack it yourself, and give the folder."
+            f"{name} cannot be unpacked into {cache_root()} ({first_line(error):.200}).\n{_BY_HAND}"
         ) from None
 
 
-def _untar(path: Path, folder: Path) -> None:
+def _untar(path: Path, name: str, folder: Path) -> None:
+    size = 0
     with decompressed(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
-            _check_room(member.size, folder)
+            size += member.size
+            check_unpacked_size(name, path.stat().st_size, size, _BY_HAND)
+            check_room(name, member.size, folder.parent)
             archive.extract(member, folder, filter="data")
-
-
-def _check_room(size: int, folder: Path) -> None:
-    if size > shutil.disk_usage(folder).free // 2:
-        raise OSError(f"its {size:,} bytes would take most of the disk's free space")

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from hp_mesh import cache_root
+from hp_mesh import cache_root, private_cache
 
 _WORTH_REMEMBERING = 1 << 24
 # Some file systems keep times to two seconds, so a second write that soon might not show.
@@ -28,7 +28,7 @@ def file_digest(path: Path) -> str:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if remember and _stamp(path) == stamp:
         with suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
+            private_cache("digests")
             note.write_text(f"{stamp} {digest}", encoding="ascii")
     return digest
 

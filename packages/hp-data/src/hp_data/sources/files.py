@@ -6,7 +6,6 @@ import gzip
 import io
 import lzma
 import re
-import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,9 +18,10 @@ from typing import IO, Any, TextIO
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
 from hp_data.sources.digests import file_digest
+from hp_data.sources.limits import check_unpacked_size
 from hp_data.sources.readers.csv_rows import find_header, is_clearly_a_table, read_csv
 from hp_data.sources.readers.json_rows import read_json
-from hp_data.sources.rows import ReadOptions, Row, read_text
+from hp_data.sources.rows import ReadOptions, Row, read_lines, read_text
 
 _HEAD = 1 << 16
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -100,7 +100,7 @@ class DataFile:
                 from hp_data.sources.readers.arrow_rows import read_arrow
 
                 with self._seekable() as binary:
-                    yield from read_arrow(binary, self.name, start)
+                    yield from read_arrow(binary, self.name, start, old_rules=options.old_rules)
             elif start.startswith(_WORKBOOK):
                 from hp_data.sources.readers.workbook_rows import read_workbook
 
@@ -143,13 +143,13 @@ class DataFile:
             header = find_header(head, options.known_columns, prefer_tabs=suffix == ".tsv")
             one_column = suffix in _JSON_SUFFIXES and header.known and header.index == 0
             if is_clearly_a_table(header) or one_column or suffix not in _TEXT_SUFFIXES + _JSON_SUFFIXES:
-                yield from read_csv(open_text, self.name, header)
+                yield from read_csv(open_text, self.name, header, old_rules=options.old_rules)
                 return
+        if is_json or suffix not in _TEXT_SUFFIXES:
+            yield from read_json(open_text, head, self.name, options)
+            return
         with open_text() as stream:
-            if not is_json and suffix in _TEXT_SUFFIXES:
-                yield from read_text(stream, unit or "line")
-            else:
-                yield from read_json(stream, head, self.name, options)
+            yield from read_text(stream, self.name, unit or "line")
 
     def _text(self, encoding: str, errors: str) -> TextIO:
         return io.TextIOWrapper(decompressed(self.path), encoding=encoding, errors=errors)
@@ -161,7 +161,9 @@ class DataFile:
                 yield stream
             else:
                 with tempfile.TemporaryFile() as copy:
-                    shutil.copyfileobj(stream, copy)
+                    packed = self.path.stat().st_size
+                    while copy.write(stream.read(1 << 20)):
+                        check_unpacked_size(self.name, packed, copy.tell(), "Unpack it yourself.")
                     copy.seek(0)
                     yield copy
 
@@ -181,7 +183,8 @@ class DataFile:
 
     def _undecodable(self, encoding: str, *, named: bool) -> DataError:
         with self._text(encoding, "surrogateescape") as stream:
-            bad = (at for at, line in enumerate(stream, 1) if re.search("[\udc80-\udcff]", line))
+            rows = read_lines(stream, self.name)
+            bad = (row.line for row in rows if not row.size or re.search("[\udc80-\udcff]", row.value))
             place = Origin(self.name, next(bad, 1))
         if named:
             return DataError(f"{place}: the file is not {encoding}.\nCorrect data.encoding.")

@@ -59,8 +59,11 @@ def pin_source(address: str) -> str:
 
 
 @contextmanager
-def locate(address: str, *, evaluation: bool = False) -> Iterator[LocatedSource]:
-    """Find the parts of a source, in order. Remote files are fetched, and last as long as the context."""
+def locate(address: str, *, evaluation: bool = False, old_rules: bool = False) -> Iterator[LocatedSource]:
+    """Find the parts of a source, in order. Remote files are fetched, and last as long as the context.
+
+    `old_rules` is that of `DataConfig`.
+    """
     if address.startswith("iceberg://"):
         yield LocatedSource(address, [_iceberg(address)], {}, evaluation)
         return
@@ -70,13 +73,15 @@ def locate(address: str, *, evaluation: bool = False) -> Iterator[LocatedSource]
     if wanted and wanted.split:
         evaluation = is_training(wanted.split) is False
     if "://" not in address:
-        yield _local(address, evaluation, wanted)
+        yield _local(address, evaluation, wanted, old_rules)
         return
     with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
-        fetched = remote.fetch(address, Path(scratch), evaluation=evaluation, wanted=wanted)
-        found = LocatedSource(fetched.name, [], fetched.left_out, evaluation, fetched.is_folder)
+        fetched = remote.fetch(
+            address, Path(scratch), evaluation=evaluation, wanted=wanted, old_rules=old_rules
+        )
+        found = LocatedSource(fetched.name, [], fetched.left_out, evaluation, fetched.is_folder, wanted)
         files = [DataFile(shown, Path(local)) for shown, local in fetched.files.items()]
-        yield _with_files(_selected(found, wanted), files)
+        yield _with_files(found, files, old_rules)
 
 
 def _with_scheme(address: str) -> str:
@@ -89,15 +94,9 @@ def _with_scheme(address: str) -> str:
         or suffix_of(place) in (*SUFFIXES, *ARCHIVE_SUFFIXES, saved.SUFFIX)
     ):
         return address
-    return f"hf://datasets/{place}?{query or f'subset={DEFAULT_SUBSET}'}"
-
-
-def _selected(found: LocatedSource, wanted: Selection | None) -> LocatedSource:
-    if wanted and not found.is_folder and (wanted.subset or wanted.split != "train"):
-        raise DataError(
-            f"{found.name} names files, whose one split is train.\nName their folder, or remove the rest."
-        )
-    return found._replace(selection=wanted)
+    if not query or re.fullmatch("sample=[^&]*", query):
+        query = f"subset={DEFAULT_SUBSET}&{query}".removesuffix("&")
+    return f"hf://datasets/{place}?{query}"
 
 
 def _iceberg(address: str) -> "IcebergSnapshot":
@@ -108,13 +107,13 @@ def _iceberg(address: str) -> "IcebergSnapshot":
     return IcebergSnapshot(address)
 
 
-def _local(address: str, evaluation: bool, wanted: Selection | None) -> LocatedSource:
+def _local(address: str, evaluation: bool, wanted: Selection | None, old_rules: bool) -> LocatedSource:
     path, left_out = Path(address).expanduser(), dict[str, list[str]]()
     if path.suffix == saved.SUFFIX:
         records = saved.SavedRecords(path)
         return LocatedSource(records.origin.file, [records], {}, evaluation)
     if path.is_dir():
-        chosen, left_out = _choose_in(path, address, evaluation, wanted)
+        chosen, left_out = _choose_in(path, address, evaluation, wanted, old_rules)
         files = [path / name for name in chosen]
     elif path.is_file():
         files = [path]
@@ -134,26 +133,35 @@ def _local(address: str, evaluation: bool, wanted: Selection | None) -> LocatedS
         raise DataError(
             f"{address}: no such file or folder.\nCheck the path; it starts from {Path.cwd()}.{hub}"
         )
-    found = _selected(LocatedSource(address, [], left_out, evaluation, path.is_dir()), wanted)
-    return _with_files(found, [DataFile(str(file), file) for file in files])
+    found = LocatedSource(address, [], left_out, evaluation, path.is_dir(), wanted)
+    return _with_files(found, [DataFile(str(file), file) for file in files], old_rules)
 
 
-def _choose_in(folder: Path, name: str, evaluation: bool, wanted: Selection | None = None) -> Chosen:
-    names = files_in(folder)
-    return choose(
-        name, names, lambda file: (folder / file).read_bytes(), evaluation=evaluation, wanted=wanted
-    )
+def _choose_in(
+    folder: Path, name: str, evaluation: bool, wanted: Selection | None, old_rules: bool
+) -> Chosen:
+    def read(file: str) -> bytes:
+        return (folder / file).read_bytes()
+
+    return choose(name, files_in(folder), read, evaluation=evaluation, wanted=wanted, old_rules=old_rules)
 
 
-def _with_files(found: LocatedSource, files: list[DataFile]) -> LocatedSource:
+def _with_files(found: LocatedSource, files: list[DataFile], old_rules: bool) -> LocatedSource:
     """Add files to a source. An archive counts as a folder."""
+    wanted = None if found.is_folder else found.selection  # A folder's selection has chosen these files.
     for file in files:
         if folder := unpacked(file.path, file.name):
-            chosen, left_out = _choose_in(folder, file.name, found.evaluation)
+            chosen, left_out = _choose_in(
+                folder, file.name, found.evaluation, None if old_rules else wanted, old_rules
+            )
             found.parts.extend(DataFile(f"{file.name}/{name}", folder / name) for name in chosen)
             for reason, names in left_out.items():
                 found.left_out.setdefault(reason, []).extend(names)
             found = found._replace(is_folder=True)
+        elif wanted and (wanted.subset or wanted.split not in (None, "train")):
+            raise DataError(
+                f"{found.name} names files, whose one split is train.\nName their folder, or remove the rest."
+            )
         else:
             found.parts.append(file)
     return found

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from hp_data.errors import DataError, RecordError
-from hp_data.sources.rows import MAX_DEPTH, TOO_DEEP
+from hp_data.sources.limits import MAX_DEPTH, TOO_DEEP
 
 _ROWS_AT_ONCE = 512
 _WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, Fraction, PurePath, UUID)

@@ -18,9 +18,10 @@ import fsspec
 from hp_data.errors import DataError
 from hp_data.sources.copies import cached_folder
 from hp_data.sources.folders import choose, natural_key
+from hp_data.sources.limits import MAX_UNSTATED_DOWNLOAD, check_room
 from hp_data.sources.selection import Selection
 from hp_data.wording import first_line, listed
-from hp_mesh import cache_root
+from hp_mesh import cache_root, private_cache
 
 _ON_THE_HUB = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -54,23 +55,29 @@ def pinned_to_commit(address: str) -> str:
     return f"hf://datasets/{match[1]}@{commit}{match[3] or ''}" if commit else address
 
 
-def fetch(address: str, scratch: Path, *, evaluation: bool, wanted: Selection | None = None) -> Fetched:
+def fetch(
+    address: str, scratch: Path, *, evaluation: bool, wanted: Selection | None, old_rules: bool
+) -> Fetched:
     """Fetch a source's files. Those without a version go to `scratch`, and the rest are cached."""
     if not address.startswith("hf://"):
-        return _fetch(address, scratch, evaluation, None)
+        return _fetch(address, scratch, evaluation, None, old_rules)
     address = pinned_to_commit(re.sub("^hf://(datasets/)?", "hf://datasets/", address))
     # A commit never changes, and a list of its files tells a whole download from half of one.
-    selected = f" {wanted.subset} {wanted.split}" if wanted else ""
+    selected = f" {wanted.subset} {wanted.split}" if wanted and wanted.chooses_files else ""
+    # An earlier release's list has the files that its runs were trained on.
+    selected += "" if old_rules else " by datasets"
     match, note = _ON_THE_HUB.fullmatch(address), _note(f"{address} {evaluation}{selected}")
     if (known := _recalled(note)) and all(Path(file).is_file() for file in Fetched(*known).files.values()):
         return Fetched(*known)
-    fetched = _fetch(address, scratch, evaluation, wanted)
+    fetched = _fetch(address, scratch, evaluation, wanted, old_rules)
     if match and _COMMIT.fullmatch(match[2] or ""):
         _remember(note, fetched)
     return fetched
 
 
-def _fetch(address: str, scratch: Path, evaluation: bool, wanted: Selection | None) -> Fetched:
+def _fetch(
+    address: str, scratch: Path, evaluation: bool, wanted: Selection | None, old_rules: bool
+) -> Fetched:
     on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
     # A URL may hold a password or a signature, which no message should.
     shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
@@ -84,17 +91,24 @@ def _fetch(address: str, scratch: Path, evaluation: bool, wanted: Selection | No
             inside = [path.removeprefix(root) for path in system.find(root)]
             read: Callable[[str], bytes] = lambda name: system.cat_file(root + name)  # noqa: E731
             place = re.sub(f"@{_COMMIT.pattern}", "", shown)
-            chosen, left_out = choose(place, inside, read, evaluation=evaluation, wanted=wanted)
+            chosen, left_out = choose(
+                place, inside, read, evaluation=evaluation, wanted=wanted, old_rules=old_rules
+            )
             paths = [root + name for name in chosen]
             subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
-            if on_hub and not wanted and len(subsets) > 1:
+            # Below a data set's root, no card says which folders belong together.
+            if on_hub and not wanted and len(subsets) > 1 and root.strip("/").count("/") > 2:
                 named = listed(re.sub(f"@{_COMMIT.pattern}", "", f"hf://{subset}") for subset in subsets)
                 raise DataError(f"{shown} has several subsets.\nName one: {named}")
         if not paths:
             raise FileNotFoundError("no file matches")
+        if on_hub:
+            _check_room_for_hub(system, paths, shown)
         files = {
             shown if path == root else system.unstrip_protocol(path): str(
-                _from_hub(system, path) if on_hub else _copy(system, path, address, scratch / str(index))
+                _from_hub(system, path)
+                if on_hub
+                else _copy(system, path, address, shown, scratch / str(index))
             )
             for index, path in enumerate(paths)
         }
@@ -117,7 +131,41 @@ def _from_hub(system: fsspec.AbstractFileSystem, path: str) -> Path:
     return Path(hf_hub_download(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision))
 
 
-def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, scratch: Path) -> Path:
+def _check_room_for_hub(system: fsspec.AbstractFileSystem, paths: list[str], shown: str) -> None:
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    def is_cached(path: str) -> bool:
+        file = system.resolve_path(path)
+        found = try_to_load_from_cache(file.repo_id, file.path_in_repo, None, file.revision, "dataset")
+        return isinstance(found, str)
+
+    size = sum(system.size(path) for path in paths if not is_cached(path))
+    check_room(shown, size, Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE")
+
+
+class _Limit(fsspec.Callback):  # type: ignore[misc]
+    """Ends a download whose stated size does not fit the disk, or that grows large without stating one."""
+
+    def __init__(self, name: str, folder: Path, variable: str, size: int | None) -> None:
+        super().__init__()
+        self._name, self._folder, self._variable = name, folder, variable
+        self.set_size(size)
+
+    def set_size(self, size: int | None) -> None:
+        if size:
+            check_room(self._name, size, self._folder, self._variable)
+            self.size = size
+
+    def call(self, *_: Any, **__: Any) -> None:
+        # What a server compresses on the way arrives larger than it was stated.
+        if self.value > max(self.size or 0, MAX_UNSTATED_DOWNLOAD):
+            raise DataError(
+                f"{self._name} is over the limit of {MAX_UNSTATED_DOWNLOAD:,} bytes for a download whose "
+                "size the server does not state.\nDownload it yourself, and give the file."
+            )
+
+
+def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, shown: str, scratch: Path) -> Path:
     """Return a local copy of a file. If it has a version, one process fetches it for all, and for good."""
     info = {str(key).lower(): value for key, value in system.info(path).items()}
     version = [str(info[key]) for key in _VERSIONS if info.get(key)]
@@ -125,11 +173,15 @@ def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, scratch: P
         # HTTP gives whole seconds, so a file that was just written could change unseen.
         if time.time() - parsedate_to_datetime(info["last-modified"]).timestamp() > _SETTLED_SECONDS:
             version.append(info["last-modified"])
+
+    def download(to: Path, variable: str) -> Path:
+        system.get_file(path, str(to), callback=_Limit(shown, to.parent, variable, info.get("size")))
+        return to
+
     if not version:
-        system.get_file(path, str(scratch))
-        return scratch
+        return download(scratch, "TMPDIR")
     key = json.dumps([address, path, version, info.get("size")])
-    return cached_folder(key, lambda folder: system.get_file(path, str(folder / "file"))) / "file"
+    return cached_folder(key, lambda folder: download(folder / "file", "HP_CACHE")) / "file"
 
 
 def _note(key: str) -> Path:
@@ -138,7 +190,7 @@ def _note(key: str) -> Path:
 
 def _remember(note: Path, value: Any) -> None:
     with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
+        private_cache("hub")
         (draft := note.with_suffix(f".{uuid.uuid4().hex}")).write_text(json.dumps(value), encoding="ascii")
         draft.replace(note)
 

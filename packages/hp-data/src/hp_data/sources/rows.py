@@ -1,19 +1,24 @@
-"""The row type that every reader yields, and the limits that the readers share."""
+"""The row type that every reader yields, and the reading of lines and of JSON."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TextIO
 
-from hp_data.errors import RecordError
-
-MAX_RECORD_CHARACTERS = 1 << 24
-MAX_DEPTH = 100
-TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters.\nSplit it into several."
-TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep.\nFlatten it."
+from hp_data.errors import DataError, RecordError
+from hp_data.sources.limits import (
+    MAX_DEPTH,
+    MAX_DOCUMENT_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+)
 
 # pandas writes a missing value as NaN.
 DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+
+OpenText = Callable[[], AbstractContextManager[TextIO]]
 
 
 class Row(NamedTuple):
@@ -39,6 +44,7 @@ class ReadOptions:
     sheet: str | None
     text_unit: str | None
     evaluation: bool
+    old_rules: bool  # as in `DataConfig`
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -67,41 +73,49 @@ def check_depth(value: Any, text: str) -> None:
     raise RecordError(TOO_DEEP)
 
 
-def read_lines(stream: TextIO, *, first_whole: bool = False) -> Iterator[Row]:
-    """Yield the lines that are not blank. One over the size limit is never held, but for `first_whole`."""
+def read_lines(stream: TextIO, name: str) -> Iterator[Row]:
+    """Yield the lines that are not blank. One over the size limit is never held, and is an error at once."""
     number = 0
-    while line := stream.readline(-1 if first_whole else MAX_RECORD_CHARACTERS + 1):
+    while line := stream.readline(MAX_RECORD_CHARACTERS + 1):
         number += 1
-        if len(line) > MAX_RECORD_CHARACTERS and not first_whole:
+        if (size := len(line)) > MAX_RECORD_CHARACTERS:
             yield Row(number, 0, RecordError(TOO_LARGE))
             while line and not line.endswith("\n"):
                 line = stream.readline(MAX_RECORD_CHARACTERS)
+                if (size := size + len(line)) > MAX_DOCUMENT_CHARACTERS:
+                    raise DataError(f"{name}, line {number}: {TOO_LARGE}")
         # Joined files carry a byte-order mark in the middle.
         elif (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
-            first_whole = False
             yield Row(number, 0, line, len(line))
 
 
-def read_text(stream: TextIO, unit: str) -> Iterator[Row]:
+def read_text(stream: TextIO, name: str, unit: str) -> Iterator[Row]:
     """Yield a text file's records: each `line`, each `paragraph` between blank lines, or the whole `file`."""
     if unit == "file":
         text = stream.read(MAX_RECORD_CHARACTERS + 1)
-        yield _text_row(1, [text], len(text))
+        yield within_limit(Row(1, 0, {"text": text}, len(text)))
         return
     lines, first, last, size = list[str](), 0, 0, 0
-    for row in read_lines(stream):
+    for row in read_lines(stream, name):
         if size and (unit == "line" or row.line > last + 1):
-            yield _text_row(first, lines, size - 1)
+            yield from _text_rows(first, lines)
             lines, size = [], 0
         first, last = first if size else row.line, row.line
+        was_within = size <= MAX_RECORD_CHARACTERS + 1
         size += 1 + (row.size or MAX_RECORD_CHARACTERS + 1)
         if size <= MAX_RECORD_CHARACTERS + 1:
             lines.append(row.value)
-    if size:
-        yield _text_row(first, lines, size - 1)
+        elif was_within:
+            lines = []
+            yield Row(first, 0, RecordError(TOO_LARGE))
+    yield from _text_rows(first, lines)
 
 
-def _text_row(line: int, lines: list[str], size: int) -> Row:
-    if size > MAX_RECORD_CHARACTERS:
-        return Row(line, 0, RecordError(TOO_LARGE))
-    return Row(line, 0, {"text": "\n".join(lines)}, size)
+def within_limit(row: Row) -> Row:
+    """Return the row, with an error for its value if it is over the size limit."""
+    return row._replace(value=RecordError(TOO_LARGE)) if row.size > MAX_RECORD_CHARACTERS else row
+
+
+def _text_rows(line: int, lines: list[str]) -> list[Row]:
+    text = "\n".join(lines)
+    return [Row(line, 0, {"text": text}, len(text))] if lines else []

@@ -22,7 +22,7 @@ from hp_data.sources.digests import file_digest
 from hp_data.sources.memory import memory_rows
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.wording import first_line
-from hp_mesh import cache_root
+from hp_mesh import cache_root, private_cache
 
 SUFFIX = ".hp-records"
 _SAVE_AGAIN = "Pass the records from Python again, which saves them anew."
@@ -41,8 +41,9 @@ def save_records(records: Any, name: str) -> str:
     draft = root / f"{uuid.uuid4().hex}.draft"
     try:
         with _writing(root):
-            root.mkdir(parents=True, exist_ok=True)
-            file = draft.open("xb")
+            private_cache("records")
+            draft.touch(0o600, exist_ok=False)
+            file = draft.open("wb")
         with file:
             for line in _lines(records, name):
                 data = f"{line}\n".encode()

@@ -33,6 +33,7 @@ class _CallForm:
     ids: str = "given"
     result_names: bool = False
     string_arguments: bool = False
+    null_content: bool = False  # a turn with only calls has None for its content
 
     def __call__(self, chat: Chat) -> Chat:
         if self == _CallForm():
@@ -42,7 +43,8 @@ class _CallForm:
         for message in chat:
             if "tool_calls" in message:
                 unanswered = [(c.get("id"), self._call(c, next(numbers))) for c in message["tool_calls"]]
-                converted.append(message | {"tool_calls": [c for _, c in unanswered]})
+                content = (message["content"] or None) if self.null_content else message["content"]
+                converted.append(message | {"content": content, "tool_calls": [c for _, c in unanswered]})
             elif message["role"] == "tool" and unanswered:
                 converted.append(self._result(message, unanswered))
             else:
@@ -133,11 +135,15 @@ class Dialect:
         def works(form: _CallForm, call_id: str | None) -> bool:
             call = Message("assistant", "", tool_calls=(ToolCall(mark("n"), {"x": mark("a")}, call_id),))
             turns = (Message("user", "Hi"), call, Message("tool", "Ok", tool_call_id=call_id))
-            text = render.attempt(form([turn.for_template() for turn in turns]))
+            chat = form([turn.for_template() for turn in turns])
+            # A result's header may show the name although the call does not.
+            chat[-1] = chat[-1] | ({"name": "f"} if form.result_names else {})
+            text = render.attempt(chat)
             # A template that expects a string may print a mapping the way Python does.
             return mark("n") in text and mark("a") in text and f"{{'x': '{mark('a')}'}}" not in text
 
-        forms = (_CallForm(*choice) for choice in product(_ID_FORMS, (False, True), (False, True)))
+        choices = product((False, True), _ID_FORMS, (False, True), (False, True))
+        forms = (_CallForm(ids, names, strings, null) for null, ids, names, strings in choices)
         return next((f for f in forms if works(f, None) and works(f, "call_0123456789")), _CallForm())
 
     def _reasoning_form(self, render: Renderer, with_calls: bool) -> str:

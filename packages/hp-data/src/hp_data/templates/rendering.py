@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.errors import DataError, RecordError
 from hp_data.schema.records import Chat
+from hp_data.templates.time_limit import time_limit
 
 _DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "dmjHIMS"] + [
     f"%{c}" for c in "aAbBeyYpFDTxXcZz"
@@ -73,13 +74,16 @@ class Renderer:
             )
         template = self.templates["tool_use" if self.tools and "tool_use" in self.templates else "default"]
         chat = self.convert(chat) if self.convert else chat
-        try:
-            options = {"tools": list(self.tools) or None, "add_generation_prompt": prompt, **self.kwargs}
-            if self.apply:
-                return self.apply(chat, template, **options)
-            text = self.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **options)
-        except Exception as error:  # a template can raise anything
-            raise TemplateError(f"the chat template refuses this conversation: {error}") from None
+        options = {"tools": list(self.tools) or None, "add_generation_prompt": prompt, **self.kwargs}
+        with time_limit():
+            try:
+                if self.apply:
+                    return self.apply(chat, template, **options)
+                text = self.tokenizer.apply_chat_template(
+                    chat, chat_template=template, tokenize=False, **options
+                )
+            except Exception as error:  # a template can raise anything
+                raise TemplateError(f"the chat template refuses this conversation: {error}") from None
         assert isinstance(text, str)
         return text
 

@@ -4,17 +4,17 @@ Many templates are not prefix-stable, so the length of a partial rendering says 
 turn is rendered as the last one, which shows what to learn, and then found again in the whole.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from hp_data.errors import RecordError
 from hp_data.schema.records import Chat, Record
 from hp_data.templates.dialects import Dialect
 from hp_data.templates.dropped import DropCheck, dropped
 from hp_data.templates.endings import Ending, any_of, find_endings
-from hp_data.templates.rendering import PROBE_TOOL, Renderer, TemplateError
+from hp_data.templates.markers import Mask, TurnMarkers, all_text, masked_places
+from hp_data.templates.rendering import PROBE_TOOL, Renderer, TemplateError, mark
 from hp_data.templates.starts import Start, find_start
 from hp_data.templates.thoughts import THINK
 
@@ -38,6 +38,7 @@ class Splice(NamedTuple):
 
     start: int
     around_reasoning: tuple[str, str] | None = None
+    bridge: str = ""  # stands between the prompt and a turn without reasoning
 
 
 @dataclass
@@ -51,21 +52,28 @@ class Rendering:
     splice: Splice | None = None
     cut: int = 0  # how many characters of the template's own were removed after an open last turn
     off_prompt: tuple[str, str] | None = None  # a served prompt, and the other text that its answer follows
+    quoted: list[int] = field(default_factory=list)  # a place inside each turn marker that a message spells
 
 
 class TurnFinder:
-    """Renders conversations and finds their assistant turns, for one template."""
+    """Renders conversations and finds their assistant turns, for one template.
 
-    def __init__(self, render: Renderer, stop_token_ids: Sequence[int]) -> None:
-        self._dialect = Dialect(render)
+    With `old_rules`, which are DataConfig's, an answer may follow other text than its served prompt, and a
+    turn marker in a message is that marker.
+    """
+
+    def __init__(self, render: Renderer, stop_token_ids: Sequence[int], *, old_rules: bool = False) -> None:
+        self._dialect, self._old_rules = Dialect(render), old_rules
+        self._find_start = partial(find_start, old_rules=old_rules)
         self._tags = self._dialect.tags or THINK
         self._drops = DropCheck(self._tags)
         self._without_tools = self._with_tools = find_endings(self._dialect.renderer((), {}), stop_token_ids)
         if "tool_use" in render.templates or not render.attempt([{"role": "user", "content": "Hi"}]):
             self._with_tools = find_endings(self._dialect.renderer((PROBE_TOOL,), {}), stop_token_ids)
-        self._end_tokens = any_of(
-            t for e in (*self._without_tools, *self._with_tools) for t in (e.token, e.earlier)
-        )
+        ends = {t for e in (*self._without_tools, *self._with_tools) for t in (e.token, e.earlier) if t}
+        self._end_tokens = any_of(ends)
+        self.markers = TurnMarkers(self._dialect, ends)
+        self._mask = Mask(ends) if old_rules else self.markers.mask
 
     @property
     def has_reasoning_tags(self) -> bool:
@@ -80,10 +88,15 @@ class TurnFinder:
         real = self._dialect.renderer(record.tools, record.template_kwargs)
         real_chat = self._dialect.chat(record.messages, real)
         render, chat = real, real_chat
-        # An end token inside a message must not end it: search a copy in which it is masked.
-        if self._end_tokens.search(repr((chat, real.tools, real.kwargs))):
-            render = self._dialect.renderer(self._masked(real.tools), self._masked(real.kwargs))
-            chat = self._masked(chat)
+        # The run's own variables are part of the template.
+        kwargs = real.kwargs if self._old_rules else record.template_kwargs
+        written = all_text(chat, record.tools, kwargs)
+        if not self._old_rules:
+            self.markers.refuse_plain(written)
+        # A turn marker inside a message must not end it: search a copy in which it is masked.
+        if self._mask.applies_to(written):
+            render = self._dialect.renderer(self._mask(record.tools), self._mask(kwargs))
+            chat = self._mask(chat)
         hidden, prompt_only = self._check_turns(render, chat, to_the_end=to_the_end)
         first_thought = next((at for at, message in enumerate(chat) if self._reasons(message)), len(chat))
         last_question = max((at for at, message in enumerate(chat) if message["role"] == "user"), default=0)
@@ -97,19 +110,21 @@ class TurnFinder:
             may_lose = (
                 turn in prompt_only or first_thought < turn or (bool(render.tools) and turn < last_question)
             )
-            if (turn in prompt_only or (may_lose and start.after_header)) and not alone.text.startswith(
-                prompt
-            ):
+            loses = turn in prompt_only or (may_lose and start.after_header)
+            if loses and self._old_rules and not alone.text.startswith(prompt):
                 start = self._join(render, chat[: turn + 1], alone, prompt, Splice(start.at))
+            if prompt and not self._old_rules and alone.text[: start.at] != prompt:
+                start = self._move_after_prompt(render, chat[: turn + 1], alone, prompt, start)
             after_text, after_calls = self._with_tools if render.tools else self._without_tools
             ending = after_calls if "tool_calls" in chat[turn] else after_text
             holder, span = alone, self._last_turn(chat[turn], ending, alone, start.at)
             said = (alone.text + alone.closing)[span.start : span.end]
-            exact = (may_lose or self._ends_on_tag(prompt)) and alone.text.startswith(prompt)
+            exact = may_lose or self._ends_on_tag(prompt) or not self._old_rules
+            exact = exact and alone.text.startswith(prompt)
             for longer in found if alone is not found[0] else ():
                 if (exact or longer.splice) and not longer.text.startswith(prompt):
                     continue
-                there = find_start(render, chat[: longer.turns], longer.text, turn, prompt)
+                there = self._find_start(render, chat[: longer.turns], longer.text, turn, prompt)
                 if there is None or (start.after_header and not there.after_header):
                     continue
                 if end := self._earlier_end(chat[turn], ending, longer.text, there.at, said):
@@ -164,18 +179,48 @@ class TurnFinder:
         if thought and (hidden or (tags.left_open(prompt) and not rendering.text.startswith(prompt))):
             bare = self._without_reasoning(chat)
             text = render(bare)
-            at = _found(find_start(render, bare, text, turn, prompt), turn).at
+            at = _found(self._find_start(render, bare, text, turn, prompt), turn).at
             opening = "" if tags.left_open(prompt) else thought.opening
             splice = Splice(at, (opening, thought.closing))
             if empty := tags.empty_thought(text, at):
                 splice = Splice(max(at, empty.end(1)), (opening and (empty[1] or tags.opener), ""))
             return self._join(render, chat, rendering, prompt, splice)
-        start = _found(find_start(render, chat, rendering.text, turn, prompt), turn)
-        if thought or start.after_header or not tags.closed(prompt):
+        start = _found(self._find_start(render, chat, rendering.text, turn, prompt), turn)
+        reasons = thought and (thought.text or self._old_rules)
+        if reasons or start.after_header or not tags.closed(prompt):
             return start
         empty = tags.empty_thought(rendering.text, start.at)
         at = start.at if empty is None else empty.end(2) if prompt[-1].isspace() else empty.start(2)
         return self._join(render, chat, rendering, prompt, Splice(at))
+
+    def _move_after_prompt(
+        self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str, start: Start
+    ) -> Start:
+        """Put the last turn, which the template writes after other text, after the served prompt."""
+        tags, turn, splice = self._tags, len(chat) - 1, Splice(start.at)
+        thought = tags.thought(chat[turn])
+        if start.after_header:  # only earlier text differs
+            return self._join(render, chat, rendering, prompt, splice)
+        if tags.left_open(prompt):
+            if empty := tags.empty_thought(rendering.text, start.at):
+                splice = Splice(max(start.at, empty.end(1)))
+            elif not thought:  # An answer in a thought that never ends would be taken for reasoning.
+                splice = Splice(start.at, bridge=tags.closing_after(prompt))
+        elif thought and tags.closed(prompt):
+            raise TemplateError(
+                f"turn {turn + 1} (assistant) has reasoning, and the served prompt turns thinking off."
+            )
+        elif self._begins_plain_answer(render, chat[:turn], prompt):
+            raise TemplateError(
+                f"the served prompt begins a plain answer, and the chat template writes turn {turn + 1} "
+                "(assistant) in another way."
+            )
+        return self._join(render, chat, rendering, prompt, splice)
+
+    def _begins_plain_answer(self, render: Renderer, history: Chat, prompt: str) -> bool:
+        """Return whether an answer of text alone would stand right after the generation prompt."""
+        plain = render.attempt([*history, {"role": "assistant", "content": mark("a")}])
+        return plain.startswith(prompt + mark("a")) and prompt != render.attempt(history)
 
     def _join(self, render: Renderer, chat: Chat, rendering: Rendering, prompt: str, splice: Splice) -> Start:
         """Give a rendering the spliced text, and return the start of its last turn."""
@@ -186,7 +231,7 @@ class TurnFinder:
         if splice.around_reasoning and (thought := self._tags.thought(chat[-1])):
             opening, closing = splice.around_reasoning
             return opening + thought.text + closing + render(self._without_reasoning(chat))[splice.start :]
-        return render(chat)[splice.start :]
+        return splice.bridge + render(chat)[splice.start :]
 
     def _without_reasoning(self, chat: Chat) -> Chat:
         """Return the conversation with no reasoning in its last turn."""
@@ -244,26 +289,14 @@ class TurnFinder:
             return end.end()
         return None
 
-    def _masked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._end_tokens.sub(_mask_token, value)
-        if isinstance(value, Mapping):
-            return {self._masked(key): self._masked(item) for key, item in value.items()}
-        return type(value)(map(self._masked, value)) if isinstance(value, list | tuple) else value
-
     def _unmask(self, rendering: Rendering, render: Renderer, chat: Chat) -> None:
         if rendering.splice:
             text = render(chat[:-1], prompt=True) + self._after_prompt(render, chat, rendering.splice)
         else:
             text = render(chat)
-        if len(text) != len(rendering.text) + rendering.cut:
-            raise RecordError("a message holds the end token, and the template acts on it.\nRemove it.")
-        rendering.text = text[: len(rendering.text)]
-
-
-def _mask_token(token: re.Match[str]) -> str:
-    """Return other text of the same length, which stays so once it is escaped as JSON."""
-    return re.sub(r"[A-Za-z0-9]|.$", lambda letter: "x" if letter[0] != "x" else "y", token[0], count=1)
+        text = text[: len(text) - rendering.cut]
+        quoted = masked_places(text, rendering.text)
+        rendering.text, rendering.quoted = text, [] if self._old_rules else quoted
 
 
 def _reasoning_of(turn: int) -> str:

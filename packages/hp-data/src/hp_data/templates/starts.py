@@ -18,7 +18,9 @@ class Start(NamedTuple):
     after_header: bool  # whether all that the prompt has after the previous message stands before it
 
 
-def find_start(render: Renderer, chat: Chat, text: str, turn: int, prompt: str) -> Start | None:
+def find_start(
+    render: Renderer, chat: Chat, text: str, turn: int, prompt: str, *, old_rules: bool = False
+) -> Start | None:
     """Return where the generation prompt for `turn` ends in `text`, the rendering of `chat`."""
     if prompt and text.startswith(prompt):
         return Start(len(prompt), after_header=True)
@@ -45,7 +47,10 @@ def find_start(render: Renderer, chat: Chat, text: str, turn: int, prompt: str) 
     if lead.startswith(header):
         return Start(offset + len(header), after_header=True)
     unprompted = render.attempt(before).partition(mark("a"))[2]
-    return Start(offset + _end_of_header(lead, header, unprompted), after_header=False)
+    at = _end_of_header(lead, header, unprompted)
+    if not old_rules:
+        at = max(at, _end_of_previous_turn(lead, unprompted))
+    return Start(offset + at, after_header=False)
 
 
 def shared_length(first: str, second: str) -> int:
@@ -70,6 +75,16 @@ def _end_of_header(lead: str, header: str, unprompted: str) -> int:
         return sum(max(matches, default=(0, shared)))
     tails = (header[word.start() :] for word in _WORD.finditer(header, shared))
     return next((lead.index(tail, shared) + len(tail) for tail in tails if tail in lead[shared:]), shared)
+
+
+def _end_of_previous_turn(lead: str, unprompted: str) -> int:
+    """Return where the turn before ends in `lead`, given its end as the last turn, or 0 if that is unclear.
+
+    A template may indent that end differently once an answer follows, or close it with another tag.
+    """
+    words = (r"\[/\w+]" if word.startswith("[/") else re.escape(word) for word in _WORD.findall(unprompted))
+    found = re.match("".join(rf"\s*{word}" for word in words), lead)
+    return found.end() if found else 0
 
 
 def _common_length(*texts: str) -> int:

@@ -60,6 +60,10 @@ class Tags:
         """Return whether this prompt ends on an empty thought, which tells the model not to reason."""
         return prompt.rstrip().endswith(self.closer)
 
+    def closing_after(self, prompt: str) -> str:
+        """Return the text that ends the thought which this prompt opens, with no reasoning in it."""
+        return self.closer + (self.gap if prompt[-1].isspace() else "")
+
     def empty_thought(self, text: str, start: int) -> re.Match[str] | None:
         """Match an empty thought at `start`, or the rest of one.
 

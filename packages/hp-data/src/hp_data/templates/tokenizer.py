@@ -22,7 +22,7 @@ def adapt_tokenizer(
     eos_token: str | None = None,
     tool_format: Literal["template", "hermes"] = "template",
 ) -> None:
-    """Change `tokenizer` in place. `chat_template` is `chatml`, a Jinja file, or a model to take it from.
+    """Change `tokenizer` in place. `chat_template` is `chatml`, Jinja text, a file of it, or a model.
 
     `hermes` puts a prelude before the template, so the saved tokenizer renders what was trained on.
     """
@@ -45,11 +45,17 @@ def adapt_tokenizer(
         template = own["default"] if isinstance(own, dict) else own
         tokenizer.chat_template = with_prelude(render, template)
     if chat_template is not None:
-        _check(tokenizer, chat_template)
+        _check(tokenizer, f"{chat_template:.40}..." if _is_jinja(chat_template) else chat_template)
+
+
+def _is_jinja(name: str) -> bool:
+    return "{%" in name or "{{" in name
 
 
 def _find_template(name: str) -> tuple[str | dict[str, str], list[str]]:
     """Return the template, and the control tokens that it writes."""
+    if _is_jinja(name):
+        return name, []
     if name == "chatml":
         return Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8"), [
             "<|im_start|>",

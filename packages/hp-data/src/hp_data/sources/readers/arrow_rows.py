@@ -1,33 +1,78 @@
 """Reads Parquet and Arrow, a batch at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hp_data.errors import DataError, RecordError
+from hp_data.sources.limits import MAX_RECORD_CHARACTERS, TOO_LARGE, check_unpacked_size
 from hp_data.sources.rows import Row, parse_json
 
 _ROWS_AT_ONCE = 512
 
 
-def read_arrow(stream: IO[bytes], name: str, magic: bytes) -> Iterator[Row]:
+def read_arrow(stream: IO[bytes], name: str, magic: bytes, *, old_rules: bool) -> Iterator[Row]:
     """Yield the rows of a Parquet or Arrow file, whose first bytes are `magic`."""
     try:
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            _check_sizes(parquet.metadata, name)
             batches = parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
         elif magic.startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream)
             batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(stream)
-        yield from rows_of(batches)
+        yield from rows_of(batches) if old_rules else _bounded_rows(batches)
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise DataError(
             f"{name}: the table is damaged or cut short ({error}).\nWrite or copy it again."
         ) from None
+
+
+def _check_sizes(metadata: pq.FileMetaData, name: str) -> None:
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            check_unpacked_size(
+                f"{name}: the column {column.path_in_schema}",
+                column.total_compressed_size,
+                column.total_uncompressed_size,
+                "Split its largest cells into several records, or write smaller row groups.",
+            )
+
+
+def _bounded_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+    """Yield the batches' rows. One with too much text is an error, and is never made Python's strings."""
+    numbers = count(1)
+    for batch in batches:
+        for piece in _pieces(batch):
+            rows = rows_of([piece]) if piece is not None else [Row(0, 0, RecordError(TOO_LARGE))]
+            yield from (row._replace(number=next(numbers)) for row in rows)
+
+
+def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch | None]:
+    """Yield the batch in slices that are within a record's limit, and None for each row that is not."""
+    if batch.nbytes <= MAX_RECORD_CHARACTERS or sum(map(_characters, batch.columns)) <= MAX_RECORD_CHARACTERS:
+        yield batch
+    elif len(batch) == 1:
+        yield None
+    else:
+        yield from _pieces(batch.slice(0, len(batch) // 2))
+        yield from _pieces(batch.slice(len(batch) // 2))
+
+
+def _characters(cells: pa.Array) -> int:
+    """Return the length of all text in the cells. Media's bytes have a limit of their own."""
+    import pyarrow.compute as pc
+
+    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        return int(pc.sum(pc.utf8_length(cells)).as_py() or 0)
+    if pa.types.is_struct(cells.type):
+        return sum(map(_characters, cells.flatten()))
+    return _characters(cells.flatten()) if isinstance(cells.type, pa.ListType | pa.LargeListType) else 0
 
 
 def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:

@@ -2,24 +2,23 @@
 
 import csv
 import io
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cache
+from itertools import islice, starmap
 from typing import TextIO
 
 from hp_data.errors import DataError, RecordError
-from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE, Row
+from hp_data.sources.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
+from hp_data.sources.rows import OpenText, Row, within_limit
 
 _ROWS_EXAMINED = 40
 _WORDS_IN_A_NAME = 4
-_SWALLOWED = (
-    "[has|have] a quoted cell that swallowed lines which look like records; if they are, put each cell that "
-    'has a quote in quotes, and write that quote as ""'
-)
-
-OpenText = Callable[[], AbstractContextManager[TextIO]]
+_CELLS_THAT_SHOW_A_WRITER = 10
+_IN_PROSE = re.compile(r" |(?<=\d.)\d{3}\b")  # what follows a comma in a sentence, or in 1,000
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,11 @@ class Header:
     def width(self) -> int:
         """The number of cells up to the last that is not empty. Spreadsheets pad a title with empty ones."""
         return max((index for index, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each delimiter."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
     @property
     def filled(self) -> int:
@@ -94,39 +98,39 @@ def is_clearly_a_table(header: Header) -> bool:
     return header.index == 0 and header.agreeing == 1 and all(cell.isidentifier() for cell in header.cells)
 
 
-def read_csv(open_text: OpenText, name: str, header: Header) -> Iterator[Row]:
+def read_csv(open_text: OpenText, name: str, header: Header, *, old_rules: bool) -> Iterator[Row]:
     """Yield the rows of a delimited text file."""
-    unquoted = header.delimiter == "\t" and _ignores_quotes(open_text, header)
-    spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-    with open_text() as stream:
-        reader = csv.reader(
-            stream,
-            delimiter=header.delimiter,
-            quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
-            skipinitialspace=spaced,
-            strict=True,
+    unquoted = header.delimiter == "\t" and _ignores_quotes(open_text, name, header)
+
+    @cache
+    def quotes_lines_on_purpose() -> bool:
+        """Return whether many sound cells span lines, which shows that a program quoted them all."""
+        with open_text() as again:
+            rows = (cells for _, cells in _rows(again, name, header) if "\n" in "".join(cells))
+            sound = (cells for cells in rows if not _swallows_rows(cells, header))
+            return len(list(islice(sound, _CELLS_THAT_SHOW_A_WRITER))) == _CELLS_THAT_SHOW_A_WRITER
+
+    def judged(row: Row, cells: list[str]) -> Row:
+        if not _swallows_rows(cells, header):
+            return row
+        if old_rules or quotes_lines_on_purpose():
+            return row._replace(warning="[has|have] a quoted cell whose lines look like records")
+        last = row.line + "".join(cells).count("\n")
+        problem = (
+            f"a quote opens here and closes on line {last}, so it swallows lines that look like records.\n"
+            'Put each cell that has a quote in quotes, and write that quote as "".\n'
+            "If those lines are meant as one cell, save the table as JSON Lines or as a workbook."
         )
-        line = 1
+        return row._replace(value=RecordError(problem))
 
-        def numbered() -> Iterator[tuple[int, list[str]]]:
-            nonlocal line
-            for cells in _with_large_cells(reader):
-                yield line, cells
-                line = reader.line_num + 1
-
-        try:
-            yield from table_rows(numbered(), name, header)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise DataError(f"{name}, line {line}: {TOO_LARGE}") from None
-            raise DataError(
-                f"{name}, line {line}: a quoted cell is not closed properly ({error}).\n"
-                'Put the whole cell in quotes, and write each quote inside it as "".'
-            ) from None
+    with open_text() as stream:
+        yield from starmap(judged, table_rows(_rows(stream, name, header, unquoted=unquoted), name, header))
 
 
-def table_rows(lines: Iterable[tuple[int, list[str]]], name: str, header: Header) -> Iterator[Row]:
-    """Yield the rows below the header, passing over blank rows and repeats of the header."""
+def table_rows(
+    lines: Iterable[tuple[int, list[str]]], name: str, header: Header
+) -> Iterator[tuple[Row, list[str]]]:
+    """Yield each row below the header with its cells, passing over blank rows and repeats of the header."""
     lines = iter(lines)
     line, first = next(islice(lines, header.index, None), (0, []))
     names = [cell.strip() for cell in first]
@@ -134,32 +138,55 @@ def table_rows(lines: Iterable[tuple[int, list[str]]], name: str, header: Header
         raise DataError(f"{name}, line {line}: two columns are named {repeated[0]!r}.\nRename one.")
     for line, cells in lines:
         if "".join(cells).strip() and cells != first:
-            warning = _SWALLOWED if _swallows_rows(cells, header) else ""
-            yield Row(line, 0, _named(names, cells, header.delimiter), sum(map(len, cells)), warning=warning)
+            size = sum(map(len, cells))
+            yield within_limit(Row(line, 0, _named(names, cells, header.delimiter), size)), cells
+
+
+def _rows(
+    stream: TextIO, name: str, header: Header, *, unquoted: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's first line and cells. No more of a row is read than the size limit."""
+    line, size = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while text := stream.readline(MAX_RECORD_CHARACTERS + 1):
+            if (size := size + len(text)) > MAX_RECORD_CHARACTERS:
+                raise DataError(f"{name}, line {line}: {TOO_LARGE} If it opens a quote, close that.")
+            yield text
+
+    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        lines(), delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.is_spaced, strict=True
+    )
+    while True:
+        # The limit on a cell is process-wide, so it is raised only during each read.
+        previous = csv.field_size_limit(MAX_RECORD_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise DataError(
+                f"{name}, line {line}: a quoted cell is not closed properly ({error}).\n"
+                'Put the whole cell in quotes, and write each quote inside it as "".'
+            ) from None
+        finally:
+            csv.field_size_limit(previous)
+        if cells is None:
+            return
+        yield line, cells
+        line, size = reader.line_num + 1, 0
 
 
 def _swallows_rows(cells: list[str], header: Header) -> bool:
     """Return whether each line of a row that spans several has as many cells as the header."""
     delimiter, gaps = header.delimiter, len(header.cells) - 1
-    if not delimiter or not gaps or not any("\n" in cell and delimiter in cell for cell in cells):
+    if not gaps or not (spanning := [cell for cell in cells if "\n" in cell and delimiter in cell]):
         return False
-    lines = delimiter.join(cells).split("\n")
-    # Prose has commas too, with a space after them.
-    is_prose = delimiter != "\t" and any(f"{delimiter} " in cell for cell in cells)
-    return not is_prose and all(line.count(delimiter) == gaps for line in lines)
-
-
-def _with_large_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
-    """Yield the reader's rows. The limit on a cell is process-wide, so it is raised only during each read."""
-    while True:
-        previous = csv.field_size_limit(MAX_RECORD_CHARACTERS)
-        try:
-            cells = next(reader, None)
-        finally:
-            csv.field_size_limit(previous)
-        if cells is None:
-            return
-        yield cells
+    if any(line.count(delimiter) != gaps for line in delimiter.join(cells).split("\n") if line.strip()):
+        return False
+    ends = ((cell, found.end()) for cell in spanning for found in re.finditer(re.escape(delimiter), cell))
+    in_prose = [bool(_IN_PROSE.match(cell, end)) for cell, end in ends]
+    return delimiter == "\t" or header.is_spaced or 2 * sum(in_prose) <= len(in_prose)
 
 
 def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | None] | RecordError:
@@ -172,12 +199,12 @@ def _named(names: list[str], cells: list[str], delimiter: str) -> dict[str, str 
     return {name: cells[index] if index < len(cells) else None for index, name in enumerate(names)}
 
 
-def _ignores_quotes(open_text: OpenText, header: Header) -> bool:
+def _ignores_quotes(open_text: OpenText, name: str, header: Header) -> bool:
     """Return whether the cells were just joined with tabs: quotes do not pair, and all lines are whole."""
-    with open_text() as stream, suppress(csv.Error):
-        for _ in _with_large_cells(csv.reader(stream, delimiter="\t", strict=True)):
+    with open_text() as stream, suppress(DataError):
+        for _ in _rows(stream, name, header):
             pass
         return False
     with open_text() as stream:
-        lines = islice(stream, header.index, None)
-        return all(line.count("\t") == len(header.cells) - 1 for line in lines if line.strip())
+        rows = islice(_rows(stream, name, header, unquoted=True), header.index, None)
+        return all(len(cells) == len(header.cells) for _, cells in rows if "".join(cells).strip())

@@ -2,45 +2,82 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import TextIO
 
 from hp_data.errors import DataError, RecordError
+from hp_data.sources.limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LARGE
 from hp_data.sources.readers.json_layouts import rows_in
 from hp_data.sources.rows import (
     DECODER,
-    MAX_RECORD_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
+    OpenText,
     ReadOptions,
     Row,
     check_depth,
     parse_json,
     read_lines,
+    within_limit,
 )
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LIST_OF_TURNS = re.compile(r'\[ *\{ *"(role|from)"', re.I)
+_ONE_CONVERSATION = re.compile(
+    r'\s*\{[^\[{]*"(messages|conversations?)"\s*:\s*\[\s*\{\s*"(role|from|content)"'
+)
 
 
-def read_json(stream: TextIO, head: str, name: str, options: ReadOptions) -> Iterator[Row]:
+def read_json(open_text: OpenText, head: str, name: str, options: ReadOptions) -> Iterator[Row]:
     """Yield the records of a file that begins with `head`. A file of one object is held whole."""
-    rows = _lines(stream) if _has_one_record_a_line(head) else _values(stream, name)
-    first = list(islice(rows, 2))
-    if len(first) == 1 and head.lstrip().startswith("{") and isinstance(first[0].value, dict):
-        whole = first[0]
-        if inside := rows_in(whole.value, name, options):
-            for number, row in enumerate(inside, 1):
-                size = len(str(row.value))
-                yield _within_limit(row._replace(line=whole.line, number=number, size=size))
-            return
-    yield from map(_within_limit, chain(first, rows))
+    by_line = _has_one_record_a_line(head)
+
+    @cache
+    def may_be_wrapper() -> bool:
+        if not head.lstrip().startswith("{") or _ONE_CONVERSATION.match(head):
+            return False
+        with open_text() as again:
+            return _may_be_wrapper(again, name, by_line=by_line, any_size=options.old_rules)
+
+    with open_text() as stream:
+        rows = map(_parsed, read_lines(stream, name)) if by_line else _values(stream, name, may_be_wrapper)
+        first = list(islice(rows, 1))
+        if by_line and first and not first[0].size and may_be_wrapper():
+            with open_text() as again:
+                line = again.read().strip()
+            first, rows = [_parsed(Row(first[0].line, 0, line, len(line)))], iter(())
+            del line
+        # After a bad row nothing is read ahead, since that row may be endless.
+        if first and head.lstrip().startswith("{") and isinstance(first[0].value, dict):
+            first += islice(rows, 1)
+            if len(first) == 1 and (inside := rows_in(first[0].value, name, options)):
+                for number, row in enumerate(inside, 1):
+                    size = len(str(row.value))
+                    yield within_limit(row._replace(line=first[0].line, number=number, size=size))
+                return
+        yield from map(within_limit, chain(first, rows))
 
 
-def _within_limit(row: Row) -> Row:
-    return row._replace(value=RecordError(TOO_LARGE)) if row.size > MAX_RECORD_CHARACTERS else row
+def _may_be_wrapper(stream: TextIO, name: str, *, by_line: bool, any_size: bool) -> bool:
+    """Return whether a first object that is too large for a record may hold many, without holding it."""
+    size, has_ended = 0, False
+    while block := stream.read(MAX_RECORD_CHARACTERS):
+        is_one_string = len(block) == MAX_RECORD_CHARACTERS and '"' not in block
+        if is_one_string and not re.fullmatch(r"[-\d\s.,e\[\]]*", block[:1000]):
+            return False
+        text = block if size else block.lstrip()
+        if by_line and (has_ended or "\n" in text):
+            if (text if has_ended else text.partition("\n")[2]).strip():
+                return False
+            has_ended = True
+        if (size := size + len(block)) > MAX_DOCUMENT_CHARACTERS and not any_size:
+            raise DataError(
+                f"{name} is one JSON object, which is read whole, and is over the limit of "
+                f"{MAX_DOCUMENT_CHARACTERS:,} characters.\nWrite its records as JSON Lines, "
+                f"each of at most {MAX_RECORD_CHARACTERS:,} characters."
+            )
+    return True
 
 
 def _has_one_record_a_line(head: str) -> bool:
@@ -63,20 +100,19 @@ def _is_list_of_turns(line: str) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
-def _lines(stream: TextIO) -> Iterator[Row]:
-    for row in read_lines(stream, first_whole=True):
-        try:
-            value = row.value if isinstance(row.value, RecordError) else parse_json(row.value, "the line")
-        except RecordError as error:
-            value = error
-        yield row._replace(value=value)
+def _parsed(row: Row) -> Row:
+    try:
+        value = row.value if isinstance(row.value, RecordError) else parse_json(row.value, "the line")
+    except RecordError as error:
+        value = error
+    return row._replace(value=value)
 
 
-def _values(stream: TextIO, name: str) -> Iterator[Row]:
+def _values(stream: TextIO, name: str, may_be_wrapper: Callable[[], bool]) -> Iterator[Row]:
     """Yield the records of a JSON array, or of values that follow one another."""
     scanner, number = _Scanner(stream, name), 0
     while scanner.peek():
-        for row in scanner.items(any_size=not number):
+        for row in scanner.items(None if number else may_be_wrapper):
             number += 1
             yield row._replace(number=number)
 
@@ -97,13 +133,13 @@ class _Scanner:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def items(self, *, any_size: bool) -> Iterator[Row]:
+    def items(self, may_be_wrapper: Callable[[], bool] | None) -> Iterator[Row]:
         """Yield the elements of the array that comes next, or the single value that does.
 
-        With `any_size`, that single value may be over the limit, since it may be a wrapper of many records.
+        That single value may be over the limit if `may_be_wrapper` says so.
         """
         if self.peek() != "[":
-            yield self._value(any_size=any_size)
+            yield self._value(may_be_wrapper)
             return
         self._at += 1
         while self.peek() != "]":
@@ -115,7 +151,7 @@ class _Scanner:
                 raise self._broken(self._line, problem)
         self._at += 1
 
-    def _value(self, *, any_size: bool = False) -> Row:
+    def _value(self, may_be_wrapper: Callable[[], bool] | None = None) -> Row:
         line = self._line
         while True:
             try:
@@ -125,7 +161,8 @@ class _Scanner:
                 raise DataError(f"{self._name}, line {line}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
                 at_edge = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if at_edge and not any_size and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
+                is_large = at_edge and len(self._text) - self._at > MAX_RECORD_CHARACTERS
+                if is_large and not (may_be_wrapper and may_be_wrapper()):
                     raise DataError(f"{self._name}, line {line}: {TOO_LARGE}") from None
                 if not (at_edge and self._read_more()):
                     raise self._broken(

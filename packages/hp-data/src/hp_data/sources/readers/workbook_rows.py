@@ -1,19 +1,30 @@
 """Reads one sheet of an Excel or OpenDocument workbook. Every cell becomes text."""
 
+import re
+import zipfile
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, time
+from functools import reduce
 from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hp_data.errors import DataError
+from hp_data.sources.limits import MAX_SHEET_CELLS, check_unpacked_size
 from hp_data.sources.readers.csv_rows import header_among, table_rows
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.wording import first_line, listed, setting
 
+_BLOCK = 1 << 22
+_DIMENSION = re.compile(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
+_FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>/]*><[vif]')
+
 
 def read_workbook(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[Row]:
     """Yield the rows below the header of `options.sheet`, or of the only sheet that has data."""
+    _check_size(stream, name)
     try:
         with CalamineWorkbook.from_filelike(stream) as workbook:
             sheet = _sheet(workbook, name, options.sheet)
@@ -32,8 +43,39 @@ def read_workbook(stream: IO[bytes], name: str, options: ReadOptions) -> Iterato
     for (top, left), (bottom, _) in merged:
         for row in cells[top + 1 : bottom + 1] if header.index < top < len(cells) else ():
             row[left : left + 1] = cells[top][left : left + 1]
-    for record in table_rows(enumerate(cells, 1), name, header):
+    for record, _ in table_rows(enumerate(cells, 1), name, header):
         yield record._replace(line=0, number=record.line)
+
+
+def _check_size(stream: IO[bytes], name: str) -> None:
+    """Refuse a workbook that would not fit in memory, where a sheet is held whole, empty cells included."""
+    # Whatever is no sound zip file is left for the workbook's reader to explain.
+    with suppress(zipfile.BadZipFile, zlib.error, RuntimeError), zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+        sizes = (sum(one.compress_size for one in members), sum(one.file_size for one in members))
+        check_unpacked_size(name, *sizes, "Save it as CSV.")
+        for member in (one for one in members if one.filename.startswith("xl/worksheets/")):
+            with archive.open(member) as sheet:
+                block = sheet.read(_BLOCK)
+                stated = _DIMENSION.search(block)
+                if not stated or _column_number(stated[1]) * int(stated[2]) <= MAX_SHEET_CELLS:
+                    continue
+                # The stated range also counts cells that only have a format.
+                width = height = 0
+                while block:
+                    for column, row in _FILLED_CELL.findall(block):
+                        width, height = max(width, _column_number(column)), max(height, int(row))
+                    block = sheet.read(_BLOCK)
+            if width * height > MAX_SHEET_CELLS:
+                raise DataError(
+                    f"{name} has a sheet of {height:,} rows and {width:,} columns, over the limit of "
+                    f"{MAX_SHEET_CELLS:,} cells.\nClear any stray cell far from the table, or save it as CSV."
+                )
+    stream.seek(0)
+
+
+def _column_number(letters: bytes) -> int:
+    return reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters, 0)
 
 
 def _sheet(workbook: CalamineWorkbook, name: str, wanted: str | None) -> CalamineSheet | None:

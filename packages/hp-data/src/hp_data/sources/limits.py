@@ -1,0 +1,37 @@
+"""The limits on what a source may hold, unpack to or download, with their messages."""
+
+import shutil
+from pathlib import Path
+
+from hp_data.errors import DataError
+
+MAX_RECORD_CHARACTERS = 1 << 24
+# Of a JSON object that wraps the records, and of a line that `on_error=skip` is to pass over.
+MAX_DOCUMENT_CHARACTERS = 1 << 29
+MAX_DEPTH = 100
+MAX_SHEET_CELLS = 1 << 25  # from A1 to the last row and column with a value, each of which takes memory
+MAX_UNSTATED_DOWNLOAD = 1 << 30
+# Real data packs to a fifth or a fiftieth. Smaller results than this may have any ratio.
+MAX_PACKING_RATIO, ANY_RATIO_BELOW = 200, 1 << 28
+
+TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters.\nSplit it into several."
+TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep.\nFlatten it."
+
+
+def check_unpacked_size(name: str, packed: int, unpacked: int, fix: str) -> None:
+    """Raise DataError if so many bytes unpack to far more than real data does."""
+    if unpacked > max(ANY_RATIO_BELOW, MAX_PACKING_RATIO * packed):
+        raise DataError(
+            f"{name} unpacks from {packed:,} bytes to {unpacked:,} or more, which is over the limit of "
+            f"{MAX_PACKING_RATIO} times its size.\n{fix}"
+        )
+
+
+def check_room(name: str, size: int, folder: Path, variable: str = "HP_CACHE") -> None:
+    """Raise DataError if so many bytes would take most of the disk at `folder`, which `variable` sets."""
+    existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if size > (room := shutil.disk_usage(existing).free // 2):
+        raise DataError(
+            f"{name} takes {size:,} bytes, which is over the limit of half the free disk in {folder} "
+            f"({room:,} bytes).\nMake room, or set {variable} to a folder that has it."
+        )
