@@ -2,40 +2,63 @@
 
 from hp_sampling.attention import use_decode_kernel
 from hp_sampling.errors import SamplingError, ScoringError
+from hp_sampling.replies.reader import ReplyReader
+from hp_sampling.replies.reply import Call, Reply
 from hp_sampling.sampler import Sampler
+from hp_sampling.scoring.choice import metrics_by_record, suitable_metrics
 from hp_sampling.scoring.functions import (
     BUILT_IN,
+    accuracy,
+    can_score,
     chrf,
     exact_match,
     json_fields,
     json_match,
     json_valid,
     number_match,
-    suitable_metrics,
+    tool_arguments_match,
     tool_call_match,
+    tool_call_valid,
+    tool_name_match,
 )
 from hp_sampling.scoring.intervals import mean_with_interval
-from hp_sampling.scoring.scorer import Scorer
+from hp_sampling.scoring.macro_f1 import macro_f1
+from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
-from hp_sampling.sequences import Completion, Prompt
+from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Prompt
+from hp_sampling.user_code import Stalled, supervised
 
 __all__ = [
     "BUILT_IN",
+    "MAX_NEW_TOKENS",
+    "Call",
     "Completion",
     "Prompt",
+    "Reply",
+    "ReplyReader",
     "Sampler",
     "SamplingError",
     "Scorer",
     "ScoringError",
+    "Stalled",
+    "accuracy",
+    "can_score",
     "chrf",
     "exact_match",
     "find_tool_calls",
     "json_fields",
     "json_match",
     "json_valid",
+    "macro_f1",
     "mean_with_interval",
+    "metrics_by_record",
     "number_match",
     "suitable_metrics",
+    "supervised",
+    "tool_arguments_match",
     "tool_call_match",
+    "tool_call_valid",
+    "tool_name_match",
+    "total_reward",
     "use_decode_kernel",
 ]

@@ -18,7 +18,7 @@ from hp_sampling.choice import choose_tokens, noise_of
 from hp_sampling.errors import SamplingError
 from hp_sampling.one_at_a_time import generate_alone
 from hp_sampling.scheduler import Scheduler, max_length
-from hp_sampling.sequences import Advance, Completion, Growing, Prompt
+from hp_sampling.sequences import MAX_NEW_TOKENS, Advance, Completion, Growing, Prompt
 from hp_sampling.trial import Batching, try_batching
 
 
@@ -177,8 +177,8 @@ def _check_options(n: int, max_new_tokens: int, temperature: float, top_p: float
         "n": (n, isinstance(n, Integral) and n > 0, "a whole number above 0"),
         "max_new_tokens": (
             max_new_tokens,
-            isinstance(max_new_tokens, Integral) and max_new_tokens > 0,
-            "a whole number above 0",
+            isinstance(max_new_tokens, Integral) and 0 < max_new_tokens <= MAX_NEW_TOKENS,
+            f"a whole number from 1 to {MAX_NEW_TOKENS:,}",
         ),
         "temperature": (
             temperature,

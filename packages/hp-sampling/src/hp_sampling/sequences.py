@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
+MAX_NEW_TOKENS = 262_144
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -26,12 +28,13 @@ class Completion:
 
     `logprobs` are the model's own, at temperature 1 and over all tokens. `sampled_logprobs` and
     `entropies` are those of the distributions at the call's temperature, before `top_p`, and 0 if greedy.
+    Only a server refuses to answer.
     """
 
     text: str
     token_ids: list[int]
     logprobs: list[float]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "refused"]
     prompt_ids: list[int] = field(repr=False)
     sampled_logprobs: list[float] = field(default_factory=list, repr=False)
     entropies: list[float] = field(default_factory=list, repr=False)

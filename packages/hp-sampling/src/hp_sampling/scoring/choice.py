@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hp_sampling.scoring.answers import Answer, References, text_of
 from hp_sampling.scoring.json_values import is_json_document
 from hp_sampling.scoring.labels import count_words, is_phrase, is_short, normal_label
-from hp_sampling.scoring.numbers import has_number, is_number
+from hp_sampling.scoring.maths.matching import has_number, is_number
 from hp_sampling.scoring.tool_calls import has_marked_call
 
 _CALLS, _JSON, _NUMBERS, _LABELS, _PROSE = "tool calls", "JSON", "numbers", "short labels", "prose"

@@ -10,10 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from hp_sampling.scoring.answers import Answer, Answers, References, Scores, is_unfinished, text_of
-from hp_sampling.scoring.choice import suitable_metrics as suitable_metrics
 from hp_sampling.scoring.json_values import NOT_JSON, parse_fenced_json, parse_json, same_json
 from hp_sampling.scoring.labels import normal_label
-from hp_sampling.scoring.numbers import has_number, same_number
+from hp_sampling.scoring.maths.matching import has_number, same_number
 from hp_sampling.scoring.tool_calls import Call, attempted_calls, find_tool_calls
 
 Tools = Sequence[Mapping[str, Any]]  # a record's tool schemas
@@ -83,7 +82,7 @@ def tool_arguments_match(completions: Answers, references: References, **_: Any)
 def tool_call_valid(
     completions: Answers,
     references: References | None = None,
-    tools: Sequence[Tools | None] | None = None,
+    tool_schemas: Sequence[Tools | None] | None = None,
     **_: Any,
 ) -> Scores:
     """Score 1 for calls that all parse, and that name the record's tools with their required arguments.
@@ -100,7 +99,7 @@ def tool_call_valid(
         return bool(answer and wanted and not attempted_calls(wanted))
 
     nothing = [None] * len(completions)
-    records = zip(completions, references or nothing, tools or nothing, strict=True)
+    records = zip(completions, references or nothing, tool_schemas or nothing, strict=True)
     return [float(valid(*record)) for record in records]
 
 

@@ -1,10 +1,11 @@
 """How far a mean score may be from the one over all such records."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist, fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 _Z, _RESAMPLES = NormalDist().inv_cdf(0.975), 2000
 
@@ -17,7 +18,14 @@ def mean_with_interval(scores: Sequence[float]) -> tuple[float, float, float]:
         half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
         low, high = max(centre - half, 0.0), min(centre + half, 1.0)
     else:
-        values, generator = np.array(scores), np.random.default_rng(0)
-        means = [generator.choice(values, count).mean() for _ in range(_RESAMPLES)]
-        low, high = np.quantile(means, [0.025, 0.975]).tolist()
+        values = np.array(scores)
+        low, high = bootstrap(lambda records: values[records].mean(), count)
     return mean, min(low, mean), max(high, mean)
+
+
+def bootstrap(statistic: Callable[[NDArray[np.int64]], float], count: int) -> tuple[float, float]:
+    """Return the ends of the 95% interval of a statistic, which takes the indices of `count` drawn records."""
+    generator = np.random.default_rng(0)
+    values = [statistic(generator.choice(count, count)) for _ in range(_RESAMPLES)]
+    low, high = np.quantile(values, [0.025, 0.975]).tolist()
+    return low, high
