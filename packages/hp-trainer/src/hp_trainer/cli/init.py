@@ -15,7 +15,7 @@ EXAMPLE = "--from qwen3_lora_sft.yaml > hp.yaml"
 
 
 def add_arguments(parser: Parser) -> None:
-    about = "convert a YAML file of LLaMA-Factory, Axolotl or TRL"
+    about = "convert a config of LLaMA-Factory, Axolotl, TRL, open-r1 or ms-swift"
     parser.add_argument("--from", dest="source", type=Path, metavar="FILE", help=about)
     parser.add_argument("--example", metavar="NAME", help="print an example's config")
 

@@ -1,4 +1,4 @@
-"""Turns a YAML file of LLaMA-Factory, Axolotl or TRL into an hp config.
+"""Turns a config of LLaMA-Factory, Axolotl, TRL, open-r1 or ms-swift into an hp config.
 
 A table in `tables/` says what becomes of each of a tool's keys. The tool's module and `rules.py` hold the
 few mappings that need several keys at once.
@@ -8,27 +8,32 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from hp_trainer.app import App
 from hp_trainer.config.reading import is_of_another_tool
-from hp_trainer.convert import axolotl, llama_factory, rules, trl
+from hp_trainer.config.yaml_limits import LimitedLoader, load, read_limited
+from hp_trainer.convert import axolotl, llama_factory, open_r1, rules, swift, trl
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.output import as_yaml, check
 from hp_trainer.convert.table import load_table
-from hp_trainer.errors import InputError, first_line
+from hp_trainer.errors import InputError
 
 # TRL comes first, since it wins a tie: its keys are those that the others share.
-_TOOLS = {"trl": trl, "llama_factory": llama_factory, "axolotl": axolotl}
+_TOOLS = {"trl": trl, "llama_factory": llama_factory, "axolotl": axolotl, "open_r1": open_r1, "swift": swift}
+_SCRIPTS = {".py": "a Python script", ".ipynb": "a notebook", ".sh": "a shell script"}
+_MAX_KEYS = 2000
 
 
 def convert(file: Path, app: App) -> str:
     """Return the commented YAML of the hp config that trains as `file` does, or raise all of its errors."""
     content = _read(file)
-    name = max(_TOOLS, key=lambda name: sum(map(load_table(name).knows, content)))
+    name = _tool_of(content)
     conversion = Conversion(file, content, load_table(name))
-    if name == "trl":
+    if len(conversion.given) > _MAX_KEYS:
+        raise InputError(f"{file} is over the limit of {_MAX_KEYS:,} keys.\nKeep those that the tool reads.")
+    if name in ("trl", "open_r1"):
         trl.choose_method(conversion, post_training="preference" in app.schema.model_fields)
+    elif name == "swift":
+        swift.choose_method(conversion)
     conversion.apply_table()
     _TOOLS[name].apply_rules(conversion)
     rules.apply_rules(conversion)
@@ -37,27 +42,51 @@ def convert(file: Path, app: App) -> str:
     return as_yaml(conversion)
 
 
+def _tool_of(content: dict[str, Any]) -> str:
+    if "model" in content:
+        return "swift"
+    rewards = content.get("reward_funcs")
+    if isinstance(rewards, list) and set(map(str, rewards)) & load_table("open_r1").lists["rewards"].keys():
+        return "open_r1"
+    keys = list(content)[:_MAX_KEYS]
+    return max(
+        (name for name in _TOOLS if name != "swift"), key=lambda n: sum(map(load_table(n).knows, keys))
+    )
+
+
 def _read(file: Path) -> dict[str, Any]:
     """Read the file as those tools do: in YAML 1.1, where `no` is false, but with `2e-5` as a number."""
+    if kind := _SCRIPTS.get(file.suffix.lower()):
+        model = "model and dataset for ms-swift" if kind == _SCRIPTS[".sh"] else ""
+        raise InputError(
+            f"{file} is {kind}, and hp converts configs and runs no code.\n"
+            "Write its training arguments into a YAML file, one `name: value` on each line, with "
+            f"model_name_or_path and dataset_name for TRL{model and f', or {model}'}. Then convert that file."
+        )
     try:
-        content = yaml.safe_load(file.read_bytes())
+        text = read_limited(file)
     except OSError as error:
         raise InputError(f"{file} cannot be read ({error.strerror}).\nCheck the path.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{file}, line {mark.line + 1}" if mark else file
-        raise InputError(f"{place}: not valid YAML ({first_line(error)}).\nCorrect it.") from None
+    # JSON is YAML too, but for its tabs, which stand only between its values.
+    is_json = file.suffix.lower() == ".json"
+    content = load(text.replace(b"\t", b" ") if is_json else text, str(file), LimitedLoader)
     if not isinstance(content, dict) or not is_of_another_tool(content):
+        is_own = isinstance(content, dict) and isinstance(content.get("model"), dict)
         raise InputError(
-            f"{file} is no config of LLaMA-Factory, Axolotl or TRL: it has no model_name_or_path or "
-            "base_model.\nAn hp config needs no conversion: give it to train."
+            f"{file} is a config of hp, which needs no conversion.\nGive it to train."
+            if is_own
+            else f"{file} is no training config of LLaMA-Factory, Axolotl, TRL, open-r1 or ms-swift.\n"
+            "Give one that has model_name_or_path, base_model, or model with dataset."
         )
     return {str(key): _normalized(value) for key, value in content.items()}
 
 
 def _normalized(value: Any) -> Any:
-    if value == "":
-        return None
     if isinstance(value, dict):
         return {str(key): _normalized(item) for key, item in value.items()}
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value) else value
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", value):
+        return float(value)
+    # JSON writes an emoji as two surrogates.
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") or None

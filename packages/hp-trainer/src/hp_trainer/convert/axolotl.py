@@ -2,20 +2,26 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hp_trainer.convert.axolotl_formats import FORMATS, BadFormat, with_formats
+from hp_trainer.convert.columns import check_turns
 from hp_trainer.convert.conversion import Conversion
-from hp_trainer.convert.data_sets import DataSet, as_loaded, check_turns, set_sources
-from hp_trainer.convert.rules import continue_adapter, set_beta, train_embeddings_whole
+from hp_trainer.convert.data_sets import set_sources
+from hp_trainer.convert.rules import (
+    PROJECTOR,
+    TOWER,
+    continue_adapter,
+    refuse_embedding_adapters,
+    set_beta,
+    set_template,
+)
+from hp_trainer.convert.sources import DataSet, as_loaded
 
 _LONGEST_WARMUP = 100
-_WORDING = (
-    "hp writes each record in the model's own chat template, whose wording may differ. For a base model "
-    "that has none, set model.chat_template=chatml."
-)
+_OTHER_REASONING_TAGS = ("<reasoning>", "<|begin_of_thought|>")
 
 
 class _Entry(BaseModel):
@@ -48,6 +54,8 @@ def apply_rules(c: Conversion) -> None:
     _system_prompt(c, key, [*training, *held_out])
     _template(c, "chat_template", c.get("chat_template", str))
     _plugins(c)
+    if "text" in c.facts:
+        c.set("data.too_long", "auto")  # The tool splits a long text too.
     for name in ("base_model_config", "tokenizer_config"):
         if c.raw(name) == c.raw("base_model"):
             c.skip("They repeat base_model.", name)
@@ -73,9 +81,10 @@ def _default_warmup(c: Conversion) -> None:
 
 def _adapter(c: Conversion) -> None:
     if c.raw("adapter") == "lora" and c.get("load_in_4bit", bool):
-        c.note("hp quantizes the model, which Axolotl does only for `adapter: qlora`.", "load_in_4bit")
+        c.settings.pop("model.quantization", None)
+        c.skip("Axolotl quantizes only for `adapter: qlora`; model.quantization=nf4 would.", "load_in_4bit")
     if c.get("lora_target_linear", bool):
-        train_embeddings_whole(c)
+        refuse_embedding_adapters(c)
         c.settings.pop("lora.targets", None)
         c.skip(
             "hp adapts every linear layer of the decoder by default.",
@@ -102,41 +111,70 @@ def _frozen(c: Conversion) -> None:
         c.set("model.freeze", [f"^(?!{trained})"], "unfrozen_parameters")
     elif "vlm" in c.facts and "full" in c.facts and not c.get("freeze_mm_modules", bool):
         c.set("model.freeze", [], "freeze_mm_modules")
-    elif c.get("freeze_mm_modules", bool):
-        c.note("hp freezes the vision tower, and in full training trains the projector.", "freeze_mm_modules")
+    elif "vlm" in c.facts and "full" in c.facts:
+        c.set("model.freeze", [TOWER, PROJECTOR], "freeze_mm_modules")
 
 
 def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:
-    fields: dict[str, Any] = dict(entry.model_extra or {})
-    if isinstance(entry.type, dict):
-        fields |= entry.type
-        kind = "custom" if c.method == "sft" else "custom_labels" if c.method == "kto" else "custom_pairs"
-    else:
-        kind = entry.type or (
-            "pretrain" if key == "pretraining_dataset" else "" if c.method == "sft" else "passthrough"
-        )
-    types = c.table.lists["data_types"]
+    fields: dict[str, Any] = dict(entry.model_extra or {}) | (
+        entry.type if isinstance(entry.type, dict) else {}
+    )
+    kind, types = _type_of(c, key, entry), c.table.lists["data_types"]
     if (usual := next((columns for names, columns in types.items() if kind in names.split()), None)) is None:
+        fix = (
+            "Use chat_template, alpaca or completion."
+            if c.method == "sft"
+            else "Remove it, or use user_defined.default with field_prompt and the other field_* keys."
+        )
+        c.refuse(key, f"hp does not know the type {kind!r} of {entry.path}.\n{fix}")
+        return []
+    found = list(
+        as_loaded(
+            entry.path, subset=entry.name, split=entry.split, files=entry.data_files, revision=entry.revision
+        )
+    )
+    if fields.pop("split_thinking", None) and any(one.may_hold(*_OTHER_REASONING_TAGS) for one in found):
         c.refuse(
             key,
-            f"hp does not know the type {kind!r} of {entry.path}.\nUse chat_template, alpaca or completion.",
+            f"hp takes reasoning from <think> tags alone, and {entry.path} may have others.\n"
+            "Write any others as <think>, and remove split_thinking.",
         )
-        return []
     system = str(fields.pop("system_prompt", None) or "")
-    columns = dict(usual) | _further_keys(c, key, fields)
+    formats = {name: str(text) for name in sorted(FORMATS) if (text := fields.pop(name, None))}
+    columns: dict[str, Any] = dict(usual) | _further_keys(c, key, fields)
+    if kind == "custom" and any(not one.names or "input" in one.names for one in found):
+        columns.setdefault("extra", "input")
+    if formats and kind.startswith("custom"):
+        try:
+            columns, system = with_formats(columns, formats, system)
+        except BadFormat as error:
+            c.refuse(key, str(error))
+    elif formats:
+        c.refuse(
+            key, f"the type {kind} reads no {min(formats)}.\nRemove it, or put it under type, as a mapping."
+        )
     c.facts.add("text" if "text" in columns else "conversations")
     if "text" not in columns and not kind.startswith("chat_template"):
-        c.note(_WORDING, key)
+        set_template(c, key, "the type's own")
     mappings = {
         "role": entry.message_field_role,
         "content": entry.message_field_content,
     } | entry.message_property_mappings
     check_turns(c, key, {name: [word] for name, word in mappings.items() if word} | entry.roles)
     _template(c, key, entry.chat_template)
-    found = as_loaded(
-        entry.path, subset=entry.name, split=entry.split, files=entry.data_files, revision=entry.revision
-    )
-    return [replace(one, columns=columns, system=system) for one in found]
+    reads = ["system", "tools"] if "messages" in columns else ["system"] if kind == "custom" else []
+    return [
+        replace(one, columns=columns, also_reads=reads if usual else None, system=system) for one in found
+    ]
+
+
+def _type_of(c: Conversion, key: str, entry: _Entry) -> str:
+    """Return the entry's name in the table's `data_types`."""
+    if isinstance(entry.type, dict) or entry.type in ("user_defined", "user_defined.default"):
+        return {"sft": "custom", "kto": "custom_labels"}.get(c.method, "custom_pairs")
+    if entry.type:
+        return entry.type
+    return "pretrain" if key == "pretraining_dataset" else "" if c.method == "sft" else "passthrough"
 
 
 def _system_prompt(c: Conversion, key: str, sets: list[DataSet]) -> None:
@@ -158,10 +196,6 @@ def _further_keys(c: Conversion, key: str, fields: dict[str, Any]) -> dict[str, 
             continue
         if name in roles:
             columns[roles[name]] = str(value)
-        elif name == "split_thinking":
-            c.note("hp takes reasoning from <think> tags, and learns any other tags as text.", key)
-        elif name.endswith("format"):
-            c.note(f"The {name} is not used. To keep its words, make data.columns.user a pattern.", key)
         elif not any(fine in ("*", value) for fine in harmless.get(name, ())):
             c.refuse(
                 key, f"hp has no equal of a data set's {name}={value!r:.60}.\nRemove it, or change the data."
@@ -171,15 +205,9 @@ def _further_keys(c: Conversion, key: str, fields: dict[str, Any]) -> dict[str, 
 
 def _template(c: Conversion, key: str, name: str | None) -> None:
     if jinja := c.get("chat_template_jinja", str):
-        if "{" in jinja or not Path(jinja).is_file():
-            c.refuse(
-                "chat_template_jinja", "hp takes a template from a file.\nSave it as one, and give that path."
-            )
         c.set("model.chat_template", jinja, "chat_template_jinja")
-    elif name == "chatml":
-        c.set("model.chat_template", name, key)
-    elif name and name != "tokenizer_default":
-        c.note(_WORDING, key)
+    elif name != "tokenizer_default":
+        set_template(c, key, name)
 
 
 def _plugins(c: Conversion) -> None:

@@ -1,5 +1,6 @@
 """Turns a batch size and an accumulation into records a step."""
 
+import math
 from contextlib import suppress
 from datetime import date
 from statistics import fmean
@@ -7,8 +8,9 @@ from statistics import fmean
 from hp_trainer.config.reading import validate
 from hp_trainer.config.schema import Config
 from hp_trainer.convert.conversion import Conversion
-from hp_trainer.convert.data_sets import addresses, is_on_this_machine
+from hp_trainer.convert.data_sets import addresses
 from hp_trainer.convert.output import nested
+from hp_trainer.convert.sources import is_on_this_machine
 from hp_trainer.errors import InputError, as_input_errors
 from hp_trainer.trainer.model.extensions import Extensions
 
@@ -36,15 +38,15 @@ def set_global_batch(c: Conversion) -> None:
 
 
 def _prompts(c: Conversion, completions: int) -> int:
-    group = c.value("grpo.group_size") or 8
-    if completions % group:
-        c.refuse(
-            "per_device_train_batch_size",
-            f"{completions} completions a step on one device are no multiple of "
-            f"the group's {group}.\nMultiply it by the number of devices that you trained on.",
-        )
+    """Return the prompts of a step on the fewest devices that hold whole groups, as the tool demands."""
+    group = max(1, int(float(c.value("grpo.group_size") or 8)))
     c.note("hp's batch counts prompts, and the tool's counts completions.")
-    return max(1, completions // int(group))
+    if (devices := group // math.gcd(completions, group)) > 1:
+        c.note(
+            f"Groups of {group} need a multiple of {devices} devices at this batch size, so "
+            f"training.global_batch_size is for {devices}, and not for one."
+        )
+    return completions * devices // group
 
 
 def _by_tokens(c: Conversion, rows: int, names: list[str]) -> int:
@@ -75,12 +77,11 @@ def _tokens_a_record(c: Conversion) -> tuple[float, str]:
 
 
 def _of_first_records(c: Conversion) -> Config:
-    """Return a config that reads only the first training records, and runs none of the model's code."""
+    """Return a config that reads only the first training records."""
     limits = {
         "data.max_records": min(_RECORDS_MEASURED, c.value("data.max_records") or _RECORDS_MEASURED),
         "data.eval_source": None,
         "data.eval_fraction": 0,
-        "model.trust_remote_code": False,
     }
     return validate(
         {key: part for key, part in nested(c).items() if key in ("model", "data")}, limits.items()

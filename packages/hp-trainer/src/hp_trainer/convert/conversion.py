@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from hp_trainer.config.messages import MOST_ERRORS
 from hp_trainer.config.reading import line_of
 from hp_trainer.convert.table import Row, Table
 
@@ -30,6 +31,8 @@ class Conversion:
     Attributes:
         facts: What holds of the run beside its method: `lora` or `full`, `vlm`, `quantized`, `gkd`, and
             `text` or `conversations` if a source has those.
+        defaults: The tool's defaults that follow from other keys.
+        epoch_scale: How many of hp's epochs make one of the tool's.
         settings: The hp config so far, by dotted key.
         notes: What will differ, each with the keys that it is about.
         unneeded: The keys that hp does not need, by the reason.
@@ -44,6 +47,8 @@ class Conversion:
                 {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
             )
         self.facts = {"full"}
+        self.defaults: dict[str, Any] = {}
+        self.epoch_scale = 1.0
         self.settings: dict[str, Setting] = {}
         self.notes: dict[str, list[str]] = {}
         self.unneeded: dict[str, list[str]] = {}
@@ -67,6 +72,8 @@ class Conversion:
         name, defaults = self._spelled(name), self.table.defaults
         if self.given.get(name) is not None:
             return self.given[name]
+        if name in self.defaults:
+            return self.defaults[name]
         kinds = (*sorted(self.facts), self.method, "all")
         return next((defaults[kind][name] for kind in kinds if name in defaults.get(kind, ())), None)
 
@@ -99,6 +106,11 @@ class Conversion:
         """Add items to an hp key that takes a list."""
         earlier, origins = self.settings.get(key, ([], ()))
         self.set(key, [*earlier, *items], *origins, *names)
+
+    def use_lora(self, name: str) -> None:
+        """Train an adapter, because of the tool's key `name`. Its rank is still to be set."""
+        self.facts = self.facts - {"full"} | {"lora"}
+        self.set("lora.rank", None, name)
 
     def note(self, text: str, *names: str) -> None:
         about = self.notes.setdefault(text, [])
@@ -137,8 +149,7 @@ class Conversion:
                 if key == "note":
                     self.note(item, name)
                 elif (key, item) == ("fact", "lora"):
-                    self.facts = self.facts - {"full"} | {"lora"}
-                    self.set("lora.rank", None, name)
+                    self.use_lora(name)
                 elif key == "fact":
                     self.facts.add(item)
                 else:
@@ -160,7 +171,9 @@ class Conversion:
         told = {name for trace in traces for names in trace for name in names} | self._refused
         for name, value in self.given.items():
             is_needed = name in told or name in self.table.keys or name in self.table.rules
-            if is_needed and isinstance(value, str) and "${" in value:
+            if len(self.errors) > MOST_ERRORS:
+                break
+            if is_needed and isinstance(value, str) and "${" in value and "{%" not in value:
                 self.refuse(name, "hp does not fill in variables.\nWrite the value out.")
             elif name not in told:
                 self._account_for(name, value)

@@ -1,20 +1,26 @@
 """LLaMA-Factory's data sets, adapters and frozen parts."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
+from hp_trainer.config.yaml_limits import read_limited
+from hp_trainer.convert.columns import check_turns
 from hp_trainer.convert.conversion import Conversion
-from hp_trainer.convert.data_sets import DataSet, check_turns, set_sources
-from hp_trainer.convert.rules import continue_adapter
+from hp_trainer.convert.data_sets import interleaved, set_sources
+from hp_trainer.convert.rules import (
+    TOWER,
+    continue_adapter,
+    freeze_vision_parts,
+    set_template,
+    stop_at_long_records,
+)
+from hp_trainer.convert.sources import DataSet, is_on_this_machine
 from hp_trainer.errors import InputError, as_input_errors, first_line
 
 _INFO = "dataset_info.json"
-# These names cover the vision towers and projectors of the families that hp-vlm-sft trains.
-_TOWER = r"vision_(tower|model)\.|visual\.(?!.*merger)"
-_PROJECTOR = r"multi_modal_projector|connector|merger|embed_vision"
+_MOST_LAYERS = 1000  # No model has so many.
 
 
 class _Entry(BaseModel):
@@ -33,27 +39,35 @@ class _Entry(BaseModel):
 
 
 def apply_rules(c: Conversion) -> None:
-    _data(c)
-    c.set("data.too_long", "cut")
-    c.note(
-        "A long record loses its end, where LLaMA-Factory shortens both the prompt and the answer.",
-        "cutoff_len",
-    )
+    _reasoning(c, _data(c))
+    if "text" in c.facts:
+        c.set("data.too_long", "auto" if c.get("packing", bool) else "cut", "packing")
+    else:
+        stop_at_long_records(c, "shortens both the prompt and the answer of a long record", "cutoff_len")
     _template(c)
+    grows = c.value("model.new_tokens") or c.get("resize_vocab", bool)
+    if "lora" in c.facts and grows and not c.has("additional_target"):
+        # The tool then trains the whole embedding and head.
+        c.set(
+            "lora.also_train", ["embed_tokens", "lm_head"], "add_tokens", "add_special_tokens", "resize_vocab"
+        )
     _adapter(c)
-    _frozen(c)
-    if "lora" in c.facts and c.value("model.new_tokens") and not c.has("additional_target"):
-        c.note(
-            "hp trains the new tokens' rows, and LLaMA-Factory the whole embedding and head. For that, set "
-            "lora.also_train=[embed_tokens,lm_head].",
-            "add_tokens",
-            "add_special_tokens",
+    if c.raw("finetuning_type") == "freeze":
+        _some_layers(c)
+    else:
+        freeze_vision_parts(c, "freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model")
+    if (tokenized := c.get("tokenized_path", str)) and is_on_this_machine(tokenized):
+        c.refuse(
+            "tokenized_path",
+            "LLaMA-Factory trains on that folder's tokens in place of the data sets, and hp cannot.\n"
+            "Remove it, and list in dataset the data sets that it was made from.",
         )
     if c.method == "kto" and c.raw("pref_ftx"):
         c.refuse("pref_ftx", "hp's KTO has no cross-entropy term.\nRemove it.")
 
 
-def _data(c: Conversion) -> None:
+def _data(c: Conversion) -> list[DataSet]:
+    """Set the data's keys, and return the training sources."""
     given = Path(c.get("dataset_dir", str) or "data")
     # The tool runs in the root of its repository, and its examples lie two folders down.
     beside = [*(folder / given for folder in c.file.parents), c.file.parent]
@@ -64,35 +78,46 @@ def _data(c: Conversion) -> None:
         info = (
             {name: {"hf_hub_url": name} for name in names}
             if online
-            else dict(json.loads((folder / _INFO).read_bytes()))
+            else dict(json.loads(read_limited(folder / _INFO)))
         )
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         c.refuse(
             "dataset",
             f"{folder / _INFO} cannot be read ({first_line(error)}).\nSet dataset_dir to its folder.",
         )
-        return
+        return []
     training, held_out = (
         [found for name in c.names(key) if (found := _data_set(c, key, name, info.get(name), folder))]
         for key in ("dataset", "eval_dataset")
     )
-    if c.raw("mix_strategy") not in (None, "concat") and len(training) > 1:
-        try:
-            weights = [float(share) for share in c.names("interleave_probs")] or [1.0] * len(training)
-            training = [replace(one, weight=share) for one, share in zip(training, weights, strict=True)]
-        except ValueError:
-            c.refuse("interleave_probs", "each data set needs one number.\nCorrect it.")
-        c.note(
-            "An epoch is as many draws as the sources have records in all.",
-            "mix_strategy",
-            "interleave_probs",
-        )
+    strategy = c.raw("mix_strategy")
+    if strategy in ("interleave_under", "interleave_over") and len(training) > 1:
+        until_all = strategy == "interleave_over"
+        training = interleaved(c, training, "interleave_probs", "mix_strategy", until_all=until_all)
+    elif strategy == "interleave_once":
+        c.skip("Each record comes once an epoch, and hp shuffles all sources together.", "mix_strategy")
     set_sources(c, "dataset", training, held_out, "eval_dataset")
     c.skip("The paths in data.source come from it.", "dataset_dir")
     if "vlm" in c.facts and (
         c.has("media_dir") or not all(Path(one.place).parent == folder for one in training)
     ):
         c.set("data.media_root", c.get("media_dir", str) or str(folder), "media_dir")
+    return training
+
+
+def _reasoning(c: Conversion, sets: list[DataSet]) -> None:
+    """With `enable_thinking: false`, the tool's templates for reasoning models strip it from the answers."""
+    template = c.get("template", str)
+    if c.get("enable_thinking", bool) is not False or "text" in c.facts:
+        return
+    if template is None or template in c.table.lists["templates"]["reasoning"].split():
+        c.set("data.strip_reasoning", True, "enable_thinking")
+    elif any(one.is_here and one.may_hold("</think>") for one in sets):
+        c.refuse(
+            "enable_thinking",
+            f"the data has reasoning, which LLaMA-Factory learns all the same under {template}.\n"
+            "To learn it, remove this key. To leave it out, name a template such as qwen3.",
+        )
 
 
 def _data_set(c: Conversion, key: str, name: str, described: object, folder: Path) -> DataSet | None:
@@ -108,16 +133,11 @@ def _data_set(c: Conversion, key: str, name: str, described: object, folder: Pat
             key, f"{name} comes from ModelScope, Modelers or a script.\nDownload it, and give it a file_name."
         )
         return None
-    split = entry.split
-    if entry.num_samples:
-        split += f"[:{entry.num_samples}]"
-        c.note(
-            f"hp takes the first {entry.num_samples} records of {name}, and not a random draw with repeats.",
-            key,
-        )
     tags = {c.table.lists["tags"].get(tag, tag): [word] for tag, word in entry.tags.items() if word}
     check_turns(c, key, tags)
-    return DataSet(place, entry.subset, split, _columns(c, key, name, entry))
+    return DataSet(
+        place, entry.subset, entry.split, str(entry.num_samples or ""), _columns(c, key, name, entry)
+    )
 
 
 def _columns(c: Conversion, key: str, name: str, entry: _Entry) -> dict[str, str]:
@@ -142,14 +162,7 @@ def _columns(c: Conversion, key: str, name: str, entry: _Entry) -> dict[str, str
 
 def _template(c: Conversion) -> None:
     template = c.get("template", str) or ""
-    if template == "chatml":
-        c.set("model.chat_template", template, "template")
-    elif template:
-        c.note(
-            "hp uses the model's own chat template, whose wording and default system prompt may differ. "
-            "For a base model that has none, set model.chat_template=chatml.",
-            "template",
-        )
+    set_template(c, "template", template)
     if "vlm" not in c.facts:
         return
     areas = c.table.lists["pixels_a_token"]
@@ -178,29 +191,10 @@ def _adapter(c: Conversion) -> None:
         c.set("preference.reference", base, "model_name_or_path")
 
 
-def _frozen(c: Conversion) -> None:
-    parts = {
-        "freeze_vision_tower": _TOWER,
-        "freeze_multi_modal_projector": _PROJECTOR,
-        "freeze_language_model": r"language_model\.|lm_head",
-    }
-    frozen = {name: pattern for name, pattern in parts.items() if c.get(name, bool)}
-    if c.raw("finetuning_type") == "freeze":
-        _some_layers(c)
-    elif "vlm" in c.facts and "full" in c.facts:
-        c.set("model.freeze", list(frozen.values()), *parts)
-    elif "vlm" in c.facts:
-        for name in (name for name in parts if (name in frozen) == (name == "freeze_language_model")):
-            c.refuse(
-                name,
-                "hp's LoRA adapts the language model alone.\nRemove it, and see lora.also_train.",
-            )
-
-
 def _some_layers(c: Conversion) -> None:
     """Freeze all but the last layers, or for a negative count the first."""
     count = c.get("freeze_trainable_layers", int) or 0
-    layers = range(-count)
+    layers = range(min(-count, _MOST_LAYERS))
     if count > 0:
         from hp_models import ModelSource
 
@@ -218,5 +212,5 @@ def _some_layers(c: Conversion) -> None:
         *c.names("freeze_extra_modules"),
     ]
     names = ("finetuning_type", "freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
-    towers = [_TOWER] if "vlm" in c.facts else []
+    towers = [TOWER] if "vlm" in c.facts else []
     c.set("model.freeze", [f"^(?!.*({'|'.join(trained)}))", *towers], *names)

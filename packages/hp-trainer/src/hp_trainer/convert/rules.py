@@ -1,14 +1,20 @@
-"""The mappings that all three tools share, and that need several keys at once."""
+"""The mappings that all the tools share, and that need several keys at once."""
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
+from hp_trainer.config.yaml_limits import read_limited
+from hp_trainer.convert import grpo
 from hp_trainer.convert.batch import set_global_batch
 from hp_trainer.convert.conversion import Conversion
 
 _SPARED_FROM_DECAY = "(?i)norm|bias|ln_"
+# These names cover the vision towers and projectors of the families that hp-vlm-sft trains.
+TOWER = r"vision_(tower|model)\.|visual\.(?!.*merger)"
+PROJECTOR = r"multi_modal_projector|connector|merger|embed_vision"
 _EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "word_embeddings", "embed_in", "embed_out")
 
 
@@ -20,7 +26,7 @@ def apply_rules(c: Conversion) -> None:
 
 def continue_adapter(c: Conversion, name: str) -> None:
     """Go on from the adapter that the tool's key names, whose own files say what it trains."""
-    c.set("model.name_or_path", c.get(name, str), name)
+    c.set("model.name_or_path", (c.names(name) or [None])[0], name)
     for key in [
         key for key in c.settings if key.startswith(("lora.", "model.revision")) and key != "lora.dropout"
     ]:
@@ -28,14 +34,52 @@ def continue_adapter(c: Conversion, name: str) -> None:
     c.note("The adapter's files give its base model, rank, alpha and targets.", name)
 
 
-def train_embeddings_whole(c: Conversion) -> None:
-    """Move the embedding and the head, on which hp puts no adapter, to `lora.also_train`."""
+def refuse_embedding_adapters(c: Conversion) -> None:
+    """Refuse an adapter on the embedding or the head, unless the tool trains that module whole anyway."""
     targets, origins = c.settings.get("lora.targets", ([], ()))
-    if whole := [name for name in targets if name.rpartition(".")[2] in _EMBEDDINGS]:
-        c.set("lora.targets", [name for name in targets if name not in whole], *origins)
-        already = c.value("lora.also_train") or []
-        c.extend("lora.also_train", [name for name in whole if name not in already], *origins)
-        c.note(f"hp trains {' and '.join(whole)} in full, which takes more memory than an adapter.", *origins)
+    if not (named := [name for name in targets if name.rpartition(".")[2] in _EMBEDDINGS]):
+        return
+    c.set("lora.targets", others := [name for name in targets if name not in named], *origins)
+    if not others or not set(named) <= set(c.value("lora.also_train") or ()):
+        c.refuse(
+            origins[0],
+            f"hp needs a linear layer to adapt, and has no adapter for {' and '.join(named)}.\n"
+            "List only the decoder's. To train another module in full, list it among the modules to save.",
+        )
+
+
+def stop_at_long_records(c: Conversion, treatment: str, *names: str) -> None:
+    """Make an error of a long record, which the tool cuts in a way that hp does not have."""
+    c.set("data.too_long", "error", *names)
+    c.note(
+        f"{c.table.name} {treatment}. hp stops at one before it trains, and gives the data.max_seq_len that "
+        "keeps it whole.",
+        *names,
+    )
+
+
+def set_template(c: Conversion, key: str, name: str | None) -> None:
+    """Take ChatML if the tool names it. In place of its other templates, the model's own is used."""
+    if name == "chatml":
+        c.set("model.chat_template", name, key)
+    elif name:
+        c.note(
+            "hp writes each record in the model's own chat template, whose wording and default system prompt "
+            "may differ, and the export prompts with it too. For a base model that has none, set "
+            "model.chat_template=chatml.",
+            key,
+        )
+
+
+def freeze_vision_parts(c: Conversion, tower: str, projector: str, language_model: str) -> None:
+    """Freeze the parts of a vision-language model whose keys, which these name, are true."""
+    parts = {tower: TOWER, projector: PROJECTOR, language_model: r"language_model\.|lm_head"}
+    frozen = {name: pattern for name, pattern in parts.items() if c.get(name, bool)}
+    if "vlm" in c.facts and "full" in c.facts:
+        c.set("model.freeze", list(frozen.values()), *parts)
+    elif "vlm" in c.facts:
+        for name in (name for name in parts if (name in frozen) == (name == language_model)):
+            c.refuse(name, "hp's LoRA adapts the language model alone.\nRemove it, and see lora.also_train.")
 
 
 def set_beta(c: Conversion, name: str) -> None:
@@ -44,20 +88,17 @@ def set_beta(c: Conversion, name: str) -> None:
         c.set(f"{c.method if c.method in ('grpo', 'distill') else 'preference'}.beta", beta, name)
 
 
-def _updates(c: Conversion) -> int:
-    """Return how many of the tool's steps make one of hp's."""
-    return max(1, int(float(c.value("grpo.updates_per_step") or 1)))
-
-
 def _length(c: Conversion) -> None:
     if (steps := c.get("max_steps", int) or 0) > 0:
-        c.set("training.train_iters", max(1, steps // _updates(c)), "max_steps")
-        if _updates(c) > 1:
+        c.set("training.train_iters", max(1, steps // grpo.updates_per_step(c)), "max_steps")
+        if grpo.updates_per_step(c) > 1:
             c.note(
                 "A step of hp holds all updates on its rollouts, and the tool's is one update.", "max_steps"
             )
     else:
-        c.set("training.epochs", c.raw("num_train_epochs"), "num_train_epochs")
+        epochs = c.get("num_train_epochs", float)
+        scaled = round(epochs * c.epoch_scale, 4) if epochs and c.epoch_scale != 1 else None
+        c.set("training.epochs", scaled or (epochs and c.raw("num_train_epochs")), "num_train_epochs")
 
 
 def _schedule(c: Conversion) -> None:
@@ -67,7 +108,7 @@ def _schedule(c: Conversion) -> None:
     elif steps and steps < 1:
         c.set("lr_scheduler.warmup_ratio", steps, "warmup_steps")
     elif steps or (steps == 0 and not c.has("warmup_ratio")):
-        c.set("lr_scheduler.warmup_steps", math.ceil((steps or 0) / _updates(c)), "warmup_steps")
+        c.set("lr_scheduler.warmup_steps", math.ceil((steps or 0) / grpo.updates_per_step(c)), "warmup_steps")
     elif ratio is not None and not c.value("lr_scheduler.warmup_steps"):
         c.set("lr_scheduler.warmup_ratio", ratio, "warmup_ratio")
     for name in (
@@ -77,6 +118,25 @@ def _schedule(c: Conversion) -> None:
     ):
         if share := c.get(name, float):
             c.set("lr_scheduler.min_lr", _times_rate(c, share), name)
+    if c.value("lr_scheduler.name") == "wsd":
+        _decay(c)
+
+
+def _decay(c: Conversion) -> None:
+    """Set the share of the run in which warmup_stable_decay decays."""
+    steps, stable, kind = (
+        f"lr_scheduler_kwargs.{name}" for name in ("num_decay_steps", "num_stable_steps", "decay_type")
+    )
+    length, decay = c.get("max_steps", int) or 0, c.get(steps, int) or 0
+    is_whole = c.raw(stable) in (None, length - decay - (c.get("warmup_steps", float) or 0))
+    if c.raw(kind) == "linear" and 0 < decay <= length and is_whole:
+        c.set("lr_scheduler.decay_ratio", decay / length, steps, stable, kind)
+    else:
+        c.refuse(
+            "lr_scheduler_type",
+            "hp's wsd decays linearly, in a share of the steps that ends the run.\nGive max_steps, and in "
+            "lr_scheduler_kwargs decay_type: linear and num_decay_steps, without num_stable_steps.",
+        )
 
 
 def _times_rate(c: Conversion, factor: float) -> float:
@@ -84,7 +144,7 @@ def _times_rate(c: Conversion, factor: float) -> float:
 
 
 def _optimizer(c: Conversion) -> None:
-    if c.has("adam_beta1") or c.has("adam_beta2"):
+    if c.raw("adam_beta1") is not None or c.raw("adam_beta2") is not None:
         first, second = c.get("adam_beta1", float), c.get("adam_beta2", float)
         betas = [0.9 if first is None else first, 0.999 if second is None else second]
         c.set("optimizer.betas", betas, "adam_beta1", "adam_beta2")
@@ -152,14 +212,16 @@ def _deepspeed(c: Conversion) -> None:
     if not (given := c.raw("deepspeed")):
         return
     sharded = "hp uses FSDP in place of DeepSpeed, which shards as ZeRO 3 does: add --nproc N."
+    if isinstance(given, str) and (preset := re.fullmatch(r"zero[0-3](_offload)?", given)):  # ms-swift's
+        given = {"zero_optimization": {"offload_optimizer": {"device": "cpu" if preset[1] else "none"}}}
     try:
-        settings: Any = given if isinstance(given, dict) else json.loads(Path(str(given)).read_bytes())
+        settings: Any = given if isinstance(given, dict) else json.loads(read_limited(Path(str(given))))
         zero = settings.get("zero_optimization", {})
         offloads = any(
             zero.get(f"offload_{part}", {}).get("device", "none") != "none" for part in ("optimizer", "param")
         )
         optimizer = str(settings.get("optimizer", {}).get("type", "adamw")).lower()
-    except (OSError, ValueError, AttributeError):
+    except (OSError, ValueError, AttributeError, RecursionError):
         c.note(
             f"{sharded} {given} could not be read; if it offloads, set fsdp_config.cpu_offload=true.",
             "deepspeed",
@@ -183,11 +245,9 @@ def _lora(c: Conversion) -> None:
             c.settings["model.quantization"].origins[0],
             "4-bit weights do not train.\nAdd a LoRA adapter, or remove it.",
         )
-    train_embeddings_whole(c)
-    if c.value("lora.targets") == [] and c.value("lora.also_train"):
-        c.refuse(c.settings["lora.targets"].origins[0], "hp needs a linear layer to adapt.\nAdd one.")
+    refuse_embedding_adapters(c)
     if "lora" in c.facts and c.names("lora_target_parameters"):
-        if all("experts" in name for name in c.names("lora_target_parameters")):
+        if all(re.fullmatch(r"\D*experts\D*", name) for name in c.names("lora_target_parameters")):
             c.set("lora.experts", True, "lora_target_parameters")
             c.note(
                 "hp adapts all stacked experts in every layer. It also adapts lora.targets, "
@@ -197,18 +257,19 @@ def _lora(c: Conversion) -> None:
         else:
             c.refuse(
                 "lora_target_parameters",
-                "of bare parameters, hp adapts only stacked experts.\nRemove the others.",
+                "of bare parameters, hp adapts only stacked experts, in every layer.\n"
+                "Remove the others, and the layers' numbers.",
             )
 
 
 def _method(c: Conversion) -> None:
     if "text" in c.facts:
-        if "conversations" in c.facts:
-            c.note("data.too_long holds for all sources, so a long conversation keeps the turns that fit.")
-        else:
+        if "conversations" not in c.facts:
             c.settings.pop("data.train_on", None)
-        c.set("data.too_long", "auto")
-        c.note("Each text is a document of its own, and a long one is split. Texts are not joined.")
+        c.note("Each text is a document of its own. Texts are not joined.")
+    if c.method != "sft" and (c.get("router_aux_loss_coef", float) or c.get("moe_aux_loss_coef", float)):
+        name = "router_aux_loss_coef" if c.has("router_aux_loss_coef") else "moe_aux_loss_coef"
+        c.refuse(name, f"hp's {c.method} has no load-balancing loss.\nSet it to 0.")
     if c.method != "sft" and "vlm" in c.facts:
         c.errors.append(f"{c.file}: {c.method} takes text only in hp.\nLeave out the images and videos.")
     if c.method not in ("sft", "distill") and c.value("lora.dropout"):
@@ -216,31 +277,4 @@ def _method(c: Conversion) -> None:
     if c.method == "kto":
         c.note("KTO's KL estimate is taken over the whole step, and not over each micro-batch.")
     if c.method == "grpo":
-        _grpo(c)
-
-
-def _grpo(c: Conversion) -> None:
-    prefix = "trl." if "trl" in c.table.sections else ""
-    functions, level, scale = (
-        prefix + name for name in ("reward_funcs", "importance_sampling_level", "scale_rewards")
-    )
-    names = [
-        c.table.lists["rewards"].get(name) or ":".join(name.rsplit(".", 1)) for name in c.names(functions)
-    ]
-    if not names or any(":" not in name for name in names):
-        c.refuse(functions, "hp must import each reward function.\nName each as module.function.")
-    c.set("grpo.rewards", names, functions)
-    c.note(
-        "Each is imported as module:function. hp passes no trainer_state and no logging functions.", functions
-    )
-    if c.raw(level) == "sequence":
-        if c.value("grpo.loss") == "dr_grpo":
-            c.refuse(level, "hp's dr_grpo has a ratio for each token.\nChoose one of the two.")
-        c.set("grpo.loss", "gspo", level)
-    is_scaled = c.raw(scale) not in ("none", False)
-    if c.raw(scale) == "batch" or (not is_scaled and c.value("grpo.loss") != "dr_grpo"):
-        c.refuse(
-            scale, "hp scales advantages by the group, and not at all under dr_grpo.\nChoose one of those."
-        )
-    elif is_scaled and c.value("grpo.loss") == "dr_grpo":
-        c.note("hp's dr_grpo does not divide advantages by their deviation, as in its paper.", scale)
+        grpo.apply_rules(c)

@@ -13,7 +13,6 @@ from hp_trainer.config.values import Section
 Names = Annotated[
     list[str], BeforeValidator(lambda names: names.split() if isinstance(names, str) else names)
 ]
-_SHARED = "transformers"
 
 
 class Row(Section):
@@ -41,6 +40,7 @@ class Table(Section):
     """All that hp knows of one tool's keys. Rows apply in order.
 
     Attributes:
+        base: The table that this one adds to.
         sections: Keys whose mappings are read as dotted keys.
         spellings: The tool's own names for keys of transformers' TrainingArguments.
         defaults: The tool's defaults, for `all` runs, for one method or for one fact. The last wins.
@@ -52,6 +52,7 @@ class Table(Section):
     """
 
     name: str
+    base: str | None = "transformers"
     sections: Names = Field(default_factory=list)
     spellings: dict[str, str] = Field(default_factory=dict)
     defaults: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -89,10 +90,12 @@ class Table(Section):
 
 @cache
 def load_table(name: str) -> Table:
-    """Return a tool's table, with that of transformers' TrainingArguments under it."""
-    files = (Path(__file__).parent / "tables" / f"{stem}.yaml" for stem in (name, _SHARED))
-    own, shared = (Table.model_validate(read_text(file.read_bytes(), file.name)) for file in files)
-    taken = set(own.names)
+    """Return a tool's table, with its base under it."""
+    file = Path(__file__).parent / "tables" / f"{name}.yaml"
+    own = Table.model_validate(read_text(file.read_bytes(), file.name))
+    if own.base is None:
+        return own
+    shared, taken = load_table(own.base), set(own.names)
     rows = {own.spellings.get(key, key): row for key, row in shared.keys.items()}
 
     def joined(texts: dict[str, list[str]], more: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -103,6 +106,10 @@ def load_table(name: str) -> Table:
 
     update = {
         "sections": own.sections + shared.sections,
+        "defaults": {
+            kind: shared.defaults.get(kind, {}) | own.defaults.get(kind, {})
+            for kind in shared.defaults | own.defaults
+        },
         "keys": own.keys | {key: row for key, row in rows.items() if key not in taken},
         "rules": own.rules + [own.spellings.get(key, key) for key in shared.rules],
         "unneeded": joined(own.unneeded, shared.unneeded),

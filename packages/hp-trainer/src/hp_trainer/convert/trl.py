@@ -1,16 +1,15 @@
 """The method and the data sets of a file for TRL's command line."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from hp_trainer.convert.conversion import Conversion
-from hp_trainer.convert.data_sets import DataSet, as_loaded, first_record, set_sources
-from hp_trainer.convert.rules import set_beta
-
-if TYPE_CHECKING:
-    from hp_data import Record
+from hp_trainer.convert.data_sets import set_sources
+from hp_trainer.convert.rules import set_beta, stop_at_long_records
+from hp_trainer.convert.sources import DataSet, as_loaded, is_on_this_machine
+from hp_trainer.errors import InputError, as_input_errors
 
 
 class _Entry(BaseModel):
@@ -31,6 +30,7 @@ def choose_method(c: Conversion, *, post_training: bool) -> None:
     """Tell the trainer by the keys, since TRL's file does not name it."""
     loss = "loss_type=" + ",".join(c.names("loss_type"))
     for method, signs in c.table.lists["methods"].items():
+        signs = f"{signs} {c.table.lists['further_signs'].get(method, '')}"
         if found := [sign.partition("=")[0] for sign in signs.split() if c.has(sign) or sign == loss]:
             if method != "sft":
                 c.set("method", method, *found)
@@ -41,19 +41,26 @@ def choose_method(c: Conversion, *, post_training: bool) -> None:
                     c.note(doubt, *found)
             return
     if post_training:
-        c.set("method", "dpo")
-        c.note("No key names TRL's trainer, and this is taken for DPO. For KTO, change the method.")
+        c.set("method", c.table.lists["post_training"]["method"])
+        c.note(c.table.lists["post_training"]["note"])
     else:
         c.note("No key names TRL's trainer, and this is taken for SFT. For DPO, convert with hp-post-train.")
 
 
 def apply_rules(c: Conversion) -> None:
-    _data(c)
+    set_data(c, *data_sets(c))
+    set_the_rest(c)
+
+
+def set_the_rest(c: Conversion) -> None:
+    """Set what is not about the data sets."""
     set_beta(c, "beta")
     if c.has("max_seq_length"):
         c.set("data.max_seq_len", c.raw("max_seq_length"), "max_seq_length")
     _long_records(c)
     _differences(c)
+    if "lora" in c.facts and not c.has("lora_target_modules"):
+        c.set("lora.targets", _pefts_targets(c))
     if c.method == "simpo" and c.raw("label_smoothing"):
         c.refuse("label_smoothing", "hp's SimPO has no label smoothing.\nRemove it.")
     if c.has("cpo_alpha") and c.method != "simpo":
@@ -61,9 +68,7 @@ def apply_rules(c: Conversion) -> None:
     if "max_length" in c.given and not c.has("max_length"):
         for key in ("data.max_seq_len", "data.too_long"):
             c.settings.pop(key, None)
-        c.note(
-            "hp's limit is then the model's context, and at most 8,192 tokens: set data.max_seq_len for more."
-        )
+        c.skip("hp's limit then fits the data, up to the model's context.", "max_length")
     if c.method == "distill":
         if c.raw("temperature") is not None:
             c.set("distill.temperature", c.get("temperature", float), "temperature")
@@ -73,14 +78,34 @@ def apply_rules(c: Conversion) -> None:
 def _long_records(c: Conversion) -> None:
     if c.get("packing", bool) and c.raw("packing_strategy") in ("wrapped", "bfd_split"):
         c.set("data.too_long", "auto", "packing_strategy")
-        c.note("A long text is split, and a long conversation keeps the turns that fit.", "packing_strategy")
+        c.note("A long text is split. At a long conversation, hp stops before it trains.", "packing_strategy")
     elif c.method != "grpo":
         c.set("data.too_long", "cut")
+    elif c.raw("max_prompt_length"):
+        stop_at_long_records(c, "cuts off a long prompt's start", "max_prompt_length")
+
+
+def _pefts_targets(c: Conversion) -> list[str]:
+    """Return the modules that peft adapts by default. Most families have these, and others are refused."""
+    usual, model = ["q_proj", "v_proj"], str(c.value("model.name_or_path"))
+    if not is_on_this_machine(str(Path(model, "config.json"))):
+        c.note("peft adapts other layers than lora.targets in a few families, such as GPT-2 and Phi.")
+        return usual
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+    from hp_models import ModelSource
+
+    try:
+        with as_input_errors():
+            family = ModelSource(model).config.model_type
+    except InputError:
+        return usual
+    return list(TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(family, usual))
 
 
 def _differences(c: Conversion) -> None:
     """Tell of TRL's behaviour that no key of the file need switch on."""
-    if c.method != "sft":
+    if c.method != "sft" and "user" not in (c.value("data.columns") or ()):
         c.note("TRL takes a prompt that is a plain string as it is, and hp puts it in the chat template.")
     if c.value("loss.moe_balance_weight") is None and c.raw("router_aux_loss_coef") != 0:
         c.note(
@@ -88,11 +113,10 @@ def _differences(c: Conversion) -> None:
             "loss.moe_balance_weight adds one.",
             "router_aux_loss_coef",
         )
-    if "lora" in c.facts and not c.has("lora_target_modules"):
-        c.note("hp adapts every linear layer, and peft often only q_proj and v_proj: see lora.targets.")
 
 
-def _data(c: Conversion) -> None:
+def data_sets(c: Conversion) -> tuple[str, list[DataSet], list[DataSet]]:
+    """Return the key that names the data, and the sources for training and for evaluation."""
     training, held_out = list[DataSet](), list[DataSet]()
     for entry in c.get("datasets", list[_Entry]) or ():
         if entry.fraction is not None:
@@ -100,14 +124,10 @@ def _data(c: Conversion) -> None:
                 "datasets",
                 "hp does not sample a fraction.\nRemove it, and give the converted sources weights.",
             )
-        if entry.columns:
-            c.note(
-                "hp judges every column; list those that it is to leave out in data.ignore_columns.",
-                "datasets",
-            )
-        training += as_loaded(
+        found = as_loaded(
             entry.path, subset=entry.name, split=entry.split, files=entry.data_files, folder=entry.data_dir
         )
+        training += (replace(one, also_reads=entry.columns or ()) for one in found)
     name = "datasets" if training else "dataset_name"
     if not training and (path := c.get(name, str)):
         subset, names = (
@@ -118,23 +138,37 @@ def _data(c: Conversion) -> None:
         if c.raw("eval_strategy") not in (None, False, "no"):
             held_out += as_loaded(path, subset=subset, split=c.get(names[2], str) or "test")
         c.skip("They are in the sources' addresses.", *names)
-    record = first_record(training) if c.method == "sft" else None
-    columns = _text_column(c, record) if c.method == "sft" else {}
-    training, held_out = ([replace(one, columns=columns) for one in sets] for sets in (training, held_out))
-    set_sources(c, name, training, held_out, "dataset_test_split")
+    return name, training, held_out
+
+
+def set_data(c: Conversion, name: str, training: list[DataSet], held_out: list[DataSet]) -> None:
+    """Set the sources, and in SFT the targets. A source's `also_reads` has its selected columns, if any."""
+    columns = _learned_columns(training[0]) if training else set()
+    text = _text_column(c, columns) if c.method == "sft" else {}
+
+    def as_read(one: DataSet) -> DataSet:
+        has_tools = c.method != "grpo" and (not one.also_reads or "tools" in one.also_reads)
+        return replace(one, columns=text or one.columns, also_reads=["tools"] if has_tools else [])
+
+    set_sources(c, name, list(map(as_read, training)), list(map(as_read, held_out)), "dataset_test_split")
     if c.method == "sft":
-        _targets(c, "text" if columns else record.shape if record else None)
+        _targets(c, {"text"} if text else columns)
 
 
-def _text_column(c: Conversion, record: "Record | None") -> dict[str, str]:
+def _learned_columns(source: DataSet) -> set[str]:
+    """Return the columns that reach TRL's trainer, or none if they are not known."""
+    return set(source.also_reads or source.first_row)
+
+
+def _text_column(c: Conversion, columns: set[str]) -> dict[str, str]:
     """TRL learns the text of a record that has no prompt and no turns, whatever else it has."""
-    name, row = c.get("dataset_text_field", str) or "text", record.columns if record else {}
-    if row.keys() & {"prompt", "messages", "conversations"}:
+    name = c.get("dataset_text_field", str) or "text"
+    if columns & {"prompt", "messages", "conversations"}:
         return {}
-    if name != "text" or name in row:
+    if name != "text" or name in columns:
         c.skip("It is in data.columns.", "dataset_text_field")
         return {"text": name}
-    if not record:
+    if not columns:
         c.note(
             "If the records have a column `text` and no `prompt` or `messages`, TRL learned that text "
             "alone: set data.columns.text=text.",
@@ -143,20 +177,23 @@ def _text_column(c: Conversion, record: "Record | None") -> dict[str, str]:
     return {}
 
 
-def _targets(c: Conversion, shape: str | None) -> None:
+def _targets(c: Conversion, columns: set[str]) -> None:
     """TRL learns every token of a conversation, and only the completion of a prompt and a completion."""
+    has_completion = {"prompt", "completion"} <= columns
     if c.get("assistant_only_loss", bool):
         c.set("data.train_on", "assistant", "assistant_only_loss")
     elif (completion := c.get("completion_only_loss", bool)) is not None:
         c.set("data.train_on", "assistant" if completion else "all", "completion_only_loss")
     else:
-        c.set("data.train_on", "assistant" if shape == "prompt/completion" else "all", "assistant_only_loss")
-        if shape is None:
+        c.set("data.train_on", "assistant" if has_completion else "all", "assistant_only_loss")
+        if not columns:
+            c.extend("data.ignore_columns", ["completion"])
             c.note(
-                "data.train_on=all is what TRL does with messages or text. If the data has the columns "
-                "prompt and completion, TRL learned the completion alone: set data.train_on=assistant."
+                "data.train_on=all is what TRL does with messages or text. Of a prompt and a completion it "
+                "learns the completion alone, so data.ignore_columns makes hp stop at such records. For them, "
+                "take completion out of it, and set data.train_on=assistant."
             )
-    if shape is None:
+    if not columns:
         c.note("If the records have images, run hp-vlm-sft in place of hp-text-sft.")
-    if c.value("data.train_on") == "assistant" and shape == "prompt/completion":
+    if c.value("data.train_on") == "assistant" and has_completion:
         c.note("A prompt and a completion that are plain strings get the model's chat template.")

@@ -65,6 +65,7 @@ keys:
   excess_length_strategy:
     values: {drop: {data.too_long: drop}, truncate: {data.too_long: cut}, raise: {data.too_long: error}}
   train_on_inputs: {when: sft, values: {"true": {data.train_on: all}, "false": {data.train_on: assistant}}}
+  dataset_exact_deduplication: data.deduplicate
   default_system_message: data.system
   curriculum_sampling: {values: {"true": {data.shuffle: false}, "false": {}}}
   early_stopping_patience: training.early_stopping_patience
@@ -98,11 +99,12 @@ keys:
   trl.temperature: {to: generation.temperature, when: grpo}
   trl.loss_type:
     when: grpo
-    otherwise: "hp's losses are dapo, dr_grpo and gspo.\nChoose one."
+    otherwise: "hp's losses are grpo, bnpo, dapo and dr_grpo.\nChoose one."
     values:
       dapo: {grpo.loss: dapo}
       dr_grpo: {grpo.loss: dr_grpo}
-      grpo bnpo: {grpo.loss: dapo, note: "The nearest is dapo, which averages over all of a step's tokens."}
+      grpo: {}
+      bnpo: {grpo.loss: dapo, note: "hp's dapo averages over a step's tokens, and this over a micro-batch's."}
 
 rules: >
   datasets test_datasets pretraining_dataset val_set_size sample_packing batch_size chat_template
@@ -158,7 +160,6 @@ differs:
   hp reads each source whole before it trains.: streaming
   hp shuffles all sources together, unless data.shuffle is false.: >
     shuffle_merged_datasets=true shuffle_before_merging_datasets
-  hp counts repeated records, and trains on them.: dataset_exact_deduplication
   data.max_seq_len holds for evaluation too.: eval_sequence_len
   The tokenizer's and the template's own tokens stay.: >
     special_tokens.bos_token special_tokens.unk_token eot_tokens fix_untrained_tokens
@@ -171,11 +172,11 @@ differs:
   hp keeps the weights on the device; `plan` says what fits.: layer_offloading ple_cpu_offload
   Quantized weights are NF4 with double quantization, or as the checkpoint has them.: >
     bnb_config_kwargs model_quantization_config*
-  The warm-up is linear.: lr_quadratic_warmup
   Rollouts always come from the current weights.: trl.async_prefetch
   The KL term is weighted by the probability ratio.: trl.use_bias_correction_kl=true
 
 refused:
+  "hp's warm-up is linear.\nRemove it.": lr_quadratic_warmup
   "hp trains no reward models.\nLearn from the pairs themselves with rl: dpo.": reward_model process_reward_model
   "hp has plain LoRA and rsLoRA, of one rank, in every layer.\nRemove it.": >
     peft_use_dora peft_layers_to_transform peft_layer_replication peft_init_lora_weights=true peft.loftq_config

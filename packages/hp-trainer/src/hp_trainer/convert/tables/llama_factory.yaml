@@ -43,9 +43,7 @@ keys:
   enable_thinking:
     values:
       "true": {}
-      "false":
-        model.chat_template_kwargs: {enable_thinking: false}
-        note: LLaMA-Factory strips any reasoning from the answers, and hp learns it. Remove it from the data.
+      "false": {model.chat_template_kwargs: {enable_thinking: false}}
   disable_gradient_checkpointing:
     values: {"true": {model.activation_checkpointing: none}, "false": {model.activation_checkpointing: full}}
   use_unsloth_gc: {values: {"true": {model.activation_checkpointing: offload}, "false": {}}}
@@ -149,5 +147,9 @@ lists:
   tags:
     {role_tag: role, content_tag: content, user_tag: user, assistant_tag: assistant, system_tag: system,
      observation_tag: tool, function_tag: function}
+  templates:
+    reasoning: >
+      aeva deepseekr1 ernie_vl gemma4 gemma4n glm4_5v glm4_7 glm4_moe glm4v glmz1 gpt_oss hy3 keye_vl kimi_vl mimo
+      mimo_v2 mimo_vl minimax2 qwen3 qwen3_5 qwen3_6 qwen3_omni qwen3_vl seed_oss youtu
   # By the start of the template's name.
   pixels_a_token: {qwen2_vl: 784, qwen3_vl: 1024, qwen3_5: 1024}

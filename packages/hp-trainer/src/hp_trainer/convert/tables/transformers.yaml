@@ -1,5 +1,6 @@
-# The keys of transformers' TrainingArguments, which all three tools take. table.py describes the format.
+# The keys of transformers' TrainingArguments, which all the tools take. table.py describes the format.
 name: transformers
+base: null
 sections: lr_scheduler_kwargs fsdp_config
 
 keys:
@@ -13,7 +14,6 @@ keys:
   torch_empty_cache_steps: training.empty_cache_steps
   save_total_limit: checkpoint.keep
   label_smoothing_factor: {to: loss.label_smoothing, when: sft}
-  trust_remote_code: model.trust_remote_code
   model_revision: {to: model.revision, values: {main: {}}}
   use_cpu: {values: {"true": {training.device: cpu}, "false": {}}}
   optim:
@@ -37,9 +37,7 @@ keys:
       cosine cosine_with_min_lr cosine_warmup_with_min_lr cosine_with_restarts: {lr_scheduler.name: cosine}
       linear polynomial: {lr_scheduler.name: linear}
       constant constant_with_warmup: {lr_scheduler.name: constant}
-      warmup_stable_decay:
-        lr_scheduler.name: wsd
-        note: The rate decays linearly in the last tenth of the steps; lr_scheduler.decay_ratio changes that.
+      warmup_stable_decay: {lr_scheduler.name: wsd}
   lr_scheduler_kwargs.min_lr: lr_scheduler.min_lr
   lr_scheduler_kwargs.lr_end: lr_scheduler.min_lr
   gradient_checkpointing: &recompute
@@ -68,6 +66,7 @@ keys:
 rules: >
   per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps warmup_steps warmup_ratio
   lr_scheduler_kwargs.min_lr_rate lr_scheduler_kwargs.min_lr_ratio adam_beta1 adam_beta2 bf16 fp16
+  lr_scheduler_kwargs.num_decay_steps lr_scheduler_kwargs.num_stable_steps lr_scheduler_kwargs.decay_type
   logging_steps logging_strategy save_steps save_strategy eval_steps eval_strategy report_to deepspeed
 
 unneeded:
@@ -96,15 +95,15 @@ differs:
   An epoch's last step may be short.: dataloader_drop_last
   Records are drawn at random, since hp pads nothing.: group_by_length
   training.seed orders the data too.: data_seed
-  hp's schedules do not take this setting.: >
-    lr_scheduler_kwargs.num_decay_steps lr_scheduler_kwargs.num_stable_steps lr_scheduler_kwargs.decay_type
-    lr_scheduler_kwargs.warmup_type lr_scheduler_kwargs.warmup_lr_rate
+  If the model needs code of its own, and you trust its authors, add model.trust_remote_code=true to each command.: >
+    trust_remote_code model_init_kwargs.trust_remote_code
 
 refused:
   "hp adds no noise to the embeddings.\nRemove it.": neftune_noise_alpha
   "hp's optimizers take no further arguments.\nRemove it.": optim_args optim_target_modules
   "hp's schedules have no such setting.\nRemove it.": >
     lr_scheduler_kwargs.* lr_scheduler_kwargs.power=1.0 lr_scheduler_kwargs.num_cycles=0.5
+    lr_scheduler_kwargs.warmup_type=linear
   "hp cannot train without training.\nUse its commands eval and chat.": do_predict
 
 lists:
@@ -123,6 +122,14 @@ lists:
     chosen: chosen
     rejected: rejected
     label: label kto_tag
+  # The columns that hp uses by their names: in any record, in one whose columns are not mapped, and beside a
+  # question that is not.
+  optional_columns:
+    always: system system_prompt system_message system_instruction tools functions
+    unmapped: reasoning_content reasoning thinking thought thoughts cot complex_cot chain_of_thought rationale reasoning_trace
+    beside_a_question: >
+      history input context contexts documents passages passage paragraph article story document background facts
+      body choices options answer_choices answer_options alternatives
   usual_tags:
     role: role from speaker
     content: content value text

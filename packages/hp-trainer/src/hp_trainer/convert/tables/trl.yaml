@@ -25,7 +25,6 @@ keys:
   use_peft: {values: {"true": {fact: lora}, "false": {}}}
   model_name_or_path: model.name_or_path
   model_init_kwargs.revision: model.revision
-  model_init_kwargs.trust_remote_code: model.trust_remote_code
   chat_template_path: model.chat_template
   chat_template_kwargs: model.chat_template_kwargs
   eos_token: model.eos_token
@@ -47,19 +46,20 @@ keys:
   lora_modules_to_save: {to: lora.also_train, kind: names, when: lora}
   use_rslora: {to: lora.use_rslora, when: lora}
   max_length: {to: data.max_seq_len, when: sft dpo ipo simpo orpo kto gkd}
-  max_prompt_length: {to: data.max_seq_len, when: grpo, note: "A longer prompt is dropped, and not cut."}
+  max_prompt_length: {to: data.max_seq_len, when: grpo}
   router_aux_loss_coef:
     to: loss.moe_balance_weight
     when: sft
     note: It weighs DeepSeek-V3's balance loss, and not the model's own.
   loss_type:
     kind: names
-    otherwise: "hp has SFT's nll; sigmoid, ipo, simpo and kto; and dapo and dr_grpo, one at a time.\nChoose one."
+    otherwise: "hp has SFT's nll; sigmoid, ipo, simpo and kto; and grpo, bnpo, dapo and dr_grpo, one at a time.\nChoose one."
     values:
       nll chunked_nll sigmoid ipo simpo kto: {}
       dapo: {grpo.loss: dapo}
       dr_grpo: {grpo.loss: dr_grpo}
-      grpo bnpo: {grpo.loss: dapo, note: "The nearest is dapo, which averages over all of a step's tokens."}
+      grpo: {}
+      bnpo: {grpo.loss: dapo, note: "hp's dapo averages over a step's tokens, and this over a micro-batch's."}
   label_smoothing: {to: preference.label_smoothing, kind: number, when: dpo}
   simpo_gamma: {to: preference.margin, kind: number, when: simpo}
   cpo_alpha: {to: preference.sft_weight, kind: number, when: simpo}
@@ -124,7 +124,7 @@ refused:
     entropy_coef use_adaptive_entropy off_policy_mask_threshold seq_kd
     multi_objective_aggregation=sum_then_normalize
   "it is a key of the alignment handbook's scripts, and not of TRL.\nName the data with dataset_name or datasets, and its split with dataset_train_split.": >
-    dataset_mixer dataset_mixture dataset_splits dataset_configs
+    dataset_mixer dataset_splits dataset_configs
   "hp keeps a long record's start.\nRemove it.": truncation_mode=keep_start
   "hp trains the model as its own files describe it.\nRemove it, or change a copy of the model.": >
     model_init_kwargs.* teacher_model_init_kwargs.* teacher_model_revision=main
@@ -136,6 +136,9 @@ refused:
     generation_batch_size steps_per_generation
 
 lists:
+  # Without a sign of its method, a file is taken for this one in hp-post-train.
+  post_training: {method: dpo, note: "No key names TRL's trainer, and this is taken for DPO. For KTO, change the method."}
+  further_signs: {}
   # What to say if the file has no other sign of its method than these keys, which several trainers take.
   doubts:
     This is taken for DPO. If the file is for KTO or ORPO, change the method.: beta precompute_ref_log_probs max_prompt_length
