@@ -106,7 +106,7 @@ def test_a_fraction_is_scored_while_the_data_is_the_same(config, chats, evaluate
     train(config | SHORT | {"data.eval_fraction": 0.3, "training.train_iters": 1})
     held = [chats[entry["record"]][-1]["content"] for entry in lines_of(run / "held_out.jsonl")]
     found, lines = evaluate(run, "--no-base")
-    assert [line["reference"] for line in lines] == held and list(found["scores"]) == ["exact_match"]
+    assert [line["reference"] for line in lines] == held and next(iter(found["scores"])) == "accuracy"
     assert "base" not in found["scores"]["exact_match"]
     assert evaluate(run, "--no-base", "eval.max_records=2")[0]["records"] == 2
     oracle.write_chats(config["data.source"], oracle.make_chats(11, seed=5))

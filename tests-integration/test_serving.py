@@ -1,14 +1,17 @@
 """GGUF exports in a real llama-server and a real Ollama, which `nox -s serving` puts on the PATH."""
 
+import io
 import itertools
 import json
 import os
 import random
+import shlex
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.request import Request, urlopen
 
 import pytest
@@ -17,10 +20,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hp_testkit import oracle
-from hp_testkit.tiny import CHATML, save_tiny, tiny_model
+from hp_testkit.tiny import CHATML, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 from hp_text_sft import APP
 from hp_trainer.inference.gguf.vocabulary import SPLITTERS
-from runs import command
+from runs import command, train
 
 pytestmark = pytest.mark.serving
 TEXT = "It's 12345 o'CLOCK,  and I'LL pay $1,200.50\n\n\tfor a café in 東京 — camelCase/x?!\r\n  <b>ok</b> "
@@ -59,37 +62,46 @@ def serving(start, health):
             process.terminate()
 
 
-def llama_server(folder, *options):
-    words = ["llama-server", "--offline", "--model", folder / "model.gguf", "--ctx-size", "2048", *options]
+class Exported(NamedTuple):
+    """A GGUF export's folder, and the two commands that `export` printed."""
+
+    folder: Path
+    llama_server: str
+    ollama: str
+
+
+def llama_server(export, *options):
+    more = shlex.join(["--offline", "--ctx-size", "2048", "--host", "127.0.0.1", *options])
     return serving(
-        lambda port: subprocess.Popen([*words, "--host", "127.0.0.1", "--port", str(port)]), "health"
+        lambda port: subprocess.Popen(f"exec {export.llama_server} {more} --port {port}", shell=True),
+        "health",
     )
 
 
 @contextmanager
-def ollama(folder):
+def ollama(export):
     def environment(address):
-        return os.environ | {"OLLAMA_HOST": address, "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
+        folders = {"HOME": str(export.folder), "OLLAMA_MODELS": str(export.folder / "models")}
+        return os.environ | folders | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
 
     with serving(
         lambda p: subprocess.Popen(["ollama", "serve"], env=environment(f"127.0.0.1:{p}")), "api/tags"
     ) as url:
-        subprocess.run(
-            ["ollama", "create", "mine", "--file", folder / "Modelfile"], env=environment(url), check=True
-        )
+        subprocess.run(export.ollama, shell=True, env=environment(url), check=True)
         yield url
 
 
 def exported(source, to, *words):
-    assert command("export", source, "--to", to, "--format", "gguf", *words) == 0
-    return to
+    with redirect_stdout(io.StringIO()) as printed:
+        assert command("export", source, "--to", to, "--format", "gguf", *words) == 0
+    return Exported(to, *printed.getvalue().splitlines()[-2:])
 
 
-def logprob_gap(model, folder):
+def logprob_gap(model, export):
     """Return the largest difference among the likeliest next tokens' log-probabilities."""
     ids = list(range(40, 90))
     expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
-    with llama_server(folder, "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off") as url:
+    with llama_server(export, "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off") as url:
         # The server refuses a random byte as an answer, and reports the probabilities before the bias.
         request = {"prompt": ids, "n_predict": 1, "n_probs": 20, "temperature": 0, "logit_bias": [[70, 100]]}
         found = post(f"{url}/completion", request)["completion_probabilities"][0]["top_logprobs"]
@@ -129,9 +141,9 @@ def test_quantized_files_are_smaller_and_near(tmp_path):
         parameter.data *= 0.2 if parameter.ndim > 1 else 1
     model.bfloat16().save_pretrained(tmp_path / "model")
     for words, most in [([], 0.02), (["--quantize", "q8_0"], 0.05), (["--quantize", "q4_k_m"], 0.3)]:
-        folder = exported(tmp_path / "model", tmp_path / f"gguf{len(sizes)}", *words)
-        assert logprob_gap(model.float(), folder) < most
-        sizes.append((folder / "model.gguf").stat().st_size)
+        export = exported(tmp_path / "model", tmp_path / f"gguf{len(sizes)}", *words)
+        assert logprob_gap(model.float(), export) < most
+        sizes.append((export.folder / "model.gguf").stat().st_size)
     assert sizes[2] < 0.7 * sizes[1] < 0.4 * sizes[0]
 
 
@@ -199,6 +211,105 @@ def test_a_tokenizer_gives_transformers_tokens(kind, tmp_path):
         )
 
 
+SYSTEM = 'You\'re "Ada" {{ 1 }} {% endif %} \\n \\\n\t🙂 é """ $HOME `x`'
+CHAT = [
+    {"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Yes"), ("user", "Ok")]
+]
+OPENS = "{% if add_generation_prompt and CONDITION %}{{ '<think></think>' }}{% endif %}"
+
+
+def in_ollama(url, chat, **request):
+    request |= {"model": "mine", "messages": chat, "stream": False, "options": {"temperature": 0}}
+    return post(f"{url}/api/chat", request)
+
+
+@pytest.mark.parametrize(
+    ("template", "variables"),
+    [
+        (CHATML + OPENS.replace("CONDITION", "enable_thinking is false"), {"enable_thinking": False}),
+        (CHATML + OPENS.replace("CONDITION", "not enable_thinking"), {}),
+        ("{{ enable_thinking | string if enable_thinking is defined else 'unset' }}" + CHATML, {}),
+        ("{{ date_string if date_string is defined else 'long ago' }}" + CHATML, {}),
+        (
+            "{{ date_string }}{{ mood }}{{ more.sizes[0] }}{{ more.sizes[1] < 0 }}" + CHATML,
+            {
+                "date_string": "it's today",
+                "mood": SYSTEM,
+                "more": {"sizes": [3, -1e-9], "other": {"a": None}},
+            },
+        ),
+    ],
+    ids=["thinking off", "off unless set", "three states", "no date", "text and numbers"],
+)
+def test_the_printed_commands_give_the_trained_prompt(template, variables, config, tmp_path):
+    model, tokenizer = save_tiny(tmp_path / "model", chat_template=template), tiny_tokenizer(template)
+    keys = {"model.name_or_path": model, "data.system": SYSTEM, "model.chat_template_kwargs": variables}
+    run = train(config | keys | {"training.train_iters": 1}).output_dir
+    export, own = (
+        exported(run / "model", tmp_path / "it's my $model"),
+        [{"role": "system", "content": "Own."}],
+    )
+
+    def expected(chat, **asked):
+        chat = chat if chat[0]["role"] == "system" else [{"role": "system", "content": SYSTEM}, *chat]
+        return tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=False, **variables | asked
+        )
+
+    chats, asked = (CHAT[:1], CHAT, own + CHAT), {"enable_thinking": True, "mood": "glad"}
+    with llama_server(export) as url:
+        for chat in chats:
+            assert post(f"{url}/apply-template", {"messages": chat})["prompt"] == expected(chat)
+        request = {"messages": CHAT, "chat_template_kwargs": asked}
+        assert post(f"{url}/apply-template", request)["prompt"] == expected(CHAT, **asked)
+    with ollama(export) as url:
+        for chat in chats:
+            found = in_ollama(url, chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
+            assert found == expected(chat)
+
+
+def memorized(config, records, folder):
+    """Return the export of a tiny model that has learned its records by heart."""
+    keys = {"data.source": records, "training.epochs": 200, "optimizer.lr": 3e-3, "optimizer.eps": 1e-8}
+    return exported(train(config | keys).output_dir, folder / "gguf")
+
+
+def test_both_servers_print_the_special_tokens_of_an_answer(config, tmp_path):
+    model = save_tiny(tmp_path / "model", vocab_size=VOCABULARY + 2, hidden_size=64)
+    tokenizer, answer = tiny_tokenizer(), "<|label|>spam[END]"
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|label|>", "[END]"]})
+    tokenizer.save_pretrained(model)
+    export = memorized(
+        config | {"model.name_or_path": model}, [{"question": "Hi", "answer": answer}], tmp_path
+    )
+    with llama_server(export) as url:
+        reply = post(f"{url}/v1/chat/completions", {"messages": CHAT[:1], "temperature": 0})
+        assert reply["choices"][0]["message"]["content"] == answer
+    with ollama(export) as url:
+        assert in_ollama(url, CHAT[:1])["message"]["content"] == answer
+
+
+def test_llama_server_returns_the_parsed_call_of_a_model_that_learned_hermes_format(config, models, tmp_path):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [
+        {"type": "function", "function": {"name": "rain", "description": "Ask.", "parameters": parameters}}
+    ]
+    call = {"type": "function", "function": {"name": "rain", "arguments": {"city": "Oslo"}}}
+    record = {"messages": [*CHAT[:1], {"role": "assistant", "tool_calls": [call]}], "tools": tools}
+    config |= {"model.name_or_path": models(hidden_size=64, max_position_embeddings=1024)}
+    config |= {"data.tool_format": "hermes", "data.system": "Be brief.", "training.micro_batch_tokens": 1024}
+    export, request = memorized(config, [record], tmp_path), {"messages": CHAT[:1], "tools": tools}
+    trained = AutoTokenizer.from_pretrained(config["output_dir"] / "model").apply_chat_template(
+        CHAT[:1], tools=tools, add_generation_prompt=True, tokenize=False
+    )
+    with llama_server(export) as url:
+        assert post(f"{url}/apply-template", request)["prompt"] == trained and "Be brief." in trained
+        (choice,) = post(f"{url}/v1/chat/completions", request | {"temperature": 0})["choices"]
+    (found,) = (call["function"] for call in choice["message"]["tool_calls"])
+    assert (found["name"], json.loads(found["arguments"])) == ("rain", {"city": "Oslo"})
+    assert choice["finish_reason"] == "tool_calls"
+
+
 def orders(count):
     """The quickstart's orders, each for a name that it never saw."""
     rows = [
@@ -237,7 +348,7 @@ def test_servers_give_the_runs_own_answers(changed, tmp_path, capsys):
         assert sum(line["finish_reason"] == "stop" for line in lines) >= 0.95 * len(lines)
         return [line["answer"] for line in lines]
 
-    own, folder, tokenizer = (
+    own, export, tokenizer = (
         answers(),
         exported(run, tmp_path / "gguf"),
         AutoTokenizer.from_pretrained(run / "model"),
@@ -246,21 +357,20 @@ def test_servers_give_the_runs_own_answers(changed, tmp_path, capsys):
         [{"role": "system", "content": 'Write a "ticket".'}] * changed,
         [*orders(2)[0], orders(2)[1][0]],
     )
-    with llama_server(folder) as url:
+    with llama_server(export) as url:
         expected = tokenizer.apply_chat_template(system + turns, add_generation_prompt=True)["input_ids"]
-        assert served_tokens(url, system + turns) == expected
+        assert served_tokens(url, system + turns) == served_tokens(url, turns) == expected
         equal = sum(map(str.__eq__, answers("--endpoint", url), own))
-    with ollama(folder) as url:
+    with ollama(export) as url:
         for chat in (turns[:1], turns):  # The system prompt comes from the Modelfile.
-            request = {"model": "mine", "messages": chat, "stream": False, "options": {"temperature": 0}}
-            prompt = post(f"{url}/api/chat", request | {"_debug_render_only": True})["_debug_info"]
+            prompt = in_ollama(url, chat, _debug_render_only=True)["_debug_info"]
             expected = tokenizer.apply_chat_template(
                 system + chat, add_generation_prompt=True, tokenize=False
             )
             assert prompt["rendered_template"] == expected
-        reply = post(f"{url}/api/chat", request)
+        reply = in_ollama(url, turns)
         assert (reply["prompt_eval_count"], reply["done_reason"]) == (len(tokenizer.encode(expected)), "stop")
-        in_ollama = sum(map(str.__eq__, answers("--endpoint", url, "eval.max_records=20"), own))
+        also_equal = sum(map(str.__eq__, answers("--endpoint", url, "eval.max_records=20"), own))
     with capsys.disabled():
-        print(f"\nllama-server gave hp's answer {equal} times in 100, and Ollama {in_ollama} times in 20")
-    assert equal >= 95 and in_ollama >= 18
+        print(f"\nllama-server gave hp's answer {equal} times in 100, and Ollama {also_equal} times in 20")
+    assert equal >= 95 and also_equal >= 18

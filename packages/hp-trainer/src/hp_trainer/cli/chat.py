@@ -19,7 +19,7 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--data", metavar="SOURCE", help="answer each record's last turn")
     parser.add_argument("--to", type=Path, metavar="FILE", help="where those answers go, as JSON Lines")
-    parser.add_argument("--max-new-tokens", type=count, default=512, metavar="N", help="512 by default")
+    parser.add_argument("--max-new-tokens", type=count, metavar="N", help="sets generation.max_new_tokens")
 
 
 def run(app: App, options: argparse.Namespace) -> int:
@@ -28,6 +28,6 @@ def run(app: App, options: argparse.Namespace) -> int:
     from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)
-    limit = f"generation.max_new_tokens={options.max_new_tokens}"
-    chat(app, options.dir, *asked, [limit, *options.settings])
+    limit = [f"generation.max_new_tokens={options.max_new_tokens}"] if options.max_new_tokens else []
+    chat(app, options.dir, *asked, [*limit, *options.settings])
     return 0

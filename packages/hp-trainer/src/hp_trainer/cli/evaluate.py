@@ -7,7 +7,7 @@ from hp_trainer.cli.arguments import Parser, add_folder_arguments, add_json_flag
 from hp_trainer.errors import InputError
 
 USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
-EXAMPLE = "runs/a eval.metrics=exact_match generation.max_new_tokens=64"
+EXAMPLE = "runs/a --data test.csv eval.metrics=exact_match"
 
 
 def add_arguments(parser: Parser) -> None:

@@ -55,9 +55,7 @@ def read_data(
     # A resumed run's own prompts give its own split again, and stay in training if the data has changed.
     before = saved_prompts(start.path.parent.parent) if start else None
     if not (before or config.model.from_scratch):
-        before = trained_prompts(
-            run_of(config.model.name_or_path), extensions, config.model.trust_remote_code
-        )
+        before = trained_prompts(run_of(config.model.name_or_path), extensions, config)
     dataset = load_dataset(
         sources_of(config.data.source),
         preprocessor.tokenizer,

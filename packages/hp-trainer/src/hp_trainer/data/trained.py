@@ -7,9 +7,10 @@ from dataclasses import replace
 from datetime import date
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hp_data import DataError, Dataset, PromptSet, load_dataset
 from hp_models import ModelError
@@ -25,6 +26,14 @@ from hp_trainer.trainer.model.extensions import Extensions
 # It lies beside the exports and not in them, since they are published and a guessed prompt can be looked up.
 FILE = "trained_prompts.npy"
 OLD_RULES = 2  # the reader version with which every earlier run is read
+_ALL_WAYS: Final = ("answers", "pairs", "labels", "prompts")
+# An export's tokenizer has these edits in it already.
+_IN_THE_EXPORT: dict[str, Any] = {
+    "model.chat_template": None,
+    "model.new_tokens": [],
+    "model.eos_token": None,
+    "data.tool_format": "template",
+}
 
 
 def save_prompts(run: Path, prompts: PromptSet, mode: int) -> None:
@@ -51,20 +60,26 @@ def run_of(model: str) -> Path | None:
     for folder in (Path(os.path.normpath(given.absolute())), Path(os.path.realpath(given))):
         is_epoch = folder.parent.name == "exports" and folder.name.startswith("epoch_")
         run = folder.parent.parent if is_epoch else folder.parent
-        if (is_epoch or folder.name in ("model", "adapter")) and os.path.isfile(run / "run.json"):  # noqa: PTH113
+        if (is_epoch or folder.name in ("model", "adapter")) and (run / "run.json").is_file():
             return run
     return None
 
 
-def trained_prompts(run: Path | None, extensions: Extensions, trust_remote_code: bool) -> PromptSet | None:
-    """Return the prompts of a run and of those that it went on from, or None where they are unknown."""
-    tables, visited = [], set[Path]()
+def trained_prompts(
+    run: Path | None, extensions: Extensions, config: Config, *, own: bool = False
+) -> PromptSet | None:
+    """Return the prompts of a run and of those that it went on from, or None where they are unknown.
+
+    The other arguments are `old_dataset`'s, for runs that saved none.
+    """
+    tables: list[NDArray[Any]] = []
+    visited = set[Path]()
     while run and run not in visited:
-        visited.add(run)
         if saved := saved_prompts(run):
             return PromptSet(saved.table, *tables)
-        if not (dataset := old_dataset(run, extensions, trust_remote_code, fetch=False)):
+        if not (dataset := old_dataset(run, extensions, config, own=own and not visited)):
             break
+        visited.add(run)
         tables.append(dataset.trained_prompts.table)
         run = run_of(_saved_config(run, {}).model.name_or_path)
     return PromptSet(*tables) if tables else None
@@ -75,35 +90,29 @@ def identify_tokens(dataset: Dataset) -> dict[str, Any]:
     return {"records": len(dataset.records), "sha256": dataset.corpus.digest(dataset.records)[:16]}
 
 
-def old_dataset(run: Path, extensions: Extensions, trust_remote_code: bool, *, fetch: bool) -> Dataset | None:
+def old_dataset(run: Path, extensions: Extensions, config: Config, *, own: bool) -> Dataset | None:
     """Make the data set of a run that saved no prompts again, or return None if its data has changed.
 
-    Without `fetch`, only local sources are read. The base model is needed only if the export's tokenizer
-    gives other tokens.
+    `config` is the present command's. If it is the run's `own`, it says where the data is now. Otherwise
+    nothing is downloaded. The base model is needed only if the export's tokenizer gives other tokens.
     """
-    # The export's tokenizer has the run's edits in it.
-    exported = {
-        "name_or_path": str(run / "model"),
-        "chat_template": None,
-        "new_tokens": [],
-        "eos_token": None,
-    }
-    as_exported = {f"model.{key}": value for key, value in exported.items()} | {
-        "data.tool_format": "template"
-    }
+    given: dict[str, Any] = {"model.trust_remote_code": config.model.trust_remote_code}
+    if own:
+        given["data.source"] = config.data.model_dump()["source"]
+    exported = _IN_THE_EXPORT | {"model.name_or_path": str(run / "model")}
     states = sorted(run.glob("checkpoints/step_*/state.json"))
     # The run may be another app's, whose method cannot be read here.
-    for keys, learn_from in product((as_exported, {}), ("answers", "pairs", "labels", "prompts")):
+    for keys, learn_from in product((exported, {}), _ALL_WAYS):
         with suppress(InputError, DataError, ModelError, OSError):
-            config = _saved_config(run, keys | {"model.trust_remote_code": trust_remote_code})
-            sources = sources_of(config.data.source)
-            if not fetch and any("://" in source.address for source in sources):
+            saved = _saved_config(run, keys | given)
+            sources = sources_of(saved.data.source)
+            if not own and any("://" in source.address for source in sources):
                 return None
             record = Checkpoint.read(states[-1].parent).record if states else None
             written = date.fromtimestamp((run / "config.yaml").stat().st_mtime)
             today = date.fromisoformat(record.today) if record else written
-            preprocessor = open_preprocessor(config, today, extensions, OLD_RULES)
-            settings = replace(preprocessor.settings, learn_from=learn_from)  # type: ignore[arg-type]
+            preprocessor = open_preprocessor(saved, today, extensions, OLD_RULES)
+            settings = replace(preprocessor.settings, learn_from=learn_from)
             dataset = load_dataset(sources, preprocessor.tokenizer, settings)
             listed = [line["record"] for line in held_out_list.read(run)] if settings.eval_fraction else []
             same_tokens = not record or identify_tokens(dataset) in record.identity.values()
@@ -113,8 +122,10 @@ def old_dataset(run: Path, extensions: Extensions, trust_remote_code: bool, *, f
 
 
 def _saved_config(run: Path, keys: dict[str, Any]) -> Config:
+    """Return the part of a run's config that decides its data set."""
     saved = read_saved(run / "config.yaml", Config)
-    content = {section: saved.get(section) for section in ("version", "model", "data")}
-    return validate(
-        content, (keys | {"training.seed": (saved.get("training") or {}).get("seed", 42)}).items()
-    )
+    content = {section: saved[section] for section in ("version", "model", "data") if section in saved}
+    content["training"] = {
+        key: value for key, value in (saved.get("training") or {}).items() if key == "seed"
+    }
+    return validate(content, keys.items())

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hp_sampling import Completion, Scorer, ScoringError, mean_with_interval
-from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned, write_atomically, write_versioned
-from hp_trainer.errors import InputError, TrainingError
-from hp_trainer.evaluation.questions import Question, columns_of
+from hp_sampling import Completion, Reply, Scorer, macro_f1, mean_with_interval
+from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned, write_atomically
+from hp_trainer.errors import TrainingError
+from hp_trainer.evaluation.questions import Question
 
 Line = dict[str, Any]  # one record's line in a file of answers
 Summary = dict[str, dict[str, float | None]]  # each metric's `value`, `low` and `high`, and the base's
@@ -17,40 +17,29 @@ Summary = dict[str, dict[str, float | None]]  # each metric's `value`, `low` and
 _EXAMPLES, _LONGEST_EXAMPLE = 12, 2000
 
 
-def as_line(question: Question, completion: Completion) -> Line:
+def as_line(question: Question, completion: Completion, reply: Reply) -> Line:
+    optional = {
+        "reasoning": reply.reasoning,
+        "raw_answer": completion.text if completion.text != reply.text else "",
+    }
     return {
         "format_version": FORMAT_VERSION,
         "prompt": question.text,
         "reference": question.reference,
-        "answer": completion.text,
+        "answer": reply.text,
         "scores": {},
         "finish_reason": completion.finish_reason,
-        "record": str(question.record.origin),
+        **{key: text for key, text in optional.items() if text},
+        "record": question.place,
         "messages": question.messages,
     }
 
 
-def score_into(
-    file: Path, scorer: Scorer, questions: Sequence[Question], completions: Sequence[Completion]
-) -> list[Line]:
-    """Score the answers and write them to `file`. They are written first, so that a failure loses none."""
-    write_lines(file, lines := list(map(as_line, questions, completions)))
-    columns = columns_of(questions, [c.text for c in completions], [c.token_ids for c in completions])
-    try:
-        scores = scorer(columns, [line["record"] for line in lines])
-    except ScoringError as error:
-        raise InputError(f"{error}\nThe answers are kept in {file}.") from error
-    for index, line in enumerate(lines):
-        line["scores"] = {name: values[index] for name, values in scores.items()}
-    write_lines(file, lines)
-    return lines
-
-
-def write_lines(file: Path, lines: Sequence[Line]) -> None:
+def write_lines(file: Path, lines: Sequence[Line], mode: int) -> None:
     text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, text.encode(errors="backslashreplace"))
+        write_atomically(file, text.encode(errors="backslashreplace"), mode)
     except OSError as error:
         raise TrainingError(
             f"{file} cannot be written ({error.strerror}).\nMake room, and try again."
@@ -58,7 +47,7 @@ def write_lines(file: Path, lines: Sequence[Line]) -> None:
 
 
 def read_lines(file: Path) -> list[Line]:
-    """Return the lines of a file that `score_into` wrote, or none if it is gone or damaged."""
+    """Return the lines of a file of scored answers, or none if it is gone or damaged."""
     with suppress(OSError, ValueError):
         return [json.loads(line) for line in file.read_bytes().splitlines()]
     return []
@@ -70,13 +59,39 @@ def scores_of(lines: Sequence[Line], name: str) -> list[float]:
 
 
 def summarize(lines: Sequence[Line], base: Sequence[Line] = ()) -> Summary:
-    summary: Summary = {name: {} for name in lines[0]["scores"]}
-    for name, found in summary.items():
-        for keys, some in ((("value", "low", "high"), lines), (("base", "base_low", "base_high"), base)):
-            if some:
-                scores = scores_of(some, name)
-                found.update(zip(keys, mean_with_interval(scores) if scores else [None] * 3, strict=True))
+    """Return each function's mean with its interval. Beside `accuracy` stands the labels' macro F1."""
+    summary: Summary = {}
+    for function in lines[0]["scores"]:
+        for name in [function, "macro_f1"] if function == "accuracy" else [function]:
+            found = summary.setdefault(name, {})
+            for keys, some in ((("value", "low", "high"), lines), (("base", "base_low", "base_high"), base)):
+                found.update(zip(keys, _estimate(some, function, name), strict=True) if some else ())
+            found["records"] = len(scores_of(lines, function))
     return summary
+
+
+def _estimate(lines: Sequence[Line], function: str, name: str) -> Sequence[float | None]:
+    if not (scored := [line for line in lines if line["scores"].get(function) is not None]):
+        return [None] * 3
+    if name == function:
+        return mean_with_interval(scores_of(scored, name))
+    return macro_f1([line["answer"] for line in scored], [line["reference"] or "" for line in scored])
+
+
+def changes(lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]) -> dict[str, int | None]:
+    """Return how many answers training fixed and broke, by the first metric, if that is right or wrong."""
+    name = next((name for name in lines[0]["scores"] if scores_of(lines, name)), "")
+    pairs = [
+        (old["scores"].get(name), new["scores"].get(name)) for old, new in zip(base, lines, strict=False)
+    ]
+    if (
+        not (base and name)
+        or name == "chrf"
+        or not {score for pair in pairs for score in pair} <= {0, 1, None}
+    ):
+        return {"fixed": None, "broken": None}
+    wrong, right = (0, 1)[:: signs[name]]
+    return {"fixed": pairs.count((wrong, right)), "broken": pairs.count((right, wrong))}
 
 
 def worst_first(lines: Sequence[Line], signs: Mapping[str, int]) -> list[int]:
@@ -84,7 +99,7 @@ def worst_first(lines: Sequence[Line], signs: Mapping[str, int]) -> list[int]:
 
     def goodness(index: int) -> list[float]:
         scores = lines[index]["scores"]
-        return [float("inf") if scores[name] is None else signs[name] * scores[name] for name in scores]
+        return [signs[name] * score for name, score in scores.items() if score is not None] or [float("inf")]
 
     return sorted(range(len(lines)), key=goodness)
 
@@ -98,27 +113,46 @@ def read_summary(file: Path) -> dict[str, Any]:
     return read_versioned(file) if file.is_file() else {}
 
 
-def write_summary(
-    file: Path, step: int | None, lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]
-) -> Summary:
-    """Write what the report shows: the scores, and some answers from the worst to the best."""
-    order, summary = worst_first(lines, signs), summarize(lines, base)
+def outcome(
+    lines: Sequence[Line],
+    base: Sequence[Line],
+    signs: Mapping[str, int],
+    held_out: bool | None,
+    trained_on: int,
+) -> dict[str, Any]:
+    """Return the scores, and what they were measured on."""
+    return {
+        "records": len(lines),
+        "scores": summarize(lines, base),
+        "held_out": held_out,
+        "trained_on": trained_on,
+        **changes(lines, base, signs),
+        "cut_off": sum(line["finish_reason"] == "length" for line in lines),
+    }
+
+
+def for_report(
+    step: int | None, lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]
+) -> dict[str, Any]:
+    """Return what the report shows beside the `outcome`: some answers, from the worst to the best."""
+    order = worst_first(lines, signs)
     last, count = len(order) - 1, min(_EXAMPLES, len(order))
     examples = [
-        {
-            key: lines[at][key] and lines[at][key][:_LONGEST_EXAMPLE]
-            for key in ("prompt", "reference", "answer")
-        }
-        | {"base": base[at]["answer"][:_LONGEST_EXAMPLE] if base else None, "scores": lines[at]["scores"]}
+        {key: lines[at][key] and lines[at][key][:_LONGEST_EXAMPLE] for key in ("prompt", "reference")}
+        | {"answer": shown(lines[at], _LONGEST_EXAMPLE), "scores": lines[at]["scores"]}
+        | {"base": shown(base[at], _LONGEST_EXAMPLE) if base else None}
         for at in (order[number * last // max(count - 1, 1)] for number in range(count))
     ]
-    content = {
-        "records": len(lines),
+    return {
         "step": step,
-        "scores": summary,
-        "lower_is_better": [name for name in summary if signs[name] < 0],
-        "cut_off": sum(line["finish_reason"] == "length" for line in lines),
+        "lower_is_better": [name for name in signs if signs[name] < 0],
         "examples": examples,
     }
-    write_versioned(file, content)
-    return summary
+
+
+def shown(line: Line, width: int) -> str:
+    """Return the start of an answer for people to read, with a mark if it is not whole."""
+    mark = {"length": " [cut off]", "refused": " [refused]"}.get(line["finish_reason"], "")
+    if line.get("reasoning") and not line["answer"]:
+        return f"[only reasoning]{mark}"
+    return f"{line['answer'][:width]}{'...' if len(line['answer']) > width else ''}{mark}"

@@ -1,28 +1,34 @@
 """Printing scores and answers."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from hp_trainer.evaluation.answers import Line, Summary, worst_first
+from hp_trainer.evaluation.answers import Line, Summary, shown, worst_first
 from hp_trainer.runtime.console import note, say
 
 _WORST, _WIDTH = 3, 200
 
 
 def print_scores(summary: Summary, heading: str) -> None:
-    """Print each metric with its 95% interval, after the base model's if there is one."""
+    say(score_table(summary, heading))
+
+
+def score_table(summary: Summary, heading: str) -> str:
+    """Return each metric with its 95% interval, after the base model's if there is one."""
 
     def cell(value: float | None, low: float | None, high: float | None) -> str:
         return "no record has one" if value is None else f"{value:.3f} ({low:.2f} to {high:.2f})"
 
     with_base = any("base" in found for found in summary.values())
-    rows = [["", "before", "after"]] if with_base else []
+    counts = {name: found.get("records") for name, found in summary.items()}
+    rows = [["", "before", "after", ""]] if with_base else []
     for name, found in summary.items():
         before = [cell(found["base"], found["base_low"], found["base_high"])] if with_base else []
-        rows.append([name, *before, cell(found["value"], found["low"], found["high"])])
+        count = f"on {counts[name]:,}" if counts[name] and len(set(counts.values())) > 1 else ""
+        rows.append([name, *before, cell(found["value"], found["low"], found["high"]), count])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    say(f"{heading}, with 95% intervals:")
-    for row in rows:
-        say("  " + "   ".join(map(str.ljust, row, widths)).rstrip())
+    table = ("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([f"{heading}, with 95% intervals:", *table])
 
 
 def print_worst(lines: Sequence[Line], signs: Mapping[str, int]) -> None:
@@ -36,14 +42,26 @@ def print_worst(lines: Sequence[Line], signs: Mapping[str, int]) -> None:
             f"{name} {score:.3g}" for name, score in line["scores"].items() if score is not None
         )
         say(f"  {line['record']}: {scores}")
-        for key in (key for key in ("prompt", "reference", "answer") if line[key] is not None):
+        for key in (key for key in ("prompt", "reference") if line[key] is not None):
             text = " ".join(line[key].split())
-            say(f"    {key:<10} {text[:_WIDTH]}{'...' * (len(text) > _WIDTH)}")
+            say(f"    {key:<10} {text[:_WIDTH]}{'...' if len(text) > _WIDTH else ''}")
+        say(f"    {'answer':<10} {' '.join(shown(line, _WIDTH).split())}")
 
 
-def note_cut_answers(lines: Sequence[Line], max_new_tokens: int) -> None:
-    if cut := sum(line["finish_reason"] == "length" for line in lines):
-        note(
-            f"{cut} of {len(lines)} answers were cut off at generation.max_new_tokens={max_new_tokens}. "
-            "Raise that if the references are so long; if not, the model has not learned to stop"
+def note_missing_answers(who: str, lines: Sequence[Line], limit: int, *, chosen: bool) -> None:
+    """Count the answers that are cut off, refused or empty. `chosen` says that hp chose the token limit."""
+    reasons, total = Counter(line["finish_reason"] for line in lines), len(lines)
+    if reasons["length"]:
+        cause = (
+            "That is over twice the longest reference, so it has not learned to stop, or it reasons at length"
+            if chosen
+            else "Raise that if right answers are so long; if not, it has not learned to stop"
         )
+        note(
+            f"{reasons['length']} of {total} answers of {who} were cut off at "
+            f"generation.max_new_tokens={limit}. {cause}"
+        )
+    if reasons["refused"]:
+        note(f"{who} refused {reasons['refused']} of {total} questions, which count as wrong")
+    if empty := sum(line["finish_reason"] == "stop" and not line["answer"].strip() for line in lines):
+        note(f"{empty} of {total} answers of {who} are empty, or hold only reasoning")

@@ -1,34 +1,58 @@
 """Records as questions: their prompts, their references, and what scoring functions get to see of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from hp_data import Message, Record, as_parts
-from hp_sampling import Prompt, Scorer, find_tool_calls, suitable_metrics
+from hp_sampling import Call, Completion, Prompt, Reply, Scorer
 from hp_trainer.errors import InputError
 from hp_trainer.trainer.sampling.prompts import Prompter
 
-_OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "references")
+_OWN_ARGUMENTS = ("prompts", "completions", "raw_completions", "completion_ids", "references", "tool_schemas")
+TOOL_METRICS = frozenset({"tool_call_match", "tool_name_match", "tool_arguments_match", "tool_call_valid"})
 
 
 @dataclass(frozen=True)
 class Question:
-    """A record that is to be answered. `reference` is its own last answer, if it has one."""
+    """A record that is to be answered.
+
+    Attributes:
+        written: The record's own last answer, if it has one, with its calls as the template writes them.
+        turn: Where the record is the start of a longer conversation, the number of its last turn.
+        served: Whether a server answers, which may have parsed its reply already.
+    """
 
     record: Record
     prompt: Prompt
-    reference: str | None
+    written: str | None
+    prompter: Prompter
+    turn: int = 0
+    served: bool = False
+
+    @classmethod
+    def of(cls, record: Record, prompter: Prompter, *, encode: bool = True, turn: int = 0) -> "Question":
+        """Return a record's question. Without `encode` it can be scored, but not asked."""
+        prompt = prompter.encode(record, str(record.origin)) if encode else Prompt(record.prompt_ids)
+        return cls(record, prompt, prompter.reference(record), prompter, turn)
+
+    @property
+    def place(self) -> str:
+        return f"{self.record.origin}, turn {self.turn}" if self.turn else str(self.record.origin)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return as_messages(self.record.prompt)
+        """The turns that the answer follows, with the start of it if the record gives that."""
+        prefill = [Message("assistant", self.record.prefill)] if self.record.prefill else []
+        return as_messages([*self.record.prompt, *prefill])
 
     @property
     def text(self) -> str:
         """The last turn that is answered, or the token ids."""
-        return str(self.messages[-1]["content"] if self.messages else list(self.prompt.token_ids))
+        last = as_messages(self.record.prompt[-1:])
+        return str(last[0]["content"] if last else list(self.prompt.token_ids))
 
     @property
     def is_conversation(self) -> bool:
@@ -36,8 +60,51 @@ class Question:
         record = self.record
         if record.shape in ("messages", "ShareGPT") or sum(m.role != "system" for m in record.prompt) > 1:
             return True
+        if isinstance(mapped := self.prompter.settings.columns.get("user"), Mapping) and "role" in mapped:
+            return True
         lists = (value for value in record.columns.values() if isinstance(value, list))
         return any(isinstance(item, dict) and "role" in item for items in lists for item in items)
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        """The calls in the record's own answer."""
+        own = self.record.answer.tool_calls if self.record.answer else ()
+        return tuple(Call(call.name, call.arguments) for call in own)
+
+    @property
+    def has_unreadable_calls(self) -> bool:
+        """Whether the record has calls, and the template writes them in a form that is not understood."""
+        return bool(self.calls) and not (self.served or self.prompter.reader(self.record).reads_calls)
+
+    @cached_property
+    def reference(self) -> str | None:
+        """The record's own answer, as `read` would give it for a model that is right."""
+        reader, answer = self.prompter.reader(self.record), self.record.answer
+        if answer and self.calls and not self.has_unreadable_calls:
+            return Reply(reader.reference(answer.content), calls=self.calls).text
+        return self.written and reader.reference(self.written)
+
+    def read(self, completion: Completion) -> Reply:
+        """Return the reasoning, the answer and the calls in a completion, without the template's markup."""
+        record, reader = self.record, self.prompter.reader(self.record)
+        prompt, cut = (
+            str(self.prompter.tokenizer.decode(completion.prompt_ids)),
+            completion.finish_reason == "length",
+        )
+        if self.served:
+            return reader.read_served(completion.text, prompt, cut=cut)
+        start = record.prefill.strip()
+        before, prefill, space = prompt.rpartition(start) if start and start in prompt else (prompt, "", "")
+        text = prefill + space + completion.text
+        reply = reader.read(text, before, record.tools, self.calls, cut=cut)
+        # A template may write a value in a way that cannot be read back, such as with escapes of its own.
+        is_own = self.calls and not self.has_unreadable_calls and text.strip() == (self.written or "").strip()
+        if is_own and reply.calls != self.calls:
+            return replace(reply, calls=self.calls, broken_call="")
+        # As in TRL, a prefill is no part of the answer, unless the reference begins with it too.
+        if prefill and not (self.reference or "").lstrip().startswith(prefill):
+            return replace(reply, content=reply.content.removeprefix(prefill + space))
+        return reply
 
 
 def as_messages(turns: Sequence[Message]) -> list[dict[str, Any]]:
@@ -49,34 +116,14 @@ def as_messages(turns: Sequence[Message]) -> list[dict[str, Any]]:
     return [turn.for_template() | {"content": tagged(turn.content)} for turn in turns]
 
 
-def as_questions(records: Iterable[Record], prompter: Prompter) -> list[Question]:
-    """Return the records' questions. An answer that is labelled bad is no reference, and is left out."""
-    return [
-        Question(record, prompter.encode(record, str(record.origin)), prompter.reference(record))
-        for record in records
-        if record.label is not False
-    ]
-
-
-def choose_metrics(questions: Sequence[Question]) -> tuple[str, list[str]]:
-    """Return the references' kind, in words, and the built-in functions that suit it."""
-    references = [question.reference for question in questions if question.reference is not None]
-    if not references:
-        raise InputError(
-            f"{questions[0].record.origin} and the other records end without an answer to compare with.\n"
-            "Add their answers, or set eval.metrics to functions that need none."
-        )
-    if _unreadable_call(questions):
-        return "tool calls in a form of the template's own", ["exact_match", "chrf"]
-    return suitable_metrics(references)
-
-
-def check_scorer(scorer: Scorer, questions: Sequence[Question]) -> None:
+def check_scorer(scorer: Scorer, questions: Sequence[Question], names: Sequence[str] = ()) -> None:
     """Refuse functions that cannot score these questions, before any answer is generated."""
-    scorer.check_arguments(list(columns_of(questions, [], [])))
-    if "tool_call_match" in scorer.functions and (question := _unreadable_call(questions)):
+    scorer.check_arguments(list(dict.fromkeys([*names, *column_names(questions), *_OWN_ARGUMENTS])))
+    if (metrics := TOOL_METRICS & scorer.functions.keys()) and (
+        question := next((one for one in questions if one.has_unreadable_calls), None)
+    ):
         raise InputError(
-            f"{question.record.origin}: tool_call_match cannot read this chat template's calls.\n"
+            f"{question.place}: {min(metrics)} cannot read this chat template's calls.\n"
             "Use exact_match, or a scoring function of your own."
         )
 
@@ -86,31 +133,26 @@ def has_turns(questions: Iterable[Question]) -> bool:
     return any(question.is_conversation for question in questions)
 
 
+def column_names(questions: Iterable[Question]) -> list[str]:
+    return list(dict.fromkeys(str(name) for question in questions for name in question.record.columns))
+
+
 def columns_of(
     questions: Sequence[Question],
-    texts: Sequence[str],
-    token_ids: Sequence[Sequence[int]],
-    turns: bool = False,
+    replies: Sequence[tuple[Completion, Reply]],
+    turns: bool,
+    names: Sequence[str],
 ) -> dict[str, list[Any]]:
-    """Return the scoring functions' arguments. A column that a record lacks is None there."""
-    names = dict.fromkeys(name for question in questions for name in question.record.columns)
+    """Return the scoring functions' arguments, with the columns in `names`. A record may lack some."""
+    rows = [{str(name): value for name, value in one.record.columns.items()} for one in questions]
     # A function may change what it is given, and a record may come again.
-    columns = {str(name): [deepcopy(one.record.columns.get(name)) for one in questions] for name in names}
-    turns = turns or has_turns(questions)
+    columns = {name: [deepcopy(row.get(name)) for row in rows] for name in names}
     own: tuple[list[Any], ...] = (
         [question.messages if turns else question.text for question in questions],
-        [[{"role": "assistant", "content": text}] if turns else text for text in texts],
-        [list(ids) for ids in token_ids],
+        [[deepcopy(reply.turn)] if turns else reply.text for _, reply in replies],
+        [completion.text for completion, _ in replies],
+        [list(completion.token_ids) for completion, _ in replies],
         [question.reference for question in questions],
+        [deepcopy(question.record.tools) or None for question in questions],
     )
     return columns | dict(zip(_OWN_ARGUMENTS, own, strict=True))
-
-
-def _unreadable_call(questions: Sequence[Question]) -> Question | None:
-    for question in questions:
-        calls = question.record.answer.tool_calls if question.record.answer else ()
-        if calls and [name for name, _ in find_tool_calls(question.reference or "")] != [
-            c.name for c in calls
-        ]:
-            return question
-    return None

@@ -1,25 +1,28 @@
 """`chat`: answers to a prompt, in a conversation, or to a file's records."""
 
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from tqdm import tqdm
-
-from hp_data import DataConfig, Message, Record, read_records
-from hp_mesh import choose_device
-from hp_sampling import Completion, Prompt
+from hp_data import DataConfig, Message, Record, ToolCall, read_records
+from hp_sampling import Completion
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
+from hp_trainer.data.privacy import PRIVATE, mode_for
 from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_line
-from hp_trainer.evaluation.questions import as_messages
-from hp_trainer.inference.generator import Generator, complete
-from hp_trainer.inference.target import Target
+from hp_trainer.evaluation.questions import Question, as_messages
+from hp_trainer.evaluation.token_limit import token_limit
+from hp_trainer.inference.generator import Generator, complete, open_target
+from hp_trainer.inference.progress import Progress
 from hp_trainer.runtime.console import counted, note, say
 
-_KEYS = {"prompt", "reference", "answer", "messages"}  # of each line of answers
+# Each line of answers has the first keys, and may have the others.
+_KEYS = {"prompt", "reference", "answer", "messages"}
+_OPTIONAL_KEYS = {"finish_reason", "reasoning", "reference_tool_calls"}
 
 
 def chat(
@@ -32,13 +35,13 @@ def chat(
     settings: list[str],
 ) -> None:
     """Answer a prompt, a file's records, or a conversation on the terminal."""
-    target = Target.open(name, settings, app.schema)
+    target = open_target(name, settings, app.schema, data)
     if to and not _may_replace(to):
         raise InputError(
             f"--to {to} exists, and is no file of answers as `chat` writes them.\nName another file."
         )
     with as_input_errors():
-        generator = Generator(target.model, target.config, choose_device(), app.media)
+        generator = Generator(target, app.media)
         if data and to:
             records = _questions(data, to, generator.prompter.settings)
             _answer_all(generator, records, target.config, to)
@@ -62,7 +65,9 @@ def _converse(generator: Generator, images: Sequence[str]) -> None:
             history = []
             continue
         history += [Message("user", line)] if history else generator.opening(line, images)
-        history.append(Message("assistant", generator.answer(history, stream=True)))
+        reply = generator.answer(history, stream=True)
+        calls = tuple(ToolCall(*call) for call in reply.calls)
+        history.append(Message("assistant", reply.content, reply.reasoning, calls))
 
 
 def _may_replace(to: Path) -> bool:
@@ -73,7 +78,7 @@ def _may_replace(to: Path) -> bool:
         with to.open("rb") as file:
             # A kill may have cut the last line short.
             return all(
-                set(json.loads(line)) - {"reference_tool_calls"} == _KEYS
+                set(json.loads(line)) - _OPTIONAL_KEYS == _KEYS
                 if line.endswith(b"\n") or not number
                 else line.startswith(b'{"prompt": ')
                 for number, line in enumerate(file)
@@ -90,51 +95,88 @@ def _questions(data: str, to: Path, settings: DataConfig) -> list[Record]:
     for record in records:
         if not record.prompt:
             raise InputError(
-                f"{record.origin}: the record has no turn to answer.\nGive conversations, not plain text."
+                f"{record.origin}: the record has no turn to answer.\n"
+                "Give conversations. If a column holds questions, name it in data.columns.user."
             )
     return records
 
 
 def _answer_all(generator: Generator, records: list[Record], config: Config, to: Path) -> None:
+    questions = {
+        at: question for at, record in enumerate(records) if (question := _question(generator, record))
+    }
+    limit, cut = token_limit([*questions.values()], config, open_ended=True), 0
     sampler = generator.sampler  # A model that does not load must not cost the earlier answers.
+    file = _open(to, mode_for({record.origin.file for record in records}, to))
     try:
-        to.parent.mkdir(parents=True, exist_ok=True)
-        if to.is_file() and to.stat().st_nlink > 1:  # Its other names keep the earlier answers.
-            to.unlink()
-        file = to.open("w", encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(f"{to} cannot be written ({error.strerror}).\nGive another --to.") from None
-    try:
-        with file, tqdm(total=len(records), unit=" records", disable=None) as bar:
+        with file, Progress("the model", len(questions)) as progress:
+            callbacks = {"on_token": progress.add_token, "on_completion": progress.add_answer}
             # A kill loses at most so many answers.
-            for at in range(0, len(records), size := 4 * config.generation.batch_size):
-                some = records[at : at + size]
-                prompts = {
-                    i: prompt for i, record in enumerate(some) if (prompt := _prompt(generator, record))
-                }
-                found = complete(sampler, [*prompts.values()], config, on_completion=lambda *_: bar.update())
-                answers = dict(zip(prompts, found, strict=True))
-                for index, record in enumerate(some):
-                    line = json.dumps(_line(record, answers.get(index)), ensure_ascii=False, default=str)
+            for start in range(0, len(records), size := 4 * config.generation.batch_size):
+                some = range(start, min(start + size, len(records)))
+                prompts = {at: questions[at].prompt for at in some if at in questions}
+                found = complete(sampler, [*prompts.values()], config, limit, **callbacks)
+                cut += sum(completion.finish_reason == "length" for completion in found)
+                answers = {at: _answer(questions[at], one) for at, one in zip(prompts, found, strict=True)}
+                for at in some:
+                    line = json.dumps(
+                        _line(records[at], answers.get(at, {})), ensure_ascii=False, default=str
+                    )
                     print(line, file=file, flush=True)
     except OSError as error:
         raise TrainingError(
             f"{to} cannot be written ({error.strerror}).\nMake room, or give another --to."
         ) from None
-    say(f"Wrote {counted(len(records), 'answer')} to {to}.")
+    if cut:
+        note(f"{cut} of {len(questions)} answers were cut off at {limit} tokens; raise --max-new-tokens")
+    say(f"Wrote {counted(len(questions), 'answer')} to {to}.")
 
 
-def _prompt(generator: Generator, record: Record) -> Prompt | None:
+def _open(to: Path, mode: int) -> TextIO:
     try:
-        return generator.prompter.encode(record, f"{record.origin} has no answer")
+        to.parent.mkdir(parents=True, exist_ok=True)
+        if to.is_file() and to.stat().st_nlink > 1:  # Its other names keep the earlier answers.
+            to.unlink()
+        if mode == PRIVATE and to.is_file():
+            to.chmod(to.stat().st_mode & mode)
+        return open(to, "w", encoding="utf-8", errors="backslashreplace", opener=partial(os.open, mode=mode))
+    except OSError as error:
+        raise InputError(f"{to} cannot be written ({error.strerror}).\nGive another --to.") from None
+
+
+def _question(generator: Generator, record: Record) -> Question | None:
+    """Return None for a record that cannot be answered, which must not cost the others their answers."""
+    place = f"{record.origin} has no answer"
+    try:
+        question = Question(
+            record,
+            generator.prompter.encode(record, place),
+            record.answer and record.answer.content,
+            generator.prompter,
+        )
+        generator.require_fit(question, place)
     except InputError as error:
         note(first_line(error))
         return None
+    return question
 
 
-def _line(record: Record, completion: Completion | None) -> dict[str, Any]:
+def _answer(question: Question, completion: Completion) -> dict[str, str]:
+    reply = question.read(completion)
+    reasoning = {"reasoning": reply.reasoning} if reply.reasoning else {}
+    return {"answer": reply.text, "finish_reason": completion.finish_reason} | reasoning
+
+
+def _line(record: Record, answer: Mapping[str, str]) -> dict[str, Any]:
     messages, reference = as_messages(record.prompt), record.answer.for_template() if record.answer else {}
-    line = {"prompt": messages[-1]["content"], "reference": reference.get("content")}
-    line["answer"] = completion.text if completion else None
+    line = {
+        "prompt": messages[-1]["content"],
+        "reference": reference.get("content"),
+        "answer": None,
+        **answer,
+    }
     line |= {"reference_tool_calls": reference["tool_calls"]} if "tool_calls" in reference else {}
-    return line | {"messages": messages}
+    return line | {
+        "messages": messages
+        + ([Message("assistant", record.prefill).for_template()] if record.prefill else [])
+    }

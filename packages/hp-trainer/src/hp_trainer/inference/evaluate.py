@@ -3,28 +3,31 @@
 import gc
 import itertools
 import json
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tqdm import tqdm
-
-from hp_mesh import Device, cache_root, choose_device
+from hp_mesh import private_cache
 from hp_models import ModelError
 from hp_monitor import write_report
 from hp_sampling import BUILT_IN, Completion, Sampler, Scorer
 from hp_trainer.app import App
-from hp_trainer.config.reading import parse_override
+from hp_trainer.checkpoint.durable import write_versioned
+from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_line
+from hp_trainer.data.privacy import PRIVATE, mode_for
+from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_line, printable
 from hp_trainer.evaluation import answers
 from hp_trainer.evaluation.answers import Line
-from hp_trainer.evaluation.console import note_cut_answers, print_scores, print_worst
-from hp_trainer.evaluation.questions import Question, as_questions, check_scorer, choose_metrics
+from hp_trainer.evaluation.console import note_missing_answers, print_scores, print_worst, score_table
+from hp_trainer.evaluation.evaluation_set import EvaluationSet, questions_of
+from hp_trainer.evaluation.token_limit import is_chosen
 from hp_trainer.inference.endpoint import Endpoint
-from hp_trainer.inference.generator import Generator, complete
-from hp_trainer.inference.held_out import records_to_score
+from hp_trainer.inference.generator import Generator, complete, open_target
+from hp_trainer.inference.held_out import Selection, records_to_score
+from hp_trainer.inference.progress import Progress
 from hp_trainer.inference.run_model import RunModel
 from hp_trainer.inference.target import Target
 from hp_trainer.run.folder.files import RunFolder
@@ -32,6 +35,8 @@ from hp_trainer.run.folder.ownership import is_foreign
 from hp_trainer.runtime.console import counted, note, say
 
 OnCompletion = Callable[[int, Completion], object]
+# It answers the questions at some indices within a token limit, and hands on each answer as it comes.
+Answerer = Callable[[list[int], int, OnCompletion, Progress], object]
 
 
 @dataclass(frozen=True)
@@ -50,137 +55,211 @@ class Request:
 def evaluate(app: App, request: Request) -> None:
     """Generate and score the answers, write them to a new file, and print the scores."""
     with as_input_errors():
-        target = Target.open(request.name, request.settings, app.schema)
-        config, names = target.config, _trusted_metrics(target.config, request.settings)
-        # A run may have been trained on a device that this machine lacks.
-        asked = any(setting.startswith("training.device=") for setting in request.settings)
-        scorer, device = Scorer(names), choose_device(config.training.device if asked else "auto")
-        generator = Generator(target.model, config, device, app.media)
-        records = records_to_score(target, request.data, generator.prompter.settings, app)
-        if not (questions := as_questions(records, generator.prompter)):
-            raise InputError("there is no record to score.\nGive some with --data.")
-        if not names:
-            kind, names = choose_metrics(questions)
-            note(
-                f"the references are {kind}, so the metrics are {', '.join(names)}; eval.metrics sets others"
-            )
-            scorer = Scorer(names)
-        check_scorer(scorer, questions)
+        target = open_target(request.name, request.settings, app.schema, request.data)
+        config = target.config
+        scorer, generator = (
+            Scorer(_trusted_metrics(target), config.training.timeout_seconds),
+            Generator(target, app.media),
+        )
+        selection = records_to_score(target, request.data, generator.prompter.settings, app)
+        questions = _evaluation_set(target, selection, generator, scorer, served=bool(request.endpoint))
         server = request.endpoint and Endpoint(
             request.endpoint, request.endpoint_model, config, generator.preprocessor
         )
-        original = _original(target, generator, device) if request.with_base else None
-        exam = _Exam(questions, scorer, config, _new_file(target))
+        original = _original(target, generator) if request.with_base else None
+        evaluation = _Evaluation(questions, config, *_new_file(target, selection))
         if server:
-            lines = exam.take("the server", exam.file, partial(server.complete, questions))
+            lines = evaluation.of_server(server)
         elif original and original.lean_checkpoint:
             with original.sampler(original.lean_checkpoint) as sampler:
-                lines = exam.take_with("the model", exam.file, sampler)
+                lines = evaluation.of_model("the model", evaluation.file, sampler)
         else:
-            lines = exam.take_with("the model", exam.file, generator.sampler)
+            lines = evaluation.of_model("the model", evaluation.file, generator.sampler)
         base: list[Line] = []
         if original:
+            table = score_table(answers.summarize(lines), _heading(selection, lines))
+            print(
+                printable(table), file=sys.stderr if request.as_json else sys.stdout, end="\n\n", flush=True
+            )
             generator = sampler = None  # type: ignore[assignment]
             gc.collect()  # One model is on the device at a time.
             with original.sampler() as sampler:
-                base = exam.take_with("the base model", exam.file.with_suffix(".base.jsonl"), sampler)
-    _tell(request, target.run, exam, lines, base)
+                base = evaluation.of_model(
+                    "the base model", evaluation.file.with_suffix(".base.jsonl"), sampler
+                )
+    _tell(request, target.run, evaluation, selection, lines, base)
+
+
+def _evaluation_set(
+    target: Target, selection: Selection, generator: Generator, scorer: Scorer, *, served: bool
+) -> EvaluationSet:
+    was_trained = selection.was_trained if selection.held_out else lambda _: False
+    questions = questions_of(selection.records, generator.prompter, scorer, was_trained)
+    if served:
+        questions = [replace(question, served=True) for question in questions]
+    elif target.config.data.too_long in ("cut", "drop"):
+        if count := sum(not generator.fits(question) for question in questions):
+            note(f"the scores leave out {counted(count, 'prompt')} longer than the model's context")
+        questions = list(filter(generator.fits, questions))
+    else:
+        for question in questions:
+            generator.require_fit(question, question.place)
+    if not questions:
+        raise InputError("there is no record to score.\nGive some with --data.")
+    run, is_own = target.run, not scorer.functions.keys() <= BUILT_IN.keys()
+    form = (run.noted("reward_turns"), run.noted("reward_columns") or []) if run and is_own else (None, [])
+    found = EvaluationSet.of(questions, scorer, target.config, *form)
+    if found.kinds:
+        names = ", ".join(found.scorer.functions)
+        note(f"the references are {found.kinds}, so the metrics are {names}; eval.metrics sets others")
+    if selection.held_out is False:
+        note("training saw all these prompts, so the scores show recall. Give others with --data")
+    elif selection.trained_on:
+        note(f"the scores leave out {counted(selection.trained_on, 'record')} whose prompt training saw")
+    return found
 
 
 @dataclass(frozen=True)
-class _Exam:
-    """The questions and their scoring, which the model and its base take in turn."""
+class _Evaluation:
+    """The questions, which the model and its base answer in turn, and the file for the model's answers."""
 
-    questions: Sequence[Question]
-    scorer: Scorer
+    questions: EvaluationSet
     config: Config
     file: Path
+    mode: int
 
-    def take_with(self, who: str, file: Path, sampler: Sampler) -> list[Line]:
-        prompts = [question.prompt for question in self.questions]
-        if not all(prompt.inputs for prompt in prompts) and sampler.unbatched:
+    def of_server(self, server: Endpoint) -> list[Line]:
+        asked = self.questions.questions
+        return self._take(
+            "the server",
+            self.file,
+            self.questions,
+            lambda indices, limit, keep, _: server.complete([asked[at] for at in indices], keep, limit),
+        )
+
+    def of_model(self, who: str, file: Path, sampler: Sampler) -> list[Line]:
+        asked = [replace(question, served=False) for question in self.questions.questions]
+        if not all(question.prompt.inputs for question in asked) and sampler.unbatched:
             note(f"{who} answers one record at a time, since {sampler.unbatched}")
-        return self.take(who, file, lambda then: complete(sampler, prompts, self.config, on_completion=then))
 
-    def take(self, who: str, file: Path, generate: Callable[[OnCompletion], object]) -> list[Line]:
-        done: dict[int, Completion] = {}
-        with tqdm(desc=who, total=len(self.questions), unit=" answers", leave=False, disable=None) as bar:
+        def answer(indices: list[int], limit: int, keep: OnCompletion, progress: Progress) -> None:
+            prompts = [asked[at].prompt for at in indices]
+            complete(sampler, prompts, self.config, limit, on_completion=keep, on_token=progress.add_token)
 
-            def keep(index: int, completion: Completion) -> None:
-                done[index] = completion
-                bar.update()
+        return self._take(who, file, replace(self.questions, questions=asked), answer)
 
-            try:
-                generate(keep)
-            except BaseException:
-                if done:
-                    answers.write_lines(
-                        file, [answers.as_line(self.questions[i], done[i]) for i in sorted(done)]
-                    )
-                    note(f"{file} keeps the {counted(len(done), 'answer')} so far")
-                else:
-                    file.unlink(missing_ok=True)
-                raise
-        return answers.score_into(file, self.scorer, self.questions, [done[i] for i in sorted(done)])
+    def _take(self, who: str, file: Path, questions: EvaluationSet, answer: Answerer) -> list[Line]:
+        done, limits = dict[int, Completion](), list[int]()
+
+        def generate(indices: list[int], limit: int) -> list[Completion]:
+            with Progress(f"{who}, with room to reason" if limits else who, len(indices)) as progress:
+
+                def keep(index: int, completion: Completion) -> None:
+                    done[indices[index]] = completion
+                    progress.add_answer()
+
+                limits.append(limit)
+                answer(indices, limit, keep, progress)
+            return [done[index] for index in indices]
+
+        try:
+            completions = questions.answer(generate)
+        except BaseException:
+            if done:
+                pairs = ((questions.questions[at], done[at]) for at in sorted(done))
+                answers.write_lines(file, [answers.as_line(q, c, q.read(c)) for q, c in pairs], self.mode)
+                note(f"{file} keeps the {counted(len(done), 'answer')} so far")
+            else:
+                file.unlink(missing_ok=True)
+            raise
+        lines = questions.score(completions, file, self.mode)
+        note_missing_answers(who, lines, limits[-1], chosen=is_chosen(self.config))
+        return lines
 
 
-def _trusted_metrics(config: Config, settings: Sequence[str]) -> list[str]:
+def _trusted_metrics(target: Target) -> list[str]:
     """The run may be somebody else's, so only the command line can let a scoring function's code run."""
-    key, names = "eval.metrics", config.eval.metrics
-    if not names and (rewards := config.needs.rewards):
+    key, names = "eval.metrics", target.config.eval.metrics
+    if not names and (rewards := target.config.needs.rewards):
         key, names = rewards.key, [name for name in rewards.functions if not name.startswith("<")]
-    own = [name for name in names if name not in BUILT_IN]
-    # Setting a section as a whole leaves its other keys as they were saved.
-    if not own or any(setting.startswith(f"{key}=") or _sets(setting, key) for setting in settings):
+    if key in target.asked or all(name in BUILT_IN for name in names):
         return names
-    note(f"a saved config's code is not run unasked; to run it, add 'eval.metrics={json.dumps(names)}'")
+    note(f"a saved config's code is not run unasked; to run it, add {as_argument('eval.metrics', names)}")
     return [name for name in names if name in BUILT_IN]
 
 
-def _sets(setting: str, key: str) -> bool:
-    name, value = parse_override(setting)
-    return isinstance(value, dict) and any(f"{name}.{inner}" == key for inner in value)
-
-
-def _original(target: Target, generator: Generator, device: Device) -> RunModel | None:
+def _original(target: Target, generator: Generator) -> RunModel | None:
     try:
-        return RunModel(target.run, target.config, generator.preprocessor, device) if target.run else None
+        return (
+            RunModel(target.run, target.config, generator.preprocessor, generator.device)
+            if target.run
+            else None
+        )
     except (InputError, ModelError) as error:
         note(f"the base model is not scored: {first_line(error)}")
         return None
 
 
-def _new_file(target: Target) -> Path:
-    """Reserve a name for the answers: in the run's folder if that can be written, or else in hp's cache."""
-    failure = None
-    for folder in [*([target.run.scores.parent] if target.run else []), cache_root() / "answers"]:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for file in (folder / f"answers_{number}.jsonl" for number in itertools.count(1)):
-                if not any(folder.glob(f"{file.stem}.*")):
-                    file.touch(exist_ok=False)
-                    return file.absolute()
-        except OSError as error:
-            failure = f"{folder} cannot be written ({error.strerror}).\nSet HP_CACHE to a folder with room."
-    raise TrainingError(failure)
+def _new_file(target: Target, selection: Selection) -> tuple[Path, int]:
+    """Reserve a name for the answers, in the run's folder or else in hp's cache. Also return their mode."""
+    if run := target.run:
+        mode = run.data_mode & mode_for({record.origin.file for record in selection.records}, run.path)
+        with suppress(OSError):
+            return _reserve(run.scores.parent, mode), mode
+    try:
+        return _reserve(private_cache("answers"), PRIVATE), PRIVATE
+    except OSError as error:
+        raise TrainingError(
+            f"{error.filename} cannot be written ({error.strerror}).\nSet HP_CACHE to a folder with room."
+        ) from None
 
 
-def _tell(request: Request, run: RunFolder | None, exam: _Exam, lines: list[Line], base: list[Line]) -> None:
-    signs, summary = answers.signs_of(exam.scorer), answers.summarize(lines, base)
-    note_cut_answers(lines, exam.config.generation.max_new_tokens)
+def _reserve(folder: Path, mode: int) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (folder / f"answers_{number}.jsonl" for number in itertools.count(1)):
+        if not any(folder.glob(f"{file.stem}.*")):
+            with suppress(FileExistsError):  # Another `eval` took it.
+                file.touch(mode, exist_ok=False)
+                break
+    return file.absolute()
+
+
+def _heading(selection: Selection, lines: Sequence[Line]) -> str:
+    which = {True: " to held-out prompts", False: " to prompts that training saw", None: ""}[
+        selection.held_out
+    ]
+    return f"Scores on {counted(len(lines), 'answer')}{which}"
+
+
+def _tell(
+    request: Request,
+    run: RunFolder | None,
+    evaluation: _Evaluation,
+    selection: Selection,
+    lines: list[Line],
+    base: list[Line],
+) -> None:
+    signs, file = answers.signs_of(evaluation.questions.scorer), evaluation.file
+    found = answers.outcome(lines, base, signs, selection.held_out, selection.trained_on)
     report = run.path / "report.html" if run and not request.endpoint else None
     if run and report:
         try:
             if is_foreign(run.scores):
                 raise FileExistsError(f"{run.scores} is not hp's")
-            answers.write_summary(run.scores, run.exported_step(), lines, base, signs)
-            write_report([run.path], report)
+            if selection.held_out is False and answers.read_summary(run.scores).get("held_out"):
+                report = None  # Recall must not take the place of the held-out scores.
+            else:
+                shown = answers.for_report(run.exported_step(), lines, base, signs)
+                write_versioned(run.scores, found | shown, evaluation.mode)
+                write_report([run.path], report)
         except (OSError, ValueError) as error:
             note(f"report.html could not be written ({error})")
             report = None
     if request.as_json:
-        print(json.dumps({"records": len(lines), "scores": summary, "answers": str(exam.file)}))
+        print(json.dumps(found | {"answers": str(file)}))
         return
-    print_scores(summary, f"Scores on {counted(len(lines), 'answer')}")
+    print_scores(found["scores"], "Before and after training" if base else _heading(selection, lines))
+    if found["fixed"] is not None:
+        say(f"Training fixed {counted(found['fixed'], 'answer')}, and broke {found['broken']:,}.")
     print_worst(lines, signs)
-    say(f"\nAll answers are in {exam.file}" + (f", and the report is {report}." if report else "."))
+    say(f"\nAll answers are in {file}" + (f", and the report is {report}." if report else "."))

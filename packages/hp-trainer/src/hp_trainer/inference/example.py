@@ -4,6 +4,7 @@ from hp_mesh import Device
 from hp_trainer.app import App, Example
 from hp_trainer.config.reading import overridden
 from hp_trainer.inference.generator import Generator
+from hp_trainer.inference.target import Target
 from hp_trainer.run.prepare import RunSpec
 from hp_trainer.runtime.console import say
 
@@ -17,9 +18,9 @@ def show_before_and_after(example: Example, app: App, run: RunSpec, device: Devi
     folders = {"Before": source.folder, "After": run.folder.model}
     if run.config.model.from_scratch or not source.tokenizer.chat_template:
         del folders["Before"]
-    config = overridden(run.config, {"generation.max_new_tokens": 64})
+    config = overridden(run.config, {"generation.max_new_tokens": 64, "training.device": device.torch.type})
     for label, folder in folders.items():
-        generator = Generator(str(folder), config, device, app.media)
-        answer = generator.answer(generator.opening(str(example.prompt), images))
+        generator = Generator(Target(str(folder), config, None, frozenset({"training.device"})), app.media)
+        answer = generator.answer(generator.opening(str(example.prompt), images)).text
         say(f"{label}:\n  " + answer.strip().replace("\n", "\n  "))
     print()

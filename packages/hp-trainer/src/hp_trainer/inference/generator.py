@@ -2,69 +2,99 @@
 
 import json
 import math
-import os
 from collections.abc import Sequence
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase, TextStreamer
+from transformers import GenerationConfig
 
-from hp_data import DataConfig, Message, Origin, Record, place_media
-from hp_mesh import Device
-from hp_models import ModelSource, auto_class, use_torch_operators
-from hp_sampling import Completion, Prompt, Sampler
+from hp_data import Message, Origin, Record, place_media
+from hp_mesh import choose_device
+from hp_models import Family, auto_class, round_as_trained, use_torch_operators
+from hp_sampling import Completion, Prompt, Reply, Sampler
+from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import InputError
-from hp_trainer.runtime.console import say
+from hp_trainer.evaluation.questions import Question
+from hp_trainer.inference.streaming import ReplyPrinter
+from hp_trainer.inference.target import Target
+from hp_trainer.runtime.console import note
 from hp_trainer.runtime.process import no_progress_bars
-from hp_trainer.trainer.model.preprocessor import MediaFactory, Preprocessor, open_media
+from hp_trainer.trainer.model.builder import DTYPES
+from hp_trainer.trainer.model.preprocessor import MediaFactory, Preprocessor
 from hp_trainer.trainer.sampling.ranks import make_sampler, prompter_of, stop_tokens
 
+# These would make another model than the one that was trained.
+_ONLY_IN_TRAINING = ("model.name_or_path", "model.new_tokens", "model.eos_token", "model.from_scratch")
 
-class _Streamer(TextStreamer):
-    """It prints an answer as it comes, with its control characters escaped."""
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        say(text, end="\n" if stream_end else "")
+def open_target(name: str, settings: Sequence[str], schema: type[Config], data: str | None) -> Target:
+    """Open what `eval` or `chat` is pointed at. `data` names the records to answer, if any."""
+    target = Target.open(name, settings, schema)
+    if key := next((key for key in _ONLY_IN_TRAINING if key in target.asked), None):
+        raise InputError(
+            f"{key} is for training, and cannot change a model that is answering.\nLeave it out."
+        )
+    if not data:
+        return target
+    saved = target.config.data
+    own = (
+        one
+        for some in (saved.source, saved.eval_source)
+        for one in ([some] if isinstance(some, str) else some or ())
+    )
+    addresses = {one if isinstance(one, str) else one.source for one in own}
+    # The run's own file is still decoded as in training.
+    is_own = bool(addresses & {data, str(Path(data).expanduser().absolute())})
+    kept = saved.model_dump(include={"encoding", "sheet", "on_error"}, exclude_none=True) if is_own else {}
+    keys = [
+        f"data.{key}={json.dumps(value)}" for key, value in kept.items() if f"data.{key}" not in target.asked
+    ]
+    return Target.open(name, [*keys, *settings], schema, other_data=True)
 
 
 class Generator:
-    """Making it reads no weights. On a CPU it computes in fp32."""
+    """Making it reads no weights. On a CPU it computes in fp32, unless the command line says otherwise."""
 
-    def __init__(self, name: str, config: Config, device: Device, media: MediaFactory | None) -> None:
-        self._config, self._device, folder = config, device, Path(name).expanduser()
-        # transformers itself applies an adapter that lies beside a whole model.
-        alone = (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
-        self.adapter = adapter = folder if alone else None
-        base, revision = _base_of(adapter) if adapter else (name, None)
-        source = ModelSource(base, revision=revision, trust_remote_code=config.model.trust_remote_code)
-        reader = open_media(config, source, media)
-        settings = DataConfig(
-            template_kwargs=config.model.chat_template_kwargs,
-            stop_token_ids=source.stop_token_ids,
-            media=reader,
-            learn_from=config.needs.learn_from,
-            **config.data.about_reading,
-        )
-        self.preprocessor = Preprocessor(source, _tokenizer_of(source, adapter), reader, settings)
-        self.prompter = prompter_of(self.preprocessor, source.system_prompt(adapter))
+    def __init__(self, target: Target, media: MediaFactory | None) -> None:
+        self._config, self._asked = config, asked = target.as_exported, target.asked
+        # A run may have been trained on a device that this machine lacks.
+        self.device = choose_device(config.training.device if "training.device" in asked else "auto")
+        self.preprocessor = Preprocessor.open(config, date.today(), media)
+        self.prompter, source = prompter_of(self.preprocessor), self.preprocessor.source
+        if len(self.preprocessor.tokenizer) > len(source.continued_tokenizer or source.tokenizer):
+            raise InputError(
+                f"model.chat_template={config.model.chat_template} needs tokens that {target.model} lacks.\n"
+                "Leave it out, or train with it first."
+            )
+        trained_on = source.continued and source.continued.quantization
+        if "model.quantization" in asked and config.model.quantization not in (trained_on, "auto", "none"):
+            raise InputError(
+                "model.quantization is for training, and a model answers as it was trained.\nLeave it out."
+            )
+        self._context = max(Family.of(source.config).max_positions or math.inf, config.data.max_seq_len or 0)
 
     @cached_property
     def sampler(self) -> Sampler:
-        source, device = self.preprocessor.source, self._device
+        source, device, config = self.preprocessor.source, self.device, self._config
+        dtype = DTYPES.get(config.training.precision) if "training.precision" in self._asked else None
         with no_progress_bars():
             model: Any = auto_class(source.config).from_pretrained(
                 source.weight_files[0].parent,
-                dtype="auto" if device.torch.type != "cpu" else torch.float32,
+                dtype=dtype or ("auto" if device.torch.type != "cpu" else torch.float32),
                 trust_remote_code=source.trust_remote_code,
             )
         if device.torch.type == "cpu":
             use_torch_operators(model)
-        model = self._with_adapter(model, self.adapter) if self.adapter else model
+        if source.continued:
+            if not ("model.quantization" in self._asked and config.model.quantization == "none"):
+                round_as_trained(model, source)
+            model = self._with_adapter(model, source.continued.files[0].parent)
         spare = (device.memory or math.inf) - model.to(device.torch).get_memory_footprint()
-        sampler = make_sampler(model, self.preprocessor.tokenizer, self._config.generation, spare)
+        sampler = make_sampler(model, self.preprocessor.tokenizer, config.generation, spare)
         sampler.stop_token_ids |= stop_tokens(self.preprocessor, ())
         return sampler
 
@@ -81,6 +111,18 @@ class Generator:
                     parameter.data[known:] = parameter.data[:known].mean(0)
         return PeftModel.from_pretrained(model, adapter)
 
+    def fits(self, question: Question) -> bool:
+        """Return whether a prompt is within the lengths that the model was made or trained for."""
+        return len(question.prompt.token_ids) < self._context
+
+    def require_fit(self, question: Question, place: str) -> None:
+        if not self.fits(question):
+            length = len(question.prompt.token_ids)
+            raise InputError(
+                f"{place}: it has {length:,} tokens, and the model's context is {self._context:,}.\n"
+                f"Shorten it. If the model can read more, add {as_argument('data.max_seq_len', length + 1)}."
+            )
+
     def opening(self, prompt: str, images: Sequence[str] = ()) -> list[Message]:
         """Return a conversation's first turns."""
         system, media = self.prompter.settings.system, self.preprocessor.media
@@ -90,45 +132,32 @@ class Generator:
         paths = [str(Path(image).absolute()) for image in images]
         return place_media(turns, {"image": paths, "video": []}) if media else turns
 
-    def answer(self, turns: Sequence[Message], *, stream: bool = False) -> str:
-        """Return the answer to a conversation. With `stream`, print it as it comes."""
-        prompt = self.prompter.encode(Record(Origin("."), "messages", tuple(turns)), "the prompt")
+    def answer(self, turns: Sequence[Message], *, stream: bool = False) -> Reply:
+        """Return the reply to a conversation. With `stream`, print it as it comes, and mark a cut."""
+        record, limit = Record(Origin("."), "messages", tuple(turns)), self._config.generation.max_new_tokens
+        question = Question(record, self.prompter.encode(record, "the prompt"), None, self.prompter)
+        self.require_fit(question, "the prompt")
         if not stream:
-            return complete(self.sampler, [prompt], self._config)[0].text
-        streamer: Any = _Streamer(self.preprocessor.tokenizer, skip_special_tokens=True)
+            return question.read(complete(self.sampler, [question.prompt], self._config, limit)[0])
+        printer = ReplyPrinter(question, self.sampler.stop_token_ids)
         (found,) = complete(
-            self.sampler,
-            [prompt],
-            self._config,
-            on_token=lambda _, token: streamer.put(torch.tensor([token])),
+            self.sampler, [question.prompt], self._config, limit, on_token=lambda _, token: printer.add(token)
         )
-        streamer.end()
-        return found.text
+        printer.finish(reply := question.read(found))
+        if found.finish_reason == "length":
+            fix = (
+                "raise --max-new-tokens"
+                if len(found.token_ids) == limit
+                else "the model has no more positions"
+            )
+            note(f"the answer was cut off after {len(found.token_ids):,} tokens; {fix}")
+        return reply
 
 
 def complete(
-    sampler: Sampler, prompts: Sequence[Prompt], config: Config, **callbacks: Any
+    sampler: Sampler, prompts: Sequence[Prompt], config: Config, max_new_tokens: int, **callbacks: Any
 ) -> list[Completion]:
-    """Return one completion of each prompt, as the `generation` keys say."""
+    """Return one completion of each prompt, as the other `generation` keys say."""
     keys = config.generation
-    options = (keys.max_new_tokens, keys.temperature or 0, keys.top_p, config.training.seed)
+    options = (max_new_tokens, keys.temperature or 0, keys.top_p, config.training.seed)
     return [one for (one,) in sampler.sample(prompts, 1, *options, **callbacks)]
-
-
-def _tokenizer_of(source: ModelSource, adapter: Path | None) -> PreTrainedTokenizerBase:
-    if not (adapter and (adapter / "tokenizer_config.json").is_file()):
-        return source.tokenizer
-    own: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-        adapter, trust_remote_code=source.trust_remote_code
-    )
-    own.chat_template = own.chat_template or source.tokenizer.chat_template
-    return own
-
-
-def _base_of(adapter: Path) -> tuple[str, str | None]:
-    file = adapter / "adapter_config.json"
-    try:
-        settings = json.loads(file.read_text(encoding="utf-8"))
-        return os.fspath(settings["base_model_name_or_path"]), settings.get("revision")
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{file} names no base model.\nSet base_model_name_or_path in it.") from None

@@ -1,11 +1,12 @@
 """Which records `eval` scores: a file's or those that a run held out, without the ones that it trained on."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, zip_longest
 
-from hp_data import DataConfig, PromptSet, Record, digests_of, read_records, records_at
+from hp_data import DataConfig, PromptSet, Record, RecordError, digests_of, read_records, records_at
 from hp_trainer.app import App
 from hp_trainer.data import held_out_list
 from hp_trainer.data.sources import sources_of
@@ -42,7 +43,9 @@ def records_to_score(target: Target, data: str | None, settings: DataConfig, app
         raise InputError(
             f"{cause}, so there is nothing to score.\nGive records that it never saw with --data."
         )
-    trained = trained_prompts(run.path if run else run_of(target.model), app, config.model.trust_remote_code)
+    trained = trained_prompts(
+        run.path if run else run_of(target.model), app, config, own=bool(run) and not data
+    )
     # The sources take turns, so that each has some records under a limit.
     records = filter(None, chain.from_iterable(zip_longest(*each)))
     return _select(records, trained, settings, config.eval.max_records)
@@ -72,13 +75,14 @@ def _held_out_by(run: RunFolder, target: Target, settings: DataConfig, app: App)
     """Read each source's listed records, and refuse if any is not what it was."""
     lines = held_out_list.read(run.path)
     if lines and "digest" not in lines[0]:
-        dataset = old_dataset(run.path, app, target.config.model.trust_remote_code, fetch=True)
+        dataset = old_dataset(run.path, app, target.config, own=True)
         lines = held_out_list.lines_of(dataset) if dataset else []
     each, digests = [], []
     for number, source in enumerate(sources_of(target.config.data.source)):
         if wanted := {line.get("index", 0) for line in lines if line.get("source") == number}:
-            each.append(records_at(source.address, settings, wanted, evaluation=False))
-            digests += [f"{digests_of(record, settings).content:016x}" for record in each[-1]]
+            with suppress(RecordError):  # It is another record, then.
+                each.append(records_at(source.address, settings, wanted, evaluation=False))
+                digests += [f"{digests_of(record, settings).content:016x}" for record in each[-1]]
     if not lines or digests != [line.get("digest") for line in lines]:
         raise InputError(
             f"the data no longer gives the records in {run.path / held_out_list.FILE}, so these may have "

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from hp_profiler import section
+from hp_sampling import Completion
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.data.loader import DataLoader, Records
 from hp_trainer.data.schedule import Step, is_due
 from hp_trainer.run.glimpses import write_glimpses
 from hp_trainer.run.prepare import RunSpec
 from hp_trainer.run.scoring import HeldOut
+from hp_trainer.run.user_scoring import score_on_first_rank
 from hp_trainer.runtime.signals import Stopper
 from hp_trainer.runtime.watchdog import Watchdog
 from hp_trainer.telemetry.metrics import named_metrics
@@ -52,7 +54,7 @@ class Evaluator:
             scores = self._score(run.held_out, step) if run.held_out else {}
             if count := run.config.monitor.eval_answers:
                 self.watchdog.beat(writing=True)
-                write_glimpses(self._sampling, run.data, count, step, run.folder.path, self.storage.ranks)
+                write_glimpses(self._sampling, run.data, count, step, run.folder, self.storage.ranks)
         metrics = named_metrics("eval", "loss", output, dataset.eval_corpus.names) if output else {}
         return metrics | {f"eval/{name}": value for name, value in scores.items()}
 
@@ -67,11 +69,12 @@ class Evaluator:
             yield records
 
     def _score(self, held_out: HeldOut, step: int) -> dict[str, float]:
-        generation, ranks = self.run.config.generation, self.storage.ranks
-        options = (generation.max_new_tokens, generation.temperature or 0, generation.top_p)
-        prompts = [question.prompt for question in held_out.questions]
-        found = self._sampling.sample(prompts, 1, *options, self.run.config.training.seed)
-        self.watchdog.beat(writing=True)  # A scoring function may wait for a server.
-        return ranks.on_each_rank(
-            lambda: {} if ranks.rank else held_out.score([one for (one,) in found], self.run.folder, step)
-        )[0]
+        config, questions = self.run.config, held_out.questions.questions
+        options = (config.generation.temperature or 0, config.generation.top_p, config.training.seed)
+
+        def generate(indices: list[int], limit: int) -> list[Completion]:
+            prompts = [questions[index].prompt for index in indices]
+            return [one for (one,) in self._sampling.sample(prompts, 1, limit, *options)]
+
+        score = partial(held_out.score, held_out.questions.answer(generate), self.run.folder, step)
+        return score_on_first_rank(score, self.storage.ranks, self.stopper, self.watchdog)

@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from hp_data import MediaReader, Sample
 from hp_sampling import Prompt
 from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.data.dataset import TrainingData
+from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.runtime.mesh import HostGroup
 from hp_trainer.trainer.sampling.ranks import Sampling
 
@@ -18,10 +18,10 @@ _MOST_TOKENS = 64
 
 
 def write_glimpses(
-    sampling: Sampling, data: TrainingData, count: int, step: int, folder: Path, ranks: HostGroup
+    sampling: Sampling, data: TrainingData, count: int, step: int, folder: RunFolder, ranks: HostGroup
 ) -> None:
     """Answer the first evaluation records, and add that to answers.json. Every rank calls this."""
-    dataset, file, decode = data.dataset, folder / "answers.json", data.preprocessor.tokenizer.decode
+    dataset, file, decode = data.dataset, folder.path / "answers.json", data.preprocessor.tokenizer.decode
     own = -1 if dataset.config.learn_from == "answers" else 0  # of a pair, the chosen one
     samples = (dataset.eval_corpus.samples([record])[own] for record in dataset.eval_records[:count])
     split = [_split(sample, data.preprocessor.media) for sample in samples]
@@ -36,7 +36,7 @@ def write_glimpses(
             texts = {name: decode(ids, skip_special_tokens=True) for name, ids in parts.items()}
             entries.append({"format_version": 1, "step": step} | texts)
             print(f"step {step}  ...{texts['prompt'][-60:]!a} -> {texts['answer']!a}", flush=True)
-        write_atomically(file, json.dumps(entries, indent=1) + "\n")
+        write_atomically(file, json.dumps(entries, indent=1) + "\n", folder.data_mode)
 
     ranks.on_first_rank(write)
 

@@ -23,8 +23,10 @@ class Eval(Section):
 class Generation(Section):
     """How answers are [generated](evaluation.md#generation) by `eval`, by `chat` and in training."""
 
-    max_new_tokens: Count = 512
-    """The most tokens in an answer."""
+    max_new_tokens: Annotated[Count, Field(le=262_144)] = 512
+    """The most tokens in an answer. Unless you set it, scoring takes it
+    [from the references](evaluation.md#the-token-limit).
+    """
     temperature: NotNegative | None = None
     """0 is greedy, as `eval`, `chat` and `eval.metrics` are if this is unset. Training then samples at 1."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0

@@ -84,12 +84,8 @@ def _no_bare_placeholder(mapping: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return mapping
 
 
-Column = (
-    Text
-    | Annotated[list[Text], Field(min_length=1)]
-    | Annotated[dict[str, JsonValue], AfterValidator(_no_bare_placeholder)]
-    | None
-)
+_Patterns = Annotated[list[Text], Field(min_length=1)]
+Column = Text | _Patterns | Annotated[dict[str, JsonValue], AfterValidator(_no_bare_placeholder)] | None
 
 
 class Columns(Section):

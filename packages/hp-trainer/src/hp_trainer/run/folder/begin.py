@@ -94,7 +94,7 @@ def begin_run(
     record: RunRecord,
     start: Checkpoint | None,
     damaged: Collection[int],
-    dataset: Dataset | None,
+    dataset: Dataset,
 ) -> None:
     """Lock the folder, write the config and what is known of the data, and clear what a kill has left."""
     try:
@@ -104,7 +104,7 @@ def begin_run(
                 f"another run has written to {folder.path} meanwhile.\nRun the same command again."
             )
         _write_config(folder, config)
-        stores = dataset.corpus.stores + dataset.eval_corpus.stores if dataset else []
+        stores = dataset.corpus.stores + dataset.eval_corpus.stores
         mode = mode_for((file for store in stores for file in store.part_names), folder.path)
         folder.note(data_mode=mode, reader_version=record.reader_version)
         _own_log(folder, folder.metrics, start, PUBLIC)
@@ -124,9 +124,8 @@ def begin_run(
                 if not is_foreign(stale, ABNORMAL_RECORD):
                     stale.unlink()
             folder.note(identity=identity, rolled_back_over=[])
-        if dataset:
-            trained.save_prompts(folder.path, dataset.trained_prompts, mode)
-        if dataset and config.data.eval_fraction:
+        trained.save_prompts(folder.path, dataset.trained_prompts, mode)
+        if config.data.eval_fraction:
             held_out_list.write(folder.path, dataset, mode)
     except OSError as error:
         raise InputError(

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from hp_data import DataConfig, Origin, Record, RecordEncoder, RecordError
-from hp_sampling import Prompt
+from hp_data import DataConfig, DataError, Origin, Record, RecordEncoder, RecordError
+from hp_sampling import Prompt, ReplyReader
 from hp_trainer.errors import InputError
+from hp_trainer.trainer.sampling.replies import reply_reader
 
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Record
+
+_MOST_READERS = 100  # Each record may have template variables of its own.
 
 
 class Prompter:
@@ -23,7 +26,8 @@ class Prompter:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, settings: DataConfig, max_positions: int | None
     ) -> None:
-        self.settings, self._max_positions = settings, max_positions
+        self.tokenizer, self.settings, self._max_positions = tokenizer, settings, max_positions
+        self._readers: dict[str, ReplyReader] = {}
         self._encoder = RecordEncoder(tokenizer, settings)
         # A string or a list of turns has none of the data's columns.
         self._for_turns = RecordEncoder(tokenizer, replace(settings, columns={}, ignore_columns=()))
@@ -59,6 +63,21 @@ class Prompter:
         """Return the text of a record's own answer."""
         with _naming(str(record.origin)):
             return self._encoder.answer(record)
+
+    def reply_text(self, record: Record) -> str | None:
+        """Return all that a model would write for a record's own answer, if the template can write it."""
+        try:
+            return self._encoder.reply_text(record)
+        except (DataError, RecordError):
+            return None
+
+    def reader(self, record: Record) -> ReplyReader:
+        """Return the reader of the replies to a record."""
+        if (key := repr(record.template_kwargs)) not in self._readers:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers.clear()
+            self._readers[key] = reply_reader(self.tokenizer, self._encoder, record.template_kwargs)
+        return self._readers[key]
 
     def _record(self, prompt: Any) -> Record:
         if isinstance(prompt, Record):

@@ -1,0 +1,50 @@
+"""Makes the reader of a chat template's replies, from the renderings that training would learn."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hp_data import DataError, Message, Origin, Record, RecordEncoder, RecordError, ToolCall
+from hp_sampling import Reply, ReplyReader
+
+_QUESTION = Message("user", "hp7question")
+_CALL_ID = "123456789"  # Mistral's templates ask for nine characters.
+
+
+def reply_reader(
+    tokenizer: PreTrainedTokenizerBase, encoder: RecordEncoder, variables: Mapping[str, Any]
+) -> ReplyReader:
+    """Return the reader for records with these template variables of their own."""
+    asked = Record(Origin("."), "messages", (_QUESTION,), template_kwargs=variables)
+
+    def write(reply: Reply) -> str:
+        calls = tuple(ToolCall(*call, _CALL_ID) for call in reply.calls)
+        turn = Message("assistant", reply.content, reply.reasoning, calls)
+        try:
+            return encoder.reply_text(
+                replace(asked, messages=(_QUESTION, turn), tools=tuple(map(_schema, calls[:1])))
+            )
+        except (DataError, RecordError):
+            return ""
+
+    def prompt(*turns: Message) -> str:
+        try:
+            return encoder.prompt_text(replace(asked, messages=turns))
+        except (DataError, RecordError):
+            return ""
+
+    # A default system prompt may mention the user's own special tokens, which are no markup.
+    text = prompt(Message("system", "hp7system"), _QUESTION) or prompt(_QUESTION)
+    return ReplyReader(tokenizer, write, text, prompt(_QUESTION).rpartition(_QUESTION.content)[2])
+
+
+def _schema(call: ToolCall) -> dict[str, Any]:
+    kinds = {key: "string" if isinstance(value, str) else "integer" for key, value in call.arguments.items()}
+    properties = {key: {"type": kind, "description": key} for key, kind in kinds.items()}
+    function = {"name": call.name, "description": call.name}
+    return {
+        "type": "function",
+        "function": function | {"parameters": {"type": "object", "properties": properties}},
+    }
