@@ -189,7 +189,7 @@ def test_reports_name_the_key_and_not_the_cache():
     report = Report(saved([*pairs(1), {"prompt": "q"}], on_error="skip"), TOKENIZER)
     assert report.summary()[0].startswith("data.source: 2 records")
     assert report.as_json()["skipped"][0].startswith("data.source[1]: ")
-    with pytest.raises(DataError, match=r"^data\.source: no record has a target"):
+    with pytest.raises(DataError, match=r"^data\.source\[0\]: the record has no target"):
         saved([{"text": " "}])
 
 

@@ -1,4 +1,4 @@
-"""An answer follows the prompt that serving gives, or a warning shows both."""
+"""An answer follows the prompt that serving gives, whatever the template writes before a finished turn."""
 
 import json
 import re
@@ -164,33 +164,49 @@ def test_a_call_sees_the_tools_where_they_move_to_the_latest_question():
     assert served_targets(tokenizer, [*tool_chat(), *turns("q", "a")], [TOOL])[1:] == ["No.</s>", "a</s>"]
 
 
-def test_a_warning_shows_both_prompts_and_its_advice_works():
+def test_an_answer_follows_what_only_the_generation_prompt_writes():
+    assert served_targets(speaking(prompt="Let me see:"), turns("q", "a", "q2", "b")) == ["a</s>", "b</s>"]
+
+
+def test_a_resumed_run_keeps_its_other_prompts_and_the_warnings_advice_works():
     tokenizer, chat = speaking(prompt="{{ '' if skip_thinking else 'Let me see:' }}"), turns("q", "a")
-    text = warning(load([chat, turns("q2", "a")], tokenizer), tokenizer)
+    text = warning(load([chat, turns("q2", "a")], tokenizer, reader_version=2), tokenizer)
     assert re.search(r"2 records.*line 1\)\n.*assistant:Let me see:'\n.*assistant:'\n", text)
-    assert served_targets(tokenizer, chat, **advised(text)) == ["a</s>"]
+    assert not warning(load([chat], tokenizer, reader_version=2, template_kwargs=advised(text)), tokenizer)
     with pytest.warns(UserWarning, match=r"(?s)records\[0\].*Let me see:"):
-        RecordEncoder(tokenizer, DataConfig()).encode([{"messages": chat}])
+        RecordEncoder(tokenizer, DataConfig(reader_version=2)).encode([{"messages": chat}])
 
 
-def test_a_system_message_that_moves_is_reported():
+def test_each_answer_sees_a_system_message_that_moves():
     chat = [{"role": "system", "content": "Be brief."}, *turns("q1", "a1", "q2", "a2")]
-    text = warning(load([chat], styled("mistral")), styled("mistral"))
-    assert [line.count("Be brief.") for line in text.splitlines()] == [0, 1, 0]
+    assert served_targets(styled("mistral"), chat) == [" a1</s>", " a2</s>"]
 
 
-def test_a_token_that_spans_the_prompts_end_is_reported():
+def test_a_token_does_not_take_the_prompts_last_space():
     tokenizer = tokenizer_with(template("chatml").replace("\n", " "), "merging")
-    text = warning(load([turns("q", "cat")], tokenizer), tokenizer)
-    assert re.search(r"assistant '\n.*assistant'$", text)
+    assert served_targets(tokenizer, turns("q", "cat")) == ["cat<|im_end|>"]
 
 
-@pytest.mark.parametrize("last", ["{{ '' if loop.last else ' ' }}", "{{ '.' if loop.last }}"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        "{{ '' if loop.last else ' ' }}</s>",
+        "{{ '.' if loop.last }}</s>",
+        "{{ '  ' if loop.last else '      ' }}<|eot_id|>{{ '\n' if loop.last }}",
+    ],
+)
 def test_targets_start_at_the_answer_where_a_result_ends_differently_as_the_last_turn(last):
-    tokenizer = speaking(other="{{ m.content }}{% if m.role == 'tool' %}" + last + "{% endif %}</s>")
-    dataset = load([tool_chat()], tokenizer)
-    assert learned(dataset, tokenizer) == [[' run weather{"city": "Köln"}</s>', "No.</s>"]]
-    assert "sunny" in warning(dataset, tokenizer)
+    tokenizer = speaking(
+        other="{{ m.content }}{% if m.role == 'tool' %}" + last + "{% else %}</s>{% endif %}"
+    )
+    assert served_targets(tokenizer, tool_chat()) == [' run weather{"city": "Köln"}</s>', "No.</s>"]
+
+
+def test_a_template_that_writes_only_a_calls_id_gets_the_name_in_it():
+    tokenizer = speaking(other="{{ m.tool_call_id + ':' if m.role == 'tool' }}{{ m.content }}</s>")
+    tokenizer.chat_template = tokenizer.chat_template.replace("c.function.name", "c.id")
+    dataset = load([{"messages": tool_chat(), "tools": [TOOL]}], tokenizer)
+    assert learned(dataset, tokenizer) == [[' run functions.weather:0{"city": "Köln"}</s>', "No.</s>"]]
 
 
 def test_an_open_call_is_closed_without_the_probes_text():
@@ -202,9 +218,7 @@ def test_an_open_call_is_closed_without_the_probes_text():
 def test_a_closing_instruction_is_no_target():
     after = "<|im_start|>note:Pick a function next.</s>"
     tokenizer = speaking(end="{{ '' if m.tool_calls else '</s>' }}", after=after)
-    dataset = load([tool_chat()], tokenizer)
-    assert learned(dataset, tokenizer) == [[' run weather{"city": "Köln"}</s>'], ["No.</s>"]]
-    assert "Pick a function" in warning(dataset, tokenizer)
+    assert served_targets(tokenizer, tool_chat()) == [' run weather{"city": "Köln"}</s>', "No.</s>"]
 
 
 def test_a_token_between_two_calls_does_not_end_the_turn():

@@ -1,4 +1,4 @@
-"""A conversation's tokens are the template's own, and its targets are its assistant turns."""
+"""Each answer follows the tokens that a server makes of its prompt, and its targets are its own."""
 
 from datetime import date
 
@@ -28,6 +28,21 @@ def answers(chat, style):
     return [text + ENDS[style] for text in written]
 
 
+def before_answers(dataset):
+    return [
+        ids[:at]
+        for ids, weights in tokens_of(dataset)
+        for at in range(1, len(ids))
+        if weights[at] and not weights[at - 1]
+    ]
+
+
+def is_one_sample(chat, style):
+    """Whether the template's own tokens hold each served prompt."""
+    moves_system = style == "mistral" and chat[0]["role"] == "system" and len(chat) > 3
+    return not moves_system and not any(t["content"][0].isspace() for t in chat if t["role"] == "assistant")
+
+
 @pytest.mark.parametrize("markers", [False, True], ids=["unmarked", "marked"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("style", STYLES)
@@ -36,32 +51,48 @@ def answers(chat, style):
 def test_the_targets_are_the_assistant_turns(style, kind, markers, some):
     tokenizer = styled(style, kind, markers)
     dataset = load(some, tokenizer)
-    assert [ids for ids, _ in tokens_of(dataset)] == [plain_ids(tokenizer, chat) for chat in some]
-    # A merged token may begin with the header's last spaces.
+    prompts = [chat[:at] for chat in some for at, turn in enumerate(chat) if turn["role"] == "assistant"]
+    served = [plain_ids(tokenizer, prompt, add_generation_prompt=True) for prompt in prompts]
+    assert list(map(tokenizer.decode, before_answers(dataset))) == list(map(tokenizer.decode, served))
+    # A tokenizer may decode a text without its first space.
     same = str if kind == "bytes" else str.lstrip
-    found = [list(map(same, runs)) for runs in learned(dataset, tokenizer)]
-    assert found == [list(map(same, answers(chat, style))) for chat in some]
+    found = [same(run) for runs in learned(dataset, tokenizer) for run in runs]
+    assert found == [same(answer) for chat in some for answer in answers(chat, style)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("style", STYLES)
 @settings(max_examples=6)
-@given(chat=chats())
-def test_targets_without_markers_are_those_that_markers_give(style, kind, chat):
+@given(data=st.data())
+def test_targets_without_markers_are_those_that_markers_give(style, kind, data):
     if kind == "merging" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("transformers' own mask loses a turn that begins with a merged space")
+    chat = data.draw(chats().filter(lambda chat: is_one_sample(chat, style)))
     marked = styled(style, kind, True).apply_chat_template(chat, return_assistant_tokens_mask=True)
     assert tokens_of(load([chat], styled(style, kind))) == [(marked["input_ids"], marked["assistant_masks"])]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_token_spans_the_end_of_a_served_prompt(kind):
+    tokenizer, chat = styled("chatml", kind), turns("q", "\n\nthe")
+    assert before_answers(load([chat], tokenizer)) == [
+        plain_ids(tokenizer, chat[:1], add_generation_prompt=True)
+    ]
 
 
 @pytest.mark.parametrize("style", STYLES)
 @settings(max_examples=20)
 @given(chat=chats(with_special_text))
-def test_a_special_tokens_text_moves_no_target_and_is_reported(style, chat):
+def test_a_special_tokens_text_opens_no_turn_and_is_reported(style, chat):
     tokenizer = styled(style)
-    dataset = load([chat], tokenizer)
-    assert [ids for ids, _ in tokens_of(dataset)] == [plain_ids(tokenizer, chat)]
-    assert learned(dataset, tokenizer) == [answers(chat, style)]
+    dataset, harmless = (load([c], tokenizer) for c in (chat, [turn | {"content": "x"} for turn in chat]))
+    markers = set(tokens_of(harmless)[-1][0]) & set(tokenizer.added_tokens_decoder) - {tokenizer.bos_token_id}
+    found, expected = (
+        [[i for i in ids if i in markers] for ids, _ in tokens_of(d)] for d in (dataset, harmless)
+    )
+    assert found == expected
+    assert tokenizer.decode(tokens_of(dataset)[-1][0]) == tokenizer.apply_chat_template(chat, tokenize=False)
+    assert [run for runs in learned(dataset, tokenizer) for run in runs] == answers(chat, style)
     holds = any(token in turn["content"] for turn in chat for token in SPECIAL)
     assert Report(dataset, tokenizer).as_json()["special_text"] == holds
 
@@ -133,7 +164,7 @@ ODD_ENDS = {
     ),
     "a prompt that opens a thought": (
         each("{{ '</think>' if m.role != 'user' }}{{ m.content }}", prompt="<|assistant|><think>"),
-        [["</think>a1<|user|>", "</think>a2<|user|>"]],
+        [["</think>a1<|user|>"], ["</think>a2<|user|>"]],
     ),
 }
 
@@ -156,7 +187,8 @@ def test_a_header_that_swallows_spaces_is_no_target():
 def test_an_end_token_that_swallows_spaces_is_learned_after_an_empty_answer():
     tokenizer = tokenizer_with(template("llama3").replace("<|eot_id|>", "<stop>"))
     tokenizer.add_tokens([AddedToken("<stop>", lstrip=True, special=True)])
-    assert learned(load([turns("q", "")], tokenizer), tokenizer) == [["<stop>"]]
+    bad = {"prompt": "q", "completion": "", "label": False}
+    assert learned(load([bad], tokenizer, learn_from="labels"), tokenizer) == [["<stop>"]]
 
 
 def test_a_tokenizer_without_offsets_gives_the_same_targets():

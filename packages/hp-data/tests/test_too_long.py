@@ -68,17 +68,46 @@ def test_no_target_left_at_all_names_the_limit(too_long):
         load([LONG], max_seq_len=8, too_long=too_long)
 
 
-def test_records_without_targets_repeats_and_empty_answers_are_said_aloud():
-    dataset = load([turns("q"), {"text": " "}, *pairs(1) * 2, turns("q", "")])
-    assert [line.partition(" (")[0] for line in Report(dataset, CHATML).warnings()] == [
-        "2 records were dropped: nothing in them is a target",
-        "1 record has an empty answer, which teaches the model to say nothing",
-        "1 record repeats an earlier one, and is kept",
-    ]
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        (turns("q"), "has no target"),
+        ({"text": " "}, "has no target"),
+        (turns("q", "\u200b\n"), "turn 2 .* is blank"),
+        (turns("q", "", "q2", "a2"), "turn 2 .* is blank"),
+        (turns("q", "<think>Hm.</think> "), "has reasoning and a blank answer"),
+    ],
+)
+def test_a_record_with_nothing_to_learn_is_a_bad_one(row, said):
+    with pytest.raises(DataError, match=f"line 3: .*{said}"):
+        load([*pairs(1) * 2, row])
+    repeats, skipped = sorted(Report(load([*pairs(1) * 2, row], on_error="skip"), CHATML).warnings())
+    assert repeats.startswith("1 record repeats an earlier one") and "line 3" in skipped
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "kept"), [(500, 9, (90, 10)), (9, 500, (46, 54)), (251, 599, (33, 67))]
+)
+def test_shorten_shares_the_limit_and_keeps_the_answers_opening(question, answer, kept):
+    chat = turns("x" * question, "y" * answer)
+    whole, prompt = plain_ids(CHATML, chat), plain_ids(CHATML, chat[:1], add_generation_prompt=True)
+    dataset = load([chat], max_seq_len=100, too_long="shorten")
+    ((ids, weights),), (before, targets) = tokens_of(dataset), kept
+    assert weights == [0] * before + [1] * targets and fates(dataset) == (1, 1, 0)
+    assert ids[:12] == prompt[:12] and ids[before - 12 :] == whole[len(prompt) - 12 : len(prompt) + targets]
+
+
+def test_shorten_keeps_earlier_turns_whole_and_a_pairs_prompts_equal():
+    dataset = load([turns("q", "a", "x" * 300, "b", "q", "c")], max_seq_len=100, too_long="shorten")
+    assert learned(dataset) == [["a<|im_end|>", "b<|im_end|>"]] and dataset.longest == 100
+    pair = {"prompt": "x" * 300, "chosen": "yes", "rejected": "n" * 20}
+    dataset = load([pair], max_seq_len=100, too_long="shorten", learn_from="pairs")
+    (chosen, _), (rejected, _) = tokens_of(dataset)
+    assert learned(dataset) == [["yes<|im_end|>"], ["n" * 20 + "<|im_end|>"]] and chosen[:79] == rejected[:79]
 
 
 def test_the_report_counts_and_shows_what_is_learned():
-    dataset = load([turns("q"), turns("q", "a"), LONG])
+    dataset = load([turns("q"), turns("q", "a"), LONG], on_error="skip")
     report, (first, second) = Report(dataset, CHATML), tokens_of(dataset)
     found = report.as_json(show=1)
     assert (found["tokens"], found["supervised_tokens"]) == (len(first[0]) + len(second[0]), 2 + 3 + 41)

@@ -64,8 +64,9 @@ def test_hermes_writes_tools_calls_results_and_reasoning(style, tmp_path):
     dataset = load([{"messages": chat, "tools": [TOOL]}], tokenizer)
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'
     expected = [call + ENDS[style], "<think>\nIt is sunny.\n</think>\n\nNo." + ENDS[style]]
-    assert [[run.lstrip() for run in runs] for runs in learned(dataset, tokenizer)] == [expected]
-    ((ids, _),) = tokens_of(dataset)
+    assert [run.lstrip() for runs in learned(dataset, tokenizer) for run in runs] == expected
+    *earlier, (ids, _) = tokens_of(dataset)
+    assert len(earlier) == (style == "mistral")  # There the tools move to the last user turn.
     assert '<tools>\n{"type": "function", "function": {"name": "weather"' in tokenizer.decode(ids)
     assert "<tool_response>\nsunny\n</tool_response>" in tokenizer.decode(ids)
     tokenizer.save_pretrained(tmp_path)

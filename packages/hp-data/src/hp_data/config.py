@@ -31,7 +31,7 @@ class DataConfig:
 
     max_seq_len: int = DEFAULT_LENGTH
     limit_is_context: bool = False  # `max_seq_len` is the model's context, and nobody asked for a limit
-    too_long: Literal["auto", "cut", "drop", "error"] = "auto"
+    too_long: Literal["auto", "cut", "shorten", "drop", "error"] = "auto"
     on_error: Literal["error", "skip"] = "error"
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     # What a record gives: its answers, a pair of samples, samples with a label, or its prompt.
@@ -72,7 +72,7 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         for key, value, choices in (
-            ("too_long", self.too_long, ("auto", "cut", "drop", "error")),
+            ("too_long", self.too_long, ("auto", "cut", "shorten", "drop", "error")),
             ("on_error", self.on_error, ("error", "skip")),
             ("train_on", self.train_on, ("assistant", "last_turn", "all")),
             ("learn_from", self.learn_from, ("answers", "pairs", "labels", "prompts")),

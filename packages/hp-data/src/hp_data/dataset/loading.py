@@ -84,7 +84,7 @@ class Dataset:
         if not len(self.eval_split):
             return self.eval_split
         prompts, uses, owners = self.eval_corpus.prompts_of(self.eval_split)
-        return self.eval_split[np.unique(owners[(uses == use) & self.trained_prompts.holds(prompts)])]
+        return self.eval_split.take(np.unique(owners[(uses == use) & self.trained_prompts.holds(prompts)]))
 
     @property
     def end_tokens(self) -> list[int]:

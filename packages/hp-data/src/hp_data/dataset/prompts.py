@@ -103,7 +103,7 @@ def digests_of(record: Record, config: DataConfig, media: Sequence[str] = ()) ->
 
 def _of_turns(turns: Sequence[Message], media: Iterator[str], config: DataConfig) -> list[tuple[int, Use]]:
     """Return the digest of the turns before each answer, and of all turns if the last is no answer."""
-    found, learned, so_far = [], [], 0
+    found, learned, so_far = list[int](), list[int](), 0
     for turn in turns:
         if turn.role == "assistant":
             learned += [len(found)] if turn.weight > 0 or config.train_on == "all" else []

@@ -249,7 +249,7 @@ def _outcome_lines(corpus: Corpus, noun: str, limit: int) -> list[str]:
     notes = {
         Flag.SPLIT: f"[was|were] split into samples of data.max_seq_len={limit}, and lose[s|] nothing",
         Flag.PER_TURN: "give[s|] several samples, since the template writes earlier turns differently",
-        Flag.SPECIAL_TEXT: "hold[s|] a special token's text, which the model sees as that token",
+        Flag.SPECIAL_TEXT: "hold[s|] a special token's text, which is that token unless it marks turns",
         Flag.REASONING_AS_TEXT: "[has|have] a column of reasoning, which is learned in <think> tags",
         Flag.EMPTY_ANSWER: "[has|have] an empty answer, which teaches the model to say nothing",
     }

@@ -11,13 +11,14 @@ from hp_data.config import DataConfig
 from hp_data.encoding.advice import Adviser
 from hp_data.encoding.blank import refuse_blank_answers
 from hp_data.encoding.expansion import MediaExpansion, Ranges
+from hp_data.encoding.shortening import shortened
 from hp_data.encoding.tokens import TextTokenizer
 from hp_data.errors import DataError, RecordError
 from hp_data.parsing.tools import without_result_tags
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import Record
 from hp_data.schema.samples import Sample
-from hp_data.sources.rows import MAX_RECORD_CHARACTERS, TOO_LARGE
+from hp_data.sources.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from hp_data.templates.dialects import Dialect
 from hp_data.templates.endings import any_of
 from hp_data.templates.markers import TurnMarkers
@@ -104,7 +105,12 @@ class Encoder:
     def __call__(self, record: Record) -> Encoded:
         if record.label is False and not record.completion_ids:
             return Encoded([], Flag.LABELLED_BAD)
-        return self._encode(record)
+        encoded = self._encode(record)
+        return replace(encoded, samples=[one for s in encoded.samples for one in self._shortened([s])])
+
+    def _shortened(self, sides: list[Sample]) -> list[Sample]:
+        """Apply `too_long=shorten`, which needs both answers of a pair, and so comes last."""
+        return shortened(sides, self._config.max_seq_len) if self._config.too_long == "shorten" else sides
 
     def _encode(self, record: Record) -> Encoded:
         if record.completion_ids:
@@ -185,6 +191,8 @@ class Encoder:
             return Encoded([sample], Flag(0), len(ids))
         if self._config.too_long in ("auto", "error"):
             raise self._too_long(len(ids))
+        if self._config.too_long == "shorten":
+            return Encoded([sample], Flag.TOO_LONG, len(ids))
         kept = self._config.too_long == "cut" and len(prompt) < limit
         return Encoded([sample.head(limit)] if kept else [], Flag.TOO_LONG | Flag.LOST_TARGETS, len(ids))
 
@@ -206,7 +214,7 @@ class Encoder:
             if policy == "error":
                 raise self._too_long(len(ids))
             flags |= Flag.SPLIT if policy == "auto" else Flag.TOO_LONG | Flag.LOST_TARGETS
-            starts = starts[: {"auto": len(starts), "cut": 1, "drop": 0}[policy]]
+            starts = starts[: {"auto": len(starts), "drop": 0}.get(policy, 1)]
         pieces = [ids[start : start + limit] for start in starts]
         samples = [Sample(piece, (np.arange(len(piece)) > 0).astype(np.float32)) for piece in pieces]
         return Encoded(samples, flags, len(ids), frozenset([end]))
@@ -285,7 +293,9 @@ class Encoder:
                 end_tokens.add(ids[end - 1])
             sample.weights[:1] = 0
             longest = max(longest, len(sample))
-            if len(sample) > self._config.max_seq_len:
+            if len(sample) > self._config.max_seq_len and self._config.too_long == "shorten" and not media:
+                flags |= Flag.TOO_LONG
+            elif len(sample) > self._config.max_seq_len:
                 kept = self._truncated_length(sample, [end for _, end in ranges])
                 # An image or a video is kept whole or not at all.
                 kept = min([kept, *(first for _, (first, end) in media if end > kept)])
@@ -316,7 +326,7 @@ class Encoder:
 
     def _truncated_length(self, sample: Sample, turn_ends: list[int]) -> int:
         """Return the length to keep of a sample that is too long. `auto` keeps only whole turns."""
-        if self._config.too_long == "error":
+        if self._config.too_long in ("error", "shorten"):  # Media cannot be shortened.
             raise self._too_long(len(sample))
         limit = self._config.max_seq_len
         return (

@@ -47,15 +47,13 @@ class PreferenceEncoder(Encoder):
         flags, ends = Flag.CONVERSATION, frozenset[int]()
         for side in sides:
             flags, ends = flags | side.flags, ends | side.end_tokens
-        # Only `cut` asks to judge an answer by a part of it.
-        if len(samples) < len(sides) or (Flag.LOST_TARGETS in flags and self._config.too_long != "cut"):
+        # Only these ask to judge an answer by a part of it.
+        truncates = self._config.too_long in ("cut", "shorten")
+        if len(samples) < len(sides) or (Flag.LOST_TARGETS in flags and not truncates):
             samples = []
-        elif len(samples) == 2 and np.array_equal(samples[0].input_ids, samples[1].input_ids):
+        elif len(samples := self._shortened(samples)) == 2 and _are_equal(*samples):
             # Answers that differ only after the cut count as too long.
-            samples, flags = (
-                [],
-                flags if Flag.LOST_TARGETS in flags else Flag.EQUAL_ANSWERS | Flag.CONVERSATION,
-            )
+            samples, flags = [], flags if Flag.TOO_LONG in flags else Flag.EQUAL_ANSWERS | Flag.CONVERSATION
         elif record.text is not None:
             samples = _after_common_prefix(samples)
         for sample in samples:
@@ -78,6 +76,10 @@ class PreferenceEncoder(Encoder):
         return replace(
             encoded, samples=[replace(s, label=record.label) for s in encoded.samples], flags=flags
         )
+
+
+def _are_equal(first: Sample, second: Sample) -> bool:
+    return np.array_equal(first.input_ids, second.input_ids)
 
 
 def _after_common_prefix(samples: list[Sample]) -> list[Sample]:

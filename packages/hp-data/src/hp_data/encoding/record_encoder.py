@@ -74,7 +74,9 @@ class RecordEncoder:
                 outcomes.append("[was|were] left out for being labelled bad")
             elif not encoded.samples:
                 outcomes.append(f"[was|were] dropped for being over {limit}")
-            elif Flag.LOST_TARGETS in encoded.flags:
+            elif Flag.LOST_TARGETS in encoded.flags or (
+                Flag.TOO_LONG in encoded.flags and self._config.too_long == "shorten"
+            ):
                 outcomes.append(f"[was|were] cut to {limit}")
             for outcome in outcomes:
                 losses.setdefault(outcome, []).append(str(origin))

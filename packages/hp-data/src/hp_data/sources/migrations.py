@@ -27,8 +27,8 @@ def files_of_an_old_run(names: Sequence[str], card: str, wanted: Selection, *, e
 def _split_in(name: str, wanted: str | None) -> str:
     if shard := re.search(r"([\w.]+)-\d{5}-of-\d{5}[^/]*$", name):
         return shard[1]
-    if wanted in (part.partition(".")[0] for part in name.split("/")):
-        return str(wanted)
+    if wanted and wanted in (part.partition(".")[0] for part in name.split("/")):
+        return wanted
     if (training := is_training(name)) is None:
         return ""
     return "train" if training else "test" if "test" in name.lower() else "validation"

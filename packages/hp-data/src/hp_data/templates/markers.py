@@ -15,6 +15,7 @@ from hp_data.templates.thoughts import THINK
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+]"
 _MARK = re.compile(mark("([a-z]+)"))
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")  # data often holds results as user turns, in these
+_ROLES = ("system", "user", "assistant", "tool")
 _LONGEST_HEADER = 2  # words in a row; more are an instruction
 
 
@@ -52,11 +53,11 @@ def masked_places(text: str, masked: str) -> list[int]:
 
 
 def all_text(*values: Any) -> str:
-    """Return every string in these nested values, each on a line of its own."""
+    """Return every string in these nested values but the roles' names, each on a line of its own."""
     texts, pending = [], list(values)
     for value in pending:
         if isinstance(value, str):
-            texts.append(value)
+            texts += [] if value in _ROLES else [value]
         elif isinstance(value, list | tuple):
             pending += value
         elif isinstance(value, Mapping):
@@ -82,6 +83,8 @@ class TurnMarkers:
         self._item = re.compile(f"({any_of(self._added - words).pattern}|{_TAG})")
         self.tokens, self._plain = self._added & {*end_tokens}, re.compile("(?!)")
         start, before_question, before_answer, *others = self._between_turns(render)
+        if self._bos in before_question[1::2]:  # As in SmolLM2, it opens every turn, and not just the text.
+            self._bos = ""
         for items in (start, before_question, before_answer, *others):
             self._add(items)
         self._add(self._around_result(dialect.renderer((PROBE_TOOL,), {})))

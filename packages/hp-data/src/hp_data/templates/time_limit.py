@@ -32,8 +32,8 @@ def time_limit() -> Iterator[None]:
             raise _Overdue
 
     # Unlike an alarm, this timer stands still while the process waits or is suspended.
-    signal.signal(signal.SIGVTALRM, tick)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _TICK, _TICK)
+    handler = signal.signal(signal.SIGVTALRM, tick)
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, _TICK, _TICK)
     try:
         yield
     except _Overdue:
@@ -42,4 +42,6 @@ def time_limit() -> Iterator[None]:
             "Give another model.chat_template."
         ) from None
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+        # A last tick may be on its way, and by default it would end the process.
+        signal.signal(signal.SIGVTALRM, handler or signal.SIG_IGN)

@@ -121,7 +121,9 @@ class ReplyReader:
 
     def _parse(self, text: str, prompt: str, tools: Tools) -> Reply | None:
         with suppress(ValueError, LookupError, TypeError, RecursionError):  # as for a broken call
-            turn: Any = self._tokenizer.parse_response(text, prefix=prompt, tools=list(tools) or None)
+            turn: Any = self._tokenizer.parse_response(
+                text, prefix=prompt, tools=[dict(tool) for tool in tools] or None
+            )
             calls = (call.get("function", call) for call in turn.get("tool_calls") or ())
             return Reply(
                 self._clean(turn.get("content") or ""),

@@ -24,7 +24,7 @@ def mean_with_interval(scores: Sequence[float]) -> tuple[float, float, float]:
 
 
 def bootstrap(statistic: Callable[[NDArray[np.int64]], float], count: int) -> tuple[float, float]:
-    """Return the ends of the 95% interval of a statistic, which takes the indices of `count` drawn records."""
+    """Return the ends of the 95% interval of a statistic of `count` drawn records' indices."""
     generator = np.random.default_rng(0)
     values = [statistic(generator.choice(count, count)) for _ in range(_RESAMPLES)]
     low, high = np.quantile(values, [0.025, 0.975]).tolist()

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hp_sampling.scoring.answers import text_of
+from hp_sampling.scoring.intervals import bootstrap
 from hp_sampling.scoring.labels import normal_label
-
-_RESAMPLES = 1000
 
 
 def macro_f1(answers: Sequence[str], references: Sequence[str]) -> tuple[float, float, float]:
@@ -24,7 +23,5 @@ def macro_f1(answers: Sequence[str], references: Sequence[str]) -> tuple[float, 
         )
         return float(np.mean(2 * true[actual > 0] / (predicted + actual)[actual > 0]))
 
-    generator, value = np.random.default_rng(0), mean_f1(np.arange(len(right)))
-    means = [mean_f1(generator.integers(len(right), size=len(right))) for _ in range(_RESAMPLES)]
-    low, high = np.quantile(means, [0.025, 0.975]).tolist()
+    value, (low, high) = mean_f1(np.arange(len(right))), bootstrap(mean_f1, len(right))
     return value, min(low, value), max(high, value)

@@ -55,10 +55,11 @@ class LimitedLoader(yaml.SafeLoader):
         return _Size(sum(values), sum(characters), 1 + max(depths))
 
     def _count_alias(self, node: yaml.Node, alias: yaml.AliasEvent) -> None:
+        mark: Any = alias.start_mark
         if (size := self._sizes.get(node)) is None:
             problem = f"the alias *{alias.anchor} stands inside what it repeats.\nWrite the value out."
-            raise PastLimit(problem=problem, problem_mark=alias.start_mark)
-        self._check_depth(size.depth, alias.start_mark)
+            raise PastLimit(problem=problem, problem_mark=mark)
+        self._check_depth(size.depth, mark)
         self._repeated_values += size.values
         self._repeated_characters += size.characters
         if self._repeated_values > MAX_REPEATED_VALUES or self._repeated_characters > MAX_BYTES:
@@ -66,7 +67,7 @@ class LimitedLoader(yaml.SafeLoader):
                 f"aliases repeat more than the limit of {MAX_REPEATED_VALUES:,} values or "
                 f"{MAX_BYTES >> 20} MB of text.\nRemove those that no setting needs."
             )
-            raise PastLimit(problem=problem, problem_mark=alias.start_mark)
+            raise PastLimit(problem=problem, problem_mark=mark)
 
     def _check_depth(self, further: int, mark: Any) -> None:
         if self._depth + further > MAX_DEPTH:

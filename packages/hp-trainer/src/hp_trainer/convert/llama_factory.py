@@ -14,7 +14,6 @@ from hp_trainer.convert.rules import (
     continue_adapter,
     freeze_vision_parts,
     set_template,
-    stop_at_long_records,
 )
 from hp_trainer.convert.sources import DataSet, is_on_this_machine
 from hp_trainer.errors import InputError, as_input_errors, first_line
@@ -43,7 +42,10 @@ def apply_rules(c: Conversion) -> None:
     if "text" in c.facts:
         c.set("data.too_long", "auto" if c.get("packing", bool) else "cut", "packing")
     else:
-        stop_at_long_records(c, "shortens both the prompt and the answer of a long record", "cutoff_len")
+        c.set("data.too_long", "shorten", "cutoff_len")
+        c.note(
+            "A long prompt loses its middle, and in LLaMA-Factory as many tokens at its end.", "cutoff_len"
+        )
     _template(c)
     grows = c.value("model.new_tokens") or c.get("resize_vocab", bool)
     if "lora" in c.facts and grows and not c.has("additional_target"):

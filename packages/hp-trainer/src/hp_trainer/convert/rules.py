@@ -26,7 +26,7 @@ def apply_rules(c: Conversion) -> None:
 
 def continue_adapter(c: Conversion, name: str) -> None:
     """Go on from the adapter that the tool's key names, whose own files say what it trains."""
-    c.set("model.name_or_path", (c.names(name) or [None])[0], name)
+    c.set("model.name_or_path", next(iter(c.names(name)), None), name)
     for key in [
         key for key in c.settings if key.startswith(("lora.", "model.revision")) and key != "lora.dropout"
     ]:
@@ -267,9 +267,9 @@ def _method(c: Conversion) -> None:
         if "conversations" not in c.facts:
             c.settings.pop("data.train_on", None)
         c.note("Each text is a document of its own. Texts are not joined.")
-    if c.method != "sft" and (c.get("router_aux_loss_coef", float) or c.get("moe_aux_loss_coef", float)):
-        name = "router_aux_loss_coef" if c.has("router_aux_loss_coef") else "moe_aux_loss_coef"
-        c.refuse(name, f"hp's {c.method} has no load-balancing loss.\nSet it to 0.")
+    for name in ("router_aux_loss_coef", "moe_aux_loss_coef") if c.method != "sft" else ():
+        if c.get(name, float):
+            c.refuse(name, f"hp's {c.method} has no load-balancing loss.\nSet it to 0.")
     if c.method != "sft" and "vlm" in c.facts:
         c.errors.append(f"{c.file}: {c.method} takes text only in hp.\nLeave out the images and videos.")
     if c.method not in ("sft", "distill") and c.value("lora.dropout"):

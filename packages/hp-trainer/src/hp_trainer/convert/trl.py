@@ -190,8 +190,8 @@ def _targets(c: Conversion, columns: set[str]) -> None:
             c.extend("data.ignore_columns", ["completion"])
             c.note(
                 "data.train_on=all is what TRL does with messages or text. Of a prompt and a completion it "
-                "learns the completion alone, so data.ignore_columns makes hp stop at such records. For them, "
-                "take completion out of it, and set data.train_on=assistant."
+                "learns the completion alone, so data.ignore_columns makes hp stop at such records. For "
+                "them, take completion out of it, and set data.train_on=assistant."
             )
     if not columns:
         c.note("If the records have images, run hp-vlm-sft in place of hp-text-sft.")

@@ -124,7 +124,9 @@ def old_dataset(run: Path, extensions: Extensions, config: Config, *, own: bool)
 def _saved_config(run: Path, keys: dict[str, Any]) -> Config:
     """Return the part of a run's config that decides its data set."""
     saved = read_saved(run / "config.yaml", Config)
-    content = {section: saved[section] for section in ("version", "model", "data") if section in saved}
+    content: dict[str, Any] = {
+        section: saved[section] for section in ("version", "model", "data") if section in saved
+    }
     content["training"] = {
         key: value for key, value in (saved.get("training") or {}).items() if key == "seed"
     }

@@ -148,12 +148,8 @@ def _question(generator: Generator, record: Record) -> Question | None:
     """Return None for a record that cannot be answered, which must not cost the others their answers."""
     place = f"{record.origin} has no answer"
     try:
-        question = Question(
-            record,
-            generator.prompter.encode(record, place),
-            record.answer and record.answer.content,
-            generator.prompter,
-        )
+        reference = record.answer.content if record.answer else None
+        question = Question(record, generator.prompter.encode(record, place), reference, generator.prompter)
         generator.require_fit(question, place)
     except InputError as error:
         note(first_line(error))

@@ -57,10 +57,8 @@ def evaluate(app: App, request: Request) -> None:
     with as_input_errors():
         target = open_target(request.name, request.settings, app.schema, request.data)
         config = target.config
-        scorer, generator = (
-            Scorer(_trusted_metrics(target), config.training.timeout_seconds),
-            Generator(target, app.media),
-        )
+        scorer = Scorer(_trusted_metrics(target), config.training.timeout_seconds)
+        generator = Generator(target, app.media)
         selection = records_to_score(target, request.data, generator.prompter.settings, app)
         questions = _evaluation_set(target, selection, generator, scorer, served=bool(request.endpoint))
         server = request.endpoint and Endpoint(
@@ -97,7 +95,7 @@ def _evaluation_set(
     questions = questions_of(selection.records, generator.prompter, scorer, was_trained)
     if served:
         questions = [replace(question, served=True) for question in questions]
-    elif target.config.data.too_long in ("cut", "drop"):
+    elif target.config.data.too_long in ("cut", "shorten", "drop"):
         if count := sum(not generator.fits(question) for question in questions):
             note(f"the scores leave out {counted(count, 'prompt')} longer than the model's context")
         questions = list(filter(generator.fits, questions))

@@ -63,7 +63,7 @@ class Generator:
         self._config, self._asked = config, asked = target.as_exported, target.asked
         # A run may have been trained on a device that this machine lacks.
         self.device = choose_device(config.training.device if "training.device" in asked else "auto")
-        self.preprocessor = Preprocessor.open(config, date.today(), media)
+        self.preprocessor = Preprocessor.open(config, date.today(), media, to_train=False)
         self.prompter, source = prompter_of(self.preprocessor), self.preprocessor.source
         if len(self.preprocessor.tokenizer) > len(source.continued_tokenizer or source.tokenizer):
             raise InputError(

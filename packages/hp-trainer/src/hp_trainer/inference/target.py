@@ -53,7 +53,7 @@ class Target:
     @property
     def as_exported(self) -> Config:
         """The config with which `Preprocessor.open` opens `model`, whose files have what training changed."""
-        model = {"name_or_path": self.model, "new_tokens": [], "eos_token": None}
+        model: dict[str, Any] = {"name_or_path": self.model, "new_tokens": [], "eos_token": None}
         model |= {key: None for key in ("revision", "chat_template") if f"model.{key}" not in self.asked}
         data = {} if "data.tool_format" in self.asked else {"tool_format": "template"}
         return self.config.model_copy(

@@ -155,9 +155,12 @@ def _rows(
                 raise DataError(f"{name}, line {line}: {TOO_LARGE} If it opens a quote, close that.")
             yield text
 
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     reader = csv.reader(
-        lines(), delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.is_spaced, strict=True
+        lines(),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_spaced,
+        strict=True,
     )
     while True:
         # The limit on a cell is process-wide, so it is raised only during each read.

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -60,7 +61,7 @@ def _serve(seconds: float) -> None:
     warnings.simplefilter("ignore")
     replies, sys.stdout = sys.stdout, sys.stderr
     _parsed(r"\frac{\sqrt{2}}{x} + (1)")  # The parser's slow start is no part of a comparison's time.
-    with open(os.devnull, "w") as nowhere:
+    with Path(os.devnull).open("w") as nowhere:
         for line in sys.stdin:
             # This watchdog needs no interpreter lock, so it ends any computation, also without a parent.
             faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)

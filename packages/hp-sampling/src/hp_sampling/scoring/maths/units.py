@@ -46,7 +46,8 @@ _KNOWN = "|".join(map(re.escape, sorted(SYMBOLS, key=len, reverse=True)))
 # A capital after a space is a unit of physics, and so is any word with a power.
 _ONE = rf"(?:(?i:{_KNOWN})|(?<=[ /\u00b0])[A-Z]|(?<= )[a-zA-Z]{{2,20}}(?=\^))(?![a-zA-Z])(?:{_POWER})?"
 UNIT = re.compile(
-    rf"(?: ?\u00b0)?(?: ?(?:(?:square|sq\.?|cubic) )?{_ONE}(?:(?: ?/ ?| ?\\cdot ?| (?=[a-z]+[/^])){_ONE}){{0,4}})?"
+    rf"(?: ?\u00b0)?(?: ?(?:(?:square|sq\.?|cubic) )?{_ONE}"
+    rf"(?:(?: ?/ ?| ?\\cdot ?| (?=[a-z]+[/^])){_ONE}){{0,4}})?"
 )
 
 

@@ -150,7 +150,7 @@ class Data(Section):
     """Keep only the first of the records that give the same tokens."""
     max_seq_len: Annotated[int, Field(ge=2), NUMBER] | None = None
     """The most tokens in a sample. Unset, [the model's context](data.md#long-records)."""
-    too_long: Literal["auto", "cut", "drop", "error"] = "auto"
+    too_long: Literal["auto", "cut", "shorten", "drop", "error"] = "auto"
     """What becomes of a [longer record](data.md#long-records)."""
     on_error: Literal["error", "skip"] = "error"
     """`skip` passes over bad records, and lists them."""
