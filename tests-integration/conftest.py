@@ -1,9 +1,11 @@
 import functools
+import json
 
 import pytest
 
 from hp_testkit.oracle import make_chats, write_chats
 from hp_testkit.tiny import save_tiny
+from runs import command, lines_of
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +44,17 @@ def config(models, chats, tmp_path):
         "lr_scheduler.name": "constant",
         "metrics.tensorboard": False,
     }
+
+
+@pytest.fixture
+def evaluate(capsys):
+    """Runs `eval`, and gives what it prints and its answers. `said` has its last stderr."""
+
+    def scored(*words, **app):
+        capsys.readouterr()
+        status = command("eval", "--json", *words, **app)
+        out, scored.said = capsys.readouterr()
+        assert status == 0, scored.said
+        return json.loads(out), lines_of(json.loads(out)["answers"])
+
+    return scored

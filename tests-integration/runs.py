@@ -90,3 +90,12 @@ def snapshot(folder):
     """Changes when any file under `folder` is written."""
     files = sorted(file for file in folder.rglob("*") if file.is_file())
     return {file: (hashlib.sha256(file.read_bytes()).digest(), file.stat().st_mtime_ns) for file in files}
+
+
+def lines_of(file):
+    return [json.loads(line) for line in Path(file).read_bytes().splitlines()]
+
+
+def write_lines(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file

@@ -95,7 +95,8 @@ def test_a_pattern_that_breaks_json_is_reported_and_a_mapping_escapes_its_cells(
     config = with_rows(config, tmp_path, [{"ask": "Q", "size": '5" \\ x', "count": 2}]) | {
         "data.columns.user": "ask"
     }
-    assert "not valid JSON" in data(config, capsys, 'data.columns.assistant={"size": "{size}"}')[2]
+    status, _, error = data(config, capsys, 'data.columns.assistant={"size": "{size}"}')
+    assert status == 2 and "line 1: the pattern in data.columns.assistant" in error
     _, out, error = data(config, capsys, 'data.columns.assistant={size: "{size}", n: count}')
     assert json.loads(read(config, out)[1]) == {"size": '5" \\ x', "n": 2} and "JSON" not in error
     (file := tmp_path / "c.yaml").write_text("data: {columns: {assistant: {size}}}")

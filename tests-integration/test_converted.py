@@ -25,7 +25,7 @@ FILES = {
         "chats",
         2,
     ),
-    "head": (TRL + "use_peft: true\nlora_target_modules: [q_proj, embed_tokens, lm_head]", "chats", 4),
+    "head": (TRL + "use_peft: true\nlora_modules_to_save: [embed_tokens, lm_head]", "chats", 4),
     "dpo": (TRL + "beta: 0.2\nuse_peft: true", "pairs", 4),
     "grpo": (
         TRL + "reward_funcs: [own.rewards.size]\nnum_generations: 2\nmax_completion_length: 4",

@@ -97,9 +97,11 @@ def test_check_dataset_gives_the_commands_report_before_training(config, capsys)
 
 
 def test_each_source_has_its_own_training_and_evaluation_loss(config, tmp_path):
-    parts = {name: oracle.make_chats(count, seed=count) for name, count in (("a", 2), ("b", 3), ("c", 4))}
-    a, b, c = ({"source": str(oracle.write_chats(tmp_path / f"{n}.jsonl", p))} for n, p in parts.items())
-    train(config | {"data.source": [a, b], "data.eval_source": [c | {"name": "unseen"}, a]})
+    parts = {
+        name: oracle.make_chats(count, seed=count) for name, count in zip("abcd", range(2, 6), strict=True)
+    }
+    a, b, c, d = ({"source": str(oracle.write_chats(tmp_path / f"{n}.jsonl", p))} for n, p in parts.items())
+    train(config | {"data.source": [a, b], "data.eval_source": [c | {"name": "unseen"}, d, a]})
     model, (before, first) = (
         oracle.load(config["model.name_or_path"]),
         oracle.read_metrics(config["output_dir"]),
@@ -110,9 +112,10 @@ def test_each_source_has_its_own_training_and_evaluation_loss(config, tmp_path):
         first["training/loss/a"],
         first["training/loss/b"],
         before["eval/loss/unseen"],
-        before["eval/loss/a"],
+        before["eval/loss/d"],
     ]
-    assert found == pytest.approx([loss[name] for name in "abca"], rel=1e-5)
+    assert found == pytest.approx([loss[name] for name in "abcd"], rel=1e-5)
+    assert "eval/loss/a" not in before  # It is trained on.
 
 
 def test_a_run_lists_the_records_that_it_held_out(config, chats):

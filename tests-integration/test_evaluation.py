@@ -1,8 +1,6 @@
 """`eval`, scores in training and early stopping, against plain transformers' answers."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import fmean
 
 import pytest
@@ -12,7 +10,7 @@ from transformers import AutoTokenizer
 import hp_sampling
 from hp_testkit import oracle
 from hp_trainer import InputError
-from runs import arguments, command, snapshot, train
+from runs import arguments, command, lines_of, snapshot, train
 
 SHORT = {"generation.max_new_tokens": 6}
 FUNCTIONS = """
@@ -35,22 +33,6 @@ def held_out(tmp_path, config, models):
     (tmp_path / "held_out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "mine.py").write_text(FUNCTIONS)
     return {"data.eval_source": tmp_path / "held_out.jsonl", "data.ignore_columns": ["level"]} | SHORT
-
-
-@pytest.fixture
-def evaluate(capsys):
-    def scored(*words):
-        capsys.readouterr()
-        assert command("eval", "--json", *words) == 0
-        found = json.loads(capsys.readouterr().out)
-        return found, lines_of(found["answers"])
-
-    return scored
-
-
-def lines_of(file):
-    with open(file, encoding="utf-8") as stream:  # noqa: PTH123
-        return [json.loads(line) for line in stream]
 
 
 def plain_answers(folder, system=()):
@@ -218,7 +200,9 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
     train(config | held_out)
     run, expected = config["output_dir"], plain_answers(config["output_dir"] / "model", system)
     assert (
-        expected != plain_answers(run / "model")
+        expected
+        == plain_answers(run / "model")
+        != plain_answers(run / "model", [system[0] | {"content": "b"}])
         and system[0]["content"] in (run / "model/README.md").read_text()
     )
     assert [line["answer"] for line in evaluate(run, "--no-base")[1]] == expected
@@ -238,82 +222,3 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
     oracle.write_chats(config["data.source"], [chats[0], *(system + chat for chat in chats[1:])])
     train(config | {"output_dir": tmp_path / "mixed", "training.train_iters": 1})
     assert not (tmp_path / "mixed/model/README.md").exists()
-
-
-@pytest.fixture
-def server():
-    """It echoes a question, calls a tool if it has one, and refuses the question `bad` or a wrong key."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def reply(self, status, content):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(content).encode())
-
-        def do_GET(self):
-            key = self.headers["Authorization"]
-            self.reply(*(200, {"data": [{"id": "mine"}]}) if key == "Bearer s3cret" else (401, f"not {key}"))
-
-        def do_POST(self):
-            requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            message = {"content": request["messages"][-1]["content"].replace("aa", "bb")}
-            if "tools" in request:
-                message = {
-                    "content": None,
-                    "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}],
-                }
-            self.reply(
-                *(400, "no") if message["content"] == "bad" else (200, {"choices": [{"message": message}]})
-            )
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}", requests
-        httpd.shutdown()
-
-
-def test_an_endpoint_is_scored_and_its_key_is_kept_nowhere(
-    config, held_out, server, evaluate, monkeypatch, capsys
-):
-    (url, requests), run = server, config["output_dir"]
-    train(config | held_out | {"data.system": "Hi", "training.train_iters": 1})
-    monkeypatch.setenv("HP_API_KEY", "wr0ng")
-    assert command("eval", run, "--endpoint", url) == 2
-    said = capsys.readouterr().err
-    assert "401" in said and "HP_API_KEY" in said and "wr0ng" not in said
-    monkeypatch.setenv("HP_API_KEY", "s3cret")
-    found, lines = evaluate(run, "--endpoint", url)
-    assert [line["scores"]["exact_match"] for line in lines] == [0, 1, 0, 1] and "base" in found["scores"][
-        "exact_match"
-    ]
-    assert {
-        (r["model"], r["temperature"], r["max_tokens"], r["messages"][0]["content"]) for r in requests
-    } == {("mine", 0, 6, "Hi")}
-    assert not any(b"s3cret" in file.read_bytes() for file in snapshot(run))
-
-
-def test_calls_are_scored_and_a_refusal_keeps_the_answers(
-    config, server, evaluate, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.setenv("HP_API_KEY", "s3cret")
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
-    calls = [[{"type": "function", "function": {"name": "f", "arguments": {"x": x}}}] for x in (1, 2)]
-    question = {"role": "user", "content": "a"}
-    rows = [
-        {"messages": [question, {"role": "assistant", "tool_calls": some}], "tools": tools} for some in calls
-    ]
-    train(config | {"data.source": rows, "data.tool_format": "hermes"})
-    (file := tmp_path / "calls.json").write_text(json.dumps(rows))
-    words = [config["output_dir"], "--no-base", "--endpoint", f"{server[0]}/v1/", "--data", file]
-    assert [line["scores"] for line in evaluate(*words)[1]] == [
-        {"tool_call_match": 1},
-        {"tool_call_match": 0},
-    ]
-    file.write_text(json.dumps([{"question": q, "answer": "a"} for q in (*"abcdefgh", "bad")]))
-    assert command("eval", *words) == 1
-    said = capsys.readouterr().err
-    assert "record 9" in said and "answers 400" in said and "answers so far" in said

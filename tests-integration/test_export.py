@@ -53,12 +53,11 @@ def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_spacing(keys, con
 
     nearest = exact.bfloat16().double()
     assert torch.equal(found, again) and share_kept(nearest) < 0.6
-    if "training.precision" in keys:
-        assert torch.equal(found, nearest)
-    else:
-        assert share_kept(found) == pytest.approx(1, abs=0.15)
-        assert ((found - exact).abs() <= exact.abs() / 128).all()
-        assert torch.equal(found[exact == start], start[exact == start])
+    assert share_kept(found) == pytest.approx(1, abs=0.15)
+    # A dithered weight keeps an offset of the size of the spacing where it began.
+    size = exact.abs().maximum(start.abs()) if "training.precision" in keys else exact.abs()
+    assert ((found - exact).abs() <= size / 128).all()
+    assert torch.equal(found[exact == start], start[exact == start])
 
 
 def test_tied_tensors_that_the_source_holds_twice_stay_equal_in_bf16(config, tmp_path):

@@ -13,18 +13,9 @@ import hp_vlm_sft
 from hp_testkit import oracle, vision
 from hp_testkit.tiny import CHATML, save_tiny
 from hp_trainer import InputError
-from runs import arguments, command, train
+from runs import arguments, command, lines_of, train, write_lines
 
 QUICK = {"training.train_iters": 1, "data.eval_fraction": 0.25}
-
-
-def write(file, rows):
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return file
-
-
-def lines_of(file):
-    return [json.loads(line) for line in Path(file).read_text().splitlines()]
 
 
 def facts(numbers):
@@ -32,16 +23,10 @@ def facts(numbers):
 
 
 @pytest.fixture
-def evaluate(capsys):
+def evaluate(evaluate):
     def scored(*words, **app):
-        capsys.readouterr()
-        assert command("eval", "--json", "--no-base", *words, "generation.max_new_tokens=1", **app) == 0
-        found = json.loads(capsys.readouterr().out)
-        return (
-            sorted(line["prompt"] for line in lines_of(found["answers"])),
-            found["trained_on"],
-            found["held_out"],
-        )
+        found, lines = evaluate("--no-base", *words, "generation.max_new_tokens=1", **app)
+        return sorted(line["prompt"] for line in lines), found["trained_on"], found["held_out"]
 
     return scored
 
@@ -49,22 +34,22 @@ def evaluate(capsys):
 def test_eval_needs_no_base_date_or_seed_and_knows_the_trained_prompts(config, evaluate, tmp_path, capsys):
     base, run, rows = save_tiny(tmp_path / "base", "llama"), config["output_dir"], facts(range(8)) * 2
     (base / "chat_template.jinja").write_text("{{ strftime_now('%Y-%m-%d') }}" + CHATML)
-    data = write(tmp_path / "facts.jsonl", rows)
+    data = write_lines(tmp_path / "facts.jsonl", rows)
     train(config | QUICK | {"model.name_or_path": base, "data.source": data, "data.system": "Be exact."})
     held = sorted({rows[line["record"]]["prompt"] for line in lines_of(run / "held_out.jsonl")})
     shutil.rmtree(base)
-    write(data, rows + facts([50]))
+    write_lines(data, rows + facts([50]))
     assert len(held) == 2 and evaluate(run, "training.seed=1") == (held, 0, True)
 
-    write(data, rows[1:] + rows[:1])
+    write_lines(data, rows[1:] + rows[:1])
     assert command("eval", run) == 2 and "may have been trained on" in capsys.readouterr().err
     data.unlink()
     respelled = [
         {"question": f" FACT  {n}?", "answer": "Other."} for n in range(8) if f"Fact {n}?" not in held
     ]
     mixed, known = (
-        write(tmp_path / "b.jsonl", respelled + facts([60, 61, 60])),
-        write(tmp_path / "c.jsonl", respelled),
+        write_lines(tmp_path / "b.jsonl", respelled + facts([60, 61, 60])),
+        write_lines(tmp_path / "c.jsonl", respelled),
     )
     assert evaluate(run, "--data", mixed, "eval.max_records=2") == (["Fact 60?", "Fact 61?"], 6, True)
     assert evaluate(run / "model", "--data", known)[1:] == (6, False)
@@ -73,26 +58,26 @@ def test_eval_needs_no_base_date_or_seed_and_knows_the_trained_prompts(config, e
 
 def test_a_run_on_an_adapter_holds_out_only_what_neither_run_trains_on(config, evaluate, tmp_path):
     first, second = config["output_dir"], tmp_path / "second"
-    data = write(tmp_path / "facts.jsonl", facts(range(9)))
+    data = write_lines(tmp_path / "facts.jsonl", facts(range(9)))
     train(config | {"training.train_iters": 1, "data.source": data, "lora.rank": 2})
     rows = [row | {"chosen": "Yes", "rejected": no} for row in facts(range(3, 12)) for no in ("No", "Nay")]
-    pairs = write(
+    pairs = write_lines(
         tmp_path / "pairs.jsonl", [{k: v for k, v in row.items() if k != "completion"} for row in rows]
     )
     keys = {"model.name_or_path": first / "adapter", "data.source": pairs, "output_dir": second}
     train(config | QUICK | keys, app=hp_post_train.APP)
-    prompts, trained_on, held_out = evaluate(second, app=hp_post_train.APP)
+    prompts, _, held_out = evaluate(second, app=hp_post_train.APP)
     assert len(prompts) == 2 and set(prompts) < {"Fact 9?", "Fact 10?", "Fact 11?"} and held_out
     shutil.rmtree(first)
     assert evaluate(second / "model", "--data", data)[1:] == (9, False)
 
 
 def test_changed_data_does_not_move_trained_records_into_the_held_out_ones(config, tmp_path):
-    run, data = config["output_dir"], write(tmp_path / "facts.jsonl", facts(range(8)))
+    run, data = config["output_dir"], write_lines(tmp_path / "facts.jsonl", facts(range(8)))
     config |= QUICK | {"data.source": data, "checkpoint.export": False}
     train(config)
     trained = set(range(8)) - {line["record"] for line in lines_of(run / "held_out.jsonl")}
-    write(data, facts(range(8)) + facts(range(20, 22)) * 12)
+    write_lines(data, facts(range(8)) + facts(range(20, 22)) * 12)
     train(config | {"training.train_iters": 2, "checkpoint.allow_changed_data": True})
     assert not trained & {line["record"] for line in lines_of(run / "held_out.jsonl")}
 
@@ -103,8 +88,8 @@ def test_a_prompt_includes_its_images_by_their_content(config, evaluate, tmp_pat
     rows = [{"prompt": "What is it?", "completion": "Noise.", "image": f"{n}.png"} for n in range(5)]
     keys = {
         "model.name_or_path": vision.save_tiny_vlm(tmp_path / "vlm", "llava"),
-        "data.source": write(tmp_path / "a.jsonl", rows[:4]),
-        "data.eval_source": write(tmp_path / "b.jsonl", [rows[0] | {"image": "copy.png"}, rows[4]]),
+        "data.source": write_lines(tmp_path / "a.jsonl", rows[:4]),
+        "data.eval_source": write_lines(tmp_path / "b.jsonl", [rows[0] | {"image": "copy.png"}, rows[4]]),
         "training.train_iters": 1,
     }
     train(config | keys, app=hp_vlm_sft.APP)
@@ -114,7 +99,7 @@ def test_a_prompt_includes_its_images_by_their_content(config, evaluate, tmp_pat
 
 def test_the_default_limit_is_the_context_and_loses_no_conversation(models, tmp_path, capsys):
     def report(long, **keys):
-        data = write(tmp_path / "long.jsonl", [*facts(range(40)), long])
+        data = write_lines(tmp_path / "long.jsonl", [*facts(range(40)), long])
         model = models(max_position_embeddings=10_000)
         status = command("data", "--model", model, "--data", data, "--json", *arguments(keys))
         out, err = capsys.readouterr()
@@ -156,9 +141,11 @@ def test_an_earlier_releases_run_resumes_twice_on_its_own_split_and_tokens(evalu
 def test_eval_leaves_out_what_an_earlier_releases_run_leaked(evaluate, capsys):
     shutil.rmtree("base")
     assert evaluate("finished") == (["Aisle 0?", "Aisle 3?", "Item 0?", "Item 3?", "Item 4?"], 1, True)
-    other = write(Path("other.jsonl"), [{"prompt": f"Item {n}?", "completion": "Here."} for n in (0, 1, 9)])
+    other = write_lines(
+        Path("other.jsonl"), [{"prompt": f"Item {n}?", "completion": "Here."} for n in (0, 1, 9)]
+    )
     assert evaluate("finished/model", "--data", other) == (["Item 0?", "Item 9?"], 1, True)
     rows = lines_of("chats.jsonl")
-    write(Path("chats.jsonl"), [rows[1], rows[0], *rows[2:]])
+    write_lines(Path("chats.jsonl"), [rows[1], rows[0], *rows[2:]])
     assert command("eval", "finished") == 2 and "may have been trained on" in capsys.readouterr().err
     assert evaluate("finished", "--data", other)[1:] == (0, None)

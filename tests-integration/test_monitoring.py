@@ -298,7 +298,8 @@ def test_answers_at_evaluation_are_the_models_own(config, chats, tmp_path):
         0, prompt["input_ids"].shape[1] :
     ]
     assert (before["step"], after["step"], after["reference"]) == (0, 3, held_out[0][-1]["content"])
-    assert after["answer"] == tokenizer.decode(tokens, skip_special_tokens=True)
+    assert after["answer"] == tokenizer.decode(tokens).removesuffix("<|im_end|>")
+    assert after["finish_reason"] == ("length" if len(tokens) == 64 else "stop")
 
 
 def train_with_a_slow_reader_on_rank_1(config):

@@ -23,6 +23,8 @@ APP = App(name="hp-text-sft", module="none", description="")
 FACTORY = "model_name_or_path: m\nstage: sft\ndataset: plain\n"
 AXOLOTL = "base_model: m\nlearning_rate: 1e-4\ndatasets: [{path: me/set, type: alpaca}]\n"
 TRL = "model_name_or_path: m\ndataset_name: me/set\n"
+OPEN_R1 = TRL + "reward_funcs: [accuracy]\n"
+SWIFT = "model: m\ndataset: [data/plain.json#8]\n"
 INFO = {
     "plain": {"file_name": "plain.json"},
     "hub": {"hf_hub_url": "me/set", "subset": "en", "split": "sft", "num_samples": 5},
@@ -41,6 +43,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(INFO))
+    rows = [{"instruction": f"I{n}", "input": "", "output": "O", "system": "S"} for n in range(80)]
+    (tmp_path / "data/plain.json").write_text(json.dumps(rows))
     return tmp_path
 
 
@@ -70,7 +74,7 @@ CASES = [
             "optimizer.lr": 5e-5,
             "lr_scheduler.name": "linear",
             "data.max_seq_len": 2048,
-            "data.too_long": "cut",
+            "data.too_long": "shorten",
             "training.global_batch_size": 8,
             "data.source": "data/plain.json",
         },
@@ -97,16 +101,16 @@ CASES = [
         "{lora_target: 'q_proj, v_proj', loraplus_lr_ratio: 16}",
         {"lora.targets": ["q_proj", "v_proj"], "optimizer.groups": [{"match": "lora_B", "lr": 8e-4}]},
     ),
-    (FACTORY, "{dataset: hub}", {"data.source": "hf://datasets/me/set?subset=en&split=sft[:5]"}),
-    (FACTORY, "{dataset: odd}", {"data.columns": {"user": "{title}\n{body}", "assistant": "reply"}}),
+    (FACTORY, "{dataset: hub}", {"data.source": "hf://datasets/me/set?subset=en&split=sft&sample=5"}),
+    (
+        FACTORY,
+        "{dataset: odd}",
+        {"data.columns": {"user": ["{title}\n{body}", "body", "title"], "assistant": "reply"}},
+    ),
     (
         FACTORY,
         "{val_size: 20, eval_steps: 5}",
-        {
-            "data.source": "data/plain.json?split=train[20:]",
-            "data.eval_source": "data/plain.json?split=train[:20]",
-            "training.eval_steps": 5,
-        },
+        {"data.source": "data/plain.json", "data.eval_fraction": 0.25, "training.eval_steps": 5},
     ),
     (
         FACTORY,
@@ -191,10 +195,37 @@ CASES = [
         r"{unfrozen_parameters: ['^model\.norm\..*']}",
         {"model.freeze": [r"^(?!^model\.norm\.\.*)"]},
     ),
+    (AXOLOTL, "{adapter: lora, lora_r: 4, load_in_4bit: true}", {"model.quantization": None}),
+    (AXOLOTL, "{dataset_exact_deduplication: true}", {"data.deduplicate": True}),
+    (FACTORY, "{enable_thinking: false, template: qwen3}", {"data.strip_reasoning": True}),
+    (FACTORY, "{add_special_tokens: <a>}", {"lora.also_train": ["embed_tokens", "lm_head"]}),
     (
-        AXOLOTL,
-        "{adapter: lora, lora_r: 4, lora_target_linear: true, lora_target_modules: [embed_tokens, q_proj]}",
-        {"lora.targets": None, "lora.also_train": ["embed_tokens"]},
+        OPEN_R1,
+        "{system_prompt: Think., dataset_prompt_column: problem}",
+        {
+            "method": "grpo",
+            "grpo.rewards": ["number_match"],
+            "grpo.beta": 0.04,
+            "data.system": "Think.",
+            "data.columns": {"user": "problem", "assistant": "solution"},
+        },
+    ),
+    (
+        SWIFT,
+        "{system: Be brief., max_length: 99}",
+        {
+            "data.source": "data/plain.json?sample=8",
+            "data.system": "Be brief.",
+            "data.too_long": "drop",
+            "lora.rank": 8,
+            "optimizer.lr": 1e-4,
+            "training.global_batch_size": 16,
+        },
+    ),
+    (
+        SWIFT,
+        "{rlhf_type: dpo, beta: 0.3, tuner_type: full}",
+        {"method": "dpo", "preference.beta": 0.3, "lora.rank": None},
     ),
     (
         TRL,
@@ -317,6 +348,12 @@ def test_settings_and_the_tools_defaults_are_carried_over(base, more, want):
         (TRL, "{loss_type: [sigmoid, hinge]}", "one at a time"),
         (TRL, "{reward_funcs: [r.f], top_k: 20, scale_rewards: batch}", "scale_rewards.*top_k"),
         (TRL, "{truncation_mode: keep_end}", "keeps a long record's start"),
+        (TRL, "{beta: 0.1, router_aux_loss_coef: 0.01}", "no load-balancing loss"),
+        (TRL, "{use_peft: true, lora_target_modules: [embed_tokens, q_proj]}", "no adapter for embed_tokens"),
+        (AXOLOTL, "{datasets: [{path: a, type: chat_template, split_thinking: true}]}", "<think> tags alone"),
+        (FACTORY, "{dataset: hub, val_size: 20}", "Give a share"),
+        (OPEN_R1, "{reward_funcs: [accuracy, cosine]}", "no reward cosine"),
+        (SWIFT, "{dataset: [owner/set]}", "ModelScope"),
     ],
 )
 def test_what_would_change_the_result_is_refused(base, more, said):
@@ -327,19 +364,15 @@ def test_what_would_change_the_result_is_refused(base, more, said):
 @pytest.mark.parametrize(
     ("base", "more", "said"),
     [
-        (FACTORY, "{enable_thinking: false}", "strips any reasoning"),
-        (FACTORY, "{dataset: plain}", "also uses a history"),
-        (FACTORY, "{dataset: odd}", "columns named `system` and `tools`"),
-        (AXOLOTL, "{datasets: [{path: a, type: chat_template, split_thinking: true}]}", "other tags as text"),
+        (FACTORY, "{cutoff_len: 99}", "loses its middle"),
         (TRL, "{beta: 0.05, max_prompt_length: 9}", "KTO or ORPO"),
         (TRL, "{reward_funcs: [r.f], num_generations: 4}", "RLOO"),
         (TRL, "", "hp-vlm-sft"),
         (TRL, "{beta: 0.1}", "plain string as it is"),
-        (TRL, "{beta: 0.1, router_aux_loss_coef: 0.01}", "router_aux_loss_coef: For a mixture of experts"),
+        (TRL, "{beta: 0.1}", "For a mixture of experts"),
         (TRL, "{dataset_text_field: text}", "set data.columns.text=text"),
         (AXOLOTL, "{tensor_parallel_size: 2, context_parallel_size: 2}", "train hp.yaml --nproc 4"),
         (AXOLOTL, "{adapter: lora, lora_r: 4, load_in_4bit: true}", "only for `adapter: qlora`"),
-        (FACTORY, "{add_special_tokens: <a>}", "the whole embedding and head"),
     ],
 )
 def test_what_will_differ_gets_a_comment(base, more, said):
@@ -353,6 +386,57 @@ def test_a_mapped_answer_wins_over_a_column_with_a_more_usual_name(folder):
     flat, _ = converted(FACTORY, "dataset: two")
     (record,) = read_records(flat["data.source"], DataConfig(columns=flat["data.columns"]), to_learn=False)
     assert [turn.content for turn in record.messages] == ["Q", "A", "U\nE", "R"]
+
+
+def said_under(flat):
+    """The turns that a converted config makes of each record, and of a pair's rejected side."""
+    keys = {
+        key: flat[f"data.{key}"] for key in ("columns", "ignore_columns", "system") if f"data.{key}" in flat
+    }
+    settings = DataConfig(learn_from="pairs" if "method" in flat else "answers", **keys)
+    sides = (side for r in read_records(flat["data.source"], settings) for side in (r, r.rejected) if side)
+    return [[turn.content for turn in side.messages] for side in sides]
+
+
+@pytest.mark.parametrize(
+    ("more", "kind", "rows", "said"),
+    [
+        (
+            {},
+            {"field_instruction": "en", "field_output": "fr", "no_input_format": "In French: {instruction}"},
+            [{"en": "cat", "fr": "chat"}],
+            [["In French: cat", "chat"]],
+        ),
+        (
+            {},
+            {"format": "{instruction} ({input})", "no_input_format": "{instruction}!"},
+            [{"instruction": "a", "input": extra, "output": "c"} for extra in ("b", "")],
+            [["a (b)", "c"], ["a!", "c"]],
+        ),
+        (
+            {"rl": "dpo"},
+            {
+                "field_prompt": "q",
+                "field_chosen": "up",
+                "field_rejected": "down",
+                "chosen_format": "So {chosen}.",
+            },
+            [{"q": "Why?", "up": "yes", "down": "no"}],
+            [["Why?", "So yes."], ["Why?", "no"]],
+        ),
+    ],
+)
+def test_axolotls_formats_are_learned(more, kind, rows, said, folder):
+    (folder / "d.json").write_text(json.dumps(rows))
+    assert (
+        said_under(converted(AXOLOTL, json.dumps(more | {"datasets": [{"path": "d.json", "type": kind}]}))[0])
+        == said
+    )
+
+
+def test_a_column_that_the_tool_does_not_read_is_not_learned():
+    assert said_under(converted(FACTORY)[0])[0] == ["I0", "O"]
+    assert {turns[0] for turns in said_under(converted(SWIFT)[0])} == {"S"}
 
 
 def test_a_setting_that_is_switched_off_is_no_error_and_no_secret_is_printed():
@@ -399,7 +483,7 @@ def test_trl_learns_the_text_of_a_record_without_a_prompt(row, columns, folder):
     assert converted(TRL, "dataset_name: d.jsonl")[0].get("data.columns") == columns
 
 
-@pytest.mark.parametrize("tool", ["llama_factory", "axolotl", "trl"])
+@pytest.mark.parametrize("tool", ["llama_factory", "axolotl", "trl", "open_r1", "swift"])
 def test_the_keys_that_a_table_names_exist(tool):
     table, known = load_table(tool), {key for key, *_ in keys_of(Config)} | {"note", "fact", None}
     rows = table.keys.values()

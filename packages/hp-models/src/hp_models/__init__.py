@@ -12,6 +12,7 @@ from hp_models.features.vision import MediumInput
 from hp_models.forward.execution_path import ExecutionPath
 from hp_models.forward.inputs import HeadTask, HiddenStates, ModelInputs, Reweighting
 from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
+from hp_models.io.dither import dither
 from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.output_folder import OutputFolder
@@ -64,6 +65,7 @@ __all__ = [
     "Totals",
     "auto_class",
     "build_model",
+    "dither",
     "export_model",
     "freeze",
     "miniature",

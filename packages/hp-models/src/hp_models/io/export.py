@@ -33,7 +33,7 @@ def export_model(
     dtype: torch.dtype | None = None,
     adapter: Adapter | None = None,
     beside: Path | None = None,
-    computed_in: torch.dtype = torch.float32,
+    dithered: Collection[str] = (),
     open_folder: Callable[[Path], OutputFolder] | None = None,
 ) -> None:
     """Write the model to `to`, in place of any model there, once the new files are whole. Other files stay.
@@ -41,13 +41,13 @@ def export_model(
     `read(name)` gives a trained parameter in full. Where that is a collective, the other ranks call this too,
     with `to=None`. Each tensor keeps the source's dtype unless `dtype` is given. The `adapter` of a
     `ModelWithLoss` is merged in. It and any MTP modules also get folders of their own in `beside`, which is
-    `to` by default. `computed_in` is the dtype of training, which decides how weights are rounded to bf16.
+    `to` by default. `dithered` names the parameters that began as `dither` gives them.
     `open_folder` gives each folder a manifest, so that only an earlier export is replaced.
     """
     adapter_weights = adapter.read_trained(read) if adapter else {}
     mtp_weights = {name: read(name) for name in trained if name.startswith(f"{MTP_PREFIX}.")}
     merged = partial(adapter.merged, adapter_weights) if adapter else None
-    tensors = start.as_in_source(trained, read, dtype, merged, computed_in)
+    tensors = start.as_in_source(trained, read, dtype, merged, dithered)
     if to is None:
         for _ in tensors:
             pass

@@ -108,12 +108,12 @@ class PretrainedLoader:
         read: Callable[[str], Tensor],
         dtype: torch.dtype | None = None,
         change: Callable[[str, Tensor], Tensor] | None = None,
-        computed_in: torch.dtype = torch.float32,
+        dithered: Collection[str] = (),
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield every tensor of the source's files under its own key, with the trained values.
 
         A parameter in `trained` is `read(name)`. Any other is its initial value, or `change(name, value)`.
-        `export_model` describes `dtype` and `computed_in`.
+        `export_model` describes `dtype` and `dithered`.
         """
         random = None if self._seed is None else dict(self._values(skip=trained))
 
@@ -121,7 +121,7 @@ class PretrainedLoader:
             value = self._rounded(name, value)
             return change(name, value) if change else value
 
-        yield from in_source_format(self._index, random, trained, read, dtype, changed, computed_in)
+        yield from in_source_format(self._index, random, trained, read, dtype, changed, dithered)
 
     def _rounded(self, name: str, value: Tensor) -> Tensor:
         stored = self._nf4.get(name)

@@ -61,17 +61,18 @@ class Checkpoint:
     counters: Counters
     algorithm: dict[str, Any] = field(default_factory=dict)  # from `Algorithm.state_dict`
     standalone: bool = False  # `Trainer.save` wrote it, so it has no place in a run's data
+    dithered: list[str] = field(default_factory=list)  # the parameters that hold `hp_models.dither`'s offsets
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         state = read_versioned(path / "state.json")
         try:
             progress = Progress(**state["progress"])
-            # The last three keys are optional in format 1.
+            # The last four keys are optional in format 1.
             counters = state.get(
                 "counters", {"steps": progress.step, "updates": progress.step - progress.skipped}
             )
-            optional = {key: state[key] for key in ("algorithm", "standalone") if key in state}
+            optional = {key: state[key] for key in ("algorithm", "standalone", "dithered") if key in state}
             return cls(
                 path, RunRecord(**state["run"]), progress, state["trained"], Counters(**counters), **optional
             )

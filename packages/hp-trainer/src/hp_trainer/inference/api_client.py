@@ -73,17 +73,18 @@ class ApiClient:
                 f"the reply of {self.url} is over the limit of {_LARGEST_REPLY >> 20} MiB.\n"
                 "Name a server that obeys the request's token limit."
             ) from None
+        text = content.decode(errors="replace")
         try:
-            reply = json.loads(content)
+            reply = json.loads(text)
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict):
             raise ServerError(
-                f"the reply of {self.url} is no JSON object ({self._quoted(content.decode(errors='replace'))})."
-                "\nName a server with OpenAI's chat API."
+                f"the reply of {self.url} is no JSON object ({self._quoted(text)}).\n"
+                "Name a server with OpenAI's chat API."
             )
         if reply.get("error"):
-            raise self._refusal(200, content.decode(errors="replace"))
+            raise self._refusal(200, text)
         return reply
 
     def _refusal(self, status: int, said: str) -> ServerError:

@@ -93,7 +93,7 @@ def write_checkpoint(
                 edits=edits,
                 dtype=dtype,
                 adapter=model.adapter,
-                computed_in=DTYPES[checkpoint.record.identity["training.precision"]],
+                dithered=checkpoint.dithered,
             )
         except OSError as error:
             raise TrainingError(

@@ -22,6 +22,7 @@ def write_glimpses(
 ) -> None:
     """Answer the first evaluation records, and add that to answers.json. Every rank calls this."""
     dataset, file, decode = data.dataset, folder.path / "answers.json", data.preprocessor.tokenizer.decode
+    ends = dataset.end_tokens
     own = -1 if dataset.config.learn_from == "answers" else 0  # of a pair, the chosen one
     samples = (dataset.eval_corpus.samples([record])[own] for record in dataset.eval_records[:count])
     split = [_split(sample, data.preprocessor.media) for sample in samples]
@@ -32,10 +33,14 @@ def write_glimpses(
             [e for e in json.loads(file.read_bytes() or "[]") if e["step"] < step] if file.exists() else []
         )
         for (_, reference), (found,) in zip(split, completions, strict=True):
-            parts = {"prompt": found.prompt_ids, "reference": reference, "answer": found.token_ids}
-            texts = {name: decode(ids, skip_special_tokens=True) for name, ids in parts.items()}
-            entries.append({"format_version": 1, "step": step} | texts)
-            print(f"step {step}  ...{texts['prompt'][-60:]!a} -> {texts['answer']!a}", flush=True)
+            texts = {
+                "prompt": decode(found.prompt_ids, skip_special_tokens=True),
+                "reference": decode([token for token in reference if token not in ends]),
+                "answer": found.text,
+            }
+            entries.append({"format_version": 1, "step": step, **texts, "finish_reason": found.finish_reason})
+            mark = " [cut off]" if found.finish_reason == "length" else ""
+            print(f"step {step}  ...{texts['prompt'][-60:]!a} -> {texts['answer']!a}{mark}", flush=True)
         write_atomically(file, json.dumps(entries, indent=1) + "\n", folder.data_mode)
 
     ranks.on_first_rank(write)

@@ -99,6 +99,7 @@ class Saver:
                 list(module.parameters.shapes),
                 module.counters,
                 _as_json(self._algorithm.state_dict()),
+                dithered=module.dithered,
             )
             if self._in_background and not last:
                 self._pending = self._thread.submit(self._save, checkpoint, self._staged())

@@ -17,14 +17,14 @@ from torch import Tensor
 from hp_data import Sample
 from hp_kernels import convert_to_fp8
 from hp_mesh import MeshContext, local_part, release_freed_memory
-from hp_models import PretrainedLoader
-from hp_parallel import fp32_parameters
+from hp_models import PretrainedLoader, dither
 from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Counters
 from hp_trainer.optim.optimizer import Optimizer, clip_divisor
 from hp_trainer.trainer import loss_scale
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.engine import EngineOutput, in_mode
+from hp_trainer.trainer.masters import to_dither, with_bf16_masters
 from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.outputs import UpdateOutput
@@ -70,13 +70,13 @@ class TrainModule:
     ) -> None:
         self.spec, self.mesh, self.model = spec, mesh, spec.model
         config, self._dtype = spec.config, spec.parallel.compute_dtype
-        rounded = _with_bf16_masters(spec)
-        self._initial = _rounding(initial, rounded)
+        self._from_source, self._rounded = initial, with_bf16_masters(spec)
+        self.dithered = self._to_dither = to_dither(spec)  # A checkpoint that is restored may have none.
         _choose_storage(spec, mesh)
         self.engine = spec.make_engine(self.model, spec.plan, mesh, spec.parallel, config)
         self.parameters = parameters = self.engine.weights
         self.optimizer = Optimizer(
-            parameters, spec.groups, config.optimizer, mesh, self._dtype, rounded, config.training.seed
+            parameters, spec.groups, config.optimizer, mesh, self._dtype, self._rounded, config.training.seed
         )
         most = config.training.micro_batch_size if config.data.packing else 1
         self.packing = replace(
@@ -188,7 +188,12 @@ class TrainModule:
         """Go back to a checkpoint, or with None to the initial weights, and drop the gradients."""
         if checkpoint:
             tensors.load(checkpoint, self.parameters, self.optimizer, self.mesh)
+            self.dithered = checkpoint.dithered if self._to_dither else []
+            if checkpoint.dithered and not self._to_dither:  # It was saved in another precision.
+                held = self.parameters.trainable.keys() & checkpoint.dithered
+                self._from_source(self._subtract_dither, wanted=held.__contains__)
         else:
+            self.dithered = self._to_dither
             self._initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
             self.optimizer.clear()
         counters = checkpoint.counters if checkpoint else self._first_counters
@@ -215,6 +220,20 @@ class TrainModule:
         finally:
             self._reference = self._reference if again else {}
             self._set_shards(current)
+
+    def _initial(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
+        """Call `assign` with the first value of each wanted parameter, as its master holds it."""
+
+        def as_master(name: str, value: Tensor) -> None:
+            value = value.bfloat16() if name in self._rounded else value  # FSDP holds even these in fp32.
+            assign(name, dither(name, value) if name in self._to_dither else value)
+
+        self._from_source(as_master, wanted=wanted)
+
+    def _subtract_dither(self, name: str, initial: Tensor) -> None:
+        offsets = dither(name, initial) - initial
+        for shard in self.parameters.pieces(name):
+            shard.values.sub_(shard.of(offsets).to(shard.values.device))
 
     def _read_initial_shards(self) -> dict[str, Tensor]:
         shards = {name: torch.empty(local_part(p).shape) for name, p in self.parameters.trainable.items()}
@@ -262,19 +281,3 @@ def _choose_storage(spec: ParallelModelSpec, mesh: MeshContext) -> None:
         block.register_forward_hook(lambda *_: release_freed_memory())
     if spec.fp8:
         convert_to_fp8(model.model, fp8_layers(model), mesh)
-
-
-def _with_bf16_masters(spec: ParallelModelSpec) -> set[str]:
-    if spec.parallel.master_dtype != torch.bfloat16:
-        return set()
-    in_fp32 = fp32_parameters(spec.model)
-    return {name for name, p in spec.model.model.named_parameters() if p.requires_grad and p not in in_fp32}
-
-
-def _rounding(initial: InitialWeights, names: set[str]) -> InitialWeights:
-    """Round these parameters to bf16, since FSDP holds even such masters in fp32."""
-
-    def rounded(assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
-        initial(lambda name, value: assign(name, value.bfloat16() if name in names else value), wanted=wanted)
-
-    return rounded

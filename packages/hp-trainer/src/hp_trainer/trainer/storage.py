@@ -92,7 +92,7 @@ class Storage:
                     dtype=DTYPES[dtype] if dtype else None,
                     adapter=module.model.adapter,
                     beside=beside,
-                    computed_in=module.spec.parallel.compute_dtype,
+                    dithered=module.dithered,
                     open_folder=open_folder,
                 )
             except ModelError as error:
@@ -148,7 +148,9 @@ class Storage:
             untrained_tokens=list(module.spec.builder.token_rows),
         )
         progress, trained = Progress(step=module.counters.steps), list(module.parameters.shapes)
-        checkpoint = Checkpoint(folder, record, progress, trained, module.counters, standalone=True)
+        checkpoint = Checkpoint(
+            folder, record, progress, trained, module.counters, standalone=True, dithered=module.dithered
+        )
         shards = tensors.owned_shards(module.parameters, module.optimizer)
         draft = self.ranks.on_each_rank(lambda: folder if self.ranks.rank else begin())[0]
         tensors.save(checkpoint, shards, self.ranks, draft, publish, output.discard)

@@ -1,0 +1,28 @@
+"""Moves master weights off the points that bf16 can hold, so that small updates reach the model.
+
+A weight from a bf16 file lies in the middle of the range that rounds to it, and the copy that computes would
+not change until updates had moved it by half of bf16's spacing. From a uniform place in that range, it
+changes with a chance in proportion to the update. That is stochastic rounding with no cost in a step, and the
+same in every layout.
+"""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+_PERIOD = 65521  # a prime, so that rows of any width get different offsets
+_HALF_SPACING = 1 << 15  # in fp32's bits, of which bf16 is the upper half
+
+
+def dither(name: str, value: Tensor) -> Tensor:
+    """Return a whole parameter in fp32, with values that round to the same bf16 ones as before.
+
+    Checkpoints hold the result, and exports subtract the offsets, so these must never change.
+    """
+    random = bytearray(hashlib.shake_128(name.encode()).digest(2 * _PERIOD))
+    table = torch.frombuffer(random, dtype=torch.int16).clamp(min=1 - _HALF_SPACING).to(value.device)
+    offsets = table.repeat(-(-value.numel() // _PERIOD))[: value.numel()].view(value.shape)
+    stays = (value == 0) | value.isinf() | (value.bfloat16() != value)
+    bits = value.detach().to(torch.float32, copy=True).view(torch.int32)
+    return bits.add_(offsets.masked_fill_(stays, 0)).view(torch.float32)
