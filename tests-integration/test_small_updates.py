@@ -1,14 +1,19 @@
 """Updates that are smaller than bf16's spacing reach the model that computes, and the export."""
 
+from itertools import pairwise, product
+
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import hp_post_train
 from hp_testkit import oracle
 from hp_testkit.tiny import save_tiny
+from hp_text_sft import APP
 from hp_trainer import Trainer
-from runs import command, nested, sizes, steps_of, train
+from runs import command, lines_of, nested, sizes, steps_of, train
 
 # Each update is a fortieth of the spacing at a usual weight of these models.
 SMALL = {"training.precision": "bf16", "optimizer.lr": 1e-5, "optimizer.eps": 1e-8, "training.epochs": 2}
@@ -85,3 +90,35 @@ def test_weights_that_did_not_move_leave_as_they_came_in_any_precision(dtype, co
     for number, trainer in enumerate((in_bf16, in_fp32)):
         trainer.export(folder := tmp_path / str(number))
         torch.testing.assert_close(weights(folder), weights(source), rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_a_real_models_default_export_keeps_nine_tenths_of_its_gain(method, tmp_path):
+    source, run = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "run"
+    chats = [row["messages"] for row in lines_of(APP.examples["quickstart"].folder / "train.jsonl")]
+    pairs = [{"prompt": a[:-1], "chosen": a[-1:], "rejected": b[-1:]} for a, b in pairwise(chats)]
+    rows, app = ([{"messages": c} for c in chats], APP) if method == "sft" else (pairs, hp_post_train.APP)
+    keys = {"output_dir": run, "model.name_or_path": source, "data.source": rows[16:]}
+    train(keys | {"training.precision": "bf16", "training.train_iters": 20}, app=app)
+    assert command("export", run, "--to", tmp_path / "masters", "checkpoint.export_dtype=fp32", app=app) == 0
+    tokenizer = AutoTokenizer.from_pretrained(source)
+
+    @torch.no_grad()
+    def score(folder):
+        model, total = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), 0
+        for pair, (side, sign) in product(
+            pairs[:15], [("chosen", 1), ("rejected", -1)][: 1 + (method == "dpo")]
+        ):
+            start = len(
+                tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True)["input_ids"]
+            )
+            ids = torch.tensor(tokenizer.apply_chat_template(pair["prompt"] + pair[side])["input_ids"][:-1])
+            total -= sign * F.cross_entropy(
+                model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="sum"
+            )
+        return float(total)
+
+    before, masters, exported = map(score, (source, tmp_path / "masters", run / "model"))
+    print(f"\n{method}: the export keeps {(exported - before) / (masters - before):.1%} of the gain")
+    assert exported - before > 0.9 * (masters - before) > 0

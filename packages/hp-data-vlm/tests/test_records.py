@@ -185,6 +185,9 @@ def test_a_url_is_fetched_only_when_that_is_allowed(read, tmp_path, monkeypatch)
             with pytest.raises(DataError, match="data.fetch_urls=true"):
                 read(records)
             reader, (fetched, local) = read(records, media={"fetch_urls": True})
+            monkeypatch.setattr("hp_data_vlm.reader.MAX_FETCHED_BYTES", 10)
+            with pytest.raises(DataError, match="a.png is over the limit of 10 bytes"):
+                read(records[:1], media={"fetch_urls": True})
         finally:
             server.shutdown()
     torch.testing.assert_close(arguments(reader, fetched), arguments(reader, local))

@@ -65,7 +65,7 @@ class Grpo(AppSection):
     """The keys of GRPO. The `generation` section says how completions are sampled."""
 
     rewards: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []  # noqa: RUF012
-    """[Scoring functions](evaluation.md#scoring-functions), by name or, from Python, themselves."""
+    """[Scoring functions](scoring.md), by name or, from Python, themselves."""
     reward_weights: list[Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
     """One for each function. Unset, all 1."""
     group_size: Annotated[int, Field(ge=2, le=_MOST_IN_A_GROUP)] = 8

@@ -21,7 +21,7 @@ from hp_data_vlm.images import decode_image, encode_image
 from hp_data_vlm.processor import MediaConfig, folder_of, load_processor
 from hp_data_vlm.video import decode_video
 
-MAX_BYTES = 1 << 31
+MAX_BYTES, MAX_FETCHED_BYTES = 1 << 31, 1 << 29
 _MAX_UNSAMPLED_PIXELS = 100_000_000  # pixels of a video whose every frame the processor would take
 _TEXT_OUTPUTS = (
     "input_ids",
@@ -218,13 +218,22 @@ class Media:
             raise RecordError(
                 f"{shown} is a URL.\nTo let records have http(s) addresses fetched, set data.fetch_urls=true."
             )
+        content = bytearray()
         try:
             with fsspec.open(url, block_size=0, client_kwargs={"trust_env": True}) as file:
-                return bytes(file.read())
+                stated = file.size or 0
+                while max(stated, len(content)) <= MAX_FETCHED_BYTES and (block := file.read(1 << 20)):
+                    content += block
         except Exception as error:  # the network's or the server's
             raise RecordError(
                 f"{shown} cannot be fetched ({type(error).__name__}).\nCheck the address."
             ) from None
+        if max(stated, len(content)) > MAX_FETCHED_BYTES:
+            raise RecordError(
+                f"{shown} is over the limit of {MAX_FETCHED_BYTES:,} bytes for a download.\n"
+                "Download it yourself, and give its path."
+            )
+        return bytes(content)
 
 
 def _video_placeholder(processor: Any) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from hp_mesh._compat import record_function_fast
-from hp_mesh.cache import cache_root
+from hp_mesh.cache import cache_root, private_cache
 
 _HEADER = Path(__file__).with_name("hp_vectors.h")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared")
@@ -92,7 +92,7 @@ def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
     compiler = next(filter(None, map(shutil.which, names)), None)
     if compiler is None:
         return f"there is no {names[0]}; install one, or name a C++ compiler in CXX"
-    built.parent.mkdir(parents=True, exist_ok=True)
+    private_cache(built.parent.name)
     # Several ranks may build at once, and none may load half a file.
     with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
         fresh = Path(scratch, built.name)

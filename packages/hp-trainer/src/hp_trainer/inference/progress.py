@@ -53,5 +53,8 @@ class Progress:
 
     def _times(self) -> str:
         spent = time.monotonic() - self._began
-        left = f", about {spent * (self._total / self._answers - 1):,.0f} s left" if self._answers else ""
+        done = self._answers / max(self._total, 1)
+        # The first answers to end are the shortest, and say little about the rest.
+        is_telling = done >= 0.25 or self._answers >= 200
+        left = f", about {spent * (1 / done - 1):,.0f} s left" if is_telling else ""
         return f" in {spent:,.0f} s{left}" if spent >= 1 else ""

@@ -13,7 +13,7 @@ class Eval(Section):
     """See [Evaluation](evaluation.md)."""
 
     metrics: Annotated[list[Text], ONE_OR_MANY] = []
-    """[Scoring functions](evaluation.md#scoring-functions). Each evaluation in training logs them as
+    """[Scoring functions](scoring.md). Each evaluation in training logs them as
     `eval/NAME`. With none, `eval` picks those that suit the references.
     """
     max_records: Count | None = None
@@ -23,7 +23,7 @@ class Eval(Section):
 class Generation(Section):
     """How answers are [generated](evaluation.md#generation) by `eval`, by `chat` and in training."""
 
-    max_new_tokens: Annotated[Count, Field(le=262_144)] = 512
+    max_new_tokens: Annotated[int, Field(ge=1, le=262_144), NUMBER] = 512
     """The most tokens in an answer. Unless you set it, scoring takes it
     [from the references](evaluation.md#the-token-limit).
     """

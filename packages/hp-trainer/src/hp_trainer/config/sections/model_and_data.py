@@ -139,7 +139,7 @@ class Data(Section):
     """Read only the first so many records of each source."""
     columns: Columns = Columns()
     ignore_columns: Annotated[list[Text], ONE_OR_MANY] = []
-    """[Columns to leave out](data.md#columns-that-are-not-used), which would be used or stop the run."""
+    """[Columns to leave out](shapes.md#columns-that-are-not-used), which would be used or stop the run."""
     system: str | None = None
     """A system message for records without one. Unset, the one that hp trained the model with, if any. An
     empty one is none.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hp_data import Sample
-from hp_mesh import cache_root
+from hp_mesh import cache_root, private_cache
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.errors import TrainingError
 from hp_trainer.trainer.checks import digest_of
@@ -60,7 +60,7 @@ class LogprobCache:
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
+            private_cache(self._file.parent.name)
             with closing(sqlite3.connect(self._file, _SECONDS_FOR_A_LOCK)) as database, database:
                 yield database
         except (OSError, sqlite3.Error) as error:
