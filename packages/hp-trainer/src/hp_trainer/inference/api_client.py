@@ -115,8 +115,8 @@ class _Http(openai.DefaultHttpxClient):
             for name in set(request.headers) - _PLAIN_HEADERS:
                 del request.headers[name]
             request.headers.update({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        body = bytearray()
-        with closing(super().send(request, **options | {"stream": True})) as response:
+        body, options["stream"] = bytearray(), True
+        with closing(super().send(request, **options)) as response:
             for chunk in response.iter_bytes():
                 body += chunk
                 if len(body) > _LARGEST_REPLY:
