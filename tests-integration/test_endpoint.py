@@ -186,8 +186,14 @@ def test_every_call_of_a_conversation_is_asked_with_ids_and_scored_in_parts(
     found, lines = evaluate(*words, f"{server.url}/v1/")
     means = {name: (score["value"], score["records"]) for name, score in found["scores"].items()}
     assert len(lines) == 3 and means.pop("chrf")[1] == 1
-    parts = {"call_match": 0.5, "name_match": 1, "arguments_match": 0.5, "call_valid": 1}
-    assert means == {f"tool_{name}": (value, 2) for name, value in parts.items()}
+    # The third call is where text is due.
+    parts = {
+        "call_match": (1 / 3, 3),
+        "name_match": (2 / 3, 3),
+        "arguments_match": (0.5, 2),
+        "call_valid": (1, 2),
+    }
+    assert means == {f"tool_{name}": score for name, score in parts.items()}
     _, *calls = max((request["messages"] for request in server.requests), key=len)
     ids = [turn.get("tool_call_id") or turn["tool_calls"][0]["id"] for turn in calls]
     assert ids[0] == ids[1] != ids[2] == ids[3]

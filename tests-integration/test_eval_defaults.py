@@ -1,5 +1,6 @@
 """What `eval`, `chat` and rewards do when no key says otherwise. The templates are model-written."""
 
+import json
 import shlex
 from types import SimpleNamespace
 
@@ -95,6 +96,7 @@ def test_a_trained_model_is_scored_without_its_templates_markup_and_first(config
     found, (line,) = evaluate(run, "--data", facts, "data.max_records=1")
     assert (line["answer"], line["raw_answer"]) == ("blue", "<|lane|>reply<|say|>blue")
     assert (found["held_out"], found["fixed"], found["broken"]) == (False, 1, 0)
+    assert json.loads((run / "eval/scores.json").read_text())["commonest_share"]["accuracy"] == 1
     assert evaluate.said.index("accuracy      1.000") < evaluate.said.index("the base model: 0 of 1")
     assert command("chat", run, "--prompt", "Sky?") == 0 and capsys.readouterr().out == "blue\n"
 

@@ -219,6 +219,6 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
     assert [line["answer"] for line in evaluate(tmp_path / "carded", "--no-base")[1]] == expected
     assert card.read_text() == "mine"
 
-    oracle.write_chats(config["data.source"], [chats[0], *(system + chat for chat in chats[1:])])
+    oracle.write_chats(config["data.source"], [*chats[:4], *(system + chat for chat in chats[4:])])
     train(config | {"output_dir": tmp_path / "mixed", "training.train_iters": 1})
     assert not (tmp_path / "mixed/model/README.md").exists()

@@ -146,3 +146,13 @@ def test_special_tokens_that_were_learned_are_printed_and_the_templates_are_not(
     kinds = gguf_fields(model, tmp_path / "gguf")["tokenizer.ggml.token_type"]
     hidden = [number for number, kind in enumerate(kinds) if kind == gguf.TokenType.CONTROL]
     assert set(tokenizer.encode("<|im_start|><|im_end|>")) <= set(hidden) and max(hidden) < VOCABULARY
+
+
+def test_a_trainer_exports_what_nearly_all_its_records_were_prompted_with(config, tmp_path):
+    row = {"prompt": "q", "completion": "a", "chat_template_kwargs": {"mood": "glad"}}
+    trainer = Trainer(nested(config | {"model.chat_template": "{{ mood }}" + CHATML}))
+    trainer.encode([row, *[row | {"system": "Be brief."}] * 9])
+    trainer.export(tmp_path / "out")
+    chat = [{"role": "user", "content": "q"}]
+    text = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat, tokenize=False)
+    assert text.startswith("glad<|im_start|>system\nBe brief.")

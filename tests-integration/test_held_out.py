@@ -149,3 +149,26 @@ def test_eval_leaves_out_what_an_earlier_releases_run_leaked(evaluate, capsys):
     write_lines(Path("chats.jsonl"), [rows[1], rows[0], *rows[2:]])
     assert command("eval", "finished") == 2 and "may have been trained on" in capsys.readouterr().err
     assert evaluate("finished", "--data", other)[1:] == (0, None)
+
+
+def test_an_export_outside_its_run_knows_the_trained_prompts(config, evaluate, tmp_path):
+    train(
+        config
+        | {"training.train_iters": 1, "data.source": write_lines(tmp_path / "a.jsonl", facts(range(4)))}
+    )
+    assert command("export", config["output_dir"], "--to", tmp_path / "out") == 0
+    moved, data = (
+        (tmp_path / "out").rename(tmp_path / "moved"),
+        write_lines(tmp_path / "b.jsonl", facts(range(2, 5))),
+    )
+    assert evaluate(moved, "--data", data) == (["Fact 4?"], 2, True)
+
+
+def test_a_held_out_blank_answer_that_is_labelled_bad_is_no_change_of_the_data(config, evaluate, tmp_path):
+    rows = [
+        row | more
+        for row in facts(range(8))
+        for more in ({"label": True}, {"label": False, "completion": ""})
+    ]
+    train(config | QUICK | {"data.source": write_lines(tmp_path / "a.jsonl", rows)}, app=hp_post_train.APP)
+    assert len(evaluate(config["output_dir"], app=hp_post_train.APP)[0]) == 2

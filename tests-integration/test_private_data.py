@@ -6,8 +6,9 @@ import os
 import pytest
 
 import hp_post_train
+from hp_testkit import oracle
 from hp_trainer.data.privacy import PRIVATE, PUBLIC, mode_for
-from runs import command, train
+from runs import arguments, command, train
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +57,17 @@ def test_no_file_that_quotes_the_data_is_more_readable_than_it(mode, config, tmp
     assert (run / "model" / "config.json").stat().st_mode & 0o777 == 0o644
     tokens = [cache / "tokens", *cache.glob("tokens/*/*")]
     assert len(tokens) > 1 and not any(path.stat().st_mode & 0o077 for path in tokens)
+
+
+def test_a_private_system_prompt_stays_private_and_can_be_turned_off(config, chats, tmp_path):
+    system = {"role": "system", "content": "Whisper."}
+    oracle.write_chats(config["data.source"], [[system, *chat] for chat in chats]).chmod(0o600)
+    config |= {"training.train_iters": 1}
+    first = train(config | {"lora.rank": 2}).model_dir
+    config |= {"model.name_or_path": first, "data.source": oracle.write_chats(tmp_path / "open.jsonl", chats)}
+    train(config | {"output_dir": tmp_path / "next"})
+    assert command("export", tmp_path / "next", "--to", tmp_path / "gguf", "--format", "gguf") == 0
+    assert command("train", *arguments(config | {"output_dir": tmp_path / "off"}), "data.system=") == 0
+    holders = [file for file in tmp_path.rglob("*") if file.is_file() and b"Whisper." in file.read_bytes()]
+    assert {file.relative_to(tmp_path).parts[0] for file in holders} == {"chats.jsonl", "run", "next", "gguf"}
+    assert [file for file in holders if file.stat().st_mode & 0o077] == []

@@ -1,6 +1,7 @@
 """Replies are read as their template writes them. The templates are model-written, with real ones' traits."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -118,6 +119,19 @@ def test_tags_that_the_template_does_not_know_reach_a_reward_and_control_tokens_
     tokenizer.add_special_tokens({"additional_special_tokens": ["<shade>"]})
     question, text = ask(tokenizer.chat_template, Reply("x"), tokenizer), "<think>a</think><shade>b"
     assert read(question, f"<|im_start|>{text}<|im_end|>") == Reply(text)
+
+
+def test_a_call_in_a_thought_is_no_call():
+    local = ask(CALLS["json"], Reply("No call."), tools=TOOLS)
+    call = written(local, Reply(calls=(SEND,)))
+    for question in (local, replace(local, served=True)):
+        assert not read(question, f"<think>Maybe {call}, or", "length").calls
+        assert read(question, f"<think>Maybe {call}</think>{call}").calls == (SEND,)
+
+
+def test_a_thought_is_known_though_thinking_is_off():
+    off = template("{% if r and enable_thinking %}<|mull>so\n{{ r }}<mull|>{% endif %}{{ m.content }}")
+    assert read(ask(off, Reply("8")), "<|mull>so\n7?<mull|>8") == Reply("8", "7?")
 
 
 def test_a_reference_loses_its_own_reasoning():

@@ -9,7 +9,7 @@ import pytest
 from loading import load, pairs, turns, write
 from styles import styled
 
-from hp_data import DataConfig, DataError, Report, Source, load_dataset, read_records
+from hp_data import DataConfig, DataError, Message, Origin, Record, Report, Source, load_dataset, read_records
 
 CHATML = styled("chatml")
 
@@ -161,3 +161,21 @@ def test_deduplicate_keeps_the_first_copy_over_all_sources(tmp_path):
     assert Report(dataset, CHATML).as_json()["duplicates"] == 7
     with pytest.raises(DataError, match="leaves none to draw"):
         load_dataset([Source(files[1].address, 2), files[0]], CHATML, DataConfig(deduplicate=True))
+
+
+@pytest.mark.parametrize("style", ["chatml", "llama3", "gemma", "mistral"])
+def test_a_rendered_record_shares_its_prompt_with_the_plain_one(style):
+    tokenizer, chat = styled(style), turns("Why?", "Because.")
+    prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, tokenize=False)
+    text = {"text": tokenizer.apply_chat_template(chat, tokenize=False)}
+    for dataset in (load([text], tokenizer), load([{"prompt": prompt}], tokenizer, learn_from="prompts")):
+        asked = (
+            Record(Origin("."), "messages", (Message("user", question),)) for question in ("Why?", "How?")
+        )
+        assert list(map(dataset.was_trained, asked)) == [True, False]
+
+
+def test_a_few_conversations_with_one_greeting_can_be_split():
+    assert (
+        len(load([turns("Hi", "Hello", f"q{n}", "a") for n in range(5)], eval_fraction=0.2).eval_records) == 1
+    )

@@ -17,7 +17,8 @@ def with_systems(*counts):
         ([("Be  brief.\n", 15), ("Be brief.", 25)], "Be brief."),
         ([("Be kind.", 3), (None, 1), ("Be brief.", 36)], "Be brief."),
         ([("Be kind.", 15), ("Be brief.", 25)], None),
-        ([(None, 6), ("Be brief.", 34)], None),
+        ([(None, 6), ("Be brief.", 34)], "Be brief."),
+        ([(None, 15), ("Be brief.", 25)], None),
     ],
 )
 def test_the_system_prompt_is_the_dominant_one(counts, dominant):
@@ -29,8 +30,9 @@ def test_the_system_prompt_survives_many_rare_ones():
     assert load(with_systems(*rare, ("Be brief.", 530))).system_prompt == "Be brief."
 
 
-def test_the_configs_system_prompt_wins_if_any_record_got_it():
-    assert load(with_systems((None, 1), ("Be brief.", 39)), system="Hm.").system_prompt == "Hm."
+def test_the_configs_system_prompt_counts_where_none_is_dominant():
+    assert load(with_systems((None, 1), ("Be brief.", 39)), system="Hm.").system_prompt == "Be brief."
+    assert load(with_systems((None, 9), ("Be brief.", 9)), system="Hm.").system_prompt == "Hm."
     assert load(with_systems(("Be brief.", 4)), system="Hm.").system_prompt == "Be brief."
 
 

@@ -118,3 +118,11 @@ def test_the_report_counts_and_shows_what_is_learned():
         ["33", "-", "64", "1"],
         ["65", "-", "128", "1"],
     ]
+
+
+@pytest.mark.parametrize("answer", ["Mood: {mood}", {"mood": "{mood}"}, {"is": "mood"}])
+def test_an_answer_whose_only_cell_is_blank_is_a_bad_record(answer):
+    with pytest.raises(DataError, match="line 2: mood is blank"):
+        load(
+            [{"q": "a", "mood": "glad"}, {"q": "b", "mood": " "}], columns={"user": "q", "assistant": answer}
+        )

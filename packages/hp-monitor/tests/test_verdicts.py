@@ -24,6 +24,9 @@ def scores(before, after, name="accuracy", margin=0.1, **keys):
     return summary | {"scores": {name: found}, "examples": []} | keys
 
 
+TRADES = scores(0, 0.9, scores=scores(0, 0.9)["scores"] | scores(0.9, 0.1, "number_match")["scores"])
+
+
 def page_of(folder, curves, summary=None, **notes):
     lines = (
         {"step": step} | {name: values[step] for name, values in curves.items() if values[step] is not None}
@@ -46,6 +49,14 @@ def headlines(page):
     ("curves", "summary", "verdict"),
     [
         (OVERFITS, scores(0, 0), "It overfitted."),
+        (
+            LEARNS,
+            scores(0, 0.8, commonest_share={"accuracy": 0.75}),
+            "It is not clearly better than one constant answer.",
+        ),
+        (LEARNS, scores(0, 0.8, commonest_share={"accuracy": 0.5}), "It worked."),
+        (LEARNS, TRADES, "One score rose, and another fell."),
+        (RISES_UNSEEN, TRADES, "One score rose, and another fell."),
         (OVERFITS, scores(0, 0.3, "tool_name_match"), "It overfitted."),
         (OVERFITS, scores(0.1, 0.9), "It worked."),
         (OVERFITS, scores(0, 0, step=1), "It learned too little: most answers are wrong."),

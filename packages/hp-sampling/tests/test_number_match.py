@@ -86,7 +86,20 @@ RIGHT = [
     ("18", "Nine eggs at $2 each make $18."),
     ("18", "There are 18 jars."),
     ("18", "9 * 2 = 18"),
+    ("Answer: 8/2 = 4 pens in May.\n8 + 4 = 12 pens in all.", "12"),
+    ("The answer is 17. Wait, that is wrong. She has 18 pens.", "18"),
+    ("Step 1: \\boxed{9}.\n\n\\boxed{18}", "18"),
+    ("It takes 3 rolls in all (2 blue + 1 white).", "3"),
+    ("After 3 steps we get (1, 2)", "(1, 2)"),
+    ("She earns **$18** a day by selling 9 eggs.", "18"),
+    ("Die Antwort ist 18, weil sie 9 Eier verkauft.", "18"),
+    ("Of the 4, one is green. Answer: B", "Plants need 2 things.\nThe answer is B."),
+    ("B", "<answer>B</answer>"),
     # Spellings
+    *((answer, "18") for answer in ("Tiene 18 años.", "Son 18 días.", "R$ 18", "18GB", "Quedan 18 y no más")),
+    *((answer, "-5") for answer in ("\u20115", "The answer is - 5", "negative 5", "答案是负5")),
+    ("\\boxed{2,1}", "1,2"),
+    ("\\boxed{2, 3}", "x = 2, y = 3"),
     ("結果は-3です", "-3"),
     ("−€4", "-4"),
     ("－１２", "-12"),
@@ -157,7 +170,12 @@ WRONG = [
     ),
     ("<answer>unknown</answer> 18", "18"),
     ("\\boxed{17}, though 18 is close", "18"),
+    ("The answer is A.", "Plants need light.\nThe answer is B."),
+    ("**17** or 18", "18"),
+    ("\\boxed{3, 2}", "x = 2, y = 3"),
     # A part of the reference
+    ("4\\pi", "4\\pi R^2"),
+    ("1/2", "\\frac{1}{2} mv^2"),
     *(
         ("2", reference)
         for reference in ("1/2", "-2", "3^2", "2x", "x^2", "\\sqrt{2}", "2\\pi", "7,2", "(1, 2)")

@@ -139,3 +139,18 @@ def test_a_faulty_function_is_named_with_the_record(function, said):
 def test_a_function_that_cannot_serve_is_refused(names, said):
     with pytest.raises(ScoringError, match=said):
         Scorer(names).check_arguments(["completions", "references"])
+
+
+@pytest.mark.parametrize(
+    ("references", "first"),
+    [
+        ([f"The mood of this short review is {mood}." for mood in ("good", "bad")] * 3, "accuracy"),
+        (
+            [f"She has {n} pens and buys 2, so she has {n} + 2 = {n + 2} pens." for n in range(6)],
+            "number_match",
+        ),
+        (["We open at nine on all the days of the week.", "Returns are free for thirty days."] * 3, "chrf"),
+    ],
+)
+def test_sentences_that_differ_only_in_their_result_are_right_or_wrong(references, first):
+    assert suitable_metrics(references)[1][0] == first

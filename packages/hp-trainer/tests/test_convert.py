@@ -434,6 +434,18 @@ def test_axolotls_formats_are_learned(more, kind, rows, said, folder):
     )
 
 
+def test_the_named_column_is_learned_beside_a_more_usual_one(folder):
+    chats = {
+        name: [{"role": role, "content": name} for role in ("user", "assistant")]
+        for name in ("messages", "conversations")
+    }
+    (folder / "d.json").write_text(json.dumps([chats]))
+    flat, _ = converted(
+        AXOLOTL, "datasets: [{path: d.json, type: chat_template, field_messages: conversations}]"
+    )
+    assert said_under(flat) == [["conversations"] * 2]
+
+
 def test_a_column_that_the_tool_does_not_read_is_not_learned():
     assert said_under(converted(FACTORY)[0])[0] == ["I0", "O"]
     assert {turns[0] for turns in said_under(converted(SWIFT)[0])} == {"S"}

@@ -5,6 +5,7 @@ from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset, load_dataset
 from hp_data.dataset.prompts import PromptSet, digests_of
 from hp_data.dataset.report import Report, Sharing
+from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, PreferenceData, RecordError
 from hp_data.packing.batches import Batch, pack
@@ -37,6 +38,7 @@ __all__ = [
     "Packing",
     "PreferenceData",
     "PromptSet",
+    "PromptSettings",
     "Record",
     "RecordEncoder",
     "RecordError",

@@ -15,9 +15,10 @@ Summary = Mapping[str, Any]  # a run's scores.json, or nothing
 
 _CLEAR_CHANGE = 0.05  # of a loss or a reward, relative to its value
 _CHANCE = 0.05
+_EQUAL_TO_THE_REFERENCE = ("accuracy", "exact_match", "json_match", "number_match", "tool_call_match")
 _RIGHT_OR_WRONG = (
-    *("accuracy", "exact_match", "json_match", "json_valid", "number_match"),
-    *("tool_call_match", "tool_name_match", "tool_arguments_match", "tool_call_valid"),
+    *_EQUAL_TO_THE_REFERENCE,
+    *("json_valid", "tool_name_match", "tool_arguments_match", "tool_call_valid"),
 )
 _TRAIN_MORE = "Train longer with training.epochs, raise optimizer.lr, or add records."
 _TOO_LITTLE = "It learned too little."
@@ -168,7 +169,7 @@ def _judge_rewards(curves: Mapping[str, Curve], scores: Summary, step: int | Non
     directions = [_direction(scores, name) for name in _scored(scores)] if by_scores else []
     # A clear score overrules the reward, unless both rose on records that training never saw.
     rose = clear and last > first
-    if by_scores and (rewards is not held_out or directions[0] < 0 or (directions[0] > 0 and not rose)):
+    if by_scores and (rewards is not held_out or min(directions) < 0 or (directions[0] > 0 and not rose)):
         return by_scores._replace(evidence=f"{by_scores.evidence} {change}")
     if not clear:
         return Finding("bad", _TOO_LITTLE, change, _TRAIN_MORE)
@@ -215,7 +216,7 @@ def _direction(summary: Summary, name: str) -> int:
 
 
 def _judge_scores(summary: Summary) -> Finding | None:
-    """The first metric that has a score decides."""
+    """The first metric that has a score decides, unless another has clearly fallen."""
     if not (name := next(iter(_scored(summary)), None)):
         return None
     found, direction = summary["scores"][name], _direction(summary, name)
@@ -228,7 +229,12 @@ def _judge_scores(summary: Summary) -> Finding | None:
     said += " held-out records." if _is_held_out(summary) else " records that it may have been trained on."
     if summary.get("fixed") is not None:
         said += f" Training fixed {summary['fixed']:,} and broke {summary['broken']:,}."
-    if direction < 0:
+    if fallen := [other for other in _scored(summary) if _direction(summary, other) < 0]:
+        if fallen[0] != name:
+            worse = summary["scores"][fallen[0]]
+            said += f" {fallen[0]} went from {worse['base']:.2f} to {worse['value']:.2f}."
+        if direction > 0:
+            return Finding("open", "One score rose, and another fell.", said, "Read the worst answers.")
         return Finding(
             "bad", "Its answers got worse.", said, "Lower optimizer.lr, and check what data shows."
         )
@@ -236,6 +242,15 @@ def _judge_scores(summary: Summary) -> Finding | None:
         if direction:
             return Finding("open", "Its answers improved, but most are still wrong.", said, _TRAIN_MORE)
         return Finding("bad", "It learned too little: most answers are wrong.", said, _TRAIN_MORE)
+    constant = summary.get("commonest_share", {}).get(name, 0)
+    if (
+        direction
+        and name in _EQUAL_TO_THE_REFERENCE
+        and found["low"] <= constant
+        and max(constant, value) < 1
+    ):
+        said += f" Always giving the commonest answer would score {constant:.2f}."
+        return Finding("open", "It is not clearly better than one constant answer.", said, _TRAIN_MORE)
     if direction and not _is_held_out(summary):
         advice = "That counts only if training never saw them."
         return Finding("open", "Its answers to these records are better.", said, advice)

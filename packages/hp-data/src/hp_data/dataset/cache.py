@@ -23,9 +23,9 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_data.config import DataConfig
-from hp_data.dataset.defaults import PromptSettings
 from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 from hp_data.encoding.encoder import Flag
+from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import DataError
 from hp_data.parsing.reading import refuse_stray_text
 from hp_data.schema.media import Attachment

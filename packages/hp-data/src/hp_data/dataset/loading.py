@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig, Source
 from hp_data.dataset.corpus import Corpus, RecordNumbers
-from hp_data.dataset.defaults import PromptSettings
 from hp_data.dataset.order import Order
 from hp_data.dataset.prompts import PromptSet, Use
 from hp_data.dataset.split import hold_out
 from hp_data.encoding.encoder import Flag
+from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import DataError
 from hp_data.schema.records import Record
 from hp_data.schema.samples import Sample
@@ -93,9 +93,8 @@ class Dataset:
 
     @property
     def system_prompt(self) -> str | None:
-        """The system prompt to serve the model with: the config's if any record has it, or the usual one."""
-        settings = self._prompt_settings
-        return self.config.system if settings.with_default_system else settings.system_prompt
+        """The system prompt to serve the model with."""
+        return self._prompt_settings.system_prompt(self.config.system)
 
     @property
     def template_kwargs(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hp_data.config import DataConfig
+from hp_data.dataset.rendered import turns_in
 from hp_data.errors import RecordError, bad_record
 from hp_data.schema.records import Message, Record
 
@@ -83,15 +84,21 @@ def digests_of(record: Record, config: DataConfig, media: Sequence[str] = ()) ->
         media = _media_digests(record, turns, config)
     if record.text is not None:
         prompts = _of_text(record.text, record.rejected.text if record.rejected else None)
+        prompts += _of_turns(inside, iter(()), config) if (inside := turns_in(record.text)) else []
     elif turns or record.system is not None:
-        prompts = _of_turns(turns, iter(media), config)
+        inside = turns_in(turns[0].content) if len(record.prompt) <= 2 and turns and not media else []
+        prompts = _of_turns(inside or turns, iter(media), config)
     else:
         prompts = [(_digest("ids", record.prompt_ids), Use.MAIN)]
     # A system message from the config says nothing about this record, and another run may give another.
     system = 0 if record.system == config.system else _system(record)
     rejected = record.rejected and [record.rejected.text, *map(_said, record.rejected.messages[-1:])]
     ids = [record.prompt_ids, record.completion_ids]
-    content = _digest(list(map(_said, turns)), list(media), record.text, ids, record.prefill)
+    # A record that is read to be answered loses a blank last answer.
+    blank = record.answer and not (record.answer.content.strip() or record.answer.tool_calls)
+    content = _digest(
+        list(map(_said, turns[:-1] if blank else turns)), list(media), record.text, ids, record.prefill
+    )
     has_answer = record.answer or record.text is not None or record.completion_ids
     # Without an answer, any column may be what a scoring function compares with.
     columns = None if has_answer else repr(record.columns)

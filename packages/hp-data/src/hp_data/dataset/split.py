@@ -12,7 +12,7 @@ from hp_data.dataset.prompts import PromptSet, Use
 from hp_data.errors import DataError
 from hp_data.wording import counted
 
-_FEWEST_WITH_A_COMMON_OPENING = 10
+_FEWEST_WITH_A_COMMON_OPENING = (10, 2)  # the second, if nothing could be held out otherwise
 
 Mask = NDArray[np.bool_]
 
@@ -37,13 +37,14 @@ def hold_out(corpus: Corpus, config: DataConfig, trained_before: PromptSet) -> R
         shuffled = (p[seeded_permutation(corpus.records["hash"][p], config.seed, "held out")] for p in pools)
         return np.sort(np.concatenate([pool[:quota] for pool, quota in zip(shuffled, quotas, strict=True)]))
     records, sources = np.concatenate(pools), np.repeat(np.arange(len(pools)), totals)
-    groups = _Groups(*corpus.prompts_of(records), sources)
-    order = seeded_permutation(groups.digests, config.seed, "held out")
-    sizes = np.zeros((len(order), len(pools)), np.int32)
-    np.add.at(sizes, (groups.of_record, sources), 1)
-    for known in (trained_before, PromptSet()):
-        if len(chosen := _fill(order[groups.free(known)[order]], sizes, quotas, totals)):
-            return records[np.isin(groups.of_record, chosen)]
+    for fewest in _FEWEST_WITH_A_COMMON_OPENING:
+        groups = _Groups(*corpus.prompts_of(records), sources, fewest)
+        order = seeded_permutation(groups.digests, config.seed, "held out")
+        sizes = np.zeros((len(order), len(pools)), np.int32)
+        np.add.at(sizes, (groups.of_record, sources), 1)
+        for known in (trained_before, PromptSet()):
+            if len(chosen := _fill(order[groups.free(known)[order]], sizes, quotas, totals)):
+                return records[np.isin(groups.of_record, chosen)]
     raise DataError(
         f"data.eval_fraction={config.eval_fraction} can hold nothing out: the records share their prompts or "
         f"their first turns with {corpus.origin(int(records[0]))}, and a held-out prompt is never "
@@ -63,13 +64,18 @@ class _Groups:
     """
 
     def __init__(
-        self, prompts: NDArray[Any], uses: NDArray[np.uint8], owners: RecordNumbers, sources: RecordNumbers
+        self,
+        prompts: NDArray[Any],
+        uses: NDArray[np.uint8],
+        owners: RecordNumbers,
+        sources: RecordNumbers,
+        fewest: int,
     ) -> None:
         turns, system = prompts["turns"], prompts["system"]
         # A prompt without a system message matches the same turns under any.
         digests = np.where(np.isin(turns, turns[system == 0]), turns, turns ^ system)
         keys = np.unique(digests, return_inverse=True)[1]
-        common = np.isin(keys, _common_openings(keys, uses, owners, sources))
+        common = np.isin(keys, _common_openings(keys, uses, owners, sources, fewest))
         self._prompts, self._owners = prompts, owners
         self._learned, self._needs_common = (uses != Use.CONTEXT) & ~common, (uses == Use.MAIN) & common
         linking = np.isin(keys, keys[self._learned])
@@ -85,7 +91,7 @@ class _Groups:
 
 
 def _common_openings(
-    keys: RecordNumbers, uses: NDArray[np.uint8], owners: RecordNumbers, sources: RecordNumbers
+    keys: RecordNumbers, uses: NDArray[np.uint8], owners: RecordNumbers, sources: RecordNumbers, fewest: int
 ) -> RecordNumbers:
     """Return the prompts, such as a greeting, through which most of a source's conversations pass.
 
@@ -98,9 +104,7 @@ def _common_openings(
         own = ends[sources[owners[ends]] == source]
         conversations = owners[own[np.unique(keys[own], return_index=True)[1]]]
         passing = np.bincount(keys[~main & np.isin(owners, conversations)])
-        found.append(
-            np.flatnonzero((2 * passing > len(conversations)) & (passing >= _FEWEST_WITH_A_COMMON_OPENING))
-        )
+        found.append(np.flatnonzero((2 * passing > len(conversations)) & (passing >= fewest)))
     return np.concatenate(found)
 
 

@@ -20,10 +20,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
-from hp_data.dataset.defaults import PromptSettings
 from hp_data.dataset.prompts import PROMPT, Digests, digests_of
 from hp_data.encoding.encoder import Encoded, Flag
 from hp_data.encoding.post_training import encoder_for
+from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import DataError, RecordError, bad_record
 from hp_data.parsing.reading import source_rows
 from hp_data.parsing.records import parser_for

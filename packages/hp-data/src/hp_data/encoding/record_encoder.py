@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -12,6 +12,7 @@ from hp_data.config import DataConfig
 from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Encoded, Flag
 from hp_data.encoding.post_training import encoder_for
+from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import RecordError, bad_record
 from hp_data.parsing.records import parser_for
 from hp_data.schema.media import Attachment
@@ -27,7 +28,7 @@ class EncodedRecords:
 
     samples: list[Sample]  # in order; each one's `record` is the index of its record
     end_tokens: list[int]  # the tokens that the samples teach to end with, which generation must stop on
-    system_prompts: frozenset[str | None] = frozenset()  # None stands for a record without one
+    prompt_settings: PromptSettings = field(default_factory=PromptSettings)
 
 
 class RecordEncoder:
@@ -53,7 +54,7 @@ class RecordEncoder:
         or `too_long` asks to skip, drop or cut such records instead, one warning counts them. Another shows
         the first answer that this encoder meets which does not follow its served prompt.
         """
-        samples, end_tokens, systems = list[Sample](), set[int](), set[str | None]()
+        samples, end_tokens, settings = list[Sample](), set[int](), PromptSettings()
         losses: dict[str, list[str]] = {}  # for each kind of loss, the records that it befell
         limit = f"data.max_seq_len={self._config.max_seq_len}"
         for index, row in enumerate(memory_rows(records, name)):
@@ -84,14 +85,15 @@ class RecordEncoder:
                 warnings.warn(f"{origin} has {OFF_PROMPT}\n{encoded.off_prompt}", stacklevel=2)
             samples += [replace(sample, record=index) for sample in encoded.samples]
             end_tokens |= encoded.end_tokens
-            systems.update([record.system] if encoded.samples else [])
+            if encoded.samples:
+                settings.count(record, self._config.system)
         if losses:
             counts = (
                 f"{counted(len(places), 'record', loss)} (first: {places[0]})"
                 for loss, places in losses.items()
             )
             warnings.warn("; ".join(counts), stacklevel=2)
-        return EncodedRecords(samples, sorted(end_tokens), frozenset(systems))
+        return EncodedRecords(samples, sorted(end_tokens), settings)
 
     def question(self, row: Mapping[str, Any], origin: Origin) -> Record:
         """Parse a record that is to be answered, and not learned. A bad one raises RecordError."""

@@ -70,6 +70,8 @@ class ColumnMap:
         spec = self._specs[role]
         if isinstance(spec, list) and spec and all(isinstance(one, str) for one in spec):
             spec = next((one for one in spec if _is_filled(one, fields)), spec[-1])
+        if role in ("assistant", "chosen") and not fields.old_rules:
+            _refuse_blank_cells(spec, fields, role)
         if not isinstance(spec, str):
             return as_text(_filled_mapping(spec, fields, role), role)
         if spec.strip().lower() in fields.values or not _PLACEHOLDER.search(spec):
@@ -100,6 +102,19 @@ def _names_in(spec: Any) -> Iterator[str]:
     for text in texts_in(dict(spec) if isinstance(spec, Mapping) else spec):
         for name in filter(None, (text, *_PLACEHOLDER.findall(text))):
             yield from {name.strip().lower(), name.strip().lower().partition(".")[0]}
+
+
+def _refuse_blank_cells(spec: Any, fields: Fields, role: str) -> None:
+    """Refuse an answer that would be only its pattern's own words. Of several fields, all may be empty."""
+    is_pattern = isinstance(spec, str)
+    names = filter(None, _PLACEHOLDER.findall(spec)) if is_pattern else _names_in(spec)
+    cells = {name: cell for name in names if (cell := _look_up(name, fields)) is not _MISSING}
+    is_blank = all(cell is None or not str(cell).strip() for cell in cells.values())
+    if is_blank and cells and (is_pattern or len(cells) == 1):
+        raise RecordError(
+            f"{min(cells)} is blank, so data.columns.{role} would give no answer.\n"
+            "Write the answer in, or remove the record."
+        )
 
 
 def _is_filled(pattern: str, fields: Fields) -> bool:

@@ -15,7 +15,7 @@ from hp_data.sources.selection import DEFAULT_SUBSET, Selection
 from hp_data.sources.splits import is_training, of_split
 from hp_data.wording import first_line, listed
 
-_SHARD = re.compile(r"data/\w+-\d{5}-of-\d{5}[^/]*")
+_SHARD = re.compile(r"(data/)?[\w.-]+-\d{5}-of-\d{5}[^/]*")
 _CONFIGS = re.compile(r"""^["']?configs["']? *:""", re.M)
 _MEMORY = "memory://"
 _HELD_OUT = ("validation", "test")

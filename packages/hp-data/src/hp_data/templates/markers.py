@@ -86,7 +86,8 @@ class TurnMarkers:
         if self._bos in before_question[1::2]:  # As in SmolLM2, it opens every turn, and not just the text.
             self._bos = ""
         for items in (start, before_question, before_answer, *others):
-            self._add(items)
+            # The first and the third may lack the end of the turn before.
+            self._add(items, is_whole=items is not start and items is not before_answer)
         self._add(self._around_result(dialect.renderer((PROBE_TOOL,), {})))
         self.mask = Mask({*self.tokens, *end_tokens})
         self._starts_with_bos = bool(self._bos) and "".join(start).lstrip().startswith(self._bos)
@@ -116,13 +117,15 @@ class TurnMarkers:
         lacks_bos = self._starts_with_bos and not rendered.lstrip().startswith(self._bos)
         return self._bos + rendered if lacks_bos else rendered
 
-    def _add(self, items: list[str]) -> None:
+    def _add(self, items: list[str], *, is_whole: bool = True) -> None:
         """Take the markers from the text between two turns."""
         tokens = self._added.intersection(items[1::2])
         self.tokens |= tokens
         if all(token == self._bos or self._ends.fullmatch(token) for token in tokens):
-            # No token opens the next turn, so its text does.
-            patterns = [self._plain.pattern, *self._plain_patterns(items)]
+            # No token opens the next turn, so its text does. Mere words do only where no token ends one.
+            tags = [re.escape(item) for item in items[1::2] if item not in self._added]
+            words = self._plain_patterns(items) if is_whole and not (tags or tokens) else []
+            patterns = [self._plain.pattern, *tags, *words]
             self._plain = re.compile("|".join(patterns), re.MULTILINE)
 
     def _between_turns(self, render: Renderer) -> list[list[str]]:
@@ -184,8 +187,6 @@ class TurnMarkers:
         return [*items[: 2 * is_long.index(True)], ""] if any(is_long) else items
 
     def _plain_patterns(self, items: list[str]) -> list[str]:
-        if tags := [item for item in items[1::2] if item not in self._added]:
-            return list(map(re.escape, tags))
         patterns = []
         for words in items[::2]:
             if re.search(r"[^\W\d]", words):

@@ -49,6 +49,11 @@ def templates_in(folder: Path) -> Iterator[str]:
             yield from (holder[key] for holder, key in _places(config))
 
 
+def files_with_templates(folder: Path) -> list[Path]:
+    configs = (folder / name for name in (_OF_TOKENIZER, *_OF_PROCESSOR) if (folder / name).is_file())
+    return [*_jinja_files(folder), *(file for file in configs if _places(json.loads(file.read_bytes())))]
+
+
 @contextmanager
 def edited(file: Path, *, create: bool = True) -> Iterator[dict[str, Any]]:
     """Yield a JSON file's content, and write it back only if it was changed."""

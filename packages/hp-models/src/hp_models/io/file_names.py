@@ -38,7 +38,8 @@ SERVED_FILES: dict[str, tuple[str, ...]] = {
     ),
 }
 LICENSE_FILES: dict[str, tuple[str, ...]] = {
-    f"{stem}*": (stem, f"{stem}.txt", f"{stem}.md") for stem in ("LICENSE", "NOTICE")
+    **{stem + end: (stem + end,) for stem in ("LICENSE", "NOTICE") for end in ("", ".txt", ".md")},
+    **dict.fromkeys(("LICENSE-*", "LICENSE_MODEL*", "LICENSE_CODE*"), ()),
 }
 
 

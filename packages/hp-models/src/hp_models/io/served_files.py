@@ -5,6 +5,7 @@ Saving them through transformers would rewrite them in a form that older servers
 
 import shutil
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
-from hp_models.io.chat_templates import change_templates, edited, replace_templates
+from hp_models.io.chat_templates import change_templates, edited, files_with_templates, replace_templates
+from hp_models.io.model_card import CARD
 from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
@@ -31,6 +33,7 @@ class TokenizerEdits:
         system_prompt: The one that it was trained with, which the template assumes and the card states.
         template_kwargs: The variables that it was trained with, which the template assumes too.
         printed_tokens: The special tokens that it learned to write, and that decoding should not skip.
+        private_prompt: Whether only their owner may read the files that hold the system prompt.
     """
 
     chat_template: str | dict[str, str] | None
@@ -42,6 +45,7 @@ class TokenizerEdits:
     system_prompt: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     printed_tokens: list[str] = field(default_factory=list)
+    private_prompt: bool = False
 
     @classmethod
     def between(
@@ -126,6 +130,9 @@ def write_served_files(
         change_templates(folder, lambda template: defaults.put_into(template, source.tokenizer))
     else:
         change_templates(folder, lambda template: PromptDefaults.split(template)[1])
+    for file in (*files_with_templates(folder), *folder.glob(CARD)) if edits.private_prompt else ():
+        with suppress(OSError):  # Some file systems have no modes.
+            file.chmod(0o600)
 
 
 def _with_end_token_as_eos(source: ModelSource, edits: TokenizerEdits) -> TokenizerEdits:

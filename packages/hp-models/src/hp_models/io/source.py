@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import re
+import stat
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from hp_models.errors import ModelError, first_line
 from hp_models.io import file_names
-from hp_models.io.chat_templates import templates_in
+from hp_models.io.chat_templates import files_with_templates, templates_in
 from hp_models.io.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHT_FILES,
@@ -124,6 +125,12 @@ class ModelSource:
         # An earlier release's export has a system prompt only in its card.
         self._find(CARD)
         return _stated_defaults(self.folder)
+
+    @property
+    def has_private_template(self) -> bool:
+        """Whether not everybody may read the chat template, with any system prompt in it."""
+        folder = self.continued.files[0].parent if self.continued else self.folder
+        return not all(file.stat().st_mode & stat.S_IROTH for file in files_with_templates(folder))
 
     def system_prompt(self, adapter: Path | None = None) -> str | None:
         """Return the system prompt among the `prompt_defaults`."""

@@ -10,9 +10,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hp_sampling.replies.arguments import string_arguments
-from hp_sampling.replies.calls import CallMarkup
+from hp_sampling.replies.calls import CallMarkup, Strings
 from hp_sampling.replies.markup import ANSWER, KEY, NAME, REASONING, VALUE, without_end, without_start
-from hp_sampling.replies.reasoning import THINK, ReasoningMarkup
+from hp_sampling.replies.reasoning import THINK, Parts, ReasoningMarkup
 from hp_sampling.replies.reply import Call, Reply, Write
 
 Tools = Sequence[Mapping[str, Any]]
@@ -74,25 +74,34 @@ class ReplyReader:
     def read_served(self, text: str, prompt: str, *, cut: bool) -> Reply:
         """Read a server's reply, in which the server may or may not have parsed reasoning and calls."""
         assert _NEUTRAL_CALLS
-        reply = _NEUTRAL_CALLS.read(text, ())
         # A reply that has ended, and shows no reasoning, has had it taken out.
-        rest = self._read(reply.content if reply.calls else text, prompt if cut else "", (), (), cut)
-        return replace(rest, calls=reply.calls, broken_call=reply.broken_call) if reply.calls else rest
+        reasoning, rest = self._split(text, prompt if cut else "", cut)
+        reply = _calls_in(rest or "", _NEUTRAL_CALLS, ())
+        if not reply.calls:
+            return self._read(text, prompt if cut else "", (), (), cut)
+        return replace(reply, content=self._clean(self._unwrapped(reply.content)), reasoning=reasoning)
 
     def reference(self, text: str) -> str:
         """Return a record's own answer as a reply that equals it would be read."""
         return self._clean(self._unwrapped(self._without_reasoning(text)))
 
+    def _split(self, text: str, prompt: str, cut: bool) -> Parts:
+        if not (tags := self._reasoning or (THINK if THINK.is_open(prompt) else None)):
+            return Parts("", text)
+        parts = tags.split(text, tags.is_open(prompt))
+        return (
+            tags.split(text, is_open=False)
+            if parts.rest is None and tags.may_stay_open and not cut
+            else parts
+        )
+
     def _read(self, text: str, prompt: str, tools: Tools, known: Sequence[Call], cut: bool) -> Reply:
-        tags = self._reasoning or (THINK if THINK.is_open(prompt) else None)
-        reasoning, rest = tags.split(text, tags.is_open(prompt)) if tags else ("", text)
-        if rest is None and tags and tags.may_stay_open and not cut:
-            reasoning, rest = tags.split(text, is_open=False)
+        reasoning, rest = self._split(text, prompt, cut)
         if rest is None:
             return Reply(reasoning=reasoning, unfinished=True)
         reply = Reply(rest := self._unwrapped(rest))
         if self._calls and (tools or known or self._calls.is_tagged):
-            reply = self._calls.read(rest, string_arguments(tools, known))
+            reply = _calls_in(rest, self._calls, string_arguments(tools, known))
         return replace(reply, content=self._clean(self._unwrapped(reply.content)), reasoning=reasoning)
 
     def _clean(self, text: str) -> str:
@@ -131,3 +140,12 @@ class ReplyReader:
                 tuple(Call(call["name"], dict(call["arguments"])) for call in calls),
             )
         return None
+
+
+def _calls_in(text: str, markup: CallMarkup, strings: Strings) -> Reply:
+    """Read a text's calls. One in a thought whose tags the template does not know is only a draft."""
+    if not text.lstrip().startswith(THINK.opener):
+        return markup.read(text, strings)
+    thought, closer, rest = text.partition(THINK.closer)
+    reply = markup.read(rest, strings)
+    return replace(reply, content=thought + closer + reply.content)

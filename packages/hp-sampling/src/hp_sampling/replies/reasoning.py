@@ -46,7 +46,8 @@ class ReasoningMarkup:
         is_off = closer in header and not tags_in(header.rpartition(closer)[2])
         last_line = (header.rpartition(closer)[0] if is_off else header).strip().rpartition("\n")[2]
         paired = closer.replace("/", "", 1)
-        opener = paired if last_line.endswith(paired) else last_line
+        own = (tag for tag in (paired, *tags_in(last_line)[-1:]) if tag not in between + plain)
+        opener = next((tag for tag in own if last_line.endswith(tag)), last_line)
         return cls(opener, closer, bridge, not is_off and closer not in plain) if opener else None
 
     def is_open(self, prompt: str) -> bool:

@@ -1,5 +1,7 @@
 """Chooses the built-in functions that suit each record's reference."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,6 +19,7 @@ _METRICS = {
     _LABELS: ["accuracy", "exact_match"],
     _PROSE: ["chrf"],
 }
+_CALCULATION = re.compile(r"[\d)] ?= ?\W?\d")
 _SUBSTANTIAL = 0.2  # the share of records below which a kind may be an accident
 
 
@@ -58,6 +61,13 @@ def _kinds(references: References) -> list[str | None]:
     if len(those(_NUMBERS)) > len(those(_JSON, _LABELS, _PROSE)):
         kinds |= {text: _NUMBERS for text in those(_JSON, _LABELS) if is_short(text) and has_number(text)}
 
+    # chrF would give nearly full marks to the right words around a wrong result.
+    worked = [text for text in those(_PROSE) if _CALCULATION.search(text) and has_number(text)]
+    if _are_few(those(_PROSE)[len(worked) :], worked + those(_NUMBERS)):
+        kinds |= dict.fromkeys(worked, _NUMBERS)
+    if _are_one_sentence(those(_PROSE)):
+        kinds |= dict.fromkeys(those(_PROSE), _LABELS)
+
     short, prose = those(_LABELS), those(_PROSE)
     phrases = list(filter(is_phrase, prose))
     if _are_few(prose, short) or (_are_few(prose[len(phrases) :], short + phrases) and _repeat(phrases)):
@@ -89,6 +99,14 @@ def _are_few(some: Sequence[str], others: Sequence[str]) -> bool:
 def _repeat(texts: Sequence[str]) -> bool:
     """Return whether texts come from a small set, as labels do."""
     return 2 * len(set(map(normal_label, texts))) <= len(texts)
+
+
+def _are_one_sentence(texts: Sequence[str]) -> bool:
+    """Return whether texts are a few labels in one frame, as in "This review is positive."."""
+    if len(distinct := list(set(texts))) < 2 or not _repeat(texts):
+        return False
+    frame = sum(len(os.path.commonprefix([text[::step] for text in distinct])) for step in (1, -1))
+    return 2 * frame >= max(map(len, distinct))
 
 
 def _are_terse(texts: Sequence[str]) -> bool:

@@ -84,7 +84,8 @@ class Checkpoint:
     def write_state(self, folder: Path) -> None:
         state = asdict(self)
         del state["path"]
-        write_versioned(folder / "state.json", {"run": state.pop("record")} | state)
+        mode = 0o600 if self.record.tokenizer_edits.get("private_prompt") else 0o666
+        write_versioned(folder / "state.json", {"run": state.pop("record")} | state, mode)
 
 
 def refuse_newer_format(checkpoint: Path) -> None:

@@ -141,6 +141,8 @@ def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, A
         raise InputError(
             f"{argument:.200}: the value is not valid YAML.\nCheck its brackets and quotes."
         ) from None
+    if (key, text) == ("data.system", ""):  # Unset, it would be inherited.
+        return key, text
     quoted = isinstance(value, str) and text.startswith(("'", '"'))
     is_address = key.endswith("source") and not text.startswith(("[", "{"))
     return key, text if (takes_text or is_address) and not quoted and text not in ("", "null", "~") else value

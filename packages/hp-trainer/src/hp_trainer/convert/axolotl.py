@@ -144,6 +144,8 @@ def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:
     columns: dict[str, Any] = dict(usual) | _further_keys(c, key, fields)
     if kind == "custom" and any(not one.names or "input" in one.names for one in found):
         columns.setdefault("extra", "input")
+    if "system_format" in formats and any("system" in one.names for one in found):
+        columns.setdefault("system", "system")
     if formats and kind.startswith("custom"):
         try:
             columns, system = with_formats(columns, formats, system)

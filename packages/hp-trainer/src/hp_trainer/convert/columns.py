@@ -24,7 +24,11 @@ def set_columns(c: Conversion, name: str, sets: list[DataSet]) -> None:
         and "history" not in columns
         and not ("extra" in columns and all(one.is_here for one in sets))
     )
-    is_detected = are_usual and not (are_equal and is_ambiguous)
+    turns = set(usual["messages"].split()) - (named := set(_named(columns)))
+    has_rival = "history" not in columns and any(one.names & turns and one.names & named for one in sets)
+    is_detected = are_usual and not (are_equal and (is_ambiguous or (columns and has_rival)))
+    if is_detected and not are_equal:
+        _refuse_shared_names(c, name, sets)
     if is_detected:
         # Detection would prefer a column `output`.
         if are_equal and c.method in ("sft", "grpo") and columns.get("assistant", "output") != "output":
@@ -42,6 +46,18 @@ def set_columns(c: Conversion, name: str, sets: list[DataSet]) -> None:
             columns["user"] = [both, extra, columns["user"]]
         c.set("data.columns", columns, name)
     _ignore_unread(c, name, [one for one in sets if "text" not in one.columns], is_detected)
+
+
+def _refuse_shared_names(c: Conversion, name: str, sets: list[DataSet]) -> None:
+    """Refuse a column that the tool reads in one source, and passes over in another."""
+    named = [{column.lower() for column in _named(one.columns)} for one in sets]
+    for one, own in zip(sets, named, strict=True):
+        if own and (unread := (one.names & set[str]().union(*named)) - own - {*(one.also_reads or ())}):
+            c.refuse(
+                name,
+                f"hp has one mapping of columns, so it would read {min(unread)} in {one.place} too."
+                "\nRemove that column there.",
+            )
 
 
 def _ignore_unread(c: Conversion, name: str, sets: list[DataSet], is_detected: bool) -> None:

@@ -1,9 +1,10 @@
 """From the config to the tokenized data set, and what that means for the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import islice
+from pathlib import Path
 
 from hp_data import READER_VERSION, DataConfig, Dataset, load_dataset, preference_kind
 from hp_mesh import World
@@ -11,6 +12,7 @@ from hp_models import Family, TokenizerEdits
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
+from hp_trainer.data.privacy import PRIVATE, mode_for
 from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
 from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
 from hp_trainer.errors import InputError
@@ -68,6 +70,9 @@ def read_data(
     edits = preprocessor.edits(
         end_tokens, dataset.system_prompt, dataset.template_kwargs, dataset.learned_tokens
     )
+    if edits.system_prompt != preprocessor.settings.system:  # Then it quotes the records.
+        files = (file for store in dataset.corpus.stores for file in store.part_names)
+        edits = replace(edits, private_prompt=mode_for(files, Path(config.output_dir or ".")) == PRIVATE)
     _check_fits_the_model(dataset, preprocessor, edits)
     sampled = config.generation.max_new_tokens if needs.sampling else 0
     longest, group = dataset.longest + sampled, 0

@@ -13,12 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hp_data import DataError, Dataset, PromptSet, load_dataset
+from hp_mesh import cache_root, private_cache
 from hp_models import ModelError
 from hp_trainer.checkpoint.durable import write_atomically
+from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list
+from hp_trainer.data.privacy import PRIVATE
 from hp_trainer.data.sources import open_preprocessor, sources_of
 from hp_trainer.errors import InputError
 from hp_trainer.trainer.model.extensions import Extensions
@@ -55,14 +58,31 @@ def saved_prompts(run: Path) -> PromptSet | None:
 
 
 def run_of(model: str) -> Path | None:
-    """Return the run whose `model`, `adapter` or epoch's export this is."""
+    """Return the run whose export this is, or the cache's folder that has that run's prompts."""
     given = Path(model).expanduser()
     for folder in (Path(os.path.normpath(given.absolute())), Path(os.path.realpath(given))):
         is_epoch = folder.parent.name == "exports" and folder.name.startswith("epoch_")
         run = folder.parent.parent if is_epoch else folder.parent
         if (is_epoch or folder.name in ("model", "adapter")) and (run / "run.json").is_file():
             return run
+    with suppress(OSError):
+        for folder in (given, *([given.parent] if given.name == "adapter" else [])):
+            if (entry := cache_root() / "trained" / _stamp_of(folder)).is_dir():
+                return entry
     return None
+
+
+def remember_export(run: Path, folder: Path) -> None:
+    """Keep a run's prompts for an export outside it. They are found by its weights' sizes and times."""
+    with suppress(OSError, InputError):
+        if prompts := saved_prompts(run):
+            (entry := private_cache("trained") / _stamp_of(folder)).mkdir(exist_ok=True)
+            save_prompts(entry, prompts, PRIVATE)
+
+
+def _stamp_of(folder: Path) -> str:
+    weights = {file.name: file.stat() for file in sorted(folder.glob("*.safetensors"))}
+    return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in weights.items()])
 
 
 def trained_prompts(

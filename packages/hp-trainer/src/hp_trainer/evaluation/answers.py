@@ -1,6 +1,7 @@
 """Scored answers: their files, and their summary."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -146,8 +147,15 @@ def for_report(
     return {
         "step": step,
         "lower_is_better": [name for name in signs if signs[name] < 0],
+        "commonest_share": {name: _commonest_share(lines, name) for name in signs},
         "examples": examples,
     }
+
+
+def _commonest_share(lines: Sequence[Line], name: str) -> float:
+    """Return the share of a function's records that one constant answer would get right."""
+    counts = Counter(line["reference"] for line in lines if line["scores"].get(name) is not None)
+    return max(counts.values(), default=0) / max(counts.total(), 1)
 
 
 def shown(line: Line, width: int) -> str:

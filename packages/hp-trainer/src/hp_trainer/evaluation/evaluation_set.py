@@ -136,6 +136,10 @@ class EvaluationSet:
                 raise InputError(f"{error}\nThe answers are kept in {file}.") from error
             for index, line in enumerate(compress(lines, mask)):
                 line["scores"] |= {name: values[index] for name, values in scores.items()}
+        for line, (_, reply) in zip(lines, replies, strict=True) if self.kinds else ():
+            # Text where text is due earns nothing here, but a call where none is due is a wrong call.
+            if (reply.calls or reply.broken_call) and line["scores"].get("tool_call_match", 0) is None:
+                line["scores"] |= {"tool_call_match": 0.0, "tool_name_match": 0.0}
         write_lines(file, lines, mode)
         return lines
 

@@ -27,6 +27,7 @@ from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
+from hp_trainer.data.trained import remember_export
 from hp_trainer.errors import InputError, TrainingError, as_input_errors
 from hp_trainer.inference.target import with_trained_prompt
 from hp_trainer.run.folder.files import RunFolder
@@ -41,6 +42,7 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
     """Export a step's checkpoint, or the newest, to a new or empty folder, and return its step."""
     with claimed(to):
         step, edits = write_checkpoint(run, to, settings, schema, step)
+        remember_export(run, to)
     if edits.system_prompt:
         tell_of_system_prompt(to)
     return step

@@ -178,6 +178,10 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             say(f"The adapter alone is in {result.output_dir / 'adapter'}.")
             if run.record.untrained_tokens or run.config.lora.also_train:
                 say("It trains token rows or whole modules, so vLLM and llama.cpp need the merged model.")
+            elif any(
+                map(run.record.tokenizer_edits.get, ("system_prompt", "template_kwargs", "chat_template"))
+            ):
+                say("A server that uses its base's chat template would not prompt it as training did.")
         say(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
         if len(run.data.dataset.eval_records):
             say(f"To score its answers and see the worst: {command} eval {folder}")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hp_data import EncodedRecords
+from hp_data import EncodedRecords, PromptSettings
 from hp_mesh import release_freed_memory
-from hp_models import ModelError, OutputFolder, PretrainedLoader, TokenizerEdits, export_model
+from hp_models import ModelError, OutputFolder, PretrainedLoader, PromptDefaults, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums, tensors
 from hp_trainer.checkpoint.durable import sync
 from hp_trainer.checkpoint.identity import (
@@ -57,14 +57,14 @@ class Storage:
         self.end_tokens = set(edits.end_tokens if edits else ())  # which the export's generation stops on
         # A run knows its `edits` from its data set. A Trainer alone gathers them as it encodes records.
         self._of_the_run, self._has_told = edits, False
-        self._system_prompts = set[str | None]()  # None for a record without one
-        self._template_kwargs, self._learned_tokens = dict[str, Any](), set[int]()
+        self._prompts, self._learned_tokens = PromptSettings(), set[int]()
+        self._loaded = PromptDefaults()  # those of a checkpoint, whose records are not known
         self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
 
     def remember(self, encoded: EncodedRecords) -> None:
         """Note what these records teach that an export's tokenizer must know."""
         self.end_tokens.update(encoded.end_tokens)
-        self._system_prompts.update(encoded.system_prompts)
+        self._prompts.add(encoded.prompt_settings)
         for sample in encoded.samples:
             self._learned_tokens.update(sample.input_ids[sample.weights > 0].tolist())
 
@@ -169,17 +169,15 @@ class Storage:
         self._module.restore(checkpoint)
         saved, tokenizer = TokenizerEdits(**checkpoint.record.tokenizer_edits), self._preprocessor.tokenizer
         self.end_tokens.update(saved.end_tokens)
-        self._system_prompts.update(filter(None, [saved.system_prompt]))
-        self._template_kwargs |= saved.template_kwargs
+        self._loaded = PromptDefaults(saved.system_prompt, saved.template_kwargs)
         self._learned_tokens.update(map(tokenizer.get_added_vocab().__getitem__, saved.printed_tokens))
 
     def _edits(self) -> TokenizerEdits:
         if edits := self._of_the_run:
             return replace(edits, end_tokens=sorted(self.end_tokens))
-        prompts = sorted(filter(None, self._system_prompts), key=lambda text: (len(text), text))
-        wordings = {" ".join((text or "").split()) for text in self._system_prompts}
-        common = prompts[0] if prompts and len(wordings) == 1 else None
-        return self._preprocessor.edits(self.end_tokens, common, self._template_kwargs, self._learned_tokens)
+        system = self._prompts.system_prompt(self._preprocessor.settings.system)
+        usual = PromptDefaults(system, self._prompts.template_kwargs).over(self._loaded)
+        return self._preprocessor.edits(self.end_tokens, usual.system, usual.variables, self._learned_tokens)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _TOKEN = re.compile(
     | (?P<open>[(\[{{]|\\\{{|\\langle) | (?P<close>[)\]}}]|\\\}}|\\rangle)
     | (?P<operator>[-+*/^_=<>]|\\(?:times|cdot|div|approx)(?![a-zA-Z]))
     | (?P<symbol>\\[a-zA-Z]++|[%!|\u00b0]|(?<=\b[a-z])'(?=\())
-    | (?P<letters>[a-zA-Z]++(?:['\u2019][a-z]++)?)
+    | (?P<letters>[a-zA-Z\u00c0-\u024f]++(?:['\u2019][a-z]++)?)
     | (?P<comma>[,;]) | (?P<space>[ ]) | (?P<other>.)
     """,
     re.S | re.X,
@@ -81,7 +81,11 @@ def _runs(text: str) -> Iterator[list[re.Match[str]]]:
 def _is_variable(token: re.Match[str]) -> bool:
     letters, text = token[0], token.string
     before, after = text[max(token.start() - 3, 0) : token.start()], text[token.end() : token.end() + 3]
+    if not letters.isascii():
+        return False
     if len(letters) == 1:
+        if re.search(r"\d $", before) and re.match(" [a-z]{2}", after):  # a word, as in "18 y no"
+            return False
         if letters in "aAI" and re.match(" [a-zA-Z\\d]", after):
             return bool(re.search(r"[\d}]$|[-+*/^=] ?$", before))
         return not re.match(r"\.[a-z]\b|-[a-z]{2}", after)

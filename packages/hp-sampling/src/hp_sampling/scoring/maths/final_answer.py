@@ -14,7 +14,9 @@ _END_OF_LINE = re.compile(r"\n|####|\Z")
 _HEADING = re.compile(r"\d\d?[.)] [^\W\d]")
 _ANNOUNCEMENT = re.compile(
     r"""(?: \banswer(?:\ to\ th\w+\ \w+)?["']?\ ?(?:is\b|would\ be\b|[:=])
-          | \u7b54\u6848\ ?[\u662f\u4e3a\u70ba:] | \u7b54\u3048\u306f )
+          | \u7b54\u6848\ ?[\u662f\u4e3a\u70ba:] | \u7b54\u3048\u306f
+          | \b(?:antwort|respuesta|r\u00e9ponse|resposta|risposta|\u043e\u0442\u0432\u0435\u0442)
+            (?:\ final\w?)?\ ?(?::|(?:ist|lautet|est?|[\u00e9\u00e8])\b) )
         (?:[\s:,"']|about\b|approximately\b|exactly\b|equal\ to\b|therefore\b|\\approx)*+""",
     re.I | re.X,
 )
@@ -27,6 +29,8 @@ _OR = re.compile(
 )
 _AND = re.compile(r",? ?(?:and|to|&|\u548c|\u5230) ?")
 _WORD_AFTER = re.compile(r" ?([^\W\d]+)")
+_CALCULATION = re.compile(r"[\d)] ?= ?-?\d")
+_RETRACTION = re.compile(r"\b(?:wait|actually|correction)\b", re.I)
 _DEEPEST = 4  # marks within marks
 
 Mark = Literal["box", "tag", "phrase", "none"]
@@ -67,12 +71,19 @@ def final_answer(text: str, mark: Mark = "none", depth: int = 0) -> FinalAnswer:
         # "The answer is 9 eggs * 2 = 18" goes on to its result.
         while at + 1 < len(found) and _goes_on(text[found[at].end : found[at + 1].start]):
             at += 1
-        values = _offered_with(at, found, text)
-        return FinalAnswer(values, _sentence_at(text, followed[-1]), "phrase", "", text[values[-1].end :])
+        if not _is_superseded(found[at], found[at + 1 :], text):
+            values = _offered_with(at, found, text)
+            return FinalAnswer(values, _sentence_at(text, followed[-1]), "phrase", "", text[values[-1].end :])
     if not found:
         return FinalAnswer([], text, mark)
     values = _offered_with(len(found) - 1, found, text)
     return FinalAnswer(values, text, mark, text[: values[0].start], text[values[-1].end :])
+
+
+def _is_superseded(announced: Expression, later: Sequence[Expression], text: str) -> bool:
+    """Return whether an announced answer is only the first step of a calculation, or is taken back."""
+    calculates = _CALCULATION.search(announced.text) and any(_CALCULATION.search(one.text) for one in later)
+    return bool(later and (calculates or _RETRACTION.search(text, announced.end, later[-1].start)))
 
 
 def _enclosed(text: str) -> Iterator[tuple[Expression, Mark]]:
@@ -154,7 +165,7 @@ def _offered_with(
             noun = first.unit or (alternative["noun"] or "").strip()
             return not noun or noun == (second.unit or (word and word[1])) or not noun.isascii()
         if enclosed:
-            both = first in enclosed and second in enclosed
+            both = first in enclosed and second in enclosed and not re.search(r"\.\s|\n\n", gap)
             return both and bool(_AND.fullmatch(gap) or re.fullmatch(r"[\W_]*(?:and )?(?:[a-z] ?= ?)?", gap))
         if any(re.search(r"^[^=a-z]*\d[^=]*=", one.text[:100]) for one in (first, second)):  # calculations
             return False

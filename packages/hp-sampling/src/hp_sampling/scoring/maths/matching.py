@@ -21,6 +21,7 @@ _RELATION = re.compile(r"[<>]|\\(?:[lg]eq?|neq?|in)(?![a-z])")
 _CODE = re.compile(r"\d+(?:(?::\d+)+|(?:-\d+)+|(?:/\d+){2}|(?:\.\d+){2,}|_\d+|_\{\d+\})")
 _ARITHMETIC = re.compile(r"(?:[-+*/\d., ()]|\\times|\\cdot|\\div)+")
 _RESULT = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|makes?|gets?|gives?|leaves|costs?|so)|=) ?\Z")
+_CHOICE = re.compile(r"(?:<answer>|####|(?i:answer(?: is:?|:)))\s*+\(?([A-J])\)?\.?\s*+(?:</answer>)?\Z")
 _FLOAT = re.compile(r"-?\d*\.\d+")
 _WORDS_OF_A_SOLUTION, _LONGEST_LIST = 6, 50
 
@@ -38,14 +39,18 @@ def same_number(answer: str, reference: str) -> bool:
     """Return whether the final answers of two texts are equal."""
     if (wanted := _read_reference(reference)) is None:
         return False
-    given = final_answer(tidy(answer))
+    given = final_answer(text := tidy(answer))
     if not wanted.values:
+        if given.mark != "box" and (choice := _CHOICE.search(text)):
+            return choice[1] == wanted.text.strip("() ")
         return _same_words(given, wanted.text)
     values = given.values
     if given.mark != "box" and not wanted.values[-1].text.endswith("!"):
         values = _without_exclamation(values)
     if given.mark == "box" and _has_more(given):
         return False
+    if given.mark == "box" and len(_as_list(values)) > len(values):  # There `2,1` may be a list too.
+        return _same_values(values, wanted.values) or _same_values(_as_list(values), _as_list(wanted.values))
     if given.mark == "none" and _is_undone(values, wanted.values):
         return False
     return bool(values) and len(values) <= _LONGEST_LIST and _same_values(values, wanted.values)
@@ -64,7 +69,9 @@ def is_number(reference: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _read_reference(reference: str) -> _Reference | None:
-    found = final_answer(tidy(reference))
+    found = final_answer(text := tidy(reference))
+    if found.mark != "box" and (choice := _CHOICE.search(text)):
+        return _Reference([], choice[1], True)
     values, words = found.values, len(_WORD.findall(found.rest))
     if found.mark == "box" or (reference.startswith("\\") and found.mark == "none" and words < 3):
         by_text = _has_more(found) or _is_compound(found)
@@ -150,6 +157,9 @@ def _same_values(given: Sequence[Expression], wanted: Sequence[Expression]) -> b
     if len(given) != len(wanted):
         given, wanted = _as_list(given), _as_list(wanted)
     if len(given) == len(wanted) > 1:
+        names = {_sides(one.text)[0] for one in wanted}
+        if len(names) > 1 and not any(_sides(one.text)[0] for one in given):  # as for `x = 2, y = 3`
+            return all(map(_same, given, wanted))
         left = list(wanted)
         for value in given:
             if (match := next((one for one in left if _same(value, one)), None)) is None:

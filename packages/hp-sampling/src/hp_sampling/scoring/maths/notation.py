@@ -7,6 +7,8 @@ from collections.abc import Callable
 _SYMBOLS = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
+        "\N{HYPHEN}": "-",
+        "\N{FIGURE DASH}": "-",
         "\N{EN DASH}": "-",
         "\N{IDEOGRAPHIC COMMA}": ", ",
         "\N{FRACTION SLASH}": "/",
@@ -27,6 +29,7 @@ _SYMBOLS = str.maketrans(
     }
 )
 _BREAK = "\N{RIGHTWARDS ARROW}"  # Like any character that is not mathematics, it ends an expression.
+_LEADS_ON = r"(?:is|are|gets?|gives?|at|to|of|and|or)\b"
 _THIN = r"(?:\\[,;: ]|[\u2009\u202f'\u2019])"
 
 
@@ -54,16 +57,20 @@ _AFTER_NORMAL_FORM: list[_Rule] = [
     (r"<<[^<>\n]{0,200}>>", ""),
     (r"<\|[^<>\s]{1,40}\|>|</?(?!answer>)[a-zA-Z]\w{0,30}>", _BREAK),
     (r"(?:(?<=[\d)])|(?<=\b[a-z]))\*\*(?=-?\d|\()", "^"),
+    # The last sentence's bold number is its answer.
+    (r"\*\*(\\?\$?-?\d[^*\n]{0,30})\*\*(?=[^\n*=.]{0,200}+\.?\s*+\Z)", r"answer is \1"),
     (r"\*\*|__|`", ""),
     (r"[-=]>|\\(?:Rightarrow|Longrightarrow|rightarrow|implies|therefore|iff)\b", _BREAK),
-    (r"(?<=[a-zA-Z:] )- (?=\$?\d)|(?<=\n) {0,8}[-*>] (?=\$?\d)", _BREAK),
+    (r"(?<=[a-zA-Z:] )(?<!\bis )- (?=\$?\d)|(?<=\n) {0,8}[-*>] (?=\$?\d)", _BREAK),
     (r"(?m)^\| .*\|$", lambda row: row[0].replace("|", _BREAK) if row[0][-2] == " " else row[0]),
+    (r"(?i)(?:\bnegative |(?<=\bis )minus |\Aminus |\u8d1f)(?=\$?\d)", "-"),
     # Separators within a number.
     (r"(?<![\d.])0\{,\}", "0."),
     (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3}(?!\d))", ""),
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"(?<=\d)(?:\{:\}| : |\\!:\\!)(?=\d)", ":"),
     # Layout, and the signs of currencies.
+    (r"\b(?:R|US|AU|CA|NZ|HK)\$(?= ?\d)", ""),
     (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?==)", ""),
     (r"(?<!\\)\\[()\[\]!]|\\?[$\u00a3\u00a5\u20ac\u20b9]", ""),
     (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|[lL]arge|rm|bf)(?![a-zA-Z])", ""),
@@ -75,11 +82,14 @@ _AFTER_NORMAL_FORM: list[_Rule] = [
     (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
     (r"\\(?:boxed|fbox) (-?[\d.]*\d)", r"\\boxed{\1}"),
     (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b", "\N{DEGREE SIGN}"),
+    (r"(?<=\d) ?\\Omega\b", " ohm"),
     (r"\\%| ?(?<![a-z])per ?cent\b", "%"),
     (r"(?<![\\a-zA-Z])(?=(?:sqrt|sin|cos|tan|log|ln|exp) ?\(|pi\b)", r"\\"),
     (r"\\sqrt ?(?:\(([^()]*+)\)|(\d++))", r"\\sqrt{\1\2}"),
     (r"(?<=\d) x (?=\d)|(?<=\d)x(?=\d)", r"\\times "),
     (r"\^ ?(-?\d++(?:\.\d++)?)", r"^{\1}"),
+    # An aside after the result and its noun, as in "3 bolts in all (2 blue, 1 white)".
+    (rf"(\d(?: (?!{_LEADS_ON})[a-zA-Z]{{2,20}}){{1,6}}) \((?!or\b|maybe)[^()]{{1,80}}\)(?=\.?\s*+\Z)", r"\1"),
 ]
 
 

@@ -28,6 +28,7 @@ _NAMES = {
     "year": "yr",
     "mi/h": "mph",
     "km/h": "kph kmh",
+    **dict.fromkeys(("kb", "mb", "gb", "tb", "kw", "kwh", "hz", "khz", "mhz", "ghz", "ohm"), ""),
     "dollar": "usd",
     "euro": "eur",
     "cent": "",
@@ -43,8 +44,8 @@ SCALE = rf" ?(?:{'|'.join(SCALES)})(?![a-z])"
 
 _POWER = r"\^\{-?\d++\}"
 _KNOWN = "|".join(map(re.escape, sorted(SYMBOLS, key=len, reverse=True)))
-# A capital after a space is a unit of physics, and so is any word with a power.
-_ONE = rf"(?:(?i:{_KNOWN})|(?<=[ /\u00b0])[A-Z]|(?<= )[a-zA-Z]{{2,20}}(?=\^))(?![a-zA-Z])(?:{_POWER})?"
+# A capital after a space is a unit of physics, and so is a word with a power. `R^2` and `mv^2` are formulas.
+_ONE = rf"(?:(?i:{_KNOWN})|(?<=[ /\u00b0])[A-Z](?!\^)|(?<= )[a-zA-Z]{{4,20}}(?=\^))(?![a-zA-Z])(?:{_POWER})?"
 UNIT = re.compile(
     rf"(?: ?\u00b0)?(?: ?(?:(?:square|sq\.?|cubic) )?{_ONE}"
     rf"(?:(?: ?/ ?| ?\\cdot ?| (?=[a-z]+[/^])){_ONE}){{0,4}})?"

@@ -68,9 +68,11 @@ def export_gguf(
                 preprocessor = Preprocessor.open(target.as_exported, date.today(), app.media, to_train=False)
                 if preprocessor.source.continued:
                     raise InputError(f"{name} is an adapter alone.\nName its run, or the merged model.")
-                conversion = _Conversion.of(preprocessor)
+                conversion, is_private = _Conversion.of(preprocessor), preprocessor.has_private_prompt
                 conversion.write(draft, quantize)
                 shutil.rmtree(draft / "model", ignore_errors=True)
+                for file in draft.iterdir() if is_private else ():
+                    file.chmod(0o600)
         except OSError as error:
             raise TrainingError(
                 f"{to} cannot be written ({error}).\nMake room, or give another --to."

@@ -106,6 +106,7 @@ def begin_run(
         _write_config(folder, config)
         stores = dataset.corpus.stores + dataset.eval_corpus.stores
         mode = mode_for((file for store in stores for file in store.part_names), folder.path)
+        mode = PRIVATE if record.tokenizer_edits.get("private_prompt") else mode
         folder.note(data_mode=mode, reader_version=record.reader_version)
         _own_log(folder, folder.metrics, start, PUBLIC)
         if config.needs.rewards:
@@ -124,7 +125,10 @@ def begin_run(
                 if not is_foreign(stale, ABNORMAL_RECORD):
                     stale.unlink()
             folder.note(identity=identity, rolled_back_over=[])
-        trained.save_prompts(folder.path, dataset.trained_prompts, mode)
+        # The earlier run's data may have been private.
+        trained.save_prompts(
+            folder.path, dataset.trained_prompts, PRIVATE if len(dataset.trained_before.table) else mode
+        )
         if config.data.eval_fraction:
             held_out_list.write(folder.path, dataset, mode)
     except OSError as error:

@@ -131,7 +131,13 @@ class Preprocessor:
             template_kwargs={**settings.template_kwargs, **(template_kwargs or {})},
             printed_tokens=sorted({*edits.printed_tokens, *printed}),
         )
-        return with_servable_template(edits, self.source)
+        return with_servable_template(replace(edits, private_prompt=self.has_private_prompt), self.source)
+
+    @property
+    def has_private_prompt(self) -> bool:
+        """Whether the system prompt is inherited from files that not everybody may read."""
+        inherited = self.source.system_prompt()
+        return bool(inherited) and inherited == self.settings.system and self.source.has_private_template
 
     def end_of_turn(self) -> list[int]:
         """Return the token that the chat template ends an answer with, if there is a template that works."""

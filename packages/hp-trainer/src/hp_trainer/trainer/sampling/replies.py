@@ -19,15 +19,16 @@ def reply_reader(
     """Return the reader for records with these template variables of their own."""
     asked = Record(Origin("."), "messages", (_QUESTION,), template_kwargs=variables)
 
-    def write(reply: Reply) -> str:
+    def write(reply: Reply, **switches: bool) -> str:
         calls = tuple(ToolCall(*call, _CALL_ID) for call in reply.calls)
-        turn = Message("assistant", reply.content, reply.reasoning, calls)
+        turns = (_QUESTION, Message("assistant", reply.content, reply.reasoning, calls))
+        record = replace(asked, messages=turns, tools=tuple(map(_schema, calls[:1])))
         try:
-            return encoder.reply_text(
-                replace(asked, messages=(_QUESTION, turn), tools=tuple(map(_schema, calls[:1])))
-            )
+            return encoder.reply_text(replace(record, template_kwargs={**variables, **switches}))
         except (DataError, RecordError):
-            return ""
+            # A model may open a thought by itself, though thinking is off.
+            text = write(reply, enable_thinking=True) if reply.reasoning and not switches else ""
+            return text if text.partition(reply.reasoning or " ")[0].strip() else ""
 
     def prompt(*turns: Message) -> str:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hp_data.schema.records import Record
 
-_LEAST_SHARE, _MOST_WITHOUT = 0.8, 0.05
+_LEAST_SHARE = 0.8
 _VALUES_KEPT = 100  # Every record may have its own, and a rare one cannot be the dominant one.
 _SYSTEM = "system prompt"  # No variable has this name.
 
@@ -18,7 +18,6 @@ class PromptSettings:
 
     conversations: int = 0
     with_default_system: int = 0  # those whose system prompt is the config's
-    stated: Counter[str] = field(default_factory=Counter)  # the conversations that set each name
     values: dict[str, Counter[str]] = field(default_factory=dict)
 
     def count(self, record: Record, default_system: str | None) -> None:
@@ -28,20 +27,18 @@ class PromptSettings:
         self.with_default_system += bool(default_system) and record.system == default_system
         system = {_SYSTEM: record.system} if record.system else {}
         for name, value in {**record.template_kwargs, **system}.items():
-            self.stated[name] += 1
             self.values.setdefault(name, Counter())[json.dumps(value, default=str)] += 1
 
     def add(self, other: "PromptSettings") -> None:
         self.conversations += other.conversations
         self.with_default_system += other.with_default_system
-        self.stated.update(other.stated)
         for name, values in other.values.items():
             self.values.setdefault(name, Counter()).update(values)
             self.values[name] = Counter(dict(self.values[name].most_common(_VALUES_KEPT)))
 
-    @property
-    def system_prompt(self) -> str | None:
-        prompt: str | None = self._dominant().get(_SYSTEM)
+    def system_prompt(self, default: str | None) -> str | None:
+        """Return the usual system prompt, or else the config's `default` if any conversation was given it."""
+        prompt: str | None = self._dominant().get(_SYSTEM, default if self.with_default_system else None)
         return prompt
 
     @property
@@ -55,7 +52,6 @@ class PromptSettings:
             words = {text: tuple(str(json.loads(text)).split()) for text in values}
             usual = values.most_common(1)[0][0]
             alike = sum(count for text, count in values.items() if words[text] == words[usual])
-            without = self.conversations - self.stated[name]
-            if alike >= _LEAST_SHARE * self.conversations and without <= _MOST_WITHOUT * self.conversations:
+            if alike >= _LEAST_SHARE * self.conversations:
                 found[name] = json.loads(usual)
         return found
