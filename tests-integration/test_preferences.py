@@ -10,7 +10,7 @@ import torch
 
 import hp_post_train
 import runs
-from hp_mesh import cache_root
+from hp_base import cache_root
 from hp_testkit import oracle
 from hp_trainer import StepEnded
 from hp_trainer.trainer.module import TrainModule

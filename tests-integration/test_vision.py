@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
-from hp_data import printable
+from hp_base import printable
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError

@@ -154,7 +154,7 @@ def compare(family: str, folder: Path, plain: Any) -> Result:
         errors[name] = float((found - gradient).norm() / (gradient.norm() + floor))
     if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
         return Result(family, "WRONG", f"{wrong[0]} is off by {errors[wrong[0]]:.1e}")
-    path = module.model.method
+    path = module.model.path
     if path.note:
         how = "with its full logits" if path.packed else "one document at a time"
         return Result(family, "slow", f"{how}: {path.note.partition('On the fast path, ')[2]}")

@@ -13,7 +13,7 @@ from typing import Any
 
 import trl_dpo_peer as peer
 from against_trl import in_turns, parse_options
-from hp_mesh import cache_root
+from hp_base import cache_root
 from jobs import Run, check_same_job, python, run_app
 from speed import LOSS_TOLERANCE
 

@@ -46,7 +46,7 @@ def test_fused_layers_give_the_models_own_gradients_and_keep_less(family, lora, 
         if "lora_B" in name:
             nn.init.normal_(parameter, std=0.1)
     kept_before, expected = kept_and_gradients(stage.model)
-    stage.make_lean()
+    stage.fuse()
     assert kinds <= fused_kinds(stage)
     kept, found = kept_and_gradients(stage.model)
     assert kept < kept_before
@@ -66,7 +66,7 @@ def test_a_layer_that_only_looks_like_a_known_one_keeps_its_forward(change):
     mlp, other = (block.mlp for block in stage.blocks)
     usual = type(mlp).forward
     mlp.__class__ = type("Changed", (type(mlp),), {"forward": lambda self, x: change(usual(self, x))})
-    stage.make_lean()
+    stage.fuse()
     assert ("forward" in vars(mlp), "forward" in vars(other)) == (False, True)
 
 
@@ -80,14 +80,14 @@ def test_a_norm_or_silu_that_differs_only_in_its_small_outputs_keeps_its_forward
         return (out := usual(self, x)) + 5e-7 * out.abs().amax(-1, keepdim=True)
 
     changed.__class__ = type(type(changed).__name__, (type(changed),), {"forward": forward})
-    stage.make_lean()
+    stage.fuse()
     assert ("forward" in vars(changed), "forward" in vars(other)) == (False, True)
 
 
 def test_adapters_that_peft_switches_off_are_off():
     plain, ids = tiny_model("llama"), torch.arange(3, 43)[None]
     stage = Stage(copy.deepcopy(plain), Method("eager"), lora=Lora(rank=2, alpha=6))
-    stage.make_lean()
+    stage.fuse()
     for module in stage.modules():
         if hasattr(module, "lora_B"):
             nn.init.normal_(module.lora_B.default.weight)
@@ -104,7 +104,7 @@ def test_another_activation_and_an_adapters_dropout_are_left_alone():
     stage = Stage(
         tiny_model("llama", hidden_act="gelu"), Method("eager"), lora=Lora(rank=2, alpha=2, dropout=0.1)
     )
-    stage.make_lean()
+    stage.fuse()
     assert not fused_kinds(stage) & {"mlp", "act_fn", "q_proj"}
 
 
@@ -113,7 +113,7 @@ def test_another_rope_is_left_alone_and_no_class_changes():
     attention = type(stages[0].blocks[0].self_attn)
     names = dict(vars(sys.modules[attention.__module__])), dict(vars(attention))
     for stage in stages:
-        stage.make_lean()
+        stage.fuse()
     assert ["self_attn" in fused_kinds(stage) for stage in stages] == [True, False]
     assert names == (dict(vars(sys.modules[attention.__module__])), dict(vars(attention)))
 
@@ -131,7 +131,7 @@ def test_a_linear_layer_does_not_keep_what_a_norm_or_gate_gave_it():
 def test_gradients_that_go_straight_to_their_sums_are_the_models_own(tied):
     plain = tiny_model("llama", tie_word_embeddings=tied, pad_token_id=5)
     stage = Stage(copy.deepcopy(plain), Method("eager"))
-    stage.make_lean()
+    stage.fuse()
     weights = distribute(
         stage, stage.blocks, MeshContext(Layout(), torch.device("cpu")), names_from=stage.model
     )

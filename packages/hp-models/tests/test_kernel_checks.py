@@ -48,7 +48,7 @@ def _with_broken_kernels_on_rank_1():
     model.model.set_attn_implementation(path.attention)
     with warnings.catch_warnings(record=True, action="always") as caught:
         model.check_kernels(CPU, torch.float32, mesh=MeshContext(Layout.fit(2), CPU))
-        model.make_lean()
+        model.fuse()
         assert len(set(calls)) == len(kernels)
         calls.clear()
         # Only one rank has a micro-batch, so a collective inside an operator would hang.
@@ -78,7 +78,7 @@ def test_the_checks_foresee_the_sizes_that_attention_gets(family, monkeypatch):
     monkeypatch.setattr(varlen, "takes", lambda *_: True)
     monkeypatch.setattr(varlen, "CHECKS", checks)
     model = ModelWithLoss(tiny_model(family), ExecutionPath())
-    model.model.set_attn_implementation(model.method.attention)
+    model.model.set_attn_implementation(model.path.attention)
     loss_of(model)
     on_first_use = set(tried)
     checks |= {w: SelfCheck(None, lambda *case, w=w: tried.append((w, *case))) for w in (False, True)}

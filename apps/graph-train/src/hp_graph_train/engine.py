@@ -10,19 +10,20 @@ from torch import Tensor
 
 from hp_data import Batch
 from hp_graph import CaptureError, GraphCompiler, PassConfig
+from hp_kernels import use_own_matmul
 from hp_mesh import MeshContext
-from hp_models import LossNormalizer, LossOutput, ModelInputs, ModelWithLoss, RouterOutputs, use_own_matmul
+from hp_models import LossNormalizer, LossOutput, ModelInputs, ModelWithLoss, RouterOutputs
 from hp_parallel import ParallelConfig, Plan
 from hp_profiler import section
-from hp_trainer import InputError
-from hp_trainer.extending import Config, EagerEngine, EngineOutput
+from hp_trainer import Config, InputError
+from hp_trainer.extending import EagerEngine, EngineOutput
 
 
 class GraphEngine(EagerEngine):
     """It leaves data parallelism and recomputation to the passes over the graph."""
 
     def __init__(
-        self, stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+        self, model: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
     ) -> None:
         graph = config.graph
         assert parallel.activation_checkpointing != "offload"  # The support table refuses it.
@@ -40,10 +41,10 @@ class GraphEngine(EagerEngine):
 
         def shard() -> None:
             self.compiler = GraphCompiler(
-                stage, self._losses, passes, mesh_context=mesh, dynamic=True, on_progress=self._say
+                model, self._losses, passes, mesh_context=mesh, dynamic=True, on_progress=self._say
             )
 
-        super().__init__(stage, plan, mesh, parallel, config, shard)
+        super().__init__(model, plan, mesh, parallel, config, shard)
         # A size of 1 would need a graph of its own.
         self.needs = replace(self.needs, min_length=2 * self._token_parts)
 
@@ -55,11 +56,11 @@ class GraphEngine(EagerEngine):
         self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
     ) -> None:
         self._current = inputs = self._inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
-        watcher = self._stage.on_routing
+        watcher = self._model.on_routing
         try:
             with section("forward and backward"):
                 total, values = self.compiler.forward_backward(
-                    **self._tensors(inputs), watched=watcher is not None, mode=tuple(self._stage.mode)
+                    **self._tensors(inputs), watched=watcher is not None, mode=tuple(self._model.mode)
                 )
         except CaptureError as error:
             raise InputError(f"{str(error).splitlines()[0]}\nUse hp-text-sft for this model.") from None
@@ -70,7 +71,7 @@ class GraphEngine(EagerEngine):
     def _tensors(self, inputs: ModelInputs) -> dict[str, Any]:
         """Return all of `inputs` that differs between micro-batches."""
         documents, routed = inputs.documents, inputs.routed
-        balanced = self._stage.objective.moe_balance_weight
+        balanced = self._model.objective.moe_balance_weight
         return {
             "input_ids": inputs.input_ids,
             "positions": inputs.positions,
@@ -85,10 +86,10 @@ class GraphEngine(EagerEngine):
         }
 
     def _losses(
-        self, stage: ModelWithLoss, *, watched: bool, mode: object, **given: Any
+        self, model: ModelWithLoss, *, watched: bool, mode: object, **given: Any
     ) -> tuple[Tensor, dict[str, Any]]:
         """Compute what the graph captures. It is captured anew for each `mode` of the loss."""
-        like, chosen, watcher = self._current, dict[str, Tensor](), stage.on_routing
+        like, chosen, watcher = self._current, dict[str, Tensor](), model.on_routing
         inputs = replace(
             like,
             input_ids=given["input_ids"],
@@ -103,11 +104,11 @@ class GraphEngine(EagerEngine):
             inputs = replace(
                 inputs, routed=replace(like.routed, rows=rows, documents=documents, document_weights=weights)
             )
-        stage.on_routing = (lambda _, seen: chosen.update(seen.chosen)) if watched else None
+        model.on_routing = (lambda _, seen: chosen.update(seen.chosen)) if watched else None
         try:
-            losses = stage(inputs)
+            losses = model(inputs)
         finally:
-            stage.on_routing = watcher
+            model.on_routing = watcher
         return losses.total, {"per_row": losses.per_row, "terms": losses.terms, "chosen": chosen}
 
 

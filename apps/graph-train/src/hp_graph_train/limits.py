@@ -39,7 +39,7 @@ LIMITS = (
         "it has no passes for them",
         _FIX,
         lambda case: (
-            case.stage.frozen.formats
+            case.model.frozen.formats
             or case.config.activation_checkpointing == "offload"
             or case.config.model.mlp_chunk_tokens not in ("auto", 0)
         ),
@@ -56,7 +56,7 @@ LIMITS = (
         _MODE,
         "they loop over lengths, or hand tensors on by a side effect",
         _FIX,
-        lambda case: not case.stage.capabilities.compilation,
+        lambda case: not case.model.capabilities.compilation,
     ),
     Limit(
         "longrope, dynamic RoPE or layerdrop",
@@ -64,9 +64,9 @@ LIMITS = (
         "they branch on a tensor's values",
         _FIX,
         lambda case: (
-            case.stage.family.rope_changes_above
-            or case.stage.family.rope_grows
-            or case.stage.family.drops_layers
+            case.model.family.rope_changes_above
+            or case.model.family.rope_grows
+            or case.model.family.drops_layers
         ),
     ),
 )

@@ -20,7 +20,6 @@ from hp_data.sources.saved import save_records
 from hp_data.templates.dialects import template_messages
 from hp_data.templates.hermes import servable_template
 from hp_data.templates.tokenizer import adapt_tokenizer
-from hp_data.wording import printable
 
 __all__ = [
     "READER_VERSION",
@@ -56,7 +55,6 @@ __all__ = [
     "pin_source",
     "place_media",
     "preference_kind",
-    "printable",
     "read_records",
     "records_at",
     "save_records",

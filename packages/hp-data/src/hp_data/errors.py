@@ -1,12 +1,12 @@
 """The errors that hp-data raises."""
 
+from hp_base import InputError, printable
 from hp_data.schema.records import Origin
-from hp_data.wording import printable
 
 _LINE_LENGTH = 1000
 
 
-class DataError(ValueError):
+class DataError(InputError):
     """The data cannot be trained on as it is. The message gives the place, the cause and the fix."""
 
     def __str__(self) -> str:

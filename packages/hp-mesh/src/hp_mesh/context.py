@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
 from hp_mesh.processes import has_group
+from hp_mesh.traits import traits_of
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class MeshContext:
 
     def __init__(self, layout: Layout, device: torch.device, *, timeout_seconds: float = 1800) -> None:
         self.layout = layout
-        self.device = device
+        self.device, self.traits = device, traits_of(device)
         self.rank = dist.get_rank() if has_group() else 0
         self.size = dist.get_world_size() if has_group() else 1
         if layout.world_size != self.size:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import torch
 
+from hp_base import first_line
 from hp_mesh._compat import cpu_has_bf16
 from hp_mesh.errors import MeshError
 from hp_mesh.processes import World
+from hp_mesh.traits import Traits, traits_of
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -25,6 +27,10 @@ class Device:
     memory: int | None
     host_memory: int | None
     note: str | None = None  # why a GPU was passed over or left unused
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.torch)
 
 
 def choose_device(kind: str = "auto", world: World | None = None) -> Device:
@@ -67,7 +73,7 @@ def choose_device(kind: str = "auto", world: World | None = None) -> Device:
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a tensor to a device. From pinned memory the copy is queued, and the host does not wait."""
-    pin = device.type == "cuda" and tensor.is_cpu and torch.cuda.is_initialized()
+    pin = traits_of(device).pins_memory and tensor.is_cpu and torch.cuda.is_initialized()
     return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
 
 
@@ -80,7 +86,7 @@ def _npus() -> tuple[int, str | None]:
 
         return (count, None) if (count := npu.count()) else (0, "torch_npu finds no NPU")
     except Exception as error:  # without CANN, its import fails in many ways
-        return 0, f"torch_npu does not load ({str(error).strip().partition(chr(10))[0]})"
+        return 0, f"torch_npu does not load ({first_line(error)})"
 
 
 def _why_no_gpu() -> str | None:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
+from hp_base import cache_root, private_cache
 from hp_mesh._compat import record_function_fast
-from hp_mesh.cache import cache_root, private_cache
 
 _HEADER = Path(__file__).with_name("hp_vectors.h")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared")

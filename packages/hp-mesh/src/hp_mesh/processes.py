@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hp_mesh.errors import MeshError
-
-_BACKENDS = {"cpu": ("gloo",), "cuda": ("nccl", "gloo"), "npu": ("hccl",)}
+from hp_mesh.traits import traits_of
 
 
 def has_group() -> bool:
@@ -52,12 +51,12 @@ def process_group(
 
     One process gets no group, unless `even_alone`.
     """
-    offered = _BACKENDS[device.type]
+    offered = traits_of(device).backends
     backend = backend or offered[0]
     if backend not in offered:
         raise MeshError(f"backend={backend} does not run on {device.type}.\nUse {' or '.join(offered)}.")
     world = World.current()
-    if device.type != "cpu":
+    if not traits_of(device).is_host:
         torch.get_device_module(device).set_device(device)
     if has_group() or (world.size == 1 and not even_alone):
         yield

@@ -1,6 +1,5 @@
 """Makes an unmodified transformers model trainable: checks it, loads it tensor by tensor, and exports it."""
 
-from hp_kernels import use_own_matmul
 from hp_models.adapters.lora import Lora
 from hp_models.architecture.build import build_model, freeze
 from hp_models.architecture.classes import auto_class, with_vision_tower
@@ -25,30 +24,16 @@ from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model
 from hp_models.sharding_plan import plan_stage
 
-# These are the names of version 0.1.
-Choices = RouterOutputs
-Inputs = ModelInputs
-Losses = LossOutput
-Method = ExecutionPath
-Stage = ModelWithLoss
-StartingWeights = PretrainedLoader
-Totals = LossNormalizer
-miniature = tiny_model
-
 __all__ = [
     "VISION",
-    "Choices",
     "ExecutionPath",
     "Family",
     "HeadTask",
     "HiddenStates",
-    "Inputs",
     "Lora",
     "LossNormalizer",
     "LossOutput",
-    "Losses",
     "MediumInput",
-    "Method",
     "ModelError",
     "ModelInputs",
     "ModelSource",
@@ -59,21 +44,16 @@ __all__ = [
     "PromptDefaults",
     "Reweighting",
     "RouterOutputs",
-    "Stage",
-    "StartingWeights",
     "TokenizerEdits",
-    "Totals",
     "auto_class",
     "build_model",
     "dither",
     "export_model",
     "freeze",
-    "miniature",
     "plan_stage",
     "probe",
     "round_as_trained",
     "tiny_model",
-    "use_own_matmul",
     "use_torch_operators",
     "with_vision_tower",
 ]

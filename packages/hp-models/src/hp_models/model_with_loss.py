@@ -40,8 +40,8 @@ _PLAIN = Objective()
 class ModelWithLoss(nn.Module):
     """A transformers model with its loss: `prepare` shards a micro-batch, and `forward` returns its loss.
 
-    `model` must have been built with `method.attention`. It gains the adapter and the MTP modules. To train
-    it on a mesh, call `check_kernels` and `make_lean`, then `hp_parallel.distribute`, and then `load`.
+    `model` must have been built with `path.attention`. It gains the adapter and the MTP modules. To train
+    it on a mesh, call `check_kernels` and `fuse`, then `hp_parallel.distribute`, and then `load`.
 
     Attributes:
         blocks: The modules that are sharded and recomputed as units.
@@ -54,19 +54,19 @@ class ModelWithLoss(nn.Module):
     def __init__(
         self,
         model: PreTrainedModel,
-        method: ExecutionPath,
+        path: ExecutionPath,
         objective: Objective | None = None,
         lora: Lora | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.method, self.family = model, method, Family.of(model.config)
+        self.model, self.path, self.family = model, path, Family.of(model.config)
         self.objective = objective = objective or Objective()
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings().weight
-        if method.chunked_head and type(head) is not nn.Linear:
+        if path.chunked_head and type(head) is not nn.Linear:
             raise NotImplementedError("the output head is not one linear layer")
-        if objective.mtp_depth and not method.chunked_head:
+        if objective.mtp_depth and not path.chunked_head:
             raise ModelError(
-                f"multi-token prediction needs a plain output head: {method.note}.\nSet model.mtp_depth=0."
+                f"multi-token prediction needs a plain output head: {path.note}.\nSet model.mtp_depth=0."
             )
         self.head_name, layers = name_of(model, head), decoder_blocks(model)
         self.layer_names = list(layers)
@@ -78,10 +78,10 @@ class ModelWithLoss(nn.Module):
             self.adapter = Adapter(model, lora, self.layer_names, self.routers.names) if lora else None
         # peft would have frozen the MTP modules, had they been attached before it came.
         self.predictors.attach(model)
-        self._head = OutputHead(model, self.head_name, self.family, self.adapter, method.chunked_head)
+        self._head = OutputHead(model, self.head_name, self.family, self.adapter, path.chunked_head)
         self.blocks = [*layers.values(), *self.predictors.blocks]
-        self.stateful = StatefulLayers(model.get_decoder(), self.blocks, packed=method.packed)
-        self._scales_queries = method.packed and take_over_query_scaling(model)
+        self.stateful = StatefulLayers(model.get_decoder(), self.blocks, packed=path.packed)
+        self._scales_queries = path.packed and take_over_query_scaling(model)
         routers, plain_lookup = self.routers.names.values(), not (self.vision or self.family.per_layer_inputs)
         self.frozen = FrozenWeights(model, self.adapter, self.layer_names, routers, plain_lookup=plain_lookup)
         self.mlps = tokenwise_mlps(self.blocks)
@@ -104,28 +104,28 @@ class ModelWithLoss(nn.Module):
     @property
     def capabilities(self) -> Capabilities:
         """What this model can do exactly."""
-        packed = self.method.packed
+        packed = self.path.packed
         return Capabilities(
             packing=packed,
             prefix_sharing=not self.unshared,
             context_parallel=packed and not self.stateful,
             # Other layers may loop over tokens, or hand tensors on by a side effect.
             compilation=packed and not (self.stateful or self.family.shares_kv),
-            chunked_head=self.method.chunked_head,
+            chunked_head=self.path.chunked_head,
         )
 
     @property
     def alone_above(self) -> int | None:
         """The length above which a document needs a micro-batch to itself, or None if there is none."""
-        return self.family.rope_changes_above if self.method.packed else 0
+        return self.family.rope_changes_above if self.path.packed else 0
 
     @property
     def unshared(self) -> str | None:
         """Why computing a common prefix only once would change the result, or None if it would not."""
-        if not self.method.packed:
+        if not self.path.packed:
             return "the model runs one document at a time"
-        if self.method.unshared:
-            return self.method.unshared
+        if self.path.unshared:
+            return self.path.unshared
         if self.family.drops_layers:
             return "the model skips layers at random"
         if self.vision and self.vision.has_dropout:
@@ -165,10 +165,10 @@ class ModelWithLoss(nn.Module):
         With `mesh`, every rank calls it before the model is laid out, and all take the same decisions.
         """
         check_model_kernels(
-            self.model, device, dtype, mesh, packed=self.method.packed, chunked_head=self.method.chunked_head
+            self.model, device, dtype, mesh, packed=self.path.packed, chunked_head=self.path.chunked_head
         )
 
-    def make_lean(self, *, adapters: bool = True, linear: bool = True, head: bool = False) -> None:
+    def fuse(self, *, adapters: bool = True, linear: bool = True, head: bool = False) -> None:
         """Put the CPU's fused layers into the model. Call this before the model is laid out.
 
         `adapters` and `linear` say whether LoRA's layers and the linear layers are fused too, and `head`
@@ -183,8 +183,8 @@ class ModelWithLoss(nn.Module):
         fuse_layers(roots, adapters=adapters, linear=linear)
         self._head.fused = True
 
-    def make_lean_for_accelerator(self, *, adapters: bool, in_place: bool) -> None:
-        """Do what `make_lean` does for the head, and shorten LoRA's formula. A compiler fuses the rest."""
+    def fuse_for_accelerator(self, *, adapters: bool, in_place: bool) -> None:
+        """Do what `fuse` does for the head, and shorten LoRA's formula. A compiler fuses the rest."""
         shorten_adapters(self.blocks if adapters else (), in_place=in_place)
         self._head.fused = True
 
@@ -249,13 +249,13 @@ class ModelWithLoss(nn.Module):
             vocab_parallel=plan is not None and plan.styles.get(self.head_name) == "vocab",
         )
         # Padding is allowed, since at the end of a call it cannot reach the document before it.
-        if not self.method.packed and (documents > 1 or layout.cp.size > 1):
-            raise ValueError(f"{self.method.attention} attention takes one whole document at a time")
+        if not self.path.packed and (documents > 1 or layout.cp.size > 1):
+            raise ValueError(f"{self.path.attention} attention takes one whole document at a time")
         if self.stateful and (layout.cp.size > 1 or layout.sequence_parallel):
             raise ValueError("stateful layers take all of a document's tokens on one rank")
         if shared.any() and self.unshared:
             raise ValueError(f"documents cannot share a prefix, since {self.unshared}")
-        if media and not (self.vision and self.method.packed):
+        if media and not (self.vision and self.path.packed):
             raise ValueError("this model takes no media")
         batch = MicroBatch(
             input_ids, positions, bounds, loss_positions, targets, weights, shared, documents, media
@@ -278,7 +278,7 @@ class ModelWithLoss(nn.Module):
             if self.vision and inputs.media:
                 self.vision.inject(self.model, inputs.media, inputs.input_ids[0].shape[0], hooks)
             try:
-                output = run_decoder(self.model, self.method, self.head_name, inputs)
+                output = run_decoder(self.model, self.path, self.head_name, inputs)
             except StageEnd as end:
                 end.loss = self.routers.balance_loss(routing, inputs.routed) if balanced else None
                 raise

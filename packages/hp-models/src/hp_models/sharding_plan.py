@@ -35,7 +35,7 @@ def plan_stage(
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     first, last = name_of(model, embedding), stage.head_name
     hints = _hints(stage)
-    shard_head = loss_parallel and stage.method.chunked_head
+    shard_head = loss_parallel and stage.path.chunked_head
     if isinstance(embedding, nn.Embedding) and (shard_head or embedding.weight is not head.weight):
         hints[first] = "vocab"
     if shard_head and (first in hints or embedding.weight is not head.weight):
@@ -65,7 +65,7 @@ def plan_stage(
         raise ModelError(str(error)) from None
     # The loss reads the head's weight itself.
     on_head = {name: style for name, style in plan.styles.items() if f"{name}.".startswith(f"{last}.")}
-    if on_head not in ({}, {last: "vocab"} if stage.method.chunked_head else {}):
+    if on_head not in ({}, {last: "vocab"} if stage.path.chunked_head else {}):
         raise ModelError(
             f"the output head {last} cannot be {next(iter(on_head.values()))}.\nMake it vocab or replicate."
         )

@@ -9,7 +9,7 @@ from hp_monitor.iceberg import IcebergTable
 from hp_monitor.meter import Consumed, Meter, StepSizes
 from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import write_report
-from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, read_metrics, strictly
+from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, as_strict_json, read_metrics
 from hp_monitor.state import StateMonitor, expert_metrics
 from hp_monitor.verdict import constant_rewards, sign_test
 
@@ -28,11 +28,11 @@ __all__ = [
     "StepSizes",
     "TensorBoard",
     "WandB",
+    "as_strict_json",
     "constant_rewards",
     "expert_metrics",
     "peak_tflops",
     "read_metrics",
     "sign_test",
-    "strictly",
     "write_report",
 ]

@@ -17,7 +17,7 @@ from typing import Any
 from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
 from hp_monitor.rollouts import best_and_worst
-from hp_monitor.sinks import eval_loss_of, is_further_score, read_metrics, strictly
+from hp_monitor.sinks import as_strict_json, eval_loss_of, is_further_score, read_metrics
 from hp_monitor.verdict import Finding, findings, reward_findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
@@ -126,7 +126,7 @@ class Run:
             "slowest_rank": lost.most_common(1)[0][0] if lost else None,
             "abnormal_steps": sorted({entry["step"] for entry in self.abnormal}),
         }
-        return strictly(found)
+        return as_strict_json(found)
 
 
 def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:

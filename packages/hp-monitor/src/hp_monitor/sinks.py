@@ -27,7 +27,7 @@ def one_line(value: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
-def strictly(values: Mapping[str, Any]) -> dict[str, Any]:
+def as_strict_json(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values with NaN and Infinity as strings, since strict JSON has neither."""
     return {
         k: json.dumps(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
@@ -102,7 +102,7 @@ class JsonLines:
         self._file.seek(0, os.SEEK_END)
 
     def write(self, step: int, metrics: Metrics | Mapping[str, Any]) -> None:
-        self._file.write(json.dumps({"step": step, **strictly(metrics)}).encode() + b"\n")
+        self._file.write(json.dumps({"step": step, **as_strict_json(metrics)}).encode() + b"\n")
         self._file.flush()
 
     def close(self) -> None:

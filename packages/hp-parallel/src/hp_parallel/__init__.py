@@ -3,8 +3,8 @@
 from hp_kernels import attend, document_ranges, gradient_sum
 from hp_parallel.collectives import all_gather, all_reduce, reduce_scatter
 from hp_parallel.config import ParallelConfig
-from hp_parallel.context_parallel import ContextParallelSharder
-from hp_parallel.data_parallel.parameters import LocalShard, ShardedParameters
+from hp_parallel.context_parallel import ContextCut
+from hp_parallel.data_parallel.parameters import LocalShard, Weights
 from hp_parallel.data_parallel.precision import fp32_parameters, keep_in_fp32
 from hp_parallel.distribute import compiles_by_default, distribute
 from hp_parallel.expert_parallel.stacked import stack_experts
@@ -17,22 +17,14 @@ from hp_parallel.plan.plan import Plan
 from hp_parallel.plan.styles import Custom, Split
 from hp_parallel.wrapping import is_forward_replaced, replace_forward, wrap_forward
 
-# These are the names that version 0.1.0 gave the same classes.
-ContextCut = ContextParallelSharder
-Piece = LocalShard
-Weights = ShardedParameters
-
 __all__ = [
     "ContextCut",
-    "ContextParallelSharder",
     "Custom",
     "LocalShard",
     "ParallelConfig",
-    "Piece",
     "Pipeline",
     "Plan",
     "PlanError",
-    "ShardedParameters",
     "Split",
     "StageEnd",
     "Weights",

@@ -11,7 +11,7 @@ from hp_mesh import Axis, to_device
 from hp_parallel.collectives import all_gather
 
 
-class ContextParallelSharder:
+class ContextCut:
     """Shards each document in zigzag order: rank r takes the r-th chunk from the front and from the back.
 
     `bounds` [documents + 1] is the cu_seqlens, on the host. The number of ranks must divide its total, but

@@ -12,7 +12,7 @@ from hp_mesh import MeshContext
 from hp_parallel._compat import tree_leaves
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.external import ExternalParameters
-from hp_parallel.data_parallel.parameters import ShardedParameters
+from hp_parallel.data_parallel.parameters import Weights
 from hp_parallel.data_parallel.placement import ParameterPlacement
 from hp_parallel.data_parallel.precision import replace_data
 from hp_parallel.data_parallel.replicated import ReplicatedParameters
@@ -37,10 +37,10 @@ def distribute(
     names_from: nn.Module | None = None,
     shard: Callable[[], object] | None = None,
     tokenwise: Sequence[nn.Module] = (),
-) -> ShardedParameters:
+) -> Weights:
     """Lay `module` out over `mesh`, in place. `blocks` are the units to shard, checkpoint and compile.
 
-    Parameters on `meta` get empty storage, to be filled with `ShardedParameters.assign`; real ones must be
+    Parameters on `meta` get empty storage, to be filled with `Weights.assign`; real ones must be
     equal on all ranks. Buffers keep their values. If `module` only wraps a model, pass that as `names_from`.
     A plan that does not fit raises PlanError before anything is changed. With `shard`, data parallelism
     and activation checkpointing are the caller's: it is called to shard what the other axes leave.

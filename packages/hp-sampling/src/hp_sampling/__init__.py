@@ -26,7 +26,6 @@ from hp_sampling.scoring.macro_f1 import macro_f1
 from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
 from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Prompt
-from hp_sampling.user_code import Stalled, supervised
 
 __all__ = [
     "BUILT_IN",
@@ -40,7 +39,6 @@ __all__ = [
     "SamplingError",
     "Scorer",
     "ScoringError",
-    "Stalled",
     "accuracy",
     "can_score",
     "chrf",
@@ -54,7 +52,6 @@ __all__ = [
     "metrics_by_record",
     "number_match",
     "suitable_metrics",
-    "supervised",
     "tool_arguments_match",
     "tool_call_match",
     "tool_call_valid",

@@ -6,12 +6,13 @@ Importing this loads no torch, so that `--help` and a config's errors come at on
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hp_base import InputError, TrainingError
 from hp_trainer.app import App, Example
 from hp_trainer.cli.main import main
 from hp_trainer.config.needs import Needs, OtherModel, Rewards
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import AppSection
-from hp_trainer.errors import InputError, StopTraining, TrainingError
+from hp_trainer.errors import StopTraining
 from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded
 from hp_trainer.run.entry import train
 from hp_trainer.trainer.outputs import Rollout, StepOutput, UpdateOutput

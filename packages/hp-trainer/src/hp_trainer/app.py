@@ -28,7 +28,7 @@ class Example:
         """The folder of the example's data. Generated data is written to hp's cache."""
         if self.make_data is None:
             return self.config.parent
-        from hp_mesh import cache_root
+        from hp_base import cache_root
 
         files = dict(self.make_data())
         folder = cache_root() / "examples" / hashlib.sha256(b"".join(files.values())).hexdigest()[:12]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hp_release import releasing, snapshot
+from hp_release import releasing
 from hp_release.affected import affected
 from hp_release.checks import faults
 from hp_release.workspace import ReleaseError, Workspace
@@ -28,8 +28,6 @@ def _run(workspace: Workspace, options: argparse.Namespace) -> int:
     found = []
     if options.command == "check":
         found = faults(workspace)
-    elif options.command == "api":
-        found = snapshot.compare(workspace, rewrite=options.write)
     elif options.command == "affected":
         names = affected(workspace, options.since) if options.since else sorted(workspace.members)
         print(json.dumps(names) if options.json else "\n".join(names))
@@ -50,8 +48,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hp-release", description="Check, version and build hp's packages.")
     add = parser.add_subparsers(dest="command", required=True).add_parser
     add("check", help="check sibling ranges, imports, licences and changelogs")
-    api = add("api", help="list what breaks the snapshot of the public interface")
-    api.add_argument("--write", action="store_true", help="add what is new to the snapshot")
     listing = add("affected", help="list the packages that a change affects")
     listing.add_argument("--since", metavar="REF", help="without it, all packages")
     listing.add_argument("--json", action="store_true")

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from hp_base import cache_root, private_cache
 from hp_data.config import DataConfig
 from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
 from hp_data.encoding.encoder import Flag
@@ -33,7 +34,6 @@ from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
 from hp_data.sources.locate import LocatedSource, locate
 from hp_data.wording import listed
-from hp_mesh import cache_root, private_cache
 
 _LABELS = (Flag.LABELLED_GOOD, Flag.LABELLED_BAD)  # in the order of a pair's samples
 _INDEX = ("records", "lengths", "prompts", "uses")  # the arrays that are checked when an entry is opened

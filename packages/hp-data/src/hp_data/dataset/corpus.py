@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from hp_base import counted
 from hp_data.config import DataConfig, Source
 from hp_data.dataset.cache import TokenStore, open_store
 from hp_data.dataset.tokenizing import too_long
@@ -17,7 +18,6 @@ from hp_data.errors import DataError, bad_record
 from hp_data.parsing.reading import records_at
 from hp_data.schema.records import Origin, Record
 from hp_data.schema.samples import Sample
-from hp_data.wording import counted
 
 RecordNumbers = NDArray[np.int64]
 _MAX_SHARE_LOSING_TARGETS = 0.05

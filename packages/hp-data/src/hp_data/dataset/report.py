@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from hp_base import counted, printable
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset
 from hp_data.dataset.split import share_of
@@ -18,7 +19,7 @@ from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Flag
 from hp_data.packing.prefixes import PrefixSharedPack
 from hp_data.schema.samples import Sample
-from hp_data.wording import counted, listed, one_line, printable
+from hp_data.wording import listed, one_line
 
 _SKIPPED_SHOWN = 20
 _BAR_WIDTH = 40

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hp_base import counted
 from hp_data.config import DataConfig
 from hp_data.dataset.corpus import Corpus, RecordNumbers
 from hp_data.dataset.order import seeded_permutation
 from hp_data.dataset.prompts import PromptSet, Use
 from hp_data.errors import DataError
-from hp_data.wording import counted
 
 _FEWEST_WITH_A_COMMON_OPENING = (10, 2)  # the second, if nothing could be held out otherwise
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from hp_base import counted, first_line
 from hp_data.config import DataConfig
 from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Encoded, Flag
@@ -19,7 +20,6 @@ from hp_data.schema.media import Attachment
 from hp_data.schema.records import MemoryOrigin, Origin, Record
 from hp_data.schema.samples import Sample
 from hp_data.sources.memory import memory_rows, plain_row
-from hp_data.wording import counted, first_line
 
 
 @dataclass(frozen=True)

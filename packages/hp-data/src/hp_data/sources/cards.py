@@ -10,10 +10,11 @@ from typing import Any
 
 import fsspec
 
+from hp_base import first_line
 from hp_data.errors import DataError
 from hp_data.sources.selection import DEFAULT_SUBSET, Selection
 from hp_data.sources.splits import is_training, of_split
-from hp_data.wording import first_line, listed
+from hp_data.wording import listed
 
 _SHARD = re.compile(r"(data/)?[\w.-]+-\d{5}-of-\d{5}[^/]*")
 _CONFIGS = re.compile(r"""^["']?configs["']? *:""", re.M)

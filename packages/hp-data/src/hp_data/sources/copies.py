@@ -12,12 +12,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hp_base import cache_root, first_line, private_cache
 from hp_data.errors import DataError
 from hp_data.sources.digests import file_digest
 from hp_data.sources.files import decompressed
 from hp_data.sources.limits import check_room, check_unpacked_size
-from hp_data.wording import first_line
-from hp_mesh import cache_root, private_cache
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz")
 _BY_HAND = "Unpack it yourself, and give the folder."

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from hp_mesh import cache_root, private_cache
+from hp_base import cache_root, private_cache
 
 _WORTH_REMEMBERING = 1 << 24
 # Some file systems keep times to two seconds, so a second write that soon might not show.

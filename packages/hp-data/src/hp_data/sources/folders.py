@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from hp_base import cache_root
 from hp_data.errors import DataError
 from hp_data.sources.cards import card_in, has_shards, selected_files
 from hp_data.sources.copies import ARCHIVE_SUFFIXES
@@ -15,7 +16,6 @@ from hp_data.sources.migrations import files_of_an_old_run
 from hp_data.sources.selection import Selection
 from hp_data.sources.splits import of_split
 from hp_data.wording import listed
-from hp_mesh import cache_root
 
 OTHER_SPLIT = "named for another split"
 _NOT_DATA = "that hp does not read as data"

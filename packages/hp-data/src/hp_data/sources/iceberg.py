@@ -11,11 +11,11 @@ from pyiceberg.catalog import load_catalog
 from pyiceberg.io.pyarrow import ArrowScan
 from pyiceberg.table import FileScanTask
 
+from hp_base import first_line
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
 from hp_data.sources.readers.arrow_rows import rows_of
 from hp_data.sources.rows import ReadOptions, Row
-from hp_data.wording import first_line
 
 _ADDRESS = re.compile(r"iceberg://([^/?]+)/([^/?]+\.[^/?]+)(?:\?((?:filter|snapshot)=.*))?", re.S)
 

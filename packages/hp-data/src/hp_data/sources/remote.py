@@ -15,13 +15,13 @@ from urllib.parse import unquote
 
 import fsspec
 
+from hp_base import cache_root, first_line, private_cache
 from hp_data.errors import DataError
 from hp_data.sources.copies import cached_folder
 from hp_data.sources.folders import choose, natural_key
 from hp_data.sources.limits import MAX_UNSTATED_DOWNLOAD, check_room
 from hp_data.sources.selection import Selection
-from hp_data.wording import first_line, listed
-from hp_mesh import cache_root, private_cache
+from hp_data.wording import listed
 
 _ON_THE_HUB = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
 _COMMIT = re.compile("[0-9a-f]{40}")

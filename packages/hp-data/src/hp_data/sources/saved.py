@@ -16,13 +16,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hp_base import cache_root, first_line, private_cache
 from hp_data.errors import DataError, RecordError
 from hp_data.schema.records import MemoryOrigin
 from hp_data.sources.digests import file_digest
 from hp_data.sources.memory import memory_rows
 from hp_data.sources.rows import ReadOptions, Row
-from hp_data.wording import first_line
-from hp_mesh import cache_root, private_cache
 
 SUFFIX = ".hp-records"
 _SAVE_AGAIN = "Pass the records from Python again, which saves them anew."

@@ -8,10 +8,10 @@ from typing import Literal
 import jinja2
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
+from hp_base import first_line
 from hp_data.errors import DataError, RecordError
 from hp_data.templates.hermes import with_prelude
 from hp_data.templates.rendering import Renderer
-from hp_data.wording import first_line
 
 
 def adapt_tokenizer(

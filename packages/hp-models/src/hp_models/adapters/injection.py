@@ -7,8 +7,9 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from hp_base import first_line
 from hp_kernels import bitsandbytes
-from hp_models.errors import ModelError, first_line
+from hp_models.errors import ModelError
 
 
 def import_peft() -> Any:

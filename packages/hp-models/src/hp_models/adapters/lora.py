@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hp_base import seed_of
 from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_from_peft, stacked_weights
 from hp_models.adapters.injection import inject_lora
 from hp_models.adapters.targets import is_inside, matching_modules, read_directly, target_modules
 from hp_models.architecture.modules import name_of
-from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError
 from hp_parallel import fp32_parameters, keep_in_fp32
 

@@ -1,6 +1,5 @@
 """Random initial weights by the model's own rules, drawn a layer at a time and equal on every layout."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -8,14 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hp_base import seed_of
 from hp_models._compat import init_weights
 from hp_models.architecture.modules import decoder_blocks, modules_with_owners
 from hp_models.errors import ModelError
-
-
-def seed_of(seed: int, name: str) -> int:
-    """Return a seed for one tensor, which depends only on the run's seed and the tensor's name."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest())
 
 
 def preserved_rng(device: torch.device | str = "cpu") -> AbstractContextManager[None]:

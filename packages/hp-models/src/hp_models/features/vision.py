@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from hp_mesh import Axis
 from hp_models.architecture.families import VISION
 from hp_models.architecture.modules import name_of
-from hp_parallel import ContextParallelSharder
+from hp_parallel import ContextCut
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Vision:
         self,
         media: Sequence[MediumInput],
         slots: Sequence[Tensor],
-        sharder: ContextParallelSharder,
+        sharder: ContextCut,
         tp: Axis,
         to_device: Callable[[Tensor], Tensor],
         *,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from hp_parallel import ContextParallelSharder, attend
+from hp_parallel import ContextCut, attend
 
 PACKED = "hp_packed"
 _SCALES_QUERIES = "hp_scales_queries"
@@ -19,7 +19,7 @@ class AttentionRanges:
 
     whole: torch.Tensor  # for layers that see whole documents or a sliding window
     chunked: torch.Tensor  # for layers that attend within chunks
-    cut: ContextParallelSharder
+    cut: ContextCut
     sliding: torch.Tensor | None = None  # for sliding layers, where those differ from `whole`
     positions: torch.Tensor | None = None  # [local tokens], for layers that scale their queries by them
 

@@ -18,7 +18,7 @@ from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import AttentionRanges
 from hp_models.forward.inputs import HeadTargets, ModelInputs
 from hp_models.forward.objective import LossNormalizer, Objective
-from hp_parallel import ContextParallelSharder, document_ranges
+from hp_parallel import ContextCut, document_ranges
 
 
 class MicroBatch(NamedTuple):
@@ -74,7 +74,7 @@ class InputSharder:
     def shard(self, batch: MicroBatch, totals: LossNormalizer | None, *, plain: bool) -> ModelInputs:
         """Return this rank's inputs. With `plain`, or without `totals`, they are for cross-entropy alone."""
         to_device = self.layout.to_device
-        sharder = ContextParallelSharder(batch.cu_seqlens, self.layout.cp)
+        sharder = ContextCut(batch.cu_seqlens, self.layout.cp)
         paths = document_paths(batch.cu_seqlens, batch.shared)
         scales, balance_weight = [1 / totals.weight if totals else 1.0], 0.0
         if totals and not plain:
@@ -134,7 +134,7 @@ class InputSharder:
         return [self.objective.mtp_weight * scale for scale in totals.mtp_scales]
 
     def _head_targets(
-        self, batch: MicroBatch, sharder: ContextParallelSharder, depth: int, scale: float
+        self, batch: MicroBatch, sharder: ContextCut, depth: int, scale: float
     ) -> tuple[HeadTargets, Tensor]:
         """Return this rank's targets at one depth, and their indices among the micro-batch's targets."""
         tp, to_device = self.layout.tp, self.layout.to_device

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from hp_base import seed_of
 from hp_models.architecture.build import stays_in_fp32
-from hp_models.architecture.random_init import seed_of
 from hp_models.errors import ModelError
 from hp_models.io.dither import dither
 from hp_models.io.quantized_files import QuantizedFiles

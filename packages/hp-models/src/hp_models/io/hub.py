@@ -22,7 +22,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import tqdm
 
-from hp_models.errors import ModelError, first_line
+from hp_base import first_line
+from hp_models.errors import ModelError
 from hp_models.io.file_names import ADAPTER_CONFIG
 
 CONFIG = "config.json"

@@ -15,7 +15,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from hp_models.errors import ModelError, first_line
+from hp_base import first_line
+from hp_models.errors import ModelError
 from hp_models.io import file_names
 from hp_models.io.chat_templates import files_with_templates, templates_in
 from hp_models.io.file_names import (

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hp_base import first_line
 from hp_kernels import WeightFormat
 from hp_models._compat import revert_weight_conversion
 from hp_models.architecture.families import Family
-from hp_models.errors import ModelError, first_line
+from hp_models.errors import ModelError
 from hp_models.io.conversion import TensorGroup, WeightConversion, only_stacks
 from hp_models.io.embedded_adapter import EmbeddedAdapter
 from hp_models.io.quantized_files import QuantizedFiles

@@ -90,7 +90,7 @@ def _try_path(
 ) -> tuple[str | None, str | None]:
     """Return what is wrong with the model's path, and what is wrong with it only under prefix sharing."""
     unshared = None
-    if model.method.packed:
+    if model.path.packed:
         try:
             mismatch = _mismatch(_path_outcome(model, documents, _PREFIX_LENGTHS), expected)
         except Exception as error:  # A model that counts its own positions may fail in any way.
@@ -109,7 +109,7 @@ def _reference_outcome(model: PreTrainedModel, documents: list[Tensor]) -> Outco
 
 def _path_outcome(model: ModelWithLoss, documents: list[Tensor], prefix_lengths: Sequence[int]) -> Outcome:
     outputs, pairs = [], list(zip(documents, prefix_lengths, strict=True))
-    for batch in [pairs] if model.method.packed else [[pair] for pair in pairs]:
+    for batch in [pairs] if model.path.packed else [[pair] for pair in pairs]:
         own, shared = [ids[prefix:] for ids, prefix in batch], torch.tensor([prefix for _, prefix in batch])
         positions = torch.cat([torch.arange(prefix, len(ids)) for ids, prefix in batch])
         cu_seqlens = torch.tensor([0, *accumulate(map(len, own))])

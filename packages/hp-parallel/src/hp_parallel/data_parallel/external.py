@@ -7,12 +7,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hp_mesh import Axis, MeshContext
-from hp_parallel.data_parallel.parameters import ShardedParameters, trainable_and_frozen
+from hp_parallel.data_parallel.parameters import Weights, trainable_and_frozen
 from hp_parallel.data_parallel.placement import ParameterPlacement
 from hp_parallel.data_parallel.precision import cast_for_sharding
 
 
-class ExternalParameters(ShardedParameters):
+class ExternalParameters(Weights):
     """`shard()` replaces the parameters as FSDP2 would. Their gradients arrive summed over the data ranks."""
 
     def __init__(

@@ -21,7 +21,7 @@ from hp_parallel._compat import finish_fsdp_backward
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.fsdp_check import FSDPRuntimeCheck
 from hp_parallel.data_parallel.master_weights import MasterWeights
-from hp_parallel.data_parallel.parameters import ShardedParameters, trainable_and_frozen
+from hp_parallel.data_parallel.parameters import Weights, trainable_and_frozen
 from hp_parallel.data_parallel.placement import ParameterPlacement
 from hp_parallel.data_parallel.precision import cast_for_sharding, fp32_parameters, materialize, replace_data
 from hp_parallel.wrapping import map_hidden_output
@@ -30,7 +30,7 @@ from hp_parallel.wrapping import map_hidden_output
 _PREFETCHING = ("cuda", "npu")
 
 
-class FSDPParameters(ShardedParameters):
+class FSDPParameters(Weights):
     """Each block is gathered as it runs, and what lies outside the blocks is gathered with the root.
 
     In a pipeline, a stage stays gathered through a round, and its gradients are reduced once. FSDP casts

@@ -28,7 +28,7 @@ class LocalShard(NamedTuple):
         ]
 
 
-class ShardedParameters(ABC):
+class Weights(ABC):
     """This rank's shards of a module's parameters, with fp32 gradients summed over micro-batches and ranks.
 
     A round is `before_micro_batch`, forward and backward for each micro-batch, and then `finish_gradients`.

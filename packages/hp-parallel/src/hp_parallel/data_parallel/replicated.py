@@ -10,12 +10,12 @@ from torch import nn
 from hp_kernels import set_gradient_sum
 from hp_mesh import Axis, MeshContext
 from hp_parallel.data_parallel.master_weights import MasterWeights
-from hp_parallel.data_parallel.parameters import ShardedParameters, trainable_and_frozen
+from hp_parallel.data_parallel.parameters import Weights, trainable_and_frozen
 from hp_parallel.data_parallel.placement import ParameterPlacement
 from hp_parallel.data_parallel.precision import compute_dtypes, materialize, replace_data
 
 
-class ReplicatedParameters(ShardedParameters):
+class ReplicatedParameters(Weights):
     """Each data-parallel rank holds all that its module computes on, with the masters beside it."""
 
     def __init__(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_mesh import MeshContext
-from hp_parallel.data_parallel.parameters import ShardedParameters
+from hp_parallel.data_parallel.parameters import Weights
 from hp_parallel.pipeline.stages import PPMissingLayer, StageEnd
 from hp_parallel.pipeline.zero_bubble import DeferredWeightGradients
 from hp_parallel.plan.plan import Plan
@@ -23,7 +23,7 @@ class Pipeline:
         self,
         module: nn.Module,
         blocks: Sequence[nn.Module],
-        weights: ShardedParameters,
+        weights: Weights,
         plan: Plan,
         mesh: MeshContext,
         *,

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from hp_base import Stalled, contained, supervised
 from hp_sampling.awaiting import EventLoop, has_failed
 from hp_sampling.errors import ScoringError
 from hp_sampling.scoring.answers import Scores
-from hp_sampling.scoring.loading import load_function
-from hp_sampling.user_code import Stalled, contained, supervised
+from hp_sampling.scoring.loading import scoring_function
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -37,7 +37,7 @@ class Scorer:
     ) -> None:
         self._seconds, self._loop = timeout_seconds, EventLoop()
         self.functions: dict[str, Callable[..., Any]] = {}
-        for name, function in (load_function(entry, timeout_seconds) for entry in functions):
+        for name, function in (scoring_function(entry, timeout_seconds) for entry in functions):
             if name in self.functions:
                 raise ScoringError(f"two scoring functions are named {name}.\nRename or remove one.")
             self.functions[name] = function

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from hp_base import InputError
 from hp_mesh import MeshContext
-from hp_trainer.errors import InputError
 
 FILE = "checksums.json"
 _ALWAYS = {"state.json", ".metadata"}

@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from hp_base import InputError
 from hp_mesh import MeshContext
 from hp_models import ModelSource
 from hp_trainer.config.schema import Config, app_sections
-from hp_trainer.errors import InputError
 
 # The keys that may change are listed, so that a new key counts until somebody decides otherwise.
 _SECTIONS_THAT_MAY_CHANGE = (

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError
 from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned, write_versioned
-from hp_trainer.errors import InputError
 
 
 @dataclass(frozen=True)

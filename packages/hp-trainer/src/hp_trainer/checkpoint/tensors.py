@@ -14,14 +14,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
+from hp_base import InputError, TrainingError, first_line, ran_out_of_memory, write_atomically
 from hp_mesh import MeshContext
-from hp_parallel import LocalShard, ShardedParameters
+from hp_parallel import LocalShard, Weights
 from hp_trainer._compat import LAYOUT_IN_PICKLES, checkpoint_index_types
 from hp_trainer.checkpoint import checksums, packed_moments
-from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.checkpoint.planners import LoadPlanner, SavePlanner, TensorShards
 from hp_trainer.checkpoint.state import Checkpoint
-from hp_trainer.errors import InputError, TrainingError, first_line, ran_out_of_memory
 from hp_trainer.optim.optimizer import Optimizer
 from hp_trainer.runtime.mesh import HostGroup
 
@@ -72,9 +71,7 @@ def _writer(draft: Path, shards: Mapping[str, TensorShards]) -> dcp.FileSystemWr
     return dcp.FileSystemWriter(draft, single_file_per_rank=on_host, sync_files=True, per_thread_copy_ahead=0)
 
 
-def load(
-    checkpoint: Checkpoint, parameters: ShardedParameters, optimizer: Optimizer, mesh: MeshContext
-) -> None:
+def load(checkpoint: Checkpoint, parameters: Weights, optimizer: Optimizer, mesh: MeshContext) -> None:
     """Fill the trainable parameters and their moments. A checkpoint that does not fit changes nothing."""
     reader = _open(checkpoint)
     stored = reader.read_metadata().state_dict_metadata
@@ -129,14 +126,12 @@ def keys_of(name: str, moments: Iterable[str]) -> list[str]:
     return [f"model.{name}", *(f"optimizer.{moment}.{name}" for moment in moments)]
 
 
-def owned_shards(parameters: ShardedParameters, optimizer: Optimizer) -> dict[str, TensorShards]:
+def owned_shards(parameters: Weights, optimizer: Optimizer) -> dict[str, TensorShards]:
     """Return what this rank saves. Each element is written by its one owner."""
     return _shards(parameters, optimizer, filter(parameters.owns, parameters.trainable))
 
 
-def _shards(
-    parameters: ShardedParameters, optimizer: Optimizer, names: Iterable[str]
-) -> dict[str, TensorShards]:
+def _shards(parameters: Weights, optimizer: Optimizer, names: Iterable[str]) -> dict[str, TensorShards]:
     found = {}
     for name in names:
         keys, moments = keys_of(name, optimizer.moment_names(name)), optimizer.moments[name]

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 from typing import NoReturn
 
+from hp_base import InputError
 from hp_trainer.app import App, Example
 from hp_trainer.config.limits import MAX_LOCAL_RANKS
 from hp_trainer.config.reading import (
@@ -18,7 +19,6 @@ from hp_trainer.config.reading import (
     without_trust,
 )
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.runtime.launcher import launch
 
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.-]*=")

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments, count
-from hp_trainer.errors import InputError
 
 USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --prompt 'When do you open?'"

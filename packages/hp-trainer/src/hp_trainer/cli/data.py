@@ -7,10 +7,10 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import date
 
+from hp_base import InputError, note
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of
-from hp_trainer.errors import InputError, as_input_errors
-from hp_trainer.runtime.console import note
+from hp_trainer.errors import as_input_errors
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "--model MODEL --data train.jsonl --show 3"

@@ -2,9 +2,9 @@
 
 import argparse
 
+from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments, add_json_flag
-from hp_trainer.errors import InputError
 
 USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --data test.csv eval.metrics=exact_match"

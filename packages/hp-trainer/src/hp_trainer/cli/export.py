@@ -4,10 +4,9 @@ import argparse
 import shlex
 from pathlib import Path
 
+from hp_base import InputError, say
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments, count
-from hp_trainer.errors import InputError
-from hp_trainer.runtime.console import say
 
 USAGE = "DIR --to DIR [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --to mine --format gguf --quantize q8_0"

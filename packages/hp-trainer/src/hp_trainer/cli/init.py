@@ -6,9 +6,9 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, example_of
-from hp_trainer.errors import InputError
 
 USAGE = "[--from FILE | --example NAME]"
 EXAMPLE = "--from qwen3_lora_sft.yaml > hp.yaml"

@@ -12,20 +12,12 @@ import time
 import traceback
 from collections.abc import Sequence
 
+from hp_base import InputError, TrainingError, labelled, printable, without_secrets
 from hp_trainer.app import App
 from hp_trainer.cli import chat, data, evaluate, export, init, plan, train, verify
 from hp_trainer.cli.arguments import Parser, post_training_command
 from hp_trainer.cli.help import app_help, command_help
-from hp_trainer.errors import (
-    RESUMES,
-    InputError,
-    NeedsPostTraining,
-    OtherRankFailed,
-    TrainingError,
-    labelled,
-    printable,
-    without_secrets,
-)
+from hp_trainer.errors import RESUMES, NeedsPostTraining, OtherRankFailed
 from hp_trainer.runtime.launcher import claim_failure, hand_over
 from hp_trainer.runtime.process import allocator_defaults, quiet_libraries
 from hp_trainer.runtime.signals import Signalled, end_with_parent, handling, raise_signalled

@@ -3,9 +3,9 @@
 import argparse
 from functools import partial
 
+from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count, example_of, launch_ranks
-from hp_trainer.errors import InputError
 from hp_trainer.runtime.signals import OUT_OF_TIME, process_began
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"

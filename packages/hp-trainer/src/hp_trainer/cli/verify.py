@@ -28,12 +28,16 @@ def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options)
     if (status := launch_ranks(app, options)) is not None:
         return status
-    from hp_monitor import strictly
+    from hp_monitor import as_strict_json
     from hp_trainer.verify.layout import describe, verify_layout
 
     with as_input_errors(), redirect_stdout(sys.stderr if options.json else sys.stdout):
         verdict = verify_layout(config, app, options.layers, options.precision)
     if verdict is None:
         return 0
-    print(json.dumps({"ok": verdict.ok} | strictly(asdict(verdict))) if options.json else describe(verdict))
+    print(
+        json.dumps({"ok": verdict.ok} | as_strict_json(asdict(verdict)))
+        if options.json
+        else describe(verdict)
+    )
     return 0 if verdict.ok else 1

@@ -1,6 +1,6 @@
 """The limits on numbers that would otherwise take all memory or time. docs/limits.md lists every limit."""
 
-from hp_trainer.errors import InputError
+from hp_base import InputError
 
 MAX_RANKS = 65_536
 MAX_LOCAL_RANKS = 1024

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from hp_base.yaml_text import Location
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import keys_of
 
 Fault = Mapping[str, Any]  # one of pydantic's errors
-Location = tuple[int | str, ...]  # keys and list indices, from the top of the config
 MOST_ERRORS = 30  # in one message
 _FAULTS_READ = 300  # A union gives several for one error.
 _OF_POST_TRAINING = ("method", "preference", "distill", "grpo")

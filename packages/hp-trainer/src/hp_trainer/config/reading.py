@@ -4,20 +4,20 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from hp_trainer.config.messages import Location, explain_each, numbered
+from hp_base import InputError, without_secrets
+from hp_base.yaml_limits import PastLimit, load, read_limited
+from hp_base.yaml_text import Dumper, Loader, Location, as_one_line, line_of
+from hp_trainer.config.messages import explain_each, numbered
 from hp_trainer.config.relocation import relocated
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
 from hp_trainer.config.version_1 import GraphV1
-from hp_trainer.config.yaml_limits import LimitedLoader, PastLimit, load, read_limited
-from hp_trainer.errors import InputError, without_secrets
 
 ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
 Overrides = dict[str, Any]  # by dotted key
@@ -25,35 +25,6 @@ NO_SOURCE = "-"  # It stands for `data.source` where no data is read.
 _OF_OTHER_TOOLS = {"model_name_or_path", "base_model", "finetuning_type", "dataset_name", "datasets"}
 _TEXTS = (str, str | None, Text | None)
 _OF_SWIFT = {"dataset", "cached_dataset", "tuner_type", "train_type", "rlhf_type", "learning_rate"}
-
-
-class _Loader(LimitedLoader):
-    """It reads YAML 1.2, in which `1e-4` is a number and `off` is text, and refuses repeated keys."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} stands twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """It quotes whatever either version of YAML would not read back as text."""
-
-
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
-    "merge": r"<<",
-}.items():
-    for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
 
 
 def to_yaml(config: Config) -> str:
@@ -71,20 +42,7 @@ def to_yaml(config: Config) -> str:
     content = config.model_dump(mode="json", exclude={"graph"} if config.graph == GraphV1() else None)
     if "max_new_tokens" not in config.generation.model_fields_set and not config.needs.sampling:
         del content["generation"]["max_new_tokens"]  # Unset, it follows from the references.
-    return yaml.dump(cleaned(content), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-class _OneLineDumper(_Dumper):
-    """It writes line breaks and invisible characters as escapes, which only double quotes allow."""
-
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, None if value.isprintable() else '"')
-
-
-def as_one_line(value: Any) -> str:
-    """Return a value as YAML on one line."""
-    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True}
-    return str(yaml.dump([value], Dumper=_OneLineDumper, width=1 << 30, **options)).strip()[1:-1]
+    return yaml.dump(cleaned(content), Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def content_of(config: ConfigLike) -> Mapping[str, Any]:
@@ -118,7 +76,7 @@ def without_trust(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_text(text: str | bytes, name: str) -> dict[str, Any]:
-    content = load(text, name, _Loader, "Correct it; a data file goes after --data.")
+    content = load(text, name, Loader, "Correct it; a data file goes after --data.")
     if not isinstance(content, dict | None):
         raise InputError(f"{name} is not a config: it has no sections.\nA data file goes after --data.")
     return content or {}
@@ -132,7 +90,7 @@ def parse_override(argument: str, schema: type[Config] = Config) -> tuple[str, A
     # A pattern has braces too, so a column is a mapping only if it opens on a bare key and its colon.
     takes_text = not re.match(r"\{ *[\w -]+: ", text) if is_column else types.get(key) in _TEXTS
     try:
-        value = yaml.load(text, _Loader)
+        value = yaml.load(text, Loader)
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, PastLimit) and not takes_text:
             raise InputError(f"{key}: {error.problem}") from None
@@ -185,28 +143,6 @@ def validate(
         return schema.model_validate(settings)
     except ValidationError as error:
         raise InputError(numbered(explain_each(error, schema, place_of), "the config")) from None
-
-
-def line_of(place: Location, file: Path) -> int | None:
-    """Return the line on which a key stands in a YAML file, if it does."""
-    node, line = _composed(read_limited(file)), None
-    for part in place:
-        if isinstance(node, yaml.MappingNode):
-            key, node = next((pair for pair in node.value if pair[0].value == part), (None, None))
-        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
-            key = node = node.value[part]
-        else:
-            break
-        if key is None:
-            return None
-        line = key.start_mark.line + 1
-    return line
-
-
-@lru_cache(maxsize=1)
-def _composed(text: bytes) -> yaml.Node | None:
-    node: yaml.Node | None = yaml.compose(text, _Loader)
-    return node
 
 
 def is_of_another_tool(content: Mapping[str, Any]) -> bool:

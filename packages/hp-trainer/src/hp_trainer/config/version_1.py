@@ -7,8 +7,8 @@ This copy is part of the format and never changes. Graph mode's own section is i
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
+from hp_base import InputError
 from hp_trainer.config.values import OFF, AppSection, Count, Text
-from hp_trainer.errors import InputError
 
 
 class GraphV1(AppSection):

@@ -8,14 +8,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError
+from hp_base.yaml_limits import LimitedLoader, load, read_limited
 from hp_trainer.app import App
 from hp_trainer.config.reading import is_of_another_tool
-from hp_trainer.config.yaml_limits import LimitedLoader, load, read_limited
 from hp_trainer.convert import axolotl, llama_factory, open_r1, rules, swift, trl
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.output import as_yaml, check
 from hp_trainer.convert.table import load_table
-from hp_trainer.errors import InputError
 
 # TRL comes first, since it wins a tie: its keys are those that the others share.
 _TOOLS = {"trl": trl, "llama_factory": llama_factory, "axolotl": axolotl, "open_r1": open_r1, "swift": swift}

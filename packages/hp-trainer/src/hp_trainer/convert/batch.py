@@ -5,13 +5,14 @@ from contextlib import suppress
 from datetime import date
 from statistics import fmean
 
+from hp_base import InputError
 from hp_trainer.config.reading import validate
 from hp_trainer.config.schema import Config
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.data_sets import addresses
 from hp_trainer.convert.output import nested
 from hp_trainer.convert.sources import is_on_this_machine
-from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.errors import as_input_errors
 from hp_trainer.trainer.model.extensions import Extensions
 
 _RECORDS_MEASURED = 1000

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from hp_base.yaml_text import line_of
 from hp_trainer.config.messages import MOST_ERRORS
-from hp_trainer.config.reading import line_of
 from hp_trainer.convert.table import Row, Table
 
 T = TypeVar("T")

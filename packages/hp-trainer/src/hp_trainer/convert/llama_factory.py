@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from hp_trainer.config.yaml_limits import read_limited
+from hp_base import InputError, first_line
+from hp_base.yaml_limits import read_limited
 from hp_trainer.convert.columns import check_turns
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.data_sets import interleaved, set_sources
@@ -16,7 +17,7 @@ from hp_trainer.convert.rules import (
     set_template,
 )
 from hp_trainer.convert.sources import DataSet, is_on_this_machine
-from hp_trainer.errors import InputError, as_input_errors, first_line
+from hp_trainer.errors import as_input_errors
 
 _INFO = "dataset_info.json"
 _MOST_LAYERS = 1000  # No model has so many.

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hp_trainer.config.messages import Location, explain_each, numbered
-from hp_trainer.config.reading import as_one_line
+from hp_base import InputError, printable
+from hp_base.yaml_text import Location, as_one_line
+from hp_trainer.config.messages import explain_each, numbered
 from hp_trainer.config.schema import VERSION, Config
 from hp_trainer.convert.conversion import Conversion
-from hp_trainer.errors import InputError, printable
 
 _WIDTH = 108
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hp_trainer.config.yaml_limits import read_limited
+from hp_base.yaml_limits import read_limited
 from hp_trainer.convert import grpo
 from hp_trainer.convert.batch import set_global_batch
 from hp_trainer.convert.conversion import Conversion

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hp_trainer.config.yaml_limits import read_limited
+from hp_base.yaml_limits import read_limited
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.data_sets import interleaved, set_sources
 from hp_trainer.convert.rules import (

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from hp_base import InputError
 from hp_trainer.convert.conversion import Conversion
 from hp_trainer.convert.data_sets import set_sources
 from hp_trainer.convert.rules import set_beta, stop_at_long_records
 from hp_trainer.convert.sources import DataSet, as_loaded, is_on_this_machine
-from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.errors import as_input_errors
 
 
 class _Entry(BaseModel):

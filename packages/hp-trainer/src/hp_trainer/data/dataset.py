@@ -6,17 +6,16 @@ from datetime import date
 from itertools import islice
 from pathlib import Path
 
+from hp_base import PRIVATE, InputError, say
 from hp_data import READER_VERSION, DataConfig, Dataset, load_dataset, preference_kind
 from hp_mesh import World
 from hp_models import Family, TokenizerEdits
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
-from hp_trainer.data.privacy import PRIVATE, mode_for
+from hp_trainer.data.privacy import mode_for
 from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
 from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
-from hp_trainer.errors import InputError
-from hp_trainer.runtime.console import say
 from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile

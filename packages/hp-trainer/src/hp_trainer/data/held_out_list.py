@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hp_base import write_atomically
 from hp_data import Dataset
-from hp_trainer.checkpoint.durable import write_atomically
 
 FILE = "held_out.jsonl"
 

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-PRIVATE, PUBLIC = 0o600, 0o666  # The umask applies to both.
+from hp_base import PRIVATE, PUBLIC
 
 
 def mode_for(data_files: Iterable[str], destination: Path) -> int:

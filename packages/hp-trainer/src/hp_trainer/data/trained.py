@@ -12,18 +12,15 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from hp_base import PRIVATE, InputError, cache_root, private_cache, write_atomically
 from hp_data import DataError, Dataset, PromptSet, load_dataset
-from hp_mesh import cache_root, private_cache
 from hp_models import ModelError
-from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list
-from hp_trainer.data.privacy import PRIVATE
 from hp_trainer.data.sources import open_preprocessor, sources_of
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.model.extensions import Extensions
 
 # It lies beside the exports and not in them, since they are published and a guessed prompt can be looked up.

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hp_base import TrainingError, write_atomically
 from hp_sampling import Completion, Reply, Scorer, macro_f1, mean_with_interval
-from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned, write_atomically
-from hp_trainer.errors import TrainingError
+from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned
 from hp_trainer.evaluation.questions import Question
 
 Line = dict[str, Any]  # one record's line in a file of answers

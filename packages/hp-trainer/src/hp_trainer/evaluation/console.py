@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from hp_base import note, say
 from hp_trainer.evaluation.answers import Line, Summary, shown, worst_first
-from hp_trainer.runtime.console import note, say
 
 _WORST, _WIDTH = 3, 200
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 
+from hp_base import InputError
 from hp_data import Record
 from hp_sampling import BUILT_IN, Completion, Scorer, ScoringError, can_score, metrics_by_record
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.evaluation.answers import Line, as_line, write_lines
 from hp_trainer.evaluation.questions import (
     TOOL_METRICS,

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from hp_base import InputError
 from hp_data import Message, Record, as_parts
 from hp_sampling import Call, Completion, Prompt, Reply, Scorer
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.sampling.prompts import Prompter
 
 _OWN_ARGUMENTS = ("prompts", "completions", "raw_completions", "completion_ids", "references", "tool_schemas")

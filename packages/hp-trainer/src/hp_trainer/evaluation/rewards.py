@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from hp_base import InputError
 from hp_sampling import BUILT_IN, Completion, Scorer, ScoringError, can_score, total_reward
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
-from hp_trainer.errors import InputError, RewardError
+from hp_trainer.errors import RewardError
 from hp_trainer.evaluation.answers import signs_of
 from hp_trainer.evaluation.questions import Question, check_scorer, column_names, columns_of, has_turns
 from hp_trainer.trainer.sampling.ranks import prompter_of

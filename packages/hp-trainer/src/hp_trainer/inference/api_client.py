@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from hp_trainer.errors import InputError
+from hp_base import InputError
 
 _RETRIES, _TIMEOUT_SECONDS, _LARGEST_REPLY = 5, 600, 4 << 20
 _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}

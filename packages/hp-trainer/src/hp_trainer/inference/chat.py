@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, note, say
 from hp_data import DataConfig, Message, Record, ToolCall, read_records
 from hp_sampling import Completion
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
-from hp_trainer.data.privacy import PRIVATE, mode_for
-from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_line
+from hp_trainer.data.privacy import mode_for
+from hp_trainer.errors import as_input_errors
 from hp_trainer.evaluation.questions import Question, as_messages
 from hp_trainer.evaluation.token_limit import token_limit
 from hp_trainer.inference.generator import Generator, complete, open_target
 from hp_trainer.inference.progress import Progress
-from hp_trainer.runtime.console import counted, note, say
 
 # Each line of answers has the first keys, and may have the others.
 _KEYS = {"prompt", "reference", "answer", "messages"}

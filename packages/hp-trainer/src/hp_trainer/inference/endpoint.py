@@ -10,13 +10,12 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError, TrainingError, note
 from hp_data import Message, Record, as_parts
 from hp_sampling import Completion
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError, TrainingError
 from hp_trainer.evaluation.questions import Question
 from hp_trainer.inference.api_client import ApiClient, ServerError
-from hp_trainer.runtime.console import note
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 
 _AT_ONCE = 4

@@ -9,7 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hp_mesh import private_cache
+from hp_base import (
+    PRIVATE,
+    InputError,
+    TrainingError,
+    counted,
+    first_line,
+    note,
+    printable,
+    private_cache,
+    say,
+)
 from hp_models import ModelError
 from hp_monitor import write_report
 from hp_sampling import BUILT_IN, Completion, Sampler, Scorer
@@ -17,8 +27,8 @@ from hp_trainer.app import App
 from hp_trainer.checkpoint.durable import write_versioned
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
-from hp_trainer.data.privacy import PRIVATE, mode_for
-from hp_trainer.errors import InputError, TrainingError, as_input_errors, first_line, printable
+from hp_trainer.data.privacy import mode_for
+from hp_trainer.errors import as_input_errors
 from hp_trainer.evaluation import answers
 from hp_trainer.evaluation.answers import Line
 from hp_trainer.evaluation.console import note_missing_answers, print_scores, print_worst, score_table
@@ -32,7 +42,6 @@ from hp_trainer.inference.run_model import RunModel
 from hp_trainer.inference.target import Target
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.ownership import is_foreign
-from hp_trainer.runtime.console import counted, note, say
 
 OnCompletion = Callable[[int, Completion], object]
 # It answers the questions at some indices within a token limit, and hands on each answer as it comes.

@@ -1,12 +1,12 @@
 """An example's held-out prompt, answered before and after its training."""
 
+from hp_base import say
 from hp_mesh import Device
 from hp_trainer.app import App, Example
 from hp_trainer.config.reading import overridden
 from hp_trainer.inference.generator import Generator
 from hp_trainer.inference.target import Target
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import say
 
 
 def show_before_and_after(example: Example, app: App, run: RunSpec, device: Device) -> None:

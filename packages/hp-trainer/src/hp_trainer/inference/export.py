@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from hp_base import InputError, TrainingError
 from hp_models import (
     ExecutionPath,
     ModelSource,
@@ -28,7 +29,7 @@ from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data.trained import remember_export
-from hp_trainer.errors import InputError, TrainingError, as_input_errors
+from hp_trainer.errors import as_input_errors
 from hp_trainer.inference.target import with_trained_prompt
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.identity import PROCESSOR

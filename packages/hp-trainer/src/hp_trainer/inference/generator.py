@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from hp_base import InputError, note
 from hp_data import Message, Origin, Record, place_media
 from hp_mesh import choose_device
 from hp_models import Family, auto_class, round_as_trained, use_torch_operators
 from hp_sampling import Completion, Prompt, Reply, Sampler
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.evaluation.questions import Question
 from hp_trainer.inference.streaming import ReplyPrinter
 from hp_trainer.inference.target import Target
-from hp_trainer.runtime.console import note
 from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.model.builder import DTYPES
 from hp_trainer.trainer.model.preprocessor import MediaFactory, Preprocessor
@@ -84,10 +83,10 @@ class Generator:
         with no_progress_bars():
             model: Any = auto_class(source.config).from_pretrained(
                 source.weight_files[0].parent,
-                dtype=dtype or ("auto" if device.torch.type != "cpu" else torch.float32),
+                dtype=dtype or ("auto" if not device.traits.is_host else torch.float32),
                 trust_remote_code=source.trust_remote_code,
             )
-        if device.torch.type == "cpu":
+        if device.traits.is_host:
             use_torch_operators(model)
         if source.continued:
             if not ("model.quantization" in self._asked and config.model.quantization == "none"):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, zip_longest
 
+from hp_base import InputError
 from hp_data import DataConfig, PromptSet, Record, RecordError, digests_of, read_records, records_at
 from hp_trainer.app import App
 from hp_trainer.data import held_out_list
 from hp_trainer.data.sources import sources_of
 from hp_trainer.data.trained import OLD_RULES, old_dataset, run_of, trained_prompts
-from hp_trainer.errors import InputError
 from hp_trainer.inference.target import Target
 from hp_trainer.run.folder.files import RunFolder
 

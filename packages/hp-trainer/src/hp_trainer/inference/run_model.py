@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from hp_base import InputError
 from hp_mesh import Device
 from hp_models import ExecutionPath, Family, with_vision_tower
 from hp_sampling import Sampler
@@ -15,7 +16,6 @@ from hp_trainer.checkpoint.identity import began_without_adapter, differences, i
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.memory.estimate import GB, USABLE
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder, precision_on
@@ -37,7 +37,7 @@ class RunModel:
             raise InputError(f"{source.name} no longer holds the weights that the run started from.")
         if export.media:
             source.config = with_vision_tower(source.config)
-        dtype = torch.float32 if device.torch.type == "cpu" else DTYPES[precision_on(device, config)]
+        dtype = torch.float32 if device.traits.is_host else DTYPES[precision_on(device, config)]
         vocab_size = Family.of(export.source.config).vocab_size
         grown = vocab_size if vocab_size > Family.of(source.config).vocab_size else 0
         rows, media = record.untrained_tokens if record else (), export.media is not None

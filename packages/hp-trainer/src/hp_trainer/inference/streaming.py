@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Collection
 
+from hp_base import printable, say
 from hp_sampling import Completion, Reply
-from hp_trainer.errors import printable
 from hp_trainer.evaluation.questions import Question
-from hp_trainer.runtime.console import say
 
 
 class ReplyPrinter:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.run.folder.files import RunFolder
 
 # These keys of `data` choose or decode the records of the training's own files, and say nothing of another.

@@ -27,7 +27,7 @@ def means(size: Footprint, device: Device, config: Config) -> list[tuple[Recompu
     # An adapter's products are as wide as its layer's, and `selective` would keep both.
     modes: list[Recomputation] = ["none", "full"] if config.lora.rank else ["none", "selective", "full"]
     # A CPU is its own host.
-    modes += ["offload"] if size.can_offload and device.torch.type != "cpu" else []
+    modes += ["offload"] if size.can_offload and not device.traits.is_host else []
     modes = [config.activation_checkpointing] if config.activation_checkpointing else modes
     if (chunk := config.model.mlp_chunk_tokens) != "auto":
         return [(mode, chunk) for mode in modes]
@@ -40,7 +40,7 @@ def held(size: Footprint, device: Device, config: Config, recomputation: Recompu
     """Return the bytes on the device before any activations."""
     if size.keeps_embedding_on_host(ParallelConfig(activation_checkpointing=recomputation), device):
         size = size.without_embedding()
-    return size.on_device(offload=config.fsdp_config.cpu_offload and device.torch.type != "cpu")
+    return size.on_device(offload=config.fsdp_config.cpu_offload and not device.traits.is_host)
 
 
 def choose(
@@ -72,9 +72,7 @@ def may_replicate(size: Footprint, device: Device, config: Config) -> bool:
     layout, fsdp = size.layout, config.fsdp_config
     asked = config.dp_shard_size or fsdp != type(fsdp)() or config.debug.check_fsdp_runtime
     plain = layout.dp_shard > 1 and layout.tp == layout.pp == layout.ep == 1 and size.can_offload
-    return (
-        device.torch.type != "cpu" and plain and not asked and size.trainable < _MOSTLY_FROZEN * size.frozen
-    )
+    return not device.traits.is_host and plain and not asked and size.trainable < _MOSTLY_FROZEN * size.frozen
 
 
 def _choose(
@@ -98,7 +96,7 @@ def _choose(
         * config.needs.group_size
         * config.needs.completions
         * math.ceil(training.global_batch_size / size.layout.dp)
-        if device.torch.type != "cpu"
+        if not device.traits.is_host
         else math.inf
     )
     busy = (
@@ -109,7 +107,7 @@ def _choose(
     memory, chosen = device.memory or math.inf, config.activation_checkpointing
     for recomputation, chunk in means(size, device, config):
         room = FILLED_BY_AUTO * memory - (state := held(size, device, config, recomputation))
-        if recomputation == "full" and not chunk and device.torch.type != "cpu":
+        if recomputation == "full" and not chunk and not device.traits.is_host:
             # Tiny micro-batches or slices cost more than a smaller margin does.
             needed = size.activations("full", max(least, busy), 0)
             room = max(room, min(needed, USABLE * memory - state - _FOR_THE_HEAD))
@@ -123,7 +121,7 @@ def _choose(
     if asked is None and not training.micro_batch_size:
         usual = _MOST_TOKENS[device.torch.type] * size.layout.cp
         # A tower takes one image at a time, so most of such a step gains nothing from a larger one.
-        usual //= 2 if size.has_tower and device.torch.type == "cpu" else 1
+        usual //= 2 if size.has_tower and device.traits.is_host else 1
         wanted = math.ceil(min(grown(usual), most) / FEWEST_TOKENS) * FEWEST_TOKENS
         # The longest sample takes its room in any case.
         per_token = size.per_token(recomputation, sliced=chunk > 0)

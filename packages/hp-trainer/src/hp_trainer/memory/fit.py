@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hp_mesh import Device, World
+from hp_base import InputError, counted
+from hp_mesh import Device, World, traits_of
 from hp_models import ModelError, ModelWithLoss
 from hp_parallel import ParallelConfig
 from hp_trainer.config.reading import as_arguments, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.evaluation import Generation
-from hp_trainer.errors import InputError
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, USABLE, Footprint
 from hp_trainer.memory.savings import Saving, savings
-from hp_trainer.runtime.console import counted
 
 _MOST_CACHE_ON_A_CPU, _LEAST_CACHE = 2 * GB, GB // 8
 
@@ -82,7 +81,7 @@ def cache_bytes(generation: Generation, spare_bytes: float, device: torch.device
     """Return the bound on the sampler's cache. `auto` gives it half of `spare_bytes`."""
     if generation.cache_gb != "auto":
         return int(generation.cache_gb * GB)
-    most = _MOST_CACHE_ON_A_CPU if device.type == "cpu" or spare_bytes == math.inf else math.inf
+    most = _MOST_CACHE_ON_A_CPU if traits_of(device).is_host or spare_bytes == math.inf else math.inf
     return int(min(max(spare_bytes / 2, _LEAST_CACHE), most))
 
 
@@ -110,7 +109,7 @@ def check_fit(
     size: Footprint, device: Device, config: Config, advise: Callable[[], list[str]] = list
 ) -> None:
     """Refuse a layout in which the weights, gradients and optimizer state alone do not fit."""
-    layout, on_cpu = size.layout, device.torch.type == "cpu"
+    layout, on_cpu = size.layout, device.traits.is_host
     offload = config.fsdp_config.cpu_offload and not on_cpu
     needs = [
         (auto.held(size, device, config, auto.means(size, device, config)[-1][0]), device.memory, device.name)

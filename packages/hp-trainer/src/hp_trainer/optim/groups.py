@@ -7,8 +7,8 @@ from typing import Any, Literal
 from torch import nn
 from transformers import PreTrainedModel
 
+from hp_base import InputError
 from hp_trainer.config.sections import training
-from hp_trainer.errors import InputError
 from hp_trainer.optim.muon import hidden_matrices
 
 # The tensors that each optimizer keeps for a parameter, by their names in a checkpoint.

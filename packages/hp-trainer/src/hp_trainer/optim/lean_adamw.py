@@ -3,16 +3,16 @@
 It updates a few rows at a time in fp32, so that no copy of a whole parameter is made.
 """
 
-import hashlib
 import math
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from hp_base import seed_of
 from hp_kernels import bitsandbytes
 from hp_mesh import local_part
-from hp_parallel import LocalShard, ShardedParameters
+from hp_parallel import LocalShard, Weights
 from hp_trainer._compat import FakeTensor
 from hp_trainer.config.sections import training
 from hp_trainer.optim.adamw import adamw_update
@@ -34,7 +34,7 @@ class LeanAdamW:
 
     def __init__(
         self,
-        parameters: ShardedParameters,
+        parameters: Weights,
         in_8_bits: Collection[str],
         rounded: Collection[str],
         config: training.Optimizer,
@@ -101,8 +101,7 @@ class LeanAdamW:
 
         Their sum is uniform, and depends on an element's place in the whole parameter, never on a rank.
         """
-        digest = hashlib.blake2b(f"{self._seed} {number} {name}".encode(), digest_size=7).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest))
+        generator = torch.Generator().manual_seed(seed_of(self._seed, number, name))
         sizes, own = self._parameters.shapes[name] or (1,), torch.atleast_1d(shard.values)
         along = [
             torch.randint(_BF16_STEP, (size,), generator=generator, dtype=torch.int32)[at : at + count]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hp_mesh import MeshContext, local_part
-from hp_parallel import ShardedParameters, is_expert_weight
+from hp_parallel import Weights, is_expert_weight
 
 # All as in torch.optim.Muon.
 _MOMENTUM, _STEPS, _COEFFICIENTS, _SMALLEST_NORM = 0.95, 5, (3.4445, -4.7750, 2.0315), 1e-7
@@ -70,9 +70,7 @@ class _Task(NamedTuple):
 class Muon:
     """The Muon optimizer over shards. It orthogonalises and communicates in `dtype`."""
 
-    def __init__(
-        self, weights: ShardedParameters, names: Sequence[str], mesh: MeshContext, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, weights: Weights, names: Sequence[str], mesh: MeshContext, dtype: torch.dtype) -> None:
         self._weights, self._names, self._mesh, self._dtype = weights, names, mesh, dtype
         self.moments = {
             name: [torch.zeros_like(local_part(weights.trainable[name]))]

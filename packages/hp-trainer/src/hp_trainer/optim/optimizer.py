@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from hp_mesh import MeshContext
-from hp_parallel import ShardedParameters
+from hp_parallel import Weights
 from hp_trainer.config.sections import training
 from hp_trainer.optim.adamw import AdamW
 from hp_trainer.optim.groups import MOMENTS, ParamGroup
@@ -21,7 +21,7 @@ class Optimizer:
 
     def __init__(
         self,
-        parameters: ShardedParameters,
+        parameters: Weights,
         groups: list[ParamGroup],
         config: training.Optimizer,
         mesh: MeshContext,

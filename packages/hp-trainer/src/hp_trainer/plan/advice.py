@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 
+from hp_base import InputError
 from hp_data import DataError
 from hp_models import ModelError
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import aliases_of
 from hp_trainer.data.dataset import read_data
-from hp_trainer.errors import InputError
 from hp_trainer.memory.savings import savings
 from hp_trainer.plan.machines import Machines
 from hp_trainer.plan.search import Candidate, Search

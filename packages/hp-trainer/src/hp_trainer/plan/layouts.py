@@ -23,7 +23,7 @@ def layouts(config: Config, model: ModelWithLoss, ranks: int) -> Iterator[Overri
     """Yield the layouts to try, starting with the config's own. Some will not suit the model."""
     sizes = config.accelerator
     # Only real ranks can show that a model off the fast path bears being split.
-    open_axes = [] if model.method.note else [axis for axis in _AXES if axis not in sizes.model_fields_set]
+    open_axes = [] if model.path.note else [axis for axis in _AXES if axis not in sizes.model_fields_set]
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
     choices = [
         [n for n in divisors if n <= (max(model.routers.experts, 1) if axis == "ep_size" else NODE)]

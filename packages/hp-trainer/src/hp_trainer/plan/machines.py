@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from hp_base import InputError, counted
 from hp_mesh import Device, World, choose_device
 from hp_monitor import peak_tflops
 from hp_trainer.config.limits import MAX_RANKS
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
-from hp_trainer.runtime.console import counted
 
 NODE = 8  # accelerators
 _A100_TFLOPS = {2: 312.0, 4: 19.5}  # by the compute type's bytes
@@ -40,13 +39,13 @@ class Machines:
         if kind not in ("auto", device.torch.type) or not (memory or device.memory):
             lacks = "does not tell its memory" if kind in ("auto", "cpu") else f"has no {kind} device"
             raise InputError(f"this machine {lacks}.\nGive a device's memory, as with --device-memory 80GB.")
-        on_cpu = device.torch.type == "cpu"
+        on_cpu = device.traits.is_host
         device = replace(device, name="CPU" if on_cpu else device.name, memory=memory or device.memory)
         return cls(device, count, shared=on_cpu and not memory, here=True)
 
     @property
     def on_cpu(self) -> bool:
-        return self.one.torch.type == "cpu"
+        return self.one.traits.is_host
 
     @property
     def memory(self) -> int:

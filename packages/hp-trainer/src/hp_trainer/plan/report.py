@@ -8,6 +8,7 @@ from dataclasses import asdict
 from datetime import date
 from typing import Any
 
+from hp_base import note, say
 from hp_data import Report
 from hp_models import probe
 from hp_trainer.app import App
@@ -22,7 +23,7 @@ from hp_trainer.plan.layouts import fewest_ranks
 from hp_trainer.plan.machines import NODE, Machines
 from hp_trainer.plan.pace import assumptions
 from hp_trainer.plan.search import Candidate, Search, process_memory
-from hp_trainer.runtime.console import note, say, steps_of
+from hp_trainer.runtime.console import steps_of
 from hp_trainer.telemetry.data_report import prefix_savings
 from hp_trainer.trainer.model.continued import with_adapter_settings
 

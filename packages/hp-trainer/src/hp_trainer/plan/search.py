@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import psutil
 
+from hp_base import InputError, first_line
 from hp_data import Packing
 from hp_mesh import Axis, Device, Layout, MeshError
 from hp_models import ExecutionPath, ModelError
@@ -15,7 +16,6 @@ from hp_trainer.app import App
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
-from hp_trainer.errors import InputError, first_line
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint, keys_and_values
 from hp_trainer.memory.fit import SamplingRoom, cache_bytes, check_fit, less_other_models

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from hp_base import say
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.config.needs import OtherModel
 from hp_trainer.data.loader import DataLoader, Records
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import say
 from hp_trainer.runtime.signals import Stopper
 from hp_trainer.trainer.frozen.cache import LogprobCache
 from hp_trainer.trainer.frozen.reference import Reference

@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from hp_base import InputError
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
-from hp_trainer.errors import InputError
 from hp_trainer.evaluation.answers import signs_of
 from hp_trainer.run.scoring import HeldOut
 

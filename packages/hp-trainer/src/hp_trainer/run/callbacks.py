@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from hp_base import InputError, Stalled, TrainingError, first_line, supervised
 from hp_mesh import MeshContext
-from hp_sampling import Stalled, supervised
-from hp_trainer.errors import InputError, OtherRankFailed, StopTraining, TrainingError, first_line
+from hp_trainer.errors import OtherRankFailed, StopTraining
 from hp_trainer.events import Callback, Event
 from hp_trainer.runtime.watchdog import Watchdog
 

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from hp_base import counted, labelled, note, say
 from hp_data import Report
 from hp_mesh import Device, MeshContext
 from hp_monitor import constant_rewards, read_metrics
 from hp_trainer.checkpoint.state import Checkpoint
-from hp_trainer.errors import labelled
 from hp_trainer.evaluation.answers import read_summary
 from hp_trainer.evaluation.console import print_scores
 from hp_trainer.events import Result
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import counted, note, say, steps_of
+from hp_trainer.runtime.console import steps_of
 from hp_trainer.telemetry.data_report import print_report
 from hp_trainer.telemetry.settings import idle_keys
 from hp_trainer.trainer.model.builder import precision_on
@@ -63,7 +63,7 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
     notes = [
         device.note,
         precision != here and f"the run goes on in {precision}; a new one on this device would be in {here}",
-        model.method.note,
+        model.path.note,
         "each rank holds all weights, since they fit and most are frozen"
         if spec.parallel.replicate
         else None,

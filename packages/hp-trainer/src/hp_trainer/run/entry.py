@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.config.objects import with_stored_records, without_functions
 from hp_trainer.config.reading import content_of, validate
-from hp_trainer.errors import InputError, NeedsPostTraining, as_input_errors
+from hp_trainer.errors import NeedsPostTraining, as_input_errors
 from hp_trainer.events import Result
 from hp_trainer.runtime.process import quiet_libraries
 

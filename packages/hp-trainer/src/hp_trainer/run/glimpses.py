@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from hp_base import write_atomically
 from hp_data import MediaReader, Sample
 from hp_sampling import Prompt
-from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.runtime.mesh import HostGroup

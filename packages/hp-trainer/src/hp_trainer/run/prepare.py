@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError
 from hp_data import DataError, pin_source
 from hp_mesh import Device, MeshContext
 from hp_models import ModelSource, PretrainedLoader
@@ -22,7 +23,6 @@ from hp_trainer.config.schema import Config
 from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import TrainingData, read_data, with_addresses, with_app_choices
 from hp_trainer.data.schedule import Schedule
-from hp_trainer.errors import InputError
 from hp_trainer.evaluation.rewards import RewardFunctions
 from hp_trainer.run.best import Best
 from hp_trainer.run.folder.files import RunFolder

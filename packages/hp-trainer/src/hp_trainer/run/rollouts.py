@@ -7,11 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+from hp_base import TrainingError, note
 from hp_monitor import JsonLines
 from hp_trainer.config.schema import Config
 from hp_trainer.data.schedule import Step
-from hp_trainer.errors import TrainingError
-from hp_trainer.runtime.console import note
 from hp_trainer.runtime.mesh import HostGroup
 from hp_trainer.trainer.outputs import Rollout
 

@@ -10,19 +10,17 @@ from typing import Any
 
 import torch
 
+from hp_base import InputError, TrainingError, draft_of, note
 from hp_parallel import LocalShard
 from hp_profiler import section
 from hp_trainer.algorithms.base import Algorithm
 from hp_trainer.checkpoint import tensors
-from hp_trainer.checkpoint.durable import draft_of
 from hp_trainer.checkpoint.planners import TensorShards
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
 from hp_trainer.data.schedule import Step, is_due
-from hp_trainer.errors import InputError, TrainingError
 from hp_trainer.events import CheckpointSaved, Event
 from hp_trainer.memory.estimate import MOST_STAGED
 from hp_trainer.run.folder.files import RunFolder
-from hp_trainer.runtime.console import note
 from hp_trainer.runtime.mesh import HostGroup
 from hp_trainer.runtime.watchdog import Watchdog
 from hp_trainer.trainer.module import TrainModule
@@ -105,9 +103,7 @@ class Saver:
                 self._pending = self._thread.submit(self._save, checkpoint, self._staged())
             else:
                 # Where a background save has left its memory, an accelerator's copies need no more.
-                shards = (
-                    self._staged() if self._copies and module.mesh.device.type != "cpu" else self._shards()
-                )
+                shards = self._staged() if self._copies and not module.mesh.traits.is_host else self._shards()
                 self._notify(CheckpointSaved(progress.step, self._save(checkpoint, shards).path))
         self._saved_at, self._saved_step = time.monotonic(), progress.step
 

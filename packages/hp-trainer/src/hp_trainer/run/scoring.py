@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from hp_base import InputError
 from hp_data import Dataset, Record, digests_of
 from hp_sampling import Completion, Scorer
 from hp_trainer.checkpoint.durable import write_versioned
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.data.loader import DataLoader
-from hp_trainer.errors import InputError, RewardError
+from hp_trainer.errors import RewardError
 from hp_trainer.evaluation.answers import for_report, outcome, read_lines, scores_of, signs_of
 from hp_trainer.evaluation.evaluation_set import EvaluationSet, questions_of
 from hp_trainer.evaluation.rewards import RewardFunctions

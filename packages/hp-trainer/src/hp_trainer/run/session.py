@@ -144,7 +144,7 @@ class Session:
             updater = Updater(trainer, config.training, mesh.device, invariants)
             evaluator = Evaluator(run, module, trainer, algorithm, self._storage, stopper, watchdog)
             # On a CPU, a thread would only take cores from the step, unless it has images to decode.
-            prefetch = dataset.config.media is not None or mesh.device.type != "cpu"
+            prefetch = dataset.config.media is not None or not mesh.traits.is_host
             batches = DataLoader(dataset).batches(
                 schedule, partial(algorithm.prepare, trainer), prefetch=prefetch
             )

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from hp_base import InputError
 from hp_mesh import Device, MeshContext, reusing_freed_memory
 from hp_trainer.algorithms.sft import SFT
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError, as_input_errors
+from hp_trainer.errors import as_input_errors
 from hp_trainer.events import Callback, Result
 from hp_trainer.memory.estimate import checkpoint_bytes
 from hp_trainer.run.callbacks import Callbacks, imported
@@ -119,7 +120,7 @@ def _train(
         print_banner(run, mesh, device, caution)
     with ExitStack() as stack:
         stack.enter_context(collecting_garbage_in_step(training))
-        if mesh.device.type == "cpu":
+        if mesh.traits.is_host:
             stack.enter_context(reusing_freed_memory())
         watchdog = Watchdog(mesh, training.timeout_seconds, owns_process=owns_process)
         session = Session(run, mesh, device, watchdog)

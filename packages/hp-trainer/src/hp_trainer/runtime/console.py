@@ -6,18 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from hp_trainer.errors import labelled, printable
-
-
-def say(text: str, end: str = "\n") -> None:
-    """Print text that holds names or answers, whose control characters must not reach the terminal."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
-
-
-def note(text: str) -> None:
-    """Print something that the user may want to act on. It goes to stderr, which keeps `--json` clean."""
-    print(labelled("note", text), file=sys.stderr, flush=True)
+from hp_base import counted
 
 
 class _Unbreakable:
@@ -55,11 +44,6 @@ def unbreakable_output() -> Iterator[None]:
         redirect_stderr(cast(TextIO, _Unbreakable(sys.stderr))),
     ):
         yield
-
-
-def counted(count: int, noun: str) -> str:
-    """Return a phrase such as "1 step" or "2,000 steps"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def steps_of(steps: int, records: int) -> str:

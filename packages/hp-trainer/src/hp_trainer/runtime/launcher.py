@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from hp_trainer.errors import MEMORY_FIX, RESUMES, labelled
+from hp_base import labelled
+from hp_trainer.errors import MEMORY_FIX, RESUMES
 from hp_trainer.runtime.signals import LAUNCHER, handling
 
 _FIRST_FAILURE, _DONE = "first_failure", "done_"

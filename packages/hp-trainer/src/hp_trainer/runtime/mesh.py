@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from hp_base import InputError
 from hp_mesh import Device, Layout, MeshContext, World, choose_device, process_group
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 
 T = TypeVar("T")
 

@@ -16,9 +16,10 @@ from os import _exit  # `os._exit` raises SystemExit while a scoring function ru
 import torch
 import torch.distributed as dist
 
+from hp_base import TrainingError, labelled
 from hp_mesh import MeshContext
 from hp_trainer._compat import default_store
-from hp_trainer.errors import RESUMES, OtherRankFailed, TrainingError, labelled
+from hp_trainer.errors import RESUMES, OtherRankFailed
 from hp_trainer.runtime.launcher import claim_failure
 from hp_trainer.runtime.mesh import SECONDS_FOR_WRITING
 

@@ -3,9 +3,9 @@
 import os
 import sys
 
+from hp_base import note
 from hp_data import Report, Sharing
 from hp_trainer.config.schema import Config
-from hp_trainer.runtime.console import note
 from hp_trainer.trainer.sharing import shortest_shared_run
 
 _SAMPLES_SHOWN = {"debug": 10, "info": 2}

@@ -3,10 +3,10 @@
 import importlib.util
 import re
 
+from hp_base import InputError
 from hp_mesh import MeshContext
 from hp_models import ModelWithLoss
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 
 
 def check_settings(config: Config, model: ModelWithLoss, world_size: int) -> None:
@@ -46,7 +46,7 @@ def idle_keys(config: Config, mesh: MeshContext) -> list[str]:
         "model.freeze=[] frees nothing under LoRA; lora.also_train trains whole modules": config.lora.rank
         and config.model.freeze == [],
         "fsdp_config.cpu_offload saves no memory on a CPU": config.fsdp_config.cpu_offload
-        and mesh.device.type == "cpu",
+        and mesh.traits.is_host,
         "data.share_prefixes does nothing with one sample a micro-batch": config.data.share_prefixes is True
         and (not config.data.packing or config.training.micro_batch_size == 1),
         "debug.check_fsdp_runtime has nothing to check without FSDP": config.debug.check_fsdp_runtime

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from hp_base import note
 from hp_monitor import (
     Console,
     Forgiving,
@@ -19,7 +20,6 @@ from hp_monitor import (
 )
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
-from hp_trainer.runtime.console import note
 
 
 class Sinks:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hp_base import InputError, first_line
 from hp_data import Sample
 from hp_mesh import MeshContext
-from hp_trainer.errors import InputError, first_line
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from typing import Protocol
 import torch
 
 from hp_data import Batch, Packing
-from hp_mesh import MeshContext
+from hp_mesh import MeshContext, traits_of
 from hp_models import LossNormalizer, LossOutput, MediumInput, ModelInputs, ModelWithLoss
-from hp_parallel import ParallelConfig, Pipeline, Plan, ShardedParameters, distribute
+from hp_parallel import ParallelConfig, Pipeline, Plan, Weights, distribute
 from hp_profiler import section
 from hp_trainer.config.schema import Config
 from hp_trainer.trainer.batch import BatchWithTask
@@ -30,7 +30,7 @@ class EngineOutput:
 class Engine(Protocol):
     """What the Trainer needs of an engine. An app may bring its own."""
 
-    weights: ShardedParameters
+    weights: Weights
     needs: Packing  # what it asks of the packer, less the limits on size
 
     def forward_backward(self, batches: Sequence[Batch], totals: LossNormalizer) -> EngineOutput:
@@ -44,9 +44,9 @@ EngineFactory = Callable[[ModelWithLoss, Plan, MeshContext, ParallelConfig, Conf
 
 
 def default_engine(
-    stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+    model: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
 ) -> Engine:
-    return (PipelineEngine if plan.stages else EagerEngine)(stage, plan, mesh, parallel, config)
+    return (PipelineEngine if plan.stages else EagerEngine)(model, plan, mesh, parallel, config)
 
 
 class EagerEngine:
@@ -54,44 +54,44 @@ class EagerEngine:
 
     def __init__(
         self,
-        stage: ModelWithLoss,
+        model: ModelWithLoss,
         plan: Plan,
         mesh: MeshContext,
         parallel: ParallelConfig,
         config: Config,
         shard: Callable[[], object] | None = None,
     ) -> None:
-        self._stage, self._plan, self._mesh = stage, plan, mesh
+        self._model, self._plan, self._mesh = model, plan, mesh
         self._empty_cache = config.training.empty_cache_before_backward
-        stage.check_kernels(mesh.device, parallel.compute_dtype, mesh=mesh)
-        if not stage.capabilities.compilation:
+        model.check_kernels(mesh.device, parallel.compute_dtype, mesh=mesh)
+        if not model.capabilities.compilation:
             parallel = replace(parallel, compile_blocks=False)
         # Selective recomputation keeps the products that adapters would add to in place.
         in_place = parallel.activation_checkpointing != "selective"
-        if shard is None and (mesh.device.type != "cpu" or parallel.compile_blocks):
-            stage.make_lean_for_accelerator(adapters=mesh.tp.size == 1, in_place=in_place)
+        if shard is None and (not mesh.traits.is_host or parallel.compile_blocks):
+            model.fuse_for_accelerator(adapters=mesh.tp.size == 1, in_place=in_place)
         elif shard is None and parallel.fuse_on_cpu:
-            stage.make_lean(
+            model.fuse(
                 adapters=mesh.tp.size == 1 and in_place,
                 # The zero-bubble schedule has its own backward for linear layers.
                 linear=not (plan.stages and plan.schedule == "zero_bubble"),
             )
         self.weights = distribute(
-            stage,
-            stage.blocks,
+            model,
+            model.blocks,
             mesh,
             parallel,
             plan=plan,
-            names_from=stage.model,
+            names_from=model.model,
             shard=shard,
-            tokenwise=stage.sliceable,
+            tokenwise=model.sliceable,
         )
         self._token_parts = mesh.cp.size * (mesh.tp.size if plan.sequence_parallel else 1)
         self.needs = Packing(
-            alone_above=stage.alone_above,
+            alone_above=model.alone_above,
             equal_counts=self.weights.in_lockstep,
             length_multiple=self._token_parts,
-            min_shared=min_shared(config, stage),
+            min_shared=min_shared(config, model),
         )
 
     def forward_backward(self, batches: Sequence[Batch], totals: LossNormalizer) -> EngineOutput:
@@ -101,7 +101,7 @@ class EagerEngine:
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> EngineOutput:
-        with without_dropout(self._stage):
+        with without_dropout(self._model):
             return self._run(batches, None)
 
     def _run(self, batches: Sequence[Batch], totals: LossNormalizer | None) -> EngineOutput:
@@ -116,14 +116,14 @@ class EagerEngine:
         self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
     ) -> None:
         with section("forward"):
-            total = self._take(self._stage(self._inputs(batch, totals)), index, output)
+            total = self._take(self._model(self._inputs(batch, totals)), index, output)
         if totals:
             with section("backward"):
                 total.backward()
 
     def _zeros(self, batches: Sequence[Batch]) -> EngineOutput:
         device = self._mesh.device
-        terms = {name: torch.zeros((), device=device) for name in self._stage.objective.terms}
+        terms = {name: torch.zeros((), device=device) for name in self._model.objective.terms}
         return EngineOutput([torch.zeros(len(batch.targets), device=device) for batch in batches], terms)
 
     def _inputs(self, batch: Batch, totals: LossNormalizer | None) -> ModelInputs:
@@ -137,7 +137,7 @@ class EagerEngine:
         )
         loaded = zip(batch.media, batch.pixels, strict=True)
         media = [MediumInput(document, one.slots, pixels) for (document, one), pixels in loaded]
-        inputs = self._stage.prepare(
+        inputs = self._model.prepare(
             *tensors,
             shared=batch.shared,
             documents=batch.documents,
@@ -162,12 +162,12 @@ class PipelineEngine(EagerEngine):
     """It hands all micro-batches to a pipeline schedule, in which each stage works on another."""
 
     def __init__(
-        self, stage: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+        self, model: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
     ) -> None:
-        super().__init__(stage, plan, mesh, parallel, config)
-        self._pipeline = Pipeline(stage, stage.blocks, self.weights, plan, mesh, names_from=stage.model)
+        super().__init__(model, plan, mesh, parallel, config)
+        self._pipeline = Pipeline(model, model.blocks, self.weights, plan, mesh, names_from=model.model)
         self._width, self._dtype = (
-            stage.model.config.get_text_config(decoder=True).hidden_size,
+            model.model.config.get_text_config(decoder=True).hidden_size,
             parallel.compute_dtype,
         )
         self.needs = replace(
@@ -182,7 +182,7 @@ class PipelineEngine(EagerEngine):
 
         def run(index: int) -> torch.Tensor:
             with section("forward"):
-                result = self._stage(inputs[index])
+                result = self._model(inputs[index])
             return result if isinstance(result, torch.Tensor) else self._take(result, index, output)
 
         tokens = len(batches[0].input_ids) // self._token_parts
@@ -214,5 +214,5 @@ def in_mode(model: ModelWithLoss, temperature: float, plain: bool, training: boo
 
 
 def empty_cache(device: torch.device) -> None:
-    if device.type != "cpu":
+    if not traits_of(device).is_host:
         torch.get_device_module(device).empty_cache()

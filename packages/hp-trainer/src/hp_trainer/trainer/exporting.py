@@ -7,8 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hp_trainer.errors import InputError
-from hp_trainer.runtime.console import note
+from hp_base import InputError, note
 
 
 def lock_file(folder: Path) -> Path:

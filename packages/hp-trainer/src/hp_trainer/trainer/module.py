@@ -3,7 +3,6 @@
 The Trainer checks each call and hands it on to this.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,9 +13,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hp_base import seed_of
 from hp_data import Sample
 from hp_kernels import convert_to_fp8
-from hp_mesh import MeshContext, local_part, release_freed_memory
+from hp_mesh import MeshContext, local_part, release_freed_memory, traits_of
 from hp_models import PretrainedLoader, dither
 from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Counters
@@ -264,10 +264,10 @@ class TrainModule:
         place = [self.spec.config.training.seed, self.counters.steps + 1, mesh.dp_cp.rank, mesh.pp.rank]
         if self.passes:
             place.append(len(self.passes))
-        seed = int.from_bytes(hashlib.blake2b(" ".join(map(str, place)).encode(), digest_size=7).digest())
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        seed = seed_of(*place)
+        with torch.random.fork_rng([] if traits_of(device).is_host else [device], device_type=device.type):
             torch.default_generator.manual_seed(seed)
-            if device.type != "cpu":
+            if not traits_of(device).is_host:
                 torch.get_device_module(device).manual_seed(seed)
             yield
 
@@ -277,7 +277,7 @@ def _choose_storage(spec: ParallelModelSpec, mesh: MeshContext) -> None:
     model = spec.model
     model.frozen.apply(embedding_on_host=spec.embedding_on_host)
     largest = max((stored.nbytes for stored in model.frozen.formats.values()), default=0)
-    for block in model.blocks if mesh.device.type == "cpu" and largest > _LARGE_WEIGHT_BYTES else ():
+    for block in model.blocks if mesh.traits.is_host and largest > _LARGE_WEIGHT_BYTES else ():
         block.register_forward_hook(lambda *_: release_freed_memory())
     if spec.fp8:
         convert_to_fp8(model.model, fp8_layers(model), mesh)

@@ -44,7 +44,7 @@ def set_up(given: ConfigLike, extensions: Extensions, make_trainer: TrainerFacto
     untried = check_parity(spec, source, mesh, make_trainer)
     loader = spec.open_weights(preprocessor)
     module = TrainModule(spec, mesh, pretrained(spec, loader))
-    notes = [note for note in (device.note, spec.model.method.note, untried) if note]
+    notes = [note for note in (device.note, spec.model.path.note, untried) if note]
     return TrainerParts(module, preprocessor, Storage(module, preprocessor, loader), notes)
 
 

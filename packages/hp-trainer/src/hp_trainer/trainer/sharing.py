@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from hp_data import Packing, Sample, pack
+from hp_mesh import traits_of
 from hp_models import ModelWithLoss
 from hp_trainer.config.schema import Config
 
@@ -31,7 +32,7 @@ def min_shared(config: Config, model: ModelWithLoss) -> int | None:
 
 def sharing_pays(samples: Sequence[Sample], packing: Packing, config: Config, device: torch.device) -> bool:
     """Return whether a step should share its prefixes. All ranks come to the same answer."""
-    if not packing.min_shared or config.data.share_prefixes is True or device.type == "cpu":
+    if not packing.min_shared or config.data.share_prefixes is True or traits_of(device).is_host:
         return True
     saved = sum(int(batch.shared.sum()) for batch in pack(samples, packing))
     return saved >= _PAYS_ON_AN_ACCELERATOR * sum(map(len, samples))

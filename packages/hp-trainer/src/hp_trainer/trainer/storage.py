@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from hp_base import InputError, TrainingError, sync
 from hp_data import EncodedRecords, PromptSettings
 from hp_mesh import release_freed_memory
 from hp_models import ModelError, OutputFolder, PretrainedLoader, PromptDefaults, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums, tensors
-from hp_trainer.checkpoint.durable import sync
 from hp_trainer.checkpoint.identity import (
     LATER_KEYS,
     MODEL_CONFIG,
@@ -23,7 +23,6 @@ from hp_trainer.checkpoint.identity import (
     identify_weights,
 )
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord, refuse_newer_format
-from hp_trainer.errors import InputError, TrainingError
 from hp_trainer.runtime.mesh import HostGroup
 from hp_trainer.trainer.exporting import exporting_alone, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES

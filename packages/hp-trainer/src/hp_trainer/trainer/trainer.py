@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_base import InputError, TrainingError, ran_out_of_memory
 from hp_data import RecordEncoder, Sample
 from hp_mesh import reusing_freed_memory
 from hp_sampling import Completion, Prompt
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.config.reading import ConfigLike
-from hp_trainer.errors import InputError, TrainingError, as_input_errors, ran_out_of_memory
+from hp_trainer.errors import as_input_errors
 from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
 from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
@@ -338,7 +339,7 @@ class Trainer:
             stack.enter_context(as_input_errors())
             stack.enter_context(_plain_autograd(self._module.mesh.device.type))
             stack.enter_context(deterministic_if_asked(self._module.spec.config.training))
-            if self._module.mesh.device.type == "cpu":
+            if self._module.mesh.traits.is_host:
                 stack.enter_context(reusing_freed_memory())
             try:
                 yield

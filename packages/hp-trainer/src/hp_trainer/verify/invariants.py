@@ -7,10 +7,9 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from hp_base import TrainingError, write_atomically
 from hp_mesh import local_part
 from hp_trainer.checkpoint import packed_moments, tensors
-from hp_trainer.checkpoint.durable import write_atomically
-from hp_trainer.errors import TrainingError
 from hp_trainer.trainer.module import TrainModule
 
 _FORMAT_VERSION = 1

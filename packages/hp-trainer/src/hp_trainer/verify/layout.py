@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from hp_base import InputError, note
 from hp_mesh import Device, MeshContext, World
 from hp_models import PretrainedLoader, auto_class, use_torch_operators
 from hp_sampling import Completion
@@ -25,9 +26,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import read_data, with_app_choices
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.data.schedule import Schedule
-from hp_trainer.errors import InputError
 from hp_trainer.memory.fit import check_reference_fits
-from hp_trainer.runtime.console import note
 from hp_trainer.runtime.launcher import usable_cores
 from hp_trainer.runtime.mesh import open_mesh
 from hp_trainer.runtime.process import no_progress_bars

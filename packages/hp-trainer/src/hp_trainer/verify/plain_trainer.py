@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_base import InputError
 from hp_data import MediaReader, Sample
 from hp_sampling import Completion
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.frozen.teacher import Distillation
 from hp_trainer.trainer.losses.custom import Loss, call_loss
 from hp_trainer.trainer.outputs import StepOutput

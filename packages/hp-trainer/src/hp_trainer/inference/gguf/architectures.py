@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from hp_trainer.errors import InputError
+from hp_base import InputError
 
 
 @dataclass(frozen=True)

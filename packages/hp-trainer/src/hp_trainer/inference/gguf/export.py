@@ -11,11 +11,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError, TrainingError, note
 from hp_data import Message, Origin, Record
 from hp_models import OutputFolder, PretrainedLoader, PromptDefaults, build_model
 from hp_trainer.app import App
 from hp_trainer.config.reading import parse_override, read_saved, validate
-from hp_trainer.errors import InputError, TrainingError, as_input_errors
+from hp_trainer.errors import as_input_errors
 from hp_trainer.inference.export import claimed, write_checkpoint
 from hp_trainer.inference.gguf.architectures import Architecture, add_settings, architecture_of
 from hp_trainer.inference.gguf.llama_server import server_options, server_templates, server_variables
@@ -23,7 +24,6 @@ from hp_trainer.inference.gguf.modelfile import Turns, modelfile
 from hp_trainer.inference.gguf.vocabulary import Vocabulary
 from hp_trainer.inference.target import Target, is_run
 from hp_trainer.run.folder.files import RunFolder
-from hp_trainer.runtime.console import note
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.sampling.ranks import prompter_of
 

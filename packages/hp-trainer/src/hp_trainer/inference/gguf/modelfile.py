@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hp_trainer.errors import InputError
+from hp_base import InputError
 
 Turns = Sequence[tuple[str, str]]  # each turn's role and content
 Render = Callable[[Turns], str | None]  # the prompt after some turns, or None if the template refuses them

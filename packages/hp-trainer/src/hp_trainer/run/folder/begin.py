@@ -8,15 +8,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from hp_base import PRIVATE, PUBLIC, InputError, write_atomically
 from hp_data import Dataset
-from hp_trainer.checkpoint.durable import write_atomically
 from hp_trainer.checkpoint.identity import digest
 from hp_trainer.checkpoint.state import Checkpoint, RunRecord
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list, trained
-from hp_trainer.data.privacy import PRIVATE, PUBLIC, mode_for
-from hp_trainer.errors import InputError
+from hp_trainer.data.privacy import mode_for
 from hp_trainer.memory.estimate import GB
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.lock import Lock

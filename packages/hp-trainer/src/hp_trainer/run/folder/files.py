@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from hp_base import PRIVATE, draft_of, sync
 from hp_models import OutputFolder
-from hp_trainer.checkpoint.durable import draft_of, read_versioned, sync, write_versioned
-from hp_trainer.data.privacy import PRIVATE
+from hp_trainer.checkpoint.durable import read_versioned, write_versioned
 from hp_trainer.run.folder.ownership import ANSWERS, checkpoint_files
 
 _NOTING = threading.Lock()  # A save in the background notes things too.

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.checkpoint.identity import differences, digest, identify_model
 from hp_trainer.checkpoint.state import RunRecord
@@ -11,7 +12,6 @@ from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.training import Group
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.data.trained import identify_tokens
-from hp_trainer.errors import InputError
 
 _ALGORITHM = "the algorithm, by its app"
 _TOKENS = "the data's tokens (data.source, or the model's tokenizer or chat template)"

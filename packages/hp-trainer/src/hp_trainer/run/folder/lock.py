@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from hp_trainer.errors import InputError
+from hp_base import InputError
 
 _PATIENCE_SECONDS = 3.0  # The ranks of a killed launcher take a moment to go.
 

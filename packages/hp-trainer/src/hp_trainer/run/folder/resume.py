@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from hp_base import InputError
 from hp_mesh import MeshContext, World
 from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.state import Checkpoint, refuse_newer_format
-from hp_trainer.errors import InputError
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.ownership import is_foreign
 

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from hp_base import note, write_atomically
 from hp_data import Corpus
 from hp_mesh import local_part
-from hp_monitor import strictly
-from hp_trainer.checkpoint.durable import write_atomically
+from hp_monitor import as_strict_json
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.folder.ownership import ABNORMAL_RECORD, is_foreign
 from hp_trainer.run.step.stats import StepStats
-from hp_trainer.runtime.console import note
 from hp_trainer.trainer.module import TrainModule
 
 
@@ -98,7 +97,9 @@ def write_record(findings: Sequence[Finding], action: str, run: RunFolder, also_
     usual = run.path / ABNORMAL_RECORD
     asked = Path(also_to or usual).expanduser()
     asked = asked if asked.suffix == ".json" else asked / ABNORMAL_RECORD
-    entries = [strictly(asdict(finding)) | {"action": action, "format_version": 1} for finding in findings]
+    entries = [
+        as_strict_json(asdict(finding)) | {"action": action, "format_version": 1} for finding in findings
+    ]
     files = {asked.with_stem(f"{asked.stem}_rank_{entry['rank']}"): [entry] for entry in entries}
     for file, new in (files | dict.fromkeys((usual, asked), entries)).items():
         try:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from hp_base import TrainingError, note
 from hp_data import Corpus
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.data.schedule import Step
-from hp_trainer.errors import TrainingError
 from hp_trainer.run.folder.files import RunFolder
 from hp_trainer.run.step.findings import describe, locate, write_record
 from hp_trainer.run.step.stats import StepStats
-from hp_trainer.runtime.console import note
 from hp_trainer.trainer.loss_scale import OVERFLOWS
 from hp_trainer.trainer.module import TrainModule
 

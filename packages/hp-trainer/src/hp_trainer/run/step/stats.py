@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from hp_base import InputError
 from hp_profiler import section
 from hp_trainer.data.schedule import Step
-from hp_trainer.errors import InputError
 from hp_trainer.run.saver import Saver
 from hp_trainer.runtime.signals import Stopper
 from hp_trainer.runtime.watchdog import Watchdog

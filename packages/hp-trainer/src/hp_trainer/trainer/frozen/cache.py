@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hp_base import TrainingError, cache_root, private_cache
 from hp_data import Sample
-from hp_mesh import cache_root, private_cache
 from hp_trainer.checkpoint.identity import digest
-from hp_trainer.errors import TrainingError
 from hp_trainer.trainer.checks import digest_of
 
 _COMPUTED_BY = ("hp-kernels", "hp-losses", "hp-models", "hp-trainer", "torch", "transformers")

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hp_base import InputError
 from hp_data import Sample
 from hp_losses import Teacher
 from hp_mesh import Axis
 from hp_models import HiddenStates
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.frozen.model import load_frozen
 from hp_trainer.trainer.module import TrainModule

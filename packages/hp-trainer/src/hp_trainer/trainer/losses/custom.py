@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hp_base import InputError
 from hp_data import Sample
 from hp_mesh import MeshContext
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.checks import on_all_ranks
 from hp_trainer.trainer.outputs import StepOutput
 

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hp_base import InputError
 from hp_data import Sample, fit_together
 from hp_mesh import MeshContext, to_device
 from hp_models import Reweighting
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.losses.custom import Differentiated, call_loss, differentiate
 from hp_trainer.trainer.module import TrainModule

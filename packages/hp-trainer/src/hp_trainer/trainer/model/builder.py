@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hp_base import InputError
 from hp_mesh import Device, Layout
 from hp_models import (
     ExecutionPath,
@@ -22,7 +23,6 @@ from hp_models import (
 )
 from hp_parallel import Plan, fp32_parameters
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

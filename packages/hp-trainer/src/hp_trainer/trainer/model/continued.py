@@ -1,9 +1,9 @@
 """The config of a run that goes on from an adapter."""
 
+from hp_base import InputError
 from hp_models import ModelSource
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 
 
 def with_adapter_settings(config: Config, source: ModelSource) -> Config:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from hp_base import InputError
 from hp_mesh import Layout
 from hp_models import ExecutionPath, ModelError, ModelWithLoss, probe
 from hp_parallel import Plan
@@ -14,7 +15,6 @@ from hp_trainer.checkpoint.identity import config_digest, digest
 from hp_trainer.config.needs import OtherModel
 from hp_trainer.config.reading import NO_SOURCE, validate
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.memory.estimate import Footprint
 from hp_trainer.trainer.model.builder import ModelBuilder
 from hp_trainer.trainer.model.continued import with_adapter_settings
@@ -78,7 +78,7 @@ class FrozenSpec:
             if not model.capabilities.chunked_head:
                 raise InputError(
                     f"{self.key}: distillation makes logits in chunks, and {who} has no plain output head "
-                    f"({model.method.note}).\nUse another model, or fine-tune on the teacher's answers."
+                    f"({model.path.note}).\nUse another model, or fine-tune on the teacher's answers."
                 )
 
     def layout(self, beside: Layout) -> Layout:

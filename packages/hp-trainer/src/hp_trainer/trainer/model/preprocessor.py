@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
+from hp_base import InputError
 from hp_data import (
     READER_VERSION,
     DataConfig,
@@ -23,7 +24,6 @@ from hp_models import VISION, Family, ModelSource, PromptDefaults, TokenizerEdit
 from hp_trainer.config.limits import check_lora_rank
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.model_and_data import Model
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.model.special_tokens import special_text_tokens
 
 _LONGEST_BY_DEFAULT = 8192

@@ -7,22 +7,22 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from hp_base import InputError
 from hp_kernels import FourBit
 from hp_mesh import Layout
 from hp_models import ModelWithLoss
 from hp_parallel import is_stacked_experts
 from hp_trainer.config.schema import Config
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.model.builder import fp8_layers
 
 
 @dataclass(frozen=True)
 class Case:
-    """The combination that the table is asked about. `stage` is the model, still on `meta`."""
+    """The combination that the table is asked about. The model is still on `meta`."""
 
     config: Config
     layout: Layout
-    stage: ModelWithLoss
+    model: ModelWithLoss
     longest: int  # the longest sample's tokens
     media: bool = False
 
@@ -43,11 +43,11 @@ def _optimizers(case: Case) -> set[str | None]:
 
 
 def _switches_rope(case: Case) -> bool:
-    return case.longest > (case.stage.family.rope_changes_above or case.longest)
+    return case.longest > (case.model.family.rope_changes_above or case.longest)
 
 
 def _quantized(case: Case) -> bool:
-    return bool(case.stage.frozen.formats)
+    return bool(case.model.frozen.formats)
 
 
 def _fp8(case: Case) -> bool:
@@ -72,14 +72,14 @@ LIMITS = (
         UNPACKED,
         "their positions and masks come from our attention",
         "Use another language model",
-        lambda case: case.media and not case.stage.method.packed,
+        lambda case: case.media and not case.model.path.packed,
     ),
     Limit(
         "accelerator.cp_size",
         _STATEFUL,
         "its layers pass state along the sequence by other means than our attention",
         "Use FSDP or TP",
-        lambda case: case.layout.cp > 1 and not case.stage.capabilities.context_parallel,
+        lambda case: case.layout.cp > 1 and not case.model.capabilities.context_parallel,
     ),
     Limit(
         "accelerator.sequence_parallel",
@@ -89,7 +89,7 @@ LIMITS = (
         lambda case: (
             case.layout.tp > 1
             and case.config.accelerator.sequence_parallel
-            and not case.stage.capabilities.context_parallel
+            and not case.model.capabilities.context_parallel
         ),
     ),
     Limit(
@@ -97,7 +97,7 @@ LIMITS = (
         "routers that hand a state from layer to layer",
         "only the hidden state passes between stages",
         "Use FSDP or TP",
-        lambda case: case.layout.pp > 1 and case.stage.family.router_state,
+        lambda case: case.layout.pp > 1 and case.model.family.router_state,
     ),
     Limit(
         "accelerator.pp_size or sequence_parallel",
@@ -105,7 +105,7 @@ LIMITS = (
         "only the hidden state passes between stages, or is sharded by token",
         "Use FSDP, CP or plain TP",
         lambda case: (
-            (case.stage.family.per_layer_inputs or case.stage.family.shares_kv)
+            (case.model.family.per_layer_inputs or case.model.family.shares_kv)
             and (case.layout.pp > 1 or (case.layout.tp > 1 and case.config.accelerator.sequence_parallel))
         ),
     ),
@@ -121,7 +121,7 @@ LIMITS = (
         f"{_LONG_ROPE}, in {UNPACKED}",
         "padding would change the frequencies of short samples",
         "Use FSDP, or lower data.max_seq_len",
-        lambda case: case.layout.pp > 1 and _switches_rope(case) and not case.stage.method.packed,
+        lambda case: case.layout.pp > 1 and _switches_rope(case) and not case.model.path.packed,
     ),
     Limit(
         "FSDP, TP, CP, PP or EP",
@@ -129,7 +129,7 @@ LIMITS = (
         "the ranks would wait for different layers",
         "Use replicas alone, with fsdp_config.dp_shard_size=1",
         lambda case: (
-            case.stage.family.drops_layers and (case.layout.dp_shard > 1 or case.layout.splits_the_model)
+            case.model.family.drops_layers and (case.layout.dp_shard > 1 or case.layout.splits_the_model)
         ),
     ),
     Limit(
@@ -139,7 +139,7 @@ LIMITS = (
         "Use FSDP or TP",
         lambda case: (
             max(case.layout.ep, case.config.fsdp_config.edp_shard_size or 1) > 1
-            and not (case.stage.routers.names and any(map(is_stacked_experts, case.stage.modules())))
+            and not (case.model.routers.names and any(map(is_stacked_experts, case.model.modules())))
         ),
     ),
     Limit(
@@ -147,7 +147,7 @@ LIMITS = (
         f"dropout or other noise, model.mtp_depth, or {UNPACKED}",
         "the copies of a prefix would not compute the same",
         "Leave it at auto, which says what stands in the way",
-        lambda case: case.config.data.share_prefixes is True and case.stage.unshared,
+        lambda case: case.config.data.share_prefixes is True and case.model.unshared,
     ),
     Limit(
         "fsdp_config.reshard_after_forward=true",
@@ -184,7 +184,7 @@ LIMITS = (
         "a decoder with no `nn.Linear` whose sizes divide by 16",
         "no layer could use it",
         "Leave it off",
-        lambda case: _fp8(case) and not fp8_layers(case.stage),
+        lambda case: _fp8(case) and not fp8_layers(case.model),
     ),
     Limit(
         _QUANTIZED,
@@ -208,7 +208,7 @@ LIMITS = (
         "a model whose MLPs are more than linear layers and an activation",
         "hp slices only what it has shown to treat each token alone",
         "Leave it at auto",
-        lambda case: case.config.model.mlp_chunk_tokens not in ("auto", 0) and not case.stage.mlps,
+        lambda case: case.config.model.mlp_chunk_tokens not in ("auto", 0) and not case.model.mlps,
     ),
     Limit(
         "training.master_weights=bf16",
@@ -224,7 +224,7 @@ def check_support(case: Case, further: Sequence[Limit] = ()) -> None:
     """Refuse the first combination that hp's table, or an app's `further` rows, rules out."""
     if _fp8(case) and importlib.util.find_spec("torchao") is None:
         raise InputError(f"{_FP8} needs torchao.\nInstall the app's extra fp8.")
-    four_bits = any(isinstance(one, FourBit) for one in case.stage.frozen.formats.values())
+    four_bits = any(isinstance(one, FourBit) for one in case.model.frozen.formats.values())
     if (four_bits or "adamw_8bit" in _optimizers(case)) and importlib.util.find_spec("bitsandbytes") is None:
         raise InputError(
             f"{'4-bit weights need' if four_bits else 'adamw_8bit needs'} bitsandbytes.\n"

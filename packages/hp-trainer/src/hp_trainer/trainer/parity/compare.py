@@ -1,6 +1,5 @@
 """One step in a layout, and how far its loss and gradients are from those of plain transformers."""
 
-import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hp_base import seed_of
 from hp_data import MediaReader, Sample
 from hp_models import ModelInputs, ModelWithLoss
 from hp_trainer.config.schema import Config
@@ -55,8 +55,8 @@ def away_from_zero(name: str, value: Tensor) -> Tensor:
     """Replace an all-zero parameter with noise. It would hide other gradients, as LoRA's B hides A's."""
     if value.any() or not value.is_floating_point():
         return value
-    digest = hashlib.blake2b(name.replace(".base_layer", "").encode(), digest_size=7).digest()
-    return 0.02 * torch.randn(value.shape, generator=torch.Generator().manual_seed(int.from_bytes(digest)))
+    generator = torch.Generator().manual_seed(seed_of(name.replace(".base_layer", "")))
+    return 0.02 * torch.randn(value.shape, generator=generator)
 
 
 def run_in_layout(step: Callable[[], StepOutput], module: TrainModule) -> tuple[float, Routes]:

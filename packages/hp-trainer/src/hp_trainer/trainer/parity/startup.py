@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hp_base import InputError, first_line
 from hp_data import Sample
 from hp_mesh import MeshContext
 from hp_models import Family, ModelError, ModelSource, tiny_model
 from hp_trainer.config.schema import for_trial
-from hp_trainer.errors import InputError, first_line
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.module import TrainModule

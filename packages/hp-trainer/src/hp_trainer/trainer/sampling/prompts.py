@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from hp_base import InputError
 from hp_data import DataConfig, DataError, Origin, Record, RecordEncoder, RecordError
 from hp_sampling import Prompt, ReplyReader
-from hp_trainer.errors import InputError
 from hp_trainer.trainer.sampling.replies import reply_reader
 
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Record

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hp_mesh import traits_of
 from hp_models import ExecutionPath, use_torch_operators
 from hp_parallel import fp32_parameters
 from hp_trainer.config.reading import overridden
 from hp_trainer.trainer.model.builder import ModelBuilder
-
-Weights = Callable[[str, torch.dtype], Tensor]  # a parameter's whole value, by its name and in a type
 
 
 class WholeModel:
@@ -34,11 +33,11 @@ class WholeModel:
         """Give the modules their formats and kernels, and move their buffers to the device."""
         model = self.model
         model.frozen.apply(embedding_on_host=embedding_on_host)
-        if self._device.type == "cpu":
+        if traits_of(self._device).is_host:
             use_torch_operators(model.model)
-            model.make_lean(head=True)
+            model.fuse(head=True)
         else:
-            model.make_lean_for_accelerator(adapters=True, in_place=True)
+            model.fuse_for_accelerator(adapters=True, in_place=True)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self._device))
@@ -48,7 +47,7 @@ class WholeModel:
             self.dtypes[name] = torch.float32 if parameter in in_fp32 else usual
 
     @contextmanager
-    def holding(self, weights: Weights) -> Iterator[PreTrainedModel]:
+    def holding(self, weights: Callable[[str, torch.dtype], Tensor]) -> Iterator[PreTrainedModel]:
         """Yield the transformers model with these weights, and let go of them afterwards."""
         model = self.model.model
         with ExitStack() as stack:

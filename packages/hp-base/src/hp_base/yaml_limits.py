@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from hp_trainer.errors import InputError, first_line
+from hp_base.errors import InputError, first_line
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 100

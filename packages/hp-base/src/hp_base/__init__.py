@@ -1,0 +1,33 @@
+"""What hp's packages share, without torch. The two modules for YAML need the extra `yaml`."""
+
+from hp_base.errors import InputError, TrainingError, first_line, ran_out_of_memory
+from hp_base.files import PRIVATE, PUBLIC, cache_root, draft_of, private_cache, sync, write_atomically
+from hp_base.loading import load_function
+from hp_base.seeds import seed_of
+from hp_base.supervision import Stalled, contained, supervised
+from hp_base.wording import counted, labelled, note, printable, say, without_secrets
+
+__all__ = [
+    "PRIVATE",
+    "PUBLIC",
+    "InputError",
+    "Stalled",
+    "TrainingError",
+    "cache_root",
+    "contained",
+    "counted",
+    "draft_of",
+    "first_line",
+    "labelled",
+    "load_function",
+    "note",
+    "printable",
+    "private_cache",
+    "ran_out_of_memory",
+    "say",
+    "seed_of",
+    "supervised",
+    "sync",
+    "without_secrets",
+    "write_atomically",
+]

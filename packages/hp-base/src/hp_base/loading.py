@@ -1,0 +1,65 @@
+"""Loads a user's function or class by its name."""
+
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, cast
+
+from hp_base.errors import InputError, first_line
+from hp_base.supervision import Stalled, contained, supervised
+
+
+def load_function(name: str, what: str, seconds: float | None = None) -> Callable[..., Any]:
+    """Return what `module:name` or `path/file.py:name` names. Errors call it `what`."""
+    place, _, attribute = name.rpartition(":" if ":" in name else ".")
+    try:
+        with contained():
+            load = _run_file if place.endswith(".py") else _import
+            function = getattr(supervised(lambda: load(place), seconds), attribute)
+    except Stalled as stack:
+        raise InputError(
+            f"{what} {name} has not loaded in training.timeout_seconds={seconds:g}.\n"
+            f"It was at:\n{stack}\nCorrect it, or raise that key."
+        ) from None
+    except SystemExit as error:
+        raise InputError(
+            f"{what} {name} does not load, since {place} calls exit({error.code!r}).\n"
+            'Put its script part under `if __name__ == "__main__":`.'
+        ) from None
+    except Exception as error:  # The user's module may raise anything.
+        raise InputError(
+            f"{what} {name} does not load ({first_line(error, named=True)}).\n"
+            "Correct it; the forms are module:name and path/file.py:name."
+        ) from None
+    if not callable(function):
+        raise InputError(f"{what} {name} cannot be called.\nName a function.")
+    return cast(Callable[..., Any], function)
+
+
+def _import(name: str) -> ModuleType:
+    sys.path.append(folder := str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+
+
+def _run_file(place: str) -> ModuleType:
+    """Run a file once for each content, with its folder on the path for the modules beside it."""
+    file = Path(place).expanduser().resolve()
+    name = f"hp_user_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        sys.modules[name] = module = ModuleType(name)
+        module.__file__ = str(file)
+        sys.path.insert(0, str(file.parent))
+        try:
+            exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.remove(str(file.parent))
+    return sys.modules[name]

@@ -1,0 +1,34 @@
+"""What each kind of device can do. Code asks for a trait, so that a new kind is one more row here."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The defaults are those of an accelerator that has none of the optional features."""
+
+    backends: tuple[str, ...]  # of torch.distributed, the default first
+    is_host: bool = False  # Its memory is the host's, and its operators return when they are done.
+    pins_memory: bool = False  # Copies from pinned memory are queued on streams, beside the computation.
+    compiles: bool = False  # Inductor's kernels repay their compilation by default.
+    fused_optimizer: bool = True
+    without_bf16: torch.dtype = torch.float32  # what it trains in where bf16 is slow
+    most_tokens: int = 16384  # Larger micro-batches are no faster.
+    busy_tokens: int = 2048  # Below this it waits for launches and gathers.
+    slice_tokens: int = 2048  # An MLP that runs in slices takes so many at a time.
+
+
+_CPU = Traits(backends=("gloo",), is_host=True, most_tokens=1024, busy_tokens=256, slice_tokens=512)
+_TRAITS = {
+    "cpu": _CPU,
+    "meta": replace(_CPU, is_host=False),
+    "cuda": Traits(backends=("nccl", "gloo"), pins_memory=True, compiles=True, without_bf16=torch.float16),
+    "npu": Traits(backends=("hccl",), fused_optimizer=False),
+}
+
+
+def traits_of(device: torch.device | str) -> Traits:
+    """Return the traits of a device, or of a kind of device by its name."""
+    return _TRAITS.get(device if isinstance(device, str) else device.type) or Traits(backends=("gloo",))
