@@ -1,5 +1,6 @@
 """What each kind of device can do. Code asks for a trait, so that a new kind is one more row here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,19 +14,38 @@ class Traits:
     is_host: bool = False  # Its memory is the host's, and its operators return when they are done.
     pins_memory: bool = False  # Copies from pinned memory are queued on streams, beside the computation.
     compiles: bool = False  # Inductor's kernels repay their compilation by default.
+    own_generator: bool = True  # It has a random state apart from the host's.
+    overlaps_collectives: bool = False  # Collectives run beside the computation.
+    fused_foreach: bool = False  # A `foreach` operator takes many small tensors in one launch.
+    cuda_libraries: bool = False  # It runs the kernels of flash-linear-attention and mamba-ssm.
     fused_optimizer: bool = True
     without_bf16: torch.dtype = torch.float32  # what it trains in where bf16 is slow
     most_tokens: int = 16384  # Larger micro-batches are no faster.
     busy_tokens: int = 2048  # Below this it waits for launches and gathers.
     slice_tokens: int = 2048  # An MLP that runs in slices takes so many at a time.
 
+    @staticmethod
+    def kinds_with(trait: Callable[["Traits"], bool]) -> tuple[str, ...]:
+        """Return the names of the kinds of device that have a trait."""
+        return tuple(kind for kind, traits in _TRAITS.items() if trait(traits))
 
-_CPU = Traits(backends=("gloo",), is_host=True, most_tokens=1024, busy_tokens=256, slice_tokens=512)
+
+_CPU = Traits(
+    backends=("gloo",), is_host=True, own_generator=False, most_tokens=1024, busy_tokens=256, slice_tokens=512
+)
 _TRAITS = {
     "cpu": _CPU,
     "meta": replace(_CPU, is_host=False),
-    "cuda": Traits(backends=("nccl", "gloo"), pins_memory=True, compiles=True, without_bf16=torch.float16),
-    "npu": Traits(backends=("hccl",), fused_optimizer=False),
+    "cuda": Traits(
+        backends=("nccl", "gloo"),
+        pins_memory=True,
+        compiles=True,
+        overlaps_collectives=True,
+        fused_foreach=True,
+        cuda_libraries=True,
+        without_bf16=torch.float16,
+    ),
+    "npu": Traits(backends=("hccl",), overlaps_collectives=True, fused_optimizer=False),
 }
 
 
