@@ -63,7 +63,7 @@ def test_huge_scores_leave_the_gradients_accurate(size, options):
 
     given = [tensor.requires_grad_() for tensor in (query, key, value)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flash, "is_supported", lambda *_: False)  # torch's own kernel fails at such ties
+        patch.setattr(flash, "takes", lambda *_: False)  # torch's own kernel fails at such ties
         out = attend(*given, document_ranges(torch.tensor([0, 100])), **options)
         found = torch.autograd.grad(out, given, grad_output)
     assert all(gradient.isfinite().all() for gradient in found)

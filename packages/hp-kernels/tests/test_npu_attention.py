@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hp_kernels.attention import reference
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, Saved
 from hp_kernels.attention.ranges import AttentionRange
 
 
@@ -49,5 +49,5 @@ def test_the_call_gives_plain_attention(causal, monkeypatch):
     out, lse = reference.forward(q, k, v, *case)
     torch.testing.assert_close(npu.forward(q, k, v, causal, 0.3), (out, lse))
     # As if the queries also saw other keys.
-    given = (grad_output, q, k, v, 0.5 * out, lse + 0.4)
+    given = (grad_output, Saved(q, k, v, 0.5 * out, lse + 0.4))
     torch.testing.assert_close(npu.backward(*given, causal, 0.3), reference.backward(*given, *case))

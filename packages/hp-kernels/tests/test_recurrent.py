@@ -19,6 +19,7 @@ from hp_kernels import (
     selective_scan,
 )
 from hp_kernels.recurrent import cuda, op
+from hp_mesh import traits_of
 
 
 def plain_conv(x, weight, bias, silu=True):
@@ -156,7 +157,7 @@ def fla_kernel(*tensors, initial_state, output_final_state, cu_seqlens, cu_seqle
 
 @pytest.fixture
 def cuda_here(monkeypatch):
-    monkeypatch.setattr(cuda, "_DEVICES", ("cpu",))
+    monkeypatch.setattr(cuda, "traits_of", lambda _: traits_of("cuda"))
     for form in cuda.CHECKS:
         monkeypatch.setitem(cuda.CHECKS, form, SelfCheck("it is off", partial(cuda._trial, form)))
 

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 from hp_kernels import attend, document_ranges
 from hp_kernels.attention import schedule, varlen
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, Saved
 from hp_kernels.attention.ranges import AttentionRange
 
 pytestmark = pytest.mark.filterwarnings("error:variable-length flash attention is off")
@@ -144,7 +144,7 @@ def test_any_ranges_give_one_softmax(launched, request, rows, window, sinks):
 @pytest.mark.parametrize("window", [None, 2, 7])
 def test_trees_images_and_cut_documents_need_no_other_kernel(kernel, window, monkeypatch):
     monkeypatch.setattr(
-        "hp_kernels.attention.flash.is_supported", lambda *_: pytest.fail("a range went alone")
+        "hp_kernels.attention.reference.is_plain", lambda *_: pytest.fail("a range went alone")
     )
     bounds = torch.tensor([0, 15, 16, 24])
     whole = document_ranges(bounds, two_way=[(3, 9), (18, 22)])
@@ -195,6 +195,6 @@ def test_the_calls_suit_torchs_cuda_operators_and_read_nothing_back():
             )
             case = launch._replace(cu_seqlens=bounds), AttentionOptions(0.1, 5)
             out, lse = varlen.forward(q, k, k, *case)
-            found = (out, lse, *varlen.backward(out, q, k, k, out, lse, *case))
+            found = (out, lse, *varlen.backward(out, Saved(q, k, k, out, lse), *case))
             assert [t.shape for t in found] == [q.shape, q.shape[:2], q.shape, k.shape, k.shape]
             assert all(t.is_cuda for t in found)

@@ -9,6 +9,7 @@ import hp_models  # noqa: F401  (gives hp-losses the kernel)
 from hp_kernels import SelfCheck
 from hp_kernels.cross_entropy import op as fused_head
 from hp_losses import VocabShard, chunked_cross_entropy
+from hp_mesh import traits_of
 from hp_testkit.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:the fused head is off")
@@ -16,7 +17,7 @@ ALL_OPTIONS = {"scale": 0.5, "softcap": 4.0, "label_smoothing": 0.1, "z_loss": 0
 
 
 def fuse_on_cpu(patch, compiled=lambda function: function):
-    patch.setattr(fused_head, "_DEVICES", ("cpu",))
+    patch.setattr(fused_head, "traits_of", lambda _: traits_of("cuda"))
     patch.setattr(fused_head, "_MIN_COLUMNS", 1)
     patch.setattr(fused_head, "_CHECK", SelfCheck(fused_head._CHECK._headline, fused_head._trial))
     if compiled:

@@ -1,9 +1,8 @@
 """Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
 
 from hp_kernels.attention.decode import decode_attention
-from hp_kernels.attention.op import attend
+from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
-from hp_kernels.attention.workspace import attention_workspace
 from hp_kernels.checks import check_attention, check_cpu_layers
 from hp_kernels.cpu.layers import (
     fused_embedding,
@@ -18,8 +17,7 @@ from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
-from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat
-from hp_kernels.quantized.library import bitsandbytes
+from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat, bitsandbytes
 from hp_kernels.quantized.op import dequantize, quantized_matmul, quantized_workspace
 from hp_kernels.recurrent.layers import (
     causal_conv,

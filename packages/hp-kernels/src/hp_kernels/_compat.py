@@ -13,20 +13,10 @@ from torch.utils._python_dispatch import _push_mode as push_dispatch_mode
 
 __all__ = [
     "TorchDispatchMode",
-    "cpu_flash_backward",
-    "cpu_flash_forward",
-    "cuda_efficient_backward",
-    "cuda_efficient_forward",
-    "cuda_flash_backward",
-    "cuda_flash_forward",
     "disable_dispatch_modes",
     "is_in_torch_dispatch_mode",
-    "mark_rows_dynamic",
     "pop_dispatch_mode",
     "push_dispatch_mode",
-    "unsafe_view",
-    "version_counter",
-    "with_autograd",
 ]
 
 # Unlike scaled_dot_product_attention, these return the log-sum-exp, by which ranges are merged.

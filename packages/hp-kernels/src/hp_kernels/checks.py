@@ -8,7 +8,7 @@ import torch
 
 from hp_kernels.attention import decode, efficient, flash, tiled, varlen
 from hp_kernels.cpu import bf16_matmul, matmul, tokenwise
-from hp_mesh import MeshContext
+from hp_mesh import MeshContext, traits_of
 
 
 def check_attention(
@@ -25,7 +25,7 @@ def check_attention(
 
     `group_size` query heads share a key-value head. `windowed` says whether a layer has a sliding window.
     """
-    if device.type == "cpu" and tiled.CHECK.decide(ranks=mesh) and tiled.takes(dtype, head_dim):
+    if traits_of(device).is_host and tiled.CHECK.decide(ranks=mesh) and tiled.takes(dtype, head_dim):
         return
     if varlen.takes(device, dtype, head_dim) and value_dim <= head_dim:
         for with_window in (False, True) if windowed else (False,):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hp_kernels.self_check import SelfCheck, random_tensors, require_close
-from hp_mesh import MeshContext
+from hp_mesh import MeshContext, traits_of
 
 
 def convert_to_fp8(model: nn.Module, names: Collection[str], mesh: MeshContext) -> None:
@@ -31,7 +31,8 @@ def convert_to_fp8(model: nn.Module, names: Collection[str], mesh: MeshContext) 
 def _convert(model: nn.Module, names: Collection[str], device: torch.device) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    config = replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=device.type == "cpu")
+    recipe = Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp")
+    config = replace(recipe, emulate=traits_of(device).is_host)
     convert_to_float8_training(model, module_filter_fn=lambda _, name: name in names, config=config)
 
 

@@ -1,6 +1,5 @@
 """The one way in which a kernel is compared with plain torch, and turned off if it fails."""
 
-import re
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,14 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hp_base import first_line, ran_out_of_memory
 from hp_kernels._compat import disable_dispatch_modes
 from hp_mesh import Axis, Kernels, MeshContext
 
 # The C++ kernels share this headline, so that Python shows one warning where there is no compiler.
 CPU_KERNELS_OFF = "CPU kernels are off, which is slower"
-
-# The CPU's allocator, CUDA's libraries and torch_npu report it as a plain RuntimeError.
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
 
 
 class UnsupportedMachine(Exception):
@@ -155,14 +152,13 @@ def _gather(mine: _Failure | None, ranks: MeshContext | Sequence[Axis] | None) -
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
-    """The compiler wraps the errors that it meets, so their causes count too."""
+    """Return whether the error or a cause of it is a lack of memory, since the compiler wraps its errors."""
     while error is not None:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if ran_out_of_memory(error) or "ALLOC_FAILED" in str(error):  # as CUDA's libraries say it
             return True
         error = error.__cause__
     return False
 
 
 def _first_line(error: Exception) -> str:
-    named = not isinstance(error, _Mismatch) and type(error) is not RuntimeError
-    return (f"{type(error).__name__}: {error}" if named else str(error)).strip().partition("\n")[0]
+    return first_line(error, named=type(error) not in (_Mismatch, RuntimeError))

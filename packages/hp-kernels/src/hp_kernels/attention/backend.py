@@ -1,11 +1,12 @@
 """The signature that all attention backends share. Each backend is a module."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 _Part = TypeVar("_Part", contravariant=True)
+QKVGrads = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,16 @@ class AttentionOptions:
     seed: int = 0
 
 
+class Saved(NamedTuple):
+    """The tensors that a backward needs. `out` and `lse` are over all the keys that the queries see."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    out: Tensor
+    lse: Tensor
+
+
 class AttentionBackend(Protocol[_Part]):
     """A kernel for a part of an attention call: one range, several, or all of them.
 
@@ -30,16 +41,5 @@ class AttentionBackend(Protocol[_Part]):
     ) -> tuple[Tensor, Tensor]:
         """Return the output, and the log-sum-exp of each query's scores as fp32 [queries, heads]."""
 
-    def backward(
-        self,
-        grad_output: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        part: _Part,
-        options: AttentionOptions,
-        /,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gradients of query, key and value. `out` and `lse` are merged over all parts."""
+    def backward(self, grad_out: Tensor, saved: Saved, part: _Part, options: AttentionOptions, /) -> QKVGrads:
+        """Return the gradients of query, key and value."""

@@ -12,25 +12,12 @@ from torch import Tensor
 
 from hp_kernels import _compat
 from hp_kernels.attention import reference
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, QKVGrads, Saved
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import SelfCheck
 
 _WIDEST_FOR_FLASH = 256
 _LSE_MULTIPLE = 32  # The kernel pads each head's log-sum-exps to this.
-
-
-def is_supported(
-    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, options: AttentionOptions
-) -> bool:
-    """Return whether the kernel computes exactly this range."""
-    return (
-        takes(query.device, query.dtype, query.shape[2])
-        and reference.is_plain(query, value, span, options)
-        and CHECKS[bool(span.causal)].passes(
-            query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2]
-        )
-    )
 
 
 @functools.cache
@@ -53,19 +40,11 @@ def forward(
     return out[0], lse[0, :, : len(query)].T
 
 
-def backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    span: AttentionRange,
-    options: AttentionOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(grad_out: Tensor, saved: Saved, span: AttentionRange, options: AttentionOptions) -> QKVGrads:
+    query, key, value, out, lse = saved
     no_dropout = torch.zeros((), dtype=torch.long)
     dq, *for_each_head, _ = _compat.cuda_efficient_backward(
-        grad_output[None].contiguous(),
+        grad_out[None].contiguous(),
         *_for_each_head(query, key, value),
         None,
         out.to(query.dtype)[None].contiguous(),
@@ -90,8 +69,7 @@ def _trial(causal: bool, *case: Any) -> None:
 
 CHECKS = {
     causal: SelfCheck(
-        "memory-efficient attention is off on {0}, which is slower",
-        functools.partial(_trial, causal),
+        "memory-efficient attention is off on {0}, which is slower", functools.partial(_trial, causal)
     )
     for causal in (True, False)
 }

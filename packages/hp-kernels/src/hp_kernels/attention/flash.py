@@ -8,20 +8,9 @@ from torch import Tensor
 
 from hp_kernels import _compat
 from hp_kernels.attention import efficient, reference
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, QKVGrads, Saved
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import SelfCheck
-
-
-def is_supported(
-    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, options: AttentionOptions
-) -> bool:
-    """Return whether the flash kernel computes exactly this range."""
-    if not reference.is_plain(query, value, span, options):
-        return False
-    return takes(query.device, query.dtype, query.shape[2]) and CHECKS[bool(span.causal)].passes(
-        query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2]
-    )
 
 
 def takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -50,27 +39,19 @@ def forward(
     return out[0], lse[0].T
 
 
-def backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    span: AttentionRange,
-    options: AttentionOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(grad_out: Tensor, saved: Saved, span: AttentionRange, options: AttentionOptions) -> QKVGrads:
     causal = bool(span.causal)
-    if query.is_cpu:
-        inputs = _for_cpu(grad_output, query, key, value, out, lse)
+    if grad_out.is_cpu:
+        inputs = _for_cpu(grad_out, *saved)
         dq, dk, dv = _compat.cpu_flash_backward(*inputs, 0.0, causal, scale=options.scale)
         return dq[0].transpose(0, 1), dk[0].transpose(0, 1), dv[0].transpose(0, 1)
-    if not query.is_cuda:
+    if not grad_out.is_cuda:
         from hp_kernels.attention import npu
 
-        return npu.backward(grad_output, query, key, value, out, lse, causal, options.scale)
+        return npu.backward(grad_out, saved, causal, options.scale)
+    query, key, value, out, lse = saved
     inputs = [
-        tensor[None].contiguous() for tensor in (grad_output, query, key, value, out.to(query.dtype), lse.T)
+        tensor[None].contiguous() for tensor in (grad_out, query, key, value, out.to(query.dtype), lse.T)
     ]
     lengths = (None, None, len(query), len(key))
     no_dropout = torch.empty(2, dtype=torch.uint64, device=query.device), query.new_empty(0)
@@ -89,9 +70,6 @@ def _trial(causal: bool, *case: Any) -> None:
 
 # Causal and bidirectional ranges are checked apart, so that a fault in one leaves the other on.
 CHECKS = {
-    causal: SelfCheck(
-        "flash attention is off on {0}, which is slower",
-        partial(_trial, causal),
-    )
+    causal: SelfCheck("flash attention is off on {0}, which is slower", partial(_trial, causal))
     for causal in (True, False)
 }

@@ -10,6 +10,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from hp_kernels.attention.backend import QKVGrads, Saved
+
 _TOP_LEFT_CAUSAL, _MASK_SIZE = 2, 2048
 
 
@@ -22,18 +24,10 @@ def forward(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: floa
     return out[0], (maximum + total.log())[0, :, :, 0].T
 
 
-def backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, grad_output, out = (
-        tensor[None].to(query.dtype).contiguous() for tensor in (query, key, value, grad_output, out)
+def backward(grad_out: Tensor, saved: Saved, causal: bool, scale: float) -> QKVGrads:
+    query, key, value, out, lse = saved
+    q, k, v, grad_out, out = (
+        tensor[None].to(query.dtype).contiguous() for tensor in (query, key, value, grad_out, out)
     )
     # exp(score - lse) / 1 is each probability, also where a query sees several ranges.
     maximum, (mask, mode) = lse.T[None, :, :, None].repeat(1, 1, 1, 8), _masking(query.device, causal)
@@ -41,7 +35,7 @@ def backward(
         q,
         k,
         v,
-        grad_output,
+        grad_out,
         head_num=query.shape[1],
         input_layout="BSND",
         atten_mask=mask,

@@ -1,15 +1,15 @@
 """Attention as one custom operator, so that a graph captures it whole."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hp_kernels.attention import efficient, flash, joined, reference, tiled, varlen
-from hp_kernels.attention.backend import AttentionBackend, AttentionOptions
-from hp_kernels.attention.joined import JoinedRanges
+from hp_kernels.attention import efficient, flash, reference, tiled, varlen
+from hp_kernels.attention.backend import AttentionBackend, AttentionOptions, Saved
 from hp_kernels.attention.ranges import AttentionRange, RangeTable
-from hp_kernels.attention.schedule import Schedule, Writes, schedule
+from hp_kernels.attention.schedule import JoinedRanges, Part, Schedule, Writes, schedule
 from hp_kernels.attention.varlen import Launch
 
 
@@ -53,6 +53,19 @@ def attend(
     return out
 
 
+def attention_workspace(arguments: Mapping[str, Any], *, backward: bool, on_cpu: bool) -> list[int]:
+    """Return the size in bytes of each temporary buffer in one call of the attention operator.
+
+    `arguments` maps the argument names of `hp::attention`, or with `backward` of `hp::attention_backward`,
+    to their values. The tensors may be fake, so `on_cpu` says which kind of device is meant.
+    """
+    tensors = [arguments[name] for name in ("query", "key", "value", "query")]
+    sizes = [tensor.numel() * (4 if on_cpu else tensor.element_size()) for tensor in tensors]
+    # Each of a CPU's threads has its own sum for the gradients of one key-value head.
+    copies = torch.get_num_threads() if on_cpu and backward else 0
+    return [*sizes, copies * (sizes[1] + sizes[2]) // arguments["key"].shape[1]]
+
+
 def _schedule(
     query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, options: AttentionOptions
 ) -> Schedule:
@@ -65,19 +78,20 @@ def _table(ranges: Tensor) -> RangeTable:
 
 
 def _choose_backend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    part: Launch | JoinedRanges | AttentionRange,
-    options: AttentionOptions,
-) -> AttentionBackend[Any]:
+    query: Tensor, key: Tensor, value: Tensor, part: Part, options: AttentionOptions
+) -> tuple[AttentionBackend[Any], Launch | AttentionRange]:
+    """Return the fastest backend that computes exactly this part, and the part as that one takes it."""
     if isinstance(part, Launch):
-        return varlen
+        return varlen, part
     if isinstance(part, JoinedRanges):
-        return joined
-    if efficient.is_supported(query, key, value, part, options):
-        return efficient
-    return flash if flash.is_supported(query, key, value, part, options) else reference
+        return reference, part.whole
+    if reference.is_plain(query, value, part, options):
+        device, dtype, head_dim = query.device, query.dtype, query.shape[2]
+        case = device, dtype, query.shape[1] // key.shape[1], head_dim
+        for backend in (efficient, flash):
+            if backend.takes(device, dtype, head_dim) and backend.CHECKS[bool(part.causal)].passes(*case):
+                return backend, part
+    return reference, part
 
 
 def _new_total(like: Tensor, shape: tuple[int, ...], writes: Writes) -> Tensor:
@@ -117,8 +131,9 @@ def _forward_in_parts(
     out = _new_total(query, (*query.shape[:2], value.shape[-1]), writes)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
     for part, first in zip(parts, writes.first, strict=True):
-        rows, backend = part.queries, _choose_backend(query, key, value, part, options)
-        result, result_lse = backend.forward(query[rows], key[part.keys], value[part.keys], part, options)
+        rows, keys = part.queries, part.keys
+        backend, work = _choose_backend(query, key, value, part, options)
+        result, result_lse = backend.forward(query[rows], key[keys], value[keys], work, options)
         if not first:
             both = torch.logaddexp(lse[rows], result_lse)
             share = reference.probabilities(result_lse, both)[..., None]
@@ -163,15 +178,15 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     options = AttentionOptions(scale, window, softcap, dropout, 0 if seed is None else int(seed))
     if tiled.is_supported(query, key, value, options):
-        return tiled.backward(grad_output, query, key, value, out, lse, _table(ranges), options)
+        return tiled.backward(grad_output, Saved(query, key, value, out, lse), _table(ranges), options)
     parts, by_query, by_key = _schedule(query, key, value, ranges, options)
     inputs, writes = (query, key, value), (by_query, by_key, by_key)
     totals = [_new_total(tensor, tensor.shape, how) for tensor, how in zip(inputs, writes, strict=True)]
     for index, part in enumerate(parts):
-        rows, keys, backend = part.queries, part.keys, _choose_backend(query, key, value, part, options)
-        gradients = backend.backward(
-            grad_output[rows], query[rows], key[keys], value[keys], out[rows], lse[rows], part, options
-        )
+        rows, keys = part.queries, part.keys
+        backend, work = _choose_backend(query, key, value, part, options)
+        saved = Saved(query[rows], key[keys], value[keys], out[rows], lse[rows])
+        gradients = backend.backward(grad_output[rows], saved, work, options)
         for which, (at, result, how) in enumerate(zip((rows, keys, keys), gradients, writes, strict=True)):
             if len(parts) == 1 and _covers_all(at, how):
                 totals[which] = result.contiguous()

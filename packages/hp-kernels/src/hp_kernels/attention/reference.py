@@ -1,4 +1,4 @@
-"""The reference backend: matmuls on a block of queries at a time. It takes every option, on any device."""
+"""Attention in plain torch, on a block of queries at a time. It takes every option, on any device."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, QKVGrads, Saved
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import random_tensors, require_close
 
@@ -46,15 +46,16 @@ def try_backend(
     group_size: int,
     head_dim: int,
 ) -> None:
-    """The trial of a backend for one plain range, which raises if it differs from this one."""
+    """Run a backend on one plain range, and raise if its results differ from this module's."""
     queries, keys = 37, 37 if causal else 53
     of_queries, of_keys = (queries, 2 * group_size, head_dim), (keys, 2, head_dim)
     q, k, v, grad_output = random_tensors((of_queries, of_keys, of_keys, of_queries), device, dtype)
     case = AttentionRange(0, queries, 0, keys, causal, 0, 0), AttentionOptions(scale=0.7 * head_dim**-0.5)
     out, lse = forward(q, k, v, *case)
-    expected = (out, lse, *backward(grad_output, q, k, v, out, lse, *case))
-    found = (*its_forward(q, k, v, *case), *its_backward(grad_output, q, k, v, out, lse, *case))
-    require_close("it", found, expected, 1e-4 if device.type == "cpu" else 2e-2)
+    saved = Saved(q, k, v, out, lse)
+    expected = (out, lse, *backward(grad_output, saved, *case))
+    found = (*its_forward(q, k, v, *case), *its_backward(grad_output, saved, *case))
+    require_close("it", found, expected, 1e-4 if q.is_cpu else 2e-2)
 
 
 def forward(
@@ -73,31 +74,20 @@ def forward(
     return out, lse[..., 0]
 
 
-def backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    span: AttentionRange,
-    options: AttentionOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return one range's gradients. `out` and `lse` are those over all the keys that its queries see."""
-    delta = (grad_output.float() * out).sum(-1, keepdim=True)
-    q, k, v, grad_output, delta, lse = _grouped(key, query, key, value, grad_output, delta, lse[..., None])
+def backward(grad_out: Tensor, saved: Saved, span: AttentionRange, options: AttentionOptions) -> QKVGrads:
+    """Return one range's gradients of query, key and value."""
+    query, key, value, out, lse = saved
+    delta = (grad_out.float() * out).sum(-1, keepdim=True)
+    q, k, v, grad_out, delta, lse = _grouped(key, query, key, value, grad_out, delta, lse[..., None])
     # Looking would make the host wait for an accelerator.
     large = not lse.is_cpu or bool((lse.nan_to_num(neginf=0).abs() > _LARGE_LSE).any())
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
     for rows, columns, scores, cap_derivative, dropout_mask in _blocks(q, k, span, options):
-        p = (
-            _renormalized(scores, lse[:, rows])
-            if large
-            else scores.sub_(_finite(lse[:, rows] * _LOG2_E)).exp2_()
-        )
-        d_p = torch.bmm(grad_output[:, rows], v[:, columns].mT)
+        own = lse[:, rows]
+        p = _renormalized(scores, own) if large else scores.sub_(_finite(own * _LOG2_E)).exp2_()
+        d_p = torch.bmm(grad_out[:, rows], v[:, columns].mT)
         dv[:, columns].add_(
-            torch.bmm((p if dropout_mask is None else p * dropout_mask).mT, grad_output[:, rows])
+            torch.bmm((p if dropout_mask is None else p * dropout_mask).mT, grad_out[:, rows])
         )
         d_scores = (d_p if dropout_mask is None else d_p.mul_(dropout_mask)).sub_(delta[:, rows]).mul_(p)
         d_scores = d_scores if cap_derivative is None else d_scores.mul_(cap_derivative)
@@ -132,11 +122,8 @@ def _by_token(query: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 
 def _blocks(q: Tensor, k: Tensor, span: AttentionRange, options: AttentionOptions) -> Iterator[_Block]:
-    ahead, queries, window = (
-        span.query_position - span.key_position,
-        span.query_end - span.query_start,
-        options.window,
-    )
+    ahead = span.query_position - span.key_position
+    queries, window = span.query_end - span.query_start, options.window
     heads, most = q.shape[1] // queries, _CPU_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES
     generator, nothing = None, q.new_empty(())
     if options.dropout:

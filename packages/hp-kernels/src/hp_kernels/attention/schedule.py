@@ -1,15 +1,71 @@
-"""The schedule of backend calls for a ranges tensor. Every layer has the same, so it is worked out once."""
+"""The schedule of backend calls for a ranges tensor. Every layer has the same, so it is worked out once.
+
+On a CPU, runs of keys with consecutive positions are copied into one, which beats merging their results.
+"""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from hp_kernels.attention import varlen
-from hp_kernels.attention.joined import JoinedRanges, join, merge_siblings
 from hp_kernels.attention.ranges import AttentionRange, RangeTable, nonempty_ranges
 from hp_kernels.attention.varlen import Launch
+
+# With more queries, the flash kernel gains more than the merge costs.
+_MOST_QUERIES = 1024
+# So many keys are better read once for all their queries than copied for each document.
+_LONG_RUN = 128
+
+
+class JoinedRanges(NamedTuple):
+    """Ranges with the same queries, whose keys together are one causal range."""
+
+    spans: tuple[AttentionRange, ...]
+    keys: Tensor  # the indices to gather
+    whole: AttentionRange  # over the gathered keys
+
+    @property
+    def queries(self) -> slice:
+        return self.whole.queries
+
+
+def merge_siblings(spans: Sequence[AttentionRange]) -> list[AttentionRange]:
+    """Merge neighbouring queries that see all of the same long run of keys. The layer must have no window."""
+    found, latest = list[AttentionRange](), dict[tuple[int, int], int]()
+    for span in spans:
+        if not span.causal and span.key_end - span.key_start >= _LONG_RUN:
+            index = latest.get(keys := (span.key_start, span.key_end))
+            if index is not None and found[index].query_end == span.query_start:
+                found[index] = found[index]._replace(query_end=span.query_end)
+                continue
+            latest[keys] = len(found)
+        found.append(span)
+    return found
+
+
+def join(spans: Sequence[AttentionRange]) -> Iterator[JoinedRanges | AttentionRange]:
+    """Join each causal range on the diagonal to the earlier runs that its queries see, and yield the rest."""
+    for _, group in groupby(spans, key=lambda span: span[:2]):
+        runs = sorted(group, key=lambda span: span.key_position)
+        follow = all(
+            not a.causal
+            and a.key_position + a.key_end - a.key_start == b.key_position
+            and a.query_position == b.query_position
+            for a, b in pairwise(runs)
+        )
+        short = runs[0].query_end - runs[0].query_start <= _MOST_QUERIES
+        if len(runs) > 1 and short and follow and runs[-1].causal and runs[-1].is_diagonal:
+            keys = torch.cat([torch.arange(span.key_start, span.key_end) for span in runs])
+            yield JoinedRanges(tuple(runs), keys, runs[0]._replace(key_start=0, key_end=len(keys), causal=1))
+        else:
+            yield from runs
+
+
+Part = Launch | JoinedRanges | AttentionRange
 
 
 class Writes(NamedTuple):
@@ -27,7 +83,7 @@ class Writes(NamedTuple):
 class Schedule(NamedTuple):
     """The parts of an attention call in their order, and how their results are put together."""
 
-    parts: tuple[Launch | JoinedRanges | AttentionRange, ...]
+    parts: tuple[Part, ...]
     queries: Writes
     keys: Writes
 
@@ -46,7 +102,7 @@ def schedule(
     spans = nonempty_ranges(table, queries, keys)
     launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
-    parts: list[Launch | JoinedRanges | AttentionRange] = [*launches]
+    parts: list[Part] = [*launches]
     spans = merge_siblings(spans) if joining and window is None else spans
     single: Iterable[JoinedRanges | AttentionRange] = join(spans) if joining else spans
     parts += sorted(single, key=lambda part: isinstance(part, AttentionRange) and not part.is_diagonal)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels.attention import reference
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, QKVGrads, Saved
 from hp_kernels.attention.ranges import AttentionRange, RangeTable, nonempty_ranges
 from hp_kernels.self_check import CPU_KERNELS_OFF, SelfCheck, random_tensors, require_built, require_close
 from hp_mesh import Kernels
@@ -67,18 +67,9 @@ def forward(
     return out, lse
 
 
-def backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    table: RangeTable,
-    options: AttentionOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
-    _attend([query, key, value, out, grad_output, dq, dk, dv], lse.contiguous(), table, options)
+def backward(grad_out: Tensor, saved: Saved, table: RangeTable, options: AttentionOptions) -> QKVGrads:
+    dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in saved[:3])
+    _attend([*saved[:4], grad_out, dq, dk, dv], saved.lse.contiguous(), table, options)
     return dq, dk, dv
 
 
@@ -176,14 +167,10 @@ def _trial() -> None:
     shapes = (37, 4, 96), (150, 2, 96), (150, 2, 20), (37, 4, 20)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-3)):
         q, k, v, grad_output = random_tensors(shapes, torch.device("cpu"), dtype)
-        found = forward(q, k, v, (span,), options)
-        given = (grad_output, q, k, v, *found)
-        require_close(
-            "attention",
-            (*found, *backward(*given, (span,), options)),
-            (*reference.forward(q, k, v, span, options), *reference.backward(*given, span, options)),
-            tolerance,
-        )
+        saved = Saved(q, k, v, *forward(q, k, v, (span,), options))
+        found = (saved.out, saved.lse, *backward(grad_output, saved, (span,), options))
+        gradients = reference.backward(grad_output, saved, span, options)
+        require_close("attention", found, (*reference.forward(q, k, v, span, options), *gradients), tolerance)
 
 
 CHECK = SelfCheck(CPU_KERNELS_OFF, _trial)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hp_kernels import _compat
 from hp_kernels.attention import efficient, reference
-from hp_kernels.attention.backend import AttentionOptions
+from hp_kernels.attention.backend import AttentionOptions, QKVGrads, Saved
 from hp_kernels.attention.ranges import AttentionRange
 from hp_kernels.self_check import SelfCheck, random_tensors, require_close
 from hp_mesh import to_device
@@ -35,6 +35,10 @@ class Launch(NamedTuple):
     max_seqlens: tuple[int, int]
     causal: bool
     window_left: int  # how far back a query sees, by the kernel's measure; -1: no limit
+
+    @property
+    def lengths(self) -> tuple[Tensor, Tensor, int, int]:
+        return *self.cu_seqlens, *self.max_seqlens
 
 
 @dataclass
@@ -109,19 +113,13 @@ def _launch(draft: _Draft, device: torch.device) -> Launch:
 
     sides = [span.queries for span in draft.spans], [span.keys for span in draft.spans]
     queries, keys = ([run.stop - run.start for run in runs] for runs in sides)
-    cu_seqlens = [sent(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)) for sizes in (queries, keys)]
+    cu_query, cu_key = (sent(torch.tensor([0, *accumulate(n)], dtype=torch.int32)) for n in (queries, keys))
     # Both are upper bounds. At 1 the kernel takes a path for decoding, and it closes a window's open
     # side at the longest keys.
     max_seqlens = max(2, *queries), max(keys + queries if draft.window_left >= 0 else keys)
-    return Launch(
-        tuple(draft.spans),
-        rows(sides[0]),
-        rows(sides[1]),
-        (cu_seqlens[0], cu_seqlens[1]),
-        max_seqlens,
-        draft.causal,
-        draft.window_left,
-    )
+    lengths = (cu_query, cu_key), max_seqlens
+    query_rows, key_rows = map(rows, sides)
+    return Launch(tuple(draft.spans), query_rows, key_rows, *lengths, draft.causal, draft.window_left)
 
 
 def forward(
@@ -129,36 +127,19 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     inputs = (_padded_like(tensor, query) for tensor in (query, key, value))
     out, lse, *_ = _compat.cuda_flash_forward(
-        *inputs,
-        *launch.cu_seqlens,
-        *launch.max_seqlens,
-        0.0,
-        launch.causal,
-        False,
-        **_keywords(launch, options),
+        *inputs, *launch.lengths, 0.0, launch.causal, False, **_keywords(launch, options)
     )
     return out[..., : value.shape[-1]], lse.T
 
 
-def backward(
-    grad_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    launch: Launch,
-    options: AttentionOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = [
-        *(_padded_like(tensor, query) for tensor in (grad_output, query, key, value, out)),
-        lse.T.contiguous(),
-    ]
+def backward(grad_out: Tensor, saved: Saved, launch: Launch, options: AttentionOptions) -> QKVGrads:
+    query, key, value, out, lse = saved
+    inputs = [_padded_like(tensor, query) for tensor in (grad_out, query, key, value, out)]
     no_dropout = query.new_empty(2, dtype=torch.uint64), query.new_empty(0)
     dq, dk, dv = _compat.cuda_flash_backward(
         *inputs,
-        *launch.cu_seqlens,
-        *launch.max_seqlens,
+        lse.T.contiguous(),
+        *launch.lengths,
         0.0,
         launch.causal,
         *no_dropout,
@@ -204,7 +185,7 @@ def _trial(
     def results(run_forward: Any, run_backward: Any, part: Launch | AttentionRange) -> tuple[Tensor, ...]:
         inputs = q[part.queries], k[part.keys], v[part.keys]
         out, lse = run_forward(*inputs, part, options)
-        return out, lse, *run_backward(grad_output[part.queries], *inputs, out, lse, part, options)
+        return out, lse, *run_backward(grad_output[part.queries], Saved(*inputs, out, lse), part, options)
 
     for launch in arrange(_TRIAL_RANGES, len(k), window, device)[0]:
         each = [results(reference.forward, reference.backward, span) for span in launch.spans]

@@ -102,9 +102,8 @@ class _Recomputation(NamedTuple):
 
 
 def _recomputable(out: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        detached = [tensor.detach() for tensor in inputs]
-        vars(out)["_hp_recomputation"] = _Recomputation(function, detached, version_counter(out))
+    detached = [tensor.detach() for tensor in inputs]
+    vars(out)["_hp_recomputation"] = _Recomputation(function, detached, version_counter(out))
     return out
 
 
@@ -238,10 +237,8 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[None, None, None]:
-        ids, grad_rows = (
-            ctx.saved_tensors[0].flatten(),
-            grad_output.reshape(-1, grad_output.shape[-1]).float(),
-        )
+        ids = ctx.saved_tensors[0].flatten()
+        grad_rows = grad_output.reshape(-1, grad_output.shape[-1]).float()
         if ctx.padding_idx is not None:
             grad_rows = grad_rows.masked_fill((ids == ctx.padding_idx)[:, None], 0)
         ctx.get_sum().index_add_(0, ids, grad_rows)

@@ -148,9 +148,7 @@ def _output(start: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, int]:
 def _are_plain_fp32(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
     every, shapes = (a, b) if start is None else (a, b, start), (b.shape[1:], (len(a), b.shape[1]))
     return (
-        all(
-            type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in every
-        )
+        all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in every)
         and a.shape[1] == len(b)
         and (start is None or (start.is_contiguous() and start.shape in shapes))
         # Selective recomputation and the memory estimate are dispatch modes, and have to see the matmul.

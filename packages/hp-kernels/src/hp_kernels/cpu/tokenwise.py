@@ -35,9 +35,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def rms_norm_backward(grad_output: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return the gradients of `x` and `weight`."""
-    backward = (
-        _cpp_rms_norm_backward if _is_supported(x, grad_output, weight=weight) else _torch_rms_norm_backward
-    )
+    supported = _is_supported(x, grad_output, weight=weight)
+    backward = _cpp_rms_norm_backward if supported else _torch_rms_norm_backward
     grad_x, grad_weight = backward(grad_output, x, weight.float(), eps)
     return grad_x, grad_weight.to(weight.dtype)
 
@@ -143,7 +142,7 @@ def _cpp_gated_backward(
 
 
 def _is_supported(first: Tensor, *alike: Tensor | None, weight: Tensor | None = None) -> bool:
-    """The C++ code trusts every address and size. A subclass, such as a fake tensor, may have no memory."""
+    """Return whether the C++ code may run. It trusts every address, and a subclass may have no memory."""
     others = [one for one in alike if one is not None]
     every = (first, *others) if weight is None else (first, *others, weight)
     return (

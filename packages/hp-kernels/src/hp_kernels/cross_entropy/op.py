@@ -13,10 +13,10 @@ from torch import Tensor
 
 from hp_kernels._compat import mark_rows_dynamic
 from hp_kernels.cross_entropy import softmax
+from hp_kernels.cross_entropy.softmax import RowTriple
 from hp_kernels.self_check import SelfCheck, require_close
-from hp_mesh import MeshContext
+from hp_mesh import MeshContext, traits_of
 
-_DEVICES = ("cuda",)
 # A smaller vocabulary is not worth a compilation.
 _MIN_COLUMNS = 4096
 # Inductor shapes its kernels for the first size that it sees.
@@ -43,14 +43,14 @@ class FusedCrossEntropy:
 
         `columns` is the size of this rank's part of the vocabulary.
         """
-        if device.type in _DEVICES:
+        if traits_of(device).compiles:
             _CHECK.decide(device, dtype, columns, scale, softcap, ranks=mesh)
-        elif device.type == "cpu":
+        elif traits_of(device).is_host:
             softmax.CHECK.decide(ranks=mesh)
 
     def is_supported(self, logits: Tensor, scale: float, softcap: float | None) -> bool:
         """Return whether the kernel is for these logits [rows, columns], and has passed its self-check."""
-        if logits.device.type not in _DEVICES:
+        if not traits_of(logits.device).compiles:
             return softmax.is_supported(logits, softcap)
         rows, columns = logits.shape
         # Sizes 0 and 1 would each be compiled apart.
@@ -58,13 +58,11 @@ class FusedCrossEntropy:
             return False
         return _CHECK.passes(logits.device, logits.dtype, columns, scale, softcap)
 
-    def statistics(
-        self, logits: Tensor, scale: float, softcap: float | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def statistics(self, logits: Tensor, scale: float, softcap: float | None) -> RowTriple:
         """Return each row's largest score, its sum of exp(score - largest), and its sum of scores."""
-        if logits.device.type not in _DEVICES:
+        if not traits_of(logits.device).compiles:
             return softmax.statistics(logits, scale)
-        found: tuple[Tensor, Tensor, Tensor] = _run_compiled(_statistics, logits, scale, softcap)
+        found: RowTriple = _run_compiled(_statistics, logits, scale, softcap)
         return found
 
     def write_gradient(
@@ -72,12 +70,12 @@ class FusedCrossEntropy:
         logits: Tensor,
         targets: Tensor,
         largest: Tensor,
-        factors: tuple[Tensor, Tensor, Tensor],
+        factors: RowTriple,
         scale: float,
         softcap: float | None,
     ) -> None:
         """Overwrite `logits` with their gradient."""
-        if logits.device.type not in _DEVICES:
+        if not traits_of(logits.device).compiles:
             softmax.write_gradient(logits, targets, largest, factors, scale)
         else:
             _run_compiled(_write_gradient, logits, targets.clone(), largest, *factors, scale, softcap)
@@ -88,7 +86,7 @@ def _scores(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
     return scores if softcap is None else (scores / softcap).tanh() * softcap
 
 
-def _statistics(logits: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(logits: Tensor, scale: float, softcap: float | None) -> RowTriple:
     scores = _scores(logits, scale, softcap)
     largest = scores.amax(-1, keepdim=True)
     return largest[:, 0], (scores - largest).exp().sum(-1), scores.sum(-1)

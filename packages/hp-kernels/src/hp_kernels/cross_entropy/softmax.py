@@ -9,6 +9,7 @@ from hp_kernels.self_check import CPU_KERNELS_OFF, SelfCheck, random_tensors, re
 from hp_mesh import Kernels
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
+RowTriple = tuple[Tensor, Tensor, Tensor]  # each [rows]
 
 
 def is_supported(logits: Tensor, softcap: float | None) -> bool:
@@ -23,7 +24,7 @@ def is_supported(logits: Tensor, softcap: float | None) -> bool:
     )
 
 
-def statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def statistics(logits: Tensor, scale: float) -> RowTriple:
     """Return each row's largest score, its sum of exp(score - largest), and its sum of scores."""
     found = logits.new_empty(3, len(logits), dtype=torch.float32)
     _call("softmax_statistics", logits, scale, found)
@@ -31,7 +32,7 @@ def statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def write_gradient(
-    logits: Tensor, targets: Tensor, largest: Tensor, factors: tuple[Tensor, Tensor, Tensor], scale: float
+    logits: Tensor, targets: Tensor, largest: Tensor, factors: RowTriple, scale: float
 ) -> None:
     """Overwrite `logits` with a * exp(score - largest) - b * one_hot(targets) - c, for `factors` a, b, c."""
     given = torch.stack([largest, *factors], 1).float()

@@ -4,16 +4,21 @@ A weight's parts, such as codes and scales, are packed into one flat tensor of b
 frozen parameter, which FSDP can shard anywhere and no cast to the compute type touches.
 """
 
+import functools
+import importlib
+import importlib.util
+import logging
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_kernels.quantized.library import bitsandbytes
 from hp_mesh import to_device
 
 Layout = dict[str, tuple[int, torch.dtype]]
@@ -23,6 +28,29 @@ _CHUNK = 1 << 20  # So many elements are worked on at once on a CPU, which bound
 _ACCELERATOR_CHUNK = 1 << 24
 _NESTED_BLOCK = 256
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@functools.cache
+def bitsandbytes() -> Any:
+    """Return `bitsandbytes.functional`.
+
+    Where it finds the `kernels` package, its import downloads an inference kernel from the Hub, or warns.
+    Training has no use for that kernel, so the package is hidden meanwhile.
+    """
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise ModuleNotFoundError(
+            "4-bit weights and 8-bit moments need bitsandbytes.\nInstall it with: pip install bitsandbytes",
+            name="bitsandbytes",
+        )
+    modules: dict[str, Any] = sys.modules
+    logger, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), modules.get("kernels")
+    modules["kernels"], disabled, logger.disabled = None, logger.disabled, True
+    try:
+        return importlib.import_module("bitsandbytes.functional")
+    finally:
+        logger.disabled = disabled
+        del modules["kernels"]
+        modules.update({"kernels": kernels} if kernels else {})
 
 
 @dataclass(frozen=True)
@@ -126,9 +154,8 @@ class FourBit(WeightFormat):
     def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
         codes, scales = parts["codes"].view(self._blocks, -1), self.scales(parts)
         if out is None:
-            return (
-                self._decode_blocks(codes, scales, dtype)[: math.prod(self.shape)].view(self.shape).to(dtype)
-            )
+            blocks = self._decode_blocks(codes, scales, dtype)
+            return blocks[: math.prod(self.shape)].view(self.shape).to(dtype)
         for rows in _row_chunks(codes):
             own = out[rows.start * self.block : rows.stop * self.block]
             own.copy_(self._decode_blocks(codes[rows], scales[rows], dtype)[: len(own)])

@@ -6,6 +6,7 @@ This has never run on a GPU. Each kernel is compared with the chunked form befor
 import importlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,17 +14,10 @@ from torch import Tensor
 
 from hp_kernels.attention.ranges import document_ranges
 from hp_kernels.recurrent.op import recurrence
-from hp_kernels.recurrent.segments import (
-    Segments,
-    chunks_of,
-    cumulative,
-    segments_of,
-    whole_documents,
-    with_halos,
-)
+from hp_kernels.recurrent.segments import Segments, chunks_of, segments_of, whole_documents, with_halos
 from hp_kernels.self_check import SelfCheck, random_tensors, require_close
+from hp_mesh import traits_of
 
-_DEVICES = ("cuda",)
 _INSTALL = {
     "fla": "install the app's extra hybrid, or run pip install fla-core",
     "mamba_ssm": "run pip install --no-build-isolation mamba-ssm",
@@ -33,7 +27,7 @@ _TOLERANCE = 0.03
 
 def takes(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether these kernels are meant for a device and a compute type."""
-    return device.type in _DEVICES and dtype.itemsize == 2
+    return traits_of(device).cuda_libraries and dtype.itemsize == 2
 
 
 def run(form: str, inputs: Sequence[Tensor], ranges: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,13 +45,10 @@ def _imported(module: str, name: str) -> Any:
 def _convolution(
     segments: Segments, _: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor, *, silu: bool
 ) -> Tensor:
-    gather, kernel = (
-        with_halos(segments, weight.shape[2] - 1, x.device),
-        _imported("fla.modules.causal_conv1d", "causal_conv1d"),
-    )
-    return gather.back(
-        kernel(gather.forward(x)[None], weight[0], bias[0], activation="silu" if silu else None)[0][0]
-    )
+    gather = with_halos(segments, weight.shape[2] - 1, x.device)
+    kernel = _imported("fla.modules.causal_conv1d", "causal_conv1d")
+    out, *_rest = kernel(gather.forward(x)[None], weight[0], bias[0], activation="silu" if silu else None)
+    return gather.back(out[0])
 
 
 def _linear_attention(
@@ -114,7 +105,7 @@ def _in_waves(segments: Segments, kernel: Callable[..., tuple[Tensor, Tensor]], 
     for wave, *own in zip(chunks.waves, *parts, strict=True):
         if state is not None:
             state = state[: wave.size] if wave.parents is None else state.index_select(0, wave.parents)
-        cu_seqlens = cumulative(wave.lengths)
+        cu_seqlens = torch.tensor([0, *accumulate(wave.lengths)], device="cpu")
         out, state = kernel(
             *(x[None] for x in own),
             initial_state=state,
@@ -151,11 +142,8 @@ def _trial(form: str, device: torch.device, dtype: torch.dtype, *widths: tuple[i
         inputs[1:3] = inputs[1].sigmoid(), -inputs[2].abs()
     elif not form.startswith("convolution"):
         # Keys of about unit length and a slow decay keep the state bounded and far-reaching.
-        inputs[2:] = (
-            inputs[2] * widths[2][0] ** -0.5,
-            -0.05 * inputs[3].abs(),
-            *map(Tensor.sigmoid, inputs[4:]),
-        )
+        inputs[2] = inputs[2] * widths[2][0] ** -0.5
+        inputs[3:] = -0.05 * inputs[3].abs(), *map(Tensor.sigmoid, inputs[4:])
     inputs = [x.requires_grad_() for x in inputs]
     # The first use may come inside a checkpointed block, which must not count what this saves.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):

@@ -19,9 +19,8 @@ def causal_conv(
 ) -> Tensor:
     """Return the depthwise causal convolution of `x` [tokens, channels] with `weight` [channels, width]."""
     bias = weight.new_zeros(len(weight)) if bias is None else bias
-    return _run(
-        "convolution and SiLU" if silu else "convolution", [x, weight[None], bias[None]], ranges, x.dtype
-    )
+    form = "convolution and SiLU" if silu else "convolution"
+    return _run(form, [x, weight[None], bias[None]], ranges, x.dtype)
 
 
 def gated_linear_attention(

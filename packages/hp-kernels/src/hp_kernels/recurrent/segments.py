@@ -6,7 +6,7 @@ The layouts are made on the host, and cached, since every stateful layer of a mi
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -64,7 +64,7 @@ class Gather:
 
     @classmethod
     def of(cls, rows: Tensor, results: Tensor, tokens: int, device: torch.device) -> "Gather":
-        """`results` [slots] marks the one slot of each token whose result counts."""
+        """Make a gather. `results` [slots] marks the one slot of each token whose result counts."""
         slots = torch.empty(tokens, dtype=torch.long, device="cpu")
         slots[rows[results]] = results.nonzero()[:, 0]
         return cls(rows.to(device, non_blocking=True), slots.to(device, non_blocking=True))
@@ -155,11 +155,6 @@ def whole_documents(segments: Segments, device: torch.device) -> tuple[Gather, l
     tokens = segments[-1].end
     gather = Gather.of(_joined(runs, None, tokens), torch.tensor(results, device="cpu"), tokens, device)
     return gather, [sum(segments[index].end - segments[index].start for index in path) for path in paths]
-
-
-def cumulative(lengths: Sequence[int]) -> Tensor:
-    """Return `cu_seqlens` on the host."""
-    return torch.tensor([*accumulate(lengths, initial=0)], device="cpu")
 
 
 def _joined(runs: Sequence[range], size: int | None, padding: int) -> Tensor:
