@@ -11,10 +11,8 @@ from hp_parallel.expert_parallel.stacked import stack_experts
 from hp_parallel.pipeline.pipeline import Pipeline
 from hp_parallel.pipeline.stages import StageEnd
 from hp_parallel.plan.derive import derive_plan
-from hp_parallel.plan.errors import PlanError
-from hp_parallel.plan.module_kinds import is_expert_weight, is_stacked_experts
 from hp_parallel.plan.plan import Plan
-from hp_parallel.plan.styles import Custom, Split
+from hp_parallel.plan.styles import Custom, PlanError, Split, is_expert_weight, is_stacked_experts
 from hp_parallel.wrapping import is_forward_replaced, replace_forward, wrap_forward
 
 __all__ = [

@@ -9,19 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = [
-    "FP8_MATMUL",
-    "checkpoint_by_hooks",
-    "finish_fsdp_backward",
-    "foreach_add_",
-    "foreach_copy_",
-    "functional_collectives",
-    "ignoring_profiler_marks",
-    "in_backward",
-    "tree_leaves",
-    "tree_map_only",
-    "without_dispatch_modes",
-]
+__all__ = ["tree_leaves", "tree_map_only", "without_dispatch_modes"]
 
 functional_collectives = torch.ops._c10d_functional
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_

@@ -1,15 +1,17 @@
-"""Activation checkpointing through hooks, so that modules and their names stay as they are."""
+"""Activation checkpointing of whole blocks, and of slices of the sequence. Modules keep their names."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import hp_kernels  # noqa: F401  (registers hp's operators)
 from hp_parallel._compat import FP8_MATMUL, checkpoint_by_hooks, ignoring_profiler_marks
+from hp_parallel.wrapping import Forward, wrap_forward
 
 
 def checkpoint_block(block: nn.Module, *, selective: bool) -> None:
@@ -38,3 +40,26 @@ def _eager_selective_contexts() -> tuple[AbstractContextManager[Any], AbstractCo
             yield
 
     return forward, tolerant_recomputation()
+
+
+def run_in_slices(module: nn.Module, tokens: int) -> None:
+    """Run the module on slices of at most `tokens`, each recomputed in the backward, to bound its memory.
+
+    Its arguments and its result are [..., tokens, width].
+    """
+    wrap_forward(module, _in_slices, tokens)
+
+
+def _in_slices(forward: Forward, tokens: int, /, *args: Tensor, **kwargs: Tensor) -> Any:
+    given = (*args, *kwargs.values())
+    if given[0].shape[-2] <= tokens:
+        return forward(*args, **kwargs)
+    # What the checkpoints keep until the backward must hold no tensor.
+    run = partial(_call, forward, list(kwargs))
+    each = partial(checkpoint, run, use_reentrant=False) if torch.is_grad_enabled() else run
+    return torch.cat([each(*parts) for parts in zip(*(t.split(tokens, -2) for t in given), strict=True)], -2)
+
+
+def _call(forward: Forward, names: list[str], *tensors: Tensor) -> Any:
+    positional = len(tensors) - len(names)
+    return forward(*tensors[:positional], **dict(zip(names, tensors[positional:], strict=True)))

@@ -88,11 +88,8 @@ def _sum(axis: Axis, part: Tensor) -> Tensor:
 
 
 def _gather(axis: Axis, dim: int, part: Tensor) -> Tensor:
-    parts, dim = (
-        _run(functional_collectives.all_gather_into_tensor, axis, part[None], axis.size),
-        dim % part.ndim,
-    )
-    return torch.cat(parts.unbind(), dim)
+    parts = _run(functional_collectives.all_gather_into_tensor, axis, part[None], axis.size)
+    return torch.cat(parts.unbind(), dim % part.ndim)
 
 
 def _scatter(axis: Axis, dim: int, whole: Tensor) -> Tensor:

@@ -11,15 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hp_kernels import AttentionRange, SelfCheck, require_close
 from hp_mesh import Axis, MeshContext
-from hp_parallel._compat import (
-    compile_error,
-    compiling_backward_at_once,
-    dynamo_settings,
-    independent_sizes,
-    inductor_options,
-    mark_any_length,
-    too_many_graphs_error,
-)
+from hp_parallel import _compat
 from hp_parallel.activation_checkpoint import keeping_costly
 from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
 
@@ -65,7 +57,7 @@ def _block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(function: Forward) -> Forward:
-    options: Any = inductor_options() if _BACKEND == "inductor" else None
+    options: Any = _compat.inductor_options() if _BACKEND == "inductor" else None
     return torch.compile(function, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
 
 
@@ -85,7 +77,7 @@ class _BlockCompiler:
     def __init__(self, axes: Sequence[Axis]) -> None:
         self._graphs, self._axes = _compile(_block), axes
         # Making these takes longer than a small block does.
-        self._settings = dynamo_settings(max_graphs=_MAX_GRAPHS), independent_sizes()
+        self._settings = _compat.dynamo_settings(max_graphs=_MAX_GRAPHS), _compat.independent_sizes()
         self._checked, self._on = set[tuple[nn.Module, bool]](), True
 
     def run(self, forward: Forward, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,10 +92,10 @@ class _BlockCompiler:
         if self._on:
             try:
                 return self._compiled(forward, *args, **kwargs)
-            except too_many_graphs_error() as error:
+            except _compat.too_many_graphs_error() as error:
                 # Ranks that share a block see the same shapes, so they get here together.
                 self._on = _decide(error)
-            except compile_error() as error:
+            except _compat.compile_error() as error:
                 self._on = self._fall_back_alone(error)
         return forward(*args, **kwargs)
 
@@ -128,15 +120,14 @@ class _BlockCompiler:
         def with_gradients(out: Tensor) -> list[Tensor]:
             generator = torch.Generator(out.device).manual_seed(0)
             grad_output = torch.randn(out.shape, generator=generator, device=out.device, dtype=out.dtype)
-            gradients = (
-                torch.autograd.grad(out, learned, grad_output, materialize_grads=True) if training else ()
-            )
-            return [out.detach(), *gradients]
+            if not training:
+                return [out.detach()]
+            return [out.detach(), *torch.autograd.grad(out, learned, grad_output, materialize_grads=True)]
 
         expected, failure = with_gradients(output_of(forward)), None
         try:
             # The backward is compiled now too, so that every compile error comes before any collective.
-            with compiling_backward_at_once():
+            with _compat.compiling_backward_at_once():
                 out = output_of(partial(self._compiled, forward))
         except torch.OutOfMemoryError:
             raise
@@ -153,7 +144,7 @@ class _BlockCompiler:
         return SelfCheck(_OFF, compare).decide(ranks=self._axes)
 
     def _fall_back_alone(self, error: Exception) -> bool:
-        """Eager and compiled code may run other collectives in backward, so a rank with peers must raise."""
+        """Turn compilation off, or raise on a rank with peers: eager code may run other collectives."""
         if self._axes:
             error.add_note(
                 "A compiled block failed on this rank. TORCH_COMPILE_DISABLE=1 runs all uncompiled."
@@ -173,7 +164,7 @@ def _with_any_ranges(argument: Any) -> Any:
         if isinstance(held, Tensor) and held.is_cpu and held.shape[1:] == (len(AttentionRange._fields),)
     }
     for tensor in ranges.values():
-        mark_any_length(tensor)
+        _compat.mark_any_length(tensor)
     return dataclasses.replace(argument, **ranges) if ranges else argument
 
 

@@ -57,10 +57,8 @@ class ContextCut:
                 start, end = max(chunk.start, span.query_start), min(chunk.stop, span.query_end)
                 if start >= end:
                     break
-                row, position = (
-                    rows[index] + start - chunk.start,
-                    span.query_position + start - span.query_start,
-                )
+                row = rows[index] + start - chunk.start
+                position = span.query_position + start - span.query_start
                 queries, before = (row, row + end - start), start if span.causal else span.key_end
                 # The causal square on the diagonal and the keys before it each suit a flash kernel.
                 if span.causal:

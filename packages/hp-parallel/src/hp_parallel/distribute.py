@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hp_kernels import sum_gradients_in_fp32
 from hp_mesh import MeshContext
 from hp_parallel._compat import tree_leaves
+from hp_parallel.activation_checkpoint import checkpoint_block, run_in_slices
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.external import ExternalParameters
 from hp_parallel.data_parallel.parameters import Weights
@@ -19,9 +20,8 @@ from hp_parallel.data_parallel.replicated import ReplicatedParameters
 from hp_parallel.expert_parallel.dispatch import apply_expert_parallel
 from hp_parallel.pipeline.stages import StageEnd, drop_other_stages
 from hp_parallel.plan.derive import derive_plan
-from hp_parallel.plan.module_kinds import holds_experts
 from hp_parallel.plan.plan import Plan
-from hp_parallel.slices import run_in_slices
+from hp_parallel.plan.styles import holds_experts
 from hp_parallel.tensor_parallel.dropout import has_dropout, separate_dropout_masks
 from hp_parallel.tensor_parallel.layers import apply_tensor_parallel
 from hp_parallel.wrapping import Forward, wrap_forward
@@ -82,7 +82,7 @@ def distribute(
     all_blocks, held = blocks, set(model.modules())
     blocks, experts = ([unit for unit in units if unit in held] for units in (blocks, experts))
 
-    # The compiler, FSDP and checkpointing are slow to import, and one process may need none of them.
+    # The compiler and FSDP are slow to import, and one process may need neither.
     if config.activation_checkpointing == "offload":
         from hp_parallel.offload import offload_block
 
@@ -90,7 +90,13 @@ def distribute(
             offload_block(block)
     else:
         compiled = _blocks_to_compile(all_blocks, with_dropout, plan, mesh, config)
-        _compile_and_checkpoint(blocks, compiled, config.activation_checkpointing, mesh)
+        if compiled:  # These include the blocks of other pipeline stages, so all ranks get here or none.
+            from hp_parallel.compiled import compile_blocks
+
+            compile_blocks([b for b in compiled if b in blocks], config.activation_checkpointing, mesh)
+        if config.activation_checkpointing != "none":
+            for block in (block for block in blocks if block not in compiled):
+                checkpoint_block(block, selective=config.activation_checkpointing == "selective")
     sharded_experts = mesh.edp_shard.size > 1 and any(placement.expert for placement in placements.values())
     sharded = (mesh.dp_shard.size > 1 or sharded_experts) and not config.replicate
     if not sharded and not config.cpu_offload:
@@ -110,25 +116,7 @@ def compiles_by_default(blocks: Sequence[nn.Module], mesh: MeshContext, dtype: t
 
 
 def _is_worth_compiling(mesh: MeshContext, dtype: torch.dtype) -> bool:
-    return mesh.device.type == "cuda" and dtype.itemsize == 2
-
-
-def _compile_and_checkpoint(
-    blocks: Sequence[nn.Module],
-    compiled: Sequence[nn.Module],
-    checkpointing: Literal["none", "selective", "full"],
-    mesh: MeshContext,
-) -> None:
-    """`blocks` are this rank's, and `compiled` may include those of other pipeline stages."""
-    if compiled:
-        from hp_parallel.compiled import compile_blocks
-
-        compile_blocks([block for block in compiled if block in blocks], checkpointing, mesh)
-    if checkpointing != "none":
-        from hp_parallel.activation_checkpoint import checkpoint_block
-
-        for block in (block for block in blocks if block not in compiled):
-            checkpoint_block(block, selective=checkpointing == "selective")
+    return mesh.traits.compiles and dtype.itemsize == 2
 
 
 def _with_fp32_sums(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

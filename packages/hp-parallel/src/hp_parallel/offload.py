@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from hp_mesh import traits_of
 from hp_parallel.wrapping import Forward, hidden_input, with_hidden_input, wrap_forward
 
 
@@ -39,7 +40,7 @@ class _OnHost(NamedTuple):
 
 def _to_host(tensor: Tensor) -> _OnHost:
     copy = _host_buffer(tensor := tensor.detach())
-    if not tensor.is_cuda:
+    if not traits_of(tensor.device).pins_memory:
         return _OnHost(copy.copy_(tensor), tensor.device)
     side = _side_stream(tensor.device)
     side.wait_stream(torch.cuda.current_stream(tensor.device))
@@ -50,9 +51,9 @@ def _to_host(tensor: Tensor) -> _OnHost:
 
 
 def _to_device(saved: _OnHost) -> Tensor:
-    if saved.device.type == "cuda":
+    if pinned := traits_of(saved.device).pins_memory:
         torch.cuda.current_stream(saved.device).wait_stream(_side_stream(saved.device))
-    return saved.copy.to(saved.device, non_blocking=saved.device.type == "cuda", copy=True)
+    return saved.copy.to(saved.device, non_blocking=pinned, copy=True)
 
 
 @functools.cache
@@ -63,7 +64,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 # It is an operator so that a run on fake tensors can tell the host's memory from the device's.
 @torch.library.custom_op("hp::host_buffer", mutates_args=())
 def _host_buffer(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    return torch.empty(
+        like.shape, dtype=like.dtype, device="cpu", pin_memory=traits_of(like.device).pins_memory
+    )
 
 
 @_host_buffer.register_fake

@@ -7,16 +7,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    FSDPModule,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-)
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from hp_mesh import Axis, MeshContext
+from hp_mesh import Axis, MeshContext, Traits
 from hp_parallel._compat import finish_fsdp_backward
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.fsdp_check import FSDPRuntimeCheck
@@ -26,8 +20,7 @@ from hp_parallel.data_parallel.placement import ParameterPlacement
 from hp_parallel.data_parallel.precision import cast_for_sharding, fp32_parameters, materialize, replace_data
 from hp_parallel.wrapping import map_hidden_output
 
-# On these devices, collectives overlap with computation.
-_PREFETCHING = ("cuda", "npu")
+_PREFETCHING = Traits.kinds_with(lambda traits: traits.overlaps_collectives)
 
 
 class FSDPParameters(Weights):
@@ -193,11 +186,10 @@ def _shard(
     options: dict[str, Any] = {
         # Casting inputs would round fp32 ones, such as loss weights.
         "mp_policy": MixedPrecisionPolicy(config.compute_dtype, torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(mesh.device.type != "cpu")
-        if config.cpu_offload
-        else OffloadPolicy(),
         "ignored_params": ignored or None,
     }
+    if config.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=not mesh.traits.is_host)
 
     def evenly(parameter: nn.Parameter) -> Shard:
         """Shard the first dimension that divides, since a rank may hold fewer experts than it has peers."""

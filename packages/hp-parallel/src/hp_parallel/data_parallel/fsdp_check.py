@@ -37,9 +37,7 @@ class FSDPRuntimeCheck:
         for name, unit in self._units.items():
             if not all(isinstance(parameter, DTensor) for parameter in self._managed(unit)):
                 raise RuntimeError(f"{name} is still gathered after the step")
-            nested = [
-                other for other in self._units.values() if other is not unit and other in unit.modules()
-            ]
+            nested = [u for u in self._units.values() if u is not unit and u in unit.modules()]
             own = self._managed(unit).difference(*(other.parameters() for other in nested))
             # Under HSDP the hook sees only the reduction that ends with the sum over replicas.
             planned = 1 if any(cast(DTensor, p).device_mesh.ndim > 1 for p in own) else self._planned
@@ -60,6 +58,5 @@ class FSDPRuntimeCheck:
         if in_backward():
             return
         if any(isinstance(parameter, DTensor) != self._reshards for parameter in self._managed(unit)):
-            raise RuntimeError(
-                f"{name} is {'still gathered' if self._reshards else 'released'} after its forward"
-            )
+            state = "still gathered" if self._reshards else "released"
+            raise RuntimeError(f"{name} is {state} after its forward")

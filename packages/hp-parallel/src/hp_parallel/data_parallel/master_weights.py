@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hp_mesh import Traits
 from hp_parallel._compat import foreach_add_, foreach_copy_
 from hp_parallel.data_parallel.precision import materialize, replace_data
 
-_BATCHING = ("cuda",)
+_BATCHING = Traits.kinds_with(lambda traits: traits.fused_foreach)
 _SMALL, _MOST_PENDING = 1 << 18, 128
 
 

@@ -23,9 +23,8 @@ class LocalShard(NamedTuple):
 
     def of(self, whole: Tensor) -> Tensor:
         """Return the view of `whole` that this shard covers."""
-        return whole[
-            tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
-        ]
+        sides = zip(self.offsets, self.values.shape, strict=True)
+        return whole[tuple(slice(at, at + size) for at, size in sides)]
 
 
 class Weights(ABC):
@@ -216,14 +215,11 @@ def all_reduce_gradients(axis: Axis, parameters: Sequence[Tensor]) -> None:
         buckets[-1].append(gradient)
         room -= gradient.numel()
     for bucket in buckets:
-        flat = (
-            torch.cat([gradient.flatten() for gradient in bucket]) if len(bucket) > 1 else bucket[0].flatten()
-        )
+        parts = [gradient.flatten() for gradient in bucket]
+        flat = torch.cat(parts) if len(parts) > 1 else parts[0]
         if flat.numel():
             dist.all_reduce(flat, group=axis.group)
-        for gradient, total in zip(
-            bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True
-        ):
+        for gradient, total in zip(bucket, flat.split([len(part) for part in parts]), strict=True):
             gradient.copy_(total.view(gradient.shape))
 
 
@@ -234,7 +230,5 @@ def trainable_and_frozen(
     held = {names[name]: parameter for name, parameter in module.named_parameters()}
     # The whole model's order is the same on every pipeline stage.
     ordered = {name: held[name] for name in names if name in held}
-    return (
-        {name: parameter for name, parameter in ordered.items() if parameter.requires_grad},
-        {name: parameter for name, parameter in ordered.items() if not parameter.requires_grad},
-    )
+    trainable = {name: parameter for name, parameter in ordered.items() if parameter.requires_grad}
+    return trainable, {name: parameter for name, parameter in ordered.items() if name not in trainable}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -36,10 +35,8 @@ class ReplicatedParameters(Weights):
         for parameter in self.frozen.values():
             replace_data(parameter, materialize(parameter, mesh.device, dtypes[parameter]))
         model.to(mesh.device)
-        getters = self._masters.gradient, self._masters.claim
-        self._sums: dict[str, Any] = {
-            name: [partial(get, name) for get in getters] for name in self.trainable
-        }
+        masters = self._masters
+        self._sums = {n: (partial(masters.gradient, n), partial(masters.claim, n)) for n in self.trainable}
         self._offered = False
         self._not_owned = [name for name in self.trainable if not self.owns(name)]
 

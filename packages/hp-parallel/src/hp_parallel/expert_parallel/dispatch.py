@@ -25,7 +25,7 @@ def apply_expert_parallel(experts: Any, mesh: MeshContext, *, sequence_parallel:
 
 
 def _split_tokens(forward: Experts, tp: Axis, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    """Give each TP rank a part of the tokens, expert_ids they all hold, and gather the results."""
+    """Give each TP rank a part of the tokens, which they all hold, and gather the results."""
     tokens, chosen, weights = (*args, *kwargs.values())
     each = -(-len(tokens) // tp.size)
     mine = (
@@ -40,20 +40,14 @@ def _dispatch_tokens(
     """Send `tokens` [n, width] to their `chosen` [n, k] experts, and combine by the `weights` [n, k]."""
     tokens, chosen, weights = (*args, *kwargs.values())
     order = chosen.flatten().argsort(stable=True)
-    counts = chosen.new_zeros(ep.size * local_experts).index_add_(
-        0, chosen.flatten(), torch.ones_like(order, dtype=chosen.dtype)
-    )
+    ones = torch.ones_like(order, dtype=chosen.dtype)
+    counts = chosen.new_zeros(ep.size * local_experts).index_add_(0, chosen.flatten(), ones)
     arriving = all_to_all(counts, ep, [local_experts] * ep.size, [local_experts] * ep.size)
     sent, received = torch.stack([counts, arriving]).view(2, ep.size, local_experts).sum(-1).tolist()
     rows = all_to_all(tokens[order // chosen.shape[1]], ep, sent, received)
-    expert_ids = (
-        torch.arange(local_experts, device=rows.device)
-        .repeat(ep.size)
-        .repeat_interleave(arriving, output_size=len(rows))
-    )
+    expert_ids = torch.arange(local_experts, device=rows.device).repeat(ep.size)
+    expert_ids = expert_ids.repeat_interleave(arriving, output_size=len(rows))
     # With one more row, a rank whose experts are all idle still has gradients and joins the backward.
     rows, expert_ids = F.pad(rows, (0, 0, 0, 1)), F.pad(expert_ids, (0, 1))[:, None]
-    results = all_to_all(
-        forward(rows, expert_ids, torch.ones_like(expert_ids, dtype=weights.dtype))[:-1], ep, received, sent
-    )
-    return combine(results, order, weights)
+    results = forward(rows, expert_ids, torch.ones_like(expert_ids, dtype=weights.dtype))[:-1]
+    return combine(all_to_all(results, ep, received, sent), order, weights)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hp_parallel.plan.errors import PlanError
+from hp_parallel.plan.styles import PlanError
 
 
 def combine(results: Tensor, order: Tensor, weights: Tensor) -> Tensor:
@@ -60,17 +60,10 @@ class _GroupedLinear(nn.Module):
 
     def __init__(self, layers: Sequence[Any]) -> None:
         super().__init__()
-        self.weight, self.bias = (
-            None
-            if (like := getattr(layers[0], key)) is None
-            else nn.Parameter(
-                torch.stack([getattr(layer, key).detach() for layer in layers]), like.requires_grad
-            )
-            for key in ("weight", "bias")
-        )
+        self.weight = _stacked([layer.weight for layer in layers])
+        self.bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers])
 
     def forward(self, rows: Tensor) -> Tensor:
-        assert self.weight is not None
         each = torch.arange(len(self.weight), device=rows.device)
         ends = torch.searchsorted(self.experts, each, right=True, out_int32=True)
         # The grouped matmul needs rows of a multiple of 16 bytes.
@@ -80,3 +73,7 @@ class _GroupedLinear(nn.Module):
             parts = rows.tensor_split(ends[:-1].tolist())
             out = torch.cat([F.linear(part, weight) for part, weight in zip(parts, self.weight, strict=True)])
         return out if self.bias is None else out + self.bias[self.experts]
+
+
+def _stacked(parameters: Sequence[Tensor]) -> nn.Parameter:
+    return nn.Parameter(torch.stack([p.detach() for p in parameters]), parameters[0].requires_grad)

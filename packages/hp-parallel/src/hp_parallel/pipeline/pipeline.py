@@ -79,9 +79,8 @@ class Pipeline:
         schedule = kind(own, count, loss_fn=lambda loss, _: loss, scale_grads=False)
         self._weights.before_pipeline()
         first = (indices,) if pp.rank == 0 else ()
-        (schedule.step if with_grad else schedule.eval)(
-            *first, target=indices, index=indices, return_outputs=False
-        )
+        run_schedule = schedule.step if with_grad else schedule.eval
+        run_schedule(*first, target=indices, index=indices, return_outputs=False)
         found, self._auxiliary_losses = self._auxiliary_losses, []
         return torch.stack(found).sum() if found else torch.zeros((), device=device)
 
@@ -96,12 +95,10 @@ class Pipeline:
                 f"stage {stage} hands on {tuple(output.shape)} in {output.dtype}, "
                 f"and the next expects {tuple(state.shape)} in {state.dtype}"
             )
+        if output.requires_grad:
+            return output.contiguous()
         # A frozen first stage has nothing to train, but takes part in the backward all the same.
-        return (
-            output.contiguous()
-            if output.requires_grad
-            else output.clone().requires_grad_(state.requires_grad)
-        )
+        return output.clone().requires_grad_(state.requires_grad)
 
     @contextmanager
     def _only_stage(self, stage: int, received: Tensor) -> Iterator[None]:
@@ -113,12 +110,10 @@ class Pipeline:
         with ExitStack() as restore:
             for name, other in earliest.items():
                 if name not in own:
-                    restore.callback(
-                        self._model.set_submodule, name, module := self._model.get_submodule(name)
-                    )
-                    self._model.set_submodule(
-                        name, PPMissingLayer(module, received.detach() if other < stage else None)
-                    )
+                    module = self._model.get_submodule(name)
+                    restore.callback(self._model.set_submodule, name, module)
+                    stand_in = PPMissingLayer(module, received.detach() if other < stage else None)
+                    self._model.set_submodule(name, stand_in)
             if stage:
                 first = next(m for m in map(self._model.get_submodule, own) if m in self._blocks)
                 hook = first.register_forward_pre_hook(

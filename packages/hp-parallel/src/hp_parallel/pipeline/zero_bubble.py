@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hp_parallel.wrapping import is_forward_replaced, replace_forward
 
-Pending = list[tuple[nn.Linear, Tensor, Tensor]]  # Each has a layer, its input and its gragrad_outputput.
+Pending = list[tuple[nn.Linear, Tensor, Tensor]]  # Each has a layer, its input and its output's gradient.
 
 
 class DeferredWeightGradients:

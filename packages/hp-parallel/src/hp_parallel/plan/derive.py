@@ -8,11 +8,9 @@ from itertools import accumulate
 from torch import nn
 
 from hp_mesh import Layout
-from hp_parallel.plan.errors import PlanError
-from hp_parallel.plan.module_kinds import base_layer, is_linear, is_stacked_experts
 from hp_parallel.plan.partition import partition_layers
 from hp_parallel.plan.plan import Plan, Schedule, inside
-from hp_parallel.plan.styles import Style
+from hp_parallel.plan.styles import PlanError, Style, base_layer, is_linear, is_stacked_experts
 
 # Each pair has the names that well-known models give to colwise layers and to the rowwise one after them.
 _PAIRS = (
@@ -117,11 +115,7 @@ def _linear_styles(name: str, module: nn.Module, hints: Mapping[str, Style], tp:
 def _matches(model: nn.Module, pattern: str) -> list[str]:
     """Return the outermost modules that match a pattern, or else the parameters that do."""
     for names in (dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))):
-        found = [
-            name
-            for name in names
-            if name and (fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}"))
-        ]
+        found = [n for n in names if n and (fnmatchcase(n, pattern) or fnmatchcase(n, f"*.{pattern}"))]
         if found:
             return [name for name in found if not set(_ancestors(name)[:-1]).intersection(found)]
     linears = (re.sub(r"\.\d+\.", ".*.", name) for name, module in model.named_modules() if is_linear(module))

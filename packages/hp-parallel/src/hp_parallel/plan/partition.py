@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 from torch import nn
 
-from hp_parallel.plan.errors import PlanError
 from hp_parallel.plan.plan import Schedule
+from hp_parallel.plan.styles import PlanError
 
 _STAGES_PER_RANK = {"1f1b": 1, "interleaved": 2, "zero_bubble": 2}
 
@@ -31,9 +31,8 @@ def partition_layers(
 
     def cost(name: str) -> float:
         module = model.get_submodule(name)
-        return costs.get(
-            name, 0 if isinstance(module, nn.Embedding) else sum(p.numel() for p in module.parameters())
-        )
+        size = 0 if isinstance(module, nn.Embedding) else sum(p.numel() for p in module.parameters())
+        return costs.get(name, size)
 
     work = [cost(name) for name in layers]
     work[0] += sum(map(cost, first))

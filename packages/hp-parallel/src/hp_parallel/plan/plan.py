@@ -10,8 +10,7 @@ from typing import Literal
 from torch import nn
 
 from hp_mesh import Layout
-from hp_parallel.plan.errors import PlanError
-from hp_parallel.plan.styles import COLWISE_STYLES, Split, Style, splits_of
+from hp_parallel.plan.styles import COLWISE_STYLES, PlanError, Split, Style, splits_of
 
 Schedule = Literal["1f1b", "interleaved", "zero_bubble"]
 
@@ -106,9 +105,8 @@ class Plan:
         for found in sides.values():
             if len(found) == 1:
                 ((is_rowwise, name),) = found.items()
-                other, alone = (
-                    ("colwise", "rowwise_split_input") if is_rowwise else ("rowwise", "colwise_gather_output")
-                )
+                other = "colwise" if is_rowwise else "rowwise"
+                alone = "rowwise_split_input" if is_rowwise else "colwise_gather_output"
                 raise PlanError(
                     f"{name} is {self.styles[name]}, and no layer beside it is {other}.\n"
                     f"Pair it with one, or make it {alone} or replicate."
@@ -138,9 +136,8 @@ def _check_sizes(splits: Mapping[str, tuple[tuple[int, ...], Split]], layout: La
         (shape, split), count = splits[name], counts[name]
         ranks = layout.tp if split.axis == "tp" else layout.ep
         if count < ranks or (count % ranks and not split.uneven):
-            common = math.gcd(
-                *(counts[n] for n, (_, s) in splits.items() if s.axis == split.axis and not s.uneven)
-            )
+            even = [counts[n] for n, (_, s) in splits.items() if s.axis == split.axis and not s.uneven]
+            common = math.gcd(*even)
             fitting = " or ".join(str(n) for n in range(1, min(common, count) + 1) if common % n == 0) or "1"
             what = f"{count} elements in dimension {split.dim}"
             what = f"{count} heads" if count * split.unit == shape[split.dim] and split.unit > 1 else what

@@ -1,4 +1,4 @@
-"""The styles in which a module can be sharded, and what each does to its parameters."""
+"""The styles in which a module can be sharded, the modules that each is for, and how it splits them."""
 
 import inspect
 import re
@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch import nn
-
-from hp_parallel.plan.errors import PlanError
-from hp_parallel.plan.module_kinds import base_layer, is_linear, is_stacked_experts
+from torch import Tensor, nn
 
 COLWISE_STYLES = ("colwise", "packed_colwise")  # These leave their output sharded.
 ROWWISE_STYLES = ("rowwise", "rowwise_split_input")
 LINEAR_STYLES = (*COLWISE_STYLES, "colwise_gather_output", *ROWWISE_STYLES)
 STYLES = ("replicate", *LINEAR_STYLES, "vocab", "experts")
+
+
+class PlanError(ValueError):
+    """A plan cannot be applied. The module is as it was, and the message gives the cause and the fix."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,40 @@ class Custom:
 
 
 Style = str | Custom
+
+
+def base_layer(module: nn.Module) -> nn.Module:
+    """Return the layer that a peft adapter wraps, or else the module itself."""
+    return dict(module.named_children()).get("base_layer", module)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Return whether it is a linear layer, with an adapter or without. GPT-2's Conv1D is one, transposed."""
+    return isinstance(base_layer(module), nn.Linear) or type(base_layer(module)).__name__ == "Conv1D"
+
+
+def is_expert_weight(name: str, parameter: Tensor) -> bool:
+    """Return whether a parameter is the stacked matrices of a layer's experts, [experts, rows, columns].
+
+    `name` is relative to the model or to a block. A convolution's weight also has three dimensions, and
+    is told apart by its name.
+    """
+    return parameter.ndim == 3 and "expert" in name and "conv" not in name.rpartition("expert")[2]
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """Return whether it stacks `num_experts` experts, and takes tokens, their experts and their weights."""
+    parameters, count = dict(module.named_parameters("experts")), getattr(module, "num_experts", None)
+    return (
+        any(is_expert_weight(name, parameter) for name, parameter in parameters.items())
+        and all(parameter.shape[:1] == (count,) for parameter in parameters.values())
+        and len(inspect.signature(module.forward).parameters) == 3
+    )
+
+
+def holds_experts(block: nn.Module) -> bool:
+    """Return whether a block has experts, stacked or in a list."""
+    return any("expert" in name or is_stacked_experts(module) for name, module in block.named_modules())
 
 
 def splits_of(name: str, target: nn.Module | nn.Parameter, style: Style, unit: int) -> dict[str, Split]:

@@ -72,7 +72,7 @@ class _RNGTracker:
 
     def __init__(self, mesh: MeshContext) -> None:
         self._rank = mesh.tp.rank
-        self._device: Any = None if mesh.device.type == "cpu" else torch.get_device_module(mesh.device)
+        self._device: Any = torch.get_device_module(mesh.device) if mesh.traits.own_generator else None
         self._in_block = False
         self._shared_states: tuple[Tensor, Tensor | None] | None = None  # They wait here while it is local.
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from hp_mesh import Axis, MeshContext
 from hp_parallel._compat import tree_map_only
 from hp_parallel.collectives import all_gather, all_reduce, local_chunk, reduce_scatter, share_gradient
-from hp_parallel.plan.module_kinds import base_layer
 from hp_parallel.plan.plan import Plan
-from hp_parallel.plan.styles import ROWWISE_STYLES, Custom
+from hp_parallel.plan.styles import ROWWISE_STYLES, Custom, base_layer
 from hp_parallel.tensor_parallel.sequence_parallel import (
     TOKEN_DIM,
     apply_sequence_parallel,
