@@ -83,27 +83,17 @@ def chunked_cross_entropy(
     if added is not None:
         owned, columns = own_columns(added[0], start, head_weight.shape[0])
         values = added[1] * owned
-    if head_gradient is not None and (head_gradient.shape, head_gradient.dtype) != (
-        head_weight.shape,
-        torch.float32,
-    ):
+    wanted = head_weight.shape, torch.float32
+    if head_gradient is not None and (head_gradient.shape, head_gradient.dtype) != wanted:
         raise ValueError(f"head_gradient must be fp32, with the head's shape {tuple(head_weight.shape)}")
     learned = [hidden, head_weight, bias, values]
     if not torch.is_grad_enabled():
         learned = [None if tensor is None else tensor.detach() for tensor in learned]
     group = (shard.group.group_name, shard.group.size()) if shard else ("", 1)
     options = HeadOptions(scale, softcap, label_smoothing, z_loss, *group, start, size, chunk_rows)
-    return TokenLoss(
-        *_ChunkedHead.apply(
-            *learned,
-            columns,
-            targets,
-            weights.float(),
-            head_gradient,
-            (linear, add_product, teacher),
-            options,
-        )
-    )
+    eager_only = linear, add_product, teacher
+    given = (*learned, columns, targets, weights.float(), head_gradient, eager_only, options)
+    return TokenLoss(*_ChunkedHead.apply(*given))
 
 
 def head_workspace(arguments: Mapping[str, Any], *, on_cpu: bool) -> list[int]:
@@ -125,7 +115,7 @@ def head_workspace(arguments: Mapping[str, Any], *, on_cpu: bool) -> list[int]:
 
 
 def _default_chunk_rows(hidden: Tensor, vocab_size: int) -> int:
-    """Each chunk reads and writes the head's whole gradient, which on a GPU costs as much as 500 rows."""
+    """Return a chunk's rows. Each chunk rewrites the head's gradient, which on a GPU costs 500 rows' time."""
     fitting = _GPU_CHUNK_BYTES // (vocab_size * hidden.element_size()) if hidden.is_cuda else 0
     return max(fitting // 512, 1) * 512
 
@@ -164,11 +154,9 @@ class _ChunkedHead(torch.autograd.Function):
         elif ctx.summed and not (as_saved or is_in_torch_dispatch_mode()):
             raise RuntimeError(_UNSCALED)
         gradients = (gradient if as_saved else gradient * grad_total for gradient in ctx.saved_tensors)
-        owed = [
-            needed and not (index == 1 and ctx.summed)
-            for index, needed in enumerate(ctx.needs_input_grad[:4])
-        ]
-        return tuple(next(gradients) if needed else None for needed in (*owed, *[False] * 6))
+        owed = list(ctx.needs_input_grad[:4])
+        owed[1] = owed[1] and not ctx.summed
+        return *(next(gradients) if needed else None for needed in owed), *[None] * 6
 
 
 # As one operator, a graph captures it for any number of rows.
@@ -195,9 +183,8 @@ def _as_one_operator(
     options = HeadOptions(
         scale, softcap, label_smoothing, z_loss, group, ranks, vocab_start, vocab_size, chunk_rows
     )
-    return _in_chunks(
-        (hidden, head, bias, values, columns, targets), weights, needed, options, None, F.linear
-    )
+    tensors = hidden, head, bias, values, columns, targets
+    return _in_chunks(tensors, weights, needed, options, None, F.linear)
 
 
 def _in_chunks(
@@ -223,8 +210,9 @@ def _in_chunks(
     grad_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
     grad_values = values.new_empty(values.shape) if values is not None and needed[3] else None
     grad_head, grad_bias, first_id = head_sum, None, options.vocab_start
+    on_real_cpu = hidden.is_cpu and not is_fake(hidden)
     # Each block of a shard would cost a collective, and a run on fake tensors pays for each call.
-    in_blocks = hidden.is_cpu and not options.group and not is_fake(hidden)
+    in_blocks = on_real_cpu and not options.group
     block_rows = max(1, _CPU_BLOCK // len(head)) if in_blocks else chunk_rows
     if teacher and not in_blocks:
         block_rows = max(1, _DIVERGENCE_BLOCK // options.vocab_size)
@@ -249,29 +237,23 @@ def _in_chunks(
                 found = loss_and_gradient(logits[block], *wanted, options)
             losses[rows][block], lse[rows][block] = found
         if grad_hidden is not None:
-            grad_hidden[rows] = (linear if add_product else F.linear)(
-                logits[:, parts[0]], head[parts[0]].T, None
-            )
+            multiply = linear if add_product else F.linear
+            grad_hidden[rows] = multiply(logits[:, parts[0]], head[parts[0]].T, None)
             for tail in parts[1:]:
                 grad_hidden[rows].addmm_(logits[:, tail], head[tail])
         if needed[1] and grad_head is not None and (add_product or len(parts) > 1):
             for part in parts:
                 (add_product or _add_in_place)(grad_head[part], logits[:, part].T, hidden[rows])
         elif needed[1]:
-            grad_head = _add_product(
-                grad_head, logits.T, hidden[rows], in_blocks=hidden.is_cpu and not is_fake(hidden)
-            )
+            grad_head = _add_product(grad_head, logits.T, hidden[rows], in_blocks=on_real_cpu)
         if needed[2]:
             grad_bias = _add(grad_bias, logits.sum(0, dtype=torch.float32))
         if grad_values is not None:
             grad_values[rows] = logits[:, columns]
         del logits, taught  # before the next chunk's are made
     grad_head = grad_head if head_sum is None else None
-    gradients = (
-        grad_hidden,
-        *(None if g is None else g.to(head.dtype) for g in (grad_head, grad_bias)),
-        grad_values,
-    )
+    grad_head, grad_bias = (None if g is None else g.to(head.dtype) for g in (grad_head, grad_bias))
+    gradients = grad_hidden, grad_head, grad_bias, grad_values
     return [losses, lse, *(gradient for gradient in gradients if gradient is not None)]
 
 

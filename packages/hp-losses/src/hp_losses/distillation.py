@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hp_losses._compat import all_gather, all_reduce
-from hp_losses.logits_loss import HeadOptions
+from hp_losses.logits_loss import HeadOptions, scores_of
 from hp_losses.vocab_parallel import own_columns
 
 
@@ -51,11 +51,11 @@ def divergence_and_gradient(
     `taught` holds the teacher's logits for the first of the columns of `logits`.
     """
     temperature, common = teacher.temperature, taught.shape[1]
-    scores = _scores(logits, options.scale, options.softcap)
+    scores = scores_of(logits, options.scale, options.softcap)
     own = _log_softmax(scores, options)
     alike = temperature == 1 and options.vocab_size <= len(teacher.head_weight)
     log_s = own if alike else _log_softmax(scores[:, :common] / temperature, options)
-    log_t = _log_softmax(_scores(taught, teacher.scale, teacher.softcap) / temperature, options)
+    log_t = _log_softmax(scores_of(taught, teacher.scale, teacher.softcap) / temperature, options)
     divergence, gradient = _divergence(log_s, log_t, teacher.beta, options)
     owned, columns = own_columns(targets, options.vocab_start, logits.shape[1])
     cross_entropy = -_summed(own.gather(1, columns[:, None])[:, 0] * owned, options)
@@ -88,11 +88,6 @@ def _divergence(log_s: Tensor, log_t: Tensor, beta: float, options: HeadOptions)
     if beta == 1:
         return of_student, gradient
     return beta * kl(log_t.exp(), log_t - log_m) + (1 - beta) * of_student, gradient.mul_(1 - beta)
-
-
-def _scores(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
-    scores = logits.float() if scale == 1 else logits.float() * scale
-    return scores if softcap is None else (scores / softcap).tanh_().mul_(softcap)
 
 
 def _log_softmax(scores: Tensor, options: HeadOptions) -> Tensor:

@@ -13,6 +13,7 @@ from hp_losses._compat import all_gather
 from hp_losses.vocab_parallel import own_columns
 
 _LOG2_E = 1 / math.log(2)
+RowTriple = tuple[Tensor, Tensor, Tensor]
 
 
 class HeadOptions(NamedTuple):
@@ -35,9 +36,7 @@ class HeadKernel(Protocol):
     def is_supported(self, logits: Tensor, scale: float, softcap: float | None) -> bool:
         """Return whether the kernel is to be used for these logits. It must not communicate."""
 
-    def statistics(
-        self, logits: Tensor, scale: float, softcap: float | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def statistics(self, logits: Tensor, scale: float, softcap: float | None) -> RowTriple:
         """Return each row's largest score, its sum of exp(score - largest), and its sum of scores."""
 
     def write_gradient(
@@ -45,7 +44,7 @@ class HeadKernel(Protocol):
         logits: Tensor,
         targets: Tensor,
         largest: Tensor,
-        factors: tuple[Tensor, Tensor, Tensor],
+        factors: RowTriple,
         scale: float,
         softcap: float | None,
     ) -> None:
@@ -71,6 +70,12 @@ def loss_and_gradient(
     if _kernel and _kernel.is_supported(logits, options.scale, options.softcap):
         return _fused(_kernel, logits, targets, weights, options)
     return _unfused(logits, targets, weights, options)
+
+
+def scores_of(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """Return the logits in fp32, scaled and soft-capped."""
+    scores = logits.float() if scale == 1 else logits.float() * scale
+    return scores if softcap is None else (scores / softcap).tanh_().mul_(softcap)
 
 
 def _unfused(
@@ -112,19 +117,13 @@ def _unfused(
 def _fused(
     kernel: HeadKernel, logits: Tensor, targets: Tensor, weights: Tensor | None, options: HeadOptions
 ) -> tuple[Tensor, Tensor]:
-    smoothing, size, scale, softcap = (
-        options.label_smoothing,
-        options.vocab_size,
-        options.scale,
-        options.softcap,
-    )
+    smoothing, size = options.label_smoothing, options.vocab_size
+    scale, softcap = options.scale, options.softcap
     columns = targets
     if options.group:
         owned, columns = own_columns(targets, options.vocab_start, logits.shape[1])
     largest, total, score_sum = kernel.statistics(logits, scale, softcap)
-    target_score = logits.gather(1, columns[:, None])[:, 0].float() * scale
-    if softcap is not None:
-        target_score = (target_score / softcap).tanh() * softcap
+    target_score = scores_of(logits.gather(1, columns[:, None])[:, 0], scale, softcap)
     if options.group:
         mine = torch.stack([largest, total, target_score * owned, score_sum])
         largest, total, target_score, score_sum = _merge_shards(mine, options)

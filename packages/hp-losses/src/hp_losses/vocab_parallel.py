@@ -53,9 +53,8 @@ def cross_entropy(
     losses = (1 - label_smoothing) * scales * (lse - _target_scores(logits, target, shard))
     if label_smoothing:
         classes = logits.new_ones(shard.size) if weight is None else weight.to(logits.dtype)
-        weighted = _AllReduce.apply(
-            logits @ classes[shard.start : shard.start + logits.shape[-1]], shard.group
-        )
+        own_classes = classes[shard.start : shard.start + logits.shape[-1]]
+        weighted = _AllReduce.apply(logits @ own_classes, shard.group)
         losses = losses + label_smoothing * (lse * classes.sum() - weighted) / shard.size
     if z_loss:
         losses = losses + z_loss * scales * lse.square()
@@ -73,9 +72,8 @@ def nll_loss(
 ) -> Tensor:
     """Return `F.nll_loss` of `log_probabilities` [..., own columns]. The rest is as for `cross_entropy`."""
     counted, scales = _target_weights(target, weight, ignore_index, shard, log_probabilities.dtype)
-    return _reduced(
-        (-scales * _target_scores(log_probabilities, target, shard)).where(counted, 0), scales, reduction
-    )
+    losses = -scales * _target_scores(log_probabilities, target, shard)
+    return _reduced(losses.where(counted, 0), scales, reduction)
 
 
 def own_columns(columns: Tensor, start: int, count: int) -> tuple[Tensor, Tensor]:
@@ -108,9 +106,8 @@ def _target_weights(
     counted = target != ignore_index
     # Looking the target up refuses one that no rank holds.
     classes = torch.ones(shard.size, device=target.device) if weight is None else weight
-    return counted, classes.index_select(0, (target * counted).flatten()).view(target.shape).to(
-        dtype
-    ) * counted
+    scales = classes.index_select(0, (target * counted).flatten()).view(target.shape)
+    return counted, scales.to(dtype) * counted
 
 
 def _target_scores(scores: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
