@@ -8,14 +8,14 @@ from transformers.models.cohere.modeling_cohere import CohereAttention
 
 import hp_kernels
 from hp_mesh import Layout, MeshContext
-from hp_models import Lora, Method, Stage
-from hp_models.fused.rope import with_fused_rope
+from hp_models import ExecutionPath, Lora, ModelWithLoss
+from hp_models.fused.layers import with_fused_rope
 from hp_parallel import distribute
 from hp_testkit.tiny import tiny_model
 
 
-def fused_kinds(stage):
-    return {name.rpartition(".")[2] for name, module in stage.named_modules() if "forward" in vars(module)}
+def fused_kinds(wrapper):
+    return {name.rpartition(".")[2] for name, module in wrapper.named_modules() if "forward" in vars(module)}
 
 
 def kept_and_gradients(model):
@@ -41,14 +41,14 @@ def kept_and_gradients(model):
     ],
 )
 def test_fused_layers_give_the_models_own_gradients_and_keep_less(family, lora, kinds, dtype, tolerance):
-    stage = Stage(tiny_model(family), Method("eager"), lora=lora).to(dtype)
-    for name, parameter in stage.named_parameters():
+    wrapper = ModelWithLoss(tiny_model(family), ExecutionPath("eager"), lora=lora).to(dtype)
+    for name, parameter in wrapper.named_parameters():
         if "lora_B" in name:
             nn.init.normal_(parameter, std=0.1)
-    kept_before, expected = kept_and_gradients(stage.model)
-    stage.fuse()
-    assert kinds <= fused_kinds(stage)
-    kept, found = kept_and_gradients(stage.model)
+    kept_before, expected = kept_and_gradients(wrapper.model)
+    wrapper.fuse()
+    assert kinds <= fused_kinds(wrapper)
+    kept, found = kept_and_gradients(wrapper.model)
     assert kept < kept_before
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < tolerance
 
@@ -62,37 +62,37 @@ def test_fused_layers_give_the_models_own_gradients_and_keep_less(family, lora, 
     ],
 )
 def test_a_layer_that_only_looks_like_a_known_one_keeps_its_forward(change):
-    stage = Stage(tiny_model("llama"), Method("eager"))
-    mlp, other = (block.mlp for block in stage.blocks)
+    wrapper = ModelWithLoss(tiny_model("llama"), ExecutionPath("eager"))
+    mlp, other = (block.mlp for block in wrapper.blocks)
     usual = type(mlp).forward
     mlp.__class__ = type("Changed", (type(mlp),), {"forward": lambda self, x: change(usual(self, x))})
-    stage.fuse()
+    wrapper.fuse()
     assert ("forward" in vars(mlp), "forward" in vars(other)) == (False, True)
 
 
 @pytest.mark.parametrize("name", ["input_layernorm", "mlp"])
 def test_a_norm_or_silu_that_differs_only_in_its_small_outputs_keeps_its_forward(name):
-    stage = Stage(tiny_model("llama"), Method("eager"))
-    changed, other = (block.get_submodule(name) for block in stage.blocks)
+    wrapper = ModelWithLoss(tiny_model("llama"), ExecutionPath("eager"))
+    changed, other = (block.get_submodule(name) for block in wrapper.blocks)
     usual = type(changed).forward
 
     def forward(self, x):
         return (out := usual(self, x)) + 5e-7 * out.abs().amax(-1, keepdim=True)
 
     changed.__class__ = type(type(changed).__name__, (type(changed),), {"forward": forward})
-    stage.fuse()
+    wrapper.fuse()
     assert ("forward" in vars(changed), "forward" in vars(other)) == (False, True)
 
 
 def test_adapters_that_peft_switches_off_are_off():
     plain, ids = tiny_model("llama"), torch.arange(3, 43)[None]
-    stage = Stage(copy.deepcopy(plain), Method("eager"), lora=Lora(rank=2, alpha=6))
-    stage.fuse()
-    for module in stage.modules():
+    wrapper = ModelWithLoss(copy.deepcopy(plain), ExecutionPath("eager"), lora=Lora(rank=2, alpha=6))
+    wrapper.fuse()
+    for module in wrapper.modules():
         if hasattr(module, "lora_B"):
             nn.init.normal_(module.lora_B.default.weight)
             module.enable_adapters(False)
-    torch.testing.assert_close(stage.model(ids).logits, plain(ids).logits)
+    torch.testing.assert_close(wrapper.model(ids).logits, plain(ids).logits)
 
 
 def test_interleaved_rope_is_left_alone_also_while_the_kernel_is_off(monkeypatch):
@@ -101,20 +101,22 @@ def test_interleaved_rope_is_left_alone_also_while_the_kernel_is_off(monkeypatch
 
 
 def test_another_activation_and_an_adapters_dropout_are_left_alone():
-    stage = Stage(
-        tiny_model("llama", hidden_act="gelu"), Method("eager"), lora=Lora(rank=2, alpha=2, dropout=0.1)
+    wrapper = ModelWithLoss(
+        tiny_model("llama", hidden_act="gelu"),
+        ExecutionPath("eager"),
+        lora=Lora(rank=2, alpha=2, dropout=0.1),
     )
-    stage.fuse()
-    assert not fused_kinds(stage) & {"mlp", "act_fn", "q_proj"}
+    wrapper.fuse()
+    assert not fused_kinds(wrapper) & {"mlp", "act_fn", "q_proj"}
 
 
 def test_another_rope_is_left_alone_and_no_class_changes():
-    stages = [Stage(tiny_model(family), Method("eager")) for family in ("llama", "gpt_oss")]
-    attention = type(stages[0].blocks[0].self_attn)
+    wrappers = [ModelWithLoss(tiny_model(family), ExecutionPath("eager")) for family in ("llama", "gpt_oss")]
+    attention = type(wrappers[0].blocks[0].self_attn)
     names = dict(vars(sys.modules[attention.__module__])), dict(vars(attention))
-    for stage in stages:
-        stage.fuse()
-    assert ["self_attn" in fused_kinds(stage) for stage in stages] == [True, False]
+    for wrapper in wrappers:
+        wrapper.fuse()
+    assert ["self_attn" in fused_kinds(wrapper) for wrapper in wrappers] == [True, False]
     assert names == (dict(vars(sys.modules[attention.__module__])), dict(vars(attention)))
 
 
@@ -130,10 +132,10 @@ def test_a_linear_layer_does_not_keep_what_a_norm_or_gate_gave_it():
 @pytest.mark.parametrize("tied", [True, False])
 def test_gradients_that_go_straight_to_their_sums_are_the_models_own(tied):
     plain = tiny_model("llama", tie_word_embeddings=tied, pad_token_id=5)
-    stage = Stage(copy.deepcopy(plain), Method("eager"))
-    stage.fuse()
+    wrapper = ModelWithLoss(copy.deepcopy(plain), ExecutionPath("eager"))
+    wrapper.fuse()
     weights = distribute(
-        stage, stage.blocks, MeshContext(Layout(), torch.device("cpu")), names_from=stage.model
+        wrapper, wrapper.blocks, MeshContext(Layout(), torch.device("cpu")), names_from=wrapper.model
     )
     # The second step must not see the first one's sums.
     for step in torch.randint(3, 12, (2, 2, 40)):
@@ -142,8 +144,8 @@ def test_gradients_that_go_straight_to_their_sums_are_the_models_own(tied):
         for ids in step:
             weights.before_micro_batch(last=False)
             places = torch.arange(40)
-            stage(
-                stage.prepare(ids, places, torch.tensor([0, 40]), places[:-1], ids[1:], torch.ones(39))
+            wrapper(
+                wrapper.prepare(ids, places, torch.tensor([0, 40]), places[:-1], ids[1:], torch.ones(39))
             ).total.backward()
             (39 * plain(input_ids=ids[None], labels=ids[None]).loss).backward()
         weights.finish_gradients()

@@ -31,9 +31,9 @@ def test_hybrids_of_their_published_sizes_shrink_and_take_the_fast_path(family):
 
 def test_state_of_an_unknown_kind_falls_back_with_a_reason(monkeypatch):
     monkeypatch.setattr(stateful, "_operators_of", lambda _: {})
-    method = probe(tiny_config("lfm2"))
-    assert (method.attention, method.chunked_head) == ("sdpa", True)
-    assert "one document at a time" in method.note
+    path = probe(tiny_config("lfm2"))
+    assert (path.attention, path.chunked_head) == ("sdpa", True)
+    assert "one document at a time" in path.note
 
 
 def test_the_probe_calls_no_installed_cuda_kernel(monkeypatch):
@@ -62,8 +62,8 @@ def test_a_feature_that_attention_ignores_is_caught_at_its_real_size(family, fea
 
 def test_an_unknown_logit_scale_falls_back_to_the_models_own_head(monkeypatch):
     monkeypatch.setattr(families, "_LOGIT_SCALES", {})
-    method = probe(tiny_config("granite"))
-    assert (method.attention, method.chunked_head) == (ExecutionPath().attention, False)
+    path = probe(tiny_config("granite"))
+    assert (path.attention, path.chunked_head) == (ExecutionPath().attention, False)
 
 
 @pytest.mark.parametrize(
@@ -71,17 +71,17 @@ def test_an_unknown_logit_scale_falls_back_to_the_models_own_head(monkeypatch):
     [("llama", "attention_dropout"), ("gpt2", "resid_pdrop"), ("mixtral", "router_jitter_noise")],
 )
 def test_noise_of_any_name_forbids_shared_rows(family, noise):
-    method = probe(tiny_config(family, **{noise: 0.1}))
-    assert method.packed
-    assert "dropout or noise" in method.unshared
+    path = probe(tiny_config(family, **{noise: 0.1}))
+    assert path.packed
+    assert "dropout or noise" in path.unshared
 
 
 def test_a_model_that_is_wrong_only_on_shared_rows_is_still_packed(monkeypatch):
     real = prepare.document_ranges
     monkeypatch.setattr(prepare, "document_ranges", lambda bounds, shared, **options: real(bounds, **options))
-    method = probe(tiny_config("llama"))
-    assert method.packed
-    assert "with shared prefixes, the loss is off" in method.unshared
+    path = probe(tiny_config("llama"))
+    assert path.packed
+    assert "with shared prefixes, the loss is off" in path.unshared
 
 
 def test_an_encoder_is_refused():

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from hp_models import PromptDefaults
-from hp_models.io.model_card import CARD, read_system_prompt, write_model_card
+from hp_models.io.prompt_defaults import CARD, read_system_prompt, write_model_card
 from hp_testkit.tiny import CHATML, tiny_tokenizer
 
 PIECES = [

@@ -1,6 +1,6 @@
 """Makes an unmodified transformers model trainable: checks it, loads it tensor by tensor, and exports it."""
 
-from hp_models.adapters.lora import Lora
+from hp_models.adapters.settings import Lora
 from hp_models.architecture.build import build_model, freeze
 from hp_models.architecture.classes import auto_class, with_vision_tower
 from hp_models.architecture.families import VISION, Family

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_mesh import MeshContext
-from hp_models.adapters.lora import Adapter, Lora
+from hp_mesh import Axis, MeshContext
+from hp_models.adapters.lora import Adapter
+from hp_models.adapters.settings import Lora
 from hp_models.architecture.families import VISION, Family
 from hp_models.architecture.modules import decoder_blocks, name_of
 from hp_models.architecture.random_init import preserved_rng
@@ -20,9 +22,7 @@ from hp_models.features.mtp import MTPModules
 from hp_models.features.stateful import StatefulLayers, packed_documents
 from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import take_over_query_scaling
-from hp_models.forward.capabilities import Capabilities
-from hp_models.forward.decoder import run_decoder
-from hp_models.forward.execution_path import ExecutionPath
+from hp_models.forward.execution_path import Capabilities, ExecutionPath
 from hp_models.forward.head import OutputHead
 from hp_models.forward.inputs import ModelInputs
 from hp_models.forward.objective import LossMode, LossNormalizer, LossOutput, Objective
@@ -45,6 +45,7 @@ class ModelWithLoss(nn.Module):
 
     Attributes:
         blocks: The modules that are sharded and recomputed as units.
+        embedding_name: The name of the input embedding's weight in `model.named_parameters()`.
         frozen: How the frozen weights are held: which are quantized, and whether one stays on the host.
         mlps: The MLPs and stacked experts that are known to treat each token alone.
         mode: The current settings of `loss_mode`, as a hashable pair of `temperature` and `plain`.
@@ -70,7 +71,7 @@ class ModelWithLoss(nn.Module):
             )
         self.head_name, layers = name_of(model, head), decoder_blocks(model)
         self.layer_names = list(layers)
-        self._embedding_name = next(name for name, p in model.named_parameters() if p is embedding)
+        self.embedding_name = next(name for name, p in model.named_parameters() if p is embedding)
         self.vision = Vision(model, self.layer_names) if model.config.model_type in VISION else None
         with preserved_rng(model.device):
             self.routers = Routers(model, for_balance=objective.moe_balance_weight > 0)
@@ -87,11 +88,6 @@ class ModelWithLoss(nn.Module):
         self.mlps = tokenwise_mlps(self.blocks)
         self.mode = LossMode()
         self.on_routing: Callable[[ModelInputs, RouterOutputs], None] | None = None
-
-    @property
-    def embedding_name(self) -> str:
-        """The name of the input embedding's weight in `model.named_parameters()`."""
-        return self._embedding_name
 
     @property
     def head_parameters(self) -> dict[str, str]:
@@ -174,7 +170,7 @@ class ModelWithLoss(nn.Module):
         `adapters` and `linear` say whether LoRA's layers and the linear layers are fused too, and `head`
         whether the head's own forward is, which only generation runs.
 
-        Gradients then go straight to `hp_parallel.gradient_sum` where there is one, the head's already in
+        Gradients then go straight to `hp_kernels.gradient_sum` where there is one, the head's already in
         the forward. So during a step, call `backward` on each total, once and unscaled, and never `grad`.
         """
         tower = map(self.model.get_submodule, self.vision.parts if self.vision else ())
@@ -242,11 +238,13 @@ class ModelWithLoss(nn.Module):
         """
         documents = len(bounds) - 1 if documents is None else documents
         shared = torch.zeros_like(bounds[1:]) if shared is None else shared
-        layout = RankLayout.of(
-            mesh,
-            input_ids.device,
+        layout = RankLayout(
+            cp=mesh.cp if mesh else Axis(),
+            tp=mesh.tp if mesh else Axis(),
+            device=mesh.device if mesh else input_ids.device,
             sequence_parallel=plan is not None and plan.sequence_parallel,
             vocab_parallel=plan is not None and plan.styles.get(self.head_name) == "vocab",
+            single_rank=mesh is None or mesh.size == 1,
         )
         # Padding is allowed, since at the end of a call it cannot reach the document before it.
         if not self.path.packed and (documents > 1 or layout.cp.size > 1):
@@ -278,7 +276,7 @@ class ModelWithLoss(nn.Module):
             if self.vision and inputs.media:
                 self.vision.inject(self.model, inputs.media, inputs.input_ids[0].shape[0], hooks)
             try:
-                output = run_decoder(self.model, self.path, self.head_name, inputs)
+                output = self._run_decoder(inputs)
             except StageEnd as end:
                 end.loss = self.routers.balance_loss(routing, inputs.routed) if balanced else None
                 raise
@@ -292,3 +290,26 @@ class ModelWithLoss(nn.Module):
             terms = loss.terms | {"moe_balance_loss": balance.detach()}
             return LossOutput(loss.total + balance, loss.per_row, terms)
         return loss
+
+    def _run_decoder(self, inputs: ModelInputs) -> Tensor:
+        """Return the head's input, [1, local tokens, width], or without a chunked head the logits."""
+        arguments: dict[str, Any] = {"input_ids": inputs.input_ids[0][None], "use_cache": False}
+        if self.path.packed:
+            # Without a mask, transformers would read the positions back from the device to find documents.
+            arguments["attention_mask"] = torch.ones_like(inputs.input_ids[0], dtype=torch.bool)[None]
+            arguments["position_ids"] = inputs.positions.unsqueeze(-2)
+            arguments["hp_documents"] = inputs.documents
+        if not self.path.chunked_head:
+            logits: Tensor = self.model(**arguments).logits
+            return logits
+        captured: list[Tensor] = []
+
+        def capture(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            # Whatever the family does before its head has been done. The head itself gets no tokens.
+            captured.append(args[0])
+            return args[0][..., :0, :]
+
+        with self.model.get_submodule(self.head_name).register_forward_pre_hook(capture):
+            self.model(**arguments)
+        (hidden,) = captured
+        return hidden

@@ -19,7 +19,7 @@ _STYLES |= {"unit_colwise": "colwise", "packed_colwise": "packed_colwise"}
 
 
 def plan_stage(
-    stage: ModelWithLoss,
+    wrapper: ModelWithLoss,
     layout: Layout,
     *,
     sequence_parallel: bool = False,
@@ -31,31 +31,31 @@ def plan_stage(
 
     With `loss_parallel` each TP rank has a shard of the head. Without it, each has a share of the targets.
     """
-    model = stage.model
+    model = wrapper.model
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    first, last = name_of(model, embedding), stage.head_name
-    hints = _hints(stage)
-    shard_head = loss_parallel and stage.path.chunked_head
+    first, last = name_of(model, embedding), wrapper.head_name
+    hints = _hints(wrapper)
+    shard_head = loss_parallel and wrapper.path.chunked_head
     if isinstance(embedding, nn.Embedding) and (shard_head or embedding.weight is not head.weight):
         hints[first] = "vocab"
     if shard_head and (first in hints or embedding.weight is not head.weight):
         hints[last] = "vocab"
-    costs = {name: _cost_per_token(model.get_submodule(name), stage) for name in stage.layer_names}
-    costs[last] = head.weight.numel() * (1 + stage.objective.mtp_depth)
+    costs = {name: _cost_per_token(model.get_submodule(name), wrapper) for name in wrapper.layer_names}
+    costs[last] = head.weight.numel() * (1 + wrapper.objective.mtp_depth)
     derive = partial(
         derive_plan,
         model,
-        stage.blocks,
+        wrapper.blocks,
         layout,
         hints=hints,
         overrides=overrides,
         sequence_parallel=sequence_parallel,
         schedule=schedule,
-        last=[last, first, MTP_PREFIX] if stage.objective.mtp_depth else [last],
+        last=[last, first, MTP_PREFIX] if wrapper.objective.mtp_depth else [last],
         costs=costs,
         same_output=False,
     )
-    vision = stage.vision
+    vision = wrapper.vision
     try:
         plan = derive(first=[first, *(vision.parts if vision else ())])
         # A later stage that adds the tower's features needs a tower too.
@@ -65,22 +65,22 @@ def plan_stage(
         raise ModelError(str(error)) from None
     # The loss reads the head's weight itself.
     on_head = {name: style for name, style in plan.styles.items() if f"{name}.".startswith(f"{last}.")}
-    if on_head not in ({}, {last: "vocab"} if stage.path.chunked_head else {}):
+    if on_head not in ({}, {last: "vocab"} if wrapper.path.chunked_head else {}):
         raise ModelError(
             f"the output head {last} cannot be {next(iter(on_head.values()))}.\nMake it vocab or replicate."
         )
     return plan
 
 
-def _hints(stage: ModelWithLoss) -> dict[str, str | Custom]:
+def _hints(wrapper: ModelWithLoss) -> dict[str, str | Custom]:
     """Return the style that transformers' plan gives each module of the blocks."""
-    tp_plan = stage.model.config.get_text_config(decoder=True).base_model_tp_plan or {}
+    tp_plan = wrapper.model.config.get_text_config(decoder=True).base_model_tp_plan or {}
     inside = {
         pattern.partition(".*.")[2]: _STYLES[style] for pattern, style in tp_plan.items() if style in _STYLES
     }
     hints: dict[str, str | Custom] = {}
-    for block in stage.blocks:
-        prefix = name_of(stage.model, block)
+    for block in wrapper.blocks:
+        prefix = name_of(wrapper.model, block)
         for name, _ in block.named_modules():
             parent = block.get_submodule(name.rpartition(".")[0])
             # transformers gathers a fused gate and up projection, whose halves can each be sharded.
@@ -90,9 +90,9 @@ def _hints(stage: ModelWithLoss) -> dict[str, str | Custom]:
     return hints
 
 
-def _cost_per_token(layer: nn.Module, stage: ModelWithLoss) -> float:
+def _cost_per_token(layer: nn.Module, wrapper: ModelWithLoss) -> float:
     """Return the number of a layer's weights that one token uses, which leaves out idle experts."""
-    active = stage.family.active_experts
+    active = wrapper.family.active_experts
     return sum(
         p.numel() * (min(active / len(p), 1) if is_expert_weight(name, p) else 1)
         for name, p in layer.named_parameters()

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hp_base import first_line
 from hp_kernels import bitsandbytes
+from hp_models.adapters.settings import Lora
 from hp_models.errors import ModelError
 
 
@@ -23,15 +24,7 @@ def import_peft() -> Any:
 
 
 def inject_lora(
-    model: PreTrainedModel,
-    targets: list[str],
-    modules: Collection[str],
-    *,
-    rank: int,
-    alpha: float,
-    dropout: float,
-    transposed: bool,
-    use_rslora: bool,
+    model: PreTrainedModel, lora: Lora, targets: list[str], modules: Collection[str], *, transposed: bool
 ) -> Any:
     """Adapt exactly the `targets` among the model's `modules`, and return a `LoraConfig` that does so."""
     peft = import_peft()
@@ -44,19 +37,18 @@ def inject_lora(
         # Injection changes the config that it is given.
         return peft.LoraConfig(
             task_type="CAUSAL_LM",
-            r=rank,
-            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-            lora_dropout=dropout,
+            r=lora.rank,
+            lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+            lora_dropout=lora.dropout,
             target_modules=list(names),
             fan_in_fan_out=transposed,
-            use_rslora=use_rslora,
+            use_rslora=lora.use_rslora,
         )
 
+    on_meta = next(model.parameters()).is_meta
     try:
         with warnings.catch_warnings(action="ignore"):
-            peft.inject_adapter_in_model(
-                new_config(), model, low_cpu_mem_usage=next(model.parameters()).is_meta
-            )
+            peft.inject_adapter_in_model(new_config(), model, low_cpu_mem_usage=on_meta)
     except (ValueError, TypeError) as error:
         raise ModelError(f"peft cannot adapt this model: {first_line(error)}\nNarrow lora.targets.") from None
     adapted = [name.removesuffix(".lora_A") for name, _ in model.named_modules() if name.endswith(".lora_A")]

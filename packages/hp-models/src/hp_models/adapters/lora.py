@@ -1,11 +1,9 @@
 """LoRA through peft. Whole modules and the embeddings of single tokens can be trained beside it."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,40 +16,13 @@ from transformers.pytorch_utils import Conv1D
 from hp_base import seed_of
 from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_from_peft, stacked_weights
 from hp_models.adapters.injection import inject_lora
-from hp_models.adapters.targets import is_inside, matching_modules, read_directly, target_modules
+from hp_models.adapters.settings import Lora, is_inside, matching_modules, read_directly, target_modules
 from hp_models.architecture.modules import name_of
 from hp_models.errors import ModelError
 from hp_parallel import fp32_parameters, keep_in_fp32
 
 _TOKEN_ROWS = "token_rows"  # the module with what is added to the trained tokens' rows; checkpoints name it
 PEFT_PREFIX = "base_model.model."
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lora:
-    """The settings of a LoRA adapter. A pattern is the end of a module's name, such as `q_proj`, or a regex.
-
-    Attributes:
-        targets: Patterns for the layers to adapt. None means the decoder's linear layers, except routers.
-        also_train: Patterns for the modules to train in full.
-        tokens: The ids of the tokens whose rows in the embedding and the head are trained.
-        experts: Whether stacked experts are adapted too, each with factors of its own.
-        use_rslora: Whether alpha is divided by the rank's square root, and not by the rank.
-    """
-
-    rank: int
-    alpha: float
-    dropout: float = 0.0
-    targets: Sequence[str] | None = None
-    also_train: Sequence[str] = ()
-    tokens: Sequence[int] = ()
-    experts: bool = False
-    use_rslora: bool = False
-
-    @property
-    def scale(self) -> float:
-        """The factor on the product of B and A."""
-        return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
 
 class Adapter:
@@ -104,16 +75,7 @@ class Adapter:
             )
         stacks = self._stacks_to_adapt(model, layers, in_full) if lora.experts else []
         self._transposed = {name for name in self.targets if isinstance(modules[name], Conv1D)}
-        self._peft_config = inject_lora(
-            model,
-            self.targets,
-            modules,
-            rank=lora.rank,
-            alpha=lora.alpha,
-            dropout=lora.dropout,
-            transposed=bool(self._transposed),
-            use_rslora=lora.use_rslora,
-        )
+        self._peft_config = inject_lora(model, lora, self.targets, modules, transposed=bool(self._transposed))
         self._experts = ExpertAdapters(model, stacks, lora.rank, lora.scale)
         for parameter in in_full:
             parameter.requires_grad_()
@@ -122,12 +84,9 @@ class Adapter:
         kinds = [kind for kind, weight in weights.items() if lora.tokens and weight not in in_full]
         self._token_layers = kinds[:1] if self._tied else kinds
         if self._token_layers:
-            rows = nn.ParameterDict(
-                {
-                    kind: nn.Parameter(weights[kind].new_zeros(len(lora.tokens), weights[kind].shape[1]))
-                    for kind in self._token_layers
-                }
-            )
+            rows = nn.ParameterDict()
+            for kind in self._token_layers:
+                rows[kind] = nn.Parameter(weights[kind].new_zeros(len(lora.tokens), weights[kind].shape[1]))
             rows.register_buffer("ids", torch.tensor(lora.tokens), persistent=False)
             model.add_module(_TOKEN_ROWS, rows)
         # What is added to a layer that stays in fp32 computes in fp32 too.

@@ -48,10 +48,8 @@ def build_model(
             "Check its config.json; training.init_device=cpu helps a constructor that needs real tensors."
         ) from None
     # The grouped matmul needs rows of a multiple of 16 bytes.
-    if any(
-        is_expert_weight(name, p) and (p.shape[1] % 8 or p.shape[2] % 8)
-        for name, p in model.named_parameters()
-    ):
+    stacks = (p for name, p in model.named_parameters() if is_expert_weight(name, p))
+    if any(p.shape[1] % 8 or p.shape[2] % 8 for p in stacks):
         model.set_experts_implementation("eager")
     for name, parameter in model.named_parameters():
         if in_fp32 := stays_in_fp32(model, name):

@@ -40,6 +40,7 @@ class Family:
     """What hp needs to know of a model's language decoder, under the same names for every family.
 
     Attributes:
+        head_dim: The width of an attention head's queries and keys. Single layers may have another.
         extrapolates: Whether positions past `max_positions` are computed by a fixed rule.
         rope_changes_above: The length above which a document switches RoPE's frequencies for its whole call.
         rope_grows: Whether RoPE's frequencies follow the longest document so far.
@@ -52,6 +53,7 @@ class Family:
     """
 
     vocab_size: int
+    head_dim: int
     logit_scale: float
     logit_softcap: float | None
     max_positions: int | None
@@ -83,8 +85,10 @@ class Family:
         # Dynamic RoPE remembers the longest document so far, which would tie the result to the layout.
         dynamic = any("dynamic" in str(part.get("rope_type")) for part in ropes)
         active = _first(settings, _ACTIVE_EXPERTS)
+        share = size_in(text, "hidden_size", default=64) // size_in(text, "num_attention_heads", default=1)
         return cls(
             vocab_size=text.vocab_size,
+            head_dim=size_in(text, "qk_head_dim", "head_dim", default=share),
             logit_scale=scale,
             logit_softcap=_first(settings, _LOGIT_CAPS),
             max_positions=positions if positions and positions > 0 else None,
@@ -98,6 +102,13 @@ class Family:
             per_layer_inputs=bool(settings.get("hidden_size_per_layer_input")),
             router_state=bool(settings.get("router_hidden_size")),
         )
+
+
+def size_in(config: PreTrainedConfig, *keys: str, default: int) -> int:
+    """Return the first of these settings that is one positive number, and not a list by layer."""
+    # A setting that single layers override cannot be read as an attribute.
+    values = (vars(config).get(config.attribute_map.get(key, key)) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), default)
 
 
 def _first(settings: dict[str, Any], keys: tuple[str, ...]) -> Any:

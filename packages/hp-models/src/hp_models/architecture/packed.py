@@ -13,10 +13,8 @@ PACKED_SUFFIX = "_packed"
 
 def hold_packed(module: Any, key: str, stored: WeightFormat) -> None:
     """Replace the parameter `key` with bytes on `meta`. Code that still reads it gets the decoded weight."""
-    module.hp_formats, module.hp_decoded_dtype = (
-        formats_of(module) | {key: stored},
-        getattr(module, key).dtype,
-    )
+    module.hp_formats = formats_of(module) | {key: stored}
+    module.hp_decoded_dtype = getattr(module, key).dtype
     delattr(module, key)
     empty = torch.empty(stored.nbytes, dtype=torch.uint8, device="meta")
     module.register_parameter(key + PACKED_SUFFIX, nn.Parameter(empty, requires_grad=False))
@@ -44,9 +42,8 @@ class _Decoded:
     def __get__(self, module: Any, _: type | None = None) -> Any:
         if module is None:
             return self
-        return dequantize(
-            packed_weight(module, self._key), module.hp_formats[self._key], module.hp_decoded_dtype
-        )
+        stored = module.hp_formats[self._key]
+        return dequantize(packed_weight(module, self._key), stored, module.hp_decoded_dtype)
 
 
 @cache

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hp_base import seed_of
+from hp_mesh import traits_of
 from hp_models._compat import init_weights
 from hp_models.architecture.modules import decoder_blocks, modules_with_owners
 from hp_models.errors import ModelError
@@ -16,7 +17,7 @@ from hp_models.errors import ModelError
 def preserved_rng(device: torch.device | str = "cpu") -> AbstractContextManager[None]:
     """Return a context that restores the random state of the CPU, and of `device`, when it ends."""
     device = torch.device(device)
-    if device.type in ("cpu", "meta"):
+    if not traits_of(device).own_generator:
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 

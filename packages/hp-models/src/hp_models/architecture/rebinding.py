@@ -41,9 +41,8 @@ def with_globals(function: Any, replacements: Mapping[str, Callable[..., Any]]) 
     else:
         named = {name: plain_function(names.get(name)) for name in function.__code__.co_names}
         helpers = (name for name in named.keys() - replacements.keys() if _is_helper(named[name], function))
-        names = (
-            names | {name: with_globals(named[name], replacements) for name in helpers} | dict(replacements)
-        )
+        copies = {name: with_globals(named[name], replacements) for name in helpers}
+        names = names | copies | dict(replacements)
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return update_wrapper(copy, function)

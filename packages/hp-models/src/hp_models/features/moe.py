@@ -121,9 +121,8 @@ class Routers:
 
         for name, (router, experts) in self._modules.items():
             hooks.enter_context(router.register_forward_hook(partial(after_router, name)))
-            hooks.enter_context(
-                experts.register_forward_pre_hook(partial(before_experts, name), with_kwargs=True)
-            )
+            hook = experts.register_forward_pre_hook(partial(before_experts, name), with_kwargs=True)
+            hooks.enter_context(hook)
         return outputs
 
     def balance_loss(self, outputs: RouterOutputs, routed: RoutedTokens | None) -> Tensor | None:
@@ -142,9 +141,8 @@ class Routers:
 def _expert_count(experts: nn.Module) -> int | None:
     if isinstance(experts, nn.ModuleList | nn.ModuleDict):
         return len(experts)
-    return next(
-        (len(p) for name, p in experts.named_parameters("experts") if is_expert_weight(name, p)), None
-    )
+    stacks = (p for name, p in experts.named_parameters("experts") if is_expert_weight(name, p))
+    return next(map(len, stacks), None)
 
 
 def _scores_by_sigmoid(moe: nn.Module, router: nn.Module, width: int) -> bool:

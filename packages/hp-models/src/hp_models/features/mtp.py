@@ -33,11 +33,10 @@ class MTPModule(nn.Module):
         """Return this depth's hidden state. `call` has the other arguments of the model's last layer."""
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], -1))
         args, kwargs = call
-        out = (
-            self.mtp_block(joined, *args[1:], **kwargs)
-            if args
-            else self.mtp_block(**kwargs | {"hidden_states": joined})
-        )
+        if args:
+            out = self.mtp_block(joined, *args[1:], **kwargs)
+        else:
+            out = self.mtp_block(**kwargs | {"hidden_states": joined})
         normed: Tensor = self.post_norm(out if isinstance(out, Tensor) else out[0])
         return normed
 
@@ -70,20 +69,15 @@ class MTPModules:
         for index, unsharded in enumerate(self._unsharded):
             module = copy.deepcopy(unsharded).float()
             parts = [(part, self._owner) for part in reversed(list(module.modules()))]
-            yield from initial_values(
-                dict(module.named_parameters(prefix=f"{MTP_PREFIX}.{index}")), parts, seed
-            )
+            parameters = dict(module.named_parameters(prefix=f"{MTP_PREFIX}.{index}"))
+            yield from initial_values(parameters, parts, seed)
 
     def record_last_layer_call(self, model: PreTrainedModel, hooks: ExitStack) -> list[LayerCall]:
         """Return a list that gains the arguments of the model's last layer, until `hooks` closes."""
         calls: list[LayerCall] = []
         if self.blocks:
-            layer = model.get_submodule(self._last_layer)
-            hooks.enter_context(
-                layer.register_forward_pre_hook(
-                    lambda _, *call: calls.append(call), prepend=True, with_kwargs=True
-                )
-            )
+            add_hook = model.get_submodule(self._last_layer).register_forward_pre_hook
+            hooks.enter_context(add_hook(lambda _, *call: calls.append(call), prepend=True, with_kwargs=True))
         return calls
 
     def run(

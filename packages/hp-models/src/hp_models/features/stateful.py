@@ -62,9 +62,8 @@ def use_torch_operators(model: nn.Module) -> None:
     """Make a plain model call transformers' own torch code, where it might call a CUDA kernel on a CPU."""
     for module in model.modules():
         if operators := _operators_of(forward := type(module).forward):
-            replace_forward(
-                module, with_globals(forward, {n: inspect.unwrap(f) for n, f in operators.items()})
-            )
+            in_torch = {name: inspect.unwrap(function) for name, function in operators.items()}
+            replace_forward(module, with_globals(forward, in_torch))
 
 
 def _add_ranges(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -164,7 +163,7 @@ def _time_step(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
 
 
 def _not_fused(*_: Any, **__: Any) -> None:
-    """A kernel for a whole Mamba layer would see one document, and pass over adapters. None declines it."""
+    """Decline a whole Mamba layer's kernel, which would see one document and pass over adapters."""
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -216,7 +215,7 @@ def _convolving(module: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _lightning_attention(module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    """This is linear attention with a fixed decay for each head, which the layer computes itself."""
+    """Compute linear attention with a fixed decay for each head, which the layer computes itself."""
     (x,) = _one_row(hidden_states)
     query, key, value = module.act_fn(module.qkv_proj(x)).unflatten(1, (-1, 3, module.head_dim)).unbind(2)
     decay = -module.slope_rate.flatten().float().expand(len(x), -1)
@@ -225,7 +224,7 @@ def _lightning_attention(module: Any, hidden_states: Tensor, *_: Any, **__: Any)
 
 
 def _state_products(module: nn.Module) -> int:
-    """A state is written and read once for each token, and the delta rule reads it once more."""
+    """Count a token's multiplications by the state: a write and a read, and in the delta rule two reads."""
 
     def size(*names: str) -> int:
         return next((vars(module)[name] for name in names if name in vars(module)), 0)

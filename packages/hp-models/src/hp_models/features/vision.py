@@ -143,18 +143,16 @@ class Vision:
 
         def after_layer(depth: int, _: nn.Module, __: Any, out: Tensor) -> Tensor:
             if local.tensors:
-                added = out.new_zeros(tokens, out.shape[-1]).index_copy(
-                    0, local.rows, features()[depth].to(out.dtype)
-                )
+                own = features()[depth].to(out.dtype)
+                added = out.new_zeros(tokens, out.shape[-1]).index_copy(0, local.rows, own)
                 out = out + (added if out.shape[1] == tokens else added.chunk(local.tp.size)[local.tp.rank])
             return self._with_every_gradient(model, out, local)
 
         for depth, name in enumerate((self._embedding, *self.deep_layers)):
             # The stand-in for a module of another pipeline stage has no parameters.
             if next((module := model.get_submodule(name)).parameters(), None) is not None:
-                hooks.enter_context(
-                    module.register_forward_hook(partial(after_layer, depth) if depth else after_embedding)
-                )
+                hook = partial(after_layer, depth) if depth else after_embedding
+                hooks.enter_context(module.register_forward_hook(hook))
 
     def _features(self, model: Any, local: LocalMedia) -> list[Tensor]:
         """Return the features, [local slots, width], for the embedding and then for each deep layer."""
@@ -163,9 +161,8 @@ class Vision:
             video = "pixel_values_videos" in tensors
             encode = model.base_model.get_video_features if video else model.base_model.get_image_features
             accepted = inspect.signature(encode).parameters
-            out = encode(
-                **{key: tensor for key, tensor in tensors.items() if key in accepted}, return_dict=True
-            )
+            given = {key: tensor for key, tensor in tensors.items() if key in accepted}
+            out = encode(**given, return_dict=True)
             depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
             # Depending on the family and version, each is one tensor, or one for each image.
             found.append([d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths])

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from hp_parallel import ContextCut, attend
+from hp_kernels import attend
+from hp_parallel import ContextCut
 
 PACKED = "hp_packed"
 _SCALES_QUERIES = "hp_scales_queries"
@@ -26,7 +27,7 @@ class AttentionRanges:
 
 @dataclass(frozen=True)
 class _LocalMask:
-    """This stands in for a local mask, since some families tell a layer its window in no other way."""
+    """A stand-in for a local mask, since some families tell a layer its window in no other way."""
 
     window: int | None  # None means the config's attention chunks.
 
@@ -75,11 +76,8 @@ def _attention(
     """Attend from [1, heads, tokens, width] to [1, tokens, heads, width], or refuse what would be wrong."""
     if hp_documents is None:
         raise NotImplementedError("the model does not hand document bounds to its attention")
-    if (
-        not isinstance(attention_mask, _LocalMask | None)
-        or query.shape[0] != 1
-        or query.shape[2] != key.shape[2]
-    ):
+    one_row = query.shape[0] == 1 and query.shape[2] == key.shape[2]
+    if not (isinstance(attention_mask, _LocalMask | None) and one_row):
         raise NotImplementedError("the model builds its own attention mask or keys")
     for name, argument in others.items():
         if isinstance(argument, torch.Tensor) and name not in ("position_ids", "cache_position"):

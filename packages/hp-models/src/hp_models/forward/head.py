@@ -99,7 +99,7 @@ class OutputHead:
 
 
 def _reported(value: Tensor, shard: VocabShard | None) -> Tensor:
-    """Every rank of a sharded head has the whole loss, and only the first reports it."""
+    """Return zeros on all ranks of a sharded head but the first, since each has the whole loss."""
     return torch.zeros_like(value) if shard is not None and shard.start > 0 else value
 
 

@@ -22,7 +22,7 @@ class HeadTargets:
 
 @dataclass(frozen=True)
 class Reweighting:
-    """The targets' weights follow from their cross-entropies, which the head therefore computes first.
+    """A task in which the targets' weights follow from their cross-entropies, which are computed first.
 
     `factors` gets what `LossOutput.per_row` will be, and returns a factor [targets] on each target's weight.
     """
@@ -32,7 +32,7 @@ class Reweighting:
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """The head computes nothing, and `LossOutput.per_row` is its input, [targets, width]."""
+    """A task in which the head computes nothing, and `LossOutput.per_row` is its input, [targets, width]."""
 
 
 # A Teacher has a hidden state for each of the micro-batch's targets, and adds the term "divergence".

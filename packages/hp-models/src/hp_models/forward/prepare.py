@@ -10,15 +10,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import hp_mesh
+from hp_kernels import document_ranges
 from hp_losses import VocabShard, multi_token_rows
-from hp_mesh import Axis, MeshContext
+from hp_mesh import Axis
 from hp_models.architecture.families import Family
 from hp_models.features.moe import RoutedTokens, Routers
 from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import AttentionRanges
 from hp_models.forward.inputs import HeadTargets, ModelInputs
 from hp_models.forward.objective import LossNormalizer, Objective
-from hp_parallel import ContextCut, document_ranges
+from hp_parallel import ContextCut
 
 
 class MicroBatch(NamedTuple):
@@ -45,15 +46,6 @@ class RankLayout:
     sequence_parallel: bool
     vocab_parallel: bool
     single_rank: bool
-
-    @classmethod
-    def of(
-        cls, mesh: MeshContext | None, device: torch.device, *, sequence_parallel: bool, vocab_parallel: bool
-    ) -> "RankLayout":
-        """Return this rank's layout in `mesh`. Without a mesh, it is that of one process on `device`."""
-        if mesh is None:
-            return cls(Axis(), Axis(), device, sequence_parallel, vocab_parallel, True)
-        return cls(mesh.cp, mesh.tp, mesh.device, sequence_parallel, vocab_parallel, mesh.size == 1)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Copy a tensor to this rank's device."""
@@ -83,10 +75,8 @@ class InputSharder:
             copies = 1 if self.layout.sequence_parallel else self.layout.tp.size
             balance_weight = self.objective.moe_balance_weight / (totals.documents * copies)
         if totals:
-            scales, balance_weight = (
-                [s * totals.loss_scale for s in scales],
-                balance_weight * totals.loss_scale,
-            )
+            scales = [scale * totals.loss_scale for scale in scales]
+            balance_weight *= totals.loss_scale
         by_depth = [self._head_targets(batch, sharder, depth, scale) for depth, scale in enumerate(scales)]
 
         positions, media, bidirectional = batch.positions, None, []

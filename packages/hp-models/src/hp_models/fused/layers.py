@@ -5,7 +5,7 @@ A class's name proves nothing, so a norm, MLP or activation is first run beside 
 
 import inspect
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -19,10 +19,12 @@ from hp_kernels import (
     fused_linear,
     fused_lora_linear,
     fused_rms_norm,
+    fused_rope,
+    require_close,
 )
 from hp_models._compat import shallow_copy
 from hp_models.architecture.packed import formats_of
-from hp_models.fused.rope import with_fused_rope
+from hp_models.architecture.rebinding import global_functions, with_globals
 from hp_parallel import is_forward_replaced, replace_forward
 
 Forward = Callable[..., Any]  # takes the module first
@@ -30,6 +32,7 @@ Activation = Literal["silu", "gelu_tanh"]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
 _TRIAL_WIDTH = 64
+_ROPE = "apply_rotary_pos_emb"
 
 
 def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
@@ -68,9 +71,8 @@ def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
 
 
 def _norm(eps_name: str, offset: int, module: Any, x: Tensor) -> Tensor:
-    return fused_rms_norm(
-        x, module.weight.float() + offset if offset else module.weight, getattr(module, eps_name)
-    )
+    weight = module.weight.float() + offset if offset else module.weight
+    return fused_rms_norm(x, weight, getattr(module, eps_name))
 
 
 def _mlp(activation: Activation, module: Any, x: Tensor) -> Tensor:
@@ -106,16 +108,12 @@ def _match_norm(module: nn.Module) -> Forward | None:
     if "RMSNorm" not in type(module).__name__:
         return None
     shapes = {name: parameter.shape for name, parameter in module.named_parameters(recurse=False)}
-    eps_names = [
-        name for name in ("variance_epsilon", "eps") if isinstance(getattr(module, name, None), float)
-    ]
+    eps_names = [n for n in ("variance_epsilon", "eps") if isinstance(getattr(module, n, None), float)]
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not eps_names:
         return None
     # Gemma's weight is what it adds to 1.
     candidates = (partial(_norm, eps_names[0], offset) for offset in (0, 1))
-    return next(
-        (forward for forward in candidates if _is_equivalent(module, forward, shapes["weight"][0])), None
-    )
+    return next((one for one in candidates if _is_equivalent(module, one, shapes["weight"][0])), None)
 
 
 def _match_mlp(module: nn.Module) -> Forward | None:
@@ -129,12 +127,9 @@ def _match_mlp(module: nn.Module) -> Forward | None:
 
 
 def _match_activation(module: nn.Module) -> Forward | None:
-    """Only GELU is replaced, since torch's own SiLU is fast and its tanh is not."""
-    if "gelu" not in type(module).__name__.lower() or [
-        *module.children(),
-        *module.parameters(),
-        *module.buffers(),
-    ]:
+    """Match a GELU alone, since torch's own SiLU is fast and its tanh is not."""
+    parts = [*module.children(), *module.parameters(), *module.buffers()]
+    if "gelu" not in type(module).__name__.lower() or parts:
         return None
     return _gelu if _is_equivalent(module, _gelu, gelu=True) else None
 
@@ -153,17 +148,33 @@ def _match_embedding(module: nn.Module) -> Forward | None:
 
 
 def _match_lora(module: Any) -> Forward | None:
-    """hp makes the adapters itself, so their settings are known, and they need no trial."""
+    """Match LoRA on a frozen linear layer. It needs no trial, since hp makes the adapters itself."""
     children = dict(module.named_children())
     base = children.get("base_layer")
-    if (
-        "lora_A" not in children
-        or not isinstance(base, nn.Linear)
-        or type(base).forward is not nn.Linear.forward
-    ):
+    is_linear = isinstance(base, nn.Linear) and type(base).forward is nn.Linear.forward
+    if "lora_A" not in children or not is_linear:
         return None
     frozen = not any(parameter.requires_grad for parameter in module.base_layer.parameters())
     return _lora if frozen and isinstance(module.lora_dropout.default, nn.Identity) else None
+
+
+@cache
+def with_fused_rope(forward: Any) -> Forward | None:
+    """Return a copy of a class's `forward` that calls the fused RoPE, or None if its RoPE is another."""
+    own = global_functions(forward).get(_ROPE)
+    if not (own and SelfCheck(None, _try_rope).passes(own)):  # Another kind of RoPE is no fault.
+        return None
+    fused: Forward = with_globals(forward, {_ROPE: partial(fused_rope, own)})
+    return fused
+
+
+def _try_rope(own: Callable[..., Any]) -> None:
+    """Compare with the formula, since `fused_rope` would call `own` itself while its kernel is off."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 4, 5, 40), (1, 2, 5, 40), (1, 5, 40), (1, 5, 40)]
+    *both, cos, sin = (torch.randn(shape, generator=generator, device="cpu") for shape in shapes)
+    expected = [x * cos + torch.cat([-x[..., 20:], x[..., :20]], -1) * sin for x in both]
+    require_close("the family's RoPE", own(*both, cos, sin), expected, 1e-6)
 
 
 def _is_equivalent(
@@ -179,13 +190,9 @@ def _trial(module: nn.Module, forward: Forward, width: int, gelu: bool) -> None:
     sizes = torch.tensor([1e-4, 1, 30, 1e6], device="cpu")[:, None]
     x = torch.randn(1, len(sizes), width, generator=torch.Generator().manual_seed(0), device="cpu") * sizes
     # The real weights may be on `meta`.
-    stand_in = shallow_copy(
-        module,
-        parameters={
-            name: nn.Parameter(x[0, 1].clone()) for name, _ in module.named_parameters(recurse=False)
-        },
-        children={name: _Roll(by) for by, name in enumerate(_PROJECTIONS, 1) if hasattr(module, name)},
-    )
+    weights = {name: nn.Parameter(x[0, 1].clone()) for name, _ in module.named_parameters(recurse=False)}
+    projections = {name: _Roll(by) for by, name in enumerate(_PROJECTIONS, 1) if hasattr(module, name)}
+    stand_in = shallow_copy(module, parameters=weights, children=projections)
     stand_in.training = True
     own = type(module).forward
     with torch.random.fork_rng([]):

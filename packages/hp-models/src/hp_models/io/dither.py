@@ -1,4 +1,4 @@
-"""Moves master weights off the points that bf16 can hold, so that small updates reach the model.
+"""Dithering and stochastic rounding, by which small updates reach a 16-bit model and its export.
 
 A weight from a bf16 file lies in the middle of the range that rounds to it, and the copy that computes would
 not change until updates had moved it by half of bf16's spacing. From a uniform place in that range, it
@@ -11,8 +11,11 @@ import hashlib
 import torch
 from torch import Tensor
 
+from hp_base import seed_of
+
 _PERIOD = 65521  # a prime, so that rows of any width get different offsets
 _HALF_SPACING = 1 << 15  # in fp32's bits, of which bf16 is the upper half
+SPACING = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}  # in fp32's bits
 
 
 def dither(name: str, value: Tensor) -> Tensor:
@@ -26,3 +29,13 @@ def dither(name: str, value: Tensor) -> Tensor:
     stays = (value == 0) | value.isinf() | (value.bfloat16() != value)
     bits = value.detach().to(torch.float32, copy=True).view(torch.int32)
     return bits.add_(offsets.masked_fill_(stays, 0)).view(torch.float32)
+
+
+def stochastic_round(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Round fp32 to bf16 or fp16 without bias, seeded by `name`. A value that fits stays as it is.
+
+    Rounding to the nearest value would undo every update of less than half of the type's spacing.
+    """
+    generator, spacing = torch.Generator().manual_seed(seed_of(0, name)), SPACING[dtype]
+    noise = torch.randint(spacing, tensor.shape, dtype=torch.int32, generator=generator).to(tensor.device)
+    return noise.add_(tensor.view(torch.int32)).bitwise_and_(-spacing).view(torch.float32).to(dtype)

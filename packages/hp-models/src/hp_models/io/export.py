@@ -13,8 +13,8 @@ from hp_models.adapters.lora import Adapter
 from hp_models.features.mtp import MTP_PREFIX
 from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
-from hp_models.io.model_card import CARD, write_model_card
 from hp_models.io.output_folder import OutputFolder
+from hp_models.io.prompt_defaults import CARD, write_model_card
 from hp_models.io.saved_adapter import BASE_QUANTIZATION
 from hp_models.io.served_files import TokenizerEdits, write_served_files
 from hp_models.io.tensor_files import write_safetensors
@@ -96,10 +96,8 @@ def export_model(
                 n: t if start.stays_in_fp32(n) else t.to(dtype or t.dtype) for n, t in mtp_weights.items()
             }
             write_safetensors(cast.items(), folder)
-            described = {
-                "format_version": _MTP_FORMAT_VERSION,
-                "depth": len({n.split(".")[1] for n in mtp_weights}),
-            }
+            depth = len({name.split(".")[1] for name in mtp_weights})
+            described = {"format_version": _MTP_FORMAT_VERSION, "depth": depth}
             (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
 
 

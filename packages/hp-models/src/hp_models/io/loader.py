@@ -1,4 +1,4 @@
-"""Loads the weights that a run starts from, one tensor at a time."""
+"""Loads a run's initial weights one tensor at a time, and gives trained ones back in the files' format."""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -9,7 +9,9 @@ from transformers import PreTrainedModel
 from hp_kernels import FourBit, WeightFormat
 from hp_models.architecture.build import build_model, stays_in_fp32
 from hp_models.architecture.random_init import random_weights
-from hp_models.io.export_tensors import in_source_format
+from hp_models.errors import ModelError
+from hp_models.io.dither import SPACING, dither, stochastic_round
+from hp_models.io.quantized_files import QuantizedFiles
 from hp_models.io.source import ModelSource
 from hp_models.io.weight_index import WeightIndex
 
@@ -115,13 +117,50 @@ class PretrainedLoader:
         A parameter in `trained` is `read(name)`. Any other is its initial value, or `change(name, value)`.
         `export_model` describes `dtype` and `dithered`.
         """
+        index, canonical = self._index, self._index.canonical
         random = None if self._seed is None else dict(self._values(skip=trained))
-
-        def changed(name: str, value: Tensor) -> Tensor:
-            value = self._rounded(name, value)
-            return change(name, value) if change else value
-
-        yield from in_source_format(self._index, random, trained, read, dtype, changed, dithered)
+        for group, names in index.groups:
+            frozen = [name for name in names if canonical.get(name) not in trained]
+            if random is None:
+                initial = index.read(group) if frozen else {}
+            else:
+                buffer = index.model.get_buffer
+                initial = {n: random[canonical[n]] if n in canonical else buffer(n).cpu() for n in frozen}
+            values = {name: self._rounded(name, initial[name]) for name in frozen}
+            if change:
+                values = {name: change(name, value) for name, value in values.items()}
+            values = {name: values[name] if name in frozen else read(canonical[name]) for name in names}
+            # Dithered weights round to those that the run computed with.
+            to_nearest = bool(moved := [name for name in names if canonical.get(name) in dithered])
+            # A decoded weight that no adapter changes has no small update to keep.
+            files = index.files
+            decoded = isinstance(files, QuantizedFiles) and any(map(files.format, group.patterns))
+            to_nearest |= decoded and all(values[name] is initial.get(name) for name in names)
+            asked = torch.float32 if dtype and stays_in_fp32(index.model, names[0]) else dtype
+            tensors = index.conversion.to_file(group, values)
+            dtypes = {
+                k: asked if asked and names[0] in canonical else index.meta_tensors[k].dtype for k in tensors
+            }
+            if moved and set(dtypes.values()) != {torch.bfloat16}:
+                start, to_nearest = initial or index.read(group), False
+                values |= {n: values[n] - (dither(canonical[n], start[n]) - start[n]) for n in moved}
+                tensors = index.conversion.to_file(group, values)
+            for key, tensor in tensors.items():
+                cast = tensor.to(dtypes[key])
+                rounds_back = tensor.dtype == torch.float32 and cast.dtype == index.meta_tensors[key].dtype
+                if rounds_back and cast.dtype in SPACING and not to_nearest:
+                    # Tied tensors that the files hold twice must round alike.
+                    seed_name = canonical.get(names[0], key) if len(group.patterns) == 1 else key
+                    cast = stochastic_round(tensor, cast.dtype, seed_name)
+                if cast.dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
+                    raise ModelError(
+                        f"{key} has values too large for fp16.\nSet checkpoint.export_dtype=bf16."
+                    )
+                yield key, cast
+        unused_weights = set(index.unused_weights)
+        for key in index.conversion.unused:
+            tensor = index.files.read(key)
+            yield key, tensor.to(dtype) if dtype and key in unused_weights else tensor
 
     def _rounded(self, name: str, value: Tensor) -> Tensor:
         stored = self._nf4.get(name)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from hp_base import write_atomically
 from hp_models.errors import ModelError
 from hp_models.io.file_names import stays_inside
 
@@ -158,12 +159,7 @@ class OutputFolder:
             return
         file = (folder or self._manifest.parent) / self._manifest.name
         file.parent.mkdir(parents=True, exist_ok=True)
-        (draft := file.with_name(f".{file.name}.draft")).unlink(missing_ok=True)
-        with draft.open("x", encoding="utf-8") as stream:
-            json.dump({"format_version": 1} | lists, stream, sort_keys=True)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
+        write_atomically(file, json.dumps({"format_version": 1} | lists, sort_keys=True))
 
 
 def _keep_copy(file: Path) -> None:

@@ -1,15 +1,17 @@
 """The system prompt and the template variables that a model was trained with, as a prelude to its template.
 
 The prelude keeps to the Jinja that llama.cpp knows too. Its values are also Python's literals, so they are
-read back without running it.
+read back without running it. The export's model card states the system prompt too.
 """
 
 import ast
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from keyword import iskeyword
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -26,6 +28,9 @@ _ADD_SYSTEM = (
 _AS_PARTS = f"[{{'type': 'text', 'text': {_SYSTEM}}}]"
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _PROBE = "hp7xsystemx3qz"
+CARD = "README.md"
+# JSON's strings are YAML's too, so this is one line of the card's metadata.
+_STATED = re.compile(rb'---\r?\nsystem_prompt: (".*")\r?\n')
 
 
 @dataclass(frozen=True)
@@ -85,12 +90,9 @@ class PromptDefaults:
 
         def render(system: Any, user: Any) -> str:
             chat = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+            apply = tokenizer.apply_chat_template
             try:
-                return str(
-                    tokenizer.apply_chat_template(
-                        chat, chat_template=template, tokenize=False, **self.variables
-                    )
-                )
+                return str(apply(chat, chat_template=template, tokenize=False, **self.variables))
             except Exception:  # A template can raise anything.
                 return ""
 
@@ -101,6 +103,32 @@ class PromptDefaults:
         if _PROBE not in with_text + render(_PROBE, "Hi"):
             return _AS_PARTS
         return f"({_SYSTEM} if messages and messages[0]['content'] is string else {_AS_PARTS})"
+
+
+def write_model_card(folder: Path, system_prompt: str) -> None:
+    """Write a card that states the system prompt, for people and in its metadata."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system_prompt))])
+    # JSON's own escapes would write an emoji as two halves, which YAML does not join.
+    quoted = "".join(
+        c if c.isprintable() or ord(c) > 0xFFFF else f"\\u{ord(c):04x}"
+        for c in json.dumps(system_prompt, ensure_ascii=False)
+    )
+    (folder / CARD).write_text(
+        f"---\nsystem_prompt: {quoted}\n---\n\n# A model fine-tuned with hp\n\n"
+        "It was trained with this system prompt, which its chat template adds where a request has none:\n\n"
+        f"{fence}text\n{system_prompt}\n{fence}\n",
+        encoding="utf-8",
+        newline="\n",
+    )
+
+
+def read_system_prompt(card: Path) -> str | None:
+    """Return the system prompt that a card of `write_model_card` states. Any other card states none."""
+    try:
+        stated = _STATED.match(card.read_bytes())
+        return str(json.loads(stated[1])) if stated else None
+    except (OSError, ValueError):
+        return None
 
 
 def _default_for(name: str, value: Any, tokenizer: PreTrainedTokenizerBase) -> str:

@@ -64,7 +64,7 @@ class _Stored(NamedTuple):
 
 
 class QuantizedFiles:
-    """It reads like `TensorFiles`. `dtype` is the model's, for schemes that do not record one."""
+    """Decodes tensors, and reads like `TensorFiles`. `dtype` serves schemes that record none."""
 
     def __init__(self, files: TensorFiles, quantization: Quantization, name: str, dtype: torch.dtype) -> None:
         self._files, self._quantization, self._name = files, quantization, name
@@ -123,12 +123,9 @@ class QuantizedFiles:
         if not found:
             return None
         state, held = json.loads(self._files.read(state_key).numpy().tobytes()), self._files.meta_tensors
+        shape, dtype = tuple(state["shape"]), getattr(torch, state["dtype"])
         stored = FourBit(
-            tuple(state["shape"]),
-            getattr(torch, state["dtype"]),
-            state["quant_type"],
-            state["blocksize"],
-            state.get("nested_blocksize", 0),
+            shape, dtype, state["quant_type"], state["blocksize"], state.get("nested_blocksize", 0)
         )
         keys = {part: f"{key}.{own}" for part, own in _BNB_PARTS.items() if part in stored.layout()}
         for part, own in keys.items():

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hp_models.adapters.lora import PEFT_PREFIX, Lora
-from hp_models.adapters.targets import is_inside
+from hp_models.adapters.lora import PEFT_PREFIX
+from hp_models.adapters.settings import Lora, is_inside
 from hp_models.architecture.modules import decoder_blocks, name_of
 from hp_models.errors import ModelError
 from hp_models.io.tensor_files import TensorFiles
@@ -41,7 +41,7 @@ _ALLOWED: Mapping[str, tuple[Any, ...]] = {
 
 
 class SavedAdapter:
-    """`files` are its config and its weights, which are read at once, since an export may replace them.
+    """An adapter that peft has saved. Its `files` are read at once, since an export may replace them.
 
     Attributes:
         base: The name and revision of the model that it adapts.
@@ -102,9 +102,8 @@ class SavedAdapter:
     def tokens(self) -> list[int]:
         """The tokens whose rows it trains."""
         indices = self._config.get("trainable_token_indices") or []
-        return [
-            token for own in (indices.values() if isinstance(indices, dict) else [indices]) for token in own
-        ]
+        by_layer = indices.values() if isinstance(indices, dict) else [indices]
+        return [token for own in by_layer for token in own]
 
     def as_lora(self, given: Lora, model: PreTrainedModel) -> Lora:
         """Return the `given` settings with the modules and tokens that this adapter trains."""
@@ -113,9 +112,8 @@ class SavedAdapter:
         if not self.targets:
             raise self.refusal("it adapts no linear layer")
         for name in self.targets:
-            if not is_inside(name, decoder_blocks(model) or [name]) or not isinstance(
-                modules.get(name), nn.Linear | Conv1D
-            ):
+            in_decoder = is_inside(name, decoder_blocks(model) or [name])
+            if not (in_decoder and isinstance(modules.get(name), nn.Linear | Conv1D)):
                 raise self.refusal(f"it adapts {name}, which is no linear layer of this model's decoder")
         if missing := [name for name in self.also_train if name not in modules]:
             raise self.refusal(f"it trains {missing[0]}, which this model lacks")

@@ -15,8 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
 from hp_models.io.chat_templates import change_templates, edited, files_with_templates, replace_templates
-from hp_models.io.model_card import CARD
-from hp_models.io.prompt_defaults import PromptDefaults
+from hp_models.io.prompt_defaults import CARD, PromptDefaults
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
@@ -95,19 +94,18 @@ def write_served_files(
         for key in CONFIG_KEYS:  # They are decoded, too.
             config.pop(key, None)
             text.pop(key, None)
-        if vocab_size != Family.of(source.config).vocab_size:
+        if vocab_size != (source_size := Family.of(source.config).vocab_size):
             text["vocab_size"] = vocab_size
             loaded = vars(source.config.get_text_config(decoder=True))
-            if loaded.get("vocab_size_per_layer_input") == Family.of(source.config).vocab_size:
+            if loaded.get("vocab_size_per_layer_input") == source_size:
                 text["vocab_size_per_layer_input"] = vocab_size
         if edits.eos_token_id is not None:
             text["eos_token_id"] = edits.eos_token_id
         if dtype is not None:
             for holder in (config, *(part for part in config.values() if isinstance(part, dict))):
                 keys = [key for key in ("dtype", "torch_dtype") if key in holder]
-                holder |= dict.fromkeys(
-                    keys or (["torch_dtype"] if holder is config else []), str(dtype).split(".")[1]
-                )
+                keys = keys or (["torch_dtype"] if holder is config else [])
+                holder |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
     if missing := [token for token in edits.end_tokens if token not in source.stop_token_ids]:
         with edited(folder / "generation_config.json") as generation:
             if not generation:
@@ -161,9 +159,8 @@ def _edit_tokens(folder: Path, edits: TokenizerEdits) -> None:
             added |= {token["content"]: token["id"] for token in edits.added_tokens}
         with edited(folder / "tokenizer_config.json") as config:
             for token in edits.added_tokens if "added_tokens_decoder" in config else ():
-                config["added_tokens_decoder"][str(token["id"])] = {
-                    k: v for k, v in token.items() if k != "id"
-                }
+                entry = {key: value for key, value in token.items() if key != "id"}
+                config["added_tokens_decoder"][str(token["id"])] = entry
     if edits.eos_token is not None:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             with edited(folder / name, create=name == "tokenizer_config.json") as config:

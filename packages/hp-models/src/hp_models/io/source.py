@@ -19,17 +19,9 @@ from hp_base import first_line
 from hp_models.errors import ModelError
 from hp_models.io import file_names
 from hp_models.io.chat_templates import files_with_templates, templates_in
-from hp_models.io.file_names import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHT_FILES,
-    LICENSE_FILES,
-    PROCESSOR_CONFIGS,
-    SERVED_FILES,
-    WEIGHT_FILES,
-)
+from hp_models.io.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, LICENSE_FILES, SERVED_FILES
 from hp_models.io.hub import CONFIG, HubCommit
-from hp_models.io.model_card import CARD, read_system_prompt
-from hp_models.io.prompt_defaults import PromptDefaults
+from hp_models.io.prompt_defaults import CARD, PromptDefaults, read_system_prompt
 from hp_models.io.quantized_files import CONFIG_KEYS, Quantization
 from hp_models.io.saved_adapter import SavedAdapter
 
@@ -53,16 +45,14 @@ class ModelSource:
             self._find(CARD)
             self._locate_base(self.continued)
         self.quantization = Quantization.of(self.name, self.read_json(CONFIG))
-        configs = map(self._read_optional_json, (CONFIG, "tokenizer_config.json", *PROCESSOR_CONFIGS))
-        self._referenced_files = file_names.remote_code_files(configs, self._find)
+        names = (CONFIG, "tokenizer_config.json", *file_names.PROCESSOR_CONFIGS)
+        configs = {name: self.read_json(name) if (self.folder / name).is_file() else {} for name in names}
+        self._referenced_files = file_names.remote_code_files(configs.values(), self._find)
         self.config: PreTrainedConfig = self._load(AutoConfig, "config")
         for holder, key in product((self.config, self.config.get_text_config()), CONFIG_KEYS):
             vars(holder).pop(key, None)
-        vocabulary = file_names.vocabulary_file_names(
-            self.config,
-            self._read_optional_json("tokenizer_config.json"),
-            self.folder if trust_remote_code else None,
-        )
+        trusted = self.folder if trust_remote_code else None
+        vocabulary = file_names.vocabulary_file_names(self.config, configs["tokenizer_config.json"], trusted)
         vocabulary += file_names.vocabularies_in_code(self._referenced_files)
         self._referenced_files += filter(None, map(self._find, vocabulary))
 
@@ -141,7 +131,7 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """The files that hold the weights. The first use downloads them."""
         explicit = self.read_json(CONFIG).get("transformers_weights")
-        names = [explicit] if explicit else list(WEIGHT_FILES)
+        names = [explicit] if explicit else list(file_names.WEIGHT_FILES)
         if self._hub and self._hub.outage:
             names = [name for name in names if (self.folder / name).is_file()] or names
         for name in names:
@@ -184,12 +174,8 @@ class ModelSource:
 
     def weights_digest(self) -> str:
         """Return a hash of the weight and adapter files' contents, wherever they lie."""
+        files = [*self.weight_files, *self.adapter_files, *(self.continued.files if self.continued else ())]
         with ThreadPoolExecutor(8) as pool:
-            files = [
-                *self.weight_files,
-                *self.adapter_files,
-                *(self.continued.files if self.continued else ()),
-            ]
             return hashlib.sha256("".join(pool.map(_sha256, files)).encode()).hexdigest()
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -247,9 +233,6 @@ class ModelSource:
         except ModelError as error:
             warnings.warn(f"{first_line(error)} An export lacks it as long as that lasts.", stacklevel=1)
 
-    def _read_optional_json(self, name: str) -> dict[str, Any]:
-        return self.read_json(name) if (self.folder / name).is_file() else {}
-
     def _find(self, name: str) -> Path | None:
         found = self._hub.fetch(name) if self._hub else (self.folder / name).is_file()
         return self.folder / name if found else None
@@ -294,7 +277,8 @@ def _check_folder(name: str, folder: Path, revision: str | None) -> bool:
     """Refuse a folder that is no model and no adapter, and return whether it is an adapter."""
     if revision is not None:
         raise ModelError(f"model.revision is set, and {name} is a folder.\nRemove it.")
-    if (folder / ADAPTER_CONFIG).is_file() and not any((folder / file).is_file() for file in WEIGHT_FILES):
+    has_weights = any((folder / file).is_file() for file in file_names.WEIGHT_FILES)
+    if (folder / ADAPTER_CONFIG).is_file() and not has_weights:
         return True
     if not (folder / CONFIG).is_file():
         fix = "Name a whole model in transformers' format"

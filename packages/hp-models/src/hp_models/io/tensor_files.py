@@ -81,11 +81,8 @@ def write_safetensors(
         held_bytes, total_bytes = held_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
     count = len(shards)
-    names = (
-        [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-        if count > 1
-        else [f"{stem}.safetensors"]
-    )
+    numbered = [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    names = numbered if count > 1 else [f"{stem}.safetensors"]
     for number, name in enumerate(names):
         # safetensors writes for the owner alone, which a server under another user cannot read.
         (folder / f"shard-{number}").rename(folder / name).chmod(folder.stat().st_mode & 0o666)

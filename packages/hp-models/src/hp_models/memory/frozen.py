@@ -1,8 +1,10 @@
 """How a model holds its frozen weights, and how the source's values reach them."""
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -13,12 +15,12 @@ from hp_models.architecture.packed import PACKED_SUFFIX
 from hp_models.errors import ModelError
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.source import ModelSource
-from hp_models.memory.host_embedding import keep_on_host
 from hp_models.memory.quantized import pack_weights, quantizable
+from hp_parallel import replace_forward
 
 
 class FrozenWeights:
-    """Call `quantize` if wanted, then `open`, then `apply` before the model is laid out, and then `load`.
+    """Holds the frozen weights. Call `quantize` if wanted, `open`, `apply` before the layout, and `load`.
 
     Attributes:
         formats: The format of each weight that stays quantized, by its name in the source. Until `open` has
@@ -78,7 +80,7 @@ class FrozenWeights:
         """Change the model's modules, which are still on `meta`."""
         if embedding_on_host and self.movable_embedding is not None:
             self.host_embedding = self._model.get_input_embeddings()
-            keep_on_host(self.host_embedding)
+            _keep_on_host(self.host_embedding)
         formats = {self.name_in_model(name): stored for name, stored in self.formats.items()}
         pack_weights(self._model, formats, self._adapter.lora.scale if self._adapter else 0.0)
 
@@ -86,7 +88,8 @@ class FrozenWeights:
         self, loader: PretrainedLoader, assign: Callable[[str, Tensor], None], wanted: Callable[[str], bool]
     ) -> None:
         """Call `assign(name, full tensor)` for each of the source's wanted parameters, and fill buffers."""
-        names = {n: self.name_in_model(n) + PACKED_SUFFIX * (n in self.formats) for n in loader.names}
+        names = {name: self.name_in_model(name) for name in loader.names}
+        names |= {name: names[name] + PACKED_SUFFIX for name in names.keys() & self.formats.keys()}
         embedding = self.host_embedding
         if embedding is not None:
             del names[name := f"{name_of(self._model, embedding)}.weight"]
@@ -95,8 +98,23 @@ class FrozenWeights:
                 embedding.weight, embedding.hp_loaded = loader.value(name).to(embedding.weight.dtype), True
         skip = [name for name in loader.names if name not in names or not wanted(names[name])]
         loader.load(
-            lambda name, value: assign(names[name], value),
-            skip=skip,
-            buffers_of=self._model,
-            packed=self.formats,
+            lambda n, value: assign(names[n], value), skip=skip, buffers_of=self._model, packed=self.formats
         )
+
+
+def _keep_on_host(embedding: Any) -> None:
+    """Make the weight a plain tensor, which no layout moves or shards. Only used rows go to the device."""
+    weight = embedding.weight
+    del embedding.weight
+    embedding.weight = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
+    replace_forward(embedding, _look_up)
+
+
+def _look_up(embedding: Any, input: Tensor) -> Tensor:
+    """Run the family's own forward, which may scale the rows, on a table of just these rows."""
+    small: nn.Module = copy.copy(embedding)
+    rows = embedding.weight.index_select(0, input.flatten().cpu()).to(input.device)
+    vars(small).update(weight=rows, padding_idx=None)
+    indices = torch.arange(len(rows), device=input.device).view(input.shape)
+    out: Tensor = type(embedding).forward(small, indices)
+    return out

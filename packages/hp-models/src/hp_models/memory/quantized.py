@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from hp_kernels import WeightFormat, quantized_matmul
-from hp_models.adapters.targets import is_inside
+from hp_models.adapters.settings import is_inside
 from hp_models.architecture.experts import use_own_experts_forward
 from hp_models.architecture.packed import hold_packed
 from hp_parallel import fp32_parameters, is_expert_weight, replace_forward, wrap_forward

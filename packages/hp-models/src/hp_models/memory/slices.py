@@ -55,7 +55,7 @@ def _trial(mlp: nn.Module) -> None:
 
 
 class _StandIn(nn.Module):
-    """It has a linear layer's sizes and no weights."""
+    """A stand-in with a linear layer's sizes and no weights."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()

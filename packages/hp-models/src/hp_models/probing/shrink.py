@@ -46,16 +46,9 @@ Settings = dict[str, Any]
 def shrunk(config: PreTrainedConfig, tp: int, ep: int, *, narrow_heads: bool) -> PreTrainedConfig:
     """Return a copy with few heads, experts and tokens, whose sizes divide by `tp` and `ep` if they did."""
     config = copy.deepcopy(config)
-    limits = (
-        _UPPER_LIMITS
-        | dict.fromkeys(_WIDTHS, math.lcm(32, tp))
-        | dict.fromkeys(_EXPERT_COUNTS, math.lcm(4, ep))
-    )
-    parts = (
-        config,
-        config.get_text_config(decoder=True),
-        *(vars(config).get(key) for key in config.sub_configs),
-    )
+    limits = _UPPER_LIMITS | dict.fromkeys(_WIDTHS, math.lcm(32, tp))
+    limits |= dict.fromkeys(_EXPERT_COUNTS, math.lcm(4, ep))
+    parts = [config, config.get_text_config(decoder=True), *map(vars(config).get, config.sub_configs)]
     for part in {id(part): part for part in parts if part}.values():
         for settings in (vars(part), *per_layer_overrides(part)):
             for key in limits.keys() & settings.keys():
@@ -84,10 +77,8 @@ def _narrow(config: PreTrainedConfig, tp: int, narrow_heads: bool) -> None:
     narrow = fewer * (_NARROW_HEAD if narrow_heads else width // heads if width % heads == 0 else 64)
     settings.update({heads_key: fewer, width_key: narrow})
     # A layer whose heads were wider than the others' keeps wider ones.
-    for own, head in [
-        (settings, _NARROW_HEAD),
-        *((o, 2 * _NARROW_HEAD) for o in per_layer_overrides(config)),
-    ]:
+    overrides = [(own, 2 * _NARROW_HEAD) for own in per_layer_overrides(config)]
+    for own, head in [(settings, _NARROW_HEAD), *overrides]:
         for key in (key for key in _KEY_VALUE_HEADS if isinstance(own.get(key), int)):
             own[key] = fewer if own[key] == heads else math.gcd(tp, own[key])
         if narrow_heads and isinstance(own.get("head_dim"), int):

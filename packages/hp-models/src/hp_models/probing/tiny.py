@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -32,9 +32,8 @@ def tiny_model(
     for narrow_heads in (True, False):
         try:
             with silenced(), preserved_rng(), torch.no_grad():
-                model = random_model(
-                    shrunk(config, tp, ep, narrow_heads=narrow_heads), "eager", trust_remote_code
-                )
+                small = shrunk(config, tp, ep, narrow_heads=narrow_heads)
+                model = random_model(small, "eager", trust_remote_code)
                 model(input_ids=torch.arange(7)[None], use_cache=False)
             return model
         except Exception as error:  # A shrunk config may upset the model in any way.
@@ -44,18 +43,14 @@ def tiny_model(
 
 def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bool) -> PreTrainedModel:
     """Return a model with the same weights on every call, large enough for each mechanism to matter."""
-    options: dict[str, Any] = {
-        "attention": attention,
-        "dtype": torch.float32,
-        "trust_remote_code": trust_remote_code,
-    }
+    make = partial(from_config, attention=attention, dtype=torch.float32, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
-        on_meta = from_config(config, **options)
+        on_meta = make(config)
     if sum(tensor.numel() for tensor in (*on_meta.parameters(), *on_meta.buffers())) > _MAX_PARAMETERS:
         raise NotImplementedError("its config does not shrink")
     with preserved_rng(), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = from_config(config, **options)
+        model = make(config)
         for parameter in model.parameters():
             if parameter.ndim > 1:
                 parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)

@@ -1,7 +1,9 @@
-"""Resolves the patterns of `Lora.targets` and `Lora.also_train` to the names of modules."""
+"""A LoRA adapter's settings, and the modules that their patterns name."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,6 +12,33 @@ from hp_models.errors import ModelError
 
 # peft refuses an adapter on out_proj in these families.
 _FUSED_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    """The settings of a LoRA adapter. A pattern is the end of a module's name, such as `q_proj`, or a regex.
+
+    Attributes:
+        targets: Patterns for the layers to adapt. None means the decoder's linear layers, except routers.
+        also_train: Patterns for the modules to train in full.
+        tokens: The ids of the tokens whose rows in the embedding and the head are trained.
+        experts: Whether stacked experts are adapted too, each with factors of its own.
+        use_rslora: Whether alpha is divided by the rank's square root, and not by the rank.
+    """
+
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    targets: Sequence[str] | None = None
+    also_train: Sequence[str] = ()
+    tokens: Sequence[int] = ()
+    experts: bool = False
+    use_rslora: bool = False
+
+    @property
+    def scale(self) -> float:
+        """The factor on the product of B and A."""
+        return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
 
 def matching_modules(pattern: str, names: Collection[str], key: str) -> list[str]:
