@@ -53,10 +53,8 @@ class CaptureTarget:
 def capture(target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> fx.GraphModule:
     """Trace one step. The graph's `meta` has the `fake_mode`, symbolic `sizes` and `values`' structure."""
     shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    mode, buffers = (
-        FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True),
-        dict(target.model.named_buffers()),
-    )
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True)
+    buffers = dict(target.model.named_buffers())
     sizes = {
         (path, dim): _symbol(shapes, f"{path} {dim}", call.tensors[path].shape[dim])
         for path, dims in call.dynamic.items()
@@ -89,9 +87,8 @@ def capture(target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> fx
 
 def _symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
     source = LocalSource(name)
-    return shapes.create_symintnode(
-        shapes.create_symbol(size, source, DimDynamic.DYNAMIC), hint=size, source=source
-    )
+    symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+    return shapes.create_symintnode(symbol, hint=size, source=source)
 
 
 def _fake_parameter(parameter: GraphParameter, dtype: torch.dtype | None) -> Tensor:
@@ -161,11 +158,8 @@ class _TracedStep:
             stack.enter_context(self._swapped(parameters, buffers))
             for unit in target.units:
                 module = target.model.get_submodule(unit)
-                stack.enter_context(
-                    module.register_forward_pre_hook(
-                        partial(places.enter, unit), prepend=True, with_kwargs=True
-                    )
-                )
+                enter = partial(places.enter, unit)
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(places.leave, unit)))
             with target.autocast():
                 loss, values = _checked(target.function(target.model, **self._call.with_tensors(list(given))))
@@ -194,11 +188,9 @@ class _TracedStep:
         ]
         try:
             for parameter in self._target.parameters:
-                value = (
-                    parameter.tensor_parallel.wrap(parameters[parameter.name])
-                    if parameter.tensor_parallel
-                    else parameters[parameter.name]
-                )
+                value = parameters[parameter.name]
+                if parameter.tensor_parallel:
+                    value = parameter.tensor_parallel.wrap(value)
                 for table, key in parameter.slots:
                     table[key] = value
             for table, key, fake in slots:

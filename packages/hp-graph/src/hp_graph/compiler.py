@@ -1,6 +1,5 @@
 """GraphCompiler, which captures a graph when an input needs one, runs the passes on it, and calls it."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from hp_base import seed_of
 from hp_graph._compat import buffer_table, foreach_add_, has_cpp_compiler, pytree
 from hp_graph.capture import CaptureTarget, capture
 from hp_graph.config import GraphParallelPlan, Pass, PassConfig, TrainerConfig
@@ -30,7 +30,7 @@ from hp_graph.passes.views import localize_views
 from hp_graph.sharding import like, mesh_for, shard, units_of
 from hp_graph.signature import Dims, FlatInputs
 from hp_graph.summary import write
-from hp_mesh import MeshContext, MeshError, choose_device, local_part, process_group
+from hp_mesh import MeshContext, MeshError, choose_device, local_part, process_group, traits_of
 
 log = logging.getLogger("hp_graph")
 _GRAPHS_KEPT = 64
@@ -48,9 +48,8 @@ class _CachedGraph:
     schedule: int  # This is a digest of the order of its collectives.
 
     def accepts_sizes(self, sizes: list[int]) -> bool:
-        return bool(
-            eval(self.size_guard, SYMPY_INTERP, {"L": {f"t{at}": size for at, size in enumerate(sizes)}})
-        )
+        symbols = {f"t{at}": size for at, size in enumerate(sizes)}
+        return bool(eval(self.size_guard, SYMPY_INTERP, {"L": symbols}))
 
 
 class GraphCompiler:
@@ -82,19 +81,13 @@ class GraphCompiler:
         self.device = torch.device(device or (mesh_context.device if mesh_context else choose_device().torch))
         self._opened = ExitStack()
         self._opened.enter_context(process_group(self.device))
-        self.mesh = mesh_for(
-            config, mesh_context, trainer_config.tp_size if trainer_config else 1, self.device
-        )
+        tp = trainer_config.tp_size if trainer_config else 1
+        self.mesh = mesh_for(config, mesh_context, tp, self.device)
         plan = parallel_plan or GraphParallelPlan()
         units = units_of(model, plan)
-        self._target = CaptureTarget(
-            model, train_fn, shard(model, units, plan, self.mesh), units, config.compute_dtype
-        )
-        if (
-            self.mesh.tp.size > 1
-            and not mesh_context
-            and not any(each.tensor_parallel for each in self._target.parameters)
-        ):
+        parameters = shard(model, units, plan, self.mesh)
+        self._target = CaptureTarget(model, train_fn, parameters, units, config.compute_dtype)
+        if self.mesh.tp.size > 1 and not (mesh_context or any(each.tensor_parallel for each in parameters)):
             raise MeshError(
                 f"tp_size is {self.mesh.tp.size}, and no parameter is cut by TP.\n"
                 "Apply parallelize_module first, or use 1."
@@ -117,7 +110,7 @@ class GraphCompiler:
         return self._entries[0].graph if self._entries else None
 
     def compile(self, /, **inputs: Any) -> None:
-        """Capture a graph for such inputs, unless there is each. Nothing is computed."""
+        """Capture a graph for such inputs, unless there is one. Nothing is computed."""
         self._entry_for(self._flatten(inputs))
 
     def forward_backward(self, /, **inputs: Any) -> tuple[Tensor, dict[str, Any]]:
@@ -131,16 +124,14 @@ class GraphCompiler:
         tensors = [tensor.contiguous() for tensor in call.tensors.values()]
         # The graph has its casts in it.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            state = [local_part(each.parameter) for each in parameters] + [
-                table[key] for table, key in self._buffers
-            ]
+            state = [local_part(each.parameter) for each in parameters]
+            state += [table[key] for table, key in self._buffers]
             loss, values, gradients = entry.run(*state, *tensors)
             # A named value may be a buffer, which the next step writes to.
             values = [value.clone() if isinstance(value, Tensor) else value for value in values]
             sums, terms = [], []
-            for parameter, gradient in (
-                (each.parameter, gradients[each.name]) for each in parameters if each.name in gradients
-            ):
+            for each in (each for each in parameters if each.name in gradients):
+                parameter, gradient = each.parameter, gradients[each.name]
                 if parameter.grad is None:
                     parameter.grad = like(parameter, gradient)
                 else:
@@ -169,19 +160,13 @@ class GraphCompiler:
             if not cause:
                 self._entries = [entry, *(other for other in self._entries if other is not entry)]
                 return entry
-            reason = reason or (
-                cause if entry.static["the gradient mode"] == static["the gradient mode"] else None
-            )
+            if entry.static["the gradient mode"] == static["the gradient mode"]:
+                reason = reason or cause
         if reason:
             log.warning("capturing the graph again: %s has changed", reason)
         # The caller's autocast is for the forward alone; the graph must not be cast a second time.
-        autocast = partial(
-            torch.autocast,
-            kind,
-            torch.get_autocast_dtype(kind),
-            bool(static["autocast"]),
-            cache_enabled=False,
-        )
+        dtype, enabled = torch.get_autocast_dtype(kind), bool(static["autocast"])
+        autocast = partial(torch.autocast, kind, dtype, enabled, cache_enabled=False)
         with torch.autocast(kind, enabled=False):
             entry = self._build(replace(self._target, autocast=autocast), call, static)
         self._entries = [entry, *self._entries[: _GRAPHS_KEPT - 1]]
@@ -205,33 +190,23 @@ class GraphCompiler:
                 runner = compile_segments(graph, config.inductor_mode, self._report)
         graph.recompile()
         # The guard is made only now, since Inductor adds conditions of its own.
-        guard = graph.meta["fake_mode"].shape_env.produce_guards_expression(
-            graph.meta["sizes"], ignore_static=False
-        )
+        shapes = graph.meta["fake_mode"].shape_env
+        guard = shapes.produce_guards_expression(graph.meta["sizes"], ignore_static=False)
         order = [(node.target, node.meta["carries"]) for node in graph.graph.nodes if "carries" in node.meta]
-        used = [
-            bool(node.users)
-            for node in graph.graph.find_nodes(op="placeholder")[: len(self._target.parameters)]
-        ]
-        digest = hashlib.blake2b(
-            repr((order, used, list(outputs_of(graph.graph)[2]))).encode(), digest_size=7
-        )
+        inputs = graph.graph.find_nodes(op="placeholder")
+        used = [bool(node.users) for node in inputs[: len(target.parameters)]]
+        schedule = seed_of((order, used, list(outputs_of(graph.graph)[2])))
         code = compile(guard or "True", "<guard>", "eval")
-        return _CachedGraph(graph, runner.forward, static, guards, code, int.from_bytes(digest.digest()))
+        return _CachedGraph(graph, runner.forward, static, guards, code, schedule)
 
     def _passes(self) -> Iterator[tuple[str, Pass]]:
         config = self.pass_config
         yield "captured", localize_views
         if config.ac_mode != "none":
             yield "recompute", partial(recompute, selective=config.ac_mode == "selective")
-        choices: dict[str, Any] = {
-            "reshard": config.fsdp_reshard_after_forward,
-            "mean": config.gradient_reduction == "mean",
-        }
-        yield (
-            "data_parallel",
-            partial(data_parallel, parameters=self._target.parameters, mesh=self.mesh, **choices),
-        )
+        reshard, mean = config.fsdp_reshard_after_forward, config.gradient_reduction == "mean"
+        sharded = partial(data_parallel, parameters=self._target.parameters, mesh=self.mesh)
+        yield "data_parallel", partial(sharded, reshard=reshard, mean=mean)
         if config.fsdp_bucketing:
             yield "bucketing", bucket
         if config.enable_overlap:
@@ -241,9 +216,8 @@ class GraphCompiler:
 
     def _check_ranks_agree(self, schedule: int) -> None:
         """Raise if the ranks' collectives differ in order, which would mix up parameters' gradients."""
-        if (axis := self.mesh.dp_cp).size == 1 or not (
-            torch.is_grad_enabled() or self.mesh.dp_shard.size > 1
-        ):
+        communicates = torch.is_grad_enabled() or self.mesh.dp_shard.size > 1
+        if (axis := self.mesh.dp_cp).size == 1 or not communicates:
             return
         on_host = "gloo" in dist.get_backend_config(axis.group)
         extremes = torch.tensor([schedule, -schedule], device="cpu" if on_host else self.device)
@@ -256,7 +230,7 @@ class GraphCompiler:
 
 
 def _can_compile(device: torch.device) -> bool:
-    if device.type != "cpu" or has_cpp_compiler():
+    if not traits_of(device).is_host or has_cpp_compiler():
         return True
     log.warning("the graph runs uncompiled, which is slower: Inductor finds no C++ compiler")
     return False

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from hp_base import first_line
 from hp_graph._compat import DataDependentOutputException, DynamicOutputShapeException
 
 _LIBRARY_PATHS = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)), "<")
@@ -28,7 +29,7 @@ def as_capture_error(error: Exception) -> CaptureError:
             f"{place} cannot be captured: a Python value or a shape depends on a tensor's values.\n"
             "Keep it a tensor of a fixed shape, as with torch.where or a mask, or compute it outside."
         )
-    cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    cause = first_line(error, named=True)
     return CaptureError(
         f"{place} cannot be captured: {cause}\nCheck that it runs eagerly, on PyTorch's operators alone."
     )

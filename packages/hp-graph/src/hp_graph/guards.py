@@ -36,17 +36,14 @@ class PythonGuards:
 
     def changed(self) -> str | None:
         """Return the name of the first value that has changed, if any has."""
-        return next(
-            (name for name, read, old in self._watched if (new := read()) is not old and _differs(new, old)),
-            None,
-        )
+        changes = (n for n, read, old in self._watched if (new := read()) is not old and _differs(new, old))
+        return next(changes, None)
 
     def drop_changed(self) -> tuple[list[str], list[str]]:
         """Stop watching what the traced step changed. Return the model's names and the function's."""
         changed = [at for at, (_, read, old) in enumerate(self._watched) if _differs(read(), old)]
-        own, others = (
-            [self._watched[at][0] for at in changed if (at < self._own) == side] for side in (True, False)
-        )
+        own = [self._watched[at][0] for at in changed if at < self._own]
+        others = [self._watched[at][0] for at in changed if at >= self._own]
         self._watched = [entry for at, entry in enumerate(self._watched) if at not in changed]
         return own, others
 

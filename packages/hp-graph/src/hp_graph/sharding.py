@@ -43,9 +43,7 @@ class GraphParameter:
     """One parameter of the model, as an input of the graph."""
 
     name: str
-    slots: list[
-        tuple[dict[str, Any], str]
-    ]  # Each is a module's table and a key; a tied parameter has several.
+    slots: list[tuple[dict[str, Any], str]]  # a module's table and a key; a tied parameter has several
     unit: str
     sharded: bool
     shape: torch.Size  # This is the shape that this rank computes on, once it is gathered.
@@ -97,11 +95,8 @@ def shard(
     for parameter, names in aliases.items():
         own_units = {next((unit for unit in units if _inside(name, unit)), ROOT) for name in names}
         unit = own_units.pop() if len(own_units) == 1 else ROOT
-        sharded = (
-            mesh.dp_shard.size > 1
-            and parameter.ndim > 0
-            and any(_inside(n, m) for n in names for m in marked)
-        )
+        is_marked = any(_inside(name, module) for name in names for module in marked)
+        sharded = is_marked and mesh.dp_shard.size > 1 and parameter.ndim > 0
         slots = [
             (parameter_table(model.get_submodule(module)), key)
             for module, _, key in (name.rpartition(".") for name in names)
@@ -174,5 +169,5 @@ class _Meshes:
         if bool(inner) not in self._made:
             self._made[bool(inner)] = mesh.fsdp_tp_mesh if inner else mesh.fsdp_mesh
         rows = StridedShard(0, split_factor=mesh.tp.size) if Shard(0) in inner else Shard(0)
-        placements = (*[Replicate()] * (mesh.dp_replicate.size > 1), rows, *inner)
+        placements = (Replicate(), rows, *inner) if mesh.dp_replicate.size > 1 else (rows, *inner)
         return DTensorLayout(self._made[bool(inner)], placements, shape).wrap(local)

@@ -29,10 +29,8 @@ class FlatInputs:
     def of(cls, inputs: Mapping[str, Any], dynamic: bool, chosen: Dims | None) -> "FlatInputs":
         """Flatten `inputs`. The `chosen` dimensions are dynamic, or without them all are if `dynamic`."""
         found, spec = pytree.tree_flatten_with_path(dict(sorted(inputs.items())))
-        call, paths = (
-            cls({}, {}, {"the inputs' structure": spec}, [leaf for _, leaf in found], spec),
-            dict[int, str](),
-        )
+        call = cls({}, {}, {"the inputs' structure": spec}, [leaf for _, leaf in found], spec)
+        paths: dict[int, str] = {}
         for keys, leaf in found:
             path = ".".join(str(key).strip(".[]'") for key in keys)
             if isinstance(leaf, PLAIN):
@@ -49,11 +47,8 @@ class FlatInputs:
                 # Operators treat 0 and 1 specially.
                 dims = [dim for dim in asked if leaf.shape[dim] > 1]
                 shape = tuple("any" if dim in dims else size for dim, size in enumerate(leaf.shape))
-                call.tensors[path], call.dynamic[path], call.static[path] = (
-                    leaf,
-                    dims,
-                    (shape, leaf.dtype, leaf.device),
-                )
+                call.tensors[path], call.dynamic[path] = leaf, dims
+                call.static[path] = shape, leaf.dtype, leaf.device
         for path in (chosen or {}).keys() - call.static.keys():
             raise ValueError(
                 f"dynamic_arg_dims names {path!r}, which is no input.\nThey are {', '.join(call.tensors)}."

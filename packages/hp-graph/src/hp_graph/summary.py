@@ -26,13 +26,10 @@ class Summary:
     peak_live_bytes: int  # This leaves out the graph's inputs, and assumes that no nodes are fused.
 
     def __str__(self) -> str:
-        lines = [
-            f"{name}: {count}, {self.collective_bytes[name]:,} bytes"
-            for name, count in self.collectives.items()
-        ]
-        return "\n".join(
-            [*(lines or ["no collectives"]), f"peak of live values: {self.peak_live_bytes:,} bytes"]
-        )
+        sizes = self.collective_bytes
+        lines = [f"{name}: {count}, {sizes[name]:,} bytes" for name, count in self.collectives.items()]
+        peak = f"peak of live values: {self.peak_live_bytes:,} bytes"
+        return "\n".join([*(lines or ["no collectives"]), peak])
 
 
 def summarize(graph: GraphModule) -> Summary:

@@ -68,9 +68,8 @@ class Console:
             reward = f"reward {fmean(rewards):.4f}" if rewards else "no reward"
             loss = f"{reward}  length {fmean(m['training/completion_length'] for m in steps):.1f}"
         rate = sum(m["data/step_tokens"] for m in steps) / sum(m["performance/step_time"] for m in steps)
-        pace = (
-            f"{rate:,.0f} tokens/s  {tqdm.format_interval(fmean(self._seconds) * (self._total - step))} left"
-        )
+        left = tqdm.format_interval(fmean(self._seconds) * (self._total - step))
+        pace = f"{rate:,.0f} tokens/s  {left} left"
         if self._bar is None:
             update = f"grad norm {steps[-1]['training/grad_norm']:.3f}  lr {steps[-1]['training/lr']:.2e}"
             self.say(f"step {step}/{self._total}  {loss}  {update}  {pace}")

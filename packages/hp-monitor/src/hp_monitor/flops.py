@@ -41,11 +41,8 @@ class Attention:
     def flops(self, length: int) -> float:
         """Return the FLOPs of attention over one document of `length` tokens."""
         chunks, rest = divmod(length, self.chunk) if self.chunk else (0, length)
-        return (
-            (6 if self.backward else 2)
-            * self.width
-            * (chunks * self._pairs(self.chunk or 0) + self._pairs(rest))
-        )
+        pairs = chunks * self._pairs(self.chunk or 0) + self._pairs(rest)
+        return (6 if self.backward else 2) * self.width * pairs
 
     def _pairs(self, length: int) -> int:
         """Return the number of query-key pairs that the mask leaves."""

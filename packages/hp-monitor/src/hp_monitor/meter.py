@@ -1,6 +1,5 @@
 """Measures a step's sizes, speed and memory as named metrics."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from hp_monitor.peaks import GB, device_memory, peak_rss
+
 if TYPE_CHECKING:
     import torch
-
-_GB = 2**30
 
 
 @dataclass(frozen=True)
@@ -74,29 +73,8 @@ class Meter:
             "data/step_computed_tokens": sizes.tokens - sizes.shared_tokens,
             "data/consumed_samples": self.consumed.records,
             "data/consumed_tokens": self.consumed.tokens,
-            "memory/host_peak_rss_gb": _peak_rss(self._process) / _GB,
-            "memory/host_used_gb": (host.total - host.available) / _GB,
-            "memory/host_available_gb": host.available / _GB,
+            "memory/host_peak_rss_gb": peak_rss(self._process) / GB,
+            "memory/host_used_gb": (host.total - host.available) / GB,
+            "memory/host_available_gb": host.available / GB,
             "memory/host_percent": host.percent,
-        } | self._device_memory()
-
-    def _device_memory(self) -> dict[str, float]:
-        if self._device.type == "cpu":
-            return {}
-        import torch
-
-        stats = torch.get_device_module(self._device).memory_stats(self._device)
-        return {
-            "memory/device_max_allocated_gb": stats["allocated_bytes.all.peak"] / _GB,
-            "memory/device_max_reserved_gb": stats["reserved_bytes.all.peak"] / _GB,
-            "memory/alloc_retries": stats["num_alloc_retries"],
-        }
-
-
-def _peak_rss(process: psutil.Process) -> int:
-    if sys.platform == "win32":
-        return int(process.memory_info().peak_wset)
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return max(peak, process.memory_info().rss)
+        } | device_memory(self._device)

@@ -1,7 +1,8 @@
-"""The report's opening: the findings, the scores before and after, and answers side by side."""
+"""The report's outcome: the findings, the scores before and after, and answers side by side."""
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,10 @@ STYLE = """
   grid-template-columns: repeat(auto-fit, minmax(min(14em, 100%), 1fr)) }
 .example p { margin: 0; max-height: 9em; overflow: auto; overflow-wrap: anywhere; white-space: pre-wrap }
 """
+_BARS = {"before": ("base", "base_low", "base_high"), "after": ("value", "low", "high")}
 _COLUMNS = {"prompt": "prompt", "reference": "reference", "base": "before", "answer": "after"}
+_SHOWN, _LONGEST = 3, 2000
+_TAIL_BYTES = 1 << 24
 
 
 def read_scores(folder: Path) -> dict[str, Any]:
@@ -31,6 +35,24 @@ def read_scores(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, TypeError):
         return {}
     return summary if summary.get("format_version") == 1 and "examples" in summary else {}
+
+
+def best_and_worst(folder: Path) -> list[dict[str, Any]]:
+    """Return the best and the worst of the last scored completions in rollouts.jsonl, if there is one."""
+    lines = []
+    with suppress(OSError), (folder / "rollouts.jsonl").open("rb") as file:
+        file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
+        for text in file:
+            with suppress(ValueError, KeyError, TypeError):
+                line = json.loads(text)
+                found = {"step": int(line["step"]), "record": line["record"], "reward": float(line["reward"])}
+                ending = {"finish_reason": line.get("finish_reason")}
+                lines.append(found | ending | {"completion": line["text"][:_LONGEST]})
+    # A late step may be solved throughout, and so the worst come from several.
+    recent = [one for one in lines if one["step"] > lines[-1]["step"] - 5]
+    recent.sort(key=lambda one: -one["reward"])
+    best, worst = recent[:_SHOWN], recent[_SHOWN:][-_SHOWN:]
+    return [{"kind": kind} | one for kind, some in (("best", best), ("worst", worst)) for one in some]
 
 
 def findings_html(found: Sequence[Finding]) -> str:
@@ -48,10 +70,7 @@ def scores_html(summary: Mapping[str, Any]) -> str:
         known = [value for key, value in found.items() if value is not None and key != "records"]
         least, most = min([0, *known]), max([1, *known])
         parts.append(f"<b>{escape(name)}</b>")
-        for label, keys in (
-            ("before", ("base", "base_low", "base_high")),
-            ("after", ("value", "low", "high")),
-        ):
+        for label, keys in _BARS.items():
             if found.get(keys[0]) is not None:
                 value, low, high = (found[key] for key in keys)
                 end, start, stop = ((number - least) / (most - least) for number in (value, low, high))

@@ -1,13 +1,17 @@
-"""A device's peak FLOPS, which is the denominator of MFU."""
+"""A device's peak FLOPS, which is the denominator of MFU, and the peaks of its memory and the host's."""
 
 import functools
 import re
+import sys
 import time
 from typing import TYPE_CHECKING
+
+import psutil
 
 if TYPE_CHECKING:
     import torch
 
+GB = 2**30
 # Dense bf16 TFLOPS, as commonly quoted. The first that matches wins.
 _PEAKS = {
     "H100 NVL|H200 NVL": 835,
@@ -48,6 +52,30 @@ def peak_tflops(device: "torch.device", dtype: "torch.dtype", *, seconds: float 
             if re.search(rf"\b({pattern})\b", name):
                 return peak
     return _measured(device, dtype, torch.get_num_threads(), seconds)
+
+
+def device_memory(device: "torch.device") -> dict[str, float]:
+    """Return the metrics of an accelerator's allocator."""
+    import torch
+
+    if device.type == "cpu":
+        return {}
+    stats = torch.get_device_module(device).memory_stats(device)
+    return {
+        "memory/device_max_allocated_gb": stats["allocated_bytes.all.peak"] / GB,
+        "memory/device_max_reserved_gb": stats["reserved_bytes.all.peak"] / GB,
+        "memory/alloc_retries": stats["num_alloc_retries"],
+    }
+
+
+def peak_rss(process: psutil.Process) -> int:
+    """Return the most bytes of the host's memory that this process has held."""
+    if sys.platform == "win32":
+        return int(process.memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(peak, process.memory_info().rss)
 
 
 @functools.cache

@@ -22,16 +22,13 @@ class Line:
 
 def plot(lines: Sequence[Line], marks: Sequence[int] = ()) -> str:
     """Return the SVG, with a vertical line at each step in `marks` and at each value that is not finite."""
-    marks = sorted(
-        {*marks, *(step for line in lines for step, v in line.points.items() if not math.isfinite(v))}
-    )
+    broken = (step for line in lines for step, v in line.points.items() if not math.isfinite(v))
+    marks = sorted({*marks, *broken})
     drawn = [
         (line, _downsampled([(s, v) for s, v in line.points.items() if math.isfinite(v)])) for line in lines
     ]
-    steps, values = (
-        [s for line in lines for s in line.points],
-        [v for _, points in drawn for _, v in points] or [0],
-    )
+    steps = [step for line in lines for step in line.points]
+    values = [value for _, points in drawn for _, value in points] or [0]
     xs, ys = _ticks(min(steps), max(*steps, min(steps) + 1), min_gap=1), _ticks(min(values), max(values))
 
     def x(step: float) -> float:

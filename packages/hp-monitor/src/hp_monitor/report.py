@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -14,9 +14,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from hp_base import PUBLIC, write_atomically
 from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
-from hp_monitor.rollouts import best_and_worst
 from hp_monitor.sinks import as_strict_json, eval_loss_of, is_further_score, read_metrics
 from hp_monitor.verdict import Finding, findings, reward_findings
 
@@ -96,21 +96,19 @@ class Run:
         """Judge the step that was scored or exported, which need not be the last."""
         scored, exported = self.scores.get("step"), self.notes.get("exported_step")
         # Scores from before the run was trained on say nothing about its model.
-        scores, step = (
-            ({}, exported) if scored and exported and scored < exported else (self.scores, scored or exported)
-        )
+        is_stale = scored and exported and scored < exported
+        scores, step = ({}, exported) if is_stale else (self.scores, scored or exported)
         if self.series(_REWARDS[0]) or self.series("training/unscored_completions"):
             return reward_findings(self.steps, scores, step)
         return findings(self.series(self.losses[0]), self.series(self.losses[1]), scores, step)
 
     def summary(self) -> dict[str, Any]:
-        losses, evaluations, speeds, mfus, memory, slowest, lags = (
-            list(self.series(name).values())
-            for name in (
-                *(*self.losses, "performance/tokens_per_second", "performance/mfu"),
-                *("memory/host_peak_rss_gb", "performance/slowest_rank", "performance/slowest_rank_lag"),
-            )
-        )
+        def values(name: str) -> list[float]:
+            return list(self.series(name).values())
+
+        losses, evaluations = map(values, self.losses)
+        speeds, mfus = values("performance/tokens_per_second"), values("performance/mfu")
+        slowest, lags = values("performance/slowest_rank"), values("performance/slowest_rank_lag")
         lost = Counter[int]()
         for rank, lag in zip(slowest, lags, strict=False):
             lost[int(rank)] += round(lag * 1e6)
@@ -122,11 +120,25 @@ class Run:
             "last_eval_loss": next(reversed(evaluations), None),
             "tokens_per_second": median(speeds) if speeds else None,
             "mfu": median(mfus) if mfus else None,
-            "host_peak_rss_gb": max(memory, default=None),
+            "host_peak_rss_gb": max(values("memory/host_peak_rss_gb"), default=None),
             "slowest_rank": lost.most_common(1)[0][0] if lost else None,
             "abnormal_steps": sorted({entry["step"] for entry in self.abnormal}),
         }
         return as_strict_json(found)
+
+
+# Each table has its heading, a run's rows and its columns.
+_TABLES: dict[str, tuple[Callable[[Run], list[dict[str, Any]]], tuple[str, ...]]] = {
+    "Abnormal steps": (
+        lambda run: run.abnormal,
+        ("step", "rank", "metric", "value", "parameter", "action", "origins"),
+    ),
+    "The best and the worst recent completions": (
+        lambda run: outcome.best_and_worst(run.folder),
+        ("kind", "step", "record", "reward", "finish_reason", "completion"),
+    ),
+    "Generated answers": (lambda run: run.answers, ("step", "prompt", "reference", "answer")),
+}
 
 
 def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
@@ -138,10 +150,8 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         raise FileExistsError(f"{to} exists, and is no report of hp's")
     runs = [Run.read(Path(folder)) for folder in folders]
     distinct = len({run.folder.name for run in runs}) == len(runs)
-    names, summaries = (
-        [run.folder.name if distinct else str(run.folder) for run in runs],
-        [run.summary() for run in runs],
-    )
+    names = [run.folder.name if distinct else str(run.folder) for run in runs]
+    summaries = [run.summary() for run in runs]
     looks, title = list(zip(runs, names, cycle(_COLOURS))), escape(", ".join(names))
     marks = [entry["step"] for run in runs for entry in run.abnormal]
 
@@ -155,7 +165,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         return f"<section><h2>{escape(heading)}</h2>{plot(lines, marks)}</section>" if lines else ""
 
     # Several runs' parts each get their run's name.
-    labels = [f"<h2>{escape(name)}</h2>" * (len(runs) > 1) for name in names]
+    labels = [f"<h2>{escape(name)}</h2>" if len(runs) > 1 else "" for name in names]
     scored = [(label, run.scores) for label, run in zip(labels, runs, strict=True) if run.scores]
     logged = dict.fromkeys(key for run in runs for values in run.steps.values() for key in values)
     metrics = [key for key in logged if is_further_score(key) and key not in _REWARDS]
@@ -179,29 +189,12 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         *(plotted(heading, keys) for heading, keys in _PLOTS.items()),
         "</main>",
     ]
-    for heading, rows, columns in (
-        (
-            "Abnormal steps",
-            [run.abnormal for run in runs],
-            ("step", "rank", "metric", "value", "parameter", "action", "origins"),
-        ),
-        (
-            "The best and the worst recent completions",
-            [best_and_worst(run.folder) for run in runs],
-            ("kind", "step", "record", "reward", "finish_reason", "completion"),
-        ),
-        ("Generated answers", [run.answers for run in runs], ("step", "prompt", "reference", "answer")),
-    ):
-        listed = [
-            {"run": name} | {key: row.get(key) for key in columns}
-            for name, own in zip(names, rows, strict=True)
-            for row in own
-        ]
-        page += [f"<h2>{heading}</h2>{_table(listed)}"] if listed else []
-    (draft := to.with_name(f".{to.name}.draft")).unlink(missing_ok=True)
-    draft.touch(mode=reduce(and_, (run.mode for run in runs), 0o666))
-    draft.write_text("\n".join(page), encoding="utf-8", errors="replace")
-    draft.replace(to)
+    for heading, (rows_of, columns) in _TABLES.items():
+        rows = [(name, row) for run, name, _ in looks for row in rows_of(run)]
+        if listed := [{"run": name} | {key: row.get(key) for key in columns} for name, row in rows]:
+            page.append(f"<h2>{heading}</h2>{_table(listed)}")
+    mode = reduce(and_, (run.mode for run in runs), PUBLIC)
+    write_atomically(to, "\n".join(page).encode(errors="replace"), mode)
     return summaries
 
 

@@ -3,15 +3,15 @@
 import json
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from hp_base import first_line, printable
+
 Metrics = Mapping[str, float]
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Sink(Protocol):
@@ -24,7 +24,7 @@ class Sink(Protocol):
 
 def one_line(value: object) -> str:
     """Return a name or a message with every control character escaped."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value))
+    return printable(str(value)).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def as_strict_json(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class Forgiving:
             return action(*arguments)
         except Exception as error:  # the disk, the server and the library raise their own
             if not self._warned:
-                cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                cause = first_line(error, named=True)
                 said = one_line(f"warning: {self._name} fails ({cause}); training goes on")
                 print(said, file=sys.stderr, flush=True)
             self._warned = True

@@ -48,11 +48,8 @@ class StateMonitor:
         import torch
 
         taken, self._taken = self._taken, {}
-        rows = (
-            torch.stack([row.to(next(iter(taken.values())).device) for row in taken.values()]).tolist()
-            if taken
-            else []
-        )
+        device = next((row.device for row in taken.values()), None)
+        rows = torch.stack([row.to(device) for row in taken.values()]).tolist() if taken else []
         self.norms = {name: math.sqrt(row[0]) for name, row in zip(taken, rows, strict=True)}
         found = {"loss/device_accum_local_loss": fmean(losses)} if losses else {}
         if rows:

@@ -122,7 +122,7 @@ def _ends(curve: Curve) -> tuple[float, float]:
 
 
 def _joined(by_scores: Finding, by_loss: Finding | None) -> Finding:
-    """The scores decide, unless they are poor and a rising evaluation loss tells why."""
+    """Join two findings. The scores decide, unless they are poor and a rising evaluation loss tells why."""
     if not by_loss or by_loss.kind == "good" or by_loss.headline == _TOO_LITTLE:
         return by_scores
     decisive = by_scores if by_scores.kind == "good" else by_loss
@@ -180,12 +180,8 @@ def _judge_rewards(curves: Mapping[str, Curve], scores: Summary, step: int | Non
         return Finding("open", "The reward rose on the training prompts.", evidence, _SCORE_UNSEEN)
     if by_scores and max(directions) <= 0:
         advice = "Hold more records out, or train longer."
-        return Finding(
-            "open",
-            "The reward rose, but no score is clearly better.",
-            f"{change} {by_scores.evidence}",
-            advice,
-        )
+        evidence = f"{change} {by_scores.evidence}"
+        return Finding("open", "The reward rose, but no score is clearly better.", evidence, advice)
     return Finding("good", "The reward rose.", change, "Read some answers, to see that it was earned.")
 
 
@@ -216,7 +212,7 @@ def _direction(summary: Summary, name: str) -> int:
 
 
 def _judge_scores(summary: Summary) -> Finding | None:
-    """The first metric that has a score decides, unless another has clearly fallen."""
+    """Judge a run by the first metric that has a score, unless another has clearly fallen."""
     if not (name := next(iter(_scored(summary)), None)):
         return None
     found, direction = summary["scores"][name], _direction(summary, name)
@@ -243,12 +239,8 @@ def _judge_scores(summary: Summary) -> Finding | None:
             return Finding("open", "Its answers improved, but most are still wrong.", said, _TRAIN_MORE)
         return Finding("bad", "It learned too little: most answers are wrong.", said, _TRAIN_MORE)
     constant = summary.get("commonest_share", {}).get(name, 0)
-    if (
-        direction
-        and name in _EQUAL_TO_THE_REFERENCE
-        and found["low"] <= constant
-        and max(constant, value) < 1
-    ):
+    improved_matches = direction and name in _EQUAL_TO_THE_REFERENCE
+    if improved_matches and found["low"] <= constant and max(constant, value) < 1:
         said += f" Always giving the commonest answer would score {constant:.2f}."
         return Finding("open", "It is not clearly better than one constant answer.", said, _TRAIN_MORE)
     if direction and not _is_held_out(summary):

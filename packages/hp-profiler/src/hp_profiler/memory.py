@@ -48,9 +48,8 @@ class MemoryWindow:
         seen = set[int]()
         for kind, tensors in kinds().items():
             sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
-            self._peaks[kind] = max(
-                self._peaks[kind], sum(size for at, size in sizes.items() if at not in seen)
-            )
+            unseen = sum(size for at, size in sizes.items() if at not in seen)
+            self._peaks[kind] = max(self._peaks[kind], unseen)
             seen |= sizes.keys()
 
     def after_step(self) -> None:
@@ -85,9 +84,7 @@ class MemoryWindow:
     def _by_kind(self) -> dict[str, int]:
         if self._device != "cpu":
             return {**self._peaks, "device": self._allocator.max_memory_allocated()}
-        return dict(self._peaks) | {
-            "process": max(self._peaks["process"], psutil.Process().memory_info().rss)
-        }
+        return {**self._peaks, "process": max(self._peaks["process"], psutil.Process().memory_info().rss)}
 
     def _begin_if_due(self) -> None:
         import torch
@@ -107,9 +104,8 @@ class MemoryWindow:
         import torch
 
         saved, base = _SavedTensor(tensor.detach()), _compat.view_base(tensor)
-        if (
-            type(base) is torch.Tensor and base.layout == torch.strided
-        ):  # neither a parameter nor a fake tensor
+        # A parameter and a fake tensor have other types.
+        if type(base) is torch.Tensor and base.layout == torch.strided:
             at, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
             self._count(at, size, 1)
             weakref.finalize(saved, self._count, at, size, -1)

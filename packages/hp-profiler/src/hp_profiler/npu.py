@@ -10,16 +10,13 @@ from hp_profiler.config import ProfilerConfig
 
 def open_session(config: ProfilerConfig, folder: Path, warmup: int, active: int) -> Any:
     """Return a profiler that warms up for `warmup` steps and then records `active` steps."""
-    levels = (
-        torch_npu.profiler.ProfilerLevel.Level0,
-        torch_npu.profiler.ProfilerLevel.Level1,
-        torch_npu.profiler.ProfilerLevel.Level2,
-    )
-    return torch_npu.profiler.profile(
-        activities=torch_npu.profiler.supported_activities(),
+    profiler = torch_npu.profiler
+    levels = profiler.ProfilerLevel.Level0, profiler.ProfilerLevel.Level1, profiler.ProfilerLevel.Level2
+    return profiler.profile(
+        activities=profiler.supported_activities(),
         # Its arguments come in another order than torch's.
-        schedule=torch_npu.profiler.schedule(wait=0, warmup=warmup, active=active, repeat=1),
-        on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(
+        schedule=profiler.schedule(wait=0, warmup=warmup, active=active, repeat=1),
+        on_trace_ready=profiler.tensorboard_trace_handler(
             dir_name=str(folder),
             worker_name=folder.name,
             analyse_flag=config.analysis,
@@ -27,7 +24,7 @@ def open_session(config: ProfilerConfig, folder: Path, warmup: int, active: int)
         ),
         profile_memory=config.memory,
         with_stack=config.with_stack,
-        experimental_config=torch_npu.profiler._ExperimentalConfig(
+        experimental_config=profiler._ExperimentalConfig(
             profiler_level=levels[config.level], data_simplification=config.data_simplification
         ),
     )

@@ -62,9 +62,8 @@ def summarize(folder: Path | str) -> dict[str, Any]:
     seconds = {kind: fmean(spent.seconds[kind] for spent in ranks.values()) for kind in KINDS}
     step, operators = sum(seconds.values()), dict[str, float]()
     for spent in ranks.values():
-        operators |= {
-            name: operators.get(name, 0) + own / len(ranks) for name, own in spent.operators.items()
-        }
+        for name, own in spent.operators.items():
+            operators[name] = operators.get(name, 0) + own / len(ranks)
     # The rank that the others wait for is the one that does not wait itself.
     waits = {rank: spent.seconds["communication"] for rank, spent in ranks.items()}
     last, *others = sorted(waits, key=waits.__getitem__)
@@ -76,12 +75,9 @@ def summarize(folder: Path | str) -> dict[str, Any]:
     worst = max(excess, key=excess.__getitem__)
     bottleneck, advice = (worst, _ADVICE[worst][1]) if excess[worst] > 1 else ("matmul", _AT_BEST)
     if straggler is not None:
-        own = bottleneck in ("data", "checkpoint")
-        cause = advice if own else _SLOW_RANK
-        bottleneck, advice = (
-            bottleneck if own else "straggler",
-            f"The others wait {lag:.3f} s a step for rank {last}. {cause}",
-        )
+        if bottleneck not in ("data", "checkpoint"):
+            bottleneck, advice = "straggler", _SLOW_RANK
+        advice = f"The others wait {lag:.3f} s a step for rank {last}. {advice}"
     return {
         "steps": ranks[last].steps,
         "step_seconds": step,

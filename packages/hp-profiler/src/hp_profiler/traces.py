@@ -46,11 +46,8 @@ def read_trace(file: Path) -> TimeBreakdown:
     if not steps:
         raise ValueError(f"{file} has no step of hp-profiler's")
     kernels = [e for e in events if e["cat"] == "kernel"]
-    own = [
-        e
-        for e in events
-        if e["tid"] == steps[0]["tid"] and e["cat"] == "cpu_op" and _OPERATOR.search(e["name"])
-    ]
+    on_thread = (e for e in events if e["tid"] == steps[0]["tid"])
+    own = [e for e in on_thread if e["cat"] == "cpu_op" and _OPERATOR.search(e["name"])]
     work, spans = kernels or own, [(e, "overhead") for e in steps]
     for event in events:
         name = event["name"].removeprefix(PREFIX)

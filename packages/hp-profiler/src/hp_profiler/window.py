@@ -33,9 +33,8 @@ class Profiler:
     ) -> None:
         self._config, self._device, self._rank = config, device, rank
         self._url = config.output_path if "://" in (config.output_path or "") else None
-        self.folder = (
-            Path(folder if self._url else config.output_path or folder).expanduser() / f"rank_{rank}"
-        )
+        folder = folder if self._url else config.output_path or folder
+        self.folder = Path(folder).expanduser() / f"rank_{rank}"
         self._session: Any = None
         self._recorded: list[int] = []
         self._files_before: set[tuple[Path, int]] = set()

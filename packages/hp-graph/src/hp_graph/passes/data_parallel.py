@@ -56,9 +56,8 @@ def data_parallel(
             phase = place.phase if reshard and each.sharded and each.unit != ROOT else "forward"
             if phase not in copies:
                 anchor = ends[user][0] if place_of(user) else user
-                copies[phase] = _gathered(
-                    node, each, dtype, NodePlace(phase, each.unit), anchor, mesh.dp_shard
-                )
+                carries = NodePlace(phase, each.unit)
+                copies[phase] = _gathered(node, each, dtype, carries, anchor, mesh.dp_shard)
             user.replace_input_with(node, copies[phase])
     return graph
 
@@ -87,10 +86,8 @@ def _reduced(
     node: Node, parameter: GraphParameter, anchor: Node, mesh: MeshContext, *, mean: bool, shared: bool
 ) -> Node:
     """Reduce a gradient over the data ranks. It is `shared` if an input or output has its memory too."""
-    run, local = (
-        partial(_collective, anchor, NodePlace("backward", parameter.unit)),
-        local_part(parameter.parameter),
-    )
+    run = partial(_collective, anchor, NodePlace("backward", parameter.unit))
+    local = local_part(parameter.parameter)
     if shared or node.meta["val"].dtype != local.dtype or not node.meta["val"].is_contiguous():
         node = add_before(anchor, TO_COPY, node, dtype=local.dtype, memory_format=torch.contiguous_format)
     if parameter.sharded:
@@ -117,7 +114,6 @@ def _with_rows(anchor: Node, node: Node, rows: int) -> Node:
     """Slice or zero-pad a tensor to `rows`, since collectives need equal shards."""
     shape = node.meta["val"].shape
     if shape[0] < rows:
-        return add_before(
-            anchor, aten.constant_pad_nd.default, node, [0] * (2 * len(shape) - 1) + [rows - shape[0]]
-        )
+        padding = [0] * (2 * len(shape) - 1) + [rows - shape[0]]
+        return add_before(anchor, aten.constant_pad_nd.default, node, padding)
     return node if shape[0] == rows else add_before(anchor, aten.slice.Tensor, node, 0, 0, rows)

@@ -39,13 +39,10 @@ def compile_segments(graph: GraphModule, mode: str, report: Callable[[str], None
     outer, copies = fx.Graph(), dict[Node, Node]()
     for number, nodes in segments:
         if part := parts.get(number):  # type: ignore[arg-type, assignment]
-            results = outer.call_function(
-                _caller(compiled[part.key]), tuple(copies[node] for node in part.inputs)
-            )
-            copies |= {
-                node: outer.call_function(operator.getitem, (results, at))
-                for at, node in enumerate(part.outputs)
-            }
+            given = tuple(copies[node] for node in part.inputs)
+            results = outer.call_function(_caller(compiled[part.key]), given)
+            for at, node in enumerate(part.outputs):
+                copies[node] = outer.call_function(operator.getitem, (results, at))
         else:
             for node in nodes:
                 copies[node] = outer.node_copy(node, copies.__getitem__)
@@ -110,9 +107,8 @@ class _Segment:
 
     def __init__(self, nodes: Sequence[Node], sizes: Sequence[Node]) -> None:
         inside, graph = set(nodes), fx.Graph()
-        self.inputs = list(
-            dict.fromkeys([*sizes, *(g for n in nodes for g in n.all_input_nodes if g not in inside)])
-        )
+        outside = (given for node in nodes for given in node.all_input_nodes if given not in inside)
+        self.inputs = list(dict.fromkeys([*sizes, *outside]))
         self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
         self.examples = [node.meta["val"] for node in self.inputs]
         copies = {node: graph.placeholder(f"input_{at}") for at, node in enumerate(self.inputs)}
