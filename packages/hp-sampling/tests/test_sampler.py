@@ -5,7 +5,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from hp_sampling import Sampler, SamplingError, keys_values, scheduler
-from hp_sampling.batch import Batch
+from hp_sampling.model_runner import ModelRunner
 from hp_testkit.tiny import FAMILIES, HYBRIDS, VOCABULARY, tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -137,7 +137,7 @@ def test_nothing_is_computed_twice_and_an_ended_sequence_gives_up_its_place():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
 def test_the_cache_keeps_to_its_bound(family, monkeypatch):
-    held, step, bound = [], Batch.step, 100_000
+    held, step, bound = [], ModelRunner.step, 100_000
 
     def measured(self, token_ids):
         logits, layers = step(self, token_ids), self._keys_values.layers
@@ -146,7 +146,7 @@ def test_the_cache_keeps_to_its_bound(family, monkeypatch):
         )
         return logits
 
-    monkeypatch.setattr(Batch, "step", measured)
+    monkeypatch.setattr(ModelRunner, "step", measured)
     Sampler(tiny_model(family), TOKENIZER, stop_token_ids=(), cache_bytes=bound).sample(
         prompts_of(80), 12, 10
     )

@@ -21,8 +21,7 @@ from hp_sampling.scoring.functions import (
     tool_call_valid,
     tool_name_match,
 )
-from hp_sampling.scoring.intervals import mean_with_interval
-from hp_sampling.scoring.macro_f1 import macro_f1
+from hp_sampling.scoring.intervals import macro_f1, mean_with_interval
 from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
 from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Prompt

@@ -1,4 +1,4 @@
-"""An attention implementation for transformers that hands each layer's call to the running pass."""
+"""An attention implementation for transformers that hands each layer's call to prefill or to decode."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def use_decode_kernel(kernel: DecodeKernel | None) -> None:
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionWindow:
     """How far back a layer sees: everywhere, over a sliding window of `size`, or within a chunk of it."""
 
     size: int | None = None
@@ -44,7 +44,7 @@ class Reach:
 class Layer:
     """What one call of attention asks for."""
 
-    reach: Reach
+    window: AttentionWindow
     scale: float
     softcap: float | None
     sinks: Tensor | None
@@ -75,18 +75,18 @@ class Layer:
         return ((scores - total).exp().to(value.dtype) @ value).reshape(batch, heads, count, -1)
 
 
-# It takes a layer's queries, and its new keys and values. Each is [batch, heads, tokens, width].
-Pass = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
-_PASS: ContextVar[Pass] = ContextVar("pass")
+# Prefill or decode takes a layer's queries, and its new keys and values, each [batch, heads, tokens, width].
+ForwardMode = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
+_MODE: ContextVar[ForwardMode] = ContextVar("forward mode")
 
 
 @contextmanager
-def attending_by(current: Pass) -> Iterator[None]:
-    token = _PASS.set(current)
+def forward_mode(mode: ForwardMode) -> Iterator[None]:
+    token = _MODE.set(mode)
     try:
         yield
     finally:
-        _PASS.reset(token)
+        _MODE.reset(token)
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -94,26 +94,27 @@ def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _reach(
+def _window(
     *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> Reach | None:
+) -> AttentionWindow | None:
     """Stand in for a mask, which is the only place where some families state a layer's window."""
     if use_vmap:
         raise NotImplementedError("the model adds a pattern of its own to the attention mask")
     chunked = local_size == vars(config).get("attention_chunk_size")
-    return None if local_size is None else Reach(local_size, chunked)
+    return None if local_size is None else AttentionWindow(local_size, chunked)
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
 ) -> tuple[Tensor, None]:
     unknown = {name for name, given in options.items() if isinstance(given, Tensor)}
-    if unknown - {"s_aux", "position_ids", "cache_position"} or not isinstance(attention_mask, Reach | None):
+    unknown -= {"s_aux", "position_ids", "cache_position"}
+    if unknown or not isinstance(attention_mask, AttentionWindow | None):
         raise NotImplementedError("the model's attention takes a mask or a bias of its own")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    layer = Layer(attention_mask or Reach(), scale, options.get("softcap"), options.get("s_aux"))
-    return _PASS.get()(layer, query, key, value).transpose(1, 2).contiguous(), None
+    layer = Layer(attention_mask or AttentionWindow(), scale, options.get("softcap"), options.get("s_aux"))
+    return _MODE.get()(layer, query, key, value).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _reach)
+AttentionMaskInterface.register(NAME, _window)

@@ -1,6 +1,5 @@
 """Chooses the next tokens. Each completion has a stream of noise of its own, so batches change nothing."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_base import seed_of
 from hp_sampling.errors import SamplingError
 
 _BLOCK = 256
@@ -16,14 +16,13 @@ _BLOCK = 256
 
 def noise_of(seed: Sequence[int], prompt_ids: Sequence[int], number: int) -> np.random.Generator:
     """Return the stream of a prompt's completion `number`. Each position draws equally much from it."""
-    digest = hashlib.blake2b(repr((list(seed), list(prompt_ids), number)).encode(), digest_size=16).digest()
-    return np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
+    return np.random.Generator(np.random.PCG64(seed_of((list(seed), list(prompt_ids), number), size=16)))
 
 
 def choose_tokens(
     logits: Tensor, noise: Sequence[np.random.Generator], temperature: float, top_p: float
 ) -> tuple[list[int], list[list[float]]]:
-    """Return a token for each row of `logits`, and its statistics as `Growing` has them."""
+    """Return a token for each row of `logits`, and its statistics as `Request` has them."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     found = logprobs.new_zeros(3, len(logits))
     if temperature == 0:
@@ -33,9 +32,8 @@ def choose_tokens(
         if temperature != 1:
             scaled = ((logprobs - logprobs.amax(-1, keepdim=True)) / temperature).log_softmax(-1)
         weights = scaled.exp()
-        tokens = _draw(weights if top_p == 1 else _nucleus(weights, top_p), noise).clamp(
-            max=logits.shape[1] - 1
-        )
+        kept = weights if top_p == 1 else _nucleus(weights, top_p)
+        tokens = _draw(kept, noise).clamp(max=logits.shape[1] - 1)
         # A token that is ruled out adds 0 times minus infinity.
         found[1], found[2] = scaled.gather(1, tokens[:, None])[:, 0], -weights.mul_(scaled).nansum(-1)
     found[0] = logprobs.gather(1, tokens[:, None])[:, 0]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_sampling.attention import Layer, Reach, as_bias
+from hp_sampling.attention import AttentionWindow, Layer, as_bias
 
 _GROWTH = 64  # A cache grows by at least so many tokens, since most answers end long before their limit.
 _QUERIES_AT_ONCE = 512
@@ -18,14 +18,14 @@ KeysAndValues = tuple[Tensor, Tensor]
 class LayerCache:
     """One layer's keys and values, [rows, heads, tokens, width]. A local layer's tokens form a ring."""
 
-    def __init__(self, reach: Reach, like: KeysAndValues, rows: int, max_tokens: int) -> None:
-        self.reach, self._most = reach, min(max_tokens, reach.size or max_tokens)
+    def __init__(self, window: AttentionWindow, like: KeysAndValues, rows: int, max_tokens: int) -> None:
+        self.window, self._most = window, min(max_tokens, window.size or max_tokens)
         self.tensors = [one.new_zeros(rows, one.shape[1], 0, one.shape[3]) for one in like]
 
     def row_bytes(self, tokens: int) -> int:
         """Return what one sequence of so many tokens takes."""
         token = sum(one.shape[1] * one.shape[3] * one.element_size() for one in self.tensors)
-        return token * min(tokens, self.reach.size or tokens)
+        return token * min(tokens, self.window.size or tokens)
 
     def with_room(self, tokens: int) -> list[Tensor]:
         """Return the keys and the values, once they have room for a sequence of so many tokens."""
@@ -38,7 +38,7 @@ class LayerCache:
         """Give all of these rows one prompt's keys and values."""
         length = new[0].shape[2]
         for held, tensor in zip(self.with_room(length), new, strict=True):
-            if (size := self.reach.size) and length > size:
+            if (size := self.window.size) and length > size:
                 tensor = tensor[:, :, -size:].roll(length % size, 2)
             held[rows, :, : tensor.shape[2]] = tensor
 
@@ -50,9 +50,9 @@ class KeyValueCache:
         self._rows, self._max_tokens = rows, max_tokens
         self.layers: list[LayerCache] = []
 
-    def layer(self, index: int, reach: Reach, like: KeysAndValues) -> LayerCache:
+    def layer(self, index: int, window: AttentionWindow, like: KeysAndValues) -> LayerCache:
         if index == len(self.layers):
-            self.layers.append(LayerCache(reach, like, self._rows, self._max_tokens))
+            self.layers.append(LayerCache(window, like, self._rows, self._max_tokens))
         return self.layers[index]
 
 
@@ -86,7 +86,7 @@ class Prefill:
                 keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
             outputs += _causal(layer, query[:, :, tokens], keys, values)
             if self._cache:
-                self._cache.layer(index, layer.reach, (key, value)).write_prompt(rows, (keys, values))
+                self._cache.layer(index, layer.window, (key, value)).write_prompt(rows, (keys, values))
             else:
                 self.kept.append((keys, values))
         return torch.cat(outputs, 2)
@@ -97,10 +97,10 @@ def _causal(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Ten
     outputs, start = [], key.shape[2] - query.shape[2]
     for block in query.split(_QUERIES_AT_ONCE, 2):
         end = start + block.shape[2]
-        first = max(0, start - layer.reach.size + 1) if layer.reach.size else 0
+        first = max(0, start - layer.window.size + 1) if layer.window.size else 0
         seen = torch.arange(first, end, device=query.device)
         own = seen[start - first :, None]
-        bias = as_bias((seen <= own) & (seen >= layer.reach.first(own)), query.dtype)
+        bias = as_bias((seen <= own) & (seen >= layer.window.first(own)), query.dtype)
         outputs.append(layer.attend(block, key[:, :, first:end], value[:, :, first:end], bias[None]))
         start = end
     return outputs
@@ -112,20 +112,22 @@ class Decode:
     def __init__(self, cache: KeyValueCache, positions: Tensor, end: int) -> None:
         self._layers, self._positions, self._end = iter(cache.layers), positions, end
         self._rows = torch.arange(len(positions), device=positions.device)
-        self._places: dict[Reach, tuple[Tensor, Tensor]] = {}
+        self._places: dict[AttentionWindow, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = next(self._layers).with_room(self._end)
-        if layer.reach not in self._places:
-            self._places[layer.reach] = self._place(layer.reach, query.dtype)
-        at, bias = self._places[layer.reach]
+        if layer.window not in self._places:
+            self._places[layer.window] = self._place(layer.window, query.dtype)
+        at, bias = self._places[layer.window]
         keys[self._rows, :, at], values[self._rows, :, at] = key.squeeze(2), value.squeeze(2)
         rows, _, seen = bias.shape
         return layer.attend(query, keys[:rows, :, :seen], values[:rows, :, :seen], bias)
 
-    def _place(self, reach: Reach, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _place(self, window: AttentionWindow, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return where each row's token goes, and the bias over the cache, [rows, 1, tokens]."""
-        positions, size = self._positions, min(self._end, reach.size or self._end)
+        positions, size = self._positions, min(self._end, window.size or self._end)
         # A window fills its ring and a chunk starts it anew, so either sees the ring's first places.
-        visible = torch.arange(size, device=positions.device) <= (positions - reach.first(positions))[:, None]
+        visible = (
+            torch.arange(size, device=positions.device) <= (positions - window.first(positions))[:, None]
+        )
         return positions % size, as_bias(visible[:, None], dtype)

@@ -3,27 +3,32 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+)
 
 from hp_sampling.choice import choose_tokens, noise_of
 from hp_sampling.errors import SamplingError
-from hp_sampling.one_at_a_time import generate_alone
 from hp_sampling.scheduler import Scheduler, max_length
-from hp_sampling.sequences import MAX_NEW_TOKENS, Advance, Completion, Growing, Prompt
+from hp_sampling.sequences import MAX_NEW_TOKENS, Advance, Completion, Prompt, Request
 from hp_sampling.trial import Batching, try_batching
 
 
 class Sampler:
-    """It generates from a model's current weights, and leaves the model as it was.
+    """Generates from a model's current weights, and leaves the model as it was.
 
     Attributes:
         stop_token_ids: The tokens that end an answer. By default, the model's and the tokenizer's.
@@ -88,19 +93,19 @@ class Sampler:
         seeds = list(seed) if isinstance(seed, Sequence) else [seed]
         _check_options(n, max_new_tokens, temperature, top_p, seeds)
         given = [self._checked(index, prompt) for index, prompt in enumerate(prompts)]
-        count, earlier, work = n if temperature else 1, Counter[tuple[int, ...]](), list[list[Growing]]()
+        count, earlier, work = n if temperature else 1, Counter[tuple[int, ...]](), list[list[Request]]()
         for index, prompt in enumerate(given):
             ids, first = list(prompt.token_ids), earlier[tuple(prompt.token_ids)]
             earlier[tuple(ids)] += n
-            room = (
-                min(max_new_tokens, self.max_positions - len(ids)) if self.max_positions else max_new_tokens
+            room = min(
+                max_new_tokens, self.max_positions - len(ids) if self.max_positions else max_new_tokens
             )
             if only is None or index in only:
                 streams = (noise_of([*map(int, seeds)], ids, first + number) for number in range(count))
-                work.append([Growing(index, number, ids, room, s) for number, s in enumerate(streams)])
+                work.append([Request(index, number, ids, room, s) for number, s in enumerate(streams)])
         done: list[dict[int, Completion]] = [{} for _ in given]
 
-        def advance(sequences: Sequence[Growing], logits: Tensor) -> list[bool]:
+        def advance(sequences: Sequence[Request], logits: Tensor) -> list[bool]:
             chosen = choose_tokens(logits, [one.noise for one in sequences], temperature, top_p)
             for one, token, statistics in zip(sequences, *chosen, strict=True):
                 one.token_ids.append(token)
@@ -117,7 +122,7 @@ class Sampler:
         self._run(work, given, advance)
         return [[some[number] for number in sorted(some)] for some in done]
 
-    def _run(self, work: Sequence[list[Growing]], prompts: Sequence[Prompt], advance: Advance) -> None:
+    def _run(self, work: Sequence[list[Request]], prompts: Sequence[Prompt], advance: Advance) -> None:
         text = [siblings for siblings in work if not prompts[siblings[0].prompt].inputs]
         with self._generating():
             if text and isinstance(batching := self._batching, Batching):
@@ -127,7 +132,7 @@ class Sampler:
                 load = prompts[siblings[0].prompt].inputs
                 inputs = load() if load else {}
                 for sequence in siblings:
-                    generate_alone(self._model, sequence, inputs, advance)
+                    _generate_alone(self._model, sequence, inputs, advance)
 
     @cached_property
     def _batching(self) -> Batching | str:
@@ -163,7 +168,7 @@ class Sampler:
             )
         return replace(prompt, token_ids=ids)
 
-    def _completion(self, sequence: Growing) -> Completion:
+    def _completion(self, sequence: Request) -> Completion:
         ids = sequence.token_ids
         reason: Literal["stop", "length"] = "stop" if ids[-1] in self.stop_token_ids else "length"
         # Other special tokens may be part of the answer, as around a tool call.
@@ -172,22 +177,47 @@ class Sampler:
         return Completion(text, list(ids), logprobs, reason, list(sequence.prompt_ids), *at_temperature)
 
 
+def _generate_alone(model: Any, sequence: Request, inputs: Mapping[str, Tensor], advance: Advance) -> None:
+    """Complete a request by `generate`, choosing tokens as a batch does. `inputs` go to the model too."""
+    ended, token_ids = [False], torch.tensor([sequence.prompt_ids], device=model.device)
+
+    def force_choice(_: Tensor, logits: Tensor) -> Tensor:
+        # On an accelerator, `generate` may take one more step before it hears of the end.
+        if not ended[0]:
+            ended[:] = advance([sequence], logits)
+        forced = torch.full_like(logits, -torch.inf)
+        forced[0, sequence.token_ids[-1]] = 0
+        return forced
+
+    def has_ended(*_: Any, **__: Any) -> Tensor:
+        return torch.tensor(ended, device=model.device)
+
+    arguments = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    arguments |= {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+    # The model's own defaults may hold penalties, which would change the logits.
+    defaults, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.generate(
+            **arguments,
+            max_new_tokens=sequence.max_new_tokens,
+            do_sample=False,
+            use_cache=True,
+            logits_processor=LogitsProcessorList([force_choice]),
+            stopping_criteria=StoppingCriteriaList([has_ended]),
+        )
+    finally:
+        model.generation_config = defaults
+
+
 def _check_options(n: int, max_new_tokens: int, temperature: float, top_p: float, seeds: list[int]) -> None:
-    rules = {
-        "n": (n, isinstance(n, Integral) and n > 0, "a whole number above 0"),
-        "max_new_tokens": (
-            max_new_tokens,
-            isinstance(max_new_tokens, Integral) and 0 < max_new_tokens <= MAX_NEW_TOKENS,
-            f"a whole number from 1 to {MAX_NEW_TOKENS:,}",
-        ),
-        "temperature": (
-            temperature,
-            isinstance(temperature, Real) and 0 <= temperature < math.inf,
-            "0 or more",
-        ),
-        "top_p": (top_p, isinstance(top_p, Real) and 0 < top_p <= 1, "above 0, and at most 1"),
-        "seed": (seeds, all(isinstance(seed, Integral) for seed in seeds), "a whole number"),
-    }
-    for name, (value, holds, wanted) in rules.items():
+    def require(name: str, value: object, holds: bool, wanted: str) -> None:
         if not holds:
             raise SamplingError(f"{name}={value!r} is impossible.\nIt should be {wanted}.")
+
+    require("n", n, isinstance(n, Integral) and n > 0, "a whole number above 0")
+    fits = isinstance(max_new_tokens, Integral) and 0 < max_new_tokens <= MAX_NEW_TOKENS
+    require("max_new_tokens", max_new_tokens, fits, f"a whole number from 1 to {MAX_NEW_TOKENS:,}")
+    is_finite = isinstance(temperature, Real) and 0 <= temperature < math.inf
+    require("temperature", temperature, is_finite, "0 or more")
+    require("top_p", top_p, isinstance(top_p, Real) and 0 < top_p <= 1, "above 0, and at most 1")
+    require("seed", seeds, all(isinstance(seed, Integral) for seed in seeds), "a whole number")

@@ -9,19 +9,19 @@ from transformers import PreTrainedModel
 
 from hp_sampling._compat import attention_implementation
 from hp_sampling.attention import NAME
-from hp_sampling.batch import Batch
-from hp_sampling.sequences import Advance, Growing
+from hp_sampling.model_runner import ModelRunner
+from hp_sampling.sequences import Advance, Request
 from hp_sampling.trial import Batching
 
 _PACKED_TOKENS = 1024
 _PREFIX_PAYS_FROM = 64  # saved tokens, since it takes a pass of its own
 
-Siblings = Sequence[Growing]  # the completions of one prompt
+Siblings = Sequence[Request]  # the completions of one prompt
 
 
 @dataclass(frozen=True)
 class Scheduler:
-    """It runs as many sequences at once as `max_rows` and `cache_bytes` allow, and at least one."""
+    """Runs as many sequences at once as `max_rows` and `cache_bytes` allow, and at least one."""
 
     model: PreTrainedModel
     batching: Batching
@@ -38,22 +38,22 @@ class Scheduler:
         fitting = self.cache_bytes // max(self.batching.row_bytes(tokens), 1)
         rows = max(1, min(self.max_rows, fitting, sum(map(len, group))))
         waiting = deque(some[at : at + rows] for some in group for at in range(0, len(some), rows))
-        batch, running = Batch(self.model, rows, tokens), list[Growing]()
+        runner, running = ModelRunner(self.model, rows, tokens), list[Request]()
         prefix = os.path.commonprefix([some[0].prompt_ids[:-1] for some in waiting])
         if not self.batching.stateful and len(prefix) * (len(waiting) - 1) >= _PREFIX_PAYS_FROM:
-            batch.share_prefix(prefix)
+            runner.share_prefix(prefix)
         else:
             prefix = []
         while waiting or running:
             if admitted := self._admit(waiting, rows - len(running), len(prefix)):
-                logits = batch.add([some[0].prompt_ids for some in admitted], [len(s) for s in admitted])
+                logits = runner.add([some[0].prompt_ids for some in admitted], [len(s) for s in admitted])
                 new = [one for some in admitted for one in some]
                 ended = [False] * len(running) + advance(new, logits)
                 running += new
             else:
-                ended = advance(running, batch.step([one.token_ids[-1] for one in running]))
+                ended = advance(running, runner.step([one.token_ids[-1] for one in running]))
             if any(ended):
-                running = [running[row] for row in batch.remove(ended)]
+                running = [running[row] for row in runner.remove(ended)]
 
     def _admit(self, waiting: deque[Siblings], free: int, shared: int) -> list[Siblings]:
         """Take the next prompts whose completions all find a row, up to one pass's tokens."""

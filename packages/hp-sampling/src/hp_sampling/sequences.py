@@ -41,8 +41,8 @@ class Completion:
 
 
 @dataclass
-class Growing:
-    """A completion that has not ended."""
+class Request:
+    """One completion that is asked for, with the tokens that it has so far."""
 
     prompt: int  # its prompt's index in the call
     number: int  # its own among that prompt's completions
@@ -55,4 +55,4 @@ class Growing:
 
 
 # It gives each sequence its next token from the logits [sequences, vocabulary], and says which have ended.
-Advance = Callable[[Sequence[Growing], Tensor], list[bool]]
+Advance = Callable[[Sequence[Request], Tensor], list[bool]]

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hp_sampling._compat import attention_implementation
 from hp_sampling.attention import NAME
-from hp_sampling.batch import Batch
+from hp_sampling.model_runner import ModelRunner
 
 _LENGTHS, _STEPS = (5, 1, 3), 2
 # These bound the logits' mean error, relative to their spread. A mistake gives about 1 in a trained model.
@@ -45,8 +45,8 @@ def try_batching(model: PreTrainedModel) -> Batching | str:
     expected = torch.stack([row[n - 1 : n + _STEPS] for row, n in zip(whole, _LENGTHS, strict=True)])
     try:
         with attention_implementation(model, NAME):
-            batch = Batch(model, len(_LENGTHS), longest)
-            found = _decode(batch, token_ids.tolist())
+            runner = ModelRunner(model, len(_LENGTHS), longest)
+            found = _decode(runner, token_ids.tolist())
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Each family fails in its own way.
@@ -57,17 +57,17 @@ def try_batching(model: PreTrainedModel) -> Batching | str:
     tolerance = _TOLERANCE if model.dtype.itemsize > 2 else _TOLERANCE_IN_16_BITS
     if (found - expected).abs().mean() > tolerance * expected.std():
         return "its logits in a batch differ from its own"
-    return Batching(batch.stateful, batch.row_bytes, _max_tokens(config))
+    return Batching(runner.stateful, runner.row_bytes, _max_tokens(config))
 
 
-def _decode(batch: Batch, token_ids: list[list[int]]) -> Tensor:
+def _decode(runner: ModelRunner, token_ids: list[list[int]]) -> Tensor:
     """Return the logits after each prompt and each step, [sequences, 1 + steps, vocabulary]."""
     first, *others = (row[:length] for row, length in zip(token_ids, _LENGTHS, strict=True))
-    starts = [batch.add([first], [1])]
-    for some in [[prompt] for prompt in others] if batch.stateful else [others]:
-        starts.append(batch.add(some, [1] * len(some)))
+    starts = [runner.add([first], [1])]
+    for some in [[prompt] for prompt in others] if runner.stateful else [others]:
+        starts.append(runner.add(some, [1] * len(some)))
     steps = (
-        batch.step([row[length + step] for row, length in zip(token_ids, _LENGTHS, strict=True)])
+        runner.step([row[length + step] for row, length in zip(token_ids, _LENGTHS, strict=True)])
         for step in range(_STEPS)
     )
     return torch.stack([torch.cat(starts), *steps], 1)

@@ -1,13 +1,14 @@
 """Reads tool calls in a template's own form, which is learned from calls that the template writes."""
 
+import ast
 import json
 import re
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hp_sampling.replies.arguments import decode
 from hp_sampling.replies.markup import ANSWER, KEY, NAME, OTHER_KEY, VALUE, finder_of, pattern_of, tags_in
 from hp_sampling.replies.reply import Call, Reply, Write
 
@@ -17,6 +18,7 @@ _NAME = r"\s*+([^\s\"'<>()\[\]{}][^\n\"<>()\[\]{}]{0,199}?)"
 _KEY = r"\s*+([^\s\"'<>()\[\]{},=][^\n\"<>()\[\]{},=]{0,199}?)"
 _NUMBER = 70317
 _MOST_FALSE_STARTS = 100  # This keeps the reading of a reply that repeats itself linear.
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s\"'{}\[\],:]+)\s*:")
 
 
 class _Read(NamedTuple):
@@ -35,7 +37,7 @@ class _Ending:
 
     @classmethod
     def probe(cls, write: Write, arguments: dict[str, Any], last: str) -> "_Ending":
-        """`last` is the text with which such arguments end."""
+        """Learn the ending from calls with these arguments, whose text ends with `last`."""
         one, two = (write(Reply(calls=(Call(NAME, arguments),) * count)) for count in (1, 2))
         between, again, _ = two.partition(last)[2].partition(NAME)
         return cls(between if again else "", one.partition(last)[2])
@@ -53,7 +55,7 @@ class CallMarkup(ABC):
 
     @staticmethod
     def probe(write: Write) -> "CallMarkup | None":
-        """Return None if the template writes no calls, or writes them in a way that is not understood."""
+        """Learn a template's markup, or return None if it writes no calls in a way that is understood."""
         text = write(Reply(calls=(Call(NAME, {KEY: _NUMBER}),)))
         head, _, after = text.partition(NAME)
         if KEY not in after or str(_NUMBER) not in after:
@@ -143,7 +145,7 @@ class _KeyedCalls(CallMarkup):
             raw = text[key.end() : end.end() - len(end[0].lstrip())]
             raw = raw.removeprefix(self._padding[0]).removesuffix(self._padding[1])
             is_string = quoted if self._marks_strings else (call.name, key[1].strip()) in strings
-            arguments[key[1].strip()] = self._string(raw) if is_string else decode(raw, self._quote)
+            arguments[key[1].strip()] = self._string(raw) if is_string else _decode(raw, self._quote)
             if end["key"] is None:
                 return _Read(call, end.end(), end.groupdict().get("more") is not None)
             at = end.end()
@@ -167,8 +169,38 @@ class _KeyedCalls(CallMarkup):
     def _string(self, raw: str) -> str:
         if self._quote not in ("'", '"'):
             return raw.removesuffix(self._quote)
-        value = decode(self._quote + raw)
+        value = _decode(self._quote + raw)
         return value if isinstance(value, str) and value != self._quote + raw else raw[:-1]
+
+
+def string_arguments(tools: Iterable[Mapping[str, Any]], known: Sequence[Call]) -> set[tuple[str, str]]:
+    """Return the function and the key of each argument that is a string, by schemas and by right calls."""
+    is_string = {}
+    for tool in tools:
+        function = tool.get("function", tool)
+        with suppress(AttributeError, KeyError, TypeError):  # A schema may have any form.
+            for key, schema in function["parameters"]["properties"].items():
+                options = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())]
+                is_string[function["name"], key] = any("str" in str(one.get("type")) for one in options)
+    for call in known:
+        is_string |= {(call.name, key): isinstance(value, str) for key, value in call.arguments.items()}
+    return {argument for argument, holds in is_string.items() if holds}
+
+
+def _decode(text: str, quote: str = "") -> Any:
+    """Return the value of JSON or of a Python literal, or else the text. `quote` is a template's own."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity.
+    refusals = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    with suppress(*refusals), warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(text.strip()), allow_nan=False))
+    if quote:
+        parts = enumerate(text.split(quote))
+        with suppress(ValueError, RecursionError):
+            return json.loads(
+                "".join(json.dumps(p) if n % 2 else _BARE_KEY.sub(r'"\1":', p) for n, p in parts)
+            )
+    return text
 
 
 def _broken(text: str) -> str:

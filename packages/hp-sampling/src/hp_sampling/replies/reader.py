@@ -9,8 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hp_sampling.replies.arguments import string_arguments
-from hp_sampling.replies.calls import CallMarkup, Strings
+from hp_sampling.replies.calls import CallMarkup, Strings, string_arguments
 from hp_sampling.replies.markup import ANSWER, KEY, NAME, REASONING, VALUE, without_end, without_start
 from hp_sampling.replies.reasoning import THINK, Parts, ReasoningMarkup
 from hp_sampling.replies.reply import Call, Reply, Write
@@ -22,7 +21,7 @@ _NEUTRAL_CALLS = CallMarkup.probe(lambda reply: reply.text)
 
 
 class ReplyReader:
-    """It learns a template's markup from made-up replies, so it needs no table of models.
+    """Reads replies. It learns a template's markup from made-up ones, so it needs no table of models.
 
     Args:
         write: It returns what the template has the model write for a reply, or "" if it cannot.
@@ -49,11 +48,8 @@ class ReplyReader:
     @property
     def longest_markup(self) -> int:
         """The most characters at the end of a growing reply that may yet turn out to be markup."""
-        own = (
-            (self._reasoning.opener, self._reasoning.closer + self._reasoning.bridge)
-            if self._reasoning
-            else ()
-        )
+        tags = self._reasoning
+        own = (tags.opener, tags.closer + tags.bridge) if tags else ()
         longest = max(map(len, [*own, self._after, self._calls.head if self._calls else ""]))
         return longest + len(self._before)
 
@@ -89,11 +85,9 @@ class ReplyReader:
         if not (tags := self._reasoning or (THINK if THINK.is_open(prompt) else None)):
             return Parts("", text)
         parts = tags.split(text, tags.is_open(prompt))
-        return (
-            tags.split(text, is_open=False)
-            if parts.rest is None and tags.may_stay_open and not cut
-            else parts
-        )
+        if parts.rest is None and tags.may_stay_open and not cut:
+            return tags.split(text, is_open=False)
+        return parts
 
     def _read(self, text: str, prompt: str, tools: Tools, known: Sequence[Call], cut: bool) -> Reply:
         reasoning, rest = self._split(text, prompt, cut)

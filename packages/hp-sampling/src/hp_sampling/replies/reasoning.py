@@ -30,7 +30,7 @@ class ReasoningMarkup:
 
     @classmethod
     def probe(cls, write: Write, header: str) -> "ReasoningMarkup | None":
-        """`header` is the end of the prompt that `write` answers. None says that there is no such markup."""
+        """Learn a template's markup, if it has any. `header` ends the prompt that `write` answers."""
         before, found, after = write(Reply(ANSWER, REASONING)).partition(REASONING)
         between, answered, _ = after.partition(ANSWER)
         if not (found and answered and between.strip()):

@@ -13,7 +13,7 @@ from hp_sampling.scoring.answers import Answer, Answers, References, Scores, is_
 from hp_sampling.scoring.json_values import NOT_JSON, parse_fenced_json, parse_json, same_json
 from hp_sampling.scoring.labels import normal_label
 from hp_sampling.scoring.maths.matching import has_number, same_number
-from hp_sampling.scoring.tool_calls import Call, attempted_calls, find_tool_calls
+from hp_sampling.scoring.tool_calls import FoundCall, attempted_calls, find_tool_calls
 
 Tools = Sequence[Mapping[str, Any]]  # a record's tool schemas
 
@@ -188,7 +188,7 @@ def _equal_fields(answer: Mapping[str, Any], reference: Mapping[str, Any]) -> in
     return sum(key in answer and same_json(answer[key], value) for key, value in reference.items())
 
 
-def _fits(call: Call, schemas: Tools | None) -> bool:
+def _fits(call: FoundCall, schemas: Tools | None) -> bool:
     name, arguments = call
     if not isinstance(arguments, dict):
         return False

@@ -1,4 +1,4 @@
-"""How far a mean score may be from the one over all such records."""
+"""Scores of a whole set of answers, which can be no rewards, with how far each may be from the true one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +6,9 @@ from statistics import NormalDist, fmean
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hp_sampling.scoring.answers import text_of
+from hp_sampling.scoring.labels import normal_label
 
 _Z, _RESAMPLES = NormalDist().inv_cdf(0.975), 2000
 
@@ -19,11 +22,29 @@ def mean_with_interval(scores: Sequence[float]) -> tuple[float, float, float]:
         low, high = max(centre - half, 0.0), min(centre + half, 1.0)
     else:
         values = np.array(scores)
-        low, high = bootstrap(lambda records: values[records].mean(), count)
+        low, high = _bootstrap(lambda records: values[records].mean(), count)
     return mean, min(low, mean), max(high, mean)
 
 
-def bootstrap(statistic: Callable[[NDArray[np.int64]], float], count: int) -> tuple[float, float]:
+def macro_f1(answers: Sequence[str], references: Sequence[str]) -> tuple[float, float, float]:
+    """Return the mean F1 of the references' labels, and the ends of its 95% bootstrap interval."""
+    given, wanted = ([normal_label(text_of(text)) for text in texts] for texts in (answers, references))
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(wanted))}
+    count = len(numbers)  # This number stands for every answer that is no label.
+    made, right = (np.array([numbers.get(label, count) for label in some]) for some in (given, wanted))
+
+    def mean_f1(rows: np.ndarray) -> float:
+        hits = right[rows][made[rows] == right[rows]]
+        true, predicted, actual = (
+            np.bincount(a, minlength=count + 1) for a in (hits, made[rows], right[rows])
+        )
+        return float(np.mean(2 * true[actual > 0] / (predicted + actual)[actual > 0]))
+
+    value, (low, high) = mean_f1(np.arange(len(right))), _bootstrap(mean_f1, len(right))
+    return value, min(low, value), max(high, value)
+
+
+def _bootstrap(statistic: Callable[[NDArray[np.int64]], float], count: int) -> tuple[float, float]:
     """Return the ends of the 95% interval of a statistic of `count` drawn records' indices."""
     generator = np.random.default_rng(0)
     values = [statistic(generator.choice(count, count)) for _ in range(_RESAMPLES)]

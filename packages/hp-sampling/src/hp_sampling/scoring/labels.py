@@ -42,6 +42,5 @@ def is_phrase(text: str) -> bool:
 
 
 def _is_sentence(text: str) -> bool:
-    return "\uff0c" in text or unicodedata.normalize("NFKC", text).rstrip(_QUOTES).endswith(
-        (*_SENTENCE_ENDS,)
-    )
+    bare = unicodedata.normalize("NFKC", text).rstrip(_QUOTES)
+    return "\uff0c" in text or bare.endswith(tuple(_SENTENCE_ENDS))

@@ -9,7 +9,7 @@ from typing import Any
 
 from hp_sampling.scoring.json_values import NOT_JSON, parse_json
 
-Call = tuple[str, Any]  # a function's name, and its arguments
+FoundCall = tuple[str, Any]  # a function's name, and its arguments
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION = re.compile(r"<function=([^<>\s]++)>")
@@ -25,16 +25,16 @@ _SPACE = re.compile(r"\s*+")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^\w\s,:.+\[\]-]')
 
 
-def find_tool_calls(text: str) -> list[Call]:
+def find_tool_calls(text: str) -> list[FoundCall]:
     """Return each call's name and arguments, in order."""
     return [call for call in attempted_calls(text) if call]
 
 
-def attempted_calls(text: str) -> list[Call | None]:
+def attempted_calls(text: str) -> list[FoundCall | None]:
     """Return the calls in order, with None for each that is begun and cannot be read."""
     if _OPEN not in text:
         return _untagged_calls(text) or ([None] if _MARKER.search(text) else [])
-    calls: list[Call | None] = []
+    calls: list[FoundCall | None] = []
     done = 0
     while (start := text.find(_OPEN, done)) >= 0:
         start += len(_OPEN)
@@ -54,8 +54,8 @@ def has_marked_call(text: str) -> bool:
     return bool(_MARKER.search(text) and find_tool_calls(text))
 
 
-def _untagged_calls(text: str) -> list[Call | None]:
-    calls: list[Call | None] = []
+def _untagged_calls(text: str) -> list[FoundCall | None]:
+    calls: list[FoundCall | None] = []
     for name, body in _elements(text, _FUNCTION, "</function>"):
         parameters = dict(_elements(body or "", _PARAMETER, "</parameter>"))
         if body is None or None in parameters.values():
@@ -110,7 +110,7 @@ def _function_of(found: Any) -> Any:
     return found["function"] if isinstance(found.get("function"), dict) else found
 
 
-def _as_call(found: Any) -> Call | None:
+def _as_call(found: Any) -> FoundCall | None:
     call = _function_of(found)
     if not isinstance(call.get("name"), str):
         return None

@@ -8,23 +8,21 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hp_sampling.attention import Pass, attending_by
+from hp_sampling.attention import ForwardMode, forward_mode
 from hp_sampling.keys_values import Decode, KeysAndValues, KeyValueCache, PackedPrompt, Prefill
 from hp_sampling.states import StateCache, StatesOnly
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
-class Batch:
-    """It has room for `rows` sequences of `max_tokens`. The model must attend by `attention.NAME`."""
+class ModelRunner:
+    """Runs up to `rows` sequences of `max_tokens` through a model that attends by `attention.NAME`."""
 
     def __init__(self, model: PreTrainedModel, rows: int, max_tokens: int) -> None:
         self._model, self._rows, self._device = model, rows, model.device
-        self._keys_values, self._prefix, self._prefix_length = (
-            KeyValueCache(rows, max_tokens),
-            list[KeysAndValues](),
-            0,
-        )
+        self._keys_values = KeyValueCache(rows, max_tokens)
+        self._prefix: list[KeysAndValues] = []
+        self._prefix_length = 0
         self._states: StateCache | None = None
         self._lengths: list[int] = []
         arguments = inspect.signature(model.forward).parameters
@@ -98,7 +96,7 @@ class Batch:
 
     def _forward(
         self,
-        current: Pass,
+        mode: ForwardMode,
         states: StatesOnly,
         token_ids: Sequence[Sequence[int]],
         positions: Sequence[Sequence[int]],
@@ -106,7 +104,7 @@ class Batch:
     ) -> Tensor:
         """Return the logits at the `wanted` tokens, or at all, [batch, tokens, vocabulary]."""
         picked = {"logits_to_keep": self._tensor(wanted)} if wanted and self._picks_logits else {}
-        with attending_by(current):
+        with forward_mode(mode):
             logits: Tensor = self._model(
                 input_ids=self._tensor(token_ids),
                 position_ids=self._tensor(positions),
