@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from hp_kernels._compat import TorchDispatchMode, pop_dispatch_mode, push_dispatch_mode
+from hp_mesh import traits_of
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
@@ -68,13 +69,15 @@ def sum_gradients_in_fp32(*outputs: Tensor) -> None:
 @cache
 def _hooks_for(kind: str) -> tuple[Callable[..., None], Callable[..., None]] | None:
     """Return the hooks for before and after a node of this kind, or None if it needs none."""
-    on_cuda = bool(_GATHERS.fullmatch(kind))
-    if not (on_cuda or _LAYERS.fullmatch(kind)):
+    is_gather = bool(_GATHERS.fullmatch(kind))
+    if not (is_gather or _LAYERS.fullmatch(kind)):
         return None
 
     def applies(grad_outputs: Gradients) -> bool:
         first = grad_outputs[0]
-        return first is not None and _is_16_bit(first) and (on_cuda or not first.is_cuda)
+        if first is None or not _is_16_bit(first):
+            return False
+        return is_gather or not traits_of(first.device).layers_sum_in_fp32
 
     def before(grad_outputs: Gradients) -> None:
         # If the node raises, autograd restores the thread's modes itself.

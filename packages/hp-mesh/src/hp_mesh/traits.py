@@ -18,6 +18,8 @@ class Traits:
     overlaps_collectives: bool = False  # Collectives run beside the computation.
     fused_foreach: bool = False  # A `foreach` operator takes many small tensors in one launch.
     cuda_libraries: bool = False  # It runs the kernels of flash-linear-attention and mamba-ssm.
+    matmuls_into_fp32: bool = False  # torch can add a 16-bit product straight to an fp32 sum.
+    layers_sum_in_fp32: bool = False  # The backward of norms, convolutions and embeddings does so by itself.
     fused_optimizer: bool = True
     without_bf16: torch.dtype = torch.float32  # what it trains in where bf16 is slow
     most_tokens: int = 16384  # Larger micro-batches are no faster.
@@ -43,6 +45,8 @@ _TRAITS = {
         overlaps_collectives=True,
         fused_foreach=True,
         cuda_libraries=True,
+        matmuls_into_fp32=True,
+        layers_sum_in_fp32=True,
         without_bf16=torch.float16,
     ),
     "npu": Traits(backends=("hccl",), overlaps_collectives=True, fused_optimizer=False),

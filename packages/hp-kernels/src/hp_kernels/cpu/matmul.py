@@ -20,7 +20,7 @@ from hp_kernels.self_check import (
     require_built,
     require_close,
 )
-from hp_mesh import Kernels
+from hp_mesh import Kernels, traits_of
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
 FEW_ROWS = Kernels(Path(__file__).with_name("few_rows.cpp"))
@@ -81,7 +81,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False)
 
 def has_fp32_output(a: Tensor) -> bool:
     """Return whether torch can add a product in this 16-bit type straight to an fp32 sum on its device."""
-    return a.is_cuda and FP32_OUTPUT.passes(a.device, a.dtype)
+    return traits_of(a.device).matmuls_into_fp32 and FP32_OUTPUT.passes(a.device, a.dtype)
 
 
 def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
