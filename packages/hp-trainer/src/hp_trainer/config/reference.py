@@ -1,4 +1,4 @@
-"""The manual's tables of keys.
+"""The manual's lists of keys.
 
 `python -m hp_trainer.config.reference > docs/config.md` writes hp's own. With an argument such as
 `hp_graph_train:APP`, it prints that app's sections instead.
@@ -10,9 +10,10 @@ import json
 import pkgutil
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
@@ -21,18 +22,12 @@ from hp_trainer.config.values import AppSection, Section, keys_of, sections_in
 from hp_trainer.config.version_1 import GraphV1
 
 _OPENING = """\
-Keys stand in a YAML file, under their sections, or on the [command line](commands.md) as dotted `KEY=VALUE`,
-which takes YAML values and wins over the file. `1e-4` is a number and `off` is text. A list of one text may
-be that text alone. All errors are reported at once, each with its line.
-Of keys marked "or", set one; giving one on the command line
-clears the others. An app may add sections, as [graph mode](graph.md#keys),
-[preference tuning](preferences.md#keys), [distillation](distillation.md#keys) and [GRPO](grpo.md#keys) do.
-
-For memory, `auto` follows [one rule](planning.md#what-auto-chooses) on the model, the layout, the longest
-sample and the device's total memory, never on a timing or on free memory. It takes micro-batches of up to
-1,024 tokens on a CPU (512 for a VLM) and 16,384 on a GPU for each CP rank, or more for
-[shared prefixes](prefixes.md#method).
-A model whose weights, gradients and moments alone do not fit is refused before its weights are downloaded.
+Set a key in a YAML file, under its section, or on the [command line](commands.md) as `KEY=VALUE`, which takes
+YAML values and wins over the file. `1e-4` is a number, `off` is text, and a list of one text may be that text
+alone. Of keys marked "or", set one; giving one on the command line clears the others. Memory settings on
+`auto` follow [one rule](planning.md#what-auto-chooses). [Graph mode](graph.md#keys),
+[preference tuning](preferences.md#keys), [distillation](distillation.md#keys) and [GRPO](grpo.md#keys) add
+sections of their own.
 
 `python -m hp_trainer.config.reference` makes this page from the strings under the keys in
 `hp_trainer/config/sections/`; edit those.
@@ -41,25 +36,48 @@ _KINDS = {"boolean": "true, false", "string": "text", "object": "mapping"}
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
+class _Entry(NamedTuple):
+    key: str
+    alternatives: str
+    takes: str
+    default: str
+    meaning: str
+
+
 def page() -> str:
-    """Return docs/config.md."""
-    keys = list(keys_of(Config))
+    """Return docs/config.md, which gives each key its dotted name, so that a search finds it."""
     sections = {name: sections_in(field.annotation) for name, field in Config.model_fields.items()}
-    parts = ["# Config", _unwrapped(_OPENING), _table([key for key in keys if sections.get(key[0]) == []])]
+    top_level = (key for key in keys_of(Config) if sections.get(key[0]) == [])
+    parts = ["# Config", _unwrapped(_OPENING), _list(top_level)]
     for name, (section,) in (
         (name, found) for name, found in sections.items() if found not in ([], [GraphV1])
     ):
-        parts += [f"## `{name}`", _unwrapped(inspect.getdoc(section) or ""), table_of(name, section)]
+        opening = _unwrapped(inspect.getdoc(section) or "")
+        parts += [f"## `{name}`", opening, _list(keys_of(section, f"{name}."))]
     return "\n\n".join(parts) + "\n"
 
 
 def table_of(name: str, section: type[Section]) -> str:
     """Return one section's keys as a Markdown table."""
-    return _table(list(keys_of(section, f"{name}.")))
+    rows = [("key", "takes", "default", "meaning"), ("---",) * 4]
+    for entry in _entries(keys_of(section, f"{name}.")):
+        rows.append((_short(entry.key) + entry.alternatives, entry.takes, entry.default, entry.meaning))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _table(keys: list[tuple[str, type[Section], str]]) -> str:
-    rows, seen = [("key", "takes", "default", "meaning"), ("---",) * 4], set[tuple[type[Section], str]]()
+def _list(keys: Iterable[tuple[str, type[Section], str]]) -> str:
+    lines = []
+    for entry in _entries(keys):
+        default = entry.default if entry.default in ("", "required") else f"default {entry.default}"
+        # The default shows that a key is a switch.
+        takes = "" if entry.takes == _KINDS["boolean"] and default else entry.takes
+        values = "; ".join(filter(None, (takes, default)))
+        lines.append(f"- **`{entry.key}`**{entry.alternatives} ({values}): {entry.meaning}")
+    return "\n".join(lines)
+
+
+def _entries(keys: Iterable[tuple[str, type[Section], str]]) -> Iterator[_Entry]:
+    seen = set[tuple[type[Section], str]]()
     for key, owner, name in keys:
         field = owner.model_fields[name]
         # A section inside a section shows as its keys, and one that two keys share shows once.
@@ -69,10 +87,9 @@ def _table(keys: list[tuple[str, type[Section], str]]) -> str:
         if name not in _meanings(owner):
             raise LookupError(f"{key} has no string under it in {owner.__module__}")
         others = [_short(other) for group in ALTERNATIVES if key in group for other in group if other != key]
-        label = _short(key) + (f" (or {', '.join(others)})" if others else "")
+        alternatives = "".join(f" or {other}" for other in others)
         takes = _takes(owner.model_json_schema()["properties"][name])
-        rows.append((label, takes, _default(field), _meanings(owner)[name]))
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        yield _Entry(key, alternatives, takes, _default(field), _meanings(owner)[name])
 
 
 def _short(key: str) -> str:

@@ -17,7 +17,7 @@ class Eval(Section):
     `eval/NAME`. With none, `eval` picks those that suit the references.
     """
     max_records: Count | None = None
-    """Score the answers to at most so many records. Unset, to all."""
+    """Score the answers to at most this many records. Unset, to all."""
 
 
 class Generation(Section):
@@ -28,12 +28,12 @@ class Generation(Section):
     [from the references](evaluation.md#the-token-limit).
     """
     temperature: NotNegative | None = None
-    """0 is greedy, as `eval`, `chat` and `eval.metrics` are if this is unset. Training then samples at 1."""
+    """0 is greedy. Unset, `eval`, `chat` and `eval.metrics` are greedy, and training samples at 1."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
-    """Sample among the fewest likely tokens that have this much of the probability."""
+    """The threshold of nucleus sampling."""
     batch_size: Count = 128
     """The most answers that a device works on at once."""
     cache_gb: Auto | Positive = "auto"
-    """The bound on their cache. `auto` is half of what the weights and the optimizer leave, and on a CPU at
-    most 2.
+    """The KV cache's limit. `auto` is half of what the weights and the optimizer leave, and on a CPU at most
+    2.
     """

@@ -34,8 +34,8 @@ class Model(Section):
     chat_template: Text | None = None
     """`chatml`, Jinja text or a file of it, or a model to take it from. Unset, the model's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Template variables such as `enable_thinking`, over those that hp trained the model with. A record's own
-    win.
+    """Template variables such as `enable_thinking`. They override the model's defaults, and a record's own
+    override them.
     """
     new_tokens: Annotated[list[Text], ONE_OR_MANY] = []
     """Tokens to add. The embedding and the head grow to fit."""
@@ -44,13 +44,13 @@ class Model(Section):
     freeze: Annotated[list[Regex] | None, ONE_OR_MANY] = None
     """Freeze the parameters whose names match these regexes. Unset, only a vision tower is frozen."""
     quantization: Literal["auto", "none", "nf4"] = "auto"
-    """How LoRA's [frozen weights](memory.md#quantized-weights) are held. `auto` is as in the files."""
+    """The format of LoRA's [frozen weights](memory.md#quantized-weights). `auto` keeps the checkpoint's."""
     activation_checkpointing: Literal["auto", "none", "selective", "full", "offload"] = "auto"
-    """Run layers again in the backward. `selective` keeps the results of matmuls and attention, and `offload`
-    keeps each layer's input [on the host](memory.md#long-records).
+    """Recompute layers in the backward pass. `selective` keeps the results of matmuls and attention, and
+    `offload` keeps each layer's input [on the host](memory.md#long-records).
     """
     mlp_chunk_tokens: Auto | Whole = "auto"
-    """Run MLPs on [slices](memory.md#long-records) of so many tokens; 0 is off."""
+    """Run MLPs on slices of this many tokens; 0 is off."""
     mtp_depth: Annotated[int, Field(ge=0, le=16), NUMBER] = 0
     """The number of modules for [multi-token prediction](models.md#losses)."""
 
@@ -92,9 +92,8 @@ class Columns(Section):
     system: Column = None
     """The system message."""
     user: Column = None
-    """The user's turn: a column, a pattern such as `"{subject}: {body}"`, or a mapping of those, which is
-    written as JSON. Of a list of patterns, the first whose cells are all filled is taken. The others take
-    these too.
+    """The user's turn. Each of these keys takes a [column, a pattern or a
+    mapping](shapes.md#mapping-columns).
     """
     assistant: Column = None
     """The answer."""
@@ -130,19 +129,19 @@ class Data(Section):
     eval_fraction: BelowOne = 0.0
     """The share of each source to [hold out](data.md#held-out-records) for evaluation."""
     encoding: Text | None = None
-    """The encoding of text files, such as `cp1252` or `gb18030`. Unset, UTF-8 or UTF-16."""
+    """The encoding of text files, such as `cp1252`. Unset, UTF-8 or UTF-16."""
     sheet: Text | None = None
     """A workbook's sheet. Unset, the only one with data."""
     text_unit: Literal["line", "paragraph", "file"] | None = None
     """A text file's record. Unset, each line, and a Markdown file whole."""
     max_records: Count | None = None
-    """Read only the first so many records of each source."""
+    """The most records to read from the start of each source."""
     columns: Columns = Columns()
     ignore_columns: Annotated[list[Text], ONE_OR_MANY] = []
-    """[Columns to leave out](shapes.md#columns-that-are-not-used), which would be used or stop the run."""
+    """[Columns to leave out](shapes.md#columns-that-are-not-used)."""
     system: str | None = None
-    """A system message for records without one. Unset, the one that hp trained the model with, if any. An
-    empty one is none.
+    """A system message for records without one. Unset, the model's [trained
+    prompt](serving.md#the-trained-prompt).
     """
     strip_reasoning: bool = False
     """Leave the reasoning out of every answer."""
@@ -175,7 +174,7 @@ class Data(Section):
     video_frames: Annotated[int, Field(ge=1, le=16_384), NUMBER] | None = None
     """The processor's `num_frames`. Unset, as the processor samples."""
     fetch_urls: bool = False
-    """Let records have http(s) addresses fetched."""
+    """Download media from http(s) URLs."""
 
     @property
     def about_reading(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Metrics(Section):
     """`auto` is a `bar` on a terminal and a `line` elsewhere; `megatron` is for that trainer's log parsers.
     """
     peak_tflops: Positive | None = None
-    """One device's, for MFU. Unset, a table's figure for bf16, else the rate of a matmul at start-up."""
+    """One device's peak, for MFU. Unset, it is looked up for bf16, or else measured at start-up."""
 
 
 class WandB(Section):
@@ -62,7 +62,7 @@ class Monitor(Section):
     dump_path: Text | None = None
     """Where their `tensorboard/rank_N` goes. Unset, the run's folder."""
     step_interval: Count = 1
-    """Record every so many steps."""
+    """The steps between two records."""
     target: Annotated[list[Regex], ONE_OR_MANY] = [".*"]
     """Regexes for the parameters that get a norm of their own."""
     invert: bool = False
@@ -77,23 +77,21 @@ class Monitor(Section):
     device_local_norm_format: Formats = ["tensorboard"]
     """Where `grad/device_local_norm`, `grad/device_nan_count` and `grad/device_inf_count` go."""
     check_for_nan_in_loss_and_grad: bool = False
-    """Look at local gradients in each step, so that a bad gradient under a finite loss is traced to its rank
-    too.
-    """
+    """Check local gradients in each step, to trace a bad one to its rank."""
     embedding_local_norm_threshold: Positive | None = None
     """A step is abnormal if any rank's embedding gradient is over it."""
     global_norm_spike_threshold: Positive | None = None
     """A step is a spike if the gradient norm is over it."""
     global_norm_spike_count_threshold: Count = 1
-    """So many spikes in a row are abnormal."""
+    """This many spikes in a row are abnormal."""
     abnormal_record_path: Text | None = None
-    """A further place for the record of abnormal steps: a `.json` file, or a folder."""
+    """An extra `.json` file or folder for the list of abnormal steps."""
     on_abnormal: Literal["stop", "warn", "skip", "rollback"] = "stop"
     """What all ranks then do, before the update."""
     max_tries: Count = 5
     """Skips or rollbacks in a row, or rollbacks to one checkpoint, after which the run stops."""
     eval_answers: Whole = 0
-    """At each evaluation, answer so many evaluation records into `answers.json`."""
+    """At each evaluation, write the first 64 tokens of this many answers to `answers.json`."""
 
 
 class Analysis(Section):
@@ -167,5 +165,6 @@ class ModelIntegration(Section):
     """
 
     mode: Annotated[Literal["off", "build", "runtime"], OFF] = "off"
-    """`build` checks each element's owner, the optimizer and the checkpoint; `runtime` also the first step.
+    """`build` checks each element's owner, the optimizer and the checkpoint. `runtime` also checks that the
+    first gradients are finite, and that replicas agree.
     """

@@ -50,7 +50,7 @@ class Fsdp(Section):
     dp_shard_size: Count | None = None
     """Ranks that share one copy; the rest replicate. Unset, all DP and CP ranks."""
     edp_shard_size: Count | None = None
-    """The same for an expert. Unset, so that experts have as many copies as the rest."""
+    """The same for experts. Unset, they have as many copies as the other weights."""
     reshard_after_forward: Auto | bool = "auto"
     """true frees a layer's gathered weights until its backward."""
     reduce_once: Auto | bool = "auto"

@@ -37,9 +37,9 @@ class Training(Section):
     lr_scheduler_iters: Count | None = None
     """The schedule's length in steps. Unset, the run's."""
     stop_at_step: Count | None = None
-    """Save and exit there, with the schedule unchanged."""
+    """Save and exit at this step, with the schedule unchanged."""
     max_minutes: Positive | None = None
-    """Save and exit with 75 within so many minutes of the start. Unset, Slurm's limit, if any."""
+    """Save and exit with 75 within this many minutes of the start. Unset, Slurm's limit, if any."""
     global_batch_size: Count = 8
     """The records in one optimizer step, over all devices."""
     micro_batch_tokens: Auto | Count = "auto"
@@ -55,7 +55,7 @@ class Training(Section):
     fp32. Gradient sums are always fp32.
     """
     master_weights: Annotated[Literal["fp32", "bf16"], DTYPE] = "fp32"
-    """`bf16` updates the compute weights, with [stochastic rounding](memory.md#optimizer-state)."""
+    """`bf16` [saves memory](memory.md#optimizer-state) by keeping no fp32 copy."""
     low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
     """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
@@ -63,32 +63,31 @@ class Training(Section):
     backend: Literal["gloo", "nccl", "hccl"] | None = None
     """The backend of torch.distributed. Unset, the usual one for the device."""
     init_device: Literal["meta", "cpu", "cuda", "npu"] = "meta"
-    """A real device, for a constructor that needs real tensors; each rank then holds the model whole for a
-    moment.
+    """Choose a real device if the model's constructor needs real tensors. Each rank then briefly holds the
+    whole model.
     """
     seed: Annotated[int, NUMBER] = 42
     """It seeds the order, the held-out records, new weights, dropout and stochastic rounding."""
     enable_full_determinism: bool = False
     """Use torch's deterministic algorithms."""
     eval_steps: Whole = 0
-    """Evaluate every so many steps; 0 is never. Evaluation always comes before and after training."""
+    """The steps between evaluations; 0 is never. Evaluation always comes before and after training."""
     eval_epochs: Whole = 1
-    """Evaluate every so many epochs; 0 is never."""
+    """The epochs between evaluations; 0 is never."""
     eval_iters: Count | None = None
-    """Evaluate on at most so many batches of `global_batch_size` records. Unset, on all."""
+    """Evaluate on at most this many batches of `global_batch_size` records. Unset, on all."""
     early_stopping_patience: Count | None = None
-    """End the run after so many evaluations in a row without a better `checkpoint.best_metric`."""
+    """End the run after this many evaluations in a row without a better `checkpoint.best_metric`."""
     logging_steps: Count = 1
     """Steps between the console's reports; the files get every step."""
     gc_steps: Whole = 0
-    """Collect garbage every so many steps, on all ranks together and at no other time; 0 leaves it to Python.
-    """
+    """Collect garbage only at this interval of steps, on all ranks together; 0 leaves it to Python."""
     empty_cache_steps: Whole = 0
-    """Release an accelerator's cache every so many steps; 0 is never."""
+    """Release an accelerator's cache at this interval of steps; 0 is never."""
     empty_cache_before_backward: bool = False
     """Release that cache before each backward pass."""
     timeout_seconds: Annotated[float, Field(gt=0, le=10**9), NUMBER] = 1800
-    """A [stalled run](runs.md#when-something-goes-wrong) ends after so long without progress."""
+    """A [stalled run](runs.md#when-something-goes-wrong) ends after this long without progress."""
     callbacks: Annotated[list[Text], ONE_OR_MANY] = []
     """Functions that take an [event](python.md#callbacks), each as `module:name` or, from Python, itself."""
 
@@ -108,9 +107,7 @@ class Optimizer(Section):
     """See [Optimizers](optimizers.md)."""
 
     name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
-    """`adamw_8bit` has [8-bit moments](memory.md#optimizer-state). `muon` trains the hidden matrices, and
-    leaves the rest to AdamW.
-    """
+    """`adamw_8bit` has 8-bit moments. `muon` trains the hidden matrices, and leaves the rest to AdamW."""
     lr: NotNegative = 2e-5
     """The peak learning rate. With LoRA its default is 2e-4. Preference tuning and GRPO default to 1e-6, and
     with LoRA to 1e-5.
@@ -176,9 +173,9 @@ class Checkpoint(Section):
     """See [Runs](runs.md). The last step is always saved."""
 
     every_steps: Whole = 0
-    """Save a checkpoint every so many steps; 0 is never."""
+    """The steps between checkpoints; 0 is never."""
     every_minutes: NotNegative = 30
-    """Save one every so many minutes; 0 is never."""
+    """The minutes between checkpoints; 0 is never."""
     keep: Count = 2
     """How many of the newest checkpoints stay."""
     async_save: bool = True
@@ -188,8 +185,8 @@ class Checkpoint(Section):
     or checkpoint.
     """
     allow_changed_data: bool = False
-    """Resume although the data gives other tokens than it did, after as many records as the run has drawn.
-    It holds for one start, and is not saved.
+    """Resume even if the data has changed, from the same position in it. This applies to one start, and is
+    not saved.
     """
     export: Literal["best"] | bool = True
     """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`."""
@@ -198,6 +195,6 @@ class Checkpoint(Section):
     one of `eval.metrics`. In hp-post-train the default is `eval/total_loss`, and for GRPO `eval/reward`.
     """
     export_every_epochs: Whole = 0
-    """Export to `exports/epoch_N` every so many epochs; 0 is never."""
+    """The epochs between exports to `exports/epoch_N`; 0 is never."""
     export_dtype: Annotated[Literal["bf16", "fp16", "fp32"], DTYPE] | None = None
     """The type of the exported weights. Unset, the source model's."""
