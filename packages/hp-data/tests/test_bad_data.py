@@ -71,7 +71,7 @@ BAD_FILES = {
     "line 4: the row has 3 cells": ("d.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n'),
     "line 3: a quoted cell is not closed": ("d.csv", b'prompt,completion\na,b\n"c,d\ne,f\n'),
     "two columns are named 'prompt'": ("d.csv", b"prompt,Prompt,completion\na,b,c\n"),
-    "line 2: .* not UTF-8": ("d.csv", "prompt,completion\ncafé,b\n".encode("latin-1")),
+    "is not valid utf-8": ("d.csv", "prompt,completion\ncafé,b\n".encode("latin-1")),
     "line 3: .*a comma is missing": ("d.json", f"[\n{GOOD}\n{GOOD}]".encode()),
     "ends inside the array": ("d.json", f"[{GOOD}".encode()),
     "nested more than": ("d.json", b'[{"text": ' + b"[" * 100_000),

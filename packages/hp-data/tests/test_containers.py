@@ -120,10 +120,9 @@ def test_another_encoding_is_named_and_never_guessed(encoding, text, suffix, tmp
         file := tmp_path / f"d{suffix}", [{"query": "a", "response": "b"}, {"query": text, "response": "c"}]
     )
     assert not warnings(file)
-    assert "looks like UTF-8" in warnings(file, encoding="latin-1")
     file.write_bytes(file.read_text("utf-8").encode(encoding))
     assert said(file, encoding=encoding) == [["a", "b"], [text, "c"]]
-    with pytest.raises(DataError, match=r"(?s)line \d: the file is not UTF-8.*data\.encoding"):
+    with pytest.raises(DataError, match=r"(?s)cannot be read as text.*data\.encoding"):
         said(file, on_error="skip")
 
 

@@ -17,7 +17,7 @@ CLEAN = [list(row.values()) for row in ROWS]
 SAVED = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
@@ -31,6 +31,30 @@ def test_encodings_and_line_ends_change_nothing(suffix, saved, tmp_path):
     write(file := tmp_path / f"d{suffix}", ROWS)
     file.write_bytes(SAVED[saved](file.read_text(encoding="utf-8")))
     assert said(file) == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_any_other_encoding_is_refused_until_it_is_named(encoding, tmp_path):
+    write(file := tmp_path / "d.csv", ROWS)
+    file.write_bytes(file.read_text(encoding="utf-8").encode(encoding))
+    with pytest.raises(DataError, match=r"(?s)d\.csv cannot be read as text.*data\.encoding"):
+        said(file)
+    assert said(file, encoding=encoding) == CLEAN
+
+
+def test_naming_utf_8_keeps_its_mark_out_of_the_header(tmp_path):
+    write(file := tmp_path / "d.csv", ROWS)
+    file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
+    assert said(file, encoding="UTF8") == CLEAN
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".tsv", ".txt"])
+def test_a_bad_byte_late_in_a_file_is_never_skipped(suffix, tmp_path):
+    (file := tmp_path / f"d{suffix}").write_bytes(
+        {".jsonl": b'{"text": "a"}\n', ".tsv": b"text\tid\n"}.get(suffix, b"text\n") * 40_000 + b"\xe9\n"
+    )
+    with pytest.raises(DataError, match="it is not valid utf-8"):
+        said(file, on_error="skip")
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"])

@@ -9,7 +9,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from hp_data.sources.digests import file_digest
 from hp_data.sources.limits import check_unpacked_size
 from hp_data.sources.readers.csv_rows import find_header, is_clearly_a_table, read_csv
 from hp_data.sources.readers.json_rows import read_json
-from hp_data.sources.rows import ReadOptions, Row, read_lines, read_text
+from hp_data.sources.rows import ReadOptions, Row, read_text
 
 _HEAD = 1 << 16
 _ARROW = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -32,6 +32,7 @@ _FOREIGN = {
     b"Rar!\x1a": "a RAR archive",
     b"version https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` fetches",
 }
+_FORMATS = "JSON, JSON Lines, CSV, TSV, Excel, Parquet, Arrow, Markdown or text"
 _JSON_START = re.compile(r'\s*(\[\s*([{\]]|\[\s*[{"])|\{\s*")')
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|lzma|zst|zstd|lz4)$")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -95,7 +96,7 @@ class DataFile:
                 start = binary.read(_HEAD)
             for magic, kind in _FOREIGN.items():
                 if start.startswith(magic):
-                    raise self._unreadable(kind)
+                    raise DataError(f"{self.name} is {kind}.\nGive {_FORMATS}.")
             if start.startswith(_ARROW):
                 from hp_data.sources.readers.arrow_rows import read_arrow
 
@@ -107,32 +108,14 @@ class DataFile:
                 with self._seekable() as binary:
                     yield from read_workbook(binary, self.name, options)
             else:
-                yield from self._decoded_rows(start, options)
+                yield from self._text_rows(_encoding(start, options.encoding), options)
 
-    def _decoded_rows(self, start: bytes, options: ReadOptions) -> Iterator[Row]:
-        encoding = _encoding(start, options.encoding)
-        if b"\0" in start and not encoding.startswith(("utf-16", "utf-32")):
-            raise self._unreadable("binary, or text with NUL characters in it")
-        # Once the file is said to be UTF-8, a bad byte is one record's fault, which the encoder finds.
-        errors = "surrogateescape" if options.encoding and encoding == "utf-8-sig" else "strict"
-        errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else errors
-        rows = self._text_rows(partial(self._text, encoding, errors), options)
-        try:
-            if options.encoding and not encoding.startswith("utf") and _is_utf8_beyond_ascii(start):
-                remark = f"the file looks like UTF-8, and is read as data.encoding={encoding}"
-                yield from (row._replace(remark=remark) for row in [next(rows, None)] if row)
-            yield from rows
-        except UnicodeDecodeError:
-            if errors != "strict":
-                raise
-            raise self._undecodable(encoding, named=bool(options.encoding)) from None
-
-    def _text_rows(self, open_text: Callable[[], TextIO], options: ReadOptions) -> Iterator[Row]:
-        suffix = suffix_of(self.name)
+    def _text_rows(self, encoding: str, options: ReadOptions) -> Iterator[Row]:
+        open_text, suffix = partial(self._text, encoding), suffix_of(self.name)
         with open_text() as stream:
             head = stream.read(_HEAD)
         if "\0" in head:
-            raise self._unreadable("binary, or text with NUL characters in it")
+            raise self._undecodable("it is binary, or holds NUL characters")
         if not head.strip():
             return
         if head.lstrip().startswith("```") and suffix not in _TEXT_SUFFIXES:
@@ -151,8 +134,13 @@ class DataFile:
         with open_text() as stream:
             yield from read_text(stream, self.name, unit or "line")
 
-    def _text(self, encoding: str, errors: str) -> TextIO:
-        return io.TextIOWrapper(decompressed(self.path), encoding=encoding, errors=errors)
+    @contextmanager
+    def _text(self, encoding: str) -> Iterator[TextIO]:
+        try:
+            with io.TextIOWrapper(decompressed(self.path), encoding=encoding) as stream:
+                yield stream
+        except UnicodeError:
+            raise self._undecodable(f"it is not valid {encoding.removesuffix('-sig')}") from None
 
     @contextmanager
     def _seekable(self) -> Iterator[IO[bytes]]:
@@ -171,7 +159,7 @@ class DataFile:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError) as error:
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
             # The decompressors raise OSError too, without a number.
             if isinstance(error, OSError) and error.errno:
                 raise DataError(
@@ -181,45 +169,16 @@ class DataFile:
                 f"{self.name}: the file is damaged or cut short ({error}).\nCopy it again."
             ) from None
 
-    def _undecodable(self, encoding: str, *, named: bool) -> DataError:
-        with self._text(encoding, "surrogateescape") as stream:
-            rows = read_lines(stream, self.name)
-            bad = (row.line for row in rows if not row.size or re.search("[\udc80-\udcff]", row.value))
-            place = Origin(self.name, next(bad, 1))
-        if named:
-            return DataError(f"{place}: the file is not {encoding}.\nCorrect data.encoding.")
+    def _undecodable(self, cause: str) -> DataError:
         return DataError(
-            f"{place}: the file is not UTF-8.\n"
+            f"{self.name} cannot be read as text: {cause}.\n"
             "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252 (Western Windows), "
-            "gb18030 (Chinese) or cp932 (Japanese).\n"
-            "If it is UTF-8 with a few damaged records, name utf-8 there and skip those with data.on_error."
-        )
-
-    def _unreadable(self, kind: str) -> DataError:
-        return DataError(
-            f"{self.name} is {kind}.\n"
-            "Give JSON, JSON Lines, CSV, TSV, Excel, Parquet, Arrow, Markdown or text."
+            "gb18030 (Chinese) or cp932 (Japanese)."
         )
 
 
 def _encoding(start: bytes, named: str | None) -> str:
-    """Return the file's codec. A byte-order mark states it, and wins over the name in `data.encoding`."""
-    if start[:4] in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if start.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    if named and (codec := codecs.lookup(named).name) not in ("utf-8", "utf-16"):
-        return codec
-    if start[1:4:2] == b"\0\0":
-        return "utf-16-le"
-    if start[:4:2] == b"\0\0":
-        return "utf-16-be"
-    return "utf-16-le" if named and codec == "utf-16" else "utf-8-sig"
-
-
-def _is_utf8_beyond_ascii(start: bytes) -> bool:
-    with suppress(UnicodeDecodeError):
-        return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
-    return False
+    """Return the codec in `data.encoding`, else UTF-16 if the file has its byte order mark, else UTF-8."""
+    default = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    codec = codecs.lookup(named or default).name
+    return "utf-8-sig" if codec == "utf-8" else codec
