@@ -17,7 +17,7 @@ from styles import styled, template, tokenizer_with
 import hp_data
 from hp_data import DataConfig, DataError, load_dataset, read_records
 from hp_data.dataset import cache, tokenizing
-from hp_data.sources import digests
+from hp_data.sources import cache as source_cache
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 
@@ -87,17 +87,17 @@ def test_a_tokenizer_that_came_with_truncation_cuts_nothing(builds):
 
 
 def test_a_remembered_digest_does_not_hide_an_edit_that_keeps_size_and_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(source_cache, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(source_cache, "SETTLED_SECONDS", -1)
     (file := tmp_path / "d.txt").write_text("one")
-    before, status = digests.file_digest(file), file.stat()
+    before, status = source_cache.file_digest(file), file.stat()
     with monkeypatch.context() as patch:
         patch.delattr("hashlib.file_digest")
-        assert digests.file_digest(file) == before
+        assert source_cache.file_digest(file) == before
     while file.stat().st_ctime_ns == status.st_ctime_ns:
         file.write_text("two")
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert digests.file_digest(file) != before
+    assert source_cache.file_digest(file) != before
 
 
 def flip(file):
@@ -187,7 +187,7 @@ def test_a_killed_run_leaves_neither_workers_nor_a_lock_nor_half_an_entry(two_wo
     assert watching.poll(60)
     victim.join()
     (draft,) = root.glob("*.draft")
-    with FileLock(draft.with_suffix(".lock"), timeout=60):
+    with FileLock(root / f"{draft.stem.lstrip('.')}.lock", timeout=60):
         assert victim.exitcode == -signal.SIGKILL
     assert len(tokens_of(load(pairs(100)))) == 100
 

@@ -1,6 +1,9 @@
 """The errors that hp-data raises."""
 
-from hp_base import InputError, printable
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hp_base import InputError, first_line, printable
 from hp_data.schema.records import Origin
 
 _LINE_LENGTH = 1000
@@ -35,3 +38,14 @@ def bad_record(origin: Origin, problem: str) -> DataError:
     """Return the error for a RecordError's message at a known place."""
     skipping = "(If only some records are like this, data.on_error=skip passes over them, and lists them.)"
     return DataError(f"{origin}: {problem}\n{skipping}")
+
+
+@contextmanager
+def as_data_error(
+    errors: type[Exception] | tuple[type[Exception], ...], what: str, fix: str
+) -> Iterator[None]:
+    """Turn these errors of a library or of the system into a DataError: "`what` (cause)." and the `fix`."""
+    try:
+        yield
+    except errors as error:
+        raise DataError(f"{what} ({first_line(error)}).\n{fix}") from None

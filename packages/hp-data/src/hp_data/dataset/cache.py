@@ -1,14 +1,10 @@
-"""The token cache.
-
-A source is tokenized once for each content, tokenizer and settings, then memory-mapped.
-"""
+"""Tokenizes a source once for each content, tokenizer and settings, and memory-maps the result."""
 
 import hashlib
 import json
 import os
 import shutil
 import zlib
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -24,14 +20,15 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_base import cache_root, private_cache
 from hp_data.config import DataConfig
-from hp_data.dataset.tokenizing import ARRAYS, hash_of, stamp_of, tokenize
+from hp_data.dataset.tokenizing import ARRAYS, Statistics, hash_of, stamp_of, tokenize
 from hp_data.encoding.encoder import Flag
 from hp_data.encoding.prompt_settings import PromptSettings
-from hp_data.errors import DataError
+from hp_data.errors import DataError, as_data_error
 from hp_data.parsing.reading import refuse_stray_text
 from hp_data.schema.media import Attachment
 from hp_data.schema.records import Origin
 from hp_data.schema.samples import Sample
+from hp_data.sources.cache import NO_ROOM, drafting
 from hp_data.sources.locate import LocatedSource, locate
 from hp_data.wording import listed
 
@@ -42,7 +39,7 @@ _INDEX = ("records", "lengths", "prompts", "uses")  # the arrays that are checke
 class TokenStore:
     """One source's cached tokens. `records` has an entry for each record in file order, dropped ones too.
 
-    Opening an entry that is missing, damaged or stale raises OSError or ValueError.
+    `Statistics` describes the totals. A missing, damaged or stale entry raises OSError or ValueError.
     """
 
     def __init__(self, folder: Path, found: LocatedSource) -> None:
@@ -57,17 +54,14 @@ class TokenStore:
         self.shapes: dict[str, int] = summary["shapes"]
         self.unused_columns: list[str] = summary["unused_columns"]
         self.end_tokens: list[int] = summary["end_tokens"]
-        self.learned_tokens: list[int] = summary["learned_tokens"]  # the added tokens among the targets
+        self.learned_tokens: list[int] = summary["learned_tokens"]
         self.prompt_settings = PromptSettings(**summary["prompt_settings"])
         self.problems: list[str] = summary["problems"]
         self.off_prompt: str = summary["off_prompt"]
-        # For each warning, the number of records that have it and the index of the first.
         self.warnings: dict[str, list[int]] = summary["warnings"]
-        self.remarks: dict[str, int] = summary["remarks"]  # about whole files, each with a record's index
+        self.remarks: dict[str, int] = summary["remarks"]
         self.largest_token: int = summary["largest_token"]
-        arrays = {
-            name: _mapped(folder / name, dtype, summary["bytes"][name]) for name, dtype in ARRAYS.items()
-        }
+        arrays = {name: _mapped(folder / name, ARRAYS[name], size) for name, size in summary["bytes"].items()}
         self.records, self.lengths, self.prompts, self.uses = (arrays[name] for name in _INDEX)
         # Tokens and weights are too many to check now; `samples` checks those that it reads.
         if _checksum(arrays[name] for name in _INDEX) != summary["checksum"]:
@@ -84,9 +78,8 @@ class TokenStore:
         """Return the samples of the record at `index`, labelled with `record` and `source`."""
         offsets = self._first_token[self._first_sample[index] : self._first_sample[index + 1] + 1]
         ranges = map(slice, offsets[:-1], offsets[1:])
-        samples = [
-            Sample(np.array(self._tokens[at]), np.array(self._weights[at]), record, source) for at in ranges
-        ]
+        arrays = ((np.array(self._tokens[at]), np.array(self._weights[at])) for at in ranges)
+        samples = [Sample(tokens, weights, record, source) for tokens, weights in arrays]
         flags = Flag(int(self.records["flags"][index]))
         if labels := [flag == Flag.LABELLED_GOOD for flag in _LABELS if flag in flags]:
             samples = [replace(s, label=label) for s, label in zip(samples, labels, strict=False)]
@@ -122,35 +115,25 @@ def open_store(
         identities = [part.identity() for part in found.parts]
         # Media is looked for beside each file.
         media_folders = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []
-        folder = root / _key(
-            [*identities, *media_folders, str(found.evaluation), str(found.selection)], tokenizer, config
-        )
+        source = [*identities, *media_folders, str(found.evaluation), str(found.selection)]
+        folder = root / _key(source, tokenizer, config)
         # The first try takes no lock, so that a cache on a read-only disk can be used.
         with suppress(OSError, ValueError):
             return TokenStore(folder, found)
-        try:
+        with as_data_error(OSError, f"the token cache in {root} cannot be written", NO_ROOM):
             private_cache(root.name)
             # Ranks and runs that race wait here for the first.
             with FileLock(folder.with_suffix(".lock")):
-                try:
+                with suppress(FileNotFoundError, ValueError):
                     return TokenStore(folder, found)
-                except (FileNotFoundError, ValueError):
-                    shutil.rmtree(folder, ignore_errors=True)
-                draft = folder.with_suffix(".draft")
-                try:
+                shutil.rmtree(folder, ignore_errors=True)
+                with drafting(folder) as draft:
                     _write(draft, found, tokenizer, config)
                     if identities != [part.identity() for part in found.parts]:
                         raise DataError(
                             f"{found.name} changed while it was read.\nStart again once it is written."
                         )
-                    draft.rename(folder)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
                 return TokenStore(folder, found)
-        except OSError as error:
-            raise DataError(
-                f"the token cache in {root} cannot be written ({error}).\nSet HP_CACHE to a folder with room."
-            ) from None
 
 
 def _key(identities: list[str], tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> str:
@@ -183,63 +166,34 @@ def _write(
     folder: Path, found: LocatedSource, tokenizer: PreTrainedTokenizerBase, config: DataConfig
 ) -> None:
     """Tokenize the source into the files of a cache entry."""
-    folder.mkdir(0o700, exist_ok=True)
     for name in (*ARRAYS, "summary"):
         (folder / name).touch(0o600)
-    shapes, unused, end_tokens, problems, largest = Counter[str](), set[str](), set[int](), list[str](), 0
-    absent, media, settings = Counter[str](), Counter[tuple[str, int]](), PromptSettings()
-    added, learned = list(tokenizer.added_tokens_decoder), set[int]()
-    off_prompt, warnings, remarks, rows = "", dict[str, list[int]](), dict[str, int](), 0
-    with ExitStack() as stack:
+    total = Statistics()
+    progress = tqdm(desc="tokenizing", unit=" records", delay=2, leave=False, disable=None)
+    with progress, ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
-        bar = stack.enter_context(
-            tqdm(desc="tokenizing", unit=" records", delay=2, leave=False, disable=None)
-        )
-        for chunk in tokenize(found, tokenizer, config):
-            for name, data in chunk.arrays.items():
+        for arrays, statistics in tokenize(found, tokenizer, config):
+            for name, data in arrays.items():
                 files[name].write(data)
-            shapes += chunk.shapes
-            unused |= chunk.unused_columns
-            absent += chunk.absent_columns
-            media += chunk.media
-            end_tokens |= chunk.end_tokens
-            settings.add(chunk.prompt_settings)
-            problems += chunk.problems
-            off_prompt = off_prompt or chunk.off_prompt
-            tokens, weights = (np.frombuffer(chunk.arrays[n], ARRAYS[n]) for n in ("tokens", "weights"))
-            largest = int(tokens.max(initial=largest))
-            learned.update(tokens[(weights > 0) & np.isin(tokens, added)].tolist())
-            for warning, row in chunk.warnings:
-                warnings.setdefault(warning, [0, rows + row])[0] += 1
-            remarks = {remark: rows + row for remark, row in chunk.remarks.items()} | remarks
-            rows += chunk.rows
-            bar.update(chunk.rows)
+            total.add(statistics)
+            progress.update(statistics.rows)
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
         sizes = {name: file.tell() for name, file in files.items()}
-    for role, count in absent.items():
-        if count == shapes.total():
+    for role, count in total.absent_columns.items():
+        if count == total.shapes.total():
             raise DataError(
                 f"{found.name}: data.columns.{role} asks for {config.columns[role]!r}, which no record has.\n"
-                f"Correct the name. The columns not used are {listed(sorted(unused))}."
+                f"Correct the name. The columns not used are {listed(sorted(total.unused_columns))}."
             )
-    summary = {
-        "shapes": shapes,
-        "unused_columns": sorted(unused),
-        "end_tokens": sorted(end_tokens),
-        "learned_tokens": sorted(learned),
-        "prompt_settings": vars(settings),
-        "problems": problems,
-        "off_prompt": off_prompt,
-        "warnings": warnings,
-        "remarks": remarks,
-        "largest_token": largest,
-        "media": [(*key, count) for key, count in media.items()],
+    summary = vars(total) | {
+        "prompt_settings": vars(total.prompt_settings),
+        "media": [(*key, count) for key, count in total.media.items()],
         "bytes": sizes,
         "checksum": _checksum(_mapped(folder / name, ARRAYS[name], sizes[name]) for name in _INDEX),
     }
-    text = json.dumps(summary).encode()
+    text = json.dumps(summary, default=sorted).encode()
     (folder / "summary").write_bytes(b"%d\n%s" % (zlib.crc32(text), text))
 
 

@@ -1,17 +1,17 @@
 """The order of records, which depends only on the seed and the data."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hp_base import seed_of
 from hp_data.dataset.corpus import RecordNumbers
 
 
 def seeded_permutation(values: NDArray[np.uint64], *salt: object) -> RecordNumbers:
     """Return a permutation of the indices of `values`. It uses SplitMix64, so no library can change it."""
-    x = values + np.uint64(int.from_bytes(hashlib.blake2b(repr(salt).encode(), digest_size=8).digest()))
+    x = values + np.uint64(seed_of(salt, size=8))
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.argsort(x ^ (x >> np.uint64(31)), kind="stable")
@@ -27,11 +27,12 @@ class Order:
         self, pools: Sequence[RecordNumbers], weights: Sequence[float] | None, *, shuffle: bool, seed: int
     ) -> None:
         self.epoch_size = sum(map(len, pools))
-        self._pools = [np.concatenate(pools)] if weights is None else list(pools)
-        self.draws = (
-            [len(pool) for pool in pools] if weights is None else _apportion(self.epoch_size, weights)
-        )
-        self._quotas = [self.epoch_size] if weights is None else self.draws
+        if weights is None:
+            self.draws = [len(pool) for pool in pools]
+            self._pools, self._quotas = [np.concatenate(pools)], [self.epoch_size]
+        else:
+            self.draws = _apportion(self.epoch_size, weights)
+            self._pools, self._quotas = list(pools), self.draws
         self._shuffle, self._seed = shuffle, seed
         self._latest: tuple[int, RecordNumbers] | None = None
 

@@ -3,7 +3,6 @@
 They depend on no tokenizer, template or date. Runs store them, so they must never change.
 """
 
-import hashlib
 import json
 import os
 import unicodedata
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hp_base import seed_of
 from hp_data.config import DataConfig
 from hp_data.dataset.rendered import turns_in
 from hp_data.errors import RecordError, bad_record
@@ -169,7 +169,7 @@ def _folded(text: str) -> str:
 
 
 def _digest(*values: object) -> int:
-    return int.from_bytes(hashlib.blake2b(json.dumps(values, default=repr).encode(), digest_size=8).digest())
+    return seed_of(json.dumps(values, default=repr), size=8)
 
 
 def _among(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:

@@ -73,30 +73,50 @@ Chunk = tuple[int, Origin, list[Row]]  # a part's index and origin, and its rows
 
 
 @dataclass
-class Tokenized:
-    """One chunk's bytes for each file in ARRAYS, and its statistics."""
+class Statistics:
+    """The totals of some rows: one chunk, or a whole source. An index counts from the first of them."""
 
-    arrays: dict[str, bytearray] = field(default_factory=lambda: {name: bytearray() for name in ARRAYS})
+    rows: int = 0
     shapes: Counter[str] = field(default_factory=Counter)
     unused_columns: set[str] = field(default_factory=set)
     absent_columns: Counter[str] = field(default_factory=Counter)
     end_tokens: set[int] = field(default_factory=set)
+    learned_tokens: set[int] = field(default_factory=set)  # the added tokens among the targets
+    largest_token: int = 0
     prompt_settings: PromptSettings = field(default_factory=PromptSettings)
     problems: list[str] = field(default_factory=list)  # one for each broken record
     media: Counter[tuple[str, int]] = field(default_factory=Counter)  # by kind and slots
     off_prompt: str = ""  # how the first answer that does not follow its served prompt differs from it
-    warnings: list[tuple[str, int]] = field(default_factory=list)  # each with its row's index in the chunk
-    remarks: dict[str, int] = field(default_factory=dict)  # about whole files, each with such an index
-    rows: int = 0
+    warnings: dict[str, list[int]] = field(default_factory=dict)  # each one's count, and its first index
+    remarks: dict[str, int] = field(default_factory=dict)  # about whole files, each with its first index
+
+    def add(self, later: "Statistics") -> None:
+        """Add the totals of the rows that follow these."""
+        self.shapes += later.shapes
+        self.unused_columns |= later.unused_columns
+        self.absent_columns += later.absent_columns
+        self.end_tokens |= later.end_tokens
+        self.learned_tokens |= later.learned_tokens
+        self.largest_token = max(self.largest_token, later.largest_token)
+        self.prompt_settings.add(later.prompt_settings)
+        self.problems += later.problems
+        self.media += later.media
+        self.off_prompt = self.off_prompt or later.off_prompt
+        for warning, (count, first) in later.warnings.items():
+            self.warnings.setdefault(warning, [0, self.rows + first])[0] += count
+        self.remarks = {remark: self.rows + first for remark, first in later.remarks.items()} | self.remarks
+        self.rows += later.rows
+
+
+Tokenized = tuple[dict[str, bytearray], Statistics]  # a chunk's bytes for each file in ARRAYS, and its totals
 
 
 def hash_of(samples: list[Sample]) -> int:
     """Return a hash of a record's samples. Resuming compares these, so it must never change."""
     digest = hashlib.blake2b(digest_size=8)
     for sample in samples:
-        digest.update(
-            len(sample).to_bytes(4, "little") + sample.input_ids.tobytes() + sample.weights.tobytes()
-        )
+        digest.update(len(sample).to_bytes(4, "little"))
+        digest.update(sample.input_ids.tobytes() + sample.weights.tobytes())
         for attachment in sample.media:
             digest.update(attachment.digest.encode())
         if sample.label is not None:
@@ -123,66 +143,70 @@ class _Worker:
     """Tokenizes one chunk of rows for each call."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
-        self._config, self._skip, self.media = config, config.on_error == "skip", config.media
+        self._config, self._skip, self._parser = config, config.on_error == "skip", parser_for(config)
+        self._added_tokens = list(tokenizer.added_tokens_decoder)
         # `Corpus` refuses the long records instead, once it knows the length that fits them all.
         deferred = config.too_long == "error" and not self._skip
-        self.parser = parser_for(config)
-        self._encode = encoder_for(tokenizer, replace(config, too_long="drop") if deferred else config)
+        self._encoder = encoder_for(tokenizer, replace(config, too_long="drop") if deferred else config)
 
     def __call__(self, chunk: Chunk) -> Tokenized:
-        part, part_origin, rows = chunk
-        done, entries = Tokenized(rows=len(rows)), []
+        (part, part_origin, rows), media = chunk, self._config.media
+        arrays, totals, entries = {name: bytearray() for name in ARRAYS}, Statistics(len(rows)), []
         for index, row in enumerate(rows):
-            origin = replace(part_origin, line=row.line, row=row.number)
-            digests = Digests([], [], 0, 0)
-            try:
-                record = self.parser.parse(row.value, origin, row.noted)
-                encoded = self._encode(record)
-                if self._skip and Flag.LOST_TARGETS in encoded.flags and self._config.refuses_long_records:
-                    raise RecordError(too_long(encoded.length, self._config))
-                done.shapes[record.shape] += 1
-                if encoded.samples:
-                    attached = [attachment.digest for attachment in encoded.samples[-1].media]
-                    digests = digests_of(record, self._config, attached)
-                    done.prompt_settings.count(record, self._config.system)
-                done.unused_columns.update(record.unused_columns)
-                if Flag.NAME_UNSEEN in encoded.flags:
-                    done.unused_columns.add("messages.name")
-                done.absent_columns.update(record.absent_columns)
-                done.warnings += [(warning, index) for warning in record.warnings]
-            except RecordError as error:
-                if not self._skip:
-                    raise bad_record(origin, str(error)) from None
-                encoded = Encoded([], Flag.BROKEN)
-                done.problems.append(str(error))
-            if row.warning:
-                done.warnings.append((row.warning, index))
+            encoded, digests, warnings = self._encode(row, row.place_in(part_origin), totals)
+            for warning in filter(None, (*warnings, row.warning)):
+                totals.warnings.setdefault(warning, [0, index])[0] += 1
             if row.remark:
-                done.remarks.setdefault(row.remark, index)
-            done.end_tokens |= encoded.end_tokens
-            done.off_prompt = done.off_prompt or encoded.off_prompt
-            tokens, supervised, weight = 0, 0, 0.0
-            for sample in encoded.samples:
-                done.arrays["lengths"] += len(sample).to_bytes(4, "little")
-                done.arrays["tokens"] += sample.input_ids.tobytes()
-                done.arrays["weights"] += sample.weights.tobytes()
-                if self.media:
+                totals.remarks.setdefault(row.remark, index)
+            samples = encoded.samples
+            for sample in samples:
+                arrays["lengths"] += len(sample).to_bytes(4, "little")
+                arrays["tokens"] += sample.input_ids.tobytes()
+                arrays["weights"] += sample.weights.tobytes()
+                if media:
                     listed = json.dumps([astuple(attachment) for attachment in sample.media]).encode()
-                    done.arrays["media"] += listed
-                    done.arrays["media_sizes"] += len(listed).to_bytes(8, "little")
-                    done.media.update((attachment.kind, attachment.slots) for attachment in sample.media)
-                tokens += len(sample)
-                supervised += int(np.count_nonzero(sample.weights))
-                weight += float(sample.weights.sum(dtype=np.float64))
-            sizes = (len(encoded.samples), encoded.length, tokens, supervised, weight)
-            hashes = (hash_of(encoded.samples), len(digests.prompts), digests.content, digests.copy)
+                    arrays["media"] += listed
+                    arrays["media_sizes"] += len(listed).to_bytes(8, "little")
+                    totals.media.update((attachment.kind, attachment.slots) for attachment in sample.media)
+            supervised = sum(int(np.count_nonzero(sample.weights)) for sample in samples)
+            weight = sum(float(sample.weights.sum(dtype=np.float64)) for sample in samples)
+            sizes = (len(samples), encoded.length, sum(map(len, samples)), supervised, weight)
+            hashes = (hash_of(samples), len(digests.prompts), digests.content, digests.copy)
             entries.append((part, row.line, row.number, int(encoded.flags), *sizes, *hashes))
-            done.arrays["prompts"] += np.array(digests.prompts, PROMPT).tobytes()
-            done.arrays["uses"] += bytes(digests.uses)
-        done.arrays["records"] += np.array(entries, RECORD).tobytes()
-        for path in self.media.files_seen() if self.media else ():
-            done.arrays["media_files"] += json.dumps([path, stamp_of(path)]).encode() + b"\n"
-        return done
+            arrays["prompts"] += np.array(digests.prompts, PROMPT).tobytes()
+            arrays["uses"] += bytes(digests.uses)
+        arrays["records"] += np.array(entries, RECORD).tobytes()
+        for path in media.files_seen() if media else ():
+            arrays["media_files"] += json.dumps([path, stamp_of(path)]).encode() + b"\n"
+        tokens, weights = (np.frombuffer(arrays[name], ARRAYS[name]) for name in ("tokens", "weights"))
+        totals.largest_token = int(tokens.max(initial=0))
+        totals.learned_tokens.update(tokens[(weights > 0) & np.isin(tokens, self._added_tokens)].tolist())
+        return arrays, totals
+
+    def _encode(self, row: Row, at: Origin, totals: Statistics) -> tuple[Encoded, Digests, tuple[str, ...]]:
+        """Return a row's samples, digests and warnings, and count it in `totals`."""
+        digests = Digests([], [], 0, 0)
+        try:
+            record = self._parser.parse(row.value, at, row.noted)
+            encoded = self._encoder(record)
+            if self._skip and Flag.LOST_TARGETS in encoded.flags and self._config.refuses_long_records:
+                raise RecordError(too_long(encoded.length, self._config))
+        except RecordError as error:
+            if not self._skip:
+                raise bad_record(at, str(error)) from None
+            totals.problems.append(str(error))
+            return Encoded([], Flag.BROKEN), digests, ()
+        if encoded.samples:
+            digests = digests_of(record, self._config, [one.digest for one in encoded.samples[-1].media])
+            totals.prompt_settings.count(record, self._config.system)
+        totals.shapes[record.shape] += 1
+        totals.unused_columns.update(record.unused_columns)
+        if Flag.NAME_UNSEEN in encoded.flags:
+            totals.unused_columns.add("messages.name")
+        totals.absent_columns.update(record.absent_columns)
+        totals.end_tokens |= encoded.end_tokens
+        totals.off_prompt = totals.off_prompt or encoded.off_prompt
+        return encoded, digests, record.warnings
 
 
 def tokenize(
@@ -201,15 +225,15 @@ def _in_order(worker: _Worker, chunks: Iterator[Chunk]) -> Iterator[Tokenized]:
     """Map `worker` over the chunks, in a process pool if there are enough of them."""
     # The first chunk runs alone, so that a file of the wrong shape is refused at once.
     yield from map(worker, islice(chunks, 1))
-    ahead = list(islice(chunks, _CHUNKS_WORTH_A_POOL))
+    prefetched = list(islice(chunks, _CHUNKS_WORTH_A_POOL))
     # Only forking spares the workers the imports, and the user's script a __main__ guard.
     workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS) if sys.platform == "linux" else 1
-    if len(ahead) < _CHUNKS_WORTH_A_POOL or workers == 1 or multiprocessing.current_process().daemon:
-        yield from map(worker, chain(ahead, chunks))
+    if len(prefetched) < _CHUNKS_WORTH_A_POOL or workers == 1 or multiprocessing.current_process().daemon:
+        yield from map(worker, chain(prefetched, chunks))
         return
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_process, (worker,)) as pool:
         running: deque[Future[Tokenized]] = deque()
-        for chunk in chain(ahead, chunks):
+        for chunk in chain(prefetched, chunks):
             running.append(pool.submit(_run_in_process, chunk))
             if len(running) > 2 * workers:
                 yield running.popleft().result()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.sources.rows import parse_json
+from hp_data.sources.readers.json_rows import parse_json
 
 _EMPTY: tuple[Any, ...] = (None, "", [], "[]", {})
 

@@ -38,7 +38,7 @@ def read_records(
     with locate(address, evaluation=True, old_rules=config.old_rules) as found:
         refuse_stray_text(found, config)
         for _, part_origin, row in source_rows(found, config):
-            origin = replace(part_origin, line=row.line, row=row.number)
+            origin = row.place_in(part_origin)
             try:
                 yield parser.parse(row.value, origin, row.noted)
             except RecordError as error:
@@ -52,14 +52,12 @@ def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "label
     Pairs count even if they are broken, so that reading them names the fault. A source without records, or
     with another fault that hides its kind, raises DataError.
     """
-    any_kind, pairs = (
-        PreferenceParser(replace(config, learn_from=kind, train_on="assistant"), to_learn=kind == "pairs")
-        for kind in ("labels", "pairs")
-    )
+    any_kind = PreferenceParser(replace(config, learn_from="labels", train_on="assistant"), to_learn=False)
+    pairs = PreferenceParser(replace(config, learn_from="pairs", train_on="assistant"))
     has_rows, has_sides, faults = False, False, []
     with locate(address, evaluation=False, old_rules=config.old_rules) as found:
         for _, part_origin, row in islice(source_rows(found, config), _ROWS_TRIED):
-            origin = replace(part_origin, line=row.line, row=row.number)
+            origin = row.place_in(part_origin)
             has_rows, has_sides = True, has_sides or pairs.has_sides(row.value)
             try:
                 record = any_kind.parse(row.value, origin, row.noted)
@@ -86,7 +84,7 @@ def records_at(
     with locate(address, evaluation=evaluation, old_rules=config.old_rules) as found:
         rows = enumerate(islice(source_rows(found, config), max(wanted) + 1))
         return [
-            parser.parse(row.value, replace(origin, line=row.line, row=row.number), row.noted)
+            parser.parse(row.value, row.place_in(origin), row.noted)
             for index, (_, origin, row) in rows
             if index in wanted
         ]

@@ -12,8 +12,7 @@ import fsspec
 
 from hp_base import first_line
 from hp_data.errors import DataError
-from hp_data.sources.selection import DEFAULT_SUBSET, Selection
-from hp_data.sources.splits import is_training, of_split
+from hp_data.sources.selection import DEFAULT_SUBSET, FileRequest, Selection, is_training, of_split
 from hp_data.wording import listed
 
 _SHARD = re.compile(r"(data/)?[\w.-]+-\d{5}-of-\d{5}[^/]*")
@@ -37,16 +36,15 @@ def has_shards(names: Collection[str]) -> bool:
     return any(map(_SHARD.fullmatch, names))
 
 
-def selected_files(
-    place: str, names: Sequence[str], card: str, wanted: Selection, *, evaluation: bool
-) -> list[str]:
+def selected_files(place: str, names: Sequence[str], card: str, request: FileRequest) -> list[str]:
     """Return the files of a subset's split, in the order in which `datasets` reads them."""
+    wanted = request.selection or Selection()
     subset = _subset(place, names, card, wanted.subset)
     with _explained(place):
         splits = _splits(names, subset, one_format=not card)
     if subset.get("data_files") is None:
         splits = _with_other_names(splits, wanted.split)
-    split = wanted.split or _usual_split(list(splits), evaluation, is_plain_folder=not wanted.chooses_files)
+    split = wanted.split or _default_split(list(splits), request)
     address = f"{place}?subset={wanted.subset}" if wanted.subset else place
     if not (files := splits[_one_of(address, "split", split, list(splits))]):
         raise DataError(f"{place} has no data files for the split {split}.\nName its files instead.")
@@ -81,24 +79,26 @@ def _subset(place: str, names: Sequence[str], card: str, name: str | None) -> di
 
 def _splits(names: Sequence[str], subset: dict[str, Any], *, one_format: bool) -> dict[str, list[str]]:
     """Return each split's files. `datasets` gets only their names, and reads or writes nothing."""
-    from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
+    from datasets.data_files import get_data_patterns, sanitize_patterns
 
     with _empty_files(names) as root:
         base = _inside(root, str(subset.get("data_dir") or "."))
         given = subset.get("data_files")
-        splits: dict[str, list[str]] = {}
-        for split, patterns in (
-            get_data_patterns(base) if given is None else sanitize_patterns(given)
-        ).items():
-            files: list[str] = []
-            for pattern in patterns:
-                # As in `datasets`, only a pattern with a wildcard may match nothing.
-                with suppress(*([FileNotFoundError] if fsspec.core.has_magic(pattern) else [])):
-                    files += resolve_pattern(_inside(base, pattern), base)
-            splits[str(split)] = [
-                file.partition(f"{root.removeprefix(_MEMORY)}/")[2] for file in dict.fromkeys(files)
-            ]
+        patterns = get_data_patterns(base) if given is None else sanitize_patterns(given)
+        splits = {str(split): _matches(some, base, root) for split, some in patterns.items()}
     return {split: _of_one_format(files) for split, files in splits.items()} if one_format else splits
+
+
+def _matches(patterns: list[str], base: str, root: str) -> list[str]:
+    """Return the files that the patterns match in the folder `base`, each once and named from `root` on."""
+    from datasets.data_files import resolve_pattern
+
+    files: list[str] = []
+    for pattern in patterns:
+        # As in `datasets`, only a pattern with a wildcard may match nothing.
+        with suppress(*([FileNotFoundError] if fsspec.core.has_magic(pattern) else [])):
+            files += resolve_pattern(_inside(base, pattern), base)
+    return [file.partition(f"{root.removeprefix(_MEMORY)}/")[2] for file in dict.fromkeys(files)]
 
 
 def _of_one_format(files: list[str]) -> list[str]:
@@ -128,11 +128,11 @@ def _with_other_names(splits: dict[str, list[str]], wanted: str | None) -> dict[
     return others | {split: some for split, some in splits.items() if split != "train"}
 
 
-def _usual_split(splits: list[str], evaluation: bool, *, is_plain_folder: bool) -> str:
+def _default_split(splits: list[str], request: FileRequest) -> str:
     held_out = [split for split in (*_HELD_OUT, *splits) if split in splits and is_training(split) is False]
-    if evaluation and held_out:
+    if request.evaluation and held_out:
         return held_out[0]
-    return splits[0] if len(splits) == 1 and (is_plain_folder or not held_out) else "train"
+    return splits[0] if len(splits) == 1 and not (request.chooses_files and held_out) else "train"
 
 
 def _one_of(place: str, kind: str, name: str, names: list[str]) -> str:

@@ -17,7 +17,7 @@ from typing import IO, Any, TextIO
 
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
-from hp_data.sources.digests import file_digest
+from hp_data.sources.cache import file_digest
 from hp_data.sources.limits import check_unpacked_size
 from hp_data.sources.readers.csv_rows import find_header, is_clearly_a_table, read_csv
 from hp_data.sources.readers.json_rows import read_json

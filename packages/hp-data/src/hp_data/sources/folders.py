@@ -9,15 +9,13 @@ from typing import NamedTuple
 
 from hp_base import cache_root
 from hp_data.errors import DataError
+from hp_data.sources.archives import ARCHIVE_SUFFIXES
 from hp_data.sources.cards import card_in, has_shards, selected_files
-from hp_data.sources.copies import ARCHIVE_SUFFIXES
 from hp_data.sources.files import DOCUMENT_SUFFIXES, MARKDOWN_SUFFIXES, SUFFIXES, WORKBOOK_SUFFIXES, suffix_of
 from hp_data.sources.migrations import files_of_an_old_run
-from hp_data.sources.selection import Selection
-from hp_data.sources.splits import of_split
+from hp_data.sources.selection import FileRequest, of_split
 from hp_data.wording import listed
 
-OTHER_SPLIT = "named for another split"
 _NOT_DATA = "that hp does not read as data"
 _BESIDE_DATA = "that hp reads only when named, or alone in a folder,"
 _ABOUT_THE_DATA = re.compile(
@@ -29,7 +27,7 @@ _OF_A_RUN = re.compile(
 )
 
 
-class Chosen(NamedTuple):
+class Listing(NamedTuple):
     """A folder's data files in order, and its other files by the reason for leaving them out."""
 
     files: list[str]
@@ -73,18 +71,10 @@ def outside_runs(files: list[Path], start: Path) -> list[Path]:
     return [file for file in files if not of_a_run(file)]
 
 
-def choose(
-    folder: str,
-    names: Iterable[str],
-    read: Callable[[str], bytes],
-    *,
-    evaluation: bool,
-    wanted: Selection | None = None,
-    old_rules: bool = False,
-) -> Chosen:
+def choose(folder: str, names: Iterable[str], read: Callable[[str], bytes], request: FileRequest) -> Listing:
     """Choose among a folder's files, which are named from the folder on. `read` returns one's content.
 
-    `datasets` chooses if the folder has a card or shards, or if a subset or a split is `wanted`.
+    `datasets` chooses if the folder has a card or shards, or if the request names a subset or a split.
     """
     visible = [name for name in names if not any(part.startswith((".", "__")) for part in name.split("/"))]
     files, left_out = sorted(visible, key=natural_key), dict[str, list[str]]()
@@ -97,47 +87,40 @@ def choose(
 
     saved = _saved_datasets(files, read)
     keep([_may_be_data(name, saved) for name in files], _NOT_DATA)
-    is_asked = bool(wanted and wanted.chooses_files)
+    is_asked, old_rules = request.chooses_files, request.old_rules
     card = card_in(visible, read) if is_asked or not old_rules else ""
     # Beside records, these are more often their source, their backup or their description.
     for rarer in (ARCHIVE_SUFFIXES, (*WORKBOOK_SUFFIXES, *MARKDOWN_SUFFIXES)):
         if {suffix_of(name) for name in files} - {*rarer, *DOCUMENT_SUFFIXES}:
             keep([suffix_of(name) not in rarer for name in files], _BESIDE_DATA)
     present = set(files)
-    keep(
-        [name.endswith(".gz") or name.rpartition(".")[0] not in present for name in files],
-        "that repeat[s|] another",
-    )
+    is_original = [name.endswith(".gz") or name.rpartition(".")[0] not in present for name in files]
+    keep(is_original, "that repeat[s|] another")
     if not files:
         others = [name for names in left_out.values() for name in names]
         raise DataError(
             f"{folder} holds no data files{f', only {listed(others)}' if others else ''}.\n"
             f"They end in {', '.join(SUFFIXES)}, and may be compressed. A run's folder is not data."
         )
-    if (
-        old_rules
-        and wanted
-        and is_asked
-        and (old := files_of_an_old_run(files, card, wanted, evaluation=evaluation))
-    ):
-        return _only(old, Chosen(files, left_out))
+    if old_rules and is_asked and (old := files_of_an_old_run(files, card, request)):
+        return _only(old, Listing(files, left_out))
     if is_asked or card or (has_shards(files) and not old_rules):
         # A card may name a file that would be left out.
         candidates = [name for name in visible if _may_be_data(name, saved)] if card else files
-        selected = selected_files(folder, candidates, card, wanted or Selection(), evaluation=evaluation)
-        return _only(sorted(selected, key=natural_key) if old_rules else selected, Chosen(files, left_out))
+        selected = selected_files(folder, candidates, card, request)
+        return _only(sorted(selected, key=natural_key) if old_rules else selected, Listing(files, left_out))
     # A document's name is its title, which may well be "Testing".
     titled = [name.rpartition("/")[0] if suffix_of(name) in MARKDOWN_SUFFIXES else name for name in files]
-    keep(of_split(titled, evaluation=evaluation), OTHER_SPLIT)
-    return Chosen(files, left_out)
+    keep(of_split(titled, evaluation=request.evaluation), "named for another split")
+    return Listing(files, left_out)
 
 
-def _only(selected: list[str], before: Chosen) -> Chosen:
+def _only(selected: list[str], before: Listing) -> Listing:
     """Return the choice of just these files, with every other one among those left out."""
     kept = set(selected)
     reasons = before.left_out | {"outside the subset and the split": before.files}
     others = {reason: [name for name in names if name not in kept] for reason, names in reasons.items()}
-    return Chosen(selected, {reason: names for reason, names in others.items() if names})
+    return Listing(selected, {reason: names for reason, names in others.items() if names})
 
 
 def natural_key(name: str) -> list[int | str]:

@@ -2,8 +2,9 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
-from hp_data.errors import DataError
+from hp_data.errors import DataError, RecordError
 
 MAX_RECORD_CHARACTERS = 1 << 24
 # Of a JSON object that wraps the records, and of a line that `on_error=skip` is to pass over.
@@ -35,3 +36,16 @@ def check_room(name: str, size: int, folder: Path, variable: str = "HP_CACHE") -
             f"{name} takes {size:,} bytes, which is over the limit of half the free disk in {folder} "
             f"({room:,} bytes).\nMake room, or set {variable} to a folder that has it."
         )
+
+
+def check_depth(value: Any, text: str) -> None:
+    """Raise RecordError if `value`, which was parsed from `text`, is nested too deeply."""
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise RecordError(TOO_DEEP)

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from hp_data.errors import DataError
 from hp_data.schema.records import Origin
 from hp_data.sources import remote, saved
-from hp_data.sources.copies import ARCHIVE_SUFFIXES, unpacked
+from hp_data.sources.archives import ARCHIVE_SUFFIXES, unpacked
 from hp_data.sources.files import SUFFIXES, DataFile, suffix_of
-from hp_data.sources.folders import Chosen, choose, files_in, natural_key, outside_runs
+from hp_data.sources.folders import Listing, choose, files_in, natural_key, outside_runs
 from hp_data.sources.rows import ReadOptions, Row
-from hp_data.sources.selection import DEFAULT_SUBSET, Selection, split_address
-from hp_data.sources.splits import is_training
+from hp_data.sources.selection import DEFAULT_SUBSET, FileRequest, Selection, is_training, split_address
 
 if TYPE_CHECKING:
     from hp_data.sources.iceberg import IcebergSnapshot
@@ -72,27 +71,23 @@ def locate(address: str, *, evaluation: bool = False, old_rules: bool = False) -
         address, wanted = split_address(address)
     if wanted and wanted.split:
         evaluation = is_training(wanted.split) is False
+    request = FileRequest(evaluation, wanted, old_rules)
     if "://" not in address:
-        yield _local(address, evaluation, wanted, old_rules)
+        yield _local(address, request)
         return
     with tempfile.TemporaryDirectory(prefix="hp-data-") as scratch:
-        fetched = remote.fetch(
-            address, Path(scratch), evaluation=evaluation, wanted=wanted, old_rules=old_rules
-        )
+        fetched = remote.fetch(address, Path(scratch), request)
         found = LocatedSource(fetched.name, [], fetched.left_out, evaluation, fetched.is_folder, wanted)
         files = [DataFile(shown, Path(local)) for shown, local in fetched.files.items()]
-        yield _with_files(found, files, old_rules)
+        yield _with_files(found, files, request)
 
 
 def _with_scheme(address: str) -> str:
     """Spell out a Hub id, which is `owner/name` where no folder `owner` exists and `name` is no file's."""
     place, _, query = address.partition("?")
     found = _HUB_ID.fullmatch(place)
-    if (
-        not found
-        or Path(found[1]).exists()
-        or suffix_of(place) in (*SUFFIXES, *ARCHIVE_SUFFIXES, saved.SUFFIX)
-    ):
+    names_a_file = suffix_of(place) in (*SUFFIXES, *ARCHIVE_SUFFIXES, saved.SUFFIX)
+    if not found or names_a_file or Path(found[1]).exists():
         return address
     if not query or re.fullmatch("sample=[^&]*", query):
         query = f"subset={DEFAULT_SUBSET}&{query}".removesuffix("&")
@@ -107,13 +102,13 @@ def _iceberg(address: str) -> "IcebergSnapshot":
     return IcebergSnapshot(address)
 
 
-def _local(address: str, evaluation: bool, wanted: Selection | None, old_rules: bool) -> LocatedSource:
+def _local(address: str, request: FileRequest) -> LocatedSource:
     path, left_out = Path(address).expanduser(), dict[str, list[str]]()
     if path.suffix == saved.SUFFIX:
         records = saved.SavedRecords(path)
-        return LocatedSource(records.origin.file, [records], {}, evaluation)
+        return LocatedSource(records.origin.file, [records], {}, request.evaluation)
     if path.is_dir():
-        chosen, left_out = _choose_in(path, address, evaluation, wanted, old_rules)
+        chosen, left_out = _choose_in(path, address, request)
         files = [path / name for name in chosen]
     elif path.is_file():
         files = [path]
@@ -133,27 +128,21 @@ def _local(address: str, evaluation: bool, wanted: Selection | None, old_rules: 
         raise DataError(
             f"{address}: no such file or folder.\nCheck the path; it starts from {Path.cwd()}.{hub}"
         )
-    found = LocatedSource(address, [], left_out, evaluation, path.is_dir(), wanted)
-    return _with_files(found, [DataFile(str(file), file) for file in files], old_rules)
+    found = LocatedSource(address, [], left_out, request.evaluation, path.is_dir(), request.selection)
+    return _with_files(found, [DataFile(str(file), file) for file in files], request)
 
 
-def _choose_in(
-    folder: Path, name: str, evaluation: bool, wanted: Selection | None, old_rules: bool
-) -> Chosen:
-    def read(file: str) -> bytes:
-        return (folder / file).read_bytes()
-
-    return choose(name, files_in(folder), read, evaluation=evaluation, wanted=wanted, old_rules=old_rules)
+def _choose_in(folder: Path, name: str, request: FileRequest) -> Listing:
+    return choose(name, files_in(folder), lambda file: (folder / file).read_bytes(), request)
 
 
-def _with_files(found: LocatedSource, files: list[DataFile], old_rules: bool) -> LocatedSource:
+def _with_files(found: LocatedSource, files: list[DataFile], request: FileRequest) -> LocatedSource:
     """Add files to a source. An archive counts as a folder."""
     wanted = None if found.is_folder else found.selection  # A folder's selection has chosen these files.
+    in_archive = request._replace(selection=None if request.old_rules else wanted)
     for file in files:
         if folder := unpacked(file.path, file.name):
-            chosen, left_out = _choose_in(
-                folder, file.name, found.evaluation, None if old_rules else wanted, old_rules
-            )
+            chosen, left_out = _choose_in(folder, file.name, in_archive)
             found.parts.extend(DataFile(f"{file.name}/{name}", folder / name) for name in chosen)
             for reason, names in left_out.items():
                 found.left_out.setdefault(reason, []).extend(names)

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from hp_data.sources.selection import DEFAULT_SUBSET, Selection
-from hp_data.sources.splits import is_training
+from hp_data.sources.selection import DEFAULT_SUBSET, FileRequest, Selection, is_training
 
 
-def files_of_an_old_run(names: Sequence[str], card: str, wanted: Selection, *, evaluation: bool) -> list[str]:
+def files_of_an_old_run(names: Sequence[str], card: str, request: FileRequest) -> list[str]:
     """Return the files that were chosen by their names, or none if the card chose, as it still does."""
     from huggingface_hub import DatasetCard
 
+    wanted, evaluation = request.selection or Selection(), request.evaluation
     if card and all(config.get("data_files") for config in DatasetCard(card).data.get("configs") or []):
         return []
     if wanted.subset not in (None, DEFAULT_SUBSET):

@@ -4,30 +4,26 @@ import glob
 import json
 import re
 import time
-import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import fsspec
 
-from hp_base import cache_root, first_line, private_cache
+from hp_base import first_line
 from hp_data.errors import DataError
-from hp_data.sources.copies import cached_folder
+from hp_data.sources.cache import SETTLED_SECONDS, cached_folder, recall, remember
 from hp_data.sources.folders import choose, natural_key
 from hp_data.sources.limits import MAX_UNSTATED_DOWNLOAD, check_room
-from hp_data.sources.selection import Selection
+from hp_data.sources.selection import FileRequest
 from hp_data.wording import listed
 
 _ON_THE_HUB = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
 _COMMIT = re.compile("[0-9a-f]{40}")
 # What the file systems call a value that changes with the content.
 _VERSIONS = ("etag", "content-md5", "md5hash", "generation", "versionid", "mtime", "lastmodified")
-_SETTLED_SECONDS = 3
 
 
 class Fetched(NamedTuple):
@@ -46,38 +42,36 @@ def pinned_to_commit(address: str) -> str:
     match = _ON_THE_HUB.fullmatch(address)
     if not match or _COMMIT.fullmatch(match[2] or ""):
         return address
-    note = _note(f"{match[1]}@{match[2]}")
+    key = f"{match[1]}@{match[2]}"
     try:
         commit = HfApi().dataset_info(match[1], revision=match[2] and unquote(match[2]), timeout=30).sha
-        _remember(note, commit)
+        remember("hub", key, commit)
     except Exception:  # If the data set cannot be reached and was never seen, fetching it says why.
-        commit = _recalled(note)
+        commit = recall("hub", key)
     return f"hf://datasets/{match[1]}@{commit}{match[3] or ''}" if commit else address
 
 
-def fetch(
-    address: str, scratch: Path, *, evaluation: bool, wanted: Selection | None, old_rules: bool
-) -> Fetched:
+def fetch(address: str, scratch: Path, request: FileRequest) -> Fetched:
     """Fetch a source's files. Those without a version go to `scratch`, and the rest are cached."""
     if not address.startswith("hf://"):
-        return _fetch(address, scratch, evaluation, None, old_rules)
+        return _fetch(address, scratch, request)
     address = pinned_to_commit(re.sub("^hf://(datasets/)?", "hf://datasets/", address))
     # A commit never changes, and a list of its files tells a whole download from half of one.
-    selected = f" {wanted.subset} {wanted.split}" if wanted and wanted.chooses_files else ""
-    # An earlier release's list has the files that its runs were trained on.
-    selected += "" if old_rules else " by datasets"
-    match, note = _ON_THE_HUB.fullmatch(address), _note(f"{address} {evaluation}{selected}")
-    if (known := _recalled(note)) and all(Path(file).is_file() for file in Fetched(*known).files.values()):
+    key = f"{address} {request.evaluation}"
+    if request.selection and request.chooses_files:
+        key += f" {request.selection.subset} {request.selection.split}"
+    if not request.old_rules:  # An earlier release's list has the files that its runs were trained on.
+        key += " by datasets"
+    if (known := recall("hub", key)) and all(Path(file).is_file() for file in Fetched(*known).files.values()):
         return Fetched(*known)
-    fetched = _fetch(address, scratch, evaluation, wanted, old_rules)
-    if match and _COMMIT.fullmatch(match[2] or ""):
-        _remember(note, fetched)
+    fetched = _fetch(address, scratch, request)
+    if (match := _ON_THE_HUB.fullmatch(address)) and _COMMIT.fullmatch(match[2] or ""):
+        remember("hub", key, fetched)
     return fetched
 
 
-def _fetch(
-    address: str, scratch: Path, evaluation: bool, wanted: Selection | None, old_rules: bool
-) -> Fetched:
+def _fetch(address: str, scratch: Path, request: FileRequest) -> Fetched:
+    wanted = request.selection
     on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
     # A URL may hold a password or a signature, which no message should.
     shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
@@ -89,11 +83,8 @@ def _fetch(
         elif is_folder := not on_web and system.isdir(root):
             root = root.rstrip("/") + "/"
             inside = [path.removeprefix(root) for path in system.find(root)]
-            read: Callable[[str], bytes] = lambda name: system.cat_file(root + name)  # noqa: E731
             place = re.sub(f"@{_COMMIT.pattern}", "", shown)
-            chosen, left_out = choose(
-                place, inside, read, evaluation=evaluation, wanted=wanted, old_rules=old_rules
-            )
+            chosen, left_out = choose(place, inside, lambda name: system.cat_file(root + name), request)
             paths = [root + name for name in chosen]
             subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
             # Below a data set's root, no card says which folders belong together.
@@ -104,19 +95,15 @@ def _fetch(
             raise FileNotFoundError("no file matches")
         if on_hub:
             _check_room_for_hub(system, paths, shown)
-        files = {
-            shown if path == root else system.unstrip_protocol(path): str(
-                _from_hub(system, path)
-                if on_hub
-                else _copy(system, path, address, shown, scratch / str(index))
-            )
-            for index, path in enumerate(paths)
-        }
-        return Fetched(shown, files, left_out, is_folder)
+            copies = [_from_hub(system, path) for path in paths]
+        else:
+            copies = [_copy(system, path, address, shown, scratch / str(at)) for at, path in enumerate(paths)]
+        names = [shown if path == root else system.unstrip_protocol(path) for path in paths]
+        return Fetched(shown, dict(zip(names, map(str, copies), strict=True)), left_out, is_folder)
     except DataError:
         raise
     except Exception as error:  # each file system has its own
-        cause = f"{type(error).__name__}: {first_line(error)}".replace(address, shown)
+        cause = first_line(error, named=True).replace(address, shown)
         raise DataError(
             f"{shown} cannot be fetched ({cause}).\nCheck the address, and your access to it."
             + (f" If you meant a folder, there is none of that name in {Path.cwd()}." if wanted else "")
@@ -143,7 +130,7 @@ def _check_room_for_hub(system: fsspec.AbstractFileSystem, paths: list[str], sho
     check_room(shown, size, Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE")
 
 
-class _Limit(fsspec.Callback):  # type: ignore[misc]
+class _DownloadLimit(fsspec.Callback):  # type: ignore[misc]
     """Ends a download whose stated size does not fit the disk, or that grows large without stating one."""
 
     def __init__(self, name: str, folder: Path, variable: str, size: int | None) -> None:
@@ -170,32 +157,14 @@ def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, shown: str
     info = {str(key).lower(): value for key, value in system.info(path).items()}
     version = [str(info[key]) for key in _VERSIONS if info.get(key)]
     with suppress(KeyError, ValueError):
-        # HTTP gives whole seconds, so a file that was just written could change unseen.
-        if time.time() - parsedate_to_datetime(info["last-modified"]).timestamp() > _SETTLED_SECONDS:
+        if time.time() - parsedate_to_datetime(info["last-modified"]).timestamp() > SETTLED_SECONDS:
             version.append(info["last-modified"])
 
     def download(to: Path, variable: str) -> Path:
-        system.get_file(path, str(to), callback=_Limit(shown, to.parent, variable, info.get("size")))
+        system.get_file(path, str(to), callback=_DownloadLimit(shown, to.parent, variable, info.get("size")))
         return to
 
     if not version:
         return download(scratch, "TMPDIR")
     key = json.dumps([address, path, version, info.get("size")])
     return cached_folder(key, lambda folder: download(folder / "file", "HP_CACHE")) / "file"
-
-
-def _note(key: str) -> Path:
-    return cache_root() / "hub" / sha256(key.encode()).hexdigest()[:32]
-
-
-def _remember(note: Path, value: Any) -> None:
-    with suppress(OSError):
-        private_cache("hub")
-        (draft := note.with_suffix(f".{uuid.uuid4().hex}")).write_text(json.dumps(value), encoding="ascii")
-        draft.replace(note)
-
-
-def _recalled(note: Path) -> Any:
-    with suppress(OSError, ValueError):
-        return json.loads(note.read_bytes())
-    return None

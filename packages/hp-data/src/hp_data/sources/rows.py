@@ -1,22 +1,13 @@
-"""The row type that every reader yields, and the reading of lines and of JSON."""
+"""The row type that every reader yields, and the reading of lines and of plain text."""
 
-import json
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TextIO
 
 from hp_data.errors import DataError, RecordError
-from hp_data.sources.limits import (
-    MAX_DEPTH,
-    MAX_DOCUMENT_CHARACTERS,
-    MAX_RECORD_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
-)
-
-# pandas writes a missing value as NaN.
-DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+from hp_data.schema.records import Origin
+from hp_data.sources.limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, TOO_LARGE
 
 OpenText = Callable[[], AbstractContextManager[TextIO]]
 
@@ -32,6 +23,10 @@ class Row(NamedTuple):
     warning: str = ""  # continues "2 records ...", as `counted` takes it
     remark: str = ""  # about the whole file
 
+    def place_in(self, part: Origin) -> Origin:
+        """Return this row's place, given that of its file or table."""
+        return replace(part, line=self.line, row=self.number)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
@@ -45,32 +40,6 @@ class ReadOptions:
     text_unit: str | None
     evaluation: bool
     old_rules: bool  # as in `DataConfig`
-
-
-def parse_json(text: str, what: str) -> Any:
-    """Parse JSON, or raise a RecordError that names it as `what`."""
-    try:
-        value = DECODER.decode(text)
-    except RecursionError:
-        raise RecordError(TOO_DEEP) from None
-    except ValueError as error:
-        where = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise RecordError(f"{what} is not valid JSON ({where}).\nCorrect it.") from None
-    check_depth(value, text)
-    return value
-
-
-def check_depth(value: Any, text: str) -> None:
-    """Raise RecordError if `value`, which was parsed from `text`, is nested too deeply."""
-    if text.count("[") + text.count("{") <= MAX_DEPTH:
-        return
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    raise RecordError(TOO_DEEP)
 
 
 def read_lines(stream: TextIO, name: str) -> Iterator[Row]:

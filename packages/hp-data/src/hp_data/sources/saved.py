@@ -12,14 +12,14 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from hp_base import cache_root, first_line, private_cache
-from hp_data.errors import DataError, RecordError
+from hp_data.errors import DataError, RecordError, as_data_error
 from hp_data.schema.records import MemoryOrigin
-from hp_data.sources.digests import file_digest
+from hp_data.sources.cache import NO_ROOM, file_digest
 from hp_data.sources.memory import memory_rows
 from hp_data.sources.rows import ReadOptions, Row
 
@@ -88,22 +88,13 @@ class SavedRecords:
                 yield Row(0, number, value, len(line))
             raise ValueError("the file is cut short")
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DataError(f"{self._path} cannot be read ({first_line(error)}).\n{_SAVE_AGAIN}") from None
+    def _reading(self) -> AbstractContextManager[None]:
+        errors = (OSError, ValueError, KeyError, TypeError)
+        return as_data_error(errors, f"{self._path} cannot be read", _SAVE_AGAIN)
 
 
-@contextmanager
-def _writing(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DataError(
-            f"the records cannot be saved in {root} ({error}).\nSet HP_CACHE to a folder with room."
-        ) from None
+def _writing(root: Path) -> AbstractContextManager[None]:
+    return as_data_error(OSError, f"the records cannot be saved in {root}", NO_ROOM)
 
 
 def _lines(records: Any, name: str) -> Iterator[str]:

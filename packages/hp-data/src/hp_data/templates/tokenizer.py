@@ -8,8 +8,7 @@ from typing import Literal
 import jinja2
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from hp_base import first_line
-from hp_data.errors import DataError, RecordError
+from hp_data.errors import DataError, RecordError, as_data_error
 from hp_data.templates.hermes import with_prelude
 from hp_data.templates.rendering import Renderer
 
@@ -57,20 +56,13 @@ def _find_template(name: str) -> tuple[str | dict[str, str], list[str]]:
     if _is_jinja(name):
         return name, []
     if name == "chatml":
-        return Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8"), [
-            "<|im_start|>",
-            "<|im_end|>",
-        ]
-    path = Path(name).expanduser()
-    try:
+        template = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
+        return template, ["<|im_start|>", "<|im_end|>"]
+    path, fix = Path(name).expanduser(), "Give chatml, a Jinja file or a model."
+    with as_data_error((OSError, ValueError), f"model.chat_template={name} cannot be read", fix):
         if path.is_file() or path.suffix in (".jinja", ".jinja2", ".j2"):
             return path.read_text(encoding="utf-8-sig"), []
         donor = AutoTokenizer.from_pretrained(str(path) if path.is_dir() else name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f"model.chat_template={name} cannot be read ({first_line(error)}).\n"
-            "Give chatml, a Jinja file or a model."
-        ) from None
     if not donor.chat_template:
         raise DataError(f"model.chat_template={name}: that model has no chat template.\nName one that has.")
     tokens = [token.content for token in donor.added_tokens_decoder.values() if token.special]

@@ -7,16 +7,18 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hp_data.errors import DataError, RecordError
+from hp_data.errors import RecordError, as_data_error
 from hp_data.sources.limits import MAX_RECORD_CHARACTERS, TOO_LARGE, check_unpacked_size
-from hp_data.sources.rows import Row, parse_json
+from hp_data.sources.readers.json_rows import parse_json
+from hp_data.sources.rows import Row
 
 _ROWS_AT_ONCE = 512
 
 
 def read_arrow(stream: IO[bytes], name: str, magic: bytes, *, old_rules: bool) -> Iterator[Row]:
     """Yield the rows of a Parquet or Arrow file, whose first bytes are `magic`."""
-    try:
+    errors = (pa.ArrowException, UnicodeDecodeError)
+    with as_data_error(errors, f"{name}: the table is damaged or cut short", "Write or copy it again."):
         if magic.startswith(b"PAR1"):
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             _check_sizes(parquet.metadata, name)
@@ -27,10 +29,6 @@ def read_arrow(stream: IO[bytes], name: str, magic: bytes, *, old_rules: bool) -
         else:
             batches = pa.ipc.open_stream(stream)
         yield from rows_of(batches) if old_rules else _bounded_rows(batches)
-    except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise DataError(
-            f"{name}: the table is damaged or cut short ({error}).\nWrite or copy it again."
-        ) from None
 
 
 def _check_sizes(metadata: pq.FileMetaData, name: str) -> None:

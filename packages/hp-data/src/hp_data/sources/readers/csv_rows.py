@@ -20,6 +20,8 @@ _WORDS_IN_A_NAME = 4
 _CELLS_THAT_SHOW_A_WRITER = 10
 _IN_PROSE = re.compile(r" |(?<=\d.)\d{3}\b")  # what follows a comma in a sentence, or in 1,000
 
+RawRow = tuple[int, list[str]]  # the number of a row's first line, and its cells
+
 
 @dataclass(frozen=True)
 class Header:
@@ -110,7 +112,7 @@ def read_csv(open_text: OpenText, name: str, header: Header, *, old_rules: bool)
             sound = (cells for cells in rows if not _swallows_rows(cells, header))
             return len(list(islice(sound, _CELLS_THAT_SHOW_A_WRITER))) == _CELLS_THAT_SHOW_A_WRITER
 
-    def judged(row: Row, cells: list[str]) -> Row:
+    def checked(row: Row, cells: list[str]) -> Row:
         if not _swallows_rows(cells, header):
             return row
         if old_rules or quotes_lines_on_purpose():
@@ -124,12 +126,10 @@ def read_csv(open_text: OpenText, name: str, header: Header, *, old_rules: bool)
         return row._replace(value=RecordError(problem))
 
     with open_text() as stream:
-        yield from starmap(judged, table_rows(_rows(stream, name, header, unquoted=unquoted), name, header))
+        yield from starmap(checked, table_rows(_rows(stream, name, header, unquoted=unquoted), name, header))
 
 
-def table_rows(
-    lines: Iterable[tuple[int, list[str]]], name: str, header: Header
-) -> Iterator[tuple[Row, list[str]]]:
+def table_rows(lines: Iterable[RawRow], name: str, header: Header) -> Iterator[tuple[Row, list[str]]]:
     """Yield each row below the header with its cells, passing over blank rows and repeats of the header."""
     lines = iter(lines)
     line, first = next(islice(lines, header.index, None), (0, []))
@@ -142,9 +142,7 @@ def table_rows(
             yield within_limit(Row(line, 0, _named(names, cells, header.delimiter), size)), cells
 
 
-def _rows(
-    stream: TextIO, name: str, header: Header, *, unquoted: bool = False
-) -> Iterator[tuple[int, list[str]]]:
+def _rows(stream: TextIO, name: str, header: Header, *, unquoted: bool = False) -> Iterator[RawRow]:
     """Yield each row's first line and cells. No more of a row is read than the size limit."""
     line, size = 1, 0
 

@@ -5,22 +5,16 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain, islice
-from typing import TextIO
+from typing import Any, TextIO
 
 from hp_data.errors import DataError, RecordError
+from hp_data.sources import limits
 from hp_data.sources.limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LARGE
 from hp_data.sources.readers.json_layouts import rows_in
-from hp_data.sources.rows import (
-    DECODER,
-    OpenText,
-    ReadOptions,
-    Row,
-    check_depth,
-    parse_json,
-    read_lines,
-    within_limit,
-)
+from hp_data.sources.rows import OpenText, ReadOptions, Row, read_lines, within_limit
 
+# pandas writes a missing value as NaN.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LIST_OF_TURNS = re.compile(r'\[ *\{ *"(role|from)"', re.I)
@@ -59,6 +53,19 @@ def read_json(open_text: OpenText, head: str, name: str, options: ReadOptions) -
         yield from map(within_limit, chain(first, rows))
 
 
+def parse_json(text: str, what: str) -> Any:
+    """Parse JSON, or raise a RecordError that names it as `what`."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise RecordError(TOO_DEEP) from None
+    except ValueError as error:
+        where = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise RecordError(f"{what} is not valid JSON ({where}).\nCorrect it.") from None
+    limits.check_depth(value, text)
+    return value
+
+
 def _may_be_wrapper(stream: TextIO, name: str, *, by_line: bool, any_size: bool) -> bool:
     """Return whether a first object that is too large for a record may hold many, without holding it."""
     size, has_ended = 0, False
@@ -93,7 +100,7 @@ def _has_one_record_a_line(head: str) -> bool:
 def _is_list_of_turns(line: str) -> bool:
     """Return whether the line is one conversation, and not an array of records."""
     try:
-        turn = DECODER.raw_decode(line[1:].lstrip())[0]
+        turn = _DECODER.raw_decode(line[1:].lstrip())[0]
     except (ValueError, RecursionError):
         return bool(_LIST_OF_TURNS.match(line))
     keys = {key.lower() for key in turn} if isinstance(turn, dict) else set()
@@ -118,7 +125,7 @@ def _values(stream: TextIO, name: str, may_be_wrapper: Callable[[], bool]) -> It
 
 
 class _Scanner:
-    """Reads JSON values from a stream block by block, and counts lines."""
+    """Reads JSON values from a stream block by block, and counts lines. The standard library parses each."""
 
     def __init__(self, stream: TextIO, name: str) -> None:
         self._stream, self._name = stream, name
@@ -155,7 +162,7 @@ class _Scanner:
         line = self._line
         while True:
             try:
-                value, end = DECODER.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._at)
                 break
             except RecursionError:
                 raise DataError(f"{self._name}, line {line}: {TOO_DEEP}") from None
@@ -165,13 +172,12 @@ class _Scanner:
                 if is_large and not (may_be_wrapper and may_be_wrapper()):
                     raise DataError(f"{self._name}, line {line}: {TOO_LARGE}") from None
                 if not (at_edge and self._read_more()):
-                    raise self._broken(
-                        line + self._text.count("\n", self._at, error.pos), error.msg
-                    ) from None
+                    line += self._text.count("\n", self._at, error.pos)
+                    raise self._broken(line, error.msg) from None
             except ValueError as error:
                 raise self._broken(line, str(error)) from None
         try:
-            check_depth(value, self._text[self._at : end])
+            limits.check_depth(value, self._text[self._at : end])
         except RecordError as error:
             value = error
         size = end - self._at

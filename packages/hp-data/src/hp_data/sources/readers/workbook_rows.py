@@ -11,8 +11,7 @@ from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from hp_base import first_line
-from hp_data.errors import DataError
+from hp_data.errors import DataError, as_data_error
 from hp_data.sources.limits import MAX_SHEET_CELLS, check_unpacked_size
 from hp_data.sources.readers.csv_rows import header_among, table_rows
 from hp_data.sources.rows import ReadOptions, Row
@@ -26,18 +25,12 @@ _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>/]*><[vif]')
 def read_workbook(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[Row]:
     """Yield the rows below the header of `options.sheet`, or of the only sheet that has data."""
     _check_size(stream, name)
-    try:
-        with CalamineWorkbook.from_filelike(stream) as workbook:
-            sheet = _sheet(workbook, name, options.sheet)
-            cells = (
-                [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)] if sheet else []
-            )
-            merged = (sheet.merged_cell_ranges if sheet else None) or []
-    except CalamineError as error:
-        raise DataError(
-            f"{name} cannot be read as an Excel workbook ({first_line(error)}).\n"
-            "Save it again, as .xlsx or CSV."
-        ) from None
+    what, fix = f"{name} cannot be read as an Excel workbook", "Save it again, as .xlsx or CSV."
+    with as_data_error(CalamineError, what, fix), CalamineWorkbook.from_filelike(stream) as workbook:
+        if not (sheet := _sheet(workbook, name, options.sheet)):
+            return
+        cells = [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+        merged = sheet.merged_cell_ranges or []
     if not (header := header_among(cells, "", options.known_columns)):
         return
     # A cell that is merged down over several rows belongs to each of them.
