@@ -10,8 +10,9 @@ import datasets
 import fsspec
 import pytest
 from loading import write
+from styles import styled
 
-from hp_data import DataConfig, DataError
+from hp_data import DataConfig, DataError, load_dataset
 from hp_data.parsing.reading import source_rows
 from hp_data.sources.locate import locate
 
@@ -147,7 +148,10 @@ def test_a_card_that_cannot_be_followed_is_refused(entry, cause, tmp_path):
 def test_an_older_run_keeps_its_files(query, tmp_path):
     for layout in ("a default among folders", "a shard and a file"):
         configs, names, *_ = LAYOUTS[layout]
-        assert read(f"{make(tmp_path / layout, configs, names)}{query}", reader_version=2) == names
+        address = f"{make(tmp_path / layout, configs, names)}{query}"
+        assert read(address, reader_version=2) == names
+        (store,) = load_dataset(address, styled("chatml"), DataConfig(reader_version=2)).corpus.stores
+        assert store.part_names == [str(tmp_path / layout / name) for name in names]
 
 
 def test_a_sample_is_the_same_each_time_and_repeats_records_evenly(tmp_path):

@@ -110,7 +110,7 @@ def open_store(
 ) -> TokenStore:
     """Open a source's entry in the cache, tokenizing the source first if there is none."""
     root = cache_root() / "tokens"
-    with locate(address, evaluation=evaluation) as found:
+    with locate(address, evaluation=evaluation, old_rules=config.old_rules) as found:
         refuse_stray_text(found, config)
         identities = [part.identity() for part in found.parts]
         # Media is looked for beside each file.
