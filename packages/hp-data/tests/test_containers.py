@@ -173,9 +173,9 @@ def test_a_long_text_gives_the_same_tokens_in_windows(kind, monkeypatch):
     text = "".join(f"{WORDS[n * n % 7]}{' ' * (n % 3)}{'é猫' if n % 11 else chr(10)} " for n in range(2000))
     tokenizer, rows = styled("chatml", kind), [{"text": text}, turns(text, text, "a", "b")]
     whole, real, sizes = tokens_of(load(rows, tokenizer, max_seq_len=10**6)), type(tokenizer).__call__, []
-    monkeypatch.setattr("hp_data.encoding.tokens.LONG", 1000)
-    monkeypatch.setattr("hp_data.encoding.long_text._WINDOW", 1000)
-    monkeypatch.setattr("hp_data.encoding.long_text._OVERLAP", 200)
+    monkeypatch.setattr("hp_data.encoding.tokens._LONG", 1000)
+    monkeypatch.setattr("hp_data.encoding.tokens._WINDOW", 1000)
+    monkeypatch.setattr("hp_data.encoding.tokens._OVERLAP", 200)
     monkeypatch.setattr(
         type(tokenizer), "__call__", lambda t, s, **k: sizes.append(len(s)) or real(t, s, **k)
     )

@@ -37,7 +37,7 @@ def made_up(rows):
 def contexts(batch):
     """For each row, all of its document's tokens up to it."""
     found, document = [], ()
-    for (start, end), shared in zip(pairwise(batch.cu_seqlens.tolist()), batch.shared.tolist(), strict=True):
+    for (start, end), shared in zip(pairwise(batch.bounds.tolist()), batch.shared.tolist(), strict=True):
         document = (*document[:shared], *batch.input_ids[start:end].tolist())
         found += [document[: at + 1] for at in range(shared, len(document))]
     return found
@@ -63,7 +63,7 @@ def test_each_target_keeps_its_context_and_weight_within_the_limits(rows, packin
         for row, target, source, weight in zip(*(column.tolist() for column in columns), strict=True):
             found[seen[row], target, source] += weight
         if batch.documents > 1:
-            assert batch.cu_seqlens[batch.documents] <= (packing.max_tokens or np.inf)
+            assert batch.bounds[batch.documents] <= (packing.max_tokens or np.inf)
             assert batch.documents <= (packing.max_samples or np.inf)
             assert max(map(len, batch.samples)) <= (packing.alone_above or np.inf)
     assert +found == expected

@@ -60,7 +60,7 @@ def test_a_rendered_prompt_is_sampled_as_it_is_and_refused_beside_an_answer(styl
 
 
 def test_a_template_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr("hp_data.templates.time_limit.MAX_SECONDS", 0.3)
+    monkeypatch.setattr("hp_data.templates.rendering.MAX_SECONDS", 0.3)
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(DataError, match="takes over 0.3 s"):
         load([turns("q", "a")], tokenizer_with(endless + template("chatml")))

@@ -4,7 +4,7 @@ import base64
 import binascii
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,8 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from hp_data import Attachment, DataError, Medium, Origin, RecordError, as_parts
-from hp_data_vlm.concatenation import concatenate_inputs
-from hp_data_vlm.images import decode_image, encode_image
+from hp_data_vlm.decoding import decode_image, decode_video, encode_image
 from hp_data_vlm.processor import MediaConfig, folder_of, load_processor
-from hp_data_vlm.video import decode_video
 
 MAX_BYTES, MAX_FETCHED_BYTES = 1 << 31, 1 << 29
 _MAX_UNSAMPLED_PIXELS = 100_000_000  # pixels of a video whose every frame the processor would take
@@ -259,3 +257,29 @@ def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, list) and not isinstance(value[0], int | float):
         return torch.stack([_as_tensor(item) for item in value])
     return torch.as_tensor(value)
+
+
+def concatenate_inputs(parts: Sequence[Mapping[str, Tensor]], *, one_sample: bool) -> dict[str, Tensor]:
+    """Concatenate the parts key by key.
+
+    Most families list media along dimension 0. SmolVLM has [samples, tiles, ...], so the media of
+    `one_sample` go along dimension 1.
+    """
+    tiled = any("pixel_attention_mask" in part and "spatial_shapes" not in part for part in parts)
+    keys = dict.fromkeys(key for part in parts for key in part)
+    return {
+        key: padded_cat([part[key] for part in parts if key in part], int(tiled and one_sample))
+        for key in keys
+    }
+
+
+def padded_cat(tensors: Sequence[Tensor], dim: int, value: float = 0) -> Tensor:
+    """Concatenate along `dim`, after padding every other dimension to the largest size."""
+    most = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    padded = []
+    for tensor in tensors:
+        missing = [0 if d == dim else most[d] - size for d, size in enumerate(tensor.shape)]
+        padded.append(
+            torch.nn.functional.pad(tensor, [n for count in missing[::-1] for n in (0, count)], value=value)
+        )
+    return torch.cat(padded, dim)

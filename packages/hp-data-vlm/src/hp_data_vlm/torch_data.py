@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from hp_data import DataConfig, Dataset, RecordEncoder, RecordError, Sample
-from hp_data_vlm.concatenation import concatenate_inputs, padded_cat
-from hp_data_vlm.reader import Media
+from hp_data_vlm.reader import Media, concatenate_inputs, padded_cat
 
 _IGNORED = -100
 

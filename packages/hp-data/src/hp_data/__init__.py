@@ -10,11 +10,19 @@ from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, PreferenceData, RecordError
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.load_balancing import Packing, fit_together
-from hp_data.parsing.media import place_media
+from hp_data.parsing.parts import place_media
 from hp_data.parsing.reading import preference_kind, read_records, records_at
-from hp_data.schema.media import Attachment, MediaReader, as_parts
-from hp_data.schema.records import Medium, Message, Origin, Record, ToolCall
-from hp_data.schema.samples import Sample
+from hp_data.schema import (
+    Attachment,
+    MediaReader,
+    Medium,
+    Message,
+    Origin,
+    Record,
+    Sample,
+    ToolCall,
+    as_parts,
+)
 from hp_data.sources.locate import pin_source
 from hp_data.sources.saved import save_records
 from hp_data.templates.dialects import template_messages

@@ -6,7 +6,7 @@ from datetime import date
 from typing import Any, Literal
 
 from hp_data.errors import DataError
-from hp_data.schema.media import MediaReader
+from hp_data.schema import MediaReader
 
 READER_VERSION = 3  # It is raised whenever a release gives other tokens, or another split, for some data.
 DEFAULT_LENGTH = 8192

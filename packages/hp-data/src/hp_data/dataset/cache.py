@@ -23,14 +23,11 @@ from hp_data.config import DataConfig
 from hp_data.dataset.tokenizing import ARRAYS, Statistics, hash_of, stamp_of, tokenize
 from hp_data.encoding.encoder import Flag
 from hp_data.encoding.prompt_settings import PromptSettings
-from hp_data.errors import DataError, as_data_error
+from hp_data.errors import DataError, as_data_error, listed
 from hp_data.parsing.reading import refuse_stray_text
-from hp_data.schema.media import Attachment
-from hp_data.schema.records import Origin
-from hp_data.schema.samples import Sample
+from hp_data.schema import Attachment, Origin, Sample
 from hp_data.sources.cache import NO_ROOM, drafting
 from hp_data.sources.locate import LocatedSource, locate
-from hp_data.wording import listed
 
 _LABELS = (Flag.LABELLED_GOOD, Flag.LABELLED_BAD)  # in the order of a pair's samples
 _INDEX = ("records", "lengths", "prompts", "uses")  # the arrays that are checked when an entry is opened

@@ -16,8 +16,7 @@ from hp_data.dataset.tokenizing import too_long
 from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError, bad_record
 from hp_data.parsing.reading import records_at
-from hp_data.schema.records import Origin, Record
-from hp_data.schema.samples import Sample
+from hp_data.schema import Origin, Record, Sample
 
 RecordNumbers = NDArray[np.int64]
 _MAX_SHARE_LOSING_TARGETS = 0.05

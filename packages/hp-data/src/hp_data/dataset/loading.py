@@ -16,8 +16,7 @@ from hp_data.dataset.split import hold_out
 from hp_data.encoding.encoder import Flag
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import DataError
-from hp_data.schema.records import Record
-from hp_data.schema.samples import Sample
+from hp_data.schema import Record, Sample
 
 Sources = str | Sequence[Source]
 

@@ -5,6 +5,7 @@ They depend on no tokenizer, template or date. Runs store them, so they must nev
 
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -16,13 +17,19 @@ from numpy.typing import NDArray
 
 from hp_base import seed_of
 from hp_data.config import DataConfig
-from hp_data.dataset.rendered import turns_in
 from hp_data.errors import RecordError, bad_record
-from hp_data.schema.records import Message, Record
+from hp_data.schema import Message, Record
 
 # `turns` is the digest of a prompt without its system message. A `system` of 0 matches any other.
 PROMPT = np.dtype([("turns", "<u8"), ("system", "<u8")])
 _WORDS_THAT_ANSWERS_MAY_SHARE = 8
+# The split depends on no tokenizer, so rendered turns are found by the headers of the common chat templates.
+_HEADER = re.compile(
+    r"(?:<\|im_start\|>|<\|start_header_id\|>|<\|start_of_role\|>|<start_of_turn>|<\|turn>|<\|start\|>)(\w+)"
+    r"|<[|\uff5c]((?i:system|user|assistant))[|\uff5c]>|\[(/?INST)\]"
+)
+_TOKEN = re.compile(r"<[|\uff5c][^<>\s]+>|</?s>|<(?:end_of_turn|turn\|)>|<think>\s*</think>")
+_ROLES = {"model": "assistant", "/inst": "assistant", "inst": "user"}
 
 
 class Use(IntEnum):
@@ -84,9 +91,9 @@ def digests_of(record: Record, config: DataConfig, media: Sequence[str] = ()) ->
         media = _media_digests(record, turns, config)
     if record.text is not None:
         prompts = _of_text(record.text, record.rejected.text if record.rejected else None)
-        prompts += _of_turns(inside, iter(()), config) if (inside := turns_in(record.text)) else []
+        prompts += _of_turns(inside, iter(()), config) if (inside := _rendered_turns(record.text)) else []
     elif turns or record.system is not None:
-        inside = turns_in(turns[0].content) if len(record.prompt) <= 2 and turns and not media else []
+        inside = _rendered_turns(turns[0].content) if len(record.prompt) <= 2 and turns and not media else []
         prompts = _of_turns(inside or turns, iter(media), config)
     else:
         prompts = [(_digest("ids", record.prompt_ids), Use.MAIN)]
@@ -176,3 +183,14 @@ def _among(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[n
     if not len(ordered):
         return np.zeros(len(values), np.bool_)
     return np.asarray(ordered.take(np.searchsorted(ordered, values), mode="clip") == values)
+
+
+def _rendered_turns(text: str) -> list[Message]:
+    """Return a rendered conversation's turns without its system message, or none for any other text."""
+    headers = list(_HEADER.finditer(text))
+    turns = []
+    for header, end in zip(headers, [*(one.start() for one in headers[1:]), len(text)], strict=False):
+        role = header[header.lastindex or 0].lower()
+        if role != "system":
+            turns.append(Message(_ROLES.get(role, role), _TOKEN.sub("", text[header.end() : end]).strip()))
+    return turns if [turn.role for turn in turns[:2]] == ["user", "assistant"] else []

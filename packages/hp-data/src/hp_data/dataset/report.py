@@ -17,9 +17,9 @@ from hp_data.dataset.loading import Dataset
 from hp_data.dataset.split import share_of
 from hp_data.encoding.advice import OFF_PROMPT
 from hp_data.encoding.encoder import Flag
+from hp_data.errors import listed, one_line
 from hp_data.packing.prefixes import PrefixSharedPack
-from hp_data.schema.samples import Sample
-from hp_data.wording import listed, one_line
+from hp_data.schema import Sample
 
 _SKIPPED_SHOWN = 20
 _BAR_WIDTH = 40

@@ -25,10 +25,8 @@ from hp_data.encoding.encoder import Encoded, Flag
 from hp_data.encoding.post_training import encoder_for
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import DataError, RecordError, bad_record
-from hp_data.parsing.reading import source_rows
-from hp_data.parsing.records import parser_for
-from hp_data.schema.records import Origin
-from hp_data.schema.samples import Sample
+from hp_data.parsing.reading import parser_for, source_rows
+from hp_data.schema import Origin, Sample
 from hp_data.sources.locate import LocatedSource
 from hp_data.sources.rows import Row
 

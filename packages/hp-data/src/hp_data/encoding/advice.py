@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from hp_data.errors import RecordError
-from hp_data.schema.records import Record
+from hp_data.schema import Record
 from hp_data.templates.hermes import with_prelude
 from hp_data.templates.rendering import Renderer
 from hp_data.templates.spans import THINKING_SWITCHES, Rendering, TurnFinder

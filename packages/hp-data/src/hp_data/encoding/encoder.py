@@ -1,5 +1,7 @@
 """Tokenizes one Record, and gives each token its loss weight."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntFlag, auto
 from functools import cached_property
@@ -9,18 +11,15 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.advice import Adviser
-from hp_data.encoding.blank import refuse_blank_answers
 from hp_data.encoding.expansion import MediaExpansion, Ranges
 from hp_data.encoding.shortening import shortened
 from hp_data.encoding.tokens import TextTokenizer
 from hp_data.errors import DataError, RecordError
 from hp_data.parsing.tools import without_result_tags
-from hp_data.schema.media import Attachment
-from hp_data.schema.records import Record
-from hp_data.schema.samples import Sample
+from hp_data.schema import Attachment, Message, Record, Sample
 from hp_data.sources.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
+from hp_data.templates.boundaries import any_of
 from hp_data.templates.dialects import Dialect
-from hp_data.templates.endings import any_of
 from hp_data.templates.markers import TurnMarkers
 from hp_data.templates.prompts import (
     opens_a_thought,
@@ -31,6 +30,9 @@ from hp_data.templates.prompts import (
 )
 from hp_data.templates.rendering import Renderer, TemplateError
 from hp_data.templates.spans import Rendering, TurnFinder
+from hp_data.templates.thoughts import THINK, Tags
+
+_VISIBLE = re.compile(r"[^\s\u200b-\u200d\u2060\ufeff]")
 
 
 class Flag(IntFlag):
@@ -242,7 +244,7 @@ class Encoder:
         if not self._config.old_rules:
             refuse_rendered(record, self._markers)
             if record.label is not False:  # To say nothing is a good example of a bad answer.
-                refuse_blank_answers(messages, learned, self._dialect.tags)
+                _refuse_blank_answers(messages, learned, self._dialect.tags)
         elif any(
             not (messages[t].content.strip() or messages[t].reasoning or messages[t].tool_calls)
             for t in learned
@@ -346,3 +348,21 @@ def _with_reasoning_as_text(record: Record) -> Record:
         last, content=f"<think>\n{last.reasoning.strip()}\n</think>\n\n{last.content}", reasoning=""
     )
     return replace(record, messages=(*earlier, last), reasoning_from_column=False)
+
+
+def _refuse_blank_answers(messages: Sequence[Message], learned: Sequence[int], tags: Tags | None) -> None:
+    """Raise if one of the `learned` turns has neither a call nor text after its reasoning."""
+    for turn in learned:
+        message = messages[turn]
+        if message.tool_calls or message.weight == 0:
+            continue
+        thought = (tags or THINK).thought(message.for_template())
+        # A thought may have a turn of its own, before the one with the answer.
+        goes_on = turn + 1 < len(messages) and messages[turn + 1].role == "assistant"
+        said = message.content if thought is None else thought.answer + (thought.text if goes_on else "")
+        if not _VISIBLE.search(said):
+            lacks = "has reasoning and a blank answer" if thought and thought.text else "is blank"
+            raise RecordError(
+                f"turn {turn + 1} (assistant) {lacks}, which would teach the model to say nothing.\n"
+                "Write the answer in, or remove the record."
+            )

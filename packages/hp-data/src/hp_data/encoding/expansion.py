@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from hp_data.errors import RecordError
-from hp_data.schema.media import Attachment, MediaReader
-from hp_data.schema.records import Record
-from hp_data.templates.endings import any_of
+from hp_data.schema import Attachment, MediaReader, Record
+from hp_data.templates.boundaries import any_of
 from hp_data.templates.spans import Rendering, Span
 
 # This goes inside a placeholder's text that a message only quotes, so that it is not taken for one.

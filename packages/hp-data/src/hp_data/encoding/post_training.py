@@ -9,8 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
 from hp_data.errors import RecordError
-from hp_data.schema.records import Record
-from hp_data.schema.samples import Sample
+from hp_data.schema import Record, Sample
 
 
 def encoder_for(tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> Encoder:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from hp_data.schema.records import Record
+from hp_data.schema import Record
 
 _LEAST_SHARE = 0.8
 _VALUES_KEPT = 100  # Every record may have its own, and a rare one cannot be the dominant one.

@@ -15,10 +15,8 @@ from hp_data.encoding.encoder import Encoded, Flag
 from hp_data.encoding.post_training import encoder_for
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import RecordError, bad_record
-from hp_data.parsing.records import parser_for
-from hp_data.schema.media import Attachment
-from hp_data.schema.records import MemoryOrigin, Origin, Record
-from hp_data.schema.samples import Sample
+from hp_data.parsing.reading import parser_for
+from hp_data.schema import Attachment, MemoryOrigin, Origin, Record, Sample
 from hp_data.sources.memory import memory_rows, plain_row
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hp_data.schema.samples import Sample
+from hp_data.schema import Sample
 
 
 def shortened(sides: Sequence[Sample], limit: int) -> list[Sample]:

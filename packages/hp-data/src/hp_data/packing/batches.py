@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from hp_data.packing.load_balancing import Packing, micro_batches, round_up
 from hp_data.packing.prefixes import PrefixSharedPack
-from hp_data.schema.media import Attachment
-from hp_data.schema.samples import Sample
+from hp_data.schema import Attachment, Sample
 
 _MAX_PADDING_DOCUMENT = 256
 
@@ -27,7 +26,7 @@ class Batch:
 
     input_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens], each token's position in its document
-    bounds: torch.Tensor  # [documents + 1], the same as `cu_seqlens`
+    bounds: torch.Tensor  # [documents + 1], where each document starts, then the length (cu_seqlens)
     shared: torch.Tensor  # [documents], all 0 unless `Packing.min_shared` is set
     documents: int  # how many are not padding
     loss_positions: torch.Tensor  # [targets]
@@ -40,11 +39,6 @@ class Batch:
     pixels: tuple[Mapping[str, torch.Tensor], ...] = ()  # the tensors of `media`, once they are loaded
     # [targets of `samples`], the index of each in `targets`
     target_index: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
-
-    @property
-    def cu_seqlens(self) -> torch.Tensor:
-        """The offsets in `input_ids` at which the documents start, followed by its length."""
-        return self.bounds
 
 
 def pack(samples: Sequence[Sample], packing: Packing, *, rank: int = 0, ranks: int = 1) -> list[Batch]:
@@ -65,9 +59,9 @@ def _batch(real: PrefixSharedPack, length: int, longest_padding: int, packing: P
     sizes = [min(longest_padding, missing - start) for start in range(0, missing, longest_padding)]
     padding = [Sample(np.zeros(n, np.int32), np.zeros(n, np.float32), record=-1) for n in sizes]
     padded = PrefixSharedPack([*real.samples, *padding], [*real.shared, *[0] * len(padding)])
-    cu_seqlens, shared = np.cumsum([0, *padded.computed_lengths]), np.array(padded.shared)
+    bounds, shared = np.cumsum([0, *padded.computed_lengths]), np.array(padded.shared)
     ids = np.concatenate([sample.input_ids[at:] for sample, at in zip(padded.samples, shared, strict=True)])
-    *columns, weights = map(np.concatenate, zip(*_targets(padded, cu_seqlens), strict=True))
+    *columns, weights = map(np.concatenate, zip(*_targets(padded, bounds), strict=True))
     table, target_index = np.stack(columns), np.arange(len(weights))
     if not len(weights):
         # A batch of padding keeps one target of weight 0, so that its backward reaches every collective.
@@ -81,8 +75,8 @@ def _batch(real: PrefixSharedPack, length: int, longest_padding: int, packing: P
     loss_positions, targets, sources, records = map(_int64, table)
     return Batch(
         input_ids=_int64(ids),
-        positions=_int64(np.arange(len(ids)) - np.repeat(cu_seqlens[:-1] - shared, padded.computed_lengths)),
-        bounds=_int64(cu_seqlens),
+        positions=_int64(np.arange(len(ids)) - np.repeat(bounds[:-1] - shared, padded.computed_lengths)),
+        bounds=_int64(bounds),
         shared=_int64(shared),
         documents=len(real),
         loss_positions=loss_positions,
@@ -100,11 +94,11 @@ def _int64(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(values.astype(np.int64))
 
 
-def _targets(group: PrefixSharedPack, cu_seqlens: NDArray[np.int64]) -> Iterator[tuple[np.ndarray, ...]]:
+def _targets(group: PrefixSharedPack, bounds: NDArray[np.int64]) -> Iterator[tuple[np.ndarray, ...]]:
     """Yield, for each document, its targets' loss positions, token ids, sources, records and weights."""
     offsets = np.zeros(0, np.int64)  # of the document's tokens in the batch, shared ones included
     for index, (sample, shared) in enumerate(zip(group.samples, group.shared, strict=True)):
-        offsets = np.concatenate([offsets[:shared], np.arange(cu_seqlens[index], cu_seqlens[index + 1])])
+        offsets = np.concatenate([offsets[:shared], np.arange(bounds[index], bounds[index + 1])])
         before = np.flatnonzero(sample.weights[1:])
         origin = (np.full(len(before), number) for number in (sample.source, sample.record))
         yield offsets[before], sample.input_ids[before + 1], *origin, sample.weights[before + 1]

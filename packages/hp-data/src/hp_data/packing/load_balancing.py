@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from hp_data.packing.prefixes import PrefixSharedPack
-from hp_data.schema.samples import Sample
+from hp_data.schema import Sample
 
 # At this length, a document's attention costs about as much as its matmuls.
 _ATTENTION_PARITY = 8192

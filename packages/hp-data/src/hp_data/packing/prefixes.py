@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from hp_data.schema.samples import Sample
+from hp_data.schema import Sample
 
 
 @dataclass(frozen=True)

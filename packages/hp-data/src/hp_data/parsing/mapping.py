@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hp_data.errors import DataError, RecordError
+from hp_data.errors import DataError, RecordError, listed
 from hp_data.parsing.fields import Fields, as_text, lower_keys, maybe_data, texts_in
-from hp_data.wording import listed
 
 _ROLES = (
     *("system", "user", "assistant", "reasoning", "messages", "tools", "text", "images", "videos"),

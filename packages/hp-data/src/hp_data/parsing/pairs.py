@@ -4,15 +4,14 @@ import re
 from string import ascii_uppercase
 from typing import Any
 
-from hp_data.errors import RecordError, Unsettled
+from hp_data.errors import RecordError, Unsettled, setting
 from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, lower_keys, maybe_data
 from hp_data.parsing.logs import reply_turns
 from hp_data.parsing.parts import are_known_parts, is_wrapping
 from hp_data.parsing.preferences import as_context
 from hp_data.parsing.tools import parse_calls
 from hp_data.parsing.turns import are_turns, is_turn, parse_turns
-from hp_data.schema.records import Message
-from hp_data.wording import setting
+from hp_data.schema import Message
 
 # The facts that a question is about. The first go before it, and the others after it.
 FACTS_BEFORE = ("passage", "paragraph", "article", "story", "document", "background", "facts", "body")
@@ -23,6 +22,12 @@ _ITEMS_IN_TEXT = re.compile(r"""\s*\[\s*\{.*["'](output_text|call_id)["']""", re
 _ONE_ANSWER_IN_TEXT = re.compile(r"""\s*\{.*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""", re.S)
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice|op)[ _-]?)?([a-j])|(?:option|choice)[ _-]?(\d)")
 _LABELLED = re.compile(r"\(?[A-Ja-j][).:]")
+ID_COLUMNS = ("prompt_ids", "completion_ids")
+_MAX_ID = 2**31 - 1
+_IF_EMPTY = {
+    "prompt_ids": "so no token predicts the first target.\nGive at least one, such as BOS.",
+    "completion_ids": "so the record has no target.\nGive at least one token, or leave the record out.",
+}
 
 
 def parse_prompt(fields: Fields, column: str, answer: Any) -> list[Message]:
@@ -173,3 +178,27 @@ def _choices(fields: Fields, question: str, answer: Any) -> list[str]:
     if not isinstance(labels, list) or len(labels) != len(lines):
         return lines
     return [f"{label}. {line}" for label, line in zip(labels, lines, strict=True)]
+
+
+def parse_token_ids(value: Any, column: str) -> tuple[int, ...]:
+    """Return the ids in one of `ID_COLUMNS`, which may stand in a string as JSON."""
+    ids = as_data(value, column)
+    if ids is None:
+        raise RecordError(
+            f"the record has token ids, and no {column}.\nGive both {' and '.join(ID_COLUMNS)}."
+        )
+    if not isinstance(ids, list):
+        raise RecordError(f"{column} is of type {type(ids).__name__}.\nGive a list of token ids.")
+    if not ids:
+        raise RecordError(f"{column} is empty, {_IF_EMPTY[column]}")
+    for index, token in enumerate(ids):
+        if isinstance(token, list):
+            raise RecordError(
+                f"{column} has more than one dimension.\nGive one sequence a record, as in {column}[0]."
+            )
+        if type(token) is not int or not 0 <= token <= _MAX_ID:
+            raise RecordError(
+                f"{column}[{index}] is {token!r:.40}, which is not a token id.\n"
+                "Give the tokenizer's ids as integers, without padding or labels such as -100."
+            )
+    return tuple(ids)

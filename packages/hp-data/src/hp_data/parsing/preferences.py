@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from hp_data.parsing.fields import Fields
-from hp_data.schema.records import Message
+from hp_data.schema import Message
 
 _ANSWER = ("output", "response", "answer", "completion", "messages", "text")
 

@@ -9,20 +9,30 @@ from pathlib import Path
 from typing import Literal
 
 from hp_data.config import DataConfig
-from hp_data.errors import DataError, RecordError, bad_record
-from hp_data.parsing.records import parser_for
-from hp_data.parsing.records.preference import PreferenceParser
+from hp_data.errors import DataError, RecordError, bad_record, listed, setting
+from hp_data.parsing.preference_parser import PreferenceParser
+from hp_data.parsing.prompt_parser import PromptParser
 from hp_data.parsing.shapes import RecordParser
 from hp_data.parsing.unknown import UnknownShape
-from hp_data.schema.records import Origin, Record
+from hp_data.schema import Origin, Record
 from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of
 from hp_data.sources.locate import LocatedSource, Part, locate
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.sources.selection import Selection
-from hp_data.wording import listed, setting
 
+_PARSERS = {
+    "answers": RecordParser,
+    "pairs": PreferenceParser,
+    "labels": PreferenceParser,
+    "prompts": PromptParser,
+}
 _FILES_IN_A_HINT = 6
 _ROWS_TRIED = 100
+
+
+def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> RecordParser:
+    """Return the parser of the records that `config.learn_from` asks for."""
+    return _PARSERS[config.learn_from](config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
 
 
 def read_records(

@@ -6,23 +6,23 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hp_data.config import DataConfig
-from hp_data.errors import PreferenceData, RecordError, Unsettled
+from hp_data.errors import PreferenceData, RecordError, Unsettled, setting
 from hp_data.parsing import preferences
 from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, maybe_data
 from hp_data.parsing.logs import REQUESTS, reply_turns, with_request_unwrapped
 from hp_data.parsing.mapping import ColumnMap
-from hp_data.parsing.media import place_media
 from hp_data.parsing.pairs import (
     CHOICES,
     FACTS_AFTER,
     FACTS_BEFORE,
+    ID_COLUMNS,
     joined,
     parse_answer,
     parse_prompt,
+    parse_token_ids,
     turns_in,
 )
-from hp_data.parsing.parts import plain_text
-from hp_data.parsing.token_ids import ID_COLUMNS, parse_token_ids
+from hp_data.parsing.parts import place_media, plain_text
 from hp_data.parsing.tools import parse_tools
 from hp_data.parsing.turns import REASONING, are_turns, is_turn, parse_turns
 from hp_data.parsing.unknown import (
@@ -33,9 +33,8 @@ from hp_data.parsing.unknown import (
     unknown_shape,
 )
 from hp_data.parsing.unused import Said, is_bookkeeping, refuse_bad_label, refuse_lost_content, unused_fields
-from hp_data.schema.records import Message, Origin, Record
+from hp_data.schema import Message, Origin, Record
 from hp_data.sources.files import suffix_of
-from hp_data.wording import setting
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT", "conversation": "messages"}
 TURN_COLUMNS = (*_CONVERSATIONS, "contents")

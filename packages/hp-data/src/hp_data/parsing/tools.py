@@ -6,7 +6,7 @@ from typing import Any
 
 from hp_data.errors import RecordError
 from hp_data.parsing.fields import Fields, as_data, first_of, lower_keys
-from hp_data.schema.records import Record, ToolCall
+from hp_data.schema import Record, ToolCall
 
 CALL_IDS = ("call_id", "id", "tooluseid")
 _ARGUMENTS = ("arguments", "parameters", "input", "args")

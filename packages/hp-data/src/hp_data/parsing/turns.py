@@ -9,7 +9,7 @@ from hp_data.parsing.fields import Fields, as_data, as_text, keys_of
 from hp_data.parsing.parts import Content, kind_of, parse_content, plain_text, result_text
 from hp_data.parsing.preferences import truth, verdict
 from hp_data.parsing.tools import CALL_KEYS, parse_calls
-from hp_data.schema.records import Message
+from hp_data.schema import Message
 
 MAX_TURNS = 2000
 ROLES = {

@@ -3,12 +3,11 @@
 import re
 from typing import Any
 
-from hp_data.errors import RecordError, Unsettled
+from hp_data.errors import RecordError, Unsettled, listed, setting
 from hp_data.parsing.fields import Fields, keys_of, lower_keys, maybe_data
 from hp_data.parsing.preferences import is_score, verdict, words_of
 from hp_data.parsing.turns import ROLES, are_turns
 from hp_data.parsing.unused import OF_THE_ANSWER, is_bookkeeping
-from hp_data.wording import listed, setting
 
 _SPEAKERS = ("role", "from", "speaker", "sender", "author_role", "author")
 _UTTERANCES = ("text", "content", "value", "message", "utterance")

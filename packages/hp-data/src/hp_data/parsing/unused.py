@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from hp_data.errors import PreferenceData, RecordError, Unsettled
+from hp_data.errors import PreferenceData, RecordError, Unsettled, listed, setting
 from hp_data.parsing.fields import Fields, as_text, maybe_data, texts_in
 from hp_data.parsing.preferences import REJECTED, is_score, truth, verdict, words_of
-from hp_data.schema.records import Message
-from hp_data.wording import listed, setting
+from hp_data.schema import Message
 
 # A name is bookkeeping if its last word is one of these.
 _BOOKKEEPING = frozenset(

@@ -11,9 +11,8 @@ from typing import Any
 import fsspec
 
 from hp_base import first_line
-from hp_data.errors import DataError
+from hp_data.errors import DataError, listed
 from hp_data.sources.selection import DEFAULT_SUBSET, FileRequest, Selection, is_training, of_split
-from hp_data.wording import listed
 
 _SHARD = re.compile(r"(data/)?[\w.-]+-\d{5}-of-\d{5}[^/]*")
 _CONFIGS = re.compile(r"""^["']?configs["']? *:""", re.M)

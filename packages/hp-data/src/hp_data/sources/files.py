@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from hp_data.errors import DataError
-from hp_data.schema.records import Origin
+from hp_data.schema import Origin
 from hp_data.sources.cache import file_digest
 from hp_data.sources.limits import check_unpacked_size
 from hp_data.sources.readers.csv_rows import find_header, is_clearly_a_table, read_csv

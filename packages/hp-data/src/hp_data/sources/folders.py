@@ -8,13 +8,12 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from hp_base import cache_root
-from hp_data.errors import DataError
+from hp_data.errors import DataError, listed
 from hp_data.sources.archives import ARCHIVE_SUFFIXES
 from hp_data.sources.cards import card_in, has_shards, selected_files
 from hp_data.sources.files import DOCUMENT_SUFFIXES, MARKDOWN_SUFFIXES, SUFFIXES, WORKBOOK_SUFFIXES, suffix_of
 from hp_data.sources.migrations import files_of_an_old_run
 from hp_data.sources.selection import FileRequest, of_split
-from hp_data.wording import listed
 
 _NOT_DATA = "that hp does not read as data"
 _BESIDE_DATA = "that hp reads only when named, or alone in a folder,"

@@ -13,7 +13,7 @@ from pyiceberg.table import FileScanTask
 
 from hp_base import first_line
 from hp_data.errors import DataError
-from hp_data.schema.records import Origin
+from hp_data.schema import Origin
 from hp_data.sources.readers.arrow_rows import rows_of
 from hp_data.sources.rows import ReadOptions, Row
 

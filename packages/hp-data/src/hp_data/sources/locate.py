@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from hp_data.errors import DataError
-from hp_data.schema.records import Origin
+from hp_data.schema import Origin
 from hp_data.sources import remote, saved
 from hp_data.sources.archives import ARCHIVE_SUFFIXES, unpacked
 from hp_data.sources.files import SUFFIXES, DataFile, suffix_of

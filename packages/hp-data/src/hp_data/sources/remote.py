@@ -13,12 +13,11 @@ from urllib.parse import unquote
 import fsspec
 
 from hp_base import first_line
-from hp_data.errors import DataError
+from hp_data.errors import DataError, listed
 from hp_data.sources.cache import SETTLED_SECONDS, cached_folder, recall, remember
 from hp_data.sources.folders import choose, natural_key
 from hp_data.sources.limits import MAX_UNSTATED_DOWNLOAD, check_room
 from hp_data.sources.selection import FileRequest
-from hp_data.wording import listed
 
 _ON_THE_HUB = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
 _COMMIT = re.compile("[0-9a-f]{40}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TextIO
 
 from hp_data.errors import DataError, RecordError
-from hp_data.schema.records import Origin
+from hp_data.schema import Origin
 from hp_data.sources.limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, TOO_LARGE
 
 OpenText = Callable[[], AbstractContextManager[TextIO]]

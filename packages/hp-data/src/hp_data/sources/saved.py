@@ -18,7 +18,7 @@ from typing import Any
 
 from hp_base import cache_root, first_line, private_cache
 from hp_data.errors import DataError, RecordError, as_data_error
-from hp_data.schema.records import MemoryOrigin
+from hp_data.schema import MemoryOrigin
 from hp_data.sources.cache import NO_ROOM, file_digest
 from hp_data.sources.memory import memory_rows
 from hp_data.sources.rows import ReadOptions, Row

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from hp_data.schema.media import as_parts
-from hp_data.schema.records import Chat, Message, ToolCall
+from hp_data.schema import Chat, Message, ToolCall, as_parts
 from hp_data.templates.hermes import adds_a_thought
 from hp_data.templates.rendering import PROBE_CALL_ID, PROBE_TOOL, Renderer, mark
 from hp_data.templates.thoughts import THINK, find_tags

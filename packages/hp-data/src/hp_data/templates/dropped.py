@@ -6,8 +6,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from hp_data.schema.records import Chat
-from hp_data.templates.endings import any_of
+from hp_data.schema import Chat
+from hp_data.templates.boundaries import any_of
 from hp_data.templates.rendering import Renderer, TemplateError, mark
 from hp_data.templates.thoughts import THINK, Tags
 

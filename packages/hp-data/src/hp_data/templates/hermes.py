@@ -6,7 +6,7 @@ from hp_data.templates.rendering import Renderer, mark
 
 _PRELUDE = Path(__file__).with_name("hermes.jinja").read_text(encoding="utf-8")
 # The empty expression ends the prelude's trimming, which would eat the template's first spaces.
-_SEAM = "{%- set tools = none -%}\n{{ '' }}"
+_END_OF_PRELUDE = "{%- set tools = none -%}\n{{ '' }}"
 # Each pair renders the same text.
 _FOR_LLAMA_CPP = {
     # Stored templates may call `dict`, which llama.cpp's Jinja lacks.
@@ -21,7 +21,7 @@ _FOR_LLAMA_CPP = {
 
 def with_prelude(render: Renderer, template: str) -> str:
     """Return `template`, which `render` applies, with the prelude before it."""
-    if _SEAM in template:
+    if _END_OF_PRELUDE in template:
         return template
     chat = [{"role": role, "content": mark(role)} for role in ("system", "user", "assistant")]
     settings = {
@@ -37,14 +37,14 @@ def servable_template(template: str) -> str:
 
     A template without the prelude of `tool_format="hermes"` is returned as it is.
     """
-    for old, new in _FOR_LLAMA_CPP.items() if _SEAM in template else ():
+    for old, new in _FOR_LLAMA_CPP.items() if _END_OF_PRELUDE in template else ():
         template = template.replace(old, new)
     return template
 
 
 def without_prelude(template: str) -> str:
     """Return the model's own template, from one that may have the prelude."""
-    return template.rpartition(_SEAM)[2]
+    return template.rpartition(_END_OF_PRELUDE)[2]
 
 
 def adds_a_thought(render: Renderer, closer: str) -> bool:

@@ -6,9 +6,9 @@ from itertools import product
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.schema.records import Message, ToolCall
+from hp_data.schema import Message, ToolCall
+from hp_data.templates.boundaries import any_of
 from hp_data.templates.dialects import Dialect
-from hp_data.templates.endings import any_of
 from hp_data.templates.rendering import PROBE_CALL_ID, PROBE_TOOL, Renderer, mark
 from hp_data.templates.thoughts import THINK
 

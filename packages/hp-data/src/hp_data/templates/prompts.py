@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hp_data.errors import RecordError
-from hp_data.schema.records import Message, Record
+from hp_data.schema import Message, Record
 from hp_data.templates.dialects import Dialect
 from hp_data.templates.markers import TurnMarkers, all_text, masked_places
 from hp_data.templates.rendering import mark

@@ -2,7 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
@@ -10,8 +15,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hp_data.errors import DataError, RecordError
-from hp_data.schema.records import Chat
-from hp_data.templates.time_limit import time_limit
+from hp_data.schema import Chat
 
 _DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "dmjHIMS"] + [
     f"%{c}" for c in "aAbBeyYpFDTxXcZz"
@@ -29,6 +33,8 @@ PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}},
     },
 }
+MAX_SECONDS = 3.0  # of processor time, for one conversation
+_TICK = 0.25
 
 
 class TemplateError(RecordError):
@@ -75,7 +81,7 @@ class Renderer:
         template = self.templates["tool_use" if self.tools and "tool_use" in self.templates else "default"]
         chat = self.convert(chat) if self.convert else chat
         options = {"tools": list(self.tools) or None, "add_generation_prompt": prompt, **self.kwargs}
-        with time_limit():
+        with _time_limit():
             try:
                 if self.apply:
                     return self.apply(chat, template, **options)
@@ -106,3 +112,40 @@ def _dated(template: str, today: date) -> str:
 def _format(today: date, code: str) -> str:
     # Windows has no %-d.
     return str(int(today.strftime(code.replace("-", "")))) if "-" in code else today.strftime(code)
+
+
+class _Overdue(BaseException):
+    """Jinja's optimizer would swallow an Exception."""
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """Raise DataError if the body computes for too long. Only the main thread can be interrupted.
+
+    Jinja's sandbox bounds each loop, but not loops within loops.
+    """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ticks: list[float] = []
+
+    def tick(*_: object) -> None:
+        # The timer also counts other threads. Starting at its first tick forgives one garbage collection.
+        ticks.append(time.thread_time())
+        if ticks[-1] - ticks[0] > MAX_SECONDS - _TICK:
+            raise _Overdue
+
+    # Unlike an alarm, this timer stands still while the process waits or is suspended.
+    handler = signal.signal(signal.SIGVTALRM, tick)
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, _TICK, _TICK)
+    try:
+        yield
+    except _Overdue:
+        raise DataError(
+            f"the chat template takes over {MAX_SECONDS:g} s to write one conversation.\n"
+            "Give another model.chat_template."
+        ) from None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+        # A last tick may be on its way, and by default it would end the process.
+        signal.signal(signal.SIGVTALRM, handler or signal.SIG_IGN)

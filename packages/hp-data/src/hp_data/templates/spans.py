@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from hp_data.schema.records import Chat, Record
+from hp_data.schema import Chat, Record
+from hp_data.templates.boundaries import Ending, Start, any_of, find_endings, find_start
 from hp_data.templates.dialects import Dialect
 from hp_data.templates.dropped import DropCheck, dropped
-from hp_data.templates.endings import Ending, any_of, find_endings
 from hp_data.templates.markers import Mask, TurnMarkers, all_text, masked_places
 from hp_data.templates.rendering import PROBE_TOOL, Renderer, TemplateError, mark
-from hp_data.templates.starts import Start, find_start
 from hp_data.templates.thoughts import THINK
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")

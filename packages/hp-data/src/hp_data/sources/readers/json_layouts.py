@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hp_data.errors import DataError
+from hp_data.errors import DataError, listed, setting
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.sources.selection import is_training, of_split
-from hp_data.wording import listed, setting
 
 _WRAPPERS = ("data", "records", "examples", "instances", "rows", "items", "train")
 _WHOLE_RECORDS = {"messages", "conversations", "conversation", "contents", "text"}

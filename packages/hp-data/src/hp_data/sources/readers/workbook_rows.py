@@ -11,11 +11,10 @@ from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from hp_data.errors import DataError, as_data_error
+from hp_data.errors import DataError, as_data_error, listed, setting
 from hp_data.sources.limits import MAX_SHEET_CELLS, check_unpacked_size
 from hp_data.sources.readers.csv_rows import header_among, table_rows
 from hp_data.sources.rows import ReadOptions, Row
-from hp_data.wording import listed, setting
 
 _BLOCK = 1 << 22
 _DIMENSION = re.compile(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')

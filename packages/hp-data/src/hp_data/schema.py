@@ -1,13 +1,20 @@
-"""The one form into which records of every shape are parsed."""
+"""The types that hp-data's folders exchange: parsed records, their media, and tokenized samples."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
 
 Chat = list[dict[str, Any]]
 # Unicode reserves these for a program's own use. In a turn's content, each stands for an image or a video.
 MARKS = {"image": "\ufdd0", "video": "\ufdd1"}
+_KINDS = {mark: kind for kind, mark in MARKS.items()}
+ANY_MARK = re.compile(f"([{''.join(_KINDS)}])")
 
 
 @dataclass(frozen=True)
@@ -132,3 +139,76 @@ class Record:
     def chat(self) -> Chat:
         """Return the messages as `apply_chat_template` takes them."""
         return [message.for_template() for message in self.messages]
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A sample's reference to an image or a video, which identifies its content and can load it again."""
+
+    kind: str
+    slots: int  # the number of tokens that its features replace
+    digest: str
+    path: str | None = None
+    data: str | None = None  # base64, if it has no file
+
+
+class MediaReader(Protocol):
+    """Reads images and videos, as hp-data-vlm does. Its `str()` must change whenever its results may."""
+
+    placeholders: dict[str, str]  # what the template writes for each kind that the model takes
+    control_tokens: dict[int, str]  # the tokens that stand for media, which must not come from text
+    feature_tokens: frozenset[int]  # the control tokens that features replace
+
+    def render(self, chat: Chat, template: str, **options: Any) -> str:
+        """Apply a chat template to turns whose content holds media marks."""
+
+    def describe(self, medium: Medium, origin: Origin) -> tuple[str, Attachment]:
+        """Return the text that replaces the medium's placeholder, and its attachment.
+
+        Raises RecordError if the medium cannot be read.
+        """
+
+    def files_seen(self) -> list[str]:
+        """Return the paths that `describe` has looked for since the last call."""
+
+    def load(self, attachment: Attachment) -> dict[str, torch.Tensor]:
+        """Return the tensors that the processor gives for this medium alone."""
+
+    def model_inputs(
+        self, input_ids: torch.Tensor, attachments: Sequence[Attachment]
+    ) -> dict[str, torch.Tensor]:
+        """Return one sample's arguments for the model's own forward."""
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """Split text with media marks into the typed parts that vision-language templates take."""
+    pieces = [piece for piece in ANY_MARK.split(content) if piece] or [""]
+    return [{"type": _KINDS[p]} if p in _KINDS else {"type": "text", "text": p} for p in pieces]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A tokenized document. `weights[i]` is the loss weight of predicting `input_ids[i]`.
+
+    The tokens with a weight above 0 are its targets. The first weight is always 0.
+    """
+
+    input_ids: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    record: int = 0
+    source: int = 0
+    media: tuple[Attachment, ...] = ()  # in the order of their tokens
+    label: bool | None = None  # in preference data, whether the answer is the chosen or a good one
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def last_answer_start(self) -> int:
+        """Where the last run of targets begins, or the end of a sample that has none."""
+        targets = np.flatnonzero(self.weights)
+        return int(targets[np.diff(targets, prepend=-1) > 1][-1]) if len(targets) else len(self)
+
+    def head(self, length: int) -> "Sample":
+        """Return the sample truncated to its first `length` tokens."""
+        return replace(self, input_ids=self.input_ids[:length], weights=self.weights[:length])

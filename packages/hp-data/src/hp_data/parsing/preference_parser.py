@@ -1,25 +1,27 @@
 """Parses records whose preferences are learned: pairs of answers, and answers with a label."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_data.config import DataConfig
-from hp_data.errors import RecordError, Unsettled
+from hp_data.errors import RecordError, Unsettled, listed, setting
 from hp_data.parsing import preferences
-from hp_data.parsing.fields import Fields, maybe_data
+from hp_data.parsing.fields import Fields, as_text, maybe_data
 from hp_data.parsing.logs import with_request_unwrapped
 from hp_data.parsing.pairs import joined
+from hp_data.parsing.parts import is_wrapping
 from hp_data.parsing.shapes import ANSWERS, PROMPTS, TURN_COLUMNS, RecordParser, answer_turns, detected_prompt
-from hp_data.parsing.sides import Side, refuse_unclear_sides
+from hp_data.parsing.turns import are_turns
 from hp_data.parsing.unused import Said, is_bookkeeping, refuse_lost_content
-from hp_data.schema.records import Message, Origin, Record
-from hp_data.wording import listed, setting
+from hp_data.schema import Message, Origin, Record
 
 _SIDES = {"chosen": preferences.CHOSEN, "rejected": preferences.REJECTED}
 _USUAL_LABELS = ("label", "kto_tag")
 _OF_ONE_SIDE = ("rejected_images", "rejected_videos", "rejected_audios", "rejected_tools")
 _SHAPE = "chosen/rejected"
+_SENTENCE_ENDS = (".", "!", "?", "\u3002")
 
 
 class PreferenceParser(RecordParser):
@@ -95,9 +97,9 @@ class PreferenceParser(RecordParser):
         prompt = self._prompt(fields, chosen, values[0])
         if not fields.old_rules:
             sides = zip(_SIDES, columns, values, (chosen, rejected), strict=True)
-            refuse_unclear_sides(
+            _refuse_unclear_sides(
                 [
-                    Side(role, fields.names.get(name, name), value, turns, self._columns.is_pattern(role))
+                    _Side(role, fields.names.get(name, name), value, turns, self._columns.is_pattern(role))
                     for role, name, value, turns in sides
                 ]
             )
@@ -211,3 +213,47 @@ def _pair_of_texts(texts: list[Any], columns: list[str], origin: Origin, fields:
         )
     rejected = Record(origin, "chosen/rejected text", text=texts[1], label=False)
     return replace(rejected, text=texts[0], label=True, rejected=rejected)
+
+
+class _Side(NamedTuple):
+    """One answer of a pair: its cell, and the turns that were made of that."""
+
+    role: str  # chosen or rejected
+    column: str
+    value: Any
+    turns: list[Message]
+    is_pattern: bool  # the user wrote out its text in `data.columns`
+
+
+def _refuse_unclear_sides(sides: Sequence[_Side]) -> None:
+    """Raise if the chosen or the rejected side, in that order, lists several answers or wraps one."""
+    data = [maybe_data(side.value) for side in sides]
+    is_data = [isinstance(one, list | dict) for one in data]
+    # Answers that are meant as JSON come in twos, and are rarely lists of sentences.
+    meant_as_json = all(is_data) and not any(map(_lists_answers, data))
+    for side, one in zip(sides, data, strict=True):
+        name, key = side.column, f"columns.{side.role}"
+        if len(side.turns) > 1 and all(t.role == "assistant" and not t.tool_calls for t in side.turns):
+            raise RecordError(f"{name} holds {len(side.turns)} answers.\nWrite a record for each pair.")
+        is_string = isinstance(side.value, str)
+        # Beside prose, a string of JSON may be chosen for being JSON.
+        if side.is_pattern or (side.role == "chosen" and is_string and not is_data[1]):
+            continue
+        if [turn.content for turn in side.turns] != [as_text(side.value, name)]:
+            continue
+        as_json = f"Only if the answer is all of it, as JSON, set {setting(key, '{' + name + '}')}"
+        if isinstance(one, list) and one and not meant_as_json:
+            raise Unsettled(
+                f"{name} is a list, which may hold several answers.\nWrite a record for each pair.\n"
+                f"To compare the first alone, set {setting(key, f'{name}.0')}\n{as_json}"
+            )
+        if not is_string and is_wrapping(one):
+            raise Unsettled(
+                f"{name} is a structure that hp does not know: {as_text(one, name):.80}\n"
+                f"Name the text in it in data.{key}, as in {name}.KEY\n{as_json}"
+            )
+
+
+def _lists_answers(value: Any) -> bool:
+    items = value if isinstance(value, list) else []
+    return any(are_turns(one) or (isinstance(one, str) and one.endswith(_SENTENCE_ENDS)) for one in items)

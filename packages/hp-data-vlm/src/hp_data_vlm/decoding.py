@@ -1,17 +1,60 @@
-"""Decodes chosen frames of a video with PyAV."""
+"""Decodes images with Pillow and chosen frames of videos with PyAV, into the pixels that a viewer shows."""
 
 import io
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import av
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers.video_utils import VideoMetadata
 
 from hp_data import RecordError
 
-MAX_PIXELS = 2_000_000_000  # of the chosen frames together
+MAX_IMAGE_PIXELS = 100_000_000
+MAX_VIDEO_PIXELS = 2_000_000_000  # of the chosen frames together
+
+
+def decode_image(data: bytes, name: str) -> Image.Image:
+    """Decode an image file's bytes, or raise a RecordError that calls it `name`."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            opened = Image.open(io.BytesIO(data))
+        if opened.width * opened.height > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        return _as_shown(opened)
+    except Image.DecompressionBombError:
+        raise RecordError(
+            f"{name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels.\nScale it down."
+        ) from None
+    except Exception as error:  # each format's decoder has its own
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise RecordError(f"{name} is no readable image ({cause}).\nReplace it.") from None
+
+
+def encode_image(image: Image.Image) -> bytes:
+    """Return the bytes of an uncompressed file that holds the image as a viewer shows it."""
+    try:
+        _as_shown(image).save(file := io.BytesIO(), "BMP")
+    except Exception as error:  # Pillow decodes lazily, so a damaged file shows only now
+        raise RecordError(f"the record's image cannot be decoded ({error}).\nReplace it.") from None
+    return file.getvalue()
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Return the image upright and in 8-bit RGB, with any transparency on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+        values = np.asarray(image, np.float32)
+        full = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
+        full = 1 if image.mode == "F" and values.max() <= 1 else full
+        image = Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def decode_video(
@@ -28,9 +71,9 @@ def decode_video(
                 len(packets), fps, stream.width, stream.height, len(packets) / fps, "pyav"
             )
         metadata.frames_indices = indices = [int(index) for index in choose(metadata)]
-        if len(indices) * stream.width * stream.height > MAX_PIXELS:
+        if len(indices) * stream.width * stream.height > MAX_VIDEO_PIXELS:
             raise RecordError(
-                f"{len(indices)} frames of {name} are over the limit of {MAX_PIXELS:,} pixels.\n"
+                f"{len(indices)} frames of {name} are over the limit of {MAX_VIDEO_PIXELS:,} pixels.\n"
                 "Set data.video_frames."
             )
         frames = _by_seeking(data, packets, indices) or dict(_from_the_start(data, indices))

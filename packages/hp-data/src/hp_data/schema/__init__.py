@@ -1,1 +1,0 @@
-"""The types that the other folders exchange: records, media and samples."""
