@@ -11,6 +11,7 @@ from hp_data.schema import Origin
 
 _LINE_LENGTH = 1000
 _NAMES_SHOWN, _NAME_LENGTH = 12, 100
+_PLAIN_NAME = re.compile(r"(?!(true|false|yes|no|on|off)$)[^\W\d][\w.]*", re.I)
 
 
 class DataError(InputError):
@@ -73,9 +74,12 @@ def setting(key: str, value: str | list[str]) -> str:
         value = value[0]
     # Column names that YAML would read as something else, such as `no` or `0`, need its quotes in a list.
     plain = isinstance(value, str) and not re.search(r"""^(["'\[]|null$|~$)|[\x00-\x1f]|: """, value)
-    if key == "ignore_columns" and not re.fullmatch(
-        r"(?!(true|false|yes|no|on|off)$)[^\W\d][\w.]*", str(value), re.I
-    ):
+    if key == "ignore_columns" and not _PLAIN_NAME.fullmatch(str(value)):
         plain = False
     text = str(value) if plain else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return f"data.{key}=" + (text if re.fullmatch(r"[-./\w]+", text) else shlex.quote(text))
+
+
+def pair_setting(user: str, assistant: str) -> str:
+    """Return the two settings that map a question and its answer."""
+    return f"{setting('columns.user', user)} {setting('columns.assistant', assistant)}"

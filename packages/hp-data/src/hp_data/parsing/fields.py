@@ -47,6 +47,10 @@ class Fields:
         """Return the first of these fields that has a value and has not been read."""
         return next((name for name in names if name in self.unread and self.holds(name)), None)
 
+    def unused(self) -> list[str]:
+        """Return every field that has a value and has not been read."""
+        return list(filter(self.holds, self.unread))
+
     def take(self, *names: str) -> Any:
         """Read the first of these fields that has a value, or else an empty one, or else return None."""
         present = [name for name in names if self.values.get(name) is not None]
@@ -58,16 +62,27 @@ class Fields:
 
     def inner(self, value: dict[Any, Any], column: str = "") -> "Fields":
         """Return the fields of an object in this one, which are then tracked with it."""
-        self._inner.append(
-            fields := Fields(value, self._ignored, self.column or column, old_rules=self.old_rules)
-        )
+        fields = Fields(value, self._ignored, self.column or column, old_rules=self.old_rules)
+        self._inner.append(fields)
         return fields
+
+    def take_from_envelope(self, value: dict[Any, Any], used: list[str], column: str) -> None:
+        """Mark the `used` fields of an API's own object as read. Its others are listed, and never refused."""
+        fields = self.inner(value, column)
+        fields.is_envelope = True
+        for name in used:
+            fields.take(name.lower())
 
     def walk(self) -> Iterator["Fields"]:
         """Yield these fields, and those of every object that was read in them."""
         yield self
         for inner in self._inner:
             yield from inner.walk()
+
+
+def word_set(words: str) -> frozenset[str]:
+    """Return the words of a text, which is how the long lists of column names are written."""
+    return frozenset(words.split())
 
 
 def lower_keys(fields: dict[Any, Any]) -> dict[str, Any]:

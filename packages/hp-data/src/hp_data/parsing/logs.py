@@ -7,16 +7,7 @@ from hp_data.parsing.fields import Fields, keys_of, lower_keys, maybe_data
 from hp_data.parsing.turns import ROLES, are_turns, is_turn
 
 REQUESTS = ("request", "body", "params", "input", "modelinput", "inputbodyjson", "request_body")
-_AROUND_A_REPLY = (
-    "body",
-    "outputbodyjson",
-    "result",
-    "response",
-    "choices",
-    "candidates",
-    "message",
-    "output",
-)
+_ENVELOPES = ("body", "outputbodyjson", "result", "response", "choices", "candidates", "message", "output")
 
 
 def with_request_unwrapped(row: dict[str, Any]) -> dict[str, Any]:
@@ -29,11 +20,7 @@ def with_request_unwrapped(row: dict[str, Any]) -> dict[str, Any]:
         if is_request and isinstance(value, dict):
             request = with_request_unwrapped(value)
             keys = keys_of(request)
-            if (
-                keys & {"messages", "contents"}
-                or keys >= {"input", "model"}
-                or keys >= {"input", "instructions"}
-            ):
+            if keys & {"messages", "contents"} or ("input" in keys and keys & {"model", "instructions"}):
                 others = {key: item for key, item in row.items() if key != name and item is not None}
                 # Neither of two fields of one name may hide the other.
                 return request | {f"outer_{key}" if key in request else key: v for key, v in others.items()}
@@ -56,17 +43,13 @@ def reply_turns(value: Any, column: str, owner: Fields) -> list[Any] | None:
             return None
         elif _is_reply(fields := lower_keys(value)):
             value = [value if fields.get("role") or fields.get("from") else value | {"role": "model"}]
-        elif key := next(
-            (k for k in (*_AROUND_A_REPLY, "content") if isinstance(fields.get(k), dict | list)), ""
-        ):
+        elif key := next((k for k in (*_ENVELOPES, "content") if isinstance(fields.get(k), dict | list)), ""):
             envelopes.append((value, key))
             value = fields[key]
         else:
             return None
     for envelope, key in envelopes:
-        inner = owner.inner(envelope, column)
-        inner.take(key)
-        inner.is_envelope = True
+        owner.take_from_envelope(envelope, [key], column)
     return list(value)
 
 

@@ -11,14 +11,7 @@ _ROLES = (
     *("system", "user", "assistant", "reasoning", "messages", "tools", "text", "images", "videos"),
     *("chosen", "rejected", "label"),
 )
-_CONTENT = (
-    set[str](),
-    {"assistant"},
-    {"user", "assistant"},
-    {"messages"},
-    {"messages", "assistant"},
-    {"text"},
-)
+_CONTENT = ({"assistant"}, {"user", "assistant"}, {"messages"}, {"messages", "assistant"}, {"text"})
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _MISSING = object()
 
@@ -33,7 +26,7 @@ class ColumnMap:
                 raise DataError(f"data.columns.{role} is unknown.\nThe keys are {', '.join(_ROLES)}.")
         named = {"assistant" if role == "chosen" else role for role in columns}
         named |= {"assistant"} if prompt_alone and "user" in named else set()
-        if (content := named & {"user", "assistant", "messages", "text"}) not in _CONTENT:
+        if (content := named & {"user", "assistant", "messages", "text"}) and content not in _CONTENT:
             raise DataError(
                 f"data.columns maps {' and '.join(sorted(content))}.\n"
                 "Map user and assistant, or messages, or text."
@@ -46,6 +39,10 @@ class ColumnMap:
 
     def __contains__(self, role: str) -> bool:
         return role in self._specs
+
+    def first(self, *roles: str) -> str | None:
+        """Return the first of these roles that is mapped."""
+        return next((role for role in roles if role in self._specs), None)
 
     def name(self, role: str) -> str:
         """Return what messages call a role's value: its column in lower case, or its pattern."""

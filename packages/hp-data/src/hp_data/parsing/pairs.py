@@ -1,6 +1,7 @@
-"""Builds the prompt and the answer of a record that has them in columns of their own."""
+"""Builds the prompt and the answer of a record that has them in columns of their own, as text or as ids."""
 
 import re
+from itertools import cycle
 from string import ascii_uppercase
 from typing import Any
 
@@ -46,11 +47,8 @@ def parse_prompt(fields: Fields, column: str, answer: Any) -> list[Message]:
         asked = [Message("user", "\n".join([text, *_choices(fields, text, answer)]))]
     history = as_data(fields.take("history"), "history") or []
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        roles = ("user", "assistant")
-        earlier = [
-            Message(r, as_text(t, "history")) for pair in history for r, t in zip(roles, pair, strict=True)
-        ]
-        return earlier + asked
+        texts = (as_text(text, "history") for pair in history for text in pair)
+        return [*map(Message, cycle(("user", "assistant")), texts), *asked]
     return parse_turns(history, "history", fields) + asked
 
 
@@ -70,15 +68,12 @@ def parse_answer(fields: Fields, column: str) -> list[Message]:
         fields.hidden += [f"{name}.text"] if len(set(map(str, spans))) > 1 else []
         value = spans[0]
     if isinstance(value, list) and _are_alternatives(value, column):
-        first = f"To learn the first, set {setting('columns.assistant', f'{name}.0')}\n"
+        fix = "Write the best one into a column of its own."
+        if value and isinstance(value[0], str):
+            fix = f"To learn the first, set {setting('columns.assistant', f'{name}.0')}"
         raise Unsettled(
-            f"{name} is a list, which may hold several answers, good or bad.\n"
-            + (
-                first
-                if value and isinstance(value[0], str)
-                else "Write the best one into a column of its own.\n"
-            )
-            + f"Only if the model is to write the whole list as JSON, name {name} in data.columns.assistant."
+            f"{name} is a list, which may hold several answers, good or bad.\n{fix}\n"
+            f"Only if the model is to write the whole list as JSON, name {name} in data.columns.assistant."
         )
     if is_wrapping(value):
         raise Unsettled(
@@ -182,8 +177,7 @@ def _choices(fields: Fields, question: str, answer: Any) -> list[str]:
 
 def parse_token_ids(value: Any, column: str) -> tuple[int, ...]:
     """Return the ids in one of `ID_COLUMNS`, which may stand in a string as JSON."""
-    ids = as_data(value, column)
-    if ids is None:
+    if (ids := as_data(value, column)) is None:
         raise RecordError(
             f"the record has token ids, and no {column}.\nGive both {' and '.join(ID_COLUMNS)}."
         )

@@ -1,4 +1,4 @@
-"""Parses the parts of a turn's content: OpenAI's typed parts, and Anthropic's, Gemini's and Bedrock's."""
+"""Parses a turn's parts as OpenAI, Anthropic, Gemini and Bedrock write them, and places its media."""
 
 import re
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _TAG = re.compile("<(image|video)>")
 
 @dataclass
 class Content:
-    """What a turn's parts hold. `results` are turns of their own, which come before this one."""
+    """Collects what a turn's parts hold. `results` are turns of their own, which come before this one."""
 
     text: str = ""
     reasoning: str = ""
@@ -103,9 +103,7 @@ def plain_text(value: Any, what: str, owner: Fields) -> str:
 def result_text(value: Any, what: str, owner: Fields) -> str:
     """Return the text of a tool's result, which an API gives as a string, as parts or as data."""
     if isinstance(value, list) and all(kind_of(part) or keys_of(part) == {"json"} for part in value):
-        texts = (
-            part["json"] if keys_of(part) == {"json"} else plain_text([part], what, owner) for part in value
-        )
+        texts = (one["json"] if keys_of(one) == {"json"} else plain_text([one], what, owner) for one in value)
         return "\n".join(as_text(text, what) for text in texts)
     return "" if value is None else as_text(value, what)
 
@@ -139,9 +137,8 @@ def _parts(parts: list[Any], what: str, owner: Fields) -> Content:
             content.calls += parse_calls(call, what, fields)
         elif kind in _RESULTS:
             inside = fields.take(kind)
-            content.results.append(
-                _result(fields.inner(inside) if isinstance(inside, dict) else fields, what)
-            )
+            result = fields.inner(inside) if isinstance(inside, dict) else fields
+            content.results.append(_result(result, what))
         elif medium := _medium(kind, fields):
             content.text += MARKS[medium.kind]
             content.media.append(medium)
@@ -200,22 +197,19 @@ def place_media(messages: list[Message], columns: Mapping[str, Any]) -> list[Mes
             if first is None:
                 raise RecordError(f"the record has {kind}s, and no user turn to put them in.\nAdd one.")
             turn, media = placed[first], (Medium(kind, None),) * len(values)
-            placed[first] = replace(
-                turn, content=MARKS[kind] * len(values) + turn.content, media=media + turn.media
-            )
+            content = MARKS[kind] * len(values) + turn.content
+            placed[first] = replace(turn, content=content, media=media + turn.media)
         elif wanted != len(values):
             raise RecordError(
                 f"the record has {wanted} <{kind}> tag(s), and {len(values)} {kind}(s).\n"
                 "Give each tag one, or leave all tags out."
             )
     left = {kind: iter(values) for kind, values in listed.items()}
-    return [
-        replace(
-            turn,
-            media=tuple(Medium(m.kind, next(left[m.kind])) if m.value is None else m for m in turn.media),
-        )
-        for turn in placed
-    ]
+
+    def filled(medium: Medium) -> Medium:
+        return Medium(medium.kind, next(left[medium.kind])) if medium.value is None else medium
+
+    return [replace(turn, media=tuple(map(filled, turn.media))) for turn in placed]
 
 
 def _with_tags_marked(message: Message) -> Message:

@@ -1,15 +1,14 @@
 """Parses records whose preferences are learned: pairs of answers, and answers with a label."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
-from hp_data.config import DataConfig
 from hp_data.errors import RecordError, Unsettled, listed, setting
 from hp_data.parsing import preferences
 from hp_data.parsing.fields import Fields, as_text, maybe_data
 from hp_data.parsing.logs import with_request_unwrapped
+from hp_data.parsing.mapping import ColumnMap
 from hp_data.parsing.pairs import joined
 from hp_data.parsing.parts import is_wrapping
 from hp_data.parsing.shapes import ANSWERS, PROMPTS, TURN_COLUMNS, RecordParser, answer_turns, detected_prompt
@@ -25,15 +24,11 @@ _SENTENCE_ENDS = (".", "!", "?", "\u3002")
 
 
 class PreferenceParser(RecordParser):
-    """A pair's Record is that of its chosen answer, and holds the other in `rejected`.
+    """Parses pairs and labelled answers. A pair's Record is its chosen answer, with the other in `rejected`.
 
     Where labels are learned from, a pair stands for a good answer and a bad one. Only the last answer has a
     weight. A record that is only to be answered may have any shape.
     """
-
-    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
-        super().__init__(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
-        self._needs_pairs = to_learn and config.learn_from == "pairs"
 
     def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
         if columns := self._sides(fields):
@@ -61,18 +56,16 @@ class PreferenceParser(RecordParser):
             found.append(self._columns.name(role) if role in self._columns else usual)
         if found[0] is None and found[1] and not fields.old_rules:
             found[0] = self._own_answer(fields, found[1])
-        mapped = any(role in self._columns for role in _SIDES)
+        if None in found:
+            return None
+        columns, is_expected = list(map(str, found)), self._needs_pairs or self._columns.first(*_SIDES)
         # A table of mixed shapes has empty cells for the other shapes' columns.
-        is_pair = None not in found and (
-            mapped or self._needs_pairs or any(map(fields.holds, map(str, found)))
-        )
-        return list(map(str, found)) if is_pair else None
+        return columns if is_expected or any(map(fields.holds, columns)) else None
 
     def has_sides(self, row: Any) -> bool:
         """Return whether a row has the columns of a pair, whatever is in them."""
-        return isinstance(row, dict) and bool(
-            self._sides(Fields(with_request_unwrapped(row), self.ignored_columns))
-        )
+        cells = with_request_unwrapped(row) if isinstance(row, dict) else None
+        return cells is not None and bool(self._sides(Fields(cells, self.ignored_columns)))
 
     def _own_answer(self, fields: Fields, rejected: str) -> str | None:
         """Return the column of a record for fine-tuning that has a worse answer beside it, as in ms-swift."""
@@ -84,7 +77,7 @@ class PreferenceParser(RecordParser):
         return None if "assistant" in self._columns else fields.find(*ANSWERS, *TURN_COLUMNS)
 
     def _pair(self, fields: Fields, columns: list[str], origin: Origin) -> Record:
-        if unread := next((r for r in ("assistant", "label", "reasoning") if r in self._columns), None):
+        if unread := self._columns.first("assistant", "label", "reasoning"):
             raise Unsettled(
                 f"data.columns.{unread} is about one answer, and a pair has two.\n"
                 "Remove it; data.columns.chosen and data.columns.rejected name them."
@@ -96,13 +89,8 @@ class PreferenceParser(RecordParser):
         chosen, rejected = (answer_turns(fields, *side) for side in zip(values, columns, strict=True))
         prompt = self._prompt(fields, chosen, values[0])
         if not fields.old_rules:
-            sides = zip(_SIDES, columns, values, (chosen, rejected), strict=True)
-            _refuse_unclear_sides(
-                [
-                    _Side(role, fields.names.get(name, name), value, turns, self._columns.is_pattern(role))
-                    for role, name, value, turns in sides
-                ]
-            )
+            names = [fields.names.get(name, name) for name in columns]
+            _refuse_unclear_sides(names, values, [chosen, rejected], self._columns)
             if own := fields.find(*_OF_ONE_SIDE):
                 raise RecordError(f"{own} gives the rejected answer another prompt.\nGive both the same.")
         if not (prompt or any(turn.role == "user" for turn in chosen)):
@@ -133,13 +121,12 @@ class PreferenceParser(RecordParser):
 
     def _labelled(self, fields: Fields, origin: Origin, mapped: bool) -> Record:
         if self._needs_pairs:
-            labels = _label_columns(fields)
             fix = (
-                f"For answers that {fields.names[labels[0]]} calls good or bad, set method=kto"
-                if labels
-                else "Name them in data.columns.chosen and data.columns.rejected, and the prompt in "
+                "Name them in data.columns.chosen and data.columns.rejected, and the prompt in "
                 "data.columns.user."
             )
+            if labels := _label_columns(fields):
+                fix = f"For answers that {fields.names[labels[0]]} calls good or bad, set method=kto"
             raise RecordError(f"the columns {listed(fields.names.values())} hold no pair of answers.\n{fix}")
         found = self._content(fields)
         if isinstance(found.content, str) or not found.content or found.content[-1].role != "assistant":
@@ -174,12 +161,8 @@ def _label_columns(fields: Fields) -> list[str]:
 
 def _only_other_text(fields: Fields) -> list[Message]:
     """In a table of a pair's two answers and one more text, that text is the prompt."""
-    names = [
-        name
-        for name in filter(fields.holds, fields.unread)
-        if isinstance(value := fields.values[name], str)
-        and not (is_bookkeeping(name) or preferences.is_score(name, value))
-    ]
+    texts = {name: text for name in fields.unused() if isinstance(text := fields.values[name], str)}
+    names = [name for name in texts if not (is_bookkeeping(name) or preferences.is_score(name, texts[name]))]
     is_prompt = len(names) == 1 and not preferences.NO_PROMPT.intersection(preferences.words_of(names[0]))
     return [Message("user", fields.take(names[0]))] if is_prompt else []
 
@@ -215,31 +198,22 @@ def _pair_of_texts(texts: list[Any], columns: list[str], origin: Origin, fields:
     return replace(rejected, text=texts[0], label=True, rejected=rejected)
 
 
-class _Side(NamedTuple):
-    """One answer of a pair: its cell, and the turns that were made of that."""
-
-    role: str  # chosen or rejected
-    column: str
-    value: Any
-    turns: list[Message]
-    is_pattern: bool  # the user wrote out its text in `data.columns`
-
-
-def _refuse_unclear_sides(sides: Sequence[_Side]) -> None:
-    """Raise if the chosen or the rejected side, in that order, lists several answers or wraps one."""
-    data = [maybe_data(side.value) for side in sides]
+def _refuse_unclear_sides(
+    names: list[str], values: list[Any], sides: list[list[Message]], columns: ColumnMap
+) -> None:
+    """Raise if a side lists several answers or wraps one. Each list has the chosen side, then the other."""
+    data = [maybe_data(value) for value in values]
     is_data = [isinstance(one, list | dict) for one in data]
     # Answers that are meant as JSON come in twos, and are rarely lists of sentences.
     meant_as_json = all(is_data) and not any(map(_lists_answers, data))
-    for side, one in zip(sides, data, strict=True):
-        name, key = side.column, f"columns.{side.role}"
-        if len(side.turns) > 1 and all(t.role == "assistant" and not t.tool_calls for t in side.turns):
-            raise RecordError(f"{name} holds {len(side.turns)} answers.\nWrite a record for each pair.")
-        is_string = isinstance(side.value, str)
+    for role, name, value, one, turns in zip(_SIDES, names, values, data, sides, strict=True):
+        if len(turns) > 1 and all(turn.role == "assistant" and not turn.tool_calls for turn in turns):
+            raise RecordError(f"{name} holds {len(turns)} answers.\nWrite a record for each pair.")
+        is_string, key = isinstance(value, str), f"columns.{role}"
         # Beside prose, a string of JSON may be chosen for being JSON.
-        if side.is_pattern or (side.role == "chosen" and is_string and not is_data[1]):
+        if columns.is_pattern(role) or (role == "chosen" and is_string and not is_data[1]):
             continue
-        if [turn.content for turn in side.turns] != [as_text(side.value, name)]:
+        if [turn.content for turn in turns] != [as_text(value, name)]:
             continue
         as_json = f"Only if the answer is all of it, as JSON, set {setting(key, '{' + name + '}')}"
         if isinstance(one, list) and one and not meant_as_json:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from hp_data.parsing.fields import Fields
+from hp_data.parsing.fields import Fields, word_set
 from hp_data.schema import Message
 
 _ANSWER = ("output", "response", "answer", "completion", "messages", "text")
@@ -24,39 +24,27 @@ REJECTED = (
 _CHOSEN, _REJECTED = frozenset(CHOSEN), frozenset(REJECTED)
 _YES = {"true", "1", "1.0", "yes", "y"}
 _NO = {"false", "0", "0.0", "-1", "-1.0", "no", "n"}
-_GOOD = {
-    *("good", "correct", "accepted", "accept", "approved", "chosen", "desirable", "pass", "passed", "up"),
-    *("thumbs_up", "like", "liked", "positive", "helpful", "ok", "right", "high", "excellent", "👍"),
-}
+_GOOD = word_set(
+    """good correct accepted accept approved chosen desirable pass passed up thumbs_up like liked positive
+    helpful ok right high excellent 👍"""
+)
 _PLAINLY_BAD = {"bad", "incorrect", "wrong", "rejected", "undesirable", "thumbs_down", "unhelpful", "👎"}
 _BAD = {*_PLAINLY_BAD, "reject", "fail", "failed", "down", "dislike", "disliked", "negative", "low", "poor"}
-_PRAISE = {
-    *(
-        "label",
-        "kto",
-        "desirable",
-        "good",
-        "correct",
-        "accepted",
-        "acceptable",
-        "approved",
-        "helpful",
-        "like",
-    ),
-    *("liked", "valid", "verified", "pass", "passed", "success", "thumb", "thumbs", "feedback", "verdict"),
-    *("vote", "preferred", "preference", "chosen", "safe", "judgement", "judgment", "keep", "resolved", "ok"),
-}
+_PRAISE = word_set(
+    """label kto desirable good correct accepted acceptable approved helpful like liked valid verified pass
+    passed success thumb thumbs feedback verdict vote preferred preference chosen safe judgement judgment
+    keep resolved ok"""
+)
 _BLAME = {"bad", "wrong", "incorrect", "rejected", "undesirable", "hallucinated", "disliked", "unsafe"}
-_SCORES = {
-    *("score", "scores", "rating", "ratings", "reward", "rewards", "rank", "helpfulness", "correctness"),
-    *("coherence", "quality", "stars", "weight"),
-}
+_SCORES = word_set(
+    "score scores rating ratings reward rewards rank helpfulness correctness coherence quality stars weight"
+)
 _NOT_OF_THE_ANSWER = {"language", "lang", "input", "prompt", "question", "difficulty", "id", "count", "model"}
 # A column with one of these words in its name says something about a pair, and is not its prompt.
-NO_PROMPT = {
-    *("system", "tools", "chosen", "rejected", "note", "notes", "comment", "comments", "reason", "rationale"),
-    *("reasoning", "explanation", "feedback", "critique", "answer", "response", "output", "label"),
-}
+NO_PROMPT = word_set(
+    """system tools chosen rejected note notes comment comments reason rationale reasoning explanation
+    feedback critique answer response output label"""
+)
 _TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -68,9 +56,10 @@ def words_of(name: str) -> tuple[str, ...]:
 
 def sides_of(fields: Fields) -> tuple[str | None, str | None]:
     """Return the columns that hold a pair's chosen and its rejected answer, each where there is one."""
-    answers = [name for name in fields.unread if name in _CHOSEN or name in _REJECTED]
-    answers = [name for name in answers if fields.holds(name) and not is_flag(fields.values[name])]
-    chosen, rejected = ([name for name in answers if name in side] for side in (_CHOSEN, _REJECTED))
+    chosen, rejected = (
+        [name for name in fields.unused() if name in side and not is_flag(fields.values[name])]
+        for side in (_CHOSEN, _REJECTED)
+    )
     if not chosen and not rejected and fields.holds("chosen") and fields.holds("rejected"):
         return "chosen", "rejected"
     return next(iter(chosen), None), next(iter(rejected), None)
@@ -127,16 +116,16 @@ def last_answer_only(turns: list[Message]) -> list[Message]:
 
 
 def as_context(turns: list[Message]) -> list[Message]:
+    """Return the turns with a weight of 0 on each answer."""
     return [replace(turn, weight=0.0) if turn.role == "assistant" else turn for turn in turns]
 
 
 def is_flag(value: Any) -> bool:
+    """Return whether a value is true or false, as a boolean or as text."""
     return _word(value) in ("true", "false")
 
 
 def _word(value: Any) -> str:
-    return (
-        ""
-        if isinstance(value, list | dict)
-        else re.sub("[ ]|(?<=[a-z])-", "_", str(value)[:40].strip().lower())
-    )
+    if isinstance(value, list | dict):
+        return ""
+    return re.sub("[ ]|(?<=[a-z])-", "_", str(value)[:40].strip().lower())

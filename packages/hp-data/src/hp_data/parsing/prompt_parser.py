@@ -57,13 +57,12 @@ class PromptParser(RecordParser):
 
     def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
         if self._is_token_ids(fields, mapped) and not fields.holds("completion_ids"):
-            return Record(
-                origin, "token ids", prompt_ids=parse_token_ids(fields.take("prompt_ids"), "prompt_ids")
-            )
+            ids = parse_token_ids(fields.take("prompt_ids"), "prompt_ids")
+            return Record(origin, "token ids", prompt_ids=ids)
         return super()._record(fields, origin, noted, mapped)
 
     def _content(self, fields: Fields) -> Found:
-        if "assistant" in self._columns or "chosen" in self._columns:
+        if self._columns.first("assistant", "chosen"):
             found = self._shape(fields) if self._is_trained_on else super()._content(fields)
             return found if fields.old_rules else self._with_mapped_reference(found, fields)
         unread = dict(fields.unread)
@@ -100,10 +99,8 @@ class PromptParser(RecordParser):
         if [turn.role for turn in found.turns[-2:]] != ["assistant"] * 2:
             return found
         *prompt, answer = found.turns
-        from_turns = "user" not in self._columns and (
-            "messages" in self._columns or any(fields.holds(name) for name in TURN_COLUMNS)
-        )
-        if from_turns and not _is_unfinished(prompt[-1], answer.content):
+        has_turns = "messages" in self._columns or any(map(fields.holds, TURN_COLUMNS))
+        if has_turns and "user" not in self._columns and not _is_unfinished(prompt[-1], answer.content):
             # As a prefill, a finished answer would give the reference away.
             return found._replace(content=[*prompt[:-1], answer])
         return with_prefill(found, prompt, [answer])
@@ -120,9 +117,8 @@ def _with_best_reference(found: Found, fields: Fields) -> Found:
     if reference and reference.column != found.answer:
         answer, own = reference.turns, reference.column.lower().partition(".")[0]
         if found.answer:
-            found = found._replace(
-                shape=f"{found.prompt[0] if found.prompt else 'prompt'}/{reference.column}"
-            )
+            question = found.prompt[0] if found.prompt else "prompt"
+            found = found._replace(shape=f"{question}/{reference.column}")
     fields.unread.pop(own, None)
     if answer and own in (*ANSWERS, "solution"):
         _refuse_rival(fields, fields.names[own], answer[-1])
@@ -159,9 +155,7 @@ def _find_reference(fields: Fields) -> _Reference | None:
     """Return the column that holds the final answer, in preference to one with a worked solution."""
     cells = _cells(fields)
     for names in _REFERENCES:
-        found = [
-            _reference(column, value, fields) for column, value in cells.items() if _plain(column) in names
-        ]
+        found = [_reference(name, value, fields) for name, value in cells.items() if _plain(name) in names]
         if len({one.text for one in found}) > 1:
             raise _two_candidates([one.column for one in found])
         if found:
@@ -172,22 +166,19 @@ def _find_reference(fields: Fields) -> _Reference | None:
 def _refuse_rival(fields: Fields, column: str, answer: Message) -> None:
     """Raise Unsettled if a column of a vaguer name may hold the result that the worked `answer` reaches."""
     for name, value in _cells(fields).items():
-        if _plain(name) in _POSSIBLE and not (
-            _plain(name) in ("label", "result") and _is_verdict(name, value)
-        ):
-            text = _reference(name, value, fields).text
-            if len(text.split()) + _WORDS_OF_WORK <= len(answer.content.split()) and _states(
-                answer.content, text
-            ):
+        is_verdict = _plain(name) in ("label", "result") and label_of(name, value) is not None
+        if _plain(name) in _POSSIBLE and not is_verdict:
+            text, worked = _reference(name, value, fields).text, answer.content
+            if len(text.split()) + _WORDS_OF_WORK <= len(worked.split()) and _states(worked, text):
                 raise _two_candidates([name, column])
 
 
 def _beside_turns(fields: Fields) -> _Reference | None:
     """Return a column that can only be the reference if the conversation's last turn is a prefill."""
-    cells = _cells(fields)
-    names = (name for name in cells if _plain(name) in (*_POSSIBLE, "completion", "response", "output"))
-    name = next((name for name in names if not _is_verdict(name, cells[name])), None)
-    return _reference(name, cells[name], fields) if name else None
+    for name, value in _cells(fields).items():
+        if _plain(name) in (*_POSSIBLE, "completion", "response", "output") and label_of(name, value) is None:
+            return _reference(name, value, fields)
+    return None
 
 
 def _is_unfinished(turn: Message, reference: str) -> bool | None:
@@ -207,7 +198,7 @@ def _is_unfinished(turn: Message, reference: str) -> bool | None:
 
 def _cells(fields: Fields) -> dict[str, Any]:
     """Return the unread values by their columns' names, with the one that verl keeps inside a column."""
-    cells = {fields.names[name]: fields.values[name] for name in filter(fields.holds, fields.unread)}
+    cells = {fields.names[name]: fields.values[name] for name in fields.unused()}
     if "ground_truth" in keys_of(inside := maybe_data(fields.values.get("reward_model"))):
         cells[f"{fields.names['reward_model']}.ground_truth"] = lower_keys(inside)["ground_truth"]
     return {name: value for name, value in cells.items() if not isinstance(value, Exception)}
@@ -226,10 +217,6 @@ def _reference(column: str, value: Any, fields: Fields) -> _Reference:
     return _Reference(column, turns[-1:] if turns else [Message("assistant", as_text(value, column))])
 
 
-def _is_verdict(name: str, value: Any) -> bool:
-    return label_of(name, value) is not None
-
-
 def _states(text: str, answer: str) -> bool:
     """Return whether an answer stands in a text, and not just as a part of a word or a number."""
     text, answer = (" ".join(one.lower().split()) for one in (text, answer))
@@ -242,7 +229,5 @@ def _states(text: str, answer: str) -> bool:
 
 
 def _two_candidates(columns: list[str]) -> Unsettled:
-    choices = (f"For {name}, set {setting('columns.assistant', name)}" for name in columns)
-    return Unsettled(
-        "\n".join([f"each of {listed(columns)} may be the reference for the rewards.", *choices])
-    )
+    choices = "\n".join(f"For {name}, set {setting('columns.assistant', name)}" for name in columns)
+    return Unsettled(f"each of {listed(columns)} may be the reference for the rewards.\n{choices}")

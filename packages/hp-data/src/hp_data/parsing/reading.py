@@ -20,19 +20,14 @@ from hp_data.sources.locate import LocatedSource, Part, locate
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.sources.selection import Selection
 
-_PARSERS = {
-    "answers": RecordParser,
-    "pairs": PreferenceParser,
-    "labels": PreferenceParser,
-    "prompts": PromptParser,
-}
 _FILES_IN_A_HINT = 6
 _ROWS_TRIED = 100
 
 
 def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> RecordParser:
     """Return the parser of the records that `config.learn_from` asks for."""
-    return _PARSERS[config.learn_from](config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
+    kind = {"answers": RecordParser, "prompts": PromptParser}.get(config.learn_from, PreferenceParser)
+    return kind(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
 
 
 def read_records(

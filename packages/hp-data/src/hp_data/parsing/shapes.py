@@ -7,31 +7,14 @@ from typing import Any, NamedTuple
 
 from hp_data.config import DataConfig
 from hp_data.errors import PreferenceData, RecordError, Unsettled, setting
-from hp_data.parsing import preferences
+from hp_data.parsing import pairs, preferences, unknown
 from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, maybe_data
 from hp_data.parsing.logs import REQUESTS, reply_turns, with_request_unwrapped
 from hp_data.parsing.mapping import ColumnMap
-from hp_data.parsing.pairs import (
-    CHOICES,
-    FACTS_AFTER,
-    FACTS_BEFORE,
-    ID_COLUMNS,
-    joined,
-    parse_answer,
-    parse_prompt,
-    parse_token_ids,
-    turns_in,
-)
+from hp_data.parsing.pairs import CHOICES, FACTS_AFTER, FACTS_BEFORE, ID_COLUMNS, joined
 from hp_data.parsing.parts import place_media, plain_text
 from hp_data.parsing.tools import parse_tools
 from hp_data.parsing.turns import REASONING, are_turns, is_turn, parse_turns
-from hp_data.parsing.unknown import (
-    UnknownShape,
-    names_a_question,
-    refuse_single_turn,
-    refuse_unmapped_answer,
-    unknown_shape,
-)
 from hp_data.parsing.unused import Said, is_bookkeeping, refuse_bad_label, refuse_lost_content, unused_fields
 from hp_data.schema import Message, Origin, Record
 from hp_data.sources.files import suffix_of
@@ -52,16 +35,7 @@ _PAIRS = (
 _RARER_PROMPTS = ("problem", "inputs", "input_text", "text_input", "human")
 _RARER_ANSWERS = ("solution", "answers", "answerkey", "targets", "target", "output_text", "assistant")
 PROMPTS = (*(column for _, column, _ in _PAIRS), *_RARER_PROMPTS)
-_REPLIES = (
-    *ANSWERS,
-    "modeloutput",
-    "response_body",
-    "choices",
-    "candidates",
-    "result",
-    "message",
-    "content",
-)
+_REPLIES = (*ANSWERS, "modeloutput", "response_body", "choices", "candidates", "result", "message", "content")
 _SYSTEM = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
 _TOOLS = ("tools", "functions", "toolconfig")
 _REASONING = (*REASONING, "cot", "complex_cot", "chain_of_thought", "rationale", "reasoning_trace")
@@ -71,7 +45,7 @@ _PARTS_IN_TEXT = re.compile(r"""\s*(\[\s*\{\s*["'](type|text)|\{\s*["'](parts|ro
 
 
 class Found(NamedTuple):
-    """A row's shape and content. A pair also has the columns of its prompt and of its answer."""
+    """Holds a row's shape and content. A pair also has the columns of its prompt and of its answer."""
 
     shape: str
     content: list[Message] | str
@@ -97,6 +71,7 @@ class RecordParser:
         self._system, self._old_rules, self._is_trained_on = config.system, config.old_rules, to_learn
         self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
         self._strips_reasoning = config.strip_reasoning
+        self._needs_pairs = to_learn and config.learn_from == "pairs"
         self._ignored, self._to_learn = tuple(config.ignore_columns), to_learn
         self.ignored_columns = frozenset(name.strip().lower() for name in self._ignored)
         usual = (*_CONVERSATIONS, *PROMPTS, *ANSWERS, *FACTS_AFTER[:2], *_SYSTEM, "assistant", "solution")
@@ -119,13 +94,12 @@ class RecordParser:
             row = {str(index): cell for index, cell in enumerate(row)} if unnamed else {"messages": row}
         if not isinstance(row, dict):
             raise RecordError('the record is not an object.\nWrite {"messages": [...]} or {"text": "..."}.')
-        mapped = any(role in self._columns for role in ("user", "messages", "text"))
-        fields = Fields(
-            row if mapped else with_request_unwrapped(row), self.ignored_columns, old_rules=self._old_rules
-        )
+        mapped = bool(self._columns.first("user", "messages", "text"))
+        cells = row if mapped else with_request_unwrapped(row)
+        fields = Fields(cells, self.ignored_columns, old_rules=self._old_rules)
         try:
             record = self._record(fields, origin, {name.lower() for name in noted}, mapped)
-        except UnknownShape as error:
+        except unknown.UnknownShape as error:
             if suffix_of(origin.file) != ".txt":
                 raise
             cause = str(error).partition("\n")[0]
@@ -143,19 +117,18 @@ class RecordParser:
 
     def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:
         if self._is_token_ids(fields, mapped):
-            prompt, completion = (parse_token_ids(fields.take(name), name) for name in ID_COLUMNS)
+            prompt, completion = (pairs.parse_token_ids(fields.take(name), name) for name in ID_COLUMNS)
             return Record(origin, "token ids", prompt_ids=prompt, completion_ids=completion)
         found = self._content(fields)
         if not (self._to_learn or fields.old_rules) and _ends_on_a_blank_answer(found.turns):
             found = found._replace(content=found.turns[:-1])  # It is no reference.
+        record = Record(origin, found.shape, prefill=found.prefill)
         if not isinstance(found.content, str):
-            record = self._conversation(
-                found.content, fields, Record(origin, found.shape, prefill=found.prefill), mapped
-            )
+            record = self._conversation(found.content, fields, record, mapped)
         elif self._takes_media and (media := fields.find(*_MEDIA)):
             raise RecordError(f"the record has {media} beside plain text.\nMake it a question and an answer.")
         else:
-            record = Record(origin, found.shape, text=found.content)
+            record = replace(record, text=found.content)
         if self._to_learn and record.label is not False:
             said = Said(record.messages if record.text is None else record.text)
             settled = {*noted, *self.ignored_columns, *ID_COLUMNS}
@@ -179,13 +152,13 @@ class RecordParser:
 
     def _shape(self, fields: Fields) -> Found:
         """Return the content as `data.columns` maps it, or else in the first known shape that fits."""
-        if "user" in self._columns and not ("assistant" in self._columns or "chosen" in self._columns):
+        if "user" in self._columns and not self._columns.first("assistant", "chosen"):
             raise Unsettled("data.columns maps user, and no answer.\nMap assistant too.")
         return self._mapped(fields) or self._detected(fields)
 
     def _has_answer(self, fields: Fields) -> bool:
         """Return whether a row has an answer. One that cannot be read is a fault, and no question alone."""
-        if role := next((role for role in ("assistant", "chosen") if role in self._columns), None):
+        if role := self._columns.first("assistant", "chosen"):
             return self._columns.has_cell(fields, role)
         return "user" not in self._columns and bool(fields.find(*ANSWERS, *_RARER_ANSWERS, "chosen"))
 
@@ -195,12 +168,9 @@ class RecordParser:
         if prompt is None:
             prompt, shape = detected_prompt(fields, None), "prompt"
         if not prompt and not self._old_rules:
-            names = [
-                name
-                for name in filter(fields.holds, fields.unread)
-                if names_a_question(fields.names[name]) and not is_bookkeeping(name)
-            ]
-            prompt = parse_prompt(fields, names[0], None) if len(names) == 1 else []
+            names = [name for name in fields.unused() if not is_bookkeeping(name)]
+            names = [name for name in names if unknown.names_a_question(fields.names[name])]
+            prompt = pairs.parse_prompt(fields, names[0], None) if len(names) == 1 else []
         if not prompt:
             return None
         found = Found(shape, prompt)
@@ -265,11 +235,7 @@ class RecordParser:
             return False
         if self._prefer_token_ids:
             return True
-        has_pair = any(
-            column in fields.values and any(name in fields.values for name in answers)
-            for _, column, answers in _PAIRS
-            if any(map(fields.holds, (column, *answers)))
-        )
+        has_pair = any(any(map(fields.holds, (column, *answers))) for _, column, answers in _pairs_in(fields))
         return not (mapped or has_pair or any(map(fields.holds, (*_CONVERSATIONS, "text"))))
 
     def _label(self, fields: Fields) -> bool | None:
@@ -331,21 +297,21 @@ class RecordParser:
         if is_pair and "assistant" not in columns and self._to_learn:
             chosen = columns.name("chosen") if "chosen" in columns else "chosen"
             raise _preference_data(fields, chosen, columns.name("rejected"), has_prompt=True)
-        role = next((role for role in ("assistant", "chosen") if role in columns), None)
+        role = columns.first("assistant", "chosen")
         if not role and "messages" not in columns:
             return None
         answer, prompt = columns.value(fields, role) if role else None, self._mapped_prompt(fields)
         if not role:
             self._refuse_preference(fields, prompt)
             if prompt and prompt[-1].role != "assistant" and self._to_learn and not self._old_rules:
-                refuse_unmapped_answer(fields, columns.name("messages"))
+                unknown.refuse_unmapped_answer(fields, columns.name("messages"))
             return Found("data.columns", prompt or [])
         name = columns.name(role)
         if role == "chosen" or name in preferences.CHOSEN:
             return Found("data.columns", _chosen_alone(fields, answer, name, prompt))
         prompt = detected_prompt(fields, answer) if prompt is None else prompt
         if not prompt:
-            raise unknown_shape(fields)
+            raise unknown.unknown_shape(fields)
         return Found("data.columns", joined(prompt, _side(answer, "assistant", name, fields)))
 
     def _mapped_prompt(self, fields: Fields) -> list[Message] | None:
@@ -370,24 +336,19 @@ class RecordParser:
 
     def _detected(self, fields: Fields) -> Found:
         """Return the content of the first known shape that fits the columns."""
-        if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
-            shape, turns = (
-                _CONVERSATIONS.get(column, "Gemini"),
-                parse_turns(fields.take(column), column, fields),
-            )
+        if column := _turns_column(fields):
+            shape = _CONVERSATIONS.get(column, "Gemini")
+            turns = parse_turns(fields.take(column), column, fields)
             self._refuse_preference(fields, turns)
             if not turns or turns[-1].role == "assistant":
                 return Found(shape, turns)
             if chosen := preferences.sides_of(fields)[0]:
                 return Found(shape, _chosen_alone(fields, fields.take(chosen), chosen, turns))
             return Found(shape, joined(turns, _reply(fields)))
-        pairs = [
-            pair for pair in _PAIRS if pair[1] in fields.values and any(a in fields.values for a in pair[2])
-        ]
         # Beside another prompt, even a missing one, `input` is only its supplement.
-        pairs = [pair for pair in pairs if pair[1] != "input"] or pairs
+        fitting = [pair for pair in _pairs_in(fields) if pair[1] != "input"] or _pairs_in(fields)
         # A table of mixed shapes has empty cells for the other shapes' columns.
-        for shape, column, answers in sorted(pairs, key=lambda pair: not fields.holds(pair[1])):
+        for shape, column, answers in sorted(fitting, key=lambda pair: not fields.holds(pair[1])):
             if fields.holds(column) or not fields.holds("text"):
                 if not fields.find(*answers) and preferences.sides_of(fields)[0]:
                     break
@@ -397,7 +358,7 @@ class RecordParser:
         self._refuse_preference(fields, None)
         if not fields.holds("text") and (chosen := preferences.sides_of(fields)[0]):
             return Found("prompt/chosen", _chosen_alone(fields, fields.take(chosen), chosen, None))
-        refuse_single_turn(fields)
+        unknown.refuse_single_turn(fields)
         # Beside an answer or an instruction, `text` is one side of a pair and not the whole.
         if "text" in fields.values and not fields.find(*ANSWERS, "instruction", "prompt", "question"):
             if isinstance(text := fields.take("text"), list | dict):
@@ -411,7 +372,7 @@ class RecordParser:
         for _, column, answers in _PAIRS[:3]:
             if set(fields.values) <= {column, *FACTS_AFTER, *_SYSTEM, "history"} and column in fields.values:
                 raise RecordError(f"the record has {column} and no {answers[0]}.\nAdd it.")
-        raise unknown_shape(fields)
+        raise unknown.unknown_shape(fields)
 
 
 def with_prefill(found: Found, prompt: list[Message], answer: list[Message]) -> Found:
@@ -443,19 +404,26 @@ def _without_reasoning(record: Record) -> Record:
     return replace(record, messages=tuple(turns), reasoning_from_column=False, rejected=rejected)
 
 
-def _gemini_column(fields: Fields) -> str | None:
-    value = maybe_data(fields.values.get("contents"))
-    return "contents" if isinstance(value, list) and value and isinstance(value[0], dict) else None
+def _turns_column(fields: Fields) -> str | None:
+    if column := fields.find(*_CONVERSATIONS):
+        return column
+    gemini = maybe_data(fields.values.get("contents"))
+    return "contents" if isinstance(gemini, list) and gemini and isinstance(gemini[0], dict) else None
+
+
+def _pairs_in(fields: Fields) -> list[tuple[str, str, tuple[str, ...]]]:
+    """Return the entries of `_PAIRS` whose columns the row has, even if they are empty."""
+    return [pair for pair in _PAIRS if pair[1] in fields.values and fields.values.keys() & pair[2]]
 
 
 def _pair(fields: Fields, shape: str, column: str, answers: tuple[str, ...]) -> Found:
     answer = fields.find(*answers) or next(name for name in answers if name in fields.values)
-    unread = list(filter(fields.holds, fields.unread))
-    prompt = parse_prompt(fields, column, fields.values[answer])
+    unread = fields.unused()
+    prompt = pairs.parse_prompt(fields, column, fields.values[answer])
     used = [fields.names[name] for name in unread if name not in fields.unread]
     # A pattern cannot stand for turns, so such a prompt gets no advice that maps it.
     in_text = len(prompt) == 1 and isinstance(maybe_data(fields.values[column]), str)
-    turns = joined(prompt, parse_answer(fields, answer))
+    turns = joined(prompt, pairs.parse_answer(fields, answer))
     return Found(shape, turns, tuple(used) if in_text else (), fields.names[answer])
 
 
@@ -466,19 +434,20 @@ def _reply(fields: Fields) -> list[Message]:
             fields.take(name)
             return parse_turns(turns, name, fields)
         if name in ANSWERS:
-            return parse_answer(fields, name)
+            return pairs.parse_answer(fields, name)
     return []
 
 
 def detected_prompt(fields: Fields, answer: Any) -> list[Message]:
-    if column := fields.find(*_CONVERSATIONS) or _gemini_column(fields):
+    """Return the turns in the first column that is known to hold a prompt, or none."""
+    if column := _turns_column(fields):
         return parse_turns(fields.take(column), column, fields)
-    return parse_prompt(fields, column, answer) if (column := fields.find(*PROMPTS)) else []
+    return pairs.parse_prompt(fields, column, answer) if (column := fields.find(*PROMPTS)) else []
 
 
 def _side(value: Any, role: str, column: str, fields: Fields) -> list[Message]:
     """Parse a side that `data.columns` names. The user chose it, so any other structure is JSON."""
-    return turns_in(value, role, column, fields) or [Message(role, as_text(value, column))]
+    return pairs.turns_in(value, role, column, fields) or [Message(role, as_text(value, column))]
 
 
 def answer_turns(fields: Fields, value: Any, column: str) -> list[Message]:
@@ -508,11 +477,9 @@ def _preference_data(fields: Fields, chosen: str, rejected: str, *, has_prompt: 
     chosen, rejected = (fields.names.get(name, name) for name in (chosen, rejected))
     advice = f"To train on {chosen} alone, set {setting('columns.assistant', chosen)}"
     if not has_prompt:
-        others = [
-            name for name in fields.values if isinstance(fields.values[name], str) and len(fields.values) == 3
-        ]
-        prompts = [fields.names[name] for name in others if fields.names[name] not in (chosen, rejected)]
-        if prompts:
+        texts = [fields.names[name] for name, value in fields.values.items() if isinstance(value, str)]
+        prompts = [name for name in texts if name not in (chosen, rejected)]
+        if prompts and len(fields.values) == 3:
             advice += f" {setting('columns.user', prompts[0])}"
         elif len(fields.values) == 2:
             advice = f"To train on {chosen} alone, as plain text, set {setting('columns.text', chosen)}"

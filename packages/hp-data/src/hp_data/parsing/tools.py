@@ -22,7 +22,7 @@ def parse_tools(value: Any, column: str, owner: Fields) -> tuple[dict[str, Any],
     for tool in _objects(value, "tools"):
         if group := next((key for key in _GROUPS if tool.get(key) and "name" not in tool), None):
             tools += parse_tools(tool[group], column, owner)
-            _note_others(tool, [group], column, owner)
+            owner.take_from_envelope(tool, [group], column)
             continue
         if list(tool) == ["cachePoint"]:
             continue
@@ -33,7 +33,7 @@ def parse_tools(value: Any, column: str, owner: Fields) -> tuple[dict[str, Any],
                 'a tool has no name.\nWrite {"name": ..., "description": ..., "parameters": ...}.'
             )
         if function is not bare:
-            _note_others(tool, ["type", "function", "toolSpec"], column, owner)
+            owner.take_from_envelope(tool, ["type", "function", "toolSpec"], column)
         if "parameters" not in function:
             function = dict(_as_openai(key, item) for key, item in function.items())
         tools.append({"type": "function", "function": function})
@@ -55,14 +55,11 @@ def parse_calls(value: Any, what: str, owner: Fields) -> tuple[ToolCall, ...]:
                 f'{what} has a broken tool call.\nWrite {{"name": "...", "arguments": {{...}}}}.'
             )
         call_id = first_of(fields, *CALL_IDS)
-        given = [
-            next((key for key in keys if function.get(key) is not None), "")
-            for keys in (["name"], _ARGUMENTS)
-        ]
-        around = ["type", "index", next((key for key in CALL_IDS if fields.get(key) is not None), "")]
-        _note_others(call, [*around, *(given if function is fields else ["function"])], what, owner)
+        around = ["type", "index", _first_key(fields, CALL_IDS)]
+        given = ["name", _first_key(function, _ARGUMENTS)]
+        owner.take_from_envelope(call, [*around, *(given if function is fields else ["function"])], what)
         if function is not fields:
-            _note_others(fields["function"], given, what, owner)
+            owner.take_from_envelope(fields["function"], given, what)
         calls.append(ToolCall(name, arguments or {}, call_id and str(call_id)))
     return tuple(calls)
 
@@ -73,22 +70,16 @@ def without_result_tags(record: Record) -> Record:
     for message in record.messages:
         text = message.content
         # Counting first keeps the search linear.
-        closed = (
-            message.role == "tool" and text.count("<tool_response>") == text.count("</tool_response>") > 0
-        )
-        if closed and text.rstrip().endswith("</tool_response>") and not _TAGGED_RESULT.sub("", text).strip():
+        paired = message.role == "tool" and text.count("<tool_response>") == text.count("</tool_response>")
+        if paired and text.rstrip().endswith("</tool_response>") and not _TAGGED_RESULT.sub("", text).strip():
             messages += [replace(message, content=result) for result in _TAGGED_RESULT.findall(text)]
         else:
             messages.append(message)
     return replace(record, messages=tuple(messages))
 
 
-def _note_others(value: dict[str, Any], used: list[str], column: str, owner: Fields) -> None:
-    """Have an object's other fields listed as not used. Beside a tool or a call, they are an API's own."""
-    fields = owner.inner(value, column)
-    fields.is_envelope = True
-    for name in used:
-        fields.take(name.lower())
+def _first_key(fields: dict[str, Any], keys: tuple[str, ...]) -> str:
+    return next((key for key in keys if fields.get(key) is not None), "")
 
 
 def _as_openai(key: str, value: Any) -> tuple[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hp_data.errors import RecordError
-from hp_data.parsing.fields import Fields, as_data, as_text, keys_of
+from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, word_set
 from hp_data.parsing.parts import Content, kind_of, parse_content, plain_text, result_text
 from hp_data.parsing.preferences import truth, verdict
 from hp_data.parsing.tools import CALL_KEYS, parse_calls
@@ -15,32 +15,20 @@ MAX_TURNS = 2000
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", "function_call", "tool_call"),
-        "assistant",
-    ),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response"), "tool"),
 }
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts")
 _ITEMS = ("reasoning", "function_call", "function_call_output")  # those of Responses that have no role
 _ASKED = ("human", "user", "input", "question", "prompt", "instruction", "query")
 _ANSWERED = ("assistant", "gpt", "bot", "output", "answer", "response", "completion")
-_IF_LEARNED = {
-    *("loss", "train", "training", "trainable", "learn", "learnable", "supervise", "supervised", "train_on"),
-    *("loss_mask", "step_loss_mask", "has_loss", "use_loss", "compute_loss", "calculate_loss", "with_loss"),
-    *("should_train", "do_train", "is_target", "include_in_loss"),
-}
-_IF_CONTEXT = {
-    "masked",
-    "mask",
-    "ignore",
-    "skip",
-    "exclude",
-    "no_loss",
-    "ignore_loss",
-    "skip_loss",
-    "no_train",
-}
+_CONTENT = ("content", "value", "text", "parts", "refusal", "message")
+_IF_LEARNED = word_set(
+    """loss train training trainable learn learnable supervise supervised train_on loss_mask step_loss_mask
+    has_loss use_loss compute_loss calculate_loss with_loss should_train do_train is_target include_in_loss"""
+)
+_IF_CONTEXT = word_set("masked mask ignore skip exclude no_loss ignore_loss skip_loss no_train")
 
 
 def is_turn(item: Any) -> bool:
@@ -96,9 +84,8 @@ def _turn(fields: Fields, what: str) -> tuple[str, list[Message]]:
     """Return a turn's role or type as it was written, and the messages that it stands for."""
     role = fields.take("role", "from")
     if role is None:
-        if (kind := kind_of(fields.values)) and not fields.holds("text") and not fields.holds("content"):
-            return kind, _item(kind, fields, what)
-        if kind == "reasoning":
+        kind = kind_of(fields.values)
+        if kind == "reasoning" or (kind and not fields.holds("text") and not fields.holds("content")):
             return kind, _item(kind, fields, what)
         if fields.values.keys() & _ASKED and fields.values.keys() & _ANSWERED:
             return "pair", _exchange(fields, what)
@@ -128,29 +115,24 @@ def _item(kind: str, fields: Fields, what: str) -> list[Message]:
 
 def _exchange(fields: Fields, what: str) -> list[Message]:
     """Parse a question and its answer in one object, as Firefly and XTuner write them."""
-    system = (
-        [Message("system", plain_text(fields.take("system"), what, fields))] if fields.find("system") else []
-    )
+    turns = []
+    if fields.find("system"):
+        turns.append(Message("system", plain_text(fields.take("system"), what, fields)))
     asked = parse_content(fields.take(*_ASKED), "user", what, fields)
-    answer = _messages(fields, "assistant", what, _ANSWERED)
-    return [*system, Message("user", asked.text, media=tuple(asked.media)), *answer]
+    turns.append(Message("user", asked.text, media=tuple(asked.media)))
+    return turns + _messages(fields, "assistant", what, _ANSWERED)
 
 
-def _messages(
-    fields: Fields,
-    given_role: str,
-    what: str,
-    content_keys: tuple[str, ...] = ("content", "value", "text", "parts", "refusal", "message"),
-) -> list[Message]:
-    role, value = ROLES[given_role], fields.take(*content_keys)
+def _messages(fields: Fields, given_role: str, what: str, keys: tuple[str, ...] = _CONTENT) -> list[Message]:
+    role, value = ROLES[given_role], fields.take(*keys)
     reasoning = plain_text(fields.take(*REASONING) or "", f"the reasoning of {what}", fields)
     calls = parse_calls(fields.take("tool_calls", "function_call"), what, fields)
     if given_role.endswith("_call"):
         content = Content(calls=parse_calls(value, what, fields))
+    elif value is None and (calls or reasoning):
+        content = Content()
     else:
-        content = (
-            Content() if value is None and (calls or reasoning) else parse_content(value, role, what, fields)
-        )
+        content = parse_content(value, role, what, fields)
     reasoning, calls = reasoning + content.reasoning, calls + content.calls
     if role != "assistant" and (reasoning or calls):
         raise RecordError(

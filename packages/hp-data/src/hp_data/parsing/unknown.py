@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from hp_data.errors import RecordError, Unsettled, listed, setting
+from hp_data.errors import RecordError, Unsettled, listed, pair_setting, setting
 from hp_data.parsing.fields import Fields, keys_of, lower_keys, maybe_data
 from hp_data.parsing.preferences import is_score, verdict, words_of
 from hp_data.parsing.turns import ROLES, are_turns
@@ -47,11 +47,7 @@ def unknown_shape(fields: Fields) -> RecordError:
                 f"this is preference data: {name} holds several answers or steps, not all of them good.\n"
                 "Write the best answer of each record into a column named response."
             )
-    content = [
-        name
-        for name, value in values.items()
-        if not (is_bookkeeping(name) or is_score(name, value) or isinstance(value, bool))
-    ]
+    content = [name for name, value in values.items() if _may_be_content(name, value)]
     if len(content) < 2 and len(values) == 2 and not any("id" in words_of(name) for name in values):
         content = list(values)
     advice = (
@@ -69,7 +65,7 @@ def unknown_shape(fields: Fields) -> RecordError:
         content = [name for name in content if len(content) < 3 or verdict(name, values[name]) is None]
         if len(content) == 2:
             user, answer = sorted(content, key=_how_like_an_answer)
-            mapping = f"{setting('columns.user', user)} {setting('columns.assistant', answer)}"
+            mapping = pair_setting(user, answer)
             if _how_like_an_answer(user) < 1 and _how_like_an_answer(answer) > -1:
                 advice = f"If {user:.60} is the question and {answer:.60} its answer, set {mapping}"
         elif len(content) == 1 and not _how_like_an_answer(content[0]):
@@ -79,7 +75,7 @@ def unknown_shape(fields: Fields) -> RecordError:
 
 def refuse_unmapped_answer(fields: Fields, column: str) -> None:
     """Raise Unsettled if the answer to a mapped conversation's last question stands in another column."""
-    names = [fields.names[name] for name in filter(fields.holds, fields.unread)]
+    names = [fields.names[name] for name in fields.unused()]
     if answers := [name for name in names if not OF_THE_ANSWER.isdisjoint(words_of(name)[-1:])]:
         raise Unsettled(
             f"{column} ends on a question, and {answers[0]} is not used.\n"
@@ -93,6 +89,10 @@ def names_a_question(name: str) -> bool:
     words = words_of(name)
     is_name = len(words) <= 2 and bool(re.fullmatch(r"[\w -]+", name))
     return is_name and any(word.removesuffix("s") in _ASKING or word == "queries" for word in words)
+
+
+def _may_be_content(name: str, value: Any) -> bool:
+    return not (is_bookkeeping(name) or is_score(name, value) or isinstance(value, bool))
 
 
 def _for_turns(column: str, others: list[str], values: dict[str, Any]) -> str | None:

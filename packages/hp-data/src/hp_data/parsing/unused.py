@@ -5,15 +5,14 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from hp_data.errors import PreferenceData, RecordError, Unsettled, listed, setting
-from hp_data.parsing.fields import Fields, as_text, maybe_data, texts_in
+from hp_data.errors import PreferenceData, RecordError, Unsettled, listed, pair_setting, setting
+from hp_data.parsing.fields import Fields, as_text, maybe_data, texts_in, word_set
 from hp_data.parsing.preferences import REJECTED, is_score, truth, verdict, words_of
 from hp_data.schema import Message
 
 # A name is bookkeeping if its last word is one of these.
-_BOOKKEEPING = frozenset(
-    """
-    id ids uid uuid guid idx index no number num hash sha checksum unnamed row line
+_BOOKKEEPING = word_set(
+    """id ids uid uuid guid idx index no number num hash sha checksum unnamed row line
     source sources src origin dataset subset split file filename path url urls uri link dump repo license
     licence copyright citation citations author authors annotator creator owner by username email
     date time timestamp datetime at on year created updated modified version
@@ -21,39 +20,18 @@ _BOOKKEEPING = frozenset(
     level difficulty language lang locale country region name format style method
     model generator engine temperature seed config configs configuration settings usage tokens length len
     size metadata meta info stats header headers moderation signature control annotations logprobs status
-    count finish fingerprint
-    """.split()  # noqa: SIM905
+    count finish fingerprint"""
 )
 _OF_AN_API = {"encrypted_content", "redactedcontent", "reasoning_details", "stop", "stop_sequences"}
-_OF_THE_PROMPT = {
-    *("question", "prompt", "instruction", "instructions", "query", "problem", "input", "context", "passage"),
-    *(
-        "body",
-        "document",
-        "facts",
-        "hint",
-        "choices",
-        "options",
-        "premise",
-        "hypothesis",
-        "history",
-        "system",
-    ),
-}
-OF_THE_ANSWER = {
-    *("answer", "answers", "output", "response", "responses", "completion", "reply", "solution", "target"),
-    *("targets", "assistant", "correction", "corrected", "truth"),
-}
-_OF_THE_REASONING = {
-    "reasoning",
-    "rationale",
-    "explanation",
-    "solution",
-    "thinking",
-    "cot",
-    "steps",
-    "analysis",
-}
+_OF_THE_PROMPT = word_set(
+    """question prompt instruction instructions query problem input context passage body document facts hint
+    choices options premise hypothesis history system"""
+)
+OF_THE_ANSWER = word_set(
+    """answer answers output response responses completion reply solution target targets assistant
+    correction corrected truth"""
+)
+_OF_THE_REASONING = word_set("reasoning rationale explanation solution thinking cot steps analysis")
 _OF_A_TEXT = {"label", "labels", "class", "sentiment", "intent", "emotion", "summary", "translation", "spam"}
 _OF_A_TURN = {"mask", "train", "training", "loss", "masked"}
 _IDEOGRAPHS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts that put no spaces between words
@@ -62,7 +40,7 @@ _WORDS_IN_A_TITLE, _WORDS_IN_A_SOURCE = 8, 25
 
 
 class Said:
-    """The texts that a record does use, with which its other fields are compared."""
+    """Holds the texts that a record does use, with which its other fields are compared."""
 
     def __init__(self, content: Sequence[Message] | str) -> None:
         self.is_text = isinstance(content, str)
@@ -97,11 +75,7 @@ class Said:
 
 def unused_fields(row: Fields) -> list[str]:
     """Return the name of each field that has a value and was not used, at any depth."""
-    names = [
-        name
-        for fields in row.walk()
-        for name in (*fields.hidden, *map(fields.path, filter(fields.holds, fields.unread)))
-    ]
+    names = (name for fields in row.walk() for name in (*fields.hidden, *map(fields.path, fields.unused())))
     return list(dict.fromkeys(names))
 
 
@@ -134,7 +108,7 @@ def refuse_lost_content(
     """
     scores, content = dict[str, Any](), dict[str, Any]()
     for fields in row.walk():
-        for name in () if fields.is_envelope else filter(fields.holds, fields.unread):
+        for name in () if fields.is_envelope else fields.unused():
             value, shown = fields.values[name], fields.names[name]
             if name in settled or isinstance(value, RecordError):
                 continue
@@ -171,9 +145,8 @@ def _is_content(name: str, value: Any, said: Said, fields: Fields) -> bool:
     words = set(words_of(name))
     if said.is_text and name.lower() == "category" and len(fields.values) == 2:
         return True
-    if name.lower() in REJECTED or (
-        words & {"chosen", "rejected"} and not isinstance(value, list | dict | str)
-    ):
+    about_a_side = words & {"chosen", "rejected"} and not isinstance(value, list | dict | str)
+    if name.lower() in REJECTED or about_a_side:
         return False
     if name.lower() in ("title", "source", "src") and isinstance(value, str):
         # A title may be the question, and a source the text to translate.
@@ -193,9 +166,8 @@ def _is_content(name: str, value: Any, said: Said, fields: Fields) -> bool:
         return False
     if not named and not any(_PROSE.search(text[:1000]) for text in texts_in(value)):
         return False
-    if words & {"text", "prompt", "formatted"} and said.is_formatted_in(
-        value, with_answer="prompt" not in words
-    ):
+    may_be_formatted = words & {"text", "prompt", "formatted"}
+    if may_be_formatted and said.is_formatted_in(value, with_answer="prompt" not in words):
         return False
     return not said.includes(value, in_answers=is_answer)
 
@@ -206,20 +178,20 @@ def _uses(columns: list[str], prompt: Sequence[str], answer: str) -> list[str]:
     facts = [name for name in columns if name not in after]
     lines = []
     if facts and prompt:
-        pattern = " ".join(f"{{{name}}}" for name in (*facts, *prompt))
-        mapping = f"{setting('columns.user', pattern)} {setting('columns.assistant', answer)}"
-        lines.append(f"If the question needs {listed(facts)}, set {mapping}")
+        pattern = _pattern(*facts, *prompt)
+        lines.append(f"If the question needs {listed(facts)}, set {pair_setting(pattern, answer)}")
     elif len(facts) == 1 and not answer:
         lines.append(f"If the model is to see {facts[0]} first, set {setting('columns.system', facts[0])}")
     for name in after[:1]:
         if _OF_THE_REASONING.intersection(words_of(name)):
             lines.append(f"If {name} is the reasoning, set {setting('columns.reasoning', name)}")
         elif prompt:
-            mapping = setting("columns.user", " ".join(f"{{{column}}}" for column in prompt))
-            lines.append(
-                f"If {name} is the answer to learn, set {mapping} {setting('columns.assistant', name)}"
-            )
+            lines.append(f"If {name} is the answer to learn, set {pair_setting(_pattern(*prompt), name)}")
     return lines
+
+
+def _pattern(*columns: str) -> str:
+    return " ".join(f"{{{name}}}" for name in columns)
 
 
 def _uses_beside_text(columns: list[str], text: str) -> list[str]:
@@ -229,7 +201,7 @@ def _uses_beside_text(columns: list[str], text: str) -> list[str]:
         return lines
     # Of `label` and `label_text`, the second is the one in words.
     answer = max(answers, key=lambda name: "text" in words_of(name))
-    mapping = f"{setting('columns.user', text)} {setting('columns.assistant', answer)}"
+    mapping = pair_setting(text, answer)
     return [f"To learn to answer {text} with {answer}, as a classifier does, set {mapping}", *lines]
 
 
