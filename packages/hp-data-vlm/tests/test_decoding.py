@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from hp_data import RecordError
-from hp_data_vlm import images, video
+from hp_data_vlm import decoding
 from hp_testkit.vision import picture, write_video
 
 
@@ -38,7 +38,7 @@ def palette():
     ids=["clear", "half-clear", "palette", "clear-palette", "grey", "bits", "cmyk", "16-bit", "float"],
 )
 def test_an_image_has_the_colour_that_a_viewer_shows(data, colour):
-    found = images.decode_image(data, "x")
+    found = decoding.decode_image(data, "x")
     assert found.mode == "RGB" and found.getpixel((0, 0)) == colour
 
 
@@ -46,7 +46,7 @@ def test_a_photo_is_turned_upright():
     image, exif = picture(5, 3), Image.Exif()
     exif[0x0112] = 6
     assert np.array_equal(
-        images.decode_image(encoded(image, exif=exif), "x"), np.rot90(np.asarray(image), -1)
+        decoding.decode_image(encoded(image, exif=exif), "x"), np.rot90(np.asarray(image), -1)
     )
 
 
@@ -55,12 +55,12 @@ def test_a_photo_is_turned_upright():
 )
 def test_a_broken_image_is_named(data):
     with pytest.raises(RecordError, match="a.png is no readable image"):
-        images.decode_image(data, "a.png")
+        decoding.decode_image(data, "a.png")
 
 
 def test_too_many_pixels_are_refused_from_the_header():
     with pytest.raises(RecordError, match="100,000,000 pixels"):
-        images.decode_image(b"P5 10001 10000 255 ", "big.pgm")
+        decoding.decode_image(b"P5 10001 10000 255 ", "big.pgm")
 
 
 @pytest.mark.parametrize(
@@ -72,18 +72,18 @@ def test_chosen_frames_are_those_of_a_whole_decoding(name, codec, tmp_path):
     file, chosen = write_video(tmp_path / name, frames, codec, g="10", bf="2"), [0, 13, 14, 14, 41, 59]
     with av.open(str(file)) as container:
         whole = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
-    found, metadata = video.decode_video(file.read_bytes(), name, lambda _: chosen)
+    found, metadata = decoding.decode_video(file.read_bytes(), name, lambda _: chosen)
     assert metadata.total_num_frames == 60 and np.array_equal(found, whole[chosen])
 
 
 def test_a_late_frame_is_reached_without_the_early_ones(tmp_path, monkeypatch):
     file = write_video(tmp_path / "a.mp4", [picture(32, 16, n) for n in range(60)], "libx264", g="10")
-    monkeypatch.delattr(video, "_from_the_start")
-    assert len(video.decode_video(file.read_bytes(), "a", lambda _: [58])[0]) == 1
+    monkeypatch.delattr(decoding, "_from_the_start")
+    assert len(decoding.decode_video(file.read_bytes(), "a", lambda _: [58])[0]) == 1
 
 
 @pytest.mark.parametrize("cut", [0, 20, 300])
 def test_a_broken_video_is_named(cut, tmp_path):
     data = write_video(tmp_path / "a.mp4", [picture(32, 16)] * 5, "libx264").read_bytes()[:cut]
     with pytest.raises(RecordError, match="a.mp4 is no readable video"):
-        video.decode_video(data, "a.mp4", lambda _: [0])
+        decoding.decode_video(data, "a.mp4", lambda _: [0])
