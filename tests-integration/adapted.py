@@ -16,10 +16,10 @@ def step_in_hp(config, chats, out, updates=1):
         trainer.forward_backward(samples[:3])
         trainer.optimizer_step()
     trainer.export(out)
-    loss, parameters = trainer.forward_backward(samples).loss, trainer._module.parameters
+    loss, parameters = trainer.forward_backward(samples).loss, trainer.module.parameters
     gradients = {name: parameters.gather(name, gradient=True) for name in parameters.shapes}
-    adapter = trainer._module.model.adapter
-    held = sum(parameter.nbytes for parameter in trainer._module.model.parameters() if parameter.ndim)
+    adapter = trainer.module.model.adapter
+    held = sum(parameter.nbytes for parameter in trainer.module.model.parameters() if parameter.ndim)
     return loss, adapter._peft_factors(gradients) if adapter else gradients, held
 
 

@@ -14,6 +14,7 @@ from hp_data import Packing, Sample
 from hp_kernels import AttentionRange
 from hp_kernels.attention import varlen
 from hp_losses import chunked_head
+from hp_mesh import traits_of
 from hp_parallel import compiled
 from hp_parallel.data_parallel import master_weights
 from hp_testkit import oracle
@@ -183,5 +184,6 @@ def test_host_tensors_reach_a_gpu_from_pinned_memory(monkeypatch):
 @pytest.mark.parametrize(("idle", "said"), [(True, "rank 0 stalled"), (False, "all ranks wait")])
 def test_a_rank_behind_its_gpu_s_queue_is_not_named_as_the_stalled_one(idle, said, monkeypatch):
     mesh = SimpleNamespace(size=1, rank=0, device=torch.device("cuda"), on_first_rank=lambda make: make())
+    mesh.traits = traits_of("cuda")
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: SimpleNamespace(query=lambda: idle))
     assert Watchdog(mesh, 1, owns_process=False)._describe_stall().startswith(said)

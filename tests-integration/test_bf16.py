@@ -63,7 +63,7 @@ def plain_gradients(folder, documents, dtype):
 def our_gradients(config, documents):
     trainer = Trainer(nested(config))
     trainer.forward_backward([Sample(d.ids.int().numpy(), d.weights.numpy()) for d in documents])
-    parameters = trainer._module.parameters
+    parameters = trainer.module.parameters
     return {name: parameters.gather(name, gradient=True) for name in parameters.shapes}
 
 

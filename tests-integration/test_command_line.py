@@ -6,7 +6,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from hp_models import StartingWeights
+from hp_models import PretrainedLoader
 from hp_testkit import oracle
 from runs import arguments, assert_matches_plain_loop, command, snapshot, train
 
@@ -100,7 +100,7 @@ def test_bad_input_is_refused_before_weights_load_and_touches_nothing(
 ):
     train(config | {"training.stop_at_step": 1})
     before = snapshot(config["output_dir"])
-    monkeypatch.setattr(StartingWeights, "load", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(PretrainedLoader, "load", lambda *_, **__: pytest.fail("weights were loaded"))
     capsys.readouterr()
     assert command("train", *arguments(config), change, f"output_dir={tmp_path / 'new'}") == 2
     assert said in capsys.readouterr().err

@@ -31,7 +31,7 @@ def train_compiled(config, backend):
         warnings.simplefilter("always")
         patch.setattr(compiled, "_BACKEND", backend)
         patch.setattr(fsdp, "_PREFETCHING", ("cpu",))
-        patch.setattr("hp_trainer.run.prepare.check_parity", lambda *_: None)  # it would add its own graphs
+        patch.setattr("hp_trainer.trainer.setup.check_parity", lambda *_: None)  # it would add its own graphs
         train(config, app=replace(APP, engine=compiling_engine))
     said = [str(warning.message) for warning in caught if "compiled blocks" in str(warning.message)]
     # One graph is the tiny function that tries the compiler.

@@ -1,38 +1,47 @@
 """What can be checked of the manual without running it; test_manual.py runs it."""
 
 import json
+import pkgutil
 import re
+import runpy
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
+import hp_data
+import hp_sampling
+import hp_trainer
 from hp_graph_train.config import Graph
 from hp_graph_train.limits import LIMITS
-from hp_trainer.config import reference
 from hp_trainer.config.reading import parse_override, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import keys_of
-from hp_trainer.trainer.model import support
 from manual import APPS, PAGES, ROOT, blocks_of, commands_in, name_of
 from runs import command
+
+reference = SimpleNamespace(**runpy.run_path(str(ROOT / "tools/config_reference.py")))
 
 
 @pytest.mark.parametrize(
     "readme", sorted(ROOT.glob("packages/*/README.md")), ids=lambda path: path.parent.name
 )
-def test_each_packages_example_runs(readme):
-    (example,) = re.findall(r"```python\n(.*?)```", readme.read_text(), re.S)
-    exec(compile(example, readme, "exec"), {"__name__": "example"})
+def test_each_packages_examples_run(readme, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", readme.read_text(), re.S)
+    assert examples
+    for example in examples:
+        exec(compile(example, readme, "exec"), {"__name__": "example"})
 
 
 def test_the_docs_hold_the_support_table():
-    assert support.as_markdown() in (ROOT / "docs/parallelism.md").read_text()
-    assert support.as_markdown(LIMITS) in (ROOT / "docs/graph.md").read_text()
+    assert reference.support_table() in (ROOT / "docs/parallelism.md").read_text()
+    assert reference.support_table(LIMITS) in (ROOT / "docs/graph.md").read_text()
 
 
 def test_the_config_page_is_what_the_code_prints():
-    stale = "run python -m hp_trainer.config.reference > docs/config.md"
+    stale = "run python tools/config_reference.py > docs/config.md"
     assert (ROOT / "docs/config.md").read_text("utf-8") == reference.page(), stale
     assert reference.table_of("graph", Graph) in (ROOT / "docs/graph.md").read_text("utf-8")
     for name, page in {"preference": "preferences", "distill": "distillation", "grpo": "grpo"}.items():
@@ -49,6 +58,25 @@ def test_the_keys_and_files_that_pages_name_exist():
         assert [key for key in named if key not in keys and not key.endswith(files)] == [], page
         for file in re.findall(r"`(hp_\w+/[\w/.]*)`", text):
             assert list(ROOT.glob(f"*/*/src/{file}")), (page, file)
+
+
+def test_the_names_that_pages_show_import():
+    """A name in a README's table is its package's, and a class on the Python page is public."""
+    names = set()
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        names |= set(re.findall(r"`(hp_[a-z_]+(?:\.\w+)+)[`(]", text))
+        if page.parent.parent.name == "packages":
+            cells = re.findall(
+                r"^\| (`.*?) \|", "".join(re.findall(r"^\| names? \|(?s:.*?)\n\n", text, re.M)), re.M
+            )
+            own = page.parent.name.replace("-", "_")
+            names |= {f"{own}.{name}" for cell in cells for name in re.findall(r"`([\w.]+)[`(]", cell)}
+    for name in names:
+        pkgutil.resolve_name(name)
+    public = {name for package in (hp_trainer, hp_data, hp_sampling) for name in package.__all__}
+    classes = set(re.findall(r"`([A-Z][a-z]\w+)[`(.]", (ROOT / "docs/python.md").read_text("utf-8")))
+    assert len(names) > 50 and classes - public == set()
 
 
 def test_the_index_lists_every_page_and_the_readme_every_guide():

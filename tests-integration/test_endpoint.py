@@ -12,7 +12,7 @@ from signal import SIGINT
 
 import pytest
 
-from hp_trainer.inference.api_client import ApiClient
+from hp_sampling.clients.api import ApiClient
 from runs import command, snapshot, train, write_lines
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
@@ -162,7 +162,7 @@ def test_each_form_of_a_reply_is_read(reply, text, reason, said, words, server, 
     ids=range(6),
 )
 def test_a_lasting_fault_is_one_error_and_keeps_the_answers(reply, said, words, server, capsys, monkeypatch):
-    monkeypatch.setattr("hp_trainer.inference.endpoint._AT_ONCE", 1)
+    monkeypatch.setattr("hp_eval.endpoint._AT_ONCE", 1)
     server.reply = lambda r, echo=server.reply: reply if r["messages"][-1]["content"] == "blue" else echo(r)
     assert command("eval", *words) == 1
     error = capsys.readouterr().err

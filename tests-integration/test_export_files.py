@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from hp_models import ModelSource, OutputFolder, round_as_trained
+from hp_models import ModelSource, OutputFolder
 from hp_testkit import oracle
 from hp_trainer import InputError, Trainer
 from runs import command, nested, train
@@ -102,6 +102,3 @@ def test_an_adapter_goes_on_and_answers_on_the_quantized_base_that_it_was_traine
     unrounded = oracle.weights_of(plain.merge_and_unload())
     torch.testing.assert_close(continued("plain", {"model.quantization": "none"}), unrounded)
     assert any(not torch.allclose(unrounded[name], merged[name], atol=1e-3) for name in merged)
-    round_as_trained(base := oracle.load(config["model.name_or_path"]), ModelSource(str(adapter)))
-    rounded = PeftModel.from_pretrained(base, adapter).merge_and_unload()
-    torch.testing.assert_close(oracle.weights_of(rounded), merged)

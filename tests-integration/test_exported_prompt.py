@@ -151,7 +151,9 @@ def test_special_tokens_that_were_learned_are_printed_and_the_templates_are_not(
 def test_a_trainer_exports_what_nearly_all_its_records_were_prompted_with(config, tmp_path):
     row = {"prompt": "q", "completion": "a", "chat_template_kwargs": {"mood": "glad"}}
     trainer = Trainer(nested(config | {"model.chat_template": "{{ mood }}" + CHATML}))
-    trainer.encode([row, *[row | {"system": "Be brief."}] * 9])
+    trainer.forward_backward(trainer.encode([row, *[row | {"system": "Be brief."}] * 9]))
+    # These are never trained on, and so change nothing.
+    trainer.logprobs(trainer.encode([row | {"system": "Be long."}] * 200)[:1])
     trainer.export(tmp_path / "out")
     chat = [{"role": "user", "content": "q"}]
     text = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat, tokenize=False)

@@ -50,11 +50,11 @@ def two_calls(config, chats, factor):
     trainer.forward_backward(
         samples[1:], lambda own, _: factor / 100 * torch.cat(own).mean(), temperature=0.5
     )
-    scales = [trainer._module.counters.loss_scale]
+    scales = [trainer.module.counters.loss_scale]
     trainer.forward_backward(samples[:1], lambda own, _: factor * own[0].mean())
-    parameters = trainer._module.parameters
+    parameters = trainer.module.parameters
     gradients = {name: parameters.gather(name, gradient=True) for name in parameters.shapes}
-    return gradients, [*scales, trainer._module.counters.loss_scale], trainer.optimizer_step().grad_norm
+    return gradients, [*scales, trainer.module.counters.loss_scale], trainer.optimizer_step().grad_norm
 
 
 def test_an_overflow_repeats_the_whole_step_on_all_ranks(config, chats):

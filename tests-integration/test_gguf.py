@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from hp_models.gguf.modelfile import modelfile
 from hp_testkit import oracle
 from hp_trainer import InputError, Trainer
-from hp_trainer.inference.gguf.modelfile import modelfile
 from runs import command, nested, train
 
 

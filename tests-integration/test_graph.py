@@ -147,7 +147,7 @@ def test_what_graph_mode_lacks_is_refused(family, ranks, keys, said, models, con
 
 def test_eager_mode_does_not_pass_over_graph_keys(config, capsys):
     assert command("train", *arguments(config)) == 2
-    assert "use hp-graph-train" in capsys.readouterr().err
+    assert "one of hp-graph-train's" in capsys.readouterr().err
 
 
 def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, monkeypatch):

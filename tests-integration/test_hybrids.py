@@ -11,7 +11,7 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import HYBRIDS, tiny_config
 from hp_trainer import InputError, Trainer
-from hp_trainer.telemetry.flops import FlopCounter
+from hp_trainer.trainer.flops import FlopCounter
 from runs import (
     arguments,
     assert_lora_matches_plain_peft,
@@ -56,10 +56,10 @@ def config(config):
 def gradients_in_hp(config, chats):
     trainer = Trainer(nested(config))
     batch = trainer.pack(trainer.encode([{"messages": chat} for chat in chats]))
-    shared = trainer._module.mesh.gather_objects(sum(int(one.shared.sum()) for one in batch.micro_batches))
+    shared = trainer.module.mesh.gather_objects(sum(int(one.shared.sum()) for one in batch.micro_batches))
     assert bool(sum(shared)) == config["data.share_prefixes"]
     assert max(one.documents for one in batch.micro_batches) > 1
-    loss, parameters = trainer.forward_backward(batch).loss, trainer._module.parameters
+    loss, parameters = trainer.forward_backward(batch).loss, trainer.module.parameters
     return loss, {name: parameters.gather(name, gradient=True) for name in parameters.shapes}
 
 

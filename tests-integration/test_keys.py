@@ -28,7 +28,7 @@ from hp_text_sft import APP
 from hp_trainer import InputError, StepEnded, TrainingError
 from hp_trainer.checkpoint import tensors
 from hp_trainer.config.reading import validate
-from hp_trainer.telemetry.profiling import Profiling
+from hp_trainer.run.callbacks.resources import Profiling
 from runs import arguments, command, nested, sizes, train
 
 slow = pytest.mark.slow
@@ -244,7 +244,7 @@ def test_the_console_reports_every_so_many_steps_and_the_file_gets_all(style, sh
 def test_housekeeping_comes_at_its_steps_and_the_process_is_put_back(run, monkeypatch):
     done, seen = [], {}
     monkeypatch.setattr(gc, "collect", lambda: done.append("gc"))
-    monkeypatch.setattr("hp_trainer.run.step.update.empty_cache", lambda _: done.append("loop"))
+    monkeypatch.setattr("hp_trainer.run.callbacks.resources.empty_cache", lambda _: done.append("loop"))
     monkeypatch.setattr("hp_trainer.trainer.engine.empty_cache", lambda _: done.append("engine"))
 
     def look(step):
@@ -381,7 +381,9 @@ def test_an_accelerators_own_keys_reach_its_library(config, tmp_path, monkeypatc
     keys = {"profiler.enable": True, "profiler.level": 2, "profiler.data_simplification": False}
     keys |= {"profiler.analysis": {"enable": False, "async_mode": True}, "memory.enable": True}
     settings = validate(nested(config | keys | {"memory.stacks": "all"}))
-    with Profiling(settings, tmp_path, SimpleNamespace(rank=0, device=SimpleNamespace(type="npu"))).step(1):
+    with Profiling(
+        settings, tmp_path, SimpleNamespace(rank=0, device=SimpleNamespace(type="npu"))
+    ).around_step(SimpleNamespace(number=1)):
         pass
     profiler = npu.profiler
     profiler._ExperimentalConfig.assert_called_once_with(

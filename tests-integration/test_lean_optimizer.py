@@ -27,11 +27,11 @@ def trainer_for(config):
 
 
 def test_8_bit_moments_are_those_of_bitsandbytes(config, chats, monkeypatch):
-    monkeypatch.setattr(lean_adamw, "_CHUNK", {"cpu": 1000})
+    monkeypatch.setattr(lean_adamw, "_CHUNK", 1000)
     trainer = trainer_for(
         config | EIGHT_BITS | {"optimizer.weight_decay": 0.1, "training.max_grad_norm": 0.5}
     )
-    ours = trainer._module.parameters.trainable
+    ours = trainer.module.parameters.trainable
     theirs = {name: parameter.detach().clone() for name, parameter in ours.items()}
     optimizer = bitsandbytes.optim.AdamW8bit(theirs.values(), lr=0.02, eps=0.01, weight_decay=0.1)
     for step in range(3):
@@ -42,13 +42,13 @@ def test_8_bit_moments_are_those_of_bitsandbytes(config, chats, monkeypatch):
             parameter.grad = gradients[name] / max((norm + 1e-6) / 0.5, 1)
         optimizer.step()
     torch.testing.assert_close({name: p.detach() for name, p in ours.items()}, theirs, rtol=0, atol=1e-6)
-    assert sum(m.nbytes for m in trainer._module.optimizer.moments[NAME]) < 2.1 * ours[NAME].numel()
+    assert sum(m.nbytes for m in trainer.module.optimizer.moments[NAME]) < 2.1 * ours[NAME].numel()
 
 
 def updated_by_a_tiny_step(config, chats):
     """The gradient is made the same in every layout, and each update is far below bf16's spacing."""
     trainer = trainer_for(config | BF16 | {"optimizer.lr": 2e-5, "training.max_grad_norm": 0})
-    parameters = trainer._module.parameters
+    parameters = trainer.module.parameters
     before = {name: parameters.gather(name) for name in parameters.shapes}
     for _ in range(3):
         trainer.forward_backward(trainer.encode([{"messages": chats[0]}]))
@@ -103,7 +103,7 @@ def moments_after(config, chats, load, save):
         trainer.forward_backward(trainer.encode([{"messages": chat} for chat in chats]))
         trainer.optimizer_step()
     trainer.save(save)
-    return {name: own[0].decode() for name, own in trainer._module.optimizer.packed.items() if own}
+    return {name: own[0].decode() for name, own in trainer.module.optimizer.packed.items() if own}
 
 
 @pytest.mark.parametrize("keys", [sizes(tp=2), pytest.param({}, marks=slow)])

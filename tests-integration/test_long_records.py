@@ -47,7 +47,7 @@ def test_a_scaled_embedding_works_from_the_host(config, chats, models, tmp_path)
 
 def test_no_block_s_input_outlives_its_forward_and_no_mlp_sees_more_than_a_slice(config, chats):
     trainer = Trainer(nested({"model.name_or_path": config["model.name_or_path"]} | OFFLOAD | SLICES))
-    model, inputs, widest, alive = trainer._module.model.model.model, [], [], []
+    model, inputs, widest, alive = trainer.module.model.model.model, [], [], []
     reference = torch.multiprocessing.reductions.StorageWeakRef
     model.layers[1].register_forward_pre_hook(lambda _, x: inputs.append(reference(x[0].untyped_storage())))
     model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, x: widest.append(x[0].shape[-2]))

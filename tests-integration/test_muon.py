@@ -5,14 +5,13 @@ import torch
 
 import hp_graph_train
 from hp_mesh import Layout, MeshContext
-from hp_parallel import distribute
+from hp_parallel import distribute, muon
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError
 from hp_trainer.checkpoint.state import RunRecord
 from hp_trainer.config.reading import validate
-from hp_trainer.optim import muon
-from hp_trainer.run.folder.identity import refuse_changes
+from hp_trainer.folder.identity import refuse_changes
 from runs import nested, sizes, steps_of, train
 
 MUON = {"optimizer.name": "muon", "optimizer.lr": 0.004, "optimizer.weight_decay": 0.1}

@@ -189,7 +189,7 @@ def test_a_model_that_cannot_be_dry_run_is_planned_by_arithmetic(config, capsys,
         (["--devices", "3", "accelerator.tp_size=2"], "(--devices 2)"),
         (["accelerator.tp_size=4"], "does not divide the 2 heads"),
         (["training.device=npu"], "--device-memory 80GB"),
-        (["graph.ac_mode=full"], "for graph mode"),
+        (["graph.ac_mode=full"], "one of hp-graph-train's"),
     ],
 )
 def test_bad_input_is_refused(words, message, config, capsys):

@@ -273,9 +273,19 @@ def test_verify_checks_the_methods_own_step(method, ranks, keys, flags, config, 
     assert verdict["ok"] and verdict["reference_loss"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_precomputed_reference_has_the_bits_of_the_first_step(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("HP_CACHE", str(tmp_path / "own cache"))
+    config, _ = with_method(config, "dpo", tmp_path)
+    train(
+        config
+        | {"training.micro_batch_tokens": 256, "training.global_batch_size": 11, "training.train_iters": 1}
+    )
+    assert oracle.read_metrics(config["output_dir"])[0]["training/reward_margin"] == 0
+
+
 def test_verify_finds_a_wrong_gradient(config, tmp_path, monkeypatch):
     config, _ = with_method(config, "dpo", tmp_path)
-    monkeypatch.setattr("hp_trainer.trainer.losses.groups.to_device", lambda weights, _: weights.abs())
+    monkeypatch.setattr("hp_trainer.trainer.losses.to_device", lambda weights, _: weights.abs())
     assert command("verify", *arguments(config)) == 1
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import random
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -16,13 +17,13 @@ import hp_graph_train
 import hp_text_sft
 import hp_vlm_sft
 from hp_data import Packing, Sample, pack
-from hp_models import Method, Stage, Totals
+from hp_mesh import traits
+from hp_models import ExecutionPath, LossNormalizer, ModelWithLoss
 from hp_models.features.vision import Vision
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import tiny_model
 from hp_trainer import InputError
-from hp_trainer.memory import auto
 from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, command, sizes, train
 
 _CHUNKED = {
@@ -45,8 +46,8 @@ trees = st.lists(
 @cache
 def both_ways(family):
     plain, ours = tiny_model(family, **KINDS[family]), tiny_model(family, **KINDS[family])
-    ours.set_attn_implementation(Method().attention)
-    return plain, Stage(ours, Method())
+    ours.set_attn_implementation(ExecutionPath().attention)
+    return plain, ModelWithLoss(ours, ExecutionPath())
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -64,7 +65,11 @@ def test_a_tree_gives_the_unshared_loss_and_gradients(family, rows, max_tokens):
     documents = [
         oracle.Document(torch.tensor(ids), torch.tensor(own)) for ids, own in zip(rows, weights, strict=True)
     ]
-    expected, found, totals = oracle.mean_loss(plain, documents), 0, Totals(float(sum(map(sum, weights))))
+    expected, found, totals = (
+        oracle.mean_loss(plain, documents),
+        0,
+        LossNormalizer(float(sum(map(sum, weights)))),
+    )
     for b in pack(samples, Packing(min_shared=1, max_tokens=max_tokens)):
         tensors = (b.input_ids, b.positions, b.bounds, b.loss_positions, b.targets, b.weights)
         found = found + stage(stage.prepare(*tensors, shared=b.shared, totals=totals)).total
@@ -146,7 +151,7 @@ def test_graph_mode_and_lora_share_too(config, chats):
 
 
 def test_auto_makes_room_for_a_prefix_longer_than_its_micro_batch(config, monkeypatch):
-    monkeypatch.setitem(auto._MOST_TOKENS, "cpu", 256)
+    monkeypatch.setitem(traits._TRAITS, "cpu", replace(traits.traits_of("cpu"), most_tokens=256))
     oracle.write_chats(
         config["data.source"], [[{"role": "system", "content": "x" * 300}, *c] for c in oracle.make_chats(5)]
     )

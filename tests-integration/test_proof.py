@@ -158,9 +158,9 @@ def test_model_integration_reports_its_evidence(config):
 
 
 def unchecked(fault, config):
-    from hp_trainer.run import prepare
+    from hp_trainer.trainer import setup
 
-    prepare.check_parity = lambda *_: None
+    setup.check_parity = lambda *_: None
     train_with(fault, config)
 
 

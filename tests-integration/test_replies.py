@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from hp_data import DataConfig, Origin, RecordEncoder
+from hp_eval import PromptFormat, Question, columns_of
 from hp_sampling import Call, Completion, Reply
 from hp_testkit.tiny import tiny_tokenizer
-from hp_trainer.evaluation.questions import Question, columns_of
-from hp_trainer.trainer.sampling.prompts import Prompter
 
 
 def template(assistant, header=""):
@@ -84,13 +83,16 @@ def ask(chat_template, answer, tokenizer=None, **row):
     settings = DataConfig()
     row = {"messages": [{"role": "user", "content": "Well?"}, answer.turn], **row}
     return Question.of(
-        RecordEncoder(tokenizer, settings).question(row, Origin("x")), Prompter(tokenizer, settings, None)
+        RecordEncoder(tokenizer, settings).question(row, Origin("x")), PromptFormat(tokenizer, settings, None)
     )
 
 
 def written(question, reply):
     """What plain transformers has the model write for a reply."""
-    apply, asked = question.prompter.tokenizer.apply_chat_template, [{"role": "user", "content": "Well?"}]
+    apply, asked = (
+        question.prompt_format.tokenizer.apply_chat_template,
+        [{"role": "user", "content": "Well?"}],
+    )
     options = {"tools": list(question.record.tools) or None, "tokenize": False}
     prompt, whole = (
         apply(asked, add_generation_prompt=True, **options),
@@ -205,4 +207,4 @@ def test_a_prefill_may_open_the_reasoning_or_begin_the_answer(prefill, reference
     tokenizer.chat_template = REASONING["brackets"]
     turns = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": prefill}]
     record = RecordEncoder(tokenizer, settings).question({"prompt": turns, "answer": reference}, Origin("x"))
-    assert read(Question.of(record, Prompter(tokenizer, settings, None)), text) == expected
+    assert read(Question.of(record, PromptFormat(tokenizer, settings, None)), text) == expected

@@ -113,7 +113,7 @@ def test_the_step_and_the_seed_change_the_draws_and_the_weights_are_borrowed(mod
     assert tokens() != first
     sampling, name = trainer._sampling, "model.norm.weight"
     with sampling._whole.holding(sampling._weight) as model:
-        assert model.get_parameter(name).data_ptr() == trainer._module.parameters.trainable[name].data_ptr()
+        assert model.get_parameter(name).data_ptr() == trainer.module.parameters.trainable[name].data_ptr()
     assert all(parameter.is_meta for parameter in model.parameters())
 
 

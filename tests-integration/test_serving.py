@@ -19,10 +19,10 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from hp_models.gguf.vocabulary import SPLITTERS
 from hp_testkit import oracle
 from hp_testkit.tiny import CHATML, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
 from hp_text_sft import APP
-from hp_trainer.inference.gguf.vocabulary import SPLITTERS
 from runs import command, train
 
 pytestmark = pytest.mark.serving

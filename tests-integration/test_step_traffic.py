@@ -15,7 +15,7 @@ from hp_mesh import local_part
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
-from hp_trainer.telemetry.profiling import Profiling
+from hp_trainer.run.callbacks.resources import Profiling
 from hp_trainer.trainer.engine import default_engine
 from runs import sizes, train
 
@@ -86,7 +86,7 @@ class Traffic(TorchDispatchMode):
 
 
 def second_step(config, hook=None):
-    traffic, step, devices = Traffic(), Profiling.step, []
+    traffic, around, devices = Traffic(), Profiling.around_step, []
 
     def engine(stage, plan, mesh, *settings):
         made = default_engine(stage, plan, mesh, *settings)
@@ -97,17 +97,16 @@ def second_step(config, hook=None):
         return made
 
     @contextmanager
-    def counted(profiling, number):
-        with step(profiling, number), traffic.watching(devices[-1]):
+    def counted(profiling, step):
+        with around(profiling, step), traffic.watching(devices[-1]):
             traffic.counts.clear()
             yield
-        if number == 2:
-            found.update(traffic.counts)
+        found.update(traffic.counts)
 
     with pytest.MonkeyPatch.context() as patch:
         found = {}
         patch.setattr(
-            Profiling, "step", lambda profiling, number: (counted if number == 2 else step)(profiling, number)
+            Profiling, "around_step", lambda own, step: (counted if step.number == 2 else around)(own, step)
         )
         train(config, app=replace(APP, engine=engine))
     return found

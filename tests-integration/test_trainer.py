@@ -76,7 +76,7 @@ def steps_in_hp(config, chats, out):
     found["reference"] = trainer.logprobs(samples, reference=True)
     custom = trainer.forward_backward([*samples, samples[1]], loss=listwise, temperature=TEMPERATURE)
     found |= {"second": custom.loss, "metrics": custom.metrics, "logprobs": trainer.logprobs(samples)}
-    parameters = trainer._module.parameters
+    parameters = trainer.module.parameters
     found["gradients"] = {name: parameters.gather(name, gradient=True) for name in parameters.shapes}
     return found | {"norm": trainer.optimizer_step().grad_norm}
 

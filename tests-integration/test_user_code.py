@@ -126,7 +126,7 @@ def test_a_callback_that_fails_saves_its_step(callback, error, ranks, config):
 def test_a_callback_that_exits_as_it_loads_is_refused(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a_script.py").write_text("raise SystemExit(0)")
-    with pytest.raises(InputError, match=r"a_script:log calls exit\(0\)"):
+    with pytest.raises(InputError, match=r"a_script:log does not load, since a_script calls exit\(0\)"):
         runs.train(config | {"training.callbacks": "a_script:log"})
 
 

@@ -138,7 +138,7 @@ def compare(family: str, folder: Path, plain: Any) -> Result:
         trainer = Trainer({"model": {"name_or_path": folder}, "training": training})
     except InputError as error:
         return Result(family, "refused", str(error).partition("\n")[0].replace(str(folder), "it"))
-    samples, module = trainer.encode(records()), trainer._module
+    samples, module = trainer.encode(records()), trainer.module
     # A loss of one's own runs without dropout, as the plain model does.
     loss = trainer.forward_backward(samples, lambda logprobs, _: -torch.cat(logprobs).mean()).loss
     documents = [

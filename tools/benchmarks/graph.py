@@ -42,10 +42,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if options.only != "real":
             print("a Llama of 8 layers and width 32, 300 steps of 2 short records")
-            model, data = (
-                save_tiny(Path(scratch, "small"), num_hidden_layers=8),
-                write_chats(Path(scratch, "chats.jsonl"), make_chats(600)),
-            )
+            model = save_tiny(Path(scratch, "small"), num_hidden_layers=8)
+            data = write_chats(Path(scratch, "chats.jsonl"), make_chats(600))
             compare(
                 model, data, {"training.global_batch_size": 2, "checkpoint.export": "false"}, options.rounds
             )

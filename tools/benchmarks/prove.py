@@ -120,11 +120,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"{options.report} is no earlier report; give another --report")
     os.environ["HF_HUB_OFFLINE"] = "1"
     multiprocessing.set_forkserver_preload(["proofs", "hp_trainer.run.train", "hp_trainer.verify.layout"])
-    wanted, began, cores = (
-        [chosen[name] for name in options.only or chosen],
-        time.monotonic(),
-        os.cpu_count() or 1,
-    )
+    wanted, began = [chosen[name] for name in options.only or chosen], time.monotonic()
+    cores = os.cpu_count() or 1
 
     def shown(check: Check) -> Outcome:
         outcome = run(check, Path(scratch), torch.get_num_threads() if check.alone else 1)

@@ -22,18 +22,20 @@ import hp_trainer
 from hp_monitor import StateMonitor
 from hp_testkit.oracle import make_chats, read_metrics, write_chats
 from hp_testkit.tiny import save_tiny
-from hp_trainer.run.saver import Saver
-from hp_trainer.run.step.guard import Guard
-from hp_trainer.run.step.stats import StepMeter
-from hp_trainer.telemetry.monitor import LocalMonitor
-from hp_trainer.telemetry.sinks import Sinks
+from hp_trainer.run.callbacks.guard import Guard
+from hp_trainer.run.callbacks.meter import StepMeter
+from hp_trainer.run.callbacks.monitor import LocalMonitor
+from hp_trainer.run.callbacks.saver import Saver
+from hp_trainer.run.callbacks.sinks import Sinks
+from hp_trainer.trainer.tally import Tally
 from workloads import MODEL, write_alpaca
 
 WATCHING = {
-    LocalMonitor: "begin",
-    StepMeter: "_of_this_rank collect finish",
-    Guard: "judge",
-    Sinks: "write",
+    LocalMonitor: "on_batch on_gradient",
+    StepMeter: "on_gradient on_step_end",
+    Tally: "of_this_rank",
+    Guard: "on_gradient",
+    Sinks: "on_step_end",
     StateMonitor: "add",
 }
 RESIDENT: list[int] = []
@@ -93,12 +95,10 @@ def main() -> None:
             ("the default meter", {}, False),
             ("the full monitor", full, True),
         ):
-            out, saving = (
-                scratch / label,
-                {"every_steps": 1, "keep": 1, "async_save": background, "export": False},
-            )
+            out = scratch / label
+            saving = {"every_steps": 1, "keep": 1, "async_save": background, "export": False}
             seconds = timed_run(
-                WATCHING | {Saver: "save_if_due"},
+                WATCHING | {Saver: "_save_if_due"},
                 out,
                 MODEL,
                 data,
@@ -106,7 +106,7 @@ def main() -> None:
                 checkpoint=saving,
                 training={"train_iters": 4},
             )
-            stall = statistics.median(seconds.pop("Saver.save_if_due")[1:-1])
+            stall = statistics.median(seconds.pop("Saver._save_if_due")[1:-1])
             share = sum(map(sum, seconds.values())) / sum(
                 line["performance/step_time"] for line in read_metrics(out)
             )

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from hp_mesh import Device, Layout
+from hp_mesh import Device, Layout, traits_of
 from hp_models import ExecutionPath
 from hp_testkit.tiny import tiny_config
 from hp_trainer.config.reading import validate
@@ -48,7 +48,7 @@ def test_auto_recomputes_only_what_does_not_fit_and_then_fills_the_memory(footpr
         room = 0.8 * gigabytes * 2**30 - size.on_device(offload=False)
         assert max(tokens, LONGEST) * size.per_token(mode) <= room
         assert all(LONGEST * size.per_token(faster) > room for faster in SLOWER[: SLOWER.index(mode)])
-        assert tokens == auto._MOST_TOKENS["cuda"] or (tokens + 256) * size.per_token(mode) > room
+        assert tokens == traits_of("cuda").most_tokens or (tokens + 256) * size.per_token(mode) > room
         seen.append(SLOWER.index(mode))
     assert set(seen) == {0, 1, 2}
     assert all(a <= b for a, b in pairwise(seen))

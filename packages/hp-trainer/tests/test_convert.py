@@ -10,14 +10,14 @@ import pytest
 import transformers
 import yaml
 
+from hp_convert.table import load_table
 from hp_data import DataConfig, read_records
 from hp_testkit.tiny import tiny_tokenizer
 from hp_trainer import App, InputError, main
+from hp_trainer.cli.converting import converted as convert
 from hp_trainer.config.reading import read_text
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import keys_of
-from hp_trainer.convert import convert
-from hp_trainer.convert.table import load_table
 
 APP = App(name="hp-text-sft", module="none", description="")
 FACTORY = "model_name_or_path: m\nstage: sft\ndataset: plain\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import hp_trainer
-from hp_graph_train.config import Graph
+from hp_graph_train.config import GraphConfig
 from hp_graph_train.dates import quickstart_files
 
 __all__ = ["APP", "main"]
@@ -37,7 +37,7 @@ APP = hp_trainer.App(
     },
     engine=_engine,
     limits=_limits,
-    sections={"graph": Graph},
+    config=GraphConfig,
 )
 
 

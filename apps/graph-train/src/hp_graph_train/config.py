@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from hp_trainer import AppSection
+from hp_trainer import AppSection, Config
 
-_SHARDS = "fsdp_config.dp_shard_size"
 # YAML 1.1 reads a bare `off` as false.
 _OFF = BeforeValidator(lambda value: "off" if value is False else value)
 
@@ -35,18 +34,43 @@ class Graph(AppSection):
     dump_path: Annotated[str, Field(min_length=1)] | None = None
     """A folder for the graph after each pass."""
 
-    def aliases(self) -> list[tuple[str, str, Any]]:
-        return [
-            ("dp_mode", _SHARDS, {None: None, "ddp": 1}.get(self.dp_mode, "auto")),
-            ("fsdp_enabled", _SHARDS, None if self.fsdp_enabled else 1),
-            ("fsdp_degree", _SHARDS, self.fsdp_degree),
-            (
-                "fsdp_reshard_after_forward",
-                "fsdp_config.reshard_after_forward",
-                self.fsdp_reshard_after_forward,
-            ),
-            ("ac_mode", "model.activation_checkpointing", self.ac_mode),
-        ]
-
     def for_trial(self) -> Self:
         return self.model_copy(update={"inductor_mode": "off", "dump_path": None})
+
+
+class GraphConfig(Config):
+    """hp's config with the `graph` section, five of whose keys stand in for keys of hp's own."""
+
+    graph: Graph = Graph()
+
+    @property
+    def dp_shard_size(self) -> Any:
+        given = {
+            "graph.dp_mode": 1 if self.graph.dp_mode == "ddp" else None,
+            "graph.fsdp_enabled": None if self.graph.fsdp_enabled else 1,
+            "graph.fsdp_degree": self.graph.fsdp_degree,
+        }
+        return _agreed(given | {"fsdp_config.dp_shard_size": super().dp_shard_size})
+
+    @property
+    def reshard_after_forward(self) -> Any:
+        own = {"graph.fsdp_reshard_after_forward": self.graph.fsdp_reshard_after_forward}
+        return _agreed(own | {"fsdp_config.reshard_after_forward": super().reshard_after_forward})
+
+    @property
+    def activation_checkpointing(self) -> Any:
+        usual = {"model.activation_checkpointing": super().activation_checkpointing}
+        return _agreed({"graph.ac_mode": self.graph.ac_mode, **usual})
+
+    @model_validator(mode="after")
+    def _graph_keys_agree(self) -> Self:
+        _ = self.dp_shard_size, self.reshard_after_forward, self.activation_checkpointing
+        return self
+
+
+def _agreed(values: dict[str, Any]) -> Any:
+    """Return the one value that some keys give a setting, or None if they give none."""
+    given = {key: value for key, value in values.items() if value is not None}
+    if len(set(given.values())) > 1:
+        raise ValueError(f"{' and '.join(given)} contradict each other.\nKeep one.")
+    return next(iter(given.values()), None)

@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_base import first_line
 from hp_data import Batch
 from hp_graph import CaptureError, GraphCompiler, PassConfig
+from hp_graph_train.config import GraphConfig
 from hp_kernels import use_own_matmul
 from hp_mesh import MeshContext
 from hp_models import LossNormalizer, LossOutput, ModelInputs, ModelWithLoss, RouterOutputs
 from hp_parallel import ParallelConfig, Plan
 from hp_profiler import section
-from hp_trainer import Config, InputError
+from hp_trainer import InputError
 from hp_trainer.extending import EagerEngine, EngineOutput
 
 
@@ -23,7 +25,12 @@ class GraphEngine(EagerEngine):
     """It leaves data parallelism and recomputation to the passes over the graph."""
 
     def __init__(
-        self, model: ModelWithLoss, plan: Plan, mesh: MeshContext, parallel: ParallelConfig, config: Config
+        self,
+        model: ModelWithLoss,
+        plan: Plan,
+        mesh: MeshContext,
+        parallel: ParallelConfig,
+        config: GraphConfig,
     ) -> None:
         graph = config.graph
         assert parallel.activation_checkpointing != "offload"  # The support table refuses it.
@@ -63,7 +70,7 @@ class GraphEngine(EagerEngine):
                     **self._tensors(inputs), watched=watcher is not None, mode=tuple(self._model.mode)
                 )
         except CaptureError as error:
-            raise InputError(f"{str(error).splitlines()[0]}\nUse hp-text-sft for this model.") from None
+            raise InputError(f"{first_line(error)}\nUse hp-text-sft for this model.") from None
         if watcher:
             watcher(inputs, RouterOutputs(chosen=values["chosen"]))
         self._take(LossOutput(total, values["per_row"][: len(batch.targets)], values["terms"]), index, output)

@@ -10,7 +10,7 @@ LIMITS = (
         "no `graph.fsdp_degree`",
         "it needs the number of ranks that share one copy",
         "Set graph.fsdp_degree",
-        lambda case: case.config.graph.dp_mode == "hsdp" and not case.config.dp_shard_size,
+        lambda case: case.config.flat()["graph.dp_mode"] == "hsdp" and not case.config.dp_shard_size,
     ),
     Limit(
         "accelerator.cp_size, pp_size or ep_size",

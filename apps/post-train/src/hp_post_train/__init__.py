@@ -18,7 +18,9 @@ def _algorithm(config: hp_trainer.Config) -> "hp_trainer.Algorithm":
     from hp_post_train.algorithms import ALGORITHMS
 
     assert isinstance(config, PostTrainConfig)
-    return ALGORITHMS[config.method](config)
+    # A Trainer alone has no data to choose by, and needs only the models that the keys name.
+    by_keys = "grpo" if config.grpo.rewards else "distill" if config.distill.teacher else "dpo"
+    return ALGORITHMS[by_keys if config.method == "auto" else config.method](config)
 
 
 APP = hp_trainer.App(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from hp_trainer import AppSection, Config, InputError, Needs, OtherModel, Rewards
+from hp_trainer import AppSection, Config, InputError
 
 Name = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -109,27 +109,6 @@ class PostTrainConfig(Config):
     def beta(self) -> float:
         """The value of `preference.beta`, with its default."""
         return self.preference.beta or (2.0 if self.method == "simpo" else 0.1)
-
-    @property
-    def needs(self) -> Needs:
-        distill, grpo, other = self.distill, self.grpo, self.preference.reference
-        if grpo.rewards:
-            return Needs(
-                learn_from="prompts",
-                reference=grpo.beta > 0,
-                sampling="grpo.rewards",
-                completions=grpo.group_size,
-                rewards=Rewards("grpo.rewards", grpo.rewards, grpo.weights),
-            )
-        if distill.teacher:
-            teacher = OtherModel("distill.teacher", distill.teacher, distill.teacher_quantization)
-            return Needs(teacher=teacher, sampling="distill.on_policy" if distill.on_policy else None)
-        reference = (
-            OtherModel("preference.reference", other) if other else self.method not in ("simpo", "orpo")
-        )
-        if self.method == "kto":
-            return Needs(learn_from="labels", reference=reference)
-        return Needs(learn_from="pairs", group_size=2, reference=reference)
 
     @property
     def defaults(self) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from hp_base.errors import InputError, TrainingError, first_line, ran_out_of_memory
 from hp_base.files import PRIVATE, PUBLIC, cache_root, draft_of, private_cache, sync, write_atomically
 from hp_base.loading import load_function
-from hp_base.seeds import seed_of
+from hp_base.output import unbreakable_output
+from hp_base.seeds import digest, seed_of
 from hp_base.supervision import Stalled, contained, supervised
-from hp_base.wording import counted, labelled, note, printable, say, without_secrets
+from hp_base.wording import counted, labelled, note, printable, say, without_secrets, write
 
 __all__ = [
     "PRIVATE",
@@ -16,6 +17,7 @@ __all__ = [
     "cache_root",
     "contained",
     "counted",
+    "digest",
     "draft_of",
     "first_line",
     "labelled",
@@ -28,6 +30,8 @@ __all__ = [
     "seed_of",
     "supervised",
     "sync",
+    "unbreakable_output",
     "without_secrets",
+    "write",
     "write_atomically",
 ]

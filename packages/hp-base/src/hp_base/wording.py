@@ -34,8 +34,13 @@ def without_secrets(text: str) -> str:
 
 def say(text: str, end: str = "\n") -> None:
     """Print text that holds names or answers, whose control characters must not reach the terminal."""
+    write(printable(text), end)
+
+
+def write(text: str, end: str = "\n") -> None:
+    """Print text, with escapes for the characters that an ASCII or Windows console has no code for."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def note(text: str) -> None:

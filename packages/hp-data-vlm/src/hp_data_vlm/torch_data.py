@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from hp_data import DataConfig, Dataset, RecordEncoder, RecordError, Sample
-from hp_data_vlm.concatenation import concatenate_inputs, padded_cat
-from hp_data_vlm.reader import Media
+from hp_data_vlm.reader import Media, concatenate_inputs, padded_cat
 
 _IGNORED = -100
 
@@ -38,10 +37,8 @@ class ChatTransform:
     """Turns one record of any shape into the model's arguments, with `labels`. It takes Pillow images."""
 
     def __init__(self, media: Media, config: DataConfig | None = None) -> None:
-        self._media, self._encode = (
-            media,
-            RecordEncoder(media.tokenizer, replace(config or DataConfig(), media=media)),
-        )
+        self._media = media
+        self._encode = RecordEncoder(media.tokenizer, replace(config or DataConfig(), media=media))
 
     def __call__(self, record: Mapping[str, Any]) -> dict[str, Tensor]:
         samples = self._encode(record)

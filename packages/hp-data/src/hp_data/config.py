@@ -6,9 +6,10 @@ from datetime import date
 from typing import Any, Literal
 
 from hp_data.errors import DataError
-from hp_data.schema.media import MediaReader
+from hp_data.schema import MediaReader
 
 READER_VERSION = 3  # It is raised whenever a release gives other tokens, or another split, for some data.
+LearnFrom = Literal["answers", "pairs", "labels", "prompts"]
 DEFAULT_LENGTH = 8192
 
 
@@ -35,7 +36,7 @@ class DataConfig:
     on_error: Literal["error", "skip"] = "error"
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     # What a record gives: its answers, a pair of samples, samples with a label, or its prompt.
-    learn_from: Literal["answers", "pairs", "labels", "prompts"] = "answers"
+    learn_from: LearnFrom = "answers"
     columns: Mapping[str, str] | Mapping[str, Any] = field(default_factory=dict)
     ignore_columns: Sequence[str] = ()
     encoding: str | None = None

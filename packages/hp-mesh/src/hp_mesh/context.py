@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
 from hp_mesh.processes import has_group
-from hp_mesh.traits import traits_of
+from hp_mesh.traits import Traits, traits_of
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class MeshContext:
 
     def __init__(self, layout: Layout, device: torch.device, *, timeout_seconds: float = 1800) -> None:
         self.layout = layout
-        self.device, self.traits = device, traits_of(device)
+        self.device = device
         self.rank = dist.get_rank() if has_group() else 0
         self.size = dist.get_world_size() if has_group() else 1
         if layout.world_size != self.size:
@@ -60,10 +60,12 @@ class MeshContext:
         self.dp_cp = self._axis(work.flatten(1, 2), 1)  # these ranks' losses add up to the step's
         self.edp = self._axis(experts.flatten(1, 2), 1)
         self.pp_ends = self._axis(work[sorted({0, layout.pp - 1})], 0)  # the stages that tie weights
-        self._dense, self._experts = (
-            dense[self.pp.rank, ..., self.tp.rank],
-            experts[self.pp.rank, ..., self.ep.rank],
-        )
+        self._dense = dense[self.pp.rank, ..., self.tp.rank]
+        self._experts = experts[self.pp.rank, ..., self.ep.rank]
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.device)
 
     @property
     def fsdp_mesh(self) -> DeviceMesh:

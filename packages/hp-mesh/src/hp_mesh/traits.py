@@ -21,6 +21,7 @@ class Traits:
     matmuls_into_fp32: bool = False  # torch can add a 16-bit product straight to an fp32 sum.
     layers_sum_in_fp32: bool = False  # The backward of norms, convolutions and embeddings does so by itself.
     fused_optimizer: bool = True
+    has_own_profiler: bool = False  # Its library's profiler takes the place of torch's.
     without_bf16: torch.dtype = torch.float32  # what it trains in where bf16 is slow
     most_tokens: int = 16384  # Larger micro-batches are no faster.
     busy_tokens: int = 2048  # Below this it waits for launches and gathers.
@@ -49,7 +50,9 @@ _TRAITS = {
         layers_sum_in_fp32=True,
         without_bf16=torch.float16,
     ),
-    "npu": Traits(backends=("hccl",), overlaps_collectives=True, fused_optimizer=False),
+    "npu": Traits(
+        backends=("hccl",), overlaps_collectives=True, fused_optimizer=False, has_own_profiler=True
+    ),
 }
 
 

@@ -11,6 +11,7 @@ from hp_models.features.vision import MediumInput
 from hp_models.forward.execution_path import ExecutionPath
 from hp_models.forward.inputs import HeadTask, HiddenStates, ModelInputs, Reweighting
 from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
+from hp_models.gguf.export import GgufExport
 from hp_models.io.dither import dither
 from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
@@ -18,7 +19,7 @@ from hp_models.io.output_folder import OutputFolder
 from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.served_files import TokenizerEdits
 from hp_models.io.source import ModelSource
-from hp_models.memory.rounding import round_as_trained
+from hp_models.io.special_tokens import special_text_tokens
 from hp_models.model_with_loss import ModelWithLoss
 from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model
@@ -28,6 +29,7 @@ __all__ = [
     "VISION",
     "ExecutionPath",
     "Family",
+    "GgufExport",
     "HeadTask",
     "HiddenStates",
     "Lora",
@@ -52,7 +54,7 @@ __all__ = [
     "freeze",
     "plan_stage",
     "probe",
-    "round_as_trained",
+    "special_text_tokens",
     "tiny_model",
     "use_torch_operators",
     "with_vision_tower",

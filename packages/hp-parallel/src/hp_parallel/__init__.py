@@ -8,6 +8,7 @@ from hp_parallel.data_parallel.parameters import LocalShard, Weights
 from hp_parallel.data_parallel.precision import fp32_parameters, keep_in_fp32
 from hp_parallel.distribute import compiles_by_default, distribute
 from hp_parallel.expert_parallel.stacked import stack_experts
+from hp_parallel.muon import Muon, hidden_matrices
 from hp_parallel.pipeline.pipeline import Pipeline
 from hp_parallel.pipeline.stages import StageEnd
 from hp_parallel.plan.derive import derive_plan
@@ -19,6 +20,7 @@ __all__ = [
     "ContextCut",
     "Custom",
     "LocalShard",
+    "Muon",
     "ParallelConfig",
     "Pipeline",
     "Plan",
@@ -35,6 +37,7 @@ __all__ = [
     "document_ranges",
     "fp32_parameters",
     "gradient_sum",
+    "hidden_matrices",
     "is_expert_weight",
     "is_forward_replaced",
     "is_stacked_experts",

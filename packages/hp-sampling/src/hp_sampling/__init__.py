@@ -1,7 +1,8 @@
 """Batched generation on a transformers model, and the functions that score its answers."""
 
 from hp_sampling.attention import use_decode_kernel
-from hp_sampling.errors import SamplingError, ScoringError
+from hp_sampling.clients.chat import ChatClient
+from hp_sampling.errors import SamplingError, ScoringError, ServerError
 from hp_sampling.replies.reader import ReplyReader
 from hp_sampling.replies.reply import Call, Reply
 from hp_sampling.sampler import Sampler
@@ -30,6 +31,7 @@ __all__ = [
     "BUILT_IN",
     "MAX_NEW_TOKENS",
     "Call",
+    "ChatClient",
     "Completion",
     "Prompt",
     "Reply",
@@ -38,6 +40,7 @@ __all__ = [
     "SamplingError",
     "Scorer",
     "ScoringError",
+    "ServerError",
     "accuracy",
     "can_score",
     "chrf",

@@ -9,3 +9,11 @@ class SamplingError(InputError):
 
 class ScoringError(InputError):
     """A scoring function does not load, has raised, or has returned something other than scores."""
+
+
+class ServerError(Exception):
+    """A request has no usable reply. `said` is the server's own message, and `status` is 0 without one."""
+
+    def __init__(self, message: str, status: int = 0, said: str = "") -> None:
+        super().__init__(message)
+        self.status, self.said = status, said

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from hp_base import InputError, TrainingError
 from hp_trainer.app import App, Example
 from hp_trainer.cli.main import main
-from hp_trainer.config.needs import Needs, OtherModel, Rewards
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import AppSection
-from hp_trainer.errors import StopTraining
-from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded
+from hp_trainer.errors import ScoringFailed, StopTraining
+from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded, StepOutput, UpdateOutput
+from hp_trainer.needs import Needs, OtherModel
 from hp_trainer.run.entry import train
-from hp_trainer.trainer.outputs import Rollout, StepOutput, UpdateOutput
 
 if TYPE_CHECKING:
-    from hp_trainer.algorithms.base import Algorithm, Score
-    from hp_trainer.trainer.frozen.teacher import Distillation
-    from hp_trainer.trainer.losses.groups import GroupLoss
+    from hp_trainer.algorithm import Algorithm, RunContext
+    from hp_trainer.callback import RunCallback, RunState
+    from hp_trainer.trainer.losses import GroupLoss
+    from hp_trainer.trainer.teacher import Distillation
     from hp_trainer.trainer.trainer import Trainer
 
 __all__ = [
@@ -37,9 +37,10 @@ __all__ = [
     "Needs",
     "OtherModel",
     "Result",
-    "Rewards",
-    "Rollout",
-    "Score",
+    "RunCallback",
+    "RunContext",
+    "RunState",
+    "ScoringFailed",
     "StepEnded",
     "StepOutput",
     "StopTraining",
@@ -51,10 +52,12 @@ __all__ = [
 ]
 
 _NEEDING_TORCH = {
-    "Algorithm": "hp_trainer.algorithms.base",
-    "Score": "hp_trainer.algorithms.base",
-    "Distillation": "hp_trainer.trainer.frozen.teacher",
-    "GroupLoss": "hp_trainer.trainer.losses.groups",
+    "Algorithm": "hp_trainer.algorithm",
+    "RunContext": "hp_trainer.algorithm",
+    "RunCallback": "hp_trainer.callback",
+    "RunState": "hp_trainer.callback",
+    "Distillation": "hp_trainer.trainer.teacher",
+    "GroupLoss": "hp_trainer.trainer.losses",
     "Trainer": "hp_trainer.trainer.trainer",
 }
 

@@ -1,17 +1,22 @@
-"""The record that an app hands to hp-trainer."""
+"""The record that an app hands to hp-trainer. Importing this loads no torch."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hp_trainer.trainer.model.extensions import Extensions
+from hp_base import cache_root
+from hp_trainer.config.schema import Config, config_class
+from hp_trainer.config.values import AppSection
 
 if TYPE_CHECKING:
-    from hp_trainer.algorithms.base import AlgorithmFactory
+    from hp_trainer.algorithm import Algorithm
+    from hp_trainer.trainer.engine import EngineFactory
+    from hp_trainer.trainer.model.preprocessor import Processor
+    from hp_trainer.trainer.model.support import Limit
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,6 @@ class Example:
         """The folder of the example's data. Generated data is written to hp's cache."""
         if self.make_data is None:
             return self.config.parent
-        from hp_base import cache_root
-
         files = dict(self.make_data())
         folder = cache_root() / "examples" / hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
         folder.mkdir(parents=True, exist_ok=True)
@@ -47,12 +50,26 @@ class Example:
 
 
 @dataclass(frozen=True, kw_only=True)
-class App(Extensions):
-    """An app is a command's name, its examples and its algorithm, with what it changes in the Trainer."""
+class App:
+    """An app is a command's name, its examples, and what it changes in text fine-tuning."""
 
     name: str  # the command
     module: str  # what `python -m` runs
     description: str
     examples: Mapping[str, Example] = field(default_factory=dict)
-    algorithm: "AlgorithmFactory | None" = None  # None: supervised fine-tuning
     starter: Path = Path(__file__).parent / "config" / "starter.yaml"  # what `init` prints
+    algorithm: "Callable[[Config], Algorithm] | None" = None  # None: supervised fine-tuning
+    engine: "EngineFactory | None" = None  # None: the eager engine
+    # It takes a model's folder, the `data` keys about media, and whether its code may run. None: text only.
+    media: "Callable[[Path, dict[str, Any], bool], Processor] | None" = None
+    limits: "Callable[[], Sequence[Limit]]" = tuple  # its own rows of the support table
+    sections: Mapping[str, type[AppSection]] = field(default_factory=dict)  # of the config, by name
+    config: type[Config] = Config  # a subclass, for keys that depend on other keys or on the data
+
+    @property
+    def schema(self) -> type[Config]:
+        """The config's class, with this app's sections."""
+        return config_class(self.config, tuple(self.sections.items()))
+
+
+TEXT_SFT = App(name="hp-text-sft", module="hp_text_sft", description="")

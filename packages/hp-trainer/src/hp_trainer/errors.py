@@ -1,4 +1,4 @@
-"""The exceptions that hp raises on purpose, and how their messages are shown."""
+"""The exceptions of a run, beside hp-base's InputError and TrainingError."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,16 +20,20 @@ class OtherRankFailed(TrainingError):
     """The cause is on another rank, which reports it."""
 
 
-class RewardError(TrainingError):
-    """A scoring function has failed. Every rank raises this, and the weights are those of a whole step."""
+class AbnormalStep(TrainingError):
+    """The guard has found a step unsound. Every rank raises this."""
 
 
-class ScoringInterrupted(TrainingError):
-    """A signal has ended the wait for a scoring function. Every rank raises this, once `step` is saved."""
+class RollBack(AbnormalStep):
+    """The run goes back to its last checkpoint before the steps that the argument lists."""
 
-    def __init__(self, signal: int, step: int = 0) -> None:
-        super().__init__(signal, step)
-        self.signal, self.step = signal, step
+
+class ScoringFailed(TrainingError):
+    """A scoring function has failed. Every rank raises this, and the run saves its last whole step."""
+
+
+class ScoringInterrupted(ScoringFailed):
+    """A signal has ended the wait for a scoring function. Its argument is the signal's number."""
 
 
 class StopTraining(Exception):
@@ -37,22 +41,11 @@ class StopTraining(Exception):
 
 
 @contextmanager
-def as_input_errors() -> Iterator[None]:
-    """Raise the other packages' refusals as InputError, and a lack of memory as TrainingError."""
-    from hp_data import DataError, PreferenceData
-    from hp_mesh import MeshError
-    from hp_models import ModelError
-    from hp_sampling import SamplingError, ScoringError
-
+def explaining_out_of_memory() -> Iterator[None]:
+    """Raise a lack of memory as a TrainingError that says what to change."""
     try:
         yield
-    except PreferenceData as error:
-        raise NeedsPostTraining(str(error)) from None
-    except (DataError, MeshError, ModelError, SamplingError, ScoringError) as error:
-        raise InputError(str(error)) from None
-    except TrainingError:
-        raise
     except (RuntimeError, MemoryError) as error:
-        if not ran_out_of_memory(error):
+        if isinstance(error, TrainingError) or not ran_out_of_memory(error):
             raise
         raise TrainingError(f"out of memory ({first_line(error)[:200]}).\n{MEMORY_FIX}") from None

@@ -1,7 +1,7 @@
-"""What a run tells its callbacks and its caller."""
+"""What the Trainer's calls return, and what a run tells its user. All ranks get the same."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -37,3 +37,29 @@ class Result:
 
 Event = StepEnded | CheckpointSaved | Result
 Callback = Callable[[Event], object]
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """The result of `forward_backward` or `evaluate`."""
+
+    loss: float
+    # A custom loss's own metrics, or the default loss's terms, which add up to it.
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    # The mean cross-entropy of each `Sample.source` that had targets. A custom loss leaves this empty.
+    loss_by_source: Mapping[int, float] = field(default_factory=dict)
+
+    def named(self, prefix: str, loss_name: str, sources: Sequence[str]) -> dict[str, float]:
+        """Return the loss, its metrics and the loss of each of several sources, as they are logged."""
+        found = {loss_name: self.loss, **self.metrics}
+        if len(sources) > 1:
+            found |= {f"loss/{sources[source]}": loss for source, loss in self.loss_by_source.items()}
+        return {f"{prefix}/{name}": value for name, value in found.items()}
+
+
+@dataclass(frozen=True)
+class UpdateOutput:
+    """The result of `optimizer_step`."""
+
+    grad_norm: float  # from before clipping
+    lr: float  # the largest among the parameter groups

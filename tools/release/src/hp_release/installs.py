@@ -17,12 +17,14 @@ from hp_release.workspace import Member, ReleaseError, Workspace
 
 # The siblings that a package may bring, where that is promised. None of these brings transformers.
 _LIGHT = {
-    "hp-graph": {"hp-kernels", "hp-mesh", "hp-parallel"},
-    "hp-kernels": {"hp-mesh"},
+    "hp-base": set(),
+    "hp-convert": {"hp-base"},
+    "hp-graph": {"hp-base", "hp-kernels", "hp-mesh", "hp-parallel"},
+    "hp-kernels": {"hp-base", "hp-mesh"},
     "hp-losses": set(),
-    "hp-mesh": set(),
-    "hp-monitor": set(),
-    "hp-parallel": {"hp-kernels", "hp-mesh"},
+    "hp-mesh": {"hp-base"},
+    "hp-monitor": {"hp-base"},
+    "hp-parallel": {"hp-base", "hp-kernels", "hp-mesh"},
     "hp-profiler": set(),
 }
 _APP = "hp-text-sft"  # the one in docs/install.md
@@ -92,7 +94,7 @@ class Trial:
             if not any(self._folder.glob("runs/*/model/*.safetensors")):
                 raise ReleaseError(f"{member.name}'s quickstart left no model.\nSee its output above.")
         else:
-            (example,) = re.findall(r"```python\n(.*?)```", readme, re.S)
+            example, *_ = re.findall(r"```python\n(.*?)```", readme, re.S)
             (self._folder / "example.py").write_text(example, encoding="utf-8")
             self._run(str(self._bin / "python"), "example.py")
 

@@ -108,10 +108,8 @@ def _gemma(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, An
 
 
 def _qwen(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]:
-    tokenizer, sizes = (
-        _tokenizer(_QWEN_TOKENS),
-        {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 2048}},
-    )
+    tokenizer = _tokenizer(_QWEN_TOKENS)
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 2048}}
     template = _chatml(
         *(f"<|vision_start|>{_QWEN_TOKENS[kind]}<|vision_end|>" for kind in ("image", "video"))
     )

@@ -1,4 +1,4 @@
-"""What the methods know of an answer: its log-probability, its length, and where it begins."""
+"""Answers as the methods use them: their log-probabilities, where they begin, and how they are sampled."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from hp_data import Sample
+from hp_sampling import Completion
+from hp_trainer import Config, Trainer
 
 Records = Sequence[Sequence[Sample]]
 
@@ -66,3 +68,14 @@ def with_answer(prompt: Sample, start: int, ids: np.ndarray, weights: np.ndarray
         prompt.record,
         prompt.source,
     )
+
+
+def temperature_of(config: Config) -> float:
+    return 1.0 if config.generation.temperature is None else config.generation.temperature
+
+
+def complete(trainer: Trainer, samples: Sequence[Sample], config: Config, n: int = 1) -> list[Completion]:
+    """Return the model's own `n` answers to each sample's prompt, one group after the other."""
+    prompts, keys = [one.input_ids[: one.last_answer_start].tolist() for one in samples], config.generation
+    options = (keys.max_new_tokens, temperature_of(config), keys.top_p, config.training.seed)
+    return [one for group in trainer.sample(prompts, n, *options) for one in group]

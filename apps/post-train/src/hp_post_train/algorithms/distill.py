@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from hp_data import Dataset, Sample
-from hp_post_train.algorithms.answers import Records, flat, with_answer
-from hp_post_train.algorithms.sampling import complete
+from hp_post_train.algorithms.answers import Records, complete, flat, with_answer
 from hp_post_train.config import PostTrainConfig
-from hp_trainer import Algorithm, Distillation, GroupLoss, InputError, StepOutput, Trainer
+from hp_trainer import Algorithm, Distillation, GroupLoss, InputError, Needs, OtherModel, StepOutput, Trainer
 
 
 class Distill(Algorithm):
@@ -23,7 +22,12 @@ class Distill(Algorithm):
     def __init__(self, config: PostTrainConfig) -> None:
         super().__init__(config)
         keys, self.on_policy = config.distill, config.distill.on_policy
+        self._teacher = OtherModel("distill.teacher", str(keys.teacher), keys.teacher_quantization)
         self.loss = Distillation(beta=keys.beta, temperature=keys.temperature, sft_weight=keys.sft_weight)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(teacher=self._teacher, sampling="distill.on_policy" if self.on_policy else None)
 
     def review(self, dataset: Dataset) -> list[str]:
         has_text = any(shape == "text" for store in dataset.corpus.stores for shape in store.shapes)

@@ -1,20 +1,25 @@
 """GRPO: each completion is made likelier by how far its reward exceeds those of the others in its group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, stdev
+from types import MappingProxyType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hp_data import Sample
+from hp_base import note
+from hp_data import Dataset, Sample
 from hp_losses import group_advantages, kl_estimate, policy_loss
-from hp_post_train.algorithms.answers import Records, flat, with_answer
-from hp_post_train.algorithms.sampling import complete, temperature_of
+from hp_monitor import constant_rewards
+from hp_post_train.algorithms.answers import Records, complete, flat, temperature_of, with_answer
 from hp_post_train.config import PostTrainConfig
+from hp_post_train.rewards import Rewards, Scores
+from hp_post_train.rollouts import BEGINNING, FILE, Rollout, RolloutLog
 from hp_sampling import Completion, total_reward
-from hp_trainer import Algorithm, GroupLoss, Rollout, Score, StepOutput, Trainer
+from hp_trainer import Algorithm, GroupLoss, Needs, RunCallback, RunContext, StepOutput, Trainer
 
 
 @dataclass
@@ -31,27 +36,63 @@ class _Experience:
 class GRPO(Algorithm):
     """The step's first update needs no pass for the old log-probabilities, since they are its own."""
 
+    config: PostTrainConfig
+    logs = MappingProxyType({FILE: BEGINNING})
+
     def __init__(self, config: PostTrainConfig) -> None:
         super().__init__(config)
         self.keys, self.temperature = config.grpo, temperature_of(config)
+        self._rewards: Rewards | None = None
+        self._log: RolloutLog | None = None
 
-    def start(self, score: Score) -> None:
-        self._score = score
+    @property
+    def needs(self) -> Needs:
+        size, with_kl = self.keys.group_size, self.keys.beta > 0
+        return Needs(learn_from="prompts", reference=with_kl, sampling="grpo.rewards", completions=size)
+
+    def start(self, run: RunContext) -> None:
+        self._mesh = run.mesh
+        self._score: Callable[[Sequence[int], Sequence[Completion]], Scores] = self._made_up_scores
+        if not run.is_trial:
+            self._score = self._rewards = Rewards(self.config, run)
+            self.scorer, self.identity = self._rewards.scorer, self._rewards.identity
+
+    def review(self, dataset: Dataset) -> list[str]:
+        return self._rewards.cautions() if self._rewards else []
+
+    def callbacks(self, folder: Path) -> list[RunCallback]:
+        self._log = RolloutLog(self.config, folder, self._mesh)
+        return [self._log]
 
     def step(self, trainer: Trainer, records: Records) -> StepOutput:
         prompts = [prompt for prompt in flat(records) for _ in range(self.keys.group_size)]
-        completions = complete(trainer, flat(records), self.config)
+        completions = complete(trainer, flat(records), self.config, self.keys.group_size)
         rollouts = self._rollouts(prompts, completions)
+        if self._log:
+            self._log.rollouts = rollouts
         learned = [at for at, rollout in enumerate(rollouts) if self._has_loss(rollout)]
         self._experience = self._gather(trainer, prompts, rollouts, learned)
         output = self._learn(trainer)
         sampled = torch.tensor([value for at in learned for value in completions[at].sampled_logprobs])
         gap = (torch.cat(old) - sampled).abs().mean().item() if (old := self._experience.old) else 0.0
         metrics = _metrics(rollouts, completions, self.keys.group_size) | {"sampler_logprob_gap": gap}
-        return StepOutput(output.loss, {**output.metrics, **metrics}, rollouts=rollouts)
+        return StepOutput(output.loss, {**output.metrics, **metrics})
 
     def further_updates(self, trainer: Trainer) -> Iterator[StepOutput]:
         return (self._learn(trainer) for _ in range(self.keys.updates_per_step - 1))
+
+    def headline(self, history: Mapping[str, tuple[float, float]]) -> list[str]:
+        # A policy's loss says little.
+        return self.changes(history, {"training/reward": "reward", "eval/reward": "eval reward"})
+
+    def conclude(self, metrics: Mapping[int, Mapping[str, float]], best: int | None) -> None:
+        for name, how in constant_rewards(metrics).items():
+            note(f"the reward {name} never varied, so it taught nothing: it {how}")
+
+    def _made_up_scores(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
+        """Real rewards may all be equal, which would leave a trial no gradient to compare."""
+        scores: list[float | None] = [float(index % 3) for index in range(len(completions))]
+        return {str(name): scores for name in range(len(self.keys.rewards))}
 
     def _rollouts(self, prompts: list[Sample], completions: list[Completion]) -> list[Rollout]:
         scores = self._score([prompt.record for prompt in prompts], completions)

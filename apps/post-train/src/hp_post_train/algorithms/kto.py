@@ -9,22 +9,22 @@ from torch import Tensor
 from hp_data import Dataset, Sample
 from hp_losses import kto_loss
 from hp_post_train.algorithms.answers import Answers, Records, first_target, flat, summed, with_answer
-from hp_post_train.config import PostTrainConfig
-from hp_trainer import Algorithm, GroupLoss, StepOutput, Trainer
+from hp_post_train.algorithms.pairwise import Preference
+from hp_trainer import GroupLoss, Needs, StepOutput, Trainer
 
 _FAR_OUT_OF_BALANCE = 2
 
 
-class KTO(Algorithm):
+class KTO(Preference):
     """The baseline is taken over the whole step, so that it depends on no micro-batch and no rank."""
 
     greater_is_better = MappingProxyType(
         {"total_loss": False, "reward_accuracy": True, "reward_margin": True}
     )
 
-    def __init__(self, config: PostTrainConfig) -> None:
-        super().__init__(config)
-        self.keys, self.beta = config.preference, config.beta
+    @property
+    def needs(self) -> Needs:
+        return Needs(learn_from="labels", reference=self.reference)
 
     def review(self, dataset: Dataset) -> list[str]:
         good, bad = dataset.label_counts

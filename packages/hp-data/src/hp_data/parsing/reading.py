@@ -9,20 +9,25 @@ from pathlib import Path
 from typing import Literal
 
 from hp_data.config import DataConfig
-from hp_data.errors import DataError, RecordError, bad_record
-from hp_data.parsing.records import parser_for
-from hp_data.parsing.records.preference import PreferenceParser
+from hp_data.errors import DataError, RecordError, bad_record, listed, setting
+from hp_data.parsing.preference_parser import PreferenceParser
+from hp_data.parsing.prompt_parser import PromptParser
 from hp_data.parsing.shapes import RecordParser
 from hp_data.parsing.unknown import UnknownShape
-from hp_data.schema.records import Origin, Record
+from hp_data.schema import Origin, Record
 from hp_data.sources.files import DOCUMENT_SUFFIXES, suffix_of
 from hp_data.sources.locate import LocatedSource, Part, locate
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.sources.selection import Selection
-from hp_data.wording import listed, setting
 
 _FILES_IN_A_HINT = 6
 _ROWS_TRIED = 100
+
+
+def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> RecordParser:
+    """Return the parser of the records that `config.learn_from` asks for."""
+    kind = {"answers": RecordParser, "prompts": PromptParser}.get(config.learn_from, PreferenceParser)
+    return kind(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
 
 
 def read_records(
@@ -38,7 +43,7 @@ def read_records(
     with locate(address, evaluation=True, old_rules=config.old_rules) as found:
         refuse_stray_text(found, config)
         for _, part_origin, row in source_rows(found, config):
-            origin = replace(part_origin, line=row.line, row=row.number)
+            origin = row.place_in(part_origin)
             try:
                 yield parser.parse(row.value, origin, row.noted)
             except RecordError as error:
@@ -52,14 +57,12 @@ def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "label
     Pairs count even if they are broken, so that reading them names the fault. A source without records, or
     with another fault that hides its kind, raises DataError.
     """
-    any_kind, pairs = (
-        PreferenceParser(replace(config, learn_from=kind, train_on="assistant"), to_learn=kind == "pairs")
-        for kind in ("labels", "pairs")
-    )
+    any_kind = PreferenceParser(replace(config, learn_from="labels", train_on="assistant"), to_learn=False)
+    pairs = PreferenceParser(replace(config, learn_from="pairs", train_on="assistant"))
     has_rows, has_sides, faults = False, False, []
     with locate(address, evaluation=False, old_rules=config.old_rules) as found:
         for _, part_origin, row in islice(source_rows(found, config), _ROWS_TRIED):
-            origin = replace(part_origin, line=row.line, row=row.number)
+            origin = row.place_in(part_origin)
             has_rows, has_sides = True, has_sides or pairs.has_sides(row.value)
             try:
                 record = any_kind.parse(row.value, origin, row.noted)
@@ -86,7 +89,7 @@ def records_at(
     with locate(address, evaluation=evaluation, old_rules=config.old_rules) as found:
         rows = enumerate(islice(source_rows(found, config), max(wanted) + 1))
         return [
-            parser.parse(row.value, replace(origin, line=row.line, row=row.number), row.noted)
+            parser.parse(row.value, row.place_in(origin), row.noted)
             for index, (_, origin, row) in rows
             if index in wanted
         ]

@@ -35,7 +35,7 @@ class Scorer:
     def __init__(
         self, functions: Sequence[str | Callable[..., Any]], timeout_seconds: float | None = None
     ) -> None:
-        self._seconds, self._loop = timeout_seconds, EventLoop()
+        self.timeout_seconds, self._loop = timeout_seconds, EventLoop()
         self.functions: dict[str, Callable[..., Any]] = {}
         for name, function in (scoring_function(entry, timeout_seconds) for entry in functions):
             if name in self.functions:
@@ -60,12 +60,12 @@ class Scorer:
         """
         places = places or [f"completions[{index}]" for index in range(len(columns["completions"]))]
         call = _Call(self.functions, columns, self._loop)
-        if (error := call.attempt(self._seconds)) is None:
+        if (error := call.attempt(self.timeout_seconds)) is None:
             return {name: _checked(name, returned, places) for name, returned in call.returned.items()}
         if isinstance(error, Stalled):
             raise ScoringError(
                 f"the scoring function {' or '.join(call.running)} stalled on {_all_of(places)}: no result "
-                f"in training.timeout_seconds={self._seconds:g}.\n"
+                f"in training.timeout_seconds={self.timeout_seconds:g}.\n"
                 + ("" if call.is_awaiting else f"It was at:\n{error}\n")
                 + "Give it a time limit of its own, or raise that key."
             ) from None
@@ -85,7 +85,7 @@ class Scorer:
         """Name the record that a function was at when it failed, if it fails on that one alone too."""
         for index in _suspects(error, columns)[:_RECORDS_TRIED_ALONE] if len(places) > 1 else ():
             alone = {key: values[index : index + 1] for key, values in columns.items()}
-            again = _Call({name: self.functions[name]}, alone, self._loop).attempt(self._seconds)
+            again = _Call({name: self.functions[name]}, alone, self._loop).attempt(self.timeout_seconds)
             if type(again) is type(error):
                 return places[index]
         return _all_of(places)

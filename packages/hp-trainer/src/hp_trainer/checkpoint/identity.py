@@ -1,12 +1,10 @@
 """What decides a result, so that a checkpoint continues the same training or is refused."""
 
-import copy
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from hp_base import InputError
+from hp_base import InputError, digest
 from hp_mesh import MeshContext
 from hp_models import ModelSource
 from hp_trainer.config.schema import Config, app_sections
@@ -28,26 +26,35 @@ _MAY_CHANGE = (
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),
     *(f"training.{key}" for key in ("eval_steps", "eval_epochs", "eval_iters", "logging_steps", "callbacks")),
-    *("training.early_stopping_patience", "generation.batch_size", "generation.cache_gb"),
+    "training.early_stopping_patience",
     *(f"training.{key}" for key in ("gc_steps", "empty_cache_steps", "empty_cache_before_backward")),
     *(f"training.{key}" for key in ("init_device", "enable_full_determinism", "timeout_seconds")),
 )
-# Version 0.1 lacked these keys about the model, and did what these values do.
-LATER_KEYS: dict[str, Any] = {"model.quantization": "auto", "lora.experts": False, "lora.use_rslora": False}
-WEIGHTS = "the model's weights (model.name_or_path)"
-MODEL_CONFIG = "the model's config.json (model.name_or_path)"
+
+# An identity's ids are dotted keys, `model:KEY` for another model, and these. Messages show the words.
+_WORDS = {
+    "weights": "the model's weights (model.name_or_path)",
+    "model_config": "the model's config.json (model.name_or_path)",
+    "chat_template": "the model's chat template (model.name_or_path)",
+    "tokenizer": "the model's tokenizer.json (model.name_or_path)",
+    "processor": "the processor's settings (model.name_or_path, data.processor)",
+    "tokens": "the data's tokens (data.source, or the model's tokenizer or chat template)",
+    "draws": "the records that each source gives an epoch (the weights in data.source)",
+    "columns": "the records' columns, which the reward functions see (data.source)",
+    "evaluation": "the evaluation data, under checkpoint.export=best",
+    "algorithm": "the algorithm, by its app",
+    "rewards": "the reward functions",
+    "dp_ranks": "the number of data-parallel ranks, under training.loss_aggregation=rank_average",
+}
 
 
 def identify_model(config: Config, source: ModelSource, precision: str) -> dict[str, Any]:
     """Return the config's keys that decide the result, and a digest of the model's own config."""
     harmless = {name for name, section in app_sections(config).items() if not section.changes_result}
     harmless.update(_SECTIONS_THAT_MAY_CHANGE)
-    if config.needs.sampling:
-        harmless.remove("generation")
-    # Other models are compared by their content, and rewards by their short names.
-    free = {*_MAY_CHANGE, *config.function_keys, *(model.key for model in config.needs.other_models)}
+    free = {*_MAY_CHANGE, *config.function_keys}  # An algorithm identifies its functions itself.
     keys = {k: v for k, v in config.flat().items() if k not in free and k.split(".")[0] not in harmless}
-    return keys | {"training.precision": precision, MODEL_CONFIG: config_digest(source)}
+    return keys | {"training.precision": precision, "model_config": config_digest(source)}
 
 
 def config_digest(source: ModelSource) -> str:
@@ -58,7 +65,7 @@ def config_digest(source: ModelSource) -> str:
 
 def identify_weights(config: Config, source: ModelSource) -> dict[str, Any]:
     """Return a digest of the pretrained weights, which downloads them."""
-    return {} if config.model.from_scratch else {WEIGHTS: source.weights_digest()[:16]}
+    return {} if config.model.from_scratch else {"weights": source.weights_digest()[:16]}
 
 
 def identify_tokenizer(source: ModelSource) -> dict[str, str]:
@@ -71,23 +78,11 @@ def identify_tokenizer(source: ModelSource) -> dict[str, str]:
     template = (
         file.read_text("utf-8") if file.is_file() else read("tokenizer_config.json").get("chat_template")
     )
-    found = {"the model's chat template (model.name_or_path)": digest(template)}
+    found = {"chat_template": digest(template)}
     if tokenizer:
         added = [token["content"] for token in tokenizer.get("added_tokens", ())]
-        found["the model's tokenizer.json (model.name_or_path)"] = digest(
-            [tokenizer.get("model", {}).get("vocab"), added]
-        )
+        found["tokenizer"] = digest([tokenizer.get("model", {}).get("vocab"), added])
     return found
-
-
-def began_without_adapter(identity: Mapping[str, Any], source: ModelSource) -> bool:
-    """Return whether a run began on the source's bare weights. Version 0.1 ignored an adapter beside them."""
-    may_have_one = source.revision or (source.folder / "adapter_config.json").is_file()
-    if WEIGHTS not in identity or not may_have_one:
-        return False
-    bare = copy.copy(source)
-    bare.adapter_files = []
-    return bool(identity[WEIGHTS] == bare.weights_digest()[:16])
 
 
 def require_same_on_all_ranks(identity: Mapping[str, Any], mesh: MeshContext) -> None:
@@ -95,18 +90,18 @@ def require_same_on_all_ranks(identity: Mapping[str, Any], mesh: MeshContext) ->
     for key in dict.fromkeys(key for theirs in everyones for key in theirs):
         if any(theirs.get(key) != identity.get(key) for theirs in everyones):
             raise InputError(
-                f"the ranks differ in {key}.\nGive every machine the same config, model and data."
+                f"the ranks differ in {_in_words(key)}.\nGive every machine the same config, model and data."
             )
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Return a line for each key that both have, with different values."""
     return [
-        f"  {key}: was {json.dumps(before[key])}, is now {json.dumps(value)}"
+        f"  {_in_words(key)}: was {json.dumps(before[key])}, is now {json.dumps(value)}"
         for key, value in now.items()
         if key in before and before[key] != value
     ]
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def _in_words(key: str) -> str:
+    return _WORDS.get(key) or key.replace("model:", "the model in ")

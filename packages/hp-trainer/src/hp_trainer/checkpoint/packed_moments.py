@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hp_kernels.quantized.moments import Moments8Bit
 from hp_parallel import LocalShard
-from hp_trainer.optim.moments_8bit import Moments8Bit
 
 PREFIX = "optimizer.adamw_8bit."
 

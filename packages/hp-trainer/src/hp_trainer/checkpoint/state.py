@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hp_base import InputError
-from hp_trainer.checkpoint.durable import FORMAT_VERSION, read_versioned, write_versioned
+from hp_base import PRIVATE, PUBLIC, InputError, write_atomically
+from hp_trainer.checkpoint.migrations import upgraded
+
+FORMAT_VERSION = 1  # of the run folder and the checkpoint
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Progress:
 
 @dataclass(frozen=True)
 class Counters:
-    """How often a Trainer's gradients were applied or dropped, which seeds dropout, and how often applied."""
+    """A Trainer's counts of what it has done."""
 
-    steps: int = 0
+    steps: int = 0  # with those whose gradients were dropped; it seeds dropout and sampling
     updates: int = 0
     loss_scale: float = 1.0  # other than 1 only in fp16
 
@@ -67,16 +69,11 @@ class Checkpoint:
     def read(cls, path: Path) -> "Checkpoint":
         state = read_versioned(path / "state.json")
         try:
-            progress = Progress(**state["progress"])
-            # The last four keys are optional in format 1.
-            counters = state.get(
-                "counters", {"steps": progress.step, "updates": progress.step - progress.skipped}
-            )
+            state = upgraded(state)
+            record, progress = RunRecord(**state["run"]), Progress(**state["progress"])
             optional = {key: state[key] for key in ("algorithm", "standalone", "dithered") if key in state}
-            return cls(
-                path, RunRecord(**state["run"]), progress, state["trained"], Counters(**counters), **optional
-            )
-        except (KeyError, TypeError) as error:
+            return cls(path, record, progress, state["trained"], Counters(**state["counters"]), **optional)
+        except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path / 'state.json'} is damaged ({error}).\nMove that checkpoint away."
             ) from None
@@ -84,7 +81,7 @@ class Checkpoint:
     def write_state(self, folder: Path) -> None:
         state = asdict(self)
         del state["path"]
-        mode = 0o600 if self.record.tokenizer_edits.get("private_prompt") else 0o666
+        mode = PRIVATE if self.record.tokenizer_edits.get("private_prompt") else PUBLIC
         write_versioned(folder / "state.json", {"run": state.pop("record")} | state, mode)
 
 
@@ -96,3 +93,21 @@ def refuse_newer_format(checkpoint: Path) -> None:
         return
     if newer:
         read_versioned(checkpoint / "state.json")
+
+
+def write_versioned(file: Path, content: dict[str, Any], mode: int = 0o666) -> None:
+    write_atomically(file, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n", mode)
+
+
+def read_versioned(file: Path) -> dict[str, Any]:
+    """Read a JSON file of hp's, and refuse one of another format version."""
+    try:
+        content = dict(json.loads(file.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{file} cannot be read ({error}).\nRestore it, or move its folder away.") from None
+    if content.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{file} has format version {content.get('format_version')}, and this hp reads "
+            f"{FORMAT_VERSION}.\nUpgrade hp."
+        )
+    return content

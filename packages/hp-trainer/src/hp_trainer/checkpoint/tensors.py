@@ -15,14 +15,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
 from hp_base import InputError, TrainingError, first_line, ran_out_of_memory, write_atomically
-from hp_mesh import MeshContext
+from hp_mesh import HostGroup, MeshContext
 from hp_parallel import LocalShard, Weights
+from hp_parallel.checkpoint import LoadPlanner, SavePlanner, TensorShards
 from hp_trainer._compat import LAYOUT_IN_PICKLES, checkpoint_index_types
 from hp_trainer.checkpoint import checksums, packed_moments
-from hp_trainer.checkpoint.planners import LoadPlanner, SavePlanner, TensorShards
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.optim.optimizer import Optimizer
-from hp_trainer.runtime.mesh import HostGroup
 
 _INDEX_TYPES: tuple[type, ...] = (
     *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, metadata.TensorStorageMetadata),

@@ -11,7 +11,6 @@ from hp_base import InputError
 from hp_trainer.app import App, Example
 from hp_trainer.config.limits import MAX_LOCAL_RANKS
 from hp_trainer.config.reading import (
-    is_of_another_tool,
     parse_override,
     read_file,
     read_text,
@@ -64,7 +63,7 @@ def config_of(app: App, options: argparse.Namespace, *, trusted: bool = False) -
         )
     file = Path(files[0]) if files else None
     content = read_file(file) if file else {}
-    if is_of_another_tool(content):
+    if file and not isinstance(content.get("model"), dict) and _is_of_another_tool(content):
         raise InputError(
             f"{file} is a config of another tool.\n"
             f"Convert it: {app.name} init --from {shlex.quote(str(file))} > hp.yaml"
@@ -75,6 +74,12 @@ def config_of(app: App, options: argparse.Namespace, *, trusted: bool = False) -
     overrides = [(key, value) for key, value in flags.items() if value is not None]
     overrides += [parse_override(setting, app.schema) for setting in options.settings if setting not in files]
     return validate(content if trusted else without_trust(content), overrides, app.schema, file)
+
+
+def _is_of_another_tool(content: dict[str, object]) -> bool:
+    from hp_convert import is_of_another_tool  # Its tables' classes would slow every start.
+
+    return is_of_another_tool(content)
 
 
 def post_training_command(options: argparse.Namespace) -> str:

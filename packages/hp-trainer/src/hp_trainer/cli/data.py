@@ -10,7 +10,6 @@ from datetime import date
 from hp_base import InputError, note
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of
-from hp_trainer.errors import as_input_errors
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "--model MODEL --data train.jsonl --show 3"
@@ -29,12 +28,12 @@ def run(app: App, options: argparse.Namespace) -> int:
     show = show and min(show, sys.maxsize)
     from hp_data import Report
     from hp_trainer.data.dataset import read_data, with_app_choices
-    from hp_trainer.telemetry.data_report import prefix_savings, print_report
+    from hp_trainer.data.report import prefix_savings, print_report
 
     stdout = sys.stdout
-    with as_input_errors(), redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr):
         with redirect_stdout(sys.stderr if options.json else stdout):
-            config = with_app_choices(config)
+            config = with_app_choices(config, app)
         data = read_data(config, date.today(), app)
         cautions = app.algorithm(config).review(data.dataset) if app.algorithm else []
     report = Report(data.dataset, data.preprocessor.tokenizer)

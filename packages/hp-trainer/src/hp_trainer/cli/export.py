@@ -25,7 +25,7 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     to = options.to.expanduser()
     if options.format == "gguf":
-        from hp_trainer.inference.gguf.export import export_gguf
+        from hp_trainer.inference.gguf import export_gguf
 
         words = export_gguf(app, options.dir, to, options.settings, options.step, options.quantize)
         say(f"The model is in {to}. Serve it with either:")

@@ -24,10 +24,10 @@ def run(app: App, options: argparse.Namespace) -> int:
     if options.source and options.example:
         raise InputError("init takes --from or --example.\nGive one of them.")
     if options.source:
-        from hp_trainer.convert import convert
+        from hp_trainer.cli.converting import converted
 
         with redirect_stdout(sys.stderr):
-            text = convert(options.source, app)
+            text = converted(options.source, app)
     elif options.example:
         text = example_of(app, options.example).text()
     else:

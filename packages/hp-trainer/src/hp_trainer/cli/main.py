@@ -17,7 +17,7 @@ from hp_trainer.app import App
 from hp_trainer.cli import chat, data, evaluate, export, init, plan, train, verify
 from hp_trainer.cli.arguments import Parser, post_training_command
 from hp_trainer.cli.help import app_help, command_help
-from hp_trainer.errors import RESUMES, NeedsPostTraining, OtherRankFailed
+from hp_trainer.errors import RESUMES, NeedsPostTraining, OtherRankFailed, explaining_out_of_memory
 from hp_trainer.runtime.launcher import claim_failure, hand_over
 from hp_trainer.runtime.process import allocator_defaults, quiet_libraries
 from hp_trainer.runtime.signals import Signalled, end_with_parent, handling, raise_signalled
@@ -58,7 +58,7 @@ def _outcome(app: App, arguments: list[str]) -> tuple[int, bool]:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent()
     try:
-        with quiet_libraries(), allocator_defaults(), handling(raise_signalled):
+        with quiet_libraries(), allocator_defaults(), handling(raise_signalled), explaining_out_of_memory():
             status = _run(app, arguments)
             return hand_over(status), status != 0
     except InputError as error:

@@ -8,7 +8,6 @@ from dataclasses import asdict
 
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count, launch_ranks
-from hp_trainer.errors import as_input_errors
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "--model MODEL --data train.jsonl --nproc 2 accelerator.cp_size=2"
@@ -31,7 +30,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     from hp_monitor import as_strict_json
     from hp_trainer.verify.layout import describe, verify_layout
 
-    with as_input_errors(), redirect_stdout(sys.stderr if options.json else sys.stdout):
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):
         verdict = verify_layout(config, app, options.layers, options.precision)
     if verdict is None:
         return 0

@@ -14,7 +14,9 @@ from hp_trainer.config.values import keys_of
 Fault = Mapping[str, Any]  # one of pydantic's errors
 MOST_ERRORS = 30  # in one message
 _FAULTS_READ = 300  # A union gives several for one error.
-_OF_POST_TRAINING = ("method", "preference", "distill", "grpo")
+_APPS = dict.fromkeys(("method", "preference", "distill", "grpo"), "hp-post-train") | {
+    "graph": "hp-graph-train"
+}
 _IN_THE_ADDRESS = ("split", "subset", "dataset_config", "dataset_train_split", "dataset_test_split")
 _FLAGS = {"model.name_or_path": "--model", "data.source": "--data"}
 # What TRL and LLaMA-Factory call a key, where its likeness would not find ours.
@@ -114,8 +116,8 @@ def _leaves(place: Location, value: object) -> list[Location]:
 def _unknown(key: str, known: list[str]) -> str:
     if key in known:
         return f"{key} is written with a dot inside the config.\nIndent it under its section."
-    if (section := key.partition(".")[0]) in _OF_POST_TRAINING and section not in known:
-        return f"unknown key {key}.\nIt is one of hp-post-train's; run that app."
+    if (section := key.partition(".")[0]) in _APPS and section not in known:
+        return f"unknown key {key}.\nIt is one of {_APPS[section]}'s; run that app."
     if key.rpartition(".")[2] in _IN_THE_ADDRESS:
         return f"unknown key {key}.\nPut it in the address: 'OWNER/NAME?subset=SUBSET&split=SPLIT'."
     return f"unknown key {key}.\nThe nearest is {_nearest(key, known)}."

@@ -14,17 +14,14 @@ from hp_base import InputError, without_secrets
 from hp_base.yaml_limits import PastLimit, load, read_limited
 from hp_base.yaml_text import Dumper, Loader, Location, as_one_line, line_of
 from hp_trainer.config.messages import explain_each, numbered
-from hp_trainer.config.relocation import relocated
+from hp_trainer.config.migrations import relocated, without_graph_section
 from hp_trainer.config.schema import ALTERNATIVES, Config
 from hp_trainer.config.values import Text, keys_of, sections_in
-from hp_trainer.config.version_1 import GraphV1
 
 ConfigLike = Mapping[str, Any] | str | os.PathLike[str]
 Overrides = dict[str, Any]  # by dotted key
 NO_SOURCE = "-"  # It stands for `data.source` where no data is read.
-_OF_OTHER_TOOLS = {"model_name_or_path", "base_model", "finetuning_type", "dataset_name", "datasets"}
 _TEXTS = (str, str | None, Text | None)
-_OF_SWIFT = {"dataset", "cached_dataset", "tuner_type", "train_type", "rlhf_type", "learning_rate"}
 
 
 def to_yaml(config: Config) -> str:
@@ -39,8 +36,8 @@ def to_yaml(config: Config) -> str:
             without_secrets(value) if isinstance(value, str) and key.endswith(("source", "_path")) else value
         )
 
-    content = config.model_dump(mode="json", exclude={"graph"} if config.graph == GraphV1() else None)
-    if "max_new_tokens" not in config.generation.model_fields_set and not config.needs.sampling:
+    content = config.model_dump(mode="json")
+    if not config.asked_token_limit:
         del content["generation"]["max_new_tokens"]  # Unset, it follows from the references.
     return yaml.dump(cleaned(content), Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
@@ -115,6 +112,8 @@ def validate(
     """Apply the dotted overrides to a config's content, and check the result. Errors name `file`'s lines."""
     sections = {name for name, field in schema.model_fields.items() if sections_in(field.annotation)}
     settings, overridden = _plain(content), dict(overrides)
+    if "graph" not in sections:
+        settings = without_graph_section(settings)
     for section in ("model", "data"):
         settings.setdefault(section, None)
     # An empty section, as when all its keys are commented out.
@@ -143,13 +142,6 @@ def validate(
         return schema.model_validate(settings)
     except ValidationError as error:
         raise InputError(numbered(explain_each(error, schema, place_of), "the config")) from None
-
-
-def is_of_another_tool(content: Mapping[str, Any]) -> bool:
-    """Return whether a file's content looks like a config of a tool that `init --from` converts."""
-    if isinstance(content.get("model"), str):  # as in ms-swift
-        return "data" not in content and bool(content.keys() & _OF_SWIFT)
-    return bool(content.keys() & _OF_OTHER_TOOLS) and not content.keys() & {"model", "data"}
 
 
 def _plain(value: Any) -> Any:

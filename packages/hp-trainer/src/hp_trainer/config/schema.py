@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
 
-from hp_trainer.config.needs import Needs
 from hp_trainer.config.sections.evaluation import Eval, Generation
 from hp_trainer.config.sections.model_and_data import Data, Model
 from hp_trainer.config.sections.monitoring import (
@@ -24,7 +23,6 @@ from hp_trainer.config.sections.monitoring import (
 from hp_trainer.config.sections.parallelism import Accelerator, Fsdp
 from hp_trainer.config.sections.training import Checkpoint, Lora, Loss, Optimizer, Scheduler, Training
 from hp_trainer.config.values import AppSection, Section, Text
-from hp_trainer.config.version_1 import GraphV1
 
 VERSION = 1
 LORA_LR = 2e-4
@@ -38,7 +36,7 @@ ALTERNATIVES = (
 
 
 class Config(Section):
-    """The checked config. An app's subclass may add keys, and override `needs`, `defaults` and `choose`."""
+    """The checked config. An app's subclass may add keys, and override `defaults` and `choose`."""
 
     # An app's dotted keys that take function objects from Python. A checked config has their names.
     function_keys: ClassVar[tuple[str, ...]] = ()
@@ -56,7 +54,6 @@ class Config(Section):
     lora: Lora = Lora()
     accelerator: Accelerator = Accelerator()
     fsdp_config: Fsdp = Fsdp()
-    graph: GraphV1 = GraphV1()
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     generation: Generation = Generation()
@@ -68,10 +65,19 @@ class Config(Section):
     debug: Debug = Debug()
     model_integration: ModelIntegration = ModelIntegration()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "needs" in vars(cls):  # Nothing would read it, and the run would train on the wrong things.
+            raise TypeError(
+                f"{cls.__name__} defines `needs`, which belongs to the Algorithm.\nMove it there."
+            )
+        super().__init_subclass__(**options)
+
     @property
-    def needs(self) -> Needs:
-        """What the method of training needs of the run."""
-        return Needs()
+    def asked_token_limit(self) -> int | None:
+        """`generation.max_new_tokens` if it is set. Otherwise scoring takes it from the references."""
+        return (
+            self.generation.max_new_tokens if "max_new_tokens" in self.generation.model_fields_set else None
+        )
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -106,7 +112,6 @@ class Config(Section):
     def _keys_agree(self) -> Self:
         if faults := list(self._disagreements()):
             raise ValueError("\n\n".join(faults))
-        _ = self.dp_shard_size, self.reshard_after_forward, self.activation_checkpointing
         return self
 
     def _disagreements(self) -> Iterator[str]:
@@ -137,28 +142,19 @@ class Config(Section):
     @property
     def dp_shard_size(self) -> int | None:
         """The ranks that share one copy of the weights, or None for all."""
-        size: int | None = self._resolved("fsdp_config.dp_shard_size", self.fsdp_config.dp_shard_size)
-        return size
+        return self.fsdp_config.dp_shard_size
 
     @property
     def reshard_after_forward(self) -> bool | None:
         """Whether FSDP frees a layer's weights after its forward, or None for `auto`."""
-        key, own = "fsdp_config.reshard_after_forward", self.fsdp_config.reshard_after_forward
-        reshard: bool | None = self._resolved(key, own)
-        return reshard
+        reshard = self.fsdp_config.reshard_after_forward
+        return None if reshard == "auto" else reshard
 
     @property
     def activation_checkpointing(self) -> Literal["none", "selective", "full", "offload"] | None:
         """The mode of activation checkpointing, or None for `auto`."""
-        key, own = "model.activation_checkpointing", self.model.activation_checkpointing
-        return self._resolved(key, own)  # type: ignore[no-any-return]
-
-    def _resolved(self, key: str, own: Any) -> Any:
-        given = aliases_of(self, key) | {key: own}
-        chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
-        if len(set(chosen.values())) > 1:
-            raise ValueError(f"{' and '.join(chosen)} contradict each other.\nKeep one.")
-        return next(iter(chosen.values()), None)
+        mode = self.model.activation_checkpointing
+        return None if mode == "auto" else mode
 
     def flat(self) -> dict[str, Any]:
         """Return each section's values under dotted keys, and an app's own plain keys, as JSON."""
@@ -179,16 +175,6 @@ def config_class(base: type[Config], sections: tuple[tuple[str, type[AppSection]
 
 def app_sections(config: Config) -> dict[str, AppSection]:
     return {name: section for name, section in config if isinstance(section, AppSection)}
-
-
-def aliases_of(config: Config, key: str) -> dict[str, Any]:
-    """Return the keys of an app's sections that set `key`, with their values."""
-    return {
-        f"{name}.{alias}": value
-        for name, section in app_sections(config).items()
-        for alias, target, value in section.aliases()
-        if target == key and value is not None
-    }
 
 
 def for_trial(config: Config) -> Config:

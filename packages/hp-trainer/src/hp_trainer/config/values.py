@@ -57,14 +57,6 @@ class AppSection(Section):
     # Whether a change to one of its keys keeps a run from resuming.
     changes_result: ClassVar[bool] = True
 
-    def aliases(self) -> list[tuple[str, str, Any]]:
-        """List the keys that set one of hp's own: each one's name, hp's dotted key, and the value or None.
-
-        They may set `fsdp_config.dp_shard_size`, `fsdp_config.reshard_after_forward` and
-        `model.activation_checkpointing`.
-        """
-        return []
-
     def for_trial(self) -> Self:
         """Return the section as the parity check and a dry run should use it: quick, and writing nothing."""
         return self

@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from hp_base import PRIVATE, InputError, say
-from hp_data import READER_VERSION, DataConfig, Dataset, load_dataset, preference_kind
+from hp_data import READER_VERSION, DataConfig, Dataset, PreferenceData, load_dataset, preference_kind
+from hp_eval import PromptFormat
 from hp_mesh import World
 from hp_models import Family, TokenizerEdits
+from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.privacy import mode_for
 from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
 from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
-from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.errors import NeedsPostTraining
+from hp_trainer.needs import OtherModel, needs_of
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile
 
@@ -31,9 +35,15 @@ class TrainingData:
     preprocessor: Preprocessor
     dataset: Dataset
     profile: DataProfile
+    other_models: list[str]  # the keys that name a teacher or a reference
+
+    @cached_property
+    def prompt_format(self) -> PromptFormat:
+        """How the run's export will be prompted."""
+        return self.preprocessor.prompt_format(self.profile.edits)
 
 
-def with_app_choices(config: Config) -> Config:
+def with_app_choices(config: Config, app: App) -> Config:
     """Return the config with the keys that its app chooses, such as a method that suits the data."""
 
     def kind() -> str | None:
@@ -44,27 +54,34 @@ def with_app_choices(config: Config) -> Config:
     keys, lines = config.choose(kind)
     for line in lines if World.current().rank == 0 else ():
         say(line)
-    return overridden(config, keys) if keys else config
+    config = overridden(config, keys) if keys else config
+    # A method that samples is scored with the limit that it was trained with.
+    limit = {"generation.max_new_tokens": config.generation.max_new_tokens}
+    return overridden(config, limit) if needs_of(app, config).sampling else config
 
 
-def read_data(
-    config: Config, today: date, extensions: Extensions, start: Checkpoint | None = None
-) -> TrainingData:
+def read_data(config: Config, today: date, app: App, start: Checkpoint | None = None) -> TrainingData:
     """Read and tokenize the config's sources, or open their cached tokens. A run may resume from `start`."""
     version = max(start.record.reader_version, OLD_RULES) if start else READER_VERSION
-    preprocessor = open_preprocessor(config, today, extensions, version)
+    needs = needs_of(app, config)
+    preprocessor = open_preprocessor(config, today, app, version, needs.learn_from)
+    preprocessor.require_trainable(config)
     # A resumed run's own prompts give its own split again, and stay in training if the data has changed.
     before = saved_prompts(start.path.parent.parent) if start else None
     if not (before or config.model.from_scratch):
-        before = trained_prompts(run_of(config.model.name_or_path), extensions, config)
-    dataset = load_dataset(
-        sources_of(config.data.source),
-        preprocessor.tokenizer,
-        preprocessor.settings,
-        eval_sources=sources_of(config.data.eval_source),
-        trained_before=before,
-    )
-    needs, family = config.needs, Family.of(preprocessor.source.config)
+        before = trained_prompts(run_of(config.model.name_or_path), app, config)
+    sources, held_out = sources_of(config.data.source), sources_of(config.data.eval_source)
+    try:
+        dataset = load_dataset(
+            sources,
+            preprocessor.tokenizer,
+            preprocessor.settings,
+            eval_sources=held_out,
+            trained_before=before,
+        )
+    except PreferenceData as error:
+        raise NeedsPostTraining(str(error)) from None
+    family = Family.of(preprocessor.source.config)
     end_tokens = preprocessor.end_of_turn() if needs.learn_from == "prompts" else dataset.end_tokens
     edits = preprocessor.edits(
         end_tokens, dataset.system_prompt, dataset.template_kwargs, dataset.learned_tokens
@@ -89,8 +106,16 @@ def read_data(
             islice(dataset.first_steps(config.training.global_batch_size, _TOKENS_TRIED), _STEPS_TRIED)
         ),
         group,
+        needs.group_size,
+        needs.completions if needs.sampling else 0,
     )
-    return TrainingData(preprocessor, dataset, profile)
+    others = [one.key for one in (needs.reference, needs.teacher) if isinstance(one, OtherModel)]
+    return TrainingData(preprocessor, dataset, profile, others)
+
+
+def open_to_answer(config: Config, app: App) -> Preprocessor:
+    """Open a model for `eval` or `chat`, which read records as the config's method does."""
+    return Preprocessor.open(config, date.today(), app.media, learn_from=needs_of(app, config).learn_from)
 
 
 def with_addresses(config: Config, change: Callable[[str], str]) -> Config:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from datetime import date
 
-from hp_data import Source
+from hp_data import LearnFrom, Source
 from hp_models import Family
+from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections import model_and_data
-from hp_trainer.trainer.model.extensions import Extensions
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 
 Sources = str | list[model_and_data.Source] | None
@@ -21,10 +21,10 @@ def sources_of(sources: Sources) -> list[Source]:
 
 
 def open_preprocessor(
-    config: Config, today: date, extensions: Extensions, reader_version: int
+    config: Config, today: date, app: App, reader_version: int, learn_from: LearnFrom
 ) -> Preprocessor:
     """Open the config's model for a whole data set, whose samples may be as long as the model's context."""
-    preprocessor = Preprocessor.open(config, today, extensions.media, reader_version)
+    preprocessor = Preprocessor.open(config, today, app.media, reader_version, learn_from)
     settings = replace(preprocessor.settings, deduplicate=config.data.deduplicate)
     if not (config.data.max_seq_len or settings.old_rules):
         context = Family.of(preprocessor.source.config).max_positions or _NO_LIMIT

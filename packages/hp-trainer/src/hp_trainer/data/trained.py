@@ -3,30 +3,27 @@
 import io
 import os
 from contextlib import suppress
-from dataclasses import replace
 from datetime import date
 from itertools import product
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hp_base import PRIVATE, InputError, cache_root, private_cache, write_atomically
-from hp_data import DataError, Dataset, PromptSet, load_dataset
+from hp_base import PRIVATE, InputError, cache_root, digest, private_cache, write_atomically
+from hp_data import DataError, Dataset, LearnFrom, PromptSet, load_dataset
 from hp_models import ModelError
-from hp_trainer.checkpoint.identity import digest
+from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list
 from hp_trainer.data.sources import open_preprocessor, sources_of
-from hp_trainer.trainer.model.extensions import Extensions
 
 # It lies beside the exports and not in them, since they are published and a guessed prompt can be looked up.
 FILE = "trained_prompts.npy"
 OLD_RULES = 2  # the reader version with which every earlier run is read
-_ALL_WAYS: Final = ("answers", "pairs", "labels", "prompts")
 # An export's tokenizer has these edits in it already.
 _IN_THE_EXPORT: dict[str, Any] = {
     "model.chat_template": None,
@@ -82,9 +79,7 @@ def _stamp_of(folder: Path) -> str:
     return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in weights.items()])
 
 
-def trained_prompts(
-    run: Path | None, extensions: Extensions, config: Config, *, own: bool = False
-) -> PromptSet | None:
+def trained_prompts(run: Path | None, app: App, config: Config, *, own: bool = False) -> PromptSet | None:
     """Return the prompts of a run and of those that it went on from, or None where they are unknown.
 
     The other arguments are `old_dataset`'s, for runs that saved none.
@@ -94,7 +89,7 @@ def trained_prompts(
     while run and run not in visited:
         if saved := saved_prompts(run):
             return PromptSet(saved.table, *tables)
-        if not (dataset := old_dataset(run, extensions, config, own=own and not visited)):
+        if not (dataset := old_dataset(run, app, config, own=own and not visited)):
             break
         visited.add(run)
         tables.append(dataset.trained_prompts.table)
@@ -107,7 +102,7 @@ def identify_tokens(dataset: Dataset) -> dict[str, Any]:
     return {"records": len(dataset.records), "sha256": dataset.corpus.digest(dataset.records)[:16]}
 
 
-def old_dataset(run: Path, extensions: Extensions, config: Config, *, own: bool) -> Dataset | None:
+def old_dataset(run: Path, app: App, config: Config, *, own: bool) -> Dataset | None:
     """Make the data set of a run that saved no prompts again, or return None if its data has changed.
 
     `config` is the present command's. If it is the run's `own`, it says where the data is now. Otherwise
@@ -119,7 +114,7 @@ def old_dataset(run: Path, extensions: Extensions, config: Config, *, own: bool)
     exported = _IN_THE_EXPORT | {"model.name_or_path": str(run / "model")}
     states = sorted(run.glob("checkpoints/step_*/state.json"))
     # The run may be another app's, whose method cannot be read here.
-    for keys, learn_from in product((exported, {}), _ALL_WAYS):
+    for keys, learn_from in product((exported, {}), get_args(LearnFrom)):
         with suppress(InputError, DataError, ModelError, OSError):
             saved = _saved_config(run, keys | given)
             sources = sources_of(saved.data.source)
@@ -128,8 +123,8 @@ def old_dataset(run: Path, extensions: Extensions, config: Config, *, own: bool)
             record = Checkpoint.read(states[-1].parent).record if states else None
             written = date.fromtimestamp((run / "config.yaml").stat().st_mtime)
             today = date.fromisoformat(record.today) if record else written
-            preprocessor = open_preprocessor(saved, today, extensions, OLD_RULES)
-            settings = replace(preprocessor.settings, learn_from=learn_from)
+            preprocessor = open_preprocessor(saved, today, app, OLD_RULES, learn_from)
+            settings = preprocessor.settings
             dataset = load_dataset(sources, preprocessor.tokenizer, settings)
             listed = [line["record"] for line in held_out_list.read(run)] if settings.eval_fraction else []
             same_tokens = not record or identify_tokens(dataset) in record.identity.values()

@@ -10,15 +10,12 @@ from typing import Any, TextIO
 
 from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, note, say
 from hp_data import DataConfig, Message, Record, ToolCall, read_records
+from hp_eval import ProgressMeter, Question, as_messages, token_limit
 from hp_sampling import Completion
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 from hp_trainer.data.privacy import mode_for
-from hp_trainer.errors import as_input_errors
-from hp_trainer.evaluation.questions import Question, as_messages
-from hp_trainer.evaluation.token_limit import token_limit
 from hp_trainer.inference.generator import Generator, complete, open_target
-from hp_trainer.inference.progress import Progress
 
 # Each line of answers has the first keys, and may have the others.
 _KEYS = {"prompt", "reference", "answer", "messages"}
@@ -40,15 +37,14 @@ def chat(
         raise InputError(
             f"--to {to} exists, and is no file of answers as `chat` writes them.\nName another file."
         )
-    with as_input_errors():
-        generator = Generator(target, app.media)
-        if data and to:
-            records = _questions(data, to, generator.prompter.settings)
-            _answer_all(generator, records, target.config, to)
-        elif prompt is not None:
-            generator.answer(generator.opening(prompt, images), stream=True)
-        else:
-            _converse(generator, images)
+    generator = Generator(target, app)
+    if data and to:
+        records = _questions(data, to, generator.prompt_format.settings)
+        _answer_all(generator, records, target.config, to)
+    elif prompt is not None:
+        generator.answer(generator.opening(prompt, images), stream=True)
+    else:
+        _converse(generator, images)
 
 
 def _converse(generator: Generator, images: Sequence[str]) -> None:
@@ -105,11 +101,11 @@ def _answer_all(generator: Generator, records: list[Record], config: Config, to:
     questions = {
         at: question for at, record in enumerate(records) if (question := _question(generator, record))
     }
-    limit, cut = token_limit([*questions.values()], config, open_ended=True), 0
+    limit, cut = token_limit([*questions.values()], config.asked_token_limit, open_ended=True), 0
     sampler = generator.sampler  # A model that does not load must not cost the earlier answers.
     file = _open(to, mode_for({record.origin.file for record in records}, to))
     try:
-        with file, Progress("the model", len(questions)) as progress:
+        with file, ProgressMeter("the model", len(questions)) as progress:
             callbacks = {"on_token": progress.add_token, "on_completion": progress.add_answer}
             # A kill loses at most so many answers.
             for start in range(0, len(records), size := 4 * config.generation.batch_size):
@@ -149,7 +145,9 @@ def _question(generator: Generator, record: Record) -> Question | None:
     place = f"{record.origin} has no answer"
     try:
         reference = record.answer.content if record.answer else None
-        question = Question(record, generator.prompter.encode(record, place), reference, generator.prompter)
+        question = Question(
+            record, generator.prompt_format.encode(record, place), reference, generator.prompt_format
+        )
         generator.require_fit(question, place)
     except InputError as error:
         note(first_line(error))

@@ -1,6 +1,5 @@
 """`eval`: scores on generated answers, of a model, of a server, or of a run before and after."""
 
-import gc
 import itertools
 import json
 import sys
@@ -20,32 +19,39 @@ from hp_base import (
     private_cache,
     say,
 )
-from hp_models import ModelError
+from hp_eval import (
+    Endpoint,
+    EvaluationSet,
+    Line,
+    ProgressMeter,
+    as_line,
+    for_report,
+    note_missing_answers,
+    outcome,
+    print_worst,
+    questions_of,
+    score_table,
+    signs_of,
+    summarize,
+    write_lines,
+)
 from hp_monitor import write_report
-from hp_sampling import BUILT_IN, Completion, Sampler, Scorer
+from hp_sampling import BUILT_IN, ChatClient, Completion, Scorer
 from hp_trainer.app import App
-from hp_trainer.checkpoint.durable import write_versioned
+from hp_trainer.checkpoint.state import Checkpoint, read_versioned, write_versioned
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.data.privacy import mode_for
-from hp_trainer.errors import as_input_errors
-from hp_trainer.evaluation import answers
-from hp_trainer.evaluation.answers import Line
-from hp_trainer.evaluation.console import note_missing_answers, print_scores, print_worst, score_table
-from hp_trainer.evaluation.evaluation_set import EvaluationSet, questions_of
-from hp_trainer.evaluation.token_limit import is_chosen
-from hp_trainer.inference.endpoint import Endpoint
+from hp_trainer.folder.files import RunFolder
+from hp_trainer.folder.ownership import is_foreign
 from hp_trainer.inference.generator import Generator, complete, open_target
-from hp_trainer.inference.held_out import Selection, records_to_score
-from hp_trainer.inference.progress import Progress
-from hp_trainer.inference.run_model import RunModel
+from hp_trainer.inference.local_model import LocalModel
+from hp_trainer.inference.selection import Selection, records_to_score
 from hp_trainer.inference.target import Target
-from hp_trainer.run.folder.files import RunFolder
-from hp_trainer.run.folder.ownership import is_foreign
 
 OnCompletion = Callable[[int, Completion], object]
 # It answers the questions at some indices within a token limit, and hands on each answer as it comes.
-Answerer = Callable[[list[int], int, OnCompletion, Progress], object]
+Answerer = Callable[[list[int], int, OnCompletion, ProgressMeter], object]
 
 
 @dataclass(frozen=True)
@@ -63,37 +69,27 @@ class Request:
 
 def evaluate(app: App, request: Request) -> None:
     """Generate and score the answers, write them to a new file, and print the scores."""
-    with as_input_errors():
-        target = open_target(request.name, request.settings, app.schema, request.data)
-        config = target.config
-        scorer = Scorer(_trusted_metrics(target), config.training.timeout_seconds)
-        generator = Generator(target, app.media)
-        selection = records_to_score(target, request.data, generator.prompter.settings, app)
-        questions = _evaluation_set(target, selection, generator, scorer, served=bool(request.endpoint))
-        server = request.endpoint and Endpoint(
-            request.endpoint, request.endpoint_model, config, generator.preprocessor
-        )
-        original = _original(target, generator) if request.with_base else None
-        evaluation = _Evaluation(questions, config, *_new_file(target, selection))
-        if server:
-            lines = evaluation.of_server(server)
-        elif original and original.lean_checkpoint:
-            with original.sampler(original.lean_checkpoint) as sampler:
-                lines = evaluation.of_model("the model", evaluation.file, sampler)
-        else:
-            lines = evaluation.of_model("the model", evaluation.file, generator.sampler)
-        base: list[Line] = []
-        if original:
-            table = score_table(answers.summarize(lines), _heading(selection, lines))
-            print(
-                printable(table), file=sys.stderr if request.as_json else sys.stdout, end="\n\n", flush=True
-            )
-            generator = sampler = None  # type: ignore[assignment]
-            gc.collect()  # One model is on the device at a time.
-            with original.sampler() as sampler:
-                base = evaluation.of_model(
-                    "the base model", evaluation.file.with_suffix(".base.jsonl"), sampler
-                )
+    target = open_target(request.name, request.settings, app.schema, request.data)
+    config = target.config
+    scorer = Scorer(_trusted_metrics(target), config.training.timeout_seconds)
+    generator = Generator(target, app)
+    selection = records_to_score(target, request.data, generator.prompt_format.settings, app)
+    questions = _evaluation_set(target, selection, generator, scorer, served=bool(request.endpoint))
+    server = request.endpoint and ChatClient(request.endpoint, request.endpoint_model, "HP_API_KEY")
+    original = _original(target, generator) if request.with_base else None
+    evaluation = _Evaluation(questions, config, *_new_file(target, selection))
+    if server:
+        lines = evaluation.of_server(server)
+    else:
+        # The export of a quantized run is decoded, and may not fit the device that trained it.
+        checkpoint = _exported_checkpoint(target.run) if original and original.is_quantized else None
+        model = original if original and checkpoint else generator.model
+        lines = evaluation.of_model("the model", evaluation.file, model, checkpoint)
+    base: list[Line] = []
+    if original:
+        table = score_table(summarize(lines), _heading(selection, lines))
+        print(printable(table), file=sys.stderr if request.as_json else sys.stdout, end="\n\n", flush=True)
+        base = evaluation.of_model("the base model", evaluation.file.with_suffix(".base.jsonl"), original)
     _tell(request, target.run, evaluation, selection, lines, base)
 
 
@@ -101,7 +97,7 @@ def _evaluation_set(
     target: Target, selection: Selection, generator: Generator, scorer: Scorer, *, served: bool
 ) -> EvaluationSet:
     was_trained = selection.was_trained if selection.held_out else lambda _: False
-    questions = questions_of(selection.records, generator.prompter, scorer, was_trained)
+    questions = questions_of(selection.records, generator.prompt_format, scorer, was_trained)
     if served:
         questions = [replace(question, served=True) for question in questions]
     elif target.config.data.too_long in ("cut", "shorten", "drop"):
@@ -115,7 +111,7 @@ def _evaluation_set(
         raise InputError("there is no record to score.\nGive some with --data.")
     run, is_own = target.run, not scorer.functions.keys() <= BUILT_IN.keys()
     form = (run.noted("reward_turns"), run.noted("reward_columns") or []) if run and is_own else (None, [])
-    found = EvaluationSet.of(questions, scorer, target.config, *form)
+    found = EvaluationSet.of(questions, scorer, target.config.asked_token_limit, *form)
     if found.kinds:
         names = ", ".join(found.scorer.functions)
         note(f"the references are {found.kinds}, so the metrics are {names}; eval.metrics sets others")
@@ -135,8 +131,9 @@ class _Evaluation:
     file: Path
     mode: int
 
-    def of_server(self, server: Endpoint) -> list[Line]:
-        asked = self.questions.questions
+    def of_server(self, client: ChatClient) -> list[Line]:
+        asked, keys = self.questions.questions, self.config.generation
+        server = Endpoint(client, temperature=keys.temperature or 0, top_p=keys.top_p)
         return self._take(
             "the server",
             self.file,
@@ -144,22 +141,27 @@ class _Evaluation:
             lambda indices, limit, keep, _: server.complete([asked[at] for at in indices], keep, limit),
         )
 
-    def of_model(self, who: str, file: Path, sampler: Sampler) -> list[Line]:
+    def of_model(
+        self, who: str, file: Path, model: LocalModel, checkpoint: Checkpoint | None = None
+    ) -> list[Line]:
+        sampler = model.load(checkpoint)
         asked = [replace(question, served=False) for question in self.questions.questions]
         if not all(question.prompt.inputs for question in asked) and sampler.unbatched:
             note(f"{who} answers one record at a time, since {sampler.unbatched}")
 
-        def answer(indices: list[int], limit: int, keep: OnCompletion, progress: Progress) -> None:
+        def answer(indices: list[int], limit: int, keep: OnCompletion, progress: ProgressMeter) -> None:
             prompts = [asked[at].prompt for at in indices]
             complete(sampler, prompts, self.config, limit, on_completion=keep, on_token=progress.add_token)
 
-        return self._take(who, file, replace(self.questions, questions=asked), answer)
+        lines = self._take(who, file, replace(self.questions, questions=asked), answer)
+        model.release()
+        return lines
 
     def _take(self, who: str, file: Path, questions: EvaluationSet, answer: Answerer) -> list[Line]:
         done, limits = dict[int, Completion](), list[int]()
 
         def generate(indices: list[int], limit: int) -> list[Completion]:
-            with Progress(f"{who}, with room to reason" if limits else who, len(indices)) as progress:
+            with ProgressMeter(f"{who}, with room to reason" if limits else who, len(indices)) as progress:
 
                 def keep(index: int, completion: Completion) -> None:
                     done[indices[index]] = completion
@@ -174,35 +176,39 @@ class _Evaluation:
         except BaseException:
             if done:
                 pairs = ((questions.questions[at], done[at]) for at in sorted(done))
-                answers.write_lines(file, [answers.as_line(q, c, q.read(c)) for q, c in pairs], self.mode)
+                write_lines(file, [as_line(q, c, q.read(c)) for q, c in pairs], self.mode)
                 note(f"{file} keeps the {counted(len(done), 'answer')} so far")
             else:
                 file.unlink(missing_ok=True)
             raise
         lines = questions.score(completions, file, self.mode)
-        note_missing_answers(who, lines, limits[-1], chosen=is_chosen(self.config))
+        note_missing_answers(who, lines, limits[-1], chosen=not self.config.asked_token_limit)
         return lines
 
 
 def _trusted_metrics(target: Target) -> list[str]:
     """The run may be somebody else's, so only the command line can let a scoring function's code run."""
     key, names = "eval.metrics", target.config.eval.metrics
-    if not names and (rewards := target.config.needs.rewards):
-        key, names = rewards.key, [name for name in rewards.functions if not name.startswith("<")]
+    for own in target.config.function_keys:  # By default, the functions that the run was trained with.
+        if not names:
+            key, names = own, [name for name in target.config.flat()[own] if not name.startswith("<")]
     if key in target.asked or all(name in BUILT_IN for name in names):
         return names
     note(f"a saved config's code is not run unasked; to run it, add {as_argument('eval.metrics', names)}")
     return [name for name in names if name in BUILT_IN]
 
 
-def _original(target: Target, generator: Generator) -> RunModel | None:
+def _exported_checkpoint(run: RunFolder | None) -> Checkpoint | None:
+    step = run and run.exported_step()
+    return Checkpoint.read(run.checkpoint(step)) if run and step and step in run.steps() else None
+
+
+def _original(target: Target, generator: Generator) -> LocalModel | None:
+    if not target.run:
+        return None
     try:
-        return (
-            RunModel(target.run, target.config, generator.preprocessor, generator.device)
-            if target.run
-            else None
-        )
-    except (InputError, ModelError) as error:
+        return LocalModel.at_start_of(target.run, target.config, generator.preprocessor, generator.device)
+    except InputError as error:
         note(f"the base model is not scored: {first_line(error)}")
         return None
 
@@ -246,17 +252,21 @@ def _tell(
     lines: list[Line],
     base: list[Line],
 ) -> None:
-    signs, file = answers.signs_of(evaluation.questions.scorer), evaluation.file
-    found = answers.outcome(lines, base, signs, selection.held_out, selection.trained_on)
+    signs, file = signs_of(evaluation.questions.scorer), evaluation.file
+    found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
     report = run.path / "report.html" if run and not request.endpoint else None
     if run and report:
         try:
             if is_foreign(run.scores):
                 raise FileExistsError(f"{run.scores} is not hp's")
-            if selection.held_out is False and answers.read_summary(run.scores).get("held_out"):
+            if (
+                selection.held_out is False
+                and run.scores.is_file()
+                and read_versioned(run.scores).get("held_out")
+            ):
                 report = None  # Recall must not take the place of the held-out scores.
             else:
-                shown = answers.for_report(run.exported_step(), lines, base, signs)
+                shown = for_report(run.exported_step(), lines, base, signs)
                 write_versioned(run.scores, found | shown, evaluation.mode)
                 write_report([run.path], report)
         except (OSError, ValueError) as error:
@@ -265,7 +275,7 @@ def _tell(
     if request.as_json:
         print(json.dumps(found | {"answers": str(file)}))
         return
-    print_scores(found["scores"], "Before and after training" if base else _heading(selection, lines))
+    say(score_table(found["scores"], "Before and after training" if base else _heading(selection, lines)))
     if found["fixed"] is not None:
         say(f"Training fixed {counted(found['fixed'], 'answer')}, and broke {found['broken']:,}.")
     print_worst(lines, signs)

@@ -16,27 +16,22 @@ from hp_models import (
 )
 from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.identity import (
-    LATER_KEYS,
-    MODEL_CONFIG,
-    began_without_adapter,
     differences,
     identify_model,
     identify_tokenizer,
     identify_weights,
 )
+from hp_trainer.checkpoint.migrations import drop_unread_adapter, upgraded_edits
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data.trained import remember_export
-from hp_trainer.errors import as_input_errors
+from hp_trainer.folder.files import RunFolder
 from hp_trainer.inference.target import with_trained_prompt
-from hp_trainer.run.folder.files import RunFolder
-from hp_trainer.run.folder.identity import PROCESSOR
 from hp_trainer.trainer.exporting import exporting_alone, lock_file, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
-from hp_trainer.trainer.model.preprocessor import open_model, with_servable_template
-from hp_trainer.trainer.model.special_tokens import special_text_tokens
+from hp_trainer.trainer.model.preprocessor import open_model
 
 
 def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], step: int | None) -> int:
@@ -66,42 +61,38 @@ def write_checkpoint(
     overrides = [parse_override(setting, schema) for setting in settings]
     saved = read_saved(folder.config, schema)
     config = validate(saved, overrides, schema)
-    with as_input_errors():
-        source = open_model(config.model)
-        edits = _edits(
-            checkpoint, validate(with_trained_prompt(saved, checkpoint), overrides, schema), source
+    source = open_model(config.model)
+    prompted = validate(with_trained_prompt(saved, checkpoint), overrides, schema)
+    edits = upgraded_edits(checkpoint.record.tokenizer_edits, source, config.model.new_tokens)
+    edits = replace(
+        edits, system_prompt=prompted.data.system, template_kwargs=prompted.model.chat_template_kwargs
+    )
+    drop_unread_adapter(source, checkpoint.record.identity)
+    _refuse_changes(checkpoint, config, source, folder)
+    if "processor" in checkpoint.record.identity:
+        source.config = with_vision_tower(source.config)
+    # Nothing is computed, so any execution path that the model can be built with will do.
+    path = ExecutionPath("eager", chunked_head=config.model.mtp_depth > 0)
+    rows = checkpoint.record.untrained_tokens
+    model, as_in_source = ModelBuilder(
+        config, source.config, path, min_vocab_size=edits.min_vocab_size, token_rows=rows, source=source
+    ).build()
+    seed = config.training.seed if config.model.from_scratch else None
+    loader = model.frozen.open(source, as_in_source, seed)
+    dtype = DTYPES[config.checkpoint.export_dtype] if config.checkpoint.export_dtype else None
+    try:
+        export_model(
+            loader,
+            dict.fromkeys(checkpoint.trained),
+            weight_reader(checkpoint),
+            to,
+            edits=edits,
+            dtype=dtype,
+            adapter=model.adapter,
+            dithered=checkpoint.dithered,
         )
-        if began_without_adapter(checkpoint.record.identity, source):
-            source.adapter_files = []
-        _refuse_changes(checkpoint, config, source, folder)
-        if PROCESSOR in checkpoint.record.identity:
-            source.config = with_vision_tower(source.config)
-        # Nothing is computed, so any execution path that the model can be built with will do.
-        path, rows = (
-            ExecutionPath("eager", chunked_head=config.model.mtp_depth > 0),
-            checkpoint.record.untrained_tokens,
-        )
-        model, as_in_source = ModelBuilder(
-            config, source.config, path, min_vocab_size=edits.min_vocab_size, token_rows=rows, source=source
-        ).build()
-        seed = config.training.seed if config.model.from_scratch else None
-        loader = model.frozen.open(source, as_in_source, seed)
-        dtype = DTYPES[config.checkpoint.export_dtype] if config.checkpoint.export_dtype else None
-        try:
-            export_model(
-                loader,
-                dict.fromkeys(checkpoint.trained),
-                weight_reader(checkpoint),
-                to,
-                edits=edits,
-                dtype=dtype,
-                adapter=model.adapter,
-                dithered=checkpoint.dithered,
-            )
-        except OSError as error:
-            raise TrainingError(
-                f"{to} cannot be written ({error}).\nMake room, or give another --to."
-            ) from None
+    except OSError as error:
+        raise TrainingError(f"{to} cannot be written ({error}).\nMake room, or give another --to.") from None
     return checkpoint.progress.step, edits
 
 
@@ -115,20 +106,6 @@ def claimed(to: Path) -> Iterator[None]:
         yield
 
 
-def _edits(checkpoint: Checkpoint, config: Config, source: ModelSource) -> TokenizerEdits:
-    """Return the checkpoint's edits, with the config's prompt, and with what earlier releases left out."""
-    saved = checkpoint.record.tokenizer_edits
-    edits = TokenizerEdits(**saved)
-    if "printed_tokens" not in saved and config.model.new_tokens:
-        special = special_text_tokens(source.tokenizer, {*edits.end_tokens, *source.stop_token_ids}).values()
-        printed = [t for t in special if t in config.model.new_tokens and t not in str(edits.chat_template)]
-        edits = replace(edits, printed_tokens=printed)
-    edits = replace(
-        edits, system_prompt=config.data.system, template_kwargs=config.model.chat_template_kwargs
-    )
-    return with_servable_template(edits, source)
-
-
 def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource, folder: RunFolder) -> None:
     """Refuse another model than the one that was trained. Keys about data and training no longer matter."""
     record = checkpoint.record
@@ -138,8 +115,7 @@ def _refuse_changes(checkpoint: Checkpoint, config: Config, source: ModelSource,
             f"Point model.name_or_path in {folder.config} at them."
         )
     now = identify_model(config, source, record.identity["training.precision"])
-    now = {k: v for k, v in now.items() if k.startswith(("model.", "lora.", "training.seed", MODEL_CONFIG))}
-    before = LATER_KEYS | record.identity
-    if changes := differences(before | record.tokenizer, now | identify_tokenizer(source)):
+    now = {k: v for k, v in now.items() if k.startswith(("model.", "lora.", "training.seed", "model_config"))}
+    if changes := differences(record.identity | record.tokenizer, now | identify_tokenizer(source)):
         opening = f"{folder.path} was trained with another model than this export would be made of:"
         raise InputError("\n".join([opening, *changes, "Undo that. The export's own files can be edited."]))

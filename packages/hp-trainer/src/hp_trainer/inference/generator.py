@@ -1,30 +1,27 @@
-"""A model's folder or an adapter's, loaded through plain transformers and prompted as it was trained."""
+"""A model's folder or an adapter's, prompted as it was trained."""
 
 import json
 import math
 from collections.abc import Sequence
-from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from hp_base import InputError, note
 from hp_data import Message, Origin, Record, place_media
+from hp_eval import Question, ReplyPrinter
 from hp_mesh import choose_device
-from hp_models import Family, auto_class, round_as_trained, use_torch_operators
+from hp_models import Family
 from hp_sampling import Completion, Prompt, Reply, Sampler
+from hp_trainer.app import App
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
-from hp_trainer.evaluation.questions import Question
-from hp_trainer.inference.streaming import ReplyPrinter
+from hp_trainer.data.dataset import open_to_answer
+from hp_trainer.inference.local_model import LocalModel
 from hp_trainer.inference.target import Target
-from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.model.builder import DTYPES
-from hp_trainer.trainer.model.preprocessor import MediaFactory, Preprocessor
-from hp_trainer.trainer.sampling.ranks import make_sampler, prompter_of, stop_tokens
 
 # These would make another model than the one that was trained.
 _ONLY_IN_TRAINING = ("model.name_or_path", "model.new_tokens", "model.eos_token", "model.from_scratch")
@@ -58,12 +55,12 @@ def open_target(name: str, settings: Sequence[str], schema: type[Config], data: 
 class Generator:
     """Making it reads no weights. On a CPU it computes in fp32, unless the command line says otherwise."""
 
-    def __init__(self, target: Target, media: MediaFactory | None) -> None:
+    def __init__(self, target: Target, app: App) -> None:
         self._config, self._asked = config, asked = target.as_exported, target.asked
         # A run may have been trained on a device that this machine lacks.
         self.device = choose_device(config.training.device if "training.device" in asked else "auto")
-        self.preprocessor = Preprocessor.open(config, date.today(), media, to_train=False)
-        self.prompter, source = prompter_of(self.preprocessor), self.preprocessor.source
+        self.preprocessor = open_to_answer(config, app)
+        self.prompt_format, source = self.preprocessor.prompt_format(), self.preprocessor.source
         if len(self.preprocessor.tokenizer) > len(source.continued_tokenizer or source.tokenizer):
             raise InputError(
                 f"model.chat_template={config.model.chat_template} needs tokens that {target.model} lacks.\n"
@@ -77,38 +74,22 @@ class Generator:
         self._context = max(Family.of(source.config).max_positions or math.inf, config.data.max_seq_len or 0)
 
     @cached_property
+    def model(self) -> LocalModel:
+        config, stored = self._config, self.preprocessor.source.config.dtype
+        dtype = next(
+            (one for one in DTYPES.values() if one == stored and not self.device.traits.is_host),
+            torch.float32,
+        )
+        if "training.precision" in self._asked:
+            dtype = DTYPES.get(config.training.precision, dtype)
+        decoded = "model.quantization" in self._asked and config.model.quantization == "none"
+        return LocalModel.of_files(
+            config, self.preprocessor, self.device, dtype, "none" if decoded else "auto"
+        )
+
+    @cached_property
     def sampler(self) -> Sampler:
-        source, device, config = self.preprocessor.source, self.device, self._config
-        dtype = DTYPES.get(config.training.precision) if "training.precision" in self._asked else None
-        with no_progress_bars():
-            model: Any = auto_class(source.config).from_pretrained(
-                source.weight_files[0].parent,
-                dtype=dtype or ("auto" if not device.traits.is_host else torch.float32),
-                trust_remote_code=source.trust_remote_code,
-            )
-        if device.traits.is_host:
-            use_torch_operators(model)
-        if source.continued:
-            if not ("model.quantization" in self._asked and config.model.quantization == "none"):
-                round_as_trained(model, source)
-            model = self._with_adapter(model, source.continued.files[0].parent)
-        spare = (device.memory or math.inf) - model.to(device.torch).get_memory_footprint()
-        sampler = make_sampler(model, self.preprocessor.tokenizer, config.generation, spare)
-        sampler.stop_token_ids |= stop_tokens(self.preprocessor, ())
-        return sampler
-
-    def _with_adapter(self, model: Any, adapter: Path) -> Any:
-        from peft import PeftModel
-
-        if (adapter / "generation_config.json").is_file():
-            model.generation_config = GenerationConfig.from_pretrained(adapter)
-        if (needed := len(self.preprocessor.tokenizer)) > (known := len(model.get_input_embeddings().weight)):
-            model.resize_token_embeddings(needed, mean_resizing=False)
-            # The run began with these rows, and the adapter has only those that it trained.
-            for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-                for parameter in layer.parameters():
-                    parameter.data[known:] = parameter.data[:known].mean(0)
-        return PeftModel.from_pretrained(model, adapter)
+        return self.model.load()
 
     def fits(self, question: Question) -> bool:
         """Return whether a prompt is within the lengths that the model was made or trained for."""
@@ -124,7 +105,7 @@ class Generator:
 
     def opening(self, prompt: str, images: Sequence[str] = ()) -> list[Message]:
         """Return a conversation's first turns."""
-        system, media = self.prompter.settings.system, self.preprocessor.media
+        system, media = self.prompt_format.settings.system, self.preprocessor.media
         if images and not media:
             raise InputError("--image needs a vision-language model.\nUse hp-vlm-sft chat.")
         turns = [*([Message("system", system)] if system else []), Message("user", prompt)]
@@ -134,7 +115,7 @@ class Generator:
     def answer(self, turns: Sequence[Message], *, stream: bool = False) -> Reply:
         """Return the reply to a conversation. With `stream`, print it as it comes, and mark a cut."""
         record, limit = Record(Origin("."), "messages", tuple(turns)), self._config.generation.max_new_tokens
-        question = Question(record, self.prompter.encode(record, "the prompt"), None, self.prompter)
+        question = Question(record, self.prompt_format.encode(record, "the prompt"), None, self.prompt_format)
         self.require_fit(question, "the prompt")
         if not stream:
             return question.read(complete(self.sampler, [question.prompt], self._config, limit)[0])

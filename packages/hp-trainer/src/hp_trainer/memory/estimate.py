@@ -6,12 +6,12 @@ from typing import Literal
 
 import torch
 
+from hp_kernels.quantized.moments import BYTES_PER_ELEMENT
 from hp_mesh import Device, Layout
 from hp_models import ModelWithLoss
 from hp_parallel import ParallelConfig, Plan, is_expert_weight
 from hp_trainer.config.schema import Config
 from hp_trainer.optim.groups import MOMENTS, ParamGroup
-from hp_trainer.optim.moments_8bit import BYTES_PER_ELEMENT
 
 GB = 2**30
 # The share of a device's memory that a run may need at its peak. The rest is for the allocator's slack,
@@ -68,7 +68,7 @@ class Footprint:
     moments: float  # those of a trained weight's optimizer state
     has_tower: bool
     sliced_widths: float  # the part of `widths` that slices shorten
-    can_offload: bool
+    is_eager: bool  # whether hp's own engine runs its blocks, which can then be offloaded and compiled
     hidden: float  # a block's input, for one of a micro-batch's tokens
     embedding: int  # what could stay on the host
     decoded: int  # the largest quantized weight, which is decoded whole for each of its matmuls
@@ -140,7 +140,7 @@ class Footprint:
                 moments=moments,
                 has_tower=model.vision is not None,
                 sliced_widths=sliced / spread,
-                can_offload=eager and bool(blocks),
+                is_eager=eager and bool(blocks),
                 hidden=model.model.get_input_embeddings().get_parameter("weight").shape[1] / layout.cp,
                 embedding=0 if embedding is None else embedding.numel(),
                 decoded=max((named[name].numel() for name in formats), default=0),

@@ -1,8 +1,9 @@
-"""Refusing a model that cannot fit, before its weights are downloaded."""
+"""Refuses a model that cannot fit before its weights are downloaded, and says what would save memory."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,12 +11,11 @@ from hp_base import InputError, counted
 from hp_mesh import Device, World, traits_of
 from hp_models import ModelError, ModelWithLoss
 from hp_parallel import ParallelConfig
-from hp_trainer.config.reading import as_arguments, overridden
+from hp_trainer.config.reading import Overrides, as_arguments, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import FILLED_BY_AUTO, GB, USABLE, Footprint
-from hp_trainer.memory.savings import Saving, savings
 
 _MOST_CACHE_ON_A_CPU, _LEAST_CACHE = 2 * GB, GB // 8
 
@@ -61,7 +61,7 @@ class SamplingRoom:
         unquantized = size.whole - sum(math.prod(one.shape) for one in formats)
         whole = size.element * unquantized + sum(one.nbytes for one in formats)
         held = auto.held(size, device, config, parallel.activation_checkpointing)
-        shared = size.can_offload and not (split or parallel.cpu_offload)
+        shared = size.is_eager and not (split or parallel.cpu_offload)
         return cls(USABLE * (device.memory or math.inf) - held, 0 if shared else whole)
 
     @property
@@ -95,7 +95,7 @@ def cheapest_savings(
             size = size_with(changed := overridden(config, saving.keys))
         except (InputError, ModelError):
             return False
-        recomputation, chunk = auto.means(size, device, changed)[-1]
+        recomputation, chunk = auto.recomputations(size, device, changed)[-1]
         needed = auto.held(size, device, changed, recomputation) + size.activations(
             recomputation, longest, chunk
         )
@@ -112,7 +112,11 @@ def check_fit(
     layout, on_cpu = size.layout, device.traits.is_host
     offload = config.fsdp_config.cpu_offload and not on_cpu
     needs = [
-        (auto.held(size, device, config, auto.means(size, device, config)[-1][0]), device.memory, device.name)
+        (
+            auto.held(size, device, config, auto.recomputations(size, device, config)[-1][0]),
+            device.memory,
+            device.name,
+        )
     ]
     needs += [(size.state, device.host_memory, "the host")] if offload else []
     for needed, memory, place in needs:
@@ -146,3 +150,25 @@ def check_fit(
             f"({layout}), and a rank has {memory / GB:,.1f} GB on {place}.\n"
             f"To fit it, {'; or '.join(fixes)}."
         )
+
+
+class Saving(NamedTuple):
+    """A change to a job, in words and as keys."""
+
+    change: str
+    keys: Overrides
+
+
+def savings(config: Config, dtype: torch.dtype) -> list[list[Saving]]:
+    """Return the ways to go on training in full, and those with LoRA, each from the least change on."""
+    moments: Overrides = {"optimizer.name": "adamw_8bit"} if config.optimizer.name == "adamw" else {}
+    in_full = [Saving("8-bit moments", moments)]
+    if dtype == torch.bfloat16 and config.training.master_weights == "fp32":
+        change = "8-bit moments and bf16 master weights" if moments else "bf16 master weights"
+        in_full.append(Saving(change, moments | {"training.master_weights": "bf16"}))
+    lora: Overrides = {} if config.lora.rank else {"lora.rank": 16}
+    nf4 = lora if config.model.quantization == "nf4" else lora | {"model.quantization": "nf4"}
+    with_lora = [Saving("LoRA", lora), Saving("LoRA on 4-bit weights", nf4)]
+    with_lora += [Saving("LoRA on 4-bit weights, with 8-bit moments", nf4 | moments)] if moments else []
+    ladders = [with_lora] if config.lora.rank else [in_full, with_lora]
+    return [[saving for saving in ladder if saving.keys] for ladder in ladders]

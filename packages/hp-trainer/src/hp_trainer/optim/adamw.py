@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from hp_mesh import local_part
+from hp_mesh import local_part, traits_of
 from hp_trainer._compat import foreach_div_
 from hp_trainer.config.sections import training
 from hp_trainer.optim.groups import MOMENTS, ParamGroup
@@ -61,8 +61,7 @@ def adamw_update(
 ) -> None:
     """Make torch's update `number` of fp32 tensors, in place."""
     device, grad_scale = values[0].device, None
-    # torch_npu's fused kernel is not known to divide by grad_scale.
-    fused = device.type != "npu"
+    fused = traits_of(device).fused_optimizer
     if not fused:
         foreach_div_(gradients, divide_gradients_by)
     elif divide_gradients_by != 1:

@@ -8,8 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hp_base import InputError
+from hp_parallel import hidden_matrices
 from hp_trainer.config.sections import training
-from hp_trainer.optim.muon import hidden_matrices
 
 # The tensors that each optimizer keeps for a parameter, by their names in a checkpoint.
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",), "adamw_8bit": ()}

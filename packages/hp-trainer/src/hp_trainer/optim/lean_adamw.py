@@ -11,15 +11,15 @@ from torch import Tensor
 
 from hp_base import seed_of
 from hp_kernels import bitsandbytes
+from hp_kernels.quantized.moments import BLOCK, Moments8Bit, code_maps
 from hp_mesh import local_part
 from hp_parallel import LocalShard, Weights
 from hp_trainer._compat import FakeTensor
 from hp_trainer.config.sections import training
 from hp_trainer.optim.adamw import adamw_update
 from hp_trainer.optim.groups import ParamGroup
-from hp_trainer.optim.moments_8bit import BLOCK, Moments8Bit, code_maps
 
-_CHUNK = {"cpu": 1 << 20}
+_CHUNK = 1 << 20
 _ACCELERATOR_CHUNK = 1 << 24
 _BF16_STEP = 1 << 16  # bf16 is the upper half of fp32.
 
@@ -122,7 +122,7 @@ def _row_chunks(values: Tensor) -> Iterator[slice]:
     """Yield runs of rows that each begin at a block of 8-bit moments."""
     width = values[0].numel()
     unit = BLOCK // math.gcd(width, BLOCK)
-    step = unit * max(_CHUNK.get(values.device.type, _ACCELERATOR_CHUNK) // (unit * width), 1)
+    step = unit * max((_CHUNK if values.is_cpu else _ACCELERATOR_CHUNK) // (unit * width), 1)
     # A dry run learns nothing more from the later ones.
     starts: Sequence[int] = [0] if isinstance(values, FakeTensor) else range(0, len(values), step)
     return (slice(start, start + step) for start in starts)

@@ -1,16 +1,15 @@
 """One optimizer over all parameter groups."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
 from hp_mesh import MeshContext
-from hp_parallel import Weights
+from hp_parallel import Muon, Weights
 from hp_trainer.config.sections import training
 from hp_trainer.optim.adamw import AdamW
 from hp_trainer.optim.groups import MOMENTS, ParamGroup
 from hp_trainer.optim.lean_adamw import LeanAdamW
-from hp_trainer.optim.muon import Muon
 
 
 class Optimizer:
@@ -22,7 +21,7 @@ class Optimizer:
     def __init__(
         self,
         parameters: Weights,
-        groups: list[ParamGroup],
+        groups: Sequence[ParamGroup],
         config: training.Optimizer,
         mesh: MeshContext,
         dtype: torch.dtype,

@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from hp_base import InputError
-from hp_data import DataError
-from hp_models import ModelError
 from hp_trainer.config.reading import Overrides, overridden
-from hp_trainer.config.schema import aliases_of
 from hp_trainer.data.dataset import read_data
-from hp_trainer.memory.savings import savings
+from hp_trainer.memory.fit import savings
 from hp_trainer.plan.machines import Machines
 from hp_trainer.plan.search import Candidate, Search
 
@@ -35,11 +32,8 @@ def advise(search: Search, machines: Machines, closest: Candidate) -> Iterator[A
     """Yield the changes that make the job fit. `closest` is the layout that came nearest to fitting."""
     config, found = search.config, []
     lean: Overrides = {}
-    key = "model.activation_checkpointing"
-    if aliases_of(config, key) and config.activation_checkpointing != "full":
-        lean |= dict.fromkeys(aliases_of(config, key), "full")
-    elif config.activation_checkpointing and not aliases_of(config, key):
-        lean[key] = "auto"
+    if config.activation_checkpointing:
+        lean["model.activation_checkpointing"] = "auto"
     if config.model.mlp_chunk_tokens != "auto":
         lean["model.mlp_chunk_tokens"] = "auto"
     if config.training.micro_batch_tokens != "auto" or config.training.micro_batch_size:
@@ -69,7 +63,7 @@ def _with(change: str, search: Search, machines: Machines, keys: Overrides) -> A
             data = read_data(config, date.today(), search.app)
         changed = Search(config, search.app, data, search.path, machines, search.process)
         best = changed.checked(changed.ranked(machines), machines, spare=False)[0]
-    except (InputError, DataError, ModelError):
+    except InputError:
         return None
     return Advice(change, machines, replace(best, overrides=keys | best.overrides)) if best.fits else None
 

@@ -1,4 +1,4 @@
-"""A run's heaviest step, taken by a Trainer on fake tensors."""
+"""A run's heaviest step, taken on fake tensors."""
 
 import gc
 from collections import Counter
@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from hp_kernels.quantized.moments import code_maps
 from hp_mesh import Layout, MeshContext, local_part
 from hp_parallel import ParallelConfig
 from hp_trainer._compat import without_dispatch_modes
+from hp_trainer.app import App
 from hp_trainer.config.schema import for_trial
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.optim.groups import group_parameters
-from hp_trainer.optim.moments_8bit import code_maps
 from hp_trainer.plan.fakes import fake_ranks, fake_tensors
 from hp_trainer.plan.workload import Workload
 from hp_trainer.trainer.batch import GlobalBatch
-from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
-from hp_trainer.trainer.model.extensions import Extensions
+from hp_trainer.trainer.losses import cross_entropy
+from hp_trainer.trainer.model.builder import ModelBuilder
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.module import TrainModule
-from hp_trainer.trainer.trainer import Trainer
 
 PARTS = ("weights", "gradients", "optimizer", "activations")
 
@@ -65,7 +65,7 @@ class Trace:
 
 def dry_run(
     builder: ModelBuilder,
-    extensions: Extensions,
+    app: App,
     data: TrainingData,
     workload: Workload,
     layout: Layout,
@@ -80,42 +80,27 @@ def dry_run(
     config = for_trial(builder.config)
     # A step may have nothing to share.
     config = config.model_copy(update={"data": config.data.model_copy(update={"share_prefixes": False})})
-    builder = replace(builder, config=config)
-    model, as_in_source = builder.build()
-    plan, groups = plan_of(config, model, layout), group_parameters(model.model, config.optimizer)
     # An accelerator does not take the CPU's fused layers, and its compiler is not counted on.
-    parallel, fp8 = (
-        replace(parallel, check_runtime=False, fuse_on_cpu=on_cpu),
-        config.training.low_precision == "fp8",
+    parallel = replace(parallel, check_runtime=False, fuse_on_cpu=on_cpu)
+    spec = ParallelModelSpec.of(
+        replace(builder, config=config), layout, parallel, tokens, data.profile.longest, app
     )
-    longest, media = data.profile.longest, data.preprocessor.media
-    spec = ParallelModelSpec(
-        builder,
-        model,
-        as_in_source,
-        plan,
-        parallel,
-        tokens,
-        groups,
-        fp8,
-        extensions,
-        longest,
-        media,
-        embedding_on_host,
-    )
+    model, plan, fp8 = spec.model, spec.plan, config.training.low_precision == "fp8"
+    groups, media = group_parameters(model.model, config.optimizer), data.preprocessor.media
+    spec = replace(spec, groups=groups, fp8=fp8, media=media, embedding_on_host=embedding_on_host)
     if any(group.optimizer == "adamw_8bit" for group in groups):
         code_maps(torch.device("cpu"))  # They are cached, so they must be real.
     with fake_ranks(rank, layout.world_size, even_alone=parallel.cpu_offload):
         mesh = MeshContext(layout, torch.device("cpu"))
         with fake_tensors(on_cpu=on_cpu) as tracker:
             module = TrainModule(spec, mesh, lambda assign, wanted: None)
-            trainer, moments = Trainer.from_module(module), list(module.optimizer.moments.values())
+            moments = list(module.optimizer.moments.values())
             tracker.relabel([moment for own in moments for moment in own], "optimizer")
             gc.collect()
             tracker.label = "activations"
             with without_dispatch_modes():
                 batch, count = _fullest(
-                    [module.pack(step, config.needs.group_size) for step in workload.heaviest],
+                    [module.pack(step, data.profile.group_size) for step in workload.heaviest],
                     layout.pp,
                 )
             # A pipeline has buffers for every micro-batch's state and its gradient, also for those left out.
@@ -128,7 +113,7 @@ def dry_run(
             slots = 2 * len(plan.stages) // layout.pp * (count - len(batch.micro_batches))
             buffers = torch.empty(slots, rows, width, dtype=parallel.compute_dtype)
             with model.register_forward_pre_hook(lambda *_: tracker.between_passes()):
-                trainer.forward_backward(batch)
+                cross_entropy(module, batch)
             del buffers
             parameters = [*module.parameters.trainable.values(), *module.parameters.frozen.values()]
             tracker.relabel([p.grad for p in parameters if p.grad is not None], "gradients")
@@ -137,7 +122,7 @@ def dry_run(
             offloadable = {*own, *map(tracker.block_of, held)}
             del held
             tracker.label = "optimizer"
-            trainer.optimizer_step()
+            module.update(module.optimizer.learning_rates())
             saved = sum(local_part(p).nbytes for p in module.parameters.trainable.values())
             saved += sum(moment.nbytes for own in moments for moment in own)
             on_host = model.frozen.host_embedding

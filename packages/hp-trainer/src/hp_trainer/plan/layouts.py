@@ -6,7 +6,7 @@ from itertools import product
 
 from hp_models import ModelWithLoss
 from hp_trainer.config.reading import Overrides
-from hp_trainer.config.schema import Config, aliases_of
+from hp_trainer.config.schema import Config
 from hp_trainer.plan.machines import NODE
 
 _AXES = ("tp_size", "cp_size", "pp_size", "ep_size")
@@ -38,11 +38,7 @@ def layouts(config: Config, model: ModelWithLoss, ranks: int) -> Iterator[Overri
         if "tp_size" in split and "sequence_parallel" not in sizes.model_fields_set:
             overrides["accelerator.sequence_parallel"] = True
         yield overrides
-        if (
-            config.dp_shard_size is None
-            and not aliases_of(config, "fsdp_config.dp_shard_size")
-            and set(split) <= {"tp_size"}
-        ):
+        if config.dp_shard_size is None and set(split) <= {"tp_size"}:
             data_ranks = ranks // (tp * pp)
             for shards in sorted({1, max(NODE // tp, 1)}):
                 if shards < data_ranks and data_ranks % shards == 0:

@@ -8,34 +8,30 @@ from dataclasses import asdict
 from datetime import date
 from typing import Any
 
-from hp_base import note, say
+from hp_base import counted, note, say
 from hp_data import Report
 from hp_models import probe
 from hp_trainer.app import App
 from hp_trainer.config.reading import as_arguments
 from hp_trainer.config.schema import Config
-from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import read_data, with_app_choices
-from hp_trainer.errors import as_input_errors
+from hp_trainer.data.report import prefix_savings
 from hp_trainer.memory.estimate import GB, USABLE
 from hp_trainer.plan.advice import Advice, advise
 from hp_trainer.plan.layouts import fewest_ranks
 from hp_trainer.plan.machines import NODE, Machines
 from hp_trainer.plan.pace import assumptions
 from hp_trainer.plan.search import Candidate, Search, process_memory
-from hp_trainer.runtime.console import steps_of
-from hp_trainer.telemetry.data_report import prefix_savings
-from hp_trainer.trainer.model.continued import with_adapter_settings
+from hp_trainer.trainer.model.builder import with_adapter_settings
 
 _ROWS = 8
 
 
 def show_plan(config: Config, app: App, *, devices: int | None, memory: int | None, as_json: bool) -> None:
     """Search the layouts, and print what fits or what would."""
-    with as_input_errors(), redirect_stdout(sys.stderr):
-        refuse_unread_keys(config.graph, app.sections)
+    with redirect_stdout(sys.stderr):
         machines = Machines.meant(config, devices or fewest_ranks(config), memory)
-        config = with_app_choices(config)
+        config = with_app_choices(config, app)
         data = read_data(config, date.today(), app)
         source = data.preprocessor.source
         config = with_adapter_settings(config, source)
@@ -110,7 +106,8 @@ def _describe(search: Search, machines: Machines, sharing: str) -> None:
     share = "all" if trained == total else f"{trained:,}"
     say(f"model: {search.data.preprocessor.source.name}, {total:,} parameters, {share} trained")
     print(
-        f"data: {steps_of(workload.steps, search.config.training.global_batch_size)}, about "
+        f"data: {counted(workload.steps, 'step')} of "
+        f"{counted(search.config.training.global_batch_size, 'record')}, about "
         f"{sum(map(len, workload.usual)):,} tokens each; the longest sample has {longest:,}"
     )
     print(f"data: {sharing}")

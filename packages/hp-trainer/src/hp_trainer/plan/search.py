@@ -9,7 +9,7 @@ import psutil
 
 from hp_base import InputError, first_line
 from hp_data import Packing
-from hp_mesh import Axis, Device, Layout, MeshError
+from hp_mesh import Axis, Device, Layout
 from hp_models import ExecutionPath, ModelError
 from hp_parallel import ParallelConfig, Plan
 from hp_trainer.app import App
@@ -26,12 +26,12 @@ from hp_trainer.plan.machines import Machines
 from hp_trainer.plan.pace import Pace, pace
 from hp_trainer.plan.workload import Workload, lengths
 from hp_trainer.runtime.mesh import layout_of
-from hp_trainer.telemetry.flops import FlopCounter
-from hp_trainer.telemetry.settings import check_settings
 from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.flops import FlopCounter
 from hp_trainer.trainer.model.builder import DTYPES, plan_of, precision_on
-from hp_trainer.trainer.model.frozen import frozen_specs
+from hp_trainer.trainer.model.idle_keys import check_settings
 from hp_trainer.trainer.model.support import Case, check_support
+from hp_trainer.trainer.setup import frozen_models
 
 # Each key that departs from plain FSDP has to gain this much.
 _WORTH_A_KEY = 1.1
@@ -112,13 +112,15 @@ class Search:
             self.model = self._builder.build().trainable
         self._groups = group_parameters(self.model.model, config.optimizer)
         check_settings(config, self.model, machines.count)
-        self.workload = Workload.of(data.dataset, config, data.profile.longest)
+        self.workload = Workload.of(data.dataset, config, data.profile)
         usual = GlobalBatch.pack(self.workload.usual, Packing(), Axis())
         self._flops_a_token = FlopCounter(self.model).of_text(usual) / usual.tokens
-        self._others = list(frozen_specs(config, data.preprocessor, self.dtype).values())
+        self._others = frozen = frozen_models(config, app, data.preprocessor, self.dtype)
         for other in self._others:
             other.check(data.profile.longest, self.model)
-        read = [one.model for one in self._others] + ([self.model] if config.needs.reference is True else [])
+        read = [one.model for one in frozen] + (
+            [self.model] if frozen.asks_reference and not frozen.reference else []
+        )
         self._flops_a_token += sum(2 * p.numel() for model in read for p in model.parameters())
         self._grown = cache(partial(data.profile.micro_batch_tokens, config, data.preprocessor, self.model))
         self._plans: dict[object, Plan] = {}
@@ -133,7 +135,7 @@ class Search:
         for overrides in layouts(self.config, self.model, machines.count):
             try:
                 found.append((self._estimate(overrides, machines), _WORTH_A_KEY ** len(overrides)))
-            except (InputError, MeshError, ModelError) as error:
+            except InputError as error:
                 refusals.append(error)
         if not found:
             raise InputError(str(refusals[0]).replace("--nproc", "--devices"))
@@ -163,7 +165,7 @@ class Search:
 
     def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
         """Return the same layout, with each setting that was left on `auto` chosen for the least memory."""
-        recomputation, chunk = auto.means(one.size, machines.device, self.config)[-1]
+        recomputation, chunk = auto.recomputations(one.size, machines.device, self.config)[-1]
         chunk = chunk if chunk < self.data.profile.longest else 0
         lean = self._open(
             one.size.layout, recomputation, chunk, one.tokens and auto.FEWEST_TOKENS, True, False
@@ -195,11 +197,8 @@ class Search:
 
     def _estimate(self, overrides: Overrides, machines: Machines) -> Candidate:
         """Estimate one layout. It raises what `train` would for these keys, except for a lack of memory."""
-        config, longest, device = (
-            overridden(self.config, overrides),
-            self.data.profile.longest,
-            machines.device,
-        )
+        config, longest = overridden(self.config, overrides), self.data.profile.longest
+        device = machines.device
         layout, sizes = layout_of(config, machines.count), config.accelerator
         case = Case(config, layout, self.model, longest, self._builder.media)
         check_support(case, self.app.limits())
@@ -218,7 +217,14 @@ class Search:
         with suppress(InputError):  # Then the layout is listed as one that does not fit.
             device = less_other_models(device, others)
         parallel, tokens = auto.choose(
-            size, device, config, self.dtype, longest, partial(self._grown, layout.dp)
+            size,
+            device,
+            config,
+            self.dtype,
+            longest,
+            partial(self._grown, layout.dp),
+            None,
+            self.data.profile.samples_per_record,
         )
         usual, fullest = (
             lengths(samples, config, tokens, layout.dp)
@@ -259,11 +265,11 @@ class Search:
     def _sampling_bytes(
         self, size: Footprint, parallel: ParallelConfig, device: Device, config: Config
     ) -> float:
-        if not config.needs.sampling:
+        if not self.data.profile.completions:
             return 0
         room = SamplingRoom.of(self.model, size, device, config, parallel)
         prompts = math.ceil(config.training.global_batch_size / size.layout.world_size)
-        rows = min(prompts * config.needs.completions, config.generation.batch_size)
+        rows = min(prompts * self.data.profile.completions, config.generation.batch_size)
         row = self.data.profile.longest * keys_and_values(self.model) * size.element
         return room.copy + max(
             min(rows * row, cache_bytes(config.generation, room.spare - room.copy, device.torch)), row

@@ -8,6 +8,7 @@ import numpy as np
 from hp_data import Dataset, Packing, Sample, pack
 from hp_trainer.config.schema import Config
 from hp_trainer.data.schedule import Schedule
+from hp_trainer.trainer.model.spec import DataProfile
 
 # A whole epoch is looked at, and at least so many steps.
 _FEWEST_STEPS = 1000
@@ -24,8 +25,7 @@ class Workload:
     heaviest: list[list[Sample]]  # of the step with the longest sample, and the one with the most tokens
 
     @classmethod
-    def of(cls, dataset: Dataset, config: Config, most: int) -> "Workload":
-        """`most` is the length of the longest sample that can arise."""
+    def of(cls, dataset: Dataset, config: Config, profile: DataProfile) -> "Workload":
         schedule, table = Schedule(config, dataset.order.epoch_size), dataset.corpus.records
         count = max(_FEWEST_STEPS, dataset.order.epoch_size // config.training.global_batch_size + 1)
         steps, tokens, longest = list(islice(schedule, count)), [], []
@@ -37,20 +37,22 @@ class Workload:
         usual, fullest = steps[by_size[len(steps) // 2]], steps[by_size[-1]]
         heaviest = list(dict.fromkeys([steps[np.lexsort((tokens, longest))[-1]], fullest]))
         usual_samples, fullest_samples, *heaviest_samples = (
-            _as_trained(dataset.corpus.samples(dataset.order.take(step.cursor, step.records)), config, most)
+            _as_trained(
+                dataset.corpus.samples(dataset.order.take(step.cursor, step.records)), config, profile
+            )
             for step in (usual, fullest, *heaviest)
         )
         return cls(dataset, schedule.stop, usual_samples, fullest_samples, heaviest_samples)
 
 
-def _as_trained(samples: list[Sample], config: Config, most: int) -> list[Sample]:
+def _as_trained(samples: list[Sample], config: Config, profile: DataProfile) -> list[Sample]:
     """Where answers are sampled, give each prompt the longest ones that it may get."""
-    if not config.needs.sampling:
+    if not profile.completions:
         return samples
     found = []
-    for sample, token in product(samples, range(config.needs.completions)):
+    for sample, token in product(samples, range(profile.completions)):
         answer = np.full(config.generation.max_new_tokens, token, np.int32)
-        ids = np.concatenate([sample.input_ids[: sample.last_answer_start], answer])[:most]
+        ids = np.concatenate([sample.input_ids[: sample.last_answer_start], answer])[: profile.longest]
         found.append(Sample(ids, (np.arange(len(ids)) >= sample.last_answer_start).astype(np.float32)))
     return found
 

@@ -3,42 +3,38 @@
 import math
 import os
 import shlex
-from collections.abc import Mapping
-
-from tqdm import tqdm
 
 from hp_base import counted, labelled, note, say
 from hp_data import Report
-from hp_mesh import Device, MeshContext
-from hp_monitor import constant_rewards, read_metrics
-from hp_trainer.checkpoint.state import Checkpoint
-from hp_trainer.evaluation.answers import read_summary
-from hp_trainer.evaluation.console import print_scores
+from hp_eval import score_table
+from hp_mesh import MeshContext
+from hp_monitor import read_metrics
+from hp_trainer.checkpoint.state import Checkpoint, read_versioned
+from hp_trainer.data.report import print_report
 from hp_trainer.events import Result
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.runtime.console import steps_of
-from hp_trainer.telemetry.data_report import print_report
-from hp_trainer.telemetry.settings import idle_keys
 from hp_trainer.trainer.model.builder import precision_on
+from hp_trainer.trainer.model.idle_keys import idle_keys
 
 _FEW_STEPS = 20
 
 
-def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: str | None) -> None:
+def print_banner(run: RunSpec, disk_caution: str | None) -> None:
     """Print the model, the data, the layout, any cautions, and where the run starts."""
-    config, spec, model = run.config, run.model, run.model.model
+    config, spec, model = run.config, run.setup.spec, run.setup.spec.model
+    mesh, device, start = run.setup.mesh, run.device, run.setup.start
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     share = ("all" if trained == total else f"{trained:,}") + " trained"
     share += ", from scratch" if config.model.from_scratch else ""
     say(f"model: {run.record.model}, {total:,} parameters, {share}")
     if model.adapter:
-        continued = run.weights.source.continued
+        continued = run.setup.loader.source.continued
         say(f"LoRA: {model.adapter}" + (f"; it goes on from {continued.name}" if continued else ""))
     if formats := model.frozen.formats.values():
         count, held = sum(math.prod(one.shape) for one in formats), sum(one.nbytes for one in formats)
         say(f"quantized: {count:,} parameters, at {8 * held / count:.2f} bits each")
-    for other in spec.others.values():
+    for other in spec.frozen:
         count = sum(parameter.numel() for parameter in other.model.parameters())
         quantized = ", quantized" if other.model.frozen.formats else ""
         say(f"{other.key}: {other.preprocessor.source.asked_for[0]}, {count:,} parameters{quantized}")
@@ -54,22 +50,20 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
     )
     precision, here = run.record.identity["training.precision"], precision_on(device, config)
     say(
-        f"run: {steps_of(run.schedule.total, config.training.global_batch_size)} on {device.name}, "
+        f"run: {counted(run.schedule.total, 'step')} of "
+        f"{counted(config.training.global_batch_size, 'record')} on {device.name}, "
         f"{mesh.layout}, {precision}; "
         f"micro-batches of {size if config.data.packing else 'one sample'}; "
         f"activation checkpointing {spec.parallel.activation_checkpointing}"
         + (f"; MLPs in slices of {chunk:,} tokens" if (chunk := spec.parallel.mlp_chunk_tokens) else "")
     )
     notes = [
-        device.note,
+        *run.setup.notes,
         precision != here and f"the run goes on in {precision}; a new one on this device would be in {here}",
-        model.path.note,
         "each rank holds all weights, since they fit and most are frozen"
         if spec.parallel.replicate
         else None,
-        run.untried,
         *run.cautions,
-        *(run.rewards.cautions() if run.rewards else ()),
         *_cautions(run, mesh),
         *idle_keys(config, mesh),
         disk_caution,
@@ -80,44 +74,12 @@ def print_banner(run: RunSpec, mesh: MeshContext, device: Device, disk_caution: 
         note(
             f"{run.folder.checkpoint(step)} is damaged ({fault}); it is set aside, and an earlier one is used"
         )
-    if run.start:
-        say(f"resuming after step {run.progress.step}, from {run.start.path}")
+    if start:
+        say(f"resuming after step {run.progress.step}, from {start.path}")
         if run.progress.planned_steps != run.schedule.total:
             say(_new_length(run))
     elif run.folder.metrics.exists():
         say(f"{run.folder.path} has no checkpoint, so the run starts from step 1")
-
-
-def print_losses(history: Mapping[str, tuple[float, float]], first: int, last: int, seconds: float) -> None:
-    """Print how the losses changed from step `first` to step `last`."""
-    own = "eval/total_loss" if "eval/total_loss" in history else "eval/loss"
-    shown = {"training/total_loss": "loss", own: "eval loss"}
-    if history.keys() & {"training/reward", "training/unscored_completions"}:  # A policy's loss says little.
-        shown = {"training/reward": "reward", "eval/reward": "eval reward"}
-    changes = [f"{shown[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in shown]
-    if "eval/reward_accuracy" in history:  # Before the first update it means nothing.
-        changes.append(f"eval reward accuracy {history['eval/reward_accuracy'][1]:.4f}")
-    if "eval/reward_margin" in history:
-        changes.append(f"eval reward margin {history['eval/reward_margin'][1]:.4f}")
-    if changes:
-        say(f"\ntrained steps {first} to {last} in {tqdm.format_interval(seconds)}: {', '.join(changes)}")
-
-
-def _tell_what_was_learned(run: RunSpec) -> None:
-    """Say what the mean reward or the reward accuracy hides, over the whole run."""
-    steps = _metrics_of(run)
-    for name, how in constant_rewards(steps).items():
-        note(f"the reward {name} never varied, so it taught nothing: it {how}")
-    ranked = {
-        n: logged["eval/ranking_accuracy"] for n, logged in steps.items() if "eval/ranking_accuracy" in logged
-    }
-    step = run.folder.exported_step() if run.config.checkpoint.export == "best" else max(ranked, default=0)
-    if step and step in ranked:
-        before = f", against {ranked[0]:.1%} before training" if 0 in ranked else ""
-        say(
-            f"At step {step}, the chosen answer is the likelier one in {ranked[step]:.1%} of the held-out "
-            f"pairs{before}. The reward accuracy does not show that the answers are better; eval does."
-        )
 
 
 def _metrics_of(run: RunSpec) -> dict[int, dict[str, float]]:
@@ -137,7 +99,7 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             "To train on, raise training.epochs or training.train_iters. To start afresh, give another --out."
         )
     elif result.status in ("interrupted", "out of time") and not result.step:
-        kept = "" if run.rewards else ", with the reference's values so far"
+        kept = "" if run.data.profile.completions else ", with the reference's values so far"
         say(f"{result.status} before step 1. The same command goes on{kept}.")
         return
     elif result.status in ("interrupted", "out of time"):
@@ -166,15 +128,14 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             f"One epoch is only {counted(result.step, 'step')}, which may hardly change the answers. "
             f"To train on, add training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
-    if run.config.needs.learn_from != "answers":
-        _tell_what_was_learned(run)
-    if run.held_out and (scores := read_summary(run.folder.scores)):
+    run.algorithm.conclude(_metrics_of(run), run.best_step)
+    if run.held_out and run.folder.scores.is_file() and (scores := read_versioned(run.folder.scores)):
         answers = counted(scores["records"], "held-out answer" if scores.get("held_out", True) else "answer")
         seen = ", to prompts that it was trained on" if scores.get("held_out") is False else ""
-        print_scores(scores["scores"], f"Scores on {answers} at step {scores['step']}{seen}")
+        say(score_table(scores["scores"], f"Scores on {answers} at step {scores['step']}{seen}"))
     if result.model_dir:
         best = _judge_best(run) if run.config.checkpoint.export == "best" else ""
-        if run.model.model.adapter and not run.weights.merges_adapter:
+        if run.setup.spec.model.adapter and not run.setup.loader.merges_adapter:
             say(f"The adapter alone is in {result.output_dir / 'adapter'}.")
             if run.record.untrained_tokens or run.config.lora.also_train:
                 say("It trains token rows or whole modules, so vLLM and llama.cpp need the merged model.")
@@ -227,14 +188,14 @@ def _new_length(run: RunSpec) -> str:
 
 
 def _cautions(run: RunSpec, mesh: MeshContext) -> list[str]:
-    notes, positions = [], run.model.model.family.max_positions
+    notes, positions = [], run.setup.spec.model.family.max_positions
     if run.config.training.loss_aggregation == "rank_average":
         notes.append(
             "under rank_average the result depends on the number of data-parallel ranks, which is "
             f"{mesh.dp.size}"
         )
-    if run.config.data.share_prefixes and run.model.model.unshared:
-        notes.append(f"common prefixes are computed for each sample, since {run.model.model.unshared}")
+    if run.config.data.share_prefixes and run.setup.spec.model.unshared:
+        notes.append(f"common prefixes are computed for each sample, since {run.setup.spec.model.unshared}")
     if positions and run.data.dataset.longest > positions:
         notes.append(f"some samples are longer than the {positions} positions that the model was made for")
     scheduler, total = run.config.lr_scheduler, run.schedule.total
@@ -245,7 +206,7 @@ def _cautions(run: RunSpec, mesh: MeshContext) -> list[str]:
             f"{total / warmup:.0%} of optimizer.lr; lower lr_scheduler."
             + ("warmup_steps" if scheduler.warmup_steps else "warmup_ratio")
         )
-    if run.weights.merges_adapter:
+    if run.setup.loader.merges_adapter:
         alone = "; the new adapter fits only those, and is not exported alone" if run.config.lora.rank else ""
         notes.append(f"the run starts from the model's weights with the adapter beside them merged in{alone}")
     window = run.config.profiler
@@ -256,7 +217,7 @@ def _cautions(run: RunSpec, mesh: MeshContext) -> list[str]:
             f"nothing is profiled, since steps {run.progress.step + 1} to {run.schedule.stop} lie outside "
             "profiler.start_step and profiler.stop_step"
         )
-    if unused := run.weights.unused:
+    if unused := run.setup.loader.unused:
         notes.append(
             f"{len(unused)} tensors of the source, such as {unused[0]}, are not trained; the "
             "export keeps them"

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hp_base import InputError
-from hp_trainer.app import App
+from hp_trainer.app import TEXT_SFT, App
 from hp_trainer.config.objects import with_stored_records, without_functions
 from hp_trainer.config.reading import content_of, validate
-from hp_trainer.errors import NeedsPostTraining, as_input_errors
+from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.events import Result
 from hp_trainer.runtime.process import quiet_libraries
-
-_TEXT_SFT = App(name="hp-text-sft", module="hp_text_sft", description="")
 
 
 def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None = None) -> Result:
@@ -24,7 +22,7 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None
     metric a function. Under torchrun, or inside a process group, every rank calls this. It raises InputError
     or TrainingError.
     """
-    began, app = time.time(), app or _TEXT_SFT
+    began, app = time.time(), app or TEXT_SFT
     content, functions = without_functions(content_of(config), app.schema.function_keys)
     with quiet_libraries():
         file = None if isinstance(config, Mapping) else Path(config)
@@ -41,5 +39,4 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str], *, app: App | None
 def _store(records: Any, key: str) -> str:
     from hp_data import save_records
 
-    with as_input_errors():
-        return save_records(records, key)
+    return save_records(records, key)

@@ -1,118 +1,75 @@
-"""The training loop. It knows an algorithm only through the Algorithm interface."""
+"""The training loop. It knows a method only as an Algorithm, and the rest of a run only as callbacks."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
-from hp_trainer.algorithms.base import Algorithm
+from hp_base import InputError
+from hp_profiler import section
+from hp_trainer.algorithm import Algorithm
+from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.checkpoint.state import Progress
-from hp_trainer.data.schedule import Schedule, Step
-from hp_trainer.errors import RewardError, ScoringInterrupted
-from hp_trainer.events import StepEnded
-from hp_trainer.run.best import Best
-from hp_trainer.run.callbacks import Callbacks
-from hp_trainer.run.evaluation import Evaluator
-from hp_trainer.run.rollouts import RolloutLog
-from hp_trainer.run.saver import Saver
-from hp_trainer.run.step.guard import Guard, Verdict
-from hp_trainer.run.step.stats import StepMeter, StepStats
-from hp_trainer.run.step.update import Updater
-from hp_trainer.telemetry.sinks import Sinks
-from hp_trainer.trainer.outputs import StepOutput
+from hp_trainer.data.schedule import Step
+from hp_trainer.errors import ScoringFailed
+from hp_trainer.events import StepOutput
 from hp_trainer.trainer.trainer import Trainer
 
 
-class Ending(NamedTuple):
-    """The last step that the loop took, and why it took no more."""
-
-    step: int
-    exit_status: int = 0  # set if a signal or the deadline ended the run
-    by_callback: bool = False
-    out_of_patience: bool = False
-
-    @property
-    def early(self) -> bool:
-        """Whether the run is complete before its schedule is."""
-        return self.by_callback or self.out_of_patience
-
-
-@dataclass(frozen=True)
 class Loop:
-    """It hands each step's results from one part to the next, and no part reaches back."""
+    def __init__(self, trainer: Trainer, algorithm: Algorithm, callbacks: Sequence[RunCallback]) -> None:
+        self._trainer, self._algorithm, self._callbacks = trainer, algorithm, callbacks
 
-    trainer: Trainer
-    algorithm: Algorithm
-    meter: StepMeter
-    guard: Guard
-    updater: Updater
-    evaluator: Evaluator
-    sinks: Sinks
-    rollouts: RolloutLog
-    callbacks: Callbacks
-    saver: Saver
-    best: Best
-
-    def run(self, schedule: Schedule, batches: Iterator[Any], progress: Progress) -> Ending:
-        """Take the schedule's steps, each on the next of `batches`."""
-        if self.best.out_of_patience(progress):  # A kill came between the last save and the export.
-            return Ending(progress.step, out_of_patience=True)
-        for step in schedule:
-            with self.meter.measuring(step):
-                with self._saving_if_a_reward_fails(progress):
-                    output = self.algorithm.step(self.trainer, self.meter.load(batches))
-                stats, verdict = self._update(step, output, progress)
-                self.rollouts.write(step, output.rollouts)
-                metrics = self.meter.finish(step, stats, updated=verdict.update)
-                progress = verdict.progress
-                with self._saving_if_a_reward_fails(progress, metrics):
-                    metrics |= {} if verdict.error else self.evaluator.after(step)
-                self.sinks.write(step.number, metrics)
-                self.callbacks.notify(StepEnded(step.number, MappingProxyType(metrics)))
-                stopping = self.callbacks.ask_to_stop() or bool(stats.exit_status)
-                if verdict.error:
-                    raise verdict.error
-                progress, is_best = self.best.judge(progress, metrics)
-                self.saver.export_if_due(step, is_best=is_best)
-                stopping |= (out_of_patience := self.best.out_of_patience(progress))
-                self.saver.save_if_due(
-                    progress, by_the_clock=stats.save_is_due, last=stopping or step.number == schedule.stop
-                )
-                # A callback may also have raised StopTraining on hearing of that checkpoint.
-                if (by_callback := self.callbacks.ask_to_stop()) or stopping:
-                    self.saver.save_if_due(progress, last=True)
-                    self.callbacks.raise_failure()
-                    return Ending(step.number, stats.exit_status, by_callback, out_of_patience)
-        return Ending(schedule.stop)
-
-    def _update(self, step: Step, first: StepOutput, progress: Progress) -> tuple[StepStats, Verdict]:
-        """Judge and apply each of the step's gradients, up to one that is not applied."""
-        each = []
-        for output in chain([first], self.algorithm.further_updates(self.trainer)):
-            each.append(self.meter.collect(step, output))
-            verdict = self.guard.judge(step, each[-1], progress)
-            self.updater.apply(step, update=verdict.update)
-            progress = replace(progress, tokens=verdict.progress.tokens)
-            if not verdict.update:
+    def run(self, steps: Iterable[Step], batches: Iterator[Any], progress: Progress) -> RunState:
+        """Take the steps, each on the next of `batches`, until a callback stops the run."""
+        state = self._tell("on_run_start", RunState(progress))
+        for step in steps:
+            if state.stopping:
                 break
-        return StepStats.joined(each), verdict
+            with ExitStack() as stack:
+                for callback in self._callbacks:
+                    stack.enter_context(callback.around_step(step))
+                state = self._step(RunState(state.progress, step), batches)
+        for callback in reversed(self._callbacks):
+            state = callback.on_run_end(state)
+        if state.error:
+            raise state.error
+        return state
 
-    @contextmanager
-    def _saving_if_a_reward_fails(
-        self, progress: Progress, metrics: Mapping[str, float] | None = None
-    ) -> Iterator[None]:
-        """The weights are then those of a whole step, whose `metrics` may be yet to write."""
+    def _step(self, state: RunState, batches: Iterator[Any]) -> RunState:
+        with section("data"):
+            batch = next(batches)
+        state, each = self._tell("on_batch", state), []
         try:
-            yield
-        except (RewardError, ScoringInterrupted) as error:
-            if metrics:
-                self.sinks.write(progress.step, metrics)
-            if not progress.step:
-                raise
-            self.saver.save_if_due(progress, last=True)
-            if isinstance(error, ScoringInterrupted):
-                raise ScoringInterrupted(error.signal, progress.step) from None
-            saved = f"Step {progress.step} is saved{' without its evaluation' if metrics else ''}"
-            raise RewardError(f"{error}\n{saved}, and the same command goes on.") from error
+            first = self._algorithm.step(self._trainer, batch)
+        except ScoringFailed as error:
+            return state.ended_by(error)
+        for output in chain([first], self._algorithm.further_updates(self._trainer)):
+            state = self._update(replace(state, output=output, metrics={}))
+            each.append(state.metrics)
+            if not state.update:
+                break
+        names = dict.fromkeys(chain.from_iterable(each)) if len(each) > 1 else ()
+        means = {name: fmean(one[name] for one in each if name in one) for name in names}
+        return self._tell("on_step_end", state.logging(means))
+
+    def _update(self, state: RunState) -> RunState:
+        if not (isinstance(state.output, StepOutput) and self._trainer.module.passes):
+            raise InputError(
+                f"the algorithm left no gradients in step {state.step.number}, or returned no StepOutput.\n"
+                "End its `step` with `return trainer.forward_backward(...)`."
+            )
+        state = self._tell("on_gradient", state)
+        with section("optimizer"):
+            if state.update:
+                self._trainer.optimizer_step(lr_factor=state.step.lr_factor)
+            else:
+                self._trainer.zero_grad()
+        return self._tell("on_update", state)
+
+    def _tell(self, event: str, state: RunState) -> RunState:
+        for callback in self._callbacks:
+            state = getattr(callback, event)(state)
+        return state

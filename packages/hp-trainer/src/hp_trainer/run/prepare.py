@@ -9,38 +9,29 @@ from typing import Any
 from hp_base import InputError
 from hp_data import DataError, pin_source
 from hp_mesh import Device, MeshContext
-from hp_models import ModelSource, PretrainedLoader
+from hp_models import ModelSource
+from hp_trainer.algorithm import SFT, Algorithm, RunContext
 from hp_trainer.app import App
-from hp_trainer.checkpoint.identity import (
-    began_without_adapter,
-    identify_tokenizer,
-    identify_weights,
-    require_same_on_all_ranks,
-)
+from hp_trainer.checkpoint.identity import identify_tokenizer, identify_weights, require_same_on_all_ranks
+from hp_trainer.checkpoint.migrations import OLD_READER, drop_unread_adapter
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
-from hp_trainer.config.version_1 import refuse_unread_keys
 from hp_trainer.data.dataset import TrainingData, read_data, with_addresses, with_app_choices
 from hp_trainer.data.schedule import Schedule
-from hp_trainer.evaluation.rewards import RewardFunctions
-from hp_trainer.run.best import Best
-from hp_trainer.run.folder.files import RunFolder
-from hp_trainer.run.folder.identity import (
-    COLUMNS,
-    EVALUATION,
-    OLD_READER,
-    identify_run,
-    refuse_changes,
-)
-from hp_trainer.run.folder.resume import find_start
-from hp_trainer.run.scoring import HeldOut
-from hp_trainer.telemetry.settings import check_settings
-from hp_trainer.trainer.model.builder import DTYPES, precision_on
-from hp_trainer.trainer.model.continued import with_adapter_settings
-from hp_trainer.trainer.model.spec import ParallelModelSpec, build_spec
-from hp_trainer.trainer.parity.startup import check_parity
-from hp_trainer.trainer.trainer import Trainer
+from hp_trainer.errors import NeedsPostTraining
+from hp_trainer.evaluation.best import Best
+from hp_trainer.evaluation.held_out import HeldOut
+from hp_trainer.folder.files import RunFolder
+from hp_trainer.folder.identity import identify_run, refuse_changes
+from hp_trainer.folder.resume import find_start
+from hp_trainer.runtime.supervisor import Supervisor
+from hp_trainer.trainer.model.builder import DTYPES, precision_on, with_adapter_settings
+from hp_trainer.trainer.model.idle_keys import check_settings
+from hp_trainer.trainer.model.spec import ParallelModelSpec
+from hp_trainer.trainer.setup import Setup, resolve_model
+
+Functions = Mapping[str, Sequence[Any]]  # the entries of the keys that may hold functions
 
 
 @dataclass(frozen=True)
@@ -50,131 +41,129 @@ class RunSpec:
     config: Config  # pinned, as config.yaml gets it
     folder: RunFolder
     record: RunRecord
-    start: Checkpoint | None
-    damaged: dict[int, str]  # what is wrong with the checkpoints after `start`, by step
+    damaged: dict[int, str]  # what is wrong with the checkpoints after `setup.start`, by step
     data: TrainingData
-    model: ParallelModelSpec
-    weights: PretrainedLoader
-    untried: str | None  # why the layout could not be tried on a tiny model
+    algorithm: Algorithm
+    setup: Setup
+    device: Device
+    supervisor: Supervisor
     held_out: HeldOut | None
     best: Best
     cautions: list[str]  # the algorithm's, about the data
-    rewards: RewardFunctions | None
 
     @property
     def progress(self) -> Progress:
-        return self.best.resumed(self.start.progress if self.start else Progress())
+        return self.best.resumed(self.setup.start.progress if self.setup.start else Progress())
 
     @property
     def schedule(self) -> Schedule:
         """The steps that are left."""
-        return Schedule(
-            self.config, self.data.dataset.order.epoch_size, self.progress.step, self.progress.records
-        )
+        done = self.progress
+        return Schedule(self.config, self.data.dataset.order.epoch_size, done.step, done.records)
+
+    @property
+    def best_step(self) -> int | None:
+        """The step that is exported under `checkpoint.export=best`."""
+        return self.folder.exported_step() if self.config.checkpoint.export == "best" else None
 
 
 def prepare(
-    config: Config,
-    app: App,
-    folder: RunFolder,
-    mesh: MeshContext,
-    device: Device,
-    given: Mapping[str, Sequence[Any]],
+    config: Config, app: App, folder: RunFolder, supervisor: Supervisor, device: Device, functions: Functions
 ) -> RunSpec:
-    """Find where the run starts, read its data, and check its model, layout and weights.
-
-    `given` has the entries of the keys that may hold functions.
-    """
+    """Find where the run starts, read its data, and check its method, model, layout and weights."""
     if app.algorithm and config.training.loss_aggregation == "rank_average":
         raise InputError(
             f"training.loss_aggregation=rank_average is a way to average SFT's loss, and {app.name} has "
             "a loss of its own.\nRemove that key."
         )
+    mesh = supervisor.mesh
     start, damaged = find_start(folder, config.checkpoint.resume, mesh)
     earlier, origin = (start.record, start.path.parent.parent) if start else (None, folder.path)
-    if not start:  # A run that began in another app may go on in this one.
-        refuse_unread_keys(config.graph, app.sections)
-    today = earlier.today if earlier else mesh.on_first_rank(lambda: date.today().isoformat())
     config, pinned = _pinned(config, earlier, mesh)
+    config, data = _read(config, app, start, mesh)
+    source, precision = data.preprocessor.source, precision_on(device, config)
+    if earlier and config.training.precision == "auto":  # This device may have other instructions.
+        precision = earlier.identity["training.precision"]
+    identity = identify_run(config, app, data, precision, mesh.dp.size)
+    require_same_on_all_ranks(identity, mesh)
+    refuse_changes(earlier, identity, config, origin)
+
+    algorithm = (app.algorithm or SFT)(config)
+    algorithm.start(RunContext(data.dataset, data.prompt_format, mesh, functions, supervisor.score))
+    cautions = algorithm.review(data.dataset)
+    held_out = HeldOut.of(config, data, functions["eval.metrics"], algorithm.scorer)
+    best = Best.of(config, data, held_out, algorithm if app.algorithm else None)
+
+    spec, notes = resolve_model(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
+    check_settings(config, spec.model, mesh.size)
+    if held_out:
+        spec.sampling_room.check("eval.metrics")
+    if earlier:
+        drop_unread_adapter(source, earlier.identity)
+    loader = spec.open_weights(data.preprocessor)
+    identity |= {**algorithm.identity, **mesh.on_first_rank(lambda: identify_weights(config, source))}
+    for other in spec.frozen:
+        identity |= mesh.on_first_rank(other.identity)
+    refuse_changes(earlier, identity, config, origin)
+
+    record, start = _record(identity, data, pinned, start, folder, config), _comparable(start, identity)
+    setup = Setup(
+        spec, mesh, data.preprocessor, data.profile, loader, notes, data.profile.edits, start, supervisor
+    )
+    config = _repeatable(config, source, spec)
+    return RunSpec(
+        config, folder, record, damaged, data, algorithm, setup, device, supervisor, held_out, best, cautions
+    )
+
+
+def _read(
+    config: Config, app: App, start: Checkpoint | None, mesh: MeshContext
+) -> tuple[Config, TrainingData]:
+    """Read the data as on the run's first day. Also return the config with the keys that follow from it."""
+    today = date.fromisoformat(start.record.today) if start else mesh.on_first_rank(date.today)
     try:
-        config = with_app_choices(config)
-        data, precision = (
-            read_data(config, date.fromisoformat(today), app, start),
-            precision_on(device, config),
-        )
-    except DataError as error:
-        if earlier and earlier.reader_version == 1:
+        config = with_app_choices(config, app)
+        data = read_data(config, today, app, start)
+    except (DataError, NeedsPostTraining) as error:
+        if start and start.record.reader_version == 1:
             raise InputError(
                 f"{error}\n{OLD_READER} Its checkpoints still export, and resume once this is settled."
             ) from None
         raise
-    if earlier and config.training.precision == "auto":  # This device may have other instructions.
-        precision = earlier.identity["training.precision"]
-    config = with_adapter_settings(config, data.preprocessor.source)
-    source, identity = data.preprocessor.source, identify_run(config, app, data, precision, mesh.dp.size)
-    require_same_on_all_ranks(identity, mesh)
-    if earlier:
-        refuse_changes(earlier, identity, config, origin)
-        # Other evaluation data could ask for other rows than the checkpoint has.
-        data = replace(data, profile=replace(data.profile, token_rows=earlier.untrained_tokens))
+    if start:  # Other evaluation data could ask for other rows than the checkpoint has.
+        data = replace(data, profile=replace(data.profile, token_rows=start.record.untrained_tokens))
+    return with_adapter_settings(config, data.preprocessor.source), data
 
-    algorithm = app.algorithm(config) if app.algorithm else None
-    cautions = algorithm.review(data.dataset) if algorithm else []
-    if rewards := RewardFunctions.of(config, data, given, mesh.rank):
-        mesh.on_first_rank(lambda: rewards.try_out(data, config.needs.completions))
-        identity |= {
-            "the reward functions": list(rewards.weights),
-            COLUMNS: mesh.on_first_rank(rewards.identity),
-        }
-    held_out = HeldOut.of(config, data, given["eval.metrics"], rewards)
-    best = Best.of(config, data, held_out, algorithm)
-    spec = build_spec(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
-    check_settings(config, spec.model, mesh.size)
-    if samples_for := config.needs.sampling or (held_out and "eval.metrics"):
-        spec.sampling_room.check(samples_for)
-    untried = check_parity(spec, source, mesh, Trainer.from_module)
-    if earlier and mesh.on_first_rank(lambda: began_without_adapter(earlier.identity, source)):
-        source.adapter_files = []
-    weights = spec.open_weights(data.preprocessor)
-    identity |= mesh.on_first_rank(lambda: identify_weights(config, source))
-    for other in spec.others.values():
-        identity |= mesh.on_first_rank(other.identity)
-    if earlier:
-        refuse_changes(earlier, identity, config, origin)
 
-    resumed_from = earlier.resumed_from if earlier else None
-    if origin.resolve() != folder.path.resolve():
-        resumed_from = str(Path(config.checkpoint.resume).expanduser().resolve())
-    edits, token_rows = asdict(data.profile.edits), data.profile.token_rows
-    record = RunRecord(identity, today, *source.asked_for, pinned, edits, resumed_from, token_rows)
-    record = replace(
-        record, tokenizer=identify_tokenizer(source), reader_version=data.dataset.config.reader_version
-    )
-    if (
-        start
-        and start.record.identity.get(EVALUATION) not in (None, identity.get(EVALUATION))
-        and EVALUATION in identity
-    ):
-        # Losses on other evaluation data cannot be compared.
-        start = replace(
-            start, progress=replace(start.progress, best_eval_loss=None, evaluations_since_best=0)
+def _record(
+    identity: dict[str, Any],
+    data: TrainingData,
+    pinned: dict[str, str],
+    start: Checkpoint | None,
+    folder: RunFolder,
+    config: Config,
+) -> RunRecord:
+    source, settings, resumed_from = data.preprocessor.source, data.preprocessor.settings, None
+    if start:
+        branches = start.path.parent.parent.resolve() != folder.path.resolve()
+        resumed_from = (
+            str(Path(config.checkpoint.resume).expanduser().resolve())
+            if branches
+            else start.record.resumed_from
         )
-    config = _repeatable(config, source)
-    return RunSpec(
-        config,
-        folder,
-        record,
-        start,
-        damaged,
-        data,
-        spec,
-        weights,
-        untried,
-        held_out,
-        best,
-        cautions,
-        rewards,
+    edits, rows = asdict(data.profile.edits), data.profile.token_rows
+    record = RunRecord(
+        identity, settings.today.isoformat(), *source.asked_for, pinned, edits, resumed_from, rows
     )
+    return replace(record, tokenizer=identify_tokenizer(source), reader_version=settings.reader_version)
+
+
+def _comparable(start: Checkpoint | None, identity: Mapping[str, Any]) -> Checkpoint | None:
+    """Forget a best loss that was measured on other evaluation data."""
+    before, now = start and start.record.identity.get("evaluation"), identity.get("evaluation")
+    if start and before and now and before != now:
+        return replace(start, progress=replace(start.progress, best_eval_loss=None, evaluations_since_best=0))
+    return start
 
 
 def _pinned(config: Config, earlier: RunRecord | None, mesh: MeshContext) -> tuple[Config, dict[str, str]]:
@@ -195,7 +184,7 @@ def _pinned(config: Config, earlier: RunRecord | None, mesh: MeshContext) -> tup
     return config, pinned
 
 
-def _repeatable(config: Config, source: ModelSource) -> Config:
+def _repeatable(config: Config, source: ModelSource, spec: ParallelModelSpec) -> Config:
     """Return the config with the model's revision pinned, and with paths that hold from any folder."""
 
     def absolute(path: str) -> str:
@@ -219,8 +208,11 @@ def _repeatable(config: Config, source: ModelSource) -> Config:
         "output_dir": absolute(str(config.output_dir)),
     }
     config = with_addresses(config.model_copy(update=update), absolute)
-    folders = (other for other in config.needs.other_models if Path(other.name_or_path).expanduser().is_dir())
-    of_the_app: Overrides = {other.key: absolute(other.name_or_path) for other in folders}
-    if rewards := config.needs.rewards:
-        of_the_app[rewards.key] = list(map(located, rewards.functions))
+    values = config.flat()
+    of_the_app: Overrides = {
+        key: list(map(located, values[key])) for key in config.function_keys if values[key]
+    }
+    for other in spec.frozen:
+        if Path(name := other.builder.config.model.name_or_path).expanduser().is_dir():
+            of_the_app[other.key] = absolute(name)
     return overridden(config, of_the_app) if of_the_app else config

@@ -55,6 +55,7 @@ class Stopper:
         self._signal, self._signalled_at, self._longest_step, self._evaluation = 0, 0.0, 0.0, 0.0
         self._last_vote = self._step_began = time.time()
         self._longest_scoring, self._gives_up, self._insists = 0.0, False, False
+        self.save_seconds = 0.0  # what a last save would take
         self._deadline = began + 60 * max_minutes if max_minutes else None
         if not max_minutes and os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():
             self._deadline = int(os.environ["SLURM_JOB_END_TIME"]) - _SPARE_SECONDS
@@ -115,11 +116,11 @@ class Stopper:
         # A slow first step is gradually forgotten.
         self._step_began, self._longest_step = self._last_vote, 0.9 * self._longest_step
 
-    def votes(self, save_seconds: float) -> list[bool]:
+    def votes(self) -> list[bool]:
         """Return whether each of SIGNALS has come, and then whether one more step would end too late."""
         self._last_vote = now = time.time()
         self._longest_step = max(now - self._step_began, self._longest_step)
-        needed = 1.5 * (self._longest_step + self._evaluation + save_seconds)
+        needed = 1.5 * (self._longest_step + self._evaluation + self.save_seconds)
         late = self._deadline is not None and now + needed > self._deadline
         return [*(self._signal == number for number in SIGNALS), late]
 

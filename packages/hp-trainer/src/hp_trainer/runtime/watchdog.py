@@ -17,11 +17,10 @@ import torch
 import torch.distributed as dist
 
 from hp_base import TrainingError, labelled
-from hp_mesh import MeshContext
+from hp_mesh import SECONDS_FOR_WRITING, MeshContext
 from hp_trainer._compat import default_store
 from hp_trainer.errors import RESUMES, OtherRankFailed
 from hp_trainer.runtime.launcher import claim_failure
-from hp_trainer.runtime.mesh import SECONDS_FOR_WRITING
 
 _POLL_SECONDS, _ANSWER_SECONDS, _DEEPEST = 0.5, 2.0, 12
 _SECONDS_TO_INTERRUPT = 20
@@ -133,7 +132,7 @@ class Watchdog:
         """Behind a collective that waits on the GPU, a sound rank blocks at any launch or copy."""
         device = self._mesh.device
         with suppress(RuntimeError):
-            return device.type == "cuda" and not torch.cuda.default_stream(device).query()
+            return self._mesh.traits.pins_memory and not torch.cuda.default_stream(device).query()
         return False
 
     def _tell(self, key: str, value: str) -> None:

@@ -58,9 +58,8 @@ def check_number(name: str, value: Any, *, may_be_zero: bool) -> float:
 def check_samples(samples: Any, vocab_size: int, max_seq_len: int, group_size: int = 1) -> list[Sample]:
     """Return the samples as a list, if the model can learn from each."""
     if not hasattr(samples, "__iter__") or isinstance(samples, str | dict):
-        raise InputError(
-            f"samples is a {type(samples).__name__}.\nPass the list that Trainer.encode returns."
-        )
+        kind = "Sample" if isinstance(samples, Sample) else type(samples).__name__
+        raise InputError(f"samples is a {kind}.\nPass the list that Trainer.encode returns.")
     samples = list(samples)
     if not samples:
         raise InputError("samples is empty.\nPass at least one sample, from Trainer.encode.")

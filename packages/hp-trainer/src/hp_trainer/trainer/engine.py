@@ -166,10 +166,8 @@ class PipelineEngine(EagerEngine):
     ) -> None:
         super().__init__(model, plan, mesh, parallel, config)
         self._pipeline = Pipeline(model, model.blocks, self.weights, plan, mesh, names_from=model.model)
-        self._width, self._dtype = (
-            model.model.config.get_text_config(decoder=True).hidden_size,
-            parallel.compute_dtype,
-        )
+        self._width = model.model.config.get_text_config(decoder=True).hidden_size
+        self._dtype = parallel.compute_dtype
         self.needs = replace(
             self.needs,
             min_count=mesh.pp.size,

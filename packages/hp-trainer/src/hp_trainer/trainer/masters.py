@@ -1,22 +1,64 @@
-"""Which master weights are held in bf16, and which are dithered, so that bf16 hides no small update."""
+"""The master weights' first values, rounded or dithered so that bf16 hides no small update."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from hp_parallel import fp32_parameters
+from hp_models import PretrainedLoader, dither
+from hp_parallel import Weights, fp32_parameters
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 
 
-def with_bf16_masters(spec: ParallelModelSpec) -> set[str]:
-    """Return the parameters that the optimizer rounds stochastically, since they have no fp32 master."""
-    return set(_trained_in_bf16(spec)) if spec.parallel.master_dtype == torch.bfloat16 else set()
+class InitialWeights(Protocol):
+    """It calls `assign(name, whole tensor)` with the initial value of each wanted parameter."""
+
+    def __call__(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None: ...
 
 
-def to_dither(spec: ParallelModelSpec) -> list[str]:
-    """Return the source's weights that have fp32 masters. New weights begin between bf16's points anyway."""
-    if spec.parallel.master_dtype != torch.float32 or spec.model.adapter or spec.config.model.from_scratch:
-        return []
-    in_source = {name for name, _ in spec.as_in_source.named_parameters()}
-    return [name for name in _trained_in_bf16(spec) if name in in_source]
+def pretrained(spec: ParallelModelSpec, loader: PretrainedLoader) -> InitialWeights:
+    """Return the source's weights, with seeded ones for what the source lacks, such as an adapter."""
+    return partial(spec.model.load, loader, seed=spec.config.training.seed)
+
+
+class Masters:
+    """Make it before the model is laid out.
+
+    Attributes:
+        rounded: The parameters that the optimizer rounds stochastically, since they have no fp32 master.
+        dithered: The source's weights whose fp32 masters hold `hp_models.dither`'s offsets.
+    """
+
+    def __init__(self, spec: ParallelModelSpec, from_source: InitialWeights) -> None:
+        self._from_source, in_bf16 = from_source, _trained_in_bf16(spec)
+        self.rounded = set(in_bf16 if spec.parallel.master_dtype == torch.bfloat16 else ())
+        # New weights begin between bf16's points anyway.
+        is_plain = self.rounded or spec.model.adapter or spec.config.model.from_scratch
+        in_source = set() if is_plain else {name for name, _ in spec.as_in_source.named_parameters()}
+        self.dithered = self._to_dither = [name for name in in_bf16 if name in in_source]
+
+    def initial(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
+        """Call `assign` with the first value of each wanted parameter, as its master holds it."""
+
+        def as_master(name: str, value: Tensor) -> None:
+            value = value.bfloat16() if name in self.rounded else value  # FSDP holds even these in fp32.
+            assign(name, dither(name, value) if name in self._to_dither else value)
+
+        self._from_source(as_master, wanted=wanted)
+
+    def restored(self, weights: Weights, dithered: list[str] | None) -> None:
+        """Follow a checkpoint with these `dithered` weights, or with None a return to the initial ones."""
+
+        def subtract(name: str, initial: Tensor) -> None:
+            offsets = dither(name, initial) - initial
+            for shard in weights.pieces(name):
+                shard.values.sub_(shard.of(offsets).to(shard.values.device))
+
+        self.dithered = dithered if dithered is not None and self._to_dither else self._to_dither
+        if dithered and not self._to_dither:  # It was saved in another precision.
+            self._from_source(subtract, wanted=(weights.trainable.keys() & dithered).__contains__)
 
 
 def _trained_in_bf16(spec: ParallelModelSpec) -> list[str]:

@@ -4,11 +4,9 @@ The Trainer checks each call and hands it on to this.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,33 +14,26 @@ from torch import Tensor
 from hp_base import seed_of
 from hp_data import Sample
 from hp_kernels import convert_to_fp8
-from hp_mesh import MeshContext, local_part, release_freed_memory, traits_of
-from hp_models import PretrainedLoader, dither
+from hp_mesh import MeshContext, release_freed_memory, traits_of
+from hp_parallel import ParallelConfig
 from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Counters
+from hp_trainer.events import UpdateOutput
 from hp_trainer.optim.optimizer import Optimizer, clip_divisor
+from hp_trainer.runtime.supervisor import Supervisor
 from hp_trainer.trainer import loss_scale
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.engine import EngineOutput, in_mode
-from hp_trainer.trainer.masters import to_dither, with_bf16_masters
+from hp_trainer.trainer.flops import FlopCounter
+from hp_trainer.trainer.masters import InitialWeights, Masters, pretrained
 from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
+from hp_trainer.trainer.model.frozen_spec import FrozenSpec
 from hp_trainer.trainer.model.spec import ParallelModelSpec
-from hp_trainer.trainer.outputs import UpdateOutput
 from hp_trainer.trainer.sharing import sharing_pays
+from hp_trainer.trainer.tally import Tally
 
 # Beside matmuls with such weights, giving the heap's holes back after each block costs next to nothing.
 _LARGE_WEIGHT_BYTES = 1 << 23
-
-
-class InitialWeights(Protocol):
-    """It calls `assign(name, whole tensor)` with the initial value of each wanted parameter."""
-
-    def __call__(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None: ...
-
-
-def pretrained(spec: ParallelModelSpec, loader: PretrainedLoader) -> InitialWeights:
-    """Return the source's weights, with seeded ones for what the source lacks, such as an adapter."""
-    return partial(spec.model.load, loader, seed=spec.config.training.seed)
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ class BackwardPass:
     source_sums: Tensor  # [sources] the weighted cross-entropies
     terms: dict[str, float]  # the further terms of the loss
     grad_norm: float  # of all gradients since the last update
-    extra_sums: dict[str, Tensor]  # of what `TrainModule.also_sum` returned, and any `losses` that are kept
+    extra_sums: dict[str, Tensor]  # of the Tally, and any `losses` that are kept
     mode: tuple[float, bool, bool]  # as `in_mode` takes it, so that the pass can be repeated
 
 
@@ -67,16 +58,23 @@ class TrainModule:
         mesh: MeshContext,
         initial: InitialWeights,
         start: Checkpoint | None = None,
+        supervisor: Supervisor | None = None,
     ) -> None:
         self.spec, self.mesh, self.model = spec, mesh, spec.model
         config, self._dtype = spec.config, spec.parallel.compute_dtype
-        self._from_source, self._rounded = initial, with_bf16_masters(spec)
-        self.dithered = self._to_dither = to_dither(spec)  # A checkpoint that is restored may have none.
+        self.masters, self.supervisor = Masters(spec, initial), supervisor
+        flops = supervisor and FlopCounter(spec.model)
         _choose_storage(spec, mesh)
         self.engine = spec.make_engine(self.model, spec.plan, mesh, spec.parallel, config)
         self.parameters = parameters = self.engine.weights
         self.optimizer = Optimizer(
-            parameters, spec.groups, config.optimizer, mesh, self._dtype, self._rounded, config.training.seed
+            parameters,
+            spec.groups,
+            config.optimizer,
+            mesh,
+            self._dtype,
+            self.masters.rounded,
+            config.training.seed,
         )
         most = config.training.micro_batch_size if config.data.packing else 1
         self.packing = replace(
@@ -85,15 +83,16 @@ class TrainModule:
             max_samples=most,
             media_tokens=spec.media.feature_tokens if spec.media else (),
         )
-        # A run's monitor sets this, so that its numbers share the gradient norm's collective and read.
-        self.also_sum: Callable[[GlobalBatch, EngineOutput], Mapping[str, Tensor]] | None = None
-        self.before_repeat: Callable[[], None] | None = None  # and this, to forget a pass that overflowed
-        self.on_progress: Callable[[], None] = lambda: None  # and this, to hear of each sampled token
+        self.tally = (
+            Tally(spec, mesh, parameters, flops, supervisor.stopper) if supervisor and flops else None
+        )
+        if supervisor:
+            self.model.register_forward_pre_hook(lambda *_: self.beat())
         self._longest = spec.longest
         self.passes: list[BackwardPass] = []  # since the last update
         self.counters = self._first_counters = Counters(loss_scale=loss_scale.first_scale(self._dtype))
-        self._is_initial, self._reference = True, dict[str, Tensor]()
-        self._initial(
+        self.is_initial = True  # whether the weights are those that training began with
+        self.masters.initial(
             parameters.assign, wanted=lambda n: parameters.holds(n) and not (start and n in parameters.shapes)
         )
         if start:
@@ -101,6 +100,11 @@ class TrainModule:
         else:
             parameters.after_update()
         release_freed_memory()
+
+    def beat(self) -> None:
+        """Tell a run's watchdog that work goes on."""
+        if self.supervisor:
+            self.supervisor.watchdog.beat()
 
     def pack(self, samples: Sequence[Sample], group_size: int = 1) -> GlobalBatch:
         """Pack the samples for this rank. Groups of `group_size` stay together where they fit."""
@@ -123,13 +127,9 @@ class TrainModule:
         while self.counters.loss_scale > loss_scale.LEAST and loss_scale.overflowed_in_backward(
             done.grad_norm, torch.cat([one.source_sums for one in self.passes])
         ):
-            passes, self.counters = (
-                self.passes,
-                replace(self.counters, loss_scale=self.counters.loss_scale / 2),
-            )
+            passes = self.passes
+            self.counters = replace(self.counters, loss_scale=self.counters.loss_scale / 2)
             self.clear_gradients()
-            if self.before_repeat:
-                self.before_repeat()
             for earlier in passes:
                 with in_mode(self.model, *earlier.mode):
                     done = self._backward(earlier.batch)
@@ -140,12 +140,14 @@ class TrainModule:
     def _backward(self, batch: GlobalBatch) -> BackwardPass:
         scale, trainable = self.counters.loss_scale, self.parameters.trainable.values()
         try:
+            if self.tally:
+                self.tally.before_pass(scale, is_first=not self.passes)
             loss_scale.multiply_gradients(trainable, scale if self.passes else 1)
             with self._seeded_dropout():
                 totals = replace(batch.normalizer, loss_scale=scale)
                 output = self.engine.forward_backward(batch.micro_batches, totals)
             loss_scale.multiply_gradients(trainable, 1 / scale)
-            extra = self.also_sum(batch, output) if self.also_sum else {}
+            extra = self.tally.of_this_rank(batch, output) if self.tally else {}
             own_terms = batch.terms_of(output.terms, self.mesh.device)
             local = {"source_sums": batch.source_sums(output.per_row, self.mesh.device), **own_terms, **extra}
             if batch.keeps_losses:
@@ -171,7 +173,7 @@ class TrainModule:
 
     def update(self, rates: list[float]) -> UpdateOutput:
         """Clip the gradients, update each parameter group at its rate, and clear the gradients."""
-        norm, self._is_initial = self.passes[-1].grad_norm, False
+        norm, self.is_initial = self.passes[-1].grad_norm, False
         divisor = clip_divisor(norm, self.spec.config.training.max_grad_norm)
         self.optimizer.step(self.counters.updates + 1, rates, divisor)
         steps, updates = self.counters.steps + 1, self.counters.updates + 1
@@ -188,67 +190,16 @@ class TrainModule:
         """Go back to a checkpoint, or with None to the initial weights, and drop the gradients."""
         if checkpoint:
             tensors.load(checkpoint, self.parameters, self.optimizer, self.mesh)
-            self.dithered = checkpoint.dithered if self._to_dither else []
-            if checkpoint.dithered and not self._to_dither:  # It was saved in another precision.
-                held = self.parameters.trainable.keys() & checkpoint.dithered
-                self._from_source(self._subtract_dither, wanted=held.__contains__)
         else:
-            self.dithered = self._to_dither
-            self._initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
+            self.masters.initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
             self.optimizer.clear()
+        self.masters.restored(self.parameters, checkpoint.dithered if checkpoint else None)
         counters = checkpoint.counters if checkpoint else self._first_counters
         # A Trainer may load what another saved in another precision.
         if checkpoint and DTYPES[checkpoint.record.identity["training.precision"]] != self._dtype:
             counters = replace(counters, loss_scale=self._first_counters.loss_scale)
-        self.counters, self._is_initial = counters, not checkpoint
+        self.counters, self.is_initial = counters, not checkpoint
         self.clear_gradients()
-
-    @contextmanager
-    def initial_weights(self, *, again: bool = True) -> Iterator[None]:
-        """Compute with the weights that training began with.
-
-        Frozen ones are shared; the others wait on the host, if they are to be used `again`.
-        """
-        if self._is_initial:
-            yield
-            return
-        self._reference = self._reference or self._read_initial_shards()
-        current = {name: local_part(p).to("cpu", copy=True) for name, p in self.parameters.trainable.items()}
-        try:
-            self._set_shards(self._reference)
-            yield
-        finally:
-            self._reference = self._reference if again else {}
-            self._set_shards(current)
-
-    def _initial(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
-        """Call `assign` with the first value of each wanted parameter, as its master holds it."""
-
-        def as_master(name: str, value: Tensor) -> None:
-            value = value.bfloat16() if name in self._rounded else value  # FSDP holds even these in fp32.
-            assign(name, dither(name, value) if name in self._to_dither else value)
-
-        self._from_source(as_master, wanted=wanted)
-
-    def _subtract_dither(self, name: str, initial: Tensor) -> None:
-        offsets = dither(name, initial) - initial
-        for shard in self.parameters.pieces(name):
-            shard.values.sub_(shard.of(offsets).to(shard.values.device))
-
-    def _read_initial_shards(self) -> dict[str, Tensor]:
-        shards = {name: torch.empty(local_part(p).shape) for name, p in self.parameters.trainable.items()}
-
-        def assign(name: str, whole: Tensor) -> None:
-            for shard in self.parameters.pieces(name, shards[name]):
-                shard.values.copy_(shard.of(whole.detach()))
-
-        self._initial(assign, wanted=shards.__contains__)
-        return shards
-
-    def _set_shards(self, shards: Mapping[str, Tensor]) -> None:
-        for name, parameter in self.parameters.trainable.items():
-            local_part(parameter).copy_(shards[name])
-        self.parameters.refresh()
 
     def clear_gradients(self) -> None:
         self.passes = []
@@ -270,6 +221,20 @@ class TrainModule:
             if not traits_of(device).is_host:
                 torch.get_device_module(device).manual_seed(seed)
             yield
+
+
+def load_frozen(frozen: FrozenSpec, beside: TrainModule) -> TrainModule:
+    """Lay a teacher or a reference out over the same ranks, and load its weights. Every rank calls this."""
+    trained, mesh = beside.spec, beside.mesh
+    if (layout := frozen.layout(mesh.layout)) != mesh.layout:
+        mesh = MeshContext(layout, mesh.device, timeout_seconds=trained.config.training.timeout_seconds)
+    # Here a rank has all of a micro-batch's tokens.
+    tokens = trained.micro_batch_tokens and max(trained.micro_batch_tokens // beside.mesh.cp.size, 1)
+    parallel = ParallelConfig(compute_dtype=frozen.builder.dtype)
+    spec = ParallelModelSpec.of(frozen.builder, layout, parallel, tokens, trained.longest)
+    module = TrainModule(spec, mesh, pretrained(spec, spec.open_weights(frozen.preprocessor)))
+    module.model.register_forward_pre_hook(lambda *_: beside.beat())
+    return module
 
 
 def _choose_storage(spec: ParallelModelSpec, mesh: MeshContext) -> None:

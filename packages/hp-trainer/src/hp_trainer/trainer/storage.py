@@ -1,71 +1,72 @@
 """A TrainModule's files: exports, and the checkpoints that stand outside a run's folder."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from hp_base import InputError, TrainingError, sync
-from hp_data import EncodedRecords, PromptSettings
-from hp_mesh import release_freed_memory
+from hp_data import EncodedRecords, PromptSettings, Sample
+from hp_mesh import HostGroup, release_freed_memory
 from hp_models import ModelError, OutputFolder, PretrainedLoader, PromptDefaults, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums, tensors
 from hp_trainer.checkpoint.identity import (
-    LATER_KEYS,
-    MODEL_CONFIG,
-    WEIGHTS,
     differences,
     identify_model,
     identify_weights,
 )
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord, refuse_newer_format
-from hp_trainer.runtime.mesh import HostGroup
 from hp_trainer.trainer.exporting import exporting_alone, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES
-from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.setup import Setup
 
 # What gives a checkpoint's tensors their meaning. The Trainer's other keys may differ from the saving one's.
 _MUST_MATCH = (
-    WEIGHTS,
-    MODEL_CONFIG,
-    "model.from_scratch",
-    "model.new_tokens",
-    "model.eos_token",
-    "model.quantization",
+    "weights",
+    "model_config",
     "lora.rank",
+    *(f"model.{key}" for key in ("from_scratch", "new_tokens", "eos_token", "quantization")),
 )
+
+
+@dataclass(frozen=True)
+class EncodedSample(Sample):
+    """A sample from `Trainer.encode`, with what its records teach an export once it is trained on."""
+
+    encoded: EncodedRecords | None = field(default=None, compare=False, repr=False)
 
 
 class Storage:
     """Every rank makes each call, and all of them raise if one fails."""
 
-    def __init__(
-        self,
-        module: TrainModule,
-        preprocessor: Preprocessor,
-        loader: PretrainedLoader,
-        edits: TokenizerEdits | None = None,
-    ) -> None:
-        self._module, self._preprocessor, self._loader = module, preprocessor, loader
-        self._config = module.spec.config
-        self.end_tokens = set(edits.end_tokens if edits else ())  # which the export's generation stops on
-        # A run knows its `edits` from its data set. A Trainer alone gathers them as it encodes records.
-        self._of_the_run, self._has_told = edits, False
+    def __init__(self, module: TrainModule, setup: Setup) -> None:
+        self._module, self._preprocessor, self._loader = module, setup.preprocessor, setup.loader
+        self._config, self._has_told = module.spec.config, False
+        # A run knows its edits from its data set. A Trainer alone gathers them from what it learns.
+        self._of_the_run, self._end_of_turn = setup.edits, setup.profile.edits.end_tokens
+        self.end_tokens = set(setup.edits.end_tokens if setup.edits else ())  # which generation stops on
         self._prompts, self._learned_tokens = PromptSettings(), set[int]()
+        self._counted = WeakValueDictionary[int, EncodedRecords]()
         self._loaded = PromptDefaults()  # those of a checkpoint, whose records are not known
-        self.ranks = HostGroup(module.mesh, self._config.training.timeout_seconds)
+        timeout = self._config.training.timeout_seconds
+        self.ranks = setup.supervisor.ranks if setup.supervisor else HostGroup(module.mesh, timeout)
 
-    def remember(self, encoded: EncodedRecords) -> None:
-        """Note what these records teach that an export's tokenizer must know."""
-        self.end_tokens.update(encoded.end_tokens)
-        self._prompts.add(encoded.prompt_settings)
-        for sample in encoded.samples:
+    def note_learned(self, samples: Sequence[Sample]) -> None:
+        """Note what these samples teach that an export's tokenizer must know."""
+        for sample in () if self._of_the_run else samples:
             self._learned_tokens.update(sample.input_ids[sample.weights > 0].tolist())
+            encoded = sample.encoded if isinstance(sample, EncodedSample) else None
+            if encoded and id(encoded) not in self._counted:
+                self._counted[id(encoded)] = encoded
+                self.end_tokens.update(encoded.end_tokens)
+                self._prompts.add(encoded.prompt_settings)
+        self.end_tokens.update(self._learned_tokens.intersection(self._end_of_turn))
 
     def write_model(
         self, to: Path, open_folder: Callable[[Path], OutputFolder], beside: Path | None = None
@@ -91,7 +92,7 @@ class Storage:
                     dtype=DTYPES[dtype] if dtype else None,
                     adapter=module.model.adapter,
                     beside=beside,
-                    dithered=module.dithered,
+                    dithered=module.masters.dithered,
                     open_folder=open_folder,
                 )
             except ModelError as error:
@@ -148,7 +149,13 @@ class Storage:
         )
         progress, trained = Progress(step=module.counters.steps), list(module.parameters.shapes)
         checkpoint = Checkpoint(
-            folder, record, progress, trained, module.counters, standalone=True, dithered=module.dithered
+            folder,
+            record,
+            progress,
+            trained,
+            module.counters,
+            standalone=True,
+            dithered=module.masters.dithered,
         )
         shards = tensors.owned_shards(module.parameters, module.optimizer)
         draft = self.ranks.on_each_rank(lambda: folder if self.ranks.rank else begin())[0]
@@ -209,7 +216,6 @@ def _read(folder: Path) -> Checkpoint:
 
 
 def _meaning(identity: Mapping[str, Any], token_rows: Collection[int]) -> dict[str, Any]:
-    identity = LATER_KEYS | dict(identity)
     found = {key: identity[key] for key in _MUST_MATCH if key in identity}
     if identity["model.from_scratch"]:
         found["training.seed"] = identity["training.seed"]

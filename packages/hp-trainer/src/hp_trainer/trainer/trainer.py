@@ -14,30 +14,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_base import InputError, TrainingError, ran_out_of_memory
+from hp_base import InputError, TrainingError, digest, ran_out_of_memory
 from hp_data import RecordEncoder, Sample
+from hp_eval import PromptFormat, PromptLike
 from hp_mesh import reusing_freed_memory
 from hp_sampling import Completion, Prompt
-from hp_trainer.checkpoint.identity import digest
+from hp_trainer.app import TEXT_SFT, App
 from hp_trainer.config.reading import ConfigLike
-from hp_trainer.errors import as_input_errors
+from hp_trainer.errors import explaining_out_of_memory
+from hp_trainer.events import StepOutput, UpdateOutput
 from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
 from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.engine import without_dropout
-from hp_trainer.trainer.frozen.reference import Reference
-from hp_trainer.trainer.frozen.teacher import Distillation, TeacherModel
 from hp_trainer.trainer.loss_scale import OVERFLOWS
-from hp_trainer.trainer.losses.custom import Loss, differentiate
-from hp_trainer.trainer.losses.groups import GroupLoss, forward_backward_once, try_out
-from hp_trainer.trainer.model.extensions import Extensions
-from hp_trainer.trainer.model.preprocessor import Preprocessor
+from hp_trainer.trainer.losses import (
+    GroupLoss,
+    Loss,
+    cross_entropy,
+    custom_loss,
+    grouped_loss,
+    mean_cross_entropy,
+    try_out,
+)
+from hp_trainer.trainer.masters import pretrained
 from hp_trainer.trainer.module import TrainModule
-from hp_trainer.trainer.outputs import StepOutput, UpdateOutput
-from hp_trainer.trainer.sampling.prompts import PromptLike
-from hp_trainer.trainer.sampling.ranks import Sampling
-from hp_trainer.trainer.setup import set_up
-from hp_trainer.trainer.storage import Storage
+from hp_trainer.trainer.reference import Reference
+from hp_trainer.trainer.sampling import Sampling
+from hp_trainer.trainer.setup import Setup, set_up
+from hp_trainer.trainer.storage import EncodedSample, Storage
+from hp_trainer.trainer.teacher import Distillation, TeacherModel
 
 T = TypeVar("T")
 
@@ -50,64 +56,43 @@ class Trainer:
     arguments, and gets the same results. A bad call raises InputError on every rank, and changes nothing.
     """
 
-    def __init__(self, config: ConfigLike, *, app: Extensions | None = None) -> None:
-        with quiet_libraries(), as_input_errors(), _plain_autograd("cpu"):
-            module, preprocessor, storage, notes = set_up(config, app or Extensions(), self.from_module)
-            self._wrap(module, preprocessor, storage, Reference(module), ranks_agree=False)
-        for note in notes if module.mesh.rank == 0 else ():
+    def __init__(self, config: ConfigLike | Setup, *, app: App | None = None) -> None:
+        with quiet_libraries(), explaining_out_of_memory(), _plain_autograd("cpu"):
+            # hp's commands have checked their config against its data, and hand in the result.
+            self._setup = setup = config if isinstance(config, Setup) else set_up(config, app or TEXT_SFT)
+            spec, initial = setup.spec, setup.initial or pretrained(setup.spec, setup.loader)
+            self.module = TrainModule(spec, setup.mesh, initial, setup.start, setup.supervisor)
+            self.storage, self.reference = Storage(self.module, setup), Reference(self.module)
+            self._teacher = spec.frozen.teacher and TeacherModel(spec.frozen.teacher, self.module)
+        self._encoder = RecordEncoder(setup.preprocessor.tokenizer, setup.preprocessor.settings)
+        self._ranks_agree = setup.edits is not None
+        for note in setup.notes if setup.mesh.rank == 0 and setup is not config else ():
             warnings.warn(note, stacklevel=2)
-
-    @classmethod
-    def from_module(
-        cls,
-        module: TrainModule,
-        preprocessor: Preprocessor | None = None,
-        storage: Storage | None = None,
-        reference: Reference | None = None,
-    ) -> "Trainer":
-        """Wrap a module that one of hp's commands has set up, and whose ranks it has already compared."""
-        trainer = cls.__new__(cls)
-        trainer._wrap(module, preprocessor, storage, reference or Reference(module), ranks_agree=True)
-        return trainer
-
-    def _wrap(
-        self,
-        module: TrainModule,
-        preprocessor: Preprocessor | None,
-        storage: Storage | None,
-        reference: Reference,
-        *,
-        ranks_agree: bool,
-    ) -> None:
-        self._module, self._storage, self._ranks_agree = module, storage, ranks_agree
-        self._encoder = preprocessor and RecordEncoder(preprocessor.tokenizer, preprocessor.settings)
-        self._preprocessor, self._reference, config = preprocessor, reference, module.spec.config
-        self._max_seq_len = preprocessor.settings.max_seq_len if preprocessor else 2**31
-        self._max_seq_len += config.generation.max_new_tokens if config.needs.sampling else 0
-        self._teacher = TeacherModel(module) if config.needs.teacher in module.spec.others else None
 
     @property
     def max_seq_len(self) -> int:
         """The most tokens that a sample may have."""
-        family = self._module.model.family
-        return min(self._max_seq_len, (None if family.extrapolates else family.max_positions) or 2**31)
+        setup, family = self._setup, self.module.model.family
+        sampled = setup.spec.config.generation.max_new_tokens if setup.profile.completions else 0
+        return min(
+            setup.preprocessor.settings.max_seq_len + sampled,
+            (None if family.extrapolates else family.max_positions) or 2**31,
+        )
 
     @property
     def vocab_size(self) -> int:
         """The number of token ids that the model embeds, and with a teacher that both models do."""
-        others = (other.model for other in self._module.spec.others.values())
-        return min(model.family.vocab_size for model in (self._module.model, *others))
+        others = (other.model for other in self.module.spec.frozen)
+        return min(model.family.vocab_size for model in (self.module.model, *others))
 
     def encode(self, records: Iterable[Mapping[str, Any]]) -> list[Sample]:
         """Return the records' samples as one flat list, in order. `Sample.record` is a record's index.
 
         A record has any shape that a file's may have, or is `{prompt_ids, completion_ids}`.
         """
-        assert self._encoder and self._storage
-        with as_input_errors():
-            encoded = self._encoder.encode(records)
-        self._storage.remember(encoded)
-        return list(encoded.samples)
+        encoded = self._encoder.encode(records)
+        about = replace(encoded, samples=[])
+        return [EncodedSample(**vars(sample), encoded=about) for sample in encoded.samples]
 
     def pack(self, samples: Sequence[Sample], group_size: int = 1) -> Sequence[Sample]:
         """Return the samples, checked and packed for this Trainer, which saves later calls that work.
@@ -115,12 +100,11 @@ class Trainer:
         This needs neither the weights nor the other ranks, so a thread may do it a step ahead. `group_size`
         is that of the GroupLoss which is to follow.
         """
-        module = self._module
+        module = self.module
         if isinstance(samples, GlobalBatch) and samples.suits(module.packing, group_size):
             return samples
         samples = checks.check_samples(samples, module.model.family.vocab_size, self.max_seq_len, group_size)
-        with as_input_errors():
-            return module.pack(samples, group_size)
+        return module.pack(samples, group_size)
 
     def forward_backward(
         self, samples: Sequence[Sample], loss: Loss | Distillation | None = None, temperature: float = 1.0
@@ -132,35 +116,38 @@ class Trainer:
         or a scalar and a dict of metrics. It runs without dropout, and costs one more forward pass unless it
         is a GroupLoss. With a Distillation, the metrics are `divergence` and `lm_loss`.
         """
-        module, model = self._module, self._module.model
+        model = self.module.model
         with self._computing():
             batch = self._checked_batch("forward_backward", samples, temperature, loss=loss)
             with model.loss_mode(temperature=float(temperature), plain=loss is not None):
-                if loss is None:
-                    done = module.forward_backward(batch)
-                    return _cross_entropy(done.source_sums, batch.source_weights, done.terms)
-                if isinstance(loss, Distillation):
-                    done = module.forward_backward(self._taught(batch, loss))
-                    return _distilled(done.source_sums, batch.source_weights, done.terms["divergence"], loss)
-                # An app's own engine knows nothing of tasks for the head.
-                if isinstance(loss, GroupLoss) and module.spec.extensions.engine is None:
-                    if not self._ranks_agree:
-                        try_out(loss, batch, module.mesh)
-                    with without_dropout(model):
-                        return forward_backward_once(module, batch, loss)
-                given = samples if isinstance(samples, list | tuple) else batch.samples
-                output, weights = differentiate(
-                    loss, module.logprobs(batch), batch.target_counts, given, module.mesh
+                output = self._run_loss(
+                    batch, loss, samples if isinstance(samples, list | tuple) else batch.samples
                 )
-            with model.loss_mode(temperature=float(temperature), plain=True), without_dropout(model):
-                module.forward_backward(batch.reweighted(weights))
-            return output
+        self.storage.note_learned(batch.samples)
+        return output
+
+    def _run_loss(
+        self, batch: GlobalBatch, loss: Loss | Distillation | None, given: Sequence[Sample]
+    ) -> StepOutput:
+        module = self.module
+        if loss is None:
+            return cross_entropy(module, batch)
+        if isinstance(loss, Distillation):
+            done = module.forward_backward(self._taught(batch, loss))
+            return loss.output(done.source_sums, batch.source_weights, done.terms["divergence"])
+        with without_dropout(module.model):
+            # An app's own engine knows nothing of tasks for the head.
+            if not isinstance(loss, GroupLoss) or module.spec.app.engine:
+                return custom_loss(module, batch, loss, given)
+            if not self._ranks_agree:
+                try_out(loss, batch, module.mesh)
+            return grouped_loss(module, batch, loss)
 
     def add_zero_gradient(self) -> None:
         """Let `optimizer_step` follow though nothing was learned, so that momentum and decay go on."""
         self._checked("add_zero_gradient", lambda: None)
-        with self._computing(), self._module.model.loss_mode(plain=True):
-            self._module.forward_backward(self._module.pack([]).reweighted(torch.zeros(0)))
+        with self._computing(), self.module.model.loss_mode(plain=True):
+            self.module.forward_backward(self.module.pack([]).reweighted(torch.zeros(0)))
 
     def logprobs(
         self, samples: Sequence[Sample], reference: bool = False, temperature: float = 1.0
@@ -170,11 +157,11 @@ class Trainer:
         With `reference`, they are those under the weights that this Trainer began with, or under the
         reference model that an app's config names.
         """
-        module = self._module
+        module = self.module
         with self._computing():
             batch = self._checked_batch("logprobs", samples, temperature, reference=bool(reference))
             if reference:
-                return self._reference.logprobs(batch, float(temperature))
+                return self.reference.logprobs(batch, float(temperature))
             with module.model.loss_mode(temperature=float(temperature)):
                 return module.logprobs_by_sample(batch)
 
@@ -193,24 +180,28 @@ class Trainer:
         last answer is left out. The random numbers depend on `seed`, the step, the prompt, the completion
         and the position, and never on the batch or the rank.
         """
-        sampling, options = self._sampling, (n, max_new_tokens, temperature, top_p, seed)
+        options = (n, max_new_tokens, temperature, top_p, seed)
 
         def describe(encoded: list[Prompt]) -> dict[str, Any]:
             return {"prompts": digest([one.token_ids for one in encoded]), "options": repr(options)}
 
         with self._computing():
-            encoded = self._checked("sample", lambda: sampling.prompter.encode_all(prompts), describe)
-            self._module.spec.sampling_room.check("sample")
-            return sampling.sample(encoded, *options)
+            encoded = self._checked("sample", lambda: self._prompt_format.encode_all(prompts), describe)
+            self.module.spec.sampling_room.check("sample")
+            stops = {*self._prompt_format.stop_token_ids, *self.storage.end_tokens}
+            return self._sampling.sample(encoded, stops, *options)
 
     @cached_property
     def _sampling(self) -> Sampling:
-        assert self._preprocessor and self._storage
-        return Sampling(self._module, self._preprocessor, self._storage)
+        return Sampling(self.module, self._prompt_format.tokenizer, self.storage.ranks)
+
+    @cached_property
+    def _prompt_format(self) -> PromptFormat:
+        return self._setup.preprocessor.prompt_format(self._setup.edits)
 
     def evaluate(self, batches: Iterable[Sequence[Sample]], loss: Distillation | None = None) -> StepOutput:
         """Return the weighted mean cross-entropy, or `loss`, over lists of samples, without gradients."""
-        module, mesh = self._module, self._module.mesh
+        module, mesh = self.module, self.module.mesh
         sums, weights = torch.zeros(0, device=mesh.device), torch.zeros(0, dtype=torch.float64)
         divergence = torch.zeros((), device=mesh.device)
         with self._computing():
@@ -225,11 +216,11 @@ class Trainer:
                 raise InputError("evaluate got no samples.\nPass a list of lists of samples.")
             sums, divergence = mesh.sum({"losses": sums, "divergence": divergence}).values()
             if loss:
-                return _distilled(sums, weights, float(divergence / weights.sum()), loss)
-            return replace(_cross_entropy(sums, weights, {}), metrics={})
+                return loss.output(sums, weights, float(divergence / weights.sum()))
+            return replace(mean_cross_entropy(sums, weights, {}), metrics={})
 
     def _taught(self, batch: GlobalBatch, loss: Distillation) -> GlobalBatch:
-        if not self._teacher or self._module.spec.extensions.engine:
+        if not self._teacher or self.module.spec.app.engine:
             raise InputError(
                 "a Distillation needs a teacher, and hp's own engine.\n"
                 "Make the Trainer with app=hp_post_train.APP, and set distill.teacher."
@@ -242,7 +233,7 @@ class Trainer:
         `lr` replaces `optimizer.lr`, and groups with a rate of their own keep their ratio to it.
         `lr_factor` multiplies every rate, as a schedule does.
         """
-        module = self._module
+        module = self.module
 
         def rates() -> list[float]:
             if not module.passes:
@@ -266,7 +257,7 @@ class Trainer:
     def zero_grad(self) -> None:
         """Drop the gradients of the calls since the last update."""
         self._checked("zero_grad", lambda: None)
-        self._module.skip_update()
+        self.module.skip_update()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trained weights and the optimizer's state as a checkpoint that loads in any layout.
@@ -292,12 +283,11 @@ class Trainer:
     def _with_folder(
         self, call: str, path: str | os.PathLike[str], action: Callable[[Storage, Path], None]
     ) -> None:
-        assert self._storage
         folder = self._checked(
             call, lambda: Path(path).expanduser().resolve(), lambda found: {"paths": found}
         )
         with quiet_libraries(), self._computing():
-            action(self._storage, folder)
+            action(self.storage, folder)
 
     def _checked_batch(
         self,
@@ -325,28 +315,28 @@ class Trainer:
         # A run's packed batches are the same by construction, and its steps need no further collective.
         if self._ranks_agree and isinstance(samples, GlobalBatch):
             return check()
-        return checks.on_all_ranks(self._module.mesh, call, check, describe)
+        return checks.on_all_ranks(self.module.mesh, call, check, describe)
 
     def _checked(
         self, call: str, check: Callable[[], T], describe: Callable[[T], dict[str, Any]] = lambda _: {}
     ) -> T:
-        return check() if self._ranks_agree else checks.on_all_ranks(self._module.mesh, call, check, describe)
+        return check() if self._ranks_agree else checks.on_all_ranks(self.module.mesh, call, check, describe)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
         """Apply the process-wide settings that a call needs, and put them back afterwards."""
         with ExitStack() as stack:
-            stack.enter_context(as_input_errors())
-            stack.enter_context(_plain_autograd(self._module.mesh.device.type))
-            stack.enter_context(deterministic_if_asked(self._module.spec.config.training))
-            if self._module.mesh.traits.is_host:
+            stack.enter_context(explaining_out_of_memory())
+            stack.enter_context(_plain_autograd(self.module.mesh.device.type))
+            stack.enter_context(deterministic_if_asked(self.module.spec.config.training))
+            if self.module.mesh.traits.is_host:
                 stack.enter_context(reusing_freed_memory())
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
                 # A backward pass cannot be undone, so every call does the same and the caller need not know.
                 if ran_out_of_memory(error):
-                    self._module.clear_gradients()
+                    self.module.clear_gradients()
                 raise
 
 
@@ -355,21 +345,6 @@ def _plain_autograd(device_type: str) -> Iterator[None]:
     """Step out of the caller's `no_grad`, `inference_mode` or `autocast`, which would change the result."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device_type, enabled=False):
         yield
-
-
-def _cross_entropy(sums: Tensor, weights: Tensor, terms: Mapping[str, float]) -> StepOutput:
-    """Return the default loss, from each source's weighted sum and total weight [sources]."""
-    metrics = {"lm_loss": float(sums.sum() / weights.sum()), **terms}
-    pairs = enumerate(zip(sums.tolist(), weights.tolist(), strict=True))
-    return StepOutput(
-        sum(metrics.values()), metrics, {source: s / weight for source, (s, weight) in pairs if weight}
-    )
-
-
-def _distilled(sums: Tensor, weights: Tensor, divergence: float, loss: Distillation) -> StepOutput:
-    """Return a Distillation's loss. `sums` and `weights` are those of the cross-entropy."""
-    lm_loss = float(sums.sum() / weights.sum())
-    return StepOutput(divergence + loss.sft_weight * lm_loss, {"divergence": divergence, "lm_loss": lm_loss})
 
 
 def _padded_sum(a: Tensor, b: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from hp_trainer.trainer.parity.compare import Verdict, error_scales, norm_of, worst_of
-from hp_trainer.trainer.parity.reference import PlainStep, Routes
+from hp_models.plain_step import PlainStep, Routes
+from hp_trainer.trainer.parity.compare import Comparison, error_scales, norm_of, worst_of
 
 # Two sound implementations round at other places, so one's error is only a sample of the other's.
 _MARGIN = 2
@@ -27,7 +27,7 @@ def compare_in_bf16(
     routes: Routes,
     names: Sequence[str],
     gradient: Callable[[str], Tensor],
-) -> Verdict:
+) -> Comparison:
     """Run the reference in fp32 and then in bf16, and compare. `take_step` returns its loss.
 
     Rounding decides many routings in bf16. Both references therefore use the layout's experts, which leaves
@@ -53,7 +53,7 @@ def compare_in_bf16(
     worst = worst_of({name: errors[name] / limits[name] for name in names})
     differing = _count_differences(exact_routes, routes)
     allowed = _MARGIN * _count_differences(exact_routes, plain.own_routes) + _SPARE_ROUTINGS
-    return Verdict(
+    return Comparison(
         loss,
         reference_loss,
         len(names),

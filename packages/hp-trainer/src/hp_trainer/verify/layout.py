@@ -3,7 +3,7 @@
 import copy
 import gc
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -18,40 +18,39 @@ from transformers.utils import logging
 from hp_base import InputError, note
 from hp_mesh import Device, MeshContext, World
 from hp_models import PretrainedLoader, auto_class, use_torch_operators
+from hp_models.plain_step import PlainStep
 from hp_sampling import Completion
-from hp_trainer.algorithms.sft import SFT
+from hp_trainer.algorithm import SFT, RunContext
 from hp_trainer.app import App
-from hp_trainer.config.needs import OtherModel
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import read_data, with_app_choices
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.data.schedule import Schedule
+from hp_trainer.events import StepOutput
 from hp_trainer.memory.fit import check_reference_fits
 from hp_trainer.runtime.launcher import usable_cores
 from hp_trainer.runtime.mesh import open_mesh
 from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.batch import GlobalBatch
-from hp_trainer.trainer.model.builder import DTYPES
-from hp_trainer.trainer.model.continued import with_adapter_settings
-from hp_trainer.trainer.model.frozen import FrozenSpec
+from hp_trainer.trainer.masters import pretrained
+from hp_trainer.trainer.model.builder import DTYPES, with_adapter_settings
+from hp_trainer.trainer.model.frozen_spec import FrozenSpec
 from hp_trainer.trainer.model.spec import build_spec
-from hp_trainer.trainer.module import TrainModule, pretrained
-from hp_trainer.trainer.outputs import StepOutput
+from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.parity.compare import (
-    Verdict,
+    Comparison,
     away_from_zero,
     compare,
     plain_step,
     run_in_layout,
 )
-from hp_trainer.trainer.parity.reference import PlainStep
-from hp_trainer.trainer.storage import Storage
+from hp_trainer.trainer.setup import Setup, frozen_models
 from hp_trainer.trainer.trainer import Trainer
 from hp_trainer.verify.bf16 import compare_in_bf16
 from hp_trainer.verify.plain_trainer import PlainTrainer
 
 
-def verify_layout(config: Config, app: App, layers: int | None, precision: str = "fp32") -> Verdict | None:
+def verify_layout(config: Config, app: App, layers: int | None, precision: str = "fp32") -> Comparison | None:
     """Return the verdict on rank 0, and None on the others. `layers` keeps only the model's first ones."""
     with tempfile.TemporaryDirectory(prefix="hp-verify-") as scratch:
         with open_mesh(config) as (mesh, device):
@@ -68,7 +67,7 @@ def verify_layout(config: Config, app: App, layers: int | None, precision: str =
             torch.set_num_threads(threads)
 
 
-def describe(verdict: Verdict) -> str:
+def describe(verdict: Comparison) -> str:
     """Return the verdict as the lines that `verify` prints."""
     in_bf16 = verdict.plain_bf16_error is not None
     plain = f"plain bf16 by {verdict.plain_bf16_error:.1e}; " if in_bf16 else ""
@@ -102,12 +101,12 @@ def _layout_side(
     mesh: MeshContext,
     device: Device,
     scratch: Path,
-) -> Callable[[], Verdict]:
+) -> Callable[[], Comparison]:
     """Take the run's first step, and return a function that compares it with the reference.
 
     The gradients go to files, so that the two sides need not fit in memory together.
     """
-    config = with_app_choices(config)
+    config = with_app_choices(config, app)
     data = read_data(config, date.today(), app)
     source = copy.copy(data.preprocessor.source)
     source.config = _first_layers(source.config, layers)
@@ -115,8 +114,9 @@ def _layout_side(
     if source.continued and layers:
         source.continued = source.continued.first_layers(layers)
     preprocessor = replace(data.preprocessor, source=source)
+    frozen = frozen_models(config, app, preprocessor, DTYPES[precision], mesh.on_first_rank)
     spec = build_spec(
-        config, app, preprocessor, data.profile, mesh, device, DTYPES[precision], gradients_only=True
+        config, app, preprocessor, data.profile, mesh, device, DTYPES[precision], frozen, gradients_only=True
     )
     check_reference_fits(spec.model, device, config)
     loader, builder = spec.open_weights(preprocessor), spec.builder
@@ -130,26 +130,22 @@ def _layout_side(
     def initial(assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
         pretrained(spec, loader)(lambda name, value: assign(name, away_from_zero(name, value)), wanted=wanted)
 
-    module = TrainModule(spec, mesh, initial)
-    trainer = _Recording.from_module(
-        module, preprocessor, Storage(module, preprocessor, loader, data.profile.edits)
+    trainer = _Recording(
+        Setup(spec, mesh, preprocessor, data.profile, loader, [], data.profile.edits, initial=initial)
     )
-    assert isinstance(trainer, _Recording)
-    trainer.completions = []
-    completions = trainer.completions
+    module, completions = trainer.module, list[list[list[Completion]]]()
+    trainer.completions = completions
+    context = RunContext(data.dataset, data.prompt_format, mesh, {}, lambda work: work(), is_trial=True)
     records = DataLoader(data.dataset).records(next(iter(Schedule(config, data.dataset.order.epoch_size))))
 
     def first_step(on: Trainer) -> StepOutput:
         algorithm = (app.algorithm or SFT)(config)
-        if rewards := config.needs.rewards:
-            algorithm.start(partial(_made_up_scores, len(rewards.weights)))
+        algorithm.start(context)
         return algorithm.step(on, algorithm.prepare(on, records))
 
     loss, routes = run_in_layout(partial(first_step, trainer), module)
     _tell_of_sharing([one.batch for one in module.passes], mesh)
     files, limits = _write_gradients(module, scratch), (trainer.max_seq_len, trainer.vocab_size)
-    wanted = (config.needs.reference, config.needs.teacher)
-    others = [spec.others[one] if isinstance(one, OtherModel) else None for one in wanted]
 
     def plain_in(dtype: torch.dtype) -> PlainStep:
         # A model on `meta` has our names and rules, and none of the memory.
@@ -161,11 +157,13 @@ def _layout_side(
         return stored
 
     def take_step(plain: PlainStep) -> float:
-        reference, teacher = (_plain_frozen(one, plain.dtype) if one else None for one in others)
+        reference, teacher = (
+            _plain_frozen(one, plain.dtype) if one else None for one in (frozen.reference, frozen.teacher)
+        )
         settings = (list(files), routes, precision == "bf16", preprocessor.media, iter(completions), *limits)
         return first_step(cast(Trainer, PlainTrainer(plain, reference, teacher, *settings))).loss
 
-    def against_reference() -> Verdict:
+    def against_reference() -> Comparison:
         if precision == "bf16":
             return compare_in_bf16(plain_in, take_step, loss, routes, list(files), gradient)
         plain = plain_in(torch.float32)
@@ -182,14 +180,6 @@ class _Recording(Trainer):
     def sample(self, *arguments: Any, **options: Any) -> list[list[Completion]]:
         self.completions.append(super().sample(*arguments, **options))
         return self.completions[-1]
-
-
-def _made_up_scores(
-    functions: int, records: Sequence[int], completions: Sequence[Completion]
-) -> dict[str, list[float | None]]:
-    """Real rewards may all be equal, which would leave no gradient to compare."""
-    scores: list[float | None] = [float(index % 3) for index in range(len(completions))]
-    return {str(name): scores for name in range(functions)}
 
 
 def _tell_of_sharing(batches: list[GlobalBatch], mesh: MeshContext) -> None:

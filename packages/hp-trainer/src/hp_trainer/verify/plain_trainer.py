@@ -11,12 +11,12 @@ from torch import Tensor
 
 from hp_base import InputError
 from hp_data import MediaReader, Sample
+from hp_models.plain_step import Document, PlainStep, Routes, cross_entropy, in_pieces
 from hp_sampling import Completion
-from hp_trainer.trainer.frozen.teacher import Distillation
-from hp_trainer.trainer.losses.custom import Loss, call_loss
-from hp_trainer.trainer.outputs import StepOutput
+from hp_trainer.events import StepOutput
+from hp_trainer.trainer.losses import Loss, call_loss
 from hp_trainer.trainer.parity.compare import as_documents
-from hp_trainer.trainer.parity.reference import Document, PlainStep, Routes, cross_entropy, in_pieces
+from hp_trainer.trainer.teacher import Distillation
 
 
 @dataclass(frozen=True)

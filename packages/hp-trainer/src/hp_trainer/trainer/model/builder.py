@@ -22,6 +22,7 @@ from hp_models import (
     plan_stage,
 )
 from hp_parallel import Plan, fp32_parameters
+from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -116,10 +117,9 @@ class ModelBuilder:
 def precision_on(device: Device, config: Config) -> str:
     """Return `training.precision`, with `auto` resolved for a device."""
     precision, in_bf16 = config.training.precision, config.training.master_weights == "bf16"
-    if precision == "auto" and device.torch.type == "cuda":
-        precision = "bf16" if device.fast_bf16 else "fp16"
-    elif precision == "auto":
-        precision = "bf16" if device.fast_bf16 or in_bf16 else "fp32"
+    if precision == "auto":
+        in_fp16 = device.traits.without_bf16 == torch.float16
+        precision = "bf16" if device.fast_bf16 else "fp16" if in_fp16 else "bf16" if in_bf16 else "fp32"
     if in_bf16 and precision != "bf16":
         raise InputError(
             f"training.master_weights=bf16 updates the weights that compute, and on {device.name} these "
@@ -164,3 +164,23 @@ def _usable(init_device: str) -> str:
         return init_device
     present = torch.accelerator.current_accelerator(check_available=True)
     return init_device if present and present.type == init_device else "cpu"
+
+
+def with_adapter_settings(config: Config, source: ModelSource) -> Config:
+    """Return the config with a continued adapter's `lora` keys and quantization, and LoRA's default rate."""
+    if not (adapter := source.continued):
+        return config
+    if config.model.from_scratch:
+        raise InputError(f"model.from_scratch is set, and {adapter.name} is an adapter.\nName its base.")
+    given = config.lora.model_dump(exclude_defaults=True)
+    for key, value in adapter.settings.items():
+        if key != "dropout" and given.get(key, value) != value:
+            raise InputError(
+                f"lora.{key}={given[key]}, and the adapter {adapter.name} has {value}.\n"
+                "Remove that key. To train another adapter, start from a model that has this one merged in."
+            )
+    dropout = {"dropout": config.lora.dropout} if "dropout" in config.lora.model_fields_set else {}
+    keys = {f"lora.{key}": value for key, value in (adapter.settings | dropout).items()}
+    if adapter.quantization and config.model.quantization == "auto":
+        keys["model.quantization"] = adapter.quantization
+    return overridden(config, keys)

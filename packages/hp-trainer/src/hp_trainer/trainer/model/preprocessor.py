@@ -15,16 +15,25 @@ from hp_data import (
     READER_VERSION,
     DataConfig,
     DataError,
+    LearnFrom,
     MediaReader,
     RecordEncoder,
     adapt_tokenizer,
-    servable_template,
 )
-from hp_models import VISION, Family, ModelSource, PromptDefaults, TokenizerEdits, with_vision_tower
+from hp_eval import PromptFormat
+from hp_models import (
+    VISION,
+    Family,
+    ModelSource,
+    PromptDefaults,
+    TokenizerEdits,
+    special_text_tokens,
+    with_vision_tower,
+)
+from hp_trainer.checkpoint.migrations import with_servable_template
 from hp_trainer.config.limits import check_lora_rank
 from hp_trainer.config.schema import Config
 from hp_trainer.config.sections.model_and_data import Model
-from hp_trainer.trainer.model.special_tokens import special_text_tokens
 
 _LONGEST_BY_DEFAULT = 8192
 _SMALLEST_CHAT: Mapping[str, Any] = {
@@ -63,17 +72,11 @@ class Preprocessor:
         today: date,
         make_media: MediaFactory | None,
         reader_version: int = READER_VERSION,
-        *,
-        to_train: bool = True,
+        learn_from: LearnFrom = "answers",
     ) -> "Preprocessor":
         """Open the config's model. One that hp trained brings its system prompt and template variables."""
         model, data = config.model, config.data
         source = open_model(model)
-        if to_train:
-            width = getattr(source.config.get_text_config(), "hidden_size", None)
-            check_lora_rank(config.lora.rank, source.name, width)
-            if source.continued:
-                source.continued.require_trainable()
         media = open_media(config, source, make_media)
         tokenizer, inherited = source.continued_tokenizer or source.tokenizer, source.prompt_defaults()
         if model.chat_template or model.new_tokens or model.eos_token or data.tool_format != "template":
@@ -92,7 +95,7 @@ class Preprocessor:
             max_seq_len=data.max_seq_len or min(positions, _LONGEST_BY_DEFAULT),
             too_long=data.too_long,
             train_on=data.train_on,
-            learn_from=config.needs.learn_from,
+            learn_from=learn_from,
             template_kwargs=model.chat_template_kwargs,
             today=today,
             stop_token_ids=source.stop_token_ids,
@@ -118,10 +121,8 @@ class Preprocessor:
 
         `system_prompt` and `template_kwargs` are the records' own, and `learned_tokens` are their targets.
         """
-        edits, settings = (
-            TokenizerEdits.between(self.source.tokenizer, self.tokenizer, end_tokens),
-            self.settings,
-        )
+        edits = TokenizerEdits.between(self.source.tokenizer, self.tokenizer, end_tokens)
+        settings = self.settings
         special = special_text_tokens(self.tokenizer, {*edits.end_tokens, *self.source.stop_token_ids})
         printed = [text for i, text in special.items() if i in learned_tokens or text in self.new_tokens]
         edits = replace(
@@ -132,6 +133,26 @@ class Preprocessor:
             printed_tokens=sorted({*edits.printed_tokens, *printed}),
         )
         return with_servable_template(replace(edits, private_prompt=self.has_private_prompt), self.source)
+
+    def prompt_format(self, edits: TokenizerEdits | None = None) -> PromptFormat:
+        """Return how the model is prompted, or with a run's `edits` how its export will be."""
+        settings, family = self.settings, Family.of(self.source.config)
+        settings = replace(settings, system=settings.system or (edits.system_prompt if edits else None))
+        # A template may print the EOS token, so that stays the first.
+        ends = [self.tokenizer.eos_token_id, *self.end_of_turn(), *self.source.stop_token_ids]
+        stops = [
+            one for one in dict.fromkeys([*ends, *(edits.end_tokens if edits else ())]) if one is not None
+        ]
+        return PromptFormat(
+            self.tokenizer, settings, None if family.extrapolates else family.max_positions, stops
+        )
+
+    def require_trainable(self, config: Config) -> None:
+        """Refuse an adapter that hp cannot go on training, and a rank that the model cannot have."""
+        width = getattr(self.source.config.get_text_config(), "hidden_size", None)
+        check_lora_rank(config.lora.rank, self.source.name, width)
+        if self.source.continued:
+            self.source.continued.require_trainable()
 
     @property
     def has_private_prompt(self) -> bool:
@@ -173,14 +194,6 @@ def with_prompt_defaults(settings: DataConfig, defaults: PromptDefaults) -> Data
     """Return the settings with a model's system prompt and template variables, where they have none."""
     both = PromptDefaults(settings.system, settings.template_kwargs).over(defaults)
     return replace(settings, system=both.system, template_kwargs=both.variables)
-
-
-def with_servable_template(edits: TokenizerEdits, source: ModelSource) -> TokenizerEdits:
-    """Return the edits with a template that llama.cpp loads. Some that earlier releases stored do not."""
-    template = edits.chat_template or source.tokenizer.chat_template
-    if isinstance(template, str) and (mended := servable_template(template)) != template:
-        return replace(edits, chat_template=mended)
-    return edits
 
 
 def open_model(model: Model) -> ModelSource:

@@ -1,7 +1,7 @@
 """All that is decided and checked about a model before its weights load."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from hp_data import MediaReader, Sample
 from hp_mesh import Device, Layout, MeshContext
 from hp_models import ExecutionPath, ModelWithLoss, PretrainedLoader, TokenizerEdits, probe
 from hp_parallel import ParallelConfig, Plan, compiles_by_default
-from hp_trainer.config.needs import OtherModel
+from hp_trainer.app import TEXT_SFT, App
 from hp_trainer.config.schema import Config
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
@@ -19,8 +19,7 @@ from hp_trainer.memory.fit import SamplingRoom, cheapest_savings, check_fit, les
 from hp_trainer.optim.groups import ParamGroup, group_parameters
 from hp_trainer.trainer.engine import EngineFactory, default_engine
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
-from hp_trainer.trainer.model.extensions import Extensions
-from hp_trainer.trainer.model.frozen import FrozenSpec, frozen_specs
+from hp_trainer.trainer.model.frozen_spec import FrozenModels
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.support import Case, check_support
 from hp_trainer.trainer.sharing import min_shared, tokens_to_share
@@ -35,6 +34,12 @@ class DataProfile:
     token_rows: list[int]  # the tokens whose rows LoRA trains
     first_steps: Callable[[], list[list[Sample]]] = list  # empty where the data is not known ahead
     longest_group: int = 0  # the most tokens of a pair, or of a prompt with its sampled completions
+    group_size: int = 1  # how many consecutive samples are packed together
+    completions: int = 0  # how many answers a step samples for each record
+
+    @property
+    def samples_per_record(self) -> int:
+        return self.group_size * max(self.completions, 1)
 
     def builder(
         self, config: Config, preprocessor: Preprocessor, path: ExecutionPath, dtype: torch.dtype
@@ -66,14 +71,37 @@ class ParallelModelSpec:
     plan: Plan
     parallel: ParallelConfig
     micro_batch_tokens: int | None
-    groups: list[ParamGroup]  # empty where only gradients are wanted
-    fp8: bool
-    extensions: Extensions
     longest: int  # the longest sample that the support table was asked about
+    app: App = TEXT_SFT
+    groups: Sequence[ParamGroup] = ()  # empty where only gradients are wanted
+    fp8: bool = False
     media: MediaReader | None = None
     embedding_on_host: bool = False
     sampling_room: SamplingRoom = SamplingRoom()  # noqa: RUF009 (it is frozen)
-    others: Mapping[OtherModel, FrozenSpec] = field(default_factory=dict)  # a teacher, or a reference
+    frozen: FrozenModels = FrozenModels()  # noqa: RUF009
+
+    @classmethod
+    def of(
+        cls,
+        builder: ModelBuilder,
+        layout: Layout,
+        parallel: ParallelConfig,
+        tokens: int | None,
+        longest: int,
+        app: App = TEXT_SFT,
+    ) -> "ParallelModelSpec":
+        """Build a model whose settings are given, without an optimizer."""
+        model, as_in_source = builder.build()
+        return cls(
+            builder,
+            model,
+            as_in_source,
+            plan_of(builder.config, model, layout),
+            parallel,
+            tokens,
+            longest,
+            app,
+        )
 
     @property
     def config(self) -> Config:
@@ -81,12 +109,12 @@ class ParallelModelSpec:
 
     @property
     def make_engine(self) -> EngineFactory:
-        return self.extensions.engine or default_engine
+        return self.app.engine or default_engine
 
     def check_length(self, longest: int, layout: Layout) -> None:
         """Refuse samples of so many tokens, if the support table rules them out in this layout."""
         model = self.builder.build().trainable  # The table reads a model that is not laid out yet.
-        check_support(Case(self.config, layout, model, longest, self.builder.media), self.extensions.limits())
+        check_support(Case(self.config, layout, model, longest, self.builder.media), self.app.limits())
 
     def open_weights(self, preprocessor: Preprocessor) -> PretrainedLoader:
         """Download the pretrained weights if need be, and check that they fill the model."""
@@ -96,12 +124,13 @@ class ParallelModelSpec:
 
 def build_spec(
     config: Config,
-    extensions: Extensions,
+    app: App,
     preprocessor: Preprocessor,
     data: DataProfile,
     mesh: MeshContext,
     device: Device,
     dtype: torch.dtype,
+    frozen: FrozenModels,
     *,
     gradients_only: bool = False,
 ) -> ParallelModelSpec:
@@ -113,18 +142,17 @@ def build_spec(
     path = mesh.on_first_rank(lambda: probe(source.config, trust_remote_code=source.trust_remote_code))
     builder = data.builder(config, preprocessor, path, dtype)
     model, as_in_source = builder.build()
-    check_support(Case(config, layout, model, data.longest, builder.media), extensions.limits())
-    others = frozen_specs(config, preprocessor, dtype, mesh.on_first_rank)
-    for other in others.values():
+    check_support(Case(config, layout, model, data.longest, builder.media), app.limits())
+    for other in frozen:
         other.check(data.longest, model)
-    device = less_other_models(device, {one.key: one.bytes_on_device(layout) for one in others.values()})
+    device = less_other_models(device, {one.key: one.bytes_on_device(layout) for one in frozen})
     plan, groups = plan_of(config, model, layout), group_parameters(model.model, config.optimizer)
-    measure = partial(Footprint.of, layout=layout, dtype=dtype, eager=extensions.engine is None)
+    measure = partial(Footprint.of, layout=layout, dtype=dtype, eager=app.engine is None)
     size = measure(model, plan, groups=groups, config=config)
 
     def size_with(changed: Config) -> Footprint:
         other = replace(builder, config=changed).build().trainable
-        check_support(Case(changed, layout, other, data.longest, builder.media), extensions.limits())
+        check_support(Case(changed, layout, other, data.longest, builder.media), app.limits())
         own_groups = group_parameters(other.model, changed.optimizer)
         return measure(other, plan_of(changed, other, layout), groups=own_groups, config=changed)
 
@@ -135,7 +163,7 @@ def build_spec(
             size, device, config, lambda: cheapest_savings(config, dtype, device, data.longest, size_with)
         )
     grown = partial(data.micro_batch_tokens, config, preprocessor, model, layout.dp)
-    compiled = size.can_offload and model.capabilities.compilation and not plan.stages
+    compiled = size.is_eager and model.capabilities.compilation and not plan.stages
     size = replace(size, compiled=compiled and compiles_by_default(model.blocks, mesh, dtype))
     replicas = None
     if auto.may_replicate(size, device, config):
@@ -145,7 +173,9 @@ def build_spec(
         )
     # Rank 0 decides for all, since machines may differ and their collectives must not.
     parallel, tokens = mesh.on_first_rank(
-        lambda: auto.choose(size, device, config, dtype, data.longest, grown, replicas)
+        lambda: auto.choose(
+            size, device, config, dtype, data.longest, grown, replicas, data.samples_per_record
+        )
     )
     held = replicas if replicas and parallel.replicate else size
     fp8 = config.training.low_precision == "fp8" and not gradients_only
@@ -158,12 +188,12 @@ def build_spec(
         plan,
         parallel,
         tokens,
-        groups,
-        fp8,
-        extensions,
         data.longest,
-        preprocessor.media,
-        size.keeps_embedding_on_host(parallel, device),
-        mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
-        others,
+        app,
+        groups=groups,
+        fp8=fp8,
+        media=preprocessor.media,
+        embedding_on_host=size.keeps_embedding_on_host(parallel, device),
+        sampling_room=mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
+        frozen=frozen,
     )

@@ -236,14 +236,3 @@ def check_support(case: Case, further: Sequence[Limit] = ()) -> None:
                 f"{limit.option} does not go with {limit.clashes_with} ({case.config.model.name_or_path}): "
                 f"{limit.cause}.\n{limit.fix}."
             )
-
-
-def as_markdown(limits: Sequence[Limit] = LIMITS) -> str:
-    rows = [(limit.option, limit.clashes_with, limit.cause, limit.fix) for limit in limits]
-    return "\n".join(
-        f"| {' | '.join(row)} |" for row in [("this", "with", "why not", "instead"), ("---",) * 4, *rows]
-    )
-
-
-if __name__ == "__main__":
-    print(as_markdown())

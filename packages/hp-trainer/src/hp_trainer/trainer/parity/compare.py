@@ -5,30 +5,24 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hp_base import seed_of
 from hp_data import MediaReader, Sample
-from hp_models import ModelInputs, ModelWithLoss
+from hp_models import ModelInputs, ModelWithLoss, Objective
+from hp_models.plain_step import Document, PlainStep, Routes
 from hp_trainer.config.schema import Config
+from hp_trainer.events import StepOutput
 from hp_trainer.trainer.module import TrainModule
-from hp_trainer.trainer.outputs import StepOutput
-from hp_trainer.trainer.parity.reference import Document, PlainStep, Routes
 
 TOLERANCE = 1e-3
 
 
-class Steppable(Protocol):
-    """The part of the Trainer that is compared. The Trainer itself runs this comparison when it starts."""
-
-    def forward_backward(self, samples: Sequence[Sample]) -> StepOutput: ...
-
-
 @dataclass(frozen=True)
-class Verdict:
+class Comparison:
     """How a layout's step compares with the reference's."""
 
     loss: float
@@ -81,11 +75,8 @@ def run_in_layout(step: Callable[[], StepOutput], module: TrainModule) -> tuple[
     routed: list[tuple[bytes, int, str, Tensor, Tensor]] = []
     for inputs, choices in calls:
         assert inputs.routed
-        rows, owners, positions = (
-            inputs.routed.rows.cpu(),
-            inputs.routed.documents.cpu(),
-            inputs.routed.positions,
-        )
+        rows, owners = inputs.routed.rows.cpu(), inputs.routed.documents.cpu()
+        positions = inputs.routed.positions
         for document, path in enumerate(inputs.paths):
             own, ids = owners == document, inputs.whole_ids[path].numpy().tobytes()
             for name, chosen in choices.items():
@@ -102,14 +93,15 @@ def run_in_layout(step: Callable[[], StepOutput], module: TrainModule) -> tuple[
 
 def plain_step(model: Any, ours: ModelWithLoss, config: Config, *, frozen: bool = False) -> PlainStep:
     """Return the reference for our model, from a plain one with the same initial weights."""
-    changed = (lambda _, value: value) if frozen else away_from_zero
+    changed, lora = (lambda _, value: value) if frozen else away_from_zero, config.lora
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_(changed(name, parameter))
     return PlainStep(
         model,
         {name: changed(name, value) for name, value in ours.new_weights(config.training.seed)},
-        config,
+        Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump()),
+        lora_scale=lora.rank and (lora.alpha or 2 * lora.rank) / lora.rank ** (0.5 if lora.use_rslora else 1),
         tokens=ours.adapter.lora.tokens if ours.adapter else (),
         last_layer=ours.layer_names[-1] if ours.layer_names else "",
         routers=ours.routers.names,
@@ -135,7 +127,7 @@ def compare(
     loss: float,
     names: Sequence[str],
     gradient: Callable[[str], Tensor],
-) -> Verdict:
+) -> Comparison:
     """Compare with the reference, which has taken its step in fp32.
 
     `names` are the trained parameters, and `gradient` gives the layout's, one at a time.
@@ -143,7 +135,7 @@ def compare(
     scales = error_scales(plain.gradients)
     errors = {name: norm_of(gradient(name) - plain.gradients[name]) / scales[name] for name in names}
     worst = worst_of(errors)
-    return Verdict(
+    return Comparison(
         loss,
         reference_loss,
         len(errors),

@@ -13,12 +13,12 @@ from hp_data import Sample
 from hp_mesh import MeshContext
 from hp_models import Family, ModelError, ModelSource, tiny_model
 from hp_trainer.config.schema import for_trial
-from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
+from hp_trainer.trainer.losses import cross_entropy
+from hp_trainer.trainer.model.builder import ModelBuilder
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.parity.compare import (
-    Steppable,
-    Verdict,
+    Comparison,
     as_documents,
     away_from_zero,
     compare,
@@ -26,14 +26,10 @@ from hp_trainer.trainer.parity.compare import (
     run_in_layout,
 )
 
-TrainerFactory = Callable[[TrainModule], Steppable]
-
 _LENGTHS, _COMMON_PREFIX, _MICRO_BATCH_TOKENS = (13, 7, 22, 9, 3), 10, 32
 
 
-def check_parity(
-    spec: ParallelModelSpec, source: ModelSource, mesh: MeshContext, make_trainer: TrainerFactory
-) -> str | None:
+def check_parity(spec: ParallelModelSpec, source: ModelSource, mesh: MeshContext) -> str | None:
     """Refuse a layout that does not give the one-device gradients. Return a note if it cannot be tried."""
     config, layout, slow_path = spec.config, mesh.layout, spec.builder.path.note
     extras = {
@@ -54,7 +50,7 @@ def check_parity(
             ) from None
         return f"this layout was not tried on the model, since {error}; `verify` checks the real one"
     try:
-        verdict = _one_step(spec, tiny, mesh, make_trainer)
+        verdict = _one_step(spec, tiny, mesh)
         if verdict.ok:
             return None
         fault = f"the gradient of {verdict.worst_parameter} is off by {verdict.max_relative_error:.1e}"
@@ -70,9 +66,7 @@ def check_parity(
     )
 
 
-def _one_step(
-    real: ParallelModelSpec, tiny: PreTrainedModel, mesh: MeshContext, make_trainer: TrainerFactory
-) -> Verdict:
+def _one_step(real: ParallelModelSpec, tiny: PreTrainedModel, mesh: MeshContext) -> Comparison:
     vocab_size, config = Family.of(tiny.config).vocab_size, for_trial(real.config)
     # These keys make the samples below fill several micro-batches and share a prefix.
     data = config.data.model_copy(
@@ -81,24 +75,12 @@ def _one_step(
     training = config.training.model_copy(update={"micro_batch_size": None})
     config = config.model_copy(update={"data": data, "training": training})
     builder = ModelBuilder(config, tiny.config, real.builder.path, token_rows=[vocab_size - 1])
-    model, as_in_source = builder.build()
     parallel = replace(
         real.parallel, compute_dtype=torch.float32, master_dtype=torch.float32, check_runtime=False
     )
     parallel = replace(parallel, mlp_chunk_tokens=min(parallel.mlp_chunk_tokens, _MICRO_BATCH_TOKENS // 4))
-    plan = plan_of(config, model, mesh.layout)
-    spec = ParallelModelSpec(
-        builder,
-        model,
-        as_in_source,
-        plan,
-        parallel,
-        _MICRO_BATCH_TOKENS,
-        [],
-        False,
-        real.extensions,
-        max(_LENGTHS),
-    )
+    spec = ParallelModelSpec.of(builder, mesh.layout, parallel, _MICRO_BATCH_TOKENS, max(_LENGTHS), real.app)
+    model = spec.model
 
     def initial(assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
         name_here = model.adapter.name_in_model if model.adapter else str
@@ -108,10 +90,11 @@ def _one_step(
 
     module = TrainModule(spec, mesh, initial)
     batch = module.pack(_samples(vocab_size))
-    loss, routes = run_in_layout(lambda: make_trainer(module).forward_backward(batch), module)
+    with torch.enable_grad():
+        loss, routes = run_in_layout(lambda: cross_entropy(module, batch), module)
     gradients = {name: module.parameters.gather(name, gradient=True) for name in module.parameters.shapes}
 
-    def against_reference() -> Verdict:
+    def against_reference() -> Comparison:
         plain, names = plain_step(tiny, model, config), list(gradients)
         return compare(
             plain, plain.run(as_documents(batch), routes, names), loss, names, gradients.__getitem__

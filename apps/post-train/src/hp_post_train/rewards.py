@@ -1,0 +1,112 @@
+"""A run's reward functions, and the training records that they see."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import cast
+
+from hp_base import InputError, digest
+from hp_eval import Question, WeightedScorer, check_scorer, column_names, columns_of, has_turns
+from hp_post_train.config import PostTrainConfig
+from hp_sampling import BUILT_IN, Completion, Scorer, ScoringError, can_score
+from hp_trainer import RunContext, ScoringFailed
+
+Scores = dict[str, list[float | None]]
+_MADE_UP = "The answer is 1."
+_SHOWN, _QUOTED = 3, 60  # records in a caution, and characters of each
+
+
+class Rewards:
+    """Rank 0 scores each step's completions in one call, so no function can tell how many ranks there are.
+
+    Every rank makes it, which loads the functions and tries them on the first record.
+    """
+
+    def __init__(self, config: PostTrainConfig, run: RunContext) -> None:
+        functions, dataset, self._run = run.functions["grpo.rewards"], run.dataset, run
+        if lost := next((one for one in functions if isinstance(one, str) and one.startswith("<")), None):
+            raise InputError(
+                f"grpo.rewards: {lost} stands for a function that was given from Python.\n"
+                "Give it again there, or name it as module:name or path/file.py:name."
+            )
+        scorer, on_first_rank = Scorer(functions, config.training.timeout_seconds), run.mesh.on_first_rank
+        numbers = dataset.records.tolist() if run.mesh.rank == 0 else []
+        records = zip(numbers, dataset.corpus.read(numbers, dataset.config), strict=True)
+        self._questions = {
+            number: Question.of(one, run.prompt_format, encode=False) for number, one in records
+        }
+        questions = self._questions.values()
+        turns, columns = on_first_rank(lambda: (has_turns(questions), column_names(questions)))
+        weights = dict(zip(scorer.functions, config.grpo.weights, strict=True))
+        self.scorer = WeightedScorer("reward", scorer, weights, turns, columns)
+        on_first_rank(lambda: self._try_out(config.grpo.group_size))
+        rows = (json.dumps([one.written, one.record.columns], default=repr) for one in questions)
+        self.identity = {
+            "rewards": list(weights),
+            "columns": on_first_rank(lambda: digest([*map(digest, rows)])),
+        }
+
+    def __call__(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
+        """Return each function's scores of the completions, each to the record of that number."""
+
+        def score() -> Scores:
+            try:
+                return self._scores(records, completions)
+            except ScoringError as error:
+                raise ScoringFailed(str(error)) from error
+
+        return cast(Scores, self._run.score(score))
+
+    def _try_out(self, count: int) -> None:
+        """Refuse functions that cannot score `count` answers to the first record."""
+        questions, (number, first) = list(self._questions.values()), next(iter(self._questions.items()))
+        check_scorer(self.scorer.scorer, questions)
+        for name, unscorable in self._unscorable.items():
+            if len(unscorable) < len(questions):
+                continue
+            if all(question.reference is None for question in questions):
+                raise InputError(
+                    f"the reward {name} compares with a record's answer, and no record has one.\n"
+                    "Name its column in data.columns.assistant, or use a reward function of your own."
+                )
+            example = next(question for question in questions if question.reference is not None)
+            raise InputError(
+                f"the reward {name} can score no record, since it cannot judge their answers, such as "
+                f"{_quoted(example)}.\n"
+                "Name another column in data.columns.assistant, or use a reward that suits these answers."
+            )
+        text = first.reference or _MADE_UP
+        ids = first.prompt_format.tokenizer.encode(text, add_special_tokens=False)
+        self._scores([number] * count, [Completion(text, ids, [], "stop", [])] * count)
+
+    def cautions(self) -> list[str]:
+        """Return a line for each built-in function that cannot score some records, on rank 0."""
+        return [
+            f"the reward {name} cannot judge the answers of {len(some):,} of {len(self._questions):,} "
+            f"records, and gives their completions no score: {'; '.join(map(_quoted, some[:_SHOWN]))}"
+            + ("; and others" if len(some) > _SHOWN else "")
+            for name, some in self._unscorable.items()
+            if some
+        ]
+
+    def _scores(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
+        questions = [self._questions[record] for record in records]
+        replies = [(one, question.read(one)) for question, one in zip(questions, completions, strict=True)]
+        columns = columns_of(questions, replies, self.scorer.turns, self.scorer.columns)
+        return self.scorer.scorer(columns, [question.place for question in questions])
+
+    @cached_property
+    def _unscorable(self) -> dict[str, list[Question]]:
+        """The records to which each built-in function gives no score, whatever their completions are."""
+        return {
+            name: [one for one in self._questions.values() if not can_score(name, one.reference)]
+            for name, function in self.scorer.scorer.functions.items()
+            if function is BUILT_IN.get(name)
+        }
+
+
+def _quoted(question: Question) -> str:
+    """Return the end of a record's reference, where its final answer is, and the record's place."""
+    text = question.reference
+    shown = "no answer" if text is None else repr(text if len(text) <= _QUOTED else f"...{text[-_QUOTED:]}")
+    return f"{shown} in {question.place}"

@@ -1,0 +1,119 @@
+"""How a model is prompted: its template and variables, its system prompt, its stop tokens, its replies."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hp_base import InputError
+from hp_data import DataConfig, DataError, Message, Origin, Record, RecordEncoder, RecordError
+from hp_eval.replies import reply_reader
+from hp_sampling import Prompt, ReplyReader
+
+PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Record
+
+_MOST_READERS = 100  # Each record may have template variables of its own.
+
+
+class PromptFormat:
+    """It renders prompts as training does, and reads replies as the template writes them.
+
+    `settings` has the system prompt and the template's variables. `max_positions` is the model's limit, if it
+    has a hard one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        settings: DataConfig,
+        max_positions: int | None = None,
+        stop_token_ids: Sequence[int] = (),
+    ) -> None:
+        self.tokenizer, self.settings, self._max_positions = tokenizer, settings, max_positions
+        self.system, self.variables = settings.system, settings.template_kwargs
+        self.stop_token_ids = tuple(stop_token_ids)
+        self._readers: dict[str, ReplyReader] = {}
+        self._encoder = RecordEncoder(tokenizer, settings)
+        # A string or a list of turns has none of the data's columns.
+        self._for_turns = RecordEncoder(tokenizer, replace(settings, columns={}, ignore_columns=()))
+
+    def encode_all(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+            raise InputError(f"prompts is a {type(prompts).__name__}.\nPass a list of prompts.")
+        prompts = list(prompts)
+        if prompts and all(isinstance(one, Mapping) and {"role", "content"} <= one.keys() for one in prompts):
+            raise InputError("prompts is one conversation.\nPass a list of them, as [turns].")
+        return [self.encode(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+
+    def encode(self, prompt: PromptLike, place: str) -> Prompt:
+        """Return one prompt's tokens. An error names it by `place`."""
+        with _naming(place):
+            ids, attachments = self._encoder.prompt(self._record(prompt))
+            if not ids:
+                raise RecordError("it has no tokens.\nGive another.")
+            if self._max_positions and len(ids) >= self._max_positions:
+                raise RecordError(
+                    f"it has {len(ids)} tokens, of {self._max_positions} positions.\nShorten it."
+                )
+        if not (attachments and self.settings.media):
+            return Prompt(ids)
+        return Prompt(ids, partial(self.settings.media.model_inputs, torch.tensor(ids), attachments))
+
+    def plain_ids(self) -> Sequence[int]:
+        """Return the tokens of a short question, which show how every prompt begins."""
+        return self.encode("a", "a plain question").token_ids
+
+    def render(self, turns: Sequence[tuple[str, str]], **fields: Any) -> str | None:
+        """Return the prompt after just these roles and contents, or None if the template refuses them."""
+        messages = tuple(Message(*turn) for turn in turns)
+        try:
+            return self._for_turns.prompt_text(Record(Origin("."), "messages", messages, **fields))
+        except DataError:
+            return None
+
+    def reference(self, record: Record) -> str | None:
+        """Return the text of a record's own answer."""
+        with _naming(str(record.origin)):
+            return self._encoder.answer(record)
+
+    def reply_text(self, record: Record) -> str | None:
+        """Return all that a model would write for a record's own answer, if the template can write it."""
+        try:
+            return self._encoder.reply_text(record)
+        except DataError:
+            return None
+
+    def reader(self, record: Record) -> ReplyReader:
+        """Return the reader of the replies to a record."""
+        if (key := repr(record.template_kwargs)) not in self._readers:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers.clear()
+            self._readers[key] = reply_reader(self.tokenizer, self._encoder, record.template_kwargs)
+        return self._readers[key]
+
+    def _record(self, prompt: Any) -> Record:
+        if isinstance(prompt, Record):
+            return prompt
+        if isinstance(prompt, Mapping):
+            return self._encoder.question(prompt, Origin("."))
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not (isinstance(turns, list | tuple) and turns):
+            raise RecordError("it is no prompt.\nGive a string, or a list of turns or of token ids.")
+        if all(isinstance(token, Integral) for token in turns):
+            return Record(Origin("."), "token ids", prompt_ids=tuple(map(int, turns)))
+        if (record := self._for_turns.question({"messages": list(turns)}, Origin("."))).answer:
+            raise RecordError("its last turn is the assistant's.\nLeave that turn out.")
+        return record
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RecordError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -1,1 +1,0 @@
-"""What one training step does. SFT is here, and other algorithms live in their apps."""

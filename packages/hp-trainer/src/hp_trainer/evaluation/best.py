@@ -1,0 +1,96 @@
+"""Which evaluation is a run's best so far, for `checkpoint.export=best` and for early stopping."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from hp_base import InputError, digest
+from hp_trainer.algorithm import Algorithm
+from hp_trainer.callback import RunCallback, RunState
+from hp_trainer.checkpoint.state import Progress
+from hp_trainer.config.schema import Config
+from hp_trainer.data.dataset import TrainingData
+from hp_trainer.evaluation.held_out import HeldOut
+
+
+@dataclass(frozen=True)
+class Best(RunCallback):
+    """The evaluation before training does not count, since there is nothing of it to export."""
+
+    metric: str
+    sign: int  # 1 if higher is better, and -1 if lower is
+    wanted: bool
+    patience: int | None
+    measured_as: str  # for `Progress.best_of`
+    is_score: bool  # If so, an evaluation lacks it when no answer was scored.
+    may_come_later: bool  # An algorithm's own functions may begin to score once the answers improve.
+
+    @classmethod
+    def of(
+        cls, config: Config, data: TrainingData, held_out: HeldOut | None, algorithm: Algorithm | None
+    ) -> "Best":
+        """Refuse a metric whose direction is not known. Without an app's `algorithm`, the run is SFT."""
+        name, dataset = config.checkpoint.best_metric.removeprefix("eval/"), data.dataset
+        sources = dataset.eval_corpus.names if len(dataset.eval_corpus.names) > 1 else []
+        signs = dict.fromkeys(["loss", *(f"loss/{source}" for source in sources)], -1)
+        if algorithm:
+            signs |= {own: 1 if greater else -1 for own, greater in algorithm.greater_is_better.items()}
+        signs |= (scores := held_out.metric_signs if held_out else {})
+        exports, patience = config.checkpoint.export == "best", config.training.early_stopping_patience
+        wanted = exports or bool(patience)
+        if name not in signs and not algorithm:
+            raise _not_logged(config.checkpoint.best_metric, [f"eval/{known}" for known in signs])
+        if name not in signs and wanted and not name.endswith("loss"):
+            raise InputError(
+                f"{_not_logged(config.checkpoint.best_metric, [f'eval/{known}' for known in signs])}\n"
+                "If your own algorithm logs it, say which way is better in its `greater_is_better`."
+            )
+        how: list[object] = [name, exports, dataset.eval_corpus.digest(dataset.eval_records)]
+        if held_out and (name in held_out.scorer.functions or held_out.own):
+            how += [config.eval.max_records, config.generation.model_dump(exclude={"batch_size", "cache_gb"})]
+        else:
+            how.append(config.training.eval_iters)
+        measured_as = "" if exports and name == "loss" else digest(how)
+        is_own = bool(held_out and held_out.own and name in held_out.own.metric_signs)
+        return cls(f"eval/{name}", signs.get(name, -1), wanted, patience, measured_as, name in scores, is_own)
+
+    def resumed(self, progress: Progress) -> Progress:
+        """Forget a best value that was measured otherwise, since it cannot be compared."""
+        if not self.wanted or progress.best_of == self.measured_as:
+            return progress
+        return replace(progress, best_eval_loss=None, evaluations_since_best=0, best_of=self.measured_as)
+
+    def on_run_start(self, state: RunState) -> RunState:
+        if state.metrics and not self.may_come_later:
+            self._require_logged(state.metrics)
+        # A kill may have come between the last save and the export.
+        return replace(state, early=self.out_of_patience(state.progress))
+
+    def on_step_end(self, state: RunState) -> RunState:
+        if not self.wanted or not any(name.startswith("eval/") for name in state.metrics):
+            return state
+        if not self.is_score:
+            self._require_logged(state.metrics)
+        progress = state.progress
+        value, best = state.metrics.get(self.metric, math.nan), progress.best_eval_loss
+        if math.isfinite(value) and (best is None or self.sign * value > self.sign * best):
+            progress = replace(progress, best_eval_loss=value, evaluations_since_best=0)
+            return replace(state, progress=progress, is_best=True)
+        progress = replace(progress, evaluations_since_best=progress.evaluations_since_best + 1)
+        return replace(state, progress=progress, early=state.early or self.out_of_patience(progress))
+
+    def _require_logged(self, metrics: Mapping[str, float]) -> None:
+        if self.wanted and self.metric not in metrics:
+            raise _not_logged(self.metric, [name for name in metrics if name.startswith("eval/")])
+
+    def out_of_patience(self, progress: Progress) -> bool:
+        return self.patience is not None and progress.evaluations_since_best >= self.patience
+
+
+def _not_logged(metric: str, logged: list[str]) -> InputError:
+    near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(metric, logged, 1, 0.85))
+    return InputError(
+        f"checkpoint.best_metric={metric} is not among an evaluation's metrics, which are "
+        f"{', '.join(logged)}.{near}\nName one of those, or add to eval.metrics a function that gives scores."
+    )

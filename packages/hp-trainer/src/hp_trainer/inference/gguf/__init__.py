@@ -1,1 +1,0 @@
-"""`export --format gguf`: a model for llama.cpp and Ollama, written with llama.cpp's `gguf` package."""

@@ -1,0 +1,45 @@
+"""What a method of training needs. Only `data/dataset.py` and `trainer/setup.py` read it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from hp_trainer.app import App
+from hp_trainer.config.schema import Config
+
+if TYPE_CHECKING:
+    from hp_data import LearnFrom
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    """A frozen model that reads the same tokens as the one that is trained."""
+
+    key: str  # the dotted key that names it
+    name_or_path: str
+    quantization: Literal["auto", "none", "nf4"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a run must read, load and make room for. The defaults are those of supervised fine-tuning.
+
+    Attributes:
+        learn_from: What the records give, as in `hp_data.DataConfig`.
+        group_size: How many consecutive samples a loss looks at together.
+        reference: Whether a reference's log-probabilities are used. True stands for the initial weights.
+        teacher: The model that `Distillation` compares with.
+        sampling: The key because of which the steps sample, as the `generation` section says.
+        completions: How many answers they sample for each record.
+    """
+
+    learn_from: "LearnFrom" = "answers"
+    group_size: int = 1
+    reference: bool | OtherModel = False
+    teacher: OtherModel | None = None
+    sampling: str | None = None
+    completions: int = 1
+
+
+def needs_of(app: App, config: Config) -> Needs:
+    """Return the needs of the app's algorithm under this config."""
+    return app.algorithm(config).needs if app.algorithm else Needs()

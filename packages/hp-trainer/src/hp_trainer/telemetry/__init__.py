@@ -1,1 +1,0 @@
-"""What is measured during a run, and where the metrics go."""

@@ -1,1 +1,0 @@
-"""The models that are only read: a teacher, and the reference."""

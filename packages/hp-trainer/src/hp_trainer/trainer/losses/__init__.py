@@ -1,1 +1,0 @@
-"""The losses beside the cross-entropy: any function of log-probabilities, and sums over groups."""

@@ -1,0 +1,99 @@
+"""Sampling in any layout: each rank gathers the model, and completes its share of the prompts alone."""
+
+import warnings
+from collections.abc import Collection, Sequence
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hp_kernels import decode_attention
+from hp_mesh import HostGroup
+from hp_sampling import Completion, Prompt, Sampler, use_decode_kernel
+from hp_trainer.config.sections.evaluation import Generation
+from hp_trainer.memory.fit import cache_bytes
+from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.whole_model import WholeModel
+
+# hp-sampling depends on no other package, so it is given the kernel here.
+use_decode_kernel(decode_attention)
+
+
+class Sampling:
+    """Every rank makes each call. With `on_host`, rank 0 alone generates, on its CPU."""
+
+    def __init__(
+        self,
+        module: TrainModule,
+        tokenizer: PreTrainedTokenizerBase,
+        ranks: HostGroup,
+        *,
+        on_host: bool = False,
+    ) -> None:
+        self._module, self._tokenizer, self._ranks = module, tokenizer, ranks
+        self._device = torch.device("cpu") if on_host else module.mesh.device
+        self._generating_ranks = 1 if on_host else module.mesh.size
+        self._whole = self._build()
+        self._sampler: Sampler | None = None
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        stop_token_ids: Collection[int],
+        n: int,
+        max_new_tokens: int,
+        temperature: float,
+        top_p: float,
+        seed: int,
+    ) -> list[list[Completion]]:
+        """Return every prompt's completions, on every rank."""
+        module, ranks = self._module, self._generating_ranks
+        # Neighbours in this order go to different ranks, which evens out their work.
+        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].token_ids))
+        own = set(by_length[module.mesh.rank :: ranks] if module.mesh.rank < ranks else ())
+        options = (n, max_new_tokens, temperature, top_p, (seed, module.counters.steps))
+        with self._whole.holding(self._weight) as model:
+            shares = self._ranks.on_each_rank(
+                lambda: self._sampler_of(model, stop_token_ids).sample(
+                    prompts, *options, only=own, on_token=lambda *_: module.beat()
+                )
+            )
+        return [next(filter(None, found)) for found in zip(*shares, strict=True)]
+
+    def _weight(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        self._module.beat()
+        whole = self._module.parameters.whole(name, dtype, self._device)
+        return whole if self._module.mesh.rank < self._generating_ranks else whole.to("meta")
+
+    def _sampler_of(self, model: PreTrainedModel, stop_token_ids: Collection[int]) -> Sampler:
+        spec = self._module.spec
+        if self._sampler is None:
+            spare = spec.sampling_room.spare - spec.sampling_room.copy
+            self._sampler = make_sampler(model, self._tokenizer, spec.config.generation, spare)
+            if self._module.mesh.rank == 0 and (why := self._sampler.unbatched):
+                warnings.warn(f"answers are generated one at a time, since {why}", stacklevel=2)
+        self._sampler.stop_token_ids = set(stop_token_ids)
+        return self._sampler
+
+    def _build(self) -> WholeModel:
+        module, trained = self._module, self._module.model
+        whole = WholeModel(module.spec.builder, self._device)
+        whole.model.frozen.formats = trained.frozen.formats
+        whole.ready(embedding_on_host=trained.frozen.host_embedding is not None)
+        if trained.frozen.host_embedding is not None:
+            whole.model.frozen.host_embedding.weight = trained.frozen.host_embedding.weight
+        # A checkpoint may hold buffers, and a pipeline's stage has only its own.
+        held = {name: buffer.cpu() for name, buffer in trained.model.named_buffers() if not buffer.is_meta}
+        stages = module.mesh.gather_objects(held) if module.mesh.pp.size > 1 else [held]
+        saved = whole.model.model.state_dict().keys()
+        for name, buffer in whole.model.model.named_buffers():
+            if name in saved:
+                buffer.copy_(next(stage[name] for stage in stages if name in stage))
+        return whole
+
+
+def make_sampler(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, generation: Generation, spare_bytes: float
+) -> Sampler:
+    """Return a sampler with the config's limits."""
+    cache = cache_bytes(generation, spare_bytes, model.device)
+    return Sampler(model, tokenizer, max_batch_size=generation.batch_size, cache_bytes=cache)

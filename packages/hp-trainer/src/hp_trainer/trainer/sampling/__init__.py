@@ -1,1 +1,0 @@
-"""Generating from a model that is being trained."""
