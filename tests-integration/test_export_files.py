@@ -87,7 +87,7 @@ def test_a_second_export_to_one_folder_is_told_that_it_is_in_use(
     assert (to / "model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
 
 
-def test_an_adapter_goes_on_and_answers_on_the_quantized_base_that_it_was_trained_on(config, tmp_path):
+def test_an_adapter_goes_on_from_the_quantized_base_that_it_was_trained_on(config, tmp_path):
     run = train(config | {"model.quantization": "nf4", "lora.rank": 2, "training.train_iters": 1}).output_dir
     merged, adapter = oracle.weights_of(oracle.load(run / "model")), run / "adapter"
 

@@ -24,7 +24,7 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
 from hp_trainer import CheckpointSaved, InputError, StepEnded, StopTraining, TrainingError
-from runs import arguments, assert_matches_plain_loop, command, nested, train
+from runs import arguments, assert_matches_plain_loop, command, nested, steps_of, train
 
 
 @pytest.mark.parametrize(
@@ -198,6 +198,46 @@ class Annealed(hp_trainer.Algorithm):
 
 
 OWN_APP = replace(APP, name="annealed", algorithm=Annealed, sections={"sharpness": Sharpness})
+
+
+class SkipsStepTwo(hp_trainer.RunCallback):
+    def on_gradient(self, state):
+        return replace(state, update=state.update and state.step.number != 2)
+
+    def on_step_end(self, state):
+        with pytest.raises(TypeError):
+            state.metrics["training/total_loss"] = 0
+        return state.logging({"own/twice": 2 * state.metrics["training/total_loss"]})
+
+
+class WithACallback(hp_trainer.Algorithm):
+    def step(self, trainer, records):
+        return trainer.forward_backward([sample for record in records for sample in record])
+
+    def callbacks(self, folder):
+        return [SkipsStepTwo()]
+
+
+def test_an_algorithms_callback_adds_metrics_and_skips_an_update(config, chats):
+    train(config, 2, replace(APP, algorithm=WithACallback))
+    lines, (first, _, last) = oracle.read_metrics(config["output_dir"]), steps_of(chats)
+    assert [line["own/twice"] for line in lines] == [2 * line["training/total_loss"] for line in lines]
+    assert [line.get("training/skipped") for line in lines] == [None, 1, None]
+    expected = oracle.train_plainly(
+        oracle.load(config["model.name_or_path"]), [first, last], lr=0.02, eps=0.01
+    )
+    torch.testing.assert_close(oracle.read_run(config["output_dir"]).weights, expected.weights)
+
+
+def test_a_rollback_takes_an_algorithms_state_back(config):
+    spike = {"monitor.global_norm_spike_threshold": 1e-9, "monitor.global_norm_spike_count_threshold": 2}
+    train(config | spike | {"monitor.on_abnormal": "rollback"}, app=OWN_APP)
+    assert [line["training/factor"] for line in oracle.read_metrics(config["output_dir"])] == [1, 0.5, 0.25]
+
+
+def test_needs_on_a_config_are_refused_since_nothing_would_read_them():
+    with pytest.raises(TypeError, match="belongs to the Algorithm"):
+        type("Mine", (hp_trainer.Config,), {"needs": property(lambda _: hp_trainer.Needs(reference=True))})
 
 
 def test_an_algorithm_gets_its_section_resuming_metrics_and_any_layout(config, chats, tmp_path):

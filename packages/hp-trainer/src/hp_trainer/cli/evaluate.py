@@ -24,8 +24,8 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if options.endpoint_model and not options.endpoint:
         raise InputError("--endpoint-model names a server's model.\nAdd --endpoint URL.")
-    from hp_trainer.inference.evaluate import Request, evaluate
+    from hp_trainer.inference.evaluate import EvalOptions, evaluate
 
     asked = (options.data, options.endpoint, options.endpoint_model, not options.no_base, options.json)
-    evaluate(app, Request(options.dir, options.settings, *asked))
+    evaluate(app, EvalOptions(options.dir, options.settings, *asked))
     return 0

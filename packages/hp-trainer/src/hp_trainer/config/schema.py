@@ -1,6 +1,6 @@
 """The whole config, and the rules between its sections.
 
-The string under a key is its entry in the manual; `reference.py` prints that page.
+The string under a key is its entry in the manual; `tools/config_reference.py` prints that page.
 """
 
 from collections.abc import Callable, Iterator

@@ -55,7 +55,7 @@ Answerer = Callable[[list[int], int, OnCompletion, ProgressMeter], object]
 
 
 @dataclass(frozen=True)
-class Request:
+class EvalOptions:
     """The arguments of `eval`."""
 
     name: str
@@ -67,16 +67,16 @@ class Request:
     as_json: bool
 
 
-def evaluate(app: App, request: Request) -> None:
+def evaluate(app: App, options: EvalOptions) -> None:
     """Generate and score the answers, write them to a new file, and print the scores."""
-    target = open_target(request.name, request.settings, app.schema, request.data)
+    target = open_target(options.name, options.settings, app.schema, options.data)
     config = target.config
     scorer = Scorer(_trusted_metrics(target), config.training.timeout_seconds)
     generator = Generator(target, app)
-    selection = records_to_score(target, request.data, generator.prompt_format.settings, app)
-    questions = _evaluation_set(target, selection, generator, scorer, served=bool(request.endpoint))
-    server = request.endpoint and ChatClient(request.endpoint, request.endpoint_model, "HP_API_KEY")
-    original = _original(target, generator) if request.with_base else None
+    selection = records_to_score(target, options.data, generator.prompt_format.settings, app)
+    questions = _evaluation_set(target, selection, generator, scorer, served=bool(options.endpoint))
+    server = options.endpoint and ChatClient(options.endpoint, options.endpoint_model, "HP_API_KEY")
+    original = _original(target, generator) if options.with_base else None
     evaluation = _Evaluation(questions, config, *_new_file(target, selection))
     if server:
         lines = evaluation.of_server(server)
@@ -88,9 +88,9 @@ def evaluate(app: App, request: Request) -> None:
     base: list[Line] = []
     if original:
         table = score_table(summarize(lines), _heading(selection, lines))
-        print(printable(table), file=sys.stderr if request.as_json else sys.stdout, end="\n\n", flush=True)
+        print(printable(table), file=sys.stderr if options.as_json else sys.stdout, end="\n\n", flush=True)
         base = evaluation.of_model("the base model", evaluation.file.with_suffix(".base.jsonl"), original)
-    _tell(request, target.run, evaluation, selection, lines, base)
+    _tell(options, target.run, evaluation, selection, lines, base)
 
 
 def _evaluation_set(
@@ -245,7 +245,7 @@ def _heading(selection: Selection, lines: Sequence[Line]) -> str:
 
 
 def _tell(
-    request: Request,
+    options: EvalOptions,
     run: RunFolder | None,
     evaluation: _Evaluation,
     selection: Selection,
@@ -254,7 +254,7 @@ def _tell(
 ) -> None:
     signs, file = signs_of(evaluation.questions.scorer), evaluation.file
     found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
-    report = run.path / "report.html" if run and not request.endpoint else None
+    report = run.path / "report.html" if run and not options.endpoint else None
     if run and report:
         try:
             if is_foreign(run.scores):
@@ -272,7 +272,7 @@ def _tell(
         except (OSError, ValueError) as error:
             note(f"report.html could not be written ({error})")
             report = None
-    if request.as_json:
+    if options.as_json:
         print(json.dumps(found | {"answers": str(file)}))
         return
     say(score_table(found["scores"], "Before and after training" if base else _heading(selection, lines)))
