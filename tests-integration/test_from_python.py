@@ -229,6 +229,12 @@ def test_an_algorithms_callback_adds_metrics_and_skips_an_update(config, chats):
     torch.testing.assert_close(oracle.read_run(config["output_dir"]).weights, expected.weights)
 
 
+def test_a_run_that_stops_before_an_evaluation_tells_of_no_eval_loss(config, capsys):
+    train(config | {"data.eval_source": config["data.source"], "training.stop_at_step": 2})
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("trained steps"))
+    assert " loss " in line and "eval" not in line
+
+
 def test_a_rollback_takes_an_algorithms_state_back(config):
     spike = {"monitor.global_norm_spike_threshold": 1e-9, "monitor.global_norm_spike_count_threshold": 2}
     train(config | spike | {"monitor.on_abnormal": "rollback"}, app=OWN_APP)

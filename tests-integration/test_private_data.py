@@ -6,9 +6,8 @@ import os
 import pytest
 
 import hp_post_train
-from hp_base import PRIVATE, PUBLIC
+from hp_base import PRIVATE, PUBLIC, mode_for
 from hp_testkit import oracle
-from hp_trainer.data.privacy import mode_for
 from runs import arguments, command, train
 
 

@@ -12,6 +12,7 @@ Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 
 # Which of this app's keys each method reads. Setting another is an error.
+# `method=auto` goes by a key that only one method reads, so a new method should bring its own.
 _KEYS = {
     "dpo": ("preference.beta", "preference.reference", "preference.sft_weight", "preference.label_smoothing"),
     "ipo": ("preference.beta", "preference.reference", "preference.sft_weight"),

@@ -1,7 +1,16 @@
 """What hp's packages share, without torch. The two modules for YAML need the extra `yaml`."""
 
 from hp_base.errors import InputError, TrainingError, first_line, ran_out_of_memory
-from hp_base.files import PRIVATE, PUBLIC, cache_root, draft_of, private_cache, sync, write_atomically
+from hp_base.files import (
+    PRIVATE,
+    PUBLIC,
+    cache_root,
+    draft_of,
+    mode_for,
+    private_cache,
+    sync,
+    write_atomically,
+)
 from hp_base.loading import load_function
 from hp_base.output import unbreakable_output
 from hp_base.seeds import digest, seed_of
@@ -22,6 +31,7 @@ __all__ = [
     "first_line",
     "labelled",
     "load_function",
+    "mode_for",
     "note",
     "printable",
     "private_cache",

@@ -1,7 +1,9 @@
 """Files that neither a kill nor a power cut leaves half written, and hp's cache."""
 
 import os
+import stat
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -51,3 +53,25 @@ def private_cache(name: str) -> Path:
     with suppress(OSError):  # An earlier release left it open. Some file systems have no modes.
         folder.chmod(0o700)
     return folder
+
+
+def mode_for(data_files: Iterable[str], destination: Path) -> int:
+    """Return the mode for a file at or under `destination` that quotes these files, and so may not leak them.
+
+    It is private unless everybody can read them all. A group's access is not passed on, since the new file
+    may get another group. What is no local file may have needed credentials, and counts as private.
+    """
+    destination = Path(os.path.realpath(destination.expanduser()))
+    shared = {destination, *destination.parents}  # These folders guard the new file as they guard the data.
+
+    def is_public(name: str) -> bool:
+        try:
+            file = Path(name).expanduser().resolve(strict=True)
+            folders = (folder for folder in file.parents if folder not in shared)
+            return bool(file.stat().st_mode & stat.S_IROTH) and all(
+                folder.stat().st_mode & stat.S_IXOTH for folder in folders
+            )
+        except (OSError, ValueError, RuntimeError):
+            return False
+
+    return PUBLIC if all(map(is_public, set(data_files))) else PRIVATE

@@ -120,7 +120,8 @@ class Algorithm(ABC):
     @staticmethod
     def changes(history: History, labels: Mapping[str, str]) -> list[str]:
         """Return the first and last value of each metric that has a label, for `headline`."""
-        return [f"{labels[name]} {a:.4f} -> {b:.4f}" for name, (a, b) in history.items() if name in labels]
+        shown = ((label, dict.fromkeys(history[name])) for name, label in labels.items() if name in history)
+        return [f"{label} {' -> '.join(f'{value:.4f}' for value in ends)}" for label, ends in shown]
 
     def conclude(self, metrics: Mapping[int, Mapping[str, float]], best: int | None) -> None:  # noqa: B027
         """Print what a whole run's metrics say, on rank 0. `best` is set under `checkpoint.export=best`."""

@@ -108,6 +108,7 @@ def chrf(completions: Answers, references: References, **_: Any) -> Scores:
     return _compare(_chrf, completions, references)
 
 
+# Each needs only `completions` and `references`, and gives None where it cannot judge the reference.
 BUILT_IN: dict[str, Callable[..., Scores]] = {
     function.__name__: function
     for function in (

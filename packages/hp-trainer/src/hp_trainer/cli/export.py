@@ -32,6 +32,7 @@ def run(app: App, options: argparse.Namespace) -> int:
         say("  " + shlex.join(["llama-server", "--model", str(to / "model.gguf"), *words]))
         say("  " + shlex.join(["ollama", "create", "mine", "--file", str(to / "Modelfile")]))
         return 0
+    assert options.format == "hf", "each format needs its branch above"
     if options.quantize:
         raise InputError("--quantize is for GGUF.\nAdd --format gguf, or leave it out.")
     from hp_trainer.inference.export import export_run

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from hp_base import PRIVATE, InputError, say
+from hp_base import PRIVATE, InputError, mode_for, say
 from hp_data import READER_VERSION, DataConfig, Dataset, PreferenceData, load_dataset, preference_kind
 from hp_eval import PromptFormat
 from hp_mesh import World
@@ -16,7 +16,6 @@ from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
-from hp_trainer.data.privacy import mode_for
 from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
 from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
 from hp_trainer.errors import NeedsPostTraining

@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, note, say
+from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, mode_for, note, say
 from hp_data import DataConfig, Message, Record, ToolCall, read_records
 from hp_eval import ProgressMeter, Question, as_messages, token_limit
 from hp_sampling import Completion
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
-from hp_trainer.data.privacy import mode_for
 from hp_trainer.inference.generator import Generator, complete, open_target
 
 # Each line of answers has the first keys, and may have the others.

@@ -14,6 +14,7 @@ from hp_base import (
     TrainingError,
     counted,
     first_line,
+    mode_for,
     note,
     printable,
     private_cache,
@@ -41,7 +42,6 @@ from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint, read_versioned, write_versioned
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
-from hp_trainer.data.privacy import mode_for
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.ownership import is_foreign
 from hp_trainer.inference.generator import Generator, complete, open_target

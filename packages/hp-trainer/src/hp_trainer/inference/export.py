@@ -1,11 +1,13 @@
-"""`export`: a checkpoint as a Hugging Face folder, on one process."""
+"""`export`: a checkpoint as a Hugging Face folder, on one process, and what other formats start from."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
-from hp_base import InputError, TrainingError
+from hp_base import PRIVATE, InputError, TrainingError
 from hp_models import (
     ExecutionPath,
     ModelSource,
@@ -14,6 +16,7 @@ from hp_models import (
     export_model,
     with_vision_tower,
 )
+from hp_trainer.app import App
 from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.identity import (
     differences,
@@ -28,10 +31,10 @@ from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data.trained import remember_export
 from hp_trainer.folder.files import RunFolder
-from hp_trainer.inference.target import with_trained_prompt
+from hp_trainer.inference.target import Target, is_run, with_trained_prompt
 from hp_trainer.trainer.exporting import exporting_alone, lock_file, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
-from hp_trainer.trainer.model.preprocessor import open_model
+from hp_trainer.trainer.model.preprocessor import Preprocessor, open_model
 
 
 def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], step: int | None) -> int:
@@ -42,6 +45,65 @@ def export_run(run: Path, to: Path, settings: list[str], schema: type[Config], s
     if edits.system_prompt:
         tell_of_system_prompt(to)
     return step
+
+
+@contextmanager
+def converting(
+    app: App,
+    name: Path,
+    to: Path,
+    settings: list[str],
+    step: int | None,
+    check: Callable[[Preprocessor], object],
+) -> Iterator[tuple[Preprocessor, Path]]:
+    """Yield a Hugging Face model to convert, and a draft to write into, which then becomes `to`.
+
+    It is a model's folder, a run's model/, or a checkpoint if `step` is given or model/ is older. `check` may
+    refuse the run's base before a checkpoint is written out.
+    """
+    with claimed(to):
+        if from_checkpoint := _needs_checkpoint(run := RunFolder(name), step, app):
+            overrides = [parse_override(setting, app.schema) for setting in settings]
+            config = validate(read_saved(run.config, app.schema), overrides, app.schema)
+            check(Preprocessor.open(config, date.today(), app.media))
+        else:
+            target = Target.open(str(name), settings, app.schema)
+        with _writing(to), OutputFolder(to).writing() as draft:
+            if from_checkpoint:
+                write_checkpoint(name, draft / "model", settings, app.schema, step)
+                # That model has the command line's keys in it.
+                trust = f"model.trust_remote_code={config.model.trust_remote_code}"
+                target = Target.open(str(draft / "model"), [trust], app.schema)
+            preprocessor = Preprocessor.open(target.as_exported, date.today(), app.media)
+            if preprocessor.source.continued:
+                raise InputError(f"{name} is an adapter alone.\nName its run, or the merged model.")
+            is_private = preprocessor.has_private_prompt
+            yield preprocessor, draft
+            shutil.rmtree(draft / "model", ignore_errors=True)
+            for file in draft.iterdir() if is_private else ():
+                file.chmod(PRIVATE)
+
+
+@contextmanager
+def _writing(to: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(f"{to} cannot be written ({error}).\nMake room, or give another --to.") from None
+
+
+def _needs_checkpoint(run: RunFolder, step: int | None, app: App) -> bool:
+    if not is_run(run):
+        if step:
+            raise InputError(f"--step picks a run's checkpoint, and {run.path} is no run.\nLeave it out.")
+        return False
+    exported, newest = run.exported_step(), max(run.steps(), default=0)
+    if step or exported is None:
+        return True
+    return (
+        newest > exported
+        and validate(read_saved(run.config, app.schema), schema=app.schema).checkpoint.export != "best"
+    )
 
 
 def write_checkpoint(
@@ -80,7 +142,7 @@ def write_checkpoint(
     seed = config.training.seed if config.model.from_scratch else None
     loader = model.frozen.open(source, as_in_source, seed)
     dtype = DTYPES[config.checkpoint.export_dtype] if config.checkpoint.export_dtype else None
-    try:
+    with _writing(to):
         export_model(
             loader,
             dict.fromkeys(checkpoint.trained),
@@ -91,8 +153,6 @@ def write_checkpoint(
             adapter=model.adapter,
             dithered=checkpoint.dithered,
         )
-    except OSError as error:
-        raise TrainingError(f"{to} cannot be written ({error}).\nMake room, or give another --to.") from None
     return checkpoint.progress.step, edits
 
 

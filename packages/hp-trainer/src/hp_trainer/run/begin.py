@@ -8,12 +8,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from hp_base import PRIVATE, PUBLIC, InputError, digest, write_atomically
+from hp_base import PRIVATE, PUBLIC, InputError, digest, mode_for, write_atomically
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list, trained
-from hp_trainer.data.privacy import mode_for
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.lock import Lock
 from hp_trainer.folder.ownership import ABNORMAL_RECORD, is_foreign

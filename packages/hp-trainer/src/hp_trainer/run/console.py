@@ -116,7 +116,7 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
     elif result.status == "stopped" and result.step != training.stop_at_step:
         say(
             f"a callback stopped the run at step {result.step} of {run.schedule.total}. "
-            "The same call goes on."
+            "Run the same again to resume."
         )
     elif result.status != "finished":
         say(

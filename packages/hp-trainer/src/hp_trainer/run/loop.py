@@ -41,13 +41,14 @@ class Loop:
     def _step(self, state: RunState, batches: Iterator[Any]) -> RunState:
         with section("data"):
             batch = next(batches)
-        state, each = self._tell("on_batch", state), []
+        state = self._tell("on_batch", state)
+        logged, each = state.metrics, []
         try:
             first = self._algorithm.step(self._trainer, batch)
         except ScoringFailed as error:
             return state.ended_by(error)
         for output in chain([first], self._algorithm.further_updates(self._trainer)):
-            state = self._update(replace(state, output=output, metrics={}))
+            state = self._update(replace(state, output=output, metrics=logged))
             each.append(state.metrics)
             if not state.update:
                 break

@@ -17,7 +17,7 @@ from hp_trainer.trainer.trainer import Trainer
 
 
 class Evaluator(RunCallback):
-    """It evaluates before training, when the config says so, and after the last step."""
+    """It evaluates before training, when the config says so, and at the schedule's end."""
 
     def __init__(self, run: RunSpec, trainer: Trainer) -> None:
         self._run, self._trainer = run, trainer

@@ -32,6 +32,7 @@ class Sinks(RunCallback):
         self._sinks: list[Sink] = []
         self._folder, self.first_step = folder, done + 1 if done else 0
         self.history: dict[str, tuple[float, float]] = {}  # each metric's first and last value
+        self._first: dict[str, float] = {}
         self.board: Sink | None = None
         if run_id is None:
             return
@@ -68,8 +69,9 @@ class Sinks(RunCallback):
     def on_step_end(self, state: RunState) -> RunState:
         for sink in self._sinks:
             sink.write(state.step.number, state.metrics)
-        for name, value in state.metrics.items():
-            self.history[name] = (self.history.get(name, (value,))[0], value)
+        self._first = {**state.metrics, **self._first}
+        if state.step.number:  # A value from before training alone says nothing of it.
+            self.history |= {name: (self._first[name], value) for name, value in state.metrics.items()}
         return state
 
     def close(self) -> None:

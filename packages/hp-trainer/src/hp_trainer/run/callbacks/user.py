@@ -80,6 +80,7 @@ def load_callback(entry: str | Callback, seconds: float) -> Callback:
         raise InputError(f"training.callbacks: {entry} does not load ({error}).\nCorrect it.") from None
     if not callable(callback):
         raise InputError(
-            f"training.callbacks: {entry} cannot be called.\nName a function that takes one event."
+            f"training.callbacks: {entry} cannot be called.\nName a function that takes one event; "
+            "a RunCallback goes in Algorithm.callbacks."
         )
     return cast(Callback, callback)
