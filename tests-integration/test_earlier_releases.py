@@ -41,3 +41,16 @@ def test_it_resumes_to_the_losses_of_its_own_release(run):
 def test_its_resume_still_refuses_a_change(run, change, said, capsys):
     assert command("train", f"{run}/config.yaml", "training.stop_at_step=null", change, app=APPS[run]) == 2
     assert said in capsys.readouterr().err
+
+
+def test_its_resume_still_skips_the_steps_that_it_rolled_back_over():
+    notes = Path("qlora/run.json")
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"rolled_back_over": [[3]]}))
+    keys = ("training.stop_at_step=null", "monitor.on_abnormal=rollback")
+    assert command("train", "qlora/config.yaml", *keys) == 0
+    assert [line.get("training/skipped") for line in lines_of(Path("qlora/metrics.jsonl"))] == [
+        None,
+        None,
+        1,
+        None,
+    ]

@@ -235,6 +235,42 @@ def test_a_run_that_stops_before_an_evaluation_tells_of_no_eval_loss(config, cap
     assert " loss " in line and "eval" not in line
 
 
+class Twice(WithACallback):
+    def step(self, trainer, records):
+        self.records = records
+        return super().step(trainer, records)
+
+    def further_updates(self, trainer):
+        yield self.step(trainer, self.records)
+
+    def callbacks(self, folder):
+        return []
+
+    def evaluate(self, trainer, batches):
+        if hasattr(self, "records"):
+            raise hp_trainer.ScoringFailed("the judge is down.")
+        return super().evaluate(trainer, batches)
+
+
+def test_the_load_on_experts_is_counted_in_each_update_of_a_step(config, models, tmp_path):
+    config |= {
+        "model.name_or_path": models("mixtral"),
+        "monitor.monitor_on": True,
+        "monitor.step_interval": 1,
+    }
+    config |= {"training.train_iters": 1, "optimizer.lr": 0}
+    train(config, app=replace(APP, algorithm=Twice))
+    train(config | {"output_dir": tmp_path / "once"})
+    (twice,), (once,) = oracle.read_metrics(config["output_dir"]), oracle.read_metrics(tmp_path / "once")
+    assert twice["moe/imbalance/1"] == pytest.approx(once["moe/imbalance/1"])
+
+
+def test_scoring_that_fails_in_an_algorithms_evaluation_saves_the_step(config):
+    with pytest.raises(TrainingError, match="Step 3 is saved without its evaluation"):
+        train(config | {"data.eval_source": config["data.source"]}, app=replace(APP, algorithm=Twice))
+    assert (config["output_dir"] / "checkpoints/step_000003/state.json").is_file()
+
+
 def test_a_rollback_takes_an_algorithms_state_back(config):
     spike = {"monitor.global_norm_spike_threshold": 1e-9, "monitor.global_norm_spike_count_threshold": 2}
     train(config | spike | {"monitor.on_abnormal": "rollback"}, app=OWN_APP)

@@ -47,3 +47,11 @@ def test_any_adapter_of_pefts_answers_as_in_peft(keys, models, tmp_path):
             parameter.data += 0.1 * torch.randn_like(parameter)
     plain.save_pretrained(tmp_path / "adapter")
     assert_answers_as(plain, tmp_path / "adapter")
+
+
+def test_an_adapters_own_stop_tokens_end_its_answers(models, tmp_path):
+    get_peft_model(oracle.load(models()), LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(
+        tmp_path
+    )
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 77]}')
+    assert 77 in Generator(open_target(str(tmp_path), [], APP.schema, None), APP).sampler.stop_token_ids

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError, StepEnded, TrainingError
 from hp_trainer.checkpoint import checksums, tensors
+from hp_trainer.trainer.module import TrainModule
 from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, nested, snapshot, train
 
 # Not os.mkdir, whose count depends on which rank comes first.
@@ -235,6 +237,18 @@ def test_the_clock_saves_in_time_and_exits_75(by, config, chats, monkeypatch):
     assert len(oracle.read_metrics(config["output_dir"])) == 1
     train(config)
     assert_matches_plain_loop(config, chats)
+
+
+def test_loading_the_weights_does_not_count_as_a_step_against_the_deadline(config, monkeypatch):
+    now, load, waited = time.time, TrainModule.__init__, [0]
+
+    def slowly(*given, **named):
+        waited[0] = 500
+        load(*given, **named)
+
+    monkeypatch.setattr(TrainModule, "__init__", slowly)
+    monkeypatch.setattr("hp_trainer.runtime.signals.time", SimpleNamespace(time=lambda: now() + waited[0]))
+    assert train(config | {"training.max_minutes": 15}).status == "finished"
 
 
 def test_a_run_whose_reader_has_gone_goes_on(config, chats, monkeypatch):

@@ -123,6 +123,19 @@ def test_a_callback_that_fails_saves_its_step(callback, error, ranks, config):
     assert saved(config) == [2]
 
 
+def test_a_callback_class_moves_no_run_and_may_import_a_neighbour_later(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [folder for folder in sys.path if folder])
+    (tmp_path / "its_neighbour.py").write_text("")
+    (tmp_path / "wanders.py").write_text(
+        "import os\nclass Log:\n"
+        "    def __init__(self): os.mkdir('logs'); os.chdir('logs')\n"
+        "    def __call__(self, event): import its_neighbour\n"
+    )
+    runs.train(config | {"training.callbacks": "wanders:Log", "output_dir": "relative"})
+    assert (tmp_path / "relative/model").is_dir()
+
+
 def test_a_callback_that_exits_as_it_loads_is_refused(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a_script.py").write_text("raise SystemExit(0)")

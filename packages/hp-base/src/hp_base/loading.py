@@ -3,7 +3,8 @@
 import hashlib
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -12,13 +13,28 @@ from hp_base.errors import InputError, first_line
 from hp_base.supervision import Stalled, contained, supervised
 
 
-def load_function(name: str, what: str, seconds: float | None = None) -> Callable[..., Any]:
-    """Return what `module:name` or `path/file.py:name` names. Errors call it `what`."""
-    place, _, attribute = name.rpartition(":" if ":" in name else ".")
+def load_function(
+    name: str | Callable[..., Any], what: str, seconds: float | None = None, *, construct: bool = False
+) -> Callable[..., Any]:
+    """Return what `module:name` or `path/file.py:name` names, or is given itself. Errors call it `what`.
+
+    With `construct`, a class gives an instance of itself.
+    """
+    place, _, attribute = (
+        name.rpartition(":" if ":" in name else ".") if isinstance(name, str) else ("it", "", "")
+    )
+
+    def load() -> Any:
+        found = (
+            getattr((_run_file if place.endswith(".py") else _import)(place), attribute)
+            if isinstance(name, str)
+            else name
+        )
+        return found() if construct and isinstance(found, type) else found
+
     try:
         with contained():
-            load = _run_file if place.endswith(".py") else _import
-            function = getattr(supervised(lambda: load(place), seconds), attribute)
+            function = supervised(load, seconds)
     except Stalled as stack:
         raise InputError(
             f"{what} {name} has not loaded in training.timeout_seconds={seconds:g}.\n"
@@ -39,12 +55,20 @@ def load_function(name: str, what: str, seconds: float | None = None) -> Callabl
     return cast(Callable[..., Any], function)
 
 
-def _import(name: str) -> ModuleType:
+@contextmanager
+def importing_from_here() -> Iterator[None]:
+    """Search the working directory for modules too, after all other places."""
     sys.path.append(folder := str(Path.cwd()))
     try:
-        return importlib.import_module(name)
+        yield
     finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+        if folder in sys.path:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+
+
+def _import(name: str) -> ModuleType:
+    with importing_from_here():
+        return importlib.import_module(name)
 
 
 def _run_file(place: str) -> ModuleType:

@@ -13,7 +13,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from hp_base import first_line
 from hp_models.errors import ModelError
@@ -102,6 +108,15 @@ class ModelSource:
             stops = self.read_json("generation_config.json").get("eos_token_id")
         else:
             stops = self.config.get_text_config().to_dict().get("eos_token_id")
+        return (stops,) if isinstance(stops, int) else tuple(stops or ())
+
+    @property
+    def adapter_stop_token_ids(self) -> tuple[int, ...]:
+        """Those in the continued adapter's own generation_config.json, if it has one."""
+        file = self.continued.files[0].with_name("generation_config.json") if self.continued else None
+        stops = (
+            GenerationConfig.from_pretrained(file.parent).eos_token_id if file and file.is_file() else None
+        )
         return (stops,) if isinstance(stops, int) else tuple(stops or ())
 
     def prompt_defaults(self, adapter: Path | None = None) -> PromptDefaults:

@@ -121,7 +121,10 @@ class LocalModel:
 
             model = PeftModel.from_pretrained(model, self._by_peft)
         sampler = make_sampler(model, self._prompted.tokenizer, self._config.generation, self._spare)
-        sampler.stop_token_ids = set(self._prompted.prompt_format().stop_token_ids)
+        sampler.stop_token_ids = {
+            *self._prompted.prompt_format().stop_token_ids,
+            *self._prompted.source.adapter_stop_token_ids,
+        }
         return sampler
 
     def release(self) -> None:

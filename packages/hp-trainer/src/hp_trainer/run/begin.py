@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hp_base import PRIVATE, PUBLIC, InputError, digest, mode_for, write_atomically
+from hp_trainer.checkpoint.identity import differences
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
@@ -123,7 +124,11 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
             for stale in folder.path.glob(f"{Path(ABNORMAL_RECORD).stem}*.json") if not start else ():
                 if not is_foreign(stale, ABNORMAL_RECORD):
                     stale.unlink()
-            folder.note(identity=identity, rolled_back_over=[])
+            # A later release may write the same facts otherwise.
+            is_same = start and folder.steps() and not differences(start.record.identity, record.identity)
+            folder.note(
+                identity=identity, rolled_back_over=(is_same and folder.noted("rolled_back_over")) or []
+            )
         # The earlier run's data may have been private.
         trained.save_prompts(
             folder.path, dataset.trained_prompts, PRIVATE if len(dataset.trained_before.table) else mode

@@ -17,7 +17,7 @@ from hp_trainer.events import Callback, Result
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.lock import Lock
 from hp_trainer.run.begin import begin_run, check_room, refuse_foreign_files
-from hp_trainer.run.callbacks.user import load_callback
+from hp_trainer.run.callbacks.user import loaded_callbacks
 from hp_trainer.run.console import print_banner, print_outcome
 from hp_trainer.run.prepare import Functions, RunSpec, prepare
 from hp_trainer.run.session import Session
@@ -51,7 +51,9 @@ def run_training(
         stack.enter_context(explaining_out_of_memory())
         stack.enter_context(deterministic_if_asked(config.training))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        users = [load_callback(entry, training.timeout_seconds) for entry in functions["training.callbacks"]]
+        users = stack.enter_context(
+            loaded_callbacks(functions["training.callbacks"], training.timeout_seconds)
+        )
         lock = stack.enter_context(closing(Lock(folder.path)))
         with open_mesh(config) as (mesh, device):
             with suppress(OSError):  # `prepare` refuses such a folder with a better message.
@@ -97,6 +99,7 @@ def _train(run: RunSpec, lock: Lock, users: Sequence[Callback]) -> Result:
             stack.enter_context(reusing_freed_memory())
         session = Session(run, users)
         mesh.on_first_rank(lambda: begin_run(run, lock))
+        run.supervisor.stopper.restart_clock()
         with handling(run.supervisor.stopper.on_signal):
             result = session.train()
     if mesh.rank == 0 and (phrases := run.algorithm.headline(session.history)):

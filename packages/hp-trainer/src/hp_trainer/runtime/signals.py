@@ -111,6 +111,10 @@ class Stopper:
             raise ScoringInterrupted(self._signal or signal.SIGINT.value) from None
         self._longest_scoring = max(time.time() - began, self._longest_scoring)
 
+    def restart_clock(self) -> None:
+        """Leave all that has come so far, such as loading the weights, out of the first step's time."""
+        self._last_vote = time.time()
+
     def begin_step(self) -> None:
         """Start timing a step, which counts from the last vote before it."""
         # A slow first step is gradually forgotten.

@@ -33,15 +33,15 @@ class Evaluator(RunCallback):
 
     def on_run_end(self, state: RunState) -> RunState:
         run = self._run
-        if run.held_out and run.setup.mesh.rank == 0 and not state.error:
+        if run.held_out and run.setup.mesh.rank == 0 and state.progress.step and not state.error:
             run.held_out.summarize(run.folder, run.best_step or state.progress.step)
         return state
 
     def _evaluate(self, state: RunState) -> RunState:
         run, step = self._run, state.step.number
         with section("evaluation"), run.supervisor.stopper.evaluating():
-            output = run.algorithm.evaluate(self._trainer, self._batches())
             try:
+                output = run.algorithm.evaluate(self._trainer, self._batches())
                 scores = self._score(run.held_out, step) if run.held_out else {}
             except ScoringFailed as error:
                 return state.ended_by(error, " without its evaluation")

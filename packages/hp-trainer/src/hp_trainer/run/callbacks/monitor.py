@@ -62,7 +62,7 @@ class LocalMonitor(RunCallback):
             self._write_local(step, tag, value)
         return state.logging({name: value for name, value in experts.items() if name not in loads})
 
-    def on_update(self, state: RunState) -> RunState:
+    def on_step_end(self, state: RunState) -> RunState:
         self._module.model.on_routing = None  # Evaluation's tokens do not count.
         return state
 

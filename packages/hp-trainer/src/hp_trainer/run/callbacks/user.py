@@ -1,11 +1,19 @@
 """The user's callbacks. They run on rank 0, which tells the other ranks what came of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
-from hp_base import InputError, Stalled, TrainingError, first_line, load_function, supervised
+from hp_base import (
+    InputError,
+    Stalled,
+    TrainingError,
+    first_line,
+    importing_from_here,
+    load_function,
+    supervised,
+)
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.errors import OtherRankFailed, StopTraining
 from hp_trainer.events import Callback, Event, StepEnded
@@ -71,16 +79,15 @@ class UserCallbacks(RunCallback):
         return None
 
 
-def load_callback(entry: str | Callback, seconds: float) -> Callback:
-    """An entry is a function or a class whose instances take an event, or its `module:name`."""
-    found = load_function(entry, "training.callbacks:", seconds) if isinstance(entry, str) else entry
-    try:
-        callback = found() if isinstance(found, type) else found
-    except Exception as error:  # The user's class may raise anything.
-        raise InputError(f"training.callbacks: {entry} does not load ({error}).\nCorrect it.") from None
-    if not callable(callback):
+@contextmanager
+def loaded_callbacks(entries: Sequence[str | Callback], seconds: float) -> Iterator[list[Callback]]:
+    """Yield the callbacks. An entry is a function, a class whose instances take an event, or its name."""
+    if any(
+        isinstance(entry, RunCallback) or RunCallback in getattr(entry, "__mro__", ()) for entry in entries
+    ):
         raise InputError(
-            f"training.callbacks: {entry} cannot be called.\nName a function that takes one event; "
-            "a RunCallback goes in Algorithm.callbacks."
+            "training.callbacks takes functions of one event.\nReturn a RunCallback from Algorithm.callbacks."
         )
-    return cast(Callback, callback)
+    # One that is named may import its neighbours only when it is called.
+    with importing_from_here() if any(isinstance(entry, str) for entry in entries) else nullcontext():
+        yield [load_function(entry, "training.callbacks:", seconds, construct=True) for entry in entries]
