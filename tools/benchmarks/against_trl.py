@@ -1,13 +1,12 @@
 """What the benchmarks of post-training share: their options, and the runs of hp and TRL in turns."""
 
 import argparse
-import json
-import tempfile
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 from hp_mesh import choose_device
-from jobs import Run, python, show, show_medians
+from jobs import Check, Run, in_turns, precision, run_peer, show_medians
 from workloads import MODEL
 
 
@@ -20,23 +19,11 @@ def parse_options(description: str, data: str, settings: Collection[str]) -> arg
     return parser.parse_args()
 
 
-def in_turns(
-    options: argparse.Namespace,
-    ours: Callable[[], Run],
-    script: str,
-    data: Path,
-    check: Callable[[Run, Run, str], None],
+def compare(
+    options: argparse.Namespace, ours: Callable[[], Run], peer: str, data: Path, check: Check
 ) -> None:
-    """Each round runs hp, and then TRL's `script` in each setting. `check` exits if the two differ."""
-    device, runs = choose_device(), dict[str, list[Run]]()
-    precision = "bf16" if device.fast_bf16 else "fp32"
-    print(f"{device.name}, {precision}", flush=True)
-    for _ in range(options.rounds):
-        runs.setdefault("hp", []).append(show("hp", ours()))
-        for setting in options.peers:
-            with tempfile.TemporaryDirectory() as out:
-                python(script, options.model, data, setting, precision, out)
-                peer = show(name := f"TRL {setting}", Run(**json.loads(Path(out, "run.json").read_text())))
-            check(runs["hp"][-1], peer, name)
-            runs.setdefault(name, []).append(peer)
-    show_medians(runs)
+    """Each round runs hp, and then TRL's script `peer` in each setting."""
+    print(f"{choose_device().name}, {precision()}", flush=True)
+    theirs = partial(run_peer, peer, options.model, data)
+    peers = {f"TRL {setting}": partial(theirs, setting, precision()) for setting in options.peers}
+    show_medians(in_turns({"hp": ours} | peers, options.rounds, check))

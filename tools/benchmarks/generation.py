@@ -1,4 +1,4 @@
-"""`Trainer.sample` against transformers' `generate` on a padded batch. docs/performance.md has the method.
+"""`Trainer.sample` against a padded batch in `generate`. tools/benchmarks/README.md gives the method.
 
 uv run python tools/benchmarks/generation.py GSM8K.jsonl [--rounds N] [--only greedy sampled]
 """

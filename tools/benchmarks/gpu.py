@@ -1,4 +1,4 @@
-"""hp against TRL, or else a plain transformers loop, on random models. docs/gpu.md gives the method.
+"""hp against TRL, or else a plain loop, on random models. tools/benchmarks/README.md gives the method.
 
 uv run --group benchmark python tools/benchmarks/gpu.py [WORKLOAD ...] [--rounds N]
 """
@@ -13,13 +13,15 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from gpu_peer import OUT_OF_MEMORY, SETTINGS, Workload
 from hp_mesh import choose_device
-from jobs import Run, check_same_job, python, show
+from hp_testkit import oracle
+from jobs import Run, in_turns, precision, python
 
 # Each model's vocabulary, width, MLP width, layers, heads and key-value heads, and whether it is tied.
 WORKLOADS = {
@@ -33,47 +35,42 @@ WORKLOADS = {
     "tiny-lora": Workload((320, 32, 64, 2, 4, 2), lora_rank=4, length=128, steps=3, batch=2),
 }
 LONG = ["0.6b-lora", "1b", "8b-lora"]
-LOSS_TOLERANCE = 0.03
 PEER = "trl" if importlib.util.find_spec("trl") else "plain"
 _TEMPLATE_TOKENS = 21
 
 
 def write_chats(workload: Workload, file: Path) -> Path:
     """A letter is a token. Records fill half to all of the length, and seven eighths of each are learned."""
-    rng, lines = random.Random(0), []
+    rng, chats = random.Random(0), []
+    shortest = workload.length // (1 if workload.full_rows else 2)
     for _ in range(workload.steps * workload.batch):
-        letters = (
-            rng.randint(workload.length // (1 if workload.full_rows else 2), workload.length)
-            - _TEMPLATE_TOKENS
-        )
+        letters = rng.randint(shortest, workload.length) - _TEMPLATE_TOKENS
         text = "".join(rng.choices(string.ascii_letters, k=letters))
         turns = {"user": text[: letters // 8], "assistant": text[letters // 8 :]}
-        lines.append(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}))
-    file.write_text("\n".join(lines) + "\n")
-    return file
+        chats.append([{"role": role, "content": content} for role, content in turns.items()])
+    return oracle.write_chats(file, chats)
 
 
 def compare(workload: Workload, peer: str, settings: list[str], rounds: int, folder: Path) -> str:
     script, job = Path(__file__).with_name("gpu_peer.py"), json.dumps(asdict(workload))
-    precision = "bf16" if choose_device().fast_bf16 else "fp32"
     python(script, job, folder, "model")
     write_chats(workload, folder / "chats.jsonl")
-    runs = dict[str, list[Run]]()
-    for _ in range(rounds):
-        python(script, job, folder, "hp", precision)
-        ours = show("hp", Run(**json.loads((folder / "run.json").read_text())))
-        runs.setdefault("hp", []).append(ours)
-        for setting in settings:
-            name, words = f"{peer} {setting}", [sys.executable, script, job, folder, peer, setting, precision]
-            done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
-            if done.returncode == OUT_OF_MEMORY:
-                print(f"{name} does not fit", flush=True)
-                continue
-            if done.returncode:
-                sys.exit(f"{name} failed; --settings can leave it out:\n{done.stderr}")
-            theirs = show(name, Run(**json.loads((folder / "run.json").read_text())))
-            check_same_job(ours, theirs, name, LOSS_TOLERANCE)
-            runs.setdefault(name, []).append(theirs)
+
+    def ours() -> Run:
+        python(script, job, folder, "hp", precision())
+        return Run.read(folder)
+
+    def theirs(setting: str) -> Run | None:
+        words = [sys.executable, script, job, folder, peer, setting, precision()]
+        done = subprocess.run(words, capture_output=True, text=True)
+        if done.returncode == OUT_OF_MEMORY:
+            print(f"{peer} {setting} does not fit", flush=True)
+            return None
+        if done.returncode:
+            sys.exit(f"{peer} {setting} failed; --settings can leave it out:\n{done.stderr}")
+        return Run.read(folder)
+
+    runs = in_turns({"hp": ours} | {f"{peer} {one}": partial(theirs, one) for one in settings}, rounds)
     rates = {name: statistics.median(run.rate for run in some) for name, some in runs.items()}
     own, mfu = rates.pop("hp"), statistics.median(run.mfu or 0 for run in runs["hp"])
     if not rates:

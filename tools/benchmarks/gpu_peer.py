@@ -6,17 +6,15 @@ gpu_peer.py WORKLOAD FOLDER trl|plain SETTING PRECISION    does so with a peer
 """
 
 import json
-import resource
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from trl_peer import Clock, configured, logged, step_tokens
 
 SETTINGS = ("eager", "compiled", "recomputing")
 OUT_OF_MEMORY = 3
@@ -40,11 +38,9 @@ class Workload:
     full_rows: bool = False  # whether every record has `length` tokens
 
 
-def peak_gb() -> float:
-    """Return the most memory that this process has allocated on the GPU, or without one has had resident."""
-    if DEVICE == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+def device_peak() -> dict[str, float]:
+    """Return the most memory that this process has allocated on the GPU, if it has one, for run.json."""
+    return {"peak_gb": torch.cuda.max_memory_allocated() / 2**30} if DEVICE == "cuda" else {}
 
 
 def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
@@ -53,12 +49,11 @@ def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
 
     import hp_trainer
 
-    ends, graphs, steps = [time.perf_counter()], [], []
+    clock, graphs, steps = Clock(), [], []
 
     def watch(event: object) -> None:
         if isinstance(event, hp_trainer.StepEnded):
-            torch.get_device_module(DEVICE).synchronize()
-            ends.append(time.perf_counter())
+            clock.step_ended()
             graphs.append(counters["stats"]["unique_graphs"])
             steps.append(event.metrics)
 
@@ -77,16 +72,9 @@ def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
         hp_trainer.train(config)
     if graphs[-1] > graphs[0]:
         print(f"{graphs[-1] - graphs[0]} graphs were compiled after step 1, which is slower")
-    seconds = [end - start for start, end in pairwise(ends)]
     at_peak = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:])
-    run = {
-        "losses": [step["training/total_loss"] for step in steps],
-        "tokens": [step["data/step_tokens"] for step in steps],
-        "seconds": seconds,
-        "peak_gb": peak_gb(),
-        "mfu": at_peak / sum(seconds[1:]),
-    }
-    (folder / "run.json").write_text(json.dumps(run))
+    losses, tokens = ([step[key] for step in steps] for key in ("training/total_loss", "data/step_tokens"))
+    clock.write_run(folder, losses, tokens, mfu=at_peak / (clock.ends[-1] - clock.ends[1]), **device_peak())
 
 
 def write_model(workload: Workload, folder: Path) -> None:
@@ -139,9 +127,7 @@ def load_model(workload: Workload, folder: Path, setting: str, bf16: bool) -> An
     return model.train()
 
 
-def train_plainly(
-    model: Any, records: Records, workload: Workload, bf16: bool, step_ended: Callable[[], None]
-) -> list[float]:
+def train_plainly(model: Any, records: Records, workload: Workload, bf16: bool, clock: Clock) -> list[float]:
     """A record at a time, which needs no padding and lets SDPA take its flash kernel."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, losses = torch.optim.AdamW(trainable, workload.lr, weight_decay=0, fused=True), []
@@ -158,72 +144,43 @@ def train_plainly(
         optimizer.step()
         optimizer.zero_grad()
         losses.append(total.item())
-        step_ended()
+        clock.step_ended()
     return losses
 
 
 def train_with_trl(
-    model: Any, records: Records, workload: Workload, bf16: bool, step_ended: Callable[[], None], **given: Any
+    model: Any, records: Records, workload: Workload, bf16: bool, clock: Clock, out: Path, tokenizer: Any
 ) -> list[float]:
     from datasets import Dataset
-    from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            step_ended()
-
-    settings: dict[str, Any] = {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": workload.batch,
-        "max_steps": workload.steps,
-        "max_length": None,
-        "pad_to_multiple_of": None,
-        "activation_checkpointing": False,  # the model's own switch is set already
-        "learning_rate": workload.lr,
-        "lr_scheduler_type": "constant",
-        "train_sampling_strategy": "sequential",
-        "bf16": bf16,
-        "use_cpu": DEVICE == "cpu",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-    }
-    trainer = SFTTrainer(
-        model,
-        SFTConfig(given["out"], **settings),
-        train_dataset=Dataset.from_list(records),
-        processing_class=given["tokenizer"],
-        callbacks=[Clock()],
+    config = configured(
+        SFTConfig,
+        out,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=workload.batch,
+        max_steps=workload.steps,
+        max_length=None,
+        pad_to_multiple_of=None,
+        activation_checkpointing=False,  # the model's own switch is set already
+        learning_rate=workload.lr,
+        train_sampling_strategy="sequential",
+        bf16=bf16,
     )
+    rows, callbacks = Dataset.from_list(records), [clock.callback()]
+    trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer, callbacks=callbacks)
     trainer.train()
-    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return logged(trainer)
 
 
 def train(workload: Workload, folder: Path, peer: str, setting: str, precision: str) -> None:
     from transformers import AutoTokenizer
 
     tokenizer, bf16 = AutoTokenizer.from_pretrained(folder / "model"), precision == "bf16"
-    records, ends = read_records(tokenizer, folder / "chats.jsonl"), [time.perf_counter()]
-
-    def step_ended() -> None:
-        torch.get_device_module(DEVICE).synchronize()
-        ends.append(time.perf_counter())
-
-    job = load_model(workload, folder / "model", setting, bf16), records, workload, bf16, step_ended
-    losses = (
-        train_with_trl(*job, out=str(folder / "trl"), tokenizer=tokenizer)
-        if peer == "trl"
-        else train_plainly(*job)
-    )
-    lengths = [len(record["input_ids"]) for record in records]
-    run = {
-        "losses": losses,
-        "tokens": [sum(lengths[at : at + workload.batch]) for at in range(0, len(lengths), workload.batch)],
-        "seconds": [end - start for start, end in pairwise(ends)],
-        "peak_gb": peak_gb(),
-    }
-    (folder / "run.json").write_text(json.dumps(run))
+    records, clock = read_records(tokenizer, folder / "chats.jsonl"), Clock()
+    job = load_model(workload, folder / "model", setting, bf16), records, workload, bf16, clock
+    losses = train_with_trl(*job, folder / "trl", tokenizer) if peer == "trl" else train_plainly(*job)
+    clock.write_run(folder, losses, step_tokens(records, workload.batch), **device_peak())
 
 
 def main(workload: str, folder: str, task: str, *how: str) -> None:

@@ -44,17 +44,10 @@ def main() -> None:
             print("a Llama of 8 layers and width 32, 300 steps of 2 short records")
             model = save_tiny(Path(scratch, "small"), num_hidden_layers=8)
             data = write_chats(Path(scratch, "chats.jsonl"), make_chats(600))
-            compare(
-                model, data, {"training.global_batch_size": 2, "checkpoint.export": "false"}, options.rounds
-            )
+            compare(model, data, {"training.global_batch_size": 2}, options.rounds)
         if options.only != "small":
             print(MODEL)
-            compare(
-                fetched(MODEL),
-                write_alpaca(options.data, scratch),
-                WORKLOAD | {"checkpoint.export": "false"},
-                options.rounds,
-            )
+            compare(fetched(MODEL), write_alpaca(options.data, scratch), WORKLOAD, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""hp's GRPO against TRL's, in turns. docs/performance.md gives the method.
+"""hp's GRPO against TRL's, in turns. tools/benchmarks/README.md gives the method.
 
 uv run --group benchmark python tools/benchmarks/grpo.py GSM8K.jsonl [--rounds N]
 """
@@ -6,10 +6,11 @@ uv run --group benchmark python tools/benchmarks/grpo.py GSM8K.jsonl [--rounds N
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import trl_grpo_peer as peer
-from against_trl import in_turns, parse_options
+from against_trl import compare, parse_options
 from jobs import Run, run_app
 
 _QUESTIONS, _TOKEN_TOLERANCE = 8, 0.1
@@ -33,13 +34,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "prompts.json")
         data.write_text(json.dumps([{"prompt": [{"role": "user", "content": text}]} for text in questions]))
-        in_turns(
-            options,
-            lambda: run_app("hp_post_train", options.model, data, settings),
-            peer.__file__,
-            data,
-            _check,
-        )
+        ours = partial(run_app, "hp_post_train", options.model, data, settings)
+        compare(options, ours, peer.__file__, data, _check)
 
 
 if __name__ == "__main__":

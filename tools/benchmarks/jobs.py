@@ -5,11 +5,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from hp_mesh import choose_device
 from hp_models import ModelSource
+
+LOSS_TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,17 @@ class Run:
     peak_gb: float  # of the first rank
     mfu: float | None = None  # the share of the machine's measured matmul rate
 
+    @classmethod
+    def read(cls, folder: Path | str) -> "Run":
+        return cls(**json.loads(Path(folder, "run.json").read_text()))
+
     @property
     def rate(self) -> float:
         """Step 1 is not timed."""
         return sum(self.tokens[1:]) / sum(self.seconds[1:])
+
+
+Check = Callable[[Run, Run, str], None]  # It exits if hp and the named peer did different jobs.
 
 
 def run_app(module: str, model: object, data: object, settings: Mapping[str, object], ranks: int = 1) -> Run:
@@ -35,19 +45,8 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
         **settings,
     }
     with tempfile.TemporaryDirectory() as out:
-        python(
-            "-m",
-            module,
-            "train",
-            "--model",
-            model,
-            "--data",
-            data,
-            f"--nproc={ranks}",
-            "--out",
-            out,
-            *(f"{k}={v}" for k, v in settings.items()),
-        )
+        flags = ("--model", model, "--data", data, f"--nproc={ranks}", "--out", out)
+        python("-m", module, "train", *flags, *(f"{key}={value}" for key, value in settings.items()))
         steps = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     losses, tokens, seconds = (
         [step[key] for step in steps]
@@ -61,10 +60,19 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
     seconds = [own + ahead * count for own, count in zip(seconds, tokens, strict=True)]
     if not all(step["training/grad_norm"] for step in steps):
         sys.exit("void: a step of hp's had no gradient")
-    mfu = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:]) / sum(
-        seconds[1:]
-    )
-    return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"], mfu)
+    at_peak = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:])
+    return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"], at_peak / sum(seconds[1:]))
+
+
+def run_peer(*arguments: object, executable: str = sys.executable) -> Run:
+    """Run a peer's script. It gets a new folder for its run.json as its last argument."""
+    with tempfile.TemporaryDirectory() as out:
+        python(*arguments, out, executable=executable)
+        return Run.read(out)
+
+
+def precision() -> str:
+    return "bf16" if choose_device().fast_bf16 else "fp32"
 
 
 def python(*arguments: object, executable: str = sys.executable) -> str:
@@ -82,11 +90,24 @@ def fetched(model: str) -> str:
     return str(ModelSource(model).weight_files[0].parent)
 
 
-def check_same_job(ours: Run, peer: Run, name: str, tolerance: float) -> None:
+def check_same_job(ours: Run, peer: Run, name: str, tolerance: float = LOSS_TOLERANCE) -> None:
     if ours.tokens != peer.tokens:
         sys.exit(f"void: hp trained on {ours.tokens} tokens, and {name} on {peer.tokens}")
     if not all(abs(a - b) <= tolerance * b for a, b in zip(ours.losses, peer.losses, strict=True)):
         sys.exit(f"void: hp's losses are {ours.losses}, and those of {name} {peer.losses}")
+
+
+def in_turns(
+    sides: Mapping[str, Callable[[], Run | None]], rounds: int, check: Check = check_same_job
+) -> dict[str, list[Run]]:
+    """Run each side once a round. `check` compares the first with each other one that gives a run."""
+    first, runs = next(iter(sides)), dict[str, list[Run]]()
+    for name, side in list(sides.items()) * rounds:
+        if run := side():
+            runs.setdefault(name, []).append(show(name, run))
+            if name != first:
+                check(runs[first][-1], run, name)
+    return runs
 
 
 def show(name: str, run: Run) -> Run:

@@ -1,4 +1,4 @@
-"""`plan` against the peak memory of real CPU runs, and its time for a 70B model. See docs/planning.md.
+"""`plan` against real CPU runs' peak memory, and its time for a 70B model. See tools/benchmarks/README.md.
 
 uv run python tools/benchmarks/plan_accuracy.py [--only NAME ...]
 """

@@ -1,21 +1,20 @@
-"""hp against TRL and Unsloth on one fine-tuning job, in turns. docs/performance.md gives the method.
+"""hp against TRL and Unsloth on one job, in turns. tools/benchmarks/README.md gives the method.
 
 uv run --group benchmark python tools/benchmarks/speed.py [FILE] [--workload NAME] [--rounds N]
 """
 
 import argparse
-import json
 import platform
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from hp_mesh import choose_device
-from jobs import Run, check_same_job, python, run_app, show, show_medians
+from jobs import LOSS_TOLERANCE, Run, check_same_job, in_turns, precision, run_app, run_peer, show_medians
 from trl_peer import BATCH, CLIP, LR, SETTINGS, STEPS
 from workloads import MODEL, WORKLOADS, Workload, with_our_tokens
 
-LOSS_TOLERANCE = 0.03
 WORKLOAD = {"optimizer.lr": LR, "training.global_batch_size": BATCH, "training.max_grad_norm": CLIP}
 # These peers are hp itself, with one feature off.
 OWN = {"unshared": {"data.share_prefixes": "false"}, "unquantized": {"model.quantization": "none"}}
@@ -28,48 +27,38 @@ def _ours(job: Workload, further: Mapping[str, object]) -> Run:
     return run_app(job.module, job.model, job.data, settings, job.ranks)
 
 
-def _theirs(job: Workload, setting: str, precision: str) -> Run:
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={job.ranks}"] * (
-        job.ranks > 1
-    )
-    with tempfile.TemporaryDirectory() as out:
-        peer = (Path(__file__).with_name("trl_peer.py"), job.model, job.peer_data or job.data, setting)
-        python(*launcher, *peer, precision, out, STEPS, job.batch, job.settings.get("lora.rank", 0))
-        return Run(**json.loads(Path(out, "run.json").read_text()))
+def _theirs(job: Workload, setting: str) -> Run:
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={job.ranks}"]
+    script = [*(launcher if job.ranks > 1 else ()), Path(__file__).with_name("trl_peer.py")]
+    sizes = (STEPS, job.batch, job.settings.get("lora.rank", 0))
+    return run_peer(*script, job.model, job.peer_data or job.data, setting, precision(), *sizes)
 
 
-def _unsloth(job: Workload, precision: str, executable: str) -> Run:
-    with tempfile.TemporaryDirectory() as out:
-        tokens = job.peer_data or with_our_tokens(job, out).peer_data
-        sizes = (
-            STEPS,
-            job.batch,
-            job.settings.get("lora.rank", 0),
-            int("model.quantization" in job.settings),
-        )
-        script = Path(__file__).with_name("unsloth_peer.py")
-        python(script, job.model, tokens, precision, out, *sizes, executable=executable)
-        return Run(**json.loads(Path(out, "run.json").read_text()))
+def _unsloth(job: Workload, executable: str) -> Run:
+    script, nf4 = Path(__file__).with_name("unsloth_peer.py"), int("model.quantization" in job.settings)
+    sizes = (STEPS, job.batch, job.settings.get("lora.rank", 0))
+    with tempfile.TemporaryDirectory() as scratch:
+        tokens = job.peer_data or with_our_tokens(job, scratch).peer_data
+        return run_peer(script, job.model, tokens, precision(), *sizes, nf4, executable=executable)
+
+
+def _check(ours: Run, peer: Run, name: str) -> None:
+    # Unquantized weights are another model, with other losses.
+    check_same_job(ours, peer, name, 1 if name == "hp unquantized" else LOSS_TOLERANCE)
 
 
 def compare(job: Workload, peers: list[str], rounds: int, unsloth: str = "") -> dict[str, list[Run]]:
     """Each round runs hp, and then each peer."""
-    device, runs = choose_device(), dict[str, list[Run]]()
-    precision = "bf16" if device.fast_bf16 else "fp32"
-    print(f"{device.name}, {platform.machine()}, {precision}", flush=True)
-    for _ in range(rounds):
-        runs.setdefault("hp", []).append(ours := show("hp", _ours(job, {})))
-        for setting in peers:
-            if setting in OWN:
-                name, peer = f"hp {setting}", _ours(job, OWN[setting])
-            elif setting == UNSLOTH:
-                name, peer = "Unsloth", _unsloth(job, precision, unsloth)
-            else:
-                name, peer = f"TRL {setting}", _theirs(job, setting, precision)
-            # Unquantized weights are another model, with other losses.
-            check_same_job(ours, show(name, peer), name, 1 if setting == "unquantized" else LOSS_TOLERANCE)
-            runs.setdefault(name, []).append(peer)
-    show_medians(runs)
+    print(f"{choose_device().name}, {platform.machine()}, {precision()}", flush=True)
+    sides = {"hp": partial(_ours, job, {})}
+    for setting in peers:
+        if setting in OWN:
+            sides[f"hp {setting}"] = partial(_ours, job, OWN[setting])
+        elif setting == UNSLOTH:
+            sides["Unsloth"] = partial(_unsloth, job, unsloth)
+        else:
+            sides[f"TRL {setting}"] = partial(_theirs, job, setting)
+    show_medians(runs := in_turns(sides, rounds, _check))
     return runs
 
 
@@ -89,12 +78,8 @@ def main() -> None:
     if UNSLOTH in options.peers and not options.unsloth:
         parser.error("Unsloth pins its own torch; install it apart, and name that Python with --unsloth")
     with tempfile.TemporaryDirectory() as scratch:
-        compare(
-            WORKLOADS[options.workload](options.model, options.data, scratch),
-            options.peers,
-            options.rounds,
-            options.unsloth,
-        )
+        job = WORKLOADS[options.workload](options.model, options.data, scratch)
+        compare(job, options.peers, options.rounds, options.unsloth)
 
 
 if __name__ == "__main__":

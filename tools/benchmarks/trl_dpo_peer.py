@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trl_peer import clock, write_run
+from trl_peer import Clock, configured, logged, step_tokens
 
 BATCH, LR = 4, 1e-6
 SETTINGS = {"accumulating": 1, "batched": BATCH}  # the pairs in a micro-batch
@@ -24,7 +24,6 @@ def as_pair(chosen: dict[str, Any], rejected: dict[str, Any]) -> dict[str, list[
 
 def train(model: str, samples: list[dict[str, Any]], out: str, callbacks: list[Any], **settings: Any) -> Any:
     """Return TRL's trainer once it has trained on the samples, in their order."""
-    import torch
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
@@ -34,20 +33,14 @@ def train(model: str, samples: list[dict[str, Any]], out: str, callbacks: list[A
 
     usual = {
         "num_train_epochs": 1,
-        "lr_scheduler_type": "constant",
         "train_sampling_strategy": "sequential",
         "max_length": None,
         "gradient_checkpointing": False,
-        "use_cpu": not torch.cuda.is_available(),
         "model_init_kwargs": {"dtype": "float32"},
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
     }
     pairs = Dataset.from_list(list(map(as_pair, samples[::2], samples[1::2])))
-    trainer = OnTokens(
-        model, args=DPOConfig(out, **usual | settings), train_dataset=pairs, callbacks=callbacks
-    )
+    config = configured(DPOConfig, out, **usual | settings)
+    trainer = OnTokens(model, args=config, train_dataset=pairs, callbacks=callbacks)
     trainer.train()
     return trainer
 
@@ -55,12 +48,9 @@ def train(model: str, samples: list[dict[str, Any]], out: str, callbacks: list[A
 def main(model: str, tokens: str, setting: str, precision: str, out: str) -> None:
     samples, size = json.loads(Path(tokens).read_text()), SETTINGS[setting]
     sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": BATCH // size}
-    callback, ends = clock()
-    trainer = train(model, samples, out, [callback], learning_rate=LR, bf16=precision == "bf16", **sizes)
-    lengths = [len(sample["input_ids"]) for sample in samples]
-    write_run(
-        out, trainer, [sum(lengths[at : at + 2 * BATCH]) for at in range(0, len(lengths), 2 * BATCH)], ends
-    )
+    clock, bf16 = Clock(), precision == "bf16"
+    trainer = train(model, samples, out, [clock.callback()], learning_rate=LR, bf16=bf16, **sizes)
+    clock.write_run(out, logged(trainer), step_tokens(samples, 2 * BATCH))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trl_peer import clock, write_run
+from trl_peer import Clock, configured, logged
 
 PROMPTS, GROUP, MOST_TOKENS, LR = 2, 8, 64, 1e-6
 SETTINGS = {"batched": PROMPTS * GROUP, "accumulating": 4}  # the completions in a micro-batch
@@ -16,12 +16,12 @@ def brevity(completions: list[Any], **_: Any) -> list[float]:
 
 
 def main(model: str, prompts: str, setting: str, precision: str, out: str) -> None:
-    import torch
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    records, (callback, ends) = json.loads(Path(prompts).read_text()), clock()
-    config = GRPOConfig(
+    records, clock = json.loads(Path(prompts).read_text()), Clock()
+    config = configured(
+        GRPOConfig,
         out,
         per_device_train_batch_size=SETTINGS[setting],
         gradient_accumulation_steps=PROMPTS * GROUP // SETTINGS[setting],
@@ -30,19 +30,14 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
         max_steps=len(records) // PROMPTS,
         shuffle_dataset=False,
         learning_rate=LR,
-        lr_scheduler_type="constant",
         gradient_checkpointing=False,
         bf16=precision == "bf16",
-        use_cpu=not torch.cuda.is_available(),
         model_init_kwargs={"dtype": "float32"},
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
     )
-    trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[callback])
+    trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[clock.callback()])
     trainer.train()
-    lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "loss" in line]
-    write_run(out, trainer, [round(length * PROMPTS * GROUP) for length in lengths], ends)
+    tokens = [round(length * PROMPTS * GROUP) for length in logged(trainer, "completions/mean_length")]
+    clock.write_run(out, logged(trainer), tokens)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""One TRL run: trl_peer.py MODEL DATA SETTING PRECISION OUT STEPS BATCH LORA_RANK. Writes OUT/run.json.
+"""One TRL run: trl_peer.py MODEL DATA SETTING PRECISION STEPS BATCH LORA_RANK OUT. Writes OUT/run.json.
 
 DATA holds Alpaca records, or tokens with their labels. A setting that ends in `+allocator` gets hp's.
+The other peers share this file's helpers, some of them in an environment without hp.
 """
 
 import json
@@ -8,6 +9,7 @@ import os
 import resource
 import sys
 import time
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -32,37 +34,57 @@ def as_chat(record: dict[str, Any]) -> dict[str, Any]:
     } | ({"image": record["image"]} if "image" in record else {})
 
 
-def clock() -> tuple[Any, list[float]]:
-    """Return a callback, and the list in which it notes when each step ends."""
+def configured(kind: Any, out: object, **own: Any) -> Any:
+    """Return a TRL config of this kind that trains at a constant rate, logs each step and saves nothing."""
     import torch
-    from transformers import TrainerCallback
 
-    ends = [time.perf_counter()]
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-    return Clock(), ends
+    usual = {"lr_scheduler_type": "constant", "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+    return kind(str(out), **usual | {"use_cpu": not torch.cuda.is_available()} | own)
 
 
-def write_run(out: str, trainer: Any, tokens: list[int], ends: list[float]) -> None:
-    run = {
-        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
-        "tokens": tokens,
-        "seconds": [end - start for start, end in pairwise(ends)],
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-    }
-    if trainer.is_world_process_zero():
-        Path(out, "run.json").write_text(json.dumps(run))
+class Clock:
+    """Notes when each step ends, once the device is idle, and then writes what was measured."""
+
+    def __init__(self) -> None:
+        self.ends = [time.perf_counter()]
+
+    def step_ended(self, *_: Any, **__: Any) -> None:
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+    def callback(self) -> Any:
+        from transformers import TrainerCallback
+
+        class OnStepEnd(TrainerCallback):
+            on_step_end = self.step_ended
+
+        return OnStepEnd()
+
+    def write_run(self, out: object, losses: list[float], tokens: list[int], **further: float) -> None:
+        """Write OUT/run.json. Unless `further` has `peak_gb`, that is the peak of resident memory."""
+        seconds = [end - start for start, end in pairwise(self.ends)]
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        run = {"losses": losses, "tokens": tokens, "seconds": seconds, "peak_gb": resident}
+        Path(str(out), "run.json").write_text(json.dumps(run | further))
+
+
+def logged(trainer: Any, key: str = "loss") -> list[float]:
+    """Return what a trainer has logged under this key in each step."""
+    return [line[key] for line in trainer.state.log_history if "loss" in line]
+
+
+def step_tokens(rows: Iterable[Any], batch: int) -> list[int]:
+    """Return the number of tokens in each step's `batch` rows."""
+    lengths = [len(row["input_ids"]) for row in rows]
+    return [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)]
 
 
 def main(
-    model: str, data: str, setting: str, precision: str, out: str, steps: int, batch: int, lora_rank: int
+    model: str, data: str, setting: str, precision: str, steps: int, batch: int, lora_rank: int, out: str
 ) -> None:
-    import torch
     from datasets import Dataset, Image
     from peft import LoraConfig
     from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -73,22 +95,17 @@ def main(
         from hp_mesh import keep_freed_memory
 
         keep_freed_memory()
-    (callback, ends), own = clock(), batch // int(os.environ.get("WORLD_SIZE", 1))
+    clock, own = Clock(), batch // int(os.environ.get("WORLD_SIZE", 1))
     workload = {
         "per_device_train_batch_size": own,
         "gradient_accumulation_steps": own if setting == "accumulating" else 1,
         "max_steps": steps,
         "router_aux_loss_coef": 0.0,
         "learning_rate": LR,
-        "lr_scheduler_type": "constant",
         "max_grad_norm": CLIP,
         "train_sampling_strategy": "sequential",
         "bf16": precision == "bf16",
-        "use_cpu": not torch.cuda.is_available(),
         "model_init_kwargs": {"dtype": "float32"},
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
     }
     records = Dataset.from_list([as_chat(record) for record in json.loads(Path(data).read_text())])
     sees, subject, processor = "image" in records.column_names, model, None
@@ -104,23 +121,20 @@ def main(
         if lora_rank
         else None
     )
-    config = SFTConfig(out, **workload | SETTINGS[setting])
     trainer = SFTTrainer(
         subject,
-        config,
+        configured(SFTConfig, out, **workload | SETTINGS[setting]),
         train_dataset=records,
         processing_class=processor,
-        callbacks=[callback],
+        callbacks=[clock.callback()],
         peft_config=lora,
     )
-    rows = (
-        trainer.data_collator([row])["input_ids"][0] if sees else row["input_ids"]
-        for row in trainer.train_dataset
-    )
-    lengths = list(map(len, rows))
+    collated = ({"input_ids": trainer.data_collator([row])["input_ids"][0]} for row in trainer.train_dataset)
+    tokens = step_tokens(collated if sees else trainer.train_dataset, batch)
     trainer.train()
-    write_run(out, trainer, [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)], ends)
+    if trainer.is_world_process_zero():
+        clock.write_run(out, logged(trainer), tokens)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:6], *map(int, sys.argv[6:]))
+    main(*sys.argv[1:5], *map(int, sys.argv[5:-1]), sys.argv[-1])

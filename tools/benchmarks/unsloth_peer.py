@@ -1,4 +1,4 @@
-"""One Unsloth run, in its own environment: unsloth_peer.py MODEL TOKENS PRECISION OUT STEPS BATCH RANK 4BIT.
+"""One Unsloth run, in its own environment: unsloth_peer.py MODEL TOKENS PRECISION STEPS BATCH RANK 4BIT OUT.
 
 TOKENS holds each record's `input_ids` and `labels`. This is its best setting on a CPU: no recomputation, and
 one record at a time. It writes OUT/run.json.
@@ -6,17 +6,14 @@ one record at a time. It writes OUT/run.json.
 
 import json
 import os
-import resource
 import sys
-import time
-from itertools import pairwise
 from pathlib import Path
 
-from trl_peer import CLIP, LR
+from trl_peer import CLIP, LR, Clock, configured, logged, step_tokens
 
 
 def main(
-    model: str, data: str, precision: str, out: str, steps: int, batch: int, rank: int, nf4: int
+    model: str, data: str, precision: str, steps: int, batch: int, rank: int, nf4: int, out: str
 ) -> None:
     # Without the second, it ignores load_in_4bit for a model that fits.
     os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_CPU_LOAD_IN_4BIT=str(nf4))
@@ -25,15 +22,9 @@ def main(
 
     import torch
     from datasets import Dataset
-    from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    ends, records = [time.perf_counter()], json.loads(Path(data).read_text())
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: object, **__: object) -> None:
-            ends.append(time.perf_counter())
-
+    clock, records = Clock(), json.loads(Path(data).read_text())
     subject, tokenizer = FastLanguageModel.from_pretrained(
         model,
         max_seq_length=8192,
@@ -46,7 +37,8 @@ def main(
         subject = FastLanguageModel.get_peft_model(
             subject, r=rank, lora_alpha=2 * rank, use_gradient_checkpointing=False
         )
-    config = SFTConfig(
+    config = configured(
+        SFTConfig,
         out,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=batch,
@@ -54,7 +46,6 @@ def main(
         max_steps=steps,
         max_length=8192,
         learning_rate=LR,
-        lr_scheduler_type="constant",
         warmup_steps=0,
         weight_decay=0.0,
         max_grad_norm=CLIP,
@@ -62,30 +53,20 @@ def main(
         train_sampling_strategy="sequential",
         bf16=precision == "bf16",
         use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
     )
     trainer = SFTTrainer(
         model=subject,
         args=config,
         train_dataset=Dataset.from_list(records),
         processing_class=tokenizer,
-        callbacks=[Clock()],
+        callbacks=[clock.callback()],
     )
-    lengths = [len(row["input_ids"]) for row in trainer.train_dataset]
+    tokens = step_tokens(trainer.train_dataset, batch)
     trainer.train()
-    lines = [line for line in trainer.state.log_history if "loss" in line]
-    if not all(line["grad_norm"] > 0 for line in lines):
+    if not all(norm > 0 for norm in logged(trainer, "grad_norm")):
         sys.exit("void: a gradient norm is zero")
-    run = {
-        "losses": [line["loss"] for line in lines],
-        "tokens": [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)],
-        "seconds": [end - start for start, end in pairwise(ends)],
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-    }
-    Path("run.json").write_text(json.dumps(run))
+    clock.write_run(".", logged(trainer), tokens)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:5], *map(int, sys.argv[5:]))
+    main(*sys.argv[1:4], *map(int, sys.argv[4:-1]), sys.argv[-1])

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,9 @@ class Workload:
     module: str = "hp_text_sft"
 
 
-def _written(records: list[Any], folder: str, count: int, name: str = "records.json") -> Path:
+def _written(records: Iterable[Any] | Path, folder: str, count: int, name: str = "records.json") -> Path:
+    """Write the first `count` records, which may be those of a JSON file."""
+    records = json.loads(records.read_text(encoding="utf-8")) if isinstance(records, Path) else list(records)
     if len(records) < count:
         raise SystemExit(f"the workload needs {count} records")
     Path(folder, name).write_text(json.dumps(records[:count]), encoding="utf-8")
@@ -49,9 +51,7 @@ def write_alpaca(file: Path | None, folder: str) -> Path:
         }
         for _ in range(STEPS * BATCH)
     )
-    return _written(
-        json.loads(file.read_text(encoding="utf-8")) if file else list(made_up), folder, STEPS * BATCH
-    )
+    return _written(file or made_up, folder, STEPS * BATCH)
 
 
 def with_our_tokens(job: Workload, folder: str) -> Workload:
@@ -85,12 +85,8 @@ def _chats(model: str, file: Path | None, folder: str) -> Workload:
         }
         for _ in range(STEPS * batch)
     )
-    data = _written(
-        json.loads(file.read_text(encoding="utf-8")) if file else list(made_up), folder, STEPS * batch
-    )
-    return with_our_tokens(
-        Workload(fetched(model), data, {"data.tool_format": "hermes"}, batch=batch), folder
-    )
+    data, settings = _written(file or made_up, folder, STEPS * batch), {"data.tool_format": "hermes"}
+    return with_our_tokens(Workload(fetched(model), data, settings, batch=batch), folder)
 
 
 def _moe(_: str, file: Path | None, folder: str) -> Workload:
