@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from words import sentences
+from words import turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Counts = tuple[int, int]  # tokens, and those that are learned
@@ -41,12 +41,9 @@ def write_records(file: Path, count: int, *, array: bool) -> None:
     rng = random.Random(0)
     with file.open("w", encoding="utf-8") as stream:
         for number in range(count):
-            turns = [
-                {"role": "user", "content": sentences(rng, rng.randint(10, 50))},
-                {"role": "assistant", "content": sentences(rng, rng.randint(30, 220))},
-            ]
+            messages = turns(rng, (("user", 10, 50), ("assistant", 30, 220)))
             lead = ("," if number else "[") if array else ""
-            print(lead + json.dumps({"messages": turns}), file=stream)
+            print(lead + json.dumps({"messages": messages}), file=stream)
         stream.write("]" if array else "")
 
 

@@ -83,16 +83,11 @@ def write_model(workload: Workload, folder: Path) -> None:
     from hp_testkit.tiny import tiny_tokenizer
 
     tokenizer, sizes = tiny_tokenizer(), dict(zip(_SIZES.split(), workload.sizes, strict=True))
-    settings: dict[str, Any] = {
-        "max_position_embeddings": workload.length,
-        "tie_word_embeddings": workload.tied,
-        "head_dim": workload.head_dim or sizes["hidden_size"] // sizes["num_attention_heads"],
-    }
+    sizes["head_dim"] = workload.head_dim or sizes["hidden_size"] // sizes["num_attention_heads"]
+    settings = {"max_position_embeddings": workload.length, "tie_word_embeddings": workload.tied}
+    config = AutoConfig.for_model(workload.family, **sizes, **settings, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        config = AutoConfig.for_model(
-            workload.family, **sizes, **settings, eos_token_id=tokenizer.eos_token_id
-        )
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -73,11 +73,8 @@ def main() -> None:
         return
     if not (folder / "model" / "model.safetensors.index.json").exists():
         # A child's peak starts at its parent's, so this process must stay small.
-        (
-            writer := torch.multiprocessing.get_context("spawn").Process(
-                target=write_weights, args=(folder / "model",)
-            )
-        ).start()
+        spawned = torch.multiprocessing.get_context("spawn")
+        (writer := spawned.Process(target=write_weights, args=(folder / "model",))).start()
         writer.join()
     shutil.rmtree(folder / "run", ignore_errors=True)
     child = subprocess.Popen(

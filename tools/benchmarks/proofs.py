@@ -53,36 +53,26 @@ def command(*words: object, app: Any = hp_text_sft.APP) -> str:
 
 def job(folder: Path, family: str, **changes: int) -> list[object]:
     data = oracle.write_chats(folder / "chats.jsonl", oracle.make_chats(24))
-    return [
-        "--model",
-        save_tiny(folder / "model", family, **WIDE, **changes),
-        "--data",
-        data,
-        "training.precision=bf16",
-    ]
+    model = save_tiny(folder / "model", family, **WIDE, **changes)
+    return ["--model", model, "--data", data, "training.precision=bf16"]
 
 
-def _verdict(said: str) -> str:
-    verdict = json.loads(said)
-    return (
-        f"the worst gradient is off by {verdict['max_relative_error']:.1e}, of {verdict['error_limit']:.1e}"
-    )
+def _verified(*words: object, app: Any = hp_text_sft.APP) -> str:
+    found = json.loads(command("verify", "--precision=bf16", "--json", *words, app=app))
+    return f"the worst gradient is off by {found['max_relative_error']:.1e}, of {found['error_limit']:.1e}"
 
 
 def verify(family: str, keys: tuple[str, ...], folder: Path) -> str:
-    return _verdict(command("verify", "--precision=bf16", "--json", *job(folder, family), *keys))
+    return _verified(*job(folder, family), *keys)
 
 
 def verify_vision(keys: tuple[str, ...], folder: Path) -> str:
     import hp_vlm_sft
     from hp_testkit import vision
 
-    model, (data, _) = (
-        vision.save_tiny_vlm(folder / "model", "qwen2_5_vl"),
-        vision.write_mixed_records(folder, video=False),
-    )
-    words = ["verify", "--precision=bf16", "--json", "--model", model, "--data", data, *keys]
-    return _verdict(command(*words, app=hp_vlm_sft.APP))
+    model = vision.save_tiny_vlm(folder / "model", "qwen2_5_vl")
+    data, _ = vision.write_mixed_records(folder, video=False)
+    return _verified("--model", model, "--data", data, *keys, app=hp_vlm_sft.APP)
 
 
 def train_on_two(keys: tuple[str, ...], folder: Path) -> str:

@@ -45,6 +45,7 @@ def timed_run(
     methods: dict[type, str], out: Path, model: object, data: Path, **sections: Any
 ) -> dict[str, list[float]]:
     """The seconds of each call of these methods."""
+    job = {"model": {"name_or_path": model}, "data": {"source": data, "shuffle": False}}
     seconds = defaultdict(list)
 
     def timed(method: Any) -> Any:
@@ -61,14 +62,7 @@ def timed_run(
         for kind, names in methods.items():
             for name in names.split():
                 stack.enter_context(patch.object(kind, name, timed(getattr(kind, name))))
-        hp_trainer.train(
-            {
-                "output_dir": out,
-                "model": {"name_or_path": model},
-                "data": {"source": data, "shuffle": False},
-                **sections,
-            }
-        )
+        hp_trainer.train({"output_dir": out, **job, **sections})
     return seconds
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jobs import fetched, python
 from trl_peer import BATCH, STEPS
-from words import sentences
+from words import sentences, turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE, MOE_LAYERS = "ibm-granite/granite-3.1-1b-a400m-instruct", 3
@@ -76,15 +76,8 @@ def _full(model: str, file: Path | None, folder: str) -> Workload:
 
 def _chats(model: str, file: Path | None, folder: str) -> Workload:
     rng, batch = random.Random(0), 4
-    made_up = (
-        {
-            "messages": [
-                {"role": role, "content": sentences(rng, rng.randint(10, words))}
-                for role, words in (("user", 50), ("assistant", 200)) * rng.randint(2, 6)
-            ]
-        }
-        for _ in range(STEPS * batch)
-    )
+    exchange = (("user", 10, 50), ("assistant", 10, 200))
+    made_up = ({"messages": turns(rng, exchange * rng.randint(2, 6))} for _ in range(STEPS * batch))
     data, settings = _written(file or made_up, folder, STEPS * batch), {"data.tool_format": "hermes"}
     return with_our_tokens(Workload(fetched(model), data, settings, batch=batch), folder)
 
@@ -106,9 +99,8 @@ def _qwen3_5(model: str, folder: str) -> str:
     tokenizer, made = AutoTokenizer.from_pretrained(fetched(model)), str(Path(folder, "qwen3_5"))
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("eos", "pad")}
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **QWEN3_5, **ids)).save_pretrained(
-        made
-    )
+    config = AutoConfig.for_model("qwen3_5_text", **QWEN3_5, **ids)
+    AutoModelForCausalLM.from_config(config).save_pretrained(made)
     tokenizer.save_pretrained(made)
     return made
 
@@ -119,18 +111,8 @@ def _prefix(model: str, _: Path | None, folder: str) -> Workload:
 
     rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(model := fetched(model))
     system = {"role": "system", "content": tokenizer.decode(tokenizer.encode(sentences(rng, 700))[:600])}
-    records = [
-        {
-            "messages": [
-                system,
-                *(
-                    {"role": role, "content": sentences(rng, rng.randint(*words))}
-                    for role, words in (("user", (8, 20)), ("assistant", (15, 45)))
-                ),
-            ]
-        }
-        for _ in range(STEPS * BATCH)
-    ]
+    exchange = (("user", 8, 20), ("assistant", 15, 45))
+    records = [{"messages": [system, *turns(rng, exchange)]} for _ in range(STEPS * BATCH)]
     return with_our_tokens(Workload(model, _written(records, folder, STEPS * BATCH)), folder)
 
 
