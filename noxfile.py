@@ -11,8 +11,7 @@ import nox
 from nox.command import CommandFailed
 from packaging.version import Version
 
-from hp_release.environments import borrow_bytecode, floor
-from hp_release.installs import Trial
+from hp_release.installs import Trial, borrow_bytecode
 from hp_release.workspace import Workspace
 
 ROOT = Path(__file__).parent
@@ -150,8 +149,8 @@ def floors(session: nox.Session) -> None:
     for_tests = ("--editable=tools/testkit", "pytest-xdist", "datasets>=4.7", "openpyxl", "pandas")
     session.install("--no-config", *for_tests, *held)
     for name in ("torch", "transformers"):
-        if Version(got[name].partition("+")[0]) != floor(WORKSPACE, name):
-            session.error(f"{name} is {got[name]}, and the packages admit {floor(WORKSPACE, name)}.")
+        if Version(got[name].partition("+")[0]) != WORKSPACE.floor(name):
+            session.error(f"{name} is {got[name]}, and the packages admit {WORKSPACE.floor(name)}.")
         session.log(f"{name} is {got[name]}")
     files = [f"tests-integration/test_{name}.py" for name in ON_THE_FLOORS]
     _pytest_each(session, [*([str(folder / "tests")] for folder in MEMBERS.values()), [*files, *TWO_CORES]])

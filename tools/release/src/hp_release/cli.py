@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hp_release import releasing
-from hp_release.affected import affected
 from hp_release.checks import faults
-from hp_release.workspace import ReleaseError, Workspace
+from hp_release.workspace import ReleaseError, Workspace, affected
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,10 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(workspace: Workspace, options: argparse.Namespace) -> int:
-    found = []
     if options.command == "check":
-        found = faults(workspace)
-    elif options.command == "affected":
+        for line in (found := faults(workspace)):
+            print(line)
+        return 1 if found else 0
+    if options.command == "affected":
         names = affected(workspace, options.since) if options.since else sorted(workspace.members)
         print(json.dumps(names) if options.json else "\n".join(names))
     elif options.command == "bump":
@@ -39,9 +39,7 @@ def _run(workspace: Workspace, options: argparse.Namespace) -> int:
         member = releasing.chosen(workspace, options.package)
         for each in workspace.with_siblings(member.name) if options.siblings else [member]:
             releasing.build(each, options.out, dry_run=options.dry_run)
-    for line in found:
-        print(line)
-    return 1 if found else 0
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:

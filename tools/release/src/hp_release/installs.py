@@ -1,17 +1,18 @@
 """Installs as a user makes them: in a new environment outside the checkout, by the manual's commands."""
 
+import contextlib
 import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hp_release.environments import borrow_bytecode
 from hp_release.releasing import build
 from hp_release.workspace import Member, ReleaseError, Workspace
 
@@ -112,6 +113,24 @@ class Trial:
         print("$", shlex.join(words), flush=True)
         output = subprocess.PIPE if quietly else None
         return subprocess.run(words, cwd=self._folder, env=self._variables, stdout=output, check=True).stdout
+
+
+def borrow_bytecode(environment: Path) -> None:
+    """Link this environment's bytecode into another, which would take seconds to compile torch again.
+
+    uv links one source file into both. Python compiles a file anew whose time or size is not the one cached.
+    """
+    own = Path(sysconfig.get_path("purelib"))
+    other = Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
+    for folder, inner, files in os.walk(own):
+        there = other / Path(folder).relative_to(own)
+        if there.name == "__pycache__":
+            there.mkdir(exist_ok=True)
+            for name in files:
+                with contextlib.suppress(OSError):  # it is there, or on another disk
+                    os.link(Path(folder, name), there / name)
+        elif not there.is_dir():
+            inner.clear()
 
 
 def _check_archives(member: Member, dist: Path) -> None:

@@ -22,24 +22,16 @@ def bump(workspace: Workspace, name: str, to: str, *, dry_run: bool) -> None:
         raise ReleaseError(
             f"{name}'s CHANGELOG.md says nothing under `## {_NEXT}`.\nTell users what changed, there."
         )
-    edits = dict(
-        [
-            _edit(member.folder / "pyproject.toml", r"^version *=.*", f'version = "{version}"', 1),
-            _edit(member.folder / "CHANGELOG.md", f"^## {_NEXT}$", f"## {version}", 1),
-        ]
-    )
+    edits = _edit(member.folder / "pyproject.toml", r"^version *=.*", f'version = "{version}"', 1)
+    edits |= _edit(member.folder / "CHANGELOG.md", f"^## {_NEXT}$", f"## {version}", 1)
     for other in workspace.members.values():
         if any(need.name == name and version not in need.specifier for need in other.declared):
             ranges = rf"""(["']{name}(?:\[[^]]*\])?) *[~=<>!][^"';]*"""
             # The note joins the coming section, or begins one.
             top = rf"^## {_NEXT}\n+" if changes(other, _NEXT) else rf"^(## {_NEXT}\s+)?(?=## )"
             note = f"## {_NEXT}\n\n- Needs {name} {version}.\n" + ("" if changes(other, _NEXT) else "\n")
-            edits.update(
-                [
-                    _edit(other.folder / "pyproject.toml", ranges, rf"\1~={version}"),
-                    _edit(other.folder / "CHANGELOG.md", top, note, 1),
-                ]
-            )
+            edits |= _edit(other.folder / "pyproject.toml", ranges, rf"\1~={version}")
+            edits |= _edit(other.folder / "CHANGELOG.md", top, note, 1)
     for file, text in edits.items():
         place = file.relative_to(workspace.root).as_posix()
         before = file.read_text(encoding="utf-8").splitlines()
@@ -59,11 +51,11 @@ def _next_version(now: Version, to: str) -> Version:
     return Version(named)
 
 
-def _edit(file: Path, pattern: str, replacement: str, count: int = 0) -> tuple[Path, str]:
+def _edit(file: Path, pattern: str, replacement: str, count: int = 0) -> dict[Path, str]:
     text, found = re.subn(pattern, replacement, file.read_text(encoding="utf-8"), count=count, flags=re.M)
     if not found:
         raise ReleaseError(f"{file} has no match for {pattern}.\nWrite it as the other packages do.")
-    return file, text
+    return {file: text}
 
 
 def tag(workspace: Workspace, name: str, *, dry_run: bool) -> None:

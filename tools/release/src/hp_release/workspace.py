@@ -1,14 +1,18 @@
-"""The packages and apps of a checkout, as their pyproject.toml files state them."""
+"""A checkout's packages and apps, as their pyproject.toml files state them, and which a change reaches."""
 
 import subprocess
 import tomllib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+
+# Outside the members, these reach no package's tests. Anything else reaches all.
+_HARMLESS = ("README.md", "docs/", "recipes/", "tests-integration/", "tools/benchmarks/")
+# Inside a member, these do not reach its dependents.
+_PRIVATE = ("CHANGELOG.md", "LICENSE", "README.md", "tests/")
 
 
 class ReleaseError(Exception):
@@ -80,9 +84,13 @@ class Workspace:
                 found |= {member.name: member for member in self.with_siblings(need.name)}
         return list(found.values())
 
-    def with_dependents(self, names: Iterable[str]) -> set[str]:
-        wanted = set(names)
-        return {name for name in self.members if wanted & {m.name for m in self.with_siblings(name)}}
+    def with_dependents(self, name: str) -> set[str]:
+        return {other for other in self.members if self.members[name] in self.with_siblings(other)}
+
+    def floor(self, name: str) -> Version:
+        """The lowest version of a dependency that any member admits."""
+        needs = (need for member in self.members.values() for need in member.declared if need.name == name)
+        return min(Version(one.version) for need in needs for one in need.specifier if one.operator == ">=")
 
     def pins(self) -> list[str]:
         content = tomllib.loads((self.root / "pyproject.toml").read_text(encoding="utf-8"))
@@ -94,3 +102,24 @@ class Workspace:
             cause = done.stderr.strip().partition("\n")[0]
             raise ReleaseError(f"git {' '.join(words)} failed ({cause}).\nCheck the names, or fetch them.")
         return done.stdout
+
+
+def affected(workspace: Workspace, since: str) -> list[str]:
+    """The packages whose tests the changes can break, committed or not, since this branch left `since`."""
+    changed = workspace.git("diff", "--name-only", "--no-renames", "-z", "--merge-base", since, "--")
+    changed += workspace.git("ls-files", "--others", "--exclude-standard", "-z")
+    folders = {
+        f"{member.folder.relative_to(workspace.root).as_posix()}/": name
+        for name, member in workspace.members.items()
+    }
+    found: set[str] = set()
+    for path in filter(None, changed.split("\0")):
+        folder = next((folder for folder in folders if path.startswith(folder)), None)
+        if folder is None:
+            if not path.startswith(_HARMLESS):
+                return sorted(workspace.members)
+        elif path.removeprefix(folder).startswith(_PRIVATE):
+            found.add(folders[folder])
+        else:
+            found |= workspace.with_dependents(folders[folder])
+    return sorted(found)
