@@ -15,6 +15,8 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTr
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hp_models.probing.shrink import shrunk
+from hp_models.probing.tiny import randomize
 from hp_testkit import oracle
 from hp_testkit.tiny import HYBRIDS, tiny_config, tiny_tokenizer
 from hp_trainer import InputError, Trainer
@@ -53,39 +56,19 @@ class Result(NamedTuple):
 def configs(family: str) -> Iterator[Any]:
     """Yield functions that make a small config, first those that keep most of the family's defaults."""
     changes = CHANGES.get(family, {})
+
+    def from_defaults(layers: dict[str, Any], narrow: bool) -> PreTrainedConfig:
+        if hasattr(AutoConfig.for_model(family, **changes), "is_decoder"):
+            layers = layers | {"is_decoder": True}
+        return shrunk(AutoConfig.for_model(family, **layers | changes), 1, 1, narrow_heads=narrow)
+
     if family in HYBRIDS:
         yield lambda: tiny_config(family)
     fewer: dict[str, Any] = {"num_hidden_layers": 6}
-    for layers in (
-        {"text_config": fewer} if "text_config" in CONFIG_MAPPING[family].sub_configs else fewer,
-        {},
-    ):
-        for narrow in (True, False):
-
-            def from_defaults(layers: dict[str, Any] = layers, narrow: bool = narrow) -> PreTrainedConfig:
-                decoder = (
-                    {"is_decoder": True}
-                    if hasattr(AutoConfig.for_model(family, **changes), "is_decoder")
-                    else {}
-                )
-                config = AutoConfig.for_model(family, **layers | decoder | changes)
-                return shrunk(config, 1, 1, narrow_heads=narrow)
-
-            yield from_defaults
+    cut = {"text_config": fewer} if "text_config" in CONFIG_MAPPING[family].sub_configs else fewer
+    for layers, narrow in product((cut, {}), (True, False)):
+        yield partial(from_defaults, layers, narrow)
     yield lambda: tiny_config(family, **{"is_decoder": True, "pad_token_id": 0} | changes)
-
-
-@torch.no_grad()
-def random_model(config: PreTrainedConfig) -> Any:
-    """Return a model whose weights let every mechanism matter, and do not blow rounding up."""
-    torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
-            parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)
-        elif parameter.is_floating_point():
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return model
 
 
 def build(family: str, folder: Path) -> Any:
@@ -97,7 +80,8 @@ def build(family: str, folder: Path) -> Any:
             with torch.device("meta"):
                 if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
                     raise ValueError("its config does not shrink")
-            model = random_model(config)
+            torch.manual_seed(1)
+            randomize(model := AutoModelForCausalLM.from_config(config))
             model.save_pretrained(folder)
             # Loading would also let fixed tables train, such as sinusoidal positions.
             fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
@@ -120,16 +104,12 @@ def build(family: str, folder: Path) -> Any:
 
 def records() -> list[dict[str, list[int]]]:
     generator = torch.Generator().manual_seed(0)
-    prompts = {
-        length: torch.randint(48, 90, (length,), generator=generator).tolist() for length, _ in LENGTHS
-    }
-    return [
-        {
-            "prompt_ids": prompts[prompt],
-            "completion_ids": torch.randint(48, 90, (answer,), generator=generator).tolist(),
-        }
-        for prompt, answer in LENGTHS
-    ]
+
+    def tokens(count: int) -> list[int]:
+        return torch.randint(48, 90, (count,), generator=generator).tolist()
+
+    prompts = {length: tokens(length) for length, _ in LENGTHS}
+    return [{"prompt_ids": prompts[prompt], "completion_ids": tokens(answer)} for prompt, answer in LENGTHS]
 
 
 def compare(family: str, folder: Path, plain: Any) -> Result:
@@ -162,10 +142,7 @@ def compare(family: str, folder: Path, plain: Any) -> Result:
 
 
 def run(family: str) -> Result:
-    def too_long(*_: Any) -> None:
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGALRM, too_long)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)  # It raises KeyboardInterrupt.
     signal.alarm(SECONDS)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):

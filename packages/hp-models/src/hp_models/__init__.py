@@ -1,8 +1,7 @@
 """Makes an unmodified transformers model trainable: checks it, loads it tensor by tensor, and exports it."""
 
 from hp_models.adapters.settings import Lora
-from hp_models.architecture.build import build_model, freeze
-from hp_models.architecture.classes import auto_class, with_vision_tower
+from hp_models.architecture.build import auto_class, build_model, freeze, with_vision_tower
 from hp_models.architecture.families import VISION, Family
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs
@@ -17,9 +16,8 @@ from hp_models.io.export import export_model
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.output_folder import OutputFolder
 from hp_models.io.prompt_defaults import PromptDefaults
-from hp_models.io.served_files import TokenizerEdits
+from hp_models.io.served_files import TokenizerEdits, special_text_tokens
 from hp_models.io.source import ModelSource
-from hp_models.io.special_tokens import special_text_tokens
 from hp_models.model_with_loss import ModelWithLoss
 from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model

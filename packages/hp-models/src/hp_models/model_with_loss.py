@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_mesh import Axis, MeshContext
+from hp_mesh import Axis, MeshContext, to_device
 from hp_models.adapters.lora import Adapter
 from hp_models.adapters.settings import Lora
 from hp_models.architecture.families import VISION, Family
@@ -26,7 +27,7 @@ from hp_models.forward.execution_path import Capabilities, ExecutionPath
 from hp_models.forward.head import OutputHead
 from hp_models.forward.inputs import ModelInputs
 from hp_models.forward.objective import LossMode, LossNormalizer, LossOutput, Objective
-from hp_models.forward.prepare import InputSharder, MicroBatch, RankLayout
+from hp_models.forward.prepare import InputSharder, MicroBatch
 from hp_models.fused.checks import check_model_kernels
 from hp_models.fused.layers import fuse_layers, shorten_adapters
 from hp_models.io.loader import PretrainedLoader
@@ -102,8 +103,6 @@ class ModelWithLoss(nn.Module):
         """What this model can do exactly."""
         packed = self.path.packed
         return Capabilities(
-            packing=packed,
-            prefix_sharing=not self.unshared,
             context_parallel=packed and not self.stateful,
             # Other layers may loop over tokens, or hand tensors on by a side effect.
             compilation=packed and not (self.stateful or self.family.shares_kv),
@@ -238,18 +237,20 @@ class ModelWithLoss(nn.Module):
         """
         documents = len(bounds) - 1 if documents is None else documents
         shared = torch.zeros_like(bounds[1:]) if shared is None else shared
-        layout = RankLayout(
+        parts = self.model, self.family, self.objective, self.routers, self.vision
+        sharder = InputSharder(
+            *parts,
             cp=mesh.cp if mesh else Axis(),
             tp=mesh.tp if mesh else Axis(),
-            device=mesh.device if mesh else input_ids.device,
+            to_device=partial(to_device, device=mesh.device if mesh else input_ids.device),
             sequence_parallel=plan is not None and plan.sequence_parallel,
             vocab_parallel=plan is not None and plan.styles.get(self.head_name) == "vocab",
             single_rank=mesh is None or mesh.size == 1,
         )
         # Padding is allowed, since at the end of a call it cannot reach the document before it.
-        if not self.path.packed and (documents > 1 or layout.cp.size > 1):
+        if not self.path.packed and (documents > 1 or sharder.cp.size > 1):
             raise ValueError(f"{self.path.attention} attention takes one whole document at a time")
-        if self.stateful and (layout.cp.size > 1 or layout.sequence_parallel):
+        if self.stateful and (sharder.cp.size > 1 or sharder.sequence_parallel):
             raise ValueError("stateful layers take all of a document's tokens on one rank")
         if shared.any() and self.unshared:
             raise ValueError(f"documents cannot share a prefix, since {self.unshared}")
@@ -258,7 +259,6 @@ class ModelWithLoss(nn.Module):
         batch = MicroBatch(
             input_ids, positions, bounds, loss_positions, targets, weights, shared, documents, media
         )
-        sharder = InputSharder(self.model, self.family, self.objective, self.routers, self.vision, layout)
         return sharder.shard(batch, totals, plain=self.mode.plain)
 
     def forward(self, inputs: ModelInputs) -> LossOutput:

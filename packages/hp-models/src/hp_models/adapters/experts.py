@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from hp_models.architecture.experts import is_transposed, use_own_experts_forward
-from hp_parallel import is_expert_weight
 
 
 class ExpertAdapters:
@@ -61,11 +60,6 @@ def stacked_from_peft(name: str, flat: Tensor, count: int) -> Tensor:
     if ".lora_A." in name:
         return flat.reshape(count, -1, flat.shape[1])
     return flat.reshape(len(flat), -1, count).permute(2, 0, 1)
-
-
-def stacked_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the model's stacks of experts' matrices, by name."""
-    return {name: weight for name, weight in model.named_parameters() if is_expert_weight(name, weight)}
 
 
 def factors_of(name: str) -> list[str]:

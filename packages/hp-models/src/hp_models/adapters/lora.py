@@ -1,8 +1,10 @@
 """LoRA through peft. Whole modules and the embeddings of single tokens can be trained beside it."""
 
+import importlib.util
 import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hp_base import seed_of
-from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_from_peft, stacked_weights
-from hp_models.adapters.injection import inject_lora
+from hp_base import first_line, seed_of
+from hp_kernels import bitsandbytes
+from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_from_peft
 from hp_models.adapters.settings import Lora, is_inside, matching_modules, read_directly, target_modules
 from hp_models.architecture.modules import name_of
 from hp_models.errors import ModelError
-from hp_parallel import fp32_parameters, keep_in_fp32
+from hp_parallel import fp32_parameters, is_expert_weight, keep_in_fp32
 
 _TOKEN_ROWS = "token_rows"  # the module with what is added to the trained tokens' rows; checkpoints name it
 PEFT_PREFIX = "base_model.model."
@@ -75,7 +77,7 @@ class Adapter:
             )
         stacks = self._stacks_to_adapt(model, layers, in_full) if lora.experts else []
         self._transposed = {name for name in self.targets if isinstance(modules[name], Conv1D)}
-        self._peft_config = inject_lora(model, lora, self.targets, modules, transposed=bool(self._transposed))
+        self._peft_config = _inject(model, lora, self.targets, modules, transposed=bool(self._transposed))
         self._experts = ExpertAdapters(model, stacks, lora.rank, lora.scale)
         for parameter in in_full:
             parameter.requires_grad_()
@@ -112,8 +114,9 @@ class Adapter:
             )
         stacks = [
             name
-            for name, weight in stacked_weights(model).items()
-            if is_inside(name, layers) and weight.requires_grad and weight not in in_full
+            for name, weight in model.named_parameters()
+            if is_expert_weight(name, weight) and is_inside(name, layers)
+            if weight.requires_grad and weight not in in_full
         ]
         # Experts that are a list of linear layers are among the targets.
         if not stacks and not any(".experts." in name for name in self.targets):
@@ -233,3 +236,50 @@ class Adapter:
         tokens = {self._vocab_layers[kind]: list(self.lora.tokens) for kind in self._token_layers}
         config.trainable_token_indices = tokens or None
         config.save_pretrained(str(folder))
+
+
+def import_peft() -> Any:
+    """Return peft, which is slow to import and which most runs do not need."""
+    # peft would import bitsandbytes itself, which then asks the Hub for a kernel.
+    if importlib.util.find_spec("bitsandbytes"):
+        bitsandbytes()
+    import peft
+
+    return peft
+
+
+def _inject(
+    model: PreTrainedModel, lora: Lora, targets: list[str], modules: Collection[str], *, transposed: bool
+) -> Any:
+    """Adapt exactly the `targets` among the model's `modules`, and return a `LoraConfig` that does so."""
+    peft = import_peft()
+    # In an MoE model, peft reads a short name like gate_proj as the stacked experts too.
+    short = {name.rpartition(".")[2] for name in targets}
+    short_is_exact = [name for name in modules if name.rpartition(".")[2] in short] == targets
+    names = sorted(short) if short_is_exact and not any("experts" in name for name in modules) else targets
+
+    def new_config() -> Any:
+        # Injection changes the config that it is given.
+        return peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=list(names),
+            fan_in_fan_out=transposed,
+            use_rslora=lora.use_rslora,
+        )
+
+    on_meta = next(model.parameters()).is_meta
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            peft.inject_adapter_in_model(new_config(), model, low_cpu_mem_usage=on_meta)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"peft cannot adapt this model: {first_line(error)}\nNarrow lora.targets.") from None
+    adapted = [name.removesuffix(".lora_A") for name, _ in model.named_modules() if name.endswith(".lora_A")]
+    if adapted != targets:
+        raise ModelError(
+            f"peft reads the targets otherwise, as with {min(set(adapted) ^ set(targets))}.\n"
+            "Narrow lora.targets."
+        )
+    return new_config()

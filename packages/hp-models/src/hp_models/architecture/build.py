@@ -1,19 +1,28 @@
-"""Builds a model's modules without its weights."""
+"""Chooses the class of transformers that builds a model, and builds its modules without their weights."""
 
 import copy
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from hp_models._compat import fp32_only_patterns, init_weights
-from hp_models.architecture.classes import attention_by_part, auto_class
+from hp_models.architecture.families import VISION
 from hp_models.architecture.modules import modules_with_owners
 from hp_models.architecture.random_init import preserved_rng
 from hp_models.errors import ModelError, model_fault
 from hp_parallel import is_expert_weight, keep_in_fp32
+
+_WITH_TOWER = "hp_with_vision_tower"
+_WRAPPERS = {
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",  # It lists some that take audio.
+}
 
 
 def build_model(
@@ -66,7 +75,7 @@ def from_config(
     config: PreTrainedConfig, *, attention: str, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
     """Call transformers' constructor on the current default device, and return the model in train mode."""
-    chosen = attention_by_part(config, attention)
+    chosen = _attention_by_part(config, attention)
     model: PreTrainedModel = auto_class(config).from_config(
         copy.deepcopy(config), attn_implementation=chosen, dtype=dtype, trust_remote_code=trust_remote_code
     )
@@ -100,6 +109,51 @@ def freeze(model: PreTrainedModel, patterns: Sequence[str] | None) -> None:
 def stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
     """Return whether `from_pretrained` loads this tensor in fp32 under the model's dtype."""
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in fp32_only_patterns(model))
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Return the auto class of transformers that builds and loads this model.
+
+    That is the causal language model where transformers has one, which may leave a wrapper's towers out.
+    """
+    if vars(config).get(_WITH_TOWER) or (config.model_type in VISION and not _has_text_class(config)):
+        return AutoModelForImageTextToText
+    if _is_wrapper(config) and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        for auto, mapping in _WRAPPERS.items():
+            if type(config) in getattr(transformers, mapping):
+                return getattr(transformers, auto)
+    return AutoModelForCausalLM
+
+
+def with_vision_tower(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return a copy of a config in `VISION`, whose model is built with its tower even if text needs none."""
+    config = copy.deepcopy(config)
+    vars(config)[_WITH_TOWER] = True
+    return config
+
+
+def _attention_by_part(config: PreTrainedConfig, attention: str) -> str | dict[str, str]:
+    """Return `attn_implementation`. A wrapper's towers keep transformers' own attention."""
+    only_text = _has_text_class(config) and not vars(config).get(_WITH_TOWER)
+    if attention == "eager" or only_text or not _is_wrapper(config):
+        return attention
+    # Any tower has eager attention, and only those of these families ever run.
+    own = {"": "sdpa", "vision_config": "sdpa"} if config.model_type in VISION else {}
+    return dict.fromkeys(["", *config.sub_configs], "eager") | own | {"text_config": attention}
+
+
+def _is_wrapper(config: PreTrainedConfig) -> bool:
+    return "text_config" in config.sub_configs and not vars(config).get("is_encoder_decoder")
+
+
+def _has_text_class(config: PreTrainedConfig) -> bool:
+    """Return whether AutoModelForCausalLM builds this wrapper's language model alone."""
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (
+        _is_wrapper(config)
+        and type(config) in causal
+        and causal[type(config)].config_class == config.sub_configs["text_config"]
+    )
 
 
 @torch.no_grad()

@@ -29,6 +29,13 @@ def is_transposed(experts: nn.Module) -> bool:
     return bool(vars(experts).get("is_transposed"))
 
 
+def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a layer with a forward of its own again in the backward, so that it keeps no decoded weight."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
 def _factors(module: Any) -> dict[str, tuple[Tensor, Tensor]]:
     adapted = dict(module.named_children()).get("lora_A", ())
     return {key: (module.lora_A[key], module.lora_B[key]) for key in adapted}
@@ -74,9 +81,7 @@ def _routed(
 def _unrouted(module: Any, scale: float, *args: Any, **kwargs: Any) -> Any:
     """Run the module's own forward on whole stacks. Decoded ones are made again in the backward."""
     run = partial(_on_whole_stacks, module, scale)
-    if formats_of(module) and torch.is_grad_enabled():
-        return checkpoint(run, *args, use_reentrant=False, **kwargs)
-    return run(*args, **kwargs)
+    return recomputed(run, *args, **kwargs) if formats_of(module) else run(*args, **kwargs)
 
 
 def _on_whole_stacks(module: Any, scale: float, *args: Any, **kwargs: Any) -> Any:

@@ -32,15 +32,11 @@ class Capabilities:
     """What a model can do exactly, by its probe and its layers. Engines ask this, and never a family's name.
 
     Attributes:
-        packing: Several documents may run in one call.
-        prefix_sharing: A prefix that documents have in common may be computed once.
         context_parallel: A document's tokens may be sharded over ranks.
         compilation: Its blocks may be compiled, or its step captured as one graph.
         chunked_head: The head and the loss run in chunks, without the full logits.
     """
 
-    packing: bool
-    prefix_sharing: bool
     context_parallel: bool
     compilation: bool
     chunked_head: bool

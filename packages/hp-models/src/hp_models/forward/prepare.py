@@ -1,6 +1,6 @@
 """Shards a micro-batch for one rank. This happens on the host, so that it never waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-import hp_mesh
 from hp_kernels import document_ranges
 from hp_losses import VocabShard, multi_token_rows
 from hp_mesh import Axis
@@ -37,42 +36,31 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RankLayout:
-    """How a micro-batch is sharded, as one rank sees it."""
-
-    cp: Axis
-    tp: Axis
-    device: torch.device
-    sequence_parallel: bool
-    vocab_parallel: bool
-    single_rank: bool
-
-    def to_device(self, tensor: Tensor) -> Tensor:
-        """Copy a tensor to this rank's device."""
-        return hp_mesh.to_device(tensor, self.device)
-
-
-@dataclass(frozen=True)
 class InputSharder:
-    """Turns a whole micro-batch into one rank's `ModelInputs`."""
+    """Turns a whole micro-batch into one rank's `ModelInputs`. The last fields say how it is sharded."""
 
     model: PreTrainedModel
     family: Family
     objective: Objective
     routers: Routers
     vision: Vision | None
-    layout: RankLayout
+    cp: Axis
+    tp: Axis
+    to_device: Callable[[Tensor], Tensor]
+    sequence_parallel: bool
+    vocab_parallel: bool
+    single_rank: bool
 
     def shard(self, batch: MicroBatch, totals: LossNormalizer | None, *, plain: bool) -> ModelInputs:
         """Return this rank's inputs. With `plain`, or without `totals`, they are for cross-entropy alone."""
-        to_device = self.layout.to_device
-        sharder = ContextCut(batch.cu_seqlens, self.layout.cp)
+        to_device = self.to_device
+        sharder = ContextCut(batch.cu_seqlens, self.cp)
         paths = document_paths(batch.cu_seqlens, batch.shared)
         scales, balance_weight = [1 / totals.weight if totals else 1.0], 0.0
         if totals and not plain:
             scales += self._mtp_scales(totals)
             # Without sequence parallelism, every TP rank computes the balance loss of the same tokens.
-            copies = 1 if self.layout.sequence_parallel else self.layout.tp.size
+            copies = 1 if self.sequence_parallel else self.tp.size
             balance_weight = self.objective.moe_balance_weight / (totals.documents * copies)
         if totals:
             scales = [scale * totals.loss_scale for scale in scales]
@@ -83,7 +71,7 @@ class InputSharder:
         if vision := self.vision:
             slots = vision.find_slots(batch.input_ids, batch.cu_seqlens, batch.media)
             media = vision.local_media(
-                batch.media, slots, sharder, self.layout.tp, to_device, alone=self.layout.single_rank
+                batch.media, slots, sharder, self.tp, to_device, alone=self.single_rank
             )
             positions = vision.position_ids(self.model, batch.input_ids, positions, paths, batch.media, slots)
             bidirectional = vision.bidirectional_spans(slots)
@@ -127,20 +115,20 @@ class InputSharder:
         self, batch: MicroBatch, sharder: ContextCut, depth: int, scale: float
     ) -> tuple[HeadTargets, Tensor]:
         """Return this rank's targets at one depth, and their indices among the micro-batch's targets."""
-        tp, to_device = self.layout.tp, self.layout.to_device
+        tp, to_device = self.tp, self.to_device
         indices, tokens = multi_token_rows(batch.positions, batch.loss_positions, depth)
         held, local_tokens = sharder.rows(tokens)
         indices = indices[held]
-        if not self.layout.vocab_parallel:
+        if not self.vocab_parallel:
             # Each TP rank has the whole head, so they divide the targets among them.
             indices, local_tokens = (t.tensor_split(tp.size)[tp.rank] for t in (indices, local_tokens))
         tensors = (local_tokens, batch.targets[indices], batch.weights[indices] * scale)
         return HeadTargets(*map(to_device, tensors)), indices
 
     def _vocab_shard(self) -> VocabShard | None:
-        if not self.layout.vocab_parallel:
+        if not self.vocab_parallel:
             return None
-        tp, size = self.layout.tp, self.family.vocab_size
+        tp, size = self.tp, self.family.vocab_size
         assert tp.group is not None
         return VocabShard(tp.group, tp.share(size).start, size)
 
@@ -149,10 +137,10 @@ class InputSharder:
     ) -> RoutedTokens | None:
         if not self.routers.names:
             return None
-        layout, axes = self.layout, [self.layout.cp]
-        if layout.sequence_parallel:
-            tokens, axes = tokens.chunk(layout.tp.size)[layout.tp.rank], [layout.cp, layout.tp]
-        return RoutedTokens.of(paths, tokens, documents, weight, axes, layout.to_device)
+        axes = [self.cp]
+        if self.sequence_parallel:
+            tokens, axes = tokens.chunk(self.tp.size)[self.tp.rank], [self.cp, self.tp]
+        return RoutedTokens.of(paths, tokens, documents, weight, axes, self.to_device)
 
 
 def document_paths(cu_seqlens: Tensor, shared: Tensor) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Writes model.gguf and its Modelfile. All that can be refused is refused before any weight is read."""
 
 import importlib.util
+import json
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,6 @@ from hp_base import TrainingError
 from hp_models.architecture.build import build_model
 from hp_models.errors import ModelError
 from hp_models.gguf.architectures import add_settings, architecture_of
-from hp_models.gguf.llama_server import server_options, server_templates, server_variables
 from hp_models.gguf.modelfile import Turns, modelfile
 from hp_models.gguf.vocabulary import Vocabulary
 from hp_models.io.loader import PretrainedLoader
@@ -28,6 +28,14 @@ _TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
 }
+# llama-server defines these by itself, where transformers leaves them undefined. Each has values to try.
+_SET_BY_THE_SERVER: dict[str, tuple[Any, ...]] = {
+    "enable_thinking": (True, False),
+    "date_string": ("01 Jan 2001", "02 Feb 2002"),
+    "datetime": ("Jan 01 2001", "Feb 02 2002"),
+}
+
+Render = Callable[[Mapping[str, Any]], object]  # some prompts, under these further variables
 
 
 class Prompting(Protocol):
@@ -69,10 +77,10 @@ class GgufExport:
         stops = [str(tokenizer.decode([token])) for token in prompting.stop_token_ids]
         render = self._render if tokenizer.chat_template else None
         self._modelfile, self.notes = modelfile(render, prompting.system, stops)
-        variables = server_variables(prompting.variables, self._some_prompts) if render else {}
+        variables = _server_variables(prompting.variables, self._some_prompts) if render else {}
         defaults = PromptDefaults(prompting.system, prompting.variables)
-        self._templates = server_templates(tokenizer, defaults, variables, mend)
-        self.server_options = server_options(variables)
+        self._templates = _server_templates(tokenizer, defaults, variables, mend)
+        self.server_options = ["--chat-template-kwargs", json.dumps(variables)] if variables else []
 
     @staticmethod
     def require_tools(quantize: str | None) -> None:
@@ -118,3 +126,31 @@ class GgufExport:
     def _some_prompts(self, variables: Mapping[str, Any]) -> list[str | None]:
         cases = product((_CHAT[1:2], _CHAT[:2], _CHAT[1:]), ((), (_TOOL,)))
         return [self._render(turns, tools=tools, template_kwargs=variables) for turns, tools in cases]
+
+
+def _server_variables(trained: Mapping[str, Any], render: Render) -> dict[str, Any]:
+    """Return what llama-server must be told, so that its own values change no prompt. None is undefined."""
+    expected, needed = render({}), {}
+    for name, values in _SET_BY_THE_SERVER.items():
+        harmless = [value for value in values if render({name: value}) == expected]
+        if len(harmless) < len(values):
+            needed[name] = trained.get(name, next(iter(harmless), None))
+    return needed
+
+
+def _server_templates(
+    tokenizer: PreTrainedTokenizerBase,
+    defaults: PromptDefaults,
+    variables: Mapping[str, Any],
+    mend: Callable[[str], str],
+) -> dict[str, str]:
+    """Return the tokenizer's templates by name, with the defaults, for a server that is told `variables`."""
+    own = tokenizer.chat_template
+    # A server's variable can only be given another value, so the template takes None for undefined.
+    undefined = "".join(
+        f"{{%- if {name} is none -%}}{{%- set {name} = hp_undefined -%}}{{%- endif %}}\n"
+        for name, value in variables.items()
+        if value is None and name not in defaults.variables
+    )
+    named = own if isinstance(own, dict) else {"default": own} if own else {}
+    return {name: defaults.put_into(undefined + mend(text), tokenizer) for name, text in named.items()}

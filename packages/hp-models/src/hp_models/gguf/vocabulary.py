@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hp_models.gguf.architectures import refusal
-from hp_models.io.special_tokens import special_text_tokens
+from hp_models.io.served_files import special_text_tokens
 
 _CONTRACTIONS, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORD, _SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"

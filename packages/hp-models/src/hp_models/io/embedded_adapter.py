@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hp_models.adapters.injection import import_peft
-from hp_models.adapters.lora import PEFT_PREFIX
+from hp_models.adapters.lora import PEFT_PREFIX, import_peft
 from hp_models.errors import ModelError, model_fault
 from hp_models.io.saved_adapter import PLAIN_INITS
 from hp_models.io.tensor_files import TensorFiles

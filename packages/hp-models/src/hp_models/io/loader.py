@@ -24,6 +24,12 @@ class PretrainedLoader:
 
     Every value is the decoded one: of a quantized checkpoint, and of the parameters named in `to_nf4`, which
     are quantized as they are read. `formats` has those that `load` can also give packed.
+
+    Attributes:
+        nbytes: The size of all tensors in the source's files.
+        unused: The source's weight matrices that the model has no place for. The export keeps them.
+        quantizes: Whether any weight is rounded to NF4 as it is read.
+        merges_adapter: Whether the weights are the files' with the adapter beside them merged in.
     """
 
     def __init__(
@@ -42,26 +48,9 @@ class PretrainedLoader:
         stored = {group.first_name: index.stored_format(group) for group, _ in index.groups}
         self.formats: dict[str, WeightFormat] = {name: own for name, own in stored.items() if own}
         self.formats |= self._nf4
-
-    @property
-    def nbytes(self) -> int:
-        """The size of all tensors in the source's files."""
-        return sum(tensor.nbytes for tensor in self._index.meta_tensors.values())
-
-    @property
-    def unused(self) -> list[str]:
-        """The source's weight matrices that the model has no place for. The export keeps them."""
-        return self._index.unused_weights
-
-    @property
-    def quantizes(self) -> bool:
-        """Whether any weight is rounded to NF4 as it is read."""
-        return bool(self._nf4)
-
-    @property
-    def merges_adapter(self) -> bool:
-        """Whether the weights are the files' with the adapter beside them merged in."""
-        return self._index.adapter is not None
+        self.nbytes = sum(tensor.nbytes for tensor in index.meta_tensors.values())
+        self.unused = [key for key in index.conversion.unused if key.endswith("weight")]
+        self.quantizes, self.merges_adapter = bool(self._nf4), index.adapter is not None
 
     def load(
         self,
@@ -157,7 +146,7 @@ class PretrainedLoader:
                         f"{key} has values too large for fp16.\nSet checkpoint.export_dtype=bf16."
                     )
                 yield key, cast
-        unused_weights = set(index.unused_weights)
+        unused_weights = set(self.unused)
         for key in index.conversion.unused:
             tensor = index.files.read(key)
             yield key, tensor.to(dtype) if dtype and key in unused_weights else tensor

@@ -19,6 +19,8 @@ from hp_models.io.prompt_defaults import CARD, PromptDefaults
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
+_CHAT = [{"role": role, "content": "a"} for role in ("system", "user", "assistant")]
+
 
 @dataclass(frozen=True)
 class TokenizerEdits:
@@ -74,6 +76,20 @@ class TokenizerEdits:
     def min_vocab_size(self) -> int:
         """The vocabulary size that the added tokens need."""
         return max((token["id"] + 1 for token in self.added_tokens), default=0)
+
+
+def special_text_tokens(tokenizer: PreTrainedTokenizerBase, stops: Collection[int]) -> dict[int, str]:
+    """Return the special tokens, by id, that have no role, end no answer, and are not the chat template's."""
+    written = str(tokenizer.chat_template)
+    for chat in (_CHAT, _CHAT[1:]):  # It may put a role's token together from pieces.
+        with suppress(Exception):  # A template can raise anything.
+            written += str(tokenizer.apply_chat_template(chat, tokenize=False))
+    named = set(map(str, tokenizer.special_tokens_map.values()))
+    return {
+        number: token.content
+        for number, token in tokenizer.added_tokens_decoder.items()
+        if token.special and not (number in stops or token.content in named or token.content in written)
+    }
 
 
 def write_served_files(

@@ -56,11 +56,6 @@ class WeightIndex:
             self.adapter = EmbeddedAdapter(source.adapter_files, model, self.conversion.unused)
         self._check_coverage(compare_tied=not from_scratch)
 
-    @property
-    def unused_weights(self) -> list[str]:
-        """The keys of the weight matrices that the model has no place for."""
-        return [key for key in self.conversion.unused if key.endswith("weight")]
-
     def read(self, group: TensorGroup) -> dict[str, Tensor]:
         """Read one group from the files, and return its tensors by their names in the model."""
         tensors = self.conversion.to_model(group, self.files.read)

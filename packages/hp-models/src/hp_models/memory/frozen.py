@@ -1,22 +1,24 @@
-"""How a model holds its frozen weights, and how the source's values reach them."""
+"""How a model holds its frozen weights, quantized or on the host, and how the source's values reach them."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from hp_kernels import FourBit, WeightFormat
+from hp_kernels import FourBit, WeightFormat, quantized_matmul
 from hp_models.adapters.lora import Adapter
+from hp_models.adapters.settings import is_inside
+from hp_models.architecture.experts import recomputed, use_own_experts_forward
 from hp_models.architecture.modules import name_of
-from hp_models.architecture.packed import PACKED_SUFFIX
+from hp_models.architecture.packed import PACKED_SUFFIX, hold_packed
 from hp_models.errors import ModelError
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.source import ModelSource
-from hp_models.memory.quantized import pack_weights, quantizable
-from hp_parallel import replace_forward
+from hp_parallel import fp32_parameters, is_expert_weight, replace_forward, wrap_forward
 
 
 class FrozenWeights:
@@ -46,7 +48,7 @@ class FrozenWeights:
 
     def quantize(self, source: ModelSource, *, nf4: bool) -> None:
         """Hold the decoder's matrices in NF4, or else as a quantized source has them."""
-        weights, stored = quantizable(self._model, self._layers, self._routers), source.quantization
+        weights, stored = _quantizable(self._model, self._layers, self._routers), source.quantization
         self._candidates, self._to_nf4 = list(weights), nf4 and not (stored and stored.kind == "nf4")
         if self._to_nf4 and not weights:
             raise ModelError(f"{source.name} has no frozen layer to quantize.\nRemove model.quantization.")
@@ -82,7 +84,7 @@ class FrozenWeights:
             self.host_embedding = self._model.get_input_embeddings()
             _keep_on_host(self.host_embedding)
         formats = {self.name_in_model(name): stored for name, stored in self.formats.items()}
-        pack_weights(self._model, formats, self._adapter.lora.scale if self._adapter else 0.0)
+        _pack_weights(self._model, formats, self._adapter.lora.scale if self._adapter else 0.0)
 
     def load(
         self, loader: PretrainedLoader, assign: Callable[[str, Tensor], None], wanted: Callable[[str], bool]
@@ -100,6 +102,45 @@ class FrozenWeights:
         loader.load(
             lambda n, value: assign(names[n], value), skip=skip, buffers_of=self._model, packed=self.formats
         )
+
+
+def _quantizable(model: nn.Module, layers: Collection[str], routers: Collection[str]) -> dict[str, Tensor]:
+    """Return the frozen matrices of the `layers`' linear layers and experts, by their names in the source.
+
+    Routers stay as they are, since rounding would change their choices.
+    """
+    in_fp32 = fp32_parameters(model)
+    return {
+        name.replace(".base_layer.", "."): weight
+        for name, weight in model.named_parameters()
+        if not (weight.requires_grad or weight in in_fp32 or is_inside(name, routers))
+        and is_inside(name, layers)
+        and (is_expert_weight(name, weight) or _is_linear_weight(model, name))
+    }
+
+
+def _pack_weights(model: nn.Module, formats: Mapping[str, WeightFormat], lora_scale: float) -> None:
+    """Make the model, still on `meta`, hold the weights of these names packed."""
+    for name, stored in formats.items():
+        owner, _, key = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if len(stored.shape) == 3:
+            use_own_experts_forward(module, lora_scale)
+        elif type(module) in (nn.Linear, Conv1D):
+            replace_forward(module, _linear, type(module) is nn.Linear)
+        else:
+            wrap_forward(module, recomputed)
+        hold_packed(module, key, stored)
+
+
+def _is_linear_weight(model: nn.Module, name: str) -> bool:
+    owner, _, key = name.rpartition(".")
+    return key == "weight" and isinstance(model.get_submodule(owner), nn.Linear | Conv1D)
+
+
+def _linear(module: Any, transposed: bool, input: Tensor) -> Tensor:
+    out = quantized_matmul(input, module.weight_packed, module.hp_formats["weight"], transposed=transposed)
+    return out if module.bias is None else out + module.bias
 
 
 def _keep_on_host(embedding: Any) -> None:

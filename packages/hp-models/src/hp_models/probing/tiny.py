@@ -50,16 +50,21 @@ def random_model(config: PreTrainedConfig, attention: str, trust_remote_code: bo
         raise NotImplementedError("its config does not shrink")
     with preserved_rng(), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = make(config)
-        for parameter in model.parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)
-            elif parameter.is_floating_point():
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        randomize(model := make(config))
     if attention != PACKED:
         use_torch_operators(model)
     model.eval()
     return model
+
+
+@torch.no_grad()
+def randomize(model: PreTrainedModel) -> None:
+    """Give a model weights that let every mechanism matter, and do not blow rounding up."""
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.normal_(std=0.7 * max(parameter.shape[-2:]) ** -0.5)
+        elif parameter.is_floating_point():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
 
 
 @contextmanager
