@@ -17,19 +17,6 @@ from transformers.video_utils import VideoMetadata
 from hp_testkit.oracle import Chat, Document, make_chats
 from hp_testkit.tiny import tiny_config, tiny_tokenizer, with_large_weights
 
-FAMILIES = (
-    "idefics3",
-    "smolvlm",
-    "llava",
-    "qwen2_5_vl",
-    "qwen3_vl",
-    "gemma3",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "gemma4",
-    "mistral3",
-    "lfm2_vl",
-)
 WITH_VIDEO = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma4")
 FRAMES, FPS = 4, 2
 
@@ -113,20 +100,12 @@ def _qwen(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any
     template = _chatml(
         *(f"<|vision_start|>{_QWEN_TOKENS[kind]}<|vision_end|>" for kind in ("image", "video"))
     )
-    tower = {
-        "depth": 2,
-        "hidden_size": 16,
-        "intermediate_size": 24,
-        "num_heads": 2,
-        "patch_size": 4,
-        "out_hidden_size": 32,
-    }
-    if family == "qwen3_vl":
-        make, videos = tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor(**sizes)
-        tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
-    elif family.startswith("qwen3_5"):
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4}
+    tower |= {"out_hidden_size": 32}
+    if family.startswith("qwen3"):
         make, videos = tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor(**sizes)
         tower |= {"num_position_embeddings": 16}
+        tower |= {"deepstack_visual_indexes": [0, 1]} if family == "qwen3_vl" else {}
     else:
         make, videos = tf.Qwen2_5_VLProcessor, tf.Qwen2VLVideoProcessor(**sizes)
         tower |= {"window_size": 16, "fullatt_block_indexes": [1]}
@@ -185,13 +164,12 @@ def _lfm(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]
     )
 
 
-_MAKERS = dict(
-    zip(
-        FAMILIES,
-        (_smol, _smol, _llava, _qwen, _qwen, _gemma, _qwen, _qwen, _gemma4, _mistral, _lfm),
-        strict=True,
-    )
-)
+_MAKERS = {
+    **dict.fromkeys(("idefics3", "smolvlm"), _smol),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _qwen),
+    **{"llava": _llava, "gemma3": _gemma, "gemma4": _gemma4, "mistral3": _mistral, "lfm2_vl": _lfm},
+}
+FAMILIES = tuple(_MAKERS)
 
 
 def save_tiny_vlm(folder: Path, family: str, language: str = "llama", **changes: Any) -> Path:
