@@ -1,4 +1,7 @@
-"""The Sampler, which checks a call and sends each prompt to a batch or to `generate`."""
+"""The Sampler, which checks a call, sends each prompt to a batch or to `generate`, and chooses its tokens.
+
+Each completion has a stream of noise of its own, so batches change nothing.
+"""
 
 import math
 import operator
@@ -10,7 +13,9 @@ from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -20,11 +25,13 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from hp_sampling.choice import choose_tokens, noise_of
+from hp_base import seed_of
 from hp_sampling.errors import SamplingError
 from hp_sampling.scheduler import Scheduler, max_length
 from hp_sampling.sequences import MAX_NEW_TOKENS, Advance, Completion, Prompt, Request
 from hp_sampling.trial import Batching, try_batching
+
+_BLOCK = 256  # the tokens in each block of the vocabulary that `_draw` chooses among
 
 
 class Sampler:
@@ -101,12 +108,12 @@ class Sampler:
                 max_new_tokens, self.max_positions - len(ids) if self.max_positions else max_new_tokens
             )
             if only is None or index in only:
-                streams = (noise_of([*map(int, seeds)], ids, first + number) for number in range(count))
+                streams = (_noise_of([*map(int, seeds)], ids, first + number) for number in range(count))
                 work.append([Request(index, number, ids, room, s) for number, s in enumerate(streams)])
         done: list[dict[int, Completion]] = [{} for _ in given]
 
         def advance(sequences: Sequence[Request], logits: Tensor) -> list[bool]:
-            chosen = choose_tokens(logits, [one.noise for one in sequences], temperature, top_p)
+            chosen = _choose_tokens(logits, [one.noise for one in sequences], temperature, top_p)
             for one, token, statistics in zip(sequences, *chosen, strict=True):
                 one.token_ids.append(token)
                 one.statistics.append(statistics)
@@ -175,6 +182,58 @@ class Sampler:
         text = str(self._tokenizer.decode(ids[:-1] if reason == "stop" else ids))
         logprobs, *at_temperature = map(list, zip(*sequence.statistics, strict=True))
         return Completion(text, list(ids), logprobs, reason, list(sequence.prompt_ids), *at_temperature)
+
+
+def _noise_of(seed: Sequence[int], prompt_ids: Sequence[int], number: int) -> np.random.Generator:
+    """Return the stream of a prompt's completion `number`. Each position draws equally much from it."""
+    return np.random.Generator(np.random.PCG64(seed_of((list(seed), list(prompt_ids), number), size=16)))
+
+
+def _choose_tokens(
+    logits: Tensor, noise: Sequence[np.random.Generator], temperature: float, top_p: float
+) -> tuple[list[int], list[list[float]]]:
+    """Return a token for each row of `logits`, and its statistics as `Request` has them."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    found = logprobs.new_zeros(3, len(logits))
+    if temperature == 0:
+        tokens = logprobs.argmax(-1)
+    else:
+        scaled = logprobs
+        if temperature != 1:
+            scaled = ((logprobs - logprobs.amax(-1, keepdim=True)) / temperature).log_softmax(-1)
+        weights = scaled.exp()
+        kept = weights if top_p == 1 else _nucleus(weights, top_p)
+        tokens = _draw(kept, noise).clamp(max=logits.shape[1] - 1)
+        # A token that is ruled out adds 0 times minus infinity.
+        found[1], found[2] = scaled.gather(1, tokens[:, None])[:, 0], -weights.mul_(scaled).nansum(-1)
+    found[0] = logprobs.gather(1, tokens[:, None])[:, 0]
+    chosen = found.T.tolist()
+    if not all(math.isfinite(own[0]) for own in chosen):
+        raise SamplingError(
+            "the model's logits are not finite.\nCheck its weights, and if it runs in fp16, use bf16 or fp32."
+        )
+    return tokens.tolist(), chosen
+
+
+def _nucleus(weights: Tensor, top_p: float) -> Tensor:
+    """Keep the fewest likely tokens that hold `top_p` of the weight, and those that tie with the last."""
+    descending = weights.sort(-1, descending=True).values
+    total = descending.cumsum(-1)
+    last = (total < top_p * total[:, -1:]).sum(-1, keepdim=True)
+    return weights.where(weights >= descending.gather(1, last), 0)
+
+
+def _draw(weights: Tensor, noise: Sequence[np.random.Generator]) -> Tensor:
+    """Draw a block of the vocabulary and then a token in it, each as the winner of an exponential race.
+
+    Rounding changes a race only at a near tie, while it would shift every bound of a cumulative sum.
+    """
+    blocks = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    drawn = np.stack([stream.standard_exponential(blocks.shape[1] + _BLOCK) for stream in noise])
+    times = torch.from_numpy(drawn).float().clamp(min=1e-30).to(weights.device)
+    block = (blocks.sum(-1) / times[:, _BLOCK:]).argmax(-1)
+    inside = blocks[torch.arange(len(block), device=block.device), block]
+    return torch.add((inside / times[:, :_BLOCK]).argmax(-1), block, alpha=_BLOCK)
 
 
 def _generate_alone(model: Any, sequence: Request, inputs: Mapping[str, Tensor], advance: Advance) -> None:

@@ -6,6 +6,7 @@ reasoning never ends scores 0.
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -42,13 +43,7 @@ def json_match(completions: Answers, references: References, **_: Any) -> Scores
 
 def json_fields(completions: Answers, references: References, **_: Any) -> Scores:
     """Score the share of the reference's top-level fields that the answer has with an equal value."""
-
-    def share(answer: Any, reference: Any) -> float:
-        if not (isinstance(answer, dict) and isinstance(reference, dict) and reference):
-            return same_json(answer, reference)
-        return _equal_fields(answer, reference) / len(reference)
-
-    return _compare_json(share, completions, references)
+    return _compare_json(_share_of_fields, completions, references)
 
 
 def number_match(completions: Answers, references: References, **_: Any) -> Scores:
@@ -70,13 +65,7 @@ def tool_name_match(completions: Answers, references: References, **_: Any) -> S
 
 def tool_arguments_match(completions: Answers, references: References, **_: Any) -> Scores:
     """Score the share of right arguments, averaged over the calls. Missing and extra ones are wrong."""
-
-    def share(made: Any, wanted: Any) -> float:
-        if not (isinstance(made, dict) and isinstance(wanted, dict) and wanted):
-            return same_json(made, wanted)
-        return _equal_fields(made, wanted) / len(made.keys() | wanted.keys())
-
-    return _compare_calls(share, completions, references)
+    return _compare_calls(partial(_share_of_fields, extras_count=True), completions, references)
 
 
 def tool_call_valid(
@@ -185,8 +174,12 @@ def _compare_calls(
     return _compare(paired, completions, references, lambda reference: all(attempted_calls(reference)))
 
 
-def _equal_fields(answer: Mapping[str, Any], reference: Mapping[str, Any]) -> int:
-    return sum(key in answer and same_json(answer[key], value) for key, value in reference.items())
+def _share_of_fields(answer: Any, reference: Any, *, extras_count: bool = False) -> float:
+    """Return the share of equal fields, among the reference's or with `extras_count` among those of both."""
+    if not (isinstance(answer, dict) and isinstance(reference, dict) and reference):
+        return same_json(answer, reference)
+    equal = sum(key in answer and same_json(answer[key], value) for key, value in reference.items())
+    return equal / len(answer | reference if extras_count else reference)
 
 
 def _fits(call: FoundCall, schemas: Tools | None) -> bool:

@@ -1,5 +1,6 @@
 """Calls scoring functions as TRL calls rewards, and checks what they return."""
 
+import difflib
 import inspect
 import math
 import reprlib
@@ -10,11 +11,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from hp_base import Stalled, contained, supervised
+from hp_base import InputError, Stalled, contained, load_function, supervised
 from hp_sampling.awaiting import EventLoop, has_failed
 from hp_sampling.errors import ScoringError
 from hp_sampling.scoring.answers import Scores
-from hp_sampling.scoring.loading import scoring_function
+from hp_sampling.scoring.functions import BUILT_IN
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -37,7 +38,7 @@ class Scorer:
     ) -> None:
         self.timeout_seconds, self._loop = timeout_seconds, EventLoop()
         self.functions: dict[str, Callable[..., Any]] = {}
-        for name, function in (scoring_function(entry, timeout_seconds) for entry in functions):
+        for name, function in (_scoring_function(entry, timeout_seconds) for entry in functions):
             if name in self.functions:
                 raise ScoringError(f"two scoring functions are named {name}.\nRename or remove one.")
             self.functions[name] = function
@@ -95,6 +96,28 @@ def total_reward(scores: Iterable[float | None], weights: Iterable[float]) -> fl
     """Return the weighted sum of one completion's scores, or None if no function scored it."""
     terms = [weight * score for score, weight in zip(scores, weights, strict=True) if score is not None]
     return sum(terms) if terms else None
+
+
+def _scoring_function(
+    entry: str | Callable[..., Any], seconds: float | None = None
+) -> tuple[str, Callable[..., Any]]:
+    """Return the short name and the function for a built-in's name, `module:name` or `path/file.py:name`."""
+    if not isinstance(entry, str):
+        named = getattr(entry, "func", entry)  # as in a `partial`
+        return getattr(named, "__name__", type(named).__name__), entry
+    if entry in BUILT_IN:
+        return entry, BUILT_IN[entry]
+    place, _, name = entry.rpartition(":")
+    if not place:
+        near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(entry, BUILT_IN, 1))
+        raise ScoringError(
+            f"there is no scoring function {entry!r}.{near}\n"
+            f"Use {', '.join(BUILT_IN)}, or name your own as module:name or path/file.py:name."
+        )
+    try:
+        return name, load_function(entry, "the scoring function", seconds)
+    except InputError as error:
+        raise ScoringError(str(error)) from None
 
 
 @dataclass
