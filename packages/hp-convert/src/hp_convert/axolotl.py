@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from hp_convert.axolotl_formats import FORMATS, BadFormat, with_formats
 from hp_convert.columns import check_turns
@@ -24,10 +24,8 @@ _LONGEST_WARMUP = 100
 _OTHER_REASONING_TAGS = ("<reasoning>", "<|begin_of_thought|>")
 
 
-class _Entry(BaseModel):
+class _Entry(BaseModel, extra="allow"):
     """One item of `datasets`. Its other keys are judged by the table's `data_keys`."""
-
-    model_config = ConfigDict(extra="allow")
 
     path: str
     type: str | dict[str, str | None] | None = None
@@ -109,10 +107,9 @@ def _frozen(c: Conversion) -> None:
         # In the tool's patterns a dot is literal, unless a plus follows it.
         trained = "|".join(re.sub(r"(?<!\\)\.(?!\+)", r"\\.", pattern) for pattern in patterns)
         c.set("model.freeze", [f"^(?!{trained})"], "unfrozen_parameters")
-    elif "vlm" in c.facts and "full" in c.facts and not c.get("freeze_mm_modules", bool):
-        c.set("model.freeze", [], "freeze_mm_modules")
     elif "vlm" in c.facts and "full" in c.facts:
-        c.set("model.freeze", [TOWER, PROJECTOR], "freeze_mm_modules")
+        frozen = [TOWER, PROJECTOR] if c.get("freeze_mm_modules", bool) else []
+        c.set("model.freeze", frozen, "freeze_mm_modules")
 
 
 def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:

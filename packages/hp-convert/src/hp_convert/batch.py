@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from hp_convert.conversion import Conversion
-from hp_convert.data_sets import addresses
 from hp_convert.sources import is_on_this_machine
 
 _RECORDS_MEASURED = 1000
@@ -60,7 +59,9 @@ def _by_tokens(c: Conversion, rows: int, names: list[str]) -> int:
 def _tokens_a_record(c: Conversion) -> tuple[float, str]:
     """Return the mean length of a record, and how it is known. No data set is downloaded for it."""
     correct = "`data` prints the tokens and the records, by which you can correct it"
-    if not c.errors and all(map(is_on_this_machine, addresses(c))):
+    listed = [source] if isinstance(source := c.value("data.source") or [], str) else source
+    addresses = (one["source"] if isinstance(one, dict) else one for one in listed)
+    if not c.errors and all(map(is_on_this_machine, addresses)):
         config = _of_first_records(c)
         if tokens := c.lookups.mean_tokens(config):
             return tokens, "as measured on the first records"

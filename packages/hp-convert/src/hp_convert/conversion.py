@@ -26,10 +26,6 @@ class Setting(NamedTuple):
     origins: tuple[str, ...]  # the tool's keys that it was made from
 
 
-def _is_written(value: Any, text: str) -> bool:
-    return text in (str(value).lower(), f"{value}.0")
-
-
 class Conversion:
     """A name of transformers' TrainingArguments stands for the tool's own spelling of it.
 
@@ -196,7 +192,8 @@ class Conversion:
         table = self.table
         is_read = name in table.keys or name in table.rules or name in table.sections
         group, text, harmless = table.listing(name) or ("", "", "")
-        is_off = _is_written(value, harmless) if harmless else value in (False, 0, "", "no", "none", [], {})
+        is_harmless = harmless in (str(value).lower(), f"{value}.0")
+        is_off = is_harmless if harmless else value in (False, 0, "", "no", "none", [], {})
         if value is None or is_read or (group in ("refused", "differs") and is_off):
             self.skip(_NO_EFFECT, name)
         elif group == "unneeded":

@@ -93,10 +93,3 @@ def _hold_out(c: Conversion, training: list[DataSet]) -> None:
     c.note(
         "hp draws the held-out records with its own seed, and keeps those of one prompt together.", "val_size"
     )
-
-
-def addresses(c: Conversion) -> list[str]:
-    """Return the address of each source in `data.source`."""
-    source = c.value("data.source") or []
-    listed = [source] if isinstance(source, str) else source
-    return [one["source"] if isinstance(one, dict) else one for one in listed]

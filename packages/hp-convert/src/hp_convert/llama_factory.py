@@ -10,12 +10,7 @@ from hp_base.yaml_limits import read_limited
 from hp_convert.columns import check_turns
 from hp_convert.conversion import Conversion
 from hp_convert.data_sets import interleaved, set_sources
-from hp_convert.rules import (
-    TOWER,
-    continue_adapter,
-    freeze_vision_parts,
-    set_template,
-)
+from hp_convert.rules import TOWER, continue_adapter, freeze_vision_parts, set_template
 from hp_convert.sources import DataSet, is_on_this_machine
 
 _INFO = "dataset_info.json"

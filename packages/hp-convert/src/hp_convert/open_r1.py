@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from hp_convert import trl
 from hp_convert.conversion import Conversion
@@ -12,10 +12,8 @@ from hp_convert.sources import DataSet, as_loaded
 _MIXTURE = "dataset_mixture.datasets"
 
 
-class _Entry(BaseModel):
+class _Entry(BaseModel, extra="forbid"):
     """One data set of a mixture. Its weight is the share of its own records that is kept."""
-
-    model_config = ConfigDict(extra="forbid")
 
     id: str
     config: str | None = None

@@ -12,13 +12,8 @@ _WIDTH = 108
 def as_yaml(conversion: Conversion) -> str:
     """Return the config with each key's origin, what will differ, and the commands that run it."""
     tool = conversion.table.name
-    app = (
-        "hp-post-train"
-        if conversion.method != "sft"
-        else "hp-vlm-sft"
-        if "vlm" in conversion.facts
-        else "hp-text-sft"
-    )
+    sft = "hp-vlm-sft" if "vlm" in conversion.facts else "hp-text-sft"
+    app = sft if conversion.method == "sft" else "hp-post-train"
     lines = [
         *_comment(
             f"Converted from {conversion.file.name}, a config of {tool}. Save this as hp.yaml, and run:"

@@ -97,10 +97,7 @@ def as_loaded(
     start = [part for part in (None if path in _BUILDERS else root.rstrip("/"), folder) if part]
     for file in [files] if isinstance(files, str) else files or [""]:
         # Axolotl takes a local file's path from the working directory, whatever `path` is.
-        place = (
-            file
-            if file and not is_on_hub and is_on_this_machine(file)
-            else "/".join([*start, *filter(None, [file])])
-        )
+        stands_alone = file and not is_on_hub and is_on_this_machine(file)
+        place = file if stands_alone else "/".join([*start, *filter(None, [file])])
         for one in (split or "train").split("+"):
             yield DataSet(place or path, None if file else subset, one.strip(), lookups=lookups)

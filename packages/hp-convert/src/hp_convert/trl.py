@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from hp_convert.conversion import Conversion
 from hp_convert.data_sets import set_sources
@@ -11,10 +11,8 @@ from hp_convert.rules import set_beta, stop_at_long_records
 from hp_convert.sources import DataSet, as_loaded, is_on_this_machine
 
 
-class _Entry(BaseModel):
+class _Entry(BaseModel, extra="forbid"):
     """One item of `datasets`."""
-
-    model_config = ConfigDict(extra="forbid")
 
     path: str
     name: str | None = None
@@ -136,7 +134,8 @@ def data_sets(c: Conversion) -> tuple[str, list[DataSet], list[DataSet]]:
 
 def set_data(c: Conversion, name: str, training: list[DataSet], held_out: list[DataSet]) -> None:
     """Set the sources, and in SFT the targets. A source's `also_reads` has its selected columns, if any."""
-    columns = _learned_columns(training[0]) if training else set()
+    # These columns reach TRL's trainer. There are none if they are not known.
+    columns = set(training[0].also_reads or training[0].first_row) if training else set()
     text = _text_column(c, columns) if c.method == "sft" else {}
 
     def as_read(one: DataSet) -> DataSet:
@@ -146,11 +145,6 @@ def set_data(c: Conversion, name: str, training: list[DataSet], held_out: list[D
     set_sources(c, name, list(map(as_read, training)), list(map(as_read, held_out)), "dataset_test_split")
     if c.method == "sft":
         _targets(c, {"text"} if text else columns)
-
-
-def _learned_columns(source: DataSet) -> set[str]:
-    """Return the columns that reach TRL's trainer, or none if they are not known."""
-    return set(source.also_reads or source.first_row)
 
 
 def _text_column(c: Conversion, columns: set[str]) -> dict[str, str]:

@@ -133,13 +133,10 @@ class _PlaceRecorder:
             self._on_gradient(output, lambda: self.move_to(NodePlace("backward", unit)))
 
     @staticmethod
-    def _on_gradient(tree: Any, act: Callable[[], object]) -> None:
-        def hook(_: Tensor) -> None:
-            act()
-
+    def _on_gradient(tree: Any, act: Callable[[], None]) -> None:
         for leaf in pytree.tree_leaves(tree):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(hook)
+                leaf.register_hook(lambda _: act())
 
 
 class _TracedStep:

@@ -3,9 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import reduce
 from html import escape
 from itertools import cycle
@@ -52,27 +51,16 @@ text { fill: currentColor; font-size: 13px } polyline { fill: none; stroke-width
 """
 
 
-@dataclass(frozen=True)
 class Run:
     """The metrics, abnormal steps and generated answers in a run's folder."""
 
-    folder: Path
-    steps: dict[int, dict[str, float]]
-    abnormal: list[dict[str, Any]]
-    answers: list[dict[str, Any]]
-    scores: dict[str, Any]
-    notes: dict[str, Any]  # run.json
-
-    @classmethod
-    def read(cls, folder: Path) -> "Run":
-        return cls(
-            folder.resolve(),
-            read_metrics(folder / "metrics.jsonl"),
-            _entries(folder / "abnormal_training_state.json"),
-            _entries(folder / "answers.json"),
-            outcome.read_scores(folder),
-            _notes(folder / "run.json"),
-        )
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.steps = read_metrics(folder / "metrics.jsonl")
+        self.abnormal = _entries(folder / "abnormal_training_state.json")
+        self.answers = _entries(folder / "answers.json")
+        self.scores = outcome.read_scores(folder)
+        self.notes = _notes(folder / "run.json")
 
     def series(self, name: str) -> dict[int, float]:
         """Return one metric's value for each step that has it."""
@@ -148,7 +136,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
     """
     if os.path.lexists(to) and not _is_report(to):
         raise FileExistsError(f"{to} exists, and is no report of hp's")
-    runs = [Run.read(Path(folder)) for folder in folders]
+    runs = [Run(Path(folder)) for folder in folders]
     distinct = len({run.folder.name for run in runs}) == len(runs)
     names = [run.folder.name if distinct else str(run.folder) for run in runs]
     summaries = [run.summary() for run in runs]
@@ -183,7 +171,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         "</main>",
         *(label + outcome.examples_html(scores) for label, scores in scored),
         "<h2>The run</h2>",
-        _table(summary | {"run": name} for summary, name in zip(summaries, names, strict=True)),
+        _table([summary | {"run": name} for summary, name in zip(summaries, names, strict=True)]),
         "<main>",
         *curves[1:],
         *(plotted(heading, keys) for heading, keys in _PLOTS.items()),
@@ -223,14 +211,11 @@ def _entries(file: Path) -> list[dict[str, Any]]:
         return []
 
 
-def _table(rows: Iterable[dict[str, Any]]) -> str:
-    listed = list(rows)
-    head = "".join(f"<th>{escape(key.replace('_', ' '))}</th>" for key in listed[0])
-    body = (
-        "<tr>" + "".join(f"<td>{escape(_shown(value))}</td>" for value in row.values()) + "</tr>"
-        for row in listed
-    )
-    return f'<div class="table"><table><tr>{head}</tr>{"".join(body)}</table></div>'
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    head = "".join(f"<th>{escape(key.replace('_', ' '))}</th>" for key in rows[0])
+    cells = ("".join(f"<td>{escape(_shown(value))}</td>" for value in row.values()) for row in rows)
+    body = "".join(f"<tr>{row}</tr>" for row in cells)
+    return f'<div class="table"><table><tr>{head}</tr>{body}</table></div>'
 
 
 def _shown(value: Any) -> str:

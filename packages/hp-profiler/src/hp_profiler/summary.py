@@ -1,5 +1,6 @@
 """Summarizes where a step's time goes, which rank the others wait for, and what is most likely to help."""
 
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -60,10 +61,9 @@ def summarize(folder: Path | str) -> dict[str, Any]:
     if not ranks:
         raise ValueError(f"{folder} holds no trace")
     seconds = {kind: fmean(spent.seconds[kind] for spent in ranks.values()) for kind in KINDS}
-    step, operators = sum(seconds.values()), dict[str, float]()
+    step, operators = sum(seconds.values()), Counter[str]()
     for spent in ranks.values():
-        for name, own in spent.operators.items():
-            operators[name] = operators.get(name, 0) + own / len(ranks)
+        operators.update({name: own / len(ranks) for name, own in spent.operators.items()})
     # The rank that the others wait for is the one that does not wait itself.
     waits = {rank: spent.seconds["communication"] for rank, spent in ranks.items()}
     last, *others = sorted(waits, key=waits.__getitem__)
@@ -84,10 +84,7 @@ def summarize(folder: Path | str) -> dict[str, Any]:
         "seconds": seconds,
         "shares": {kind: value / step for kind, value in seconds.items()},
         "ranks": {rank: spent.seconds for rank, spent in ranks.items()},
-        "top_operators": [
-            {"name": name, "seconds": operators[name]}
-            for name in sorted(operators, key=lambda name: -operators[name])[:_TOP]
-        ],
+        "top_operators": [{"name": name, "seconds": own} for name, own in operators.most_common(_TOP)],
         "straggler": straggler,
         "bottleneck": bottleneck,
         "advice": advice,

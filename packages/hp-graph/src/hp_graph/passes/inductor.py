@@ -25,7 +25,8 @@ def compile_segments(graph: GraphModule, mode: str, report: Callable[[str], None
     sizes = _hoist_sizes(graph)
     _number_segments(graph)
     localize_views(graph, "segment")
-    segments = [(number, list(nodes)) for number, nodes in groupby(list(graph.graph.nodes), _segment_of)]
+    runs = groupby(list(graph.graph.nodes), lambda node: node.meta.get("segment"))
+    segments = [(number, list(nodes)) for number, nodes in runs]
     parts = {
         n: _Segment(nodes, sizes) for n, nodes in segments if n is not None and not all(map(is_view, nodes))
     }
@@ -38,7 +39,7 @@ def compile_segments(graph: GraphModule, mode: str, report: Callable[[str], None
             compiled[key] = inductor_compile(part.module, part.examples, options)
     outer, copies = fx.Graph(), dict[Node, Node]()
     for number, nodes in segments:
-        if part := parts.get(number):  # type: ignore[arg-type, assignment]
+        if part := parts.get(number):  # type: ignore[assignment]
             given = tuple(copies[node] for node in part.inputs)
             results = outer.call_function(_caller(compiled[part.key]), given)
             for at, node in enumerate(part.outputs):
@@ -54,11 +55,6 @@ def _caller(compiled: Callable[..., Any]) -> Callable[..., Any]:
         return compiled(*inputs)
 
     return part
-
-
-def _segment_of(node: Node) -> int | None:
-    number: int | None = node.meta.get("segment")
-    return number
 
 
 def _hoist_sizes(graph: GraphModule) -> list[Node]:

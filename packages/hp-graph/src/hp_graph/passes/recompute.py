@@ -25,11 +25,11 @@ def recompute(graph: GraphModule, *, selective: bool) -> GraphModule:
         again: set[Node] = set()
         for node in reversed(nodes):
             # What a later block reads is kept for that one's sake.
-            leaves = any(_in_forward(user) and user.meta["place"].unit != unit for user in node.users)
-            needed = any(user in again or _in_backward(user) for user in node.users)
+            leaves = any(_in("forward", user) and user.meta["place"].unit != unit for user in node.users)
+            needed = any(user in again or _in("backward", user) for user in node.users)
             if needed and (is_view(node) or not (leaves or _is_kept(node, selective))):
                 again.add(node)
-        users = sorted({user for node in again for user in node.users if _in_backward(user)})
+        users = sorted({user for node in again for user in node.users if _in("backward", user)})
         copies: dict[Node, Node] = {}
         for node in filter(again.__contains__, nodes):
             copies[node] = copy_before(users[0], node, lambda given: copies.get(given, given))  # noqa: B023
@@ -40,12 +40,8 @@ def recompute(graph: GraphModule, *, selective: bool) -> GraphModule:
     return graph
 
 
-def _in_forward(node: Node) -> bool:
-    return (place := place_of(node)) is not None and place.phase == "forward"
-
-
-def _in_backward(node: Node) -> bool:
-    return (place := place_of(node)) is not None and place.phase == "backward"
+def _in(phase: str, node: Node) -> bool:
+    return (place := place_of(node)) is not None and place.phase == phase
 
 
 def _is_kept(node: Node, selective: bool) -> bool:
