@@ -8,7 +8,8 @@ import stat
 
 import pytest
 
-from hp_monitor import sign_test, write_report
+from hp_monitor import write_report
+from hp_monitor.verdict import sign_test
 
 OVERFITS = {"training/total_loss": [None, 3, 2, 1], "eval/loss": [3, 1.5, 2, 2.5]}
 LEARNS = {"training/total_loss": [None, 3, 2, 1], "eval/loss": [3, 2, 1.5, 1]}

@@ -185,8 +185,7 @@ def _system_prompt(c: Conversion, key: str, sets: list[DataSet]) -> None:
     prompts = {one.system for one in sets if "text" not in one.columns}
     if len(prompts) > 1:
         c.refuse(
-            key,
-            "hp has one system_prompt for all sources.\nGive all the same, or use a column `system`.",
+            key, "hp has one system_prompt for all sources.\nGive all the same, or use a column `system`."
         )
     elif any(prompts):
         c.set("data.system", prompts.pop(), key)

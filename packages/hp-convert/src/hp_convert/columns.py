@@ -37,8 +37,7 @@ def set_columns(c: Conversion, name: str, sets: list[DataSet]) -> None:
         c.refuse(name, "hp has one mapping of columns for all sources.\nGive their columns the same names.")
     elif "history" in columns:
         c.refuse(
-            name,
-            "hp reads a history only beside usual names.\nUse instruction, input, output and history.",
+            name, "hp reads a history only beside usual names.\nUse instruction, input, output and history."
         )
     else:
         if extra := columns.pop("extra", None):

@@ -11,7 +11,7 @@ from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import write_report
 from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, as_strict_json, read_metrics
 from hp_monitor.state import StateMonitor, expert_metrics
-from hp_monitor.verdict import constant_rewards, sign_test
+from hp_monitor.verdict import constant_rewards
 
 __all__ = [
     "Attention",
@@ -33,6 +33,5 @@ __all__ = [
     "expert_metrics",
     "peak_tflops",
     "read_metrics",
-    "sign_test",
     "write_report",
 ]

@@ -10,13 +10,7 @@ from typing import NoReturn
 from hp_base import InputError
 from hp_trainer.app import App, Example
 from hp_trainer.config.limits import MAX_LOCAL_RANKS
-from hp_trainer.config.reading import (
-    parse_override,
-    read_file,
-    read_text,
-    validate,
-    without_trust,
-)
+from hp_trainer.config.reading import parse_override, read_file, read_text, validate, without_trust
 from hp_trainer.config.schema import Config
 from hp_trainer.runtime.launcher import launch
 

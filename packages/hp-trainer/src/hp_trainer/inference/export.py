@@ -18,12 +18,7 @@ from hp_models import (
 )
 from hp_trainer.app import App
 from hp_trainer.checkpoint import checksums
-from hp_trainer.checkpoint.identity import (
-    differences,
-    identify_model,
-    identify_tokenizer,
-    identify_weights,
-)
+from hp_trainer.checkpoint.identity import differences, identify_model, identify_tokenizer, identify_weights
 from hp_trainer.checkpoint.migrations import drop_unread_adapter, upgraded_edits
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.checkpoint.tensors import weight_reader

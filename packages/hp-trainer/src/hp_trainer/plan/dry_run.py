@@ -100,8 +100,7 @@ def dry_run(
             tracker.label = "activations"
             with without_dispatch_modes():
                 batch, count = _fullest(
-                    [module.pack(step, data.profile.group_size) for step in workload.heaviest],
-                    layout.pp,
+                    [module.pack(step, data.profile.group_size) for step in workload.heaviest], layout.pp
                 )
             # A pipeline has buffers for every micro-batch's state and its gradient, also for those left out.
             width = model.model.config.get_text_config(decoder=True).hidden_size

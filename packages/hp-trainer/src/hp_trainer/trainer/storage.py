@@ -15,11 +15,7 @@ from hp_data import EncodedRecords, PromptSettings, Sample
 from hp_mesh import HostGroup, release_freed_memory
 from hp_models import ModelError, OutputFolder, PretrainedLoader, PromptDefaults, TokenizerEdits, export_model
 from hp_trainer.checkpoint import checksums, tensors
-from hp_trainer.checkpoint.identity import (
-    differences,
-    identify_model,
-    identify_weights,
-)
+from hp_trainer.checkpoint.identity import differences, identify_model, identify_weights
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord, refuse_newer_format
 from hp_trainer.trainer.exporting import exporting_alone, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES

@@ -37,13 +37,7 @@ from hp_trainer.trainer.model.builder import DTYPES, with_adapter_settings
 from hp_trainer.trainer.model.frozen_spec import FrozenSpec
 from hp_trainer.trainer.model.spec import build_spec
 from hp_trainer.trainer.module import TrainModule
-from hp_trainer.trainer.parity.compare import (
-    Comparison,
-    away_from_zero,
-    compare,
-    plain_step,
-    run_in_layout,
-)
+from hp_trainer.trainer.parity.compare import Comparison, away_from_zero, compare, plain_step, run_in_layout
 from hp_trainer.trainer.setup import Setup, frozen_models
 from hp_trainer.trainer.trainer import Trainer
 from hp_trainer.verify.bf16 import compare_in_bf16

@@ -6,17 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hp_trainer.config.values import (
-    NUMBER,
-    OFF,
-    ONE_OR_MANY,
-    Count,
-    Positive,
-    Regex,
-    Section,
-    Text,
-    Whole,
-)
+from hp_trainer.config.values import NUMBER, OFF, ONE_OR_MANY, Count, Positive, Regex, Section, Text, Whole
 
 
 class Metrics(Section):

@@ -7,12 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from hp_trainer.config.values import (
-    Auto,
-    Count,
-    Section,
-    Text,
-)
+from hp_trainer.config.values import Auto, Count, Section, Text
 
 _SCHEDULES = {
     "1f1b": "1f1b",
