@@ -103,6 +103,12 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def cards(session: nox.Session) -> None:
+    """Test every method, recipe and choice of `auto` on emulated GPUs, and Inductor's kernels for them."""
+    session.run("pytest", "-q", "-m", "cards", *TWO_CORES, "tests-integration", *session.posargs)
+
+
+@nox.session(default=False)
 def families(session: nox.Session) -> None:
     """Compare every causal LM family with plain transformers, and write docs/families.md."""
     session.run("python", "tools/families.py", *session.posargs)
@@ -115,7 +121,7 @@ def gpu(session: nox.Session) -> None:
 
     if not torch.cuda.is_available():
         session.error(f"torch {torch.__version__} finds no CUDA device. Run this on a machine with a GPU.")
-    session.run("python", "tools/benchmarks/prove.py")
+    session.run("hp-text-sft", "doctor", "--strict")
     session.run("pytest", "-m", "gpu", "tests-integration/test_gpu.py", *session.posargs)
 
 

@@ -11,8 +11,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hp_data import Packing, Sample
-from hp_kernels import AttentionRange
-from hp_kernels.attention import varlen
 from hp_losses import chunked_head
 from hp_mesh import traits_of
 from hp_parallel import compiled
@@ -170,15 +168,6 @@ def test_the_allocator_s_segments_grow_unless_the_user_has_settings(monkeypatch)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
     with allocator_defaults():
         assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
-
-
-def test_host_tensors_reach_a_gpu_from_pinned_memory(monkeypatch):
-    pinned = []
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor)
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
-    (launch,), _ = varlen.arrange([AttentionRange(0, 5, 0, 5, 1, 0, 0)], 5, None, torch.device("cuda"))
-    assert list(map(id, pinned)) == list(map(id, launch.cu_seqlens))
 
 
 @pytest.mark.parametrize(("idle", "said"), [(True, "rank 0 stalled"), (False, "all ranks wait")])

@@ -25,7 +25,7 @@ def assert_answers_as(plain, name, *settings):
 
 def test_an_adapter_answers_on_the_quantized_base_that_it_was_trained_on(config):
     run = train(config | {"model.quantization": "nf4", "lora.rank": 2}).output_dir
-    assert assert_answers_as(oracle.load(run / "model"), run / "adapter").is_quantized
+    assert assert_answers_as(oracle.load(run / "model"), run / "adapter")._whole.model.frozen.formats
     with pytest.raises(AssertionError):
         assert_answers_as(oracle.load(run / "model"), run / "adapter", "model.quantization=none")
 

@@ -1,4 +1,4 @@
-"""The flash operators are called by test_attention.py and test_varlen.py, and held to their order here."""
+"""The flash operators are called by test_attention.py and test_launches.py, and held to their order here."""
 
 import pytest
 import torch
@@ -68,3 +68,9 @@ def test_rows_can_be_marked_as_dynamic():
         lambda x: x + 1, backend=lambda graph, inputs: sizes.extend(inputs) or graph, dynamic=False
     )(x)
     assert any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def test_the_compilers_switch_is_seen():
+    assert not _compat.compiler_is_disabled()
+    with torch._dynamo.config.patch(disable=True):
+        assert _compat.compiler_is_disabled()

@@ -5,6 +5,7 @@ import torch
 
 from hp_kernels import MXFP4, BlockFP8, FourBit, bitsandbytes, quantized_matmul
 from hp_kernels.quantized import formats, op
+from hp_testkit.cuda import counting, needs_emulator, run_on
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -49,3 +50,28 @@ def test_a_compiled_matmul_saves_only_the_packed_weight(transposed):
     expected = x @ (weight.T if transposed else weight)
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in (out, expected)))
     assert saved == [torch.uint8]
+
+
+def on_the_card(weight, x):
+    device, stored = torch.device("cuda"), FourBit(tuple(weight.shape), weight.dtype)
+    with counting() as encoding:
+        packed = stored.encode(weight, device)
+    assert encoding.uploaded >= weight.nbytes > 3 * encoding.downloaded
+    products = []
+    for rows in (x[:3].to(device), x.to(device)):
+        quantized_matmul(rows, on_card := packed.to(device), stored, transposed=True)
+        with counting() as used:
+            out = quantized_matmul(rows, on_card, stored, transposed=True)
+        assert not used.waits and "copy_" not in used.launches
+        products.append((out.cpu(), "gemm_4bit" in used.launches))
+    return packed, products
+
+
+@needs_emulator
+def test_a_t4_quantizes_as_a_cpu_does_and_decodes_no_weight_for_few_tokens():
+    stored, x = FourBit((130, 192), torch.bfloat16), torch.randn(80, 192).half()
+    weight = torch.randn(stored.shape).bfloat16()
+    packed, ((few, fused), (many, also_fused)) = run_on("T4", on_the_card, weight, x)
+    assert torch.equal(packed, stored.encode(weight)) and (fused, also_fused) == (True, False)
+    expected = x.float() @ stored.decode(packed, torch.float32).T
+    torch.testing.assert_close([few.float(), many.float()], [expected[:3], expected], rtol=0, atol=0.15)

@@ -158,6 +158,7 @@ def fla_kernel(*tensors, initial_state, output_final_state, cu_seqlens, cu_seqle
 @pytest.fixture
 def cuda_here(monkeypatch):
     monkeypatch.setattr(cuda, "traits_of", lambda _: traits_of("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     for form in cuda.CHECKS:
         monkeypatch.setitem(cuda.CHECKS, form, SelfCheck("it is off", partial(cuda._trial, form)))
 

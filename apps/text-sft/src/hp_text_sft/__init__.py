@@ -17,6 +17,7 @@ APP = hp_trainer.App(
             prompt="Could I get two large mochas with oat milk? It's for Ingrid.",
         )
     },
+    commands={"doctor": "hp_text_sft.doctor"},
 )
 
 

@@ -27,7 +27,7 @@ from hp_kernels.recurrent.layers import (
     with_history,
 )
 from hp_kernels.recurrent.op import recurrence_workspace
-from hp_kernels.self_check import SelfCheck, require_close
+from hp_kernels.self_check import SelfCheck, require_close, require_compiler
 
 __all__ = [
     "MXFP4",
@@ -62,6 +62,7 @@ __all__ = [
     "quantized_workspace",
     "recurrence_workspace",
     "require_close",
+    "require_compiler",
     "selective_scan",
     "set_gradient_sum",
     "sum_gradients_in_fp32",

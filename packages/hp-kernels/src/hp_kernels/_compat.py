@@ -1,5 +1,6 @@
 """Every private name of torch that this package uses. tests/test_compat.py fails when one changes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -36,6 +37,11 @@ version_counter = attrgetter("_version")
 def cpu_has_amx() -> bool:
     """Return whether this CPU has Intel's matrix units, which torch's own bf16 matmul uses."""
     return torch.cpu._is_amx_tile_supported()
+
+
+def compiler_is_disabled() -> bool:
+    """Return whether `torch.compile` does nothing, by either of its two switches."""
+    return bool(torch._dynamo.config.disable) or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:

@@ -27,12 +27,16 @@ def check_attention(
     """
     if traits_of(device).is_host and tiled.CHECK.decide(ranks=mesh) and tiled.takes(dtype, head_dim):
         return
-    if varlen.takes(device, dtype, head_dim) and value_dim <= head_dim:
-        for with_window in (False, True) if windowed else (False,):
-            varlen.CHECKS[with_window].decide(device, dtype, group_size, head_dim, value_dim, ranks=mesh)
-    for backend in (flash, efficient) if value_dim == head_dim else ():
-        for check in backend.CHECKS.values() if backend.takes(device, dtype, head_dim) else ():
-            check.decide(device, dtype, group_size, head_dim, ranks=mesh)
+    case = device, dtype, group_size, head_dim, value_dim
+    for backend in (one for one in (varlen, efficient) if one.takes(device, dtype, head_dim, value_dim)):
+        if backend is varlen:
+            varlen.NEWER.passes(*case)  # Ranks may differ in this, since their collectives do not.
+        kinds = (False, True) if windowed else (False,)
+        verdicts = [backend.CHECKS[with_window].decide(*case, ranks=mesh) for with_window in kinds]
+        if all(verdicts):
+            return
+    for check in flash.CHECKS.values() if value_dim == head_dim and flash.takes(device, dtype) else ():
+        check.decide(device, dtype, group_size, head_dim, ranks=mesh)
 
 
 def check_cpu_layers(mesh: MeshContext | None = None) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hp_base import first_line, ran_out_of_memory
-from hp_kernels._compat import disable_dispatch_modes
+from hp_kernels._compat import compiler_is_disabled, disable_dispatch_modes
 from hp_mesh import Axis, Kernels, MeshContext
 
 # The C++ kernels share this headline, so that Python shows one warning where there is no compiler.
@@ -125,6 +125,12 @@ def require_built(kernels: Kernels) -> None:
         raise (RuntimeError if sys.platform == "linux" else UnsupportedMachine)(kernels.fault)
 
 
+def require_compiler() -> None:
+    """Fail a trial, with no warning, if the user has turned torch's compiler off."""
+    if compiler_is_disabled():
+        raise UnsupportedMachine("TORCH_COMPILE_DISABLE is set")
+
+
 def random_tensors(shapes: Iterable[Sequence[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Return a trial's inputs, which are the same on every device and leave torch's random state alone."""
     generator = torch.Generator().manual_seed(0)
@@ -161,4 +167,7 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def _first_line(error: Exception) -> str:
+    # The compiler's own first line names only its backend.
+    while isinstance(inner := getattr(error, "inner_exception", None), Exception):
+        error = inner
     return first_line(error, named=type(error) not in (_Mismatch, RuntimeError))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hp_mesh.devices import to_device
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
 from hp_mesh.processes import has_group
@@ -89,12 +90,16 @@ class MeshContext:
 
     def sum(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return each value's sum over all ranks, on the host, with one fp32 collective and one read."""
-        flat = torch.cat(
-            [value.detach().flatten().to(self.device, torch.float32) for value in values.values()]
-        )
+        flat = {name: value.detach().flatten().float() for name, value in values.items()}
+        on_host = {name: value for name, value in flat.items() if value.is_cpu}
+        # They go up together, without a wait. The order must not depend on where a rank has a value.
+        if on_host and (len(on_host) < len(flat) or self.size > 1):
+            joined = to_device(torch.cat([*on_host.values()]), self.device)
+            flat |= zip(on_host, torch.split(joined, [len(one) for one in on_host.values()]), strict=True)
+        total = torch.cat([*flat.values()])
         if self.size > 1:
-            dist.all_reduce(flat)
-        parts = flat.cpu().split([value.numel() for value in values.values()])
+            dist.all_reduce(total)
+        parts = total.cpu().split([value.numel() for value in values.values()])
         return {name: part.view(values[name].shape) for name, part in zip(values, parts, strict=True)}
 
     def on_first_rank(self, work: Callable[[], T]) -> T:

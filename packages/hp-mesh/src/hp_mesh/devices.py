@@ -74,7 +74,7 @@ def choose_device(kind: str = "auto", world: World | None = None) -> Device:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a tensor to a device. From pinned memory the copy is queued, and the host does not wait."""
     pin = traits_of(device).pins_memory and tensor.is_cpu and torch.cuda.is_initialized()
-    return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
+    return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=tensor.is_cpu)
 
 
 def _npus() -> tuple[int, str | None]:

@@ -68,6 +68,7 @@ def process_group(
         store=dist.HashStore() if world.size == 1 else None,
         rank=world.rank,
         world_size=world.size,
+        device_id=device if backend == "nccl" else None,  # Without it, NCCL guesses the rank's GPU.
     )
     finished = False
     try:

@@ -21,6 +21,7 @@ class Traits:
     matmuls_into_fp32: bool = False  # torch can add a 16-bit product straight to an fp32 sum.
     layers_sum_in_fp32: bool = False  # The backward of norms, convolutions and embeddings does so by itself.
     fused_optimizer: bool = True
+    ieee_arithmetic: bool = False  # It has fp64, and its products and quotients round as a CPU's do.
     has_own_profiler: bool = False  # Its library's profiler takes the place of torch's.
     without_bf16: torch.dtype = torch.float32  # what it trains in where bf16 is slow
     most_tokens: int = 16384  # Larger micro-batches are no faster.
@@ -34,7 +35,13 @@ class Traits:
 
 
 _CPU = Traits(
-    backends=("gloo",), is_host=True, own_generator=False, most_tokens=1024, busy_tokens=256, slice_tokens=512
+    backends=("gloo",),
+    is_host=True,
+    own_generator=False,
+    ieee_arithmetic=True,
+    most_tokens=1024,
+    busy_tokens=256,
+    slice_tokens=512,
 )
 _TRAITS = {
     "cpu": _CPU,
@@ -48,6 +55,7 @@ _TRAITS = {
         cuda_libraries=True,
         matmuls_into_fp32=True,
         layers_sum_in_fp32=True,
+        ieee_arithmetic=True,
         without_bf16=torch.float16,
     ),
     "npu": Traits(

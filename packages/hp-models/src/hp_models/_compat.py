@@ -54,6 +54,7 @@ def record_weight_conversions(model: PreTrainedModel, conversions: list[WeightTr
     model._weight_conversions = conversions  # type: ignore[assignment]
 
 
+plain_torch_function = torch._C._disabled_torch_function_impl  # A subclass with it gives plain results.
 GROUPED_LINEAR = "_grouped_linear"  # the global function by which `grouped_experts_forward` multiplies
 grouped_experts_forward = moe.grouped_mm_experts_forward
 
@@ -62,6 +63,12 @@ def experts_implementation(config: PreTrainedConfig) -> str | None:
     """Return how transformers runs this model's experts, such as "eager" or "grouped_mm"."""
     implementation: str | None = config._experts_implementation
     return implementation
+
+
+def pin_grouped_experts(config: PreTrainedConfig) -> None:
+    """Settle "auto". The public setter refuses a model whose experts are only in a part of it."""
+    if config._experts_implementation == "auto":
+        config._experts_implementation_internal = "grouped_mm"
 
 
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

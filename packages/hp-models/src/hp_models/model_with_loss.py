@@ -20,7 +20,7 @@ from hp_models.architecture.random_init import preserved_rng
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs, Routers
 from hp_models.features.mtp import MTPModules
-from hp_models.features.stateful import StatefulLayers, packed_documents
+from hp_models.features.stateful import StatefulLayers, known_to_be_ones, packed_documents
 from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import take_over_query_scaling
 from hp_models.forward.execution_path import Capabilities, ExecutionPath
@@ -269,6 +269,7 @@ class ModelWithLoss(nn.Module):
             inputs = replace(inputs, documents=replace(inputs.documents, positions=inputs.positions))
         with ExitStack() as hooks:
             hooks.enter_context(packed_documents(inputs.documents.whole))
+            self.frozen.expect_ids(inputs.input_ids, inputs.host_ids, hooks)
             routing = self.routers.record(hooks) if balanced or self.on_routing else RouterOutputs()
             last_layer_calls = self.predictors.record_last_layer_call(self.model, hooks)
             if self.adapter:
@@ -296,7 +297,8 @@ class ModelWithLoss(nn.Module):
         arguments: dict[str, Any] = {"input_ids": inputs.input_ids[0][None], "use_cache": False}
         if self.path.packed:
             # Without a mask, transformers would read the positions back from the device to find documents.
-            arguments["attention_mask"] = torch.ones_like(inputs.input_ids[0], dtype=torch.bool)[None]
+            mask = torch.ones_like(inputs.input_ids[0], dtype=torch.bool)[None]
+            arguments["attention_mask"] = known_to_be_ones(mask) if self.stateful else mask
             arguments["position_ids"] = inputs.positions.unsqueeze(-2)
             arguments["hp_documents"] = inputs.documents
         if not self.path.chunked_head:

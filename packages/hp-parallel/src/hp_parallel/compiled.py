@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hp_kernels import AttentionRange, SelfCheck, require_close
+from hp_kernels import AttentionRange, SelfCheck, require_close, require_compiler
 from hp_mesh import Axis, MeshContext
 from hp_parallel import _compat
 from hp_parallel.activation_checkpoint import keeping_costly
@@ -63,6 +63,7 @@ def _compile(function: Forward) -> Forward:
 
 def _try_compiler(device: torch.device) -> None:
     """Compile a tiny function. This finds a machine without a compiler while all ranks can still agree."""
+    require_compiler()
     x = torch.arange(8.0, device=device)
     require_close("compiled code", [_compile(lambda x: x.cos() + 1)(x)], [x.cos() + 1], 1e-3)
 

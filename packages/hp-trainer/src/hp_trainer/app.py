@@ -64,6 +64,8 @@ class App:
     media: "Callable[[Path, dict[str, Any], bool], Processor] | None" = None
     limits: "Callable[[], Sequence[Limit]]" = tuple  # its own rows of the support table
     sections: Mapping[str, type[AppSection]] = field(default_factory=dict)  # of the config, by name
+    # Further commands. Each names a module with `add_arguments`, `run`, `USAGE` and `EXAMPLE`, as in cli/.
+    commands: Mapping[str, str] = field(default_factory=dict)
     config: type[Config] = Config  # a subclass, for keys that depend on other keys or on the data
 
     @property

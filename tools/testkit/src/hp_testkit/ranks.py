@@ -91,7 +91,8 @@ def _rank(rank: int, count: int, folder: Path, environment: dict[str, str], work
         )
         function, arguments = pickle.loads(work)
         (folder / f"result{rank}").write_bytes(pickle.dumps(function(*arguments)))
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
     except BaseException as error:
         try:
             told = pickle.dumps((error, traceback.format_exc()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hp_data import Sample
+from hp_mesh import to_device
 from hp_sampling import Completion
 from hp_trainer import Config, Trainer
 
@@ -24,7 +25,8 @@ class Answers:
 
     @classmethod
     def of(cls, logprobs: Sequence[Tensor], reference: Tensor) -> "Answers":
-        return cls(summed(logprobs), torch.tensor([len(own) for own in logprobs]), reference)
+        tokens = torch.tensor([len(own) for own in logprobs])
+        return cls(summed(logprobs), beside(logprobs, tokens), beside(logprobs, reference))
 
     @classmethod
     def joined(cls, parts: Iterable["Answers"]) -> "Answers":
@@ -50,6 +52,11 @@ class Answers:
 def summed(logprobs: Sequence[Tensor]) -> Tensor:
     """Return each answer's log-probability in fp64, since a log-ratio is a small difference of them."""
     return torch.stack([own.double().sum() for own in logprobs])
+
+
+def beside(logprobs: Sequence[Tensor], values: Tensor) -> Tensor:
+    """Send values from the host to where a loss's log-probabilities are."""
+    return to_device(values, logprobs[0].device)
 
 
 def flat(records: Records) -> list[Sample]:

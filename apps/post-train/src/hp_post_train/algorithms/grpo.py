@@ -14,7 +14,7 @@ from hp_base import note
 from hp_data import Dataset, Sample
 from hp_losses import group_advantages, kl_estimate, policy_loss
 from hp_monitor import constant_rewards
-from hp_post_train.algorithms.answers import Records, complete, flat, temperature_of, with_answer
+from hp_post_train.algorithms.answers import Records, beside, complete, flat, temperature_of, with_answer
 from hp_post_train.config import PostTrainConfig
 from hp_post_train.rewards import Rewards, Scores
 from hp_post_train.rollouts import BEGINNING, FILE, Rollout, RolloutLog
@@ -161,12 +161,15 @@ class GRPO(Algorithm):
             return StepOutput(0.0)
 
         def loss(logprobs: list[Tensor], indices: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
-            total, estimates = torch.zeros(()), []
-            for own, at in zip(logprobs, indices, strict=True):
-                seen[at], reference = own.detach(), batch.reference[at] if batch.reference else None
+            total, estimates = logprobs[0].new_zeros(()), []
+            olds, references = (
+                _beside_each(logprobs, each, indices) for each in (batch.old, batch.reference)
+            )
+            for own, at, old, reference in zip(logprobs, indices, olds, references, strict=True):
+                seen[at] = own.detach()
                 losses = policy_loss(
                     own,
-                    batch.old[at] if batch.old else seen[at],
+                    seen[at] if old is None else old,
                     batch.advantages[at],
                     epsilon=keys.clipping[0],
                     epsilon_high=keys.clipping[1],
@@ -178,10 +181,19 @@ class GRPO(Algorithm):
                 estimates += [] if reference is None else [kl_estimate(own, reference)]
             return total, {"kl": torch.cat(estimates).mean()} if estimates else {}
 
-        constant = not (batch.old or keys.beta)
-        output = trainer.forward_backward(batch.samples, GroupLoss(loss, 1, constant), self.temperature)
+        whole = GroupLoss(loss, constant_gradient=not (batch.old or keys.beta), on_device=True)
+        output = trainer.forward_backward(batch.samples, whole, self.temperature)
         batch.old = batch.old or [seen[at] for at in range(len(batch.samples))]
         return output
+
+
+def _beside_each(
+    logprobs: list[Tensor], each: list[Tensor] | None, indices: list[int]
+) -> Sequence[Tensor | None]:
+    if not each:
+        return [None] * len(indices)
+    joined = beside(logprobs, torch.cat([each[at] for at in indices]))
+    return torch.split(joined, [len(own) for own in logprobs])
 
 
 def _metrics(rollouts: list[Rollout], completions: list[Completion], size: int) -> dict[str, float]:

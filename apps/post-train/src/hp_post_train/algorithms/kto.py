@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hp_data import Dataset, Sample
 from hp_losses import kto_loss
-from hp_post_train.algorithms.answers import Answers, Records, first_target, flat, summed, with_answer
+from hp_post_train.algorithms.answers import Answers, Records, beside, first_target, flat, summed, with_answer
 from hp_post_train.algorithms.pairwise import Preference
 from hp_trainer import GroupLoss, Needs, StepOutput, Trainer
 
@@ -51,11 +51,14 @@ class KTO(Preference):
         good = torch.tensor([sample.label for sample in samples])
 
         def loss(logprobs: list[Tensor], indices: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
-            ratios, labels = summed(logprobs) - reference[indices], good[indices]
+            ratios, labels = (
+                summed(logprobs) - beside(logprobs, reference[indices]),
+                beside(logprobs, good[indices]),
+            )
             losses = self._losses(ratios, labels, baseline)
             return losses.sum() / len(samples), self._metrics(ratios, labels, baseline) | {"kl": baseline}
 
-        return trainer.forward_backward(samples, GroupLoss(loss))
+        return trainer.forward_backward(samples, GroupLoss(loss, on_device=True))
 
     def evaluate(self, trainer: Trainer, batches: Iterable[Records]) -> StepOutput:
         parts, labels, baselines = [], [], []
@@ -85,7 +88,9 @@ class KTO(Preference):
 
     def _metrics(self, ratios: Tensor, good: Tensor, baseline: Tensor) -> dict[str, Tensor]:
         """The margin is the good answers' mean reward less the bad ones'. An absent kind counts as 0."""
-        of_good, of_bad = (self.beta * ratios[kind].sum() / kind.sum().clamp(min=1) for kind in (good, ~good))
+        of_good, of_bad = (
+            self.beta * ratios.where(kind, 0).sum() / kind.sum().clamp(min=1) for kind in (good, ~good)
+        )
         right = torch.where(good, ratios > baseline, ratios < baseline)
         return {"reward_accuracy": right.double().mean(), "reward_margin": of_good - of_bad}
 

@@ -64,7 +64,7 @@ class Pairwise(Preference):
             losses, metrics = self._judge(Answers.of(logprobs, reference[indices]))
             return losses.sum() / pairs, metrics
 
-        return trainer.forward_backward(records, GroupLoss(loss, size=2))
+        return trainer.forward_backward(records, GroupLoss(loss, size=2, on_device=True))
 
     def evaluate(self, trainer: Trainer, batches: Iterable[Records]) -> StepOutput:
         packed = (self.prepare(trainer, records) for records in batches)

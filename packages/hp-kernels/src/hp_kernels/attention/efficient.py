@@ -1,75 +1,74 @@
-"""The backend for what CUDA's flash attention lacks, a T4 or wide heads: torch's memory-efficient kernel.
+"""The backend that gives a launch to torch's memory-efficient kernel. It has never run on a GPU.
 
-It has never run on a GPU.
+It takes what CUDA's flash attention does not: a T4, fp32, or wide heads.
 """
 
-import functools
-from typing import Any
+import sys
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hp_kernels import _compat
-from hp_kernels.attention import reference
 from hp_kernels.attention.backend import AttentionOptions, QKVGrads, Saved
-from hp_kernels.attention.ranges import AttentionRange
-from hp_kernels.self_check import SelfCheck
+from hp_kernels.attention.launches import Launch, checks_of
 
-_WIDEST_FOR_FLASH = 256
-_LSE_MULTIPLE = 32  # The kernel pads each head's log-sum-exps to this.
+PADS = True  # Its log-sum-exp and its backward's workspace give each sequence the longest one's rows.
+_LSE_MULTIPLE = 32
+_CAUSAL_FROM_THE_END = 2
 
 
-@functools.cache
-def takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    """Return whether the heads are too wide for flash attention, or the GPU is from before Ampere."""
-    if device.type != "cuda" or dtype.itemsize != 2:
-        return False
-    return head_dim > _WIDEST_FOR_FLASH or (
-        dtype == torch.float16 and torch.cuda.get_device_capability(device) < (8,)
-    )
+def takes(device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int) -> bool:
+    """Return whether the device has the kernel for this type."""
+    return device.type == "cuda" and dtype.itemsize <= 4
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, span: AttentionRange, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, launch: Launch, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    no_bias_or_lengths = (None,) * 5
+    assert launch.padded is not None
     out, lse, *_ = _compat.cuda_efficient_forward(
-        *_for_each_head(query, key, value), *no_bias_or_lengths, 0.0, span.causal, True, scale=options.scale
-    )
-    return out[0], lse[0, :, : len(query)].T
-
-
-def backward(grad_out: Tensor, saved: Saved, span: AttentionRange, options: AttentionOptions) -> QKVGrads:
-    query, key, value, out, lse = saved
-    no_dropout = torch.zeros((), dtype=torch.long)
-    dq, *for_each_head, _ = _compat.cuda_efficient_backward(
-        grad_out[None].contiguous(),
-        *_for_each_head(query, key, value),
+        *_for_the_kernel(query, query, key, value),
         None,
-        out.to(query.dtype)[None].contiguous(),
-        *(None, None, len(query), len(key)),
-        F.pad(lse.T, (0, -len(query) % _LSE_MULTIPLE), value=torch.inf)[None].contiguous(),
-        *(0.0, no_dropout, no_dropout, span.causal, False),
+        *launch.lengths,
+        *(0.0, _CAUSAL_FROM_THE_END * launch.causal, True),
         scale=options.scale,
+        window_size=launch.window,
     )
-    dk, dv = (d[0].unflatten(1, (key.shape[1], -1)).sum(2, dtype=torch.float32) for d in for_each_head)
-    return dq[0], dk, dv
+    return out[0, ..., : value.shape[-1]], lse.mT[*launch.padded]
 
 
-def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Repeat the keys and values, since the kernel has no grouped queries."""
-    heads = query.shape[1]
-    return [t.repeat_interleave(heads // t.shape[1], 1)[None].contiguous() for t in (query, key, value)]
-
-
-def _trial(causal: bool, *case: Any) -> None:
-    reference.try_backend(forward, backward, causal, *case)
-
-
-CHECKS = {
-    causal: SelfCheck(
-        "memory-efficient attention is off on {0}, which is slower", functools.partial(_trial, causal)
+def backward(grad_out: Tensor, saved: Saved, launch: Launch, options: AttentionOptions) -> QKVGrads:
+    assert launch.padded is not None
+    (query, key, value, out, lse), longest = saved, launch.lengths[2]
+    padded = lse.new_full((len(launch.spans), lse.shape[1], longest + -longest % _LSE_MULTIPLE), torch.inf)
+    padded.mT[*launch.padded] = lse
+    no_dropout = torch.zeros((), dtype=torch.long)
+    *inputs, out = _for_the_kernel(query, grad_out, query, key, value, out)
+    dq, dk, dv, _ = _compat.cuda_efficient_backward(
+        *(*inputs, None, out, *launch.lengths, padded),
+        *(0.0, no_dropout, no_dropout, _CAUSAL_FROM_THE_END * launch.causal, False),
+        scale=options.scale,
+        window_size=launch.window,
     )
-    for causal in (True, False)
-}
+    return dq[0, ..., : query.shape[-1]], _summed_like(dk[0], key), _summed_like(dv[0], value)
+
+
+def _for_the_kernel(query: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """It has no grouped queries before torch 2.14, no bf16 before Ampere, and aligned widths."""
+    lacks = query.dtype == torch.bfloat16 and torch.cuda.get_device_capability(query.device) < (8,)
+    dtype, found = torch.float32 if lacks else query.dtype, []
+    for tensor in tensors:
+        if missing := -tensor.shape[-1] % 8:
+            tensor = F.pad(tensor, (0, missing))
+        grouped = tensor.to(dtype)[:, :, None].expand(-1, -1, query.shape[1] // tensor.shape[1], -1)
+        found.append(grouped.contiguous().flatten(1, 2)[None])
+    return found
+
+
+def _summed_like(for_each_head: Tensor, like: Tensor) -> Tensor:
+    grouped: Tensor = for_each_head[..., : like.shape[-1]].unflatten(1, (like.shape[1], -1))
+    return grouped[:, :, 0] if grouped.shape[2] == 1 else grouped.sum(2, dtype=torch.float32)
+
+
+CHECKS = checks_of(sys.modules[__name__], "memory-efficient attention")

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hp_kernels.attention import efficient, flash, reference, tiled, varlen
 from hp_kernels.attention.backend import AttentionBackend, AttentionOptions, Saved
+from hp_kernels.attention.launches import Launch
 from hp_kernels.attention.ranges import AttentionRange, RangeTable
 from hp_kernels.attention.schedule import JoinedRanges, Part, Schedule, Writes, schedule
-from hp_kernels.attention.varlen import Launch
 
 
 def attend(
@@ -66,11 +66,24 @@ def attention_workspace(arguments: Mapping[str, Any], *, backward: bool, on_cpu:
     return [*sizes, copies * (sizes[1] + sizes[2]) // arguments["key"].shape[1]]
 
 
+def _launcher(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Any:
+    """Return the fastest backend that takes many ranges at once and has passed its self-check, or None."""
+    if options.softcap is not None or options.dropout:
+        return None
+    widths = query.shape[2], value.shape[2]
+    case = query.device, query.dtype, query.shape[1] // key.shape[1], *widths
+    for backend in (varlen, efficient):
+        check = backend.CHECKS[options.window is not None]
+        if backend.takes(query.device, query.dtype, *widths) and check.passes(*case):
+            return backend
+    return None
+
+
 def _schedule(
-    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, options: AttentionOptions
+    query: Tensor, key: Tensor, ranges: Tensor, options: AttentionOptions, launcher: Any
 ) -> Schedule:
-    launch_on = query.device if varlen.is_supported(query, key, value, options) else None
-    return schedule(_table(ranges), len(query), len(key), options.window, launch_on, query.is_cpu)
+    launching = (query.device, launcher.PADS) if launcher else (None, False)
+    return schedule(_table(ranges), len(query), len(key), options.window, *launching, query.is_cpu)
 
 
 def _table(ranges: Tensor) -> RangeTable:
@@ -78,19 +91,17 @@ def _table(ranges: Tensor) -> RangeTable:
 
 
 def _choose_backend(
-    query: Tensor, key: Tensor, value: Tensor, part: Part, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, part: Part, options: AttentionOptions, launcher: Any
 ) -> tuple[AttentionBackend[Any], Launch | AttentionRange]:
     """Return the fastest backend that computes exactly this part, and the part as that one takes it."""
     if isinstance(part, Launch):
-        return varlen, part
+        return launcher, part
     if isinstance(part, JoinedRanges):
         return reference, part.whole
-    if reference.is_plain(query, value, part, options):
-        device, dtype, head_dim = query.device, query.dtype, query.shape[2]
-        case = device, dtype, query.shape[1] // key.shape[1], head_dim
-        for backend in (efficient, flash):
-            if backend.takes(device, dtype, head_dim) and backend.CHECKS[bool(part.causal)].passes(*case):
-                return backend, part
+    if reference.is_plain(query, value, part, options) and flash.takes(query.device, query.dtype):
+        case = query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2]
+        if flash.CHECKS[bool(part.causal)].passes(*case):
+            return flash, part
     return reference, part
 
 
@@ -127,12 +138,13 @@ def _forward(
 def _forward_in_parts(
     query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    parts, writes, _ = _schedule(query, key, value, ranges, options)
+    launcher = _launcher(query, key, value, options)
+    parts, writes, _ = _schedule(query, key, ranges, options, launcher)
     out = _new_total(query, (*query.shape[:2], value.shape[-1]), writes)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
     for part, first in zip(parts, writes.first, strict=True):
         rows, keys = part.queries, part.keys
-        backend, work = _choose_backend(query, key, value, part, options)
+        backend, work = _choose_backend(query, key, value, part, options, launcher)
         result, result_lse = backend.forward(query[rows], key[keys], value[keys], work, options)
         if not first:
             both = torch.logaddexp(lse[rows], result_lse)
@@ -179,12 +191,13 @@ def _backward(
     options = AttentionOptions(scale, window, softcap, dropout, 0 if seed is None else int(seed))
     if tiled.is_supported(query, key, value, options):
         return tiled.backward(grad_output, Saved(query, key, value, out, lse), _table(ranges), options)
-    parts, by_query, by_key = _schedule(query, key, value, ranges, options)
+    launcher = _launcher(query, key, value, options)
+    parts, by_query, by_key = _schedule(query, key, ranges, options, launcher)
     inputs, writes = (query, key, value), (by_query, by_key, by_key)
     totals = [_new_total(tensor, tensor.shape, how) for tensor, how in zip(inputs, writes, strict=True)]
     for index, part in enumerate(parts):
         rows, keys = part.queries, part.keys
-        backend, work = _choose_backend(query, key, value, part, options)
+        backend, work = _choose_backend(query, key, value, part, options, launcher)
         saved = Saved(query[rows], key[keys], value[keys], out[rows], lse[rows])
         gradients = backend.backward(grad_output[rows], saved, work, options)
         for which, (at, result, how) in enumerate(zip((rows, keys, keys), gradients, writes, strict=True)):

@@ -30,10 +30,14 @@ class AttentionRange(NamedTuple):
         return slice(self.key_start, self.key_end)
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """Return the number of queries, and of keys."""
+        return self.query_end - self.query_start, self.key_end - self.key_start
+
+    @property
     def is_diagonal(self) -> bool:
         """Return whether the queries and the keys are the same tokens."""
-        lengths = self.query_end - self.query_start, self.key_end - self.key_start
-        return lengths[0] == lengths[1] and self.query_position == self.key_position
+        return self.sizes[0] == self.sizes[1] and self.query_position == self.key_position
 
     @property
     def reach(self) -> int:
@@ -53,6 +57,20 @@ def nonempty_ranges(table: RangeTable, queries: int, keys: int) -> list[Attentio
         ):
             raise ValueError(f"{span} does not lie within {queries} queries and {keys} keys")
     return [span for span in spans if span.query_start < span.query_end and span.key_start < span.key_end]
+
+
+def merge_siblings(spans: Sequence[AttentionRange], least_keys: int = 0) -> list[AttentionRange]:
+    """Merge neighbouring queries that see all of the same run of keys. No window may hide any of those."""
+    found, latest = list[AttentionRange](), dict[tuple[int, int], int]()
+    for span in spans:
+        if not span.causal and span.sizes[1] >= least_keys:
+            index = latest.get(keys := (span.key_start, span.key_end))
+            if index is not None and found[index].query_end == span.query_start:
+                found[index] = found[index]._replace(query_end=span.query_end)
+                continue
+            latest[keys] = len(found)
+        found.append(span)
+    return found
 
 
 def document_ranges(

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_kernels.attention import varlen
-from hp_kernels.attention.ranges import AttentionRange, RangeTable, nonempty_ranges
-from hp_kernels.attention.varlen import Launch
+from hp_kernels.attention.launches import Launch, arrange
+from hp_kernels.attention.ranges import AttentionRange, RangeTable, merge_siblings, nonempty_ranges
 
 # With more queries, the flash kernel gains more than the merge costs.
 _MOST_QUERIES = 1024
@@ -31,20 +30,6 @@ class JoinedRanges(NamedTuple):
     @property
     def queries(self) -> slice:
         return self.whole.queries
-
-
-def merge_siblings(spans: Sequence[AttentionRange]) -> list[AttentionRange]:
-    """Merge neighbouring queries that see all of the same long run of keys. The layer must have no window."""
-    found, latest = list[AttentionRange](), dict[tuple[int, int], int]()
-    for span in spans:
-        if not span.causal and span.key_end - span.key_start >= _LONG_RUN:
-            index = latest.get(keys := (span.key_start, span.key_end))
-            if index is not None and found[index].query_end == span.query_start:
-                found[index] = found[index]._replace(query_end=span.query_end)
-                continue
-            latest[keys] = len(found)
-        found.append(span)
-    return found
 
 
 def join(spans: Sequence[AttentionRange]) -> Iterator[JoinedRanges | AttentionRange]:
@@ -96,14 +81,15 @@ def schedule(
     keys: int,
     window: int | None,
     launch_on: torch.device | None,
-    joining: bool = False,
+    pads: bool,
+    joining: bool,
 ) -> Schedule:
-    """Divide the ranges into parts. `launch_on` is the device, if it has a variable-length kernel."""
+    """Divide the ranges into parts. `launch_on` has a variable-length kernel, which perhaps `pads`."""
     spans = nonempty_ranges(table, queries, keys)
-    launches, spans = varlen.arrange(spans, keys, window, launch_on) if launch_on else ([], spans)
+    launches, spans = arrange(spans, keys, window, launch_on, pads=pads) if launch_on else ([], spans)
     # The diagonal ranges tile the tokens, so with them first nothing needs zeroing.
     parts: list[Part] = [*launches]
-    spans = merge_siblings(spans) if joining and window is None else spans
+    spans = merge_siblings(spans, _LONG_RUN) if joining and window is None else spans
     single: Iterable[JoinedRanges | AttentionRange] = join(spans) if joining else spans
     parts += sorted(single, key=lambda part: isinstance(part, AttentionRange) and not part.is_diagonal)
     each = [(part,) if isinstance(part, AttentionRange) else part.spans for part in parts]

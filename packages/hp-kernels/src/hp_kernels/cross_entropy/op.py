@@ -14,7 +14,7 @@ from torch import Tensor
 from hp_kernels._compat import mark_rows_dynamic
 from hp_kernels.cross_entropy import softmax
 from hp_kernels.cross_entropy.softmax import RowTriple
-from hp_kernels.self_check import SelfCheck, require_close
+from hp_kernels.self_check import SelfCheck, require_close, require_compiler
 from hp_mesh import MeshContext, traits_of
 
 # A smaller vocabulary is not worth a compilation.
@@ -132,6 +132,7 @@ def _trial(
     # Uneven shards may lie on both sides of the limit, and their ranks must all take part in the decision.
     if columns < _MIN_COLUMNS:
         return
+    require_compiler()
     kernel, generator = FusedCrossEntropy(), torch.Generator(device).manual_seed(0)
     # The head pads its rows in this way, and the compiler makes code for each stride.
     padded = (_TRIAL_ROWS, columns + -columns % 8)

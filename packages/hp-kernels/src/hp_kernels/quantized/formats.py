@@ -19,13 +19,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hp_mesh import to_device
+from hp_mesh import to_device, traits_of
 
 Layout = dict[str, tuple[int, torch.dtype]]
 FORMATS: dict[str, "WeightFormat"] = {}  # by `key`, since an operator takes no objects
 
 _CHUNK = 1 << 20  # So many elements are worked on at once on a CPU, which bounds the copies in fp32.
 _ACCELERATOR_CHUNK = 1 << 24
+_CHUNK_TO_ENCODE = 1 << 22  # Its copies take 12 bytes an element, beside a model that may fill the device.
 _NESTED_BLOCK = 256
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -66,7 +67,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def layout(self) -> Layout:
-        """Return each part's number of elements and type. Wider types come first, which aligns them."""
+        """Return each part's number of elements and type. The order must leave each part aligned."""
 
     @abstractmethod
     def decode_parts(self, parts: Mapping[str, Tensor], dtype: torch.dtype, out: Tensor | None) -> Tensor:
@@ -100,7 +101,8 @@ class WeightFormat(ABC):
 class FourBit(WeightFormat):
     """The 4-bit blocks of bitsandbytes. The defaults are QLoRA's: NF4, with double quantization.
 
-    As in bitsandbytes, values are rounded to the `dtype` that was quantized before any other cast.
+    As in bitsandbytes, values are rounded to the `dtype` that was quantized before any other cast. Only an
+    accelerator decodes straight to the other 16-bit type, which saves a pass over the weight.
     """
 
     dtype: torch.dtype
@@ -113,31 +115,57 @@ class FourBit(WeightFormat):
         return math.ceil(math.prod(self.shape) / self.block)
 
     def layout(self) -> Layout:
-        codes = {"codes": (self._blocks * self.block // 2, torch.uint8)}
+        codes = {"codes": (self._blocks * self.block // 2, torch.uint8)}  # first, for a GPU's wide loads
         if not self.nested_block:
-            return {"scales": (self._blocks, torch.float32)} | codes
+            return codes | {"scales": (self._blocks, torch.float32)}
         return {
+            **codes,
             "nested_map": (256, torch.float32),
             "nested_scales": (math.ceil(self._blocks / self.nested_block), torch.float32),
             "offset": (1, torch.float32),
-            **codes,
             "scales": (self._blocks, torch.uint8),
         }
 
-    def encode(self, weight: Tensor) -> Tensor:
-        """Return what `quantize_4bit` makes of the whole weight on the host, packed."""
-        library, values = bitsandbytes(), weight.detach().cpu().flatten()
+    def encode(self, weight: Tensor, device: torch.device | None = None) -> Tensor:
+        """Return what `quantize_4bit` makes of the whole weight on a CPU, packed, on the host.
+
+        Most of the work is done on `device`, by operators that round alike on all, as bitsandbytes' do not.
+        """
+        library, values = bitsandbytes(), weight.detach().flatten()
+        device = device if device and traits_of(device).ieee_arithmetic else torch.device("cpu")
+        whole = len(values) - len(values) % self.block
+        size = _CHUNK if traits_of(device).is_host else _CHUNK_TO_ENCODE
         chunks = [
-            library.quantize_4bit(chunk.to(self.dtype), blocksize=self.block, quant_type=self.kind)
-            for chunk in values.split(_CHUNK)
+            _encode_blocks(chunk.to(self.dtype).to(device).view(-1, self.block), self.kind)
+            for chunk in values[:whole].split(size)
         ]
-        codes, scales = torch.cat([c for c, _ in chunks]), torch.cat([state.absmax for _, state in chunks])
+        if whole < len(values):
+            rest = values[whole:].to("cpu", self.dtype)
+            codes, state = library.quantize_4bit(rest, blocksize=self.block, quant_type=self.kind)
+            chunks.append((codes.flatten(), state.absmax))
+        codes, scales = map(torch.cat, zip(*chunks, strict=True))
         if not self.nested_block:
             return self.pack({"codes": codes, "scales": scales})
         offset = _mean_on_one_thread(scales)
         scales, nested = library.quantize_blockwise(scales - offset, blocksize=self.nested_block)
         nested_parts = {"nested_map": nested.code, "nested_scales": nested.absmax, "offset": offset}
         return self.pack({"codes": codes, "scales": scales} | nested_parts)
+
+    def multiply(self, x: Tensor, packed: Tensor) -> Tensor:
+        """Return `x @ weight.T` by the kernel of bitsandbytes that decodes as it reads, for few rows."""
+        parts, _ = self._unpack(packed), bitsandbytes()
+        nested = [parts[name] for name in ("scales", "nested_map", "offset")] if self.nested_block else []
+        scales = parts["nested_scales" if nested else "scales"]
+        product: Tensor = torch.ops.bitsandbytes.gemm_4bit(
+            x, parts["codes"].view(-1, 1), self.shape, scales, self.block, self.kind, None, *nested
+        )
+        return product
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether `multiply` takes this format."""
+        is_matrix = len(self.shape) == 2 and self.shape[1] % self.block == 0
+        return is_matrix and self.nested_block in (0, _NESTED_BLOCK)
 
     def scales(self, parts: Mapping[str, Tensor]) -> Tensor:
         """Return each block's scale in fp32."""
@@ -163,12 +191,13 @@ class FourBit(WeightFormat):
 
     def _decode_blocks(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         library = bitsandbytes()
+        is_direct = self.dtype == torch.float32 or (dtype.itemsize == 2 and not codes.is_cpu)
         state = library.QuantState(
             scales,
             shape=torch.Size((len(codes), self.block)),
             blocksize=self.block,
             quant_type=self.kind,
-            dtype=dtype if self.dtype == torch.float32 else self.dtype,
+            dtype=dtype if is_direct else self.dtype,
         )
         blocks: Tensor = library.dequantize_4bit(codes.view(-1, 1), state)
         return blocks.view(-1)
@@ -217,6 +246,17 @@ class MXFP4(WeightFormat):
             out[rows] = F.embedding(codes[rows].int(), pairs).flatten(1).mul_(scales)
         *experts, inputs, outputs = self.shape
         return out.view(*experts, outputs, inputs).mT
+
+
+def _encode_blocks(blocks: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Return the codes, two to a byte, and each block's scale, on the host."""
+    values, order = bitsandbytes().get_4bit_type(kind, device="cpu").sort(stable=True)
+    edges, order = (to_device(one, blocks.device) for one in ((values[1:] + values[:-1]) / 2, order.byte()))
+    scales = blocks.abs().amax(1).float()
+    scaled = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
+    ranks = torch.bucketize(scaled, edges, out_int32=True).view(-1, 2)
+    codes = ranks.byte() if kind == "nf4" else order[ranks]
+    return (codes[:, 0] * 16 + codes[:, 1]).cpu(), scales.cpu()
 
 
 def _row_chunks(matrix: Tensor) -> list[slice]:

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from hp_kernels.quantized.formats import FORMATS, WeightFormat
+from hp_kernels.quantized.formats import FORMATS, FourBit, WeightFormat
+from hp_kernels.self_check import SelfCheck, random_tensors, require_close
+from hp_mesh import traits_of
 
 _LARGE = 1 << 23
+_FEW_ROWS = 64  # With more, decoding the weight costs little beside the matmul.
 _buffer = threading.local()
 
 
@@ -60,8 +63,36 @@ def _fake_weight(packed: Tensor, key: str, dtype: torch.dtype) -> Tensor:
 
 @torch.library.custom_op("hp::quantized_matmul", mutates_args=())
 def _matmul(x: Tensor, packed: Tensor, key: str, transposed: bool) -> Tensor:
-    weight = dequantize_briefly(packed, FORMATS[key], x.dtype)
+    stored = FORMATS[key]
+    if (
+        transposed
+        and 0 < len(x) <= _FEW_ROWS
+        and isinstance(stored, FourBit)
+        and _is_fused(x, packed, stored)
+    ):
+        return stored.multiply(x, packed)
+    weight = dequantize_briefly(packed, stored, x.dtype)
     return x @ (weight.T if transposed else weight)
+
+
+def _is_fused(x: Tensor, packed: Tensor, stored: FourBit) -> bool:
+    if not (traits_of(x.device).cuda_libraries and x.itemsize == 2 and stored.multiplies):
+        return False
+    # A misaligned load would end the process, and not only fail a trial.
+    is_aligned = not (packed.data_ptr() % 16 or x.data_ptr() % 16)
+    return is_aligned and _FUSED.passes(x.device, x.dtype, stored.kind, stored.block, stored.nested_block)
+
+
+def _try_fused(device: torch.device, dtype: torch.dtype, kind: str, block: int, nested_block: int) -> None:
+    stored = FourBit((96, 4 * block), dtype, kind, block, nested_block)
+    weight, x = random_tensors((stored.shape, (_FEW_ROWS, stored.shape[1])), device, dtype)
+    packed = stored.encode(weight).to(device)
+    # The library has a kernel for each range of sizes.
+    for rows in (x[:1], x[:7], x):
+        require_close("it", [stored.multiply(rows, packed)], [rows @ stored.decode(packed, dtype).T], 2e-2)
+
+
+_FUSED = SelfCheck("the 4-bit matmul for few tokens is off on {0}, which is slower", _try_fused)
 
 
 @_matmul.register_fake

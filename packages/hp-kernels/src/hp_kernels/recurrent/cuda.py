@@ -25,9 +25,12 @@ _INSTALL = {
 _TOLERANCE = 0.03
 
 
-def takes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether these kernels are meant for a device and a compute type."""
-    return traits_of(device).cuda_libraries and dtype.itemsize == 2
+def takes(device: torch.device, dtype: torch.dtype, form: str) -> bool:
+    """Return whether a form's kernel is meant for a device and a compute type."""
+    if not (traits_of(device).cuda_libraries and dtype.itemsize == 2):
+        return False
+    # The others are in Triton, whose matmuls use no tensor cores before Ampere.
+    return form == "selective scan" or torch.cuda.get_device_capability(device) >= (8,)
 
 
 def run(form: str, inputs: Sequence[Tensor], ranges: Tensor, dtype: torch.dtype) -> Tensor:

@@ -73,7 +73,7 @@ def _run(form: str, inputs: Sequence[Tensor], ranges: Tensor, dtype: torch.dtype
         )
     # Operators never communicate, so a kernel's fallback on one rank cannot put the ranks out of step.
     widths = (tuple(x.shape[2:]) for x in inputs)
-    if cuda.takes(device, dtype) and cuda.CHECKS[form].passes(device, dtype, *widths):
+    if cuda.takes(device, dtype, form) and cuda.CHECKS[form].passes(device, dtype, *widths):
         return cuda.run(form, inputs, ranges, dtype)
     out: Tensor = recurrence(form, inputs, ranges)
     return out

@@ -13,11 +13,13 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from hp_kernels import causal_conv, gated_delta_rule, gated_linear_attention, selective_scan, with_history
+from hp_models._compat import plain_torch_function
 from hp_models.architecture.rebinding import global_functions, with_globals
 from hp_parallel import replace_forward, wrap_forward
 
@@ -236,3 +238,16 @@ def _state_products(module: nn.Module) -> int:
         heads = size("num_v_heads", "num_heads")
         return 3 * heads * size("head_k_dim", "head_dim") * size("head_v_dim", "head_dim")
     return 2 * size("intermediate_size") * size("ssm_state_size") if used & {_mamba, _mamba2} else 0
+
+
+class _Ones(Tensor):
+    __torch_function__ = plain_torch_function  # type: ignore[assignment]
+    __hash__ = Tensor.__hash__
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return torch.full(self.shape, other == 1) if isinstance(other, int) else super().__eq__(other)
+
+
+def known_to_be_ones(mask: Tensor) -> Tensor:
+    """transformers asks whether a hybrid's mask is all ones. The host answers, and so need not wait."""
+    return mask.as_subclass(_Ones) if type(mask) is Tensor and not mask.is_cpu else mask

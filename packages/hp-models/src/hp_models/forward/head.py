@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hp_kernels import add_product, gradient_sum, linear_forward
 from hp_losses import Teacher, TokenLoss, VocabShard, chunked_cross_entropy
+from hp_mesh import to_device
 from hp_models.adapters.lora import Adapter
 from hp_models.architecture.families import Family
 from hp_models.forward.inputs import HeadTargets, HiddenStates, ModelInputs, Reweighting
@@ -50,7 +51,7 @@ class OutputHead:
         if isinstance(task, HiddenStates):
             return LossOutput(output.new_zeros(()), _per_target(output[0, targets.rows], inputs), {})
         if isinstance(task, Teacher):
-            teacher = replace(task, hidden=task.hidden.to(output.device)[inputs.computed])
+            teacher = replace(task, hidden=to_device(task.hidden, output.device)[inputs.computed])
         elif isinstance(task, Reweighting):
             with torch.no_grad():
                 losses = _per_target(main_loss().per_row, inputs)

@@ -47,6 +47,7 @@ class ModelInputs:
         whole_ids: All token ids of the micro-batch, [tokens], on the host.
         paths: Each document's indices into `whole_ids`, its shared prefix included, on the host.
         input_ids: The local ids, [local tokens], for the model itself and then for each MTP depth.
+        host_ids: The same, on the host.
         positions: The local position ids, [local tokens] or [3, local tokens].
         media: The images and videos that have local tokens, or None in a model without a vision tower.
         documents: Which tokens attend to which.
@@ -62,6 +63,7 @@ class ModelInputs:
     whole_ids: Tensor
     paths: list[Tensor]
     input_ids: list[Tensor]
+    host_ids: list[Tensor]
     positions: Tensor
     media: LocalMedia | None
     documents: AttentionRanges

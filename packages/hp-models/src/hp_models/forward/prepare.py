@@ -87,13 +87,13 @@ class InputSharder:
         ranges = [
             ranges_of(chunk, bidirectional) for chunk in dict.fromkeys((None, self.family.attention_chunk))
         ]
+        # At a later depth, a document's last tokens get the next one's ids. They predict nothing.
+        ids = [batch.input_ids.roll(-depth)[sharder.tokens] for depth in range(len(scales))]
         return ModelInputs(
             whole_ids=batch.input_ids,
             paths=paths,
-            # At a later depth, a document's last tokens get the next one's ids. They predict nothing.
-            input_ids=[
-                to_device(batch.input_ids.roll(-depth)[sharder.tokens]) for depth in range(len(scales))
-            ],
+            input_ids=list(map(to_device, ids)),
+            host_ids=ids,
             positions=to_device(positions[..., sharder.tokens]),
             media=media,
             documents=AttentionRanges(ranges[0], ranges[-1], sharder, sliding),

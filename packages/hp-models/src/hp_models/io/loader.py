@@ -11,6 +11,7 @@ from hp_models.architecture.build import build_model, stays_in_fp32
 from hp_models.architecture.random_init import random_weights
 from hp_models.errors import ModelError
 from hp_models.io.dither import SPACING, dither, stochastic_round
+from hp_models.io.nf4_cache import NF4Cache
 from hp_models.io.quantized_files import QuantizedFiles
 from hp_models.io.source import ModelSource
 from hp_models.io.weight_index import WeightIndex
@@ -23,7 +24,8 @@ class PretrainedLoader:
     holds more than one tensor, or one group of tensors that transformers fuses.
 
     Every value is the decoded one: of a quantized checkpoint, and of the parameters named in `to_nf4`, which
-    are quantized as they are read. `formats` has those that `load` can also give packed.
+    are quantized on `device` the first time that they are read. `formats` has those that `load` can also
+    give packed.
 
     Attributes:
         nbytes: The size of all tensors in the source's files.
@@ -39,12 +41,14 @@ class PretrainedLoader:
         *,
         scratch_seed: int | None = None,
         to_nf4: Collection[str] = (),
+        device: torch.device | None = None,
     ) -> None:
-        self.source, self._seed = source, scratch_seed
+        self.source, self._seed, self._device = source, scratch_seed, device
         index = self._index = WeightIndex(source, model, from_scratch=scratch_seed is not None)
         self.vocab_size = index.vocab_size
         self.names = list(index.shapes)
         self._nf4 = {name: FourBit(tuple(index.shapes[name]), index.dtypes[name]) for name in to_nf4}
+        self._cache = NF4Cache(source, self._nf4) if to_nf4 and scratch_seed is None else None
         stored = {group.first_name: index.stored_format(group) for group, _ in index.groups}
         self.formats: dict[str, WeightFormat] = {name: own for name, own in stored.items() if own}
         self.formats |= self._nf4
@@ -70,7 +74,7 @@ class PretrainedLoader:
             assign(group.first_name, index.read_packed(group, self.formats[group.first_name]))
         for name, tensor in self._values({*skip, *as_stored}):
             if name in packed:
-                assign(name, self._nf4[name].encode(tensor))
+                assign(name, self._packed(name, tensor))
             elif name in index.shapes:
                 assign(name, self._rounded(name, tensor))
             elif name in buffers:
@@ -153,7 +157,16 @@ class PretrainedLoader:
 
     def _rounded(self, name: str, value: Tensor) -> Tensor:
         stored = self._nf4.get(name)
-        return stored.decode(stored.encode(value), stored.dtype) if stored else value
+        return stored.decode(self._packed(name, value), stored.dtype) if stored else value
+
+    def _packed(self, name: str, value: Tensor) -> Tensor:
+        """A value is mapped from its file, and so is not read if the cache has it."""
+        if self._cache and (kept := self._cache.read(name)) is not None:
+            return kept
+        packed = self._nf4[name].encode(value, self._device)
+        if self._cache:
+            self._cache.write(name, packed)
+        return packed
 
     def _values(self, skip: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield each parameter that is not in `skip`, once, and each buffer that the files hold."""

@@ -1,7 +1,8 @@
 """How a model holds its frozen weights, quantized or on the host, and how the source's values reach them."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hp_kernels import FourBit, WeightFormat, quantized_matmul
+from hp_mesh import to_device
 from hp_models.adapters.lora import Adapter
 from hp_models.adapters.settings import is_inside
 from hp_models.architecture.experts import recomputed, use_own_experts_forward
@@ -19,6 +21,8 @@ from hp_models.errors import ModelError
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.source import ModelSource
 from hp_parallel import fp32_parameters, is_expert_weight, replace_forward, wrap_forward
+
+_HOST_IDS = "hp_host_ids"
 
 
 class FrozenWeights:
@@ -67,14 +71,27 @@ class FrozenWeights:
         uses = sum(parameter is embedding.weight for _, parameter in named(remove_duplicate=False))
         return embedding.weight if uses == 1 else None
 
+    def expect_ids(self, on_device: Sequence[Tensor], on_host: Sequence[Tensor], until: ExitStack) -> None:
+        """Give an embedding that is on the host its own copies of the ids that it is about to look up."""
+        if self.host_embedding is not None:
+            known = {(ids.data_ptr(), ids.numel()): own for ids, own in zip(on_device, on_host, strict=True)}
+            vars(self.host_embedding)[_HOST_IDS] = known
+            until.callback(vars(self.host_embedding).pop, _HOST_IDS)
+
     def name_in_model(self, name: str) -> str:
         """Return the name that one of the source's parameters has before `apply`."""
         return self._adapter.name_in_model(name) if self._adapter else name
 
-    def open(self, source: ModelSource, plain: PreTrainedModel, scratch_seed: int | None) -> PretrainedLoader:
+    def open(
+        self,
+        source: ModelSource,
+        plain: PreTrainedModel,
+        scratch_seed: int | None,
+        device: torch.device | None = None,
+    ) -> PretrainedLoader:
         """Return the loader of the `plain` model, which has no adapter, and settle `formats` by its files."""
         to_nf4 = self._candidates if self._to_nf4 else ()
-        loader = PretrainedLoader(source, plain, scratch_seed=scratch_seed, to_nf4=to_nf4)
+        loader = PretrainedLoader(source, plain, scratch_seed=scratch_seed, to_nf4=to_nf4, device=device)
         self.formats = {name: loader.formats[name] for name in self._candidates if name in loader.formats}
         return loader
 
@@ -154,7 +171,9 @@ def _keep_on_host(embedding: Any) -> None:
 def _look_up(embedding: Any, input: Tensor) -> Tensor:
     """Run the family's own forward, which may scale the rows, on a table of just these rows."""
     small: nn.Module = copy.copy(embedding)
-    rows = embedding.weight.index_select(0, input.flatten().cpu()).to(input.device)
+    # Reading the ids back would make the host wait.
+    ids = vars(embedding).get(_HOST_IDS, {}).get((input.data_ptr(), input.numel()), input)
+    rows = to_device(embedding.weight.index_select(0, ids.flatten().cpu()), input.device)
     vars(small).update(weight=rows, padding_idx=None)
     indices = torch.arange(len(rows), device=input.device).view(input.shape)
     out: Tensor = type(embedding).forward(small, indices)

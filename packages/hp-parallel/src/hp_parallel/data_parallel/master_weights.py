@@ -1,18 +1,21 @@
 """Master weights and fp32 gradient sums for parameters that FSDP does not manage."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from hp_mesh import Traits
-from hp_parallel._compat import foreach_add_, foreach_copy_
+from hp_parallel._compat import foreach_add_
+from hp_parallel.data_parallel.copies import copy_each
 from hp_parallel.data_parallel.precision import materialize, replace_data
 
 _BATCHING = Traits.kinds_with(lambda traits: traits.fused_foreach)
-_SMALL, _MOST_PENDING = 1 << 18, 128
+_SMALL = 1 << 18
+# Small gradients wait until they are this share of all, within these counts of elements.
+_PENDING_SHARE, _LEAST_PENDING, _MOST_PENDING = 1 / 32, 1 << 16, 1 << 23
 
 
 class MasterWeights:
@@ -33,6 +36,8 @@ class MasterWeights:
         self.masters: dict[str, nn.Parameter] = {}
         self._stale = set(parameters)  # Their gradients count as zero, whatever the memory holds.
         self._pending: dict[str, Tensor] = {}  # small gradients, which are added to their sums together
+        share = _PENDING_SHARE * sum(parameter.numel() for parameter in parameters.values())
+        self._room = self._pending_elements = min(max(share, _LEAST_PENDING), _MOST_PENDING)
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         for name, parameter in parameters.items():
             held_in = master_dtype if dtypes[parameter] == master_dtype else torch.float32
@@ -71,7 +76,8 @@ class MasterWeights:
         batched = gradient.device.type in _BATCHING and gradient.device == self.masters[name].device
         if batched and gradient.numel() <= _SMALL:
             self._pending[name] = gradient
-            if len(self._pending) >= _MOST_PENDING:
+            self._room -= gradient.numel()
+            if self._room <= 0:
                 self._add_pending()
             return
         # Overwriting on first arrival saves zeroing every sum, and then reading the zeros.
@@ -82,10 +88,9 @@ class MasterWeights:
             total.add_(gradient.to(total.device))
 
     def _add_pending(self) -> None:
-        pending, self._pending = self._pending, {}
+        pending, self._pending, self._room = self._pending, {}, self._pending_elements
         claims = [(*self.claim(name), gradient) for name, gradient in pending.items()]
-        if first := [(total, gradient) for total, stale, gradient in claims if stale]:
-            _copy(first)
+        copy_each([(total, gradient) for total, stale, gradient in claims if stale])
         if later := [(total, gradient.view(-1)) for total, stale, gradient in claims if not stale]:
             # Tensors of two types would be added one at a time.
             totals, gradients = zip(*later, strict=True)
@@ -95,12 +100,7 @@ class MasterWeights:
     @torch.no_grad()
     def refresh(self) -> None:
         """Copy the masters' values into the module."""
-        if self._copies:
-            _copy(self._copies)
-
-
-def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        copy_each(self._copies)
 
 
 def _accumulate(masters: MasterWeights, name: str, parameter: Tensor) -> None:

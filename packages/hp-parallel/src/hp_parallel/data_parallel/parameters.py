@@ -1,8 +1,9 @@
 """What the optimizer, the gradient norm and a checkpoint see of a module, whatever its layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -10,9 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from hp_mesh import Axis, MeshContext, gradient_norm, local_part
+from hp_parallel.data_parallel.copies import BUCKET_ELEMENTS, buckets_of, copy_each, exchanged
 from hp_parallel.data_parallel.placement import ParameterPlacement
-
-_BUCKET_ELEMENTS = 1 << 24
 
 
 class LocalShard(NamedTuple):
@@ -125,14 +125,18 @@ class Weights(ABC):
         for shard in self.pieces(name):
             shard.values.copy_(shard.of(whole.detach()))
 
-    def gather(self, name: str, *, gradient: bool = False) -> Tensor:
-        """Return a trainable parameter or its gradient, whole and on the host. Every rank must call this."""
+    def gather(self, name: str, *, gradient: bool = False, keep: bool = True) -> Tensor:
+        """Return a trainable parameter or its gradient, whole and on the host. Every rank must call this.
+
+        A rank without `keep` only gives its shards, and gets a tensor on `meta`.
+        """
+        whole = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu" if keep else "meta")
         if self._mesh.pp.size == 1 and not self._placements[name].ranges:
             own = self.trainable[name].grad if gradient else self.trainable[name]
             if own is not None and not isinstance(own, DTensor):  # Every rank has all of it.
-                return own.detach().to("cpu", torch.float32, copy=True)
+                return whole.copy_(own.detach())
         like = self.trainable[name].grad if gradient and self.owns(name) else None
-        return self._assemble(name, torch.zeros(self.shapes[name]), like)
+        return self._assemble(name, whole, like)
 
     def whole(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return any parameter's whole value, to compute with and not to change. Every rank must call this.
@@ -142,7 +146,30 @@ class Weights(ABC):
         placement = self._placements[name]
         if self._mesh.pp.size == 1 and not placement.ranges and not isinstance(self._held(name), DTensor):
             return self._in_compute_type(name).detach().to(device, dtype)
-        return self._assemble(name, torch.zeros(placement.shape, dtype=dtype, device=device))
+        return self._assemble(name, torch.empty(placement.shape, dtype=dtype, device=device))
+
+    def as_computed(self, name: str) -> Tensor:
+        """Return this rank's memory that forward passes take a parameter's value from."""
+        return local_part(self._in_compute_type(name))
+
+    @contextmanager
+    def computing_with(self, others: Mapping[str, Tensor]) -> Iterator[None]:
+        """Let forward passes see other values of the trainable parameters for a while, outside a round.
+
+        Masters that the module reads change places with `others`, so that no further copy is needed.
+        """
+        swapped, overwritten = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
+        for name, master in self.trainable.items():
+            read = self.as_computed(name)
+            is_master = read.data_ptr() == local_part(master).data_ptr()
+            (swapped if is_master else overwritten).append((read, others[name]))
+        with ExitStack() as stack:
+            stack.callback(self.refresh)
+            if swapped:
+                stack.enter_context(exchanged(swapped))
+                self.refresh()
+            copy_each(overwritten)
+            yield
 
     def _held(self, name: str) -> nn.Parameter:
         return self.trainable[name] if name in self.trainable else self.frozen[name]
@@ -153,12 +180,21 @@ class Weights(ABC):
 
     @torch.no_grad()
     def _assemble(self, name: str, whole: Tensor, like: Tensor | None = None) -> Tensor:
-        """Fill zeros with all ranks' shards of a parameter, or of `like`."""
-        for shard in self.pieces(name, like) if self.owns(name) else ():
-            shard.of(whole).copy_(shard.values)
-        for bucket in whole.view(-1).split(_BUCKET_ELEMENTS) if self._mesh.size > 1 else ():
-            dist.all_reduce(on_device := bucket.to(self._mesh.device))
-            bucket.copy_(on_device)
+        """Fill `whole` with all ranks' shards of a parameter, or of `like`, some rows at a time."""
+        shards = self.pieces(name, like) if self.owns(name) else []
+        if not whole.ndim:
+            shards = [LocalShard((0,), shard.values[None]) for shard in shards]
+        start, device = 0, self._mesh.device
+        rows = torch.atleast_1d(whole)
+        for part in rows.split(max(BUCKET_ELEMENTS // max(rows.shape[1:].numel(), 1), 1)):
+            total = part.zero_() if part.device == device else torch.zeros_like(part, device=device)
+            for (first, *others), values in shards:
+                own = values[max(start - first, 0) : max(start + len(part) - first, 0)]
+                LocalShard((max(first - start, 0), *others), own).of(total).copy_(own)
+            if self._mesh.size > 1:
+                dist.all_reduce(total)
+            part.copy_(total)
+            start += len(part)
         return whole
 
     @abstractmethod
@@ -204,17 +240,8 @@ class Weights(ABC):
 
 def all_reduce_gradients(axis: Axis, parameters: Sequence[Tensor]) -> None:
     """Sum the parameters' gradients over `axis`, in place. Small ones share a bucket."""
-    buckets: list[list[Tensor]] = []
-    room = 0
-    for parameter in parameters if axis.size > 1 else ():
-        assert parameter.grad is not None
-        gradient = local_part(parameter.grad)
-        if not buckets or gradient.numel() > room:
-            buckets.append([])
-            room = _BUCKET_ELEMENTS
-        buckets[-1].append(gradient)
-        room -= gradient.numel()
-    for bucket in buckets:
+    gradients = [local_part(cast(Tensor, parameter.grad)) for parameter in parameters if axis.size > 1]
+    for bucket in (gradients[some] for some in buckets_of(gradients)):
         parts = [gradient.flatten() for gradient in bucket]
         flat = torch.cat(parts) if len(parts) > 1 else parts[0]
         if flat.numel():

@@ -4,6 +4,7 @@ Each command is a file with `add_arguments` and `run`, and imports torch only in
 `USAGE` and `EXAMPLE` make its help.
 """
 
+import importlib
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 
 from hp_base import InputError, TrainingError, labelled, printable, without_secrets
 from hp_trainer.app import App
@@ -48,11 +50,16 @@ def main(app: App, argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _commands(app: App) -> dict[str, ModuleType]:
+    return _COMMANDS | {name: importlib.import_module(module) for name, module in app.commands.items()}
+
+
 def _outcome(app: App, arguments: list[str]) -> tuple[int, bool]:
     """Return the process's exit status, and whether the command failed, which a rank's status may hide."""
     if not arguments or {"-h", "--help"} & set(arguments):
-        command = _COMMANDS.get(arguments[0]) if arguments else None
-        text = command_help(app, arguments[0], command) if command else app_help(app, _COMMANDS)
+        commands = _commands(app)
+        command = commands.get(arguments[0]) if arguments else None
+        text = command_help(app, arguments[0], command) if command else app_help(app, commands)
         print(text, file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2, False
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -85,8 +92,8 @@ def _outcome(app: App, arguments: list[str]) -> tuple[int, bool]:
 
 def _run(app: App, arguments: list[str]) -> int:
     parser = Parser(prog=app.name, add_help=False, allow_abbrev=False)
-    if (command := _COMMANDS.get(arguments[0])) is None:
-        *others, last = _COMMANDS
+    if (command := (commands := _commands(app)).get(arguments[0])) is None:
+        *others, last = commands
         parser.error(f"unknown command {arguments[0]!r}; the commands are {', '.join(others)} and {last}")
     parser.prog += f" {arguments[0]}"
     command.add_arguments(parser)

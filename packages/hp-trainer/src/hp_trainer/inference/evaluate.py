@@ -39,7 +39,7 @@ from hp_eval import (
 from hp_monitor import write_report
 from hp_sampling import BUILT_IN, ChatClient, Completion, Scorer
 from hp_trainer.app import App
-from hp_trainer.checkpoint.state import Checkpoint, read_versioned, write_versioned
+from hp_trainer.checkpoint.state import read_versioned, write_versioned
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.folder.files import RunFolder
@@ -81,10 +81,7 @@ def evaluate(app: App, options: EvalOptions) -> None:
     if server:
         lines = evaluation.of_server(server)
     else:
-        # The export of a quantized run is decoded, and may not fit the device that trained it.
-        checkpoint = _exported_checkpoint(target.run) if original and original.is_quantized else None
-        model = original if original and checkpoint else generator.model
-        lines = evaluation.of_model("the model", evaluation.file, model, checkpoint)
+        lines = evaluation.of_model("the model", evaluation.file, generator.model)
     base: list[Line] = []
     if original:
         table = score_table(summarize(lines), _heading(selection, lines))
@@ -141,10 +138,8 @@ class _Evaluation:
             lambda indices, limit, keep, _: server.complete([asked[at] for at in indices], keep, limit),
         )
 
-    def of_model(
-        self, who: str, file: Path, model: LocalModel, checkpoint: Checkpoint | None = None
-    ) -> list[Line]:
-        sampler = model.load(checkpoint)
+    def of_model(self, who: str, file: Path, model: LocalModel) -> list[Line]:
+        sampler = model.load()
         asked = [replace(question, served=False) for question in self.questions.questions]
         if not all(question.prompt.inputs for question in asked) and sampler.unbatched:
             note(f"{who} answers one record at a time, since {sampler.unbatched}")
@@ -198,16 +193,11 @@ def _trusted_metrics(target: Target) -> list[str]:
     return [name for name in names if name in BUILT_IN]
 
 
-def _exported_checkpoint(run: RunFolder | None) -> Checkpoint | None:
-    step = run and run.exported_step()
-    return Checkpoint.read(run.checkpoint(step)) if run and step and step in run.steps() else None
-
-
 def _original(target: Target, generator: Generator) -> LocalModel | None:
     if not target.run:
         return None
     try:
-        return LocalModel.at_start_of(target.run, target.config, generator.preprocessor, generator.device)
+        return generator.original()
     except InputError as error:
         note(f"the base model is not scored: {first_line(error)}")
         return None

@@ -3,25 +3,30 @@
 import json
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hp_base import InputError, note
+from hp_base import InputError, first_line, note
 from hp_data import Message, Origin, Record, place_media
 from hp_eval import Question, ReplyPrinter
 from hp_mesh import choose_device
 from hp_models import Family
 from hp_sampling import Completion, Prompt, Reply, Sampler
 from hp_trainer.app import App
+from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import open_to_answer
+from hp_trainer.folder.files import RunFolder
 from hp_trainer.inference.local_model import LocalModel
 from hp_trainer.inference.target import Target
 from hp_trainer.trainer.model.builder import DTYPES
+from hp_trainer.trainer.model.preprocessor import open_model
 
 # These would make another model than the one that was trained.
 _ONLY_IN_TRAINING = ("model.name_or_path", "model.new_tokens", "model.eos_token", "model.from_scratch")
@@ -57,6 +62,7 @@ class Generator:
 
     def __init__(self, target: Target, app: App) -> None:
         self._config, self._asked = config, asked = target.as_exported, target.asked
+        self._target, self._app = target, app
         # A run may have been trained on a device that this machine lacks.
         self.device = choose_device(config.training.device if "training.device" in asked else "auto")
         self.preprocessor = open_to_answer(config, app)
@@ -73,19 +79,61 @@ class Generator:
             )
         self._context = max(Family.of(source.config).max_positions or math.inf, config.data.max_seq_len or 0)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The device's own type, unless the run chose fp16, or fp32 against an overflow."""
+        precision, device = self._config.training.precision, self.device
+        if "training.precision" in self._asked and precision in DTYPES:
+            return DTYPES[precision]
+        if device.traits.is_host:
+            return torch.float32
+        if precision in ("fp16", "fp32"):
+            return DTYPES[precision]
+        return torch.bfloat16 if device.fast_bf16 else device.traits.without_bf16
+
     @cached_property
     def model(self) -> LocalModel:
-        config, stored = self._config, self.preprocessor.source.config.dtype
-        dtype = next(
-            (one for one in DTYPES.values() if one == stored and not self.device.traits.is_host),
-            torch.float32,
-        )
-        if "training.precision" in self._asked:
-            dtype = DTYPES.get(config.training.precision, dtype)
+        """A quantized run's export is decoded, and may not fit the accelerator that trained it."""
+        config, run = self._config, self._target.run
         decoded = "model.quantization" in self._asked and config.model.quantization == "none"
-        return LocalModel.of_files(
-            config, self.preprocessor, self.device, dtype, "none" if decoded else "auto"
+        exported = partial(
+            LocalModel.of_files,
+            config,
+            self.preprocessor,
+            self.device,
+            self.dtype,
+            "none" if decoded else "auto",
         )
+        if decoded or not (run and config.lora.rank):
+            return exported()
+        with suppress(InputError):  # A CPU is much faster on decoded weights, if they fit.
+            if self.device.traits.is_host:
+                return exported()
+        try:
+            return self._as_trained(run) or exported()
+        except InputError as error:
+            if config.model.quantization == "nf4":
+                note(f"the decoded export answers, and not the quantized model: {first_line(error)}")
+        return exported()
+
+    def original(self) -> LocalModel:
+        """Return the model that the run began with."""
+        assert self._target.run
+        return LocalModel.at_start_of(
+            self._target.run, self._target.config, self.preprocessor, self.device, self.dtype
+        )
+
+    def _as_trained(self, run: RunFolder) -> LocalModel | None:
+        keys = self._target.config.model
+        if keys.quantization == "none" or (keys.quantization == "auto" and not open_model(keys).quantization):
+            return None
+        model = self.original()
+        if (step := run.exported_step()) and step in run.steps():
+            model.checkpoint = Checkpoint.read(run.checkpoint(step))
+            return model
+        adapter = replace(self._target, model=str(run.path / "adapter")).as_exported
+        own = open_to_answer(adapter, self._app)
+        return LocalModel.of_files(adapter, own, self.device, self.dtype, "auto")
 
     @cached_property
     def sampler(self) -> Sampler:

@@ -23,7 +23,7 @@ from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.schema import Config
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.memory.estimate import GB, USABLE
-from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder, precision_on
+from hp_trainer.trainer.model.builder import ModelBuilder
 from hp_trainer.trainer.model.frozen_spec import frozen_builder, frozen_config
 from hp_trainer.trainer.model.preprocessor import Preprocessor, open_model
 from hp_trainer.trainer.sampling import make_sampler
@@ -48,8 +48,9 @@ class LocalModel:
         self._config, self._prompted, self._device, self._by_peft = config, prompted, device, by_peft
         self._whole = whole = WholeModel(builder, device.torch)
         seed = config.training.seed if builder.config.model.from_scratch else None
-        self._loader = whole.model.frozen.open(builder.source, whole.as_in_source, seed)
+        self._loader = whole.model.frozen.open(builder.source, whole.as_in_source, seed, device.torch)
         self._held = ExitStack()
+        self.checkpoint: Checkpoint | None = None
         whole.ready(fused=not by_peft)
         size = sum(p.numel() * whole.dtypes[n].itemsize for n, p in whole.model.model.named_parameters())
         self._spare = USABLE * (device.memory or math.inf) - size
@@ -80,7 +81,7 @@ class LocalModel:
 
     @classmethod
     def at_start_of(
-        cls, run: RunFolder, config: Config, export: Preprocessor, device: Device
+        cls, run: RunFolder, config: Config, export: Preprocessor, device: Device, dtype: torch.dtype
     ) -> "LocalModel":
         """Return the model that a run began with. `export` is that of its model/."""
         source, steps = open_model(config.model), run.steps()
@@ -91,26 +92,21 @@ class LocalModel:
                 raise InputError(f"{source.name} no longer holds the weights that the run started from.")
         if export.media:
             source.config = with_vision_tower(source.config)
-        dtype = torch.float32 if device.traits.is_host else DTYPES[precision_on(device, config)]
         vocab_size = Family.of(export.source.config).vocab_size
         grown = vocab_size if vocab_size > Family.of(source.config).vocab_size else 0
         rows, media = record.untrained_tokens if record else (), export.media is not None
         builder = ModelBuilder(config, source.config, ExecutionPath(), dtype, grown, rows, media, source)
         return cls(builder, config, export, device)
 
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self._whole.model.frozen.formats)
-
-    def load(self, checkpoint: Checkpoint | None = None) -> Sampler:
-        """Return a sampler of the files' weights, or of a checkpoint's. It works until `release`."""
+    def load(self) -> Sampler:
+        """Return a sampler of the files' weights, under those of `checkpoint`. It works until `release`."""
         whole, weights = self._whole, dict[str, Tensor]()
 
         def keep(name: str, value: Tensor) -> None:
             weights[name] = value.to(self._device.torch, whole.dtypes[name])
 
         whole.model.load(self._loader, keep, seed=self._config.training.seed, wanted=lambda _: True)
-        if checkpoint:
+        if checkpoint := self.checkpoint:
             checksums.require_sound(checkpoint.path)
             read = weight_reader(checkpoint)
             for name in weights.keys() & set(checkpoint.trained):

@@ -45,6 +45,24 @@ def less_other_models(device: Device, sizes: Mapping[str, float]) -> Device:
     return replace(device, name=f"{device.name} beside {keys}", memory=int(device.memory - taken))
 
 
+def reference_bytes(size: Footprint, device: Device, config: Config, longest: int) -> float:
+    """Return the bytes of the initial weights that an accelerator keeps as a reference; 0 without room."""
+    if device.traits.is_host or config.fsdp_config.cpu_offload:
+        return 0
+    replicated = size.is_eager and size.own_trainable == size.trainable
+    copy = (size.element if replicated else 4) * size.own_trainable
+    return (
+        copy
+        if copy + _leanest(size, device, config, longest) <= FILLED_BY_AUTO * (device.memory or math.inf)
+        else 0
+    )
+
+
+def _leanest(size: Footprint, device: Device, config: Config, longest: int) -> float:
+    recomputation, chunk = auto.recomputations(size, device, config)[-1]
+    return auto.held(size, device, config, recomputation) + size.activations(recomputation, longest, chunk)
+
+
 @dataclass(frozen=True)
 class SamplingRoom:
     """A device's bytes for sampling, which needs the model whole on each rank."""
@@ -95,11 +113,7 @@ def cheapest_savings(
             size = size_with(changed := overridden(config, saving.keys))
         except (InputError, ModelError):
             return False
-        recomputation, chunk = auto.recomputations(size, device, changed)[-1]
-        needed = auto.held(size, device, changed, recomputation) + size.activations(
-            recomputation, longest, chunk
-        )
-        return needed <= FILLED_BY_AUTO * (device.memory or math.inf)
+        return _leanest(size, device, changed, longest) <= FILLED_BY_AUTO * (device.memory or math.inf)
 
     found = filter(None, (next(filter(fits, ladder), None) for ladder in savings(config, dtype)))
     return [f"use {saving.change} ({' '.join(as_arguments(saving.keys))})" for saving in found]

@@ -18,7 +18,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint, keys_and_values
-from hp_trainer.memory.fit import SamplingRoom, cache_bytes, check_fit, less_other_models
+from hp_trainer.memory.fit import SamplingRoom, cache_bytes, check_fit, less_other_models, reference_bytes
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.plan.dry_run import Trace, dry_run
 from hp_trainer.plan.layouts import layouts
@@ -213,7 +213,7 @@ class Search:
             config,
             eager=self.app.engine is None,
         )
-        others = self._other_models(layout)
+        others = self._other_models(size, device, config)
         with suppress(InputError):  # Then the layout is listed as one that does not fit.
             device = less_other_models(device, others)
         parallel, tokens = auto.choose(
@@ -275,9 +275,13 @@ class Search:
             min(rows * row, cache_bytes(config.generation, room.spare - room.copy, device.torch)), row
         )
 
-    def _other_models(self, layout: Layout) -> dict[str, float]:
-        """Return the bytes of a teacher or a reference model, which a dry run leaves out."""
-        return {one.key.rpartition(".")[2]: one.bytes_on_device(layout) for one in self._others}
+    def _other_models(self, size: Footprint, device: Device, config: Config) -> dict[str, float]:
+        """Return the bytes of a teacher or a reference, which a dry run leaves out."""
+        found = {one.key.rpartition(".")[2]: one.bytes_on_device(size.layout) for one in self._others}
+        if self._others.reads_initial_weights(self.model, self.data.profile.completions):
+            kept = reference_bytes(size, device, config, self.data.profile.longest)
+            found |= {"reference": kept} if kept else {}
+        return found
 
     def _dry_run(self, one: Candidate, machines: Machines) -> Candidate:
         config, layout = overridden(self._builder.config, one.overrides), one.size.layout
@@ -294,7 +298,8 @@ class Search:
         except Exception as error:  # a model that reads its activations' values may fail in any way
             cause = first_line(error, named=True)[:160]
             return replace(one, note=f"by arithmetic, since it cannot run on fake tensors ({cause})")
-        tensors, others = sum(len(trace.labels) for trace in traces), self._other_models(layout)
+        tensors = sum(len(trace.labels) for trace in traces)
+        others = self._other_models(one.size, machines.device, config)
         if machines.on_cpu:
             parts = max((self._on_cpu(trace, config, machines) for trace in traces), key=_total) | others
             parts = _with_sampling(parts, one.sampling)

@@ -100,7 +100,7 @@ def prepare(
         spec.sampling_room.check("eval.metrics")
     if earlier:
         drop_unread_adapter(source, earlier.identity)
-    loader = spec.open_weights(data.preprocessor)
+    loader = spec.open_weights(data.preprocessor, mesh.device)
     identity |= {**algorithm.identity, **mesh.on_first_rank(lambda: identify_weights(config, source))}
     for other in spec.frozen:
         identity |= mesh.on_first_rank(other.identity)

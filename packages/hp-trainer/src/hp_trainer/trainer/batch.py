@@ -103,7 +103,7 @@ class GlobalBatch(Sequence[Sample]):
         """Return this rank's `losses` among all samples' targets, in order, with zeros for other ranks'."""
         flat = torch.zeros(sum(self.target_counts), device=device)
         for batch, places, own in zip(self.micro_batches, self.places, losses, strict=True):
-            flat[places.to(device)] = own[batch.target_index.to(device)]
+            flat[to_device(places, device)] = own[to_device(batch.target_index, device)]
         return flat
 
     def reweighted(self, weights: Tensor) -> "GlobalBatch":

@@ -86,12 +86,14 @@ class GroupLoss:
     It may add a dict of metrics. Those that count come from a last call, on all samples.
 
     `constant_gradient` promises that the gradient is the same for any log-probabilities, as that of a plain
-    policy gradient is. The head then runs once too.
+    policy gradient is. The head then runs once too. `on_device` promises that `function` also takes tensors
+    on the model's device, and reads no value there. The host then waits for no forward pass.
     """
 
     function: Callable[[list[Tensor], list[int]], Result]
     size: int = 1
     constant_gradient: bool = False
+    on_device: bool = False
 
     def __call__(self, logprobs: list[Tensor], samples: Sequence[Sample]) -> Result:
         return self.function(logprobs, list(range(len(samples))))
@@ -132,6 +134,8 @@ def grouped_loss(module: TrainModule, batch: GlobalBatch, loss: GroupLoss) -> St
         for axis in (module.mesh.tp, module.mesh.cp):
             if axis.size > 1:
                 dist.all_reduce(losses, group=axis.group)
+        if loss.on_device and module.mesh.traits.ieee_arithmetic and not losses.is_cpu:
+            return _on_device(loss, batch, at, indices, losses, weights)
         logprobs[batch.places[at]] = -losses.cpu()[batch.micro_batches[at].target_index]
         with torch.enable_grad():
             weights[batch.places_of(indices)] = _of_some(loss, batch, logprobs, indices).weights
@@ -148,6 +152,21 @@ def grouped_loss(module: TrainModule, batch: GlobalBatch, loss: GroupLoss) -> St
             "Leave constant_gradient off."
         )
     return output
+
+
+@torch.enable_grad()
+def _on_device(
+    loss: GroupLoss, batch: GlobalBatch, at: int, indices: list[int], losses: Tensor, known: Tensor
+) -> Tensor:
+    """Return a micro-batch's weights [targets]: those `known` ahead, and those of the `indices`."""
+    rows = torch.empty(len(known), dtype=torch.long)
+    rows[batch.places[at]] = batch.micro_batches[at].target_index
+    rows = to_device(rows[batch.places_of(indices)], losses.device)
+    leaf = (-losses[rows]).requires_grad_()
+    result = loss.function(list(leaf.split([batch.target_counts[index] for index in indices])), indices)
+    (gradient,) = torch.autograd.grad(result if isinstance(result, Tensor) else result[0], leaf)
+    # Unlike `index_add_`, this sums a shared target's weights in a fixed order.
+    return to_device(batch.merged(at, known), losses.device).index_put_((rows,), -gradient, accumulate=True)
 
 
 def _of_some(loss: GroupLoss, batch: GlobalBatch, logprobs: Tensor, indices: list[int]) -> Differentiated:

@@ -232,7 +232,7 @@ def load_frozen(frozen: FrozenSpec, beside: TrainModule) -> TrainModule:
     tokens = trained.micro_batch_tokens and max(trained.micro_batch_tokens // beside.mesh.cp.size, 1)
     parallel = ParallelConfig(compute_dtype=frozen.builder.dtype)
     spec = ParallelModelSpec.of(frozen.builder, layout, parallel, tokens, trained.longest)
-    module = TrainModule(spec, mesh, pretrained(spec, spec.open_weights(frozen.preprocessor)))
+    module = TrainModule(spec, mesh, pretrained(spec, spec.open_weights(frozen.preprocessor, mesh.device)))
     module.model.register_forward_pre_hook(lambda *_: beside.beat())
     return module
 

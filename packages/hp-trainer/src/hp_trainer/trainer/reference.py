@@ -1,7 +1,7 @@
 """The log-probabilities under the weights that training began with, or under another model."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hp_data import Sample
-from hp_mesh import local_part, release_freed_memory
+from hp_mesh import release_freed_memory
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.engine import empty_cache
 from hp_trainer.trainer.logprob_cache import LogprobCache
@@ -79,33 +79,28 @@ class Reference:
             self._other = self._other or load_frozen(other, module)
             yield self._other
         elif module.is_initial:
+            if again and module.spec.keeps_reference and not self._initial:  # This spares reading the files.
+                weights = module.parameters
+                self._initial = {name: weights.as_computed(name).clone() for name in weights.trainable}
             yield module
         else:
-            # Frozen weights are shared. The others wait on the host, if they are to be used `again`.
-            self._initial = self._initial or self._read_initial_shards()
-            current = {
-                name: local_part(p).to("cpu", copy=True) for name, p in module.parameters.trainable.items()
-            }
-            try:
-                self._set_shards(self._initial)
+            # Frozen weights are shared. The others are kept, if they are to be used `again`.
+            initial = self._initial or self._read_initial_shards(
+                on_host=not (again and module.spec.keeps_reference)
+            )
+            self._initial = initial if again else {}
+            with module.parameters.computing_with(initial):
                 yield module
-            finally:
-                self._initial = self._initial if again else {}
-                self._set_shards(current)
 
-    def _read_initial_shards(self) -> dict[str, Tensor]:
+    def _read_initial_shards(self, *, on_host: bool) -> dict[str, Tensor]:
+        weights, place = self._module.parameters, "cpu" if on_host else None
         shards = {
-            name: torch.empty(local_part(p).shape) for name, p in self._module.parameters.trainable.items()
+            name: torch.empty_like(weights.as_computed(name), device=place) for name in weights.trainable
         }
 
         def assign(name: str, whole: Tensor) -> None:
-            for shard in self._module.parameters.pieces(name, shards[name]):
+            for shard in weights.pieces(name, shards[name]):
                 shard.values.copy_(shard.of(whole.detach()))
 
         self._module.masters.initial(assign, wanted=shards.__contains__)
         return shards
-
-    def _set_shards(self, shards: Mapping[str, Tensor]) -> None:
-        for name, parameter in self._module.parameters.trainable.items():
-            local_part(parameter).copy_(shards[name])
-        self._module.parameters.refresh()

@@ -67,7 +67,7 @@ def set_up(given: ConfigLike, app: App) -> Setup:
         completions=needs.completions if needs.sampling else 0,
     )
     spec, notes = resolve_model(config, app, preprocessor, profile, mesh, device, DTYPES[precision])
-    return Setup(spec, mesh, preprocessor, profile, spec.open_weights(preprocessor), notes)
+    return Setup(spec, mesh, preprocessor, profile, spec.open_weights(preprocessor, mesh.device), notes)
 
 
 def resolve_model(

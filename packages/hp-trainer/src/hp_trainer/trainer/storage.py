@@ -104,7 +104,7 @@ class Storage:
         release_freed_memory()  # The source's files are mapped beside the heap.
         # The other ranks wait for each name in the host group, whose timeout outlasts a slow disk.
         while ranks.rank and (name := ranks.broadcast()):
-            module.parameters.gather(name)
+            module.parameters.gather(name, keep=False)
         ranks.on_first_rank(write)
 
     def export(self, folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hp_mesh import MeshContext
+from hp_mesh import MeshContext, to_device
 from hp_models import ModelInputs, RouterOutputs
 from hp_monitor import StateMonitor
 from hp_parallel import Weights
@@ -102,7 +102,7 @@ class Tally:
         assert inputs.routed
         if not torch.is_grad_enabled():  # A custom loss runs each token once more, without gradients.
             return
-        real = inputs.routed.real.to(self._mesh.device, torch.float32)
+        real = to_device(inputs.routed.real, self._mesh.device).float()
         for name, chosen in routers.chosen.items():
             picks = chosen.flatten(0, -2).long()[inputs.routed.rows]
             self._routed[name].index_add_(0, picks.flatten(), real.repeat_interleave(picks.shape[1]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from hp_base import InputError
 from hp_data import Sample
 from hp_losses import Teacher
-from hp_mesh import Axis
+from hp_mesh import Axis, to_device
 from hp_models import HiddenStates
 from hp_trainer.events import StepOutput
 from hp_trainer.trainer.batch import GlobalBatch
@@ -86,7 +86,8 @@ class TeacherModel:
         found = module.engine.evaluate(batch.micro_batches).per_row
         hidden = self._head_weight.new_zeros(sum(batch.target_counts), self._head_weight.shape[1])
         for b, places, own in zip(batch.micro_batches, batch.places, found, strict=True):
-            hidden[places] = own[b.target_index].to(hidden.dtype)
+            at, rows = (to_device(index, hidden.device) for index in (places, b.target_index))
+            hidden[at] = own[rows].to(hidden.dtype)
         for axis in (axis for axis in axes if axis.size > 1 and len(hidden)):
             dist.all_reduce(hidden, group=axis.group)
         return hidden.cpu()

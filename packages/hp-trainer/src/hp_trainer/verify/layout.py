@@ -113,7 +113,7 @@ def _layout_side(
         config, app, preprocessor, data.profile, mesh, device, DTYPES[precision], frozen, gradients_only=True
     )
     check_reference_fits(spec.model, device, config)
-    loader, builder = spec.open_weights(preprocessor), spec.builder
+    loader, builder = spec.open_weights(preprocessor, mesh.device), spec.builder
     if mesh.rank == 0:
         print(f"{source.name} in {precision} on {device.name}: {mesh.layout}", flush=True)
         if spec.plan.styles or spec.plan.stages:

@@ -100,6 +100,10 @@ class FrozenModels:
     def __iter__(self) -> Iterator[FrozenSpec]:
         return filter(None, (self.reference, self.teacher))
 
+    def reads_initial_weights(self, trained: ModelWithLoss, completions: int) -> bool:
+        """Return whether each step does. An adapter's are small, and sampled answers are not known ahead."""
+        return self.asks_reference and not self.reference and bool(trained.adapter or completions)
+
 
 def frozen_config(config: Config, name_or_path: str, quantization: str = "auto") -> Config:
     """Return the config of a model that is only read, with the few keys that it takes from a run's."""

@@ -15,7 +15,13 @@ from hp_trainer.app import TEXT_SFT, App
 from hp_trainer.config.schema import Config
 from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
-from hp_trainer.memory.fit import SamplingRoom, cheapest_savings, check_fit, less_other_models
+from hp_trainer.memory.fit import (
+    SamplingRoom,
+    cheapest_savings,
+    check_fit,
+    less_other_models,
+    reference_bytes,
+)
 from hp_trainer.optim.groups import ParamGroup, group_parameters
 from hp_trainer.trainer.engine import EngineFactory, default_engine
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
@@ -77,6 +83,7 @@ class ParallelModelSpec:
     fp8: bool = False
     media: MediaReader | None = None
     embedding_on_host: bool = False
+    keeps_reference: bool = False  # whether a reference's initial weights stay beside the trained ones
     sampling_room: SamplingRoom = SamplingRoom()  # noqa: RUF009 (it is frozen)
     frozen: FrozenModels = FrozenModels()  # noqa: RUF009
 
@@ -116,10 +123,10 @@ class ParallelModelSpec:
         model = self.builder.build().trainable  # The table reads a model that is not laid out yet.
         check_support(Case(self.config, layout, model, longest, self.builder.media), self.app.limits())
 
-    def open_weights(self, preprocessor: Preprocessor) -> PretrainedLoader:
+    def open_weights(self, preprocessor: Preprocessor, device: torch.device) -> PretrainedLoader:
         """Download the pretrained weights if need be, and check that they fill the model."""
         seed = self.config.training.seed if self.config.model.from_scratch else None
-        return self.model.frozen.open(preprocessor.source, self.as_in_source, seed)
+        return self.model.frozen.open(preprocessor.source, self.as_in_source, seed, device)
 
 
 def build_spec(
@@ -162,6 +169,9 @@ def build_spec(
         check_fit(
             size, device, config, lambda: cheapest_savings(config, dtype, device, data.longest, size_with)
         )
+    reads = frozen.reads_initial_weights(model, data.completions)
+    kept = reference_bytes(size, device, config, data.longest) if reads else 0
+    device = less_other_models(device, {"the reference": kept} if kept else {})
     grown = partial(data.micro_batch_tokens, config, preprocessor, model, layout.dp)
     compiled = size.is_eager and model.capabilities.compilation and not plan.stages
     size = replace(size, compiled=compiled and compiles_by_default(model.blocks, mesh, dtype))
@@ -194,6 +204,7 @@ def build_spec(
         fp8=fp8,
         media=preprocessor.media,
         embedding_on_host=size.keeps_embedding_on_host(parallel, device),
+        keeps_reference=bool(kept or (model.adapter and not reads)),
         sampling_room=mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
         frozen=frozen,
     )
