@@ -12,7 +12,7 @@ GRAPH = Kind({"graph.inductor_mode": "default"}, app="hp-graph-train")
 
 def triton_launches(app, config):
     with counting() as used:
-        assert train_job(app, config) == []
+        assert not (said := train_job(app, config)), said
     return used.launches["triton"]
 
 

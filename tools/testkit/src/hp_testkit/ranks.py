@@ -37,15 +37,20 @@ _PRELOADED = [
 _SECONDS = 240
 
 
-def run_ranks(count: int, function: Callable[..., T], *arguments: Any) -> list[T]:
-    """Each rank's result of `function(*arguments)`, called in a process group, or the first error."""
-    context = multiprocessing.get_context("forkserver")
+def run_ranks(
+    count: int, function: Callable[..., T], *arguments: Any, fresh: dict[str, str] | None = None
+) -> list[T]:
+    """Each rank's result of `function(*arguments)`, called in a process group, or the first error.
+
+    `fresh` has variables that libraries read as they are imported. With it, a rank does its own imports.
+    """
+    context: Any = multiprocessing.get_context("spawn" if fresh else "forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         work = pickle.dumps((function, arguments))
         ranks = [
-            context.Process(target=_rank, args=(rank, count, folder, dict(os.environ), work))
+            context.Process(target=_rank, args=(rank, count, folder, os.environ | (fresh or {}), work))
             for rank in range(count)
         ]
         try:
@@ -55,7 +60,7 @@ def run_ranks(count: int, function: Callable[..., T], *arguments: Any) -> list[T
             while running:
                 ended = wait(list(running), _SECONDS)
                 assert ended, f"{len(running)} of {count} ranks hang"
-                for process in map(running.pop, ended):  # type: ignore[arg-type]
+                for process in map(running.pop, ended):
                     process.join()
                     if process.exitcode:
                         _raise_first(folder, process.exitcode)

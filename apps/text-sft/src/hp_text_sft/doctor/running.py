@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
 def run_all(checks: Sequence[Check]) -> list[Outcome]:
     """Print each outcome as it comes, and return them in the checks' order."""
-    multiprocessing.set_forkserver_preload([f"{__package__}.checks", "hp_trainer.run.train"])
+    multiprocessing.set_forkserver_preload([f"{__package__}.preload", "hp_trainer.run.train"])
     found = {}
     with tempfile.TemporaryDirectory(prefix="hp-doctor-") as scratch:
         # Most of a check's time goes to compiling, so those that measure nothing run side by side.

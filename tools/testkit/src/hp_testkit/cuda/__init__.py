@@ -42,7 +42,8 @@ def run_ranks_on(
 
     With `inductor`, compiled code runs in Triton's interpreter. Without, the compiler is off.
     """
-    return run_ranks(count, _with_card, card, memory, inductor, function, arguments)
+    fresh = {"TRITON_INTERPRET": "1"} if inductor else None
+    return run_ranks(count, _with_card, card, memory, inductor, function, arguments, fresh=fresh)
 
 
 def _with_card(card: str, memory: int | None, inductor: bool, function: Any, arguments: Any) -> Any:

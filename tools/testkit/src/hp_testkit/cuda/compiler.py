@@ -29,11 +29,12 @@ def turn_off() -> None:
 
 
 def install(*, interpret: bool = True) -> None:
-    os.environ.update(TRITON_INTERPRET=str(int(interpret)), TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import triton
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import config
     from torch._inductor.runtime import triton_helpers
+    from torch.utils._triton import has_triton
     from triton.backends.compiler import GPUTarget
 
     config.shape_padding = False  # It times matmuls on the device.
@@ -43,7 +44,14 @@ def install(*, interpret: bool = True) -> None:
         SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: target)
     )
     vars(triton_helpers)["set_driver_to_gpu"] = lambda: None
-    same = ("current_device", "set_device", "device_count", "get_device_properties", "is_bf16_supported")
+    same = [
+        "is_available",
+        "current_device",
+        "set_device",
+        "device_count",
+        "get_device_properties",
+        "is_bf16_supported",
+    ]
     zeros = ("exchange_device", "maybe_exchange_device", "get_raw_stream")
     for name in (*same, *zeros):
         setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name) if name in same else lambda _: 0))
@@ -51,6 +59,7 @@ def install(*, interpret: bool = True) -> None:
     vars(torch._C._dynamo.guards)["_empty_strided_cuda"] = lambda size, stride, dtype: torch.empty_strided(
         size, stride, dtype=dtype, device="cuda"
     )
+    has_triton.cache_clear()
     if interpret:
         _mend_interpreter()
 
