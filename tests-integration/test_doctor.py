@@ -1,50 +1,107 @@
-"""The command that proves a GPU, in its CPU form."""
+"""`doctor` on a CPU, and its checks on emulated cards."""
 
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
+import warnings
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[1] / "tools" / "benchmarks"
+from hp_testkit.cuda import needs_emulator, run_on
+from hp_text_sft.doctor import checks, machine, speed
+from runs import command
+
 FAULTY = """
-import os, sys, time, warnings
-import prove
-from proofs import Check
+import os, time, warnings
+import hp_text_sft
+from hp_text_sft.doctor import checks
+from hp_text_sft.doctor.running import Check
 
 def crash(_): os.abort()
 def hang(_): time.sleep(99)
+def fail(_): raise RuntimeError("a | b")
 def sound(_): return "fine"
 def fall_back(_):
-    warnings.warn("a kernel is off, which is slower")
+    warnings.warn("a kernel is off, which is slower: no compiler")
     return "fine"
 
 if __name__ == "__main__":
     own = [Check("crash", crash), Check("hang", hang, most_seconds=1), Check("fallback", fall_back)]
-    own += [Check("extra", sound, ("no_such_module",)), Check("sound", sound, alone=True)]
-    real = prove.checks
-    prove.checks = lambda long: own + real(long=long)
-    sys.exit(prove.main())
+    own += [Check("fail", fail), Check("extra", sound, ("no_such_module",))]
+    own += [Check("sound", sound, alone=True)]
+    real = checks.for_this_machine
+    checks.for_this_machine = lambda: own + real()
+    hp_text_sft.main()
 """
+
+
+def doctor(folder, *words):
+    (folder / "faulty.py").write_text(FAULTY)
+    done = subprocess.run([sys.executable, "faulty.py", "doctor", *words], cwd=folder, capture_output=True)
+    report = (folder / "hp-doctor.md").read_text()
+    assert b"register_constant" not in done.stderr
+    return (
+        done.returncode,
+        dict(re.findall(r"^\| (\S+) \| (passed|slow|FAILED|not run) ", report, re.M)),
+        report,
+    )
 
 
 @pytest.mark.slow
 def test_every_check_passes_and_planted_faults_are_reported(tmp_path):
-    (tmp_path / "faulty.py").write_text(FAULTY)
-    path = os.pathsep.join([str(BENCHMARKS), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(
-        [sys.executable, "faulty.py"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": path},
-        capture_output=True,
-    )
-    report = (tmp_path / "hp-gpu-report.md").read_text()
-    results = dict(re.findall(r"^\| (\S+) \| (passed|FAILED|not run) ", report, re.M))
-    faults = {name: result for name, result in results.items() if result != "passed"}
-    assert faults == {"crash": "FAILED", "hang": "FAILED", "fallback": "FAILED", "extra": "not run"}, report
-    assert {"sound", "dense", "moe-nf4", "hybrid-lora", "vision-lora", "resume", "plan", "speed"} <= set(
-        results
-    )
-    assert done.returncode == 1
+    status, results, report = doctor(tmp_path)
+    faults = dict.fromkeys(("crash", "hang", "fail"), "FAILED") | {"fallback": "slow"}
+    faults |= dict.fromkeys(("extra", "fsdp", "tp", "interleaved"), "not run")
+    assert {name: result for name, result in results.items() if result != "passed"} == faults, report
+    assert {"sound", "dense", "moe-nf4", "vision-lora", "dpo", "resume", "plan", "speed"} <= set(results)
+    assert status == 1 and "\n- a kernel is off, which is slower: no compiler\n" in report
+    assert "RuntimeError: a | b\n````" in report and "| RuntimeError: a / b (status 1) |" in report
+    assert [doctor(tmp_path, "--only", "fallback", *flag)[0] for flag in ([], ["--strict"])] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--report", "notes.md"], "is no earlier report"),
+        (["--report", "missing/report.md"], "cannot be written"),
+        (["--report", "."], "cannot be written"),
+        (["--only", "dense", "sparse"], "--only sparse names no check"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(words, said, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.md").write_text("mine")
+    assert command("doctor", *words) == 2
+    assert said in capsys.readouterr().err
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"notes.md": "mine"}
+
+
+def described():
+    del os.environ["TORCH_COMPILE_DISABLE"]
+    return machine.describe()
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("card", "capability", "causes"),
+    [("T4", "7.5", ["fp16", "experts"]), ("4090", "8.9", ["experts"]), ("H100", "9.0", ["flash-attn-3"])],
+)
+def test_it_says_what_is_slow_on_each_card(card, capability, causes):
+    name, found, slow = run_on(card, described)
+    assert card in name and f"compute capability {capability}" in found[0]
+    assert all(cause in line for cause, line in zip(causes, slow, strict=True))
+
+
+def one_check(name, folder):
+    warnings.filterwarnings("error", ".*which is slower(?!.*pip install)")
+    speed._LARGE = speed._SMALL
+    return next(check for check in checks.for_this_machine() if check.name == name).run(folder)
+
+
+@needs_emulator
+@pytest.mark.cards
+@pytest.mark.parametrize("card", ["T4", "H100"])
+@pytest.mark.parametrize("name", [check.name for check in checks.for_this_machine() if not check.gpus])
+def test_a_check_passes_on_a_card(card, name, tmp_path):
+    assert re.search(r"\d", run_on(card, one_check, name, tmp_path))

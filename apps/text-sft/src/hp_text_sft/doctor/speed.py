@@ -14,12 +14,13 @@ from hp_mesh import Device, choose_device
 from hp_text_sft.doctor.samples import write_model, write_records
 
 RANK, _RATE, _BATCH, _STEPS, _LOSS_TOLERANCE = 16, 2e-4, 8, 6, 0.03
+_SMALL, _LARGE = (256, 2, 256), (1024, 8, 2048)  # the width, the layers and the records' length
 Timeline = list[tuple[float, float]]  # each step's end and loss
 
 
 def write_job(folder: Path, device: Device) -> tuple[Path, Path]:
     """Return a model and records that keep the device busy for some seconds."""
-    width, layers, length = (256, 2, 256) if device.traits.is_host else (1024, 8, 2048)
+    width, layers, length = _SMALL if device.traits.is_host else _LARGE
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": width // 64, "head_dim": 64, "vocab_size": 16 * width + 3}
     model = write_model(folder, "llama", **sizes, initializer_range=0.02, max_position_embeddings=2 * length)

@@ -44,14 +44,8 @@ def install(*, interpret: bool = True) -> None:
         SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: target)
     )
     vars(triton_helpers)["set_driver_to_gpu"] = lambda: None
-    same = [
-        "is_available",
-        "current_device",
-        "set_device",
-        "device_count",
-        "get_device_properties",
-        "is_bf16_supported",
-    ]
+    same = ["is_available", "current_device", "set_device", "device_count", "get_device_properties"]
+    same += ["is_bf16_supported"]
     zeros = ("exchange_device", "maybe_exchange_device", "get_raw_stream")
     for name in (*same, *zeros):
         setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name) if name in same else lambda _: 0))
@@ -119,10 +113,12 @@ def cubins(cache: Path) -> list[Cubin]:
 
 
 def measure(name: str, kernel: Any) -> Cubin:
-    """Read a compiled Triton kernel's resources. Spilled registers show as stack."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        tool = sys.modules["triton"].knobs.nvidia.cuobjdump.path
-        text = subprocess.check_output([tool, "-res-usage", file.name], text=True)
-    return Cubin(name, *(int(re.findall(rf"{key}:(\d+)", text)[0]) for key in ("REG", "STACK")))
+    """Ask the assembler about a compiled Triton kernel. A cubin's stack would also count cos's table."""
+    ptx, tool = kernel.asm["ptx"], sys.modules["triton"].knobs.nvidia.ptxas.path
+    (target,) = re.findall(r"^\.target (\w+)", ptx, re.M)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        words = [tool, "-v", f"--gpu-name={target}", "kernel.ptx"]
+        text = subprocess.check_output(words, cwd=folder, stderr=subprocess.STDOUT, text=True)
+    found = (re.findall(rf"(\d+) {what}", text) for what in ("registers", "bytes spill stores"))
+    return Cubin(name, *(max(map(int, numbers)) for numbers in found))
