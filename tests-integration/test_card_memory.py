@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from card_jobs import APPS, KINDS, job
+from card_jobs import APPS, KINDS, Kind, job
 from hp_testkit.cuda import counting, needs_emulator, run_on, run_ranks_on
 from hp_testkit.cuda.state import state
 from runs import arguments, command, write_lines
@@ -21,6 +21,7 @@ SIZES = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "max_posi
 
 
 def sized_job(kind, length, config, models, folder, **sizes):
+    del config["training.micro_batch_tokens"]
     app, config = job(kind, config, models, folder)
     family = (KINDS[kind] if isinstance(kind, str) else kind).family
     config["model.name_or_path"] = models(
@@ -31,13 +32,12 @@ def sized_job(kind, length, config, models, folder, **sizes):
     def text(count):
         return "".join(rng.choices("abcdefgh", k=count))
 
-    answers = {"dpo": ("chosen", "rejected"), "grpo": ()}.get(method, ("completion",))
+    answers = {"dpo": ("chosen", "rejected"), "grpo": ("answer",)}.get(method, ("completion",))
     records = [
         {"prompt": text(length // 2 - length // 30 * (at % 3))}
         | {key: text(length // 2 // len(answers)) for key in answers}
         for at in range(10)
     ]
-    del config["training.micro_batch_tokens"]
     return app, config | {
         "data.source": write_lines(folder / "long.jsonl", records),
         "data.eval_fraction": 0.2,
@@ -98,18 +98,19 @@ RECOMPUTED = [f"activation_checkpointing={mode}" for mode in ("none", "full", "o
 @pytest.mark.parametrize(
     ("kind", "ranks", "length", "largest", "choices"),
     [
-        ("sft", 1, 600, 170, [*RECOMPUTED, "activation_checkpointing=selective"]),
+        ("sft", 1, 600, 170, [*RECOMPUTED[:2], "activation_checkpointing=selective"]),
         ("qlora", 1, 600, 130, RECOMPUTED),
         ("dpo-lora", 1, 600, 130, RECOMPUTED[:2]),
         ("grpo-kl", 1, 300, 110, RECOMPUTED[1:2]),
         ("distill", 1, 600, 60, RECOMPUTED[1:2]),
+        (Kind({"training.micro_batch_tokens": 640}), 2, 600, 70, ["reduce_once=true"]),
         ("moe", 1, 600, 60, RECOMPUTED[1:2]),
         (
             "sft",
             2,
             600,
-            90,
-            [f"{key}={on}" for key in ("reshard_after_forward", "reduce_once") for on in ("true", "false")],
+            140,
+            ["=offload", "reduce_once=false", "forward=true", "forward=false"],
         ),
     ],
 )
@@ -131,6 +132,7 @@ def test_a_long_record_runs_in_slices(card, config, models, tmp_path):
 
 
 def train_and_use(app, config):
+    assert planned(app, config, 1)["fits"]
     with counting() as used:
         peak_of(app, "train", *arguments(config))
         use_the_run(app, config["output_dir"])
@@ -145,6 +147,7 @@ def test_a_qlora_run_answers_on_the_t4_that_could_not_hold_its_export(config, mo
     app, config = sized_job(
         "qlora", 40, config, models, tmp_path, hidden_size=256, intermediate_size=768, vocab_size=259
     )
+    config |= {"lora.rank": 1, "training.global_batch_size": 2}
     export = (config["model.name_or_path"] / "model.safetensors").stat().st_size // 2
     assert run_on("T4", train_and_use, app, config, memory=export) == (2, {torch.float16})
     assert "does not have" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """A device's peak FLOPS, which is the denominator of MFU, and the peaks of its memory and the host's."""
 
 import functools
+import math
 import re
 import sys
 import time
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 GB = 2**30
-# Dense bf16 TFLOPS, as commonly quoted. The first that matches wins.
+# Dense 16-bit TFLOPS, as commonly quoted. The first that matches wins.
 _PEAKS = {
     "H100 NVL|H200 NVL": 835,
     "H100 PCIe": 756,
@@ -29,6 +30,7 @@ _PEAKS = {
     "L40S": 362,
     "L40": 181,
     "L4": 121,
+    "T4": 65,
     "RTX 5090": 210,
     "RTX 4090": 165,
     "RTX 3090": 71,
@@ -87,12 +89,15 @@ def _measured(device: "torch.device", dtype: "torch.dtype", threads: int, second
         float((square @ square)[0, 0])
         return time.perf_counter() - began
 
-    best = 0.0
+    best, largest = 0.0, 8192
+    if device.type != "cpu":  # The model may be there already.
+        free, _ = torch.get_device_module(device).mem_get_info(device)
+        largest = min(largest, math.isqrt(free // 4 // dtype.itemsize))
     # The matrices grow until a product takes long enough to trust.
-    for size in (256, 512, 1024, 2048, 4096, 8192):
+    for size in (min(256 << step, largest) for step in range(6)):
         square = torch.full((size, size), 0.5, device=device, dtype=dtype)
         times = [timed(square) for _ in range(3)]
-        last = min(times) > 0.01 or size == 8192
+        last = min(times) > 0.01 or size == largest
         while last and sum(times) < seconds:
             times.append(timed(square))
         best = max(best, 2 * size**3 / min(times) / 1e12)

@@ -61,12 +61,14 @@ def install(*, interpret: bool = True) -> None:
 def _mend_interpreter() -> None:
     """It has no libdevice, truncates to bf16, and knows only the host's tensors."""
     import triton.language as tl
+    from torch._inductor.runtime import triton_helpers
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
     for name in ("rsqrt", "sqrt", "exp", "exp2", "log", "log2", "cos", "sin", "erf"):
         setattr(libdevice, name, lambda x, name=name: getattr(tl, name)(x))
     libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
+    vars(triton_helpers)["max2"] = lambda x, dim: tl.max(x, dim)  # Its own would take each element in turn.
     convert, run = interpreter._convert_float, interpreter.GridExecutor.__call__
 
     def rounded(bits: Any, source: Any, target: Any, mode: Any) -> Any:
