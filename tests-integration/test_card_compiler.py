@@ -39,7 +39,6 @@ def test_compiled_kernels_equal_the_cpu_and_spill_nothing(card, kind, config, mo
     assert run_on(card, triton_launches, app, config, inductor=True)
     assert_close_runs(config["output_dir"], expected, "fp16" if card == "T4" else "bf16")
     compiled = run_on(card, cubins, tmp_path / "inductor")
-    print("XX", len(compiled), max(one.registers for one in compiled))
     assert compiled and [one for one in compiled if one.spilled] == []
 
 

@@ -1,16 +1,21 @@
 """The commands on an emulated T4 and H100, and what a step may ask of each card."""
 
+import shutil
 import warnings
 from contextlib import ExitStack
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import hp_trainer
 from card_jobs import APPS, KINDS, assert_close_runs, job, on_cpu, train_job
 from hp_kernels import FourBit
 from hp_mesh import Layout, MeshContext
+from hp_sampling import Prompt
 from hp_testkit.cuda import CARDS, counting, needs_emulator, run_on, run_ranks_on
+from hp_text_sft import APP
+from hp_trainer.inference.generator import Generator, open_target
 from runs import arguments, command, lines_of
 
 pytestmark = needs_emulator
@@ -122,3 +127,26 @@ def sums_of_values_that_lie_apart():
 
 def test_ranks_sum_alike_wherever_each_has_a_value():
     assert run_ranks_on("A100", 2, sums_of_values_that_lie_apart) == [({"a": [2, 4], "b": 60}, 1)] * 2
+
+
+def logprobs_of_the_run(run):
+    generator = Generator(open_target(str(run), [], APP.schema, None), APP)
+    ((found,),) = generator.sampler.sample([Prompt([5, 9, 20])], 1, 4, 0)
+    return found.logprobs
+
+
+@pytest.mark.cards
+def test_a_quantized_run_answers_alike_without_its_checkpoint_and_its_base(config, models, tmp_path, capsys):
+    app, config = job("qlora", config, models, tmp_path)
+    base, run = shutil.copytree(config["model.name_or_path"], tmp_path / "base"), config["output_dir"]
+    train_job(app, config | {"model.name_or_path": base})
+    expected = pytest.approx(run_on("T4", logprobs_of_the_run, run), abs=1e-4)
+    next(run.glob("checkpoints/*/.metadata")).unlink()
+    assert run_on("T4", logprobs_of_the_run, run) == expected
+    shutil.rmtree(run / "checkpoints")
+    assert run_on("T4", logprobs_of_the_run, run) == expected
+    assert "decoded export" not in capsys.readouterr().err
+    file = base / "model.safetensors"
+    save_file({name: -value for name, value in load_file(file).items()}, file, {"format": "pt"})
+    assert run_on("T4", logprobs_of_the_run, run) == expected
+    assert "no longer holds the weights" in capsys.readouterr().err

@@ -2,14 +2,16 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import warnings
 
 import pytest
+import torch
 
 from hp_testkit.cuda import needs_emulator, run_on
-from hp_text_sft.doctor import checks, machine, speed
+from hp_text_sft.doctor import checks, machine, running, speed
 from runs import command
 
 FAULTY = """
@@ -95,6 +97,7 @@ def test_it_says_what_is_slow_on_each_card(card, capability, causes):
 
 def one_check(name, folder):
     warnings.filterwarnings("error", ".*which is slower(?!.*pip install)")
+    socket.socket.connect = lambda *_: pytest.fail("a check used the network")
     speed._LARGE = speed._SMALL
     return next(check for check in checks.for_this_machine() if check.name == name).run(folder)
 
@@ -105,3 +108,25 @@ def one_check(name, folder):
 @pytest.mark.parametrize("name", [check.name for check in checks.for_this_machine() if not check.gpus])
 def test_a_check_passes_on_a_card(card, name, tmp_path):
     assert re.search(r"\d", run_on(card, one_check, name, tmp_path))
+
+
+def can_use_cuda(_):
+    assert not torch.cuda._is_in_bad_fork()
+    return "yes"
+
+
+def through_the_runner():
+    return running.run_all([running.Check("fork", can_use_cuda)])[0].remark
+
+
+@needs_emulator
+@pytest.mark.cards
+def test_on_a_gpu_a_check_is_not_forked_from_a_process_that_asked_for_cuda():
+    assert run_on("T4", through_the_runner) == "yes"
+
+
+@pytest.mark.slow
+def test_the_check_of_two_ranks_fails_if_they_learn_nothing(tmp_path):
+    assert "differ by at most" in checks._on_two_gpus((), tmp_path / "sound")
+    with pytest.raises(AssertionError, match="not close"):
+        checks._on_two_gpus(("optimizer.lr=0",), tmp_path / "idle")

@@ -70,7 +70,7 @@ def as_documents(chats: Sequence[Chat]) -> list[Document]:
 def load(folder: Path) -> PreTrainedModel:
     sees = "vision_config" in json.loads((folder / "config.json").read_text())
     model, info = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False, output_loading_info=True
     )
     assert not any(info.values()), info
     return model

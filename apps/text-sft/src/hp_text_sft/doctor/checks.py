@@ -26,7 +26,7 @@ _TWO_RANKS = {
     # torch warns that its looped schedules can deadlock on one communicator.
     "interleaved": ("accelerator.pp_size=2", "accelerator.pp_schedule=interleaved"),
 }
-_PLAN_TOLERANCE, _SAMPLER_TOLERANCE, _FP16_TOLERANCE = 0.15, 0.05, 2e-3
+_PLAN_TOLERANCE, _SAMPLER_TOLERANCE, _FP16_TOLERANCE, _NORM_TOLERANCE = 0.15, 0.05, 2e-3, 0.05
 _TEXT, _VISION, _POST = "hp_text_sft", "hp_vlm_sft", "hp_post_train"
 
 
@@ -98,7 +98,11 @@ def _dpo(folder: Path) -> str:
 
 
 def _on_two_gpus(keys: tuple[str, ...], folder: Path) -> str:
-    words = [*_job(folder, "llama", num_hidden_layers=4), "training.micro_batch_tokens=128"]
+    words = [
+        *_job(folder, "llama", num_hidden_layers=4),
+        "training.micro_batch_tokens=128",
+        "optimizer.lr=3e-3",
+    ]
     _command("train", *words, "--out", folder / "one")
     _command("train", *words, *keys, "--nproc=2", "--out", folder / "two")
     return _same_losses(folder / "two", folder / "one", 5e-3)
@@ -146,8 +150,10 @@ def _metrics(run: Path, key: str) -> list[float]:
 
 
 def _same_losses(run: Path, other: Path, tolerance: float) -> str:
-    found, expected = (torch.tensor(_metrics(one, "training/total_loss")) for one in (run, other))
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
+    """Adam hides a gradient of the wrong scale, so the norms are compared too."""
+    for key, allowed in (("training/grad_norm", _NORM_TOLERANCE), ("training/total_loss", tolerance)):
+        found, expected = (torch.tensor(_metrics(one, key)) for one in (run, other))
+        torch.testing.assert_close(found, expected, rtol=allowed, atol=0)
     return f"the losses differ by at most {(found / expected - 1).abs().max():.1e}"
 
 

@@ -42,7 +42,7 @@ def _slow(device: Device, versions: dict[str, str | None]) -> list[str]:
     uncompiled = os.environ.get("TORCH_COMPILE_DISABLE") == "1"
     causes = {
         "This card has no fast bf16 and no flash attention. hp trains in fp16, with memory-efficient "
-        "attention, and runs stateful layers in plain torch.": major < 8,
+        "attention, and does not use flash-linear-attention.": major < 8,
         "A mixture's experts run one after the other, and the host waits in each layer: torch has a grouped "
         "matmul only for compute capability 9 and 10.": major not in (9, 10),
         f"Attention uses FlashAttention 2. With {newer}, hp would use that.": newer and not versions[newer],

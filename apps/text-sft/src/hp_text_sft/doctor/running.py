@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from hp_base import without_secrets
+from hp_mesh import choose_device
 
 # Every fallback to a slower path says so in its warning.
 _FALLBACK = re.compile(r"(?:.*[wW]arning: )?(.*which is slower.*)")
@@ -85,7 +86,10 @@ class _Child:
         folder.mkdir()
         (folder / "log").touch()
         threads = torch.get_num_threads() if check.alone else 1
-        context = multiprocessing.get_context("forkserver")
+        # Importing peft may ask for CUDA, after which a forked process cannot use it.
+        context: Any = multiprocessing.get_context(
+            "forkserver" if choose_device().traits.is_host else "spawn"
+        )
         self.process = context.Process(target=_in_child, args=(check, folder, threads))
         self.process.start()
         self._began = time.monotonic()

@@ -68,7 +68,10 @@ def _in_hp(model: Path, data: Path, device: Device) -> Timeline:
 def _plainly(folder: Path, data: Path, device: Device) -> tuple[Timeline, int]:
     """One record at a time needs no padding. Also return the tokens after the first step."""
     dtype, kind = torch.bfloat16 if device.fast_bf16 else device.traits.without_bf16, device.torch.type
-    base: Any = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_cache=False)
+    # The Hub's kernels would need the network.
+    base: Any = tf.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, use_cache=False, use_kernels=False
+    )
     lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     model = peft.get_peft_model(base.to(device.torch), lora).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -18,6 +18,7 @@ from hp_mesh import choose_device
 from hp_models import Family
 from hp_sampling import Completion, Prompt, Reply, Sampler
 from hp_trainer.app import App
+from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
@@ -127,8 +128,10 @@ class Generator:
         keys = self._target.config.model
         if keys.quantization == "none" or (keys.quantization == "auto" and not open_model(keys).quantization):
             return None
-        model = self.original()
-        if (step := run.exported_step()) and step in run.steps():
+        if not (run.steps() or run.noted("base")):
+            raise InputError("without a checkpoint, nothing shows that the base model is still the same.")
+        model, step = self.original(), run.exported_step()
+        if step and step in run.steps() and not checksums.damage(run.checkpoint(step)):
             model.checkpoint = Checkpoint.read(run.checkpoint(step))
             return model
         adapter = replace(self._target, model=str(run.path / "adapter")).as_exported

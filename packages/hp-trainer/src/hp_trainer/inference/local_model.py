@@ -86,9 +86,9 @@ class LocalModel:
         """Return the model that a run began with. `export` is that of its model/."""
         source, steps = open_model(config.model), run.steps()
         record = Checkpoint.read(run.checkpoint(steps[-1])).record if steps else None
-        if record:
-            drop_unread_adapter(source, record.identity)
-            if differences(record.identity, identify_weights(config, source)):
+        if identity := record.identity if record else run.noted("base"):
+            drop_unread_adapter(source, identity)
+            if differences(identity, identify_weights(config, source)):
                 raise InputError(f"{source.name} no longer holds the weights that the run started from.")
         if export.media:
             source.config = with_vision_tower(source.config)

@@ -119,6 +119,8 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
         for file, kind in () if start else folder.evaluation_files().items():
             if not is_foreign(file, kind):  # They are about an earlier run in this folder.
                 file.unlink()
+        if folder.noted("base") != (base := {"weights": record.identity.get("weights")}):
+            folder.note(base=base)  # This outlasts the checkpoints.
         if folder.noted("identity") != (identity := digest(record.identity)):
             # Without a checkpoint another run may start here, and it inherits nothing from the last one.
             for stale in folder.path.glob(f"{Path(ABNORMAL_RECORD).stem}*.json") if not start else ():

@@ -231,6 +231,7 @@ def _plain_model(loader: PretrainedLoader, config: Config, dtype: torch.dtype, l
                         parameter.data = parameter.float()
             else:
                 folder = source.weight_files[0].parent
+                options["use_kernels"] = False  # On a GPU, transformers would take layers from the Hub.
                 model = auto_class(source.config).from_pretrained(folder, config=source.config, **options)
     finally:
         logging.set_verbosity(verbosity)

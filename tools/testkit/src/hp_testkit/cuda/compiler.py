@@ -61,7 +61,7 @@ def install(*, interpret: bool = True) -> None:
 def _mend_interpreter() -> None:
     """It has no libdevice, truncates to bf16, and knows only the host's tensors."""
     import triton.language as tl
-    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.runtime import triton_helpers, triton_heuristics
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
@@ -93,6 +93,13 @@ def _mend_interpreter() -> None:
         count_launch("triton")
         return run(executor, *map(to_host, args), **kwargs)
 
+    def widest_first(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        """The first configuration is interpreted, one block at a time."""
+        tuner.configs.sort(key=lambda config: -config.kwargs.get("XBLOCK", 1))
+        return tuned(tuner, *args, **kwargs)
+
+    tuned: Any = triton_heuristics.CachingAutotuner.run
+    triton_heuristics.CachingAutotuner.run = widest_first  # type: ignore[method-assign,assignment]
     interpreter._convert_float, interpreter.GridExecutor.__call__ = rounded, launch
 
 

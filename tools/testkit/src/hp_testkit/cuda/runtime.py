@@ -176,4 +176,5 @@ def _pinned_copy(tensor: Tensor) -> Tensor:
 
 
 def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)
+    """There is one card, so which device is meant makes no difference."""
+    return lambda *args, device=None, **kwargs: function(*args, **kwargs)
