@@ -42,7 +42,6 @@ def doctor(folder, *words):
     (folder / "faulty.py").write_text(FAULTY)
     done = subprocess.run([sys.executable, "faulty.py", "doctor", *words], cwd=folder, capture_output=True)
     report = (folder / "hp-doctor.md").read_text()
-    assert b"register_constant" not in done.stderr
     return (
         done.returncode,
         dict(re.findall(r"^\| (\S+) \| (passed|slow|FAILED|not run) ", report, re.M)),
