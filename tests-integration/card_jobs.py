@@ -59,6 +59,7 @@ def job(kind, config, models, folder):
     """Return the app's name, and a config that leaves the device and the precision to `auto`."""
     keys, family, app = KINDS[kind] if isinstance(kind, str) else kind
     config = {k: v for k, v in config.items() if k not in ("training.device", "training.precision")} | keys
+    config["optimizer.lr"] = 0.004  # At a higher rate, a rounding in one step upsets the next.
     method = keys.get("method")
     if app == "hp-vlm-sft":
         config["model.name_or_path"] = vision.save_tiny_vlm(folder / "model", family)
@@ -123,7 +124,6 @@ def assert_close_runs(run, expected, precision):
         torch.cat([(one[name] - weight).flatten() for name, weight in plain.weights.items()]).norm()
         for one in (found.weights, start)
     )
-    # Three steps at a high rate multiply a rounding.
     epsilon = torch.finfo(DTYPES[precision]).eps
-    assert error <= 16 * epsilon * update
+    assert error <= 16 * epsilon * update, f"the update is off by {error / update:.1%}"
     torch.testing.assert_close(found.losses, plain.losses, rtol=4 * epsilon, atol=epsilon)
