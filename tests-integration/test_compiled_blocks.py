@@ -106,7 +106,7 @@ def miscompiling(graph, inputs):
 
 @slow
 @pytest.mark.parametrize(
-    ("backend", "why"), [(no_compiler, "BackendCompilerFailed"), (miscompiling, "other results")]
+    ("backend", "why"), [(no_compiler, "slower: no compiler"), (miscompiling, "other results")]
 )
 def test_blocks_that_fail_their_check_run_uncompiled(backend, why, config, chats):
     _, (said,) = train_compiled(config, backend)

@@ -185,7 +185,11 @@ def test_real_tokenizers_learn_the_assistant_turns(name, end, chats, tmp_path):
     chats[3][1]["content"] = f"Köln 🙂\n\n{end} twice.\n"
     dataset = load_dataset(str(oracle.write_chats(tmp_path / "plain.jsonl", chats)), tokenizer)
     for chat, sample in zip(chats, dataset.corpus.samples(dataset.records), strict=True):
-        assert sample.input_ids.tolist() == tokenizer.apply_chat_template(chat)["input_ids"]
+        ids, theirs = sample.input_ids.tolist(), tokenizer.apply_chat_template(chat)["input_ids"]
+        # An end token that a record only spells stays text.
+        spelled, end_id = sum(end in turn["content"] for turn in chat), tokenizer.convert_tokens_to_ids(end)
+        assert tokenizer.decode(ids) == tokenizer.decode(theirs) and (spelled or ids == theirs)
+        assert ids.count(end_id) == theirs.count(end_id) - spelled
         expected = [turn["content"] + end for turn in chat if turn["role"] == "assistant"]
         assert targets(tokenizer, sample.input_ids, sample.weights) == expected
 

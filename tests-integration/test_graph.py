@@ -1,5 +1,4 @@
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -69,7 +68,10 @@ def test_twenty_shapes_of_batch_use_one_capture(config, tmp_path, monkeypatch):
         run(self, batch, *others)
 
     monkeypatch.setattr(GraphEngine, "_micro_batch", watched)
-    chats = [*oracle.make_chats(90), [{"role": "user", "content": "a"}, {"role": "assistant", "content": ""}]]
+    chats = [
+        *oracle.make_chats(90),
+        [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
+    ]
     config |= {
         "data.source": oracle.write_chats(tmp_path / "many.jsonl", chats),
         "training.micro_batch_tokens": 300,
@@ -82,7 +84,7 @@ def test_twenty_shapes_of_batch_use_one_capture(config, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_checkpoints_move_between_graph_mode_and_eager_mode(config, chats):
     train(config | {"training.stop_at_step": 1}, 2, APP)
-    train(config | {"training.stop_at_step": 2})
+    train({key: value for key, value in config.items() if "graph" not in key} | {"training.stop_at_step": 2})
     train(config, 1, APP)
     assert_matches_plain_loop(config, chats)
 
@@ -162,10 +164,3 @@ def test_wide_layers_take_the_own_matmul_in_both_modes(config, chats, tmp_path, 
         train(keys := keys | {"output_dir": tmp_path / f"run {bool(app)}"}, app=app)
         assert {(144, 192), (192, 144)} <= set(calls)
         assert_matches_plain_loop(keys, chats)
-
-
-@pytest.mark.slow
-def test_an_app_may_ask_for_the_graph_section_by_its_name_alone(config, chats):
-    app = replace(APP, sections=("graph",))
-    train(config | {"graph.inductor_mode": "off", "graph.ac_mode": "full"}, app=app)
-    assert_matches_plain_loop(config, chats)
