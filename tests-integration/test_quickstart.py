@@ -83,4 +83,7 @@ def test_the_distillation_example_comes_nearer_to_its_teacher_than_fine_tuning_d
         f"held-out KL: {before:.3f} before, {tuned:.3f} after fine-tuning, {distilled:.3f} after distillation"
     )
     assert distilled < min(tuned, before / 2)
-    assert oracle.read_metrics(tmp_path / "distill")[0]["eval/total_loss"] == pytest.approx(before, abs=1e-3)
+    # The example is in bf16 where the CPU has it, in which transformers' own figure is 2% off.
+    exact = ["--out", tmp_path / "fp32", "training.precision=fp32", "training.train_iters=1"]
+    assert command("train", "--example", "distill", *exact, app=hp_post_train.APP) == 0
+    assert oracle.read_metrics(tmp_path / "fp32")[0]["eval/total_loss"] == pytest.approx(before, abs=1e-3)

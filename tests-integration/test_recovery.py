@@ -2,6 +2,7 @@
 
 import json
 import time
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -86,7 +87,7 @@ def export_to_a_slow_disk(config):
 
     storage.export_model, mesh._GRACE_SECONDS = slowly, 0
     dist.destroy_process_group()
-    dist.init_process_group("gloo", f"file://{store}", mesh.timedelta(seconds=6), 2, rank)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=6), 2, rank)
     return train(config).status
 
 

@@ -190,7 +190,7 @@ def test_the_export_keeps_the_token_limit_and_chats(family, mixed, config, tmp_p
     assert command("chat", config["output_dir"], *words, app=APP) == 0
     tokens = oracle.load(export).generate(**inputs, max_new_tokens=8, do_sample=False)
     answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert capsys.readouterr().out == printable(answer) + "\n"
+    assert capsys.readouterr().out == printable(answer.strip()) + "\n"
     row = {"messages": [{"role": "user", "content": "<image>ab"}], "images": ["new.png"]}
     (tmp_path / "new.jsonl").write_text(json.dumps(row))
     words = ["--data", tmp_path / "new.jsonl", "eval.metrics=json_valid", "generation.max_new_tokens=8"]
