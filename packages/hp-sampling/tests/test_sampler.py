@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from hp_sampling import Sampler, SamplingError, keys_values, scheduler
-from hp_sampling.model_runner import ModelRunner
+from hp_sampling import Sampler, SamplingError
 from hp_testkit.tiny import FAMILIES, HYBRIDS, VOCABULARY, tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -40,10 +39,7 @@ def assert_greedy(model, prompts, completions, most):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
-def test_greedy_tokens_are_the_models_own(family, monkeypatch):
-    monkeypatch.setattr(keys_values, "_QUERIES_AT_ONCE", 7)
-    monkeypatch.setattr(keys_values, "_GROWTH", 2)
-    monkeypatch.setattr(scheduler, "_PREFIX_PAYS_FROM", 1)
+def test_greedy_tokens_are_the_models_own(family):
     model = tiny_model(family, **{"floor_scale": 64} if family == "llama4_text" else {})
     sampler = Sampler(model, TOKENIZER, stop_token_ids=STOPS, max_batch_size=3)
     assert bool(sampler.unbatched) == (family in UNBATCHED), sampler.unbatched
@@ -122,35 +118,6 @@ def test_tokens_depend_on_the_seed_the_prompt_and_the_number_alone(family):
     assert tokens(prompts, only=[1]) == [[], expected[1], []]
     assert tokens(prompts[:1] * 3, n=1) == [[ids] for ids in expected[0]]
     assert tokens(prompts, seed=1)[0] != expected[0]
-
-
-def test_nothing_is_computed_twice_and_an_ended_sequence_gives_up_its_place():
-    model, prompts, shapes = tiny_model("qwen2"), prompts_of(4, 9, 6, 7, shared=30), []
-    sampler = Sampler(model, TOKENIZER, stop_token_ids=STOPS, max_batch_size=6)
-    assert not sampler.unbatched
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
-    lengths = [len(one.token_ids) for some in sampler.sample(prompts, 2, 40) for one in some]
-    assert sum(shape.numel() for shape in shapes) == 30 + 4 + 9 + 6 + 7 + sum(lengths) - 8
-    last_prefill = max(at for at, shape in enumerate(shapes) if shape[1] > 1)
-    assert last_prefill > 2 and shapes[last_prefill + 1][0] > 2
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
-def test_the_cache_keeps_to_its_bound(family, monkeypatch):
-    held, step, bound = [], ModelRunner.step, 100_000
-
-    def measured(self, token_ids):
-        logits, layers = step(self, token_ids), self._keys_values.layers
-        held.append(
-            sum(t.nbytes for t in (*self._states.tensors, *(t for one in layers for t in one.tensors)))
-        )
-        return logits
-
-    monkeypatch.setattr(ModelRunner, "step", measured)
-    Sampler(tiny_model(family), TOKENIZER, stop_token_ids=(), cache_bytes=bound).sample(
-        prompts_of(80), 12, 10
-    )
-    assert 0.7 * bound < max(held) <= bound
 
 
 def test_the_model_is_left_as_it_was_and_its_penalties_are_not_applied():

@@ -1,6 +1,5 @@
 """Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
 
-from hp_kernels.attention.decode import decode_attention
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.checks import check_attention, check_cpu_layers
@@ -14,6 +13,9 @@ from hp_kernels.cpu.layers import (
 )
 from hp_kernels.cpu.matmul import add_product, linear_forward, use_own_matmul
 from hp_kernels.cross_entropy.op import FusedCrossEntropy
+from hp_kernels.decoding.attention import paged_attention
+from hp_kernels.decoding.choice import Strategy, choose_tokens, noise_size
+from hp_kernels.decoding.pages import PAGE, Pages, PageTable, Scoring
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
@@ -27,25 +29,34 @@ from hp_kernels.recurrent.layers import (
     with_history,
 )
 from hp_kernels.recurrent.op import recurrence_workspace
+from hp_kernels.replay.capture import Replay, can_capture, capture
 from hp_kernels.self_check import SelfCheck, require_close, require_compiler
 
 __all__ = [
     "MXFP4",
+    "PAGE",
     "AttentionRange",
     "BlockFP8",
     "FourBit",
     "FusedCrossEntropy",
+    "PageTable",
+    "Pages",
+    "Replay",
+    "Scoring",
     "SelfCheck",
+    "Strategy",
     "WeightFormat",
     "add_product",
     "attend",
     "attention_workspace",
     "bitsandbytes",
+    "can_capture",
+    "capture",
     "causal_conv",
     "check_attention",
     "check_cpu_layers",
+    "choose_tokens",
     "convert_to_fp8",
-    "decode_attention",
     "dequantize",
     "document_ranges",
     "fused_embedding",
@@ -58,6 +69,8 @@ __all__ = [
     "gated_linear_attention",
     "gradient_sum",
     "linear_forward",
+    "noise_size",
+    "paged_attention",
     "quantized_matmul",
     "quantized_workspace",
     "recurrence_workspace",

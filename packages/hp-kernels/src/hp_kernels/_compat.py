@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch
 from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
 from torch.utils._python_dispatch import _pop_mode as pop_dispatch_mode
 from torch.utils._python_dispatch import _push_mode as push_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "TorchDispatchMode",
@@ -18,6 +19,8 @@ __all__ = [
     "is_in_torch_dispatch_mode",
     "pop_dispatch_mode",
     "push_dispatch_mode",
+    "tree_leaves",
+    "tree_map_only",
 ]
 
 # Unlike scaled_dot_product_attention, these return the log-sum-exp, by which ranges are merged.

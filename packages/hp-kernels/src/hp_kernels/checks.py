@@ -6,8 +6,8 @@ a pipeline stage, or of a rank without a micro-batch), so ranks cannot compare t
 
 import torch
 
-from hp_kernels.attention import decode, efficient, flash, tiled, varlen
-from hp_kernels.cpu import bf16_matmul, matmul, tokenwise
+from hp_kernels.attention import efficient, flash, tiled, varlen
+from hp_kernels.cpu import bf16_matmul, few_rows, matmul, tokenwise
 from hp_mesh import MeshContext, traits_of
 
 
@@ -41,8 +41,7 @@ def check_attention(
 
 def check_cpu_layers(mesh: MeshContext | None = None) -> None:
     """Turn off, on every rank of `mesh`, each fused layer's kernel that fails on one. Every rank calls it."""
-    decode.CHECK.decide(ranks=mesh)
     tokenwise.CHECK.decide(ranks=mesh)
     matmul.CHECK.decide(ranks=mesh)
-    matmul.FEW_ROWS_CHECK.decide(ranks=mesh)
+    few_rows.CHECK.decide(ranks=mesh)
     bf16_matmul.CHECK.decide(ranks=mesh)

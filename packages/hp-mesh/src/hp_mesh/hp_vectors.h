@@ -43,6 +43,10 @@ INLINE Vector lanes_at(const T* from, i64 count) {
     return whole;
   }
   Vector part = {};
+#ifdef HAS_AVX512
+  if constexpr (sizeof(T) == 2) return (Vector)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
+  if constexpr (sizeof(T) == 4) return (Vector)_mm512_maskz_loadu_epi32((1u << count) - 1, from);
+#endif
   memcpy(&part, from, count * sizeof(T));
   return part;
 }
@@ -52,6 +56,10 @@ INLINE void put_lanes(T* to, Vector x, i64 count) {
   if (__builtin_expect(count >= LANES, 1)) {
     memcpy(to, &x, sizeof x);
   } else {
+#ifdef HAS_AVX512
+    if constexpr (sizeof(T) == 2) return _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)x);
+    if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_epi32(to, (1u << count) - 1, (__m512i)x);
+#endif
     Vector part = x;
     memcpy(to, &part, count * sizeof(T));
   }
@@ -121,4 +129,36 @@ INLINE Floats power_of_two(Floats x) {
   p = p * rest + 0.693147206f;
   p = p * rest + 1.f;
   return p * (Floats)((Bits)rounded << 23);
+}
+
+INLINE float most_of(Floats x) {
+#ifdef HAS_AVX512
+  return _mm512_reduce_max_ps(x);
+#else
+  float peak = x[0];
+  for (int lane = 1; lane < LANES; lane++) peak = x[lane] > peak ? x[lane] : peak;
+  return peak;
+#endif
+}
+
+INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+INLINE float widen(float x) { return x; }
+INLINE float widen(bf16 x) { return __builtin_bit_cast(float, (uint32_t)x << 16); }
+
+// Near 0 the closed form cancels, so a series takes over.
+INLINE Floats tanh_of(Floats x) {
+  Floats square = x * x, series = x + x * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+  return square < 0.0625f ? series : 1.f - 2.f / (power_of_two(x * (2 * LOG2_E)) + 1.f);
+}
+
+// Calls `body` with a number of the tensors' type.
+template <class Body>
+INLINE int typed(i64 is_bf16, Body body) {
+  is_bf16 ? body(bf16{}) : body(float{});
+  return 0;
 }

@@ -11,7 +11,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,6 +29,10 @@ _VECTOR_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
 }
 
+Argument = torch.Tensor | int | float | tuple[int, ...] | None  # A tuple goes as an array of int64_t.
+Recorder = Callable[["Kernels", str, tuple[Argument, ...]], int]
+_RECORDER: ContextVar[Recorder | None] = ContextVar("kernel recorder", default=None)
+
 
 class Kernels:
     """The `extern "C"` functions of one file, which may include "hp_vectors.h"."""
@@ -38,13 +45,30 @@ class Kernels:
         """The reason why they cannot be called, or None. The first use builds them if need be."""
         return self._library if isinstance(self._library, str) else None
 
-    def __call__(self, name: str, *arguments: torch.Tensor | int | float | None) -> int:
+    def __call__(self, name: str, *arguments: Argument) -> int:
         """Call one. A tensor goes as its address, None as null, an int as int64_t and a float as double."""
+        if recorder := _RECORDER.get():
+            return recorder(self, name, arguments)
+        function = self.function(name)
+        with record_function_fast(f"hp::{name}"):
+            result: int = function(*map(_for_c, arguments))
+        return result
+
+    def function(self, name: str) -> Any:
+        """Return one of them, as ctypes has it."""
         if isinstance(self._library, str):
             raise RuntimeError(self._library)
-        with record_function_fast(f"hp::{name}"):
-            result: int = getattr(self._library, name)(*map(_for_c, arguments))
-        return result
+        return getattr(self._library, name)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def redirected(recorder: Recorder | None) -> Iterator[None]:
+        """Hand this thread's calls of any kernel to `recorder` for a while, or with None run them again."""
+        token = _RECORDER.set(recorder)
+        try:
+            yield
+        finally:
+            _RECORDER.reset(token)
 
     @functools.cached_property
     def _library(self) -> ctypes.CDLL | str:
@@ -68,7 +92,9 @@ class Kernels:
             return f"{error}; point HP_CACHE at a folder that can hold programs"
 
 
-def _for_c(argument: torch.Tensor | int | float | None) -> object:
+def _for_c(argument: Argument) -> object:
+    if isinstance(argument, tuple):
+        return (ctypes.c_int64 * len(argument))(*argument)
     if isinstance(argument, torch.Tensor):
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, float):

@@ -14,6 +14,7 @@ class Traits:
     is_host: bool = False  # Its memory is the host's, and its operators return when they are done.
     pins_memory: bool = False  # Copies from pinned memory are queued on streams, beside the computation.
     compiles: bool = False  # Inductor's kernels repay their compilation by default.
+    captures_graphs: bool = False  # A step's launches can be captured, and replayed as one.
     own_generator: bool = True  # It has a random state apart from the host's.
     overlaps_collectives: bool = False  # Collectives run beside the computation.
     fused_foreach: bool = False  # A `foreach` operator takes many small tensors in one launch.
@@ -26,6 +27,7 @@ class Traits:
     without_bf16: torch.dtype = torch.float32  # what it trains in where bf16 is slow
     most_tokens: int = 16384  # Larger micro-batches are no faster.
     busy_tokens: int = 2048  # Below this it waits for launches and gathers.
+    chunk_tokens: int = 4096  # Generation reads so many tokens of prompts between two decoding steps.
     slice_tokens: int = 2048  # An MLP that runs in slices takes so many at a time.
 
     @staticmethod
@@ -41,6 +43,7 @@ _CPU = Traits(
     ieee_arithmetic=True,
     most_tokens=1024,
     busy_tokens=256,
+    chunk_tokens=1024,
     slice_tokens=512,
 )
 _TRAITS = {
@@ -50,6 +53,7 @@ _TRAITS = {
         backends=("nccl", "gloo"),
         pins_memory=True,
         compiles=True,
+        captures_graphs=True,
         overlaps_collectives=True,
         fused_foreach=True,
         cuda_libraries=True,

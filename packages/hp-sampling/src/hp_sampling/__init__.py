@@ -1,7 +1,8 @@
 """Batched generation on a transformers model, and the functions that score its answers."""
 
-from hp_sampling.attention import use_decode_kernel
 from hp_sampling.clients.chat import ChatClient
+from hp_sampling.engine.engine import Engine
+from hp_sampling.engine.generation import Generation
 from hp_sampling.errors import SamplingError, ScoringError, ServerError
 from hp_sampling.replies.reader import ReplyReader
 from hp_sampling.replies.reply import Call, Reply
@@ -25,7 +26,7 @@ from hp_sampling.scoring.functions import (
 from hp_sampling.scoring.intervals import macro_f1, mean_with_interval
 from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
-from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Prompt
+from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Matcher, Prompt, Request
 
 __all__ = [
     "BUILT_IN",
@@ -33,9 +34,13 @@ __all__ = [
     "Call",
     "ChatClient",
     "Completion",
+    "Engine",
+    "Generation",
+    "Matcher",
     "Prompt",
     "Reply",
     "ReplyReader",
+    "Request",
     "Sampler",
     "SamplingError",
     "Scorer",
@@ -59,5 +64,4 @@ __all__ = [
     "tool_call_valid",
     "tool_name_match",
     "total_reward",
-    "use_decode_kernel",
 ]

@@ -1,13 +1,16 @@
-"""What the sampler takes and returns, and a completion while it grows."""
+"""What the engine takes and returns."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Integral, Real
+from typing import Literal, Protocol
 
-import numpy as np
 from torch import Tensor
 
-MAX_NEW_TOKENS = 262_144
+from hp_sampling.errors import SamplingError
+
+MAX_NEW_TOKENS, MAX_TOP_LOGPROBS = 262_144, 20
 
 
 @dataclass(frozen=True)
@@ -40,19 +43,61 @@ class Completion:
     entropies: list[float] = field(default_factory=list, repr=False)
 
 
-@dataclass
+class Matcher(Protocol):
+    """Follows one answer through a constraint."""
+
+    def allowed(self) -> Tensor:
+        """Return which tokens may come next, as booleans [vocabulary] on the host."""
+
+    def accept(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True)
 class Request:
-    """One completion that is asked for, with the tokens that it has so far."""
+    """A prompt, and how to complete it.
 
-    prompt: int  # its prompt's index in the call
-    number: int  # its own among that prompt's completions
-    prompt_ids: list[int]
-    max_new_tokens: int
-    noise: np.random.Generator
-    token_ids: list[int] = field(default_factory=list)
-    # For each token: its log-probability, that at the call's temperature, and the entropy at that.
-    statistics: list[list[float]] = field(default_factory=list)
+    Attributes:
+        first: The number of its first completion. The noise depends on that, the seed and the prompt.
+        stop: An answer ends where its text first holds one of these, which its `text` then leaves out.
+        constraint: It starts a matcher for each completion, which must allow a stop token at the end.
+        top_logprobs: How many of the likeliest tokens are reported at each position.
+    """
 
+    prompt: Prompt
+    n: int = 1
+    max_new_tokens: int = 512
+    temperature: float = 1.0
+    top_p: float = 1.0
+    seed: int | Sequence[int] = 0
+    first: int = 0
+    stop: Sequence[str] = ()
+    constraint: Callable[[], Matcher] | None = None
+    top_logprobs: int = 0
 
-# It gives each sequence its next token from the logits [sequences, vocabulary], and says which have ended.
-Advance = Callable[[Sequence[Request], Tensor], list[bool]]
+    def __post_init__(self) -> None:
+        def require(name: str, holds: bool, wanted: str) -> None:
+            if not holds:
+                raise SamplingError(
+                    f"{name}={getattr(self, name)!r:.200} is impossible.\nIt should be {wanted}."
+                )
+
+        def is_whole(number: object, least: int, most: float = math.inf) -> bool:
+            return isinstance(number, Integral) and least <= int(number) <= most
+
+        require("n", is_whole(self.n, 1), "a whole number above 0")
+        fits = is_whole(self.max_new_tokens, 1, MAX_NEW_TOKENS)
+        require("max_new_tokens", fits, f"a whole number from 1 to {MAX_NEW_TOKENS:,}")
+        require(
+            "temperature", isinstance(self.temperature, Real) and 0 <= self.temperature < 1e30, "0 or more"
+        )
+        require("top_p", isinstance(self.top_p, Real) and 0 < self.top_p <= 1, "above 0, and at most 1")
+        require("seed", all(isinstance(seed, Integral) for seed in self.seeds), "a whole number")
+        is_list = isinstance(self.stop, list | tuple)
+        are_texts = is_list and all(isinstance(text, str) and text for text in self.stop)
+        require("stop", are_texts, "a list of strings, of which none is empty")
+        fits = is_whole(self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        require("top_logprobs", fits, f"a whole number from 0 to {MAX_TOP_LOGPROBS}")
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(self.seed) if isinstance(self.seed, Sequence) else [self.seed]

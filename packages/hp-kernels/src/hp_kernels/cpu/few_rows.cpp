@@ -1,50 +1,135 @@
-// fp32 product of a few tokens and a large weight, as in generation, where reading the weight is the work.
+// The product of a few tokens and a large weight, as in generation, where reading the weight is the work.
 //
 // The weight is read once, as it lies, and its next rows are fetched while these are multiplied. Each result
-// is one dot product in one order, so neither the other tokens nor the threads' number changes it.
+// is one dot product in fp32 and in one order, so neither the other tokens nor the threads' number changes it.
+#include <omp.h>
+
 #include "hp_vectors.h"
 
 // A tile of sums, a vector of each token and one of the weight fill the registers.
-constexpr i64 TOKENS = LANES == 16 ? 4 : 3, OUTPUTS = LANES == 16 ? 6 : 4;
+constexpr int TOKENS = LANES == 16 ? 4 : 3, OUTPUTS = 4;
+constexpr i64 LINE = 64, AHEAD = 4096, FEW = 1 << 15;
 
-template <int WIDTH> INLINE float halving_sum(const float* from) {
-  if constexpr (WIDTH == 1) {
-    return from[0];
-  } else {
-    typedef float Half __attribute__((vector_size(WIDTH * 2), aligned(4)));
-    Half sum = *(const Half*)from + *(const Half*)(from + WIDTH / 2);
-    return halving_sum<WIDTH / 2>((const float*)&sum);
+// How a tile reads its operands, and multiplies them.
+template <class Number>
+struct Widening {
+  typedef Number T;
+  static constexpr i64 STEP = LANES;
+  INLINE Floats read(const T* from, i64 count) { return load(from, count); }
+  INLINE void add(Floats& sum, Floats a, Floats b) { sum += a * b; }
+};
+
+#ifdef HAS_AVX512
+struct InPairs {
+  typedef bf16 T;
+  static constexpr i64 STEP = 2 * LANES;
+  INLINE Floats read(const T* from, i64 count) {
+    return (Floats)(count >= STEP ? _mm512_loadu_si512(from) : _mm512_maskz_loadu_epi16((1u << count) - 1, from));
+  }
+  // The intrinsic would need a target of its own on every function that it is inlined into.
+  INLINE void add(Floats& sum, Floats a, Floats b) { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+};
+#endif
+
+// The sums of four vectors, in the first four lanes.
+INLINE Floats totals(const Floats (&x)[OUTPUTS]) {
+#ifdef HAS_AVX512
+  Floats a = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
+  Floats b = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
+  Floats quarters = _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
+  Floats halves = quarters + _mm512_shuffle_f32x4(quarters, quarters, 0x4e);
+  return halves + _mm512_shuffle_f32x4(halves, halves, 0xb1);
+#else
+  return Floats{sum_of(x[0]), sum_of(x[1]), sum_of(x[2]), sum_of(x[3])};
+#endif
+}
+
+// c [rows, columns] = start + a [rows, depth] @ weight [columns, depth]^T.
+// `start` may be null, and is one row for all if its pitch is 0.
+template <class T>
+struct Product {
+  const T *a, *weight, *start;
+  T* c;
+  i64 start_pitch, rows, depth, columns;
+};
+
+// The lines of the weight that a tile asks for, so many at each step.
+struct Stream { const char *next, *end; i64 lines; };
+
+template <class Way, int M, class T>
+INLINE void tile(const Product<T>& p, i64 row, i64 column, Stream& stream) {
+  const i64 depth = p.depth, width = least(OUTPUTS, p.columns - column);
+  const T *x = p.a + row * depth, *w[OUTPUTS];
+  UNROLLED for (int n = 0; n < OUTPUTS; n++) w[n] = p.weight + (column + least(n, width - 1)) * depth;
+  Floats sums[M][OUTPUTS] = {};
+  auto step = [&](i64 k, i64 count) __attribute__((always_inline)) {
+    Floats own[M];
+    UNROLLED for (int m = 0; m < M; m++) own[m] = Way::read(x + m * depth + k, count);
+    UNROLLED for (int n = 0; n < OUTPUTS; n++) {
+      Floats factor = Way::read(w[n] + k, count);
+      UNROLLED for (int m = 0; m < M; m++) Way::add(sums[m][n], own[m], factor);
+    }
+  };
+  i64 k = 0;
+  for (; k + Way::STEP <= depth && stream.next < stream.end; k += Way::STEP) {
+    for (i64 line = 0; line < stream.lines; line++, stream.next += LINE) __builtin_prefetch(stream.next, 0, 2);
+    step(k, Way::STEP);
+  }
+  for (; k + Way::STEP <= depth; k += Way::STEP) step(k, Way::STEP);
+  if (k < depth) step(k, depth - k);
+  UNROLLED for (int m = 0; m < M; m++) {
+    Floats sum = totals(sums[m]);
+    if (p.start) sum += load(p.start + (row + m) * p.start_pitch + column, width);
+    store(p.c + (row + m) * p.columns + column, sum, width);
   }
 }
 
-// c [rows, columns] = start + a [rows, depth] @ weight [columns, depth]^T. depth is a multiple of 16.
-// `start` may be null, and is one row for all if its pitch is 0.
-extern "C" int few_rows(const float* a, const float* weight, const float* start, i64 start_pitch, float* c, i64 rows, i64 depth,
-                        i64 columns, i64 threads) {
-  i64 tiles = (rows + TOKENS - 1) / TOKENS, lines = (OUTPUTS + tiles - 1) / tiles;
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (i64 j = 0; j < columns; j += OUTPUTS) {
-    const float *w[OUTPUTS], *ahead = weight + (j + OUTPUTS) * depth, *end = ahead + OUTPUTS * depth;
-    UNROLLED for (int n = 0; n < OUTPUTS; n++) w[n] = weight + least(j + n, columns - 1) * depth;
-    for (i64 i = 0; i < rows; i += TOKENS) {
-      const float* x[TOKENS];
-      UNROLLED for (int m = 0; m < TOKENS; m++) x[m] = a + least(i + m, rows - 1) * depth;
-      Floats sums[TOKENS][OUTPUTS] = {};
-      for (i64 k = 0; k < depth; k += LANES) {
-        for (i64 line = 0; line < lines && ahead < end; line++, ahead += LANES) __builtin_prefetch(ahead, 0, 2);
-        Floats own[TOKENS];
-        UNROLLED for (int m = 0; m < TOKENS; m++) own[m] = load(x[m] + k);
-        UNROLLED for (int n = 0; n < OUTPUTS; n++) {
-          Floats factor = load(w[n] + k);
-          UNROLLED for (int m = 0; m < TOKENS; m++) sums[m][n] += own[m] * factor;
-        }
-      }
-      UNROLLED for (int m = 0; m < TOKENS; m++) UNROLLED for (int n = 0; n < OUTPUTS; n++)
-        if (i + m < rows && j + n < columns) {
-          Floats sum = sums[m][n];
-          c[(i + m) * columns + j + n] = halving_sum<LANES>((const float*)&sum) + (start ? start[(i + m) * start_pitch + j + n] : 0);
-        }
-    }
+// This thread's share of the columns.
+template <class Way, class T>
+static void multiply(const Product<T> p) {
+  const i64 blocks = (p.columns + OUTPUTS - 1) / OUTPUTS, thread = omp_get_thread_num(), threads = omp_get_num_threads();
+  const i64 tiles = (p.rows + TOKENS - 1) / TOKENS, bytes = OUTPUTS * p.depth * sizeof(T);
+  const i64 lines = (OUTPUTS * Way::STEP * sizeof(T) + tiles * LINE - 1) / (tiles * LINE);
+  for (i64 block = blocks * thread / threads; block < blocks * (thread + 1) / threads; block++) {
+    const char* ahead = (const char*)p.weight + block * bytes + most(AHEAD, tiles > 1 ? bytes : 0);
+    Stream stream = {ahead, ahead + bytes, lines};
+    i64 row = 0;
+    for (; row + TOKENS <= p.rows; row += TOKENS) tile<Way, TOKENS>(p, row, block * OUTPUTS, stream);
+    if (p.rows - row == 3) tile<Way, 3>(p, row, block * OUTPUTS, stream);
+    if (p.rows - row == 2) tile<Way, 2>(p, row, block * OUTPUTS, stream);
+    if (p.rows - row == 1) tile<Way, 1>(p, row, block * OUTPUTS, stream);
   }
-  return 0;
+}
+
+static void multiply(const Product<float>& p) { multiply<Widening<float>>(p); }
+static void multiply(const Product<bf16>& p) {
+#ifdef HAS_AVX512
+  if (__builtin_cpu_supports("avx512bf16")) return multiply<InPairs>(p);
+#endif
+  multiply<Widening<bf16>>(p);
+}
+
+extern "C" int few_rows(const void* a, const void* weight, const void* start, i64 start_pitch, void* c, i64 rows, i64 depth,
+                        i64 columns, i64 is_bf16, i64 threads) {
+  return typed(is_bf16, [&](auto type) {
+    typedef decltype(type) T;
+#pragma omp parallel num_threads(threads) if (rows * depth * columns > FEW)
+    multiply(Product<T>{(const T*)a, (const T*)weight, (const T*)start, (T*)c, start_pitch, rows, depth, columns});
+  });
+}
+
+// The rows up to each of `ends` take the next of the weights [groups, columns, depth]. Unused ones are not read.
+extern "C" int grouped(const void* a, const void* weights, const int32_t* ends, i64 groups, void* c, i64 rows, i64 depth,
+                       i64 columns, i64 is_bf16, i64 threads) {
+  return typed(is_bf16, [&](auto type) {
+    typedef decltype(type) T;
+#pragma omp parallel num_threads(threads)
+    for (i64 group = 0, first = 0; group < groups; group++) {
+      const i64 count = least(ends[group], rows) - first;
+      if (count <= 0) continue;
+      multiply(Product<T>{(const T*)a + first * depth, (const T*)weights + group * columns * depth, nullptr,
+                          (T*)c + first * columns, 0, count, depth, columns});
+      first += count;
+    }
+  });
 }

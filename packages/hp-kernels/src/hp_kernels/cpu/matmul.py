@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from hp_kernels._compat import is_in_torch_dispatch_mode
-from hp_kernels.cpu import bf16_matmul
+from hp_kernels.cpu import bf16_matmul, few_rows
 from hp_kernels.cpu.allocation import new_output
 from hp_kernels.cpu.bf16_matmul import Product
 from hp_kernels.self_check import (
@@ -23,7 +23,6 @@ from hp_kernels.self_check import (
 from hp_mesh import Kernels, traits_of
 
 KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
-FEW_ROWS = Kernels(Path(__file__).with_name("few_rows.cpp"))
 # With fewer rows, copying the weight is most of the work. Longer rows no longer stream from the cache.
 _MIN_ROWS, _MAX_DEPTH = 32, 8192
 # Threads share only the columns, and must be this evenly busy.
@@ -33,18 +32,18 @@ _MIN_SIZE_IN_GRAPH = 128
 _BLOCK, _CACHED_ROWS = 1 << 21, 3072
 # So few columns, as an adapter's B has, fill the kernel's vectors better as rows.
 _NARROW = 16
-# For so few tokens, as in generation, MKL spends much of its time on rearranging a large weight.
+# For so few tokens, as in generation, other kernels spend much of their time on rearranging a large weight.
 _FEW_ROWS, _LARGE_WEIGHT = 48, 1 << 16
 
 
 def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """Return `start + a @ b`. `start` is one row for all, or has the result's shape and is overwritten."""
-    if _is_for_bf16_kernel(start, [(a, b)]):
-        return _bf16_addmm(start, [(a, b)])
     if _is_supported(start, a, b):
         return _cpp_addmm(start, a, b)
     if _has_few_rows(start, a, b):
-        return _few_rows_addmm(start, a, b)
+        return few_rows.multiply(_output(start, a, b)[0], start, a.contiguous(), b)
+    if _is_for_bf16_kernel(start, [(a, b)]):
+        return _bf16_addmm(start, [(a, b)])
     if start is None:
         return a @ b
     return torch.addmm(start, a, b) if start.ndim == 1 else start.addmm_(a, b)
@@ -132,12 +131,6 @@ def _cpp_addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def _few_rows_addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    out, pitch = _output(start, a, b)
-    FEW_ROWS("few_rows", a.contiguous(), b, start, pitch, out, len(a), *b.shape, torch.get_num_threads())
-    return out
-
-
 def _output(start: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, int]:
     """Return where a kernel writes, and how far apart the rows of `start` lie."""
     if start is not None and start.ndim == 2:
@@ -145,10 +138,10 @@ def _output(start: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, int]:
     return new_output(a, (len(a), b.shape[1])), 0
 
 
-def _are_plain_fp32(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
+def _are_plain(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
     every, shapes = (a, b) if start is None else (a, b, start), (b.shape[1:], (len(a), b.shape[1]))
     return (
-        all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in every)
+        all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == a.dtype for t in every)
         and a.shape[1] == len(b)
         and (start is None or (start.is_contiguous() and start.shape in shapes))
         # Selective recomputation and the memory estimate are dispatch modes, and have to see the matmul.
@@ -158,12 +151,10 @@ def _are_plain_fp32(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
 
 def _has_few_rows(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
     return (
-        _are_plain_fp32(start, a, b)
-        and 0 < len(a) <= _FEW_ROWS
+        len(a) <= _FEW_ROWS
         and b.numel() >= _LARGE_WEIGHT
-        and b.stride() == (1, len(b))
-        and len(b) % 16 == 0
-        and FEW_ROWS_CHECK.passes()
+        and _are_plain(start, a, b)
+        and few_rows.takes(a, b)
     )
 
 
@@ -173,7 +164,8 @@ def _is_supported(start: Tensor | None, a: Tensor, b: Tensor) -> bool:
         rows >= _MIN_ROWS
         and 0 < depth <= _MAX_DEPTH
         and depth % 8 == columns % 8 == 0
-        and _are_plain_fp32(start, a, b)
+        and a.dtype == torch.float32
+        and _are_plain(start, a, b)
         and a.stride(1) == 1
         and 1 in b.stride()
         and CHECK.passes()
@@ -197,14 +189,6 @@ def _trial() -> None:
         require_close("the matmul", [_cpp_addmm(None, a, b)], [a @ b], 1e-5)
 
 
-def _try_few_rows() -> None:
-    require_built(FEW_ROWS)
-    if not (torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        raise UnsupportedMachine("torch's matmul is not known to be slower here")
-    a, weight, bias = random_tensors([(7, 80), (23, 80), (23,)], torch.device("cpu"), torch.float32)
-    require_close("the matmul", [_few_rows_addmm(bias, a, weight.T)], [a @ weight.T + bias], 1e-5)
-
-
 def _try_fp32_output(device: torch.device, dtype: torch.dtype) -> None:
     a, b, start = random_tensors([(40, 24), (40, 32), (24, 32)], device, dtype)
     total = start.float()
@@ -213,5 +197,4 @@ def _try_fp32_output(device: torch.device, dtype: torch.dtype) -> None:
 
 
 CHECK = SelfCheck(CPU_KERNELS_OFF, _trial)
-FEW_ROWS_CHECK = SelfCheck(CPU_KERNELS_OFF, _try_few_rows)
 FP32_OUTPUT = SelfCheck("matmuls into fp32 sums are off on {0}, which is slower", _try_fp32_output)

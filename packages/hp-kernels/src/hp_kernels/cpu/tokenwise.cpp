@@ -4,13 +4,6 @@
 // Below this many numbers, waking the other threads takes longer than the work.
 constexpr i64 FEW = 1 << 14, STRETCH = 1 << 10;
 
-// Calls `body` with a number of the tensors' type.
-template <class Body>
-INLINE int typed(i64 is_bf16, Body body) {
-  is_bf16 ? body(bf16{}) : body(float{});
-  return 0;
-}
-
 // Calls `body` with the start of each vector, and with how many numbers are left from there.
 template <class Body>
 INLINE void each_vector(i64 start, i64 end, Body body) {

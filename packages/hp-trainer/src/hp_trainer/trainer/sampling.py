@@ -1,21 +1,20 @@
 """Sampling in any layout: each rank gathers the model, and completes its share of the prompts alone."""
 
+import math
 import warnings
 from collections.abc import Collection, Sequence
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hp_kernels import decode_attention
 from hp_mesh import HostGroup
-from hp_sampling import Completion, Prompt, Sampler, use_decode_kernel
+from hp_sampling import Completion, Prompt, Sampler
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.memory.fit import cache_bytes
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.whole_model import WholeModel
 
-# hp-sampling depends on no other package, so it is given the kernel here.
-use_decode_kernel(decode_attention)
+_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Sampling:
@@ -34,6 +33,7 @@ class Sampling:
         self._generating_ranks = 1 if on_host else module.mesh.size
         self._whole = self._build()
         self._sampler: Sampler | None = None
+        self._checksums: list[int] = []
 
     def sample(
         self,
@@ -44,20 +44,37 @@ class Sampling:
         temperature: float,
         top_p: float,
         seed: int,
+        stop: str | Sequence[str] | None = None,
+        *,
+        keep: bool = False,
     ) -> list[list[Completion]]:
-        """Return every prompt's completions, on every rank."""
+        """Return every prompt's completions, on every rank. With `keep`, the cache stays until `release`."""
         module, ranks = self._module, self._generating_ranks
         # Neighbours in this order go to different ranks, which evens out their work.
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].token_ids))
         own = set(by_length[module.mesh.rank :: ranks] if module.mesh.rank < ranks else ())
         options = (n, max_new_tokens, temperature, top_p, (seed, module.counters.steps))
-        with self._whole.holding(self._weight) as model:
-            shares = self._ranks.on_each_rank(
-                lambda: self._sampler_of(model, stop_token_ids).sample(
-                    prompts, *options, only=own, on_token=lambda *_: module.beat()
+
+        def complete(model: PreTrainedModel) -> list[list[Completion]]:
+            sampler = self._sampler_of(model, stop_token_ids)
+            try:
+                if keep and (checksums := _checksums(model)) != self._checksums:
+                    sampler.weights_changed()
+                    self._checksums = checksums
+                return sampler.sample(
+                    prompts, *options, stop=stop, only=own, on_token=lambda *_: module.beat()
                 )
-            )
+            finally:
+                sampler.weights_moved() if keep else sampler.release()
+
+        with self._whole.holding(self._weight) as model:
+            shares = self._ranks.on_each_rank(lambda: complete(model))
         return [next(filter(None, found)) for found in zip(*shares, strict=True)]
+
+    def release(self) -> None:
+        """Free the cache, since training's plan has given its memory to the activations."""
+        if self._sampler:
+            self._sampler.release()
 
     def _weight(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         self._module.beat()
@@ -94,6 +111,19 @@ class Sampling:
 def make_sampler(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, generation: Generation, spare_bytes: float
 ) -> Sampler:
-    """Return a sampler with the config's limits."""
+    """Return a sampler with the config's limits, which must be told when the weights change."""
     cache = cache_bytes(generation, spare_bytes, model.device)
-    return Sampler(model, tokenizer, max_batch_size=generation.batch_size, cache_bytes=cache)
+    sampler = Sampler(model, tokenizer, max_batch_size=generation.batch_size, cache_bytes=cache)
+    sampler.keeps_cache = True
+    return sampler
+
+
+def _checksums(model: PreTrainedModel) -> list[int]:
+    """Return a sum of each weight's bits, which shows a change by any route, at the cost of one token."""
+    sums = []
+    for weight in (one for one in model.parameters() if one.device == model.device):
+        own = weight.reshape(-1).view(torch.uint8)
+        size = math.gcd(len(own), int(own.storage_offset()), 8)
+        sums.append(own.view(_WHOLE_NUMBERS[size]).sum())
+    found: list[int] = torch.stack(sums).tolist()
+    return found

@@ -173,23 +173,24 @@ class Trainer:
         temperature: float = 1.0,
         top_p: float = 1.0,
         seed: int = 0,
+        stop: str | Sequence[str] | None = None,
     ) -> list[list[Completion]]:
         """Return `n` completions of each prompt, from the current weights. Temperature 0 is greedy.
 
         A prompt is a user's message, a list of turns, a list of token ids, or a record of any shape, whose
         last answer is left out. The random numbers depend on `seed`, the step, the prompt, the completion
-        and the position, and never on the batch or the rank.
+        and the position, and never on the batch or the rank. An answer also ends before any string of `stop`.
         """
-        options = (n, max_new_tokens, temperature, top_p, seed)
+        options = (n, max_new_tokens, temperature, top_p, seed, stop)
 
         def describe(encoded: list[Prompt]) -> dict[str, Any]:
             return {"prompts": digest([one.token_ids for one in encoded]), "options": repr(options)}
 
-        with self._computing():
+        with self._computing(samples=True):
             encoded = self._checked("sample", lambda: self._prompt_format.encode_all(prompts), describe)
             self.module.spec.sampling_room.check("sample")
             stops = {*self._prompt_format.stop_token_ids, *self.storage.end_tokens}
-            return self._sampling.sample(encoded, stops, *options)
+            return self._sampling.sample(encoded, stops, *options, keep=True)
 
     @cached_property
     def _sampling(self) -> Sampling:
@@ -323,8 +324,10 @@ class Trainer:
         return check() if self._ranks_agree else checks.on_all_ranks(self.module.mesh, call, check, describe)
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _computing(self, *, samples: bool = False) -> Iterator[None]:
         """Apply the process-wide settings that a call needs, and put them back afterwards."""
+        if not samples and "_sampling" in vars(self):
+            self._sampling.release()
         with ExitStack() as stack:
             stack.enter_context(explaining_out_of_memory())
             stack.enter_context(_plain_autograd(self.module.mesh.device.type))

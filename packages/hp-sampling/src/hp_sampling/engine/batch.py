@@ -1,0 +1,145 @@
+"""The sequences that run together. Each step reads a chunk of the prompts, and then decodes a token a row."""
+
+import torch
+
+from hp_base import ran_out_of_memory
+from hp_kernels import PAGE
+from hp_mesh import traits_of
+from hp_sampling.engine.decoder import Decoder, Row
+from hp_sampling.engine.generation import Generation, choose_from
+from hp_sampling.engine.scheduler import Limits, Scheduler, Sequence
+from hp_sampling.engine.trial import Batching
+
+# The cache begins with so much, and doubles when it must, since a GPU's captures do not survive that.
+_FIRST_TOKENS, _FIRST_BYTES = 1 << 16, 1 << 30
+
+
+class Batch:
+    """Runs as many sequences at once as `max_rows` and `cache_bytes` allow, and at least one.
+
+    Attributes:
+        refused: The generations with images that this model's passes cannot take.
+    """
+
+    def __init__(self, batching: Batching, max_rows: int, cache_bytes: int) -> None:
+        self._runner = runner = batching.runner
+        # States get up to a half of the bytes for the rows, and an eighth for their snapshots.
+        states = cache_bytes // runner.state_bytes if runner.state_bytes else 0
+        rows = max(1, min(max_rows, states // 2)) if runner.state_bytes else max_rows
+        left = cache_bytes - (rows + states // 8) * runner.state_bytes
+        chunk = (
+            min(traits_of(runner.device).chunk_tokens, batching.max_tokens) if batching.continues else None
+        )
+        limits = Limits(rows, max(left // runner.cache.page_bytes, 2), states // 8, chunk)
+        self.scheduler, self.decoder = Scheduler(runner, limits), Decoder(runner, rows)
+        self._size = min(_FIRST_TOKENS // PAGE, _FIRST_BYTES // runner.cache.page_bytes + 2, limits.pages)
+        self._bound_to: list[object] = []
+        self.refused: list[Generation] = []
+
+    def add(self, generation: Generation) -> None:
+        self.scheduler.waiting.append(Sequence(generation))
+
+    def reserve(self) -> None:
+        """Take all the memory that the limits allow, now."""
+        self.scheduler.grow(self.scheduler.limits.pages)
+        self._runner.cache.memory[self.scheduler.pages.touched :].zero_()
+        self._runner.rows.make_room(self.scheduler.limits.rows)
+
+    def unbind(self, *, forget: bool = False) -> None:
+        self._bound_to = []
+        self.decoder.unbind(forget=forget)
+
+    def release(self) -> None:
+        self.unbind(forget=not traits_of(self._runner.device).is_host)
+        self._runner.release()
+        self.scheduler.forget()
+
+    def step(self) -> None:
+        scheduler = self.scheduler
+        scheduler.remove_ended()
+        if scheduler.waiting:
+            self._admit()
+        self._read()
+        first = len(scheduler.decoding)
+        for row, sequence in enumerate(scheduler.start_decoding(), first):
+            self._runner.rows.make_room(self._rows_for(len(scheduler.decoding)))
+            self._runner.rows.write(row, sequence.states)
+            sequence.states = None
+        scheduler.make_room_to_decode()
+        if scheduler.decoding:
+            self._decode()
+        scheduler.remove_ended()
+
+    def _rows_for(self, count: int) -> int:
+        """Return the rows of states to hold. They grow in few steps, since each ends every capture."""
+        rows = count + len(self.scheduler.reading) + len(self.scheduler.waiting)
+        return min(1 << (rows - 1).bit_length(), self.scheduler.limits.rows)
+
+    def _admit(self) -> None:
+        scheduler = self.scheduler
+        if self._size < scheduler.limits.pages:
+            wanted = scheduler.pages_wanted()
+            while self._size < wanted:
+                self._size *= 2
+            self._size = min(self._size, scheduler.limits.pages)
+        scheduler.grow(self._size)
+        for sequence in scheduler.admit():
+            if sequence.media:
+                self._read_media(sequence)
+
+    def _read_media(self, sequence: Sequence) -> None:
+        """Read a prompt with images, unless the cache has it, and choose the first token."""
+        scheduler, tree, generation = self.scheduler, sequence.media, sequence.generation
+        assert tree
+        if not sequence.computed:
+            prompt = generation.request.prompt
+            chunk = sequence.chunk(len(prompt.token_ids))
+            try:
+                logits, shift, states = self._runner.prefill_with_media(
+                    chunk, scheduler.media.inputs_of(prompt)
+                )
+            except Exception as error:  # Each family fails in its own way, and `generate` has the last word.
+                if ran_out_of_memory(error):
+                    raise
+                scheduler.remove(sequence)
+                self.refused.append(generation)
+                return
+            tree.token_ids, tree.logits, tree.shift = list(prompt.token_ids), logits, shift
+            scheduler.has_read(sequence, len(prompt.token_ids), states)
+        if sequence.unread < 0:
+            assert tree.logits is not None
+            choose_from(tree.logits, [generation], [generation.take_settings(self._runner.vocabulary)])
+            sequence.token_ids += generation.token_ids
+            if generation.ended:
+                scheduler.remove(sequence)
+
+    def _read(self) -> None:
+        if chunks := self.scheduler.next_chunks():
+            states = self._runner.prefill([one.chunk(tokens) for one, tokens in chunks], chunks[0][0].states)
+            for sequence, tokens in chunks:
+                self.scheduler.has_read(sequence, tokens, states)
+
+    def _decode(self) -> None:
+        runner, sequences = self._runner, self.scheduler.decoding
+        held = [runner.cache.memory, *runner.rows.tensors[:1]]
+        if len(held) != len(self._bound_to) or any(
+            a is not b for a, b in zip(held, self._bound_to, strict=True)
+        ):
+            self.decoder.bind()
+            self._bound_to = [*held]
+        generations = [one.generation for one in sequences]
+        settings = [one.take_settings(runner.vocabulary) for one in generations]
+        rows = [Row(one.token_ids[-1], one.computed, one.shift, one.table) for one in sequences]
+        logits, choices = self.decoder.step(rows, settings, max(one.strategy for one in generations))
+        for one in generations:  # The host draws the next noise while the device works.
+            one.settings(runner.vocabulary)
+        special = [at for at, one in enumerate(generations) if one.needs_logits]
+        for one, (token, *statistics) in zip(generations, choices.tolist(), strict=False):
+            if not (one.ended or one.needs_logits):
+                one.append(int(token), *statistics)
+        if special:
+            own = torch.stack([logits[at] for at in special])
+            choose_from(own, [generations[at] for at in special], [settings[at] for at in special])
+        for sequence in sequences:
+            self.scheduler.has_computed(sequence, 1)
+            sequence.token_ids += sequence.generation.token_ids[-1:]
