@@ -8,7 +8,15 @@ from typing import Any
 from trl_peer import Clock, configured, logged
 
 PROMPTS, GROUP, MOST_TOKENS, LR = 2, 8, 64, 1e-6
-SETTINGS = {"batched": PROMPTS * GROUP, "accumulating": 4}  # the completions in a micro-batch
+# Each has the completions in a micro-batch. The last two sample by transformers' continuous batching.
+SETTINGS = {
+    "batched": PROMPTS * GROUP,
+    "accumulating": 4,
+    "continuous": 4,
+    "continuous-batched": PROMPTS * GROUP,
+}
+# By default its cache is sized by the machine's memory, which would count against it.
+_CACHE = {"num_blocks": 64, "max_batch_tokens": 2048}
 
 
 def brevity(completions: list[Any], **_: Any) -> list[float]:
@@ -32,6 +40,8 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
         learning_rate=LR,
         gradient_checkpointing=False,
         bf16=precision == "bf16",
+        use_transformers_continuous_batching=setting.startswith("continuous"),
+        transformers_continuous_batching_config=_CACHE,
         model_init_kwargs={"dtype": "float32"},
     )
     trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[clock.callback()])

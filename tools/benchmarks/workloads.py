@@ -91,7 +91,7 @@ def _moe(_: str, file: Path | None, folder: str) -> Workload:
     return with_our_tokens(Workload(cut, write_alpaca(file, folder)), folder)
 
 
-def _qwen3_5(model: str, folder: str) -> str:
+def random_qwen3_5(model: str, folder: str) -> str:
     """Random weights of Qwen3.5-0.8B's widths and vocabulary in four layers, with this model's tokenizer."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -125,6 +125,6 @@ WORKLOADS: dict[str, Callable[[str, Path | None, str], Workload]] = {
     "chats": _chats,
     "moe": _moe,
     "prefix": _prefix,
-    "hybrid": lambda model, file, folder: _full(_qwen3_5(model, folder), file, folder),
-    "hybrid-prefix": lambda model, file, folder: _prefix(_qwen3_5(model, folder), file, folder),
+    "hybrid": lambda model, file, folder: _full(random_qwen3_5(model, folder), file, folder),
+    "hybrid-prefix": lambda model, file, folder: _prefix(random_qwen3_5(model, folder), file, folder),
 }

@@ -78,7 +78,8 @@ def _draw(weights: Tensor, noise: Tensor) -> Tensor:
     blocks, times = F.pad(weights, (0, -weights.shape[1] % _BLOCK)), noise.clamp(min=1e-30)
     block = (blocks.unflatten(1, (-1, _BLOCK)).sum(-1) / times[:, _BLOCK:]).argmax(-1, keepdim=True)
     tokens = block * _BLOCK + torch.arange(_BLOCK, device=block.device)
-    return tokens.gather(1, (blocks.gather(1, tokens) / times[:, :_BLOCK]).argmax(-1, keepdim=True))
+    winner: Tensor = (blocks.gather(1, tokens) / times[:, :_BLOCK]).argmax(-1, keepdim=True)
+    return winner.add(block, alpha=_BLOCK)
 
 
 def _trial() -> None:

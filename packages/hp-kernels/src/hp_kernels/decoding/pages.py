@@ -63,7 +63,8 @@ class Scoring(NamedTuple):
         if self.sinks is not None:
             total = total.logaddexp(self.sinks.float()[:, None, None])
         weights = (scores - total).exp().unflatten(1, grouped.shape[1:3])
-        return (weights @ value[:, :, None].float()).flatten(1, 2).to(query.dtype)
+        out: Tensor = weights @ value[:, :, None].float()
+        return out.flatten(1, 2).to(query.dtype)
 
 
 def attend_in_torch(

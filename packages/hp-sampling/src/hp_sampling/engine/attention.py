@@ -58,7 +58,8 @@ def forward_mode(mode: ForwardMode, *, own_masks: bool = False) -> Iterator[None
 def _mask(*, config: PreTrainedConfig, **options: Any) -> Mask | None:
     size, visible = options.get("local_size"), None
     if _MODE.get()[1]:
-        visible = sdpa_mask(**options | {"allow_is_causal_skip": False})
+        options["allow_is_causal_skip"] = False
+        visible = sdpa_mask(**options)
     elif options.get("use_vmap"):
         raise NotImplementedError("the model adds a pattern of its own to the attention mask")
     elif size is None:

@@ -27,10 +27,8 @@ class Batch:
         states = cache_bytes // runner.state_bytes if runner.state_bytes else 0
         rows = max(1, min(max_rows, states // 2)) if runner.state_bytes else max_rows
         left = cache_bytes - (rows + states // 8) * runner.state_bytes
-        chunk = (
-            min(traits_of(runner.device).chunk_tokens, batching.max_tokens) if batching.continues else None
-        )
-        limits = Limits(rows, max(left // runner.cache.page_bytes, 2), states // 8, chunk)
+        self._chunk = min(traits_of(runner.device).chunk_tokens, batching.max_tokens)
+        limits = Limits(rows, max(left // runner.cache.page_bytes, 2), states // 8, batching.continues)
         self.scheduler, self.decoder = Scheduler(runner, limits), Decoder(runner, rows)
         self._size = min(_FIRST_TOKENS // PAGE, _FIRST_BYTES // runner.cache.page_bytes + 2, limits.pages)
         self._bound_to: list[object] = []
@@ -57,9 +55,9 @@ class Batch:
     def step(self) -> None:
         scheduler = self.scheduler
         scheduler.remove_ended()
-        if scheduler.waiting:
-            self._admit()
-        self._read()
+        room = self._chunk
+        while room > 0 and (tokens := self._admit(room) + self._read(room)):
+            room -= tokens
         first = len(scheduler.decoding)
         for row, sequence in enumerate(scheduler.start_decoding(), first):
             self._runner.rows.make_room(self._rows_for(len(scheduler.decoding)))
@@ -75,17 +73,22 @@ class Batch:
         rows = count + len(self.scheduler.reading) + len(self.scheduler.waiting)
         return min(1 << (rows - 1).bit_length(), self.scheduler.limits.rows)
 
-    def _admit(self) -> None:
-        scheduler = self.scheduler
+    def _admit(self, room: int) -> int:
+        """Start sequences for a pass of so many tokens. Return those read in prompts with images."""
+        if not (scheduler := self.scheduler).waiting:
+            return 0
         if self._size < scheduler.limits.pages:
             wanted = scheduler.pages_wanted()
             while self._size < wanted:
                 self._size *= 2
             self._size = min(self._size, scheduler.limits.pages)
         scheduler.grow(self._size)
-        for sequence in scheduler.admit():
+        tokens = 0
+        for sequence in scheduler.admit(room):
             if sequence.media:
+                tokens += 0 if sequence.computed else len(sequence.token_ids)
                 self._read_media(sequence)
+        return tokens
 
     def _read_media(self, sequence: Sequence) -> None:
         """Read a prompt with images, unless the cache has it, and choose the first token."""
@@ -113,11 +116,13 @@ class Batch:
             if generation.ended:
                 scheduler.remove(sequence)
 
-    def _read(self) -> None:
-        if chunks := self.scheduler.next_chunks():
+    def _read(self, room: int) -> int:
+        """Run one pass over prompts, and return its tokens."""
+        if chunks := self.scheduler.next_chunks(room):
             states = self._runner.prefill([one.chunk(tokens) for one, tokens in chunks], chunks[0][0].states)
             for sequence, tokens in chunks:
                 self.scheduler.has_read(sequence, tokens, states)
+        return sum(tokens for _, tokens in chunks)
 
     def _decode(self) -> None:
         runner, sequences = self._runner, self.scheduler.decoding

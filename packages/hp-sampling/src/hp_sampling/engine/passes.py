@@ -53,16 +53,16 @@ class _Filling:
             for one in chunks
             for at in range(one.start, one.start + len(one.token_ids))
         ]
-        self._places = as_tensor(list(zip(*places, strict=True)), device)
+        self._pages, self._slots = as_tensor(list(zip(*places, strict=True)), device)
 
     def _store(self, layer: Layer) -> tuple[Pages, Tensor, Tensor, Tensor]:
         """Store a layer's keys and values, and return its pages and its tensors as [tokens, heads, width]."""
         query, key, value = (one[0].transpose(0, 1) for one in layer[:3])
-        fits = len(layer.key) == 1 and len(query) == len(key) == self._places.shape[1]
+        fits = len(layer.key) == 1 and len(query) == len(key) == len(self._slots)
         if not fits or self.calls == len(self._cache):
             raise NotImplementedError("the model attends to other keys than its tokens'")
         pages, self.calls = self._cache[self.calls], self.calls + 1
-        pages.write(*self._places, key, value)
+        pages.write(self._pages, self._slots, key, value)
         return pages, query, key, value
 
 
@@ -113,8 +113,10 @@ class Prefill(_Filling):
                 for left in range(first - first % PAGE, start, PAGE):
                     base = PAGE * read.setdefault(pages[left // PAGE], len(read)) - left
                     slots += range(base + max(left, first), base + min(left + PAGE, start))
-        on_device = (as_tensor(numbers, self._device) for numbers in (list(read), slots))
-        return _Past(*on_device, torch.tensor(ranges, device="cpu"))  # type: ignore[call-arg]
+        device = self._device
+        return _Past(
+            as_tensor(list(read), device), as_tensor(slots, device), torch.tensor(ranges, device="cpu")
+        )
 
 
 class MediaPrefill(_Filling):

@@ -20,7 +20,7 @@ class Limits(NamedTuple):
     rows: int
     pages: int  # A sequence that needs more runs alone.
     snapshots: int
-    chunk: int | None  # the most tokens in a pass over prompts
+    chunks: bool  # Whether a prompt can be read in several passes.
 
 
 class Sequence:
@@ -84,10 +84,11 @@ class Scheduler:
         self.pages, self._root = PrefixCache(len(self._runner.cache.memory)), Page()
         self._snapshots, self.media = Snapshots(self.limits.snapshots), MediaPrompts()
 
-    def admit(self) -> Iterator[Sequence]:
-        """Start the next sequences, while there are rows and pages, up to the tokens of one pass."""
-        later: list[Sequence] = []
-        while self.waiting and len(self._running) + len(later) < self.limits.rows and self._pass_has_room():
+    def admit(self, room: int) -> Iterator[Sequence]:
+        """Start the next sequences, while there are rows and pages, up to a pass of `room` tokens."""
+        later, unread = list[Sequence](), sum(one.unread for one in self.reading)
+        room = 1 if self._stateful else room
+        while self.waiting and len(self._running) + len(later) < self.limits.rows and unread < room:
             sequence = self.waiting.popleft()
             if sequence.generation.ended or not self._find_tree(sequence):
                 continue
@@ -95,23 +96,24 @@ class Scheduler:
             if self._follows_a_reader(sequence, length):
                 later.append(sequence)
             elif self._start(sequence, pages, length, states):
+                unread += max(sequence.unread, 0)
                 yield sequence
             else:
                 later.append(sequence)
                 break
         self.waiting.extendleft(reversed(later))
 
-    def next_chunks(self) -> list[tuple[Sequence, int]]:
+    def next_chunks(self, room: int) -> list[tuple[Sequence, int]]:
         """Return the sequences of the next pass over prompts, and how many tokens each reads."""
-        chunks, room = [], self.limits.chunk
-        for sequence in (one for one in self.reading if one.unread > 0):
-            tokens = sequence.unread if room is None else min(room, sequence.unread)
-            if self._stateful:
+        chunks = []
+        for sequence in self.reading:
+            tokens = min(room, sequence.unread) if self.limits.chunks else sequence.unread
+            if tokens > 0 and self._stateful:
                 before_branch = sequence.branch - sequence.computed
                 return [(sequence, min(tokens, before_branch) if before_branch > 0 else tokens)]
-            if tokens:
+            if tokens > 0:
                 chunks.append((sequence, tokens))
-                room = room and room - tokens
+                room -= tokens
         return chunks
 
     def has_read(self, sequence: Sequence, tokens: int, states: States | None = None) -> None:
@@ -175,10 +177,6 @@ class Scheduler:
         some = [*self._running, *(one for _, one in zip(range(self.limits.rows), self.waiting, strict=False))]
         return 1 + sum(one.most_pages for one in some[: self.limits.rows])
 
-    def _pass_has_room(self) -> bool:
-        unread = sum(one.unread for one in self.reading if one.unread > 0)
-        return not unread if self._stateful else unread < (self.limits.chunk or 1)
-
     def _find_tree(self, sequence: Sequence) -> bool:
         prompt = sequence.generation.request.prompt
         try:
@@ -198,9 +196,9 @@ class Scheduler:
         if self._stateful:
             shared = length
             # Without chunks, only a snapshot from which a step can go on is of use.
-            least = max(least, 1 if self.limits.chunk else len(ids) - 1)
+            least = max(least, 1 if self.limits.chunks else len(ids) - 1)
             length, states = self._snapshots.longest(sequence.root, ids[:length], least)
-            if self.limits.chunk and shared - length >= _SNAPSHOT_PAYS_FROM and not sequence.media:
+            if self.limits.chunks and shared - length >= _SNAPSHOT_PAYS_FROM and not sequence.media:
                 sequence.branch = shared
         length = length if length >= least else 0
         return pages[: pages_for(length)], length, states

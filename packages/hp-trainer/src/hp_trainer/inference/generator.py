@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,9 +23,9 @@ from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import open_to_answer
 from hp_trainer.folder.files import RunFolder
-from hp_trainer.inference.local_model import LocalModel
+from hp_trainer.inference.local_model import LocalModel, builder_at_start
 from hp_trainer.inference.target import Target
-from hp_trainer.trainer.model.builder import DTYPES
+from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
 from hp_trainer.trainer.model.preprocessor import open_model
 
 # These would make another model than the one that was trained.
@@ -107,27 +106,39 @@ class Generator:
         )
         if decoded or not (run and config.lora.rank):
             return exported()
-        with suppress(InputError):  # A CPU is much faster on decoded weights, if they fit.
-            if self.device.traits.is_host:
-                return exported()
+        if not self.device.traits.is_host:
+            return self._quantized(run) or exported()
         try:
-            return self._as_trained(run) or exported()
-        except InputError as error:
-            if config.model.quantization == "nf4":
-                note(f"the decoded export answers, and not the quantized model: {first_line(error)}")
-        return exported()
+            return exported()  # A CPU is much faster on decoded weights, if they fit.
+        except InputError:
+            if model := self._quantized(run):
+                return model
+            raise
 
     def original(self) -> LocalModel:
         """Return the model that the run began with."""
-        assert self._target.run
-        return LocalModel.at_start_of(
-            self._target.run, self._target.config, self.preprocessor, self.device, self.dtype
-        )
+        return LocalModel(self._base, self._target.config, self.preprocessor, self.device)
 
-    def _as_trained(self, run: RunFolder) -> LocalModel | None:
+    @cached_property
+    def _base(self) -> ModelBuilder:
+        assert self._target.run
+        return builder_at_start(self._target.run, self._target.config, self.preprocessor, self.dtype)
+
+    def _quantized(self, run: RunFolder) -> LocalModel | None:
+        """Return the model as the run held it, if that was quantized and can still be had."""
         keys = self._target.config.model
-        if keys.quantization == "none" or (keys.quantization == "auto" and not open_model(keys).quantization):
+        try:
+            if keys.quantization == "none" or (
+                keys.quantization == "auto" and not open_model(keys).quantization
+            ):
+                return None
+            return self._as_trained(run)
+        except InputError as error:
+            if keys.quantization == "nf4":
+                note(f"the decoded export answers, and not the quantized model: {first_line(error)}")
             return None
+
+    def _as_trained(self, run: RunFolder) -> LocalModel:
         if not (run.steps() or run.noted("base")):
             raise InputError("without a checkpoint, nothing shows that the base model is still the same.")
         model, step = self.original(), run.exported_step()

@@ -15,7 +15,6 @@ from hp_base import InputError
 from hp_mesh import Device
 from hp_models import ExecutionPath, Family, with_vision_tower
 from hp_sampling import Sampler
-from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.identity import differences, identify_weights
 from hp_trainer.checkpoint.migrations import drop_unread_adapter
 from hp_trainer.checkpoint.state import Checkpoint
@@ -50,7 +49,7 @@ class LocalModel:
         seed = config.training.seed if builder.config.model.from_scratch else None
         self._loader = whole.model.frozen.open(builder.source, whole.as_in_source, seed, device.torch)
         self._held = ExitStack()
-        self.checkpoint: Checkpoint | None = None
+        self.checkpoint: Checkpoint | None = None  # one whose checksums hold
         whole.ready(fused=not by_peft)
         size = sum(p.numel() * whole.dtypes[n].itemsize for n, p in whole.model.model.named_parameters())
         self._spare = USABLE * (device.memory or math.inf) - size
@@ -79,25 +78,6 @@ class LocalModel:
         base.continued = None
         return cls(builder(replace(own, source=base), "none"), config, own, device, adapter.files[0].parent)
 
-    @classmethod
-    def at_start_of(
-        cls, run: RunFolder, config: Config, export: Preprocessor, device: Device, dtype: torch.dtype
-    ) -> "LocalModel":
-        """Return the model that a run began with. `export` is that of its model/."""
-        source, steps = open_model(config.model), run.steps()
-        record = Checkpoint.read(run.checkpoint(steps[-1])).record if steps else None
-        if identity := record.identity if record else run.noted("base"):
-            drop_unread_adapter(source, identity)
-            if differences(identity, identify_weights(config, source)):
-                raise InputError(f"{source.name} no longer holds the weights that the run started from.")
-        if export.media:
-            source.config = with_vision_tower(source.config)
-        vocab_size = Family.of(export.source.config).vocab_size
-        grown = vocab_size if vocab_size > Family.of(source.config).vocab_size else 0
-        rows, media = record.untrained_tokens if record else (), export.media is not None
-        builder = ModelBuilder(config, source.config, ExecutionPath(), dtype, grown, rows, media, source)
-        return cls(builder, config, export, device)
-
     def load(self) -> Sampler:
         """Return a sampler of the files' weights, under those of `checkpoint`. It works until `release`."""
         whole, weights = self._whole, dict[str, Tensor]()
@@ -107,7 +87,6 @@ class LocalModel:
 
         whole.model.load(self._loader, keep, seed=self._config.training.seed, wanted=lambda _: True)
         if checkpoint := self.checkpoint:
-            checksums.require_sound(checkpoint.path)
             read = weight_reader(checkpoint)
             for name in weights.keys() & set(checkpoint.trained):
                 keep(name, read(name))
@@ -127,3 +106,21 @@ class LocalModel:
         """Free the weights, so that another model has the device to itself."""
         self._held.close()
         gc.collect()
+
+
+def builder_at_start(
+    run: RunFolder, config: Config, export: Preprocessor, dtype: torch.dtype
+) -> ModelBuilder:
+    """Return the builder of the model that a run began with. `export` is that of its model/."""
+    source, steps = open_model(config.model), run.steps()
+    record = Checkpoint.read(run.checkpoint(steps[-1])).record if steps else None
+    if identity := record.identity if record else run.noted("base"):
+        drop_unread_adapter(source, identity)
+        if differences(identity, identify_weights(config, source)):
+            raise InputError(f"{source.name} no longer holds the weights that the run started from.")
+    if export.media:
+        source.config = with_vision_tower(source.config)
+    vocab_size = Family.of(export.source.config).vocab_size
+    grown = vocab_size if vocab_size > Family.of(source.config).vocab_size else 0
+    rows, media = record.untrained_tokens if record else (), export.media is not None
+    return ModelBuilder(config, source.config, ExecutionPath(), dtype, grown, rows, media, source)
