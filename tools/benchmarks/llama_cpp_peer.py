@@ -1,6 +1,6 @@
 """Greedy answers by llama.cpp, in an environment with llama-cpp-python: llama_cpp_peer.py GGUF THREADS FLASH.
 
-Each line of input has prompts, a token limit and stop tokens. Each line of output has the seconds and answers.
+Each line of input has prompts, a token limit and stop tokens. Each of output has the seconds and answers.
 """
 
 import json

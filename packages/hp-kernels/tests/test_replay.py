@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hp_kernels import can_capture, capture, fused_rms_norm
+from hp_kernels import FourBit, can_capture, capture, fused_rms_norm, quantized_matmul
 
 
 def scattered(x, y):
@@ -133,3 +133,15 @@ def test_a_replay_refuses_other_shapes_and_indices_out_of_range():
     assert not replay.bind([torch.ones(5, 3), index]) and replay.bind([table, index + 4])
     with pytest.raises(IndexError):
         replay()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("quantized_from", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("nested_block", [0, 256])
+def test_a_replay_decodes_four_bit_weights_as_bitsandbytes_does(dtype, quantized_from, nested_block):
+    stored = FourBit((131, 192), quantized_from, nested_block=nested_block)
+    packed, x = stored.encode(torch.randn(stored.shape)), torch.zeros(192, 192, dtype=dtype)
+    replay = capture(lambda: [quantized_matmul(x, packed, stored, transposed=True)], [x, packed])
+    x.copy_(torch.eye(192))
+    assert not replay.in_torch
+    torch.testing.assert_close(replay()[0].T, stored.decode(packed, dtype), rtol=3e-7, atol=0)

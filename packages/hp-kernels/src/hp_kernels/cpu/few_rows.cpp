@@ -3,6 +3,7 @@
 // The weight is read once, as it lies, and its next rows are fetched while these are multiplied. Each result
 // is one dot product in fp32 and in one order, so neither the other tokens nor the threads' number changes it.
 #include <omp.h>
+#include <stdlib.h>
 
 #include "hp_vectors.h"
 
@@ -44,6 +45,49 @@ INLINE Floats totals(const Floats (&x)[OUTPUTS]) {
 #endif
 }
 
+// A weight in bitsandbytes' blocks of 64 four-bit codes. Without `nested_scales`, the scales are floats.
+struct FourBit {
+  const uint8_t *codes, *scales;
+  const float *values, *nested_map, *nested_scales, *offset;
+  i64 rounds_to_bf16;
+};
+
+// Decodes `count` numbers from `first` on. Both are whole blocks.
+template <class T>
+static void decode(const FourBit& weight, i64 first, i64 count, T* to) {
+  for (i64 block = first / 64; block < (first + count) / 64; block++, to += 64) {
+    const uint8_t* codes = weight.codes + block * 32;
+    __builtin_prefetch(codes + AHEAD, 0, 2);
+    float scale = weight.nested_scales ? weight.nested_map[weight.scales[block]] * weight.nested_scales[block / 256] : 0;
+    asm("" : "+g"(scale));  // As in bitsandbytes, the product is rounded before the sum.
+    scale = weight.nested_scales ? scale + *weight.offset : ((const float*)weight.scales)[block];
+    T table[16];
+    for (int at = 0; at < 16; at += LANES) {
+      Floats own = load(weight.values + at) * scale;
+      bf16 rounded[LANES];
+      if (sizeof(T) > 2 && weight.rounds_to_bf16) store(rounded, own), own = load(rounded);
+      store(table + at, own);
+    }
+#ifdef HAS_AVX512
+    // Each byte goes to two lanes, of which the first takes its high half. A permutation reads few bits.
+    if constexpr (sizeof(T) == 2) {
+      const __m512i values = _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i*)table));
+      UNROLLED for (int at = 0; at < 2; at++) {
+        const Bits bytes = (Bits)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)codes + at));
+        _mm512_storeu_si512(to + 32 * at, _mm512_permutexvar_epi16((__m512i)(bytes >> 4 | bytes << 16), values));
+      }
+    } else {
+      UNROLLED for (int at = 0; at < 4; at++) {
+        const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((const __m128i*)(codes + 8 * at)));
+        store(to + 16 * at, _mm512_permutexvar_ps(bytes >> 4 | bytes << 32, load(table)));
+      }
+    }
+#else
+    for (int at = 0; at < 32; at++) to[2 * at] = table[codes[at] >> 4], to[2 * at + 1] = table[codes[at] & 15];
+#endif
+  }
+}
+
 // c [rows, columns] = start + a [rows, depth] @ weight [columns, depth]^T.
 // `start` may be null, and is one row for all if its pitch is 0.
 template <class T>
@@ -51,16 +95,17 @@ struct Product {
   const T *a, *weight, *start;
   T* c;
   i64 start_pitch, rows, depth, columns;
+  const FourBit* packed = nullptr;  // in place of `weight`
 };
 
 // The lines of the weight that a tile asks for, so many at each step.
 struct Stream { const char *next, *end; i64 lines; };
 
 template <class Way, int M, class T>
-INLINE void tile(const Product<T>& p, i64 row, i64 column, Stream& stream) {
+INLINE void tile(const Product<T>& p, const T* weight, i64 row, i64 column, Stream& stream) {
   const i64 depth = p.depth, width = least(OUTPUTS, p.columns - column);
   const T *x = p.a + row * depth, *w[OUTPUTS];
-  UNROLLED for (int n = 0; n < OUTPUTS; n++) w[n] = p.weight + (column + least(n, width - 1)) * depth;
+  UNROLLED for (int n = 0; n < OUTPUTS; n++) w[n] = weight + least(n, width - 1) * depth;
   Floats sums[M][OUTPUTS] = {};
   auto step = [&](i64 k, i64 count) __attribute__((always_inline)) {
     Floats own[M];
@@ -90,15 +135,20 @@ static void multiply(const Product<T> p) {
   const i64 blocks = (p.columns + OUTPUTS - 1) / OUTPUTS, thread = omp_get_thread_num(), threads = omp_get_num_threads();
   const i64 tiles = (p.rows + TOKENS - 1) / TOKENS, bytes = OUTPUTS * p.depth * sizeof(T);
   const i64 lines = (OUTPUTS * Way::STEP * sizeof(T) + tiles * LINE - 1) / (tiles * LINE);
+  T* decoded = p.packed ? (T*)aligned_alloc(LINE, bytes) : nullptr;
   for (i64 block = blocks * thread / threads; block < blocks * (thread + 1) / threads; block++) {
-    const char* ahead = (const char*)p.weight + block * bytes + most(AHEAD, tiles > 1 ? bytes : 0);
-    Stream stream = {ahead, ahead + bytes, lines};
+    const i64 column = block * OUTPUTS;
+    const T* weight = decoded ? decoded : p.weight + column * p.depth;
+    const char* ahead = (const char*)weight + most(AHEAD, tiles > 1 ? bytes : 0);
+    Stream stream = {ahead, decoded ? ahead : ahead + bytes, lines};
+    if (decoded) decode(*p.packed, column * p.depth, least(OUTPUTS, p.columns - column) * p.depth, decoded);
     i64 row = 0;
-    for (; row + TOKENS <= p.rows; row += TOKENS) tile<Way, TOKENS>(p, row, block * OUTPUTS, stream);
-    if (p.rows - row == 3) tile<Way, 3>(p, row, block * OUTPUTS, stream);
-    if (p.rows - row == 2) tile<Way, 2>(p, row, block * OUTPUTS, stream);
-    if (p.rows - row == 1) tile<Way, 1>(p, row, block * OUTPUTS, stream);
+    for (; row + TOKENS <= p.rows; row += TOKENS) tile<Way, TOKENS>(p, weight, row, column, stream);
+    if (p.rows - row == 3) tile<Way, 3>(p, weight, row, column, stream);
+    if (p.rows - row == 2) tile<Way, 2>(p, weight, row, column, stream);
+    if (p.rows - row == 1) tile<Way, 1>(p, weight, row, column, stream);
   }
+  free(decoded);
 }
 
 static void multiply(const Product<float>& p) { multiply<Widening<float>>(p); }
@@ -131,5 +181,16 @@ extern "C" int grouped(const void* a, const void* weights, const int32_t* ends, 
                           (T*)c + first * columns, 0, count, depth, columns});
       first += count;
     }
+  });
+}
+
+extern "C" int four_bit(const void* a, const uint8_t* codes, const uint8_t* scales, const float* values, const float* nested_map,
+                        const float* nested_scales, const float* offset, void* c, const i64 (&sizes)[6]) {
+  const i64 rows = sizes[0], columns = sizes[1], depth = sizes[2], is_bf16 = sizes[4], threads = sizes[5];
+  const FourBit weight = {codes, scales, values, nested_map, nested_scales, offset, sizes[3]};
+  return typed(is_bf16, [&](auto type) {
+    typedef decltype(type) T;
+#pragma omp parallel num_threads(threads)
+    multiply(Product<T>{(const T*)a, nullptr, nullptr, (T*)c, 0, rows, depth, columns, &weight});
   });
 }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels._compat import cpu_has_amx
+from hp_kernels.quantized.formats import FourBit, bitsandbytes
 from hp_kernels.self_check import CPU_KERNELS_OFF, SelfCheck, random_tensors, require_built, require_close
 from hp_mesh import Kernels
 
@@ -38,6 +39,22 @@ def multiply(out: Tensor, start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 def multiply_groups(out: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """Multiply the rows of `a` up to each of `ends` [groups], in int32, by that group's matrix of `b`."""
     KERNELS("grouped", a, b, ends, len(b), out, len(a), *b.shape[1:], *_settings(a))
+    return out
+
+
+def takes_packed(a: Tensor, stored: FourBit) -> bool:
+    """Return whether the kernel decodes a weight of this format as it multiplies."""
+    types = (torch.float32, torch.bfloat16)
+    is_known = stored.multiplies and stored.block == 64 and stored.dtype in types
+    return is_known and a.dtype in types and bool(a.numel()) and CHECK.passes()
+
+
+def multiply_packed(out: Tensor, a: Tensor, packed: Tensor, stored: FourBit) -> Tensor:
+    """Write `a @ weight.T` to `out`. Both are contiguous."""
+    parts, values = stored.parts(packed), bitsandbytes().get_4bit_type(stored.kind, "cpu")
+    nested = (parts.get(name) for name in ("nested_map", "nested_scales", "offset"))
+    sizes = len(a), *stored.shape, stored.dtype == torch.bfloat16, *_settings(a)
+    KERNELS("four_bit", a, parts["codes"], parts["scales"], values, *nested, out, sizes)
     return out
 
 

@@ -17,7 +17,7 @@ from hp_kernels.cpu.matmul import add_product, addmm, linear_forward, sum_of_two
 from hp_kernels.cpu.tokenwise import Activation
 from hp_kernels.gradient_sums import Claim, gradient_claim, gradient_sum
 from hp_kernels.quantized.formats import WeightFormat
-from hp_kernels.quantized.op import dequantize_briefly
+from hp_kernels.quantized.op import dequantize_briefly, quantized_matmul
 
 
 def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -65,6 +65,13 @@ def fused_lora_linear(
     With `stored`, `weight` is packed in that format, and is decoded for each of its two matmuls.
     """
     x = x.to(a.dtype)
+    # A step of generation has one token a row. Its replay decodes this operator's weight as it multiplies.
+    if stored and x.shape[1:-1] == (1,) and not torch.is_grad_enabled():
+        rows = x.reshape(-1, x.shape[-1])
+        base = quantized_matmul(rows, weight, stored, transposed=True)
+        return _with_tokens_of(
+            x, addmm(base if bias is None else base.add_(bias), addmm(None, rows, a.T).mul_(scale), b.T)
+        )
     out: Tensor = _LoraLinear.apply(x, weight, bias, a, b, scale, _recomputation_of(x), stored)
     return out
 

@@ -81,15 +81,16 @@ class WeightFormat(ABC):
     def pack(self, parts: Mapping[str, Tensor]) -> Tensor:
         """Join the parts into one tensor of bytes. A part that ends inside a block is padded."""
         packed = torch.zeros(self.nbytes, dtype=torch.uint8)
-        for name, part in self._unpack(packed).items():
+        for name, part in self.parts(packed).items():
             part[: parts[name].numel()] = parts[name].flatten()
         return packed
 
     def decode(self, packed: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """Return the weight that `packed` holds, on its device. `out` is flat memory for it."""
-        return self.decode_parts(self._unpack(packed), dtype, out)
+        return self.decode_parts(self.parts(packed), dtype, out)
 
-    def _unpack(self, packed: Tensor) -> dict[str, Tensor]:
+    def parts(self, packed: Tensor) -> dict[str, Tensor]:
+        """Return views of the parts that `pack` has joined."""
         layout = self.layout()
         parts = packed.split([count * dtype.itemsize for count, dtype in layout.values()])
         return {
@@ -153,7 +154,7 @@ class FourBit(WeightFormat):
 
     def multiply(self, x: Tensor, packed: Tensor) -> Tensor:
         """Return `x @ weight.T` by the kernel of bitsandbytes that decodes as it reads, for few rows."""
-        parts, _ = self._unpack(packed), bitsandbytes()
+        parts, _ = self.parts(packed), bitsandbytes()
         nested = [parts[name] for name in ("scales", "nested_map", "offset")] if self.nested_block else []
         scales = parts["nested_scales" if nested else "scales"]
         product: Tensor = torch.ops.bitsandbytes.gemm_4bit(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels.cpu import few_rows
+from hp_kernels.quantized.formats import FORMATS, FourBit
 from hp_kernels.replay.operators import FLOATS, KERNELS, ON_WHOLE_NUMBERS, TYPES, apply, move_rows, reduce
 
 New = Callable[[Sequence[int], torch.dtype], Tensor]  # It allocates a temporary of the step.
@@ -26,8 +27,8 @@ class _Unsuited(Exception):
 def lower(operator: Any, new: New, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Call the kernels that do what this call of an operator did, or return False if there are none."""
     name = operator.overloadpacket.__name__
-    rule = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
-    if operator.namespace != "aten" or not rule or "out" in kwargs:
+    name = name if operator.namespace == "aten" else f"{operator.namespace}::{name}"
+    if not (rule := _RULES.get(name) or _RULES.get(name.removesuffix("_"))) or "out" in kwargs:
         return False
     try:
         rule(new, result, *args, **kwargs)
@@ -167,6 +168,13 @@ def _grouped_mm(
     few_rows.multiply_groups(out, _contiguous(new, a), b, _contiguous(new, offs))
 
 
+def _quantized_matmul(new: New, out: Tensor, x: Tensor, packed: Tensor, key: str, transposed: bool) -> None:
+    stored = FORMATS[key]
+    if not (transposed and isinstance(stored, FourBit) and few_rows.takes_packed(x, stored)):
+        raise _Unsuited
+    few_rows.multiply_packed(out, _contiguous(new, x), packed, stored)
+
+
 def _rows(new: New, out: Tensor, source: Tensor, indices: Sequence[Any], *, scatters: bool = False) -> None:
     _require(len(indices) == 1 and indices[0].dtype in (torch.int64, torch.int32))
     _require(out.is_contiguous() and source.is_contiguous() and out.dtype == source.dtype)
@@ -245,6 +253,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "addmm": _addmm,
     "bmm": _bmm,
     "_grouped_mm": _grouped_mm,
+    "hp::quantized_matmul": _quantized_matmul,
     "embedding": lambda new, out, weight, ids, *_: _rows(new, out, weight, [ids]),
     "index": _rows,
     "index_put": _index_put,
