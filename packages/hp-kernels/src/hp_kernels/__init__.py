@@ -1,5 +1,6 @@
 """Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
 
+from hp_kernels._compat import compiler_is_disabled
 from hp_kernels.attention.decode import decode_attention
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
@@ -17,6 +18,7 @@ from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.grouped.op import grouped_matmul, grouped_workspace, torch_reads_group_sizes
 from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat, bitsandbytes
 from hp_kernels.quantized.op import dequantize, quantized_matmul, quantized_workspace
 from hp_kernels.recurrent.layers import (
@@ -44,6 +46,7 @@ __all__ = [
     "causal_conv",
     "check_attention",
     "check_cpu_layers",
+    "compiler_is_disabled",
     "convert_to_fp8",
     "decode_attention",
     "dequantize",
@@ -57,6 +60,8 @@ __all__ = [
     "gated_delta_rule",
     "gated_linear_attention",
     "gradient_sum",
+    "grouped_matmul",
+    "grouped_workspace",
     "linear_forward",
     "quantized_matmul",
     "quantized_workspace",
@@ -66,6 +71,7 @@ __all__ = [
     "selective_scan",
     "set_gradient_sum",
     "sum_gradients_in_fp32",
+    "torch_reads_group_sizes",
     "use_own_matmul",
     "with_history",
 ]

@@ -59,7 +59,7 @@ def install(*, interpret: bool = True) -> None:
 
 
 def _mend_interpreter() -> None:
-    """It has no libdevice, truncates to bf16, and knows only the host's tensors."""
+    """It has no libdevice, rounds and multiplies bf16 wrongly, and knows only the host's tensors."""
     import triton.language as tl
     from torch._inductor.runtime import triton_helpers, triton_heuristics
     from triton.language.extra import libdevice
@@ -78,6 +78,16 @@ def _mend_interpreter() -> None:
             bits = bits.view("uint32")
             return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("uint16")
         return convert(bits, source, target, mode)
+
+    def widened(matrix: Any) -> Any:
+        if matrix.dtype.scalar != tl.bfloat16:
+            return matrix
+        return interpreter.TensorHandle((matrix.data.astype("uint32") << 16).view("float32"), tl.float32)
+
+    dot = interpreter.InterpreterBuilder.create_dot
+    interpreter.InterpreterBuilder.create_dot = lambda own, a, b, *rest: dot(
+        own, widened(a), widened(b), *rest
+    )
 
     def to_host(argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
