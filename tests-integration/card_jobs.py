@@ -1,6 +1,7 @@
 """Small jobs of every kind, for the emulated cards."""
 
 import warnings
+from contextlib import ExitStack
 from itertools import count
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ import torch
 import hp_graph_train
 import hp_post_train
 import hp_text_sft
+import hp_trainer
 import hp_vlm_sft
 import post_training
 from hp_post_train.algorithms import grpo
 from hp_testkit import oracle, vision
+from hp_testkit.cuda import counting
 from hp_testkit.tiny import HYBRIDS
 from hp_trainer.trainer.model.builder import DTYPES
 from runs import train, write_lines
@@ -51,6 +54,7 @@ KINDS = {
     "vlm": Kind({}, "qwen2_5_vl", "hp-vlm-sft"),
     "hybrid": Kind({}, "qwen3_5_text"),
     "moe": Kind({}, "qwen3_moe"),
+    "moe-qlora": Kind(NF4 | {"lora.experts": True}, "qwen3_moe"),
     "graph": Kind({"graph.inductor_mode": "off"}, app="hp-graph-train"),
 }
 
@@ -99,6 +103,18 @@ def train_job(app, config, answers=None):
         patch.setattr(grpo, "complete", complete)
         train(config, app=APPS[app])
     return sorted({str(one.message) for one in caught if "slower" in str(one.message)})
+
+
+def second_step(app, config, answers):
+    used, counted = [], ExitStack()
+
+    def watch(event):
+        if isinstance(event, hp_trainer.StepEnded):
+            counted.close()
+            used.append(counted.enter_context(counting()))
+
+    train_job(app, config | {"training.callbacks": [watch], "checkpoint.export": False}, answers)
+    return used[0]
 
 
 class Expected(NamedTuple):

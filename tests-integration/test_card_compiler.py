@@ -22,6 +22,7 @@ def triton_launches(app, config):
         ("T4", "qlora"),
         ("T4", GRAPH),
         ("A100", "qlora"),
+        ("A100", "moe"),
         ("H100", "lora"),
         ("H100", "windows"),
         ("H100", GRAPH),

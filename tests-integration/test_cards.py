@@ -2,14 +2,12 @@
 
 import shutil
 import warnings
-from contextlib import ExitStack
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import hp_trainer
-from card_jobs import APPS, KINDS, assert_close_runs, job, on_cpu, train_job
+from card_jobs import APPS, KINDS, assert_close_runs, job, on_cpu, second_step, train_job
 from hp_kernels import FourBit
 from hp_mesh import Layout, MeshContext
 from hp_sampling import Prompt
@@ -59,18 +57,6 @@ def test_a_card_trains_resumes_samples_and_scores(
     assert sum(map(str.__eq__, on_card, answers())) >= 0.8 * len(on_card) > 0
 
 
-def second_step(app, config, answers):
-    used, counted = [], ExitStack()
-
-    def watch(event):
-        if isinstance(event, hp_trainer.StepEnded):
-            counted.close()
-            used.append(counted.enter_context(counting()))
-
-    train_job(app, config | {"training.callbacks": [watch], "checkpoint.export": False}, answers)
-    return used[0]
-
-
 # Uncompiled: a step's launches on a T4 and on the others, its waits, and its bytes up and down.
 BUDGETS = {
     "sft": (790, 730, 1, 9000, 100),
@@ -85,11 +71,13 @@ BUDGETS = {
     "grpo": (970, 890, 1, 16000, 600),
     "grpo-kl": (2470, 2360, 2, 28000, 1100),
     "grpo-kl-lora": (2700, 2590, 2, 28000, 1100),
-    "vlm": (1120, 1050, 37, 40000, 400),  # All waits but one are in transformers' vision tower.
+    "vlm": (1080, 1000, 1, 42000, 100),
     "hybrid": (1730, 1680, 1, 18000, 100),
-    "moe": (1220, 1140, 1, 13000, 400),
+    "moe": (1530, 1470, 1, 13000, 100),
+    "moe-qlora": (2430, 2370, 1, 13000, 100),
     "graph": (870, 810, 1, 9000, 100),
 }
+WITH_TORCHS_GROUPED_MATMUL = {"moe": 1050, "moe-qlora": 1320}  # launches
 QUICK = {("T4", "sft"), ("H100", "dpo"), ("H100", "grpo-kl")}
 
 
@@ -110,8 +98,8 @@ def test_a_step_keeps_its_budget(card, kind, config, models, tmp_path):
     answers = on_cpu(app, config).answers if "grpo" in kind else None
     used = run_on(card, second_step, app, config, answers)
     on_t4, on_others, waits, uploaded, downloaded = BUDGETS[kind]
-    if kind == "moe" and card != "H100":
-        waits += 24  # torch reads the experts' sizes: in 2 layers, 2 micro-batches and 6 matmuls.
+    if card == "H100":
+        on_others = WITH_TORCHS_GROUPED_MATMUL.get(kind, on_others)
     assert used.launches.total() <= (on_t4 if card == "T4" else on_others), used.launches
     assert used.waits.total() <= waits, used.waits
     assert used.uploaded <= uploaded and used.downloaded <= downloaded, (used.uploaded, used.downloaded)

@@ -41,6 +41,21 @@ def test_the_grouped_forward_multiplies_by_one_global_function():
     assert _compat.GROUPED_LINEAR in _compat.grouped_experts_forward.__code__.co_names
 
 
+def test_implementations_can_be_set_in_a_config_alone():
+    model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
+    _compat.set_attention_implementation(model.config, "own_flash")
+    _compat.set_experts_implementation(model.config, "own")
+    layer = model.model.layers[0]
+    assert _compat.attention_implementation(layer.self_attn.config) == "own_flash"
+    assert _compat.experts_implementation(layer.mlp.experts.config) == "own"
+    assert not {"own", "own_flash"} & set(map(str, model.config.to_dict().values()))
+
+
+def test_operators_are_told_from_torchs_functions():
+    assert _compat.is_operator(torch.ops.hp.attention) and _compat.is_operator(torch.ops.hp.attention.default)
+    assert not _compat.is_operator(torch.add)
+
+
 def test_a_layers_own_settings_can_be_changed():
     config = tiny_config("gemma4_text")
     for settings in _compat.per_layer_overrides(config):

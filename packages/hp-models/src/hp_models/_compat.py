@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -57,6 +57,8 @@ def record_weight_conversions(model: PreTrainedModel, conversions: list[WeightTr
 plain_torch_function = torch._C._disabled_torch_function_impl  # A subclass with it gives plain results.
 GROUPED_LINEAR = "_grouped_linear"  # the global function by which `grouped_experts_forward` multiplies
 grouped_experts_forward = moe.grouped_mm_experts_forward
+grouped_linear: Callable[..., Tensor] = moe._grouped_linear
+ExpertsInterface = moe.ExpertsInterface
 
 
 def experts_implementation(config: PreTrainedConfig) -> str | None:
@@ -65,15 +67,25 @@ def experts_implementation(config: PreTrainedConfig) -> str | None:
     return implementation
 
 
-def pin_grouped_experts(config: PreTrainedConfig) -> None:
-    """Settle "auto". The public setter refuses a model whose experts are only in a part of it."""
-    if config._experts_implementation == "auto":
-        config._experts_implementation_internal = "grouped_mm"
+def set_experts_implementation(config: PreTrainedConfig, name: str) -> None:
+    """Set it in this config alone. The public setter refuses a model whose experts are only in a part."""
+    config._experts_implementation_internal = name
 
 
-def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Apply `weights` [experts, out, in] to the runs of `x` that end at `ends`, as transformers does."""
-    return moe._grouped_linear(x, weights, ends)
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    """Return the name of the attention that this config's layers call."""
+    implementation: str | None = config._attn_implementation
+    return implementation
+
+
+def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
+    """Set it in this config alone. The public setter takes any name with "flash" for a package to import."""
+    config._attn_implementation_internal = name
+
+
+def is_operator(function: object) -> bool:
+    """Return whether this is one of `torch.ops`, as custom operators are."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
 def shallow_copy(

@@ -1,6 +1,5 @@
 """The forward of stacked experts whose weights have an adapter, are quantized, or both."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from hp_kernels import WeightFormat, dequantize
 from hp_models._compat import GROUPED_LINEAR, experts_implementation, grouped_experts_forward
+from hp_models.architecture.grouped import grouped_linear
 from hp_models.architecture.packed import formats_of, packed_weight
-from hp_models.architecture.rebinding import global_functions, with_globals
+from hp_models.architecture.rebinding import with_globals
 from hp_parallel import replace_forward
 
 _ALIGNMENT = 8  # The grouped matmul needs rows of a multiple of 16 bytes.
@@ -57,22 +57,21 @@ def _routed(
     stored = {packed_weight(module, key): one for key, one in formats_of(module).items()}
     module = _with_weights(module, {key: packed_weight(module, key) for key in formats_of(module)})
     factors = {getattr(module, key): pair for key, pair in _factors(module).items()}
-    own = global_functions(grouped_experts_forward)[GROUPED_LINEAR]
 
     def grouped(
         x: Tensor, weight: Tensor, ends: Tensor, *, bias: Tensor | None, is_transposed: bool
     ) -> Tensor:
         if weight in stored:
-            out: Tensor = _QuantizedGroups.apply(x, weight, ends, stored[weight], is_transposed, own)
+            out: Tensor = _QuantizedGroups.apply(x, weight, ends, stored[weight], is_transposed)
             out = out if bias is None else out + bias
         else:
-            out = own(x, weight, ends, bias=bias, is_transposed=is_transposed)
+            out = grouped_linear(x, weight, ends, bias=bias, is_transposed=is_transposed)
         if weight not in factors:
             return out
         a, b = factors[weight]
         padding = -a.shape[1] % _ALIGNMENT
-        low = own(x, F.pad(a, (0, 0, 0, padding)), ends) * scale
-        added: Tensor = own(low, F.pad(b, (0, padding)), ends)
+        low = grouped_linear(x, F.pad(a, (0, 0, 0, padding)), ends) * scale
+        added: Tensor = grouped_linear(low, F.pad(b, (0, padding)), ends)
         return out + added
 
     return with_globals(grouped_experts_forward, {GROUPED_LINEAR: grouped})(module, *given)
@@ -98,20 +97,16 @@ class _QuantizedGroups(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        packed: Tensor,
-        ends: Tensor,
-        stored: WeightFormat,
-        transposed: bool,
-        grouped: Callable[..., Tensor],
+        ctx: Any, x: Tensor, packed: Tensor, ends: Tensor, stored: WeightFormat, transposed: bool
     ) -> Tensor:
         ctx.save_for_backward(packed, ends)
-        ctx.settings = stored, transposed, grouped
-        return grouped(x, dequantize(packed, stored, x.dtype), ends, is_transposed=transposed)
+        ctx.settings = stored, transposed
+        return grouped_linear(x, dequantize(packed, stored, x.dtype), ends, is_transposed=transposed)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (packed, ends), (stored, transposed, grouped) = ctx.saved_tensors, ctx.settings
+        (packed, ends), (stored, transposed) = ctx.saved_tensors, ctx.settings
         stack = dequantize(packed, stored, grad_output.dtype)
-        return grouped(grad_output.contiguous(), stack, ends, is_transposed=not transposed), *[None] * 5
+        return grouped_linear(grad_output.contiguous(), stack, ends, is_transposed=not transposed), *[
+            None
+        ] * 4

@@ -24,11 +24,13 @@ class VisionFamily:
     two_way: bool = False  # Attention among an image's tokens is bidirectional.
     three_axes: bool = False  # Positions count time, height and width (M-RoPE).
     only_in_windows: bool = False  # It is bidirectional only in sliding layers, and if the config says so.
+    drops_blank_tiles: bool = False  # It reads the pixels to find the tiles that pad a batch.
 
 
 # No probe can make up a family's pixels, so these are the ones that tests compare with their own forward.
 VISION = {
-    **dict.fromkeys(("idefics3", "smolvlm", "llava", "mistral3", "lfm2_vl"), VisionFamily()),
+    **dict.fromkeys(("llava", "mistral3", "lfm2_vl"), VisionFamily()),
+    **dict.fromkeys(("idefics3", "smolvlm"), VisionFamily(drops_blank_tiles=True)),
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), VisionFamily(three_axes=True)),
     "gemma3": VisionFamily(two_way=True),
     "gemma4": VisionFamily(two_way=True, only_in_windows=True),

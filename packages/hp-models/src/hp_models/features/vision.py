@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from hp_mesh import Axis
 from hp_models.architecture.families import VISION
 from hp_models.architecture.modules import name_of
+from hp_models.features.tower import attends_in_windows, describes_shapes, shapes_on_host, without_tile_search
 from hp_parallel import ContextCut
 
 
@@ -31,7 +32,7 @@ class LocalMedia:
     """The images and videos that have tokens on this rank.
 
     Attributes:
-        tensors: What the processor gives for each.
+        tensors: What the processor gives for each. Those that describe shapes are on the host.
         slots: The number of tokens that they have on all ranks together.
         features: Which of their features belong on this rank, [n].
         rows: The local tokens that those features replace, [n].
@@ -60,6 +61,7 @@ class Vision:
         self._ids = {kind: getattr(config, f"{kind}_token_id", None) or -1 for kind in ("image", "video")}
         self._embedding = name_of(model, model.get_input_embeddings())
         self.parts = [name_of(model, part) for part in model.base_model.children() if part is not decoder]
+        self._windowed = any(attends_in_windows(model.get_submodule(name)) for name in self.parts)
         tower = config.vision_config.to_dict() if config.vision_config else {}
         self.two_way_only_in_windows = self._family.only_in_windows
         asked = vars(config.text_config).get("use_bidirectional_attention") == "vision"
@@ -123,11 +125,12 @@ class Vision:
         *,
         alone: bool,
     ) -> LocalMedia:
-        """Return the media that have tokens on this rank, with their tensors on the device."""
+        """Return the media that have tokens on this rank, with their pixels on the device."""
         here = [index for index, own in enumerate(slots) if len(sharder.rows(own)[0])]
         whole = torch.cat([torch.zeros(0, dtype=torch.long), *(slots[index] for index in here)])
         tensors: list[Mapping[str, Tensor]] = [
-            {k: to_device(t) for k, t in media[index].tensors.items()} for index in here
+            {k: t if describes_shapes(t) else to_device(t) for k, t in media[index].tensors.items()}
+            for index in here
         ]
         features, rows = sharder.rows(whole)
         return LocalMedia(tensors, len(whole), to_device(features), to_device(rows), tp, alone)
@@ -156,13 +159,16 @@ class Vision:
 
     def _features(self, model: Any, local: LocalMedia) -> list[Tensor]:
         """Return the features, [local slots, width], for the embedding and then for each deep layer."""
-        found = []
+        found, windowed = [], model.config.vision_config if self._windowed else None
         for tensors in local.tensors:
             video = "pixel_values_videos" in tensors
             encode = model.base_model.get_video_features if video else model.base_model.get_image_features
             accepted = inspect.signature(encode).parameters
             given = {key: tensor for key, tensor in tensors.items() if key in accepted}
-            out = encode(**given, return_dict=True)
+            with shapes_on_host(local.rows.device, windowed), ExitStack() as hooks:
+                if self._family.drops_blank_tiles:
+                    given = without_tile_search(model.base_model.vision_model, given, hooks)
+                out = encode(**given, return_dict=True)
             depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
             # Depending on the family and version, each is one tensor, or one for each image.
             found.append([d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths])

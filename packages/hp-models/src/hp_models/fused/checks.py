@@ -7,8 +7,9 @@ from transformers import PreTrainedModel
 from hp_kernels import FusedCrossEntropy, SelfCheck, check_attention, check_cpu_layers, require_close
 from hp_losses import use_head_kernel
 from hp_mesh import Axis, MeshContext, traits_of
-from hp_models._compat import experts_implementation, grouped_linear, pin_grouped_experts
+from hp_models._compat import experts_implementation
 from hp_models.architecture.families import Family, size_in
+from hp_models.architecture.grouped import grouped_linear, pin_grouped_experts
 from hp_models.architecture.packed import formats_of
 from hp_parallel import is_expert_weight
 
@@ -65,8 +66,8 @@ def _check_grouped_matmul(
     check = SelfCheck("grouped matmuls are off on {0}, which is slower", _try_grouped_matmul)
     if not check.decide(device, dtype, ranks=mesh):
         model.set_experts_implementation("eager")
-    else:  # Left to choose, transformers may copy an expert for each token, which is not planned for.
-        pin_grouped_experts(model.config.get_text_config(decoder=True))
+    else:
+        pin_grouped_experts(model.config.get_text_config(decoder=True), device, dtype)
 
 
 @torch.enable_grad()

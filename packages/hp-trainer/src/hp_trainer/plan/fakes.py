@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from hp_kernels import attention_workspace, quantized_workspace, recurrence_workspace
+from hp_kernels import attention_workspace, grouped_workspace, quantized_workspace, recurrence_workspace
 from hp_losses import head_workspace
 from hp_mesh import local_part
 from hp_trainer import _compat
@@ -107,6 +107,9 @@ class _Faking(TorchDispatchMode):
             tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
             copied = "gather" in func.__name__ or "scatter" in func.__name__
             self._tracker.briefly([max(tensor.nbytes for tensor in tensors)] if copied else [])
+        elif func.overloadpacket is _compat.GROUPED_MM and not self._on_cpu:
+            # Whatever the card, the tiles that a T4 multiplies are allowed for.
+            self._tracker.briefly(grouped_workspace(*args[:3]))
         elif func.name() == "hp::host_buffer":
             self._tracker.on_host.add(len(self._tracker.labels) - 1)
         elif func.namespace == "hp":
