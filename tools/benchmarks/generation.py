@@ -68,7 +68,7 @@ def main() -> None:
         ]
     torch.manual_seed(0)
     dtype = torch.bfloat16 if device.fast_bf16 else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device.torch)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_kernels=False).to(device.torch)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     trainer = Trainer({"model": {"name_or_path": MODEL}})
     print(f"{device.name}, {dtype}", flush=True)

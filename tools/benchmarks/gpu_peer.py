@@ -108,7 +108,10 @@ def load_model(workload: Workload, folder: Path, setting: str, bf16: bool) -> An
     from transformers import AutoModelForCausalLM
 
     dtype = torch.bfloat16 if bf16 and workload.lora_rank else torch.float32
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=DEVICE, use_cache=False)
+    # The Hub's kernels would need the network.
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, device_map=DEVICE, use_cache=False, use_kernels=False
+    )
     layers = model.model.layers
     if setting == "recomputing":
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -122,23 +125,14 @@ def load_model(workload: Workload, folder: Path, setting: str, bf16: bool) -> An
     return model.train()
 
 
-def train_plainly(model: Any, records: Records, workload: Workload, bf16: bool, clock: Clock) -> list[float]:
-    """A record at a time, which needs no padding and lets SDPA take its flash kernel."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, losses = torch.optim.AdamW(trainable, workload.lr, weight_decay=0, fused=True), []
-    for at in range(0, len(records), workload.batch):
-        step, total = records[at : at + workload.batch], torch.zeros((), device=DEVICE)
-        targets = sum(label >= 0 for record in step for label in record["labels"])
-        for record in step:
-            inputs = {key: torch.tensor([ids]).to(DEVICE, non_blocking=True) for key, ids in record.items()}
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
-                loss = model(**inputs, num_items_in_batch=targets).loss
-            loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(total.item())
+def train_with_a_loop(
+    model: Any, records: Records, workload: Workload, bf16: bool, clock: Clock
+) -> list[float]:
+    from hp_text_sft.doctor.plain_loop import train_plainly
+
+    dtype, losses = torch.bfloat16 if bf16 else torch.float32, []
+    for loss in train_plainly(model, records, batch=workload.batch, lr=workload.lr, dtype=dtype):
+        losses.append(loss)
         clock.step_ended()
     return losses
 
@@ -174,7 +168,7 @@ def train(workload: Workload, folder: Path, peer: str, setting: str, precision: 
     tokenizer, bf16 = AutoTokenizer.from_pretrained(folder / "model"), precision == "bf16"
     records, clock = read_records(tokenizer, folder / "chats.jsonl"), Clock()
     job = load_model(workload, folder / "model", setting, bf16), records, workload, bf16, clock
-    losses = train_with_trl(*job, folder / "trl", tokenizer) if peer == "trl" else train_plainly(*job)
+    losses = train_with_trl(*job, folder / "trl", tokenizer) if peer == "trl" else train_with_a_loop(*job)
     clock.write_run(folder, losses, step_tokens(records, workload.batch), **device_peak())
 
 

@@ -19,7 +19,8 @@ _PLAIN_START = """
 import sys, time, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 AutoTokenizer.from_pretrained(sys.argv[1])
-torch.optim.AdamW(AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).parameters())
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32, use_kernels=False)
+torch.optim.AdamW(model.parameters())
 print(time.time())
 """
 # The command as a user runs it, ended where its first step asks for its records.

@@ -36,7 +36,7 @@ def train(model: str, samples: list[dict[str, Any]], out: str, callbacks: list[A
         "train_sampling_strategy": "sequential",
         "max_length": None,
         "gradient_checkpointing": False,
-        "model_init_kwargs": {"dtype": "float32"},
+        "model_init_kwargs": {"dtype": "float32", "use_kernels": False},
     }
     pairs = Dataset.from_list(list(map(as_pair, samples[::2], samples[1::2])))
     config = configured(DPOConfig, out, **usual | settings)

@@ -32,7 +32,7 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
         learning_rate=LR,
         gradient_checkpointing=False,
         bf16=precision == "bf16",
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "float32", "use_kernels": False},
     )
     trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[clock.callback()])
     trainer.train()

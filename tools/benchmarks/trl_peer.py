@@ -105,7 +105,7 @@ def main(
         "max_grad_norm": CLIP,
         "train_sampling_strategy": "sequential",
         "bf16": precision == "bf16",
-        "model_init_kwargs": {"dtype": "float32"},
+        "model_init_kwargs": {"dtype": "float32", "use_kernels": False},
     }
     records = Dataset.from_list([as_chat(record) for record in json.loads(Path(data).read_text())])
     sees, subject, processor = "image" in records.column_names, model, None

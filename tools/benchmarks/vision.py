@@ -31,7 +31,8 @@ def tower_seconds(model: str) -> float:
     """For one step's images, as hp runs it."""
     keep_freed_memory()
     dtype = torch.bfloat16 if choose_device().fast_bf16 else torch.float32
-    tower, times = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).get_encoder("image"), []
+    whole = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype, use_kernels=False)
+    tower, times = whole.get_encoder("image"), []
     for _ in range(4):
         began = time.perf_counter()
         tower(torch.randn(1, 3, 512, 512, dtype=dtype))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import dtype
 
 from hp_base import first_line
 from hp_mesh._compat import cpu_has_bf16
@@ -31,6 +32,11 @@ class Device:
     @property
     def traits(self) -> Traits:
         return traits_of(self.torch)
+
+    @property
+    def fast_dtype(self) -> dtype:
+        """The type that it trains in by default: bf16, unless that is slow here."""
+        return torch.bfloat16 if self.fast_bf16 else self.traits.without_bf16
 
 
 def choose_device(kind: str = "auto", world: World | None = None) -> Device:

@@ -23,7 +23,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     _check_destination(file := options.report)
     from hp_text_sft.doctor import checks, machine, running
 
-    known = {check.name: check for check in checks.for_this_machine()}
+    known = {check.name: check for check in checks.all_checks()}
     if unknown := [name for name in options.only or () if name not in known]:
         raise InputError(f"--only {unknown[0]} names no check.\nChoose from {', '.join(known)}.")
     name, found, slow = machine.describe()

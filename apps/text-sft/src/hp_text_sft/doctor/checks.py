@@ -30,7 +30,7 @@ _PLAN_TOLERANCE, _SAMPLER_TOLERANCE, _FP16_TOLERANCE, _NORM_TOLERANCE = 0.15, 0.
 _TEXT, _VISION, _POST = "hp_text_sft", "hp_vlm_sft", "hp_post_train"
 
 
-def for_this_machine() -> list[Check]:
+def all_checks() -> list[Check]:
     return [
         Check("dense", partial(_text, "llama", ())),
         Check("dense-lora", partial(_text, "qwen3", _LORA)),
@@ -66,8 +66,7 @@ def _command(*words: object, app: str = _TEXT) -> str:
 
 def _precision() -> str:
     """Return the 16-bit type that this device trains in."""
-    device = choose_device()
-    return "fp16" if not device.fast_bf16 and device.traits.without_bf16 == torch.float16 else "bf16"
+    return "fp16" if choose_device().fast_dtype == torch.float16 else "bf16"
 
 
 def _job(folder: Path, family: str, **changes: int) -> list[object]:

@@ -6,6 +6,7 @@ import platform
 
 import torch
 
+from hp_kernels import compiler_is_disabled
 from hp_mesh import Device, choose_device
 
 _LIBRARIES = (
@@ -39,14 +40,15 @@ def _slow(device: Device, versions: dict[str, str | None]) -> list[str]:
         return [f"hp found no GPU{cause}."] if device.traits.is_host else []
     major = torch.cuda.get_device_capability(device.torch)[0]
     newer = {9: "flash-attn-3", 10: "flash-attn-4"}.get(major)
-    uncompiled = os.environ.get("TORCH_COMPILE_DISABLE") == "1"
+    uncompiled = compiler_is_disabled()
+    in_tiles = major < 8 or (uncompiled and major not in (9, 10))
     causes = {
         "This card has no fast bf16 and no flash attention. hp trains in fp16, with memory-efficient "
         "attention, and does not use flash-linear-attention.": major < 8,
-        "A mixture's experts run one after the other, and the host waits in each layer: torch has a grouped "
-        "matmul only for compute capability 9 and 10.": major not in (9, 10),
+        "A mixture's experts multiply padded tiles, which is more work: one kernel for all needs compute "
+        "capability 8.0, and torch's compiler.": in_tiles,
         f"Attention uses FlashAttention 2. With {newer}, hp would use that.": newer and not versions[newer],
-        "TORCH_COMPILE_DISABLE is set, so blocks and the head are not fused.": uncompiled,
+        "TORCH_COMPILE_DISABLE or TORCHDYNAMO_DISABLE leaves blocks and the head unfused.": uncompiled,
     }
     return [cause for cause, holds in causes.items() if holds]
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -21,7 +22,7 @@ from hp_base import without_secrets
 from hp_mesh import choose_device
 
 # Every fallback to a slower path says so in its warning.
-_FALLBACK = re.compile(r"(?:.*[wW]arning: )?(.*which is slower.*)")
+_FALLBACK = re.compile(r"(?:.*[wW]arning: )?(.*which is (?:exact but )?slower.*)")
 _LAST_LINES, _MOST_AT_ONCE = 60, 6
 
 
@@ -47,7 +48,9 @@ def run_all(checks: Sequence[Check]) -> list[Outcome]:
     """Print each outcome as it comes, and return them in the checks' order."""
     multiprocessing.set_forkserver_preload([f"{__package__}.preload", "hp_trainer.run.train"])
     found = {}
-    with tempfile.TemporaryDirectory(prefix="hp-doctor-") as scratch:
+    # huggingface_hub reads the variable when it is imported, so the processes must start with it.
+    offline = patch.dict(os.environ, HF_HUB_OFFLINE="1")
+    with offline, tempfile.TemporaryDirectory(prefix="hp-doctor-") as scratch:
         # Most of a check's time goes to compiling, so those that measure nothing run side by side.
         for alone, at_once in ((False, min(torch.get_num_threads(), _MOST_AT_ONCE)), (True, 1)):
             for outcome in _outcomes([one for one in checks if one.alone == alone], Path(scratch), at_once):
@@ -125,7 +128,7 @@ def _in_child(check: Check, folder: Path, threads: int) -> None:
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
     # The tiny models must not push the user's out of the cache.
-    os.environ.update(HP_CACHE=str(folder.parent / "cache"), HF_HUB_OFFLINE="1")
+    os.environ["HP_CACHE"] = str(folder.parent / "cache")
     torch.set_num_threads(threads)
     try:
         (folder / "remark").write_text(check.run(folder), "utf-8")

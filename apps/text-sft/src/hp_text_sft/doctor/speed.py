@@ -11,6 +11,7 @@ import transformers as tf
 
 import hp_trainer
 from hp_mesh import Device, choose_device
+from hp_text_sft.doctor.plain_loop import Record, train_plainly
 from hp_text_sft.doctor.samples import write_model, write_records
 
 RANK, _RATE, _BATCH, _STEPS, _LOSS_TOLERANCE = 16, 2e-4, 8, 6, 0.03
@@ -66,43 +67,26 @@ def _in_hp(model: Path, data: Path, device: Device) -> Timeline:
 
 
 def _plainly(folder: Path, data: Path, device: Device) -> tuple[Timeline, int]:
-    """One record at a time needs no padding. Also return the tokens after the first step."""
-    dtype, kind = torch.bfloat16 if device.fast_bf16 else device.traits.without_bf16, device.torch.type
+    """Also return the tokens after the first step."""
     # The Hub's kernels would need the network.
     base: Any = tf.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, use_cache=False, use_kernels=False
+        folder, dtype=device.fast_dtype, use_cache=False, use_kernels=False
     )
     lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     model = peft.get_peft_model(base.to(device.torch), lora).train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, _RATE, weight_decay=0, fused=device.traits.fused_optimizer)
-    scaler = torch.GradScaler(kind, 1024, enabled=dtype == torch.float16)
-    records, steps = _encoded(tf.AutoTokenizer.from_pretrained(folder), data, device), Timeline()
-    for at in range(0, len(records), _BATCH):
-        targets, losses = sum(count for _, _, count in records[at : at + _BATCH]), []
-        for ids, labels, _ in records[at : at + _BATCH]:
-            with torch.autocast(kind, dtype, enabled=dtype != torch.float32):
-                loss = model(input_ids=ids, labels=labels, num_items_in_batch=targets).loss
-            scaler.scale(loss).backward()
-            losses.append(loss.detach())
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        steps.append((_idle_at(device), float(sum(losses))))
-    return steps, sum(ids.numel() for ids, _, _ in records[_BATCH:])
+    records = _encoded(tf.AutoTokenizer.from_pretrained(folder), data)
+    losses = train_plainly(model, records, batch=_BATCH, lr=_RATE, dtype=device.fast_dtype)
+    return [(_idle_at(device), loss) for loss in losses], sum(len(one["labels"]) for one in records[_BATCH:])
 
 
-def _encoded(tokenizer: Any, data: Path, device: Device) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
-    found = []
+def _encoded(tokenizer: Any, data: Path) -> list[Record]:
+    found: list[Record] = []
     for record in map(json.loads, data.read_text().splitlines()):
         chat = [
             {"role": role, "content": text}
             for role, text in zip(("user", "assistant"), record.values(), strict=True)
         ]
-        ids = tokenizer.apply_chat_template(chat, return_dict=False, return_tensors="pt").to(device.torch)
-        labels, targets = ids.clone(), len(record["output"]) + 1  # Its letters, and the turn's end.
-        labels[:, :-targets] = -100
-        found.append((ids, labels, targets))
+        ids = tokenizer.apply_chat_template(chat, return_dict=False)
+        targets = len(record["output"]) + 1  # Its letters, and the turn's end.
+        found.append({"input_ids": ids, "labels": [-100] * (len(ids) - targets) + ids[-targets:]})
     return found

@@ -116,10 +116,11 @@ class ModelBuilder:
 
 def precision_on(device: Device, config: Config) -> str:
     """Return `training.precision`, with `auto` resolved for a device."""
-    precision, in_bf16 = config.training.precision, config.training.master_weights == "bf16"
+    precision: str = config.training.precision
+    in_bf16 = config.training.master_weights == "bf16"
     if precision == "auto":
-        in_fp16 = device.traits.without_bf16 == torch.float16
-        precision = "bf16" if device.fast_bf16 else "fp16" if in_fp16 else "bf16" if in_bf16 else "fp32"
+        fastest = next(name for name, dtype in DTYPES.items() if dtype == device.fast_dtype)
+        precision = "bf16" if in_bf16 and fastest == "fp32" else fastest
     if in_bf16 and precision != "bf16":
         raise InputError(
             f"training.master_weights=bf16 updates the weights that compute, and on {device.name} these "
