@@ -1,7 +1,7 @@
 """The grouped matmul as custom operators, for the GPUs on which torch's own makes the host wait.
 
-torch's reads the experts' sizes and launches a matmul for each. For Qwen3-30B-A3B's 128 experts, that is 1 to
-2 ms of launches, where 4,096 tokens are 0.7 ms of an A100's arithmetic. Triton needs one launch and no copy.
+torch's reads the experts' sizes and launches a matmul for each. By estimate, Qwen3-30B-A3B's 128 experts take
+1 to 2 ms to launch, and 0.7 ms of an A100's arithmetic for 4,096 tokens. Triton needs one launch and no copy.
 But it gives a T4 no tensor cores, which are 8 times as fast as the rest, so that card multiplies tiles. In
 FLOPs and bytes, those cost about 3 times the bare products of that model, and twice granite-3.1-1b-a400m's.
 """
