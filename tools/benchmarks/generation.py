@@ -51,7 +51,9 @@ def hp(model: str) -> Side:
 
 def transformers(name: str, tokenizer: Any) -> Side:
     device = choose_device()
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=device.fast_dtype).to(device.torch)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=device.fast_dtype, use_kernels=False).to(
+        device.torch
+    )
 
     def answer(prompts: Tokens) -> Tokens:
         batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(

@@ -42,7 +42,7 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
         bf16=precision == "bf16",
         use_transformers_continuous_batching=setting.startswith("continuous"),
         transformers_continuous_batching_config=_CACHE,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "float32", "use_kernels": False},
     )
     trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[clock.callback()])
     trainer.train()

@@ -1,5 +1,6 @@
 """Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
 
+from hp_kernels._compat import compiler_is_disabled
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.checks import check_attention, check_cpu_layers
@@ -19,6 +20,7 @@ from hp_kernels.decoding.pages import PAGE, Pages, PageTable, Scoring
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.grouped.op import grouped_matmul, grouped_workspace, torch_reads_group_sizes
 from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat, bitsandbytes
 from hp_kernels.quantized.op import dequantize, quantized_matmul, quantized_workspace
 from hp_kernels.recurrent.layers import (
@@ -56,6 +58,7 @@ __all__ = [
     "check_attention",
     "check_cpu_layers",
     "choose_tokens",
+    "compiler_is_disabled",
     "convert_to_fp8",
     "dequantize",
     "document_ranges",
@@ -68,6 +71,8 @@ __all__ = [
     "gated_delta_rule",
     "gated_linear_attention",
     "gradient_sum",
+    "grouped_matmul",
+    "grouped_workspace",
     "linear_forward",
     "noise_size",
     "paged_attention",
@@ -79,6 +84,7 @@ __all__ = [
     "selective_scan",
     "set_gradient_sum",
     "sum_gradients_in_fp32",
+    "torch_reads_group_sizes",
     "use_own_matmul",
     "with_history",
 ]

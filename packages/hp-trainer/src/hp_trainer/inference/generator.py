@@ -89,7 +89,7 @@ class Generator:
             return torch.float32
         if precision in ("fp16", "fp32"):
             return DTYPES[precision]
-        return torch.bfloat16 if device.fast_bf16 else device.traits.without_bf16
+        return device.fast_dtype
 
     @cached_property
     def model(self) -> LocalModel:
