@@ -4,10 +4,14 @@ An operator also checks a kernel when it first needs it. But not every rank reac
 a pipeline stage, or of a rank without a micro-batch), so ranks cannot compare their results there.
 """
 
+import threading
+
 import torch
 
 from hp_kernels.attention import efficient, flash, tiled, varlen
 from hp_kernels.cpu import bf16_matmul, few_rows, matmul, tokenwise
+from hp_kernels.decoding import attention_cpu, choice
+from hp_kernels.replay import operators
 from hp_mesh import MeshContext, traits_of
 
 
@@ -45,3 +49,10 @@ def check_cpu_layers(mesh: MeshContext | None = None) -> None:
     matmul.CHECK.decide(ranks=mesh)
     few_rows.CHECK.decide(ranks=mesh)
     bf16_matmul.CHECK.decide(ranks=mesh)
+
+
+def build_for_generation() -> None:
+    """Build the CPU's kernels that generation takes on another thread, while the caller loads a model."""
+    modules = few_rows, tokenwise, matmul, tiled, attention_cpu, operators, choice
+    if not torch.cuda.is_available():
+        threading.Thread(target=lambda: [one.KERNELS.fault for one in modules], daemon=True).start()

@@ -21,7 +21,7 @@ import torch
 from hp_base import cache_root, private_cache
 from hp_mesh._compat import record_function_fast
 
-_HEADER = Path(__file__).with_name("hp_vectors.h")
+_HEADERS = [Path(__file__).with_name(name) for name in ("hp_vectors.h", "hp_team.h")]
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC", "-shared")
 # Unlike machines may share one cache, so -march=native will not do.
 _VECTOR_FLAGS = {
@@ -35,7 +35,7 @@ _RECORDER: ContextVar[Recorder | None] = ContextVar("kernel recorder", default=N
 
 
 class Kernels:
-    """The `extern "C"` functions of one file, which may include "hp_vectors.h"."""
+    """The `extern "C"` functions of one file, which may include "hp_vectors.h" and "hp_team.h"."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
@@ -77,7 +77,7 @@ class Kernels:
         flags = (*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()))
         made_of = (
             self._source.read_bytes(),
-            _HEADER.read_bytes(),
+            *(header.read_bytes() for header in _HEADERS),
             flags,
             platform.machine(),
             platform.libc_ver(),
@@ -122,7 +122,7 @@ def _build(source: Path, flags: tuple[str, ...], built: Path) -> str | None:
     # Several ranks may build at once, and none may load half a file.
     with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
         fresh = Path(scratch, built.name)
-        command = [compiler, *flags, f"-I{_HEADER.parent}", str(source), "-o", str(fresh)]
+        command = [compiler, *flags, f"-I{_HEADERS[0].parent}", str(source), "-o", str(fresh)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             # Unlike a fault, this is not remembered, so a later use tries again.

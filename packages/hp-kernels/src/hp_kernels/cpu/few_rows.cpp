@@ -2,14 +2,17 @@
 //
 // The weight is read once, as it lies, and its next rows are fetched while these are multiplied. Each result
 // is one dot product in fp32 and in one order, so neither the other tokens nor the threads' number changes it.
-#include <omp.h>
 #include <stdlib.h>
 
+#include <vector>
+
+#include "hp_team.h"
 #include "hp_vectors.h"
 
 // A tile of sums, a vector of each token and one of the weight fill the registers.
 constexpr int TOKENS = LANES == 16 ? 4 : 3, OUTPUTS = 4;
-constexpr i64 LINE = 64, AHEAD = 4096, FEW = 1 << 15;
+// A task's part of the weight stays in the first cache while the tokens pass it.
+constexpr i64 LINE = 64, AHEAD = 2048, TASK_BYTES = 32 << 10, TASK_COLUMNS = 256;
 
 // How a tile reads its operands, and multiplies them.
 template <class Number>
@@ -32,16 +35,21 @@ struct InPairs {
 };
 #endif
 
-// The sums of four vectors, in the first four lanes.
-INLINE Floats totals(const Floats (&x)[OUTPUTS]) {
+// The sums of each token's vectors, in OUTPUTS lanes for each token.
+template <int M>
+INLINE void add_up(const Floats (&sums)[M][OUTPUTS], float (&totals)[16]) {
 #ifdef HAS_AVX512
-  Floats a = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
-  Floats b = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
-  Floats quarters = _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
-  Floats halves = quarters + _mm512_shuffle_f32x4(quarters, quarters, 0x4e);
-  return halves + _mm512_shuffle_f32x4(halves, halves, 0xb1);
+  Floats rows[4];
+  UNROLLED for (int m = 0; m < 4; m++) {
+    const auto& x = sums[m < M ? m : 0];
+    Floats a = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
+    Floats b = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
+    rows[m] = _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
+  }
+  auto joined = [](Floats a, Floats b) { return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd); };
+  store(totals, joined(joined(rows[0], rows[1]), joined(rows[2], rows[3])));
 #else
-  return Floats{sum_of(x[0]), sum_of(x[1]), sum_of(x[2]), sum_of(x[3])};
+  for (int at = 0; at < M * OUTPUTS; at++) totals[at] = sum_of(sums[at / OUTPUTS][at % OUTPUTS]);
 #endif
 }
 
@@ -101,10 +109,11 @@ struct Product {
 // The lines of the weight that a tile asks for, so many at each step.
 struct Stream { const char *next, *end; i64 lines; };
 
-template <class Way, int M, class T>
-INLINE void tile(const Product<T>& p, const T* weight, i64 row, i64 column, Stream& stream) {
-  const i64 depth = p.depth, width = least(OUTPUTS, p.columns - column);
-  const T *x = p.a + row * depth, *w[OUTPUTS];
+// M tokens by up to OUTPUTS of the weight's `width` rows. `to` has TASK_COLUMNS for each token.
+template <class Way, int M>
+static void tile(const typename Way::T* x, const typename Way::T* weight, i64 depth, i64 width, float* to, Stream& given) {
+  const typename Way::T* w[OUTPUTS];
+  Stream stream = given;
   UNROLLED for (int n = 0; n < OUTPUTS; n++) w[n] = weight + least(n, width - 1) * depth;
   Floats sums[M][OUTPUTS] = {};
   auto step = [&](i64 k, i64 count) __attribute__((always_inline)) {
@@ -117,54 +126,68 @@ INLINE void tile(const Product<T>& p, const T* weight, i64 row, i64 column, Stre
   };
   i64 k = 0;
   for (; k + Way::STEP <= depth && stream.next < stream.end; k += Way::STEP) {
-    for (i64 line = 0; line < stream.lines; line++, stream.next += LINE) __builtin_prefetch(stream.next, 0, 2);
+    __builtin_prefetch(stream.next);
+    if (stream.lines > 1) __builtin_prefetch(stream.next + LINE);
+    if (stream.lines > 2) __builtin_prefetch(stream.next + 2 * LINE), __builtin_prefetch(stream.next + 3 * LINE);
+    stream.next += stream.lines * LINE;
     step(k, Way::STEP);
   }
+#pragma GCC unroll 2
   for (; k + Way::STEP <= depth; k += Way::STEP) step(k, Way::STEP);
   if (k < depth) step(k, depth - k);
-  UNROLLED for (int m = 0; m < M; m++) {
-    Floats sum = totals(sums[m]);
-    if (p.start) sum += load(p.start + (row + m) * p.start_pitch + column, width);
-    store(p.c + (row + m) * p.columns + column, sum, width);
-  }
+  given.next = stream.next;
+  float totals[16] = {};
+  add_up(sums, totals);
+  UNROLLED for (int m = 0; m < M; m++) memcpy(to + m * TASK_COLUMNS, totals + m * OUTPUTS, OUTPUTS * sizeof(float));
 }
 
-// This thread's share of the columns.
+// All rows of `count` columns.
 template <class Way, class T>
-static void multiply(const Product<T> p) {
-  const i64 blocks = (p.columns + OUTPUTS - 1) / OUTPUTS, thread = omp_get_thread_num(), threads = omp_get_num_threads();
-  const i64 tiles = (p.rows + TOKENS - 1) / TOKENS, bytes = OUTPUTS * p.depth * sizeof(T);
-  const i64 lines = (OUTPUTS * Way::STEP * sizeof(T) + tiles * LINE - 1) / (tiles * LINE);
+static void multiply_columns(const Product<T>& p, i64 column, i64 count) {
+  const i64 tiles = (p.rows + TOKENS - 1) / TOKENS, bytes = count * p.depth * sizeof(T);
   T* decoded = p.packed ? (T*)aligned_alloc(LINE, bytes) : nullptr;
-  for (i64 block = blocks * thread / threads; block < blocks * (thread + 1) / threads; block++) {
-    const i64 column = block * OUTPUTS;
-    const T* weight = decoded ? decoded : p.weight + column * p.depth;
-    const char* ahead = (const char*)weight + most(AHEAD, tiles > 1 ? bytes : 0);
-    Stream stream = {ahead, decoded ? ahead : ahead + bytes, lines};
-    if (decoded) decode(*p.packed, column * p.depth, least(OUTPUTS, p.columns - column) * p.depth, decoded);
-    i64 row = 0;
-    for (; row + TOKENS <= p.rows; row += TOKENS) tile<Way, TOKENS>(p, weight, row, column, stream);
-    if (p.rows - row == 3) tile<Way, 3>(p, weight, row, column, stream);
-    if (p.rows - row == 2) tile<Way, 2>(p, weight, row, column, stream);
-    if (p.rows - row == 1) tile<Way, 1>(p, weight, row, column, stream);
+  if (decoded) decode(*p.packed, column * p.depth, count * p.depth, decoded);
+  const T* weight = decoded ? decoded : p.weight + column * p.depth;
+  // The first rows of tokens read all of these columns, and a tile reads several of them side by side.
+  const char* ahead = (const char*)weight + AHEAD + (tiles > 1 ? bytes : OUTPUTS * p.depth * sizeof(T));
+  Stream stream = {ahead, decoded ? ahead : ahead + bytes, (i64)(OUTPUTS * Way::STEP * sizeof(T) + tiles * LINE - 1) / (tiles * LINE)};
+  for (i64 row = 0; row < p.rows; row += TOKENS) {
+    const i64 rows = least(TOKENS, p.rows - row);
+    const T* x = p.a + row * p.depth;
+    alignas(64) float totals[TOKENS * TASK_COLUMNS];
+    for (i64 at = 0; at < count; at += OUTPUTS)
+      (rows == TOKENS ? tile<Way, TOKENS> : rows == 3 ? tile<Way, 3> : rows == 2 ? tile<Way, 2> : tile<Way, 1>)(
+          x, weight + at * p.depth, p.depth, count - at, totals + at, stream);
+    for (i64 m = 0; m < rows; m++)
+      for (i64 at = 0; at < count; at += LANES) {
+        Floats sum = load(totals + m * TASK_COLUMNS + at, count - at);
+        if (p.start) sum += load(p.start + (row + m) * p.start_pitch + column + at, count - at);
+        store(p.c + (row + m) * p.columns + column + at, sum, count - at);
+      }
   }
   free(decoded);
 }
 
-static void multiply(const Product<float>& p) { multiply<Widening<float>>(p); }
-static void multiply(const Product<bf16>& p) {
+// `product` gives each group's. All have the same depth and columns.
+template <class T, class Products>
+static void multiply(i64 groups, i64 depth, i64 columns, i64 threads, Products product) {
+  auto run = multiply_columns<Widening<T>, T>;
 #ifdef HAS_AVX512
-  if (__builtin_cpu_supports("avx512bf16")) return multiply<InPairs>(p);
+  if constexpr (sizeof(T) == 2) run = __builtin_cpu_supports("avx512bf16") ? multiply_columns<InPairs, T> : run;
 #endif
-  multiply<Widening<bf16>>(p);
+  const i64 some = least(most(TASK_BYTES / (depth * sizeof(T) * OUTPUTS), 1) * OUTPUTS, TASK_COLUMNS), tasks = (columns + some - 1) / some;
+  each_task(groups * tasks, depth * columns * (i64)sizeof(T) > TASK_BYTES ? threads : 1, [&](i64 task) {
+    const i64 column = task % tasks * some;
+    run(product(task / tasks), column, least(some, columns - column));
+  });
 }
 
 extern "C" int few_rows(const void* a, const void* weight, const void* start, i64 start_pitch, void* c, i64 rows, i64 depth,
                         i64 columns, i64 is_bf16, i64 threads) {
   return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
-#pragma omp parallel num_threads(threads) if (rows * depth * columns > FEW)
-    multiply(Product<T>{(const T*)a, (const T*)weight, (const T*)start, (T*)c, start_pitch, rows, depth, columns});
+    const Product<T> product = {(const T*)a, (const T*)weight, (const T*)start, (T*)c, start_pitch, rows, depth, columns};
+    multiply<T>(1, depth, columns, threads, [=](i64) { return product; });
   });
 }
 
@@ -173,14 +196,13 @@ extern "C" int grouped(const void* a, const void* weights, const int32_t* ends, 
                        i64 columns, i64 is_bf16, i64 threads) {
   return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
-#pragma omp parallel num_threads(threads)
-    for (i64 group = 0, first = 0; group < groups; group++) {
-      const i64 count = least(ends[group], rows) - first;
-      if (count <= 0) continue;
-      multiply(Product<T>{(const T*)a + first * depth, (const T*)weights + group * columns * depth, nullptr,
-                          (T*)c + first * columns, 0, count, depth, columns});
-      first += count;
-    }
+    std::vector<Product<T>> used;
+    for (i64 group = 0, first = 0; group < groups; group++)
+      if (const i64 count = least(ends[group], rows) - first; count > 0) {
+        used.push_back({(const T*)a + first * depth, (const T*)weights + group * columns * depth, nullptr, (T*)c + first * columns, 0, count, depth, columns});
+        first += count;
+      }
+    multiply<T>(used.size(), depth, columns, threads, [&](i64 at) { return used[at]; });
   });
 }
 
@@ -190,7 +212,7 @@ extern "C" int four_bit(const void* a, const uint8_t* codes, const uint8_t* scal
   const FourBit weight = {codes, scales, values, nested_map, nested_scales, offset, sizes[3]};
   return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
-#pragma omp parallel num_threads(threads)
-    multiply(Product<T>{(const T*)a, nullptr, nullptr, (T*)c, 0, rows, depth, columns, &weight});
+    const Product<T> product = {(const T*)a, nullptr, nullptr, (T*)c, 0, rows, depth, columns, &weight};
+    multiply<T>(1, depth, columns, threads, [=](i64) { return product; });
   });
 }

@@ -1,8 +1,9 @@
 // These kernels work on each token by itself, in one pass and in fp32. Tensors are contiguous, and in bf16 if `is_bf16`.
+#include "hp_team.h"
 #include "hp_vectors.h"
 
 // Below this many numbers, waking the other threads takes longer than the work.
-constexpr i64 FEW = 1 << 14, STRETCH = 1 << 10;
+constexpr i64 FEW = 1 << 13;
 
 // Calls `body` with the start of each vector, and with how many numbers are left from there.
 template <class Body>
@@ -11,10 +12,18 @@ INLINE void each_vector(i64 start, i64 end, Body body) {
   if (start < end) body(start, end - start);
 }
 
+// Calls `body` with the number of each row, in tasks of about FEW numbers.
+template <class Body>
+INLINE void each_row(i64 rows, i64 width, i64 threads, Body body) {
+  const i64 some = most(FEW / most(width, 1), 1);
+  each_task((rows + some - 1) / some, threads, [&](i64 task) {
+    for (i64 row = task * some; row < least(rows, (task + 1) * some); row++) body(row);
+  });
+}
+
 template <class Body>
 INLINE void in_parallel(i64 count, i64 threads, Body body) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (count > FEW)
-  for (i64 start = 0; start < count; start += STRETCH) each_vector(start, least(start + STRETCH, count), body);
+  each_task((count + FEW - 1) / FEW, threads, [&](i64 task) { each_vector(task * FEW, least((task + 1) * FEW, count), body); });
 }
 
 #define EACH [&](i64 at, i64 left) __attribute__((always_inline))
@@ -29,13 +38,12 @@ INLINE float inverse_rms(const T* x, i64 width, float eps) {
 extern "C" int rms_norm(const void* xs, const float* weight, void* outs, i64 rows, i64 width, double eps, i64 is_bf16, i64 threads) {
   return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > FEW)
-    for (i64 row = 0; row < rows; row++) {
+    each_row(rows, width, threads, [=](i64 row) {
       const T* x = (const T*)xs + row * width;
       T* out = (T*)outs + row * width;
       float scale = inverse_rms(x, width, eps);
       each_vector(0, width, EACH { store(out + at, load(x + at, left) * scale * load(weight + at, left), left); });
-    }
+    });
   });
 }
 
@@ -100,8 +108,7 @@ extern "C" int rope(const void* xs, const void* cosines, const void* sines, void
                     i64 backward, i64 is_bf16, i64 threads) {
   return typed(is_bf16, [&](auto type) {
     typedef decltype(type) T;
-#pragma omp parallel for schedule(static) num_threads(threads) if (tokens * heads * width > FEW)
-    for (i64 row = 0; row < tokens * heads; row++) {
+    each_row(tokens * heads, width, threads, [=](i64 row) {
       const T *x = (const T*)xs + row * width, *cos = (const T*)cosines + row / heads * width;
       const T* sin = (const T*)sines + row / heads * width;
       T* out = (T*)outs + row * width;
@@ -112,6 +119,6 @@ extern "C" int rope(const void* xs, const void* cosines, const void* sines, void
         store(out + at, low * load(cos + at, left) + high * (backward ? up : down), left);
         store(out + half + at, high * load(cos + half + at, left) + low * (backward ? down : up), left);
       });
-    }
+    });
   });
 }

@@ -1,6 +1,7 @@
 // Attention from one new token of each sequence to its pages, in fp32. attention_cpu.py owns all memory.
 //
 // Keys and values are read as they lie, once for up to four queries, and those outside the window not at all.
+#include "hp_team.h"
 #include "hp_vectors.h"
 
 constexpr i64 PAGE = 16, WIDEST = 512;
@@ -106,8 +107,7 @@ extern "C" int attend(const Sizes* sizes, const void* query, const void* key, co
   return typed(s.is_bf16, [&](auto type) {
     typedef decltype(type) T;
     const i64 group = s.heads / s.key_heads;
-#pragma omp parallel for schedule(dynamic) num_threads(s.threads)
-    for (i64 at = 0; at < s.rows * s.key_heads; at++) {
+    each_task(s.rows * s.key_heads, s.threads, [&](i64 at) {
       const i64 row = at / s.key_heads, head = at % s.key_heads, last = positions[row];
       const i64 first = !s.window ? 0 : s.chunked ? last - last % s.window : most(last - s.window + 1, 0);
       const Cached<T> own = {(T*)keys + head * s.width * PAGE, (T*)values + head * s.value_width * PAGE, pages + starts[row], first, last};
@@ -122,6 +122,6 @@ extern "C" int attend(const Sizes* sizes, const void* query, const void* key, co
             s, own, (const T*)query + row * s.query.row + one * s.query.head, sinks ? sinks + one : nullptr,
             (T*)out + (row * s.heads + one) * s.value_width, scale, softcap);
       }
-    }
+    }, true);
   });
 }

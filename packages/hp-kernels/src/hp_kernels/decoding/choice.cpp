@@ -1,7 +1,7 @@
 // The choice of each row's next token, as choice.py describes it. A logit that is NaN makes the results NaN.
 #include <math.h>
-#include <omp.h>
 
+#include "hp_team.h"
 #include "hp_vectors.h"
 
 constexpr i64 BLOCK = 256;
@@ -85,9 +85,9 @@ static void choose_one(const T* logits, i64 size, const float* settings, float* 
 extern "C" int choose(const void* logits, const float* settings, float* scratch, float* out, i64 rows, i64 size, i64 is_bf16, i64 threads) {
   const i64 blocks = (size + BLOCK - 1) / BLOCK;
   return typed(is_bf16, [&](auto type) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (rows > 1)
-    for (i64 row = 0; row < rows; row++)
+    each_task(rows, threads, [&](i64 row) {
       choose_one((const decltype(type)*)logits + row * size, size, settings + row * (2 + BLOCK + blocks),
                  scratch + omp_get_thread_num() * blocks * BLOCK, out + 4 * row);
+    });
   });
 }

@@ -6,22 +6,35 @@
 #include <algorithm>
 #include <vector>
 
+#include "hp_team.h"
 #include "hp_vectors.h"
 
 // On x86-64 and AArch64, whole numbers and doubles each fill their own registers in order, and a function
 // ignores the arguments that it lacks. So one signature calls every kernel.
 struct Row {
   int (*kernel)(i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, double, double, double);
+  void (*lead_team)(Team*);  // of the kernel's library
   i64 w[12];
   double d[3];
 };
 
-extern "C" int run(const Row* rows, i64 count) {
-  for (const Row* r = rows; r < rows + count; r++) {
-    const i64* w = r->w;
-    if (int fault = r->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], r->d[0], r->d[1], r->d[2])) return fault;
+extern "C" int run(const Row* rows, i64 count, i64 threads) {
+  Team team(threads);
+  int fault = 0;
+#pragma omp parallel num_threads(least(threads, Team::MOST_THREADS))
+  if (omp_get_thread_num()) {
+    team.follow(omp_get_thread_num());
+  } else {
+    for (const Row* r = rows; r < rows + count && !fault; r++) {
+      const i64* w = r->w;
+      __builtin_prefetch(r + 2), __builtin_prefetch((const char*)(r + 2) + 64);
+      r->lead_team(&team);
+      fault = r->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], r->d[0], r->d[1], r->d[2]);
+      r->lead_team(nullptr);
+    }
+    team.dismiss();
   }
-  return 0;
+  return fault;
 }
 
 enum Type : i64 { FP32, BF16, INT64, INT32, BOOL };
@@ -85,10 +98,8 @@ INLINE int each_stretch(const Walk& walk, i64 cost, Body body) {
       body(at, least(STRETCH, inner.size - first));
     }
   };
-  const i64 tasks = outer * stretches;
-  if (outer * inner.size * cost <= FEW || tasks == 1) return some(0, tasks), 0;
-#pragma omp parallel for schedule(static) num_threads(walk.threads)
-  for (i64 part = 0; part < walk.threads; part++) some(tasks * part / walk.threads, tasks * (part + 1) / walk.threads);
+  const i64 all = outer * stretches, parts = least(all, outer * inner.size * cost / FEW + 1);
+  each_task(parts, walk.threads, [&](i64 part) { some(all * part / parts, all * (part + 1) / parts); });
   return 0;
 }
 

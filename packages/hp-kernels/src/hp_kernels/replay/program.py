@@ -14,7 +14,7 @@ from hp_kernels._compat import tree_leaves, tree_map_only
 from hp_kernels.replay.operators import KERNELS
 from hp_kernels.replay.recorder import KernelCall, Place, Recording, TorchCall
 
-# A row of the table has a kernel's address, its whole numbers and addresses, and its doubles.
+# A row of the table has a kernel's two addresses, its whole numbers and addresses, and its doubles.
 _WHOLE, _DOUBLES, _ALIGNMENT = 12, 3, 64
 
 
@@ -48,12 +48,12 @@ class Program:
         self.in_torch = [str(call.operator) for call in self._calls if isinstance(call, TorchCall)]
         self._offsets, self._size = _plan_memory(recording)
         self._arena: _Arena = beside._arena if beside else _Arena()
-        self._layouts = _layouts(variables)
+        self._layouts, self._threads = _layouts(variables), torch.get_num_threads()
         self._arrays: list[np.ndarray] = []
         kernels = [call for call in self._calls if isinstance(call, KernelCall)]
         rows = np.array([self._row(call) for call in kernels], np.int64)
         # Each entry is its second number plus the address of the memory that its first names.
-        self._memories, self._added = rows.reshape(-1, 1 + _WHOLE + _DOUBLES, 2).transpose(2, 0, 1)
+        self._memories, self._added = rows.reshape(-1, 2 + _WHOLE + _DOUBLES, 2).transpose(2, 0, 1)
         self.unbind()
         self.bind(variables)
 
@@ -66,7 +66,7 @@ class Program:
         return self._results
 
     def bind(self, variables: Sequence[Tensor]) -> bool:
-        if _layouts(variables) != self._layouts:
+        if (_layouts(variables), torch.get_num_threads()) != (self._layouts, self._threads):
             return False
         self._variables, self._memory = variables, self._arena.of(self._size)
         bases = np.array([0, *(one.data_ptr() for one in (self._memory, *variables))], np.int64)
@@ -75,7 +75,7 @@ class Program:
         for kind, calls in groupby(self._calls, type):
             if kind is KernelCall:
                 count = len(list(calls))
-                self._parts.append(partial(KERNELS, "run", table[done : done + count], count))
+                self._parts.append(partial(KERNELS, "run", table[done : done + count], count, self._threads))
                 done += count
             else:
                 self._parts += [self._bound(call) for call in calls if isinstance(call, TorchCall)]
@@ -93,7 +93,13 @@ class Program:
         if len(whole) > _WHOLE or len(doubles) > _DOUBLES:
             raise NotImplementedError("a kernel has too many arguments")
         whole += [(0, 0)] * (_WHOLE - len(whole))
-        return [(0, call.address), *whole, *doubles, *[(0, 0)] * (_DOUBLES - len(doubles))]
+        return [
+            (0, call.address),
+            (0, call.lead_team),
+            *whole,
+            *doubles,
+            *[(0, 0)] * (_DOUBLES - len(doubles)),
+        ]
 
     def _entry(self, argument: Place | tuple[int, ...] | int | None) -> tuple[int, int]:
         if isinstance(argument, tuple):

@@ -32,6 +32,7 @@ class Place:
 
 class KernelCall(NamedTuple):
     address: int
+    lead_team: int  # the address of that function in the kernel's library
     arguments: list[Any]
 
 
@@ -95,10 +96,12 @@ class Recording:
             self._inside = before
 
     def _note_kernel(self, kernels: Kernels, name: str, arguments: tuple[Any, ...]) -> int:
-        address = ctypes.cast(kernels.function(name), ctypes.c_void_p).value
-        assert address
+        address, lead_team = (
+            ctypes.cast(kernels.function(one), ctypes.c_void_p).value for one in (name, "lead_team")
+        )
+        assert address and lead_team
         places = [self._place(one) if isinstance(one, Tensor) else one for one in arguments]
-        self.calls.append(KernelCall(address, places))
+        self.calls.append(KernelCall(address, lead_team, places))
         return 0
 
     def _run_kernel(self, kernels: Kernels, name: str, arguments: tuple[Any, ...]) -> int:

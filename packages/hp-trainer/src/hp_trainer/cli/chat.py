@@ -25,6 +25,9 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if (options.data is None) != (options.to is None) or (options.data and options.prompt is not None):
         raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
+    from hp_kernels import build_for_generation
+
+    build_for_generation()
     from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)

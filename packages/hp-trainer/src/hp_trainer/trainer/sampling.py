@@ -1,6 +1,5 @@
 """Sampling in any layout: each rank gathers the model, and completes its share of the prompts alone."""
 
-import math
 import warnings
 from collections.abc import Collection, Sequence
 
@@ -13,8 +12,6 @@ from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.memory.fit import cache_bytes
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.whole_model import WholeModel
-
-_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Sampling:
@@ -33,7 +30,6 @@ class Sampling:
         self._generating_ranks = 1 if on_host else module.mesh.size
         self._whole = self._build()
         self._sampler: Sampler | None = None
-        self._checksums: list[int] = []
 
     def sample(
         self,
@@ -58,9 +54,6 @@ class Sampling:
         def complete(model: PreTrainedModel) -> list[list[Completion]]:
             sampler = self._sampler_of(model, stop_token_ids)
             try:
-                if keep and (checksums := _checksums(model)) != self._checksums:
-                    sampler.weights_changed()
-                    self._checksums = checksums
                 return sampler.sample(
                     prompts, *options, stop=stop, only=own, on_token=lambda *_: module.beat()
                 )
@@ -72,7 +65,7 @@ class Sampling:
         return [next(filter(None, found)) for found in zip(*shares, strict=True)]
 
     def release(self) -> None:
-        """Free the cache, since training's plan has given its memory to the activations."""
+        """Free the cache, before the weights change or activations need its memory."""
         if self._sampler:
             self._sampler.release()
 
@@ -116,14 +109,3 @@ def make_sampler(
     sampler = Sampler(model, tokenizer, max_batch_size=generation.batch_size, cache_bytes=cache)
     sampler.keeps_cache = True
     return sampler
-
-
-def _checksums(model: PreTrainedModel) -> list[int]:
-    """Return a sum of each weight's bits, which shows a change by any route, at the cost of one token."""
-    sums = []
-    for weight in (one for one in model.parameters() if one.device == model.device):
-        own = weight.reshape(-1).view(torch.uint8)
-        size = math.gcd(len(own), int(own.storage_offset()), 8)
-        sums.append(own.view(_WHOLE_NUMBERS[size]).sum())
-    found: list[int] = torch.stack(sums).tolist()
-    return found

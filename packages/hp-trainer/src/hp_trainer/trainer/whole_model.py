@@ -31,7 +31,7 @@ class WholeModel:
 
     def ready(self, *, embedding_on_host: bool = False, fused: bool = True) -> None:
         """Give the modules their formats and kernels, and move their buffers to the device."""
-        model = self.model
+        model = self.model.eval()
         model.frozen.apply(embedding_on_host=embedding_on_host)
         if traits_of(self._device).is_host:
             use_torch_operators(model.model)
