@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hp_graph_train
+from hp_sampling.engine.model_runner import ModelRunner
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import tiny_tokenizer
@@ -117,11 +118,64 @@ def test_the_step_and_the_seed_change_the_draws_and_the_weights_are_borrowed(mod
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
+def test_the_cache_lasts_from_call_to_call_until_the_weights_may_change(models, chats, monkeypatch):
+    trainer, read = Trainer({"model": {"name_or_path": models()}}), []
+    prefill = ModelRunner.prefill
+    trainer.sample(["Hi"], max_new_tokens=1)
+    monkeypatch.setattr(
+        ModelRunner,
+        "prefill",
+        lambda self, chunks, *rest: read.append(len(chunks[0].token_ids)) or prefill(self, chunks, *rest),
+    )
+    ((first,),) = trainer.sample([list(range(10, 50))], max_new_tokens=5)
+    again = [first.prompt_ids + first.token_ids + [7, 8, 9]]
+    trainer.sample(again, max_new_tokens=1)
+    trainer.forward_backward(trainer.encode([{"messages": chats[0]}]))
+    assert not trainer._sampling._sampler._batching.runner.cache.memory.numel()
+    trainer.sample(again, max_new_tokens=1)
+    trainer.optimizer_step()
+    trainer.sample(again, max_new_tokens=1)
+    assert read == [39, 3, len(again[0]) - 1, len(again[0]) - 1]
+
+
+def test_an_answer_ends_before_a_stop_string(models):
+    trainer = Trainer({"model": {"name_or_path": models()}})
+    ((whole,),) = trainer.sample(["Hi"], max_new_tokens=30)
+    stop = next(letter for letter in whole.text[4:] if letter.isascii())
+    ((cut,),) = trainer.sample(["Hi"], max_new_tokens=30, stop=stop)
+    assert (cut.text, cut.finish_reason) == (whole.text.partition(stop)[0], "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", NF4),
+        ("qwen3_5_text", LORA),
+        *(
+            pytest.param(family, {}, marks=slow)
+            for family in ("gemma3_text", "qwen3_moe", "granitemoe", "lfm2")
+        ),
+    ],
+)
+def test_a_step_is_replayed_with_no_python_between_its_kernels(family, keys, models, chats):
+    config = {"model.name_or_path": models(family, hidden_size=64, intermediate_size=64), "training.precision": "fp32"}
+    trainer = Trainer(nested(config | keys | {"optimizer.lr": 0.05}))
+    for _ in range(2):
+        found = [one for (one,) in trainer.sample(PROMPTS, max_new_tokens=14)]
+        records = [{"prompt_ids": one.prompt_ids, "completion_ids": one.token_ids} for one in found]
+        for one, expected in zip(found, trainer.logprobs(trainer.encode(records)), strict=True):
+            assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        trainer.forward_backward(trainer.encode([{"messages": chats[0]}]))
+        trainer.optimizer_step()
+    replays = trainer._sampling._sampler._batch.decoder._replays.values()
+    assert replays and not any(replay.in_torch for replay in replays)
+
+
 def test_sampling_can_be_profiled_and_takes_the_cpu_s_kernel(models):
     trainer = Trainer({"model": {"name_or_path": models()}})
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.sample(["Hi"], max_new_tokens=2)
-    assert "hp::decode" in {event.name for event in profile.events()}
+    assert "hp::attend" in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.decoding.attention import paged_attention
 from hp_kernels.decoding.choice import Strategy, choose_tokens, noise_size
 from hp_kernels.decoding.pages import PAGE, Pages, PageTable, Scoring
+from hp_kernels.decoding.states import convolution_step, delta_rule_step
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
@@ -61,6 +62,8 @@ __all__ = [
     "choose_tokens",
     "compiler_is_disabled",
     "convert_to_fp8",
+    "convolution_step",
+    "delta_rule_step",
     "dequantize",
     "document_ranges",
     "fused_embedding",

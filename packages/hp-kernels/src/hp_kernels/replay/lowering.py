@@ -60,7 +60,9 @@ def _pointwise(function: str, _: New, out: Tensor, a: Any, b: Any = 0, alpha: fl
 
 
 def _copy(new: New, out: Tensor, source: Any, *_: Any, **__: Any) -> None:
-    _pointwise("copy", new, out, source)
+    # A cache copies a state that a kernel has updated in place onto itself.
+    if not (isinstance(source, Tensor) and source.dtype == out.dtype and source.is_set_to(out)):
+        _pointwise("copy", new, out, source)
 
 
 def _contiguous(new: New, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

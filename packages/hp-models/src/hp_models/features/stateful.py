@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from hp_kernels import causal_conv, gated_delta_rule, gated_linear_attention, selective_scan, with_history
+from hp_kernels import (
+    causal_conv,
+    convolution_step,
+    delta_rule_step,
+    gated_delta_rule,
+    gated_linear_attention,
+    selective_scan,
+    with_history,
+)
 from hp_models._compat import plain_torch_function
 from hp_models.architecture.rebinding import global_functions, with_globals
 from hp_parallel import replace_forward, wrap_forward
@@ -60,11 +68,16 @@ def packed_documents(ranges: Tensor) -> Iterator[None]:
         _RANGES.reset(token)
 
 
-def use_torch_operators(model: nn.Module) -> None:
-    """Make a plain model call transformers' own torch code, where it might call a CUDA kernel on a CPU."""
+def use_torch_operators(model: nn.Module, *, fused_steps: bool = False) -> None:
+    """Make a plain model call transformers' own torch code, where it might call a CUDA kernel on a CPU.
+
+    With `fused_steps`, hp's kernels take the single tokens of generation.
+    """
     for module in model.modules():
         if operators := _operators_of(forward := type(module).forward):
             in_torch = {name: inspect.unwrap(function) for name, function in operators.items()}
+            for name in _STEPS.keys() & global_functions(forward).keys() if fused_steps else ():
+                in_torch[name] = partial(_STEPS[name], inspect.unwrap(global_functions(forward)[name]))
             replace_forward(module, with_globals(forward, in_torch))
 
 
@@ -177,6 +190,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "mamba2_split_conv1d_scan_combined": _not_fused,
     "mamba_inner_fn": _not_fused,
 }
+_STEPS = {"causal_conv1d_update": convolution_step, "torch_recurrent_gated_delta_rule": delta_rule_step}
 
 
 @cache

@@ -17,6 +17,7 @@ from hp_sampling.engine.passes import Chunk, as_tensor
 _READ, _STEPS, _CUT = (4, 0, 5), 2, 2
 # These bound the logits' mean error, relative to their spread. A mistake gives about 1 in a trained model.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 0.1
+TRIES_IN_16_BITS = 3
 
 
 class Batching(NamedTuple):
@@ -34,7 +35,15 @@ class Batching(NamedTuple):
 
 def try_batching(model: PreTrainedModel) -> Batching | str:
     """Decode a few made-up sequences together, and return how that goes, or why it does not."""
-    config, generator = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(0)
+    # In 16 bits, rounding can tip a real model's reading of such nonsense. A mistake shows in every try.
+    for seed in range(TRIES_IN_16_BITS if model.dtype.itemsize == 2 else 1):
+        if isinstance(found := _try(model, seed), Batching):
+            break
+    return found
+
+
+def _try(model: PreTrainedModel, seed: int) -> Batching | str:
+    config, generator = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(seed)
     # Control tokens, as for media, lie at the ends of a vocabulary.
     size, shape = config.vocab_size, (len(_READ), max(_READ) + _STEPS)
     token_ids = torch.randint(size // 4, size // 2, shape, generator=generator, device="cpu")

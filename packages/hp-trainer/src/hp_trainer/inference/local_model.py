@@ -96,6 +96,7 @@ class LocalModel:
 
             model = PeftModel.from_pretrained(model, self._by_peft)
         sampler = make_sampler(model, self._prompted.tokenizer, self._config.generation, self._spare)
+        self._held.callback(sampler.reset)  # Its captured steps hold the weights too.
         sampler.stop_token_ids = {
             *self._prompted.prompt_format().stop_token_ids,
             *self._prompted.source.adapter_stop_token_ids,

@@ -34,7 +34,7 @@ class WholeModel:
         model = self.model.eval()
         model.frozen.apply(embedding_on_host=embedding_on_host)
         if traits_of(self._device).is_host:
-            use_torch_operators(model.model)
+            use_torch_operators(model.model, fused_steps=fused)
         if fused and traits_of(self._device).is_host:
             model.fuse(head=True)
         elif fused:
