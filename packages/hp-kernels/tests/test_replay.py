@@ -74,6 +74,7 @@ IN_KERNELS = {
         F.embedding(at := y[0, :, :4].float().topk(2).indices, x[0].clone()),
         x[at.flatten()],
         scattered(x, y),
+        x.index_select(0, at[0]),
     ),
     "sorting": lambda x, _: (*x.sort(stable=True), x.topk(4, largest=False).values),
     "experts": lambda x, y: [routed(x, y)],

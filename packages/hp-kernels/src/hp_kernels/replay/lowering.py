@@ -183,6 +183,11 @@ def _rows(new: New, out: Tensor, source: Tensor, indices: Sequence[Any], *, scat
     move_rows(out, source, _contiguous(new, indices[0], torch.int64), scatters=scatters)
 
 
+def _index_select(new: New, out: Tensor, source: Tensor, dim: int, index: Tensor) -> None:
+    _require(dim == 0 and source.ndim)
+    _rows(new, out, source, [index])
+
+
 def _index_put(
     new: New, out: Tensor, table: Tensor, indices: Any, values: Tensor, adds: bool = False
 ) -> None:
@@ -258,6 +263,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "hp::quantized_matmul": _quantized_matmul,
     "embedding": lambda new, out, weight, ids, *_: _rows(new, out, weight, [ids]),
     "index": _rows,
+    "index_select": _index_select,
     "index_put": _index_put,
     "topk": _topk,
     "sort": _sort,

@@ -172,7 +172,8 @@ def _look_up(embedding: Any, input: Tensor) -> Tensor:
     """Run the family's own forward, which may scale the rows, on a table of just these rows."""
     small: nn.Module = copy.copy(embedding)
     # Reading the ids back would make the host wait.
-    ids = vars(embedding).get(_HOST_IDS, {}).get((input.data_ptr(), input.numel()), input)
+    known = vars(embedding).get(_HOST_IDS)
+    ids = known.get((input.data_ptr(), input.numel()), input) if known else input
     rows = to_device(embedding.weight.index_select(0, ids.flatten().cpu()), input.device)
     vars(small).update(weight=rows, padding_idx=None)
     indices = torch.arange(len(rows), device=input.device).view(input.shape)
