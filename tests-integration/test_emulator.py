@@ -114,6 +114,22 @@ def a_capture_takes_no_wait():
     for wait in (x.sum().item, x.cpu, x.nonzero, torch.cuda.synchronize, torch.ones(2).cuda):
         with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             wait()
+        assert torch.cuda.current_stream() != torch.cuda.default_stream()
+        torch.cuda.set_stream(torch.cuda.default_stream())
+
+
+def graphs_share_a_pool_while_one_of_them_lives():
+    x, pool, sizes = ones(1 << 16), torch.cuda.graph_pool_handle(), []
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    for graph in graphs:
+        with torch.cuda.graph(graph, pool):
+            x.copy_(x * 2)
+        sizes.append(torch.cuda.memory_allocated())
+    for graph in graphs:
+        graph.reset()
+    assert sizes == [torch.cuda.memory_allocated() + x.nbytes] * 2
+    with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(RuntimeError, match="are gone"):
+        graphs[0].capture_begin(pool)
 
 
 CHECKS = (
@@ -125,6 +141,7 @@ CHECKS = (
     the_host_must_wait_for_pinned_memory,
     a_replay_runs_what_was_captured_on_the_same_addresses,
     a_capture_takes_no_wait,
+    graphs_share_a_pool_while_one_of_them_lives,
 )
 
 

@@ -11,6 +11,8 @@ from hp_kernels.self_check import SelfCheck, random_tensors, require_built, requ
 from hp_mesh import traits_of
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Pages, PageTable, Scoring], Tensor]
+_WIDEST_ON_A_GPU = 512
+_failed_on = set[torch.device]()
 
 
 def paged_attention(
@@ -23,14 +25,33 @@ def paged_attention(
     """
     kernel = _kernel(query.device, query.dtype, max(key.shape[2], value.shape[2]))
     case = query.device, query.dtype, query.shape[1] // key.shape[1], key.shape[2], value.shape[2]
-    usable = kernel and query.dtype == key.dtype == value.dtype and CHECK.passes(*case)
-    return (kernel if kernel and usable else attend_in_torch)(query, key, value, cache, table, scoring)
+    if kernel and query.dtype == key.dtype == value.dtype:
+        if CHECK.passes(*case):
+            return kernel(query, key, value, cache, table, scoring)
+        _failed_on.add(query.device)
+    return attend_in_torch(query, key, value, cache, table, scoring)
+
+
+def kernel_has_failed(device: torch.device) -> bool:
+    """Return whether a call on this device has found its kernel missing or wrong, and has warned of it."""
+    return device in _failed_on
 
 
 def _kernel(device: torch.device, dtype: torch.dtype, width: int) -> Kernel | None:
     if traits_of(device).is_host and attention_cpu.takes(dtype, width):
         return attention_cpu.attend
+    if traits_of(device).cuda_libraries and dtype.itemsize in (2, 4) and width <= _WIDEST_ON_A_GPU:
+        return _attend_in_triton
     return None
+
+
+def _attend_in_triton(
+    query: Tensor, key: Tensor, value: Tensor, cache: Pages, table: PageTable, scoring: Scoring
+) -> Tensor:
+    """Only some builds of torch bring Triton. Without it, this fails the self-check."""
+    from hp_kernels.decoding import attention_cuda
+
+    return attention_cuda.attend(query, key, value, cache, table, scoring)
 
 
 def _trial(device: torch.device, dtype: torch.dtype, group: int, width: int, value_width: int) -> None:
@@ -41,8 +62,9 @@ def _trial(device: torch.device, dtype: torch.dtype, group: int, width: int, val
     shapes = [(2, heads * group, width), (2, heads, width), (2, heads, value_width), (heads * group,)]
     shapes += [(5, heads, width, PAGE), (5, heads, PAGE, value_width)]
     query, key, value, sinks, *pages = random_tensors(shapes, device, dtype)
-    numbers = ([2 * PAGE + 3, 0], [0, 3], [3, 0, 4, 1])
-    table = PageTable(*(torch.tensor(some, dtype=torch.int32).to(device) for some in numbers), 3)  # type: ignore[call-arg]
+    # The first row is long enough for a GPU to split it.
+    numbers = ([9 * PAGE + 3, 0], [0, 10], [3, 0, 2, 0, 3, 3, 2, 0, 2, 4, 1])
+    table = PageTable(*(torch.tensor(some, dtype=torch.int32).to(device) for some in numbers), 10)  # type: ignore[call-arg]
     for scoring in (Scoring(width**-0.5), Scoring(width**-0.5, PAGE + 2, False, 1.5, sinks)):
         ours, theirs = (Pages(*(one.clone() for one in pages)) for _ in range(2))
         found = kernel(query, key, value, ours, table, scoring)

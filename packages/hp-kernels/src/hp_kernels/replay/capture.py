@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hp_kernels.cpu import few_rows
+from hp_kernels.decoding.attention import kernel_has_failed
 from hp_kernels.replay import operators
 from hp_kernels.replay.cuda_graph import CudaGraph
 from hp_kernels.replay.program import Program
@@ -28,8 +29,11 @@ class Replay(Protocol):
 
 
 def can_capture(device: torch.device) -> bool:
+    """Return whether a decoding step is worth capturing here. Ask after a first step, which tries kernels."""
     traits = traits_of(device)
-    return traits.captures_graphs or (traits.is_host and operators.CHECK.passes() and few_rows.CHECK.passes())
+    if traits.is_host:
+        return operators.CHECK.passes() and few_rows.CHECK.passes()
+    return traits.captures_graphs and not kernel_has_failed(device)
 
 
 def capture(step: Step, variables: Sequence[Tensor], beside: Replay | None = None) -> Replay:

@@ -5,6 +5,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,14 +15,27 @@ from typing import Any, NamedTuple
 import torch
 
 from hp_testkit.cuda import streams
+from hp_testkit.cuda.dispatch import replace_kernel
 from hp_testkit.cuda.memory import block_of, on_host
 from hp_testkit.cuda.state import count_launch, state
+
+_INSIDE_AN_OPERATOR = ContextVar("inside an operator", default=False)
 
 
 class Cubin(NamedTuple):
     name: str
     registers: int
     spilled: int  # bytes
+
+
+@contextmanager
+def inside_an_operator() -> Iterator[None]:
+    """Launch on the host's tensors, for an operator that is itself counted, checked and captured."""
+    token = _INSIDE_AN_OPERATOR.set(True)
+    try:
+        yield
+    finally:
+        _INSIDE_AN_OPERATOR.reset(token)
 
 
 def turn_off() -> None:
@@ -41,7 +57,9 @@ def install(*, interpret: bool = True) -> None:
     config.compile_threads = 1
     target = GPUTarget("cuda", 10 * state.card.capability[0] + state.card.capability[1], 32)
     triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: target)
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
     )
     vars(triton_helpers)["set_driver_to_gpu"] = lambda: None
     same = ["is_available", "current_device", "set_device", "device_count", "get_device_properties"]
@@ -88,6 +106,8 @@ def _mend_interpreter() -> None:
         return on_host(argument)
 
     def launch(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if _INSIDE_AN_OPERATOR.get():
+            return run(executor, *args, **kwargs)
         assert not state.capture, "a graph of Triton's kernels is not emulated"
         streams.current_stream().advance()
         count_launch("triton")
@@ -119,6 +139,26 @@ def cubins(cache: Path) -> list[Cubin]:
                     kernel.precompile(warm_cache_only=True)  # type: ignore[no-untyped-call]
                     found += [measure(name, result.kernel) for result in kernel.compile_results]
     return found
+
+
+@contextmanager
+def compiling_launches(op: Any) -> Iterator[list[Any]]:
+    """Collect each kernel that an operator's Triton launches compile for this card. None is run."""
+    from triton.runtime.jit import JITFunction
+
+    kernels, run = list[Any](), JITFunction.run
+
+    def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
+        kernel = run(function, *args, **kwargs | {"warmup": True})
+        if kernel not in kernels:
+            kernels.append(kernel)
+
+    replace_kernel(op)
+    JITFunction.run = compile_only
+    try:
+        yield kernels
+    finally:
+        JITFunction.run = run
 
 
 def measure(name: str, kernel: Any) -> Cubin:

@@ -31,13 +31,13 @@ def register(op: Any, kernel: Callable[..., Any], key: str = "CUDA") -> None:
         _libraries[op.namespace].impl(op, kernel, key, allow_override=True)
 
 
-def replace_kernel(op: Any, compute: Callable[..., Any] | None = None) -> None:
+def replace_kernel(op: Any, compute: Callable[..., Any] | None = None, launches: int = 1) -> None:
     """Let `compute`, or else the operator itself, do its work on the host."""
     made: list[_Kernel] = []  # Few of the thousands of operators are ever called.
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if not made:
-            made.append(_Kernel(op, compute))
+            made.append(_Kernel(op, compute, launches))
         below = torch._C._AutoDispatchBelowADInplaceOrView()
         with below, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             return made[0](args, kwargs)
@@ -52,7 +52,8 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class _Kernel:
-    def __init__(self, op: Any, compute: Callable[..., Any] | None) -> None:
+    def __init__(self, op: Any, compute: Callable[..., Any] | None, launches: int) -> None:
+        self._launches = launches
         self._op, self._compute, self._name = op, compute, op._schema.name.partition("::")[2]
         arguments = op._schema.arguments
         self._names = [one.name for one in arguments]
@@ -106,7 +107,7 @@ class _Kernel:
     def _count(self, args: Any, kwargs: dict[str, Any]) -> None:
         name = self._name
         if name not in _NO_LAUNCH:
-            count_launch(name)
+            count_launch(name, self._launches)
         if name in ("copy_", "_foreach_copy_"):
             both = [args[:2]] if name == "copy_" else zip(*args[:2], strict=True)
             for target, source in both:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,6 +12,14 @@ from torch import Tensor
 from hp_testkit.cuda import streams
 from hp_testkit.cuda.memory import Allocator, Block
 from hp_testkit.cuda.state import DeviceFault, count_launch, state
+
+Handle = tuple[int, int]
+_numbers = count(1)
+_pools: dict[Handle, weakref.ref[Block]] = {}  # Graphs share a pool, which is as large as the largest needs.
+
+
+def graph_pool_handle() -> Handle:
+    return 0, next(_numbers)
 
 
 class CUDAGraph:
@@ -26,11 +35,18 @@ class CUDAGraph:
         self._addresses: list[tuple[weakref.ref[Block], int]] = []
         self._before: list[tuple[Any, Any]] = []
         self._pool: Block | None = None
-        self.peak = 0
+        self.peak, self.spoiled = 0, False
 
-    def capture_begin(self, *_: Any, **__: Any) -> None:
+    def capture_begin(self, pool: Handle | None = None, **_: Any) -> None:
         if streams.current_stream() is streams.DEFAULT:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
+        self._handle = pool or graph_pool_handle()
+        self._pool = _pools[self._handle]() if self._handle in _pools else Block(0)
+        if self._pool is None:
+            raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED: the graphs of this pool are gone")
+        _pools[self._handle] = weakref.ref(self._pool)
+        self._free = self._pool.size  # The capture's tensors take the pool's memory first.
+        self._pool.resize(0)
         state.capture, self.peak = self, Allocator.live
 
     def will_use(self, block: Block, *, writes: bool) -> None:
@@ -55,7 +71,10 @@ class CUDAGraph:
             host.copy_(before)
         for block in self._own:
             block.host.fill_(0xFF)  # type: ignore[union-attr]  # NaN, or -1
-        self._pool = Block(self.peak - Allocator.live)
+        assert self._pool
+        self._pool.resize(max(self.peak - Allocator.live, self._free - sum(one.size for one in self._own)))
+        if self.spoiled:
+            raise RuntimeError("CUDA error: operation failed due to a previous error while capturing")
 
     def replay(self) -> None:
         blocks = [(block(), address) for block, address in self._addresses]
@@ -71,19 +90,22 @@ class CUDAGraph:
             for step in self._steps:
                 step()
 
-    def pool(self) -> tuple[int, int]:
-        return 0, id(self)
+    def pool(self) -> Handle:
+        return self._handle
 
 
 @contextmanager
-def graph(cuda_graph: CUDAGraph, pool: object = None, stream: Any = None, **_: Any) -> Iterator[None]:
+def graph(cuda_graph: CUDAGraph, pool: Handle | None = None, stream: Any = None, **_: Any) -> Iterator[None]:
+    """Like torch's, it stays on the capture's stream if the capture cannot be ended."""
     streams.synchronize()
-    with streams.on_stream(stream or streams.Stream()):
-        cuda_graph.capture_begin()
-        try:
-            yield
-        finally:
-            cuda_graph.capture_end()
+    before = streams.current_stream()
+    streams.set_stream(stream or streams.Stream())
+    cuda_graph.capture_begin(pool)
+    try:
+        yield
+    finally:
+        cuda_graph.capture_end()
+        streams.set_stream(before)
 
 
 def rerun(compute: Callable[[], Any], results: list[Tensor]) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hp_testkit.cuda import attention, graphs, memory, streams
+from hp_testkit.cuda import attention, decoding, graphs, memory, streams
 from hp_testkit.cuda.cards import Card
 from hp_testkit.cuda.dispatch import generators, register, replace_kernel
 from hp_testkit.cuda.memory import Allocator
@@ -40,6 +40,7 @@ def install(card: Card) -> None:
     torch.autograd.set_multithreading_enabled(False)
     _replace_hooks()
     _replace_kernels()
+    decoding.install()
     _replace_functions(card)
 
 
@@ -155,12 +156,13 @@ def _replace_functions(card: Card) -> None:
         "synchronize": streams.synchronize,
         "is_current_stream_capturing": lambda: state.capture is not None,
         "graph": graphs.graph,
-        "graph_pool_handle": lambda: (0, 0),
+        "graph_pool_handle": graphs.graph_pool_handle,
     }
     # The compiler's tables need another object for each name.
     vars(torch.cuda).update({name: _copy_of(function) for name, function in functions.items()})
     vars(torch.cuda).update(Stream=streams.Stream, Event=streams.Event, CUDAGraph=graphs.CUDAGraph)
     vars(torch).update(Generator=_Generator)
+    vars(torch._C).update(_cuda_endAllocateToPool=lambda *_: None)
     methods: list[tuple[type, str, Any]] = [
         (torch.UntypedStorage, "resize_", memory.resize_storage),
         (Tensor, "is_pinned", memory.is_pinned),

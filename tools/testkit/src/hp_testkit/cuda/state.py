@@ -60,6 +60,7 @@ def count_launch(name: str, times: int = 1) -> None:
 def count_wait(cause: str) -> None:
     """Note that the host waits for the card, which a capture cannot record."""
     if state.capture:
+        state.capture.spoiled = True
         raise RuntimeError(f"operation not permitted when stream is capturing: {cause}, at {caller()}")
     for usage in state.counters:
         usage.waits[f"{caller()} {cause}"] += 1
