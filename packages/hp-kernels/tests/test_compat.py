@@ -26,6 +26,12 @@ def test_the_flash_operators_take_their_arguments_in_this_order(operator, first_
     assert "scale" in names
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="only a CUDA build has the allocator")
+def test_the_allocator_refuses_to_end_a_capture_that_never_began():
+    with pytest.raises(RuntimeError):
+        _compat.stop_allocating_to_pool(torch.device("cuda", 0), (0, 1 << 40))
+
+
 def test_dispatch_modes_are_seen_and_can_be_left():
     with torch._subclasses.FakeTensorMode():
         assert _compat.is_in_torch_dispatch_mode()

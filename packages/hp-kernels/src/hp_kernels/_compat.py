@@ -47,6 +47,11 @@ def compiler_is_disabled() -> bool:
     return bool(torch._dynamo.config.disable) or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
 
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Tell CUDA's allocator that the capture into this pool is over. It raises if it knows of none."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 def mark_rows_dynamic(tensor: Tensor) -> None:
     """Ask the compiler for code that serves any size of the first dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
