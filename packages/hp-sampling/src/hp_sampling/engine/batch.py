@@ -130,7 +130,8 @@ class Batch:
         generations = [one.generation for one in sequences]
         settings = [one.take_settings(runner.vocabulary) for one in generations]
         rows = [Row(one.token_ids[-1], one.computed, one.shift, one.table) for one in sequences]
-        logits, choices = self.decoder.step(rows, settings, max(one.strategy for one in generations))
+        coming = len(self.scheduler.reading) + len(self.scheduler.waiting)
+        logits, choices = self.decoder.step(rows, settings, max(one.strategy for one in generations), coming)
         for one in generations:  # The host draws the next noise while the device works.
             one.settings(runner.vocabulary)
         special = [at for at, one in enumerate(generations) if one.needs_logits]

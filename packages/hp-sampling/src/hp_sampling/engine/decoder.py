@@ -19,6 +19,8 @@ from hp_sampling.engine.trial import agree
 
 # On a CPU a capture costs some plain steps, so a size that passes quickly is not worth one.
 _PLAIN_STEPS_ON_A_CPU = 3
+# A GPU's step waits for the weights, so up to so many rows cost about as much as one.
+_FREE_ROWS_ON_A_GPU = 32
 _PAGE_NUMBERS = 1 << 18  # room for the rows' pages, at first
 
 
@@ -57,9 +59,9 @@ class Decoder:
 
     def bucket(self, rows: int) -> int:
         """Return the size that a batch is filled up to. Only a CPU pays for the further rows."""
-        if rows <= 4 or (rows <= 32 and not self._traits.is_host):
+        if rows <= 4 or (rows <= _FREE_ROWS_ON_A_GPU and not self._traits.is_host):
             return min(1 << (rows - 1).bit_length(), self._max_rows)
-        step = max(4, 1 << (rows - 1).bit_length() - 3) if self._traits.is_host else 32
+        step = max(4, 1 << (rows - 1).bit_length() - 3) if self._traits.is_host else _FREE_ROWS_ON_A_GPU
         return min(rows + -rows % step, self._max_rows)
 
     def bind(self) -> None:
@@ -79,10 +81,13 @@ class Decoder:
             self._plain_steps.clear()
 
     def step(
-        self, rows: Sequence[Row], settings: Sequence[np.ndarray], strategy: Strategy
+        self, rows: Sequence[Row], settings: Sequence[np.ndarray], strategy: Strategy, coming: int = 0
     ) -> Sequence[Tensor]:
-        """Start a step, and return its logits and what `choose_tokens` made of them, for a whole bucket."""
-        shape = _Shape(self.bucket(len(rows)), strategy)
+        """Start a step, and return its logits and what `choose_tokens` made of them, for a whole bucket.
+
+        `coming` more sequences are about to join the batch.
+        """
+        shape = self._shape_for(len(rows), coming, strategy)
         if (needed := shape.rows * (5 + self._width) + sum(len(row.pages) for row in rows)) > len(
             self._inputs
         ):
@@ -96,6 +101,16 @@ class Decoder:
         if not self.fallback and self._plain_steps[shape] >= patience:
             return self._capture(shape, rows, settings)
         return self._plain(shape, rows, settings)
+
+    def _shape_for(self, rows: int, coming: int, strategy: Strategy) -> _Shape:
+        """A GPU keeps one graph while a batch fills and drains, since its pace depends on the lengths."""
+        least = self.bucket(rows)
+        if self._traits.is_host or self.fallback:
+            return _Shape(least, strategy)
+        most = min([max(4 * least, _FREE_ROWS_ON_A_GPU), *map(len, self._runner.rows.tensors)])
+        wanted = self.bucket(min(rows + coming, most))
+        sizes = [one.rows for one in list(self._replays) if one.strategy == strategy and self._replay_of(one)]
+        return _Shape(min((size for size in sizes if least <= size <= most), default=wanted), strategy)
 
     def _allocate(self, size: int) -> None:
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self._runner.device)
