@@ -54,7 +54,7 @@ def attend(
 def tile_for(group: int, width: int, tensor_cores: bool) -> Tile:
     """Return a tile that spills no registers, and fits the shared memory of the smallest card of its kind."""
     if tensor_cores:
-        return Tile(16, 64 if width <= 128 else 32, 4 if width <= 256 else 8, 2)
+        return Tile(16, 64 if width <= 128 else 32, 4 if width <= 256 else 8, 3)
     return Tile(
         min(triton.next_power_of_2(group), 8), 32 if width <= 128 else 16, 4 if width <= 128 else 8, 1
     )
@@ -190,8 +190,6 @@ def _attend_to_split(
         visible = (number * PAGE + slot >= first) & (number * PAGE + slot < end)
         page = tl.load(pages + number, is_page, 0).to(tl.int64)
         k = tl.load(keys + (page * key_page + slot)[None, :], (d < WIDTH)[:, None] & is_page[None, :], 0.0)
-        at = (page * value_page + slot * VALUE_WIDTH)[:, None]
-        v = tl.load(values + at, visible[:, None] & (e < VALUE_WIDTH)[None, :], 0.0)
         scores = tl.dot(q, k.to(q.dtype), input_precision="ieee") * scale
         if CAPPED:
             scores = _capped(scores, softcap)
@@ -199,6 +197,8 @@ def _attend_to_split(
         higher = tl.maximum(peak, tl.max(scores, 1))
         kept, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
         peak, total = higher, total * kept + tl.sum(weights, 1)
+        at = (page * value_page + slot * VALUE_WIDTH)[:, None]
+        v = tl.load(values + at, visible[:, None] & (e < VALUE_WIDTH)[None, :], 0.0)
         sums = tl.dot(weights.to(q.dtype), v.to(q.dtype), sums * kept[:, None], input_precision="ieee")
     tl.store(totals + place, peak + tl.log(total), is_head)
     parts += place[:, None] * VALUE_WIDTH + e[None, :]
