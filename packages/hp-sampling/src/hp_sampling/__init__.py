@@ -1,6 +1,7 @@
 """Batched generation on a transformers model, and the functions that score its answers."""
 
 from hp_sampling.clients.chat import ChatClient
+from hp_sampling.engine.batch import first_cache_bytes
 from hp_sampling.engine.engine import Engine
 from hp_sampling.engine.generation import Generation
 from hp_sampling.errors import SamplingError, ScoringError, ServerError
@@ -51,6 +52,7 @@ __all__ = [
     "chrf",
     "exact_match",
     "find_tool_calls",
+    "first_cache_bytes",
     "json_fields",
     "json_match",
     "json_valid",

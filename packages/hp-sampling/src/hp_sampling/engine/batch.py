@@ -1,5 +1,7 @@
 """The sequences that run together. Each step reads a chunk of the prompts, and then decodes a token a row."""
 
+import math
+
 import torch
 
 from hp_base import ran_out_of_memory
@@ -10,8 +12,18 @@ from hp_sampling.engine.generation import Generation, choose_from
 from hp_sampling.engine.scheduler import Limits, Scheduler, Sequence
 from hp_sampling.engine.trial import Batching
 
-# The cache begins with so much, and doubles when it must, since a GPU's captures do not survive that.
-_FIRST_TOKENS, _FIRST_BYTES = 1 << 16, 1 << 30
+_FIRST_TOKENS, _FIRST_BYTES, _FIRST_SHARE = 1 << 16, 1 << 30, 1 / 16
+
+
+def first_cache_bytes(token_bytes: float, device_bytes: float) -> int:
+    """Return what the cache begins with, within its bound. A GPU's captures do not survive its growth."""
+    return int(min(_FIRST_TOKENS * token_bytes, _FIRST_BYTES, _FIRST_SHARE * device_bytes))
+
+
+def _memory_of(device: torch.device) -> float:
+    if not traits_of(device).captures_graphs:
+        return math.inf
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 class Batch:
@@ -30,7 +42,8 @@ class Batch:
         self._chunk = min(traits_of(runner.device).chunk_tokens, batching.max_tokens)
         limits = Limits(rows, max(left // runner.cache.page_bytes, 2), states // 8, batching.continues)
         self.scheduler, self.decoder = Scheduler(runner, limits), Decoder(runner, rows)
-        self._size = min(_FIRST_TOKENS // PAGE, _FIRST_BYTES // runner.cache.page_bytes + 2, limits.pages)
+        first = first_cache_bytes(runner.cache.page_bytes / PAGE, _memory_of(runner.device))
+        self._size = min(max(first // runner.cache.page_bytes, 2), limits.pages)
         self._bound_to: list[object] = []
         self.refused: list[Generation] = []
 
@@ -78,9 +91,9 @@ class Batch:
         if not (scheduler := self.scheduler).waiting:
             return 0
         if self._size < scheduler.limits.pages:
-            wanted = scheduler.pages_wanted()
-            while self._size < wanted:
-                self._size *= 2
+            if (wanted := scheduler.pages_wanted()) > self._size:
+                # A cache that is in use doubles, so that it seldom moves.
+                self._size = max(wanted, 2 * scheduler.pages.size)
             self._size = min(self._size, scheduler.limits.pages)
         scheduler.grow(self._size)
         tokens = 0

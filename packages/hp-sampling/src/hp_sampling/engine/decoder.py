@@ -21,7 +21,7 @@ from hp_sampling.engine.trial import agree
 _PLAIN_STEPS_ON_A_CPU = 3
 # A GPU's step waits for the weights, so up to so many rows cost about as much as one.
 _FREE_ROWS_ON_A_GPU = 32
-_PAGE_NUMBERS = 1 << 18  # room for the rows' pages, at first
+_PAGE_NUMBERS = 1 << 15  # room for the rows' pages, at first
 
 
 class Row(NamedTuple):

@@ -12,6 +12,7 @@ from hp_data import Packing
 from hp_mesh import Axis, Device, Layout
 from hp_models import ExecutionPath, ModelError
 from hp_parallel import ParallelConfig, Plan
+from hp_sampling import first_cache_bytes
 from hp_trainer.app import App
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
@@ -270,10 +271,12 @@ class Search:
         room = SamplingRoom.of(self.model, size, device, config, parallel)
         prompts = math.ceil(config.training.global_batch_size / size.layout.world_size)
         rows = min(prompts * self.data.profile.completions, config.generation.batch_size)
-        row = self.data.profile.longest * keys_and_values(self.model) * size.element
-        return room.copy + max(
-            min(rows * row, cache_bytes(config.generation, room.spare - room.copy, device.torch)), row
-        )
+        token = keys_and_values(self.model) * size.element
+        row = self.data.profile.longest * token
+        # On a CPU, only what is written counts.
+        first = 0 if device.traits.is_host else first_cache_bytes(token, device.memory or math.inf)
+        bound = cache_bytes(config.generation, room.spare - room.copy, device.torch)
+        return room.copy + max(min(max(rows * row, first), bound), row)
 
     def _other_models(self, size: Footprint, device: Device, config: Config) -> dict[str, float]:
         """Return the bytes of a teacher or a reference, which a dry run leaves out."""
