@@ -14,6 +14,7 @@ from hp_sampling import Sampler
 from hp_sampling.engine.decoder import Decoder
 from hp_testkit.cuda import Usage, counting, needs_emulator, run_on
 from hp_testkit.tiny import tiny_model, tiny_tokenizer
+from hp_text_sft.doctor.checks import all_checks
 from runs import command, nested
 
 pytestmark = needs_emulator
@@ -100,10 +101,10 @@ def assert_same_answers(found, expected):
     )
 
 
-def in_both_precisions(config, replays):
+def in_both_precisions(config):
     """The card's own precision is the one whose launches matter, and fp32 the one that equals a CPU."""
-    answers_of_a_trainer(config, replays[0])
-    return answers_of_a_trainer(config | {"training.precision": "fp32"}, replays[1])
+    answers_of_a_trainer(config, replays=True)
+    return answers_of_a_trainer(config | {"training.precision": "fp32"}, replays=True)
 
 
 def trainer_config(kind, config, models, folder):
@@ -120,9 +121,7 @@ def on_a_cpu(config):
 @pytest.mark.parametrize("kind", ["sft", "windows", "hybrid", "moe", "lora", "qlora"])
 def test_a_token_is_one_replay_and_equals_the_cpus(card, kind, config, models, tmp_path):
     config = trainer_config(kind, config, models, tmp_path)
-    # torch reads the experts' sizes on the host, except in bf16 on Hopper.
-    replays = (kind != "moe" or card == "H100", kind != "moe")
-    assert_same_answers(run_on(card, in_both_precisions, config, replays), on_a_cpu(config))
+    assert_same_answers(run_on(card, in_both_precisions, config), on_a_cpu(config))
 
 
 def greedy(device, family="llama", hook=None, calls=((3, 9),), tokens=4):
@@ -165,8 +164,8 @@ def reads_on_the_host(module, inputs, output):
     return output if output.abs().max().item() < 1e4 else output.clamp(-1e4, 1e4)
 
 
-def keeps_a_number_on_the_host(module, inputs, output):
-    """Only a captured step is scaled, as if the graph had missed something that Python does."""
+def differs_in_a_capture(module, inputs, output):
+    """Only a captured step is negated, as if the graph had missed something that Python does."""
     return -output if torch.cuda.is_current_stream_capturing() else output
 
 
@@ -187,7 +186,7 @@ def falling_back(hook, with_triton):
     ("hook", "with_triton", "cause"),
     [
         (reads_on_the_host, True, "cannot be captured (operation not permitted when stream is capturing"),
-        (keeps_a_number_on_the_host, True, "its replay gives other logits"),
+        (differs_in_a_capture, True, "its replay gives other logits"),
         (None, False, "the kernel for paged attention is off on cuda:0"),
     ],
     ids=["a read on the host", "a wrong replay", "no Triton"],
@@ -198,14 +197,14 @@ def test_a_step_that_cannot_be_replayed_falls_back_with_one_line(hook, with_trit
     assert_same_answers(found, greedy("cpu", "qwen3_5_text", None, [(3, 9), (20, 2, 5)])[0])
 
 
-def train_and_answer(app, config):
+def train_and_answer(app, config, chats):
     run = config["output_dir"]
     with watching() as seen:
         assert not train_job(app, config)
     # Training frees the cache, and with it the graph, at each step.
     print("grpo", assert_replayed(seen, captures=config["training.train_iters"]))
     for words in (
-        ["eval", run, "--data", config["data.source"], "generation.max_new_tokens=4"],
+        ["eval", run, "--data", chats, "generation.max_new_tokens=4"],
         ["chat", run, "--prompt", "Hello", "--max-new-tokens=4"],
     ):
         with watching() as seen:
@@ -216,4 +215,17 @@ def train_and_answer(app, config):
 @pytest.mark.cards
 @pytest.mark.parametrize(("card", "kind"), [("H100", "grpo"), ("T4", "grpo-kl-lora")])
 def test_grpo_eval_and_chat_replay_their_steps(card, kind, config, models, tmp_path):
-    run_on(card, train_and_answer, *job(kind, config, models, tmp_path))
+    run_on(card, train_and_answer, *job(kind, config, models, tmp_path), config["data.source"])
+
+
+def doctors_remark(folder, can_capture):
+    with pytest.MonkeyPatch.context() as patch:
+        if not can_capture:
+            patch.setattr("hp_sampling.engine.decoder.can_capture", lambda _: False)
+        return next(check for check in all_checks() if check.name == "sample").run(folder)
+
+
+@pytest.mark.cards
+@pytest.mark.parametrize(("can_capture", "said"), [(True, "is replayed"), (False, "runs through Python")])
+def test_doctor_says_whether_the_step_is_replayed(can_capture, said, tmp_path):
+    assert run_on("H100", doctors_remark, tmp_path, can_capture).endswith(said)

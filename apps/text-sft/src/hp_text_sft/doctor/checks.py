@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from transformers import GenerationMixin
 
 import hp_trainer
 from hp_mesh import choose_device
@@ -133,14 +135,19 @@ def _fp16_like_fp32(folder: Path, *words: object, app: str = _TEXT) -> str:
 def _sample(family: str, keys: dict[str, Any], folder: Path) -> str:
     model = {"name_or_path": write_model(folder, family)}
     trainer = hp_trainer.Trainer({"model": model, "training": {"precision": _precision()}} | keys)
-    drawn = [one for some in trainer.sample(["Hi", "What comes next?"], 3, 16) for one in some]
+    sample = partial(trainer.sample, ["Hi", "What comes next?"], 3, 16)
+    sample()  # This captures the step, and a replay calls no module.
+    called = list[bool]()
+    with register_module_forward_pre_hook(lambda one, _: called.append(isinstance(one, GenerationMixin))):
+        drawn = [one for some in sample() for one in some]
+    replayed = sum(called) < max(len(one.token_ids) for one in drawn)
     samples = trainer.encode([{"prompt_ids": c.prompt_ids, "completion_ids": c.token_ids} for c in drawn])
     own = torch.tensor([value for one in drawn for value in one.logprobs])
     gap = (own - torch.cat(trainer.logprobs(samples))).abs().mean()
     remark = f"the sampler's log-probabilities are {gap:.1e} from the trainer's"
     if not gap < _SAMPLER_TOLERANCE:
         raise RuntimeError(remark)
-    return remark
+    return f"{remark}, and its step {'is replayed' if replayed else 'runs through Python'}"
 
 
 def _metrics(run: Path, key: str) -> list[float]:
