@@ -276,7 +276,10 @@ class Search:
         # On a CPU, only what is written counts.
         first = 0 if device.traits.is_host else first_cache_bytes(token, device.memory or math.inf)
         bound = cache_bytes(config.generation, room.spare - room.copy, device.torch)
-        return room.copy + max(min(max(rows * row, first), bound), row)
+        # A pass over prompts holds one block's MLP at a time, which is about two thirds of its widths.
+        read = min(prompts * self.data.profile.longest, device.traits.chunk_tokens)
+        prefill = read * size.element * 2 / 3 * size.widths / size.blocks
+        return room.copy + prefill + max(min(max(rows * row, first), bound), row)
 
     def _other_models(self, size: Footprint, device: Device, config: Config) -> dict[str, float]:
         """Return the bytes of a teacher or a reference, which a dry run leaves out."""
