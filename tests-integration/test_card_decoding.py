@@ -153,11 +153,18 @@ def test_a_graph_replays_the_interpreted_kernels():
     assert_same_answers(run_on("H100", replayed, *given, inductor=True), greedy("cpu", *given)[0])
 
 
+def in_one_graph(*given):
+    """Other launches are not bounded here, since each answer that ends has its states copied."""
+    found, seen = greedy("cuda", *given)
+    assert (len(seen.captures), {used.launches["graph"] for used in seen.steps}) == (1, {1})
+    return found
+
+
 @pytest.mark.cards
 def test_a_batch_that_fills_and_drains_keeps_one_graph():
     """A hybrid reads one prompt a step, so the batch passes through each size."""
     given = "qwen3_5_text", None, [(3, 9, 4, 6, 8), (20, 2)], 7
-    assert_same_answers(run_on("H100", replayed, *given), greedy("cpu", *given)[0])
+    assert_same_answers(run_on("H100", in_one_graph, *given), greedy("cpu", *given)[0])
 
 
 def reads_on_the_host(module, inputs, output):

@@ -64,7 +64,8 @@ def _trial(device: torch.device, dtype: torch.dtype, group: int, width: int, val
     query, key, value, sinks, *pages = random_tensors(shapes, device, dtype)
     # The first row is long enough for a GPU to split it.
     numbers = ([9 * PAGE + 3, 0], [0, 10], [3, 0, 2, 0, 3, 3, 2, 0, 2, 4, 1])
-    table = PageTable(*(torch.tensor(some, dtype=torch.int32).to(device) for some in numbers), 10)  # type: ignore[call-arg]
+    positions, starts, used = (torch.tensor(some, dtype=torch.int32).to(device) for some in numbers)
+    table = PageTable(positions, starts, used, 10)
     for scoring in (Scoring(width**-0.5), Scoring(width**-0.5, PAGE + 2, False, 1.5, sinks)):
         ours, theirs = (Pages(*(one.clone() for one in pages)) for _ in range(2))
         found = kernel(query, key, value, ours, table, scoring)

@@ -4,6 +4,8 @@ As in Flash-Decoding, the first attends to splits of each row's cached tokens si
 merges the splits. The second also adds and stores the new token, so nothing uses a slot while it is written.
 """
 
+# mypy: allow-untyped-decorators
+
 from typing import NamedTuple
 
 import torch
