@@ -161,8 +161,7 @@ def in_one_graph(*given):
 
 
 @pytest.mark.cards
-def test_a_batch_that_fills_and_drains_keeps_one_graph():
-    """A hybrid reads one prompt a step, so the batch passes through each size."""
+def test_a_smaller_batch_takes_the_graph_of_a_larger_one():
     given = "qwen3_5_text", None, [(3, 9, 4, 6, 8), (20, 2)], 7
     assert_same_answers(run_on("H100", in_one_graph, *given), greedy("cpu", *given)[0])
 

@@ -56,7 +56,7 @@ def attend(
 def tile_for(group: int, width: int, tensor_cores: bool) -> Tile:
     """Return a tile that spills no registers, and fits the shared memory of the smallest card of its kind."""
     if tensor_cores:
-        return Tile(16, 64 if width <= 128 else 32, 4 if width <= 256 else 8, 3)
+        return Tile(16, 64 if width <= 128 else 32, 4, 3) if width <= 256 else Tile(16, 16, 8, 3)
     heads = min(triton.next_power_of_2(group), 8 if width <= 256 else 4)
     return Tile(heads, 32 if width <= 128 else 16, 4 if width <= 128 else 8, 1)
 
