@@ -11,7 +11,7 @@ from hp_base.files import (
     sync,
     write_atomically,
 )
-from hp_base.loading import importing_from_here, load_function
+from hp_base.loading import importing_from_here, load_function, load_functions
 from hp_base.output import unbreakable_output
 from hp_base.seeds import digest, seed_of
 from hp_base.supervision import Stalled, contained, supervised
@@ -32,6 +32,7 @@ __all__ = [
     "importing_from_here",
     "labelled",
     "load_function",
+    "load_functions",
     "mode_for",
     "note",
     "printable",

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,27 +33,43 @@ def load_function(
         )
         return found() if construct and isinstance(found, type) else found
 
+    if not callable(function := _loaded(load, f"{what} {name}", place, seconds)):
+        raise InputError(f"{what} {name} cannot be called.\nName a function.")
+    return cast(Callable[..., Any], function)
+
+
+def load_functions(file: str, what: str) -> list[Callable[..., Any]]:
+    """Return the functions in a file's `__all__`, or else the public ones that it defines itself."""
+
+    def load() -> list[Any]:
+        names = vars(module := _run_file(file))
+        if "__all__" in names:
+            return [names[name] for name in names["__all__"]]
+        public = (one for name, one in names.items() if name[0] != "_")
+        return [one for one in public if inspect.isroutine(one) and one.__module__ == module.__name__]
+
+    return [one for one in _loaded(load, f"{what} {file}", file, None) if callable(one)]
+
+
+def _loaded(load: Callable[[], Any], what: str, place: str, seconds: float | None) -> Any:
     try:
         with contained():
-            function = supervised(load, seconds)
+            return supervised(load, seconds)
     except Stalled as stack:
         raise InputError(
-            f"{what} {name} has not loaded in training.timeout_seconds={seconds:g}.\n"
+            f"{what} has not loaded in training.timeout_seconds={seconds:g}.\n"
             f"It was at:\n{stack}\nCorrect it, or raise that key."
         ) from None
     except SystemExit as error:
         raise InputError(
-            f"{what} {name} does not load, since {place} calls exit({error.code!r}).\n"
+            f"{what} does not load, since {place} calls exit({error.code!r}).\n"
             'Put its script part under `if __name__ == "__main__":`.'
         ) from None
     except Exception as error:  # The user's module may raise anything.
         raise InputError(
-            f"{what} {name} does not load ({first_line(error, named=True)}).\n"
+            f"{what} does not load ({first_line(error, named=True)}).\n"
             "Correct it; the forms are module:name and path/file.py:name."
         ) from None
-    if not callable(function):
-        raise InputError(f"{what} {name} cannot be called.\nName a function.")
-    return cast(Callable[..., Any], function)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.parts import place_media
 from hp_data.parsing.reading import preference_kind, read_records, records_at
 from hp_data.schema import (
+    MARKS,
     Attachment,
     MediaReader,
     Medium,
@@ -30,6 +31,7 @@ from hp_data.templates.hermes import servable_template
 from hp_data.templates.tokenizer import adapt_tokenizer
 
 __all__ = [
+    "MARKS",
     "READER_VERSION",
     "Attachment",
     "Batch",

@@ -96,6 +96,24 @@ class PromptFormat:
             self._readers[key] = reply_reader(self.tokenizer, self._encoder, record.template_kwargs)
         return self._readers[key]
 
+    def parse_tools(self, schemas: Any, place: str) -> tuple[dict[str, Any], ...]:
+        """Return tools in OpenAI's form, from any form that a record's column may have."""
+        row = {"messages": [{"role": "user", "content": "a"}], "tools": schemas}
+        with _naming(place):
+            return self._for_turns.question(row, Origin(".")).tools
+
+    def require_tool_support(self, record: Record) -> None:
+        """Refuse tools and calls that the template would leave out of the prompt, or not let be read."""
+        if not (record.tools or any(turn.tool_calls for turn in record.messages)):
+            return
+        names = [tool["function"]["name"] for tool in record.tools]
+        shown = self.render([("user", "a")], tools=record.tools, template_kwargs=record.template_kwargs)
+        if not self.reader(record).reads_calls or (shown and not all(name in shown for name in names)):
+            raise InputError(
+                "the model's chat template has no place for tools, or writes calls in an unknown form.\n"
+                "Add data.tool_format=hermes to the command, or leave the tools out."
+            )
+
     def _record(self, prompt: Any) -> Record:
         if isinstance(prompt, Record):
             return prompt

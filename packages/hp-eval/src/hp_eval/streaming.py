@@ -5,29 +5,22 @@ from collections.abc import Collection
 
 from hp_base import printable, say
 from hp_eval.questions import Question
-from hp_sampling import Completion, Reply
+from hp_sampling import Reply, ReplyStream, TextStream
 
 
 class ReplyPrinter:
     """It holds back the end of the text while that may yet turn out to be the template's markup."""
 
     def __init__(self, question: Question, stop_token_ids: Collection[int]) -> None:
-        self._question, self._stops, self._tokens = question, stop_token_ids, list[int]()
-        self._held = question.prompt_format.reader(question.record).longest_markup
+        prompt_format, record = question.prompt_format, question.record
+        prompt = str(prompt_format.tokenizer.decode(list(question.prompt.token_ids)))
+        self._text = TextStream(prompt_format.tokenizer, stop_token_ids)
+        self._replies = ReplyStream(prompt_format.reader(record), prompt, record.tools, may_revise=True)
         self._reasoning = self._answer = ""
 
     def add(self, token: int) -> None:
-        if token in self._stops:
-            return
-        self._tokens.append(token)
-        # A character may take several tokens.
-        text = str(self._question.prompt_format.tokenizer.decode(self._tokens)).rstrip("\ufffd")
-        so_far = self._question.read(
-            Completion(text, [], [], "length", list(self._question.prompt.token_ids))
-        )
-        end = -self._held or None
-        reasoning = so_far.reasoning[:end] if so_far.unfinished else so_far.reasoning
-        self._print(reasoning, so_far.content[:end].strip())
+        so_far = self._replies.so_far(self._text.add([token]))
+        self._print(so_far.reasoning, so_far.content.strip())
 
     def finish(self, reply: Reply) -> None:
         self._print(reply.reasoning, reply.text.strip())

@@ -1,11 +1,14 @@
 """Batched generation on a transformers model, and the functions that score its answers."""
 
 from hp_sampling.clients.chat import ChatClient
+from hp_sampling.constraints import Constraints
 from hp_sampling.engine.engine import Engine
 from hp_sampling.engine.generation import Generation
 from hp_sampling.errors import SamplingError, ScoringError, ServerError
+from hp_sampling.replies.layout import Layout
 from hp_sampling.replies.reader import ReplyReader
 from hp_sampling.replies.reply import Call, Reply
+from hp_sampling.replies.streaming import ReplyStream, TextStream
 from hp_sampling.sampler import Sampler
 from hp_sampling.scoring.choice import metrics_by_record, suitable_metrics
 from hp_sampling.scoring.functions import (
@@ -27,6 +30,7 @@ from hp_sampling.scoring.intervals import macro_f1, mean_with_interval
 from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
 from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Matcher, Prompt, Request
+from hp_sampling.toolbox import Toolbox
 
 __all__ = [
     "BUILT_IN",
@@ -34,18 +38,23 @@ __all__ = [
     "Call",
     "ChatClient",
     "Completion",
+    "Constraints",
     "Engine",
     "Generation",
+    "Layout",
     "Matcher",
     "Prompt",
     "Reply",
     "ReplyReader",
+    "ReplyStream",
     "Request",
     "Sampler",
     "SamplingError",
     "Scorer",
     "ScoringError",
     "ServerError",
+    "TextStream",
+    "Toolbox",
     "accuracy",
     "can_score",
     "chrf",

@@ -52,6 +52,7 @@ class CallMarkup(ABC):
         tags = tags_in(head)
         self._tag = tags[0] if tags and head.strip().startswith(tags[0]) else ""
         self.is_tagged = bool(self._tag) or head.lstrip().startswith("<")
+        self.start = self._tag or re.split(r"\b\d+\b", head)[0]  # A number in it differs from call to call.
 
     @staticmethod
     def probe(write: Write) -> "CallMarkup | None":

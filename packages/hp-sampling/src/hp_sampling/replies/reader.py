@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hp_sampling.replies.calls import CallMarkup, Strings, string_arguments
+from hp_sampling.replies.layout import Layout
 from hp_sampling.replies.markup import ANSWER, KEY, NAME, REASONING, VALUE, without_end, without_start
 from hp_sampling.replies.reasoning import THINK, Parts, ReasoningMarkup
 from hp_sampling.replies.reply import Call, Reply, Write
@@ -38,20 +39,28 @@ class ReplyReader:
         added = tokenizer.added_tokens_decoder.values()
         control = {t.content for t in added if t.special and (t.content in prompt or t.content in ends)}
         control = {token for token in control if token.strip()} - {THINK.opener, THINK.closer}
-        self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
+        self._control_tokens = tuple(sorted(control, key=len, reverse=True))
+        self._control = re.compile("|".join(map(re.escape, self._control_tokens)) or "(?!)")
 
     @property
     def reads_calls(self) -> bool:
         """Whether the template writes tool calls in a form that is understood."""
         return self._calls is not None or self._has_response_template
 
-    @property
-    def longest_markup(self) -> int:
-        """The most characters at the end of a growing reply that may yet turn out to be markup."""
-        tags = self._reasoning
-        own = (tags.opener, tags.closer + tags.bridge) if tags else ()
-        longest = max(map(len, [*own, self._after, self._calls.head if self._calls else ""]))
-        return longest + len(self._before)
+    def layout(self, prompt: str, tools: Tools = ()) -> Layout:
+        """Return the markup of a reply to this prompt."""
+        tags, calls = self._tags_after(prompt), self._calls
+        return Layout(
+            tags,
+            is_open=bool(tags and tags.is_open(prompt)),
+            is_closed=bool(tags and prompt.rstrip().endswith(tags.closer)),
+            before=self._before,
+            after=self._after,
+            call_start=calls.start if calls and (tools or calls.is_tagged) else None,
+            around_arguments=self._around_arguments,
+            control=self._control_tokens,
+            needs_whole=bool(tools) and not calls and self._has_response_template,
+        )
 
     def read(
         self, text: str, prompt: str = "", tools: Tools = (), known: Sequence[Call] = (), *, cut: bool = False
@@ -81,8 +90,11 @@ class ReplyReader:
         """Return a record's own answer as a reply that equals it would be read."""
         return self._clean(self._unwrapped(self._without_reasoning(text)))
 
+    def _tags_after(self, prompt: str) -> ReasoningMarkup | None:
+        return self._reasoning or (THINK if THINK.is_open(prompt) else None)
+
     def _split(self, text: str, prompt: str, cut: bool) -> Parts:
-        if not (tags := self._reasoning or (THINK if THINK.is_open(prompt) else None)):
+        if not (tags := self._tags_after(prompt)):
             return Parts("", text)
         parts = tags.split(text, tags.is_open(prompt))
         if parts.rest is None and tags.may_stay_open and not cut:
@@ -112,6 +124,12 @@ class ReplyReader:
     @cached_property
     def _calls(self) -> CallMarkup | None:
         return CallMarkup.probe(lambda reply: self._unwrapped(self._without_reasoning(self._write(reply))))
+
+    @cached_property
+    def _around_arguments(self) -> tuple[str, str] | None:
+        text = self._without_reasoning(self._write(Reply(calls=(Call(NAME, {KEY: VALUE}),))))
+        found = re.search(rf'\{{\s*"{KEY}"\s*:\s*"{VALUE}"\s*\}}', text)
+        return (text[: found.start()].lstrip(), text[found.end() :].rstrip()) if found else None
 
     @cached_property
     def _has_response_template(self) -> bool:

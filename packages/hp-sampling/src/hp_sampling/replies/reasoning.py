@@ -50,6 +50,11 @@ class ReasoningMarkup:
         opener = next((tag for tag in own if last_line.endswith(tag)), last_line)
         return cls(opener, closer, bridge, not is_off and closer not in plain) if opener else None
 
+    @property
+    def are_paired(self) -> bool:
+        """Whether the closer ends nothing but reasoning. One such as `<|end|>` ends other parts too."""
+        return self.closer.replace("/", "", 1) == self.opener
+
     def is_open(self, prompt: str) -> bool:
         """Return whether a reply to this prompt begins inside reasoning."""
         return prompt.rstrip().endswith(self.opener)
@@ -58,15 +63,14 @@ class ReasoningMarkup:
         """Take all reasoning out of a text. What stands before a lone closer is reasoning too."""
         opener, closer = finder_of(self.opener), finder_of(self.closer)
         first_start, first_end = opener.search(text), closer.search(text)
-        # A closer such as `<|end|>` ends other parts of a reply too.
-        if first_end and self.closer.replace("/", "", 1) == self.opener:
+        if first_end and self.are_paired:
             is_open |= not first_start or first_end.start() < first_start.start()
-        thoughts, rest, at = [], [], 0
+        thoughts, rest, at = list[str](), list[str](), 0
         while True:
             if not is_open:
                 if not (start := opener.search(text, at)):
                     break
-                rest.append(text[at : start.start()])
+                rest.append(without_start(text[at : start.start()], self.bridge if thoughts else ""))
                 at = start.end()
             end = closer.search(text, at)
             thoughts.append(without_start(text[at : end.start() if end else None], self.opener).strip())
