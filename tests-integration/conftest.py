@@ -19,6 +19,14 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def taught(tmp_path_factory):
+    """The folder of a tiny model that reasons and calls tools."""
+    from served import save_taught
+
+    return save_taught(tmp_path_factory.mktemp("taught"))
+
+
 @pytest.fixture
 def chats():
     """With 5 records a step, the third step has one: fewer than any number of ranks."""

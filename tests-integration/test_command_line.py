@@ -161,7 +161,9 @@ def test_what_init_prints_is_a_config(config, tmp_path, capsys):
     assert oracle.read_metrics(tmp_path / "run")[1]["training/lr"] == 1e-4
 
 
-@pytest.mark.parametrize("name", ["train", "data", "verify", "plan", "eval", "export", "chat", "init"])
+@pytest.mark.parametrize(
+    "name", ["train", "data", "verify", "plan", "eval", "export", "chat", "serve", "init"]
+)
 def test_a_commands_help_is_one_screen_with_its_own_options_and_an_example(name, capsys):
     assert command(name, "--help") == 0
     lines = (said := capsys.readouterr().out).splitlines()

@@ -17,6 +17,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="for a vision-language model"
     )
+    parser.add_argument("--tools", metavar="FILE", help="JSON schemas, or Python functions to run")
     parser.add_argument("--data", metavar="SOURCE", help="answer each record's last turn")
     parser.add_argument("--to", type=Path, metavar="FILE", help="where those answers go, as JSON Lines")
     parser.add_argument("--max-new-tokens", type=count, metavar="N", help="sets generation.max_new_tokens")
@@ -25,9 +26,11 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if (options.data is None) != (options.to is None) or (options.data and options.prompt is not None):
         raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
+    if options.tools and options.data:
+        raise InputError("--tools does not go with --data.\nGive the records a column `tools`.")
     from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)
     limit = [f"generation.max_new_tokens={options.max_new_tokens}"] if options.max_new_tokens else []
-    chat(app, options.dir, *asked, [*limit, *options.settings])
+    chat(app, options.dir, *asked, [*limit, *options.settings], options.tools)
     return 0

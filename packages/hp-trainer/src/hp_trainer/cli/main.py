@@ -16,7 +16,7 @@ from types import ModuleType
 
 from hp_base import InputError, TrainingError, labelled, printable, without_secrets
 from hp_trainer.app import App
-from hp_trainer.cli import chat, data, evaluate, export, init, plan, train, verify
+from hp_trainer.cli import chat, data, evaluate, export, init, plan, serve, train, verify
 from hp_trainer.cli.arguments import Parser, post_training_command
 from hp_trainer.cli.help import app_help, command_help
 from hp_trainer.errors import RESUMES, NeedsPostTraining, OtherRankFailed, explaining_out_of_memory
@@ -32,6 +32,7 @@ _COMMANDS = {
     "eval": evaluate,
     "export": export,
     "chat": chat,
+    "serve": serve,
     "init": init,
 }
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Read error|Broken pipe|remote process exited")

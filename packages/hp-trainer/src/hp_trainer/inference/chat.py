@@ -8,17 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, mode_for, note, say
-from hp_data import DataConfig, Message, Record, ToolCall, read_records
+from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, mode_for, note, printable, say
+from hp_data import DataConfig, Message, Origin, Record, ToolCall, read_records
 from hp_eval import ProgressMeter, Question, as_messages, token_limit
 from hp_sampling import Completion
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 from hp_trainer.inference.generator import Generator, complete, open_target
+from hp_trainer.inference.tools import Tools, read_tools
 
 # Each line of answers has the first keys, and may have the others.
 _KEYS = {"prompt", "reference", "answer", "messages"}
 _OPTIONAL_KEYS = {"finish_reason", "reasoning", "reference_tool_calls"}
+_MOST_TURNS = 8  # of the model, for one message of the user
 
 
 def chat(
@@ -29,6 +31,7 @@ def chat(
     data: str | None,
     to: Path | None,
     settings: list[str],
+    tools_file: str | None = None,
 ) -> None:
     """Answer a prompt, a file's records, or a conversation on the terminal."""
     target = open_target(name, settings, app.schema, data)
@@ -37,32 +40,51 @@ def chat(
             f"--to {to} exists, and is no file of answers as `chat` writes them.\nName another file."
         )
     generator = Generator(target, app)
+    tools = read_tools(tools_file, generator.prompt_format) if tools_file else Tools()
+    generator.prompt_format.require_tool_support(Record(Origin("."), "messages", tools=tools.schemas))
     if data and to:
         records = _questions(data, to, generator.prompt_format.settings)
         _answer_all(generator, records, target.config, to)
     elif prompt is not None:
-        generator.answer(generator.opening(prompt, images), stream=True)
+        _take_turns(generator, generator.opening(prompt, images), tools, asks_user=False)
     else:
-        _converse(generator, images)
+        _converse(generator, images, tools)
 
 
-def _converse(generator: Generator, images: Sequence[str]) -> None:
+def _converse(generator: Generator, images: Sequence[str], tools: Tools) -> None:
     history: list[Message] = []
     _ = generator.sampler  # The model loads before the first prompt.
     if sys.stdin.isatty():
         print("Type a message. An empty line starts a new conversation, and Ctrl-D leaves.")
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "")
+            if not (line := input("> " if sys.stdin.isatty() else "")).strip():
+                history = []
+                continue
+            history += [Message("user", line)] if history else generator.opening(line, images)
+            _take_turns(generator, history, tools, asks_user=True)
         except EOFError:
             return
-        if not line.strip():
-            history = []
-            continue
-        history += [Message("user", line)] if history else generator.opening(line, images)
-        reply = generator.answer(history, stream=True)
+
+
+def _take_turns(generator: Generator, history: list[Message], tools: Tools, *, asks_user: bool) -> None:
+    """Add the model's reply to `history`, and go on while its calls get results."""
+    for turn in range(1, _MOST_TURNS + 1):
+        reply = generator.answer(history, tools.schemas, stream=True)
         calls = tuple(ToolCall(*call) for call in reply.calls)
         history.append(Message("assistant", reply.content, reply.reasoning, calls))
+        if not (calls and (tools.toolbox or (tools.schemas and asks_user))):
+            return
+        if turn == _MOST_TURNS:
+            return note(f"the model still calls tools after {turn} turns; its last calls get no result")
+        for call in reply.calls:
+            label = printable(f"{call.name} returned: ")
+            if tools.toolbox:
+                result = tools.toolbox.run(call)
+                print(label + printable(result), file=sys.stderr, flush=True)
+            else:
+                result = input(label if sys.stdin.isatty() else "")
+            history.append(Message("tool", result, name=call.name))
 
 
 def _may_replace(to: Path) -> bool:

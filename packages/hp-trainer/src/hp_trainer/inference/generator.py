@@ -78,7 +78,7 @@ class Generator:
             raise InputError(
                 "model.quantization is for training, and a model answers as it was trained.\nLeave it out."
             )
-        self._context = max(Family.of(source.config).max_positions or math.inf, config.data.max_seq_len or 0)
+        self.context = max(Family.of(source.config).max_positions or math.inf, config.data.max_seq_len or 0)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -144,13 +144,13 @@ class Generator:
 
     def fits(self, question: Question) -> bool:
         """Return whether a prompt is within the lengths that the model was made or trained for."""
-        return len(question.prompt.token_ids) < self._context
+        return len(question.prompt.token_ids) < self.context
 
     def require_fit(self, question: Question, place: str) -> None:
         if not self.fits(question):
             length = len(question.prompt.token_ids)
             raise InputError(
-                f"{place}: it has {length:,} tokens, and the model's context is {self._context:,}.\n"
+                f"{place}: it has {length:,} tokens, and the model's context is {self.context:,}.\n"
                 f"Shorten it. If the model can read more, add {as_argument('data.max_seq_len', length + 1)}."
             )
 
@@ -163,9 +163,12 @@ class Generator:
         paths = [str(Path(image).absolute()) for image in images]
         return place_media(turns, {"image": paths, "video": []}) if media else turns
 
-    def answer(self, turns: Sequence[Message], *, stream: bool = False) -> Reply:
+    def answer(
+        self, turns: Sequence[Message], tools: tuple[dict[str, Any], ...] = (), *, stream: bool = False
+    ) -> Reply:
         """Return the reply to a conversation. With `stream`, print it as it comes, and mark a cut."""
-        record, limit = Record(Origin("."), "messages", tuple(turns)), self._config.generation.max_new_tokens
+        record = Record(Origin("."), "messages", tuple(turns), tools)
+        limit = self._config.generation.max_new_tokens
         question = Question(record, self.prompt_format.encode(record, "the prompt"), None, self.prompt_format)
         self.require_fit(question, "the prompt")
         if not stream:
