@@ -1,8 +1,9 @@
 """Fused operators for PyTorch. Each checks itself against plain torch, and falls back to it if it differs."""
 
+from hp_kernels._compat import compiler_is_disabled
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
-from hp_kernels.checks import check_attention, check_cpu_layers
+from hp_kernels.checks import build_for_generation, check_attention, check_cpu_layers
 from hp_kernels.cpu.layers import (
     fused_embedding,
     fused_gated_activation,
@@ -19,6 +20,7 @@ from hp_kernels.decoding.pages import PAGE, Pages, PageTable, Scoring
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.grouped.op import grouped_matmul, grouped_workspace, torch_reads_group_sizes
 from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat, bitsandbytes
 from hp_kernels.quantized.op import dequantize, quantized_matmul, quantized_workspace
 from hp_kernels.recurrent.layers import (
@@ -50,12 +52,14 @@ __all__ = [
     "attend",
     "attention_workspace",
     "bitsandbytes",
+    "build_for_generation",
     "can_capture",
     "capture",
     "causal_conv",
     "check_attention",
     "check_cpu_layers",
     "choose_tokens",
+    "compiler_is_disabled",
     "convert_to_fp8",
     "dequantize",
     "document_ranges",
@@ -68,6 +72,8 @@ __all__ = [
     "gated_delta_rule",
     "gated_linear_attention",
     "gradient_sum",
+    "grouped_matmul",
+    "grouped_workspace",
     "linear_forward",
     "noise_size",
     "paged_attention",
@@ -79,6 +85,7 @@ __all__ = [
     "selective_scan",
     "set_gradient_sum",
     "sum_gradients_in_fp32",
+    "torch_reads_group_sizes",
     "use_own_matmul",
     "with_history",
 ]
