@@ -157,7 +157,10 @@ def test_reasoning_calls_and_stop_strings_are_read_alike_whole_and_streamed(serv
 
 def test_a_stream_comes_in_pieces_with_its_logprobs_and_usage(server):
     options = {"logprobs": True, "stream_options": {"include_usage": True}}
-    *chunks, last = server.chat("Hi", stream=True, **options, **IDS)
+    with server.stepping:  # At full speed, so small a model may end before its first chunk is sent.
+        stream = server.chat("Hi", stream=True, **options, **IDS)
+        wait_until(lambda: server.dispatcher.step() or not server.dispatcher.places_taken)
+    *chunks, last = stream
     choices, whole = [chunk.choices[0] for chunk in chunks], server.chat("Hi", **IDS)
     assert sum(bool(choice.delta.content) for choice in choices) > 1
     assert [token for choice in choices for token in choice.token_ids] == whole.choices[0].token_ids
@@ -230,6 +233,7 @@ BAD = [
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"reasoning_effort": "low"}, "does not read it"),
     ({"chat_template_kwargs": {"chat_template": "a"}}, "no template variable"),
+    ({"tool_choice": "any"}, "tool_choice: Input should be"),
     ({"tool_choice": "required"}, "not in tools"),
     ({"response_format": as_format({"type": "colour"})}, "colour"),
     ({"response_format": as_format(SCHEMA), "guided_choice": ["a"]}, "Keep one"),

@@ -176,7 +176,9 @@ class Body(_Object):
             return cls.model_validate_json(text)
         except ValidationError as error:
             fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))[:200]
+            # pydantic also names the member of a union that it tried.
+            parts = (str(part) for part in fault["loc"] if part != "str" and "[" not in str(part))
+            place = ".".join(parts)[:200]
             if fault["type"] == "extra_forbidden":
                 raise ApiError(400, f"{place} is not supported.\nLeave it out.", place) from None
             raise ApiError(400, f"{place or 'the body'}: {fault['msg']:.300}.", place or None) from None
