@@ -118,7 +118,7 @@ def on_a_cpu(config):
 
 @pytest.mark.cards
 @pytest.mark.parametrize("card", ["H100", "T4"])
-@pytest.mark.parametrize("kind", ["sft", "windows", "hybrid", "moe", "lora", "qlora"])
+@pytest.mark.parametrize("kind", ["sft", "windows", "hybrid", "moe", "lora", "qlora", "offload"])
 def test_a_token_is_one_replay_and_equals_the_cpus(card, kind, config, models, tmp_path):
     config = trainer_config(kind, config, models, tmp_path)
     assert_same_answers(run_on(card, in_both_precisions, config), on_a_cpu(config))

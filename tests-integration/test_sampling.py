@@ -158,7 +158,8 @@ def test_an_answer_ends_before_a_stop_string(models):
     ],
 )
 def test_a_step_is_replayed_with_no_python_between_its_kernels(family, keys, models, chats):
-    config = {"model.name_or_path": models(family, hidden_size=64, intermediate_size=64), "training.precision": "fp32"}
+    model = models(family, hidden_size=64, intermediate_size=64)
+    config = {"model.name_or_path": model, "training.precision": "fp32"}
     trainer = Trainer(nested(config | keys | {"optimizer.lr": 0.05}))
     for _ in range(2):
         found = [one for (one,) in trainer.sample(PROMPTS, max_new_tokens=14)]

@@ -18,7 +18,8 @@ OTHERS = [pytest.param(one, marks=pytest.mark.slow) for one in (*FAMILIES, *HYBR
 
 
 @pytest.fixture(autouse=True)
-def new_pages_hold_nan(monkeypatch):
+def new_pages_hold_nan_and_captures_come_soon(monkeypatch):
+    monkeypatch.setattr("hp_sampling.engine.decoder._PATIENCE_ON_A_CPU", 3)
     resize = KeyValueCache.resize
 
     def poisoned(self, pages, kept):

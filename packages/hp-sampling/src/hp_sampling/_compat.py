@@ -1,9 +1,12 @@
-"""The private names of transformers that this package uses. tests/test_compat.py fails when one changes."""
+"""The private names of torch and transformers in use here. tests/test_compat.py fails when one changes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from transformers import PreTrainedModel
+
+foreach_copy_ = torch._foreach_copy_
 
 
 @contextmanager

@@ -7,9 +7,10 @@ import torch
 from hp_base import ran_out_of_memory
 from hp_kernels import PAGE
 from hp_mesh import traits_of
-from hp_sampling.engine.decoder import Decoder, Row
+from hp_sampling.engine.decoder import Decoder
 from hp_sampling.engine.generation import Generation, choose_from
 from hp_sampling.engine.scheduler import Limits, Scheduler, Sequence
+from hp_sampling.engine.step_inputs import Row
 from hp_sampling.engine.trial import Batching
 
 _FIRST_TOKENS, _FIRST_BYTES, _FIRST_SHARE = 1 << 16, 1 << 30, 1 / 16
@@ -44,7 +45,7 @@ class Batch:
         self.scheduler, self.decoder = Scheduler(runner, limits), Decoder(runner, rows)
         first = first_cache_bytes(runner.cache.page_bytes / PAGE, _memory_of(runner.device))
         self._size = min(max(first // runner.cache.page_bytes, 2), limits.pages)
-        self._bound_to: list[object] = []
+        self._bound_to: list[int] = []
         self.refused: list[Generation] = []
 
     def add(self, generation: Generation) -> None:
@@ -139,17 +140,18 @@ class Batch:
 
     def _decode(self) -> None:
         runner, sequences = self._runner, self.scheduler.decoding
-        held = [runner.cache.memory, *runner.rows.tensors[:1]]
-        if len(held) != len(self._bound_to) or any(
-            a is not b for a, b in zip(held, self._bound_to, strict=True)
-        ):
+        # The caches move only when they grow, or after `unbind`.
+        if (held := [len(runner.cache.memory), *map(len, runner.rows.tensors)]) != self._bound_to:
             self.decoder.bind()
-            self._bound_to = [*held]
+            self._bound_to = held
         generations = [one.generation for one in sequences]
         settings = [one.take_settings(runner.vocabulary) for one in generations]
-        rows = [Row(one.token_ids[-1], one.computed, one.shift, one.table) for one in sequences]
+        rows = [
+            Row(one.token_ids[-1], one.computed, one.shift, one.table, own)
+            for one, own in zip(sequences, settings, strict=True)
+        ]
         coming = len(self.scheduler.reading) + len(self.scheduler.waiting)
-        logits, choices = self.decoder.step(rows, settings, max(one.strategy for one in generations), coming)
+        logits, choices = self.decoder.step(rows, max(one.strategy for one in generations), coming)
         for one in generations:  # The host draws the next noise while the device works.
             one.settings(runner.vocabulary)
         special = [at for at, one in enumerate(generations) if one.needs_logits]

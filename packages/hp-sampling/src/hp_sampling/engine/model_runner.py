@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hp_kernels import PageTable
@@ -69,6 +69,9 @@ class ModelRunner:
         self._holder, survey = StatesOnly(config=model.config), Survey()
         ids = as_tensor([[model.config.get_text_config(decoder=True).vocab_size // 3] * 2], self.device)
         logits = self._forward(survey, self._holder, ids, as_tensor([[0, 1]], self.device))
+        embedding: Any = model.get_input_embeddings()
+        is_apart = isinstance(embedding, nn.Embedding) and embedding.weight.device != self.device
+        self.host_embedding: nn.Embedding | None = embedding if is_apart else None
         self.vocabulary = logits.shape[-1]
         self.state_bytes = sum(one.nbytes for one in self._holder.states())
         self.cache = KeyValueCache(survey.shapes, self.device)
@@ -115,9 +118,19 @@ class ModelRunner:
         shift = int(seen["positions"].flatten()[-1]) + 1 - len(prompt.token_ids)
         return MediaResult(seen["logits"], shift, cache.states())
 
-    def decode(self, token_ids: Tensor, positions: Tensor, table: PageTable) -> Tensor:
-        """Append a token to each of the first rows, and return the next logits, [rows, vocabulary]."""
-        with self._holder.holding(self.rows.rows(0, len(token_ids))) as cache:
+    def decode(
+        self, token_ids: Tensor, positions: Tensor, table: PageTable, embedded: Tensor | None = None
+    ) -> Tensor:
+        """Append a token to each of the first rows, and return the next logits, [rows, vocabulary].
+
+        `embedded` has the bytes of what `host_embedding` makes of the tokens, which no graph could look up.
+        """
+        with ExitStack() as stack:
+            cache = stack.enter_context(self._holder.holding(self.rows.rows(0, len(token_ids))))
+            if (embedding := self.host_embedding) and embedded is not None:
+                rows = embedded.view(embedding.weight.dtype).view(len(token_ids), 1, -1)
+                stack.callback(setattr, embedding, "forward", embedding.forward)
+                embedding.forward = lambda _: rows  # type: ignore[method-assign, assignment]
             ids, at = token_ids.long()[:, None], positions.long()[:, None]
             return self._forward(Decode(self.cache.layers, table), cache, ids, at)[:, 0]
 

@@ -5,11 +5,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from hp_sampling._compat import foreach_copy_
+
 States = list[Tensor]  # one for each of a model's states, [sequences, ...]
 _MOST_SNAPSHOTS = 256  # Each is compared with each new prompt.
+
+
+def copy_states(targets: States, sources: States) -> None:
+    """Copy with one launch for each type, however many layers there are."""
+    for dtype in {one.dtype for one in targets}:
+        to, of = ([one for one in some if one.dtype == dtype] for some in (targets, sources))
+        foreach_copy_(to, of)
+
+
+def copies_of(states: States) -> States:
+    copy_states(copies := [torch.empty_like(one) for one in states], states)
+    return copies
 
 
 class StatesOnly(DynamicCache):
@@ -61,8 +76,8 @@ class RowStates:
 
     def write(self, row: int, states: States | None) -> None:
         """Give a row these states, or those from before any token."""
-        for at, own in enumerate(self.rows(row, row + 1)):
-            own.copy_(states[at]) if states else own.zero_()
+        own = self.rows(row, row + 1)
+        copy_states(own, states or [torch.zeros_like(one) for one in own])
 
 
 class Snapshots:
@@ -76,7 +91,7 @@ class Snapshots:
         if self._most and (key := (root, tuple(token_ids))) not in self._saved:
             if len(self._saved) == self._most:
                 self._saved.popitem(last=False)
-            self._saved[key] = [one.clone() for one in states]
+            self._saved[key] = copies_of(states)
 
     def longest(self, root: object, token_ids: Sequence[int], least: int = 1) -> tuple[int, States | None]:
         """Return the most of these tokens that a snapshot has seen, if `least` or more, and a copy of it."""
@@ -87,4 +102,4 @@ class Snapshots:
         if not found:
             return 0, None
         self._saved.move_to_end(key := (root, max(found, key=len)))
-        return len(key[1]), [one.clone() for one in self._saved[key]]
+        return len(key[1]), copies_of(self._saved[key])

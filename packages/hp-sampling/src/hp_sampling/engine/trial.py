@@ -17,7 +17,6 @@ from hp_sampling.engine.passes import Chunk, as_tensor
 _READ, _STEPS, _CUT = (4, 0, 5), 2, 2
 # These bound the logits' mean error, relative to their spread. A mistake gives about 1 in a trained model.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 0.1
-TRIES_IN_16_BITS = 3
 
 
 class Batching(NamedTuple):
@@ -35,8 +34,7 @@ class Batching(NamedTuple):
 
 def try_batching(model: PreTrainedModel) -> Batching | str:
     """Decode a few made-up sequences together, and return how that goes, or why it does not."""
-    # In 16 bits, rounding can tip a real model's reading of such nonsense. A mistake shows in every try.
-    for seed in range(TRIES_IN_16_BITS if model.dtype.itemsize == 2 else 1):
+    for seed in range(tries_for(model.dtype)):
         if isinstance(found := _try(model, seed), Batching):
             break
     return found
@@ -65,6 +63,11 @@ def _try(model: PreTrainedModel, seed: int) -> Batching | str:
                 raise
             reason = f"its layers do not take the batches' cache ({type(error).__name__}: {str(error)[:100]})"
     return reason
+
+
+def tries_for(dtype: torch.dtype) -> int:
+    """In 16 bits, rounding can tip a real model's reading of a token. A mistake shows in every try."""
+    return 3 if dtype.itemsize == 2 else 1
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
