@@ -28,6 +28,8 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
     from trl import GRPOConfig, GRPOTrainer
 
     records, clock = json.loads(Path(prompts).read_text()), Clock()
+    # With continuous batching, TRL casts the weights themselves to bf16, and its autocast fails on the cache.
+    is_continuous, in_bf16 = setting.startswith("continuous"), precision == "bf16"
     config = configured(
         GRPOConfig,
         out,
@@ -39,10 +41,13 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
         shuffle_dataset=False,
         learning_rate=LR,
         gradient_checkpointing=False,
-        bf16=precision == "bf16",
-        use_transformers_continuous_batching=setting.startswith("continuous"),
+        bf16=in_bf16 and not is_continuous,
+        use_transformers_continuous_batching=is_continuous,
         transformers_continuous_batching_config=_CACHE,
-        model_init_kwargs={"dtype": "float32", "use_kernels": False},
+        model_init_kwargs={
+            "dtype": "bfloat16" if in_bf16 and is_continuous else "float32",
+            "use_kernels": False,
+        },
     )
     trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[clock.callback()])
     trainer.train()
