@@ -265,3 +265,14 @@ def test_the_engine_goes_on_after_a_step_has_raised():
         engine.step()
     assert isinstance(lost.error, ZeroDivisionError) and not engine.unfinished
     assert_plain(finish(engine, greedy(tokens(20)))[0], [model] * 6)
+
+
+def test_prompts_that_trickle_in_beside_a_large_batch_share_passes():
+    model = tiny_model("qwen2")
+    engine, read = engine_of(model), count_tokens(model)
+    engine.submit(greedy([5], 30, n=40))
+    late = []
+    for step in range(20):
+        late += engine.submit(greedy([100 + step, *tokens(4, step)], 20))
+        engine.step()
+    assert all(one.token_ids for one in late[:14]) and len([size for size in read if size > 1]) <= 4

@@ -14,6 +14,7 @@ from hp_sampling.engine.step_inputs import Row
 from hp_sampling.engine.trial import Batching
 
 _FIRST_TOKENS, _FIRST_BYTES, _FIRST_SHARE = 1 << 16, 1 << 30, 1 / 16
+_PASS_IN_STEPS = 0.4  # what a pass over prompts costs beside its tokens, in decoding steps of a full batch
 
 
 def first_cache_bytes(token_bytes: float, device_bytes: float) -> int:
@@ -46,6 +47,7 @@ class Batch:
         first = first_cache_bytes(runner.cache.page_bytes / PAGE, _memory_of(runner.device))
         self._size = min(max(first // runner.cache.page_bytes, 2), limits.pages)
         self._bound_to: list[int] = []
+        self._idle_rows = 0  # the steps that waiting prompts have missed since the last pass
         self.refused: list[Generation] = []
 
     def add(self, generation: Generation) -> None:
@@ -69,7 +71,7 @@ class Batch:
     def step(self) -> None:
         scheduler = self.scheduler
         scheduler.remove_ended()
-        room = self._chunk
+        room = self._chunk if self._reads_now() else 0
         while room > 0 and (tokens := self._admit(room) + self._read(room)):
             room -= tokens
         first = len(scheduler.decoding)
@@ -81,6 +83,14 @@ class Batch:
         if scheduler.decoding:
             self._decode()
         scheduler.remove_ended()
+
+    def _reads_now(self) -> bool:
+        """Let a few new prompts gather beside a large batch, since a pass costs much however short it is."""
+        scheduler = self.scheduler
+        self._idle_rows += min(len(scheduler.waiting), scheduler.limits.rows - len(scheduler.decoding))
+        if is_due := bool(scheduler.reading) or self._idle_rows >= _PASS_IN_STEPS * len(scheduler.decoding):
+            self._idle_rows = 0
+        return is_due
 
     def _rows_for(self, count: int) -> int:
         """Return the rows of states to hold. They grow in few steps, since each ends every capture."""
