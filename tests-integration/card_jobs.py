@@ -18,6 +18,7 @@ from hp_post_train.algorithms import grpo
 from hp_testkit import oracle, vision
 from hp_testkit.cuda import counting
 from hp_testkit.tiny import HYBRIDS
+from hp_trainer.trainer import loss_scale
 from hp_trainer.trainer.model.builder import DTYPES
 from runs import train, write_lines
 
@@ -107,6 +108,7 @@ def train_job(app, config, answers=None):
 
 def second_step(app, config, answers):
     used, counted = [], ExitStack()
+    loss_scale._FIRST = 2.0**10  # An overflow in fp16 would repeat the step, until the scale has settled.
 
     def watch(event):
         if isinstance(event, hp_trainer.StepEnded):

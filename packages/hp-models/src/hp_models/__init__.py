@@ -3,6 +3,7 @@
 from hp_models.adapters.settings import Lora
 from hp_models.architecture.build import auto_class, build_model, freeze, with_vision_tower
 from hp_models.architecture.families import VISION, Family
+from hp_models.architecture.grouped import pin_grouped_experts
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs
 from hp_models.features.stateful import use_torch_operators
@@ -50,6 +51,7 @@ __all__ = [
     "dither",
     "export_model",
     "freeze",
+    "pin_grouped_experts",
     "plan_stage",
     "probe",
     "special_text_tokens",

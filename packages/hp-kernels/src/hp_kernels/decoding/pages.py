@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 PAGE = 16  # the tokens in a page
@@ -54,17 +55,21 @@ class Scoring(NamedTuple):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
         """Attend from `query` [batch, heads, n, width] to the keys that are `visible` [batch, 1, n, keys]."""
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        scores = (grouped.float() @ key[:, :, None].float().mT).flatten(1, 2) * self.scale
+        # The heads that share keys are folded into the queries, so that no key is repeated.
+        folded = query.reshape(*key.shape[:2], -1, query.shape[3])
+        if self.softcap is None and self.sinks is None:
+            mask = visible if query.shape[2] == 1 else visible.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+            out = F.scaled_dot_product_attention(folded, key, value, mask, scale=self.scale)
+            return out.reshape(*query.shape[:3], -1)
+        scores = (folded.float() @ key.float().mT).view(*query.shape[:3], -1) * self.scale
         if self.softcap is not None:
             scores = (scores / self.softcap).tanh() * self.softcap
         scores = scores.masked_fill(~visible, -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if self.sinks is not None:
             total = total.logaddexp(self.sinks.float()[:, None, None])
-        weights = (scores - total).exp().unflatten(1, grouped.shape[1:3])
-        out: Tensor = weights @ value[:, :, None].float()
-        return out.flatten(1, 2).to(query.dtype)
+        weights: Tensor = (scores - total).exp().view(*folded.shape[:3], -1)
+        return (weights @ value.float()).view(*query.shape[:3], -1).to(query.dtype)
 
 
 def attend_in_torch(
@@ -81,6 +86,7 @@ def attend_in_torch(
     if window := scoring.window:
         visible &= seen // window == positions // window if scoring.chunked else seen > positions - window
     keys, values = cache.read(pages)
-    values = values.masked_fill(~visible[:, :, None, None], 0)  # An unused slot may hold NaN.
+    for one in (keys, values):
+        one.masked_fill_(~visible[:, :, None, None], 0)  # An unused slot may hold NaN.
     by_head = keys.transpose(1, 2), values.transpose(1, 2)
     return scoring.attend(query[:, :, None], *by_head, visible[:, None, None])[:, :, 0]

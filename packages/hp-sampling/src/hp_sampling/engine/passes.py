@@ -5,7 +5,6 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hp_kernels import PAGE, AttentionRange, Pages, PageTable, Scoring, attend, paged_attention
@@ -127,13 +126,7 @@ class MediaPrefill(_Filling):
         query, key, value, scoring, visible = layer
         if visible is None:
             raise NotImplementedError("the model makes its masks in its own way")
-        if scoring.softcap is None and scoring.sinks is None:
-            out = F.scaled_dot_product_attention(
-                query, key, value, visible, scale=scoring.scale, enable_gqa=True
-            )
-        else:
-            out = scoring.attend(query, key, value, visible)
-        return out.transpose(1, 2).contiguous()
+        return scoring.attend(query, key, value, visible).transpose(1, 2).contiguous()
 
 
 class Decode:

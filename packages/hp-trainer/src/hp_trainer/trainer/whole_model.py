@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hp_mesh import traits_of
-from hp_models import ExecutionPath, use_torch_operators
+from hp_models import ExecutionPath, pin_grouped_experts, use_torch_operators
 from hp_parallel import fp32_parameters
 from hp_trainer.config.reading import overridden
 from hp_trainer.trainer.model.builder import ModelBuilder
@@ -33,6 +33,7 @@ class WholeModel:
         """Give the modules their formats and kernels, and move their buffers to the device."""
         model = self.model.eval()
         model.frozen.apply(embedding_on_host=embedding_on_host)
+        pin_grouped_experts(model.model.config.get_text_config(decoder=True), self._device, self._dtype)
         if traits_of(self._device).is_host:
             use_torch_operators(model.model, fused_steps=fused)
         if fused and traits_of(self._device).is_host:
