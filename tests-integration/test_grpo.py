@@ -303,7 +303,11 @@ def test_verify_and_plan_cover_the_step(config, capsys):
     given = arguments(config | {"grpo.beta": 0.1, "generation.temperature": 0.8})
     assert command("verify", *given) == 0
     capsys.readouterr()
-    assert command("plan", "--json", *given) == 0
+    planned = []
+    for size in (GROUP, 2 * GROUP):
+        assert command("plan", "--json", *given, f"grpo.group_size={size}") == 0
+        planned.append(json.loads(capsys.readouterr().out)["candidates"][0]["sampling_memory_gb"] * 2**30)
     longest = len(oracle.as_documents([[{"role": "user", "content": "abcdefgh" * 2}]])[0].ids) + 11 + MOST
     cache = 3 * GROUP * longest * 2 * 2 * 16 * 4  # keys and values of two layers, in fp32
-    assert json.loads(capsys.readouterr().out)["candidates"][0]["sampling_memory_gb"] * 2**30 == cache
+    # The pass over the prompts takes memory too, whatever the group's size.
+    assert planned[1] - planned[0] == cache < planned[0]

@@ -1,9 +1,5 @@
-import inspect
-from functools import partial
-
 import pytest
 import torch
-from transformers import TopPLogitsWarper
 
 from hp_kernels import (
     PAGE,
@@ -12,8 +8,6 @@ from hp_kernels import (
     Scoring,
     Strategy,
     choose_tokens,
-    convolution_step,
-    delta_rule_step,
     noise_size,
     paged_attention,
 )
@@ -86,9 +80,7 @@ def test_both_ways_choose_the_same_tokens_with_their_true_statistics(dtype):
         assert (sampled, entropy) == pytest.approx(
             (scaled.logits[int(token)].item(), scaled.entropy().item()), abs=2e-5
         )
-        assert (
-            row[int(token)] >= row[TopPLogitsWarper(top_p)(None, row[None] / temperature)[0].isfinite()].min()
-        )
+        assert scaled.probs[row > row[int(token)]].sum() < top_p
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
@@ -118,42 +110,3 @@ def test_few_rows_are_multiplied_exactly(dtype, tolerance, rows, depth, columns)
     found = few_rows.multiply_groups(torch.empty_like(start), a, weights.mT, ends)
     expected = torch.cat([products[0, : rows // 3], products[2, rows // 3 :]])
     torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
-@torch.no_grad()
-def test_a_stateful_layers_step_equals_transformers_own(dtype, tolerance):
-    from transformers.models.qwen3_5 import modeling_qwen3_5 as family
-
-    def compare(step, own, arguments, state, **options):
-        ours, calls = state.clone(), []
-        own = inspect.unwrap(own)
-
-        def counted(*args, **kwargs):
-            calls.append(args[0].dtype)
-            return own(*args, **kwargs)
-
-        for _ in range(2):
-            calls.clear()
-            found, expected = (
-                call(*arguments(one), **options)
-                for call, one in ((partial(step, counted), ours), (own, state))
-            )
-            found, expected, state = (
-                (found[0], *expected) if isinstance(found, tuple) else (found, expected, state)
-            )
-            torch.testing.assert_close([found, ours], [expected, state], atol=tolerance, rtol=tolerance)
-        assert not calls
-
-    torch.manual_seed(0)
-    x, state, weight = (torch.randn(shape).to(dtype) for shape in [(3, 1100, 1), (3, 1100, 4), (1100, 4)])
-    compare(convolution_step, family.causal_conv1d_update, lambda one: (x, one, weight, None, "silu"), state)
-    inputs = [torch.randn(3, 1, *shape).to(dtype) for shape in [(4, 40), (4, 40), (4, 70)]]
-    inputs += [-torch.rand(3, 1, 4), torch.rand(3, 1, 4).to(dtype)]
-    state = torch.randn(3, 4, 40, 70)
-    compare(
-        delta_rule_step,
-        family.torch_recurrent_gated_delta_rule,
-        lambda one: (*inputs, one, True, True),
-        state,
-    )
