@@ -51,8 +51,18 @@ def check_cpu_layers(mesh: MeshContext | None = None) -> None:
     bf16_matmul.CHECK.decide(ranks=mesh)
 
 
-def build_for_generation() -> None:
-    """Build the CPU's kernels that generation takes on another thread, while the caller loads a model."""
-    modules = few_rows, tokenwise, matmul, tiled, attention_cpu, operators, choice
-    if not torch.cuda.is_available():
-        threading.Thread(target=lambda: [one.KERNELS.fault for one in modules], daemon=True).start()
+def build_for_generation(*, wait: bool = False) -> None:
+    """Build the CPU's kernels that generation takes, two at a time, while the caller loads a model."""
+    if torch.cuda.is_available():
+        return
+    modules = iter((few_rows, attention_cpu, operators, tiled, tokenwise, choice, matmul))
+
+    def build() -> None:
+        for module in modules:
+            module.KERNELS.prepare()
+
+    threads = [threading.Thread(target=build, daemon=True) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads if wait else ():
+        thread.join()

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -38,7 +39,7 @@ class Kernels:
     """The `extern "C"` functions of one file, which may include "hp_vectors.h" and "hp_team.h"."""
 
     def __init__(self, source: Path) -> None:
-        self._source = source
+        self._source, self._building = source, threading.Lock()
 
     @property
     def fault(self) -> str | None:
@@ -70,8 +71,18 @@ class Kernels:
         finally:
             _RECORDER.reset(token)
 
+    def prepare(self) -> None:
+        """Put them into the cache. Threads may do so side by side, and leave any fault to the first use."""
+        if "_library" not in vars(self):
+            with self._building, contextlib.suppress(MemoryError):
+                self._open()
+
     @functools.cached_property
     def _library(self) -> ctypes.CDLL | str:
+        with self._building:
+            return self._open()
+
+    def _open(self) -> ctypes.CDLL | str:
         if sys.platform != "linux":
             return "they are built on Linux only"
         flags = (*_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()))
