@@ -122,7 +122,7 @@ def gpu(session: nox.Session) -> None:
     if not torch.cuda.is_available():
         session.error(f"torch {torch.__version__} finds no CUDA device. Run this on a machine with a GPU.")
     session.run("hp-text-sft", "doctor", "--strict")
-    session.run("pytest", "-m", "gpu", "tests-integration/test_gpu.py", *session.posargs)
+    session.run("pytest", "-m", "gpu", "tests-integration", *session.posargs)
 
 
 @nox.session(default=False)

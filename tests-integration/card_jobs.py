@@ -106,6 +106,10 @@ def train_job(app, config, answers=None):
     return sorted({str(one.message) for one in caught if "slower" in str(one.message)})
 
 
+def lacks_only_extras(said):
+    return all("pip install" in line for line in said)
+
+
 def second_step(app, config, answers):
     used, counted = [], ExitStack()
     loss_scale._FIRST = 2.0**10  # An overflow in fp16 would repeat the step, until the scale has settled.

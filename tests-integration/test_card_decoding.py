@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hp_trainer
-from card_jobs import APPS, job, train_job
+from card_jobs import APPS, job, lacks_only_extras, train_job
 from hp_sampling import Sampler
 from hp_sampling.engine.decoder import Decoder
 from hp_testkit.cuda import Usage, counting, needs_emulator, run_on
@@ -80,6 +80,7 @@ def answers_of_a_trainer(config, replays=False):
     def sample(way, lengths, tokens, captures):
         with watching() as seen:
             found.append([one for (one,) in trainer.sample(prompts(*lengths), 1, tokens, **WAYS[way])])
+        assert lacks_only_extras(seen.slower), seen.slower
         if replays:
             costs = assert_replayed(seen, captures)
             print(way, lengths, f"{captures} captures; a token's other launches and waits: {costs}")

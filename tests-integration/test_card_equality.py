@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from card_jobs import KINDS, Kind, assert_close_runs, job, on_cpu, train_job
+from card_jobs import KINDS, Kind, assert_close_runs, job, lacks_only_extras, on_cpu, train_job
 from hp_testkit.cuda import needs_emulator, run_ranks_on
 from hp_testkit.tiny import HYBRIDS
 from hp_trainer.config.reading import read_file
@@ -23,10 +23,6 @@ def check(card, app, config, expected, ranks=1, **options):
     precision = config.get("training.precision") or ("fp16" if card == "T4" else "bf16")
     assert_close_runs(run, expected, precision)
     return said
-
-
-def lacks_only_extras(said):
-    return all("pip install" in line for line in said)
 
 
 @pytest.mark.parametrize("kind", KINDS)

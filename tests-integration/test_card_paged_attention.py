@@ -36,6 +36,7 @@ CASES = [
     Case((0, 37), window=1, softcap=50.0, key_heads=1),
     Case((19, 20, 21, 79), window=20, chunked=True, key_heads=1),
 ]
+FAR_APART = Case((20, 3), key_heads=1, page_distance=(1 << 30) + 16)
 
 
 def plain_attention(query, keys, values, case, sinks):
@@ -88,7 +89,6 @@ def check(case, dtype):
     given = *(one.cuda() for one in new), Pages(*cache), PageTable(*numbers, None), scoring
     with counting() as used:
         found = attend(*given)
-    assert (dict(used.launches), dict(used.waits)) == ({"paged_attention": 2}, {})
     expected = torch.stack(
         [plain_attention(q, *row, case, sinks) for q, row in zip(query, rows, strict=True)]
     )
@@ -99,12 +99,13 @@ def check(case, dtype):
     }
     torch.testing.assert_close(found.cpu().double(), expected, **close)
     torch.testing.assert_close([one.cpu() for one in cache], filled(True), rtol=0, atol=0, equal_nan=True)
+    return used
 
 
 def check_all(dtypes):
-    for case, dtype in product(CASES, dtypes):
-        check(case, dtype)
-    check(Case((20, 3), key_heads=1, page_distance=(1 << 30) + 16), torch.float16)
+    for case, dtype in [*product(CASES, dtypes), (FAR_APART, torch.float16)]:
+        used = check(case, dtype)
+        assert (dict(used.launches), dict(used.waits)) == ({"paged_attention": 2}, {})
 
 
 @pytest.mark.parametrize(

@@ -24,15 +24,21 @@ from hp_testkit import oracle
 from jobs import Run, in_turns, precision, python
 
 # Each model's vocabulary, width, MLP width, layers, heads and key-value heads, and whether it is tied.
+_QWEN3 = partial(Workload, lora_rank=16, lr=2e-4, length=2048, family="qwen3", more={"head_dim": 128})
+_SMALL, _LARGE = (151936, 1024, 3072, 28, 16, 8), (151936, 4096, 12288, 36, 32, 8)
+_EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 WORKLOADS = {
-    "0.6b-lora": Workload(
-        (151936, 1024, 3072, 28, 16, 8), True, 16, 2e-4, 2048, family="qwen3", head_dim=128, full_rows=True
-    ),
-    "1b": Workload((128256, 2048, 8192, 16, 32, 8), tied=True),
-    "8b-lora": Workload((128256, 4096, 14336, 32, 32, 8), lora_rank=16, lr=2e-4, full_rows=True),
-    "small-lora": Workload((32003, 1024, 3072, 8, 16, 8), lora_rank=16, lr=2e-4, length=2048, steps=6),
-    "tiny": Workload((320, 32, 64, 2, 4, 2), tied=True, length=128, steps=3, batch=2),
-    "tiny-lora": Workload((320, 32, 64, 2, 4, 2), lora_rank=4, length=128, steps=3, batch=2),
+    "0.6b-lora": _QWEN3(_SMALL, tied=True),
+    "0.6b-short": _QWEN3(_SMALL, tied=True, length=400, shortest=40, steps=40),
+    "1.7b-lora": _QWEN3((151936, 2048, 6144, 28, 16, 8), tied=True),
+    "4b-lora": _QWEN3((151936, 2560, 9728, 36, 32, 8), tied=True),
+    "8b-lora": _QWEN3(_LARGE),
+    "8b-qlora": _QWEN3(_LARGE, nf4=True),
+    "1b": Workload((128256, 2048, 8192, 16, 32, 8), tied=True, shortest=2048),
+    "moe": Workload((151936, 2048, 6144, 2, 32, 4), length=2048, family="qwen3_moe", more=_EXPERTS),
+    "small-lora": Workload((32003, 1024, 3072, 8, 16, 8), False, 16, 2e-4, 2048, steps=6, shortest=1024),
+    "tiny": Workload((320, 32, 64, 2, 4, 2), tied=True, length=128, steps=3, batch=2, shortest=64),
+    "tiny-lora": Workload((320, 32, 64, 2, 4, 2), lora_rank=4, length=128, steps=3, batch=2, shortest=64),
 }
 LONG = ["0.6b-lora", "1b", "8b-lora"]
 PEER = "trl" if importlib.util.find_spec("trl") else "plain"
@@ -40,11 +46,10 @@ _TEMPLATE_TOKENS = 21
 
 
 def write_chats(workload: Workload, file: Path) -> Path:
-    """A letter is a token. Records fill half to all of the length, and seven eighths of each are learned."""
+    """A letter is a token. Seven eighths of each record are learned."""
     rng, chats = random.Random(0), []
-    shortest = workload.length // (1 if workload.full_rows else 2)
     for _ in range(workload.steps * workload.batch):
-        letters = rng.randint(shortest, workload.length) - _TEMPLATE_TOKENS
+        letters = rng.randint(workload.shortest or workload.length, workload.length) - _TEMPLATE_TOKENS
         text = "".join(rng.choices(string.ascii_letters, k=letters))
         turns = {"user": text[: letters // 8], "assistant": text[letters // 8 :]}
         chats.append([{"role": role, "content": content} for role, content in turns.items()])
@@ -61,7 +66,7 @@ def compare(workload: Workload, peer: str, settings: list[str], rounds: int, fol
         return Run.read(folder)
 
     def theirs(setting: str) -> Run | None:
-        words = [sys.executable, script, job, folder, peer, setting, precision()]
+        words = [sys.executable, script, job, folder, peer, setting, "1", precision()]
         done = subprocess.run(words, capture_output=True, text=True)
         if done.returncode == OUT_OF_MEMORY:
             print(f"{peer} {setting} does not fit", flush=True)

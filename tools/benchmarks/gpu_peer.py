@@ -2,13 +2,14 @@
 
 gpu_peer.py WORKLOAD FOLDER model                          writes FOLDER/model
 gpu_peer.py WORKLOAD FOLDER hp PRECISION                   trains it with hp, and writes FOLDER/run.json
-gpu_peer.py WORKLOAD FOLDER trl|plain SETTING PRECISION    does so with a peer
+gpu_peer.py WORKLOAD FOLDER PEER SETTING ROWS PRECISION    does so with a peer, on ROWS records at a time
 """
 
 import json
+import os
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,9 @@ class Workload:
     steps: int = 10
     batch: int = 8
     family: str = "llama"
-    head_dim: int | None = None
-    full_rows: bool = False  # whether every record has `length` tokens
+    more: dict[str, Any] = field(default_factory=dict)  # further keys of the model's config
+    nf4: bool = False
+    shortest: int | None = None  # of the records, which otherwise all have `length` tokens
 
 
 def device_peak() -> dict[str, float]:
@@ -61,7 +63,10 @@ def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         config = {
             "output_dir": out,
-            "model": {"name_or_path": str(folder / "model")},
+            "model": {
+                "name_or_path": str(folder / "model"),
+                "quantization": "nf4" if workload.nf4 else "none",
+            },
             "data": {"source": str(folder / "chats.jsonl"), "shuffle": False, "max_seq_len": workload.length},
             "training": training,
             "optimizer": {"lr": workload.lr},
@@ -83,7 +88,7 @@ def write_model(workload: Workload, folder: Path) -> None:
     from hp_testkit.tiny import tiny_tokenizer
 
     tokenizer, sizes = tiny_tokenizer(), dict(zip(_SIZES.split(), workload.sizes, strict=True))
-    sizes["head_dim"] = workload.head_dim or sizes["hidden_size"] // sizes["num_attention_heads"]
+    sizes |= {"head_dim": sizes["hidden_size"] // sizes["num_attention_heads"]} | workload.more
     settings = {"max_position_embeddings": workload.length, "tie_word_embeddings": workload.tied}
     config = AutoConfig.for_model(workload.family, **sizes, **settings, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
@@ -113,7 +118,7 @@ def load_model(workload: Workload, folder: Path, setting: str, bf16: bool) -> An
         folder, dtype=dtype, device_map=DEVICE, use_cache=False, use_kernels=False
     )
     layers = model.model.layers
-    if setting == "recomputing":
+    if setting == "recomputing":  # The plain loop has no switch of its own.
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if rank := workload.lora_rank:
         from peft import LoraConfig, get_peft_model
@@ -137,38 +142,65 @@ def train_with_a_loop(
     return losses
 
 
+def load_in_unsloth(workload: Workload, folder: Path, setting: str) -> Any:
+    from unsloth import FastLanguageModel
+
+    rank, recomputes = workload.lora_rank, {"use_gradient_checkpointing": setting == "recomputing"}
+    how = {"dtype": torch.bfloat16, "load_in_4bit": workload.nf4, "full_finetuning": not rank} | recomputes
+    model, _ = FastLanguageModel.from_pretrained(str(folder), max_seq_length=workload.length, **how)
+    return (
+        FastLanguageModel.get_peft_model(model, r=rank, lora_alpha=2 * rank, **recomputes) if rank else model
+    )
+
+
 def train_with_trl(
-    model: Any, records: Records, workload: Workload, bf16: bool, clock: Clock, out: Path, tokenizer: Any
+    model: Any, records: Records, workload: Workload, clock: Clock, tokenizer: Any, **own: Any
 ) -> list[float]:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     config = configured(
         SFTConfig,
-        out,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=workload.batch,
+        "trl",
+        gradient_accumulation_steps=workload.batch // own["per_device_train_batch_size"],
         max_steps=workload.steps,
-        max_length=None,
         pad_to_multiple_of=None,
-        activation_checkpointing=False,  # the model's own switch is set already
         learning_rate=workload.lr,
         train_sampling_strategy="sequential",
-        bf16=bf16,
+        **own,
     )
     rows, callbacks = Dataset.from_list(records), [clock.callback()]
-    trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer, callbacks=callbacks)
+    trainer = SFTTrainer(
+        model=model, args=config, train_dataset=rows, processing_class=tokenizer, callbacks=callbacks
+    )
     trainer.train()
     return logged(trainer)
 
 
-def train(workload: Workload, folder: Path, peer: str, setting: str, precision: str) -> None:
+def train(workload: Workload, folder: Path, peer: str, setting: str, rows: str, precision: str) -> None:
+    os.chdir(folder)  # Peers write into the working folder.
+    bf16 = precision == "bf16"
+    own = {"per_device_train_batch_size": int(rows), "bf16": bf16, "max_length": None}
+    own |= {"gradient_checkpointing": setting == "recomputing"}
+    if peer == "unsloth":  # It must be imported before transformers.
+        os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+        model = load_in_unsloth(workload, folder / "model", setting)
+        own |= {
+            "max_length": workload.length,
+            "optim": "adamw_torch_fused",
+            "weight_decay": 0.0,
+            "warmup_steps": 0,
+        }
+    else:
+        model = load_model(workload, folder / "model", setting, bf16)
     from transformers import AutoTokenizer
 
-    tokenizer, bf16 = AutoTokenizer.from_pretrained(folder / "model"), precision == "bf16"
+    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
     records, clock = read_records(tokenizer, folder / "chats.jsonl"), Clock()
-    job = load_model(workload, folder / "model", setting, bf16), records, workload, bf16, clock
-    losses = train_with_trl(*job, folder / "trl", tokenizer) if peer == "trl" else train_with_a_loop(*job)
+    if peer == "plain":
+        losses = train_with_a_loop(model, records, workload, bf16, clock)
+    else:
+        losses = train_with_trl(model, records, workload, clock, tokenizer, **own)
     clock.write_run(folder, losses, step_tokens(records, workload.batch), **device_peak())
 
 

@@ -3,7 +3,7 @@
 from hp_kernels._compat import compiler_is_disabled
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
-from hp_kernels.checks import build_for_generation, check_attention, check_cpu_layers
+from hp_kernels.checks import build_ahead, check_attention, check_cpu_layers
 from hp_kernels.cpu.layers import (
     fused_embedding,
     fused_gated_activation,
@@ -53,7 +53,7 @@ __all__ = [
     "attend",
     "attention_workspace",
     "bitsandbytes",
-    "build_for_generation",
+    "build_ahead",
     "can_capture",
     "capture",
     "causal_conv",

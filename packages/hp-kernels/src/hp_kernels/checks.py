@@ -5,11 +5,13 @@ a pipeline stage, or of a rank without a micro-batch), so ranks cannot compare t
 """
 
 import threading
+from contextlib import suppress
 
 import torch
 
 from hp_kernels.attention import efficient, flash, tiled, varlen
 from hp_kernels.cpu import bf16_matmul, few_rows, matmul, tokenwise
+from hp_kernels.cross_entropy import softmax
 from hp_kernels.decoding import attention_cpu, choice
 from hp_kernels.replay import operators
 from hp_mesh import MeshContext, traits_of
@@ -51,18 +53,18 @@ def check_cpu_layers(mesh: MeshContext | None = None) -> None:
     bf16_matmul.CHECK.decide(ranks=mesh)
 
 
-def build_for_generation(*, wait: bool = False) -> None:
-    """Build the CPU's kernels that generation takes, two at a time, while the caller loads a model."""
+def build_ahead(*, training: bool = False) -> None:
+    """Build the CPU's kernels in the background, in the order of their use, while the caller starts up."""
     if torch.cuda.is_available():
         return
-    modules = iter((few_rows, attention_cpu, operators, tiled, tokenwise, choice, matmul))
+    first = (tiled, tokenwise, matmul, few_rows, bf16_matmul, softmax) if training else ()
+    modules = iter((*first, few_rows, attention_cpu, operators, tiled, tokenwise, choice, matmul))
 
     def build() -> None:
-        for module in modules:
-            module.KERNELS.prepare()
+        with suppress(MemoryError):  # The first use meets any fault again, and reports it.
+            for module in modules:
+                _ = module.KERNELS.fault
 
-    threads = [threading.Thread(target=build, daemon=True) for _ in range(2)]
-    for thread in threads:
-        thread.start()
-    for thread in threads if wait else ():
-        thread.join()
+    # Training starts more slowly, and keeps a core for that.
+    for _ in range(1 if training else 2):
+        threading.Thread(target=build, daemon=True).start()

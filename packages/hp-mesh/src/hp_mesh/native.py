@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import functools
 import hashlib
 import os
 import platform
@@ -40,6 +39,7 @@ class Kernels:
 
     def __init__(self, source: Path) -> None:
         self._source, self._building = source, threading.Lock()
+        self._opened: ctypes.CDLL | str | None = None
 
     @property
     def fault(self) -> str | None:
@@ -71,16 +71,12 @@ class Kernels:
         finally:
             _RECORDER.reset(token)
 
-    def prepare(self) -> None:
-        """Put them into the cache. Threads may do so side by side, and leave any fault to the first use."""
-        if "_library" not in vars(self):
-            with self._building, contextlib.suppress(MemoryError):
-                self._open()
-
-    @functools.cached_property
+    @property
     def _library(self) -> ctypes.CDLL | str:
-        with self._building:
-            return self._open()
+        if self._opened is None:
+            with self._building:
+                self._opened = self._opened or self._open()
+        return self._opened
 
     def _open(self) -> ctypes.CDLL | str:
         if sys.platform != "linux":

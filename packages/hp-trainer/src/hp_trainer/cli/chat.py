@@ -28,9 +28,9 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
     if options.tools and options.data:
         raise InputError("--tools does not go with --data.\nGive the records a column `tools`.")
-    from hp_kernels import build_for_generation
+    from hp_kernels import build_ahead
 
-    build_for_generation()
+    build_ahead()
     from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)

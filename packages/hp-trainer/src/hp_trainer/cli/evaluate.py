@@ -24,9 +24,9 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if options.endpoint_model and not options.endpoint:
         raise InputError("--endpoint-model names a server's model.\nAdd --endpoint URL.")
-    from hp_kernels import build_for_generation
+    from hp_kernels import build_ahead
 
-    build_for_generation()
+    build_ahead()
     from hp_trainer.inference.evaluate import EvalOptions, evaluate
 
     asked = (options.data, options.endpoint, options.endpoint_model, not options.no_base, options.json)

@@ -29,9 +29,9 @@ def run(app: App, options: argparse.Namespace) -> int:
             "serve needs Starlette and Uvicorn.\n"
             "Install the app's extra serve, or run: pip install starlette uvicorn"
         )
-    from hp_kernels import build_for_generation
+    from hp_kernels import build_ahead
 
-    build_for_generation()
+    build_ahead()
     from hp_sampling.server import Listener
     from hp_trainer.inference.serve import serve
 

@@ -23,6 +23,9 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
     if (status := launch_ranks(app, options)) is not None:
         return status
+    from hp_kernels import build_ahead
+
+    build_ahead(training=True)
     from hp_trainer.inference.example import show_before_and_after
     from hp_trainer.run.train import run_training
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hp_kernels import build_for_generation
 from hp_mesh import HostGroup
 from hp_sampling import Completion, Prompt, Sampler
 from hp_trainer.config.sections.evaluation import Generation
@@ -78,7 +77,6 @@ class Sampling:
     def _sampler_of(self, model: PreTrainedModel, stop_token_ids: Collection[int]) -> Sampler:
         spec = self._module.spec
         if self._sampler is None:
-            build_for_generation(wait=True)
             spare = spec.sampling_room.spare - spec.sampling_room.copy
             self._sampler = make_sampler(model, self._tokenizer, spec.config.generation, spare)
             if self._module.mesh.rank == 0 and (why := self._sampler.unbatched):
