@@ -60,10 +60,7 @@ def test_one_graph_serves_every_layer_length_and_number_of_documents(backend, re
             {"fsdp_config.reshard_after_forward": True, "model.activation_checkpointing": "full"},
             2,
         ),
-        pytest.param(
-            *("qwen2", sizes(tp=2), 1),
-            marks=pytest.mark.xfail(torch.__version__ < "2.14", reason="2.11 compiles each cut layer apart"),
-        ),
+        ("qwen2", sizes(tp=2), 1),
         ("llama", sizes(cp=2), 1),
         ("llama", sizes(pp=2), 1),
         ("deepseek_v3", sizes(ep=2) | {"fsdp_config.reshard_after_forward": True}, 1),
@@ -77,7 +74,8 @@ def test_compiled_blocks_and_prefetch_in_a_layout(family, keys, graphs, models, 
 
 
 @slow
-def test_lora_and_evaluation_add_a_graph_each(config, chats, tmp_path):
+def test_lora_and_evaluation_add_a_graph_each(models, config, chats, tmp_path):
+    config["model.name_or_path"] = models(num_hidden_layers=4)
     held_out = oracle.write_chats(tmp_path / "eval.jsonl", oracle.make_chats(3, seed=1))
     config |= {"lora.rank": 4, "optimizer.lr": 0.1, "data.eval_source": held_out}
     assert train_compiled(config, "aot_eager") == (3, [])

@@ -5,8 +5,9 @@ import torch
 
 import test_card_decoding as decoding
 import test_card_paged_attention as paged
-from card_jobs import KINDS, Kind, assert_close_runs, job, lacks_only_extras, on_cpu, train_job
-from hp_testkit import vision
+import test_card_replay as replay
+from card_jobs import KINDS, LORA, Kind, assert_close_runs, job, lacks_only_extras, on_cpu, train_job
+from hp_testkit import oracle, vision
 from hp_testkit.tiny import HYBRIDS
 from test_card_waits import tower_job, verified
 from test_gpu import GPU
@@ -37,6 +38,30 @@ def test_a_method_equals_the_cpu(kind, config, models, tmp_path):
 def test_fp16_equals_the_cpu(kind, config, models, tmp_path):
     """Experts then take hp's grouped matmul, on any card."""
     assert_equals_the_cpu(*job(kind, config, models, tmp_path), ("fp16",))
+
+
+@pytest.mark.parametrize("kind", replay.KINDS)
+def test_short_steps_are_replayed_and_equal_the_cpus(kind, config, models, tmp_path):
+    app, config = replay.short_job(replay.KINDS[kind], config, models, tmp_path)
+    assert replay.train_and_count(app, config)[:2] == ([], replay.REPLAYED)
+    assert_close_runs(config["output_dir"], on_cpu(app, config), "bf16")
+
+
+def test_a_replayed_step_draws_the_plain_ones_dropout(config, models, tmp_path, monkeypatch):
+    app, config = replay.short_job(Kind(LORA | {"lora.dropout": 0.5}), config, models, tmp_path)
+    assert replay.train_and_count(app, config)[:2] == ([], replay.REPLAYED)
+    monkeypatch.setattr("hp_trainer.trainer.replay._PATIENCE", 99)
+    assert replay.train_and_count(app, config | {"output_dir": tmp_path / "plain"})[:2] == ([], [])
+    found, plain = (oracle.read_run(run).weights for run in (config["output_dir"], tmp_path / "plain"))
+    torch.testing.assert_close(found, plain, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", replay.FAULTS)
+def test_training_goes_on_after_a_failed_capture(fault, config, models, tmp_path):
+    app, config = replay.short_job(replay.KINDS["lora"], config, models, tmp_path)
+    (line,), steps = fault(app, config)
+    assert line.startswith("CUDA graphs are off") and not steps
+    assert_close_runs(config["output_dir"], on_cpu(app, config), "bf16")
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

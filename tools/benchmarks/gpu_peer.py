@@ -2,7 +2,7 @@
 
 gpu_peer.py WORKLOAD FOLDER model                          writes FOLDER/model
 gpu_peer.py WORKLOAD FOLDER hp PRECISION                   trains it with hp, and writes FOLDER/run.json
-gpu_peer.py WORKLOAD FOLDER PEER SETTING ROWS PRECISION    does so with a peer, on ROWS records at a time
+gpu_peer.py WORKLOAD FOLDER PEER SETTING PRECISION         does so with trl, unsloth or plain
 """
 
 import json
@@ -37,6 +37,7 @@ class Workload:
     family: str = "llama"
     more: dict[str, Any] = field(default_factory=dict)  # further keys of the model's config
     nf4: bool = False
+    peer_rows: int = 1  # the records that TRL and Unsloth take at a time
     shortest: int | None = None  # of the records, which otherwise all have `length` tokens
 
 
@@ -177,10 +178,10 @@ def train_with_trl(
     return logged(trainer)
 
 
-def train(workload: Workload, folder: Path, peer: str, setting: str, rows: str, precision: str) -> None:
+def train(workload: Workload, folder: Path, peer: str, setting: str, precision: str) -> None:
     os.chdir(folder)  # Peers write into the working folder.
     bf16 = precision == "bf16"
-    own = {"per_device_train_batch_size": int(rows), "bf16": bf16, "max_length": None}
+    own = {"per_device_train_batch_size": workload.peer_rows, "bf16": bf16, "max_length": None}
     own |= {"gradient_checkpointing": setting == "recomputing"}
     if peer == "unsloth":  # It must be imported before transformers.
         os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"

@@ -62,7 +62,7 @@ class GraphEngine(EagerEngine):
     def _micro_batch(
         self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
     ) -> None:
-        self._current = inputs = self._inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
+        self._current = inputs = self.inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
         watcher = self._model.on_routing
         try:
             with section("forward and backward"):

@@ -3,6 +3,7 @@
 from hp_kernels._compat import compiler_is_disabled
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
+from hp_kernels.attention.static import StaticDocuments
 from hp_kernels.checks import build_ahead, check_attention, check_cpu_layers
 from hp_kernels.cpu.layers import (
     fused_embedding,
@@ -47,6 +48,7 @@ __all__ = [
     "Replay",
     "Scoring",
     "SelfCheck",
+    "StaticDocuments",
     "Strategy",
     "WeightFormat",
     "add_product",

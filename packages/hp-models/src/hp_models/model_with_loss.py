@@ -102,11 +102,16 @@ class ModelWithLoss(nn.Module):
     def capabilities(self) -> Capabilities:
         """What this model can do exactly."""
         packed = self.path.packed
+        # Other layers may loop over tokens, or hand tensors on by a side effect.
+        compilation = packed and not (self.stateful or self.family.shares_kv)
+        more_inputs = (
+            self.vision or self.routers.names or self.objective.mtp_depth or self.family.attention_chunk
+        )
         return Capabilities(
             context_parallel=packed and not self.stateful,
-            # Other layers may loop over tokens, or hand tensors on by a side effect.
-            compilation=packed and not (self.stateful or self.family.shares_kv),
+            compilation=compilation,
             chunked_head=self.path.chunked_head,
+            replay=compilation and not (more_inputs or self.alone_above),
         )
 
     @property

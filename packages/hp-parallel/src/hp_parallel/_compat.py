@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,6 +69,19 @@ def inductor_options() -> dict[str, bool]:
         "triton.mix_order_reduction_non_strict_mode",  # Else a micro-batch's size may need another graph.
     )
     return dict.fromkeys(set(wanted) & set(torch._inductor.list_options()), True)
+
+
+def alike_replaced_forwards() -> dict[str, Any]:
+    """Return the options under which layers with equal `partial`s as their forwards share a graph.
+
+    torch 2.11 guards on each one's identity. Its function and arguments have guards of their own.
+    """
+
+    def keeps(guard: Any) -> bool:
+        return not (guard.guard_type == "CLOSURE_MATCH" and isinstance(guard.value, partial))
+
+    knows = hasattr(torch._dynamo.variables.nn_module, "guard_to_detect_forward_partial_monkeypatching")
+    return {} if knows else {"guard_filter_fn": lambda guards: list(map(keeps, guards))}
 
 
 def independent_sizes() -> AbstractContextManager[Any]:

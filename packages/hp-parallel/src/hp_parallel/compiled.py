@@ -57,7 +57,8 @@ def _block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(function: Forward) -> Forward:
-    options: Any = _compat.inductor_options() if _BACKEND == "inductor" else None
+    options: Any = _compat.inductor_options() if _BACKEND == "inductor" else {}
+    options |= _compat.alike_replaced_forwards()
     return torch.compile(function, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
 
 

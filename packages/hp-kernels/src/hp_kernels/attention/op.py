@@ -11,6 +11,7 @@ from hp_kernels.attention.backend import AttentionBackend, AttentionOptions, Sav
 from hp_kernels.attention.launches import Launch
 from hp_kernels.attention.ranges import AttentionRange, RangeTable
 from hp_kernels.attention.schedule import JoinedRanges, Part, Schedule, Writes, schedule
+from hp_kernels.attention.static import StaticDocuments
 
 
 def attend(
@@ -82,8 +83,12 @@ def _launcher(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptio
 def _schedule(
     query: Tensor, key: Tensor, ranges: Tensor, options: AttentionOptions, launcher: Any
 ) -> Schedule:
+    if static := StaticDocuments.named_in(table := _table(ranges)):
+        if launcher is not varlen:
+            raise NotImplementedError("only flash attention reads the documents' bounds on the device")
+        return static.schedule(options.window)
     launching = (query.device, launcher.PADS) if launcher else (None, False)
-    return schedule(_table(ranges), len(query), len(key), options.window, *launching, query.is_cpu)
+    return schedule(table, len(query), len(key), options.window, *launching, query.is_cpu)
 
 
 def _table(ranges: Tensor) -> RangeTable:

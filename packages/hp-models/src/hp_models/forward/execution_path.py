@@ -35,8 +35,10 @@ class Capabilities:
         context_parallel: A document's tokens may be sharded over ranks.
         compilation: Its blocks may be compiled, or its step captured as one graph.
         chunked_head: The head and the loss run in chunks, without the full logits.
+        replay: Its step depends on the data only through tensors on the device, so a CUDA graph can hold it.
     """
 
     context_parallel: bool
     compilation: bool
     chunked_head: bool
+    replay: bool

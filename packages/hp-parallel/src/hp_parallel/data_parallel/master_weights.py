@@ -69,6 +69,20 @@ class MasterWeights:
             self._stale.add(name)
             self._pending.pop(name, None)
 
+    @property
+    def are_empty(self) -> bool:
+        """Whether no sum has had a gradient since it began anew."""
+        return len(self._stale) == len(self.masters) and not self._pending
+
+    def complete(self) -> None:
+        """Make each sum's memory hold its value."""
+        for name in self.masters:
+            self.gradient(name)
+
+    def take_as_written(self) -> None:
+        """Trust each sum's memory, after a CUDA graph has filled it."""
+        self._stale.clear()
+
     def add(self, name: str, gradient: Tensor) -> None:
         """Add a gradient to its sum. On an accelerator, a launch for each small one would bound the step."""
         if name in self._pending:
@@ -104,6 +118,6 @@ class MasterWeights:
 
 
 def _accumulate(masters: MasterWeights, name: str, parameter: Tensor) -> None:
-    if parameter.grad is not None:
-        masters.add(name, parameter.grad)
-        parameter.grad = None
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is not None:
+        masters.add(name, gradient)

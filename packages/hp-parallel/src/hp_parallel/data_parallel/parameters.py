@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from hp_mesh import Axis, MeshContext, gradient_norm, local_part
 from hp_parallel.data_parallel.copies import BUCKET_ELEMENTS, buckets_of, copy_each, exchanged
+from hp_parallel.data_parallel.master_weights import MasterWeights
 from hp_parallel.data_parallel.placement import ParameterPlacement
 
 
@@ -38,6 +39,7 @@ class Weights(ABC):
     trainable: dict[str, nn.Parameter]
     frozen: dict[str, nn.Parameter]  # These have no master, and are held in the type in which they compute.
     in_lockstep: bool  # If true, every rank must run the same number of micro-batches.
+    sums: MasterWeights | None = None  # the gradients' sums, if all stay at one address on the device
 
     def __init__(self, places: Mapping[str, ParameterPlacement], mesh: MeshContext) -> None:
         self._placements, self._mesh = places, mesh

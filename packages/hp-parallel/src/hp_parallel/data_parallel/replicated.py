@@ -35,7 +35,7 @@ class ReplicatedParameters(Weights):
         for parameter in self.frozen.values():
             replace_data(parameter, materialize(parameter, mesh.device, dtypes[parameter]))
         model.to(mesh.device)
-        masters = self._masters
+        self.sums = masters = self._masters
         self._sums = {n: (partial(masters.gradient, n), partial(masters.claim, n)) for n in self.trainable}
         self._offered = False
         self._not_owned = [name for name in self.trainable if not self.owns(name)]
@@ -64,9 +64,9 @@ class ReplicatedParameters(Weights):
 
     def _reduce_over_data(self) -> None:
         self._offered = False
-        for name, parameter in self._in_module.items():
+        for parameter in self._in_module.values():
             set_gradient_sum(parameter, None)
-            self._masters.gradient(name)
+        self._masters.complete()
         self._report_local_gradients()
         self._sum_over_replicas(self.trainable)
 

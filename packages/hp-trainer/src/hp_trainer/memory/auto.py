@@ -15,6 +15,8 @@ FEWEST_TOKENS = 256
 # From here on, smaller micro-batches cost less than FSDP's gathers.
 _ENOUGH_TOKENS, _MOSTLY_FROZEN = 4096, 0.1
 _FOR_THE_HEAD = 2 * GB  # a chunk of logits on an accelerator, which the arithmetic leaves out
+# Up to so many tokens, and so many times a layer's weights, an H100 waits for the host's launches.
+_HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS = 8192, 2e11
 
 
 def recomputations(size: Footprint, device: Device, config: Config) -> list[tuple[Recomputation, int]]:
@@ -62,6 +64,29 @@ def choose(
         if as_fast and (own_tokens or 0) >= min(tokens or 0, _ENOUGH_TOKENS):
             return replace(own, replicate=True), own_tokens
     return parallel, tokens
+
+
+def replayed_tokens(
+    size: Footprint, device: Device, config: Config, parallel: ParallelConfig, tokens: int
+) -> int:
+    """Return the longest step that is worth a CUDA graph, which holds its activations between the steps.
+
+    Micro-batches have up to `tokens`. The graphs get a part of the memory that those leave.
+    """
+    layout, training = size.layout, config.training
+    is_whole = not (layout.splits_the_model or parallel.cpu_offload) and (
+        parallel.replicate or layout.dp_shard == 1
+    )
+    is_plain = parallel.activation_checkpointing == "none" and not parallel.mlp_chunk_tokens
+    has_flash = device.traits.captures_graphs and device.fast_bf16 and size.element == 2
+    watched = training.enable_full_determinism or training.empty_cache_before_backward
+    if watched or not (is_whole and is_plain and has_flash and size.is_eager):
+        return 0
+    room = FILLED_BY_AUTO * (device.memory or 0) - held(size, device, config, "none") - 2 * _FOR_THE_HEAD
+    fitting = (room - size.activations("none", tokens, 0)) / 2 / size.per_token("none", sliced=False)
+    return int(
+        max(min(tokens, fitting, _HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS * size.blocks / size.whole), 0)
+    )
 
 
 def may_replicate(size: Footprint, device: Device, config: Config) -> bool:

@@ -22,7 +22,7 @@ from hp_trainer.run.console import print_banner, print_outcome
 from hp_trainer.run.prepare import Functions, RunSpec, prepare
 from hp_trainer.run.session import Session
 from hp_trainer.runtime.mesh import open_mesh
-from hp_trainer.runtime.process import collecting_garbage_in_step, deterministic_if_asked
+from hp_trainer.runtime.process import collecting_garbage_in_step, exact_arithmetic
 from hp_trainer.runtime.signals import handling
 from hp_trainer.runtime.supervisor import Supervisor
 
@@ -49,7 +49,7 @@ def run_training(
     with ExitStack() as stack:
         stack.enter_context(unbreakable_output())
         stack.enter_context(explaining_out_of_memory())
-        stack.enter_context(deterministic_if_asked(config.training))
+        stack.enter_context(exact_arithmetic(config.training))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         users = stack.enter_context(
             loaded_callbacks(functions["training.callbacks"], training.timeout_seconds)

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
 from hp_trainer.config.sections.training import Training
 
@@ -37,7 +38,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Hide two warnings that mean nothing here, and with DISABLE_WARNINGS=1 all of other libraries."""
+    """Hide three warnings that mean nothing here, and with DISABLE_WARNINGS=1 all of other libraries."""
 
     def is_not_about_constants(record: logging.LogRecord) -> bool:
         return "register_constant()" not in str(record.msg)
@@ -47,6 +48,7 @@ def quiet_libraries() -> Iterator[None]:
         (logger := logging.getLogger("torch.utils._pytree")).addFilter(is_not_about_constants)
         restore.callback(logger.removeFilter, is_not_about_constants)
         restore.enter_context(_ignoring("torch.distributed is (disabled|unavailable)"))
+        restore.enter_context(_ignoring("Attempting to run cuBLAS, but there was no current CUDA context"))
         if os.environ.get("DISABLE_WARNINGS", "").lower() not in ("", "0", "false", "no"):
             restore.enter_context(_ignoring(".*"))
             restore.callback(logging.disable, logging.root.manager.disable)
@@ -70,11 +72,18 @@ def _ignoring(message: str) -> Iterator[None]:
 
 
 @contextmanager
-def deterministic_if_asked(training: Training) -> Iterator[None]:
-    """Use torch's deterministic algorithms under `training.enable_full_determinism`."""
+def exact_arithmetic(training: Training) -> Iterator[None]:
+    """Keep fp32 in fp32, and use deterministic algorithms under `training.enable_full_determinism`."""
     import torch
 
     with ExitStack() as restore:
+        # By default cuDNN rounds a convolution's inputs to TF32, which moves a tower's gradients by 1e-3.
+        cudnn: Any = torch.backends.cudnn
+        for kind in (cudnn.conv, cudnn.rnn):
+            restore.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+        # Parts of torch still read the older switch, and raise unless it agrees with the newer ones.
+        restore.callback(setattr, cudnn, "allow_tf32", cudnn.conv.fp32_precision == "tf32")
+        cudnn.allow_tf32 = False
         if training.enable_full_determinism:
             unset = {name: v for name, v in _DETERMINISTIC_ENVIRONMENT.items() if name not in os.environ}
             restore.enter_context(environment(unset))

@@ -105,28 +105,40 @@ class EagerEngine:
             return self._run(batches, None)
 
     def _run(self, batches: Sequence[Batch], totals: LossNormalizer | None) -> EngineOutput:
-        output = self._zeros(batches)
+        output = self._zeros([len(batch.targets) for batch in batches])
         for index, batch in enumerate(batches):
             if totals:
                 self.weights.before_micro_batch(last=index == len(batches) - 1)
             self._micro_batch(batch, totals, index, output)
         return output
 
+    def learn_from(self, inputs: ModelInputs) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """Run one micro-batch's forward and backward, and return its cross-entropies and further terms."""
+        output = self._zeros([inputs.target_count])
+        self._pass(inputs, 0, output, learns=True)
+        return output.per_row[0], output.terms
+
     def _micro_batch(
         self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
     ) -> None:
         with section("forward"):
-            total = self._take(self._model(self._inputs(batch, totals)), index, output)
-        if totals:
+            inputs = self.inputs(batch, totals)
+        self._pass(inputs, index, output, learns=totals is not None)
+
+    def _pass(self, inputs: ModelInputs, index: int, output: EngineOutput, *, learns: bool) -> None:
+        with section("forward"):
+            total = self._take(self._model(inputs), index, output)
+        if learns:
             with section("backward"):
                 total.backward()
 
-    def _zeros(self, batches: Sequence[Batch]) -> EngineOutput:
+    def _zeros(self, targets: Sequence[int]) -> EngineOutput:
         device = self._mesh.device
         terms = {name: torch.zeros((), device=device) for name in self._model.objective.terms}
-        return EngineOutput([torch.zeros(len(batch.targets), device=device) for batch in batches], terms)
+        return EngineOutput([torch.zeros(count, device=device) for count in targets], terms)
 
-    def _inputs(self, batch: Batch, totals: LossNormalizer | None) -> ModelInputs:
+    def inputs(self, batch: Batch, totals: LossNormalizer | None) -> ModelInputs:
+        """Return this rank's shard of a micro-batch, on the device."""
         tensors = (
             batch.input_ids,
             batch.positions,
@@ -176,7 +188,8 @@ class PipelineEngine(EagerEngine):
         )
 
     def _run(self, batches: Sequence[Batch], totals: LossNormalizer | None) -> EngineOutput:
-        output, inputs = self._zeros(batches), [self._inputs(batch, totals) for batch in batches]
+        output = self._zeros([len(batch.targets) for batch in batches])
+        inputs = [self.inputs(batch, totals) for batch in batches]
 
         def run(index: int) -> torch.Tensor:
             with section("forward"):

@@ -23,12 +23,13 @@ from hp_trainer.optim.optimizer import Optimizer, clip_divisor
 from hp_trainer.runtime.supervisor import Supervisor
 from hp_trainer.trainer import loss_scale
 from hp_trainer.trainer.batch import GlobalBatch
-from hp_trainer.trainer.engine import EngineOutput, in_mode
+from hp_trainer.trainer.engine import EagerEngine, EngineOutput, in_mode
 from hp_trainer.trainer.flops import FlopCounter
 from hp_trainer.trainer.masters import InitialWeights, Masters, pretrained
 from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
 from hp_trainer.trainer.model.frozen_spec import FrozenSpec
 from hp_trainer.trainer.model.spec import ParallelModelSpec
+from hp_trainer.trainer.replay import ReplayingEngine
 from hp_trainer.trainer.sharing import sharing_pays
 from hp_trainer.trainer.tally import Tally
 
@@ -66,6 +67,8 @@ class TrainModule:
         flops = supervisor and FlopCounter(spec.model)
         _choose_storage(spec, mesh)
         self.engine = spec.make_engine(self.model, spec.plan, mesh, spec.parallel, config)
+        if spec.replayed_tokens and type(self.engine) is EagerEngine and self.engine.weights.sums:
+            self.engine = ReplayingEngine(self.engine, self.model, spec.replayed_tokens)
         self.parameters = parameters = self.engine.weights
         self.optimizer = Optimizer(
             parameters,
@@ -113,7 +116,8 @@ class TrainModule:
             spec.check_length(longest, self.mesh.layout)
             self._longest = longest
         packing = replace(self.packing, group_size=group_size)
-        if not sharing_pays(samples, packing, spec.config, self.mesh.device):
+        replayed = spec.replayed_tokens * self.mesh.dp.size
+        if not sharing_pays(samples, packing, spec.config, self.mesh.device, replayed):
             packing = replace(packing, min_shared=None)
         batch = GlobalBatch.pack(samples, packing, self.mesh.dp, self.model.objective.mtp_depth, spec.media)
         return replace(batch, packed_for=self.packing)

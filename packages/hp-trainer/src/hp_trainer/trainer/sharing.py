@@ -30,12 +30,19 @@ def min_shared(config: Config, model: ModelWithLoss) -> int | None:
     return shortest_shared_run(config) if config.data.share_prefixes and not model.unshared else None
 
 
-def sharing_pays(samples: Sequence[Sample], packing: Packing, config: Config, device: torch.device) -> bool:
-    """Return whether a step should share its prefixes. All ranks come to the same answer."""
+def sharing_pays(
+    samples: Sequence[Sample], packing: Packing, config: Config, device: torch.device, replayed: int = 0
+) -> bool:
+    """Return whether a step should share its prefixes. All ranks come to the same answer.
+
+    A step of up to `replayed` tokens waits for the host, and sharing would keep it from a CUDA graph.
+    """
     if not packing.min_shared or config.data.share_prefixes is True or traits_of(device).is_host:
         return True
+    if (tokens := sum(map(len, samples))) <= replayed:
+        return False
     saved = sum(int(batch.shared.sum()) for batch in pack(samples, packing))
-    return saved >= _PAYS_ON_AN_ACCELERATOR * sum(map(len, samples))
+    return saved >= _PAYS_ON_AN_ACCELERATOR * tokens
 
 
 def tokens_to_share(

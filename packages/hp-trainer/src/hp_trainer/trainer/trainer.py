@@ -23,7 +23,7 @@ from hp_trainer.app import TEXT_SFT, App
 from hp_trainer.config.reading import ConfigLike
 from hp_trainer.errors import explaining_out_of_memory
 from hp_trainer.events import StepOutput, UpdateOutput
-from hp_trainer.runtime.process import deterministic_if_asked, quiet_libraries
+from hp_trainer.runtime.process import exact_arithmetic, quiet_libraries
 from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.engine import without_dropout
@@ -331,7 +331,7 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(explaining_out_of_memory())
             stack.enter_context(_plain_autograd(self.module.mesh.device.type))
-            stack.enter_context(deterministic_if_asked(self.module.spec.config.training))
+            stack.enter_context(exact_arithmetic(self.module.spec.config.training))
             if self.module.mesh.traits.is_host:
                 stack.enter_context(reusing_freed_memory())
             try:

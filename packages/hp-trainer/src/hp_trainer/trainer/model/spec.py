@@ -84,6 +84,7 @@ class ParallelModelSpec:
     media: MediaReader | None = None
     embedding_on_host: bool = False
     keeps_reference: bool = False  # whether a reference's initial weights stay beside the trained ones
+    replayed_tokens: int = 0  # the longest step that may run as a CUDA graph
     sampling_room: SamplingRoom = SamplingRoom()  # noqa: RUF009 (it is frozen)
     frozen: FrozenModels = FrozenModels()  # noqa: RUF009
 
@@ -188,6 +189,7 @@ def build_spec(
         )
     )
     held = replicas if replicas and parallel.replicate else size
+    replayed = auto.replayed_tokens(held, device, config, parallel, max(tokens or 0, data.longest))
     fp8 = config.training.low_precision == "fp8" and not gradients_only
     if gradients_only:
         groups, parallel = [], replace(parallel, master_dtype=torch.float32)
@@ -205,6 +207,7 @@ def build_spec(
         media=preprocessor.media,
         embedding_on_host=size.keeps_embedding_on_host(parallel, device),
         keeps_reference=bool(kept or (model.adapter and not reads)),
+        replayed_tokens=mesh.on_first_rank(lambda: replayed if model.capabilities.replay else 0),
         sampling_room=mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
         frozen=frozen,
     )
