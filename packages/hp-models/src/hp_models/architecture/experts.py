@@ -107,6 +107,5 @@ class _QuantizedGroups(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (packed, ends), (stored, transposed) = ctx.saved_tensors, ctx.settings
         stack = dequantize(packed, stored, grad_output.dtype)
-        return grouped_linear(grad_output.contiguous(), stack, ends, is_transposed=not transposed), *[
-            None
-        ] * 4
+        grad_x = grouped_linear(grad_output.contiguous(), stack, ends, is_transposed=not transposed)
+        return grad_x, None, None, None, None

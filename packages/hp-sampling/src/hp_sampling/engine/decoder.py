@@ -39,6 +39,7 @@ class Decoder:
         self._replays: dict[_Shape, Replay] = {}
         self._steps, self._mismatches = Counter[_Shape](), 0
         self._variables: list[Tensor] = []
+        self._bound = set[_Shape]()  # the replays that have been given those
         self.fallback = None if can_capture(runner.device) else "this machine replays no steps"
 
     def bucket(self, rows: int) -> int:
@@ -52,7 +53,7 @@ class Decoder:
         runner = self._runner
         own = [self._inputs.buffer, runner.cache.memory, *runner.rows.tensors]
         self._variables = [*own, *runner.model.parameters(), *runner.model.buffers()]
-        self._bound = set[_Shape]()
+        self._bound = set()
 
     def unbind(self, *, forget: bool = False) -> None:
         """Let go of those tensors. With `forget`, the model may compute something else from now on."""
