@@ -11,6 +11,7 @@ from hp_models.features.vision import MediumInput
 from hp_models.forward.execution_path import ExecutionPath
 from hp_models.forward.inputs import HeadTask, HiddenStates, ModelInputs, Reweighting
 from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
+from hp_models.fused.layers import fuse_for_generation
 from hp_models.gguf.export import GgufExport
 from hp_models.io.dither import dither
 from hp_models.io.export import export_model
@@ -51,6 +52,7 @@ __all__ = [
     "dither",
     "export_model",
     "freeze",
+    "fuse_for_generation",
     "pin_grouped_experts",
     "plan_stage",
     "probe",

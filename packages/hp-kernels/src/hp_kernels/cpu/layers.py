@@ -1,6 +1,7 @@
 """Differentiable fused layers. Each is one autograd node where a model's own code makes several.
 
-They take any tensors. Where the C++ kernels do not apply, torch's own kernels do the work.
+They take any tensors. Where the C++ kernels do not apply, torch's own kernels do the work. Without
+gradients, norms, gates and RoPE have Triton kernels too.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,15 +16,17 @@ from hp_kernels._compat import unsafe_view, version_counter
 from hp_kernels.cpu import tokenwise
 from hp_kernels.cpu.matmul import add_product, addmm, linear_forward, sum_of_two
 from hp_kernels.cpu.tokenwise import Activation
+from hp_kernels.decoding import layers as inference
 from hp_kernels.gradient_sums import Claim, gradient_claim, gradient_sum
 from hp_kernels.quantized.formats import WeightFormat
 from hp_kernels.quantized.op import dequantize_briefly, quantized_matmul
 
 
-def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Return the RMSNorm of `x` [..., width] times `weight` [width], computed in fp32."""
+def fused_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0) -> Tensor:
+    """Return the RMSNorm of `x` [..., width] times `weight + offset` [width], computed in fp32."""
     if not torch.is_grad_enabled():  # A node costs more than a few tokens' work.
-        return tokenwise.rms_norm(x, weight, eps)
+        return inference.rms_norm(x, weight, eps, offset)
+    weight = inference.shifted(weight, offset)
     # FSDP may free the weight before a later block's backward needs it, so the recomputation gets a copy.
     copy = weight.detach().clone()
     return _recomputable(_RmsNorm.apply(x, weight, eps), partial(tokenwise.rms_norm, eps=eps), x, copy)
@@ -32,7 +35,7 @@ def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def fused_gated_activation(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     """Return `activation(x) * up`, as in SwiGLU and GeGLU, or without `up` the activation alone."""
     if not torch.is_grad_enabled():
-        return tokenwise.gated(x, up, activation)
+        return inference.gated(x, up, activation)
     out = _GatedActivation.apply(x, up, activation)
     if up is None:
         return _recomputable(out, partial(tokenwise.gated, up=None, activation=activation), x)
@@ -93,6 +96,8 @@ def fused_rope(fallback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and not kwargs and all(isinstance(one, Tensor) and one.ndim > 2 for one in args):
         query, key, cos, sin = args
         by_token = query.transpose(1, 2), key.transpose(1, 2)
+        if not torch.is_grad_enabled() and (rotated := inference.rope(*by_token, cos, sin)):
+            return tuple(x.transpose(1, 2) for x in rotated)
         learned = cos.requires_grad or sin.requires_grad
         if not learned and all(tokenwise.supports_rope(x, cos, sin) for x in by_token):
             rotate = _Rope.apply if torch.is_grad_enabled() else tokenwise.rope

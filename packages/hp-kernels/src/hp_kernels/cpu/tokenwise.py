@@ -21,7 +21,10 @@ KERNELS = Kernels(Path(__file__).with_suffix(".cpp"))
 # So many tokens share a partial sum of the norm weight's gradient. Short sums round less, and need no lock.
 _TOKENS_PER_SUM = 32
 # Each activation is x * sigmoid(linear * x + cubic * x^3), with these two coefficients.
-_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)}
+COEFFICIENTS: dict[Activation, tuple[float, float]] = {
+    "silu": (1.0, 0.0),
+    "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
+}
 _IN_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -127,7 +130,7 @@ def _cpp_rms_norm_backward(
 
 def _cpp_gated(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     out = new_output(gate, gate.shape)
-    _call("gated", gate, up, out, gate.numel(), *_COEFFICIENTS[activation])
+    _call("gated", gate, up, out, gate.numel(), *COEFFICIENTS[activation])
     return out
 
 
@@ -136,7 +139,7 @@ def _cpp_gated_backward(
 ) -> tuple[Tensor, Tensor | None]:
     grad_gate, grad_up = new_output(gate, gate.shape), None if up is None else new_output(up, up.shape)
     _call(
-        "gated_backward", grad_output, gate, up, grad_gate, grad_up, gate.numel(), *_COEFFICIENTS[activation]
+        "gated_backward", grad_output, gate, up, grad_gate, grad_up, gate.numel(), *COEFFICIENTS[activation]
     )
     return grad_gate, grad_up
 
@@ -154,7 +157,7 @@ def _is_supported(first: Tensor, *alike: Tensor | None, weight: Tensor | None = 
     )
 
 
-def _rotate_half(x: Tensor) -> Tensor:
+def rotate_half(x: Tensor) -> Tensor:
     low, high = x.chunk(2, -1)
     return torch.cat([-high, low], -1)
 
@@ -180,7 +183,7 @@ def _trial() -> None:
         require_close(
             "RoPE",
             (rope(a[:, :, None], b, c, backward=backward)[:, :, 0] for backward in (False, True)),
-            (x * y + _rotate_half(x) * z, x * y - _rotate_half(x * z)),
+            (x * y + rotate_half(x) * z, x * y - rotate_half(x * z)),
             tolerance,
         )
 

@@ -1,4 +1,4 @@
-"""The choice of each row's next token: by choice.cpp on a CPU, or by torch with no read by the host."""
+"""The choice of each row's next token: by choice.cpp on a CPU, or by torch and Triton with no host read."""
 
 from enum import IntEnum
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hp_kernels.decoding.layers import triton_check, triton_takes
 from hp_kernels.self_check import CPU_KERNELS_OFF, SelfCheck, random_tensors, require_built, require_close
 from hp_mesh import Kernels
 
@@ -51,12 +52,14 @@ def _in_cpp(logits: Tensor, settings: Tensor) -> Tensor:
 
 
 def _in_torch(logits: Tensor, settings: Tensor, strategy: Strategy) -> Tensor:
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    peaks, tokens = logprobs.max(-1, keepdim=True)
+    # torch gives a row to one block of threads, so at a few rows most of a GPU would be idle.
+    split = triton_takes(logits) and _SPLIT.passes(logits.device, logits.shape[1])
+    logprobs, peaks, tokens = torch.ops.hp.log_softmax(logits.float()) if split else plain_log_softmax(logits)
     at_temperature = logprobs.new_zeros(len(logits), 2)
     if strategy > Strategy.GREEDY:
         samples = settings[:, :1] > 0
-        scaled = ((logprobs - peaks) / settings[:, :1].where(samples, 1)).log_softmax(-1)
+        scaled = (logprobs - peaks) / settings[:, :1].where(samples, 1)
+        scaled = torch.ops.hp.log_softmax(scaled)[0] if split else scaled.log_softmax(-1)
         weights = scaled.exp()
         kept = _nucleus(weights, settings[:, 1:2]) if strategy == Strategy.NUCLEUS else weights
         tokens = _draw(kept, settings[:, 2:]).clamp(max=logits.shape[1] - 1).where(samples, tokens)
@@ -64,6 +67,13 @@ def _in_torch(logits: Tensor, settings: Tensor, strategy: Strategy) -> Tensor:
         entropies = -weights.mul_(scaled).nansum(-1, keepdim=True)
         at_temperature = torch.cat([scaled.gather(1, tokens), entropies], 1).where(samples, 0)
     return torch.cat([tokens.float(), logprobs.gather(1, tokens), at_temperature], 1)
+
+
+def plain_log_softmax(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the log-probabilities in fp32, and each row's largest and its token, as [rows, 1]."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    peaks, tokens = logprobs.max(-1, keepdim=True)
+    return logprobs, peaks, tokens
 
 
 def _nucleus(weights: Tensor, top_p: Tensor) -> Tensor:
@@ -92,4 +102,10 @@ def _trial() -> None:
         require_close("the choice of tokens", _in_cpp(logits, settings).T, expected.T, 1e-5)
 
 
+def _try_split(device: torch.device, vocabulary: int) -> None:
+    (logits,) = random_tensors([(2, vocabulary)], device, torch.float32)
+    require_close("it", torch.ops.hp.log_softmax(logits), plain_log_softmax(logits), 1e-5)
+
+
 CHECK = SelfCheck(CPU_KERNELS_OFF, _trial)
+_SPLIT = triton_check("the log-softmax", _try_split)

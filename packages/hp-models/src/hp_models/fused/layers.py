@@ -36,7 +36,7 @@ _ROPE = "apply_rotary_pos_emb"
 
 
 def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> None:
-    """Fuse the modules under `roots`. This is for eager work on a CPU, where no compiler does it."""
+    """Fuse the modules under `roots`. This is for eager work, where no compiler does it."""
     matchers = [_match_norm, _match_mlp, _match_activation, _match_attention, _match_embedding]
     if adapters:
         matchers.append(_match_lora)
@@ -46,6 +46,14 @@ def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> 
         matches = filter(None, (match(module) for match in matchers))
         if not is_forward_replaced(module) and (forward := next(matches, None)):
             replace_forward(module, forward)
+
+
+def fuse_for_generation(model: nn.Module) -> None:
+    """Leave few launches to a model on CUDA that only generates. It must stay in `eval` mode."""
+    for module in model.modules():
+        if not is_forward_replaced(module) and _is_lora(module):
+            replace_forward(module, _lora_in_three_launches)
+    fuse_layers([model], adapters=False, linear=False)
 
 
 def shorten_adapters(roots: Iterable[nn.Module], *, in_place: bool) -> None:
@@ -71,8 +79,7 @@ def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
 
 
 def _norm(eps_name: str, offset: int, module: Any, x: Tensor) -> Tensor:
-    weight = module.weight.float() + offset if offset else module.weight
-    return fused_rms_norm(x, weight, getattr(module, eps_name))
+    return fused_rms_norm(x, module.weight, getattr(module, eps_name), offset)
 
 
 def _mlp(activation: Activation, module: Any, x: Tensor) -> Tensor:
@@ -94,6 +101,16 @@ def _lora(module: Any, x: Tensor) -> Tensor:
     stored = formats_of(base).get("weight")
     weight = base.weight_packed if stored else base.weight
     return fused_lora_linear(x, weight, base.bias, a, b, module.scaling["default"], stored)
+
+
+def _lora_in_three_launches(module: Any, x: Tensor) -> Tensor:
+    if module.disable_adapters or module.merged:
+        out: Tensor = type(module).forward(module, x)
+        return out
+    a, b = module.lora_A.default.weight, module.lora_B.default.weight
+    rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
+    base: Tensor = module.base_layer(rows)
+    return base.addmm_(F.linear(rows, a), b.T, alpha=module.scaling["default"]).view(*x.shape[:-1], len(b))
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
@@ -149,13 +166,16 @@ def _match_embedding(module: nn.Module) -> Forward | None:
 
 def _match_lora(module: Any) -> Forward | None:
     """Match LoRA on a frozen linear layer. It needs no trial, since hp makes the adapters itself."""
+    return _lora if _is_lora(module) and isinstance(module.lora_dropout.default, nn.Identity) else None
+
+
+def _is_lora(module: Any) -> bool:
     children = dict(module.named_children())
     base = children.get("base_layer")
     is_linear = isinstance(base, nn.Linear) and type(base).forward is nn.Linear.forward
     if "lora_A" not in children or not is_linear:
-        return None
-    frozen = not any(parameter.requires_grad for parameter in module.base_layer.parameters())
-    return _lora if frozen and isinstance(module.lora_dropout.default, nn.Identity) else None
+        return False
+    return not any(parameter.requires_grad for parameter in module.base_layer.parameters())
 
 
 @cache
@@ -187,7 +207,8 @@ def _is_equivalent(
 @torch.no_grad()
 def _trial(module: nn.Module, forward: Forward, width: int, gelu: bool) -> None:
     # The tokens are so small that an epsilon shows, and so large that a clamp does.
-    sizes = torch.tensor([1e-4, 1, 30, 1e6], device="cpu")[:, None]
+    # In fp64 the fused layers take their torch forms, so a model for a GPU builds no C++.
+    sizes = torch.tensor([1e-4, 1, 30, 1e6], dtype=torch.float64, device="cpu")[:, None]
     x = torch.randn(1, len(sizes), width, generator=torch.Generator().manual_seed(0), device="cpu") * sizes
     # The real weights may be on `meta`.
     weights = {name: nn.Parameter(x[0, 1].clone()) for name, _ in module.named_parameters(recurse=False)}

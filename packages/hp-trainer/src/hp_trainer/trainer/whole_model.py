@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hp_mesh import traits_of
-from hp_models import ExecutionPath, pin_grouped_experts, use_torch_operators
+from hp_models import ExecutionPath, fuse_for_generation, pin_grouped_experts, use_torch_operators
 from hp_parallel import fp32_parameters
 from hp_trainer.config.reading import overridden
 from hp_trainer.trainer.model.builder import ModelBuilder
@@ -36,7 +36,9 @@ class WholeModel:
         pin_grouped_experts(model.model.config.get_text_config(decoder=True), self._device, self._dtype)
         if traits_of(self._device).is_host:
             use_torch_operators(model.model, fused_steps=fused)
-        if fused and traits_of(self._device).is_host:
+        if traits_of(self._device).cuda_libraries:
+            fuse_for_generation(model.model)  # It leaves the linear layers alone, so peft may wrap them.
+        elif fused and traits_of(self._device).is_host:
             model.fuse(head=True)
         elif fused:
             model.fuse_for_accelerator(adapters=True, in_place=True)
