@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import test_card_decoding as decoding
+import test_card_fused_layers as fused
 import test_card_paged_attention as paged
 import test_card_replay as replay
 from card_jobs import KINDS, LORA, Kind, assert_close_runs, job, lacks_only_extras, on_cpu, train_job
@@ -78,6 +79,10 @@ def test_a_tower_equals_plain_transformers(family, config, models, tmp_path):
 def test_paged_attention_equals_plain_attention(dtype):
     for case in (*paged.CASES, paged.FAR_APART):
         paged.check(case, dtype)
+
+
+def test_fused_layers_equal_plain_torch():
+    fused.check_against_fp64()
 
 
 @pytest.mark.parametrize("kind", ["sft", "windows", "hybrid", "moe", "lora", "qlora", "offload"])
