@@ -41,7 +41,8 @@ def timed(answer: Callable[[Tokens], Tokens], before: Callable[[], object] = lam
 
 
 def hp(model: str) -> Side:
-    trainer = Trainer({"model": {"name_or_path": model}})
+    # Frozen layers need no optimizer state, which for a large model would not fit beside the peers.
+    trainer = Trainer({"model": {"name_or_path": model, "freeze": r"\.layers\."}})
     # Any other call empties the cache, which would otherwise keep the template's first tokens.
     return timed(
         lambda prompts: [one.token_ids for (one,) in trainer.sample(prompts, 1, MOST_TOKENS, 0)],

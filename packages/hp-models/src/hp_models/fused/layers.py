@@ -52,7 +52,7 @@ def fuse_for_generation(model: nn.Module) -> None:
     """Leave few launches to a model on CUDA that only generates. It must stay in `eval` mode."""
     for module in model.modules():
         if not is_forward_replaced(module) and _is_lora(module):
-            replace_forward(module, _lora_in_three_launches)
+            replace_forward(module, _lora_by_addmm, True)
     fuse_layers([model], adapters=False, linear=False)
 
 
@@ -73,8 +73,11 @@ def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
     a, b = module.lora_A.default.weight, module.lora_B.default.weight
     rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
     base: Tensor = module.base_layer(rows)
-    low_rank: Tensor = F.linear(rows, a) * module.scaling["default"]
-    total = base.addmm_(low_rank, b.T) if in_place else base.addmm(low_rank, b.T)
+    low_rank, scale = F.linear(rows, a), module.scaling["default"]
+    # `alpha` saves an eager launch, but its backward would scale a gradient of the full width.
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        low_rank, scale = low_rank * scale, 1
+    total = (base.addmm_ if in_place else base.addmm)(low_rank, b.T, alpha=scale)
     return total.view(*x.shape[:-1], b.shape[0])
 
 
@@ -101,16 +104,6 @@ def _lora(module: Any, x: Tensor) -> Tensor:
     stored = formats_of(base).get("weight")
     weight = base.weight_packed if stored else base.weight
     return fused_lora_linear(x, weight, base.bias, a, b, module.scaling["default"], stored)
-
-
-def _lora_in_three_launches(module: Any, x: Tensor) -> Tensor:
-    if module.disable_adapters or module.merged:
-        out: Tensor = type(module).forward(module, x)
-        return out
-    a, b = module.lora_A.default.weight, module.lora_B.default.weight
-    rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
-    base: Tensor = module.base_layer(rows)
-    return base.addmm_(F.linear(rows, a), b.T, alpha=module.scaling["default"]).view(*x.shape[:-1], len(b))
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
