@@ -80,18 +80,26 @@ def _estimate(lines: Sequence[Line], function: str, name: str) -> Sequence[float
 
 def changes(lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]) -> dict[str, int | None]:
     """Return how many answers training fixed and broke, by the first metric, if that is right or wrong."""
-    name = next((name for name in lines[0]["scores"] if scores_of(lines, name)), "")
-    pairs = [
-        (old["scores"].get(name), new["scores"].get(name)) for old, new in zip(base, lines, strict=False)
-    ]
-    if (
-        not (base and name)
-        or name == "chrf"
-        or not {score for pair in pairs for score in pair} <= {0, 1, None}
-    ):
-        return {"fixed": None, "broken": None}
-    wrong, right = (0, 1)[:: signs[name]]
-    return {"fixed": pairs.count((wrong, right)), "broken": pairs.count((right, wrong))}
+    name = _first_metric(lines)
+    values = {*scores_of(lines, name), *scores_of(base, name)}
+    is_binary = name != "chrf" and values <= {0, 1}
+    fixed, broken = _paired(lines, base, signs) if is_binary else (None, None)
+    return {"fixed": fixed, "broken": broken}
+
+
+def _first_metric(lines: Sequence[Line]) -> str:
+    return next((name for name in lines[0]["scores"] if scores_of(lines, name)), "")
+
+
+def _paired(
+    lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]
+) -> tuple[int, int] | tuple[None, None]:
+    """Return how many answers the first metric scores better than the base's, and how many worse."""
+    if not (base and (name := _first_metric(lines))):
+        return None, None
+    pairs = ((old["scores"].get(name), new["scores"].get(name)) for old, new in zip(base, lines, strict=True))
+    gains = [signs[name] * (new - old) for old, new in pairs if None not in (old, new)]
+    return sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
 
 
 def worst_first(lines: Sequence[Line], signs: Mapping[str, int]) -> list[int]:
@@ -139,8 +147,11 @@ def for_report(
         | {"base": shown(base[at], _LONGEST_EXAMPLE) if base else None}
         for at in (order[number * last // max(count - 1, 1)] for number in range(count))
     ]
+    better, worse = _paired(lines, base, signs)
     return {
         "step": step,
+        "better": better,
+        "worse": worse,
         "lower_is_better": [name for name in signs if signs[name] < 0],
         "commonest_share": {name: _commonest_share(lines, name) for name in signs},
         "examples": examples,

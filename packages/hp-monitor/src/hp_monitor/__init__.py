@@ -8,10 +8,10 @@ from hp_monitor.flops import Attention, Matmuls, ModelCost
 from hp_monitor.iceberg import IcebergTable
 from hp_monitor.meter import Consumed, Meter, StepSizes
 from hp_monitor.peaks import peak_tflops
-from hp_monitor.report import write_report
+from hp_monitor.report import read_verdict, write_report
 from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, as_strict_json, read_metrics
 from hp_monitor.state import StateMonitor, expert_metrics
-from hp_monitor.verdict import constant_rewards
+from hp_monitor.verdict import Verdict
 
 __all__ = [
     "Attention",
@@ -27,11 +27,12 @@ __all__ = [
     "StateMonitor",
     "StepSizes",
     "TensorBoard",
+    "Verdict",
     "WandB",
     "as_strict_json",
-    "constant_rewards",
     "expert_metrics",
     "peak_tflops",
     "read_metrics",
+    "read_verdict",
     "write_report",
 ]

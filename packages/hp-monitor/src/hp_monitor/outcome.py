@@ -1,18 +1,18 @@
 """The report's outcome: the findings, the scores before and after, and answers side by side."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from hp_monitor.verdict import Finding
+from hp_monitor.verdict import Verdict
 
 STYLE = """
 .finding { border-left: .3em solid #a16207; margin: .5em 0; padding: .1em .8em }
 .finding.good { border-color: #059669 } .finding.bad { border-color: #dc2626 }
-.finding:first-of-type b { font-size: 1.25em }
+.finding:first-of-type b { font-size: 1.25em } .next { margin: .5em 0; padding: 0 1.1em }
 .score { display: grid; grid-template-columns: 3.2em 1fr 9.5em; gap: 0 .6em; align-items: center }
 .score b { grid-column: 1 / -1; margin-top: .35em; overflow-wrap: anywhere } small { opacity: .7 }
 .bar { background: #8882; height: .7em; position: relative } .bar i { height: 100%; position: absolute }
@@ -55,12 +55,14 @@ def best_and_worst(folder: Path) -> list[dict[str, Any]]:
     return [{"kind": kind} | one for kind, some in (("best", best), ("worst", worst)) for one in some]
 
 
-def findings_html(found: Sequence[Finding]) -> str:
+def verdict_html(verdict: Verdict | None) -> str:
+    if not verdict:
+        return ""
     each = (
-        f'<p class="finding {kind}"><b>{escape(headline)}</b> {escape(" ".join(filter(None, detail)))}</p>'
-        for kind, headline, *detail in found
+        f'<p class="finding {one.kind}"><b>{escape(one.headline)}</b> {escape(one.detail)}</p>\n'
+        for one in verdict.findings
     )
-    return f"<div>{''.join(each)}</div>"
+    return f'<div>{"".join(each)}<p class="next"><b>Next:</b> {escape(verdict.next_step)}</p></div>'
 
 
 def scores_html(summary: Mapping[str, Any]) -> str:

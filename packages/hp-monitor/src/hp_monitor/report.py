@@ -17,7 +17,7 @@ from hp_base import PUBLIC, write_atomically
 from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
 from hp_monitor.sinks import as_strict_json, eval_loss_of, is_further_score, read_metrics
-from hp_monitor.verdict import Finding, findings, reward_findings
+from hp_monitor.verdict import Verdict, findings, reward_findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
 _REWARDS = ("training/reward", "eval/reward")
@@ -80,15 +80,17 @@ class Run:
                 mode &= (self.folder / name).stat().st_mode | 0o600
         return mode
 
-    def findings(self) -> list[Finding]:
+    def verdict(self) -> Verdict | None:
         """Judge the step that was scored or exported, which need not be the last."""
         scored, exported = self.scores.get("step"), self.notes.get("exported_step")
         # Scores from before the run was trained on say nothing about its model.
         is_stale = scored and exported and scored < exported
         scores, step = ({}, exported) if is_stale else (self.scores, scored or exported)
         if self.series(_REWARDS[0]) or self.series("training/unscored_completions"):
-            return reward_findings(self.steps, scores, step)
-        return findings(self.series(self.losses[0]), self.series(self.losses[1]), scores, step)
+            found = reward_findings(self.steps, scores, step)
+        else:
+            found = findings(self.series(self.losses[0]), self.series(self.losses[1]), scores, step)
+        return Verdict.of(found, scores) if found else None
 
     def summary(self) -> dict[str, Any]:
         def values(name: str) -> list[float]:
@@ -129,6 +131,11 @@ _TABLES: dict[str, tuple[Callable[[Run], list[dict[str, Any]]], tuple[str, ...]]
 }
 
 
+def read_verdict(folder: Path) -> Verdict | None:
+    """Return the verdict with which a run's report opens, or None if no step is logged."""
+    return Run(folder).verdict() if (folder / "metrics.jsonl").is_file() else None
+
+
 def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
     """Write the page to `to`, with the runs drawn over each other, and return each run's summary.
 
@@ -162,7 +169,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         f"{_HEAD}{outcome.STYLE}</style><title>{title}</title><h1>",
         ", ".join(f'<span style="color:{colour}">{escape(name)}</span>' for _, name, colour in looks)
         + "</h1>",
-        *(label + outcome.findings_html(run.findings()) for label, run in zip(labels, runs, strict=True)),
+        *(label + outcome.verdict_html(run.verdict()) for label, run in zip(labels, runs, strict=True)),
         "<main>",
         *(f"<section>{label}{outcome.scores_html(scores)}</section>" for label, scores in scored),
         plotted("Reward (dashed: evaluation)", _REWARDS),

@@ -1,10 +1,10 @@
 """Says in plain words whether a run worked, and what to try if it did not.
 
-The first finding is the verdict. Any further ones add to it, and never advise against it.
+The first finding decides. Any further ones add to it, and never advise against it.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +23,8 @@ _RIGHT_OR_WRONG = (
 _TRAIN_MORE = "Train longer with training.epochs, raise optimizer.lr, or add records."
 _TOO_LITTLE = "It learned too little."
 _SCORE_UNSEEN = "Run eval on this folder with --data and records that it never saw."
+_MORE_EVIDENCE = "Hold more records out, or train longer."
+_TRY_IT = "Read some of its answers, or try it with chat."
 _DEVIATION = "training/reward_std/"
 
 
@@ -34,6 +36,30 @@ class Finding(NamedTuple):
     evidence: str
     advice: str = ""
 
+    @property
+    def detail(self) -> str:
+        return f"{self.evidence} {self.advice}".strip()
+
+
+class Verdict(NamedTuple):
+    """A run's findings, the scores that they rest on, and the one next step. `str` gives it as text."""
+
+    findings: Sequence[Finding]
+    scores: Summary
+    next_step: str
+
+    @classmethod
+    def of(cls, found: Sequence[Finding], scores: Summary) -> "Verdict":
+        """The first advice among the findings becomes the next step."""
+        next_step = next((one.advice for one in found if one.advice), _TRY_IT)
+        return cls(
+            [one._replace(advice="") if one.advice == next_step else one for one in found], scores, next_step
+        )
+
+    def __str__(self) -> str:
+        lines = (f"{one.headline} {one.detail}".strip() for one in self.findings)
+        return "\n".join([*lines, f"Next: {self.next_step}"])
+
 
 def findings(losses: Curve, held_out: Curve, scores: Summary, step: int | None) -> list[Finding]:
     """Judge a run at `step`, or at its end, by its training and evaluation losses and by its scores."""
@@ -44,7 +70,7 @@ def findings(losses: Curve, held_out: Curve, scores: Summary, step: int | None) 
     by_loss = _judge_losses(_up_to(step, losses), _up_to(step, held_out))
     if not (by_scores := _judge_scores(scores)):
         evidence = "A low loss does not show that the answers are right."
-        advice = "To score them, run eval on this folder." if held_out else _SCORE_UNSEEN
+        advice = "To score its answers, run eval on this folder." if held_out else _SCORE_UNSEEN
         by_scores = Finding("open", "Its answers have not been scored.", evidence, advice)
     elif scores.get("held_out") is not False:
         return [_joined(by_scores, by_loss), *_cut_off(scores)]
@@ -57,7 +83,7 @@ def reward_findings(steps: Mapping[int, Metrics], scores: Summary, step: int | N
     verdict, further = _judge_rewards(curves, scores, step), []
     if (by_scores := _judge_scores(scores)) and not _is_held_out(scores):
         further.append(by_scores)
-    if constant := constant_rewards(steps):
+    if constant := _constant_rewards(steps):
         if verdict.kind != "bad":
             headline = f"{verdict.headline.removesuffix('.')}, though {' and '.join(constant)} never varied."
             verdict = verdict._replace(kind="open", headline=headline)
@@ -81,7 +107,7 @@ def reward_findings(steps: Mapping[int, Metrics], scores: Summary, step: int | N
     return [verdict, *further]
 
 
-def constant_rewards(steps: Mapping[int, Metrics]) -> dict[str, str]:
+def _constant_rewards(steps: Mapping[int, Metrics]) -> dict[str, str]:
     """Return the reward functions that differed within no group, each with a phrase on what it did."""
     curves, found = curves_of(steps), {}
     for name in (key.removeprefix(_DEVIATION) for key in curves if key.startswith(_DEVIATION)):
@@ -171,44 +197,58 @@ def _judge_rewards(curves: Mapping[str, Curve], scores: Summary, step: int | Non
     rose = clear and last > first
     if by_scores and (rewards is not held_out or min(directions) < 0 or (directions[0] > 0 and not rose)):
         return by_scores._replace(evidence=f"{by_scores.evidence} {change}")
+    evidence = f"{change} {by_scores.evidence}" if by_scores else change
     if not clear:
-        return Finding("bad", _TOO_LITTLE, change, _TRAIN_MORE)
+        return Finding("bad", _TOO_LITTLE, evidence, _TRAIN_MORE)
     if last < first:
-        return Finding("bad", "The reward fell.", change, "Lower optimizer.lr.")
+        return Finding("bad", "The reward fell.", evidence, "Lower optimizer.lr.")
     if rewards is not held_out:
-        evidence = f"{change} That does not show how it answers others."
+        evidence += " That does not show how it answers others."
         return Finding("open", "The reward rose on the training prompts.", evidence, _SCORE_UNSEEN)
     if by_scores and max(directions) <= 0:
-        advice = "Hold more records out, or train longer."
-        evidence = f"{change} {by_scores.evidence}"
-        return Finding("open", "The reward rose, but no score is clearly better.", evidence, advice)
-    return Finding("good", "The reward rose.", change, "Read some answers, to see that it was earned.")
+        return Finding("open", "The reward rose, but no score is clearly better.", evidence, _MORE_EVIDENCE)
+    return Finding("good", "The reward rose.", evidence, "Read some answers, to see that it was earned.")
 
 
 def _scored(summary: Summary) -> list[str]:
     return [name for name, found in summary.get("scores", {}).items() if found["value"] is not None]
 
 
+def _paired(summary: Summary) -> tuple[int, int] | None:
+    """Return how many answers the first metric scores better and worse than the base's, if that is known."""
+    for better, worse in (("fixed", "broken"), ("better", "worse")):
+        if summary.get(better) is not None:
+            return summary[better], summary[worse]
+    return None
+
+
 def _direction(summary: Summary, name: str) -> int:
     """Return 1 if a score is clearly better than the base's, -1 if it is clearly worse, and else 0.
 
-    The counts of fixed and broken answers allow a paired test. Without them, each score has to lie outside
-    the other's interval.
+    The first metric has a paired test. Without one, each score has to lie outside the other's interval.
     """
     found = summary["scores"][name]
-    if (base := found.get("base")) is None:
+    if (base := found.get("base")) in (None, value := found["value"]):
         return 0
-    value = found["value"]
-    if summary.get("fixed") is not None and name == next(iter(summary["scores"])):
-        apart = found["low"] > found["base_high"] or found["high"] < found["base_low"]
-        clear = apart or sign_test(summary["fixed"], summary["broken"]) < _CHANCE
+    direction = 1 if (value < base) == (name in summary["lower_is_better"]) else -1
+    if name == _scored(summary)[0] and (counts := _paired(summary)):
+        # A few large changes may move the mean against the majority.
+        clear = sign_test(*counts) < _CHANCE and direction * (counts[0] - counts[1]) > 0
     else:
         clear = not (
             found["low"] <= base <= found["high"] or found["base_low"] <= value <= found["base_high"]
         )
-    if not clear:
-        return 0
-    return 1 if (value < base) == (name in summary["lower_is_better"]) else -1
+    return direction if clear else 0
+
+
+def _paired_test(summary: Summary) -> str:
+    """Return a sentence on the answers that training changed, or nothing if they were not counted."""
+    if not (counts := _paired(summary)):
+        return ""
+    (better, worse), chance = counts, sign_test(*counts)
+    gain, loss = ("improved", "worsened") if summary.get("fixed") is None else ("fixed", "broke")
+    p = "p < 0.001" if chance < 0.001 else f"p = {chance:.3f}"
+    return f" Training {gain} {better:,} and {loss} {worse:,} (paired sign test: {p})."
 
 
 def _judge_scores(summary: Summary) -> Finding | None:
@@ -223,8 +263,7 @@ def _judge_scores(summary: Summary) -> Finding | None:
         evidence = f"{said} records that it was trained on, which shows only how well it recalls them."
         return Finding("open", "Only its recall of training records was scored.", evidence, _SCORE_UNSEEN)
     said += " held-out records." if _is_held_out(summary) else " records that it may have been trained on."
-    if summary.get("fixed") is not None:
-        said += f" Training fixed {summary['fixed']:,} and broke {summary['broken']:,}."
+    said += _paired_test(summary)
     if fallen := [other for other in _scored(summary) if _direction(summary, other) < 0]:
         if fallen[0] != name:
             worse = summary["scores"][fallen[0]]
@@ -244,16 +283,17 @@ def _judge_scores(summary: Summary) -> Finding | None:
         said += f" Always giving the commonest answer would score {constant:.2f}."
         return Finding("open", "It is not clearly better than one constant answer.", said, _TRAIN_MORE)
     if direction and not _is_held_out(summary):
-        advice = "That counts only if training never saw them."
-        return Finding("open", "Its answers to these records are better.", said, advice)
+        said += " That counts only if training never saw them."
+        return Finding("open", "Its answers to these records are better.", said)
     if direction:
         return Finding("good", "It worked.", said)
     if base is None:
         return Finding("open", "There is no score from before training to compare with.", said)
     if name in _RIGHT_OR_WRONG and base == value == 1:
         return Finding("open", "Its answers were all right already.", said, "Hold harder records out.")
-    advice = "That is within chance. Hold more records out, or train longer."
-    return Finding("open", "Its answers are not clearly better.", said, advice)
+    return Finding(
+        "open", "Its answers are not clearly better.", f"{said} That is within chance.", _MORE_EVIDENCE
+    )
 
 
 def _cut_off(summary: Summary) -> Iterator[Finding]:

@@ -33,6 +33,11 @@ class Result:
     output_dir: Path
     model_dir: Path | None  # the export, if there is one
     signal: int = 0  # the number of the signal that interrupted the run
+    # The mean scores of the exported model's answers, by name. Without an export, those of `step`.
+    scores: Mapping[str, float] = field(default_factory=dict, hash=False)
+    # The rows of metrics.jsonl. A notebook shows a cell's value, and they would fill it.
+    history: Sequence[Mapping[str, float]] = field(default_factory=list, hash=False, repr=False)
+    verdict: str = ""  # the text with which report.html opens
 
 
 Event = StepEnded | CheckpointSaved | Result

@@ -10,10 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hp_base import note
 from hp_data import Dataset, Sample
 from hp_losses import group_advantages, kl_estimate, policy_loss
-from hp_monitor import constant_rewards
 from hp_post_train.algorithms.answers import Records, beside, complete, flat, temperature_of, with_answer
 from hp_post_train.config import PostTrainConfig
 from hp_post_train.rewards import Rewards, Scores
@@ -84,10 +82,6 @@ class GRPO(Algorithm):
     def headline(self, history: Mapping[str, tuple[float, float]]) -> list[str]:
         # A policy's loss says little.
         return self.changes(history, {"training/reward": "reward", "eval/reward": "eval reward"})
-
-    def conclude(self, metrics: Mapping[int, Mapping[str, float]], best: int | None) -> None:
-        for name, how in constant_rewards(metrics).items():
-            note(f"the reward {name} never varied, so it taught nothing: it {how}")
 
     def _made_up_scores(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
         """Real rewards may all be equal, which would leave a trial no gradient to compare."""

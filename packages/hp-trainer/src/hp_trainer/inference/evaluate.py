@@ -36,7 +36,7 @@ from hp_eval import (
     summarize,
     write_lines,
 )
-from hp_monitor import write_report
+from hp_monitor import read_verdict, write_report
 from hp_sampling import BUILT_IN, ChatClient, Completion, Scorer
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import read_versioned, write_versioned
@@ -270,3 +270,5 @@ def _tell(
         say(f"Training fixed {counted(found['fixed'], 'answer')}, and broke {found['broken']:,}.")
     print_worst(lines, signs)
     say(f"\nAll answers are in {file}" + (f", and the report is {report}." if report else "."))
+    if report and (verdict := read_verdict(report.parent)):
+        say(f"\n{verdict}")

@@ -87,7 +87,7 @@ def _metrics_of(run: RunSpec) -> dict[int, dict[str, float]]:
 
 
 def print_outcome(result: Result, run: RunSpec, command: str) -> None:
-    """Print how the run ended, where its model is, and the command to run next."""
+    """Print how the run ended, where its model is, and last the verdict."""
     # Under `uv run`, the bare command is not on the user's PATH.
     if "UV_RUN_RECURSION_DEPTH" in os.environ:
         command = f"uv run {command}"
@@ -129,7 +129,8 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             f"To train on, add training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
         )
     run.algorithm.conclude(_metrics_of(run), run.best_step)
-    if run.held_out and run.folder.scores.is_file() and (scores := read_versioned(run.folder.scores)):
+    if (run.held_out or result.scores) and run.folder.scores.is_file():
+        scores = read_versioned(run.folder.scores)
         answers = counted(scores["records"], "held-out answer" if scores.get("held_out", True) else "answer")
         seen = ", to prompts that it was trained on" if scores.get("held_out") is False else ""
         say(score_table(scores["scores"], f"Scores on {answers} at step {scores['step']}{seen}"))
@@ -148,6 +149,9 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             say(f"To score its answers and see the worst: {command} eval {folder}")
     else:
         say(f"To export the checkpoint: {command} export {folder} --to DIR")
+    # The next step of a run that only pauses is to go on.
+    if result.verdict and (result.model_dir or result.step >= run.schedule.total):
+        say(f"\n{result.verdict}")
 
 
 def _ran_out_of_patience(result: Result, run: RunSpec) -> bool:
@@ -165,9 +169,8 @@ def _judge_best(run: RunSpec) -> str:
     name = key.replace("/", " ", 1)
     if step in values and 0 in values and sign * values[0] >= sign * values[step]:
         say(
-            f"Training did not help: the {name} was {values[0]:.4f} before it, at step 0, and is "
-            f"{values[step]:.4f} in the export. Keep to the model that the run began with, or try a lower "
-            "optimizer.lr or other data."
+            f"Training did not help the {name}: it was {values[0]:.4f} at step 0, and is "
+            f"{values[step]:.4f} in the export."
         )
     elif step in values and sign * values[step] >= max(sign * value for value in values.values()):
         return f" (step {step}, the {'highest' if sign > 0 else 'lowest'} {name})"

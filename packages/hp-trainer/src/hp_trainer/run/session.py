@@ -26,6 +26,7 @@ from hp_trainer.run.callbacks.sinks import Sinks
 from hp_trainer.run.callbacks.user import UserCallbacks
 from hp_trainer.run.loop import Loop
 from hp_trainer.run.prepare import RunSpec
+from hp_trainer.run.result import with_findings
 from hp_trainer.runtime.signals import OUT_OF_TIME
 from hp_trainer.trainer.trainer import Trainer
 
@@ -51,7 +52,7 @@ class Session:
             self._invariants.check_build()
         with closing(self._profiling):
             state = self._with_rollbacks()
-        self._user.notify(result := self._result(state))
+        self._user.notify(result := with_findings(self._result(state), self._mesh))
         if error := self._user.heeded(state).error:
             raise error
         for group in (self._saving_ranks, self._run.supervisor.ranks):

@@ -20,6 +20,7 @@ from hp_trainer.run.begin import begin_run, check_room, refuse_foreign_files
 from hp_trainer.run.callbacks.user import loaded_callbacks
 from hp_trainer.run.console import print_banner, print_outcome
 from hp_trainer.run.prepare import Functions, RunSpec, prepare
+from hp_trainer.run.result import with_findings
 from hp_trainer.run.session import Session
 from hp_trainer.runtime.mesh import open_mesh
 from hp_trainer.runtime.process import collecting_garbage_in_step, exact_arithmetic
@@ -60,7 +61,8 @@ def run_training(
                 mesh.on_first_rank(lambda: lock.take(create=False))
             supervisor = Supervisor(mesh, training, began, owns_process=owns_process)
             run = prepare(config, app, folder, supervisor, device, functions)
-            result = _already_done(run, mesh) or _train(run, lock, users)
+            done = _already_done(run, mesh)
+            result = with_findings(done, mesh) if done else _train(run, lock, users)
             if mesh.rank == 0 and result.status != "finished":
                 print_outcome(result, run, app.name)
             # Under torchrun, the first rank to leave with a status ends the others.
