@@ -12,7 +12,7 @@ from hp_base.files import (
     write_atomically,
 )
 from hp_base.loading import importing_from_here, load_function, load_functions
-from hp_base.output import unbreakable_output
+from hp_base.output import shows_bars, unbreakable_output
 from hp_base.seeds import digest, seed_of
 from hp_base.supervision import Stalled, contained, supervised
 from hp_base.wording import counted, labelled, note, printable, say, without_secrets, write
@@ -40,6 +40,7 @@ __all__ = [
     "ran_out_of_memory",
     "say",
     "seed_of",
+    "shows_bars",
     "supervised",
     "sync",
     "unbreakable_output",

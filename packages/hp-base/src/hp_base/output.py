@@ -1,10 +1,16 @@
-"""Keeps a closed pipe from ending a run."""
+"""The output streams: which can show a bar, and keeping a closed pipe from ending a run."""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
+
+
+def shows_bars(stream: TextIO) -> bool:
+    """Return whether a stream can redraw its last line, as a terminal or a notebook's cell can."""
+    # A Jupyter kernel's stream is no tty. Bars of text need no widgets there, and are saved with the cell.
+    return stream.isatty() or hasattr(stream, "pub_thread")
 
 
 class _Unbreakable:

@@ -1,4 +1,4 @@
-"""Shows how far generation has come: as a bar on a terminal, and as a line now and then in a log."""
+"""Shows how far generation has come: as a bar on a terminal or in a notebook, and else as a line now and then."""
 
 import sys
 import threading
@@ -6,6 +6,8 @@ import time
 from typing import Self
 
 from tqdm import tqdm
+
+from hp_base import shows_bars
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 15.0  # seconds between lines
 
@@ -16,7 +18,9 @@ class ProgressMeter:
     def __init__(self, who: str, total: int) -> None:
         self._who, self._total, self._answers, self._tokens = who, total, 0, 0
         self._began, self._done = time.monotonic(), threading.Event()
-        self._bar = tqdm(desc=who, total=total, unit=" answers", leave=False, disable=None)
+        self._bar = tqdm(
+            desc=who, total=total, unit=" answers", leave=False, disable=not shows_bars(sys.stderr)
+        )
         self._thread = threading.Thread(target=self._show, daemon=True)
 
     def __enter__(self) -> Self:

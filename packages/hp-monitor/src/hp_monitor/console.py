@@ -1,4 +1,4 @@
-"""Shows progress as a bar on a terminal, and as plain lines elsewhere."""
+"""Shows progress as a bar on a terminal or in a notebook, and as plain lines elsewhere."""
 
 import sys
 from collections import deque
@@ -7,6 +7,7 @@ from typing import Literal, TextIO
 
 from tqdm import tqdm
 
+from hp_base import shows_bars
 from hp_monitor.sinks import Metrics, eval_loss_of, is_further_score
 
 _STEPS_FOR_TIME_LEFT = 50
@@ -29,10 +30,14 @@ class Console:
         self._unreported: list[Metrics] = []
         self._seconds: deque[float] = deque(maxlen=_STEPS_FOR_TIME_LEFT)
         self._bar, self._style = None, style
-        if style == "bar" or (style == "auto" and self._stream.isatty()):
+        if style == "bar" or (style == "auto" and shows_bars(self._stream)):
             layout = "step {n_fmt}/{total_fmt} |{bar}| {desc}"
             self._bar = tqdm(
-                total=total_steps, initial=done, file=self._stream, bar_format=layout, dynamic_ncols=True
+                total=total_steps,
+                initial=done,
+                file=self._stream,
+                bar_format=layout,
+                dynamic_ncols=self._stream.isatty(),
             )
 
     def write(self, step: int, metrics: Metrics) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from hp_base import cache_root, private_cache
+from hp_base import cache_root, private_cache, shows_bars
 from hp_data.config import DataConfig
 from hp_data.dataset.tokenizing import ARRAYS, Statistics, hash_of, stamp_of, tokenize
 from hp_data.encoding.encoder import Flag
@@ -166,7 +167,9 @@ def _write(
     for name in (*ARRAYS, "summary"):
         (folder / name).touch(0o600)
     total = Statistics()
-    progress = tqdm(desc="tokenizing", unit=" records", delay=2, leave=False, disable=None)
+    progress = tqdm(
+        desc="tokenizing", unit=" records", delay=2, leave=False, disable=not shows_bars(sys.stderr)
+    )
     with progress, ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         for arrays, statistics in tokenize(found, tokenizer, config):

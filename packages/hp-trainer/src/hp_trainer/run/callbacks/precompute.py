@@ -1,5 +1,6 @@
 """The reference's log-probabilities for a whole run, computed before its first step."""
 
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from hp_base import say
+from hp_base import say, shows_bars
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.data.loader import DataLoader, Records
 from hp_trainer.data.schedule import Schedule
@@ -63,9 +64,9 @@ class Precompute(RunCallback):
         with trainer.reference.precomputing(
             lambda: LogprobCache(content), run.data.profile.group_size
         ) as store:
-            for records in tqdm(
-                _batches(run), "reference", count, leave=False, disable=bool(mesh.rank) or None
-            ):
+            hidden = bool(mesh.rank) or not shows_bars(sys.stderr)
+            # A notebook cannot move the cursor up, as a bar below the steps' own would.
+            for records in tqdm(_batches(run), "reference", count, leave=False, disable=hidden, position=0):
                 stopper.begin_step()
                 trainer.module.beat()
                 store(run.algorithm.reference_samples(trainer, records))
