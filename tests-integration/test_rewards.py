@@ -64,11 +64,11 @@ def test_a_completion_without_a_score_is_left_out(config, tmp_path):
 
 def test_a_reward_that_never_varies_is_named_early_at_the_end_and_in_the_report(config, capsys):
     train(config | {"grpo.rewards": [penalty, tags], "training.epochs": 2})
-    said = capsys.readouterr().err
+    printed, said = capsys.readouterr()
     assert re.findall(r"the reward (\w+) has not varied within any of the last (\d+)", said) == [
         ("tags", "8")
     ]
-    assert re.findall(r"the reward (\w+) never varied", said) == ["tags"]
+    assert re.findall(r"The reward (\w+) never varied", printed) == ["tags"]
     assert "The reward tags never varied" in (config["output_dir"] / "report.html").read_text()
 
 

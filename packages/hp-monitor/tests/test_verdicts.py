@@ -8,7 +8,7 @@ import stat
 
 import pytest
 
-from hp_monitor import write_report
+from hp_monitor import read_verdict, write_report
 from hp_monitor.verdict import sign_test
 
 OVERFITS = {"training/total_loss": [None, 3, 2, 1], "eval/loss": [3, 1.5, 2, 2.5]}
@@ -67,6 +67,10 @@ def headlines(page):
         (LEARNS, scores(0.6, 0.75, fixed=6, broken=0), "It worked."),
         (LEARNS, scores(0.6, 0.75, fixed=16, broken=10), "Its answers are not clearly better."),
         (LEARNS, scores(0.9, 0.82, fixed=0, broken=8), "Its answers got worse."),
+        (LEARNS, scores(0, 1, fixed=4, broken=0), "Its answers are not clearly better."),
+        (LEARNS, scores(0.6, 0.65, "chrf", better=30, worse=10), "It worked."),
+        (LEARNS, scores(0.3, 0.6, "chrf", better=22, worse=18), "Its answers are not clearly better."),
+        (LEARNS, scores(0.6, 0.65, "chrf", better=10, worse=30), "Its answers are not clearly better."),
         (RISES, None, "The reward rose on the training prompts."),
         (RISES, scores(0.7, 0.7), "Its answers are not clearly better."),
         (RISES_UNSEEN, scores(0.1, 0.8), "The reward rose."),
@@ -79,6 +83,16 @@ def test_a_run_gets_one_verdict(curves, summary, verdict, tmp_path):
     page = page_of(tmp_path, curves, summary)
     assert headlines(page) == [verdict]
     assert not ("overfitted" in page and "rain longer" in page)
+    assert page.count("Next:") == 1 and str(read_verdict(tmp_path)).startswith(verdict)
+
+
+@pytest.mark.parametrize("curves", [LEARNS, OVERFITS, RISES, RISES_UNSEEN, RISES | {"eval/reward": [1] * 4}])
+def test_a_verdict_has_the_scores_their_paired_test_and_one_next_step(curves, tmp_path):
+    page_of(tmp_path, curves, scores(0.6, 0.7, fixed=5, broken=1))
+    verdict, next_step = str(read_verdict(tmp_path)).splitlines()
+    assert "accuracy went from 0.60 to 0.70 on 40 held-out records." in verdict
+    assert "fixed 5 and broke 1 (paired sign test: p = 0.219)" in verdict  # 14 of the 64 splits
+    assert next_step.startswith("Next: ") and next_step.removeprefix("Next: ") not in verdict
 
 
 @pytest.mark.parametrize("curves", [LEARNS, {"training/total_loss": [None, 3, 2, 1]}, RISES, RISES_UNSEEN])

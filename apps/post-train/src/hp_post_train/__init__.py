@@ -10,7 +10,7 @@ import hp_trainer
 from hp_post_train.config import PostTrainConfig
 from hp_post_train.examples import EXAMPLES
 
-__all__ = ["APP", "main", "train"]
+__all__ = ["APP", "evaluate", "main", "predict", "train"]
 
 
 def _algorithm(config: hp_trainer.Config) -> "hp_trainer.Algorithm":
@@ -40,6 +40,16 @@ def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> hp_trainer.Resu
     A reward in `grpo.rewards` may also be a function.
     """
     return hp_trainer.train(config, app=APP)
+
+
+def evaluate(dir: str | os.PathLike[str], data: Any = None, **keys: Any) -> dict[str, Any]:
+    """Score a model as `hp_trainer.evaluate` does, by default with the rewards that its run names."""
+    return hp_trainer.evaluate(dir, data, app=APP, **keys)
+
+
+def predict(dir: str | os.PathLike[str], data: Any, **keys: Any) -> list[hp_trainer.Prediction]:
+    """Answer each record as `hp_trainer.predict` does, reading it as the run's method did."""
+    return hp_trainer.predict(dir, data, app=APP, **keys)
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ from hp_data.schema import (
     ToolCall,
     as_parts,
 )
-from hp_data.sources.locate import pin_source
+from hp_data.sources.locate import looks_like_address, pin_source
 from hp_data.sources.saved import save_records
 from hp_data.templates.dialects import template_messages
 from hp_data.templates.hermes import servable_template
@@ -62,6 +62,7 @@ __all__ = [
     "digests_of",
     "fit_together",
     "load_dataset",
+    "looks_like_address",
     "pack",
     "pin_source",
     "place_media",

@@ -1,4 +1,4 @@
-"""Shows how far generation has come: as a bar on a terminal or in a notebook, and else as a line now and then."""
+"""Shows how far generation has come: as a bar where one can be drawn, and else as a line now and then."""
 
 import sys
 import threading

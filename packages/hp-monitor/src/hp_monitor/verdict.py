@@ -291,9 +291,9 @@ def _judge_scores(summary: Summary) -> Finding | None:
         return Finding("open", "There is no score from before training to compare with.", said)
     if name in _RIGHT_OR_WRONG and base == value == 1:
         return Finding("open", "Its answers were all right already.", said, "Hold harder records out.")
-    return Finding(
-        "open", "Its answers are not clearly better.", f"{said} That is within chance.", _MORE_EVIDENCE
-    )
+    if sign_test(*_paired(summary) or (0, 0)) >= _CHANCE:
+        said += " That is within chance."
+    return Finding("open", "Its answers are not clearly better.", said, _MORE_EVIDENCE)
 
 
 def _cut_off(summary: Summary) -> Iterator[Finding]:

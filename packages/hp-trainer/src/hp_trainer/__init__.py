@@ -12,7 +12,8 @@ from hp_trainer.cli.main import main
 from hp_trainer.config.schema import Config
 from hp_trainer.config.values import AppSection
 from hp_trainer.errors import ScoringFailed, StopTraining
-from hp_trainer.events import CheckpointSaved, Event, Result, StepEnded, StepOutput, UpdateOutput
+from hp_trainer.events import CheckpointSaved, Event, Prediction, Result, StepEnded, StepOutput, UpdateOutput
+from hp_trainer.inference.entry import evaluate, predict
 from hp_trainer.needs import Needs, OtherModel
 from hp_trainer.run.entry import train
 
@@ -36,6 +37,7 @@ __all__ = [
     "InputError",
     "Needs",
     "OtherModel",
+    "Prediction",
     "Result",
     "RunCallback",
     "RunContext",
@@ -47,7 +49,9 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "UpdateOutput",
+    "evaluate",
     "main",
+    "predict",
     "train",
 ]
 

@@ -1,9 +1,9 @@
-"""What the Trainer's calls return, and what a run tells its user. All ranks get the same."""
+"""What hp's calls return, and what a run tells its user. All ranks get the same."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NotRequired, TypedDict
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,14 @@ class Result:
 
 Event = StepEnded | CheckpointSaved | Result
 Callback = Callable[[Event], object]
+
+
+class Prediction(TypedDict):
+    """`predict` returns one of these for each record."""
+
+    answer: str  # without the template's markup
+    finish_reason: str  # `stop`, or `length` if the answer was cut off
+    reasoning: NotRequired[str]
 
 
 @dataclass(frozen=True)

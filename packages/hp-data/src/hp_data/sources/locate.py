@@ -1,6 +1,7 @@
 """Finds the files or the table behind an address."""
 
 import glob
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -82,12 +83,23 @@ def locate(address: str, *, evaluation: bool = False, old_rules: bool = False) -
         yield _with_files(found, files, request)
 
 
+def looks_like_address(text: str) -> bool:
+    """Return whether a string that may also be a prompt names data. A mistyped file name still does."""
+    if text.startswith(("hf://", "iceberg://", "file://")) or os.path.lexists(os.path.expanduser(text)):  # noqa: PTH111
+        return True
+    is_hub_id = _HUB_ID.fullmatch(text.partition("?")[0]) and any(map(str.isalpha, text))  # and no fraction
+    return bool(is_hub_id) or (len(text.split()) == 1 and _names_a_file(text))
+
+
+def _names_a_file(address: str) -> bool:
+    return suffix_of(address) in (*SUFFIXES, *ARCHIVE_SUFFIXES, saved.SUFFIX)
+
+
 def _with_scheme(address: str) -> str:
     """Spell out a Hub id, which is `owner/name` where no folder `owner` exists and `name` is no file's."""
     place, _, query = address.partition("?")
     found = _HUB_ID.fullmatch(place)
-    names_a_file = suffix_of(place) in (*SUFFIXES, *ARCHIVE_SUFFIXES, saved.SUFFIX)
-    if not found or names_a_file or Path(found[1]).exists():
+    if not found or _names_a_file(place) or Path(found[1]).exists():
         return address
     if not query or re.fullmatch("sample=[^&]*", query):
         query = f"subset={DEFAULT_SUBSET}&{query}".removesuffix("&")

@@ -1,6 +1,7 @@
 """`eval`: score generated answers."""
 
 import argparse
+import json
 
 from hp_base import InputError
 from hp_trainer.app import App
@@ -29,6 +30,9 @@ def run(app: App, options: argparse.Namespace) -> int:
     build_ahead()
     from hp_trainer.inference.evaluate import EvalOptions, evaluate
 
-    asked = (options.data, options.endpoint, options.endpoint_model, not options.no_base, options.json)
-    evaluate(app, EvalOptions(options.dir, options.settings, *asked))
+    data = [options.data] if options.data else None
+    asked = (data, options.endpoint, options.endpoint_model, not options.no_base, options.json)
+    found = evaluate(app, EvalOptions(options.dir, options.settings, *asked))
+    if options.json:
+        print(json.dumps(found))
     return 0

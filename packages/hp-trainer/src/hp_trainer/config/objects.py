@@ -12,21 +12,26 @@ from hp_trainer.config.sections.model_and_data import Source
 
 def with_stored_records(content: Mapping[str, Any], store: Callable[[Any, str], str]) -> dict[str, Any]:
     """Return the config with each collection of records replaced by `store(records, key)`, an address."""
-
-    def stored(value: Any, key: str) -> Any:
-        if _names_a_source(value):
-            if isinstance(value, Mapping) and "source" in value:
-                return {**value, "source": stored(value["source"], key)}
-            return value
-        if isinstance(value, list | tuple) and all(_names_a_source(v) or _is_collection(v) for v in value):
-            return [stored(item, f"{key}[{index}]") for index, item in enumerate(value)]
-        return store(value, key) if _is_collection(value) else value
-
     data = content.get("data")
     if not isinstance(data, Mapping):
         return dict(content)
-    sources = {key: stored(data[key], f"data.{key}") for key in ("source", "eval_source") if key in data}
+    sources = {
+        key: stored_source(data[key], f"data.{key}", store)
+        for key in ("source", "eval_source")
+        if key in data
+    }
     return {**content, "data": {**data, **sources}}
+
+
+def stored_source(value: Any, key: str, store: Callable[[Any, str], str]) -> Any:
+    """Return what `data.source` takes, with each collection of records in it replaced by an address."""
+    if _names_a_source(value):
+        if isinstance(value, Mapping) and "source" in value:
+            return {**value, "source": stored_source(value["source"], key, store)}
+        return value
+    if isinstance(value, list | tuple) and all(_names_a_source(v) or _is_collection(v) for v in value):
+        return [stored_source(item, f"{key}[{index}]", store) for index, item in enumerate(value)]
+    return store(value, key) if _is_collection(value) else value
 
 
 def without_functions(

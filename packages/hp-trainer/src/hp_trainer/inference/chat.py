@@ -4,17 +4,18 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from hp_base import PRIVATE, InputError, TrainingError, counted, first_line, mode_for, note, printable, say
-from hp_data import DataConfig, Message, Origin, Record, ToolCall, read_records
-from hp_eval import ProgressMeter, Question, as_messages, token_limit
-from hp_sampling import Completion
+from hp_data import DataConfig, Message, Origin, Record, ToolCall
+from hp_eval import Question, as_messages
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
-from hp_trainer.inference.generator import Generator, complete, open_target
+from hp_trainer.inference.generator import Generator, open_target
+from hp_trainer.inference.predict import predictions, question_for, read_prompts
 from hp_trainer.inference.tools import Tools, read_tools
 
 # Each line of answers has the first keys, and may have the others.
@@ -34,7 +35,7 @@ def chat(
     tools_file: str | None = None,
 ) -> None:
     """Answer a prompt, a file's records, or a conversation on the terminal."""
-    target = open_target(name, settings, app.schema, data)
+    target = open_target(name, settings, app.schema, [data] if data else None)
     if to and not _may_replace(to):
         raise InputError(
             f"--to {to} exists, and is no file of answers as `chat` writes them.\nName another file."
@@ -44,7 +45,7 @@ def chat(
     generator.prompt_format.require_tool_support(Record(Origin("."), "messages", tools=tools.schemas))
     if data and to:
         records = _questions(data, to, generator.prompt_format.settings)
-        _answer_all(generator, records, target.config, to)
+        _write_answers(generator, records, target.config, to)
     elif prompt is not None:
         _take_turns(generator, generator.opening(prompt, images), tools, asks_user=False)
     else:
@@ -105,48 +106,28 @@ def _may_replace(to: Path) -> bool:
 
 
 def _questions(data: str, to: Path, settings: DataConfig) -> list[Record]:
-    records = list(read_records(data, settings, to_learn=False))
+    records = read_prompts([data], settings)
     files = {Path(record.origin.file) for record in records}
     if to.is_file() and any(file.is_file() and to.samefile(file) for file in files):
         raise InputError(f"--to {to} is among the data that is to be answered.\nName a file outside it.")
-    for record in records:
-        if not record.prompt:
-            raise InputError(
-                f"{record.origin}: the record has no turn to answer.\n"
-                "Give conversations. If a column holds questions, name it in data.columns.user."
-            )
     return records
 
 
-def _answer_all(generator: Generator, records: list[Record], config: Config, to: Path) -> None:
-    questions = {
-        at: question for at, record in enumerate(records) if (question := _question(generator, record))
-    }
-    limit, cut = token_limit([*questions.values()], config.asked_token_limit, open_ended=True), 0
-    sampler = generator.sampler  # A model that does not load must not cost the earlier answers.
+def _write_answers(generator: Generator, records: list[Record], config: Config, to: Path) -> None:
+    questions = [_question(generator, record) for record in records]
+    asked = list(filter(None, questions))
+    _ = generator.sampler  # A model that does not load must not cost the earlier answers.
     file = _open(to, mode_for({record.origin.file for record in records}, to))
     try:
-        with file, ProgressMeter("the model", len(questions)) as progress:
-            callbacks = {"on_token": progress.add_token, "on_completion": progress.add_answer}
-            # A kill loses at most so many answers.
-            for start in range(0, len(records), size := 4 * config.generation.batch_size):
-                some = range(start, min(start + size, len(records)))
-                prompts = {at: questions[at].prompt for at in some if at in questions}
-                found = complete(sampler, [*prompts.values()], config, limit, **callbacks)
-                cut += sum(completion.finish_reason == "length" for completion in found)
-                answers = {at: _answer(questions[at], one) for at, one in zip(prompts, found, strict=True)}
-                for at in some:
-                    line = json.dumps(
-                        _line(records[at], answers.get(at, {})), ensure_ascii=False, default=str
-                    )
-                    print(line, file=file, flush=True)
+        with file, closing(predictions(generator, asked, config, "--max-new-tokens")) as answers:
+            for record, question in zip(records, questions, strict=True):
+                line = _line(record, next(answers) if question else {})
+                print(json.dumps(line, ensure_ascii=False, default=str), file=file, flush=True)
     except OSError as error:
         raise TrainingError(
             f"{to} cannot be written ({error.strerror}).\nMake room, or give another --to."
         ) from None
-    if cut:
-        note(f"{cut} of {len(questions)} answers were cut off at {limit} tokens; raise --max-new-tokens")
-    say(f"Wrote {counted(len(questions), 'answer')} to {to}.")
+    say(f"Wrote {counted(len(asked), 'answer')} to {to}.")
 
 
 def _open(to: Path, mode: int) -> TextIO:
@@ -163,26 +144,14 @@ def _open(to: Path, mode: int) -> TextIO:
 
 def _question(generator: Generator, record: Record) -> Question | None:
     """Return None for a record that cannot be answered, which must not cost the others their answers."""
-    place = f"{record.origin} has no answer"
     try:
-        reference = record.answer.content if record.answer else None
-        question = Question(
-            record, generator.prompt_format.encode(record, place), reference, generator.prompt_format
-        )
-        generator.require_fit(question, place)
+        return question_for(generator, record, f"{record.origin} has no answer")
     except InputError as error:
         note(first_line(error))
         return None
-    return question
 
 
-def _answer(question: Question, completion: Completion) -> dict[str, str]:
-    reply = question.read(completion)
-    reasoning = {"reasoning": reply.reasoning} if reply.reasoning else {}
-    return {"answer": reply.text, "finish_reason": completion.finish_reason} | reasoning
-
-
-def _line(record: Record, answer: Mapping[str, str]) -> dict[str, Any]:
+def _line(record: Record, answer: Mapping[str, object]) -> dict[str, Any]:
     messages, reference = as_messages(record.prompt), record.answer.for_template() if record.answer else {}
     line = {
         "prompt": messages[-1]["content"],

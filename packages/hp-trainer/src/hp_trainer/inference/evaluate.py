@@ -1,12 +1,12 @@
 """`eval`: scores on generated answers, of a model, of a server, or of a run before and after."""
 
 import itertools
-import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from hp_base import (
     PRIVATE,
@@ -47,7 +47,7 @@ from hp_trainer.folder.ownership import is_foreign
 from hp_trainer.inference.generator import Generator, complete, open_target
 from hp_trainer.inference.local_model import LocalModel
 from hp_trainer.inference.selection import Selection, records_to_score
-from hp_trainer.inference.target import Target
+from hp_trainer.inference.target import Setting, Target
 
 OnCompletion = Callable[[int, Completion], object]
 # It answers the questions at some indices within a token limit, and hands on each answer as it comes.
@@ -56,22 +56,23 @@ Answerer = Callable[[list[int], int, OnCompletion, ProgressMeter], object]
 
 @dataclass(frozen=True)
 class EvalOptions:
-    """The arguments of `eval`."""
+    """The arguments of `eval`, or of `hp_trainer.evaluate`."""
 
     name: str
-    settings: list[str]
-    data: str | None
+    settings: Sequence[Setting]
+    data: list[str] | None
     endpoint: str | None
     endpoint_model: str | None
     with_base: bool
-    as_json: bool
+    quiet: bool  # whether to print nothing on stdout
+    functions: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by key, in place of the config's
 
 
-def evaluate(app: App, options: EvalOptions) -> None:
-    """Generate and score the answers, write them to a new file, and print the scores."""
+def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
+    """Generate and score the answers, write them to a new file, and print and return the scores."""
     target = open_target(options.name, options.settings, app.schema, options.data)
     config = target.config
-    scorer = Scorer(_trusted_metrics(target), config.training.timeout_seconds)
+    scorer = Scorer(_trusted_metrics(target, options.functions), config.training.timeout_seconds)
     generator = Generator(target, app)
     selection = records_to_score(target, options.data, generator.prompt_format.settings, app)
     questions = _evaluation_set(target, selection, generator, scorer, served=bool(options.endpoint))
@@ -85,9 +86,20 @@ def evaluate(app: App, options: EvalOptions) -> None:
     base: list[Line] = []
     if original:
         table = score_table(summarize(lines), _heading(selection, lines))
-        print(printable(table), file=sys.stderr if options.as_json else sys.stdout, end="\n\n", flush=True)
+        print(printable(table), file=sys.stderr if options.quiet else sys.stdout, end="\n\n", flush=True)
         base = evaluation.of_model("the base model", evaluation.file.with_suffix(".base.jsonl"), original)
-    _tell(options, target.run, evaluation, selection, lines, base)
+    signs = signs_of(questions.scorer)
+    found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
+    report = None
+    if target.run and not server:
+        shown = for_report(target.run.exported_step(), lines, base, signs)
+        report = _update_report(target.run, found | shown, evaluation.mode)
+    found["answers"] = str(evaluation.file)
+    if not options.quiet:
+        _tell(
+            found, "Before and after training" if base else _heading(selection, lines), lines, signs, report
+        )
+    return found
 
 
 def _evaluation_set(
@@ -148,9 +160,10 @@ class _Evaluation:
             prompts = [asked[at].prompt for at in indices]
             complete(sampler, prompts, self.config, limit, on_completion=keep, on_token=progress.add_token)
 
-        lines = self._take(who, file, replace(self.questions, questions=asked), answer)
-        model.release()
-        return lines
+        try:
+            return self._take(who, file, replace(self.questions, questions=asked), answer)
+        finally:
+            model.release()  # A notebook keeps a failure's frames, and would keep the weights with them.
 
     def _take(self, who: str, file: Path, questions: EvaluationSet, answer: Answerer) -> list[Line]:
         done, limits = dict[int, Completion](), list[int]()
@@ -181,12 +194,14 @@ class _Evaluation:
         return lines
 
 
-def _trusted_metrics(target: Target) -> list[str]:
+def _trusted_metrics(target: Target, given: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
     """The run may be somebody else's, so only the command line can let a scoring function's code run."""
-    key, names = "eval.metrics", target.config.eval.metrics
+    key = "eval.metrics"
+    names = given.get(key, target.config.eval.metrics)
     for own in target.config.function_keys:  # By default, the functions that the run was trained with.
         if not names:
-            key, names = own, [name for name in target.config.flat()[own] if not name.startswith("<")]
+            saved = [name for name in target.config.flat()[own] if not name.startswith("<")]
+            key, names = own, given.get(own, saved)
     if key in target.asked or all(name in BUILT_IN for name in names):
         return names
     note(f"a saved config's code is not run unasked; to run it, add {as_argument('eval.metrics', names)}")
@@ -234,41 +249,33 @@ def _heading(selection: Selection, lines: Sequence[Line]) -> str:
     return f"Scores on {counted(len(lines), 'answer')}{which}"
 
 
+def _update_report(run: RunFolder, summary: dict[str, Any], mode: int) -> Path | None:
+    """Make these the run's scores. Return its report, if that now shows them."""
+    report = run.path / "report.html"
+    try:
+        if is_foreign(run.scores):
+            raise FileExistsError(f"{run.scores} is not hp's")
+        if (
+            summary["held_out"] is False
+            and run.scores.is_file()
+            and read_versioned(run.scores).get("held_out")
+        ):
+            return None  # Recall must not take the place of the held-out scores.
+        write_versioned(run.scores, summary, mode)
+        write_report([run.path], report)
+    except (OSError, ValueError) as error:
+        note(f"report.html could not be written ({error})")
+        return None
+    return report
+
+
 def _tell(
-    options: EvalOptions,
-    run: RunFolder | None,
-    evaluation: _Evaluation,
-    selection: Selection,
-    lines: list[Line],
-    base: list[Line],
+    found: Mapping[str, Any], heading: str, lines: list[Line], signs: Mapping[str, int], report: Path | None
 ) -> None:
-    signs, file = signs_of(evaluation.questions.scorer), evaluation.file
-    found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
-    report = run.path / "report.html" if run and not options.endpoint else None
-    if run and report:
-        try:
-            if is_foreign(run.scores):
-                raise FileExistsError(f"{run.scores} is not hp's")
-            if (
-                selection.held_out is False
-                and run.scores.is_file()
-                and read_versioned(run.scores).get("held_out")
-            ):
-                report = None  # Recall must not take the place of the held-out scores.
-            else:
-                shown = for_report(run.exported_step(), lines, base, signs)
-                write_versioned(run.scores, found | shown, evaluation.mode)
-                write_report([run.path], report)
-        except (OSError, ValueError) as error:
-            note(f"report.html could not be written ({error})")
-            report = None
-    if options.as_json:
-        print(json.dumps(found | {"answers": str(file)}))
-        return
-    say(score_table(found["scores"], "Before and after training" if base else _heading(selection, lines)))
+    say(score_table(found["scores"], heading))
     if found["fixed"] is not None:
         say(f"Training fixed {counted(found['fixed'], 'answer')}, and broke {found['broken']:,}.")
     print_worst(lines, signs)
-    say(f"\nAll answers are in {file}" + (f", and the report is {report}." if report else "."))
+    say(f"\nAll answers are in {found['answers']}" + (f", and the report is {report}." if report else "."))
     if report and (verdict := read_verdict(report.parent)):
         say(f"\n{verdict}")

@@ -1,6 +1,5 @@
 """A model's folder or an adapter's, prompted as it was trained."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +23,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import open_to_answer
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.inference.local_model import LocalModel, builder_at_start
-from hp_trainer.inference.target import Target
+from hp_trainer.inference.target import Setting, Target
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
 from hp_trainer.trainer.model.preprocessor import open_model
 
@@ -32,8 +31,10 @@ from hp_trainer.trainer.model.preprocessor import open_model
 _ONLY_IN_TRAINING = ("model.name_or_path", "model.new_tokens", "model.eos_token", "model.from_scratch")
 
 
-def open_target(name: str, settings: Sequence[str], schema: type[Config], data: str | None) -> Target:
-    """Open what `eval` or `chat` is pointed at. `data` names the records to answer, if any."""
+def open_target(
+    name: str, settings: Sequence[Setting], schema: type[Config], data: list[str] | None
+) -> Target:
+    """Open what `eval` or `chat` is pointed at. `data` has the addresses of the records to answer, if any."""
     target = Target.open(name, settings, schema)
     if key := next((key for key in _ONLY_IN_TRAINING if key in target.asked), None):
         raise InputError(
@@ -49,11 +50,9 @@ def open_target(name: str, settings: Sequence[str], schema: type[Config], data: 
     )
     addresses = {one if isinstance(one, str) else one.source for one in own}
     # The run's own file is still decoded as in training.
-    is_own = bool(addresses & {data, str(Path(data).expanduser().absolute())})
+    is_own = all(addresses & {one, str(Path(one).expanduser().absolute())} for one in data)
     kept = saved.model_dump(include={"encoding", "sheet", "on_error"}, exclude_none=True) if is_own else {}
-    keys = [
-        f"data.{key}={json.dumps(value)}" for key, value in kept.items() if f"data.{key}" not in target.asked
-    ]
+    keys = [(f"data.{key}", value) for key, value in kept.items() if f"data.{key}" not in target.asked]
     return Target.open(name, [*keys, *settings], schema, other_data=True)
 
 

@@ -27,14 +27,14 @@ class Selection:
     copies: int = 0  # the records that are left out for repeating an earlier one
 
 
-def records_to_score(target: Target, data: str | None, settings: DataConfig, app: App) -> Selection:
+def records_to_score(target: Target, data: list[str] | None, settings: DataConfig, app: App) -> Selection:
     """Select up to `eval.max_records` records from `data`, or else from the run's evaluation data."""
     config, run = target.config, target.run
     if run and not data:
         settings = replace(settings, reader_version=run.noted("reader_version") or OLD_RULES)
-    if sources := sources_of(data or config.data.eval_source):
+    if addresses := data or [source.address for source in sources_of(config.data.eval_source)]:
         each: Iterable[Iterable[Record]] = [
-            read_records(s.address, settings, to_learn=False) for s in sources
+            read_records(address, settings, to_learn=False) for address in addresses
         ]
     elif run and config.data.eval_fraction:
         each = _held_out_by(run, target, settings, app)

@@ -12,6 +12,8 @@ from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, val
 from hp_trainer.config.schema import Config
 from hp_trainer.folder.files import RunFolder
 
+Setting = str | tuple[str, Any]  # KEY=VALUE from a command line, or a dotted key and its value
+
 # These keys of `data` choose or decode the records of the training's own files, and say nothing of another.
 _ABOUT_THE_FILE = ("max_records", "encoding", "sheet", "text_unit", "on_error")
 
@@ -23,18 +25,20 @@ class Target:
     model: str
     config: Config
     run: RunFolder | None
-    asked: frozenset[str]  # the dotted keys that the command line set
+    asked: frozenset[str]  # the dotted keys that the command line or the call set
 
     @classmethod
     def open(
-        cls, name: str, settings: Sequence[str], schema: type[Config], other_data: bool = False
+        cls, name: str, settings: Sequence[Setting], schema: type[Config], other_data: bool = False
     ) -> "Target":
-        """Open `name` with the command line's KEY=VALUEs. `other_data` says that --data names a file."""
-        if stray := next((setting for setting in settings if "=" not in setting), None):
+        """Open `name` with some keys set. `other_data` says that --data names a file."""
+        if stray := next(
+            (setting for setting in settings if isinstance(setting, str) and "=" not in setting), None
+        ):
             raise InputError(
                 f"{stray!r} is not KEY=VALUE.\nPut a message after --prompt, a file after --data."
             )
-        overrides = [parse_override(setting, schema) for setting in settings]
+        overrides = [parse_override(one, schema) if isinstance(one, str) else one for one in settings]
         asked = frozenset(_dotted_keys(overrides))
         if not is_run(folder := RunFolder(Path(name))):
             content = {"model": {"name_or_path": name}, "data": {"source": NO_SOURCE}}

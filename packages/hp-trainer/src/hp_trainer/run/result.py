@@ -1,4 +1,4 @@
-"""Reads a `Result`'s scores, history and verdict from the run's folder, so that a finished run has them too."""
+"""Reads a `Result`'s scores, history and verdict from the folder, so a finished run has them too."""
 
 from dataclasses import replace
 

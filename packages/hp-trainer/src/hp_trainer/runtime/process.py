@@ -38,7 +38,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Hide three warnings that mean nothing here, and with DISABLE_WARNINGS=1 all of other libraries."""
+    """Hide a few warnings that mean nothing here, and with DISABLE_WARNINGS=1 all of other libraries."""
 
     def is_not_about_constants(record: logging.LogRecord) -> bool:
         return "register_constant()" not in str(record.msg)
@@ -49,6 +49,7 @@ def quiet_libraries() -> Iterator[None]:
         restore.callback(logger.removeFilter, is_not_about_constants)
         restore.enter_context(_ignoring("torch.distributed is (disabled|unavailable)"))
         restore.enter_context(_ignoring("Attempting to run cuBLAS, but there was no current CUDA context"))
+        restore.enter_context(_ignoring("IProgress not found"))  # hp's bars need no ipywidgets.
         if os.environ.get("DISABLE_WARNINGS", "").lower() not in ("", "0", "false", "no"):
             restore.enter_context(_ignoring(".*"))
             restore.callback(logging.disable, logging.root.manager.disable)

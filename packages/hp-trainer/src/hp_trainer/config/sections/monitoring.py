@@ -17,7 +17,8 @@ class Metrics(Section):
     iceberg: Annotated[str, Field(pattern=r"^iceberg://[^/?]+/[^/?]+\.[^/?]+$")] | None = None
     """A table, as `iceberg://CATALOG/NAMESPACE.TABLE`."""
     log_style: Literal["auto", "bar", "line", "megatron"] = "auto"
-    """`auto` is a `bar` on a terminal and a `line` elsewhere; `megatron` is for that trainer's log parsers.
+    """`auto` is a `bar` on a terminal or in a notebook, and a `line` elsewhere; `megatron` is for that
+    trainer's log parsers.
     """
     peak_tflops: Positive | None = None
     """One device's peak, for MFU. Unset, it is looked up for bf16, or else measured at start-up."""
