@@ -139,7 +139,10 @@ def test_predict_takes_every_kind_of_data(result, tmp_path):
     [
         (["a", None], {}, r"data\[1\] is None"),
         (pd.Series(["a", "b", " "]), {}, r"data\[2\] is ' '"),
-        ([{"text": "a"}, {"other": "b"}], {}, r"data\[1\]"),
+        ([{"text": "a"}, {"other": "b"}], {}, r"(?s)data\[1\](?!.*skip)"),
+        (pd.DataFrame({"text": ["a", None]}), {}, r"data\[1\]: text is missing"),
+        ([{"text": "a"}, {"text": " "}], {}, r"data\[1\]: the \w+ is empty"),
+        ([{"question": "a"}, {"question": None}], {"data.columns": {}}, r"data\[1\]: the \w+ is empty"),
         (["a", "b c " * 5000], {}, r"data\[1\]: it has [\d,]+ tokens"),
         (["a"], {"data.on_error": "skip"}, "would shift the answers"),
         (["a"], {"max_new_tokens": 8}, "generation.max_new_tokens"),

@@ -103,6 +103,12 @@ def test_scores_on_training_records_are_only_recall(curves, tmp_path):
     assert 'class="after" style="width:90.0%"' in page
 
 
+def test_a_run_without_scores_has_one_next_step_too(tmp_path):
+    assert "run eval" not in page_of(tmp_path, STANDS)
+    page_of(tmp_path, LEARNS)
+    assert read_verdict(tmp_path).next_step == "To score its answers, run eval on this folder."
+
+
 def test_the_verdict_is_about_the_exported_step(tmp_path):
     assert headlines(page_of(tmp_path, OVERFITS, exported_step=1))[0].startswith("The loss fell")
     stale = scores(0.1, 0.9, step=1)

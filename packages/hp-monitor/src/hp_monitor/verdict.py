@@ -50,11 +50,12 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of(cls, found: Sequence[Finding], scores: Summary) -> "Verdict":
-        """The first advice among the findings becomes the next step."""
+        """The first advice among the findings becomes the next step. A further fault keeps its fix."""
         next_step = next((one.advice for one in found if one.advice), _TRY_IT)
-        return cls(
-            [one._replace(advice="") if one.advice == next_step else one for one in found], scores, next_step
+        kept = (
+            one if one.kind == "bad" and one.advice != next_step else one._replace(advice="") for one in found
         )
+        return cls(list(kept), scores, next_step)
 
     def __str__(self) -> str:
         lines = (f"{one.headline} {one.detail}".strip() for one in self.findings)

@@ -148,6 +148,8 @@ class RecordParser:
             fields.unread = unread
             if question := self._question_alone(fields):
                 return question
+            if fields.values and not any(map(fields.holds, fields.values)):
+                raise RecordError("the record is empty.\nWrite a prompt in, or leave it out.") from None
             raise
 
     def _shape(self, fields: Fields) -> Found:

@@ -4,7 +4,7 @@ from collections import abc
 from collections.abc import Sequence
 
 from hp_base import InputError, note
-from hp_data import DataConfig, Record, read_records
+from hp_data import DataConfig, DataError, Record, read_records
 from hp_eval import ProgressMeter, Question, token_limit
 from hp_sampling import Completion
 from hp_trainer.app import App
@@ -26,13 +26,28 @@ def predict(app: App, name: str, data: list[str], settings: Sequence[Setting]) -
             "Leave it out, and remove the bad records."
         )
     generator = Generator(target, app)
-    records = read_prompts(data, generator.prompt_format.settings)
+    records = _every_record(data, generator.prompt_format.settings)
     questions = [question_for(generator, record, str(record.origin)) for record in records]
     model = generator.model
     try:
         return list(predictions(generator, questions, target.config, "generation.max_new_tokens"))
     finally:
         model.release()
+
+
+def _every_record(addresses: Sequence[str], settings: DataConfig) -> list[Record]:
+    """Return the records, and refuse a blank one, such as a table's missing value."""
+    try:
+        records = read_prompts(addresses, settings)
+    except DataError as error:
+        lines = (line for line in str(error).splitlines() if "data.on_error=skip" not in line)
+        raise InputError("\n".join(lines)) from None  # Skipping is no way out here.
+    for record in records:
+        if not any(
+            turn.media or (turn.content.strip() and turn.content != settings.system) for turn in record.prompt
+        ):
+            raise InputError(f"{record.origin}: the prompt is empty.\nWrite one in, or leave the record out.")
+    return records
 
 
 def read_prompts(addresses: Sequence[str], settings: DataConfig) -> list[Record]:
