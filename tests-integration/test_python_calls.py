@@ -11,6 +11,7 @@ import datasets
 import pandas as pd
 import pytest
 import torch
+import yaml
 from transformers import AutoTokenizer
 
 import hp_post_train
@@ -131,6 +132,8 @@ def test_predict_takes_every_kind_of_data(result, tmp_path):
     kinds += [iter(frame.text), [str(first), str(second)], [{"source": first}, frame[1:]]]
     for data in kinds:
         assert hp_trainer.predict(str(result.output_dir), data) == expected, data
+    own = yaml.safe_load((result.output_dir / "config.yaml").read_text())["data"]["source"]
+    assert hp_trainer.predict(result.output_dir, own)[4:] == expected[:2]
     assert hp_trainer.predict(result.model_dir, list(frame.text), **SHORT) == expected
 
 
