@@ -194,7 +194,7 @@ def test_patience_with_the_loss_exports_the_last_step(config, held_out, capsys):
     assert train(config).status == "finished"
 
 
-def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, evaluate, tmp_path, capsys):
+def test_a_common_system_prompt_is_exported_and_used(config, chats, held_out, evaluate, tmp_path, capsys):
     system = [{"role": "system", "content": 'Say "b".\nNothing else.'}]
     oracle.write_chats(config["data.source"], [system + chat for chat in chats])
     train(config | held_out)
@@ -203,7 +203,7 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
         expected
         == plain_answers(run / "model")
         != plain_answers(run / "model", [system[0] | {"content": "b"}])
-        and system[0]["content"] in (run / "model/README.md").read_text()
+        and system[0]["content"] not in (run / "model/README.md").read_text()
     )
     assert [line["answer"] for line in evaluate(run, "--no-base")[1]] == expected
     assert command("export", run, "--to", tmp_path / "again") == 0
@@ -221,4 +221,4 @@ def test_a_common_system_prompt_is_stated_and_used(config, chats, held_out, eval
 
     oracle.write_chats(config["data.source"], [*chats[:4], *(system + chat for chat in chats[4:])])
     train(config | {"output_dir": tmp_path / "mixed", "training.train_iters": 1})
-    assert not (tmp_path / "mixed/model/README.md").exists()
+    assert "Nothing else." not in (tmp_path / "mixed/model/chat_template.jinja").read_text()

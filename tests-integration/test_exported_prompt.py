@@ -49,7 +49,7 @@ def first(tmp_path_factory):
 
 def test_every_export_assumes_what_training_did_unless_its_caller_says_otherwise(first, tmp_path, capsys):
     assert command("export", first, "--to", tmp_path / "again") == 0
-    assert "README.md" in capsys.readouterr().err
+    assert "the system prompt is stored" in capsys.readouterr().err
     for folder in (first / "model", first / "adapter", first / "exports/epoch_1", tmp_path / "again"):
         assert prompt(folder) == written("calm!", SYSTEM)
         assert prompt(folder, chat_template="tool_use") == "tools " + written("calm!", SYSTEM)
@@ -88,7 +88,7 @@ def test_an_earlier_releases_card_is_inherited_and_the_records_own_variables_are
     rows = [{"messages": chat, "chat_template_kwargs": {"mood": "glad"}} for chat in chats[:2]]
     config |= {"model.name_or_path": old, "data.source": rows}
     assert prompt(train(config).model_dir) == written("glad", SYSTEM)
-    assert capsys.readouterr().err.count("README.md") == 1
+    assert capsys.readouterr().err.count("the system prompt is stored") == 1
 
 
 def test_a_run_and_its_model_chat_alike(first, capsys):

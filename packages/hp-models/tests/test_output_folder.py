@@ -66,6 +66,30 @@ def test_a_file_in_the_way_is_refused_until_it_is_moved(name, tmp_path):
     assert content(folder) == SHARDED | {"moved": "own"}
 
 
+@pytest.mark.parametrize("name", ["README.md", "adapter/README.md"])
+def test_a_card_is_replaced_until_it_is_edited_and_is_never_in_the_way(name, tmp_path):
+    for text in ("first", "second"):
+        write(listed(tmp_path), SINGLE | {name: text})
+    assert content(tmp_path) == SINGLE | {name: "second"}
+    fill(tmp_path, {name: "edited"})
+    for files in (SHARDED, SINGLE):
+        write(listed(tmp_path), files | {name: "third"})
+        assert content(tmp_path) == files | {name: "edited"}
+
+
+def test_a_card_that_is_edited_after_a_kill_outlasts_the_recovery(tmp_path, monkeypatch):
+    def killed(*_):
+        raise Killed
+
+    write(listed(tmp_path), SHARDED | {"README.md": "first"})
+    with monkeypatch.context() as patch, suppress(Killed):
+        patch.setattr(OutputFolder, "_replace", killed)
+        write(listed(tmp_path), SINGLE | {"README.md": "second"})
+    fill(tmp_path, {"README.md": "edited"})
+    listed(tmp_path).recover()
+    assert content(tmp_path) == SINGLE | {"README.md": "edited"}
+
+
 def test_without_a_manifest_files_are_known_by_name_and_a_changed_config_is_kept(tmp_path):
     fill(tmp_path, SHARDED | MINE)
     write(OutputFolder(tmp_path, assumed=()), SINGLE)

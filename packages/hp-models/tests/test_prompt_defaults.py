@@ -3,10 +3,8 @@
 import random
 
 import pytest
-import yaml
 
 from hp_models import PromptDefaults
-from hp_models.io.prompt_defaults import CARD, read_system_prompt, write_model_card
 from hp_testkit.tiny import CHATML, tiny_tokenizer
 
 PIECES = [
@@ -75,11 +73,3 @@ def test_a_template_that_reads_parts_gets_the_system_prompt_as_one(content, toke
     chat = [{"role": role, "content": [{"type": "text", "text": role * 2}]} for role in ("system", "user")]
     exported = PromptDefaults("systemsystem").put_into(template, tokenizer)
     assert rendered(tokenizer, exported, chat[1:]) == rendered(tokenizer, template, chat)
-
-
-def test_the_cards_metadata_is_the_system_prompt_in_yaml(tmp_path):
-    for text in texts(40):
-        write_model_card(tmp_path, text)
-        metadata = (tmp_path / CARD).read_bytes().split(b"\n---\n")[0]
-        assert yaml.safe_load(metadata) == {"system_prompt": text}
-        assert read_system_prompt(tmp_path / CARD) == text

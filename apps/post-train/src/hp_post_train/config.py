@@ -22,6 +22,13 @@ _KEYS = {
     "distill": ("distill.",),
     "grpo": ("grpo.",),
 }
+# Only these are published in a model card. The others name models and functions, maybe by their paths.
+_CARD_KEYS = (
+    *(f"preference.{key}" for key in ("beta", "label_smoothing", "margin", "sft_weight")),
+    *("preference.good_weight", "preference.bad_weight"),
+    *(f"distill.{key}" for key in ("beta", "temperature", "on_policy", "sft_weight")),
+    *(f"grpo.{key}" for key in ("group_size", "beta", "epsilon", "epsilon_high", "loss", "updates_per_step")),
+)
 _ONLY_FOR_SFT = ("loss.", "model.mtp_depth")
 _MOST_IN_A_GROUP, _MOST_IN_A_STEP = 4096, 262_144  # completions
 
@@ -117,6 +124,10 @@ class PostTrainConfig(Config):
             "checkpoint.best_metric": "eval/reward" if self.grpo.rewards else "eval/total_loss"
         }
         return found if self.distill.teacher else found | {"optimizer.lr": 1e-5 if self.lora.rank else 1e-6}
+
+    @property
+    def card_keys(self) -> tuple[str, ...]:
+        return (*super().card_keys, *(key for key in _CARD_KEYS if self.method in _readers(key)))
 
     def choose(self, preference_kind: Callable[[], str | None]) -> tuple[dict[str, Any], list[str]]:
         keys, lines = dict[str, Any](), []

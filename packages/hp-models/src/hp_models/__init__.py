@@ -14,11 +14,14 @@ from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
 from hp_models.gguf.export import GgufExport
 from hp_models.io.dither import dither
 from hp_models.io.export import export_model
+from hp_models.io.hub_repository import HubRepository
 from hp_models.io.loader import PretrainedLoader
+from hp_models.io.model_card import CardContent
 from hp_models.io.output_folder import OutputFolder
 from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.served_files import TokenizerEdits, special_text_tokens
 from hp_models.io.source import ModelSource
+from hp_models.io.upload import Upload
 from hp_models.model_with_loss import ModelWithLoss
 from hp_models.probing.probe import probe
 from hp_models.probing.tiny import tiny_model
@@ -26,11 +29,13 @@ from hp_models.sharding_plan import plan_stage
 
 __all__ = [
     "VISION",
+    "CardContent",
     "ExecutionPath",
     "Family",
     "GgufExport",
     "HeadTask",
     "HiddenStates",
+    "HubRepository",
     "Lora",
     "LossNormalizer",
     "LossOutput",
@@ -46,6 +51,7 @@ __all__ = [
     "Reweighting",
     "RouterOutputs",
     "TokenizerEdits",
+    "Upload",
     "auto_class",
     "build_model",
     "dither",

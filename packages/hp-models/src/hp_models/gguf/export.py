@@ -18,7 +18,9 @@ from hp_models.errors import ModelError
 from hp_models.gguf.architectures import add_settings, architecture_of
 from hp_models.gguf.modelfile import Turns, modelfile
 from hp_models.gguf.vocabulary import Vocabulary
+from hp_models.io.export_files import GGUF, MODELFILE
 from hp_models.io.loader import PretrainedLoader
+from hp_models.io.model_card import CardContent, as_gguf_card, unedited_card, write_card
 from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.source import ModelSource
 
@@ -95,13 +97,13 @@ class GgufExport:
                 "Install llama.cpp, as with `conda install -c conda-forge llama.cpp`, or use --quantize q8_0."
             )
 
-    def write(self, folder: Path) -> None:
-        """Write both files into a folder that exists."""
+    def write(self, folder: Path, card: CardContent | None = None) -> None:
+        """Write both files and a card into a folder that exists. Without `card`, hp's own is carried over."""
         from gguf import GGUFWriter
 
         from hp_models.gguf.tensors import write_tensors
 
-        source, architecture, file = self._source, self._architecture, folder / "model.gguf"
+        source, architecture, file = self._source, self._architecture, folder / GGUF
         model = build_model(source.config, trust_remote_code=source.trust_remote_code)
         loader = PretrainedLoader(source, model)
         whole = folder / "whole.gguf" if self._quantize == "q4_k_m" else file
@@ -117,7 +119,11 @@ class GgufExport:
                 said = done.stderr.decode(errors="replace").strip()[-400:]
                 raise TrainingError(f"{_QUANTIZER} failed: {said}\nUpdate llama.cpp, or use --quantize q8_0.")
             whole.unlink()
-        (folder / "Modelfile").write_text(self._modelfile, encoding="utf-8", newline="\n")
+        (folder / MODELFILE).write_text(self._modelfile, encoding="utf-8", newline="\n")
+        # Any other card may say anything, and is not copied.
+        text = card.text(source.config.model_type) if card else unedited_card(source.folder)
+        text = text or CardContent(source.name, source.revision).text(source.config.model_type)
+        write_card(folder, as_gguf_card(text, self._quantize))
 
     def _render(self, turns: Turns, **fields: Any) -> str | None:
         text, bos = self._prompting.render(turns, **fields), str(self._prompting.tokenizer.bos_token)

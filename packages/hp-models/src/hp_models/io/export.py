@@ -13,8 +13,8 @@ from hp_models.adapters.lora import Adapter
 from hp_models.features.mtp import MTP_PREFIX
 from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
+from hp_models.io.model_card import CardContent, write_card
 from hp_models.io.output_folder import OutputFolder
-from hp_models.io.prompt_defaults import CARD, write_model_card
 from hp_models.io.saved_adapter import BASE_QUANTIZATION
 from hp_models.io.served_files import TokenizerEdits, write_served_files
 from hp_models.io.tensor_files import write_safetensors
@@ -30,6 +30,7 @@ def export_model(
     to: Path | None,
     *,
     edits: TokenizerEdits | None = None,
+    card: CardContent | None = None,
     dtype: torch.dtype | None = None,
     adapter: Adapter | None = None,
     beside: Path | None = None,
@@ -42,7 +43,8 @@ def export_model(
     with `to=None`. Each tensor keeps the source's dtype unless `dtype` is given. The `adapter` of a
     `ModelWithLoss` is merged in. It and any MTP modules also get folders of their own in `beside`, which is
     `to` by default. `dithered` names the parameters that began as `dither` gives them.
-    `open_folder` gives each folder a manifest, so that only an earlier export is replaced.
+    `open_folder` gives each folder a manifest, so that only an earlier export is replaced. The model and the
+    adapter each get `card` as their README.md, unless the user has one there.
     """
     adapter_weights = adapter.read_trained(read) if adapter else {}
     mtp_weights = {name: read(name) for name in trained if name.startswith(f"{MTP_PREFIX}.")}
@@ -57,19 +59,16 @@ def export_model(
     open_folder = open_folder or partial(OutputFolder, assumed=matching(SERVED_FILES, ()))
     with ExitStack() as drafts:
 
-        def begin(path: Path, *, with_card: bool = True) -> Path:
-            output = open_folder(path)
-            folder = drafts.enter_context(output.writing())
-            # A card that the user wrote stays.
-            if with_card and edits.system_prompt and not output.holds_anothers(CARD):
-                write_model_card(folder, edits.system_prompt)
-            return folder
+        def begin(path: Path) -> Path:
+            return drafts.enter_context(open_folder(path).writing())
 
         draft = begin(to)
+        if card:
+            write_card(draft, card.text(start.source.config.model_type))
 
         def own_folder(name: str) -> Path:
             if beside:
-                return begin(beside / name, with_card=name == "adapter")
+                return begin(beside / name)
             (draft / name).mkdir()
             return draft / name
 
@@ -90,6 +89,8 @@ def export_model(
             source = start.source
             base_model = source.name if source.revision else str(source.folder.absolute())
             adapter.save_peft_config(folder, base_model, source.revision)
+            if card:
+                write_card(folder, card.text(source.config.model_type, adapter=True))
         if mtp_weights:
             folder = own_folder(MTP_PREFIX)
             cast = {

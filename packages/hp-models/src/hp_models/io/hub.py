@@ -111,7 +111,7 @@ class HubCommit:
                 at = f" at revision {self._revision}" if self._revision else ""
                 failure = f"{self._name} is no folder, and its {CONFIG} cannot be had from the Hub{at}"
                 raise _download_error(failure, error) from error
-            self.outage = _describe(error)
+            self.outage = describe_failure(error)
             if not isinstance(error, OfflineModeIsEnabled):
                 message = f"only the cached files of {self._name} are used, since {self.outage}"
                 warnings.warn(message, stacklevel=1)
@@ -132,7 +132,7 @@ class HubCommit:
         except Exception as error:
             if not _means_absent(error):
                 warnings.warn(
-                    f"the files of {self._name} cannot be listed, since {_describe(error)}. "
+                    f"the files of {self._name} cannot be listed, since {describe_failure(error)}. "
                     "The export may lack those that transformers does not ask for by name.",
                     stacklevel=1,
                 )
@@ -144,7 +144,7 @@ class _NoProgressBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def _cause(error: BaseException) -> BaseException:
+def root_cause(error: BaseException) -> BaseException:
     """Return the server's error, or else the first one, out of those that huggingface_hub wraps it in."""
     while not isinstance(error, HfHubHTTPError) and error.__cause__:
         error = error.__cause__
@@ -153,14 +153,15 @@ def _cause(error: BaseException) -> BaseException:
 
 def _means_absent(error: BaseException) -> bool:
     """Return whether the server said that it has no such file. A mirror may say so with a bare 403 or 404."""
-    cause = _cause(error)
+    cause = root_cause(error)
     if isinstance(cause, GatedRepoError | RepositoryNotFoundError | RevisionNotFoundError):
         return False
     return isinstance(cause, HfHubHTTPError) and cause.response.status_code in (403, 404)
 
 
-def _describe(error: BaseException) -> str:
-    cause = _cause(error)
+def describe_failure(error: BaseException) -> str:
+    """Return why a request failed, as a clause."""
+    cause = root_cause(error)
     if isinstance(cause, OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set"
     if not isinstance(cause, HfHubHTTPError):
@@ -171,7 +172,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _download_error(failure: str, error: BaseException) -> ModelError:
-    cause = _cause(error)
+    cause = root_cause(error)
     if isinstance(cause, OfflineModeIsEnabled):
         fix = "The cache does not have it. Run once without HF_HUB_OFFLINE."
     elif isinstance(cause, RevisionNotFoundError):
@@ -182,4 +183,4 @@ def _download_error(failure: str, error: BaseException) -> ModelError:
         fix = "Check the name. A gated or private model needs `hf auth login`."
     else:
         fix = "Try again later, or set HF_HUB_OFFLINE=1 if the model is in the cache."
-    return ModelError(f"{failure}: {_describe(error)}.\n{fix}")
+    return ModelError(f"{failure}: {describe_failure(error)}.\n{fix}")

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from hp_base import write_atomically
 from hp_models.errors import ModelError
-from hp_models.io.file_names import stays_inside
+from hp_models.io.file_names import CARD, stays_inside
 
 Checksums = dict[str, list[int]]  # each file's size and CRC-32, by its path inside the folder
 
@@ -29,6 +29,7 @@ class OutputFolder:
     are replaced or deleted, and any other that is in the way raises ModelError. Until there is a manifest,
     `assumed` stands for it if given: the earlier files are then those with a new file's name or with one of
     these names. Weights among them are replaced, and any other that would be lost is kept as `NAME.orig`.
+    A README.md is never in the way: one that its owner wrote or edited stays, and the new one is dropped.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class OutputFolder:
         """Refuse a folder in which another's file has one of these names, or one that the manifest lists."""
         if os.path.lexists(self.path) and not self.path.is_dir():
             raise ModelError(f"{self.path} is a file.\nMove it away, or give the path of a folder.")
-        names = {*names, *itertools.chain(*self._read_manifest().values())}
+        names = {name for name in (*names, *self.listed()) if not _is_card(name)}
         if _INDEX in names:  # transformers would load that in place of the shards.
             names.add(_WEIGHTS)
         parents = {str(parent) for name in names for parent in PurePosixPath(name).parents}
@@ -56,10 +57,15 @@ class OutputFolder:
                 f"changed since: {listed}.\nMove them away, or the whole folder."
             )
 
+    def listed(self) -> set[str]:
+        """Return the names in the manifest."""
+        return set(itertools.chain(*self._read_manifest().values()))
+
     def holds_anothers(self, name: str) -> bool:
-        """Return whether a file of this name is there, and no manifest has ever listed it."""
-        listed = any(name in names for names in self._read_manifest().values())
-        return os.path.lexists(self.path / name) and not listed
+        """Return whether a file of this name is there, other than as the manifest lists it."""
+        sums = self._checksums([name]).get(name)
+        is_own = sums and any(sums == one.get(name) for one in self._read_manifest().values())
+        return os.path.lexists(self.path / name) and not is_own
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -80,6 +86,7 @@ class OutputFolder:
     def commit(self) -> None:
         """Put the draft's files in their places, and delete the earlier ones that have no successor."""
         draft = self.draft
+        self._drop_unwanted_cards()
         files = {file.relative_to(draft).as_posix(): file for file in draft.rglob("*") if file.is_file()}
         for file in files.values():
             with file.open("rb+") as stream:
@@ -108,14 +115,20 @@ class OutputFolder:
         """Complete a commit that a kill has cut short."""
         if new := self._read_manifest().get("next"):
             self.check()
+            self._drop_unwanted_cards()
             self._replace(self._own_files(()), new)
+
+    def _drop_unwanted_cards(self) -> None:
+        for card in list(self.draft.rglob(CARD)):
+            if self.holds_anothers(card.relative_to(self.draft).as_posix()):
+                card.unlink()
 
     def _replace(self, old: Checksums, new: Checksums) -> None:
         draft, path = self.draft, self.path
         waiting = [name for name in new if (draft / name).is_file()]
         configs = [name for name in waiting if PurePosixPath(name).name in _CONFIGS]
-        # Where only one file changes, its rename is the whole commit.
-        if sum(old.get(name) != new.get(name) for name in old | new) > 1:
+        # Where only one file changes that a loader reads, its rename is the whole commit.
+        if sum(old.get(name) != new.get(name) for name in old | new if not _is_card(name)) > 1:
             for name in configs:
                 (path / name).unlink(missing_ok=True)
         for name in old.keys() - new.keys():
@@ -160,6 +173,10 @@ class OutputFolder:
         file = (folder or self._manifest.parent) / self._manifest.name
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, json.dumps({"format_version": 1} | lists, sort_keys=True))
+
+
+def _is_card(name: str) -> bool:
+    return PurePosixPath(name).name == CARD
 
 
 def _keep_copy(file: Path) -> None:

@@ -1,7 +1,7 @@
 """The system prompt and the template variables that a model was trained with, as a prelude to its template.
 
 The prelude keeps to the Jinja that llama.cpp knows too. Its values are also Python's literals, so they are
-read back without running it. The export's model card states the system prompt too.
+read back without running it.
 """
 
 import ast
@@ -28,7 +28,6 @@ _ADD_SYSTEM = (
 _AS_PARTS = f"[{{'type': 'text', 'text': {_SYSTEM}}}]"
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _PROBE = "hp7xsystemx3qz"
-CARD = "README.md"
 # JSON's strings are YAML's too, so this is one line of the card's metadata.
 _STATED = re.compile(rb'---\r?\nsystem_prompt: (".*")\r?\n')
 
@@ -105,25 +104,8 @@ class PromptDefaults:
         return f"({_SYSTEM} if messages and messages[0]['content'] is string else {_AS_PARTS})"
 
 
-def write_model_card(folder: Path, system_prompt: str) -> None:
-    """Write a card that states the system prompt, for people and in its metadata."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system_prompt))])
-    # JSON's own escapes would write an emoji as two halves, which YAML does not join.
-    quoted = "".join(
-        c if c.isprintable() or ord(c) > 0xFFFF else f"\\u{ord(c):04x}"
-        for c in json.dumps(system_prompt, ensure_ascii=False)
-    )
-    (folder / CARD).write_text(
-        f"---\nsystem_prompt: {quoted}\n---\n\n# A model fine-tuned with hp\n\n"
-        "It was trained with this system prompt, which its chat template adds where a request has none:\n\n"
-        f"{fence}text\n{system_prompt}\n{fence}\n",
-        encoding="utf-8",
-        newline="\n",
-    )
-
-
 def read_system_prompt(card: Path) -> str | None:
-    """Return the system prompt that a card of `write_model_card` states. Any other card states none."""
+    """Return the system prompt that an earlier release's card states. Any other card states none."""
     try:
         stated = _STATED.match(card.read_bytes())
         return str(json.loads(stated[1])) if stated else None

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_models.architecture.families import Family
 from hp_models.io.chat_templates import change_templates, edited, files_with_templates, replace_templates
-from hp_models.io.prompt_defaults import CARD, PromptDefaults
+from hp_models.io.prompt_defaults import PromptDefaults
 from hp_models.io.quantized_files import CONFIG_KEYS
 from hp_models.io.source import ModelSource
 
@@ -31,7 +31,7 @@ class TokenizerEdits:
         added_tokens: Each new token, as an entry of tokenizer.json's `added_tokens`.
         end_tokens: The ids of the tokens that the model learned to end its answers with.
         processor_files: The new settings in each of the processor's files that changed.
-        system_prompt: The one that it was trained with, which the template assumes and the card states.
+        system_prompt: The one that it was trained with, which the template assumes.
         template_kwargs: The variables that it was trained with, which the template assumes too.
         printed_tokens: The special tokens that it learned to write, and that decoding should not skip.
         private_prompt: Whether only their owner may read the files that hold the system prompt.
@@ -144,7 +144,7 @@ def write_served_files(
         change_templates(folder, lambda template: defaults.put_into(template, source.tokenizer))
     else:
         change_templates(folder, lambda template: PromptDefaults.split(template)[1])
-    for file in (*files_with_templates(folder), *folder.glob(CARD)) if edits.private_prompt else ():
+    for file in files_with_templates(folder) if edits.private_prompt else ():
         with suppress(OSError):  # Some file systems have no modes.
             file.chmod(0o600)
 

@@ -25,9 +25,9 @@ from hp_base import first_line
 from hp_models.errors import ModelError
 from hp_models.io import file_names
 from hp_models.io.chat_templates import files_with_templates, templates_in
-from hp_models.io.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, LICENSE_FILES, SERVED_FILES
+from hp_models.io.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, CARD, LICENSE_FILES, SERVED_FILES
 from hp_models.io.hub import CONFIG, HubCommit
-from hp_models.io.prompt_defaults import CARD, PromptDefaults, read_system_prompt
+from hp_models.io.prompt_defaults import PromptDefaults, read_system_prompt
 from hp_models.io.quantized_files import CONFIG_KEYS, Quantization
 from hp_models.io.saved_adapter import SavedAdapter
 
@@ -125,12 +125,12 @@ class ModelSource:
         Those of the `adapter` in a folder, or of the continued one, take the place of its base's.
         """
         if adapter := adapter or (self.continued.files[0].parent if self.continued else None):
-            own = _stated_defaults(adapter)
+            own = stated_defaults(adapter)
             if own or any(templates_in(adapter)):
                 return own
         # An earlier release's export has a system prompt only in its card.
         self._find(CARD)
-        return _stated_defaults(self.folder)
+        return stated_defaults(self.folder)
 
     @property
     def has_private_template(self) -> bool:
@@ -278,7 +278,8 @@ class ModelSource:
         return ModelError(f"{cause}\n{fix}.")
 
 
-def _stated_defaults(folder: Path) -> PromptDefaults:
+def stated_defaults(folder: Path) -> PromptDefaults:
+    """Return the system prompt and the template variables that the files in a folder hold."""
     try:
         found = next(filter(None, (PromptDefaults.split(text)[0] for text in templates_in(folder))), None)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

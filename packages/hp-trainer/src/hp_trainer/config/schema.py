@@ -33,6 +33,15 @@ ALTERNATIVES = (
     ("lr_scheduler.warmup_steps", "lr_scheduler.warmup_ratio"),
     ("data.eval_source", "data.eval_fraction"),
 )
+# Only these are published in a model card. None of them can hold a path or a user's text.
+_CARD_KEYS = (
+    *("model.quantization", "data.max_seq_len", "data.train_on", "data.eval_fraction"),
+    *(f"training.{key}" for key in ("epochs", "train_iters", "train_samples", "global_batch_size")),
+    *(f"training.{key}" for key in ("max_grad_norm", "precision", "seed")),
+    *(f"optimizer.{key}" for key in ("name", "lr", "betas", "weight_decay")),
+    *(f"lr_scheduler.{key}" for key in ("name", "warmup_steps", "warmup_ratio", "min_lr")),
+)
+_CARD_KEYS_OF_LORA = ("lora.rank", "lora.alpha", "lora.dropout", "lora.use_rslora")
 
 
 class Config(Section):
@@ -155,6 +164,18 @@ class Config(Section):
         """The mode of activation checkpointing, or None for `auto`."""
         mode = self.model.activation_checkpointing
         return None if mode == "auto" else mode
+
+    @property
+    def card_keys(self) -> tuple[str, ...]:
+        """The dotted keys that a model card publishes. An app may add those of its method."""
+        return _CARD_KEYS + (_CARD_KEYS_OF_LORA if self.lora.rank else ())
+
+    def card_settings(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
+        """Return the `card_keys` that have a value and one of these prefixes."""
+        values = self.flat()
+        return {
+            k: values[k] for k in self.card_keys if k.startswith(prefixes) and values[k] not in (None, "auto")
+        }
 
     def flat(self) -> dict[str, Any]:
         """Return each section's values under dotted keys, and an app's own plain keys, as JSON."""

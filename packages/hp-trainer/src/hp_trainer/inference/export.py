@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hp_base import PRIVATE, InputError, TrainingError
 from hp_models import (
+    CardContent,
     ExecutionPath,
     ModelSource,
     OutputFolder,
@@ -25,6 +26,7 @@ from hp_trainer.checkpoint.tensors import weight_reader
 from hp_trainer.config.reading import parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
 from hp_trainer.data.trained import remember_export
+from hp_trainer.evaluation.card import card_of
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.inference.target import Target, is_run, with_trained_prompt
 from hp_trainer.trainer.exporting import exporting_alone, lock_file, tell_of_system_prompt
@@ -50,14 +52,15 @@ def converting(
     settings: list[str],
     step: int | None,
     check: Callable[[Preprocessor], object],
-) -> Iterator[tuple[Preprocessor, Path]]:
+) -> Iterator[tuple[Preprocessor, Path, CardContent | None]]:
     """Yield a Hugging Face model to convert, and a draft to write into, which then becomes `to`.
 
     It is a model's folder, a run's model/, or a checkpoint if `step` is given or model/ is older. `check` may
-    refuse the run's base before a checkpoint is written out.
+    refuse the run's base before a checkpoint is written out. A run's model/ also yields its card, since the
+    one in that folder may be the user's.
     """
     with claimed(to):
-        if from_checkpoint := _needs_checkpoint(run := RunFolder(name), step, app):
+        if from_checkpoint := needs_checkpoint(run := RunFolder(name), step, app):
             overrides = [parse_override(setting, app.schema) for setting in settings]
             config = validate(read_saved(run.config, app.schema), overrides, app.schema)
             check(Preprocessor.open(config, date.today(), app.media))
@@ -73,7 +76,7 @@ def converting(
             if preprocessor.source.continued:
                 raise InputError(f"{name} is an adapter alone.\nName its run, or the merged model.")
             is_private = preprocessor.has_private_prompt
-            yield preprocessor, draft
+            yield preprocessor, draft, exported_card(run, app.schema) if target.run else None
             shutil.rmtree(draft / "model", ignore_errors=True)
             for file in draft.iterdir() if is_private else ():
                 file.chmod(PRIVATE)
@@ -87,7 +90,8 @@ def _writing(to: Path) -> Iterator[None]:
         raise TrainingError(f"{to} cannot be written ({error}).\nMake room, or give another --to.") from None
 
 
-def _needs_checkpoint(run: RunFolder, step: int | None, app: App) -> bool:
+def needs_checkpoint(run: RunFolder, step: int | None, app: App) -> bool:
+    """Return whether a checkpoint is meant: `step` is given, or the run's model/ is missing or older."""
     if not is_run(run):
         if step:
             raise InputError(f"--step picks a run's checkpoint, and {run.path} is no run.\nLeave it out.")
@@ -99,6 +103,11 @@ def _needs_checkpoint(run: RunFolder, step: int | None, app: App) -> bool:
         newest > exported
         and validate(read_saved(run.config, app.schema), schema=app.schema).checkpoint.export != "best"
     )
+
+
+def exported_card(run: RunFolder, schema: type[Config]) -> CardContent:
+    """Return the card of a run's model/."""
+    return card_of(run, validate(read_saved(run.config, schema), schema=schema), run.exported_step() or 0)
 
 
 def write_checkpoint(
@@ -144,6 +153,7 @@ def write_checkpoint(
             weight_reader(checkpoint),
             to,
             edits=edits,
+            card=card_of(folder, validate(saved, schema=schema), checkpoint.progress.step),
             dtype=dtype,
             adapter=model.adapter,
             dithered=checkpoint.dithered,

@@ -19,8 +19,8 @@ def export_gguf(
         return GgufExport(preprocessor.source, preprocessor.prompt_format(), quantize, servable_template)
 
     GgufExport.require_tools(quantize)
-    with converting(app, name, to, settings, step, check=conversion_of) as (preprocessor, draft):
-        (conversion := conversion_of(preprocessor)).write(draft)
+    with converting(app, name, to, settings, step, check=conversion_of) as (preprocessor, draft, card):
+        (conversion := conversion_of(preprocessor)).write(draft, card)
     for text in conversion.notes:
         note(text)
     if preprocessor.settings.system and preprocessor.tokenizer.chat_template:

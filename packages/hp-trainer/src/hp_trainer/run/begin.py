@@ -14,6 +14,7 @@ from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list, trained
+from hp_trainer.evaluation.card import note_evaluation
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.lock import Lock
 from hp_trainer.folder.ownership import ABNORMAL_RECORD, is_foreign
@@ -105,7 +106,10 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
         stores = dataset.corpus.stores + dataset.eval_corpus.stores
         mode = mode_for((file for store in stores for file in store.part_names), folder.path)
         mode = PRIVATE if record.tokenizer_edits.get("private_prompt") else mode
-        folder.note(data_mode=mode, reader_version=record.reader_version)
+        folder.note(
+            data_mode=mode, reader_version=record.reader_version, algorithm=type(run.algorithm).__name__
+        )
+        note_evaluation(folder, config, dataset, start.progress.step + 1 if start else 0)
         _own_log(folder, folder.metrics, start, PUBLIC)
         for name in run.algorithm.logs:
             _own_log(folder, folder.path / name, start, mode)

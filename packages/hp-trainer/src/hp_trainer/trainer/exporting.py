@@ -1,4 +1,4 @@
-"""What `export` and `Trainer.export` share: the lock on a folder, and the line on a stored system prompt."""
+"""What `export` and `Trainer.export` share: a folder's lock and manifest, and the line on a system prompt."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,6 +8,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hp_base import InputError, note
+from hp_models import OutputFolder
+
+
+def listed_inside(folder: Path) -> OutputFolder:
+    """Return a folder that holds its own manifest."""
+    return OutputFolder(folder, folder / ".hp_manifest.json")
 
 
 def lock_file(folder: Path) -> Path:
@@ -40,6 +46,5 @@ def exporting_alone(folder: Path) -> Iterator[None]:
 def tell_of_system_prompt(folder: Path) -> None:
     """Say where an export in transformers' format has its system prompt, which may be private."""
     note(
-        f"the system prompt is stored in the chat template in {folder}, and in the README.md that hp writes "
-        "there, which the Hub would show as the model's front page"
+        f"the system prompt is stored in the chat template in {folder}, so whoever gets the model can read it"
     )

@@ -10,14 +10,22 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from hp_base import InputError, TrainingError, sync
+from hp_base import InputError, TrainingError, note, sync
 from hp_data import EncodedRecords, PromptSettings, Sample
 from hp_mesh import HostGroup, release_freed_memory
-from hp_models import ModelError, OutputFolder, PretrainedLoader, PromptDefaults, TokenizerEdits, export_model
+from hp_models import (
+    CardContent,
+    ModelError,
+    OutputFolder,
+    PretrainedLoader,
+    PromptDefaults,
+    TokenizerEdits,
+    export_model,
+)
 from hp_trainer.checkpoint import checksums, tensors
 from hp_trainer.checkpoint.identity import differences, identify_model, identify_weights
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord, refuse_newer_format
-from hp_trainer.trainer.exporting import exporting_alone, tell_of_system_prompt
+from hp_trainer.trainer.exporting import exporting_alone, listed_inside, tell_of_system_prompt
 from hp_trainer.trainer.model.builder import DTYPES
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.setup import Setup
@@ -44,6 +52,7 @@ class Storage:
     def __init__(self, module: TrainModule, setup: Setup) -> None:
         self._module, self._preprocessor, self._loader = module, setup.preprocessor, setup.loader
         self._config, self._has_told = module.spec.config, False
+        self._own_cards = set[Path]()  # the folders whose README.md the user has been told of
         # A run knows its edits from its data set. A Trainer alone gathers them from what it learns.
         self._of_the_run, self._end_of_turn = setup.edits, setup.profile.edits.end_tokens
         self.end_tokens = set(setup.edits.end_tokens if setup.edits else ())  # which generation stops on
@@ -65,11 +74,15 @@ class Storage:
         self.end_tokens.update(self._learned_tokens.intersection(self._end_of_turn))
 
     def write_model(
-        self, to: Path, open_folder: Callable[[Path], OutputFolder], beside: Path | None = None
+        self,
+        to: Path,
+        open_folder: Callable[[Path], OutputFolder],
+        card: Callable[[], CardContent],
+        beside: Path | None = None,
     ) -> None:
         """Write the model to `to`, in place of an earlier export.
 
-        An adapter and MTP modules also get folders in `beside`, or in `to`.
+        An adapter and MTP modules also get folders in `beside`, or in `to`. Only rank 0 calls `card`.
         """
         module, ranks, dtype = self._module, self.ranks, self._config.checkpoint.export_dtype
 
@@ -85,6 +98,7 @@ class Storage:
                     read,
                     to,
                     edits=edits,
+                    card=card(),
                     dtype=DTYPES[dtype] if dtype else None,
                     adapter=module.model.adapter,
                     beside=beside,
@@ -100,6 +114,9 @@ class Storage:
             if edits.system_prompt and not self._has_told:
                 self._has_told = True
                 tell_of_system_prompt(to)
+            if to not in self._own_cards and open_folder(to).holds_anothers("README.md"):
+                self._own_cards.add(to)
+                note(f"your {to / 'README.md'} stays, so it does not have this export's settings and scores")
 
         release_freed_memory()  # The source's files are mapped beside the heap.
         # The other ranks wait for each name in the host group, whose timeout outlasts a slow disk.
@@ -116,11 +133,22 @@ class Storage:
             )
         with ExitStack() as held:
             self.ranks.on_first_rank(lambda: held.enter_context(exporting_alone(folder)))
-            self.ranks.on_first_rank(lambda: _listed_inside(folder).check(model_files(self._loader)))
-            self.write_model(folder, _listed_inside)
+            self.ranks.on_first_rank(lambda: listed_inside(folder).check(model_files(self._loader)))
+            self.write_model(folder, listed_inside, self._card)
+
+    def _card(self) -> CardContent:
+        """Return a Trainer's card. Its caller chooses the loss, the batches and the length."""
+        config = self._config
+        return CardContent(
+            *self._preprocessor.source.asked_for,
+            from_scratch=config.model.from_scratch,
+            method="a custom loop with LoRA" if config.lora.rank else "a custom loop",
+            step=self._module.counters.steps,
+            settings=config.card_settings(("model.", "optimizer.", "lora.")),
+        )
 
     def save(self, folder: Path) -> None:
-        module, source, output = self._module, self._preprocessor.source, _listed_inside(folder)
+        module, source, output = self._module, self._preprocessor.source, listed_inside(folder)
 
         def begin() -> Path:
             output.check(["state.json", ".metadata", checksums.FILE])
@@ -158,7 +186,7 @@ class Storage:
         tensors.save(checkpoint, shards, self.ranks, draft, publish, output.discard)
 
     def load(self, folder: Path) -> None:
-        self.ranks.on_first_rank(_listed_inside(folder).recover)
+        self.ranks.on_first_rank(listed_inside(folder).recover)
         checkpoint = self.ranks.on_each_rank(lambda: _read(folder))[0]
         checksums.require_sound(folder, self._module.mesh)
         before = _meaning(checkpoint.record.identity, checkpoint.record.untrained_tokens)
@@ -196,10 +224,6 @@ def model_files(loader: PretrainedLoader) -> list[str]:
         "model.safetensors",
         *(file.relative_to(source.folder).as_posix() for file in source.served_files()),
     ]
-
-
-def _listed_inside(folder: Path) -> OutputFolder:
-    return OutputFolder(folder, folder / ".hp_manifest.json")
 
 
 def _read(folder: Path) -> Checkpoint:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Progress
 from hp_trainer.data.schedule import is_due
 from hp_trainer.errors import RollBack
+from hp_trainer.evaluation.card import card_of
 from hp_trainer.events import CheckpointSaved
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.memory.estimate import MOST_STAGED
@@ -66,8 +68,7 @@ class Saver(RunCallback):
         if self._config.export == "best" and state.is_best:
             self._export(step.number)
         if step.ends_epoch and is_due(step.ends_epoch, self._config.export_every_epochs):
-            self._watchdog.beat(writing=True)
-            self._storage.write_model(self._folder.epoch_export(step.ends_epoch), self._folder.output)
+            self._write_model(self._folder.epoch_export(step.ends_epoch), step.number)
         last = state.stopping or step.number == self._stop
         self._save_if_due(state.progress, by_the_clock=state.save_is_due, last=last)
         return self._user.heeded(state)
@@ -123,9 +124,14 @@ class Saver(RunCallback):
 
     def _export(self, step: int) -> None:
         """Write model/, with the adapter and the MTP modules beside it."""
-        self._watchdog.beat(writing=True)
-        self._storage.write_model(self._folder.model, self._folder.output, beside=self._folder.path)
+        self._write_model(self._folder.model, step, beside=self._folder.path)
         self._storage.ranks.on_first_rank(lambda: self._folder.note(exported_step=step))
+
+    def _write_model(self, to: Path, step: int, beside: Path | None = None) -> None:
+        self._watchdog.beat(writing=True)
+        # The sinks come before this callback, so the step's scores are in the folder.
+        card = partial(card_of, self._folder, self._run.config, step)
+        self._storage.write_model(to, self._folder.output, card, beside)
 
     def _wait(self) -> None:
         """Wait for the save that is under way, if any, and raise its failure."""
