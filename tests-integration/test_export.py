@@ -32,7 +32,7 @@ def test_the_export_has_the_sources_names_types_and_files(family, models, config
         {f.name: f.read_bytes() for f in at.iterdir() if f.suffix != ".safetensors"}
         for at in (export, source)
     ]
-    assert files[0] == files[1]
+    assert files[0].pop("README.md") and files[0] == files[1]
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora.rank": 4}, {"training.precision": "bf16"}], ids=str)

@@ -19,7 +19,11 @@ def test_transformers_reads_a_checkpoint_back_and_the_modelfile_has_the_runs_pro
     train(config | keys | {"checkpoint.export": False})
     assert command("export", run, "--to", tmp_path / "gguf", "--format", "gguf") == 0
     assert command("export", run, "--to", tmp_path / "hf") == 0
-    assert sorted(file.name for file in (tmp_path / "gguf").iterdir()) == ["Modelfile", "model.gguf"]
+    assert sorted(file.name for file in (tmp_path / "gguf").iterdir()) == [
+        "Modelfile",
+        "README.md",
+        "model.gguf",
+    ]
     found, ids = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "gguf", gguf_file="model.gguf"),
         torch.arange(240, 260),

@@ -143,7 +143,7 @@ def test_other_methods_and_a_trainer_have_cards_with_their_own_settings(config, 
 def test_an_edited_card_outlasts_a_resume_and_is_not_copied_to_gguf(run, tmp_path, capsys):
     (run / "model/README.md").write_text(edited := "Mine. " + card_in(run / "model"))
     assert command("train", run / "config.yaml", "training.epochs=3") == 0
-    assert card_in(run / "model") == edited and "Step: 3" in card_in(run / "adapter")
+    assert card_in(run / "model") == edited and "before training | step 3" in card_in(run / "adapter")
     assert "README.md stays" in capsys.readouterr().err
     for folder, has_scores in ((run, True), (run / "model", False), (run / "exports/epoch_3", True)):
         to = tmp_path / f"{folder.name}.out"
