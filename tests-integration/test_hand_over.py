@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import zlib
 
 import pytest
 from huggingface_hub import ModelCard, constants
@@ -262,13 +261,12 @@ def test_a_checkpoint_and_gguf_are_pushed_from_a_folder_that_is_then_removed(tra
     assert not list((tmp_path / "cache/uploads").iterdir())
 
 
-def test_an_earlier_releases_card_with_the_system_prompt_is_not_what_is_pushed(run, hub):
+def test_an_earlier_releases_run_gets_a_card_unless_its_own_holds_the_system_prompt(run, hub, capsys):
+    (run / "model/README.md").unlink()
+    assert push(run) == 0 and b"Step: 2" in hub.repositories[NAME].files["README.md"]
     (run / "model/README.md").write_bytes(old := b'---\nsystem_prompt: "A secret."\n---\n')
-    manifest = json.loads((file := run / ".manifests/model.json").read_text())
-    manifest["files"]["README.md"] = [len(old), zlib.crc32(old)]
-    file.write_text(json.dumps(manifest))
-    assert push(run) == 0
-    assert b"Step: 2" in hub.repositories[NAME].files["README.md"]
+    assert push(run) == 0 and hub.repositories[NAME].files["README.md"] == old
+    assert "shows the system prompt on the front page" in capsys.readouterr().out
 
 
 @pytest.mark.slow

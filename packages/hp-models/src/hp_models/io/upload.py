@@ -12,6 +12,7 @@ from hp_models.io.hub import CONFIG
 from hp_models.io.hub_repository import HubRepository
 from hp_models.io.model_card import CardContent, unedited_card
 from hp_models.io.output_folder import OutputFolder
+from hp_models.io.prompt_defaults import read_system_prompt
 from hp_models.io.source import stated_defaults
 
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -29,7 +30,7 @@ class Upload:
     def plan(
         cls, export: OutputFolder, repository: HubRepository, card: CardContent | None = None
     ) -> "Upload":
-        """Plan the upload of an export. A model's `card` is sent in place of any README.md but the user's."""
+        """Plan the upload of an export. A model's `card` is sent if it has no README.md."""
         folder, there = export.path, repository.files or set()
         names = export_files(folder, export.listed())
         for own, other, kind in ((CONFIG, ADAPTER_CONFIG, "an adapter"), (ADAPTER_CONFIG, CONFIG, "a model")):
@@ -45,14 +46,17 @@ class Upload:
                 add[name] = content
                 rest = ", so whoever loads the adapter must name its base" if name == ADAPTER_CONFIG else ""
                 notes.append(f"{name} is sent without the local path in it{rest}")
-        is_hps = bool(unedited_card(folder))
-        # An earlier release wrote no card, or one that states the system prompt.
-        if card and not is_hps and not export.holds_anothers(CARD):
-            add[CARD], is_hps = card.text(read_config(folder / CONFIG).get("model_type", "")).encode(), True
+        if card and CARD not in names:
+            add[CARD] = card.text(read_config(folder / CONFIG).get("model_type", "")).encode()
         if CARD not in add:
-            notes.append("the export has no model card; export its run again for one")
-        elif not is_hps:
-            notes.append(f"{CARD} is yours, or an earlier release's. It is sent as it is, as the front page")
+            notes.append("the export has no model card; push its run for one")
+        elif read_system_prompt(folder / CARD):  # It cannot be replaced, since no other file has that prompt.
+            notes.append(
+                f"an earlier release's {CARD} shows the system prompt on the front page. "
+                "A new export has it only in the chat template"
+            )
+        elif CARD in names and not unedited_card(folder):
+            notes.append(f"your own {CARD} is sent as it is, as the front page")
         elif repository.has_own_card():
             del add[CARD]
             notes.append(f"the repository's own {CARD} stays, with any scores in it. Delete it to get hp's")
