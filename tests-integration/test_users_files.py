@@ -1,10 +1,12 @@
 """hp deletes or overwrites only what it wrote, and a run goes on where its folder now is."""
 
+import io
 import json
 import os
 import resource
 import shutil
 import signal
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -204,14 +206,18 @@ def test_a_run_in_its_models_folder_is_chatted_with_and_exported_only_as_it_was_
 
 def on_a_full_disk(*commands):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
-    return [command(*words) for words in commands]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    with redirect_stderr(said := io.StringIO()):  # pytest's own file would be full too.
+        statuses = [command(*words) for words in commands]
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    return statuses, said.getvalue()
 
 
 @pytest.mark.slow
-def test_export_and_chat_report_a_full_disk(config, tmp_path, capfd):
+def test_export_and_chat_report_a_full_disk(config, tmp_path):
     run = train(config).output_dir
     ask = ["chat", run, "--data", config["data.source"], "--max-new-tokens", 1, "--to", tmp_path / "a.jsonl"]
-    assert run_ranks(1, on_a_full_disk, ["export", run, "--to", tmp_path / "x"], ask) == [[1, 1]]
-    said = capfd.readouterr().err
+    ((statuses, said),) = run_ranks(1, on_a_full_disk, ["export", run, "--to", tmp_path / "x"], ask)
+    assert statuses == [1, 1]
     assert said.count("Make room") == 2 and "Traceback" not in said and not list(tmp_path.glob("*x*"))
