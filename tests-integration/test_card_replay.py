@@ -61,8 +61,8 @@ def train_and_count(app, config):
     return said, [step for step, is_replayed in enumerate(replayed, 1) if is_replayed], used[-2:-1]
 
 
-# A size is captured when it comes for the third time. A larger one ends the graphs so far.
-REPLAYED = [4, 5, 6, 11, 12, 13, 14, 15]
+# A size is captured when it comes for the third time.
+REPLAYED = [4, 5, 6, 10, 11, 12, 13, 14, 15]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,31 @@ def test_replayed_steps_equal_the_cpus(kind, config, models, tmp_path):
     assert (last.launches["graph"], last.waits.total()) == (1, 1)
     assert last.launches.total() <= 100, last.launches
     assert_close_runs(config["output_dir"], on_cpu(app, config), "bf16")
+
+
+@pytest.mark.cards
+def test_a_capture_compiles_nothing_anew(config, models, tmp_path):
+    app, config = short_job(KINDS["lora"], config, models, tmp_path)
+    config |= {"training.train_iters": 4}
+    assert run_on("H100", graphs_compiled_after_step_1, app, config, inductor=True) == ([], [4], 0)
+
+
+def graphs_compiled_after_step_1(app, config):
+    real, counts = replay.ReplayingEngine.forward_backward, []
+
+    def counted(*given):
+        output = real(*given)
+        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        return output
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replay.ReplayingEngine, "forward_backward", counted)
+        patch.setattr(
+            "hp_parallel.compiled._BACKEND", "aot_eager"
+        )  # No graph of Triton's kernels is emulated.
+        said, steps, _ = train_and_count(app, config)
+    assert counts[0] > 1
+    return said, steps, counts[-1] - counts[0]
 
 
 @pytest.mark.cards

@@ -74,11 +74,11 @@ def test_compiled_blocks_and_prefetch_in_a_layout(family, keys, graphs, models, 
 
 
 @slow
-def test_lora_and_evaluation_add_a_graph_each(models, config, chats, tmp_path):
+def test_lora_has_one_graph_for_training_and_one_for_evaluation(models, config, chats, tmp_path):
     config["model.name_or_path"] = models(num_hidden_layers=4)
     held_out = oracle.write_chats(tmp_path / "eval.jsonl", oracle.make_chats(3, seed=1))
     config |= {"lora.rank": 4, "optimizer.lr": 0.1, "data.eval_source": held_out}
-    assert train_compiled(config, "aot_eager") == (3, [])
+    assert train_compiled(config, "aot_eager") == (2, [])
     assert_lora_matches_plain_peft(config, chats)
 
 
@@ -116,7 +116,7 @@ def test_blocks_that_fail_their_check_run_uncompiled(backend, why, config, chats
 def test_compiled_blocks_take_quantized_weights(config, tmp_path):
     config |= {"lora.rank": 4, "model.quantization": "nf4"}
     # The first layer's input needs no gradient.
-    assert train_compiled(config, "aot_eager") == (2, [])
+    assert train_compiled(config, "aot_eager") == (1, [])
     train(config | {"output_dir": tmp_path / "eager"})
     found, expected = (oracle.read_run(run) for run in (config["output_dir"], tmp_path / "eager"))
     oracle.assert_same_training(found, expected, oracle.weights_of(dequantized(config["model.name_or_path"])))

@@ -10,7 +10,7 @@ import torch
 from hp_kernels import attend, document_ranges
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES
-from hp_trainer.trainer.engine import EagerEngine
+from hp_trainer.trainer.replay import ReplayingEngine
 from runs import arguments, assert_lora_matches_plain_peft, assert_matches_plain_loop, sizes, steps_of, train
 from test_muon import MUON, assert_matches_plain_muon
 
@@ -139,7 +139,7 @@ def test_nested_ranges_in_bf16_match_fp32_on_the_host(device, window, value_widt
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
 def test_the_host_does_not_wait_for_the_gpu_in_forward_and_backward(models, config, monkeypatch):
-    real, waits = EagerEngine.forward_backward, []
+    real, waits = ReplayingEngine.forward_backward, []
 
     def watched(*given):
         with warnings.catch_warnings(record=True) as caught:
@@ -154,7 +154,7 @@ def test_the_host_does_not_wait_for_the_gpu_in_forward_and_backward(models, conf
         )
         return reported
 
-    monkeypatch.setattr(EagerEngine, "forward_backward", watched)
+    monkeypatch.setattr(ReplayingEngine, "forward_backward", watched)
     train(config | BF16 | {"model.name_or_path": models(**WIDE)})
     # The first step holds the checks.
     assert waits[1:] == [[], []]

@@ -43,3 +43,4 @@ def test_lists_of_tensors_are_copied_and_added_and_inductor_has_its_options():
     _compat.foreach_copy_(totals := [torch.empty(2)], [torch.ones(2, dtype=torch.bfloat16)])
     _compat.foreach_add_(totals, [torch.ones(2)])
     assert totals[0].tolist() == [2, 2] and _compat.inductor_options()["fallback_random"]
+    assert _compat.inductor_options(rounds_as_eager=True)["emulate_precision_casts"]

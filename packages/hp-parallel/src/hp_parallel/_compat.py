@@ -62,11 +62,12 @@ def dynamo_settings(*, max_graphs: int) -> AbstractContextManager[Any]:
     return patch
 
 
-def inductor_options() -> dict[str, bool]:
+def inductor_options(*, rounds_as_eager: bool = False) -> dict[str, bool]:
     """Return those of the wanted options that this version of Inductor has."""
     wanted = (
         "fallback_random",  # With torch's own generator, dropout draws what it draws uncompiled.
         "triton.mix_order_reduction_non_strict_mode",  # Else a micro-batch's size may need another graph.
+        *(["emulate_precision_casts"] if rounds_as_eager else []),
     )
     return dict.fromkeys(set(wanted) & set(torch._inductor.list_options()), True)
 

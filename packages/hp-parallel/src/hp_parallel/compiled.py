@@ -18,7 +18,7 @@ from hp_parallel.wrapping import hidden_input, with_hidden_input, wrap_forward
 Forward = Callable[..., Any]
 _BACKEND = "inductor"
 _OFF = "compiled blocks are off, which is slower"
-# Each kind of layer has a graph for training and for evaluation, and for an input without a gradient.
+# Each kind of layer has a graph for training and one for evaluation.
 _MAX_GRAPHS = 24
 
 
@@ -30,7 +30,9 @@ def compile_blocks(
     Hooks on a block, such as FSDP's, stay outside. One that is later put inside it may never run.
     """
     works = compiler_works(mesh)
-    compiler = _BlockCompiler([axis for axis in (mesh.tp, mesh.cp) if axis.size > 1])
+    compiler = _BlockCompiler(
+        [axis for axis in (mesh.tp, mesh.cp) if axis.size > 1], any(map(_has_fp8, blocks))
+    )
     for block in blocks:
         # Selective checkpointing by hooks is a dispatch mode, under which nothing is compiled.
         if checkpointing != "none":
@@ -56,8 +58,8 @@ def _block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _compile(function: Forward) -> Forward:
-    options: Any = _compat.inductor_options() if _BACKEND == "inductor" else {}
+def _compile(function: Forward, *, rounds_as_eager: bool = False) -> Forward:
+    options: Any = _compat.inductor_options(rounds_as_eager=rounds_as_eager) if _BACKEND == "inductor" else {}
     options |= _compat.alike_replaced_forwards()
     return torch.compile(function, backend=_BACKEND, dynamic=True, fullgraph=True, options=options)
 
@@ -76,8 +78,9 @@ class _BlockCompiler:
     No other rank is sure to be in a block at that time, and none communicates with them there.
     """
 
-    def __init__(self, axes: Sequence[Axis]) -> None:
-        self._graphs, self._axes = _compile(_block), axes
+    def __init__(self, axes: Sequence[Axis], has_fp8: bool) -> None:
+        # Without eager code's roundings to bf16, FP8's casts move a block's gradients by over a tenth.
+        self._graphs, self._axes = _compile(_block, rounds_as_eager=has_fp8), axes
         # Making these takes longer than a small block does.
         self._settings = _compat.dynamo_settings(max_graphs=_MAX_GRAPHS), _compat.independent_sizes()
         self._checked, self._on = set[tuple[nn.Module, bool]](), True
@@ -92,6 +95,9 @@ class _BlockCompiler:
             self._on = self._check(forward, block, args, kwargs)
             self._checked.add(case)
         if self._on:
+            # One needless gradient, in LoRA's first block, costs less than a graph of its own.
+            if torch.is_grad_enabled() and not hidden.requires_grad and _learns(block):
+                args, kwargs = with_hidden_input(args, kwargs, hidden.detach().requires_grad_())
             try:
                 return self._compiled(forward, *args, **kwargs)
             except _compat.too_many_graphs_error() as error:
@@ -180,9 +186,17 @@ def _decide(failure: Exception | None, axes: Sequence[Axis] = ()) -> bool:
     return SelfCheck(_OFF, trial).decide(ranks=axes)
 
 
+def _learns(block: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in block.parameters())
+
+
+def _has_fp8(block: nn.Module) -> bool:
+    return any(type(module).__name__ == "Float8Linear" for module in block.modules())
+
+
 def _tolerance(block: nn.Module, dtype: torch.dtype) -> float:
     # Fused kernels round less often, and under FP8 a last bit can move a value by a sixteenth.
-    if any(type(module).__name__ == "Float8Linear" for module in block.modules()):
+    if _has_fp8(block):
         return 0.1
     return 1e-3 if dtype == torch.float32 else 0.03
 

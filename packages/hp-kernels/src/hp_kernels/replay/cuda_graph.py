@@ -1,4 +1,4 @@
-"""A step as a CUDA graph. It has run only on emulated cards."""
+"""A step as a CUDA graph."""
 
 import gc
 import weakref
@@ -89,8 +89,10 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 def _undisturbed() -> Iterator[None]:
     """Keep out autocast's copies of the weights, which do not last, and the collection of an old graph."""
     with ExitStack() as afterwards:
-        afterwards.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
+        # Compiled code guards on this switch, and compiling anew would spoil the capture.
+        if torch.is_autocast_enabled("cuda"):
+            afterwards.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
         if gc.isenabled():
             afterwards.callback(gc.enable)
             gc.disable()

@@ -74,11 +74,14 @@ def _lora_by_addmm(module: Any, in_place: bool, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(a.dtype)
     base: Tensor = module.base_layer(rows)
     low_rank, scale = F.linear(rows, a), module.scaling["default"]
-    # `alpha` saves an eager launch, but its backward would scale a gradient of the full width.
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+    shape = *x.shape[:-1], b.shape[0]
+    if torch.compiler.is_compiling():
+        # There, `addmm_` would copy its input first. Behind the views, the sum joins the next kernel.
+        return base.view(shape) + F.linear(low_rank * scale, b).view(shape)
+    if torch.is_grad_enabled():  # `alpha` saves a launch, but its backward would scale a wide gradient.
         low_rank, scale = low_rank * scale, 1
-    total = (base.addmm_ if in_place else base.addmm)(low_rank, b.T, alpha=scale)
-    return total.view(*x.shape[:-1], b.shape[0])
+    total: Tensor = (base.addmm_ if in_place else base.addmm)(low_rank, b.T, alpha=scale)
+    return total.view(shape)
 
 
 def _norm(eps_name: str, offset: int, module: Any, x: Tensor) -> Tensor:

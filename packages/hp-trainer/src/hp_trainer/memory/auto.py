@@ -17,6 +17,8 @@ _ENOUGH_TOKENS, _MOSTLY_FROZEN = 4096, 0.1
 _FOR_THE_HEAD = 2 * GB  # a chunk of logits on an accelerator, which the arithmetic leaves out
 # Up to so many tokens, and so many times a layer's weights, an H100 waits for the host's launches.
 _HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS = 8192, 2e11
+# Graphs share their memory, but one that is larger than the earlier ones adds all of its own.
+_GRAPHS_AT_WORST = 6.5
 
 
 def recomputations(size: Footprint, device: Device, config: Config) -> list[tuple[Recomputation, int]]:
@@ -71,7 +73,7 @@ def replayed_tokens(
 ) -> int:
     """Return the longest step that is worth a CUDA graph, which holds its activations between the steps.
 
-    Micro-batches have up to `tokens`. The graphs get a part of the memory that those leave.
+    Micro-batches have up to `tokens`. The graphs get the memory that those leave.
     """
     layout, training = size.layout, config.training
     is_whole = not (layout.splits_the_model or parallel.cpu_offload) and (
@@ -83,7 +85,9 @@ def replayed_tokens(
     if watched or not (is_whole and is_plain and has_flash and size.is_eager):
         return 0
     room = FILLED_BY_AUTO * (device.memory or 0) - held(size, device, config, "none") - 2 * _FOR_THE_HEAD
-    fitting = (room - size.activations("none", tokens, 0)) / 2 / size.per_token("none", sliced=False)
+    fitting = (
+        (room - size.activations("none", tokens, 0)) / _GRAPHS_AT_WORST / size.per_token("none", sliced=False)
+    )
     return int(
         max(min(tokens, fitting, _HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS * size.blocks / size.whole), 0)
     )

@@ -144,9 +144,6 @@ class ReplayingEngine:
 
     def _record(self, sizes: Sizes, batch: Batch, totals: LossNormalizer) -> _Graph:
         """Capture on blank inputs, so that whatever the host bakes into the graph fails the comparison."""
-        # A pool's blocks serve smaller tensors, and larger ones would add to them.
-        if all(sizes.tokens > other.tokens for other, _ in self._graphs):
-            self._graphs.clear()
         names = ("input_ids", "positions", "loss_positions", "targets", "weights")
         blank = replace(batch, **{name: torch.zeros_like(getattr(batch, name)) for name in names})  # type: ignore[arg-type]
         inputs = self._engine.inputs(blank, totals)
@@ -156,7 +153,8 @@ class ReplayingEngine:
         inputs, random_state = replace(inputs, documents=ranges), torch.get_rng_state()
         beside = next((graph.replay for graph in self._graphs.values()), None)
         self._sums.restart_sums(self.weights.trainable)
-        replay = capture(lambda: self._compute(inputs), _tensors_of(inputs), beside)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            replay = capture(lambda: self._compute(inputs), _tensors_of(inputs), beside)
         if not torch.equal(random_state, torch.get_rng_state()):
             raise NotImplementedError("the model draws random numbers on the host")
         return _Graph(replay, inputs, documents)
