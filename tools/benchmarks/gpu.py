@@ -38,7 +38,7 @@ WORKLOADS = {
     "8b-qlora": _QWEN3(_LARGE, nf4=True, peer_rows=2),
     "1b": Workload((128256, 2048, 8192, 16, 32, 8), tied=True, shortest=2048),
     "moe": Workload(
-        (151936, 2048, 6144, 2, 32, 4), length=2048, family="qwen3_moe", more=_EXPERTS, peer_rows=8
+        (151936, 2048, 6144, 2, 32, 4), length=2048, family="qwen3_moe", more=_EXPERTS, peer_rows=4
     ),
     "small-lora": Workload((32003, 1024, 3072, 8, 16, 8), False, 16, 2e-4, 2048, steps=6, shortest=1024),
     "tiny": Workload((320, 32, 64, 2, 4, 2), tied=True, length=128, steps=3, batch=2, shortest=64),
