@@ -1,4 +1,4 @@
-"""Linear layers in FP8, through torchao. A CPU emulates it; it has never run on a GPU.
+"""Linear layers in FP8, through torchao. A CPU emulates it.
 
 Each token has its own scale and weight gradients stay in the compute type, so nothing depends on
 which documents share a micro-batch.

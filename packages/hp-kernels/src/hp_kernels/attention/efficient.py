@@ -1,4 +1,4 @@
-"""The backend that gives a launch to torch's memory-efficient kernel. It has never run on a GPU.
+"""The backend that gives a launch to torch's memory-efficient kernel.
 
 It takes what CUDA's flash attention does not: a T4, fp32, or wide heads.
 """

@@ -1,4 +1,4 @@
-"""The backend that gives a launch to CUDA's variable-length flash kernel. It has never run on a GPU."""
+"""The backend that gives a launch to CUDA's variable-length flash kernel."""
 
 import importlib.util
 import sys

@@ -1,7 +1,6 @@
 """Cross-entropy's two passes over the logits, with no fp32 copy of them.
 
-A CPU has them in C++. For CUDA, Inductor writes them; that has never run on a GPU, and the tests run it
-through Inductor's C++ backend.
+A CPU has them in C++. For CUDA, Inductor writes them.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Paged attention on a GPU, by two Triton kernels. They have been interpreted and compiled, but never run.
+"""Paged attention on a GPU, by two Triton kernels.
 
 As in Flash-Decoding, the first attends to splits of each row's cached tokens side by side, and the second
 merges the splits. The second also adds and stores the new token, so nothing uses a slot while it is written.

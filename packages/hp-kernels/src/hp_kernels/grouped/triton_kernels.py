@@ -1,4 +1,4 @@
-"""The grouped matmul in Triton, where each block finds its expert by itself. It has never run on a GPU."""
+"""The grouped matmul in Triton, where each block finds its expert by itself."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 """The same forms through the CUDA kernels of flash-linear-attention and mamba-ssm, where they are installed.
 
-This has never run on a GPU. Each kernel is compared with the chunked form before it is used.
+Only fla's convolution has run on a GPU. Each kernel is compared with the chunked form before it is used.
 """
 
 import importlib
