@@ -5,14 +5,6 @@ from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.attention.static import StaticDocuments
 from hp_kernels.checks import build_ahead, check_attention, check_cpu_layers
-from hp_kernels.cpu.layers import (
-    fused_embedding,
-    fused_gated_activation,
-    fused_linear,
-    fused_lora_linear,
-    fused_rms_norm,
-    fused_rope,
-)
 from hp_kernels.cpu.matmul import add_product, linear_forward, use_own_matmul
 from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.decoding.attention import paged_attention
@@ -23,6 +15,14 @@ from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
 from hp_kernels.grouped.op import grouped_matmul, grouped_workspace, torch_reads_group_sizes
+from hp_kernels.layers import (
+    fused_embedding,
+    fused_gated_activation,
+    fused_linear,
+    fused_lora_linear,
+    fused_rms_norm,
+    fused_rope,
+)
 from hp_kernels.quantized.formats import MXFP4, BlockFP8, FourBit, WeightFormat, bitsandbytes
 from hp_kernels.quantized.op import dequantize, quantized_matmul, quantized_workspace
 from hp_kernels.recurrent.layers import (
