@@ -17,9 +17,13 @@ settings.load_profile("hp")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+def _own_cache(tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config) -> Iterator[None]:
+    cache = tmp_path_factory.mktemp("cache")
+    # A kernel's name has its source's digest, so all runs can share one build.
+    if shared := getattr(pytestconfig, "cache", None):
+        (cache / "kernels").symlink_to(shared.mkdir("hp_kernels"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HP_CACHE", str(cache))
         yield
 
 
