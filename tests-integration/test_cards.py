@@ -118,7 +118,8 @@ def test_ranks_sum_alike_wherever_each_has_a_value():
 
 
 def logprobs_of_the_run(run):
-    generator = Generator(open_target(str(run), [], APP.schema, None), APP)
+    """In fp16, rounding alone would move them by 3e-3."""
+    generator = Generator(open_target(str(run), ["training.precision=fp32"], APP.schema, None), APP)
     ((found,),) = generator.sampler.sample([Prompt([5, 9, 20])], 1, 4, 0)
     return found.logprobs
 
@@ -128,7 +129,7 @@ def test_a_quantized_run_answers_alike_without_its_checkpoint_and_its_base(confi
     app, config = job("qlora", config, models, tmp_path)
     base, run = shutil.copytree(config["model.name_or_path"], tmp_path / "base"), config["output_dir"]
     train_job(app, config | {"model.name_or_path": base})
-    expected = pytest.approx(run_on("T4", logprobs_of_the_run, run), abs=5e-3)  # The export rounds otherwise.
+    expected = pytest.approx(run_on("T4", logprobs_of_the_run, run), abs=1e-4)
     next(run.glob("checkpoints/*/.metadata")).unlink()
     assert run_on("T4", logprobs_of_the_run, run) == expected
     shutil.rmtree(run / "checkpoints")
