@@ -178,3 +178,29 @@ def test_a_second_round_adds_to_a_replayed_one(models):
         "H100", gradient_norms_of_two_rounds, {"model.name_or_path": models()}
     )
     assert (replayed, twice) == pytest.approx((first, 2 * first), rel=1e-2)
+
+
+def losses_around_other_calls(config, folder):
+    trainer = hp_trainer.Trainer(nested(config))
+    samples = trainer.encode([{"instruction": "a", "output": string.ascii_letters}])
+
+    def step():
+        loss = trainer.forward_backward(samples).loss
+        return loss, trainer.optimizer_step(lr=0.01).grad_norm
+
+    trainer.save(folder)
+    first = [step() for _ in range(4)]
+    trainer.sample(["Hi"], 1, 3)
+    trainer.logprobs(samples)
+    trainer.load(folder)
+    with counting() as used:
+        again = [step() for _ in range(4)]
+    return first, again, used.launches["graph"]
+
+
+@pytest.mark.cards
+@pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
+def test_a_graph_sees_the_weights_after_sampling_and_loading(keys, models, tmp_path):
+    config = keys | {"model.name_or_path": models()}
+    first, again, replays = run_on("H100", losses_around_other_calls, config, tmp_path / "state")
+    assert (again, replays) == (first, 4) and first[-1][0] < first[0][0]

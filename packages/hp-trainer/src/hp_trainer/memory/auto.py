@@ -15,7 +15,7 @@ FEWEST_TOKENS = 256
 # From here on, smaller micro-batches cost less than FSDP's gathers.
 _ENOUGH_TOKENS, _MOSTLY_FROZEN = 4096, 0.1
 _FOR_THE_HEAD = 2 * GB  # a chunk of logits on an accelerator, which the arithmetic leaves out
-# Up to so many tokens, and so many times a layer's weights, an H100 waits for the host's launches.
+# By estimate, an H100 waits for the host up to so many tokens, and so many times a layer's weights.
 _HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS = 8192, 2e11
 # Graphs share their memory, but one that is larger than the earlier ones adds all of its own.
 _GRAPHS_AT_WORST = 6.5
@@ -76,21 +76,16 @@ def replayed_tokens(
     Micro-batches have up to `tokens`. The graphs get the memory that those leave.
     """
     layout, training = size.layout, config.training
-    is_whole = not (layout.splits_the_model or parallel.cpu_offload) and (
-        parallel.replicate or layout.dp_shard == 1
-    )
+    is_sharded = layout.splits_the_model or (layout.dp_shard > 1 and not parallel.replicate)
     is_plain = parallel.activation_checkpointing == "none" and not parallel.mlp_chunk_tokens
     has_flash = device.traits.captures_graphs and device.fast_bf16 and size.element == 2
     watched = training.enable_full_determinism or training.empty_cache_before_backward
-    if watched or not (is_whole and is_plain and has_flash and size.is_eager):
+    if watched or is_sharded or parallel.cpu_offload or not (is_plain and has_flash and size.is_eager):
         return 0
     room = FILLED_BY_AUTO * (device.memory or 0) - held(size, device, config, "none") - 2 * _FOR_THE_HEAD
-    fitting = (
-        (room - size.activations("none", tokens, 0)) / _GRAPHS_AT_WORST / size.per_token("none", sliced=False)
-    )
-    return int(
-        max(min(tokens, fitting, _HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS * size.blocks / size.whole), 0)
-    )
+    room -= size.activations("none", tokens, 0)
+    fitting = max(room, 0) / _GRAPHS_AT_WORST / size.per_token("none", sliced=False)
+    return int(min(tokens, fitting, _HOST_BOUND_TOKENS, _HOST_BOUND_PRODUCTS * size.blocks / size.whole))
 
 
 def may_replicate(size: Footprint, device: Device, config: Config) -> bool:

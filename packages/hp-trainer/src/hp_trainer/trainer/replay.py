@@ -19,7 +19,7 @@ from hp_models import LossNormalizer, ModelInputs, ModelWithLoss
 from hp_trainer.trainer.batch import BatchWithTask
 from hp_trainer.trainer.engine import EagerEngine, EngineOutput
 
-# A capture costs about five plain steps, so a size must have come so often.
+# A capture and its check cost several plain steps, so a size must have come so often.
 _PATIENCE = 3
 # Below these, a smaller size would add captures and save no time.
 _LEAST_ROWS, _LEAST_DOCUMENTS, _LEAST_LONGEST = 256, 16, 1024
@@ -128,6 +128,8 @@ class ReplayingEngine:
             if all(one.isfinite().all() for one in expected):
                 with torch.random.fork_rng(devices):
                     graph = self._record(key[0], batch, totals)
+                for gradient in self._gradients():  # The replay must write all of them.
+                    gradient.fill_(torch.nan)
                 with torch.random.fork_rng(devices):
                     results = graph(inputs, batch.bounds)
                 self._sums.take_as_written()
@@ -161,8 +163,10 @@ class ReplayingEngine:
 
     def _summary(self, results: Sequence[Tensor]) -> list[Tensor]:
         """Return the losses, and the norm of each parameter's gradient."""
-        norms = [one.grad.norm() for one in self.weights.trainable.values() if one.grad is not None]
-        return [*results, torch.stack(norms)]
+        return [*results, torch.stack([gradient.norm() for gradient in self._gradients()])]
+
+    def _gradients(self) -> list[Tensor]:
+        return [one.grad for one in self.weights.trainable.values() if one.grad is not None]
 
 
 def _tensors_of(inputs: ModelInputs) -> list[Tensor]:
