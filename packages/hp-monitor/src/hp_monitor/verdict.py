@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from hp_base import counted
 from hp_monitor.sinks import Metrics, curves_of
 
 Curve = Mapping[int, float]  # by step
@@ -302,4 +303,4 @@ def _cut_off(summary: Summary) -> Iterator[Finding]:
         advice = (
             "Raise generation.max_new_tokens if the references are so long; else it has not learned to stop."
         )
-        yield Finding("bad", f"{summary['cut_off']:,} answers were cut off.", "", advice)
+        yield Finding("bad", f"{counted(summary['cut_off'], 'answer', '[was|were] cut off')}.", "", advice)
