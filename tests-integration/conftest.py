@@ -5,7 +5,7 @@ import pytest
 
 from hp_testkit.oracle import make_chats, write_chats
 from hp_testkit.tiny import save_tiny
-from runs import command, lines_of
+from runs import UNCHOSEN, command, lines_of
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +38,7 @@ def chats():
 @pytest.fixture
 def config(models, chats, tmp_path):
     """Flat keys for `runs.train`. An eps of 0.01 keeps updates proportional to gradients."""
-    return {
+    return UNCHOSEN | {
         "output_dir": tmp_path / "run",
         "model.name_or_path": models(),
         "data.source": write_chats(tmp_path / "chats.jsonl", chats),

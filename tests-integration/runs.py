@@ -14,6 +14,10 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
 
+# One epoch, unless a test gives a length; nothing held out or scored unasked; the last step.
+UNCHOSEN = dict.fromkeys(["training.epochs", "training.train_iters", "training.train_samples"])
+UNCHOSEN |= {"data.eval_fraction": 0, "eval.metrics": [], "checkpoint.export": True}
+
 
 def nested(flat):
     config = {}

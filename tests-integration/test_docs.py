@@ -88,7 +88,9 @@ def test_the_index_lists_every_page_and_the_readme_every_guide():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=name_of)
 def test_every_block_parses_and_its_flags_and_keys_exist(page, capsys):
-    for name in ("train", "data", "verify", "plan", "eval", "export", "chat", "serve", "init", "doctor"):
+    for name in re.findall(
+        r"^\| `(\w+)", (ROOT / "docs/commands.md").read_text("utf-8").partition("\n## ")[0], re.M
+    ):
         command(name, "--help")
     usage, least = capsys.readouterr().out.replace("]", " ").replace("[", " ").split(), {"source": "d"}
     for language, text, _ in blocks_of(page):

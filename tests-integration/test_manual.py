@@ -20,6 +20,7 @@ import hp_monitor.cli
 import hp_profiler.cli
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
+from labelled import labelled_rows, write_sheet
 from manual import APPS, PAGES, ROOT, blocks_of, commands_in, name_of
 from post_training import make_pairs, write
 from runs import command
@@ -55,6 +56,7 @@ def users_files(models, tmp_path_factory):
         'Question,Answer\nWhen?,"At 7,\nor 9."\nWhere?,Here.\nWho?,I.\n', "utf-8-sig"
     )
     (folder / "tickets.csv").write_text("subject,body,Our reply\nLate,Where is it?,On its way.\n")
+    write_sheet(folder / "tickets_by_team.csv", labelled_rows(60))
     (folder / "choices.csv").write_text("Request,Right team,Wrong team\nIt leaks.,Facilities,IT\n")
     for name in ("run.yaml", "config.yaml"):
         (folder / name).write_text(yaml.safe_dump(RUN))

@@ -42,6 +42,9 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
         "data.shuffle": "false",
         "lr_scheduler.name": "constant",
         "checkpoint.export": "false",
+        "data.eval_fraction": 0,
+        **({} if "training.train_iters" in settings else {"training.epochs": 1}),
+        "optimizer.lr": 2e-5,
         **settings,
     }
     with tempfile.TemporaryDirectory() as out:

@@ -9,17 +9,14 @@ model:
 
 data:
   source: train.jsonl                # prompt, chosen and rejected; or answers with a label
-  eval_fraction: 0.05                # held out for evaluation
+  # eval_fraction: 0.1               # the share to hold out; 0 is none
 
 # To distil a larger model on any file of answers:
 # distill: {teacher: HuggingFaceTB/SmolLM2-360M-Instruct}
 # To learn from rewards:
 # grpo: {rewards: [number_match], group_size: 8}
 
-training:
-  epochs: 1                          # or train_iters, or train_samples
-  global_batch_size: 8               # pairs or prompts a step, on any number of ranks
-
-lr_scheduler:
-  name: cosine                       # the peak, optimizer.lr, has a default that suits the method
-  warmup_ratio: 0.03
+# A run chooses these from the data and the model, and prints them. A key that you set is obeyed.
+# training: {epochs: 1}              # or train_iters, or train_samples
+# optimizer: {lr: 1.0e-6}
+# checkpoint: {export: true}         # the last step, and not the best

@@ -22,6 +22,15 @@ def apply_rules(c: Conversion) -> None:
     for rule in (_length, _schedule, _optimizer, _precision, _intervals, _sinks, _deepspeed, _lora, _method):
         rule(c)
     set_global_batch(c)
+    _leave_nothing_to_choose(c)
+
+
+def _leave_nothing_to_choose(c: Conversion) -> None:
+    """The other tools hold nothing out unasked, and keep the last step."""
+    if not (c.value("data.eval_source") or c.value("data.eval_fraction")):
+        c.set("data.eval_fraction", 0)
+    elif not c.value("checkpoint.export"):
+        c.set("checkpoint.export", True)
 
 
 def continue_adapter(c: Conversion, name: str) -> None:

@@ -10,6 +10,7 @@ from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, PreferenceData, RecordError
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.load_balancing import Packing, fit_together
+from hp_data.parsing.label_columns import label_columns
 from hp_data.parsing.parts import place_media
 from hp_data.parsing.reading import preference_kind, read_records, records_at
 from hp_data.schema import (
@@ -61,6 +62,7 @@ __all__ = [
     "as_parts",
     "digests_of",
     "fit_together",
+    "label_columns",
     "load_dataset",
     "looks_like_address",
     "pack",

@@ -3,15 +3,16 @@
 from hp_eval.answers import (
     Line,
     as_line,
+    first_metric,
     for_report,
     outcome,
+    paired,
     read_lines,
     scores_of,
-    signs_of,
     summarize,
     write_lines,
 )
-from hp_eval.console import note_missing_answers, print_worst, score_table
+from hp_eval.console import aligned, note_missing_answers, print_labels, print_worst, score_table
 from hp_eval.endpoint import Endpoint
 from hp_eval.evaluation_set import EvaluationSet, questions_of
 from hp_eval.progress import ProgressMeter
@@ -31,21 +32,24 @@ __all__ = [
     "Question",
     "ReplyPrinter",
     "WeightedScorer",
+    "aligned",
     "as_line",
     "as_messages",
     "check_scorer",
     "column_names",
     "columns_of",
+    "first_metric",
     "for_report",
     "has_turns",
     "note_missing_answers",
     "outcome",
+    "paired",
+    "print_labels",
     "print_worst",
     "questions_of",
     "read_lines",
     "score_table",
     "scores_of",
-    "signs_of",
     "summarize",
     "token_limit",
     "write_lines",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hp_base import TrainingError, write_atomically
+from hp_eval.classes import by_label
 from hp_eval.questions import Question
 from hp_sampling import Completion, Reply, Scorer, macro_f1, mean_with_interval
 
@@ -80,22 +81,22 @@ def _estimate(lines: Sequence[Line], function: str, name: str) -> Sequence[float
 
 def changes(lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]) -> dict[str, int | None]:
     """Return how many answers training fixed and broke, by the first metric, if that is right or wrong."""
-    name = _first_metric(lines)
+    name = first_metric(lines)
     values = {*scores_of(lines, name), *scores_of(base, name)}
     is_binary = name != "chrf" and values <= {0, 1}
-    fixed, broken = _paired(lines, base, signs) if is_binary else (None, None)
+    fixed, broken = paired(lines, base, signs) if is_binary else (None, None)
     return {"fixed": fixed, "broken": broken}
 
 
-def _first_metric(lines: Sequence[Line]) -> str:
+def first_metric(lines: Sequence[Line]) -> str:
     return next((name for name in lines[0]["scores"] if scores_of(lines, name)), "")
 
 
-def _paired(
+def paired(
     lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]
 ) -> tuple[int, int] | tuple[None, None]:
     """Return how many answers the first metric scores better than the base's, and how many worse."""
-    if not (base and (name := _first_metric(lines))):
+    if not (base and (name := first_metric(lines))):
         return None, None
     pairs = ((old["scores"].get(name), new["scores"].get(name)) for old, new in zip(base, lines, strict=True))
     gains = [signs[name] * (new - old) for old, new in pairs if None not in (old, new)]
@@ -132,6 +133,7 @@ def outcome(
         "trained_on": trained_on,
         **changes(lines, base, signs),
         "cut_off": sum(line["finish_reason"] == "length" for line in lines),
+        **by_label(lines),
     }
 
 
@@ -147,7 +149,7 @@ def for_report(
         | {"base": shown(base[at], _LONGEST_EXAMPLE) if base else None}
         for at in (order[number * last // max(count - 1, 1)] for number in range(count))
     ]
-    better, worse = _paired(lines, base, signs)
+    better, worse = paired(lines, base, signs)
     return {
         "step": step,
         "better": better,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hp_base import note, say
 from hp_eval.answers import Line, Summary, shown, worst_first
@@ -22,9 +23,28 @@ def score_table(summary: Summary, heading: str) -> str:
         before = [cell(found["base"], found["base_low"], found["base_high"])] if with_base else []
         count = f"on {counts[name]:,}" if counts[name] and len(set(counts.values())) > 1 else ""
         rows.append([name, *before, cell(found["value"], found["low"], found["high"]), count])
+    return f"{heading}, with 95% intervals:\n{aligned(rows)}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Return rows of cells as an indented table."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([f"{heading}, with 95% intervals:", *table])
+    return "\n".join("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def print_labels(found: Mapping[str, Any]) -> None:
+    """Print what an `outcome` says of each label, if it has any."""
+    if "recall" not in found:
+        return
+    recall = [
+        [name, f"{one['value']:.2f}", f"of {one['records']:,}"] for name, one in found["recall"].items()
+    ]
+    say(f"\nEach label's recall, the lowest first:\n{aligned(recall)}")
+    if wrong := [
+        [f"{one['records']:,}", one["reference"], f"as {one['answer']}"] for one in found["confusions"]
+    ]:
+        say(f"\nThe commonest confusions:\n{aligned(wrong)}")
+    say(f"\nThe confidence is off by {found['calibration_error']:.3f} (the expected calibration error).")
 
 
 def print_worst(lines: Sequence[Line], signs: Mapping[str, int]) -> None:

@@ -8,15 +8,26 @@ from pathlib import Path
 
 from hp_base import InputError
 from hp_data import Record
-from hp_eval.answers import Line, as_line, write_lines
+from hp_eval.answers import Line, as_line, signs_of, write_lines
 from hp_eval.prompt_format import PromptFormat
 from hp_eval.questions import TOOL_METRICS, Question, check_scorer, column_names, columns_of, has_turns
 from hp_eval.token_limit import FOR_REASONING, token_limit
-from hp_sampling import BUILT_IN, Completion, Scorer, ScoringError, can_score, metrics_by_record
+from hp_sampling import (
+    BUILT_IN,
+    Completion,
+    Labels,
+    Reply,
+    Scorer,
+    ScoringError,
+    accuracy,
+    can_score,
+    metrics_by_record,
+)
 
 # It answers the questions at some indices, with at most so many tokens each.
 Generate = Callable[[list[int], int], Sequence[Completion]]
 Mask = tuple[bool, ...]  # which questions a function scores
+FREE_ACCURACY = "free_accuracy"  # of what a classifier writes where it is not held to its labels
 
 
 def questions_of(
@@ -59,6 +70,7 @@ class EvaluationSet:
     _parts: Mapping[Mask, Scorer]
     _turns: bool
     _columns: list[str]
+    labels: Labels | None = None  # what the answers are chosen among
 
     @classmethod
     def of(
@@ -68,12 +80,15 @@ class EvaluationSet:
         max_new_tokens: int | None = None,
         turns: bool | None = None,
         columns: Sequence[str] = (),
+        labels: Labels | None = None,
     ) -> "EvaluationSet":
         """Choose the functions if `scorer` has none, and refuse those that cannot score these questions.
 
         Without `max_new_tokens`, the limit follows from the references.
         Rewards keep the form that training gives them: its `turns` or strings, and its `columns`.
         """
+        if labels and not scorer.functions:
+            scorer = Scorer(["accuracy", "exact_match"], scorer.timeout_seconds)
         kinds, masks = _choose(questions) if not scorer.functions else ("", _masks(scorer, questions))
         scorer = scorer if scorer.functions else Scorer(list(masks), scorer.timeout_seconds)
         check_scorer(scorer, questions, columns)
@@ -85,7 +100,12 @@ class EvaluationSet:
         longer = limit if max_new_tokens else limit + FOR_REASONING
         names = list(dict.fromkeys([*columns, *column_names(questions)]))
         turns = has_turns(questions) if turns is None else turns
-        return cls(questions, scorer, kinds, limit, longer, parts, turns, names)
+        return cls(questions, scorer, kinds, limit, longer, parts, turns, names, labels)
+
+    @property
+    def signs(self) -> dict[str, int]:
+        """1 for each score of a line where higher is better, and -1 where its function says otherwise."""
+        return signs_of(self.scorer) | ({FREE_ACCURACY: 1} if self.labels else {})
 
     def answer(self, generate: Generate) -> list[Completion]:
         """Return each question's completion. One that is cut off while it reasons gets a longer limit."""
@@ -105,12 +125,26 @@ class EvaluationSet:
                 found[at] = completion
         return found
 
-    def score(self, completions: Sequence[Completion], file: Path, mode: int) -> list[Line]:
-        """Score the answers into `file`. They are written first, so that a failure loses none."""
-        replies = [
-            (one, question.read(one)) for question, one in zip(self.questions, completions, strict=True)
-        ]
+    def score(
+        self,
+        completions: Sequence[Completion],
+        file: Path,
+        mode: int,
+        probabilities: Sequence[Mapping[str, float]] = (),
+    ) -> list[Line]:
+        """Score the answers into `file`. They are written first, so that a failure loses none.
+
+        With each question's `probabilities`, the answer is the first label there, and not the completion.
+        """
+        replies = free = [(one, q.read(one)) for q, one in zip(self.questions, completions, strict=True)]
+        if probabilities:
+            chosen = zip(completions, (next(iter(shares)) for shares in probabilities), strict=True)
+            replies = [
+                (Completion(text, [], [], "stop", one.prompt_ids), Reply(text)) for one, text in chosen
+            ]
         lines = [as_line(question, *reply) for question, reply in zip(self.questions, replies, strict=True)]
+        for line, shares, (_, reply) in zip(lines, probabilities, free, strict=False):
+            line |= {"probabilities": shares, "free_answer": reply.text}
         write_lines(file, lines, mode)
         for line in lines:
             line["scores"] = dict.fromkeys(self.scorer.functions)
@@ -124,6 +158,8 @@ class EvaluationSet:
                 raise InputError(f"{error}\nThe answers are kept in {file}.") from error
             for index, line in enumerate(compress(lines, mask)):
                 line["scores"] |= {name: values[index] for name, values in scores.items()}
+        for line in lines if probabilities else ():
+            (line["scores"][FREE_ACCURACY],) = accuracy([line["free_answer"]], [line["reference"]])
         for line, (_, reply) in zip(lines, replies, strict=True) if self.kinds else ():
             # Text where text is due earns nothing here, but a call where none is due is a wrong call.
             if (reply.calls or reply.broken_call) and line["scores"].get("tool_call_match", 0) is None:

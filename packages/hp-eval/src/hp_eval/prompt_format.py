@@ -1,5 +1,6 @@
 """How a model is prompted: its template and variables, its system prompt, its stop tokens, its replies."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -38,6 +39,7 @@ class PromptFormat:
         self.system, self.variables = settings.system, settings.template_kwargs
         self.stop_token_ids = tuple(stop_token_ids)
         self._readers: dict[str, ReplyReader] = {}
+        self._answer_ids: dict[str, list[list[int]]] = {}
         self._encoder = RecordEncoder(tokenizer, settings)
         # A string or a list of turns has none of the data's columns.
         self._for_turns = RecordEncoder(tokenizer, replace(settings, columns={}, ignore_columns=()))
@@ -67,6 +69,16 @@ class PromptFormat:
     def plain_ids(self) -> Sequence[int]:
         """Return the tokens of a short question, which show how every prompt begins."""
         return self.encode("a", "a plain question").token_ids
+
+    def answer_ids(self, answers: Sequence[str], variables: Mapping[str, Any]) -> list[list[int]]:
+        """Return the tokens that training has between a prompt and the end of each answer's turn."""
+        if (key := repr((answers, variables))) not in self._answer_ids:
+            if len(self._answer_ids) >= _MOST_READERS:
+                self._answer_ids.clear()
+            settings = replace(self.settings, columns={}, learn_from="answers", train_on="assistant")
+            encoder = RecordEncoder(self.tokenizer, replace(settings, max_seq_len=sys.maxsize))
+            self._answer_ids[key] = [_answer_ids(encoder, answer, variables) for answer in answers]
+        return self._answer_ids[key]
 
     def render(self, turns: Sequence[tuple[str, str]], **fields: Any) -> str | None:
         """Return the prompt after just these roles and contents, or None if the template refuses them."""
@@ -127,6 +139,15 @@ class PromptFormat:
         if (record := self._for_turns.question({"messages": list(turns)}, Origin("."))).answer:
             raise RecordError("its last turn is the assistant's.\nLeave that turn out.")
         return record
+
+
+def _answer_ids(encoder: RecordEncoder, answer: str, variables: Mapping[str, Any]) -> list[int]:
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
+    row = {"messages": turns, "chat_template_kwargs": dict(variables)}
+    with _naming(f"the label {answer!r}"):
+        sample, (prompt, _) = encoder(row)[-1], encoder.prompt(encoder.question(row, Origin(".")))
+    ids: list[int] = sample.input_ids[: sample.weights.nonzero()[0][-1] + 1].tolist()
+    return ids[len(prompt) if ids[: len(prompt)] == prompt else sample.last_answer_start :]
 
 
 @contextmanager

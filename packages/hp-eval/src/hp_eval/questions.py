@@ -9,7 +9,7 @@ from typing import Any
 from hp_base import InputError
 from hp_data import Message, Record, as_parts
 from hp_eval.prompt_format import PromptFormat
-from hp_sampling import Call, Completion, Prompt, Reply, Scorer
+from hp_sampling import Call, Completion, Labels, Prompt, Reply, Scorer
 
 _OWN_ARGUMENTS = ("prompts", "completions", "raw_completions", "completion_ids", "references", "tool_schemas")
 TOOL_METRICS = frozenset({"tool_call_match", "tool_name_match", "tool_arguments_match", "tool_call_valid"})
@@ -88,6 +88,10 @@ class Question:
         if answer and self.calls and not self.has_unreadable_calls:
             return Reply(reader.reference(answer.content), calls=self.calls).text
         return self.written and reader.reference(self.written)
+
+    def label_ids(self, labels: Labels) -> list[list[int]]:
+        """Return the tokens with which the model would answer with each label."""
+        return self.prompt_format.answer_ids(labels.names, self.record.template_kwargs)
 
     def read(self, completion: Completion) -> Reply:
         """Return the reasoning, the answer and the calls in a completion, without the template's markup."""

@@ -7,14 +7,17 @@ from hp_monitor.console import Console
 from hp_monitor.flops import Attention, Matmuls, ModelCost
 from hp_monitor.iceberg import IcebergTable
 from hp_monitor.meter import Consumed, Meter, StepSizes
+from hp_monitor.outcome import Comparison
 from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import read_verdict, write_report
 from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, as_strict_json, read_metrics
 from hp_monitor.state import StateMonitor, expert_metrics
-from hp_monitor.verdict import Verdict
+from hp_monitor.verdict import CHANCE, Verdict, sign_test
 
 __all__ = [
+    "CHANCE",
     "Attention",
+    "Comparison",
     "Console",
     "Consumed",
     "Forgiving",
@@ -34,5 +37,6 @@ __all__ = [
     "peak_tflops",
     "read_metrics",
     "read_verdict",
+    "sign_test",
     "write_report",
 ]

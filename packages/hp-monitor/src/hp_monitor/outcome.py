@@ -1,11 +1,11 @@
 """The report's outcome: the findings, the scores before and after, and answers side by side."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hp_monitor.verdict import Verdict
 
@@ -13,6 +13,7 @@ STYLE = """
 .finding { border-left: .3em solid #a16207; margin: .5em 0; padding: .1em .8em }
 .finding.good { border-color: #059669 } .finding.bad { border-color: #dc2626 }
 .finding:first-of-type b { font-size: 1.25em } .next { margin: .5em 0; padding: 0 1.1em }
+.standings td { white-space: nowrap } .standings tr:nth-child(2) { font-weight: 600 }
 .score { display: grid; grid-template-columns: 3.2em 1fr 9.5em; gap: 0 .6em; align-items: center }
 .score b { grid-column: 1 / -1; margin-top: .35em; overflow-wrap: anywhere } small { opacity: .7 }
 .bar { background: #8882; height: .7em; position: relative } .bar i { height: 100%; position: absolute }
@@ -26,6 +27,26 @@ _BARS = {"before": ("base", "base_low", "base_high"), "after": ("value", "low", 
 _COLUMNS = {"prompt": "prompt", "reference": "reference", "base": "before", "answer": "after"}
 _SHOWN, _LONGEST = 3, 2000
 _TAIL_BYTES = 1 << 24
+
+
+class Comparison(NamedTuple):
+    """Several runs' scores on the same records. The `rows` are a header and then the runs, the best first."""
+
+    verdict: tuple[str, str]  # a headline, and its evidence
+    heading: str
+    rows: Sequence[Sequence[str]]
+    is_clear: bool
+
+    @property
+    def html(self) -> str:
+        (headline, evidence), (header, *rows) = map(escape, self.verdict), self.rows
+        head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
+        body = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
+        return (
+            f'<p class="finding {"good" if self.is_clear else "open"}"><b>{headline}</b> {evidence}</p>'
+            f'<h2>{escape(self.heading)}</h2><div class="table standings">'
+            f"<table><tr>{head}</tr>{body}</table></div>"
+        )
 
 
 def read_scores(folder: Path) -> dict[str, Any]:

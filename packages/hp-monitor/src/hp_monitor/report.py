@@ -19,7 +19,7 @@ from hp_monitor.plots import Line, plot
 from hp_monitor.sinks import as_strict_json, eval_loss_of, is_further_score, read_metrics
 from hp_monitor.verdict import Verdict, findings, reward_findings
 
-_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2")
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2", "#db2777", "#64748b")
 _REWARDS = ("training/reward", "eval/reward")
 _QUOTED = ("eval/scores.json", "answers.json", "rollouts.jsonl", "abnormal_training_state.json")
 _PLOTS = {
@@ -136,9 +136,12 @@ def read_verdict(folder: Path) -> Verdict | None:
     return Run(folder).verdict() if (folder / "metrics.jsonl").is_file() else None
 
 
-def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
+def write_report(
+    folders: Sequence[Path], to: Path, comparison: outcome.Comparison | None = None
+) -> list[dict[str, Any]]:
     """Write the page to `to`, with the runs drawn over each other, and return each run's summary.
 
+    A `comparison` takes the place of the runs' own verdicts and scores.
     It raises FileExistsError if `to` is anything but an earlier report or an empty file.
     """
     if os.path.lexists(to) and not _is_report(to):
@@ -161,7 +164,8 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
 
     # Several runs' parts each get their run's name.
     labels = [f"<h2>{escape(name)}</h2>" if len(runs) > 1 else "" for name in names]
-    scored = [(label, run.scores) for label, run in zip(labels, runs, strict=True) if run.scores]
+    judged = [] if comparison else list(zip(labels, runs, strict=True))
+    scored = [(label, run.scores) for label, run in judged if run.scores]
     logged = dict.fromkeys(key for run in runs for values in run.steps.values() for key in values)
     metrics = [key for key in logged if is_further_score(key) and key not in _REWARDS]
     curves = [plotted(key.replace("/", " ", 1), [key]) for key in metrics]
@@ -169,7 +173,8 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         f"{_HEAD}{outcome.STYLE}</style><title>{title}</title><h1>",
         ", ".join(f'<span style="color:{colour}">{escape(name)}</span>' for _, name, colour in looks)
         + "</h1>",
-        *(label + outcome.verdict_html(run.verdict()) for label, run in zip(labels, runs, strict=True)),
+        comparison.html if comparison else "",
+        *(label + outcome.verdict_html(run.verdict()) for label, run in judged),
         "<main>",
         *(f"<section>{label}{outcome.scores_html(scores)}</section>" for label, scores in scored),
         plotted("Reward (dashed: evaluation)", _REWARDS),
@@ -178,7 +183,7 @@ def write_report(folders: Sequence[Path], to: Path) -> list[dict[str, Any]]:
         "</main>",
         *(label + outcome.examples_html(scores) for label, scores in scored),
         "<h2>The run</h2>",
-        _table([summary | {"run": name} for summary, name in zip(summaries, names, strict=True)]),
+        _table([summary | {"run": name} for summary, name in zip(summaries, names, strict=True)] or [{}]),
         "<main>",
         *curves[1:],
         *(plotted(heading, keys) for heading, keys in _PLOTS.items()),

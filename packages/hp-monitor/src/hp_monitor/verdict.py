@@ -15,7 +15,7 @@ Curve = Mapping[int, float]  # by step
 Summary = Mapping[str, Any]  # a run's scores.json, or nothing
 
 _CLEAR_CHANGE = 0.05  # of a loss or a reward, relative to its value
-_CHANCE = 0.05
+CHANCE = 0.05
 _EQUAL_TO_THE_REFERENCE = ("accuracy", "exact_match", "json_match", "number_match", "tool_call_match")
 _RIGHT_OR_WRONG = (
     *_EQUAL_TO_THE_REFERENCE,
@@ -235,7 +235,7 @@ def _direction(summary: Summary, name: str) -> int:
     direction = 1 if (value < base) == (name in summary["lower_is_better"]) else -1
     if name == _scored(summary)[0] and (counts := _paired(summary)):
         # A few large changes may move the mean against the majority.
-        clear = sign_test(*counts) < _CHANCE and direction * (counts[0] - counts[1]) > 0
+        clear = sign_test(*counts) < CHANCE and direction * (counts[0] - counts[1]) > 0
     else:
         clear = not (
             found["low"] <= base <= found["high"] or found["base_low"] <= value <= found["base_high"]
@@ -293,7 +293,7 @@ def _judge_scores(summary: Summary) -> Finding | None:
         return Finding("open", "There is no score from before training to compare with.", said)
     if name in _RIGHT_OR_WRONG and base == value == 1:
         return Finding("open", "Its answers were all right already.", said, "Hold harder records out.")
-    if sign_test(*_paired(summary) or (0, 0)) >= _CHANCE:
+    if sign_test(*_paired(summary) or (0, 0)) >= CHANCE:
         said += " That is within chance."
     return Finding("open", "Its answers are not clearly better.", said, _MORE_EVIDENCE)
 

@@ -1,5 +1,6 @@
 """Batched generation on a transformers model, and the functions that score its answers."""
 
+from hp_sampling.classifying import MOST_LABELS, Labels, commonest_spellings
 from hp_sampling.clients.chat import ChatClient
 from hp_sampling.constraints import Constraints
 from hp_sampling.engine.batch import first_cache_bytes
@@ -28,6 +29,7 @@ from hp_sampling.scoring.functions import (
     tool_name_match,
 )
 from hp_sampling.scoring.intervals import macro_f1, mean_with_interval
+from hp_sampling.scoring.labels import count_words, normal_label
 from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
 from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Matcher, Prompt, Request
@@ -36,12 +38,14 @@ from hp_sampling.toolbox import Toolbox
 __all__ = [
     "BUILT_IN",
     "MAX_NEW_TOKENS",
+    "MOST_LABELS",
     "Call",
     "ChatClient",
     "Completion",
     "Constraints",
     "Engine",
     "Generation",
+    "Labels",
     "Layout",
     "Matcher",
     "Prompt",
@@ -59,6 +63,8 @@ __all__ = [
     "accuracy",
     "can_score",
     "chrf",
+    "commonest_spellings",
+    "count_words",
     "exact_match",
     "find_tool_calls",
     "first_cache_bytes",
@@ -68,6 +74,7 @@ __all__ = [
     "macro_f1",
     "mean_with_interval",
     "metrics_by_record",
+    "normal_label",
     "number_match",
     "suitable_metrics",
     "tool_arguments_match",

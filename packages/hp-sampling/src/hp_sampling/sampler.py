@@ -69,6 +69,31 @@ class Sampler(Engine):
         self._run(requests, hear)
         return [[some[number] for number in sorted(some)] for some in done]
 
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        answers: Sequence[Sequence[Sequence[int]]],
+        *,
+        only: Collection[int] | None = None,
+        on_scored: Callable[[], object] | None = None,
+    ) -> list[list[float]]:
+        """Return the log-probability of each of each prompt's `answers`. A prompt is computed once.
+
+        `only` is as in `sample`. `on_scored` is called once for each prompt.
+        """
+        own = range(len(prompts)) if only is None else only
+        requests = {index: Request.scoring(prompts[index], answers[index]) for index in own}
+        done: list[dict[int, float]] = [{} for _ in prompts]
+
+        def hear(index: int, generation: Generation) -> None:
+            if generation.finish_reason:
+                done[index][generation.number] = sum(generation.logprobs)
+                if on_scored and len(done[index]) == generation.request.n:
+                    on_scored()
+
+        self._run(requests, hear)
+        return [[some[number] for number in sorted(some)] for some in done]
+
     def _run(self, requests: dict[int, Request], hear: Callable[[int, Generation], None]) -> None:
         # The longest go first, so that the batch ends together. Equal ones stay neighbours.
         queue = sorted(requests, key=lambda index: (len(requests[index].prompt.token_ids), -index))

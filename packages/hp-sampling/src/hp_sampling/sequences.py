@@ -61,6 +61,7 @@ class Request:
         stop: An answer ends where its text first holds one of these, which its `text` then leaves out.
         constraint: It starts a matcher for each completion, which must allow a stop token at the end.
         top_logprobs: How many of the likeliest tokens are reported at each position.
+        forced: For each of the `n` completions, the tokens that it is given, to learn their `logprobs`.
     """
 
     prompt: Prompt
@@ -73,6 +74,13 @@ class Request:
     stop: Sequence[str] = ()
     constraint: Callable[[], Matcher] | None = None
     top_logprobs: int = 0
+    forced: Sequence[Sequence[int]] = ()
+
+    @classmethod
+    def scoring(cls, prompt: Prompt, answers: Sequence[Sequence[int]], top_logprobs: int = 0) -> "Request":
+        """Return the request whose completions are these answers. They share the prompt's computation."""
+        longest = max(map(len, answers), default=0)
+        return cls(prompt, len(answers), longest, 0, top_logprobs=top_logprobs, forced=answers)
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, wanted: str) -> None:
@@ -97,6 +105,10 @@ class Request:
         require("stop", are_texts, "a list of strings, of which none is empty")
         fits = is_whole(self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         require("top_logprobs", fits, f"a whole number from 0 to {MAX_TOP_LOGPROBS}")
+        fits = len(self.forced) in (0, self.n) and all(
+            0 < len(one) <= self.max_new_tokens for one in self.forced
+        )
+        require("forced", fits, "n lists of tokens, each of 1 to max_new_tokens")
 
     @property
     def seeds(self) -> list[int]:

@@ -50,6 +50,8 @@ class Prediction(TypedDict):
     answer: str  # without the template's markup
     finish_reason: str  # `stop`, or `length` if the answer was cut off
     reasoning: NotRequired[str]
+    confidence: NotRequired[float]  # for a classifier, the probability of its answer
+    probabilities: NotRequired[dict[str, float]]  # those of all labels, the likeliest first
 
 
 @dataclass(frozen=True)

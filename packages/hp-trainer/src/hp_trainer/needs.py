@@ -1,4 +1,4 @@
-"""What a method of training needs. Only `data/dataset.py` and `trainer/setup.py` read it."""
+"""What a method of training needs."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -8,6 +8,8 @@ from hp_trainer.config.schema import Config
 
 if TYPE_CHECKING:
     from hp_data import LearnFrom
+
+Rules = Literal["answers", "preferences", "rewards"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Needs:
         teacher: The model that `Distillation` compares with.
         sampling: The key because of which the steps sample, as the `generation` section says.
         completions: How many answers they sample for each record.
+        rules: Those by which a run chooses the keys that are not set. With None, it chooses nothing.
     """
 
     learn_from: "LearnFrom" = "answers"
@@ -38,8 +41,9 @@ class Needs:
     teacher: OtherModel | None = None
     sampling: str | None = None
     completions: int = 1
+    rules: Rules | None = None
 
 
 def needs_of(app: App, config: Config) -> Needs:
     """Return the needs of the app's algorithm under this config."""
-    return app.algorithm(config).needs if app.algorithm else Needs()
+    return app.algorithm(config).needs if app.algorithm else Needs(rules="answers")

@@ -27,7 +27,9 @@ class Distill(Algorithm):
 
     @property
     def needs(self) -> Needs:
-        return Needs(teacher=self._teacher, sampling="distill.on_policy" if self.on_policy else None)
+        return Needs(
+            teacher=self._teacher, sampling="distill.on_policy" if self.on_policy else None, rules="answers"
+        )
 
     def review(self, dataset: Dataset) -> list[str]:
         has_text = any(shape == "text" for store in dataset.corpus.stores for shape in store.shapes)

@@ -46,7 +46,13 @@ class GRPO(Algorithm):
     @property
     def needs(self) -> Needs:
         size, with_kl = self.keys.group_size, self.keys.beta > 0
-        return Needs(learn_from="prompts", reference=with_kl, sampling="grpo.rewards", completions=size)
+        return Needs(
+            learn_from="prompts",
+            reference=with_kl,
+            sampling="grpo.rewards",
+            completions=size,
+            rules="rewards",
+        )
 
     def start(self, run: RunContext) -> None:
         self._mesh = run.mesh

@@ -24,7 +24,7 @@ class KTO(Preference):
 
     @property
     def needs(self) -> Needs:
-        return Needs(learn_from="labels", reference=self.reference)
+        return Needs(learn_from="labels", reference=self.reference, rules="preferences")
 
     def review(self, dataset: Dataset) -> list[str]:
         good, bad = dataset.label_counts

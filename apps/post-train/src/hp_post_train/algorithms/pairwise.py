@@ -48,7 +48,7 @@ class Pairwise(Preference):
 
     @property
     def needs(self) -> Needs:
-        return Needs(learn_from="pairs", group_size=2, reference=self.reference)
+        return Needs(learn_from="pairs", group_size=2, reference=self.reference, rules="preferences")
 
     @abstractmethod
     def loss(self, chosen: Answers, rejected: Answers) -> Tensor:

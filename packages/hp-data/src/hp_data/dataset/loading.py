@@ -58,8 +58,8 @@ class Dataset:
 
     @property
     def held_out(self) -> bool:
-        """Whether training sees the prompt of none of `eval_records`."""
-        return not np.isin(self.eval_records, self.overlap).any()
+        """Whether there are `eval_records`, and training sees the prompt of none."""
+        return bool(len(self.eval_records)) and not np.isin(self.eval_records, self.overlap).any()
 
     def was_trained(self, record: Record) -> bool:
         """Return whether training sees the prompt of this record's last answer."""

@@ -9,7 +9,7 @@ from hp_data.parsing.preferences import is_score, verdict, words_of
 from hp_data.parsing.turns import ROLES, are_turns
 from hp_data.parsing.unused import OF_THE_ANSWER, is_bookkeeping
 
-_SPEAKERS = ("role", "from", "speaker", "sender", "author_role", "author")
+SPEAKERS = ("role", "from", "speaker", "sender", "author_role", "author")
 _UTTERANCES = ("text", "content", "value", "message", "utterance")
 _THREADS = ("parent_id", "conversation_id", "dialogue_id", "dialog_id", "thread_id", "turn", "turn_id")
 _ASKING = {"question", "prompt", "instruction", "query", "problem", "input", "q", "user", "request", "问题"}
@@ -23,7 +23,7 @@ class UnknownShape(RecordError):
 
 def refuse_single_turn(fields: Fields) -> None:
     """Raise Unsettled if the row is one turn of a conversation."""
-    speaker, said = fields.find(*_SPEAKERS), fields.find(*_UTTERANCES)
+    speaker, said = fields.find(*SPEAKERS), fields.find(*_UTTERANCES)
     if not speaker or not said:
         return
     in_thread = speaker != "author" and any(name in fields.values for name in _THREADS)

@@ -81,6 +81,11 @@ class Engine:
     ) -> list[Generation]:
         """Queue a request, and return its `n` generations. `on_token` is called with one after each token."""
         prompt = self.checked(request.prompt)
+        if request.forced:
+            self.checked(Prompt([min(map(min, request.forced)), max(map(max, request.forced))]), "an answer")
+            self.checked(
+                Prompt([*prompt.token_ids, *max(request.forced, key=len)[1:]]), "the answered prompt"
+            )
         room = self.max_positions - len(prompt.token_ids) if self.max_positions else request.max_new_tokens
         request = replace(request, prompt=prompt, max_new_tokens=min(request.max_new_tokens, room))
         stops = frozenset(self.stop_token_ids)

@@ -46,6 +46,7 @@ class Generation:
         self.error: Exception | None = None
         self.ended, self.cached_tokens = False, 0
         self._matcher = request.constraint() if request.constraint else None
+        self._forced = request.forced[number] if request.forced else ()
         self._stop_reach = max((len(text.encode(errors="replace")) for text in request.stop), default=0)
         self._noise: np.random.Generator | None = None
         self._settings: np.ndarray | None = None
@@ -59,7 +60,12 @@ class Generation:
     @property
     def needs_logits(self) -> bool:
         """Whether the choice that a decoding step makes by itself is not enough."""
-        return bool(self._matcher or self.request.top_logprobs)
+        return bool(self._matcher or self._forced or self.request.top_logprobs)
+
+    @property
+    def forced_token(self) -> int:
+        """The token that it must take next, or -1."""
+        return self._forced[len(self.token_ids)] if self._forced and not self.ended else -1
 
     def settings(self, vocabulary: int) -> np.ndarray:
         """Return what `choose_tokens` takes for the next token.
@@ -89,7 +95,9 @@ class Generation:
         self.logprobs.append(logprob)
         self._sampled_logprobs.append(sampled_logprob)
         self._entropies.append(entropy)
-        if token in self._stop_token_ids or self._reached_stop_string():
+        if self._forced:
+            self.finish_reason = "stop" if len(self.token_ids) == len(self._forced) else None
+        elif token in self._stop_token_ids or self._reached_stop_string():
             self.finish_reason = "stop"
         elif len(self.token_ids) == self.request.max_new_tokens:
             self.finish_reason = "length"
@@ -142,6 +150,9 @@ def choose_from(logits: Tensor, generations: Sequence[Generation], settings: Seq
         logits = logits.where(to_device(allowed, device), -torch.inf)
     strategy = max(one.strategy for one in generations)
     choices = choose_tokens(logits, to_device(torch.from_numpy(np.stack(settings)), device), strategy)
+    if max(forced := [one.forced_token for one in generations]) >= 0:
+        given = to_device(torch.tensor(forced, dtype=choices.dtype, device="cpu"), device)
+        choices[:, 0] = given.where(given >= 0, choices[:, 0])
     choices[:, 1] = logprobs.gather(1, choices[:, :1].long())[:, 0]
     likeliest = logprobs.topk(min(max(one.request.top_logprobs for one in generations), logits.shape[1]))
     rows = torch.cat([choices, likeliest.indices.float(), likeliest.values], 1).tolist()

@@ -41,6 +41,11 @@ def suitable_metrics(references: Sequence[Answer]) -> tuple[str, list[str]]:
     return order[0], [name for kind in order for name in _METRICS[kind]]
 
 
+def are_labels(references: Sequence[str]) -> bool:
+    """Return whether all these references are short labels, of which none is a number."""
+    return set(_kinds(references)) == {_LABELS} and not any(map(is_number, set(references)))
+
+
 def _in_order(kinds: Sequence[str | None]) -> list[str]:
     counts = Counter(kind for kind in kinds if kind)
     if counts[_CALLS] and counts[_CALLS] >= _SUBSTANTIAL * counts.total():

@@ -54,7 +54,7 @@ class Dispatcher:
             self.abandon(job)
 
     def start(self, job: Job, requests: Sequence[Request], *, streams: bool) -> None:
-        if (places := sum(request.n for request in requests)) > self._capacity:
+        if (places := sum(1 if request.forced else request.n for request in requests)) > self._capacity:
             raise ApiError(
                 400, f"it asks for {places} completions, and {self._capacity} fit.\nSplit the request.", "n"
             )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from hp_sampling.classifying import Labels
 from hp_sampling.constraints import Constraint, Constraints
 from hp_sampling.engine.engine import Engine
 from hp_sampling.replies.layout import Layout
@@ -13,7 +14,7 @@ from hp_sampling.replies.reader import ReplyReader, Tools
 from hp_sampling.replies.streaming import ReplyStream
 from hp_sampling.sequences import Prompt, Request
 from hp_sampling.server.errors import ApiError
-from hp_sampling.server.responses import ChatResponse, CompletionResponse, Vocabulary
+from hp_sampling.server.responses import ChatResponse, CompletionResponse, LabelResponse, Vocabulary
 from hp_sampling.server.schema import Body, ChatRequest, CompletionRequest, Tool
 
 
@@ -22,6 +23,9 @@ class ChatFormat(Protocol):
 
     def render(self, request: ChatRequest) -> tuple[Prompt, ReplyReader]:
         """Return the prompt, and the reader of its replies. A bad conversation raises InputError."""
+
+    def answer_ids(self, request: ChatRequest, answers: Sequence[str]) -> Sequence[Sequence[int]]:
+        """Return the tokens with which the model would give each of these answers, and end its turn."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class ServedModel:
     temperature: float = 0.0
     top_p: float = 1.0
     max_body_bytes: int = 4 << 20
+    labels: Labels | None = None  # what a chat's answer is chosen among, unless it asks for another form
 
 
 class Preparer:
@@ -57,7 +62,13 @@ class Preparer:
             prompt = Prompt(prompt.token_ids, lambda: inputs)
         rendered = str(self._engine.tokenizer.decode(list(prompt.token_ids)))
         replies = ReplyStream(reader, rendered, body.shown_tools)
-        requests = self._requests(body, [prompt], self._for_chat(body, replies.layout), body.top_logprobs)
+        constraint, labels = self._for_chat(body, replies.layout), self.model.labels
+        requests = self._requests(body, [prompt], constraint, body.top_logprobs)
+        if labels and not (constraint or body.shown_tools):
+            answers = self.model.chat_format.answer_ids(body, labels.names)
+            return LabelResponse(
+                body, requests[0], self.model.name, self._vocabulary, replies, labels, answers
+            )
         return ChatResponse(body, requests, self.model.name, self._vocabulary, replies)
 
     def completion(self, text: bytes) -> CompletionResponse:

@@ -4,13 +4,16 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from random import Random
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from hp_sampling.classifying import Labels
 from hp_sampling.engine.generation import Generation
 from hp_sampling.replies.reply import Call
 from hp_sampling.replies.streaming import ReplyStream, TextStream
@@ -156,6 +159,49 @@ class ChatResponse(ApiResponse):
         return {"content": entries}
 
 
+class LabelResponse(ChatResponse):
+    """It has every label scored, and answers with the likeliest, or at a temperature draws one."""
+
+    def __init__(
+        self,
+        body: ChatRequest,
+        asked: Request,
+        name: str,
+        vocabulary: Vocabulary,
+        replies: ReplyStream,
+        labels: Labels,
+        answers: Sequence[Sequence[int]],
+    ) -> None:
+        scoring = Request.scoring(asked.prompt, answers, asked.top_logprobs)
+        super().__init__(body, [scoring], name, vocabulary, replies)
+        self._asked, self._labels, self._probabilities = asked, labels, dict[str, float]()
+
+    def whole(self, generations: Sequence[Generation]) -> Json:
+        return super().whole(self._chosen(generations))
+
+    def chunks(self, generations: Sequence[Generation]) -> Iterator[Json]:
+        is_ready = generations and all(one.finish_reason for one in generations)
+        return super().chunks(self._chosen(generations) if is_ready else ())
+
+    def last_chunks(self, generations: Sequence[Generation]) -> list[Json]:
+        return super().last_chunks(self._chosen(generations))
+
+    def _chosen(self, generations: Sequence[Generation]) -> list[Generation]:
+        asked, labels = self._asked, self._labels
+        self._probabilities = labels.probabilities([sum(one.logprobs) for one in generations])
+        names, shares = list(self._probabilities), list(self._probabilities.values())
+        weights = [(one / shares[0]) ** (1 / asked.temperature) if asked.temperature else 0 for one in shares]
+        weights[0] = 1
+        nucleus = bisect_left(sums := list(accumulate(weights)), asked.top_p * sums[-1]) + 1
+        drawn = Random(str(asked.seed)).choices(names[:nucleus], weights[:nucleus], k=asked.n)
+        return [generations[labels.names.index(name)] for name in drawn]
+
+    def _content(self, generation: Generation, text: str, reason: str | None, sent: _Sent) -> Json:
+        label = self._labels.names[generation.number]
+        message = {"delta" if self.streams else "message": {"role": "assistant", "content": label}}
+        return message | {"confidence": self._probabilities[label], "probabilities": self._probabilities}
+
+
 class CompletionResponse(ApiResponse):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
@@ -208,7 +254,7 @@ def _positions(generation: Generation, new: slice) -> list[tuple[int, float, lis
 
 def _usage(generations: Sequence[Generation]) -> Json:
     """Count each prompt once, however many completions it has."""
-    firsts = [one for one in generations if one.number == 0]
+    firsts = {id(one.request): one for one in reversed(generations)}.values()
     prompt = sum(len(one.request.prompt.token_ids) for one in firsts)
     completion = sum(len(one.token_ids) for one in generations)
     return {

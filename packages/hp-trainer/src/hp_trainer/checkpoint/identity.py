@@ -26,9 +26,17 @@ _MAY_CHANGE = (
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),
     *(f"training.{key}" for key in ("eval_steps", "eval_epochs", "eval_iters", "logging_steps", "callbacks")),
-    "training.early_stopping_patience",
+    *("training.early_stopping_patience", "training.stop_early", "training.eval_at", "data.labels"),
     *(f"training.{key}" for key in ("gc_steps", "empty_cache_steps", "empty_cache_before_backward")),
     *(f"training.{key}" for key in ("init_device", "enable_full_determinism", "timeout_seconds")),
+)
+# These change only how the weights move, so not the model before training, and not what its loss means.
+OF_THE_UPDATES = (
+    *("optimizer.", "lr_scheduler.", "lora.", "data.shuffle"),
+    *(
+        f"training.{key}"
+        for key in ("epochs", "train_", "lr_scheduler_iters", "global_batch_size", "max_grad")
+    ),
 )
 
 # An identity's ids are dotted keys, `model:KEY` for another model, and these. Messages show the words.

@@ -25,6 +25,7 @@ class RunRecord:
     untrained_tokens: list[int] = field(default_factory=list)  # whose rows LoRA trains
     tokenizer: dict[str, str] = field(default_factory=dict)  # digests of what `export` copies from the source
     reader_version: int = 1  # hp-data's, with which the run reads its data to the end
+    chosen: dict[str, Any] | None = None  # the keys that hp chose; None if its release chose none
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Progress:
     spikes_in_a_row: int = 0
     evaluations_since_best: int = 0
     best_of: str = ""  # a digest of how that value was measured; empty for the loss under export=best
+    lowest_loss: float | None = None  # of the evaluations, for `training.stop_early`
 
 
 @dataclass(frozen=True)

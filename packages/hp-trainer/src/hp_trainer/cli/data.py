@@ -27,14 +27,16 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
     show = show and min(show, sys.maxsize)
     from hp_data import Report
-    from hp_trainer.data.dataset import read_data, with_app_choices
-    from hp_trainer.data.report import prefix_savings, print_report
+    from hp_trainer.choices.from_data import read_and_choose
+    from hp_trainer.data.dataset import with_app_choices
+    from hp_trainer.data.report import prefix_savings, print_choices, print_report
 
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):
         with redirect_stdout(sys.stderr if options.json else stdout):
             config = with_app_choices(config, app)
-        data = read_data(config, date.today(), app)
+        choices, data = read_and_choose(config, date.today(), app)
+        config = choices.config
         cautions = app.algorithm(config).review(data.dataset) if app.algorithm else []
     report = Report(data.dataset, data.preprocessor.tokenizer)
     if options.json:
@@ -43,6 +45,7 @@ def run(app: App, options: argparse.Namespace) -> int:
         print(json.dumps(report.as_json(show or 0) | {"sharing": asdict(prefix_savings(report, config))}))
     else:
         print_report(report, config, "info", show, warn_on_stdout=True)
+        print_choices(choices.lines, data.labels)
     for caution in cautions:
         note(caution)
     return 0

@@ -13,7 +13,7 @@ def app_help(app: App, commands: Mapping[str, ModuleType]) -> str:
     lines = [
         f"usage: {app.name} COMMAND ...",
         f"\n{app.description}\n",
-        *(f"  {name:<8}{_summary(command)}" for name, command in commands.items()),
+        *(f"  {name:<9}{_summary(command)}" for name, command in commands.items()),
         f"\n`{app.name} COMMAND --help` lists a command's options. To begin:\n",
         f"  {app.name} train --model MODEL --data train.jsonl --out runs/a",
     ]

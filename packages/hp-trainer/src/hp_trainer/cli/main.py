@@ -16,13 +16,13 @@ from types import ModuleType
 
 from hp_base import InputError, TrainingError, labelled, printable, without_secrets
 from hp_trainer.app import App
-from hp_trainer.cli import chat, data, evaluate, export, init, plan, serve, train, verify
+from hp_trainer.cli import chat, compare, data, evaluate, export, init, plan, serve, sweep, train, verify
 from hp_trainer.cli.arguments import Parser, post_training_command
 from hp_trainer.cli.help import app_help, command_help
 from hp_trainer.errors import RESUMES, NeedsPostTraining, OtherRankFailed, explaining_out_of_memory
 from hp_trainer.runtime.launcher import claim_failure, hand_over
 from hp_trainer.runtime.process import allocator_defaults, quiet_libraries
-from hp_trainer.runtime.signals import Signalled, end_with_parent, handling, raise_signalled
+from hp_trainer.runtime.signals import LAUNCHER, Signalled, end_with_parent, handling, raise_signalled
 
 _COMMANDS = {
     "train": train,
@@ -30,6 +30,8 @@ _COMMANDS = {
     "verify": verify,
     "plan": plan,
     "eval": evaluate,
+    "sweep": sweep,
+    "compare": compare,
     "export": export,
     "chat": chat,
     "serve": serve,
@@ -63,7 +65,7 @@ def _outcome(app: App, arguments: list[str]) -> tuple[int, bool]:
         text = command_help(app, arguments[0], command) if command else app_help(app, commands)
         print(text, file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2, False
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get(LAUNCHER) == str(os.getppid()):
         end_with_parent()
     try:
         with quiet_libraries(), allocator_defaults(), handling(raise_signalled), explaining_out_of_memory():
@@ -103,7 +105,7 @@ def _run(app: App, arguments: list[str]) -> int:
     try:
         status: int = command.run(app, options)
     except NeedsPostTraining as error:
-        if app.algorithm or app.media or command not in (train, data, verify, plan):
+        if app.algorithm or app.media or command not in (train, data, verify, plan, sweep):
             raise
         raise InputError(
             f"{error}\nTo learn from the bad answers too, run: {post_training_command(options)}"

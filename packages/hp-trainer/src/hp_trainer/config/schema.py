@@ -5,6 +5,7 @@ The string under a key is its entry in the manual; `tools/config_reference.py` p
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
@@ -26,9 +27,10 @@ from hp_trainer.config.values import AppSection, Section, Text
 
 VERSION = 1
 LORA_LR = 2e-4
+LENGTH = ("training.train_iters", "training.train_samples", "training.epochs")
 # At most one key of each group is set. Overriding one clears the others.
 ALTERNATIVES = (
-    ("training.train_iters", "training.train_samples", "training.epochs"),
+    LENGTH,
     ("training.micro_batch_tokens", "training.micro_batch_size"),
     ("lr_scheduler.warmup_steps", "lr_scheduler.warmup_ratio"),
     ("data.eval_source", "data.eval_fraction"),
@@ -88,6 +90,30 @@ class Config(Section):
             self.generation.max_new_tokens if "max_new_tokens" in self.generation.model_fields_set else None
         )
 
+    def sets(self, key: str) -> bool:
+        """Return whether a dotted key was given a value, and so is not hp's to choose."""
+        section, _, name = key.rpartition(".")
+        holder: Any = attrgetter(section)(self)
+        return name in holder.model_fields_set and getattr(holder, name) is not None
+
+    @property
+    def sets_length(self) -> bool:
+        """Whether the length is given. A saved config that lists the three keys empty means an epoch."""
+        names = {key.removeprefix("training.") for key in LENGTH}
+        return any(map(self.sets, LENGTH)) or names <= self.training.model_fields_set
+
+    @property
+    def needs_evaluation(self) -> list[str]:
+        """The keys whose values take evaluation data."""
+        keys = {
+            "checkpoint.export": self.checkpoint.export == "best",
+            "training.eval_steps": self.training.eval_steps,
+            "training.early_stopping_patience": self.training.early_stopping_patience,
+            "training.stop_early": self.training.stop_early,
+            "monitor.eval_answers": self.monitor.eval_answers,
+        }
+        return [key for key, needs_it in keys.items() if needs_it]
+
     @property
     def defaults(self) -> dict[str, Any]:
         """The defaults that depend on other keys, by their dotted keys."""
@@ -129,7 +155,7 @@ class Config(Section):
             chosen = [key for key in group if values[key] not in (None, 0, "auto")]
             if len(chosen) > 1:
                 yield f"{' and '.join(chosen)} are set together.\nKeep one."
-        if self.lr_scheduler.min_lr > self.optimizer.lr:
+        if self.sets("optimizer.lr") and self.lr_scheduler.min_lr > self.optimizer.lr:
             yield f"lr_scheduler.min_lr is above optimizer.lr={self.optimizer.lr}.\nLower it."
         for first, last in (
             ("profiler.start_step", "profiler.stop_step"),
@@ -137,14 +163,8 @@ class Config(Section):
         ):
             if values[first] > values[last]:
                 yield f"{first}={values[first]} comes after {last}={values[last]}.\nRaise the second."
-        evaluates = self.data.eval_source or self.data.eval_fraction
-        for key, needs_it in (
-            ("checkpoint.export", self.checkpoint.export == "best"),
-            ("training.eval_steps", self.training.eval_steps),
-            ("training.early_stopping_patience", self.training.early_stopping_patience),
-            ("monitor.eval_answers", self.monitor.eval_answers),
-        ):
-            if needs_it and not evaluates:
+        if self.sets("data.eval_fraction") and not (self.data.eval_source or self.data.eval_fraction):
+            for key in self.needs_evaluation:
                 fix = "Set data.eval_source or data.eval_fraction."
                 yield f"{key}={values[key]} needs evaluation data.\n{fix}"
 

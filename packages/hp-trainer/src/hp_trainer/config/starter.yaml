@@ -8,19 +8,12 @@ model:
 
 data:
   source: train.jsonl                # a file, folder, glob, URL or table
-  eval_fraction: 0.05                # held out for eval/loss
+  # eval_fraction: 0.1               # the share to hold out; 0 is none
 
-training:
-  epochs: 1                          # or train_iters, or train_samples
-  global_batch_size: 8               # records a step, on any number of ranks
+# A run chooses these from the data and the model, and prints them. A key that you set is obeyed.
+# training: {epochs: 3}              # or train_iters, or train_samples
+# optimizer: {lr: 1.0e-4}
+# checkpoint: {export: true}         # the last step, and not the best
 
-optimizer:
-  lr: 2.0e-5
-
-lr_scheduler:
-  name: cosine                       # linear, constant, wsd
-  warmup_ratio: 0.03
-
-checkpoint:
-  every_minutes: 30
-  export: true                       # or best: the lowest eval/loss
+# To train an adapter, in less memory:
+# lora: {rank: 16}

@@ -12,6 +12,7 @@ from hp_data import READER_VERSION, DataConfig, Dataset, PreferenceData, load_da
 from hp_eval import PromptFormat
 from hp_mesh import World
 from hp_models import Family, TokenizerEdits
+from hp_sampling import Labels
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
@@ -35,6 +36,7 @@ class TrainingData:
     dataset: Dataset
     profile: DataProfile
     other_models: list[str]  # the keys that name a teacher or a reference
+    labels: Labels | None = None
 
     @cached_property
     def prompt_format(self) -> PromptFormat:

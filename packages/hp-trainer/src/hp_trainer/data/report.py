@@ -2,12 +2,15 @@
 
 import os
 import sys
+from collections.abc import Sequence
 
 from hp_base import note, say, write
 from hp_data import Report, Sharing
+from hp_sampling import Labels
 from hp_trainer.config.schema import Config
 from hp_trainer.trainer.sharing import shortest_shared_run
 
+_LABELS_SHOWN = 4
 _SAMPLES_SHOWN = {"debug": 10, "info": 2}
 
 
@@ -38,3 +41,13 @@ def print_report(
     if samples := report.samples(_SAMPLES_SHOWN.get(level or "", 0) if show is None else show, colour=colour):
         say("\nWhat is learned is " + ("green." if colour else "in double brackets."))
         write("\n".join(samples))  # They are printable already, and may have colours.
+
+
+def print_choices(lines: Sequence[str], labels: Labels | None) -> None:
+    """Print the labels, if the answers are such, and the keys that hp has chosen."""
+    if labels:
+        more = ", ..." if len(labels.names) > _LABELS_SHOWN else ""
+        names = ", ".join(labels.names[:_LABELS_SHOWN]) + more
+        say(f"labels: answers are chosen among {len(labels.names):,} ({names}); data.labels=off frees them")
+    for line in lines:
+        say(f"chosen: {line}")

@@ -13,6 +13,8 @@ from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.evaluation.held_out import HeldOut
 
+_IDLE_EVALUATIONS, _CLEAR_FALL = 2, 0.01
+
 
 @dataclass(frozen=True)
 class Best(RunCallback):
@@ -25,6 +27,9 @@ class Best(RunCallback):
     measured_as: str  # for `Progress.best_of`
     is_score: bool  # If so, an evaluation lacks it when no answer was scored.
     may_come_later: bool  # An algorithm's own functions may begin to score once the answers improve.
+    later_on_tie: bool
+    stops_early: bool
+    signs: Mapping[str, int]  # of every metric whose direction is known, `metric` first, without `eval/`
 
     @classmethod
     def of(
@@ -38,7 +43,7 @@ class Best(RunCallback):
             signs |= {own: 1 if greater else -1 for own, greater in algorithm.greater_is_better.items()}
         signs |= (scores := held_out.metric_signs if held_out else {})
         exports, patience = config.checkpoint.export == "best", config.training.early_stopping_patience
-        wanted = exports or bool(patience)
+        wanted = exports or bool(patience) or config.training.stop_early
         if name not in signs and not algorithm:
             raise _not_logged(config.checkpoint.best_metric, [f"eval/{known}" for known in signs])
         if name not in signs and wanted and not name.endswith("loss"):
@@ -49,11 +54,21 @@ class Best(RunCallback):
         how: list[object] = [name, exports, dataset.eval_corpus.digest(dataset.eval_records)]
         if held_out and (name in held_out.scorer.functions or held_out.own):
             how += [config.eval.max_records, config.generation.model_dump(exclude={"batch_size", "cache_gb"})]
+            how += filter(None, [config.eval.in_training, data.labels and data.labels.names])
         else:
             how.append(config.training.eval_iters)
         measured_as = "" if exports and name == "loss" else digest(how)
         is_own = bool(held_out and held_out.own and name in held_out.own.metric_signs)
-        return cls(f"eval/{name}", signs.get(name, -1), wanted, patience, measured_as, name in scores, is_own)
+        flags = name in scores, is_own, config.checkpoint.later_on_tie, config.training.stop_early
+        return cls(
+            f"eval/{name}",
+            signs.get(name, -1),
+            wanted,
+            patience,
+            measured_as,
+            *flags,
+            {name: signs.get(name, -1)} | signs,
+        )
 
     def resumed(self, progress: Progress) -> Progress:
         """Forget a best value that was measured otherwise, since it cannot be compared."""
@@ -74,18 +89,33 @@ class Best(RunCallback):
             self._require_logged(state.metrics)
         progress = state.progress
         value, best = state.metrics.get(self.metric, math.nan), progress.best_eval_loss
-        if math.isfinite(value) and (best is None or self.sign * value > self.sign * best):
-            progress = replace(progress, best_eval_loss=value, evaluations_since_best=0)
-            return replace(state, progress=progress, is_best=True)
-        progress = replace(progress, evaluations_since_best=progress.evaluations_since_best + 1)
-        return replace(state, progress=progress, early=state.early or self.out_of_patience(progress))
+        is_better = math.isfinite(value) and (best is None or self.sign * value > self.sign * best)
+        idle = 0 if is_better else progress.evaluations_since_best + 1
+        loss, lowest = state.metrics.get("eval/loss", math.nan), progress.lowest_loss
+        # A score may stand still for long while the model learns.
+        if (
+            self.stops_early
+            and self.is_score
+            and loss < (math.inf if lowest is None else lowest - _CLEAR_FALL)
+        ):
+            progress, idle = replace(progress, lowest_loss=loss), 0
+        progress = replace(progress, best_eval_loss=value if is_better else best, evaluations_since_best=idle)
+        is_best = is_better or (self.later_on_tie and value == best)
+        return replace(
+            state, progress=progress, is_best=is_best, early=state.early or self.out_of_patience(progress)
+        )
 
     def _require_logged(self, metrics: Mapping[str, float]) -> None:
         if self.wanted and self.metric not in metrics:
             raise _not_logged(self.metric, [name for name in metrics if name.startswith("eval/")])
 
     def out_of_patience(self, progress: Progress) -> bool:
-        return self.patience is not None and progress.evaluations_since_best >= self.patience
+        return self.is_settled(progress) or progress.evaluations_since_best >= (self.patience or math.inf)
+
+    def is_settled(self, progress: Progress) -> bool:
+        """Return whether `training.stop_early` ends the run. A score short of full marks is given longer."""
+        is_noisy = self.is_score and progress.best_eval_loss != 1
+        return self.stops_early and progress.evaluations_since_best >= _IDLE_EVALUATIONS + is_noisy
 
 
 def _not_logged(metric: str, logged: list[str]) -> InputError:

@@ -20,6 +20,8 @@ def note_evaluation(folder: RunFolder, config: Config, dataset: Dataset, first_s
     how = config.model_dump(
         mode="json", include={"eval": True, "generation": True, "training": {"eval_iters"}}
     )
+    # Where the scores are measured as earlier releases did, their note must still hold.
+    how["eval"] = {k: v for k, v in how["eval"].items() if k != "base_dir" and (v or k != "in_training")}
     now = digest([dataset.eval_corpus.digest(dataset.eval_records), dataset.held_out, how])
     noted = folder.noted("evaluation")
     if not noted or noted["digest"] != now or noted["since"] > first_step:

@@ -15,15 +15,16 @@ from hp_eval import (
     questions_of,
     read_lines,
     scores_of,
-    signs_of,
 )
 from hp_sampling import Completion, Scorer
 from hp_trainer.checkpoint.state import write_versioned
+from hp_trainer.choices.survey import spread
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.errors import ScoringFailed
 from hp_trainer.folder.files import RunFolder
+from hp_trainer.folder.labels import save_labels
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class HeldOut:
     """The questions that each evaluation answers, and the functions that score the answers."""
 
     questions: EvaluationSet  # with the algorithm's functions, and then the further metrics
-    metrics: list[str]  # the short names of those in `eval.metrics`
+    metrics: list[str]  # the short names of those in `eval.metrics`, or of those that suit the references
     own: WeightedScorer | None  # the algorithm's
     dataset: Dataset
 
@@ -44,9 +45,10 @@ class HeldOut:
         own: WeightedScorer | None,
     ) -> "HeldOut | None":
         dataset = data.dataset
-        if not (metrics or (own and len(dataset.eval_records))):
+        count, is_recall = config.eval.in_training, not len(dataset.eval_records)
+        if not (count or metrics or (own and not is_recall)) or (count == 0 and not own):
             return None
-        if not len(dataset.eval_records):
+        if is_recall and not count:
             raise InputError(
                 "eval.metrics needs evaluation data.\nSet data.eval_source or data.eval_fraction."
             )
@@ -60,9 +62,13 @@ class HeldOut:
                 )
         scorer.functions = functions | scorer.functions
         prompt_format = data.prompt_format
-        records = dataset.eval_corpus.read(
-            DataLoader(dataset).held_out(config.eval.max_records), prompt_format.settings
+        most = config.eval.max_records
+        numbers = (
+            spread(dataset.records, most or len(dataset.records))
+            if is_recall
+            else DataLoader(dataset).held_out(most)
         )
+        records = dataset.eval_corpus.read(spread(numbers, count or len(numbers)), prompt_format.settings)
         # Pairs that differ only in their rejected answers ask one question.
         once = {digests_of(replace(one, rejected=None), prompt_format.settings).copy: one for one in records}
 
@@ -77,23 +83,36 @@ class HeldOut:
             raise InputError(
                 "every evaluation record is labelled bad, so none has a reference.\nHold more out."
             )
-        form = (own.turns, own.columns) if own else (None, [])
-        return cls(EvaluationSet.of(questions, scorer, config.asked_token_limit, *form), names, own, dataset)
+        turns, columns = (own.turns, own.columns) if own else (None, [])
+        found = EvaluationSet.of(
+            questions, scorer, config.asked_token_limit, turns, columns, None if own else data.labels
+        )
+        return cls(found, names if scorer.functions else list(found.signs), own, dataset)
 
     @property
     def metric_signs(self) -> dict[str, int]:
         """1 for each of `score`'s metrics where higher is better, and -1 for the others."""
-        signs = {name: sign for name, sign in signs_of(self.scorer).items() if name in self.metrics}
+        signs = {name: sign for name, sign in self.questions.signs.items() if name in self.metrics}
         return signs | (self.own.metric_signs if self.own else {})
 
     @property
     def scorer(self) -> Scorer:
         return self.questions.scorer
 
-    def score(self, completions: Sequence[Completion], folder: RunFolder, step: int) -> dict[str, float]:
-        """Write a step's answers, and return each function's mean."""
+    def score(
+        self,
+        completions: Sequence[Completion],
+        logprobs: Sequence[Sequence[float]],
+        folder: RunFolder,
+        step: int,
+    ) -> dict[str, float]:
+        """Write a step's answers, and return each function's mean. `logprobs` are those of any labels."""
+        if (labels := self.questions.labels) and self.dataset.held_out:
+            labels = labels.calibrated(logprobs, [one.reference for one in self.questions.questions])
+            save_labels(folder.path, labels, folder.data_mode, step)
+        probabilities = list(map(labels.probabilities, logprobs)) if labels else []
         try:
-            lines = self.questions.score(completions, folder.answers(step), folder.data_mode)
+            lines = self.questions.score(completions, folder.answers(step), folder.data_mode, probabilities)
         except InputError as error:
             raise ScoringFailed(str(error)) if self.own or step else error from error.__cause__
         scores = {name: scores_of(lines, name) for name in self.metrics}
@@ -107,8 +126,9 @@ class HeldOut:
         def asked(some: Sequence[dict[str, Any]]) -> list[object]:
             return [(line["messages"], line["reference"], list(line["scores"])) for line in some]
 
-        if lines and lines[0]["scores"].keys() == self.scorer.functions.keys():
+        if lines and lines[0]["scores"].keys() == self.questions.signs.keys():
             base = base if asked(base) == asked(lines) else []
-            signs = signs_of(self.scorer) | (self.own.signs if self.own else {})
-            found = outcome(lines, base, signs, self.dataset.held_out, self.dataset.trained_on)
+            signs = self.questions.signs | (self.own.signs if self.own else {})
+            trained_on = self.dataset.trained_on if len(self.dataset.eval_records) else len(lines)
+            found = outcome(lines, base, signs, self.dataset.held_out, trained_on)
             write_versioned(folder.scores, found | for_report(step, lines, base, signs), folder.data_mode)

@@ -14,6 +14,7 @@ from hp_models import OutputFolder
 from hp_trainer.checkpoint.state import read_versioned, write_versioned
 from hp_trainer.folder.ownership import ANSWERS, checkpoint_files
 
+SWEEP = "sweep.json"  # in the folder that holds a sweep's runs
 _NOTING = threading.Lock()  # A save in the background notes things too.
 
 

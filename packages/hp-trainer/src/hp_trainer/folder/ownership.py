@@ -15,6 +15,8 @@ _BEGINNINGS = {
     "metrics.jsonl": rb'\{"step": \d+, "\w+/|\{"step": [^\n]*\Z',
     "held_out.jsonl": rb'\{"record": \d+, "file": ',
     "trained_prompts.npy": rb"(?s)\x93NUMPY.*\('turns', '<u8'\), \('system', ",
+    "labels.json": rb'\{\s*"format_version": \d+,\s*"labels": ',
+    "sweep.json": rb'\{\s*"format_version": \d+,\s*"settings": ',
     "answers.json": rb'\[\s*\{\s*"format_version": \d+,\s*"step": ',
     ANSWERS: rb'\{"format_version": \d+, "prompt": ',
     "scores.json": rb'\{\s*"format_version": \d+,\s*"records": ',

@@ -14,7 +14,7 @@ from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.ownership import is_foreign
 
 _OURS = (
-    *("run.json", "metrics.jsonl", "report.html", "held_out.jsonl"),
+    *("run.json", "metrics.jsonl", "report.html", "held_out.jsonl", "sweep.json"),
     *("checkpoints", "model", "adapter", "mtp", "exports", "tensorboard"),
 )
 _PATIENCE_SECONDS = 3.0  # A network disk takes a moment to show a new file.

@@ -20,7 +20,7 @@ from hp_trainer.inference.tools import Tools, read_tools
 
 # Each line of answers has the first keys, and may have the others.
 _KEYS = {"prompt", "reference", "answer", "messages"}
-_OPTIONAL_KEYS = {"finish_reason", "reasoning", "reference_tool_calls"}
+_OPTIONAL_KEYS = {"finish_reason", "reasoning", "reference_tool_calls", "confidence", "probabilities"}
 _MOST_TURNS = 8  # of the model, for one message of the user
 
 

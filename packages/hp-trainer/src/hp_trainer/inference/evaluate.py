@@ -25,26 +25,27 @@ from hp_eval import (
     EvaluationSet,
     Line,
     ProgressMeter,
+    Question,
     as_line,
     for_report,
     note_missing_answers,
     outcome,
+    print_labels,
     print_worst,
     questions_of,
     score_table,
-    signs_of,
     summarize,
     write_lines,
 )
 from hp_monitor import read_verdict, write_report
-from hp_sampling import BUILT_IN, ChatClient, Completion, Scorer
+from hp_sampling import BUILT_IN, ChatClient, Completion, Labels, Scorer
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import read_versioned, write_versioned
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.ownership import is_foreign
-from hp_trainer.inference.generator import Generator, complete, open_target
+from hp_trainer.inference.generator import Generator, classify, complete, open_target
 from hp_trainer.inference.local_model import LocalModel
 from hp_trainer.inference.selection import Selection, records_to_score
 from hp_trainer.inference.target import Setting, Target
@@ -72,23 +73,26 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     """Generate and score the answers, write them to a new file, and print and return the scores."""
     target = open_target(options.name, options.settings, app.schema, options.data)
     config = target.config
-    scorer = Scorer(_trusted_metrics(target, options.functions), config.training.timeout_seconds)
+    scorer = Scorer(trusted_metrics(target, options.functions), config.training.timeout_seconds)
     generator = Generator(target, app)
     selection = records_to_score(target, options.data, generator.prompt_format.settings, app)
-    questions = _evaluation_set(target, selection, generator, scorer, served=bool(options.endpoint))
+    questions = evaluation_set(target, selection, generator, scorer, served=bool(options.endpoint))
     server = options.endpoint and ChatClient(options.endpoint, options.endpoint_model, "HP_API_KEY")
     original = _original(target, generator) if options.with_base else None
-    evaluation = _Evaluation(questions, config, *_new_file(target, selection))
+    evaluation = Evaluation(questions, config, *new_file(target, selection))
     if server:
         lines = evaluation.of_server(server)
     else:
-        lines = evaluation.of_model("the model", evaluation.file, generator.model)
+        lines = evaluation.of_model("the model", evaluation.file, generator.model, questions.labels)
     base: list[Line] = []
     if original:
         table = score_table(summarize(lines), _heading(selection, lines))
         print(printable(table), file=sys.stderr if options.quiet else sys.stdout, end="\n\n", flush=True)
-        base = evaluation.of_model("the base model", evaluation.file.with_suffix(".base.jsonl"), original)
-    signs = signs_of(questions.scorer)
+        labels = questions.labels and Labels(questions.labels.names)  # The temperature is the export's.
+        base = evaluation.of_model(
+            "the base model", evaluation.file.with_suffix(".base.jsonl"), original, labels
+        )
+    signs = questions.signs
     found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
     report = None
     if target.run and not server:
@@ -102,7 +106,7 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     return found
 
 
-def _evaluation_set(
+def evaluation_set(
     target: Target, selection: Selection, generator: Generator, scorer: Scorer, *, served: bool
 ) -> EvaluationSet:
     was_trained = selection.was_trained if selection.held_out else lambda _: False
@@ -119,8 +123,14 @@ def _evaluation_set(
     if not questions:
         raise InputError("there is no record to score.\nGive some with --data.")
     run, is_own = target.run, not scorer.functions.keys() <= BUILT_IN.keys()
-    form = (run.noted("reward_turns"), run.noted("reward_columns") or []) if run and is_own else (None, [])
-    found = EvaluationSet.of(questions, scorer, target.config.asked_token_limit, *form)
+    turns, columns = (
+        (run.noted("reward_turns"), run.noted("reward_columns") or []) if run and is_own else (None, [])
+    )
+    labels = None if served else generator.labels
+    if labels and "data.labels" not in target.asked and not _are_labelled(questions, labels):
+        note("most references are none of the run's labels, so the model answers freely")
+        labels = None
+    found = EvaluationSet.of(questions, scorer, target.config.asked_token_limit, turns, columns, labels)
     if found.kinds:
         names = ", ".join(found.scorer.functions)
         note(f"the references are {found.kinds}, so the metrics are {names}; eval.metrics sets others")
@@ -131,8 +141,13 @@ def _evaluation_set(
     return found
 
 
+def _are_labelled(questions: Sequence[Question], labels: Labels) -> bool:
+    references = [one.reference for one in questions if one.reference]
+    return 2 * sum(bool(labels.named(one)) for one in references) >= len(references)
+
+
 @dataclass(frozen=True)
-class _Evaluation:
+class Evaluation:
     """The questions, which the model and its base answer in turn, and the file for the model's answers."""
 
     questions: EvaluationSet
@@ -150,7 +165,7 @@ class _Evaluation:
             lambda indices, limit, keep, _: server.complete([asked[at] for at in indices], keep, limit),
         )
 
-    def of_model(self, who: str, file: Path, model: LocalModel) -> list[Line]:
+    def of_model(self, who: str, file: Path, model: LocalModel, labels: Labels | None) -> list[Line]:
         sampler = model.load()
         asked = [replace(question, served=False) for question in self.questions.questions]
         if not all(question.prompt.inputs for question in asked) and sampler.unbatched:
@@ -160,12 +175,25 @@ class _Evaluation:
             prompts = [asked[at].prompt for at in indices]
             complete(sampler, prompts, self.config, limit, on_completion=keep, on_token=progress.add_token)
 
+        def choose() -> list[dict[str, float]]:
+            if not labels:
+                return []
+            with ProgressMeter(f"{who}, among the labels", len(asked)) as progress:
+                return classify(sampler, asked, labels, progress)
+
         try:
-            return self._take(who, file, replace(self.questions, questions=asked), answer)
+            return self._take(who, file, replace(self.questions, questions=asked), answer, choose)
         finally:
             model.release()  # A notebook keeps a failure's frames, and would keep the weights with them.
 
-    def _take(self, who: str, file: Path, questions: EvaluationSet, answer: Answerer) -> list[Line]:
+    def _take(
+        self,
+        who: str,
+        file: Path,
+        questions: EvaluationSet,
+        answer: Answerer,
+        choose: Callable[[], list[dict[str, float]]] = list,
+    ) -> list[Line]:
         done, limits = dict[int, Completion](), list[int]()
 
         def generate(indices: list[int], limit: int) -> list[Completion]:
@@ -180,7 +208,7 @@ class _Evaluation:
             return [done[index] for index in indices]
 
         try:
-            completions = questions.answer(generate)
+            completions, probabilities = questions.answer(generate), choose()
         except BaseException:
             if done:
                 pairs = ((questions.questions[at], done[at]) for at in sorted(done))
@@ -189,12 +217,12 @@ class _Evaluation:
             else:
                 file.unlink(missing_ok=True)
             raise
-        lines = questions.score(completions, file, self.mode)
+        lines = questions.score(completions, file, self.mode, probabilities)
         note_missing_answers(who, lines, limits[-1], chosen=not self.config.asked_token_limit)
         return lines
 
 
-def _trusted_metrics(target: Target, given: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
+def trusted_metrics(target: Target, given: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
     """The run may be somebody else's, so only the command line can let a scoring function's code run."""
     key = "eval.metrics"
     names = given.get(key, target.config.eval.metrics)
@@ -218,7 +246,7 @@ def _original(target: Target, generator: Generator) -> LocalModel | None:
         return None
 
 
-def _new_file(target: Target, selection: Selection) -> tuple[Path, int]:
+def new_file(target: Target, selection: Selection) -> tuple[Path, int]:
     """Reserve a name for the answers, in the run's folder or else in hp's cache. Also return their mode."""
     if run := target.run:
         mode = run.data_mode & mode_for({record.origin.file for record in selection.records}, run.path)
@@ -275,6 +303,7 @@ def _tell(
     say(score_table(found["scores"], heading))
     if found["fixed"] is not None:
         say(f"Training fixed {counted(found['fixed'], 'answer')}, and broke {found['broken']:,}.")
+    print_labels(found)
     print_worst(lines, signs)
     say(f"\nAll answers are in {found['answers']}" + (f", and the report is {report}." if report else "."))
     if report and (verdict := read_verdict(report.parent)):

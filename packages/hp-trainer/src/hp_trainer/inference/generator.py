@@ -11,17 +11,19 @@ import torch
 
 from hp_base import InputError, first_line, note
 from hp_data import Message, Origin, Record, place_media
-from hp_eval import Question, ReplyPrinter
+from hp_eval import ProgressMeter, Question, ReplyPrinter
 from hp_mesh import choose_device
 from hp_models import Family
-from hp_sampling import Completion, Prompt, Reply, Sampler
+from hp_sampling import Completion, Labels, Prompt, Reply, Sampler
 from hp_trainer.app import App
 from hp_trainer.checkpoint import checksums
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import open_to_answer
+from hp_trainer.data.labels import listed_labels
 from hp_trainer.folder.files import RunFolder
+from hp_trainer.folder.labels import saved_labels
 from hp_trainer.inference.local_model import LocalModel, builder_at_start
 from hp_trainer.inference.target import Setting, Target
 from hp_trainer.trainer.model.builder import DTYPES, ModelBuilder
@@ -114,6 +116,18 @@ class Generator:
                 return model
             raise
 
+    @cached_property
+    def labels(self) -> Labels | None:
+        """What the answers are chosen among: the labels in `data.labels`, or else the run's."""
+        config, run = self._target.config, self._target.run
+        saved = run and config.data.labels != "off" and saved_labels(run.path, run.exported_step())
+        listed = listed_labels(config) if "data.labels" in self._asked or not saved else None
+        if listed and not (saved and {*map(saved[0].named, listed.names)} == {*saved[0].names}):
+            saved = listed, False
+        if saved and not saved[1]:
+            note("the labels' probabilities are the model's own, since no held-out records calibrated them")
+        return saved[0] if saved else None
+
     def original(self) -> LocalModel:
         """Return the model that the run began with."""
         return LocalModel(self._base, self._target.config, self.preprocessor, self.device)
@@ -205,3 +219,11 @@ def complete(
     keys = config.generation
     options = (max_new_tokens, keys.temperature or 0, keys.top_p, config.training.seed)
     return [one for (one,) in sampler.sample(prompts, 1, *options, **callbacks)]
+
+
+def classify(
+    sampler: Sampler, questions: Sequence[Question], labels: Labels, progress: ProgressMeter
+) -> list[dict[str, float]]:
+    """Return the labels' probabilities for each question, the likeliest first."""
+    prompts, answers = [one.prompt for one in questions], [one.label_ids(labels) for one in questions]
+    return list(map(labels.probabilities, sampler.score(prompts, answers, on_scored=progress.add_answer)))

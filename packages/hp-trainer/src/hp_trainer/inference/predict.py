@@ -10,7 +10,7 @@ from hp_sampling import Completion
 from hp_trainer.app import App
 from hp_trainer.config.schema import Config
 from hp_trainer.events import Prediction
-from hp_trainer.inference.generator import Generator, complete, open_target
+from hp_trainer.inference.generator import Generator, classify, complete, open_target
 from hp_trainer.inference.target import Setting
 
 # These stand in for a run's own keys, with which it may have sampled, or passed over bad records.
@@ -75,19 +75,27 @@ def predictions(
 ) -> abc.Generator[Prediction, None, None]:
     """Yield each question's answer. `limit_option` is how the user raises the token limit."""
     limit, sampler = token_limit(questions, config.asked_token_limit, open_ended=True), generator.sampler
-    cut = 0
+    cut, labels = 0, generator.labels
     try:
         with ProgressMeter("the model", len(questions)) as progress:
             callbacks = {"on_token": progress.add_token, "on_completion": progress.add_answer}
             # A kill loses at most so many answers.
             for start in range(0, len(questions), size := 4 * config.generation.batch_size):
                 some = questions[start : start + size]
+                if labels:
+                    yield from map(_label, classify(sampler, some, labels, progress))
+                    continue
                 found = complete(sampler, [one.prompt for one in some], config, limit, **callbacks)
                 cut += sum(completion.finish_reason == "length" for completion in found)
                 yield from map(_prediction, some, found)
     finally:
         if cut:
             note(f"{cut} of {len(questions)} answers were cut off at {limit} tokens; raise {limit_option}")
+
+
+def _label(probabilities: dict[str, float]) -> Prediction:
+    label, confidence = next(iter(probabilities.items()))
+    return Prediction(answer=label, finish_reason="stop", confidence=confidence, probabilities=probabilities)
 
 
 def _prediction(question: Question, completion: Completion) -> Prediction:

@@ -38,6 +38,8 @@ def records_to_score(target: Target, data: list[str] | None, settings: DataConfi
         ]
     elif run and config.data.eval_fraction:
         each = _held_out_by(run, target, settings, app)
+    elif run and config.eval.in_training:  # It was trained on the whole file, and is scored on recall.
+        each = [read_records(one.address, settings, to_learn=False) for one in sources_of(config.data.source)]
     else:
         cause = "the run held no records out" if run else f"{target.model} is no run"
         raise InputError(

@@ -44,6 +44,7 @@ def serving(
         temperature=keys.temperature or 0,
         top_p=keys.top_p,
         max_body_bytes=_MOST_BYTES_WITH_IMAGES if generator.preprocessor.media else _MOST_BYTES_OF_TEXT,
+        labels=generator.labels,
     )
     engine = generator.sampler
     engine.reserve()

@@ -1,6 +1,7 @@
 """Renders the conversations of OpenAI's requests in a model's prompt format."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from hp_base import InputError
@@ -31,14 +32,21 @@ class ServedFormat:
             )
         if self._format.system and turns[0].role != "system":
             turns.insert(0, Message("system", self._format.system))
-        variables = dict(request.chat_template_kwargs)
+        variables = self._variables(request)
+        record = Record(Origin("."), "messages", tuple(turns), request.shown_tools, template_kwargs=variables)
+        self._format.require_tool_support(record)
+        return self._format.encode(record, "messages"), self._format.reader(record)
+
+    def answer_ids(self, request: ChatRequest, answers: Sequence[str]) -> list[list[int]]:
+        return self._format.answer_ids(answers, self._variables(request))
+
+    def _variables(self, request: ChatRequest) -> dict[str, object]:
+        variables: dict[str, object] = dict(request.chat_template_kwargs)
         if request.reasoning_effort:
             if "reasoning_effort" not in str(self._format.tokenizer.chat_template):
                 raise InputError("reasoning_effort: the chat template does not read it.\nLeave it out.")
             variables["reasoning_effort"] = request.reasoning_effort
-        record = Record(Origin("."), "messages", tuple(turns), request.shown_tools, template_kwargs=variables)
-        self._format.require_tool_support(record)
-        return self._format.encode(record, "messages"), self._format.reader(record)
+        return variables
 
     def _turn(self, message: ChatMessage, place: str) -> Message:
         texts, images = list[str](), list[Medium]()

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hp_base import InputError
-from hp_trainer.checkpoint.state import Checkpoint
+from hp_trainer.checkpoint.state import Checkpoint, read_versioned
 from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
-from hp_trainer.folder.files import RunFolder
+from hp_trainer.folder.files import SWEEP, RunFolder
+from hp_trainer.folder.ownership import is_foreign
 
 Setting = str | tuple[str, Any]  # KEY=VALUE from a command line, or a dotted key and its value
 
@@ -40,6 +41,7 @@ class Target:
             )
         overrides = [parse_override(one, schema) if isinstance(one, str) else one for one in settings]
         asked = frozenset(_dotted_keys(overrides))
+        name = str(winner_of(Path(name))) if Path(name, SWEEP).expanduser().is_file() else name
         if not is_run(folder := RunFolder(Path(name))):
             content = {"model": {"name_or_path": name}, "data": {"source": NO_SOURCE}}
             return cls(name, validate(content, overrides, schema), None, asked)
@@ -96,3 +98,13 @@ def is_run(folder: RunFolder) -> bool:
     # A run may have been written into the folder of the model that it began with.
     marked = (folder.path / "run.json").is_file() or not (folder.path / "config.json").is_file()
     return marked and folder.config.is_file()
+
+
+def winner_of(folder: Path) -> Path:
+    """Return the winning run of a finished sweep's folder, and any other folder itself."""
+    if not (file := folder.expanduser() / SWEEP).is_file() or is_foreign(file):
+        return folder
+    if not (best := read_versioned(file).get("best")):
+        raise InputError(f"the sweep in {folder} has no winner yet.\nRun its command again to finish it.")
+    run = folder / "runs" / Path(best).name
+    return run if run.expanduser().is_dir() else folder / "model"

@@ -12,9 +12,10 @@ from hp_base import counted, note, say
 from hp_data import Report
 from hp_models import probe
 from hp_trainer.app import App
+from hp_trainer.choices.from_data import read_and_choose
 from hp_trainer.config.reading import as_arguments
 from hp_trainer.config.schema import Config
-from hp_trainer.data.dataset import read_data, with_app_choices
+from hp_trainer.data.dataset import with_app_choices
 from hp_trainer.data.report import prefix_savings
 from hp_trainer.memory.estimate import GB, USABLE
 from hp_trainer.plan.advice import Advice, advise
@@ -31,10 +32,9 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
     """Search the layouts, and print what fits or what would."""
     with redirect_stdout(sys.stderr):
         machines = Machines.meant(config, devices or fewest_ranks(config), memory)
-        config = with_app_choices(config, app)
-        data = read_data(config, date.today(), app)
+        choices, data = read_and_choose(with_app_choices(config, app), date.today(), app)
         source = data.preprocessor.source
-        config = with_adapter_settings(config, source)
+        config = with_adapter_settings(choices.config, source)
         path = probe(source.config, trust_remote_code=source.trust_remote_code)
         search = Search(config, app, data, path, machines, process_memory())
         # An app's own engine captures a graph for each dry run, which is slow.

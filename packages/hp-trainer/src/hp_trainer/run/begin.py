@@ -9,12 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from hp_base import PRIVATE, PUBLIC, InputError, digest, mode_for, write_atomically
-from hp_trainer.checkpoint.identity import differences
+from hp_trainer.checkpoint.identity import OF_THE_UPDATES, differences
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
 from hp_trainer.data import held_out_list, trained
 from hp_trainer.evaluation.card import note_evaluation
+from hp_trainer.folder import labels
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.lock import Lock
 from hp_trainer.folder.ownership import ABNORMAL_RECORD, is_foreign
@@ -52,6 +53,7 @@ def refuse_foreign_files(run: RunSpec) -> None:
         "metrics.jsonl": True,
         held_out_list.FILE: config.data.eval_fraction,
         trained.FILE: True,
+        labels.FILE: run.data.labels,
         "answers.json": config.monitor.eval_answers,
         "model_integration.json": config.model_integration.mode != "off",
     }
@@ -107,8 +109,14 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
         mode = mode_for((file for store in stores for file in store.part_names), folder.path)
         mode = PRIVATE if record.tokenizer_edits.get("private_prompt") else mode
         folder.note(
-            data_mode=mode, reader_version=record.reader_version, algorithm=type(run.algorithm).__name__
+            chosen=record.chosen,
+            data_mode=mode,
+            reader_version=record.reader_version,
+            algorithm=type(run.algorithm).__name__,
         )
+        facts = {k: v for k, v in record.identity.items() if not k.startswith(OF_THE_UPDATES)}
+        alike = digest([facts, run.data.labels and run.data.labels.names])
+        folder.note(before_training=alike, signs=dict(run.best.signs))
         note_evaluation(folder, config, dataset, start.progress.step + 1 if start else 0)
         _own_log(folder, folder.metrics, start, PUBLIC)
         for name in run.algorithm.logs:
@@ -139,6 +147,10 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
         trained.save_prompts(
             folder.path, dataset.trained_prompts, PRIVATE if len(dataset.trained_before.table) else mode
         )
+        if not (start and run.data.labels) and not is_foreign(stale := folder.path / labels.FILE):
+            stale.unlink(missing_ok=True)
+        if run.data.labels:
+            labels.save_labels(folder.path, run.data.labels, mode)
         if config.data.eval_fraction:
             held_out_list.write(folder.path, dataset, mode)
     except OSError as error:

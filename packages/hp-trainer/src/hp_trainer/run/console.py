@@ -10,13 +10,12 @@ from hp_eval import score_table
 from hp_mesh import MeshContext
 from hp_monitor import read_metrics
 from hp_trainer.checkpoint.state import Checkpoint, read_versioned
-from hp_trainer.data.report import print_report
+from hp_trainer.data.report import print_choices, print_report
 from hp_trainer.events import Result
+from hp_trainer.run.forecast import forecast
 from hp_trainer.run.prepare import RunSpec
 from hp_trainer.trainer.model.builder import precision_on
 from hp_trainer.trainer.model.idle_keys import idle_keys
-
-_FEW_STEPS = 20
 
 
 def print_banner(run: RunSpec, disk_caution: str | None) -> None:
@@ -41,6 +40,7 @@ def print_banner(run: RunSpec, disk_caution: str | None) -> None:
     print_report(
         Report(run.data.dataset, run.data.preprocessor.tokenizer), config, config.debug.check_dataset
     )
+    print_choices(run.choices.lines, run.data.labels)
     if spec.plan.styles or spec.plan.stages:
         say(labelled("plan", str(spec.plan)))
     size = (
@@ -57,6 +57,8 @@ def print_banner(run: RunSpec, disk_caution: str | None) -> None:
         f"activation checkpointing {spec.parallel.activation_checkpointing}"
         + (f"; MLPs in slices of {chunk:,} tokens" if (chunk := spec.parallel.mlp_chunk_tokens) else "")
     )
+    if run.choices.keys:
+        say(f"forecast: {forecast(run)}")
     notes = [
         *run.setup.notes,
         precision != here and f"the run goes on in {precision}; a new one on this device would be in {here}",
@@ -92,7 +94,6 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
     if "UV_RUN_RECURSION_DEPTH" in os.environ:
         command = f"uv run {command}"
     folder, training = shlex.quote(str(result.output_dir)), run.config.training
-    by_default = not (training.epochs or training.train_iters or training.train_samples)
     if result.status == "already finished":
         say(f"{result.output_dir} is already finished, at step {result.step}; nothing was changed.")
         say(
@@ -123,10 +124,10 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             f"{result.status} at step {result.step} of {run.schedule.total}. To go on, raise or remove "
             "training.stop_at_step."
         )
-    elif by_default and result.step < _FEW_STEPS:
+    elif result.step < run.schedule.total:
         say(
-            f"One epoch is only {counted(result.step, 'step')}, which may hardly change the answers. "
-            f"To train on, add training.epochs={math.ceil(_FEW_STEPS / result.step)} to the same command."
+            f"It ended at step {result.step} of {run.schedule.total}, since {run.best.metric} no longer "
+            "improves. training.stop_early=false goes on."
         )
     run.algorithm.conclude(_metrics_of(run), run.best_step)
     if (run.held_out or result.scores) and run.folder.scores.is_file():
@@ -146,7 +147,8 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
                 say("A server that uses its base's chat template would not prompt it as training did.")
         say(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
         if len(run.data.dataset.eval_records):
-            say(f"To score its answers and see the worst: {command} eval {folder}")
+            do = "see its worst answers" if result.scores else "score its answers"
+            say(f"To {do}: {command} eval {folder}")
     else:
         say(f"To export the checkpoint: {command} export {folder} --to DIR")
     # The next step of a run that only pauses is to go on.

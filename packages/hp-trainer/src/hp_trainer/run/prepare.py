@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hp_base import InputError
+from hp_base import InputError, first_line
 from hp_data import DataError, pin_source
 from hp_mesh import Device, MeshContext
 from hp_models import ModelSource
@@ -15,9 +16,12 @@ from hp_trainer.app import App
 from hp_trainer.checkpoint.identity import identify_tokenizer, identify_weights, require_same_on_all_ranks
 from hp_trainer.checkpoint.migrations import OLD_READER, drop_unread_adapter
 from hp_trainer.checkpoint.state import Checkpoint, Progress, RunRecord
+from hp_trainer.choices.choices import Choices
+from hp_trainer.choices.from_data import read_and_choose
+from hp_trainer.choices.from_model import with_best_step, with_rate, without_scores
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
-from hp_trainer.data.dataset import TrainingData, read_data, with_addresses, with_app_choices
+from hp_trainer.data.dataset import TrainingData, with_addresses, with_app_choices
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.evaluation.best import Best
@@ -50,6 +54,7 @@ class RunSpec:
     held_out: HeldOut | None
     best: Best
     cautions: list[str]  # the algorithm's, about the data
+    choices: Choices
 
     @property
     def progress(self) -> Progress:
@@ -80,7 +85,8 @@ def prepare(
     start, damaged = find_start(folder, config.checkpoint.resume, mesh)
     earlier, origin = (start.record, start.path.parent.parent) if start else (None, folder.path)
     config, pinned = _pinned(config, earlier, mesh)
-    config, data = _read(config, app, start, mesh)
+    choices, data = _read(config, app, start, mesh)
+    config = choices.config
     source, precision = data.preprocessor.source, precision_on(device, config)
     if earlier and config.training.precision == "auto":  # This device may have other instructions.
         precision = earlier.identity["training.precision"]
@@ -91,39 +97,67 @@ def prepare(
     algorithm = (app.algorithm or SFT)(config)
     algorithm.start(RunContext(data.dataset, data.prompt_format, mesh, functions, supervisor.score))
     cautions = algorithm.review(data.dataset)
-    held_out = HeldOut.of(config, data, functions["eval.metrics"], algorithm.scorer)
-    best = Best.of(config, data, held_out, algorithm if app.algorithm else None)
+    choices, held_out = _held_out(choices, data, functions["eval.metrics"], algorithm)
+    best_of = partial(Best.of, data=data, algorithm=algorithm if app.algorithm else None)
+    best_of(config, held_out=held_out)  # Its refusals come before the download.
 
     spec, notes = resolve_model(config, app, data.preprocessor, data.profile, mesh, device, DTYPES[precision])
     check_settings(config, spec.model, mesh.size)
-    if held_out:
+    if held_out and "eval.in_training" not in choices.keys:
         spec.sampling_room.check("eval.metrics")
+    elif held_out and not (start or spec.sampling_room.fits):
+        choices, held_out = without_scores(choices, "the whole model does not fit one device"), None
     if earlier:
         drop_unread_adapter(source, earlier.identity)
     loader = spec.open_weights(data.preprocessor, mesh.device)
+
+    steps, metrics = (
+        Schedule(config, data.dataset.order.epoch_size).total,
+        held_out.metrics if held_out else [],
+    )
+    choices = with_best_step(
+        with_rate(choices, spec, loader, steps, mesh),
+        [] if app.algorithm else metrics,
+        evaluates=bool(len(data.dataset.eval_records)),
+    )
+    config = choices.config
+    spec, best = spec.with_rates_of(config), best_of(config, held_out=held_out)
+    identity = identify_run(config, app, data, precision, mesh.dp.size)
     identity |= {**algorithm.identity, **mesh.on_first_rank(lambda: identify_weights(config, source))}
     for other in spec.frozen:
         identity |= mesh.on_first_rank(other.identity)
     refuse_changes(earlier, identity, config, origin)
 
     record, start = _record(identity, data, pinned, start, folder, config), _comparable(start, identity)
+    record = replace(record, chosen=earlier.chosen if earlier else dict(choices.keys))
     setup = Setup(
         spec, mesh, data.preprocessor, data.profile, loader, notes, data.profile.edits, start, supervisor
     )
     config = _repeatable(config, source, spec)
     return RunSpec(
-        config, folder, record, damaged, data, algorithm, setup, device, supervisor, held_out, best, cautions
+        config,
+        folder,
+        record,
+        damaged,
+        data,
+        algorithm,
+        setup,
+        device,
+        supervisor,
+        held_out,
+        best,
+        cautions,
+        choices,
     )
 
 
 def _read(
     config: Config, app: App, start: Checkpoint | None, mesh: MeshContext
-) -> tuple[Config, TrainingData]:
-    """Read the data as on the run's first day. Also return the config with the keys that follow from it."""
+) -> tuple[Choices, TrainingData]:
+    """Read the data as on the run's first day, with the keys that follow from it."""
     today = date.fromisoformat(start.record.today) if start else mesh.on_first_rank(date.today)
     try:
-        config = with_app_choices(config, app)
-        data = read_data(config, today, app, start)
+        choices, data = read_and_choose(with_app_choices(config, app), today, app, start)
     except (DataError, NeedsPostTraining) as error:
         if start and start.record.reader_version == 1:
             raise InputError(
@@ -132,7 +166,19 @@ def _read(
         raise
     if start:  # Other evaluation data could ask for other rows than the checkpoint has.
         data = replace(data, profile=replace(data.profile, token_rows=start.record.untrained_tokens))
-    return with_adapter_settings(config, data.preprocessor.source), data
+    return replace(choices, config=with_adapter_settings(choices.config, data.preprocessor.source)), data
+
+
+def _held_out(
+    choices: Choices, data: TrainingData, metrics: Sequence[Any], algorithm: Algorithm
+) -> tuple[Choices, HeldOut | None]:
+    """Scores that nobody asked for must not keep a run from training."""
+    try:
+        return choices, HeldOut.of(choices.config, data, metrics, algorithm.scorer)
+    except InputError as error:
+        if metrics or not (choices.survey and "eval.in_training" in choices.keys):
+            raise
+        return without_scores(choices, first_line(error)), None
 
 
 def _record(

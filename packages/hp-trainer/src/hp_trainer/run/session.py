@@ -83,7 +83,7 @@ class Session:
             self._invariants,
             Housekeeping(run.config.training, mesh.device),
             *map(opened, run.algorithm.callbacks(folder.path)),
-            *([Evaluator(run, trainer)] if len(run.data.dataset.eval_records) else []),
+            *([Evaluator(run, trainer)] if run.held_out or len(run.data.dataset.eval_records) else []),
             sinks,
             self._user,
             run.best,
@@ -130,7 +130,7 @@ class Session:
         if state.exit_status and not state.early:
             signal = 0 if state.exit_status == OUT_OF_TIME else state.exit_status - 128
             return Result("interrupted" if signal else "out of time", step, folder.path, None, signal)
-        finished = step >= self._run.schedule.total
+        finished = step >= self._run.schedule.total or self._run.best.is_settled(state.progress)
         exported = (finished or state.early) and self._run.config.checkpoint.export
         return Result(
             "finished" if finished else "stopped", step, folder.path, folder.model if exported else None

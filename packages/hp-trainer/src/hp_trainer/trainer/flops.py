@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from hp_data import Sample
 from hp_models import ModelWithLoss
 from hp_monitor import Attention, Matmuls, ModelCost
 from hp_parallel import is_expert_weight
@@ -62,6 +63,10 @@ class FlopCounter:
     def of_text(self, batch: GlobalBatch) -> float:
         """Return the FLOPs of all ranks' text, as if no prefix were shared."""
         return self._text.flops([len(sample) for sample in batch], sum(batch.target_counts) * self._depths)
+
+    def of_samples(self, samples: Sequence[Sample]) -> float:
+        targets = sum(int(np.count_nonzero(sample.weights)) for sample in samples)
+        return self._text.flops([len(sample) for sample in samples], targets * self._depths)
 
     def saved(self, batch: GlobalBatch) -> float:
         """Return the FLOPs of `of_text` that this rank's shared prefixes save."""

@@ -1,7 +1,8 @@
 """Sampling in any layout: each rank gathers the model, and completes its share of the prompts alone."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -12,6 +13,8 @@ from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.memory.fit import cache_bytes
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.whole_model import WholeModel
+
+T = TypeVar("T")
 
 
 class Sampling:
@@ -45,23 +48,44 @@ class Sampling:
         keep: bool = False,
     ) -> list[list[Completion]]:
         """Return every prompt's completions, on every rank. With `keep`, the cache stays until `release`."""
-        module, ranks = self._module, self._generating_ranks
+        options = (n, max_new_tokens, temperature, top_p, (seed, self._module.counters.steps))
+
+        def complete(sampler: Sampler, own: set[int]) -> list[list[Completion]]:
+            sampler.stop_token_ids = set(stop_token_ids)
+            return sampler.sample(
+                prompts, *options, stop=stop, only=own, on_token=lambda *_: self._module.beat()
+            )
+
+        return self._shared_out(prompts, complete, keep=keep)
+
+    def score(
+        self, prompts: Sequence[Prompt], answers: Sequence[Sequence[Sequence[int]]]
+    ) -> list[list[float]]:
+        """Return the log-probability of each of each prompt's answers, on every rank."""
+        beat = self._module.beat
+        return self._shared_out(
+            prompts,
+            lambda sampler, own: sampler.score(prompts, answers, only=own, on_scored=beat),
+            keep=False,
+        )
+
+    def _shared_out(
+        self, prompts: Sequence[Prompt], work: Callable[[Sampler, set[int]], list[list[T]]], *, keep: bool
+    ) -> list[list[T]]:
+        rank, ranks = self._module.mesh.rank, self._generating_ranks
         # Neighbours in this order go to different ranks, which evens out their work.
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].token_ids))
-        own = set(by_length[module.mesh.rank :: ranks] if module.mesh.rank < ranks else ())
-        options = (n, max_new_tokens, temperature, top_p, (seed, module.counters.steps))
+        own = set(by_length[rank::ranks] if rank < ranks else ())
 
-        def complete(model: PreTrainedModel) -> list[list[Completion]]:
-            sampler = self._sampler_of(model, stop_token_ids)
+        def share(model: PreTrainedModel) -> list[list[T]]:
+            sampler = self._sampler_of(model)
             try:
-                return sampler.sample(
-                    prompts, *options, stop=stop, only=own, on_token=lambda *_: module.beat()
-                )
+                return work(sampler, own)
             finally:
                 sampler.weights_moved() if keep else sampler.release()
 
         with self._whole.holding(self._weight) as model:
-            shares = self._ranks.on_each_rank(lambda: complete(model))
+            shares = self._ranks.on_each_rank(lambda: share(model))
         return [next(filter(None, found)) for found in zip(*shares, strict=True)]
 
     def release(self) -> None:
@@ -74,14 +98,13 @@ class Sampling:
         whole = self._module.parameters.whole(name, dtype, self._device)
         return whole if self._module.mesh.rank < self._generating_ranks else whole.to("meta")
 
-    def _sampler_of(self, model: PreTrainedModel, stop_token_ids: Collection[int]) -> Sampler:
+    def _sampler_of(self, model: PreTrainedModel) -> Sampler:
         spec = self._module.spec
         if self._sampler is None:
             spare = spec.sampling_room.spare - spec.sampling_room.copy
             self._sampler = make_sampler(model, self._tokenizer, spec.config.generation, spare)
             if self._module.mesh.rank == 0 and (why := self._sampler.unbatched):
                 warnings.warn(f"answers are generated one at a time, since {why}", stacklevel=2)
-        self._sampler.stop_token_ids = set(stop_token_ids)
         return self._sampler
 
     def _build(self) -> WholeModel:

@@ -22,8 +22,9 @@ from hp_models.plain_step import PlainStep
 from hp_sampling import Completion
 from hp_trainer.algorithm import SFT, RunContext
 from hp_trainer.app import App
+from hp_trainer.choices.from_data import read_and_choose
 from hp_trainer.config.schema import Config
-from hp_trainer.data.dataset import read_data, with_app_choices
+from hp_trainer.data.dataset import with_app_choices
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.events import StepOutput
@@ -100,8 +101,8 @@ def _layout_side(
 
     The gradients go to files, so that the two sides need not fit in memory together.
     """
-    config = with_app_choices(config, app)
-    data = read_data(config, date.today(), app)
+    choices, data = read_and_choose(with_app_choices(config, app), date.today(), app)
+    config = choices.config
     source = copy.copy(data.preprocessor.source)
     source.config = _first_layers(source.config, layers)
     config = with_adapter_settings(config, source)

@@ -6,7 +6,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hp_trainer.config.values import NUMBER, ONE_OR_MANY, Auto, Count, NotNegative, Positive, Section, Text
+from hp_trainer.config.values import (
+    NUMBER,
+    ONE_OR_MANY,
+    Auto,
+    Count,
+    NotNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+)
 
 
 class Eval(Section):
@@ -14,8 +24,15 @@ class Eval(Section):
 
     metrics: Annotated[list[Text], ONE_OR_MANY] = []
     """[Scoring functions](scoring.md). Each evaluation in training logs them as
-    `eval/NAME`. With none, `eval` picks those that suit the references.
+    `eval/NAME`. Unset, those that suit the references. With `[]`, only `eval` scores answers.
     """
+    in_training: Whole | None = None
+    """The records whose answers each evaluation in training scores; 0 is none. Without evaluation data they
+    are training records, and the scores are recall. Unset, all under your `metrics`, and else
+    [chosen](defaults.md#evaluation).
+    """
+    base_dir: Text | None = None
+    """Another run, whose evaluation before training this one copies if the two began alike."""
     max_records: Count | None = None
     """Score the answers to at most this many records. Unset, to all."""
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from hp_trainer.config.values import (
     NUMBER,
+    OFF,
     ONE_OR_MANY,
     Auto,
     BelowOne,
@@ -84,6 +85,11 @@ def _no_bare_placeholder(mapping: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return mapping
 
 
+def _as_label(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+_Labels = Annotated[list[Annotated[Text, BeforeValidator(_as_label)]], Field(min_length=2, max_length=10_000)]
 _Patterns = Annotated[list[Text], Field(min_length=1)]
 Column = Text | _Patterns | Annotated[dict[str, JsonValue], AfterValidator(_no_bare_placeholder)] | None
 
@@ -127,7 +133,13 @@ class Data(Section):
     eval_source: Sources | None = None
     """Evaluation data, given like `source`."""
     eval_fraction: BelowOne = 0.0
-    """The share of each source to [hold out](data.md#held-out-records) for evaluation."""
+    """The share of each source to [hold out](data.md#held-out-records) for evaluation; 0 is none. Unset,
+    it is [chosen](defaults.md#evaluation).
+    """
+    labels: Annotated[Literal["auto", "off"] | _Labels, OFF] = "auto"
+    """The answers that a [classifier](classification.md) chooses among. `auto` takes the distinct answers,
+    where they are few, short and no numbers.
+    """
     encoding: Text | None = None
     """The encoding of text files, such as `cp1252`. Unset, UTF-8 or UTF-16."""
     sheet: Text | None = None

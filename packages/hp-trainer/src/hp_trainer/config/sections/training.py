@@ -4,7 +4,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hp_trainer.config.values import (
     DTYPE,
@@ -33,7 +33,7 @@ class Training(Section):
     train_samples: Count | None = None
     """The run's length in records."""
     epochs: Annotated[Positive, NOT_HUGE] | None = None
-    """The run's length in passes over the data; 1, if none of the three is set."""
+    """The run's length in passes over the data. If none of the three is set, it is [chosen](defaults.md)."""
     lr_scheduler_iters: Count | None = None
     """The schedule's length in steps. Unset, the run's."""
     stop_at_step: Count | None = None
@@ -74,10 +74,14 @@ class Training(Section):
     """The steps between evaluations; 0 is never. Evaluation always comes before and after training."""
     eval_epochs: Whole = 1
     """The epochs between evaluations; 0 is never."""
+    eval_at: Annotated[list[Count], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)] = []
+    """Further steps to evaluate at."""
     eval_iters: Count | None = None
     """Evaluate on at most this many batches of `global_batch_size` records. Unset, on all."""
     early_stopping_patience: Count | None = None
     """End the run after this many evaluations in a row without a better `checkpoint.best_metric`."""
+    stop_early: bool = False
+    """End the run once [more would not help](defaults.md#the-best-step). It is true with a chosen length."""
     logging_steps: Count = 1
     """Steps between the console's reports; the files get every step."""
     gc_steps: Whole = 0
@@ -109,8 +113,8 @@ class Optimizer(Section):
     name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
     """`adamw_8bit` has 8-bit moments. `muon` trains the hidden matrices, and leaves the rest to AdamW."""
     lr: NotNegative = 2e-5
-    """The peak learning rate. With LoRA its default is 2e-4. Preference tuning and GRPO default to 1e-6, and
-    with LoRA to 1e-5.
+    """The peak learning rate. Unset, a run [chooses it](defaults.md#the-rate). In a loop of your own it is
+    2e-5, and with LoRA 2e-4.
     """
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """The decay rates of AdamW's two moments."""
@@ -189,11 +193,16 @@ class Checkpoint(Section):
     not saved.
     """
     export: Literal["best"] | bool = True
-    """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`."""
+    """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`. Unset,
+    `best` where there are evaluation records.
+    """
     best_metric: Text = "eval/loss"
     """What `export=best` and early stopping [go by](evaluation.md#in-training): a loss, or `eval/NAME` for
     one of `eval.metrics`. In hp-post-train the default is `eval/total_loss`, and for GRPO `eval/reward`.
+    Where `export` is chosen, [this is too](defaults.md#the-best-step).
     """
+    later_on_tie: bool = False
+    """Of steps with an equal `best_metric`, export the later. It is true where `export` is chosen."""
     export_every_epochs: Whole = 0
     """The epochs between exports to `exports/epoch_N`; 0 is never."""
     export_dtype: Annotated[Literal["bf16", "fp16", "fp32"], DTYPE] | None = None

@@ -119,6 +119,11 @@ class ParallelModelSpec:
     def make_engine(self) -> EngineFactory:
         return self.app.engine or default_engine
 
+    def with_rates_of(self, config: Config) -> "ParallelModelSpec":
+        """Return the spec under a config that differs in nothing that decides the model or its layout."""
+        groups = group_parameters(self.model.model, config.optimizer)
+        return replace(self, builder=replace(self.builder, config=config), groups=groups)
+
     def check_length(self, longest: int, layout: Layout) -> None:
         """Refuse samples of so many tokens, if the support table rules them out in this layout."""
         model = self.builder.build().trainable  # The table reads a model that is not laid out yet.

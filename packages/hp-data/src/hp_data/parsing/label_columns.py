@@ -1,0 +1,77 @@
+"""Recognizes a table of texts and labels by its values, whatever its columns are called."""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from hp_data.config import DataConfig
+from hp_data.errors import DataError, PreferenceData
+from hp_data.parsing.preferences import words_of
+from hp_data.parsing.reading import source_rows
+from hp_data.parsing.shapes import PROMPTS, RecordParser
+from hp_data.parsing.unknown import SPEAKERS, UnknownShape
+from hp_data.parsing.unused import is_bookkeeping
+from hp_data.schema import Origin
+from hp_data.sources.locate import locate
+
+_ROWS_TRIED, _LONGEST_LABEL = 5000, 100
+_LONGEST_TEXT = 1000  # in characters, on average. Longer ones that train as plain text are a corpus.
+_LABELS = {"label", "class", "category", "intent", "sentiment"}
+_FILING = {"category", "topic", "tag", "type", "kind", "genre"}  # bookkeeping that is worth predicting
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+
+
+def label_columns(address: str, config: DataConfig, asked: Collection[str] = ()) -> tuple[str, str] | None:
+    """Return the columns of the text and of its label, if a table of no known shape has just one of each.
+
+    Numbers are labels only if they are among those `asked` for.
+    """
+    with locate(address, evaluation=False, old_rules=config.old_rules) as found:
+        rows = [row.value for _, _, row in islice(source_rows(found, config), _ROWS_TRIED)]
+    if not (rows := [row for row in rows if isinstance(row, dict)]):
+        return None
+    ignored = {name.strip().lower() for name in config.ignore_columns}
+    columns = {
+        name: [row[name] for row in rows if str(row.get(name, "")).strip() and row[name] is not None]
+        for name in rows[0]
+        if isinstance(name, str) and name.strip().lower() not in ignored
+    }
+    texts = [name for name, cells in columns.items() if not is_bookkeeping(name) and _are_texts(cells)]
+    labels = [name for name, cells in columns.items() if _may_label(name) and _are_labels(cells, asked)]
+    labels = [name for name in labels if _LABELS.intersection(words_of(name))] or labels
+    if len(texts) != 1 or len(labels) != 1 or texts == labels:
+        return None
+    is_short = fmean(len(str(cell)) for cell in columns[texts[0]]) <= _LONGEST_TEXT
+    return (texts[0], labels[0]) if _has_no_other_shape(rows[0], config, is_short=is_short) else None
+
+
+def _has_no_other_shape(row: dict[str, Any], config: DataConfig, *, is_short: bool) -> bool:
+    names = {str(name).strip().lower() for name in row}
+    try:
+        return RecordParser(config).parse(row, Origin(".")).text is not None and is_short
+    except DataError as error:
+        beside_text = "text" in names and names.isdisjoint((*PROMPTS, *SPEAKERS))
+        return isinstance(error, UnknownShape) or (beside_text and not isinstance(error, PreferenceData))
+
+
+def _may_label(name: str) -> bool:
+    words = set(words_of(name))
+    return name.strip().lower() not in SPEAKERS and (
+        not is_bookkeeping(name) or bool(words & _FILING) or "label" in words
+    )
+
+
+def _are_texts(cells: Sequence[Any]) -> bool:
+    worded = {cell for cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell))}
+    return 2 * len(worded) > len(cells)
+
+
+def _are_labels(cells: Sequence[Any], asked: Collection[str]) -> bool:
+    if not cells or any(isinstance(cell, list | dict) for cell in cells):
+        return False
+    distinct = {str(cell).strip() for cell in cells}
+    if any(_NUMBER.fullmatch(label) and label not in asked for label in distinct):
+        return False
+    return 2 * len(distinct) <= len(cells) and max(map(len, distinct)) <= _LONGEST_LABEL

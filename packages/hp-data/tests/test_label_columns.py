@@ -1,0 +1,34 @@
+"""Which tables are taken for texts and their labels."""
+
+import csv
+
+import pytest
+
+from hp_data import DataConfig, label_columns
+
+TEXTS = [f"Where is my parcel number {n}?" for n in range(6)]
+WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "asked", "found"),
+    [
+        ({"text": TEXTS, "label": WORDS}, (), ("text", "label")),
+        ({"id": range(6), "Text": TEXTS, "category": WORDS}, (), ("Text", "category")),
+        ({"Team": WORDS, "What they wrote": TEXTS}, (), ("What they wrote", "Team")),
+        ({"text": TEXTS, "label": NUMBERS, "label_text": WORDS}, (), ("text", "label_text")),
+        ({"text": TEXTS, "channel": WORDS, "intent": WORDS}, (), ("text", "intent")),
+        ({"text": TEXTS, "label": NUMBERS}, ("0", "1"), ("text", "label")),
+        ({"text": TEXTS, "label": NUMBERS}, (), None),
+        ({"text": TEXTS, "source": WORDS}, (), None),
+        ({"text": TEXTS, "role": ["user", "assistant"] * 3}, (), None),
+        ({"text": [text * 50 for text in TEXTS], "topic": WORDS}, (), None),
+        ({"message": TEXTS, "channel": WORDS, "team": WORDS}, (), None),
+        ({"premise": TEXTS, "hypothesis": TEXTS[::-1], "label": WORDS}, (), None),
+        ({"instruction": TEXTS, "output": WORDS, "score": NUMBERS}, (), None),
+    ],
+)
+def test_only_a_table_with_one_text_and_one_label_is_mapped(columns, asked, found, tmp_path):
+    with (file := tmp_path / "table.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([columns, *zip(*columns.values(), strict=True)])
+    assert label_columns(str(file), DataConfig(), asked) == found

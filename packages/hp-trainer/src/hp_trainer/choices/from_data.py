@@ -1,0 +1,142 @@
+"""Reads a run's data, and chooses from it the columns, the hold-out, the length and the scoring."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+
+from hp_base import InputError, counted
+from hp_data import DataConfig, DataError, label_columns
+from hp_trainer.app import App
+from hp_trainer.checkpoint.state import Checkpoint
+from hp_trainer.choices import rules
+from hp_trainer.choices.choices import Choices
+from hp_trainer.choices.survey import Survey
+from hp_trainer.config.reading import overridden
+from hp_trainer.config.schema import Config
+from hp_trainer.data.dataset import TrainingData, read_data
+from hp_trainer.data.labels import find_labels
+from hp_trainer.data.schedule import Schedule
+from hp_trainer.data.sources import sources_of
+from hp_trainer.needs import needs_of
+
+
+def read_and_choose(
+    config: Config, today: date, app: App, start: Checkpoint | None = None
+) -> tuple[Choices, TrainingData]:
+    """Return the data as the run reads it. A run that resumes from `start` chooses nothing anew."""
+    needs = needs_of(app, config)
+    if start or not needs.rules:
+        choices = Choices.resumed(config, start.record.chosen) if start else Choices(config)
+        choices = _with_fraction_set(choices)
+        data = read_data(choices.config, today, app, start)
+        return choices, replace(
+            data, labels=find_labels(choices.config, data.dataset) if needs.rules else None
+        )
+    choices, data = _with_columns(Choices(config), today, app)
+    labels = find_labels(choices.config, data.dataset)
+    choices = replace(choices, survey=Survey.of(data, needs.rules, labels))
+    choices, data = _with_hold_out(choices, data, today, app)
+    choices = _with_length(_with_fraction_set(choices), data)
+    return _with_evaluations(choices, data), replace(data, labels=labels)
+
+
+def _with_fraction_set(choices: Choices) -> Choices:
+    """Once it is settled that nothing is held out, a key that needs evaluation data is refused."""
+    settled = {"data.eval_fraction": choices.config.data.eval_fraction}
+    return replace(choices, config=overridden(choices.config, settled))
+
+
+def _with_columns(choices: Choices, today: date, app: App) -> tuple[Choices, TrainingData]:
+    """Read the data. A table of texts and labels would be refused, or be taken for plain text."""
+    try:
+        data = read_data(choices.config, today, app)
+    except DataError:
+        if not (mapped := _as_classifier(choices, app)):
+            raise
+    else:
+        shapes = {shape for store in data.dataset.corpus.stores for shape in store.shapes}
+        if shapes != {"text"} or not (mapped := _as_classifier(choices, app)):
+            return choices, data
+    return mapped, read_data(mapped.config, today, app)
+
+
+def _as_classifier(choices: Choices, app: App) -> Choices | None:
+    keys = choices.config.data
+    if keys.about_reading["columns"] or app.algorithm:
+        return None
+    with suppress(InputError):
+        reading, asked = (
+            DataConfig(**keys.about_reading),
+            keys.labels if isinstance(keys.labels, list) else (),
+        )
+        found = {label_columns(source.address, reading, asked) for source in sources_of(keys.source)}
+        if len(found) == 1 and (pair := found.pop()):
+            columns = dict(zip(("data.columns.user", "data.columns.assistant"), pair, strict=True))
+            return choices.making(columns, "since the table holds texts and their labels")
+    return None
+
+
+def _with_hold_out(
+    choices: Choices, data: TrainingData, today: date, app: App
+) -> tuple[Choices, TrainingData]:
+    config, survey = choices.config, choices.survey
+    assert survey
+    if config.sets("data.eval_fraction") or config.data.eval_source:
+        return choices, data
+    why = "since each fact is to be learned" if survey.kind == "facts" else "since there are too few records"
+    if config.needs_evaluation or (survey.kind != "facts" and survey.records >= rules.FEWEST_TO_SPLIT):
+        key = {"data.eval_fraction": float(f"{min(rules.held_out(survey) / survey.records, 0.2):.2g}")}
+        try:
+            split = read_data(overridden(config, key), today, app)
+        except DataError:
+            if config.needs_evaluation:
+                raise
+            why = "since no records can be held out without their prompts being trained on"
+        else:
+            held = counted(len(split.dataset.eval_split), "record")
+            return choices.making(key, f"which holds out {held}"), split
+    return choices.making({"data.eval_fraction": 0.0}, why), data
+
+
+def _with_length(choices: Choices, data: TrainingData) -> Choices:
+    config, survey, records = choices.config, choices.survey, data.dataset.order.epoch_size
+    assert survey
+    if config.sets_length:
+        return choices
+    keys: dict[str, object] = {"training.epochs": rules.epochs(survey.kind, records)}
+    if len(data.dataset.eval_records) and not config.training.early_stopping_patience:
+        keys["training.stop_early"] = True
+    return choices.making(keys, f"for {counted(records, 'record')} of {survey.words}")
+
+
+def _with_evaluations(choices: Choices, data: TrainingData) -> Choices:
+    config, survey, dataset = choices.config, choices.survey, data.dataset
+    assert survey
+    training, held = config.training, len(dataset.eval_records)
+    if not (held or config.eval.in_training or "data.eval_fraction" in choices.keys):
+        return choices
+    steps = Schedule(config, dataset.order.epoch_size).total
+    passes = steps / math.ceil(dataset.order.epoch_size / training.global_batch_size)
+    is_spaced = config.sets("training.eval_steps") or config.sets("training.eval_epochs")
+    if not held:
+        count: int | None = 1
+    elif is_spaced or "training.epochs" not in choices.keys:
+        count = 1 + int(
+            steps / (training.eval_steps or math.inf) + passes / (training.eval_epochs or math.inf)
+        )
+    else:
+        count = None
+    plan, keys = rules.evaluations(survey, passes, held, count), dict[str, object]()
+    if count is None:
+        keys |= {"training.eval_steps": math.ceil(steps / plan.times), "training.eval_epochs": 0}
+    elif not held:
+        keys["training.eval_epochs"] = 0
+    is_own = config.sets("eval.metrics") or survey.kind == "rewards"
+    if not held and (config.eval.metrics or (plan.scored and not is_own)):
+        keys["eval.in_training"] = plan.scored or survey.records
+    elif plan.scored and not is_own:
+        keys["eval.in_training"] = plan.scored
+    why = "to evaluate as it trains" if held else "to score its recall before and after"
+    is_idle = not (held or config.eval.in_training or "eval.in_training" in keys)
+    return choices if is_idle else replace(choices.making(keys, why), evaluation_cost=plan.cost)

@@ -1,0 +1,73 @@
+"""Chooses what follows from the model: the rate, and what the best step goes by."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from hp_mesh import MeshContext
+from hp_models import PretrainedLoader
+from hp_parallel import hidden_matrices
+from hp_trainer.choices import rules
+from hp_trainer.choices.choices import Choices
+from hp_trainer.choices.survey import spread
+from hp_trainer.config.reading import overridden
+from hp_trainer.trainer.model.spec import ParallelModelSpec
+
+_MATRICES_READ = 5
+# On a few records, the share of right fields tells two steps apart better than the share of right answers.
+_GRADED = {"json_match": "json_fields", "tool_call_match": "tool_arguments_match"}
+
+
+def with_rate(
+    choices: Choices, spec: ParallelModelSpec, loader: PretrainedLoader, steps: int, mesh: MeshContext
+) -> Choices:
+    config, lora = choices.config, choices.config.lora
+    if not choices.survey or config.sets("optimizer.lr"):
+        return choices
+    rms = None if config.model.from_scratch else mesh.on_first_rank(lambda: _weights_rms(spec, loader))
+    width = spec.as_in_source.config.get_text_config(decoder=True).hidden_size
+    alpha = lora.rank and (lora.alpha or 2 * lora.rank) * (lora.rank**0.5 if lora.use_rslora else 1)
+    rate = rules.rate(choices.survey.kind, rms, width, alpha, steps, config.training.global_batch_size)
+    keys: dict[str, float] = {"optimizer.lr": max(rate, config.lr_scheduler.min_lr)}
+    if not config.sets("lr_scheduler.warmup_ratio"):
+        keys["lr_scheduler.warmup_steps"] = rules.warm_up(steps)
+    weights = "new weights" if rms is None else f"weights of size {rms:.2g}"
+    return choices.making(keys, f"for {'LoRA on ' if lora.rank else ''}{weights}, and {steps:,} steps")
+
+
+def _weights_rms(spec: ParallelModelSpec, loader: PretrainedLoader) -> float:
+    """Return the root mean square of a typical matrix in the decoder."""
+    model, vision = spec.as_in_source, spec.model.vision
+    hidden = hidden_matrices(model, model.get_output_embeddings())
+    towers = tuple(f"{part}." for part in vision.parts) if vision else ()
+    names = [
+        n for n, p in model.named_parameters() if p in hidden and p.ndim == 2 and not n.startswith(towers)
+    ]
+    values = (loader.value(str(name)).float() for name in spread(names, _MATRICES_READ))
+    return median(float(value.square().mean().sqrt()) for value in values)
+
+
+def with_best_step(choices: Choices, metrics: Sequence[str], *, evaluates: bool) -> Choices:
+    """`metrics` are those of fine-tuning's generated answers, if its evaluations have any."""
+    config, survey = choices.config, choices.survey
+    if not (survey and evaluates) or config.sets("checkpoint.export"):
+        return choices
+    keys: dict[str, object] = {"checkpoint.export": "best", "checkpoint.later_on_tie": True}
+    is_clear = config.eval.metrics or survey.kind in ("exact", "facts")
+    if metrics and is_clear and not config.training.early_stopping_patience:
+        graded = _GRADED.get(metrics[0]) if not config.eval.metrics else None
+        keys["checkpoint.best_metric"] = f"eval/{graded or metrics[0]}"
+    metric = config.checkpoint.best_metric
+    metric = (
+        metric if config.sets("checkpoint.best_metric") else str(keys.get("checkpoint.best_metric", metric))
+    )
+    return choices.making(keys, f"to keep the step with the best {metric.replace('/', ' ', 1)}")
+
+
+def without_scores(choices: Choices, why: str) -> Choices:
+    """Return them for a run that turns out to be unable to score the answers that it chose to."""
+    none = {"eval.in_training": 0}
+    lines = (*choices.lines, f"eval.in_training=0 after all, since {why}")
+    return replace(
+        choices, config=overridden(choices.config, none), keys={**choices.keys, **none}, lines=lines
+    )
