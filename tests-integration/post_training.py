@@ -152,7 +152,7 @@ def assert_follows(config, items, loss_with, model=None):
         model = adapted(config, run.with_name("start"))
     model = model or oracle.load(config["model.name_or_path"])
     start, steps = oracle.weights_of(model), [items[at : at + 5] for at in range(0, len(items), 5)]
-    steps *= config.get("training.epochs", 1)
+    steps *= config.get("training.epochs") or 1
     rates = {"lr": config["optimizer.lr"], "eps": config["optimizer.eps"]}
     expected = oracle.train_plainly(model, steps, loss=loss_with(copy.deepcopy(model)), **rates)
     found = oracle.read_run(run)

@@ -26,12 +26,11 @@ def test_three_flags_are_enough(config, chats, capsys, monkeypatch):
         == 0
     )
     printed = capsys.readouterr().out
-    assert "step 2/2  loss " in printed
-    assert "One epoch is only 2 steps" in printed and "training.epochs=10" in printed
+    assert "step 2/" in printed and "chosen: training.epochs=" in printed
     assert f"The model is in {out / 'model'}. Try it: hp-text-sft chat {out}" in printed
     lines, documents = oracle.read_metrics(out), oracle.as_documents(chats)
-    assert [(line["step"], line["data/step_samples"]) for line in lines] == [(1, 8), (2, 3)]
-    assert lines[-1]["data/consumed_tokens"] == sum(len(ids) for ids, _, _ in documents)
+    assert [(line["step"], line["data/step_samples"]) for line in lines[1:3]] == [(1, 8), (2, 3)]
+    assert lines[2]["data/consumed_tokens"] == sum(len(ids) for ids, _, _ in documents)
     assert sum(line["data/step_supervised_tokens"] for line in lines) == sum(
         (w > 0).sum() for _, w, _ in documents
     )

@@ -13,7 +13,7 @@ import hp_trainer
 from hp_testkit import oracle
 from labelled import labelled_rows, write_sheet
 from post_training import make_pairs, write
-from runs import assert_same_bits, command, lines_of, train, write_lines
+from runs import assert_matches_plain_loop, assert_same_bits, command, lines_of, train, write_lines
 
 
 @pytest.fixture
@@ -80,10 +80,10 @@ def test_it_ends_when_nothing_improves_and_a_length_of_the_users_goes_on(bare, c
     assert (train(still).status, train(still).status, train(still).step) == (
         "finished",
         "already finished",
-        3,
+        10,
     )
     assert "since eval/loss no longer improves" in capsys.readouterr().out
-    assert train(still | {"training.train_iters": 5}).step == 5
+    assert train(still | {"training.train_iters": 13}).step == 13
 
 
 def test_facts_are_all_trained_on_and_scored_as_recall(bare, tmp_path, evaluate):
@@ -121,3 +121,12 @@ def test_a_run_of_an_earlier_release_keeps_its_defaults_under_its_own_command(tm
     saved = yaml.safe_load(Path("stopped/config.yaml").read_text())
     assert (saved["training"]["epochs"], saved["checkpoint"]["export"], result.scores) == (None, True, {})
     assert result.history[-1]["data/consumed_samples"] == 15  # one epoch
+
+
+def test_a_prompt_weight_is_a_weight_on_every_token_before_the_last_answer(config, chats):
+    train(config | {"loss.prompt_weight": 0.5})
+    documents = oracle.as_documents(chats)
+    for _, weights, _ in documents:
+        before = weights[1 : int(weights.nonzero()[-1])]
+        before[before == 0] = 0.5
+    assert_matches_plain_loop(config, documents)

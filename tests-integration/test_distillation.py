@@ -47,7 +47,7 @@ def test_one_process_follows_the_formula_in_training_and_evaluation(keys, models
     [
         ("gemma2", "granite", 2, {}),
         ("llama", "mixtral", 2, sizes(pp=2)),
-        ("llama", "qwen3_5_text", 2, sizes(cp=2)),
+        slow("llama", "qwen3_5_text", 2, sizes(cp=2)),
         ("llama", "bloom", 1, {"lora.rank": 4, "data.share_prefixes": True}),
         slow("llama", "qwen2", 3, {"fsdp_config.dp_shard_size": 1}),
         slow("qwen3", "gpt2", 2, sizes(tp=2) | {"accelerator.loss_parallel": False}),

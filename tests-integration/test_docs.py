@@ -5,6 +5,7 @@ import pkgutil
 import re
 import runpy
 import subprocess
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -110,6 +111,7 @@ def test_every_block_parses_and_its_flags_and_keys_exist(page, capsys):
                     own = words[at:]
                     assert {*own[:1], *(word for word in own if word.startswith("--"))} <= set(usage), words
                     schema = APPS[words[at - 1].replace("_", "-")].schema
+                    own = [w.partition(",")[0] if at == "--try" else w for at, w in pairwise(["", *own])]
                     settings = [parse_override(word, schema) for word in own if re.match(r"[\w.]+=", word)]
                     validate({"model": {"name_or_path": "m"}, "data": least}, settings, schema)
 

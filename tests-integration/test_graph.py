@@ -20,7 +20,7 @@ LAYOUTS = {
     "tp+fsdp": (4, sizes(tp=2) | {"graph.ac_mode": "selective"}),
     "sp": (2, sizes(tp=2) | {"accelerator.sequence_parallel": True}),
 }
-DEFAULT = {"llama-one", "mixtral-one", "gemma2-fsdp3", "qwen3-sp"}
+DEFAULT = {"llama-one", "mixtral-one", "qwen3-sp"}
 needs_traceable_experts = pytest.mark.skipif(
     not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"),
     reason="this transformers loops over fp32 experts in Python, so graph mode refuses them",

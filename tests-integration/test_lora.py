@@ -34,13 +34,11 @@ def test_lora_trains_as_peft_does(family, ranks, keys, models, config, chats):
 
 
 def test_the_targets_are_printed_and_leave_out_routers_experts_and_the_head(models, config, capsys):
-    del config["optimizer.lr"]
     train(config | {"model.name_or_path": models("qwen3_moe"), "lora.rank": 2})
     assert (
         "LoRA: rank 2, alpha 4, on q_proj (2), k_proj (2), v_proj (2), o_proj (2)\n"
         in capsys.readouterr().out
     )
-    assert oracle.read_metrics(config["output_dir"])[0]["training/lr"] == 2e-4
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(
-    "layout", [pytest.param(n, marks=pytest.mark.slow) if n == "graph" else n for n in LAYOUTS]
+    "layout", [pytest.param(n, marks=pytest.mark.slow) if n in ("graph", "ep", "tp") else n for n in LAYOUTS]
 )
 def test_verify_passes_with_sharing(layout, models, config):
     family, ranks, keys = LAYOUTS[layout]

@@ -62,6 +62,7 @@ def keys(models, tmp_path_factory):
         "eval.metrics": [letters, "chrf"],
         "generation.temperature": 1.5,
         "training.train_iters": 2,
+        "checkpoint.export": True,
         "training.precision": "fp32",
         "training.device": "cpu",
         "optimizer.lr": 0.002,

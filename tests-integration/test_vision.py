@@ -125,7 +125,7 @@ def verify(words):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        ("gemma3", sizes(cp=2)),
+        pytest.param("gemma3", sizes(cp=2), marks=pytest.mark.slow),
         ("qwen3_vl", sizes(tp=2)),
         *(pytest.param(f, {}, marks=pytest.mark.slow) for f in NEWER),
     ],

@@ -60,7 +60,12 @@ def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
             graphs.append(counters["stats"]["unique_graphs"])
             steps.append(event.metrics)
 
-    training = {"global_batch_size": workload.batch, "precision": precision, "callbacks": [watch]}
+    training = {
+        "epochs": 1,
+        "global_batch_size": workload.batch,
+        "precision": precision,
+        "callbacks": [watch],
+    }
     with tempfile.TemporaryDirectory() as out:
         config = {
             "output_dir": out,
@@ -68,7 +73,12 @@ def train_with_hp(workload: Workload, folder: Path, precision: str) -> None:
                 "name_or_path": str(folder / "model"),
                 "quantization": "nf4" if workload.nf4 else "none",
             },
-            "data": {"source": str(folder / "chats.jsonl"), "shuffle": False, "max_seq_len": workload.length},
+            "data": {
+                "source": str(folder / "chats.jsonl"),
+                "shuffle": False,
+                "max_seq_len": workload.length,
+                "eval_fraction": 0,
+            },
             "training": training,
             "optimizer": {"lr": workload.lr},
             "lr_scheduler": {"name": "constant"},

@@ -24,6 +24,7 @@ KEYS = [
     "training.device=cpu",
     "training.train_iters=2",
     "training.global_batch_size=4",
+    "data.eval_fraction=0",
     "checkpoint.export=false",
 ]
 # The model, its ranks, and the keys that `plan` has to hold fixed.

@@ -135,6 +135,21 @@ def _dates(_: Path) -> tuple[Rows, Rows]:
     return [row() for _ in range(2000)], [row() for _ in range(200)]
 
 
+def _replies(data: Path) -> tuple[Rows, Rows]:
+    """Prose in a house style, which names the customer's matter."""
+    draw = random.Random(0)
+
+    def reply(row: dict[str, Any]) -> dict[str, Any]:
+        matter, team = row["completion"].replace("_", " "), len(row["completion"]) % 4
+        opening = draw.choice(["Thanks for writing.", "Sorry for the trouble!", "Good question."])
+        promise = f"The {_CITIES[team]} desk will be in touch within {_NUMBERS[team + 2]} days."
+        return row | {"completion": f"{opening} I have filed this under {matter}. {promise}"}
+
+    train, test = (list(map(reply, rows)) for rows in _intents(data))
+    # Most are statements, so that they are not taken for facts.
+    return draw.sample([row for row in train if "?" not in row["prompt"]], 100), test
+
+
 FITTED = {
     "labels": Task("accuracy", (3, 6), _intents),
     "faq": Task("exact_match", (10, 20, 30), _faq),
@@ -144,5 +159,6 @@ FITTED = {
 APART = {
     "json": Task("json_match", (5, 10, 20), _bookings),
     "tools": Task("tool_call_match", (4, 12), _calls, {"data.tool_format": "hermes"}),
+    "replies": Task("loss", (2, 6), _replies),
     "dates": Task("json_match", (1, 3), _dates),
 }

@@ -45,7 +45,7 @@ def timed_run(
     methods: dict[type, str], out: Path, model: object, data: Path, **sections: Any
 ) -> dict[str, list[float]]:
     """The seconds of each call of these methods."""
-    job = {"model": {"name_or_path": model}, "data": {"source": data, "shuffle": False}}
+    job = {"model": {"name_or_path": model}, "data": {"source": data, "shuffle": False, "eval_fraction": 0}}
     seconds = defaultdict(list)
 
     def timed(method: Any) -> Any:

@@ -41,7 +41,6 @@ def test_an_override_replaces_its_alternatives():
         ("training: {epochs: true}", "training.epochs=True is impossible"),
         ("training: {epochs: 1, train_iters: 2}", "are set together"),
         ("training: {precision: fp4}", "'bf16'"),
-        ("checkpoint: {export: best}", "needs evaluation data"),
         ("version: 2\nnovelty: 1", "needs a newer hp"),
         ("data: {source: e}", "c.yaml, line 3: not a valid config (data stands twice)"),
     ],
@@ -81,7 +80,7 @@ def test_all_errors_come_at_once_with_their_lines(tmp_path):
 
 def test_all_keys_that_disagree_are_named():
     with pytest.raises(InputError, match="(?s)has 2 errors.*are set together.*needs evaluation data"):
-        config("training: {epochs: 1, train_iters: 2, eval_steps: 1}")
+        config("training: {epochs: 1, train_iters: 2, eval_steps: 1}", "data.eval_fraction=0")
 
 
 def test_a_hub_address_keeps_its_split_in_the_saved_config():

@@ -12,6 +12,9 @@ data:
 graph:
   inductor_mode: default             # off runs the graph uncompiled
 
+training:
+  epochs: 1
+
 optimizer:
   lr: 2.0e-4                         # high, for so few steps
 

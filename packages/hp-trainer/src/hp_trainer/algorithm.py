@@ -138,6 +138,8 @@ class SFT(Algorithm):
     """The weighted mean cross-entropy of the targets. Every app that names no algorithm has this one."""
 
     def prepare(self, trainer: Trainer, records: Records) -> Sequence[Sample]:
+        if weight := self.config.loss.prompt_weight:
+            records = [[_with_prompt(sample, weight) for sample in record] for record in records]
         if self.config.training.loss_aggregation == "rank_average":
             records = _rank_averaged(records, self._ranks)
         return trainer.pack([sample for record in records for sample in record])
@@ -147,6 +149,16 @@ class SFT(Algorithm):
 
     def step(self, trainer: Trainer, records: Sequence[Sample]) -> StepOutput:
         return trainer.forward_backward(records)
+
+
+def _with_prompt(sample: Sample, weight: float) -> Sample:
+    """Give the tokens up to the last target a weight. An image's tokens cannot be predicted."""
+    if sample.media:
+        return sample
+    weights = sample.weights.copy()
+    before = weights[1 : sample.last_answer_start]
+    before[before == 0] = weight
+    return replace(sample, weights=weights)
 
 
 def _rank_averaged(records: Records, ranks: int) -> list[list[Sample]]:

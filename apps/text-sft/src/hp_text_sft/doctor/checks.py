@@ -73,7 +73,8 @@ def _precision() -> str:
 
 def _job(folder: Path, family: str, **changes: int) -> list[object]:
     model, data = write_model(folder, family, **changes), write_records(folder)
-    return ["--model", model, "--data", data, f"training.precision={_precision()}"]
+    keys = ("training.epochs=1", "data.eval_fraction=0", f"training.precision={_precision()}")
+    return ["--model", model, "--data", data, *keys]
 
 
 def _exact(folder: Path, *words: object, app: str = _TEXT) -> str:
@@ -167,7 +168,7 @@ def _plan(folder: Path) -> str:
     """`plan` counts uncompiled blocks, so this is a run whose blocks are not compiled."""
     model, data = speed.write_job(folder, device := choose_device())
     words = ["--model", model, "--data", data, *_LORA, "model.activation_checkpointing=offload"]
-    words += ["training.train_iters=2", "checkpoint.export=false"]
+    words += ["training.epochs=null", "training.train_iters=2", "checkpoint.export=false"]
     answer, on_cpu = json.loads(_command("plan", "--json", *words)), device.traits.is_host
     _command("train", *words, *answer["overrides"], "--out", folder / "run")
     key = "memory/host_peak_rss_gb" if on_cpu else "memory/device_max_allocated_gb"

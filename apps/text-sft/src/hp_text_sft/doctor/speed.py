@@ -55,7 +55,7 @@ def _in_hp(model: Path, data: Path, device: Device) -> Timeline:
             {
                 "output_dir": str(model.with_name("run")),
                 "model": {"name_or_path": str(model)},
-                "data": {"source": str(data), "shuffle": False, "max_seq_len": 4096},
+                "data": {"source": str(data), "shuffle": False, "max_seq_len": 4096, "eval_fraction": 0},
                 "training": {"global_batch_size": _BATCH, "train_iters": _STEPS, "callbacks": [watch]},
                 "optimizer": {"lr": _RATE},
                 "lr_scheduler": {"name": "constant"},

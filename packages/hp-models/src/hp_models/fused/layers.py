@@ -50,9 +50,7 @@ def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> 
 
 def fuse_for_generation(model: nn.Module) -> None:
     """Leave few launches to a model on CUDA that only generates. It must stay in `eval` mode."""
-    for module in model.modules():
-        if not is_forward_replaced(module) and _is_lora(module):
-            replace_forward(module, _lora_by_addmm, True)
+    _shorten([model], _is_lora, in_place=True)
     fuse_layers([model], adapters=False, linear=False)
 
 
@@ -61,8 +59,12 @@ def shorten_adapters(roots: Iterable[nn.Module], *, in_place: bool) -> None:
 
     This is for accelerators, whether or not their blocks are compiled.
     """
+    _shorten(roots, _match_lora, in_place=in_place)
+
+
+def _shorten(roots: Iterable[nn.Module], matches: Callable[[nn.Module], object], *, in_place: bool) -> None:
     for module in (module for root in roots for module in root.modules()):
-        if not is_forward_replaced(module) and _match_lora(module):
+        if not is_forward_replaced(module) and matches(module):
             replace_forward(module, _lora_by_addmm, in_place)
 
 

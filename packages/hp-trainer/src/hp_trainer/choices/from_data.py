@@ -37,7 +37,7 @@ def read_and_choose(
     labels = find_labels(choices.config, data.dataset)
     choices = replace(choices, survey=Survey.of(data, needs.rules, labels))
     choices, data = _with_hold_out(choices, data, today, app)
-    choices = _with_length(_with_fraction_set(choices), data)
+    choices = _with_length(_with_fraction_set(choices), data, app)
     return _with_evaluations(choices, data), replace(data, labels=labels)
 
 
@@ -99,14 +99,16 @@ def _with_hold_out(
     return choices.making({"data.eval_fraction": 0.0}, why), data
 
 
-def _with_length(choices: Choices, data: TrainingData) -> Choices:
+def _with_length(choices: Choices, data: TrainingData, app: App) -> Choices:
     config, survey, records = choices.config, choices.survey, data.dataset.order.epoch_size
     assert survey
     if config.sets_length:
         return choices
-    keys: dict[str, object] = {"training.epochs": rules.epochs(survey.kind, records)}
+    keys: dict[str, object] = {"training.epochs": rules.epochs(survey, records)}
     if len(data.dataset.eval_records) and not config.training.early_stopping_patience:
         keys["training.stop_early"] = True
+    if survey.labels and keys["training.epochs"] != 1 and not (app.algorithm or app.media):
+        keys["loss.prompt_weight"] = rules.PROMPT_WEIGHT
     return choices.making(keys, f"for {counted(records, 'record')} of {survey.words}")
 
 
@@ -133,9 +135,9 @@ def _with_evaluations(choices: Choices, data: TrainingData) -> Choices:
     elif not held:
         keys["training.eval_epochs"] = 0
     is_own = config.sets("eval.metrics") or survey.kind == "rewards"
-    if not held and (config.eval.metrics or (plan.scored and not is_own)):
+    if not held and config.eval.metrics:
         keys["eval.in_training"] = plan.scored or survey.records
-    elif plan.scored and not is_own:
+    elif plan.scored and not is_own and (held or survey.kind != "preferences"):
         keys["eval.in_training"] = plan.scored
     why = "to evaluate as it trains" if held else "to score its recall before and after"
     is_idle = not (held or config.eval.in_training or "eval.in_training" in keys)

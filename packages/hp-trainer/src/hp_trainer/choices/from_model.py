@@ -1,9 +1,10 @@
 """Chooses what follows from the model: the rate, and what the best step goes by."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from statistics import median
 
+from hp_data import Dataset
 from hp_mesh import MeshContext
 from hp_models import PretrainedLoader
 from hp_parallel import hidden_matrices
@@ -11,6 +12,7 @@ from hp_trainer.choices import rules
 from hp_trainer.choices.choices import Choices
 from hp_trainer.choices.survey import spread
 from hp_trainer.config.reading import overridden
+from hp_trainer.data.schedule import Schedule
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 
 _MATRICES_READ = 5
@@ -19,15 +21,16 @@ _GRADED = {"json_match": "json_fields", "tool_call_match": "tool_arguments_match
 
 
 def with_rate(
-    choices: Choices, spec: ParallelModelSpec, loader: PretrainedLoader, steps: int, mesh: MeshContext
+    choices: Choices, spec: ParallelModelSpec, loader: PretrainedLoader, dataset: Dataset, mesh: MeshContext
 ) -> Choices:
     config, lora = choices.config, choices.config.lora
     if not choices.survey or config.sets("optimizer.lr"):
         return choices
+    steps = Schedule(config, dataset.order.epoch_size).total
     rms = None if config.model.from_scratch else mesh.on_first_rank(lambda: _weights_rms(spec, loader))
     width = spec.as_in_source.config.get_text_config(decoder=True).hidden_size
     alpha = lora.rank and (lora.alpha or 2 * lora.rank) * (lora.rank**0.5 if lora.use_rslora else 1)
-    rate = rules.rate(choices.survey.kind, rms, width, alpha, steps, config.training.global_batch_size)
+    rate = rules.rate(choices.survey, rms, width, alpha, steps, config.training.global_batch_size)
     keys: dict[str, float] = {"optimizer.lr": max(rate, config.lr_scheduler.min_lr)}
     if not config.sets("lr_scheduler.warmup_ratio"):
         keys["lr_scheduler.warmup_steps"] = rules.warm_up(steps)
@@ -47,21 +50,27 @@ def _weights_rms(spec: ParallelModelSpec, loader: PretrainedLoader) -> float:
     return median(float(value.square().mean().sqrt()) for value in values)
 
 
-def with_best_step(choices: Choices, metrics: Sequence[str], *, evaluates: bool) -> Choices:
-    """`metrics` are those of fine-tuning's generated answers, if its evaluations have any."""
+def with_best_step(
+    choices: Choices, dataset: Dataset, scores: Sequence[str], own: Collection[str] | None
+) -> Choices:
+    """Go by a clear score if there is one, since a loss often turns before that does.
+
+    `scores` are those of generated answers, and `own` are the metrics of an app's algorithm.
+    """
     config, survey = choices.config, choices.survey
-    if not (survey and evaluates) or config.sets("checkpoint.export"):
+    if not (survey and len(dataset.eval_records)) or config.sets("checkpoint.export"):
         return choices
+    name = None
+    if own is not None:
+        name = "reward_accuracy" if "reward_accuracy" in own else None
+    elif scores and config.eval.metrics:
+        name = scores[0]
+    elif scores and survey.kind in ("exact", "facts"):
+        name = _GRADED.get(scores[0], scores[0])
     keys: dict[str, object] = {"checkpoint.export": "best", "checkpoint.later_on_tie": True}
-    is_clear = config.eval.metrics or survey.kind in ("exact", "facts")
-    if metrics and is_clear and not config.training.early_stopping_patience:
-        graded = _GRADED.get(metrics[0]) if not config.eval.metrics else None
-        keys["checkpoint.best_metric"] = f"eval/{graded or metrics[0]}"
-    metric = config.checkpoint.best_metric
-    metric = (
-        metric if config.sets("checkpoint.best_metric") else str(keys.get("checkpoint.best_metric", metric))
-    )
-    return choices.making(keys, f"to keep the step with the best {metric.replace('/', ' ', 1)}")
+    if name and not config.training.early_stopping_patience:
+        keys["checkpoint.best_metric"] = f"eval/{name}"
+    return choices.making(keys, "to keep the best step")
 
 
 def without_scores(choices: Choices, why: str) -> Choices:

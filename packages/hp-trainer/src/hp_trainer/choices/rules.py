@@ -8,38 +8,48 @@ from hp_trainer.choices.survey import Kind, Survey
 
 class _Rule(NamedTuple):
     passes: float  # over 100 records. Their number falls with the square root of the records'.
-    most_epochs: int
+    most_epochs: float
     rate: float  # as a share of that for exact answers
 
 
-_RULES: dict[Kind, _Rule] = {
-    "exact": _Rule(11, 16, 1.0),
-    "facts": _Rule(14, 20, 1.0),
-    "prose": _Rule(3, 3, 0.5),
-    "preferences": _Rule(3, 3, 0.15),
-    "rewards": _Rule(3, 4, 0.07),
+# For answers in free prose, which is soon only memorized, and for those that follow a pattern.
+_RULES: dict[Kind, tuple[_Rule, _Rule]] = {
+    "exact": (_EXACT := _Rule(11, 16, 1.0), _EXACT),
+    "facts": (_FACTS := _Rule(11, 16, 0.7), _FACTS),
+    "prose": (_Rule(1.3, 3, 0.12), _EXACT),
+    "preferences": (_Rule(2, 3, 0.04), _Rule(3.5, 4, 0.17)),
+    "rewards": (_REWARDS := _Rule(3, 4, 0.06), _REWARDS),
 }
+_FREE_PROSE, _PATTERNED = 0.1, 0.8
+_LITTLE_PROSE, _MUCH_PROSE = 200, 20_000  # records
 # The rates for 100 steps of 8 records, on SmolLM2-135M, whose weights have this size and width.
 _FULL_RATE, _LORA_RATE, _LORA_ALPHA = 4e-4, 2e-3, 32
 _RMS, _WIDTH = 0.19, 576
 _FROM_SCRATCH = 0.4  # over the width, as in GPT-3's table
+PROMPT_WEIGHT = 1.0  # Learning the texts too keeps a classifier from resting on a few of their words.
 _WARM_UP, _LONGEST_WARM_UP = 0.05, 100
 
 FEWEST_TO_SPLIT, _FEWEST_HELD_OUT, _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 50, 10, 50, 1000
-_FEWEST_SCORED, _FEWEST_TO_CALIBRATE, _MOST_RECALLED = 8, 40, 50
+_FEWEST_SCORED, _ENOUGH_SCORED, _MOST_RECALLED = 8, 40, 50
 # Costs are in tokens of training. Evaluation gets a share of the run's, or more of a small run's.
 _SHARE, _SMALL_SHARE, _SMALL_BUDGET = 0.07, 1.0, 100_000
 _READING, _WRITING, _SCORING_A_LABEL = 1 / 3, 4, 1.5
 
 
-def epochs(kind: Kind, records: int) -> int:
-    rule = _RULES[kind]
-    return min(max(round(rule.passes * math.sqrt(100 / records)), 1), rule.most_epochs)
+def _rule(survey: Survey) -> _Rule:
+    weight = min(max((survey.pattern - _FREE_PROSE) / (_PATTERNED - _FREE_PROSE), 0), 1)
+    ends = zip(*_RULES[survey.kind], strict=True)
+    return _Rule(*(free * (patterned / free) ** weight for free, patterned in ends))
+
+
+def epochs(survey: Survey, records: int) -> int:
+    rule = _rule(survey)
+    return max(round(min(rule.passes * math.sqrt(100 / records), rule.most_epochs)), 1)
 
 
 def held_out(survey: Survey) -> int:
     """Return a tenth of the records, or fewer where even their loss would cost too much."""
-    affordable = _SHARE / 3 * survey.records * epochs(survey.kind, survey.records) / (5 * _READING)
+    affordable = _SHARE / 3 * survey.records * epochs(survey, survey.records) / (5 * _READING)
     most = min(max(affordable, _ENOUGH_HELD_OUT), _MOST_HELD_OUT)
     return round(max(min(survey.records / 10, most), _FEWEST_HELD_OUT))
 
@@ -58,17 +68,17 @@ def evaluations(survey: Survey, passes: float, held: int, count: int | None) -> 
     labels = len(survey.labels.names) * _SCORING_A_LABEL if survey.labels else 0
     answer = survey.tokens * _READING + survey.answer_tokens * (_WRITING + labels)
     most = (held or min(survey.records, _MOST_RECALLED)) if survey.answer_tokens else 0
-    fewest = min(_FEWEST_TO_CALIBRATE if survey.kind in ("exact", "facts") else _FEWEST_SCORED, most)
+    fewest = min(_ENOUGH_SCORED if survey.kind in ("exact", "facts") else _FEWEST_SCORED, most)
     if count is None:
         # The best of many scores on a few records is mostly luck.
-        wanted = 3 if passes <= 1 or (survey.kind == "exact" and held < _FEWEST_TO_CALIBRATE) else 6
+        wanted = 2 if held < _ENOUGH_SCORED / 2 else 3 if passes <= 1 or held < _ENOUGH_SCORED else 6
         count = min(max(int(budget / (loss + fewest * answer or 1)) - 1, 1 if passes <= 1 else 2), wanted)
     scored = min(max(int((budget / (count + 1) - loss) / answer), fewest), most)
     return Evaluations(count, scored, (count + 1) * (loss + scored * answer))
 
 
 def rate(
-    kind: Kind, rms: float | None, width: int, lora_alpha: float | None, steps: int, batch: int
+    survey: Survey, rms: float | None, width: int, lora_alpha: float | None, steps: int, batch: int
 ) -> float:
     """Return the peak rate for weights of this root mean square, or with None for new ones.
 
@@ -76,10 +86,18 @@ def rate(
     """
     if rms is None:
         return _rounded(min(_FROM_SCRATCH / width, 3e-3))
-    size = rms / _RMS
-    own = _LORA_RATE * math.sqrt(size * _LORA_ALPHA / lora_alpha) if lora_alpha else _FULL_RATE * size
-    length = min(max((100 / steps) ** 0.25, 0.4), 1.2) * min(batch / 8, 16) ** 0.25
-    return _rounded(_RULES[kind].rate * own * math.sqrt(min(_WIDTH / width, 1)) * length)
+    size, share = rms / _RMS, _rule(survey).rate
+    if survey.kind == "prose":  # A large file has enough to teach to bear the whole rate.
+        share **= min(
+            max(math.log(_MUCH_PROSE / survey.records) / math.log(_MUCH_PROSE / _LITTLE_PROSE), 0), 1
+        )
+    own = (
+        _LORA_RATE * math.sqrt(share * size * _LORA_ALPHA / lora_alpha)
+        if lora_alpha
+        else _FULL_RATE * share * size
+    )
+    length = min(max((100 / steps) ** 0.25, 0.4), 1.2)
+    return _rounded(own * length * (min(batch / 8, 16) * min(_WIDTH / width, 1)) ** 0.25)
 
 
 def warm_up(steps: int) -> int:

@@ -1,5 +1,7 @@
 """What kind of task a data set is, and how large."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -17,6 +19,8 @@ from hp_trainer.needs import Rules
 Kind = Literal["exact", "facts", "prose", "preferences", "rewards"]
 
 _RECORDS_READ, _READ_AMONG = 200, 20_000
+_CHARACTERS_READ = 4000
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 _MOST_FACTS = 500
 _WORDS_IN_A_QUESTION, _WORDS_IN_A_HEADING, _WORDS_IN_A_FACT = 30, 5, 80
 _TOKENS_IN_A_NUMBER = 24  # A longer answer is a worked solution.
@@ -32,6 +36,7 @@ class Survey:
     tokens: float
     answer_tokens: float  # 0 if the records have no answers to compare with
     labels: Labels | None
+    pattern: float  # the share of the answers' word triples that their prompts or other answers have too
 
     @classmethod
     def of(cls, data: TrainingData, rules: Rules, labels: Labels | None) -> "Survey":
@@ -44,6 +49,7 @@ class Survey:
         tokens, targets = (float(corpus.records[key][kept].mean()) for key in ("tokens", "supervised"))
         words = "labels" if labels else suitable_metrics(references)[0] if answered else "plain text"
         kind: Kind = "prose"
+        pattern = _pattern(records) if words in ("prose", "plain text", "numbers") else 1
         if rules == "preferences" or rules == "rewards":
             kind, words = rules, rules
         elif words in ("prose", "short labels") and len(kept) <= _MOST_FACTS and _are_facts(records):
@@ -51,13 +57,27 @@ class Survey:
         elif words not in ("prose", "plain text") and (words != "numbers" or targets <= _TOKENS_IN_A_NUMBER):
             kind, words = "exact", "short answers" if words == "short labels" else words
         has_answers = 4 * len(answered) > len(records)
-        return cls(kind, words, len(kept), tokens, targets if has_answers else 0, labels)
+        return cls(kind, words, len(kept), tokens, targets if has_answers else 0, labels, pattern)
 
 
 def spread(numbers: Sequence[Any] | np.ndarray, most: int) -> np.ndarray:
     """Return at most so many, evenly spaced, since a file may be sorted."""
     count = min(most, len(numbers))
     return np.asarray(numbers)[np.arange(count) * len(numbers) // max(count, 1)]
+
+
+def _pattern(records: Sequence[Record]) -> float:
+    def triples(text: str) -> set[tuple[str, ...]]:
+        words = _WORD.findall(text[:_CHARACTERS_READ].casefold())
+        return set(zip(words, words[1:], words[2:], strict=False))
+
+    answers = [triples(one.answer.content if one.answer else one.text or "") for one in records]
+    prompts = (triples(one.prompt[-1].content if one.prompt else "") for one in records)
+    counts = Counter(triple for answer in answers for triple in answer)
+    known = (
+        counts[one] > 1 or one in asked for own, asked in zip(answers, prompts, strict=True) for one in own
+    )
+    return sum(known) / max(counts.total(), 1)
 
 
 def _are_facts(records: Sequence[Record]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from hp_base import InputError, digest
+from hp_sampling import BUILT_IN
 from hp_trainer.algorithm import Algorithm
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.checkpoint.state import Progress
@@ -13,7 +14,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.evaluation.held_out import HeldOut
 
-_IDLE_EVALUATIONS, _CLEAR_FALL = 2, 0.01
+_IDLE_EVALUATIONS, _CLEAR_FALL, _CLEAR_RISE = 2, 0.01, 1.1
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,15 @@ class Best(RunCallback):
     """The evaluation before training does not count, since there is nothing of it to export."""
 
     metric: str
-    sign: int  # 1 if higher is better, and -1 if lower is
+    # 1 if higher is better, and -1 if lower is: for each known metric without `eval/`, and `metric` first.
+    signs: Mapping[str, int]
     wanted: bool
     patience: int | None
     measured_as: str  # for `Progress.best_of`
     is_score: bool  # If so, an evaluation lacks it when no answer was scored.
     may_come_later: bool  # An algorithm's own functions may begin to score once the answers improve.
     later_on_tie: bool
-    stops_early: bool
-    signs: Mapping[str, int]  # of every metric whose direction is known, `metric` first, without `eval/`
+    stops_early: bool  # `training.stop_early`, which a patience of the user's replaces
 
     @classmethod
     def of(
@@ -59,22 +60,33 @@ class Best(RunCallback):
             how.append(config.training.eval_iters)
         measured_as = "" if exports and name == "loss" else digest(how)
         is_own = bool(held_out and held_out.own and name in held_out.own.metric_signs)
-        flags = name in scores, is_own, config.checkpoint.later_on_tie, config.training.stop_early
         return cls(
-            f"eval/{name}",
-            signs.get(name, -1),
-            wanted,
-            patience,
-            measured_as,
-            *flags,
-            {name: signs.get(name, -1)} | signs,
+            metric=f"eval/{name}",
+            signs={name: signs.get(name, -1)} | signs,
+            wanted=wanted,
+            patience=patience,
+            measured_as=measured_as,
+            is_score=name in scores,
+            may_come_later=is_own,
+            later_on_tie=config.checkpoint.later_on_tie,
+            stops_early=config.training.stop_early and not patience,
         )
+
+    @property
+    def sign(self) -> int:
+        return next(iter(self.signs.values()))
 
     def resumed(self, progress: Progress) -> Progress:
         """Forget a best value that was measured otherwise, since it cannot be compared."""
         if not self.wanted or progress.best_of == self.measured_as:
             return progress
-        return replace(progress, best_eval_loss=None, evaluations_since_best=0, best_of=self.measured_as)
+        return replace(
+            progress,
+            best_eval_loss=None,
+            lowest_loss=None,
+            evaluations_since_best=0,
+            best_of=self.measured_as,
+        )
 
     def on_run_start(self, state: RunState) -> RunState:
         if state.metrics and not self.may_come_later:
@@ -91,19 +103,31 @@ class Best(RunCallback):
         value, best = state.metrics.get(self.metric, math.nan), progress.best_eval_loss
         is_better = math.isfinite(value) and (best is None or self.sign * value > self.sign * best)
         idle = 0 if is_better else progress.evaluations_since_best + 1
-        loss, lowest = state.metrics.get("eval/loss", math.nan), progress.lowest_loss
-        # A score may stand still for long while the model learns.
-        if (
-            self.stops_early
-            and self.is_score
-            and loss < (math.inf if lowest is None else lowest - _CLEAR_FALL)
-        ):
-            progress, idle = replace(progress, lowest_loss=loss), 0
-        progress = replace(progress, best_eval_loss=value if is_better else best, evaluations_since_best=idle)
+        progress = replace(progress, best_eval_loss=value if is_better else best)
+        if self.stops_early:
+            loss = state.metrics.get("eval/total_loss", state.metrics.get("eval/loss", math.nan))
+            progress, idle = self._settling(progress, idle, loss)
+        progress = replace(progress, evaluations_since_best=idle)
         is_best = is_better or (self.later_on_tie and value == best)
         return replace(
             state, progress=progress, is_best=is_best, early=state.early or self.out_of_patience(progress)
         )
+
+    def _settling(self, progress: Progress, idle: int, loss: float) -> tuple[Progress, int]:
+        """Count only the evaluations which show that more would not help."""
+        lowest = math.inf if progress.lowest_loss is None else progress.lowest_loss
+        has_full_marks = self._has_full_marks(progress)
+        if loss < lowest - _CLEAR_FALL:  # A score may stand still for long while the model learns.
+            return replace(progress, lowest_loss=loss), idle if has_full_marks else 0
+        # While the rate is high, a plateau says little: the decay usually ends it.
+        is_telling = (
+            has_full_marks or loss > _CLEAR_RISE * lowest or 2 * progress.step > progress.planned_steps
+        )
+        return progress, idle if is_telling else min(idle, progress.evaluations_since_best)
+
+    def _has_full_marks(self, progress: Progress) -> bool:
+        name = self.metric.removeprefix("eval/")
+        return progress.best_eval_loss == 1 and (name in BUILT_IN or name.endswith("_accuracy"))
 
     def _require_logged(self, metrics: Mapping[str, float]) -> None:
         if self.wanted and self.metric not in metrics:
@@ -114,7 +138,7 @@ class Best(RunCallback):
 
     def is_settled(self, progress: Progress) -> bool:
         """Return whether `training.stop_early` ends the run. A score short of full marks is given longer."""
-        is_noisy = self.is_score and progress.best_eval_loss != 1
+        is_noisy = not ("loss" in self.metric or self._has_full_marks(progress))
         return self.stops_early and progress.evaluations_since_best >= _IDLE_EVALUATIONS + is_noisy
 
 

@@ -111,14 +111,10 @@ def prepare(
         drop_unread_adapter(source, earlier.identity)
     loader = spec.open_weights(data.preprocessor, mesh.device)
 
-    steps, metrics = (
-        Schedule(config, data.dataset.order.epoch_size).total,
-        held_out.metrics if held_out else [],
-    )
+    choices = with_rate(choices, spec, loader, data.dataset, mesh)
+    scores = held_out.metrics if held_out else []
     choices = with_best_step(
-        with_rate(choices, spec, loader, steps, mesh),
-        [] if app.algorithm else metrics,
-        evaluates=bool(len(data.dataset.eval_records)),
+        choices, data.dataset, scores, algorithm.greater_is_better if app.algorithm else None
     )
     config = choices.config
     spec, best = spec.with_rates_of(config), best_of(config, held_out=held_out)
@@ -134,21 +130,8 @@ def prepare(
         spec, mesh, data.preprocessor, data.profile, loader, notes, data.profile.edits, start, supervisor
     )
     config = _repeatable(config, source, spec)
-    return RunSpec(
-        config,
-        folder,
-        record,
-        damaged,
-        data,
-        algorithm,
-        setup,
-        device,
-        supervisor,
-        held_out,
-        best,
-        cautions,
-        choices,
-    )
+    judging = held_out, best, cautions, choices
+    return RunSpec(config, folder, record, damaged, data, algorithm, setup, device, supervisor, *judging)
 
 
 def _read(

@@ -11,6 +11,7 @@ data:
   max_image_tokens: 64               # one tile, where the model's own setting makes 17
 
 training:
+  epochs: 1
   global_batch_size: 4               # records a step
 
 optimizer:

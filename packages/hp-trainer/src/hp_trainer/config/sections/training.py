@@ -150,8 +150,17 @@ class Loss(Section):
     """The weight of the experts' load-balancing loss."""
     label_smoothing: Fraction = 0.0
     """As in `F.cross_entropy`."""
+    prompt_weight: Fraction = 0.0
+    """The weight, in training, of the tokens that are no targets. A small file of labels
+    [gets one](defaults.md#labels).
+    """
     z_loss: NotNegative = 0.0
     """The weight of the logits' mean squared log-sum-exp."""
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """The keys that the model's objective takes."""
+        return self.model_dump(exclude={"prompt_weight"})
 
 
 class Lora(Section):

@@ -68,7 +68,7 @@ class ModelBuilder:
             raise InputError(
                 "model.freeze holds the embedding, so the new tokens could not be learned.\nLeave it out."
             )
-        objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.model_dump())
+        objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.terms)
         trainable = self._with_adapter(model, objective)
         if self.frozen and not trainable.adapter:
             model.requires_grad_(False)
