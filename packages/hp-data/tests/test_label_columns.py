@@ -18,6 +18,11 @@ WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
         ({"Team": WORDS, "What they wrote": TEXTS}, (), ("What they wrote", "Team")),
         ({"text": TEXTS, "label": NUMBERS, "label_text": WORDS}, (), ("text", "label_text")),
         ({"text": TEXTS, "channel": WORDS, "intent": WORDS}, (), ("text", "intent")),
+        (
+            {"body": TEXTS, "team": WORDS, "done": ["yes"] * 6, "note": ["odd", *[""] * 5]},
+            (),
+            ("body", "team"),
+        ),
         ({"text": TEXTS, "label": NUMBERS}, ("0", "1"), ("text", "label")),
         ({"text": TEXTS, "label": NUMBERS}, (), None),
         ({"text": TEXTS, "source": WORDS}, (), None),

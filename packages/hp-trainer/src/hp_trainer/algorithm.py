@@ -152,7 +152,7 @@ class SFT(Algorithm):
 
 
 def _with_prompt(sample: Sample, weight: float) -> Sample:
-    """Give the tokens up to the last target a weight. An image's tokens cannot be predicted."""
+    """Weigh the other tokens before the last answer too. An image's tokens cannot be predicted."""
     if sample.media:
         return sample
     weights = sample.weights.copy()

@@ -38,9 +38,11 @@ def label_columns(address: str, config: DataConfig, asked: Collection[str] = ())
         for name in rows[0]
         if isinstance(name, str) and name.strip().lower() not in ignored
     }
+    columns = {name: cells for name, cells in columns.items() if 2 * len(cells) > len(rows)}  # not remarks
     texts = [name for name, cells in columns.items() if not is_bookkeeping(name) and _are_texts(cells)]
     labels = [name for name, cells in columns.items() if _may_label(name) and _are_labels(cells, asked)]
     labels = [name for name in labels if _LABELS.intersection(words_of(name))] or labels
+    labels = [name for name in labels if len(set(map(str, columns[name]))) > 1] or labels
     if len(texts) != 1 or len(labels) != 1 or texts == labels:
         return None
     is_short = fmean(len(str(cell)) for cell in columns[texts[0]]) <= _LONGEST_TEXT

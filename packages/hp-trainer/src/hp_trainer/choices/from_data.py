@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 
-from hp_base import InputError, counted
+from hp_base import InputError, counted, first_line
 from hp_data import DataConfig, DataError, label_columns
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
@@ -89,10 +89,10 @@ def _with_hold_out(
         key = {"data.eval_fraction": float(f"{min(rules.held_out(survey) / survey.records, 0.2):.2g}")}
         try:
             split = read_data(overridden(config, key), today, app)
-        except DataError:
+        except DataError as error:
             if config.needs_evaluation:
                 raise
-            why = "since no records can be held out without their prompts being trained on"
+            why = f"since {first_line(error)}"
         else:
             held = counted(len(split.dataset.eval_split), "record")
             return choices.making(key, f"which holds out {held}"), split

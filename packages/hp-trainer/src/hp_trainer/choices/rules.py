@@ -25,8 +25,8 @@ _LITTLE_PROSE, _MUCH_PROSE = 200, 20_000  # records
 # The rates for 100 steps of 8 records, on SmolLM2-135M, whose weights have this size and width.
 _FULL_RATE, _LORA_RATE, _LORA_ALPHA = 4e-4, 2e-3, 32
 _RMS, _WIDTH = 0.19, 576
-_FROM_SCRATCH = 0.4  # over the width, as in GPT-3's table
-PROMPT_WEIGHT = 1.0  # Learning the texts too keeps a classifier from resting on a few of their words.
+_FROM_SCRATCH = 0.4  # over the width; this one is a guess
+PROMPT_WEIGHT = 1.0  # A small classifier generalizes better if it learns its texts too.
 _WARM_UP, _LONGEST_WARM_UP = 0.05, 100
 
 FEWEST_TO_SPLIT, _FEWEST_HELD_OUT, _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 50, 10, 50, 1000
@@ -37,7 +37,7 @@ _READING, _WRITING, _SCORING_A_LABEL = 1 / 3, 4, 1.5
 
 
 def _rule(survey: Survey) -> _Rule:
-    weight = min(max((survey.pattern - _FREE_PROSE) / (_PATTERNED - _FREE_PROSE), 0), 1)
+    weight = _between(_FREE_PROSE, survey.pattern, _PATTERNED)
     ends = zip(*_RULES[survey.kind], strict=True)
     return _Rule(*(free * (patterned / free) ** weight for free, patterned in ends))
 
@@ -88,20 +88,20 @@ def rate(
         return _rounded(min(_FROM_SCRATCH / width, 3e-3))
     size, share = rms / _RMS, _rule(survey).rate
     if survey.kind == "prose":  # A large file has enough to teach to bear the whole rate.
-        share **= min(
-            max(math.log(_MUCH_PROSE / survey.records) / math.log(_MUCH_PROSE / _LITTLE_PROSE), 0), 1
-        )
-    own = (
-        _LORA_RATE * math.sqrt(share * size * _LORA_ALPHA / lora_alpha)
-        if lora_alpha
-        else _FULL_RATE * share * size
-    )
+        share **= 1 - _between(*map(math.log, (_LITTLE_PROSE, survey.records, _MUCH_PROSE)))
+    own = _FULL_RATE * share * size
+    if lora_alpha:
+        own = _LORA_RATE * math.sqrt(share * size * _LORA_ALPHA / lora_alpha)
     length = min(max((100 / steps) ** 0.25, 0.4), 1.2)
     return _rounded(own * length * (min(batch / 8, 16) * min(_WIDTH / width, 1)) ** 0.25)
 
 
 def warm_up(steps: int) -> int:
     return min(math.ceil(_WARM_UP * steps), _LONGEST_WARM_UP)
+
+
+def _between(low: float, value: float, high: float) -> float:
+    return min(max((value - low) / (high - low), 0), 1)
 
 
 def _rounded(value: float) -> float:

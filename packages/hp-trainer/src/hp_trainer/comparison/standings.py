@@ -98,11 +98,13 @@ class Standings:
     def _rows(self, scores: Sequence[Mapping[str, Any]]) -> list[list[str]]:
         names = list(dict.fromkeys([self.metric, *scores[0]]))[:_METRICS_SHOWN]
         keys = list(self.entries[0].settings)
-        rows = [["run", *keys, "step", *names, ""]]
+        rows = [["run", names[0], *keys, "step", *names[1:], ""]]
         for entry, own in zip(self.entries, scores, strict=True):
             settings = (_shortened(as_one_line(entry.settings.get(key))) for key in keys)
-            cells = (_cell(own.get(name, {})) for name in names)
-            rows.append([self._name(entry.path), *settings, str(entry.step or "-"), *cells, entry.remark])
+            first, *cells = (_cell(own.get(name, {})) for name in names)
+            rows.append(
+                [self._name(entry.path), first, *settings, str(entry.step or "-"), *cells, entry.remark]
+            )
         return rows
 
     def _name(self, path: Path) -> str:

@@ -188,7 +188,8 @@ class Config(Section):
     @property
     def card_keys(self) -> tuple[str, ...]:
         """The dotted keys that a model card publishes. An app may add those of its method."""
-        return _CARD_KEYS + (_CARD_KEYS_OF_LORA if self.lora.rank else ())
+        keys = _CARD_KEYS + (_CARD_KEYS_OF_LORA if self.lora.rank else ())
+        return (*keys, "loss.prompt_weight") if self.loss.prompt_weight else keys
 
     def card_settings(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
         """Return the `card_keys` that have a value and one of these prefixes."""

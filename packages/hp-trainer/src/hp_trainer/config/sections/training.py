@@ -151,8 +151,8 @@ class Loss(Section):
     label_smoothing: Fraction = 0.0
     """As in `F.cross_entropy`."""
     prompt_weight: Fraction = 0.0
-    """The weight, in training, of the tokens that are no targets. A small file of labels
-    [gets one](defaults.md#labels).
+    """The weight that a run's steps give to the other tokens before a record's last answer. A small
+    file of labels [gets one](defaults.md#labels).
     """
     z_loss: NotNegative = 0.0
     """The weight of the logits' mean squared log-sum-exp."""
