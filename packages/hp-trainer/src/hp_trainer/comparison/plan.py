@@ -88,7 +88,8 @@ class Plan:
         configs = [overridden(config, keys) for keys in settings]
         shared = _shared_keys(app, configs[0], tried)
         if not tried:
-            rate = _own_rate(app, overridden(config, shared))
+            own = _own_rate(app, overridden(config, shared))
+            rate, shared = own.pop("optimizer.lr"), shared | own
             settings = [{"optimizer.lr": float(f"{rate * factor:.3g}")} for factor in _FACTORS]
         read = [_read(app, overridden(config, shared | keys)) for keys in settings]
         held_out = {
@@ -123,10 +124,10 @@ def _shared_keys(app: App, config: Config, tried: Tried) -> dict[str, Any]:
     return {key: choices.keys[key] for key in keys if key in choices.keys and key not in tried}
 
 
-def _own_rate(app: App, config: Config) -> float:
-    """Return the rate that `train` would take."""
+def _own_rate(app: App, config: Config) -> dict[str, Any]:
+    """Return the rate that `train` would take, with any warm-up that it chooses beside it."""
     if config.sets("optimizer.lr"):
-        return config.optimizer.lr
+        return {"optimizer.lr": config.optimizer.lr}
     alone = config.model_copy(
         update={name: type(getattr(config, name))() for name in ("accelerator", "fsdp_config")}
     )
@@ -134,7 +135,9 @@ def _own_rate(app: App, config: Config) -> float:
     with open_mesh(alone) as (mesh, device):
         supervisor = Supervisor(mesh, config.training, time.time(), owns_process=False)
         folder = RunFolder(Path(str(config.output_dir), "runs", "rate"))
-        return prepare(alone, app, folder, supervisor, device, functions).config.optimizer.lr
+        run = prepare(alone, app, folder, supervisor, device, functions)
+    warm_up = {key: value for key, value in run.choices.keys.items() if key.startswith("lr_scheduler.")}
+    return {"optimizer.lr": run.config.optimizer.lr} | warm_up
 
 
 def _name(number: int, settings: Mapping[str, Any]) -> str:
