@@ -88,6 +88,7 @@ def test_compare_scores_as_eval_does_and_lists_what_differs(swept, capsys, evalu
         (("--try", "optimizer.lr=0.1,x"), "optimizer.lr"),
         (("--try", "optimizer.lr=0.1,0.1"), "no list of different values"),
         (("--try", "training.seed=1,2"), "would hold out different records"),
+        (("--try", "data.source=a.csv,http://me:secret@127.0.0.1/b.csv"), "with a password"),
         (("data.eval_fraction=0",), "needs evaluation data"),
     ],
 )

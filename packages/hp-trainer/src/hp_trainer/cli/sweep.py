@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from itertools import accumulate
 from typing import Any
 
-from hp_base import InputError
+from hp_base import InputError, without_secrets
 from hp_trainer.app import App
 from hp_trainer.cli import train
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count
@@ -66,6 +66,11 @@ def _tried(arguments: Sequence[str], app: App) -> dict[str, list[Any]]:
             raise InputError(
                 f"--try {key}={text:.100} is no list of different values for a new key.\n"
                 "Write it as in --try optimizer.lr=1e-4,3e-4."
+            )
+        if any(without_secrets(part) != part for part in parts):
+            raise InputError(
+                f"--try {key} has an address with a password or a query, which the sweep would save.\n"
+                "Download it, and name the file."
             )
         tried[key] = values
     return tried

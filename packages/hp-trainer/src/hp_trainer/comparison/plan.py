@@ -142,4 +142,4 @@ def _own_rate(app: App, config: Config) -> dict[str, Any]:
 
 def _name(number: int, settings: Mapping[str, Any]) -> str:
     parts = (f"{key.rpartition('.')[2]}={as_one_line(value)}" for key, value in settings.items())
-    return re.sub(r"[^\w.=-]+", "_", without_secrets("_".join([str(number), *parts])), flags=re.ASCII)[:60]
+    return re.sub(r"[^\w.=-]+", "_", "_".join([str(number), *parts]), flags=re.ASCII)[:60]

@@ -95,12 +95,11 @@ class _Sweep:
         for rung in self._rungs:
             alive = ranked[: rung.settings]
             self._train(alive, rung)
-            while not any(self._goodness(run, rung)[0] > -math.inf for run in alive) and len(alive) < len(
-                ranked
-            ):
-                self._train(
-                    alive := ranked[: len(alive) + 1], rung
-                )  # All have diverged, so the next takes over.
+            for following in ranked[len(alive) :]:  # If all have diverged, the next takes over.
+                if any(self._goodness(run, rung)[0] > -math.inf for run in alive):
+                    break
+                alive.append(following)
+                self._train([following], rung)
             ranked[: len(alive)] = sorted(alive, key=partial(self._goodness, rung=rung), reverse=True)
             reached |= {run.folder.path: rung for run in alive}
         if self._goodness(winner := ranked[0], self._rungs[-1])[0] == -math.inf:
