@@ -1,6 +1,7 @@
 """A web server and a stand-in for the Hub, both on this machine."""
 
 import functools
+import gc
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -8,6 +9,13 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+
+
+@pytest.fixture(autouse=True)
+def _no_finalizer_at_the_recursion_limit(request):
+    """An earlier test's garbage would raise there, whenever a collection happens to fall so deep."""
+    if "nested" in request.node.name or "deep" in request.node.name:
+        gc.collect()
 
 
 @pytest.fixture
