@@ -28,13 +28,13 @@ def test_three_flags_are_enough(config, chats, capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert "step 2/" in printed and "chosen: training.epochs=" in printed
     assert f"The model is in {out / 'model'}. Try it: hp-text-sft chat {out}" in printed
-    lines, documents = oracle.read_metrics(out), oracle.as_documents(chats)
-    assert [(line["step"], line["data/step_samples"]) for line in lines[1:3]] == [(1, 8), (2, 3)]
-    assert lines[2]["data/consumed_tokens"] == sum(len(ids) for ids, _, _ in documents)
+    lines, documents = oracle.read_metrics(out)[1:3], oracle.as_documents(chats)
+    assert [(line["step"], line["data/step_samples"]) for line in lines] == [(1, 8), (2, 3)]
+    assert lines[-1]["data/consumed_tokens"] == sum(len(ids) for ids, _, _ in documents)
     assert sum(line["data/step_supervised_tokens"] for line in lines) == sum(
         (w > 0).sum() for _, w, _ in documents
     )
-    assert [line["training/lr"] for line in lines] == pytest.approx([2e-5, 1e-5])
+    assert f"chosen: optimizer.lr={lines[1]['training/lr']} " in printed
     board = EventAccumulator(str(out / "tensorboard/global")).Reload().Scalars("training/total_loss")
     assert [event.value for event in board] == pytest.approx([line["training/total_loss"] for line in lines])
 

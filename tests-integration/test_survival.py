@@ -55,7 +55,7 @@ def train_and_die(config, victim, moment):
     return seen
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(30, marks=pytest.mark.slow)])
 def test_kills_at_seeded_moments_lose_nothing(count, models, config, tmp_path):
     config |= {"model.name_or_path": models("gpt2", resid_pdrop=0.1), "training.train_iters": 4}
     changes = run_ranks(2, train_and_die, config, 0, None)

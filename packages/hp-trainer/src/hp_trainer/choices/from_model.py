@@ -24,14 +24,12 @@ def with_rate(
     choices: Choices, spec: ParallelModelSpec, loader: PretrainedLoader, dataset: Dataset, mesh: MeshContext
 ) -> Choices:
     config, lora = choices.config, choices.config.lora
-    if not choices.survey:
+    if not choices.survey or config.sets("optimizer.lr"):
         return choices
     steps = Schedule(config, dataset.order.epoch_size).total
     keys: dict[str, float] = {}
     if not config.sets("lr_scheduler.warmup_ratio"):
         keys["lr_scheduler.warmup_steps"] = rules.warm_up(steps)
-    if config.sets("optimizer.lr"):
-        return choices.making(keys, f"for {steps:,} steps") if "training.epochs" in choices.keys else choices
     rms = None if config.model.from_scratch else mesh.on_first_rank(lambda: _weights_rms(spec, loader))
     width = spec.as_in_source.config.get_text_config(decoder=True).hidden_size
     alpha = lora.rank and (lora.alpha or 2 * lora.rank) * (lora.rank**0.5 if lora.use_rslora else 1)
