@@ -25,6 +25,7 @@ WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
         ),
         ({"text": TEXTS, "label": NUMBERS}, ("0", "1"), ("text", "label")),
         ({"text": TEXTS, "label": NUMBERS}, (), None),
+        ({"text": TEXTS, "label": NUMBERS, "channel": WORDS}, (), None),
         ({"text": TEXTS, "source": WORDS}, (), None),
         ({"text": TEXTS, "role": ["user", "assistant"] * 3}, (), None),
         ({"text": [text * 50 for text in TEXTS], "topic": WORDS}, (), None),

@@ -41,7 +41,9 @@ def label_columns(address: str, config: DataConfig, asked: Collection[str] = ())
     columns = {name: cells for name, cells in columns.items() if 2 * len(cells) > len(rows)}  # not remarks
     texts = [name for name, cells in columns.items() if not is_bookkeeping(name) and _are_texts(cells)]
     labels = [name for name, cells in columns.items() if _may_label(name) and _are_labels(cells, asked)]
-    labels = [name for name in labels if _LABELS.intersection(words_of(name))] or labels
+    # A column that is named as the label is never passed over for another, even if it holds numbers.
+    named = [name for name in columns if name not in texts and _LABELS.intersection(words_of(name))]
+    labels = [name for name in labels if name in named or not named]
     labels = [name for name in labels if len(set(map(str, columns[name]))) > 1] or labels
     if len(texts) != 1 or len(labels) != 1 or texts == labels:
         return None
