@@ -113,6 +113,10 @@ def test_the_rungs_cost_under_three_runs(count):
     )
 
 
+def test_a_run_stops_at_its_own_evaluation_if_one_is_near():
+    assert [rung.step(285, 48) for rung in rungs_for(8)] == [29, 96, 144, 285]
+
+
 @pytest.mark.slow
 def test_by_default_it_tries_five_rates_around_its_own(words, tmp_path, capsys):
     found = printed(capsys, "sweep", *words, "--out", tmp_path / "sweep")

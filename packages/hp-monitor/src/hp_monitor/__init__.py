@@ -12,7 +12,7 @@ from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import read_verdict, write_report
 from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, as_strict_json, read_metrics
 from hp_monitor.state import StateMonitor, expert_metrics
-from hp_monitor.verdict import CHANCE, Verdict, sign_test
+from hp_monitor.verdict import CHANCE, Verdict, sign_test, sign_test_in_words
 
 __all__ = [
     "CHANCE",
@@ -38,5 +38,6 @@ __all__ = [
     "read_metrics",
     "read_verdict",
     "sign_test",
+    "sign_test_in_words",
     "write_report",
 ]

@@ -39,14 +39,18 @@ class Comparison(NamedTuple):
 
     @property
     def html(self) -> str:
-        (headline, evidence), (header, *rows) = map(escape, self.verdict), self.rows
-        head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
-        body = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
+        headline, evidence = map(escape, self.verdict)
         return (
             f'<p class="finding {"good" if self.is_clear else "open"}"><b>{headline}</b> {evidence}</p>'
-            f'<h2>{escape(self.heading)}</h2><div class="table standings">'
-            f"<table><tr>{head}</tr>{body}</table></div>"
+            f"<h2>{escape(self.heading)}</h2>{table(self.rows, 'table standings')}"
         )
+
+
+def table(rows: Sequence[Sequence[str]], classes: str = "table") -> str:
+    """Return a table whose first row is its header."""
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in rows[0])
+    body = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in rows[1:])
+    return f'<div class="{classes}"><table><tr>{head}</tr>{body}</table></div>'
 
 
 def read_scores(folder: Path) -> dict[str, Any]:

@@ -224,10 +224,8 @@ def _entries(file: Path) -> list[dict[str, Any]]:
 
 
 def _table(rows: Sequence[dict[str, Any]]) -> str:
-    head = "".join(f"<th>{escape(key.replace('_', ' '))}</th>" for key in rows[0])
-    cells = ("".join(f"<td>{escape(_shown(value))}</td>" for value in row.values()) for row in rows)
-    body = "".join(f"<tr>{row}</tr>" for row in cells)
-    return f'<div class="table"><table><tr>{head}</tr>{body}</table></div>'
+    header = [key.replace("_", " ") for key in rows[0]]
+    return outcome.table([header, *([*map(_shown, row.values())] for row in rows)])
 
 
 def _shown(value: Any) -> str:

@@ -133,6 +133,11 @@ def sign_test(fixed: int, broken: int) -> float:
     return min(2 * total / (1 << count), 1.0)
 
 
+def sign_test_in_words(fixed: int, broken: int) -> str:
+    chance = sign_test(fixed, broken)
+    return "paired sign test: " + ("p < 0.001" if chance < 0.001 else f"p = {chance:.3f}")
+
+
 def _is_held_out(scores: Summary) -> bool:
     """Whether training is known to have seen none of the scored records. Older files do not say."""
     return bool(scores) and scores.get("held_out", True) is True
@@ -247,10 +252,9 @@ def _paired_test(summary: Summary) -> str:
     """Return a sentence on the answers that training changed, or nothing if they were not counted."""
     if not (counts := _paired(summary)):
         return ""
-    (better, worse), chance = counts, sign_test(*counts)
+    better, worse = counts
     gain, loss = ("improved", "worsened") if summary.get("fixed") is None else ("fixed", "broke")
-    p = "p < 0.001" if chance < 0.001 else f"p = {chance:.3f}"
-    return f" Training {gain} {better:,} and {loss} {worse:,} (paired sign test: {p})."
+    return f" Training {gain} {better:,} and {loss} {worse:,} ({sign_test_in_words(*counts)})."
 
 
 def _judge_scores(summary: Summary) -> Finding | None:

@@ -131,10 +131,12 @@ class Report:
             )
         return [*lines, total]
 
-    def sharing(self, records_a_step: int, min_shared: int = 1) -> Sharing:
-        """Measure prefix sharing in training order, for up to one epoch or a million tokens."""
+    def sharing(
+        self, records_a_step: int, min_shared: int = 1, most_tokens: int = _TOKENS_TO_LOOK_AT
+    ) -> Sharing:
+        """Measure prefix sharing in training order, for up to one epoch or `most_tokens`."""
         steps = tokens = computed = 0
-        for samples in self._dataset.first_steps(records_a_step, _TOKENS_TO_LOOK_AT):
+        for samples in self._dataset.first_steps(records_a_step, most_tokens):
             pack = PrefixSharedPack.of(samples, min_shared, self._dataset.media_tokens)
             steps += 1
             tokens += sum(map(len, samples))

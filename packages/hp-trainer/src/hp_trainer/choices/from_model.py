@@ -32,7 +32,7 @@ def with_rate(
         keys["lr_scheduler.warmup_steps"] = rules.warm_up(steps)
     rms = None if config.model.from_scratch else mesh.on_first_rank(lambda: _weights_rms(spec, loader))
     width = spec.as_in_source.config.get_text_config(decoder=True).hidden_size
-    alpha = lora.rank and (lora.alpha or 2 * lora.rank) * (lora.rank**0.5 if lora.use_rslora else 1)
+    alpha = lora.scale * lora.rank
     rate = rules.rate(choices.survey, rms, width, alpha, steps, config.training.global_batch_size)
     keys = {"optimizer.lr": max(rate, config.lr_scheduler.min_lr)} | keys
     weights = "new weights" if rms is None else f"weights of size {rms:.2g}"

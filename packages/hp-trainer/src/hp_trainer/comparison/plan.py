@@ -16,6 +16,7 @@ from hp_trainer.app import App
 from hp_trainer.checkpoint.state import read_versioned, write_versioned
 from hp_trainer.choices.choices import Choices
 from hp_trainer.choices.from_data import read_and_choose
+from hp_trainer.comparison.rungs import rungs_for
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData, with_app_choices
@@ -42,11 +43,11 @@ _MAY_CHANGE = ("training.max_minutes", "training.timeout", "training.device", "a
 
 @dataclass(frozen=True)
 class Plan:
-    """Run `at` has the folder `names[at]`, the keys in `settings[at]` and `shared`, and `steps[at]` steps."""
+    """Run `at` has the folder `names[at]`, and the keys in `settings[at]` and `shared`."""
 
     settings: list[dict[str, Any]]
     names: list[str]
-    steps: list[int]
+    stops: list[list[int]]  # each run's step at each rung
     shared: dict[str, Any]
     asked: str  # a digest of the command that it was made for
     best: str | None = field(default=None)  # the winner's name, once its model is in place
@@ -91,18 +92,23 @@ class Plan:
             own = _own_rate(app, overridden(config, shared))
             rate, shared = own.pop("optimizer.lr"), shared | own
             settings = [{"optimizer.lr": float(f"{rate * factor:.3g}")} for factor in _FACTORS]
-        read = [_read(app, overridden(config, shared | keys)) for keys in settings]
-        held_out = {
-            one.eval_corpus.records["content"][one.eval_records].tobytes()
-            for one in (data.dataset for _, data in read)
-        }
+        held_out, stops = set(), []
+        for keys in settings:
+            choices, data = _read(app, overridden(config, shared | keys))
+            held_out.add(data.dataset.eval_corpus.records["content"][data.dataset.eval_records].tobytes())
+            stops.append(_stops(choices.config, data.dataset.order.epoch_size, len(settings)))
         if len(held_out) > 1:
             raise InputError(
                 "these settings would hold out different records, so their scores could not be compared.\n"
                 "Give the same to all with data.eval_source."
             )
-        steps = [Schedule(choices.config, data.dataset.order.epoch_size).total for choices, data in read]
-        return cls(settings, [_name(at, keys) for at, keys in enumerate(settings, 1)], steps, shared, asked)
+        return cls(settings, [_name(at, keys) for at, keys in enumerate(settings, 1)], stops, shared, asked)
+
+
+def _stops(config: Config, records: int, settings: int) -> list[int]:
+    training, total = config.training, Schedule(config, records).total
+    every = training.eval_steps or training.eval_epochs * math.ceil(records / training.global_batch_size)
+    return [rung.step(total, every) for rung in rungs_for(settings)]
 
 
 def _read(app: App, config: Config) -> tuple[Choices, TrainingData]:

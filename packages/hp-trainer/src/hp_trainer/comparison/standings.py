@@ -8,7 +8,7 @@ from typing import Any
 from hp_base import note, say
 from hp_base.yaml_text import as_one_line
 from hp_eval import Line, aligned, paired, summarize
-from hp_monitor import CHANCE, Comparison, sign_test, write_report
+from hp_monitor import CHANCE, Comparison, sign_test, sign_test_in_words, write_report
 
 _METRICS_SHOWN, _WIDEST_SETTING = 3, 40
 
@@ -119,10 +119,9 @@ class Standings:
                 f"{winner} has the best {self.metric}, but no paired test was possible.",
             )
         closest = max(filter(None, self.leads), key=lambda lead: (not lead.is_clear, lead.chance))
-        p = "p < 0.001" if closest.chance < 0.001 else f"p = {closest.chance:.3f}"
         against = (
             f"Against {self._name(closest.rival)}, it answers {closest.better:,} better and "
-            f"{closest.worse:,} worse (paired sign test: {p})."
+            f"{closest.worse:,} worse ({sign_test_in_words(closest.better, closest.worse)})."
         )
         if self.is_clear:
             return f"The winner is {winner}.", against

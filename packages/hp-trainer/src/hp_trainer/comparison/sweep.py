@@ -3,6 +3,7 @@
 Each decision is read from the runs' own folders, so a sweep that was killed comes to the same ones again.
 """
 
+import json
 import math
 import shutil
 from collections.abc import Sequence
@@ -61,7 +62,7 @@ def sweep(
 class _Run:
     folder: RunFolder
     settings: dict[str, Any]
-    total: int
+    stops: dict[Rung, int]
     has_diverged: bool = False
 
     def evaluations(self) -> dict[int, dict[str, float]]:
@@ -72,9 +73,13 @@ class _Run:
         )
         return {step: metrics for step, metrics in found if metrics}
 
+    def was_stopped_by_the_guard(self) -> bool:
+        record = self.folder.path / ABNORMAL_RECORD
+        return record.is_file() and json.loads(record.read_bytes())[-1]["action"] == "stop"
+
     def step_at(self, rung: Rung) -> int:
         """Return the step that it is judged by, or 0. One that has ended is judged by its export."""
-        step = rung.step(self.total)
+        step = self.stops[rung]
         if rung.share < 1 and step in self.evaluations():
             return step
         return 0 if self.has_diverged else self.folder.exported_step() or 0
@@ -85,8 +90,8 @@ class _Sweep:
         self._plan, self._out, self._words, self._workers = plan, out, words, workers
         self._rungs = rungs_for(len(plan.names))
         self._runs = [
-            _Run(RunFolder(out / "runs" / name), settings, steps)
-            for name, settings, steps in zip(plan.names, plan.settings, plan.steps, strict=True)
+            _Run(RunFolder(out / "runs" / name), settings, dict(zip(self._rungs, stops, strict=True)))
+            for name, settings, stops in zip(plan.names, plan.settings, plan.stops, strict=True)
         ]
 
     def run(self) -> Standings:
@@ -113,13 +118,13 @@ class _Sweep:
 
     def _train(self, runs: Sequence[_Run], rung: Rung) -> None:
         def is_there(run: _Run) -> bool:
-            return rung.share < 1 and max(run.folder.steps(), default=0) >= rung.step(run.total)
+            return rung.share < 1 and max(run.folder.steps(), default=0) >= run.stops[rung]
 
         jobs = {self._job(run, rung): run for run in runs if not (run.has_diverged or is_there(run))}
 
         def is_fatal(job: Job, status: int) -> bool:
             run = jobs[job]
-            run.has_diverged = status == 1 and (run.folder.path / ABNORMAL_RECORD).is_file()
+            run.has_diverged = status == 1 and run.was_stopped_by_the_guard()
             return bool(status) and not run.has_diverged
 
         if fatal := self._workers.run(list(jobs), is_fatal):
@@ -131,15 +136,15 @@ class _Sweep:
             raise (InputError if status == 2 else TrainingError)(f"{job.log.stem}: {cause}")
 
     def _job(self, run: _Run, rung: Rung) -> Job:
-        stops = sorted({one.step(run.total) for one in self._rungs[:-1]})
+        *stops, total = run.stops.values()
         keys = self._plan.shared | run.settings | {"output_dir": str(run.folder.path)}
         keys |= {
-            "training.eval_at": stops,
-            "training.stop_at_step": rung.step(run.total) if rung.share < 1 else None,
+            "training.eval_at": sorted(set(stops)),
+            "training.stop_at_step": run.stops[rung] if rung.share < 1 else None,
         }
         keys |= {} if run is self._runs[0] else {"eval.base_dir": str(self._runs[0].folder.path.absolute())}
         words = (*self._words, *(f"{key}={as_one_line(value)}" for key, value in keys.items()))
-        line = f"{run.folder.path.name}: to step {rung.step(run.total):,} of {run.total:,}"
+        line = f"{run.folder.path.name}: to step {run.stops[rung]:,} of {total:,}"
         return Job(words, self._out / "logs" / f"{run.folder.path.name}.log", partial(say, line))
 
     @cached_property

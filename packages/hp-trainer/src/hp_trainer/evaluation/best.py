@@ -74,7 +74,7 @@ class Best(RunCallback):
 
     @property
     def sign(self) -> int:
-        return next(iter(self.signs.values()))
+        return self.signs[self.metric.removeprefix("eval/")]
 
     def resumed(self, progress: Progress) -> Progress:
         """Forget a best value that was measured otherwise, since it cannot be compared."""
@@ -132,6 +132,10 @@ class Best(RunCallback):
     def _require_logged(self, metrics: Mapping[str, float]) -> None:
         if self.wanted and self.metric not in metrics:
             raise _not_logged(self.metric, [name for name in metrics if name.startswith("eval/")])
+
+    def is_finished(self, progress: Progress, total: int) -> bool:
+        """Return whether the run has reached its end, as scheduled or by `training.stop_early`."""
+        return progress.step >= total or self.is_settled(progress)
 
     def out_of_patience(self, progress: Progress) -> bool:
         return self.is_settled(progress) or progress.evaluations_since_best >= (self.patience or math.inf)

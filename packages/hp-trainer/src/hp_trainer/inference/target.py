@@ -41,7 +41,7 @@ class Target:
             )
         overrides = [parse_override(one, schema) if isinstance(one, str) else one for one in settings]
         asked = frozenset(_dotted_keys(overrides))
-        name = str(winner_of(Path(name))) if Path(name, SWEEP).expanduser().is_file() else name
+        name = name if (winner := winner_of(Path(name))) == Path(name) else str(winner)
         if not is_run(folder := RunFolder(Path(name))):
             content = {"model": {"name_or_path": name}, "data": {"source": NO_SOURCE}}
             return cls(name, validate(content, overrides, schema), None, asked)

@@ -147,7 +147,8 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
         trained.save_prompts(
             folder.path, dataset.trained_prompts, PRIVATE if len(dataset.trained_before.table) else mode
         )
-        if not (start and run.data.labels) and not is_foreign(stale := folder.path / labels.FILE):
+        keeps_labels = start and (run.data.labels or config.data.labels == "off")
+        if not keeps_labels and not is_foreign(stale := folder.path / labels.FILE):
             stale.unlink(missing_ok=True)
         if run.data.labels:
             labels.save_labels(folder.path, run.data.labels, mode)

@@ -4,9 +4,9 @@ from statistics import fmean
 
 from hp_data import Report
 from hp_monitor import peak_tflops
-from hp_trainer.data.report import prefix_savings
 from hp_trainer.run.prepare import RunSpec
 from hp_trainer.trainer.flops import FlopCounter
+from hp_trainer.trainer.sharing import shortest_shared_run
 
 _SHARE_OF_PEAK = 0.5
 # What a step costs beside its arithmetic: for each layer's Python, and on a CPU for each weight that trains.
@@ -25,7 +25,11 @@ def forecast(run: RunSpec) -> str:
         sampled = run.config.training.global_batch_size * completions * run.config.generation.max_new_tokens
         tokens += _WRITING * sampled
     elif not spec.model.unshared:
-        sharing = prefix_savings(Report(data.dataset, data.preprocessor.tokenizer), run.config)
+        report, batch = (
+            Report(data.dataset, data.preprocessor.tokenizer),
+            run.config.training.global_batch_size,
+        )
+        sharing = report.sharing(batch, shortest_shared_run(run.config), round(tokens * len(steps)))
         tokens *= sharing.computed / sharing.tokens
     trained = sum(one.numel() for one in spec.model.model.parameters() if one.requires_grad)
     beside = _SECONDS_A_LAYER * len(spec.model.blocks) + _SECONDS_A_WEIGHT * trained * mesh.traits.is_host

@@ -130,7 +130,7 @@ class Session:
         if state.exit_status and not state.early:
             signal = 0 if state.exit_status == OUT_OF_TIME else state.exit_status - 128
             return Result("interrupted" if signal else "out of time", step, folder.path, None, signal)
-        finished = step >= self._run.schedule.total or self._run.best.is_settled(state.progress)
+        finished = self._run.best.is_finished(state.progress, self._run.schedule.total)
         exported = (finished or state.early) and self._run.config.checkpoint.export
         return Result(
             "finished" if finished else "stopped", step, folder.path, folder.model if exported else None

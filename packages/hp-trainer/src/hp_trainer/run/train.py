@@ -76,7 +76,7 @@ def run_training(
 
 def _already_done(run: RunSpec, mesh: MeshContext) -> Result | None:
     step, folder, export = run.progress.step, run.folder, run.config.checkpoint.export
-    finished = step >= run.schedule.total or run.best.is_settled(run.progress)
+    finished = run.best.is_finished(run.progress, run.schedule.total)
     if not (finished or run.best.out_of_patience(run.progress)):
         return None if step < run.schedule.stop else Result("already stopped", step, folder.path, None)
     if mesh.on_first_rank(lambda: folder.owes_export(step, export)):

@@ -181,6 +181,11 @@ class Lora(Section):
     use_rslora: bool = False
     """Scale by alpha / sqrt(rank) instead."""
 
+    @property
+    def scale(self) -> float:
+        """The factor on the adapter's product, or 0 without one."""
+        return self.rank and (self.alpha or 2 * self.rank) / self.rank ** (0.5 if self.use_rslora else 1)
+
 
 class Checkpoint(Section):
     """See [Runs](runs.md). The last step is always saved."""

@@ -101,7 +101,7 @@ def plain_step(model: Any, ours: ModelWithLoss, config: Config, *, frozen: bool 
         model,
         {name: changed(name, value) for name, value in ours.new_weights(config.training.seed)},
         Objective(mtp_depth=config.model.mtp_depth, **config.loss.terms),
-        lora_scale=lora.rank and (lora.alpha or 2 * lora.rank) / lora.rank ** (0.5 if lora.use_rslora else 1),
+        lora_scale=lora.scale,
         tokens=ours.adapter.lora.tokens if ours.adapter else (),
         last_layer=ours.layer_names[-1] if ours.layer_names else "",
         routers=ours.routers.names,
