@@ -108,14 +108,15 @@ def _bookings(_: Path) -> tuple[Rows, Rows]:
 
 
 def _calls(data: Path) -> tuple[Rows, Rows]:
-    """Conversations up to their first call, of those that offer one short tool."""
+    """Conversations up to their first call. It trains on 50 that offer one short tool."""
     rows = {}
     for row in json.loads((data / "glaive_toolcall_en_demo.json").read_text()):
         roles = [turn["from"] for turn in row["conversations"]]
-        if "function_call" in roles[:4] and len(row["tools"]) <= 700:
+        if "function_call" in roles:
             turns = row["conversations"][: roles.index("function_call") + 1]
             rows[repr(turns[:-1])] = row | {"conversations": turns}
-    return list(rows.values())[:50], list(rows.values())[50:]
+    train = [row for row in rows.values() if len(row["conversations"]) <= 4 and len(row["tools"]) <= 700][:50]
+    return train, [row for row in rows.values() if row not in train]
 
 
 def _dates(_: Path) -> tuple[Rows, Rows]:
