@@ -27,6 +27,14 @@ def taught(tmp_path_factory):
     return save_taught(tmp_path_factory.mktemp("taught"))
 
 
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """The folder of a tiny model that calls a tool a few times."""
+    from episodic import save_caller
+
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
 @pytest.fixture
 def chats():
     """With 5 records a step, the third step has one: fewer than any number of ranks."""

@@ -19,7 +19,7 @@ def _algorithm(config: hp_trainer.Config) -> "hp_trainer.Algorithm":
 
     assert isinstance(config, PostTrainConfig)
     # A Trainer alone has no data to choose by, and needs only the models that the keys name.
-    by_keys = "grpo" if config.grpo.rewards else "distill" if config.distill.teacher else "dpo"
+    by_keys = "grpo" if config.grpo.is_set else "distill" if config.distill.teacher else "dpo"
     return ALGORITHMS[by_keys if config.method == "auto" else config.method](config)
 
 
@@ -37,7 +37,7 @@ APP = hp_trainer.App(
 def train(config: Mapping[str, Any] | str | os.PathLike[str]) -> hp_trainer.Result:
     """Train, resume if `output_dir` holds this run, and export, as `hp_trainer.train` does.
 
-    A reward in `grpo.rewards` may also be a function.
+    A reward, a tool, an environment or an agent may also be the function or the class itself.
     """
     return hp_trainer.train(config, app=APP)
 

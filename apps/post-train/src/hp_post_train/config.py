@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from hp_trainer import AppSection, Config, InputError
 
 Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 
@@ -29,6 +30,8 @@ _CARD_KEYS = (
     *(f"distill.{key}" for key in ("beta", "temperature", "on_policy", "sft_weight")),
     *(f"grpo.{key}" for key in ("group_size", "beta", "epsilon", "epsilon_high", "loss", "updates_per_step")),
 )
+NO_REWARDS = "grpo.rewards is missing.\nName a function, as in 'grpo.rewards=[number_match]'."
+_ONLY_FOR_EPISODES = ("grpo.max_turns", "grpo.tool_seconds", "grpo.max_result_chars")
 _ONLY_FOR_SFT = ("loss.", "model.mtp_depth")
 _MOST_IN_A_GROUP, _MOST_IN_A_STEP = 4096, 262_144  # completions
 
@@ -72,7 +75,7 @@ class Distill(AppSection):
 class Grpo(AppSection):
     """The keys of GRPO. The `generation` section says how completions are sampled."""
 
-    rewards: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []  # noqa: RUF012
+    rewards: Names = []  # noqa: RUF012
     """[Scoring functions](scoring.md), by name or, from Python, themselves."""
     reward_weights: list[Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
     """One for each function. Unset, all 1."""
@@ -90,6 +93,26 @@ class Grpo(AppSection):
     """The updates on each step's completions."""
     mask_truncated: bool = False
     """A completion that was cut off counts in its group, and has no loss."""
+    tools: Names = []  # noqa: RUF012
+    """Functions that the model may call in [episodes](agents.md). A file alone gives all of its own."""
+    environment: Name | None = None
+    """A class, or a function that makes an instance for each episode."""
+    agent: Name | None = None
+    """An async function that plays each episode through an OpenAI client."""
+    max_turns: Annotated[int, Field(ge=1, le=1000)] = 8
+    """The most replies of the model in an episode."""
+    tool_seconds: Annotated[float, Field(gt=0, le=10**6)] = 30.0
+    """How long a call may take, or an agent between two requests; at most `training.timeout_seconds`."""
+    max_result_chars: Annotated[int, Field(ge=100)] = 8000
+    """A tool's result is cut to this length."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.rewards) or self.has_episodes
 
     @property
     def weights(self) -> list[float]:
@@ -105,7 +128,8 @@ class Grpo(AppSection):
 class PostTrainConfig(Config):
     """hp's config with this app's keys."""
 
-    function_keys = ("grpo.rewards",)
+    player_keys = ("grpo.tools", "grpo.environment", "grpo.agent")
+    function_keys = ("grpo.rewards", *player_keys)
 
     method: Literal["auto", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"] = "auto"
     """`auto` goes by the keys that are set, and then takes DPO for pairs and KTO for labels."""
@@ -121,7 +145,7 @@ class PostTrainConfig(Config):
     @property
     def defaults(self) -> dict[str, Any]:
         found = super().defaults | {
-            "checkpoint.best_metric": "eval/reward" if self.grpo.rewards else "eval/total_loss"
+            "checkpoint.best_metric": "eval/reward" if self.grpo.is_set else "eval/total_loss"
         }
         return found if self.distill.teacher else found | {"optimizer.lr": 1e-5 if self.lora.rank else 1e-6}
 
@@ -175,16 +199,20 @@ class PostTrainConfig(Config):
         changed = self._keys_set()
         if not self.distill.teacher and (self.method == "distill" or any("distill." in k for k in changed)):
             raise ValueError("distill.teacher is missing.\nName a model with the same tokenizer.")
-        if not self.grpo.rewards and (self.method == "grpo" or any("grpo." in key for key in changed)):
+        if not self.grpo.is_set and (self.method == "grpo" or any("grpo." in key for key in changed)):
+            raise ValueError(NO_REWARDS)
+        if self.grpo.agent and (self.grpo.tools or self.grpo.environment):
             raise ValueError(
-                "grpo.rewards is missing.\nName a function, as in 'grpo.rewards=[number_match]'."
+                "grpo.agent runs its own tools, so it takes no grpo.tools or environment.\nRemove them."
             )
+        for key in () if self.grpo.has_episodes else (key for key in changed if key in _ONLY_FOR_EPISODES):
+            raise ValueError(f"{key} is for episodes.\nSet grpo.tools, grpo.environment or grpo.agent.")
         if len(self.grpo.weights) != len(self.grpo.rewards):
             raise ValueError("grpo.reward_weights and grpo.rewards differ in length.\nGive each a weight.")
-        if self.grpo.rewards and self.generation.temperature == 0:
+        if self.grpo.is_set and self.generation.temperature == 0:
             raise ValueError("at generation.temperature=0 a group's completions are all equal.\nRaise it.")
         if (
-            self.grpo.rewards
+            self.grpo.is_set
             and (count := self.grpo.group_size * self.training.global_batch_size) > _MOST_IN_A_STEP
         ):
             raise ValueError(

@@ -6,9 +6,18 @@ from functools import cached_property
 from typing import cast
 
 from hp_base import InputError, digest
-from hp_eval import Question, WeightedScorer, check_scorer, column_names, columns_of, has_turns
-from hp_post_train.config import PostTrainConfig
-from hp_sampling import BUILT_IN, Completion, Scorer, ScoringError, can_score
+from hp_eval import (
+    EPISODE_ARGUMENTS,
+    Question,
+    WeightedScorer,
+    check_scorer,
+    column_names,
+    columns_of,
+    has_turns,
+)
+from hp_post_train.config import NO_REWARDS, PostTrainConfig
+from hp_post_train.episodes.player import StagePlayer, refuse_placeholder
+from hp_sampling import BUILT_IN, Completion, Logged, ScoringError, can_score
 from hp_trainer import RunContext, ScoringFailed
 
 Scores = dict[str, list[float | None]]
@@ -22,45 +31,45 @@ class Rewards:
     Every rank makes it, which loads the functions and tries them on the first record.
     """
 
-    def __init__(self, config: PostTrainConfig, run: RunContext) -> None:
+    def __init__(self, config: PostTrainConfig, run: RunContext, player: StagePlayer | None) -> None:
         functions, dataset, self._run = run.functions["grpo.rewards"], run.dataset, run
-        if lost := next((one for one in functions if isinstance(one, str) and one.startswith("<")), None):
-            raise InputError(
-                f"grpo.rewards: {lost} stands for a function that was given from Python.\n"
-                "Give it again there, or name it as module:name or path/file.py:name."
-            )
-        scorer, on_first_rank = Scorer(functions, config.training.timeout_seconds), run.mesh.on_first_rank
-        numbers = dataset.records.tolist() if run.mesh.rank == 0 else []
+        for entry in functions:
+            refuse_placeholder(entry, "grpo.rewards")
+        own = player.rewards if player else []
+        if not (functions or own):
+            raise InputError(NO_REWARDS)
+        scorer, on_first_rank = run.scorer_of([*functions, *own]), run.mesh.on_first_rank
+        numbers = dataset.records.tolist() if player or run.mesh.rank == 0 else []
         records = zip(numbers, dataset.corpus.read(numbers, dataset.config), strict=True)
-        self._questions = {
+        self.questions = {
             number: Question.of(one, run.prompt_format, encode=False) for number, one in records
         }
-        questions = self._questions.values()
+        questions = self.questions.values()
         turns, columns = on_first_rank(lambda: (has_turns(questions), column_names(questions)))
-        weights = dict(zip(scorer.functions, config.grpo.weights, strict=True))
-        self.scorer = WeightedScorer("reward", scorer, weights, turns, columns)
-        on_first_rank(lambda: self._try_out(config.grpo.group_size))
+        weights = dict(zip(scorer.functions, [*config.grpo.weights, *(1.0 for _ in own)], strict=True))
+        self.scorer = WeightedScorer("reward", scorer, weights, turns, columns, player)
+        on_first_rank(lambda: self._try_out(config.grpo.group_size, player))
         rows = (json.dumps([one.written, one.record.columns], default=repr) for one in questions)
         self.identity = {
             "rewards": list(weights),
             "columns": on_first_rank(lambda: digest([*map(digest, rows)])),
         }
 
-    def __call__(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
+    def __call__(self, records: Sequence[int], completions: Sequence[Completion]) -> tuple[Scores, Logged]:
         """Return each function's scores of the completions, each to the record of that number."""
 
-        def score() -> Scores:
+        def score() -> tuple[Scores, Logged]:
             try:
-                return self._scores(records, completions)
+                return self._scores(records, completions), self.scorer.scorer.logged
             except ScoringError as error:
                 raise ScoringFailed(str(error)) from error
 
-        return cast(Scores, self._run.score(score))
+        return cast(tuple[Scores, Logged], self._run.score(score))
 
-    def _try_out(self, count: int) -> None:
+    def _try_out(self, count: int, player: StagePlayer | None) -> None:
         """Refuse functions that cannot score `count` answers to the first record."""
-        questions, (number, first) = list(self._questions.values()), next(iter(self._questions.items()))
-        check_scorer(self.scorer.scorer, questions)
+        questions, (number, first) = list(self.questions.values()), next(iter(self.questions.items()))
+        check_scorer(self.scorer.scorer, questions, EPISODE_ARGUMENTS if player else ())
         for name, unscorable in self._unscorable.items():
             if len(unscorable) < len(questions):
                 continue
@@ -75,6 +84,10 @@ class Rewards:
                 f"{_quoted(example)}.\n"
                 "Name another column in data.columns.assistant, or use a reward that suits these answers."
             )
+        if player:  # A made-up episode would lack the turns and the state that the functions are written for.
+            for question in questions:
+                player.check(question)
+            return
         text = first.reference or _MADE_UP
         ids = first.prompt_format.tokenizer.encode(text, add_special_tokens=False)
         self._scores([number] * count, [Completion(text, ids, [], "stop", [])] * count)
@@ -82,7 +95,7 @@ class Rewards:
     def cautions(self) -> list[str]:
         """Return a line for each built-in function that cannot score some records, on rank 0."""
         return [
-            f"the reward {name} cannot judge the answers of {len(some):,} of {len(self._questions):,} "
+            f"the reward {name} cannot judge the answers of {len(some):,} of {len(self.questions):,} "
             f"records, and gives their completions no score: {'; '.join(map(_quoted, some[:_SHOWN]))}"
             + ("; and others" if len(some) > _SHOWN else "")
             for name, some in self._unscorable.items()
@@ -90,7 +103,7 @@ class Rewards:
         ]
 
     def _scores(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
-        questions = [self._questions[record] for record in records]
+        questions = [self.questions[record] for record in records]
         replies = [(one, question.read(one)) for question, one in zip(questions, completions, strict=True)]
         columns = columns_of(questions, replies, self.scorer.turns, self.scorer.columns)
         return self.scorer.scorer(columns, [question.place for question in questions])
@@ -99,7 +112,7 @@ class Rewards:
     def _unscorable(self) -> dict[str, list[Question]]:
         """The records to which each built-in function gives no score, whatever their completions are."""
         return {
-            name: [one for one in self._questions.values() if not can_score(name, one.reference)]
+            name: [one for one in self.questions.values() if not can_score(name, one.reference)]
             for name, function in self.scorer.scorer.functions.items()
             if function is BUILT_IN.get(name)
         }

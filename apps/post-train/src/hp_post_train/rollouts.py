@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hp_base import TrainingError, note
 from hp_mesh import MeshContext
@@ -29,6 +29,11 @@ class Rollout:
     reward: float | None  # None if no function scored it
     advantage: float
     finish_reason: str  # `length` if it was cut off
+    further: Mapping[str, Any]  # an episode's `messages` and `segments`, and the functions' `extra`
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "further"} | dict(self.further)
 
 
 class _Group(NamedTuple):
@@ -65,7 +70,7 @@ class RolloutLog(RunCallback):
         try:
             self._lines = self._lines or JsonLines(self._file, first_step=step)
             for rollout in rollouts:
-                self._lines.write(step, asdict(rollout))
+                self._lines.write(step, rollout.line)
         except OSError as error:
             raise TrainingError(
                 f"{self._file} cannot be written ({error}).\nMake room, and try again."
@@ -95,7 +100,13 @@ class RolloutLog(RunCallback):
                 "teach nothing. Unless the task is solved, give partial credit, add easier prompts, sample "
                 f"larger groups, or raise generation.temperature; {self._file} shows the answers"
             )
-        if cut_off > 0.5:
+        if cut_off > 0.5 and (keys := self._config.grpo).has_episodes:
+            found["cut off"] = (
+                f"{cut_off:.0%} of the recent episodes were cut off, by grpo.max_turns={keys.max_turns}, by "
+                f"generation.max_new_tokens={self._config.generation.max_new_tokens} or by data.max_seq_len; "
+                f"{self._file} shows where"
+            )
+        elif cut_off > 0.5:
             found["cut off"] = (
                 f"{cut_off:.0%} of the recent completions were cut off at generation.max_new_tokens="
                 f"{self._config.generation.max_new_tokens}, so their rewards are for unfinished answers. "

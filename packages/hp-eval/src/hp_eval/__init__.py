@@ -14,23 +14,44 @@ from hp_eval.answers import (
 )
 from hp_eval.console import aligned, note_missing_answers, print_labels, print_worst, score_table
 from hp_eval.endpoint import Endpoint
+from hp_eval.episodes import Episode, Player, Segment, Turn
 from hp_eval.evaluation_set import EvaluationSet, questions_of
+from hp_eval.graders import LocalGrader, RewardModel, ServedGrader
+from hp_eval.judge import WIN_RATE, Judge
 from hp_eval.progress import ProgressMeter
 from hp_eval.prompt_format import PromptFormat, PromptLike
-from hp_eval.questions import Question, as_messages, check_scorer, column_names, columns_of, has_turns
+from hp_eval.questions import (
+    EPISODE_ARGUMENTS,
+    Question,
+    as_messages,
+    check_scorer,
+    column_names,
+    columns_of,
+    has_turns,
+)
 from hp_eval.streaming import ReplyPrinter
 from hp_eval.token_limit import token_limit
 from hp_eval.weighted import WeightedScorer
 
 __all__ = [
+    "EPISODE_ARGUMENTS",
+    "WIN_RATE",
     "Endpoint",
+    "Episode",
     "EvaluationSet",
+    "Judge",
     "Line",
+    "LocalGrader",
+    "Player",
     "ProgressMeter",
     "PromptFormat",
     "PromptLike",
     "Question",
     "ReplyPrinter",
+    "RewardModel",
+    "Segment",
+    "ServedGrader",
+    "Turn",
     "WeightedScorer",
     "aligned",
     "as_line",

@@ -9,6 +9,7 @@ from typing import Any
 
 from hp_base import TrainingError, write_atomically
 from hp_eval.classes import by_label
+from hp_eval.episodes import Episode
 from hp_eval.questions import Question
 from hp_sampling import Completion, Reply, Scorer, macro_f1, mean_with_interval
 
@@ -33,6 +34,7 @@ def as_line(question: Question, completion: Completion, reply: Reply) -> Line:
         **{key: text for key, text in optional.items() if text},
         "record": question.place,
         "messages": question.messages,
+        **({"episode": [*completion.prompt, *completion.turns]} if isinstance(completion, Episode) else {}),
     }
 
 

@@ -9,8 +9,17 @@ from pathlib import Path
 from hp_base import InputError
 from hp_data import Record
 from hp_eval.answers import Line, as_line, signs_of, write_lines
+from hp_eval.episodes import Player
 from hp_eval.prompt_format import PromptFormat
-from hp_eval.questions import TOOL_METRICS, Question, check_scorer, column_names, columns_of, has_turns
+from hp_eval.questions import (
+    EPISODE_ARGUMENTS,
+    TOOL_METRICS,
+    Question,
+    check_scorer,
+    column_names,
+    columns_of,
+    has_turns,
+)
 from hp_eval.token_limit import FOR_REASONING, token_limit
 from hp_sampling import (
     BUILT_IN,
@@ -71,6 +80,7 @@ class EvaluationSet:
     _turns: bool
     _columns: list[str]
     labels: Labels | None = None  # what the answers are chosen among
+    player: Player | None = None  # if the answers are episodes
 
     @classmethod
     def of(
@@ -81,6 +91,7 @@ class EvaluationSet:
         turns: bool | None = None,
         columns: Sequence[str] = (),
         labels: Labels | None = None,
+        player: Player | None = None,
     ) -> "EvaluationSet":
         """Choose the functions if `scorer` has none, and refuse those that cannot score these questions.
 
@@ -91,7 +102,7 @@ class EvaluationSet:
             scorer = Scorer(["accuracy", "exact_match"], scorer.timeout_seconds)
         kinds, masks = _choose(questions) if not scorer.functions else ("", _masks(scorer, questions))
         scorer = scorer if scorer.functions else Scorer(list(masks), scorer.timeout_seconds)
-        check_scorer(scorer, questions, columns)
+        check_scorer(scorer, questions, [*columns, *(EPISODE_ARGUMENTS if player else ())])
         parts = {mask: copy(scorer) for mask in masks.values()}
         for mask, part in parts.items():
             part.functions = {name: f for name, f in scorer.functions.items() if masks[name] == mask}
@@ -100,7 +111,7 @@ class EvaluationSet:
         longer = limit if max_new_tokens else limit + FOR_REASONING
         names = list(dict.fromkeys([*columns, *column_names(questions)]))
         turns = has_turns(questions) if turns is None else turns
-        return cls(questions, scorer, kinds, limit, longer, parts, turns, names, labels)
+        return cls(questions, scorer, kinds, limit, longer, parts, turns, names, labels, player)
 
     @property
     def signs(self) -> dict[str, int]:

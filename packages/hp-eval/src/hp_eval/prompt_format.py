@@ -52,13 +52,13 @@ class PromptFormat:
             raise InputError("prompts is one conversation.\nPass a list of them, as [turns].")
         return [self.encode(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
 
-    def encode(self, prompt: PromptLike, place: str) -> Prompt:
-        """Return one prompt's tokens. An error names it by `place`."""
+    def encode(self, prompt: PromptLike, place: str, *, to_fit: bool = True) -> Prompt:
+        """Return one prompt's tokens, which are `to_fit` the model. An error names it by `place`."""
         with _naming(place):
             ids, attachments = self._encoder.prompt(self._record(prompt))
             if not ids:
                 raise RecordError("it has no tokens.\nGive another.")
-            if self._max_positions and len(ids) >= self._max_positions:
+            if to_fit and self._max_positions and len(ids) >= self._max_positions:
                 raise RecordError(
                     f"it has {len(ids)} tokens, of {self._max_positions} positions.\nShorten it."
                 )

@@ -8,10 +8,12 @@ from typing import Any
 
 from hp_base import InputError
 from hp_data import Message, Record, as_parts
+from hp_eval.episodes import Episode
 from hp_eval.prompt_format import PromptFormat
 from hp_sampling import Call, Completion, Labels, Prompt, Reply, Scorer
 
 _OWN_ARGUMENTS = ("prompts", "completions", "raw_completions", "completion_ids", "references", "tool_schemas")
+EPISODE_ARGUMENTS = ("environments", "episode_rewards")
 TOOL_METRICS = frozenset({"tool_call_match", "tool_name_match", "tool_arguments_match", "tool_call_valid"})
 
 
@@ -95,6 +97,8 @@ class Question:
 
     def read(self, completion: Completion) -> Reply:
         """Return the reasoning, the answer and the calls in a completion, without the template's markup."""
+        if isinstance(completion, Episode):
+            return completion.reply
         record, reader = self.record, self.prompt_format.reader(self.record)
         prompt = str(self.prompt_format.tokenizer.decode(completion.prompt_ids))
         cut = completion.finish_reason == "length"
@@ -162,4 +166,12 @@ def columns_of(
         [question.reference for question in questions],
         [deepcopy(question.record.tools) or None for question in questions],
     )
-    return columns | dict(zip(_OWN_ARGUMENTS, own, strict=True))
+    columns |= dict(zip(_OWN_ARGUMENTS, own, strict=True))
+    if episodes := [completion for completion, _ in replies if isinstance(completion, Episode)]:
+        columns |= {
+            "prompts": [deepcopy(one.prompt) for one in episodes],
+            "completions": [deepcopy(one.turns) for one in episodes],
+            "environments": [one.environment for one in episodes],
+            "episode_rewards": [one.reward for one in episodes],
+        }
+    return columns

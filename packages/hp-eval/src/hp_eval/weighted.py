@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hp_eval.answers import signs_of
+from hp_eval.episodes import Player
 from hp_sampling import Scorer, total_reward
 
 
@@ -15,6 +16,7 @@ class WeightedScorer:
         weights: By each function's short name.
         turns: Whether the functions get turns, and not strings.
         columns: Those of the records that they get. Every call has them all, whichever records it holds.
+        player: What plays the answers, if they are episodes.
     """
 
     name: str
@@ -22,6 +24,7 @@ class WeightedScorer:
     weights: Mapping[str, float]
     turns: bool
     columns: Sequence[str]
+    player: Player | None = None
 
     @property
     def signs(self) -> dict[str, int]:

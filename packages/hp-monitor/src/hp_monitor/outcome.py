@@ -22,6 +22,8 @@ STYLE = """
 .example { border-top: 1px solid #8884; display: grid; gap: .3em 1.2em; padding: .5em 0;
   grid-template-columns: repeat(auto-fit, minmax(min(14em, 100%), 1fr)) }
 .example p { margin: 0; max-height: 9em; overflow: auto; overflow-wrap: anywhere; white-space: pre-wrap }
+.episode p { border-left: .2em solid #8886; margin: .4em 0; max-height: 12em; overflow: auto; padding: 0 .6em;
+  overflow-wrap: anywhere; white-space: pre-wrap } .episode .own { border-color: #2563eb; margin-left: 1em }
 """
 _BARS = {"before": ("base", "base_low", "base_high"), "after": ("value", "low", "high")}
 _COLUMNS = {"prompt": "prompt", "reference": "reference", "base": "before", "answer": "after"}
@@ -71,13 +73,41 @@ def best_and_worst(folder: Path) -> list[dict[str, Any]]:
             with suppress(ValueError, KeyError, TypeError):
                 line = json.loads(text)
                 found = {"step": int(line["step"]), "record": line["record"], "reward": float(line["reward"])}
-                ending = {"finish_reason": line.get("finish_reason")}
+                ending = {key: line.get(key) for key in ("finish_reason", "messages")}
                 lines.append(found | ending | {"completion": line["text"][:_LONGEST]})
     # A late step may be solved throughout, and so the worst come from several.
     recent = [one for one in lines if one["step"] > lines[-1]["step"] - 5]
     recent.sort(key=lambda one: -one["reward"])
     best, worst = recent[:_SHOWN], recent[_SHOWN:][-_SHOWN:]
     return [{"kind": kind} | one for kind, some in (("best", best), ("worst", worst)) for one in some]
+
+
+def episodes_html(episodes: Sequence[Mapping[str, Any]]) -> str:
+    """Return those of `best_and_worst` as conversations."""
+    parts = []
+    for one in episodes:
+        turns = "".join(map(_turn_html, one["messages"]))
+        about = f"{one['kind']}: reward {one['reward']:.3g}, step {one['step']:,}, record {one['record']}"
+        parts.append(f'<section class="episode"><b>{escape(about)}</b>{turns}</section>')
+    return f"<h2>The best and the worst recent episodes</h2><main>{''.join(parts)}</main>" if parts else ""
+
+
+def _turn_html(turn: Mapping[str, Any]) -> str:
+    calls = (call["function"] for call in turn.get("tool_calls") or ())
+    written = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+    parts: dict[str, list[Any]] = {
+        "i": [turn.get("reasoning_content")],
+        "span": [turn.get("content")],
+        "code": written,
+    }
+    body = "\n".join(
+        f"<{tag}>{escape(str(text)[:_LONGEST])}</{tag}>"
+        for tag, texts in parts.items()
+        for text in texts
+        if text
+    )
+    own = ' class="own"' if turn["role"] == "assistant" else ""
+    return f"<p{own}><small>{escape(turn['role'])}</small>\n{body}</p>"
 
 
 def verdict_html(verdict: Verdict | None) -> str:

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import cached_property, reduce
 from html import escape
 from itertools import cycle
 from operator import and_
@@ -61,6 +61,10 @@ class Run:
         self.answers = _entries(folder / "answers.json")
         self.scores = outcome.read_scores(folder)
         self.notes = _notes(folder / "run.json")
+
+    @cached_property
+    def best_and_worst(self) -> list[dict[str, Any]]:
+        return outcome.best_and_worst(self.folder)
 
     def series(self, name: str) -> dict[int, float]:
         """Return one metric's value for each step that has it."""
@@ -124,7 +128,7 @@ _TABLES: dict[str, tuple[Callable[[Run], list[dict[str, Any]]], tuple[str, ...]]
         ("step", "rank", "metric", "value", "parameter", "action", "origins"),
     ),
     "The best and the worst recent completions": (
-        lambda run: outcome.best_and_worst(run.folder),
+        lambda run: [one for one in run.best_and_worst if not one["messages"]],
         ("kind", "step", "record", "reward", "finish_reason", "completion"),
     ),
     "Generated answers": (lambda run: run.answers, ("step", "prompt", "reference", "answer")),
@@ -182,6 +186,7 @@ def write_report(
         *curves[:1],
         "</main>",
         *(label + outcome.examples_html(scores) for label, scores in scored),
+        *(outcome.episodes_html([one for one in run.best_and_worst if one["messages"]]) for run in runs),
         "<h2>The run</h2>",
         _table([summary | {"run": name} for summary, name in zip(summaries, names, strict=True)] or [{}]),
         "<main>",

@@ -102,7 +102,8 @@ def reward_findings(steps: Mapping[int, Metrics], scores: Summary, step: int | N
         # More of the same would teach nothing either.
         verdict = verdict._replace(advice="") if verdict.advice == _TRAIN_MORE else verdict
     if (cut_off := curves.get("training/cut_off_completions")) and (share := _ends(cut_off)[1]) > 0.5:
-        advice = "Raise generation.max_new_tokens, or ask for shorter answers."
+        limits = "grpo.max_turns, data.max_seq_len or " if "training/turns" in curves else ""
+        advice = f"Raise {limits}generation.max_new_tokens, or ask for shorter answers."
         further.append(
             Finding("bad", "Most completions were cut off.", f"At the end, {share:.0%} were.", advice)
         )

@@ -12,6 +12,7 @@ from hp_sampling.replies.reader import ReplyReader
 from hp_sampling.replies.reply import Call, Reply
 from hp_sampling.replies.streaming import ReplyStream, TextStream
 from hp_sampling.sampler import Sampler
+from hp_sampling.scoring.answers import Answer, text_of
 from hp_sampling.scoring.choice import metrics_by_record, suitable_metrics
 from hp_sampling.scoring.functions import (
     BUILT_IN,
@@ -32,6 +33,7 @@ from hp_sampling.scoring.intervals import macro_f1, mean_with_interval
 from hp_sampling.scoring.labels import count_words, normal_label
 from hp_sampling.scoring.scorer import Scorer, total_reward
 from hp_sampling.scoring.tool_calls import find_tool_calls
+from hp_sampling.scoring.training_view import Logged, TrainerState
 from hp_sampling.sequences import MAX_NEW_TOKENS, Completion, Matcher, Prompt, Request
 from hp_sampling.toolbox import Toolbox
 
@@ -39,6 +41,7 @@ __all__ = [
     "BUILT_IN",
     "MAX_NEW_TOKENS",
     "MOST_LABELS",
+    "Answer",
     "Call",
     "ChatClient",
     "Completion",
@@ -47,6 +50,7 @@ __all__ = [
     "Generation",
     "Labels",
     "Layout",
+    "Logged",
     "Matcher",
     "Prompt",
     "Reply",
@@ -60,6 +64,7 @@ __all__ = [
     "ServerError",
     "TextStream",
     "Toolbox",
+    "TrainerState",
     "accuracy",
     "can_score",
     "chrf",
@@ -77,6 +82,7 @@ __all__ = [
     "normal_label",
     "number_match",
     "suitable_metrics",
+    "text_of",
     "tool_arguments_match",
     "tool_call_match",
     "tool_call_valid",

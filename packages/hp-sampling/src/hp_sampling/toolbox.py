@@ -3,6 +3,8 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
@@ -43,31 +45,33 @@ class Toolbox:
         """Return a call's result. What the function prints goes to stderr."""
         with contained():
             try:
-                result = self._start(call)
-                if inspect.isawaitable(result):
+                if inspect.isawaitable(result := self.bound(call)()):
                     (task,) = self._loop.start({call.name: result}).values()
                     self._loop.finish([task])
                     result = task.result()
-                return _as_text(result)
+                return self.as_text(result)
             except (Exception, SystemExit) as error:  # The user's function may raise anything.
-                return _failure(error)
+                return self.failure(error)
 
-    async def run_async(self, call: Call) -> str:
-        """Return a call's result, on the caller's event loop, so that several calls can wait together."""
-        try:
-            result = self._start(call)
-            return _as_text(await result if inspect.isawaitable(result) else result)
-        except (Exception, SystemExit) as error:
-            return _failure(error)
-
-    def _start(self, call: Call) -> Any:
+    def bound(self, call: Call) -> Callable[[], Any]:
+        """Return the function with a call's arguments, or raise if the call is not valid."""
         if call.name not in self._tools:
             raise LookupError(f"there is no tool {call.name!r}; the tools are {', '.join(self._tools)}")
         function, schema = self._tools[call.name]
+        inspect.signature(function).bind(**call.arguments)
         for key, wanted in schema["function"]["parameters"]["properties"].items():
             if key in call.arguments:
                 _check_argument(key, call.arguments[key], wanted)
-        return function(**call.arguments)
+        return partial(function, **deepcopy(dict(call.arguments)))  # It may change a list that it is given.
+
+    @staticmethod
+    def as_text(result: Any) -> str:
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return text.encode(errors="replace").decode()  # No tokenizer takes half of a character.
+
+    @classmethod
+    def failure(cls, error: BaseException) -> str:
+        return cls.as_text({"error": f"{type(error).__name__}: {error}"})
 
 
 def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -89,11 +93,3 @@ def _check_argument(key: str, value: Any, schema: Mapping[str, Any]) -> None:
         raise ValueError(f"{key} must be one of {json.dumps(schema['enum'], default=str)}")
     if (types := _JSON_TYPES.get(str(schema.get("type")))) and type(value) not in types:
         raise TypeError(f"{key} must be of type {schema['type']}")
-
-
-def _as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-
-def _failure(error: BaseException) -> str:
-    return _as_text({"error": f"{type(error).__name__}: {error}"})

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from hp_data import Dataset, Sample
-from hp_eval import PromptFormat, WeightedScorer
+from hp_eval import Player, PromptFormat, WeightedScorer
 from hp_losses import rank_average_scales
 from hp_mesh import MeshContext
+from hp_sampling import Scorer
 from hp_trainer.callback import RunCallback
 from hp_trainer.config.schema import Config
 from hp_trainer.events import StepOutput
@@ -32,6 +33,7 @@ class RunContext:
         functions: The entries of each of the config's `function_keys`, as names or as Python objects.
         score: It runs the user's scoring code on rank 0 during a step, and returns the result on all ranks.
             The run stays interruptible meanwhile. Every rank calls it.
+        scorer_of: It loads scoring functions, among which may be `judge` and `model:NAME`.
         is_trial: Whether only one gradient is wanted, as by `verify`, so that no code of the user's need run.
     """
 
@@ -40,6 +42,7 @@ class RunContext:
     mesh: MeshContext
     functions: Mapping[str, Sequence[str | Callable[..., Any]]]
     score: Callable[[Callable[[], Any]], Any]
+    scorer_of: Callable[[Sequence[str | Callable[..., Any]]], Scorer] = Scorer
     is_trial: bool = False
 
 
@@ -72,6 +75,10 @@ class Algorithm(ABC):
 
     def start(self, run: RunContext) -> None:  # noqa: B027
         """Load what the steps need beside the models, or raise InputError. No weights are loaded yet."""
+
+    def player(self, functions: Mapping[str, Sequence[Any]], prompt_format: PromptFormat) -> Player | None:
+        """Return what plays episodes with these entries of the config's `player_keys`, if any does."""
+        return None
 
     def review(self, dataset: Dataset) -> list[str]:
         """Return warnings about the data, or raise InputError. This follows `start`."""

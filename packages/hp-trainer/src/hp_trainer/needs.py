@@ -32,6 +32,7 @@ class Needs:
         teacher: The model that `Distillation` compares with.
         sampling: The key because of which the steps sample, as the `generation` section says.
         completions: How many answers they sample for each record.
+        turns: The most that an answer has if it is an episode, which may then fill `data.max_seq_len`.
         rules: Those by which a run chooses the keys that are not set. With None, it chooses nothing.
     """
 
@@ -41,6 +42,7 @@ class Needs:
     teacher: OtherModel | None = None
     sampling: str | None = None
     completions: int = 1
+    turns: int | None = None
     rules: Rules | None = None
 
 

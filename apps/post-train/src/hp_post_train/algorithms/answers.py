@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hp_data import Sample
+from hp_eval import Episode, Segment
 from hp_mesh import to_device
 from hp_sampling import Completion
 from hp_trainer import Config, Trainer
 
+T = TypeVar("T")
 Records = Sequence[Sequence[Sample]]
 
 
@@ -59,8 +62,8 @@ def beside(logprobs: Sequence[Tensor], values: Tensor) -> Tensor:
     return to_device(values, logprobs[0].device)
 
 
-def flat(records: Records) -> list[Sample]:
-    return [sample for record in records for sample in record]
+def flat(groups: Iterable[Iterable[T]]) -> list[T]:
+    return [one for group in groups for one in group]
 
 
 def first_target(sample: Sample) -> int:
@@ -83,6 +86,30 @@ def temperature_of(config: Config) -> float:
 
 def complete(trainer: Trainer, samples: Sequence[Sample], config: Config, n: int = 1) -> list[Completion]:
     """Return the model's own `n` answers to each sample's prompt, one group after the other."""
-    prompts, keys = [one.input_ids[: one.last_answer_start].tolist() for one in samples], config.generation
+    return _complete(trainer, [one.input_ids[: one.last_answer_start].tolist() for one in samples], config, n)
+
+
+def _complete(trainer: Trainer, prompts: Sequence[list[int]], config: Config, n: int) -> list[Completion]:
+    keys = config.generation
     options = (keys.max_new_tokens, temperature_of(config), keys.top_p, config.training.seed)
-    return [one for group in trainer.sample(prompts, n, *options) for one in group]
+    return flat(trainer.sample(prompts, n, *options))
+
+
+def segments_of(completion: Completion) -> list[Segment]:
+    if isinstance(completion, Episode):
+        return completion.segments
+    prompt, drawn = completion.prompt_ids, completion.token_ids
+    return [Segment(prompt + drawn, [0] * len(prompt) + [1] * len(drawn))]
+
+
+def made_up_episodes(trainer: Trainer, firsts: Sequence[Completion], config: Config) -> list[Completion]:
+    """Give each answer a second turn without any tool. Every other one starts a new segment."""
+    room = trainer.max_seq_len - config.generation.max_new_tokens
+    kept = (one.token_ids[: -1 if at % 2 else None] for at, one in enumerate(firsts))
+    prompts = [
+        (one.prompt_ids + ids + one.prompt_ids[-8:])[:room] for one, ids in zip(firsts, kept, strict=True)
+    ]
+    return [
+        Episode.of(turns, prompt=[], turns=[], counts={})
+        for turns in zip(firsts, _complete(trainer, prompts, config, 1), strict=True)
+    ]

@@ -1,30 +1,47 @@
 """GRPO: each completion is made likelier by how far its reward exceeds those of the others in its group."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hp_data import Dataset, Sample
+from hp_eval import Episode, PromptFormat
 from hp_losses import group_advantages, kl_estimate, policy_loss
-from hp_post_train.algorithms.answers import Records, beside, complete, flat, temperature_of, with_answer
+from hp_post_train.algorithms.answers import (
+    Records,
+    beside,
+    complete,
+    flat,
+    made_up_episodes,
+    segments_of,
+    temperature_of,
+    with_answer,
+)
 from hp_post_train.config import PostTrainConfig
+from hp_post_train.episodes import player_of
+from hp_post_train.episodes.player import StagePlayer
 from hp_post_train.rewards import Rewards, Scores
+from hp_post_train.rollout_metrics import groups_of, scored_of, step_metrics
 from hp_post_train.rollouts import BEGINNING, FILE, Rollout, RolloutLog
-from hp_sampling import Completion, total_reward
+from hp_sampling import Completion, Logged, Prompt, Request, total_reward
 from hp_trainer import Algorithm, GroupLoss, Needs, RunCallback, RunContext, StepOutput, Trainer
 
 
 @dataclass
 class _Experience:
-    """The completions of a step that have a loss. Each list has an entry for each."""
+    """The segments of a step's completions that have a loss. Each list has an entry for each."""
 
     samples: Sequence[Sample]
+    owners: list[int]  # the completion that it belongs to
     advantages: list[float]
     scales: list[float]  # on the sum of its tokens' losses
     reference: list[Tensor] | None
@@ -51,15 +68,22 @@ class GRPO(Algorithm):
             reference=with_kl,
             sampling="grpo.rewards",
             completions=size,
+            turns=self.keys.max_turns if self.keys.has_episodes else None,
             rules="rewards",
         )
 
     def start(self, run: RunContext) -> None:
         self._mesh = run.mesh
-        self._score: Callable[[Sequence[int], Sequence[Completion]], Scores] = self._made_up_scores
         if not run.is_trial:
-            self._score = self._rewards = Rewards(self.config, run)
-            self.scorer, self.identity = self._rewards.scorer, self._rewards.identity
+            player = self.player(run.functions, run.prompt_format)
+            self._rewards = Rewards(self.config, run, player)
+            self.scorer = self._rewards.scorer
+            self.identity = self._rewards.identity | ({"player": player.identity} if player else {})
+
+    def player(
+        self, functions: Mapping[str, Sequence[Any]], prompt_format: PromptFormat
+    ) -> StagePlayer | None:
+        return player_of(self.config, functions, prompt_format)
 
     def review(self, dataset: Dataset) -> list[str]:
         return self._rewards.cautions() if self._rewards else []
@@ -70,17 +94,19 @@ class GRPO(Algorithm):
 
     def step(self, trainer: Trainer, records: Records) -> StepOutput:
         prompts = [prompt for prompt in flat(records) for _ in range(self.keys.group_size)]
-        completions = complete(trainer, flat(records), self.config, self.keys.group_size)
-        rollouts = self._rollouts(prompts, completions)
+        completions = self._sample(trainer, flat(records))
+        scores, logged = (self._rewards or _made_up_scores)([one.record for one in prompts], completions)
+        rollouts = self._rollouts(prompts, completions, scores, logged)
         if self._log:
             self._log.rollouts = rollouts
         learned = [at for at, rollout in enumerate(rollouts) if self._has_loss(rollout)]
-        self._experience = self._gather(trainer, prompts, rollouts, learned)
+        self._experience = self._gather(trainer, prompts, completions, rollouts, learned)
         output = self._learn(trainer)
         sampled = torch.tensor([value for at in learned for value in completions[at].sampled_logprobs])
         gap = (torch.cat(old) - sampled).abs().mean().item() if (old := self._experience.old) else 0.0
-        metrics = _metrics(rollouts, completions, self.keys.group_size) | {"sampler_logprob_gap": gap}
-        return StepOutput(output.loss, {**output.metrics, **metrics})
+        metrics = step_metrics(rollouts, completions, self.keys.group_size) | {"sampler_logprob_gap": gap}
+        users = {name: fmean(values) for name, values in logged.metrics.items()}
+        return StepOutput(output.loss, {**users, **output.metrics, **metrics})
 
     def further_updates(self, trainer: Trainer) -> Iterator[StepOutput]:
         return (self._learn(trainer) for _ in range(self.keys.updates_per_step - 1))
@@ -89,17 +115,23 @@ class GRPO(Algorithm):
         # A policy's loss says little.
         return self.changes(history, {"training/reward": "reward", "eval/reward": "eval reward"})
 
-    def _made_up_scores(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
-        """Real rewards may all be equal, which would leave a trial no gradient to compare."""
-        scores: list[float | None] = [float(index % 3) for index in range(len(completions))]
-        return {str(name): scores for name in range(len(self.keys.rewards))}
+    def _sample(self, trainer: Trainer, prompts: list[Sample]) -> Sequence[Completion]:
+        size, keys = self.keys.group_size, self.config.generation
+        if self._rewards and (player := self._rewards.scorer.player):
+            options = (keys.max_new_tokens, self.temperature, keys.top_p, self.config.training.seed)
+            questions = [self._rewards.questions[one.record] for one in prompts]
+            return flat(trainer.play(player, questions, Request(Prompt(()), size, *options)))
+        completions = complete(trainer, prompts, self.config, size)
+        return made_up_episodes(trainer, completions, self.config) if self.keys.has_episodes else completions
 
-    def _rollouts(self, prompts: list[Sample], completions: list[Completion]) -> list[Rollout]:
-        scores = self._score([prompt.record for prompt in prompts], completions)
+    def _rollouts(
+        self, prompts: list[Sample], completions: Sequence[Completion], scores: Scores, logged: Logged
+    ) -> list[Rollout]:
+        weights = self.scorer.weights.values() if self.scorer else [1.0]
         each = [dict(zip(scores, own, strict=True)) for own in zip(*scores.values(), strict=True)]
-        rewards = [total_reward(own.values(), self.keys.weights) for own in each]
+        rewards = [total_reward(own.values(), weights) for own in each]
         advantages = [
-            one for group in _groups(rewards, self.keys.group_size) for one in self._advantages(group)
+            one for group in groups_of(rewards, self.keys.group_size) for one in self._advantages(group)
         ]
         return [
             Rollout(
@@ -111,15 +143,18 @@ class GRPO(Algorithm):
                 reward,
                 advantage,
                 one.finish_reason,
+                _further(
+                    one, {name: values[at] for name, values in logged.columns.items() if at < len(values)}
+                ),
             )
-            for prompt, one, own, reward, advantage in zip(
-                prompts, completions, each, rewards, advantages, strict=True
+            for at, (prompt, one, own, reward, advantage) in enumerate(
+                zip(prompts, completions, each, rewards, advantages, strict=True)
             )
         ]
 
     def _advantages(self, rewards: Sequence[float | None]) -> list[float]:
         """Compare one group's scored completions with each other. The unscored ones get 0."""
-        if len(scored := _scored(rewards)) < 2:
+        if len(scored := scored_of(rewards)) < 2:
             return [0.0] * len(rewards)
         group = torch.tensor([scored], dtype=torch.float64)
         found = iter(group_advantages(group, scaled=self.keys.loss != "dr_grpo")[0].tolist())
@@ -127,10 +162,15 @@ class GRPO(Algorithm):
 
     def _has_loss(self, rollout: Rollout) -> bool:
         masked = self.keys.mask_truncated and rollout.finish_reason == "length"
-        return bool(rollout.advantage or self.keys.beta) and not masked
+        return bool(rollout.completion_ids and (rollout.advantage or self.keys.beta)) and not masked
 
     def _gather(
-        self, trainer: Trainer, prompts: list[Sample], rollouts: list[Rollout], learned: list[int]
+        self,
+        trainer: Trainer,
+        prompts: list[Sample],
+        completions: Sequence[Completion],
+        rollouts: list[Rollout],
+        learned: list[int],
     ) -> _Experience:
         """The divisors count every completion of the step, also those without a loss."""
         lengths = np.array([len(rollout.completion_ids) for rollout in rollouts])
@@ -139,19 +179,18 @@ class GRPO(Algorithm):
             "dr_grpo": np.full_like(lengths, len(rollouts) * self.config.generation.max_new_tokens),
             "gspo": len(rollouts) * lengths,
         }[self.keys.loss]
+        segments = [(at, segment) for at in learned for segment in segments_of(completions[at])]
         samples: Sequence[Sample] = [
-            with_answer(
-                prompts[at], len(prompts[at]), np.array(rollouts[at].completion_ids), np.ones(lengths[at])
-            )
-            for at in learned
+            with_answer(prompts[at], 0, np.array(ids), np.array(sampled)) for at, (ids, sampled) in segments
         ]
         samples = samples and trainer.pack(samples)
         with_kl = self.keys.beta and samples
         reference = (
             trainer.logprobs(samples, reference=True, temperature=self.temperature) if with_kl else None
         )
-        advantages = [rollouts[at].advantage for at in learned]
-        return _Experience(samples, advantages, (1 / divisors[learned]).tolist(), reference)
+        owners = [at for at, _ in segments]
+        advantages = [rollouts[at].advantage for at in owners]
+        return _Experience(samples, owners, advantages, (1 / divisors[owners]).tolist(), reference)
 
     def _learn(self, trainer: Trainer) -> StepOutput:
         """Leave the gradient of one update."""
@@ -160,16 +199,25 @@ class GRPO(Algorithm):
             trainer.add_zero_gradient()
             return StepOutput(0.0)
 
+        is_linear = not (batch.old or keys.beta)
+        # Past its linear start, GSPO's ratio ties all of an episode's segments together.
+        are_tied = keys.loss == "gspo" and not is_linear and len(set(batch.owners)) < len(batch.owners)
+
         def loss(logprobs: list[Tensor], indices: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
             total, estimates = logprobs[0].new_zeros(()), []
+            seen.update(zip(indices, map(Tensor.detach, logprobs), strict=True))
             olds, references = (
                 _beside_each(logprobs, each, indices) for each in (batch.old, batch.reference)
             )
-            for own, at, old, reference in zip(logprobs, indices, olds, references, strict=True):
-                seen[at] = own.detach()
+            rows = zip(indices, logprobs, olds, references, strict=True)
+            for _, together in groupby(rows, lambda row: batch.owners[row[0]] if are_tied else row[0]):
+                (at, *_), *parts = zip(*together, strict=True)
+                own, old, reference = (
+                    part[0] if len(part) == 1 or part[0] is None else torch.cat(part) for part in parts
+                )
                 losses = policy_loss(
                     own,
-                    seen[at] if old is None else old,
+                    own.detach() if old is None else old,
                     batch.advantages[at],
                     epsilon=keys.clipping[0],
                     epsilon_high=keys.clipping[1],
@@ -181,8 +229,10 @@ class GRPO(Algorithm):
                 estimates += [] if reference is None else [kl_estimate(own, reference)]
             return total, {"kl": torch.cat(estimates).mean()} if estimates else {}
 
-        whole = GroupLoss(loss, constant_gradient=not (batch.old or keys.beta), on_device=True)
-        output = trainer.forward_backward(batch.samples, whole, self.temperature)
+        summed = GroupLoss(loss, constant_gradient=is_linear, on_device=True)
+        output = trainer.forward_backward(
+            batch.samples, summed.__call__ if are_tied else summed, self.temperature
+        )
         batch.old = batch.old or [seen[at] for at in range(len(batch.samples))]
         return output
 
@@ -196,29 +246,15 @@ def _beside_each(
     return torch.split(joined, [len(own) for own in logprobs])
 
 
-def _metrics(rollouts: list[Rollout], completions: list[Completion], size: int) -> dict[str, float]:
-    rewards = [rollout.reward for rollout in rollouts]
-    by_name = {name: [rollout.rewards[name] for rollout in rollouts] for name in rollouts[0].rewards}
-    means = {"reward": rewards} | {f"reward/{name}": scores for name, scores in by_name.items()}
-    return {
-        **{name: fmean(scored) for name, scores in means.items() if (scored := _scored(scores))},
-        **{f"reward_std/{name}": fmean(_deviations(scores, size)) for name, scores in by_name.items()},
-        "completion_length": fmean(len(one.token_ids) for one in completions),
-        "entropy": fmean(value for one in completions for value in one.entropies),
-        "cut_off_completions": fmean(one.finish_reason == "length" for one in completions),
-        "unscored_completions": fmean(reward is None for reward in rewards),
-        "equal_reward_groups": fmean(deviation == 0 for deviation in _deviations(rewards, size)),
-    }
+def _further(completion: Completion, extra: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"extra": extra} if extra else {}
+    if isinstance(completion, Episode):
+        found["messages"] = [*completion.prompt, *completion.turns]
+        found["segments"] = [segment._asdict() for segment in completion.segments]
+    # Tools' arguments and logged values may be of any type.
+    return dict(json.loads(json.dumps(found, default=str)))
 
 
-def _deviations(scores: Sequence[float | None], size: int) -> list[float]:
-    """Return each group's standard deviation, which is exactly 0 unless two of its scores differ."""
-    return [stdev(scored) if len(scored) > 1 else 0.0 for scored in map(_scored, _groups(scores, size))]
-
-
-def _groups(scores: Sequence[float | None], size: int) -> list[Sequence[float | None]]:
-    return [scores[at : at + size] for at in range(0, len(scores), size)]
-
-
-def _scored(scores: Sequence[float | None]) -> list[float]:
-    return [score for score in scores if score is not None]
+def _made_up_scores(records: Sequence[int], completions: Sequence[Completion]) -> tuple[Scores, Logged]:
+    """Real rewards may all be equal, which would leave a trial no gradient to compare."""
+    return {"made up": [float(index % 3) for index in range(len(completions))]}, Logged()

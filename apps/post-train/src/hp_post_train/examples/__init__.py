@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hp_post_train.examples.orders import order_files
 from hp_post_train.examples.questions import question_files
+from hp_post_train.examples.rooms import room_files
 from hp_post_train.examples.tickets import ticket_files
 from hp_trainer import Example
 
@@ -19,4 +20,5 @@ EXAMPLES = {
         prompt="Ingrid asked for a slice of cake at noon. Who asked for it?",
         make_data=order_files,
     ),
+    "agent": Example(_HERE / "agent.yaml", make_data=room_files),
 }

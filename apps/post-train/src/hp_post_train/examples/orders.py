@@ -5,11 +5,11 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-_TRAINED = """
+TRAINED_NAMES = """
 Anna Ben Carla David Elena Frank Grace Henry Irene Jack Karen Leo Maria Nick Olivia Peter Rosa Sam Tina
 Victor Wendy Adam Bella Chris Diana Eric Fiona George Helen Ivan
 """
-_HELD_OUT = "Julia Kevin Laura Martin Nora Oscar Paula Robert Sara Thomas Vera Walter"
+HELD_OUT_NAMES = "Julia Kevin Laura Martin Nora Oscar Paula Robert Sara Thomas Vera Walter"
 _VERBS = ("ordered", "bought", "asked for", "paid for")
 _THINGS = ("a coffee", "a sandwich", "a bowl of soup", "a salad", "a cup of tea", "a muffin")
 _TIMES = ("this morning", "at noon", "after work", "on Monday")
@@ -25,7 +25,7 @@ def name_alone(completions: list[str], references: list[str], **_: Any) -> list[
 
 def order_files() -> Iterator[tuple[str, bytes]]:
     rng = random.Random(0)
-    for file, names, count in (("train.jsonl", _TRAINED, 3), ("eval.jsonl", _HELD_OUT, 2)):
+    for file, names, count in (("train.jsonl", TRAINED_NAMES, 3), ("eval.jsonl", HELD_OUT_NAMES, 2)):
         records = [
             {
                 "question": f"{name} {verb} {rng.choice(_THINGS)} {rng.choice(_TIMES)}. Who {verb} it?",

@@ -16,9 +16,13 @@ _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-
 
 
 class ApiClient:
-    """`url` is the server's root, or ends with /v1. `key_variable` names the key in the environment."""
+    """`url` is the server's root, or ends with /v1. `key_variable` names the key in the environment.
 
-    def __init__(self, url: str, key_variable: str) -> None:
+    Errors call the address by its `setting`.
+    """
+
+    def __init__(self, url: str, key_variable: str, setting: str = "--endpoint") -> None:
+        self._setting = setting
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -26,7 +30,7 @@ class ApiClient:
             valid = False
         if not valid or parts.username or parts.password or parts.query or not url.isprintable():
             raise InputError(
-                "--endpoint is no plain http or https address.\n"
+                f"{setting} is no plain http or https address.\n"
                 f"Write it as http://127.0.0.1:8080/v1, and put a key in {key_variable}."
             )
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
@@ -59,7 +63,7 @@ class ApiClient:
         except openai.APIConnectionError as error:
             raise ServerError(
                 f"{self.url} gives no reply ({error.__cause__ or error}).\n"
-                "Start the server, or correct --endpoint."
+                f"Start the server, or correct {self._setting}."
             ) from None
         except _TooLarge:
             raise ServerError(
@@ -85,7 +89,7 @@ class ApiClient:
         if status in (401, 403):
             fix = f"Put its key in {self._key_variable}."
         elif 300 <= status < 400:
-            fix = "If the questions may go there, give that address to --endpoint."
+            fix = f"If the questions may go there, give that address to {self._setting}."
         return ServerError(f"{self.url} answers {status} ({self._quoted(said)}).\n{fix}", status, said)
 
     def _quoted(self, said: str) -> str:

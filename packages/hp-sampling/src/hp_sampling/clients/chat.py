@@ -16,15 +16,22 @@ _LIMITS, _SAMPLING = ("max_tokens", "max_completion_tokens"), ("temperature", "t
 class ChatClient:
     """`url` is the server's root, or ends with /v1. `model` may be left out if it serves only one.
 
-    `key_variable` names the key in the environment. Several threads may share a client.
+    `key_variable` names the key in the environment. Errors call `url` and `model` by their `settings`.
+    Several threads may share a client.
     """
 
-    def __init__(self, url: str, model: str | None, key_variable: str) -> None:
+    def __init__(
+        self,
+        url: str,
+        model: str | None,
+        key_variable: str,
+        settings: tuple[str, str] = ("--endpoint", "--endpoint-model"),
+    ) -> None:
         from hp_sampling.clients.api import ApiClient  # OpenAI's library takes a second to import.
 
-        self._client = ApiClient(url, key_variable)
+        self._client = ApiClient(url, key_variable, settings[0])
         self._refused = {"max_tokens"} if self._client.is_openai else set[str]()
-        self._model = model or self._only_model()
+        self._model = model or self._only_model(settings[1])
 
     @property
     def refused_sampling(self) -> list[str]:
@@ -44,7 +51,7 @@ class ChatClient:
                 f"the reply of {self._client.url} holds no answer.\nName a server with OpenAI's chat API."
             ) from None
 
-    def _only_model(self) -> str:
+    def _only_model(self, setting: str) -> str:
         try:
             names = [str(entry["id"]) for entry in self._client.call("models")["data"]]
         except ServerError as error:
@@ -54,9 +61,7 @@ class ChatClient:
         except (KeyError, TypeError):
             names = []
         if len(names) > 1:
-            raise InputError(
-                f"{self._client.url} serves {', '.join(names[:10])}.\nName one with --endpoint-model."
-            )
+            raise InputError(f"{self._client.url} serves {', '.join(names[:10])}.\nName one with {setting}.")
         return names[0] if names else "default"
 
     def _ask(self, request: Mapping[str, Any]) -> dict[str, Any]:

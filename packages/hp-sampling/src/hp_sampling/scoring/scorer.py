@@ -16,9 +16,11 @@ from hp_sampling.awaiting import EventLoop, has_failed
 from hp_sampling.errors import ScoringError
 from hp_sampling.scoring.answers import Scores
 from hp_sampling.scoring.functions import BUILT_IN
+from hp_sampling.scoring.training_view import Logged, TrainerState
 
 Columns = Mapping[str, Sequence[Any]]
 
+_FURTHER = ("trainer_state", "log_metric", "log_extra")
 _LARGEST_SCORE = 1e100  # Sums of the squares of such scores stay finite.
 _RECORDS_TRIED_ALONE = 2  # A call may cost money.
 
@@ -31,12 +33,15 @@ class Scorer:
 
     Attributes:
         functions: The functions by their short names.
+        state: What they get as `trainer_state`.
+        logged: What they have passed to `log_metric` and `log_extra` in the last call.
     """
 
     def __init__(
         self, functions: Sequence[str | Callable[..., Any]], timeout_seconds: float | None = None
     ) -> None:
         self.timeout_seconds, self._loop = timeout_seconds, EventLoop()
+        self.state, self.logged = TrainerState(), Logged()
         self.functions: dict[str, Callable[..., Any]] = {}
         for name, function in (_scoring_function(entry, timeout_seconds) for entry in functions):
             if name in self.functions:
@@ -47,11 +52,11 @@ class Scorer:
         """Refuse a function that cannot be called with keywords of these names."""
         for name, function in self.functions.items():
             try:
-                inspect.signature(function).bind(**dict.fromkeys(names))
+                inspect.signature(function).bind(**self._further(function) | dict.fromkeys(names))
             except TypeError as error:
                 raise ScoringError(
                     f"the scoring function {name} does not take these records ({error}).\n"
-                    f"Give it **kwargs. It is called with {', '.join(names)}."
+                    f"Give it **kwargs. It is called with {', '.join([*names, *_FURTHER])}."
                 ) from None
 
     def __call__(self, columns: Columns, places: Sequence[str] | None = None) -> dict[str, Scores]:
@@ -60,7 +65,8 @@ class Scorer:
         Async functions run together. `places` names each completion's record in an error.
         """
         places = places or [f"completions[{index}]" for index in range(len(columns["completions"]))]
-        call = _Call(self.functions, columns, self._loop)
+        self.logged = Logged()
+        call = _Call(self.functions, columns, self._further, self._loop)
         if (error := call.attempt(self.timeout_seconds)) is None:
             return {name: _checked(name, returned, places) for name, returned in call.returned.items()}
         if isinstance(error, Stalled):
@@ -71,6 +77,8 @@ class Scorer:
                 + "Give it a time limit of its own, or raise that key."
             ) from None
         name = call.running[0]
+        if isinstance(error, InputError):  # It is about a setting, and has its fix.
+            raise ScoringError(str(error)) from None
         where = self._failing_place(name, error, columns, places)
         if isinstance(error, SystemExit):
             raise ScoringError(
@@ -82,11 +90,20 @@ class Scorer:
             "Correct it, or let it return None for such a record."
         ) from error
 
+    def _further(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """Return those of TRL's arguments beside the columns that a function takes."""
+        values = self.state, self.logged.log_metric, self.logged.log_extra
+        taken = inspect.signature(function).parameters
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in taken.values())
+        return {key: value for key, value in zip(_FURTHER, values, strict=True) if takes_any or key in taken}
+
     def _failing_place(self, name: str, error: BaseException, columns: Columns, places: Sequence[str]) -> str:
         """Name the record that a function was at when it failed, if it fails on that one alone too."""
         for index in _suspects(error, columns)[:_RECORDS_TRIED_ALONE] if len(places) > 1 else ():
             alone = {key: values[index : index + 1] for key, values in columns.items()}
-            again = _Call({name: self.functions[name]}, alone, self._loop).attempt(self.timeout_seconds)
+            again = _Call({name: self.functions[name]}, alone, self._further, self._loop).attempt(
+                self.timeout_seconds
+            )
             if type(again) is type(error):
                 return places[index]
         return _all_of(places)
@@ -109,7 +126,9 @@ def _scoring_function(
         return entry, BUILT_IN[entry]
     place, _, name = entry.rpartition(":")
     if not place:
-        near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(entry, BUILT_IN, 1))
+        near = "".join(
+            f" Did you mean {one}?" for one in difflib.get_close_matches(entry, [*BUILT_IN, "judge"], 1)
+        )
         raise ScoringError(
             f"there is no scoring function {entry!r}.{near}\n"
             f"Use {', '.join(BUILT_IN)}, or name your own as module:name or path/file.py:name."
@@ -126,6 +145,7 @@ class _Call:
 
     functions: Mapping[str, Callable[..., Any]]
     columns: Columns
+    further: Callable[[Callable[..., Any]], dict[str, Any]]
     loop: EventLoop
     returned: dict[str, Any] = field(default_factory=dict)
     running: list[str] = field(default_factory=list)  # after a failure, the functions that may have caused it
@@ -146,7 +166,8 @@ class _Call:
         with ExitStack() as unstarted:
             for name, function in self.functions.items():
                 self.running = [name]
-                self.returned[name] = function(**{key: list(values) for key, values in self.columns.items()})
+                columns = {key: list(values) for key, values in self.columns.items()}
+                self.returned[name] = function(**self.further(function) | columns)
                 if inspect.iscoroutine(self.returned[name]):
                     unstarted.callback(self.returned[name].close)
             unstarted.pop_all()

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -15,13 +15,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hp_base import InputError
+from hp_sampling.engine.generation import Generation
 from hp_sampling.server.access import Listener
 from hp_sampling.server.dispatcher import Dispatcher, Job
 from hp_sampling.server.errors import ApiError
 from hp_sampling.server.preparing import Preparer
 from hp_sampling.server.responses import ApiResponse, Json
 
-_SECONDS_FOR_A_BODY = 60
+_SECONDS_FOR_A_BODY, _DONE = 60, b"data: [DONE]\n\n"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -50,6 +51,11 @@ def make_app(dispatcher: Dispatcher, preparer: Preparer, listener: Listener) -> 
         generating("/v1/chat/completions", preparer.chat),
         generating("/v1/completions", preparer.completion),
     ]
+    return app_of(routes)
+
+
+def app_of(routes: Sequence[Route]) -> ASGIApp:
+    """Return an app that gives its errors in OpenAI's form."""
     errors = (ApiError, InputError, HTTPException, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refusal))
 
@@ -71,9 +77,10 @@ class _Generating:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         self._listener.check(request.method, request.headers)
-        self._check_size(int(request.headers.get("content-length", 0)))
+        _check_size(int(request.headers.get("content-length", 0)), self._max_bytes)
         with self._dispatcher.job() as job, suppress(ClientDisconnect):
-            preparing = job.loop.run_in_executor(self._worker, self._prepare, await self._read(request))
+            body = await read_body(request, self._max_bytes)
+            preparing = job.loop.run_in_executor(self._worker, self._prepare, body)
             leaving = asyncio.ensure_future(receive())  # After the body, only a disconnection can come.
             leaving.add_done_callback(lambda _: self._dispatcher.abandon(job))
             preparing.add_done_callback(lambda _: job.changed.set())
@@ -85,25 +92,35 @@ class _Generating:
                     await _stream(job, response, send)
                 else:
                     await _change_of(job)
-                    await _json(response.whole(job.generations))(scope, receive, send)
+                    await at_once(response, job.generations)(scope, receive, send)
             finally:
                 leaving.cancel()
                 preparing.cancel()
 
-    async def _read(self, request: Request) -> bytes:
-        body = bytearray()
-        try:
-            async with asyncio.timeout(_SECONDS_FOR_A_BODY):
-                async for piece in request.stream():
-                    body += piece
-                    self._check_size(len(body))
-        except TimeoutError:
-            raise ApiError(408, f"the body has not arrived in {_SECONDS_FOR_A_BODY} s.") from None
-        return bytes(body)
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise ApiError(413, f"the body is over the limit of {self._max_bytes:,} bytes.\nShorten it.")
+async def read_body(request: Request, most: int) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS_FOR_A_BODY):
+            async for piece in request.stream():
+                body += piece
+                _check_size(len(body), most)
+    except TimeoutError:
+        raise ApiError(408, f"the body has not arrived in {_SECONDS_FOR_A_BODY} s.") from None
+    return bytes(body)
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise ApiError(413, f"the body is over the limit of {most:,} bytes.\nShorten it.")
+
+
+def at_once(response: ApiResponse, generations: Sequence[Generation]) -> Response:
+    """Return the response with these finished generations. A stream has all its chunks in one piece."""
+    if not response.streams:
+        return _json(response.whole(generations))
+    chunks = [*response.chunks(generations), *response.last_chunks(generations)]
+    return Response(_events(chunks) + _DONE, media_type="text/event-stream")
 
 
 async def _change_of(job: Job) -> None:
@@ -127,7 +144,7 @@ async def _stream(job: Job, response: ApiResponse, send: Send) -> None:
         last = [*response.chunks(job.generations), *response.last_chunks(job.generations)]
     except ApiError as error:
         last = [error.body]
-    await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
+    await send({"type": "http.response.body", "body": _events(last) + _DONE})
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

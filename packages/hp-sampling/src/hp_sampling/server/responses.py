@@ -54,7 +54,7 @@ class ApiResponse(ABC):
     _CHUNK_OBJECT: str
 
     def __init__(self, body: Body, requests: Sequence[Request], name: str, vocabulary: Vocabulary) -> None:
-        self.requests, self.streams, self._vocabulary = requests, body.stream, vocabulary
+        self.body, self.requests, self.streams, self._vocabulary = body, requests, body.stream, vocabulary
         self._with_ids, self._with_usage = body.return_token_ids, body.stream_options.include_usage
         self._head: Json = {
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
@@ -122,10 +122,11 @@ class ChatResponse(ApiResponse):
         replies: ReplyStream,
     ) -> None:
         super().__init__(body, requests, name, vocabulary)
-        self._body, self._replies = body, replies
+        self._body, self.replies = body, replies
+        self.next_call_id: Callable[[], str] = lambda: f"call_{secrets.token_hex(12)}"
 
     def _content(self, generation: Generation, text: str, reason: str | None, sent: _Sent) -> Json:
-        reply = self._replies.whole(text, cut=reason == "length") if reason else self._replies.so_far(text)
+        reply = self.replies.whole(text, cut=reason == "length") if reason else self.replies.so_far(text)
         content, calls = reply.turn["content"], reply.calls[: None if self._body.parallel_tool_calls else 1]
         if self._body.tool_choice == "none":
             content, calls = reply.text, ()
@@ -142,7 +143,7 @@ class ChatResponse(ApiResponse):
 
     def _call(self, index: int, call: Call) -> Json:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        whole = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+        whole = {"id": self.next_call_id(), "type": "function", "function": function}
         return whole | {"index": index} if self.streams else whole
 
     def _logprobs(self, generation: Generation, new: slice, sent: _Sent) -> Json | None:

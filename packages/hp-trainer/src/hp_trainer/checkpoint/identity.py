@@ -21,6 +21,7 @@ _MAY_CHANGE = (
         for key in ("encoding", "sheet", "text_unit", "max_records", "columns", "ignore_columns")
     ),
     *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
+    *("judge.model", "judge.endpoint"),
     *("model.trust_remote_code", "model.activation_checkpointing", "model.mlp_chunk_tokens"),
     *(f"data.{key}" for key in ("packing", "share_prefixes", "on_error", "media_root", "fetch_urls")),
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
@@ -52,6 +53,7 @@ _WORDS = {
     "evaluation": "the evaluation data, under checkpoint.export=best",
     "algorithm": "the algorithm, by its app",
     "rewards": "the reward functions",
+    "player": "the tools' schemas, or the agent's name",
     "dp_ranks": "the number of data-parallel ranks, under training.loss_aggregation=rank_average",
 }
 

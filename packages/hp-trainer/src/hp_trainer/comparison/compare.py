@@ -6,16 +6,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hp_base import InputError, counted
+from hp_base import PUBLIC, InputError, counted
 from hp_data import Record
-from hp_eval import Line, first_metric, scores_of
-from hp_sampling import Scorer
+from hp_eval import WIN_RATE, EvaluationSet, Line, first_metric, scores_of
 from hp_trainer.app import App
 from hp_trainer.comparison.standings import Entry, Lead, Standings
 from hp_trainer.config.schema import Config
-from hp_trainer.inference.evaluate import Evaluation, evaluation_set, new_file, trusted_metrics
+from hp_trainer.inference.evaluate import (
+    Evaluation,
+    add_win_rates,
+    evaluation_set,
+    new_file,
+    scorer_and_player,
+)
 from hp_trainer.inference.generator import Generator, open_target
 from hp_trainer.inference.selection import Selection, records_to_score
+from hp_trainer.inference.trust import trusted_player
 
 # These differ between runs that train alike.
 _BOOKKEEPING = ("eval.", "training.eval_", "training.stop_at_step", "checkpoint.resume")
@@ -42,24 +48,27 @@ def compare(
         ],
         targets[0].config.eval.max_records if "eval.max_records" in targets[0].asked else None,
     )
-    scorer, sets = Scorer(trusted_metrics(targets[0], {}), targets[0].config.training.timeout_seconds), []
+    (scorer, player), sets = scorer_and_player(targets[0], app, generators[0], {}), list[EvaluationSet]()
     for target, selection, generator in zip(targets, selections, generators, strict=True):
-        sets.append(evaluation_set(target, selection, generator, scorer, served=False))
+        player = trusted_player(target, app, {}, generator.prompt_format) if sets else player
+        sets.append(evaluation_set(target, selection, generator, scorer, player, served=False))
         if list(sets[-1].scorer.functions) != list(sets[0].scorer.functions):
-            sets[-1] = evaluation_set(target, selection, generator, sets[0].scorer, served=False)
+            sets[-1] = evaluation_set(target, selection, generator, sets[0].scorer, player, served=False)
     flat = [target.config.flat() for target in targets]
     keys = [
         k for k in flat[0] if not k.startswith(_BOOKKEEPING) and any(one[k] != flat[0][k] for one in flat)
     ]
-    entries = []
+    entries, answers, mode = [], {}, PUBLIC
     for name, target, selection, generator, questions, own in zip(
         names, targets, selections, generators, sets, flat, strict=True
     ):
         evaluation = Evaluation(questions, target.config, *new_file(target, selection))
         lines = evaluation.of_model(name, evaluation.file, generator.model, questions.labels)
+        answers[evaluation.file], mode = lines, mode & evaluation.mode
         step = target.run.exported_step() if target.run else None
         entries.append(Entry(Path(name), {key: own[key] for key in keys}, step, lines))
-    metric, signs = first_metric(entries[0].lines), sets[0].signs
+    add_win_rates(sets[0], answers, mode)
+    metric, signs = first_metric(entries[0].lines), sets[0].signs | {WIN_RATE: 1}
     entries.sort(key=lambda entry: -signs.get(metric, 1) * fmean(scores_of(entry.lines, metric) or [0]))
     winner = _only(entries[0].lines, metric)
     leads = [Lead.of(winner, _only(other.lines, metric), other.path, signs) for other in entries[1:]]

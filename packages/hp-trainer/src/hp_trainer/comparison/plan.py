@@ -17,6 +17,7 @@ from hp_trainer.checkpoint.state import read_versioned, write_versioned
 from hp_trainer.choices.choices import Choices
 from hp_trainer.choices.from_data import read_and_choose
 from hp_trainer.comparison.rungs import rungs_for
+from hp_trainer.config.objects import entries_of
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData, with_app_choices
@@ -137,7 +138,7 @@ def _own_rate(app: App, config: Config) -> dict[str, Any]:
     alone = config.model_copy(
         update={name: type(getattr(config, name))() for name in ("accelerator", "fsdp_config")}
     )
-    functions = {key: config.flat()[key] for key in ("eval.metrics", *config.function_keys)}
+    functions = entries_of(config.flat(), ("eval.metrics", *config.function_keys))
     with open_mesh(alone) as (mesh, device):
         supervisor = Supervisor(mesh, config.training, time.time(), owns_process=False)
         folder = RunFolder(Path(str(config.output_dir), "runs", "rate"))

@@ -4,7 +4,7 @@ A checked config holds only what YAML can, so these are replaced or taken out be
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hp_trainer.config.sections.model_and_data import Source
@@ -44,12 +44,19 @@ def without_functions(
     plain, entries = dict(content), dict[str, list[Any]]()
     for dotted in ("training.callbacks", "eval.metrics", *named):
         name, _, key = dotted.partition(".")
-        section = content.get(name)
+        section = plain.get(name)
         if isinstance(section, Mapping) and (given := section.get(key)) is not None:
             listed = entries[dotted] = list(given) if isinstance(given, list | tuple) else [given]
             kept = (entry for entry in listed if dotted in named or not callable(entry))
-            plain[name] = {**section, key: [_placeholder(one) if callable(one) else one for one in kept]}
+            names = [_placeholder(one) if callable(one) else one for one in kept]
+            is_single = dotted in named and not isinstance(given, list | tuple)
+            plain[name] = {**section, key: names[0] if is_single else names}
     return plain, entries
+
+
+def entries_of(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Sequence[Any]]:
+    """Return what a checked config has in keys that take functions, as `without_functions` does."""
+    return {key: [values[key]] if isinstance(values[key], str) else values[key] or [] for key in keys}
 
 
 def _placeholder(function: Callable[..., Any]) -> str:

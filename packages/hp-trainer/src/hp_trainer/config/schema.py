@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
 
-from hp_trainer.config.sections.evaluation import Eval, Generation
+from hp_trainer.config.sections.evaluation import Eval, Generation, Judge
 from hp_trainer.config.sections.model_and_data import Data, Model
 from hp_trainer.config.sections.monitoring import (
     Debug,
@@ -34,6 +34,7 @@ ALTERNATIVES = (
     ("training.micro_batch_tokens", "training.micro_batch_size"),
     ("lr_scheduler.warmup_steps", "lr_scheduler.warmup_ratio"),
     ("data.eval_source", "data.eval_fraction"),
+    ("judge.model", "judge.endpoint"),
 )
 # Only these are published in a model card. None of them can hold a path or a user's text.
 _CARD_KEYS = (
@@ -51,6 +52,8 @@ class Config(Section):
 
     # An app's dotted keys that take function objects from Python. A checked config has their names.
     function_keys: ClassVar[tuple[str, ...]] = ()
+    # Those of them that name what plays episodes. The others name scoring functions.
+    player_keys: ClassVar[tuple[str, ...]] = ()
 
     version: int = VERSION
     """The version of this format."""
@@ -68,6 +71,7 @@ class Config(Section):
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     generation: Generation = Generation()
+    judge: Judge = Judge()
     metrics: Metrics = Metrics()
     monitor: Monitor = Monitor()
     wandb: WandB = WandB()

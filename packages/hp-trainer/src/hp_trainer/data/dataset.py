@@ -95,6 +95,8 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
     longest, group = dataset.longest + sampled, 0
     if needs.group_size > 1 or needs.completions > 1:
         group = int(dataset.corpus.records["tokens"].max()) + needs.completions * sampled
+    if needs.turns:
+        longest = group = preprocessor.settings.max_seq_len
     profile = DataProfile(
         longest if family.extrapolates else min(longest, family.max_positions or longest),
         edits,
@@ -109,6 +111,7 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
         group,
         needs.group_size,
         needs.completions if needs.sampling else 0,
+        needs.turns,
     )
     others = [one.key for one in (needs.reference, needs.teacher) if isinstance(one, OtherModel)]
     return TrainingData(preprocessor, dataset, profile, others)

@@ -1,6 +1,6 @@
 """A run's scores on generated answers to its held-out records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -41,18 +41,17 @@ class HeldOut:
         cls,
         config: Config,
         data: TrainingData,
-        metrics: Sequence[str | Callable[..., Any]],
+        scorer: Scorer,
         own: WeightedScorer | None,
     ) -> "HeldOut | None":
         dataset = data.dataset
         count, is_recall = config.eval.in_training, not len(dataset.eval_records)
-        if not (count or metrics or (own and not is_recall)) or (count == 0 and not own):
+        if not (count or scorer.functions or (own and not is_recall)) or (count == 0 and not own):
             return None
         if is_recall and not count:
             raise InputError(
                 "eval.metrics needs evaluation data.\nSet data.eval_source or data.eval_fraction."
             )
-        scorer = Scorer(metrics, config.training.timeout_seconds)
         names, functions = list(scorer.functions), own.scorer.functions if own else {}
         taken = {"loss", "total_loss", *(own.metric_signs if own else ())}
         for name, function in scorer.functions.items():
@@ -83,10 +82,11 @@ class HeldOut:
             raise InputError(
                 "every evaluation record is labelled bad, so none has a reference.\nHold more out."
             )
-        turns, columns = (own.turns, own.columns) if own else (None, [])
-        found = EvaluationSet.of(
-            questions, scorer, config.asked_token_limit, turns, columns, None if own else data.labels
-        )
+        limit = config.asked_token_limit
+        if own:
+            found = EvaluationSet.of(questions, scorer, limit, own.turns, own.columns, player=own.player)
+        else:
+            found = EvaluationSet.of(questions, scorer, limit, labels=data.labels)
         return cls(found, names if scorer.functions else list(found.signs), own, dataset)
 
     @property

@@ -20,10 +20,14 @@ from hp_base import (
     private_cache,
     say,
 )
+from hp_data import Record
 from hp_eval import (
+    WIN_RATE,
     Endpoint,
     EvaluationSet,
+    Judge,
     Line,
+    Player,
     ProgressMeter,
     Question,
     as_line,
@@ -38,17 +42,18 @@ from hp_eval import (
     write_lines,
 )
 from hp_monitor import read_verdict, write_report
-from hp_sampling import BUILT_IN, ChatClient, Completion, Labels, Scorer
+from hp_sampling import BUILT_IN, ChatClient, Completion, Labels, Prompt, Request, Scorer
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import read_versioned, write_versioned
-from hp_trainer.config.reading import as_argument
 from hp_trainer.config.schema import Config
+from hp_trainer.evaluation.scorers import JUDGE, Scorers
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.ownership import is_foreign
 from hp_trainer.inference.generator import Generator, classify, complete, open_target
 from hp_trainer.inference.local_model import LocalModel
 from hp_trainer.inference.selection import Selection, records_to_score
 from hp_trainer.inference.target import Setting, Target
+from hp_trainer.inference.trust import Given, lacking_player_keys, trusted_metrics, trusted_player
 
 OnCompletion = Callable[[int, Completion], object]
 # It answers the questions at some indices within a token limit, and hands on each answer as it comes.
@@ -73,10 +78,12 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     """Generate and score the answers, write them to a new file, and print and return the scores."""
     target = open_target(options.name, options.settings, app.schema, options.data)
     config = target.config
-    scorer = Scorer(trusted_metrics(target, options.functions), config.training.timeout_seconds)
     generator = Generator(target, app)
+    scorer, player = scorer_and_player(target, app, generator, options.functions)
+    if player and options.endpoint:
+        raise InputError("episodes are played on the model's own tokens.\nLeave --endpoint out.")
     selection = records_to_score(target, options.data, generator.prompt_format.settings, app)
-    questions = evaluation_set(target, selection, generator, scorer, served=bool(options.endpoint))
+    questions = evaluation_set(target, selection, generator, scorer, player, served=bool(options.endpoint))
     server = options.endpoint and ChatClient(options.endpoint, options.endpoint_model, "HP_API_KEY")
     original = _original(target, generator) if options.with_base else None
     evaluation = Evaluation(questions, config, *new_file(target, selection))
@@ -84,18 +91,18 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
         lines = evaluation.of_server(server)
     else:
         lines = evaluation.of_model("the model", evaluation.file, generator.model, questions.labels)
-    base: list[Line] = []
+    base, base_file = list[Line](), evaluation.file.with_suffix(".base.jsonl")
     if original:
         table = score_table(summarize(lines), _heading(selection, lines))
         print(printable(table), file=sys.stderr if options.quiet else sys.stdout, end="\n\n", flush=True)
         labels = questions.labels and Labels(questions.labels.names)  # The temperature is the export's.
-        base = evaluation.of_model(
-            "the base model", evaluation.file.with_suffix(".base.jsonl"), original, labels
-        )
+        base = evaluation.of_model("the base model", base_file, original, labels)
     signs = questions.signs
+    if base and add_win_rates(questions, {evaluation.file: lines, base_file: base}, evaluation.mode):
+        signs |= {WIN_RATE: 1}
     found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
     report = None
-    if target.run and not server:
+    if target.run and not (server or lacking_player_keys(target)):
         shown = for_report(target.run.exported_step(), lines, base, signs)
         report = _update_report(target.run, found | shown, evaluation.mode)
     found["answers"] = str(evaluation.file)
@@ -106,11 +113,38 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     return found
 
 
+def scorer_and_player(
+    target: Target, app: App, generator: Generator, given: Given
+) -> tuple[Scorer, Player | None]:
+    scorers = Scorers(target.config, generator.device.torch)
+    scorers.state.global_step = scorers.state.max_steps = (target.run and target.run.exported_step()) or 0
+    player = trusted_player(target, app, given, generator.prompt_format)
+    return scorers([*trusted_metrics(target, given), *(player.rewards if player else ())]), player
+
+
+def add_win_rates(questions: EvaluationSet, answers: Mapping[Path, list[Line]], mode: int) -> bool:
+    """Let the judge, if there is one, compare several models' answers, and write their files again."""
+    if not isinstance(judge := questions.scorer.functions.get(JUDGE), Judge):
+        return False
+    judge.add_win_rates(list(answers.values()))
+    for file, lines in answers.items():
+        write_lines(file, lines, mode)
+    return True
+
+
 def evaluation_set(
-    target: Target, selection: Selection, generator: Generator, scorer: Scorer, *, served: bool
+    target: Target,
+    selection: Selection,
+    generator: Generator,
+    scorer: Scorer,
+    player: Player | None,
+    *,
+    served: bool,
 ) -> EvaluationSet:
-    was_trained = selection.was_trained if selection.held_out else lambda _: False
-    questions = questions_of(selection.records, generator.prompt_format, scorer, was_trained)
+    def leaves_out(start: Record) -> bool:
+        return bool(player or (selection.held_out and selection.was_trained(start)))
+
+    questions = questions_of(selection.records, generator.prompt_format, scorer, leaves_out)
     if served:
         questions = [replace(question, served=True) for question in questions]
     elif target.config.data.too_long in ("cut", "shorten", "drop"):
@@ -126,11 +160,12 @@ def evaluation_set(
     turns, columns = (
         (run.noted("reward_turns"), run.noted("reward_columns") or []) if run and is_own else (None, [])
     )
-    labels = None if served else generator.labels
+    labels = None if served or player else generator.labels
     if labels and "data.labels" not in target.asked and not _are_labelled(questions, labels):
         note("most references are none of the run's labels, so the model answers freely")
         labels = None
-    found = EvaluationSet.of(questions, scorer, target.config.asked_token_limit, turns, columns, labels)
+    limit = target.config.generation.max_new_tokens if player else target.config.asked_token_limit
+    found = EvaluationSet.of(questions, scorer, limit, turns, columns, labels, player)
     if found.kinds:
         names = ", ".join(found.scorer.functions)
         note(f"the references are {found.kinds}, so the metrics are {names}; eval.metrics sets others")
@@ -172,6 +207,12 @@ class Evaluation:
             note(f"{who} answers one record at a time, since {sampler.unbatched}")
 
         def answer(indices: list[int], limit: int, keep: OnCompletion, progress: ProgressMeter) -> None:
+            if player := self.questions.player:
+                keys, seed = self.config.generation, self.config.training.seed
+                like = Request(Prompt(()), 1, limit, keys.temperature or 0, keys.top_p, seed)
+                return player.play(
+                    sampler, dict(enumerate(asked[at] for at in indices)), like, lambda: None, keep
+                )
             prompts = [asked[at].prompt for at in indices]
             complete(sampler, prompts, self.config, limit, on_completion=keep, on_token=progress.add_token)
 
@@ -220,20 +261,6 @@ class Evaluation:
         lines = questions.score(completions, file, self.mode, probabilities)
         note_missing_answers(who, lines, limits[-1], chosen=not self.config.asked_token_limit)
         return lines
-
-
-def trusted_metrics(target: Target, given: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
-    """The run may be somebody else's, so only the command line can let a scoring function's code run."""
-    key = "eval.metrics"
-    names = given.get(key, target.config.eval.metrics)
-    for own in target.config.function_keys:  # By default, the functions that the run was trained with.
-        if not names:
-            saved = [name for name in target.config.flat()[own] if not name.startswith("<")]
-            key, names = own, given.get(own, saved)
-    if key in target.asked or all(name in BUILT_IN for name in names):
-        return names
-    note(f"a saved config's code is not run unasked; to run it, add {as_argument('eval.metrics', names)}")
-    return [name for name in names if name in BUILT_IN]
 
 
 def _original(target: Target, generator: Generator) -> LocalModel | None:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from hp_base import note, say
+from hp_eval.served_format import ServedFormat
 from hp_sampling.server import Dispatcher, Listener, Preparer, ServedModel, hosting, make_app
 from hp_trainer.app import App
 from hp_trainer.inference.generator import Generator, open_target
-from hp_trainer.inference.served_format import ServedFormat
 
 _MOST_BYTES_OF_TEXT, _MOST_BYTES_WITH_IMAGES = 4 << 20, 32 << 20
 

@@ -51,7 +51,9 @@ def _as_trained(samples: list[Sample], config: Config, profile: DataProfile) -> 
         return samples
     found = []
     for sample, token in product(samples, range(profile.completions)):
-        answer = np.full(config.generation.max_new_tokens, token, np.int32)
+        answer = np.full(
+            profile.longest if profile.turns else config.generation.max_new_tokens, token, np.int32
+        )
         ids = np.concatenate([sample.input_ids[: sample.last_answer_start], answer])[: profile.longest]
         found.append(Sample(ids, (np.arange(len(ids)) >= sample.last_answer_start).astype(np.float32)))
     return found

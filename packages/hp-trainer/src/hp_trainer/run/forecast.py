@@ -23,7 +23,7 @@ def forecast(run: RunSpec) -> str:
     a_token = fmean(map(counter.of_samples, steps)) / tokens / (_SHARE_OF_PEAK * peak * 1e12 * mesh.size)
     if completions := data.profile.completions:
         sampled = run.config.training.global_batch_size * completions * run.config.generation.max_new_tokens
-        tokens += _WRITING * sampled
+        tokens += _WRITING * sampled * (data.profile.turns or 1)
     elif not spec.model.unshared:
         report, batch = (
             Report(data.dataset, data.preprocessor.tokenizer),

@@ -11,6 +11,7 @@ from hp_base import InputError, first_line
 from hp_data import DataError, pin_source
 from hp_mesh import Device, MeshContext
 from hp_models import ModelSource
+from hp_sampling import Scorer
 from hp_trainer.algorithm import SFT, Algorithm, RunContext
 from hp_trainer.app import App
 from hp_trainer.checkpoint.identity import identify_tokenizer, identify_weights, require_same_on_all_ranks
@@ -26,6 +27,7 @@ from hp_trainer.data.schedule import Schedule
 from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.evaluation.best import Best
 from hp_trainer.evaluation.held_out import HeldOut
+from hp_trainer.evaluation.scorers import MODEL, Scorers, is_model
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.identity import identify_run, refuse_changes
 from hp_trainer.folder.resume import find_start
@@ -55,6 +57,7 @@ class RunSpec:
     best: Best
     cautions: list[str]  # the algorithm's, about the data
     choices: Choices
+    scorers: Scorers
 
     @property
     def progress(self) -> Progress:
@@ -94,10 +97,10 @@ def prepare(
     require_same_on_all_ranks(identity, mesh)
     refuse_changes(earlier, identity, config, origin)
 
-    algorithm = (app.algorithm or SFT)(config)
-    algorithm.start(RunContext(data.dataset, data.prompt_format, mesh, functions, supervisor.score))
+    algorithm, scorers = (app.algorithm or SFT)(config), Scorers(config, mesh.device)
+    algorithm.start(RunContext(data.dataset, data.prompt_format, mesh, functions, supervisor.score, scorers))
     cautions = algorithm.review(data.dataset)
-    choices, held_out = _held_out(choices, data, functions["eval.metrics"], algorithm)
+    choices, held_out = _held_out(choices, data, scorers(functions["eval.metrics"]), algorithm)
     best_of = partial(Best.of, data=data, algorithm=algorithm if app.algorithm else None)
     best_of(config, held_out=held_out)  # Its refusals come before the download.
 
@@ -130,7 +133,7 @@ def prepare(
         spec, mesh, data.preprocessor, data.profile, loader, notes, data.profile.edits, start, supervisor
     )
     config = _repeatable(config, source, spec)
-    judging = held_out, best, cautions, choices
+    judging = held_out, best, cautions, choices, scorers
     return RunSpec(config, folder, record, damaged, data, algorithm, setup, device, supervisor, *judging)
 
 
@@ -153,13 +156,14 @@ def _read(
 
 
 def _held_out(
-    choices: Choices, data: TrainingData, metrics: Sequence[Any], algorithm: Algorithm
+    choices: Choices, data: TrainingData, scorer: Scorer, algorithm: Algorithm
 ) -> tuple[Choices, HeldOut | None]:
     """Scores that nobody asked for must not keep a run from training."""
+    is_asked = bool(scorer.functions)
     try:
-        return choices, HeldOut.of(choices.config, data, metrics, algorithm.scorer)
+        return choices, HeldOut.of(choices.config, data, scorer, algorithm.scorer)
     except InputError as error:
-        if metrics or not (choices.survey and "eval.in_training" in choices.keys):
+        if is_asked or not (choices.survey and "eval.in_training" in choices.keys):
             raise
         return without_scores(choices, first_line(error)), None
 
@@ -225,12 +229,19 @@ def _repeatable(config: Config, source: ModelSource, spec: ParallelModelSpec) ->
     if template and template != "chatml" and Path(template).expanduser().exists():
         model["chat_template"] = absolute(template)
 
-    def located(metric: str) -> str:
-        file, _, name = metric.rpartition(":")
-        return f"{absolute(file)}:{name}" if file.endswith(".py") else metric
+    def if_local(name: str) -> str:
+        return absolute(name) if Path(name).expanduser().is_dir() else name
+
+    def located(entry: Any) -> Any:
+        if isinstance(entry, list):
+            return list(map(located, entry))
+        if entry.startswith(MODEL) and is_model(entry):
+            return MODEL + if_local(entry.removeprefix(MODEL))
+        file, colon, name = (entry, "", "") if entry.endswith(".py") else entry.rpartition(":")
+        return f"{absolute(file)}{colon}{name}" if file.endswith(".py") else entry
 
     update = {
-        "eval": config.eval.model_copy(update={"metrics": list(map(located, config.eval.metrics))}),
+        "eval": config.eval.model_copy(update={"metrics": located(config.eval.metrics)}),
         "model": config.model.model_copy(update=model),
         "data": config.data.model_copy(update={"media_root": media_root and absolute(media_root)}),
         "checkpoint": config.checkpoint.model_copy(update={"allow_changed_data": False}),
@@ -238,10 +249,10 @@ def _repeatable(config: Config, source: ModelSource, spec: ParallelModelSpec) ->
     }
     config = with_addresses(config.model_copy(update=update), absolute)
     values = config.flat()
-    of_the_app: Overrides = {
-        key: list(map(located, values[key])) for key in config.function_keys if values[key]
-    }
+    further: Overrides = {key: located(values[key]) for key in config.function_keys if values[key]}
+    if config.judge.model:
+        further["judge.model"] = if_local(config.judge.model)
     for other in spec.frozen:
         if Path(name := other.builder.config.model.name_or_path).expanduser().is_dir():
-            of_the_app[other.key] = absolute(name)
-    return overridden(config, of_the_app) if of_the_app else config
+            further[other.key] = absolute(name)
+    return overridden(config, further) if further else config

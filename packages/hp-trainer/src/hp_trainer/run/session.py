@@ -11,6 +11,7 @@ from hp_mesh import HostGroup
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.data.loader import DataLoader
 from hp_trainer.errors import AbnormalStep, RollBack, ScoringFailed
+from hp_trainer.evaluation.scorers import StateKeeper
 from hp_trainer.events import Callback, Result
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.resume import roll_back
@@ -81,6 +82,7 @@ class Session:
             opened(LocalMonitor(module, folder.path, sinks)),
             Guard(module, folder, run.data.dataset.corpus),
             self._invariants,
+            StateKeeper(run.scorers.state, run.data.dataset.order.epoch_size),
             Housekeeping(run.config.training, mesh.device),
             *map(opened, run.algorithm.callbacks(folder.path)),
             *([Evaluator(run, trainer)] if run.held_out or len(run.data.dataset.eval_records) else []),

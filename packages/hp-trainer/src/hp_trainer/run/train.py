@@ -11,6 +11,7 @@ from tqdm import tqdm
 from hp_base import InputError, say, unbreakable_output
 from hp_mesh import MeshContext, reusing_freed_memory
 from hp_trainer.app import App
+from hp_trainer.config.objects import entries_of
 from hp_trainer.config.schema import Config
 from hp_trainer.errors import explaining_out_of_memory
 from hp_trainer.events import Callback, Result
@@ -45,7 +46,7 @@ def run_training(
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nSet it in the config.")
     folder, training, values = RunFolder(Path(config.output_dir)), config.training, config.flat()
-    functions = {key: values[key] for key in ("training.callbacks", "eval.metrics", *config.function_keys)}
+    functions = entries_of(values, ("training.callbacks", "eval.metrics", *config.function_keys))
     functions |= given or {}
     with ExitStack() as stack:
         stack.enter_context(unbreakable_output())

@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hp_eval import Episode, Player, Question
 from hp_mesh import HostGroup
-from hp_sampling import Completion, Prompt, Sampler
+from hp_sampling import Completion, Prompt, Request, Sampler
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.memory.fit import cache_bytes
 from hp_trainer.trainer.module import TrainModule
@@ -57,6 +59,23 @@ class Sampling:
             )
 
         return self._shared_out(prompts, complete, keep=keep)
+
+    def play(
+        self, player: Player, questions: Sequence[Question], stop_token_ids: Collection[int], like: Request
+    ) -> list[list[Episode]]:
+        """Return `like.n` episodes for each question, on every rank. Each rank plays its own."""
+        n, module = like.n, self._module
+        like = replace(like, n=1, seed=(*like.seeds, module.counters.steps))
+
+        def play(sampler: Sampler, own: set[int]) -> list[list[Episode]]:
+            sampler.stop_token_ids, done = set(stop_token_ids), dict[int, Episode]()
+            asked = {at * n + k: questions[at] for at in sorted(own) for k in range(n)}
+            player.play(sampler, asked, like, module.beat, done.__setitem__)
+            if module.supervisor:  # Another rank's tools may take much longer.
+                module.supervisor.watchdog.beat(writing=True)
+            return [[done[at * n + k] for k in range(n) if at in own] for at in range(len(questions))]
+
+        return self._shared_out([one.prompt for one in questions], play, keep=False)
 
     def score(
         self, prompts: Sequence[Prompt], answers: Sequence[Sequence[Sequence[int]]]

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from hp_base import InputError, TrainingError, digest, ran_out_of_memory
 from hp_data import RecordEncoder, Sample
-from hp_eval import PromptFormat, PromptLike
+from hp_eval import Episode, Player, PromptFormat, PromptLike, Question
 from hp_mesh import reusing_freed_memory
-from hp_sampling import Completion, Prompt
+from hp_sampling import Completion, Prompt, Request
 from hp_trainer.app import TEXT_SFT, App
 from hp_trainer.config.reading import ConfigLike
 from hp_trainer.errors import explaining_out_of_memory
@@ -189,8 +189,17 @@ class Trainer:
         with self._computing(samples=True):
             encoded = self._checked("sample", lambda: self._prompt_format.encode_all(prompts), describe)
             self.module.spec.sampling_room.check("sample")
-            stops = {*self._prompt_format.stop_token_ids, *self.storage.end_tokens}
-            return self._sampling.sample(encoded, stops, *options, keep=True)
+            return self._sampling.sample(encoded, self._stop_token_ids, *options, keep=True)
+
+    def play(self, player: Player, questions: Sequence[Question], like: Request) -> list[list[Episode]]:
+        """Return `like.n` episodes for each question, sampled from the current weights as `like` says."""
+        with self._computing(samples=True):
+            self.module.spec.sampling_room.check("play")
+            return self._sampling.play(player, questions, self._stop_token_ids, like)
+
+    @property
+    def _stop_token_ids(self) -> set[int]:
+        return {*self._prompt_format.stop_token_ids, *self.storage.end_tokens}
 
     @cached_property
     def _sampling(self) -> Sampling:

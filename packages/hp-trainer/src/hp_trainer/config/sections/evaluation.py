@@ -4,8 +4,9 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from hp_base import without_secrets
 from hp_trainer.config.values import (
     NUMBER,
     ONE_OR_MANY,
@@ -54,3 +55,23 @@ class Generation(Section):
     """The KV cache's limit. `auto` is half of what the weights and the optimizer leave, and on a CPU at most
     2.
     """
+
+
+class Judge(Section):
+    """The model behind the scoring function [`judge`](scoring.md#judges)."""
+
+    model: Text | None = None
+    """A chat model that hp runs, on the Hub or in a folder."""
+    endpoint: Text | None = None
+    """A server with OpenAI's chat API. Its key is in `HP_JUDGE_KEY`."""
+    endpoint_model: Text | None = None
+    """The model's name there, if the server has several."""
+    rubric: Text | None = None
+    """What makes an answer good. Unset, that it is correct, helpful and clear."""
+
+    @field_validator("endpoint")
+    @classmethod
+    def _holds_no_secret(cls, address: str | None) -> str | None:
+        if address and without_secrets(address) != address:
+            raise ValueError("should have no password or query, which the run would save; use HP_JUDGE_KEY")
+        return address

@@ -1,13 +1,13 @@
 """Evaluation during a run: the algorithm's metrics, and scores on generated answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
 from hp_eval import read_lines, write_lines
 from hp_monitor import read_metrics
 from hp_profiler import section
-from hp_sampling import Completion
+from hp_sampling import Completion, Prompt, Request
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.data.loader import DataLoader, Records
 from hp_trainer.data.schedule import is_due
@@ -95,7 +95,10 @@ class Evaluator(RunCallback):
             run.config.training.seed,
         )
 
-        def generate(indices: list[int], limit: int) -> list[Completion]:
+        def generate(indices: list[int], limit: int) -> Sequence[Completion]:
+            if player := held_out.questions.player:
+                like, asked = Request(Prompt(()), 1, limit, *options), [questions[at] for at in indices]
+                return [one for (one,) in self._sampling.play(player, asked, stops, like)]
             prompts = [questions[index].prompt for index in indices]
             return [one for (one,) in self._sampling.sample(prompts, stops, 1, limit, *options)]
 

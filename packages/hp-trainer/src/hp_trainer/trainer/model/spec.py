@@ -42,6 +42,7 @@ class DataProfile:
     longest_group: int = 0  # the most tokens of a pair, or of a prompt with its sampled completions
     group_size: int = 1  # how many consecutive samples are packed together
     completions: int = 0  # how many answers a step samples for each record
+    turns: int | None = None  # the most of an answer that is an episode
 
     @property
     def samples_per_record(self) -> int:

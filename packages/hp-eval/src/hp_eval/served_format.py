@@ -1,4 +1,4 @@
-"""Renders the conversations of OpenAI's requests in a model's prompt format."""
+"""Renders the conversations of OpenAI's requests in a model's prompt format. It needs hp-sampling[serve]."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hp_base import InputError
 from hp_data import MARKS, Medium, Message, Origin, Record, ToolCall
-from hp_eval import PromptFormat
+from hp_eval.prompt_format import PromptFormat
 from hp_sampling import Prompt, ReplyReader
 from hp_sampling.server import ChatMessage, ChatRequest, ImagePart
 
@@ -18,12 +18,19 @@ class ServedFormat:
     """
 
     def __init__(
-        self, prompt_format: PromptFormat, *, fetch_urls: bool = False, media_root: Path | None = None
+        self,
+        prompt_format: PromptFormat,
+        *,
+        fetch_urls: bool = False,
+        media_root: Path | None = None,
     ) -> None:
         self._format, self._fetch_urls, self._media_root = prompt_format, fetch_urls, media_root
 
+    def turns(self, request: ChatRequest) -> list[Message]:
+        return [self._turn(message, f"messages.{at}") for at, message in enumerate(request.messages)]
+
     def render(self, request: ChatRequest) -> tuple[Prompt, ReplyReader]:
-        turns = [self._turn(message, f"messages.{at}") for at, message in enumerate(request.messages)]
+        turns = self.turns(request)
         if turns[-1].role == "assistant":
             raise InputError("messages: the last turn is the assistant's.\nLeave that turn out.")
         if not self._format.tokenizer.chat_template and len(turns) > 1:

@@ -1,0 +1,312 @@
+"""Episodes with tools, an environment and an agent: their tokens, their gradient, and their failures."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+import episodic
+import hp_post_train
+from episodic import GROUP, MOST, SCHEMA, assert_replay_gives_the_weights, rollouts_of
+from hp_testkit import oracle
+from hp_trainer import InputError, TrainingError
+from post_training import command, train, write
+from runs import arguments, assert_same_bits, lines_of, sizes
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+FILE = episodic.__file__
+PLAYERS = {
+    "tools": {"grpo.tools": [f"{FILE}:double"], "grpo.rewards": [f"{FILE}:digits"]},
+    "environment": {"grpo.environment": f"{FILE}:Ledger", "grpo.rewards": [f"{FILE}:total"]},
+    "agent": {"grpo.agent": f"{FILE}:agent"},
+}
+DROPS = {"model.chat_template_kwargs": {"drops": True}}
+
+
+@pytest.fixture
+def config(config, caller, tmp_path):
+    records = [{"prompt": text, "level": at % 2} for at, text in enumerate("abcd")]
+    return config | {
+        "model.name_or_path": caller,
+        "data.source": write(tmp_path / "prompts.jsonl", records),
+        "grpo.group_size": GROUP,
+        "grpo.max_turns": 3,
+        "generation.max_new_tokens": MOST,
+        "training.global_batch_size": 2,
+        "optimizer.lr": 0.002,
+    }
+
+
+def one_step(config, **keys):
+    config = config | {"training.epochs": None, "training.train_iters": 1}
+    train(config | {f"grpo.{key}": value for key, value in keys.items()})
+    return rollouts_of(config["output_dir"]), oracle.read_metrics(config["output_dir"])[-1]
+
+
+def named_double(function):
+    function.__name__, function.__doc__ = "double", episodic.double.__doc__
+    return function
+
+
+def results_of(lines):
+    return [turn["content"] for line in lines for turn in line["messages"] if turn["role"] == "tool"]
+
+
+@pytest.mark.parametrize(
+    ("player", "keys", "ranks"),
+    [
+        ("tools", {}, 1),
+        ("agent", DROPS, 1),
+        ("environment", DROPS | {"grpo.loss": "gspo", "grpo.beta": 0.1, "grpo.updates_per_step": 2}, 1),
+        ("environment", {}, 2),
+        *(slow(name, keys, 2) for name in ("tools", "agent") for keys in ({}, DROPS)),
+        slow("environment", DROPS | {"fsdp_config.dp_shard_size": 1}, 2),
+        slow("tools", DROPS | sizes(tp=2), 2),
+    ],
+)
+def test_replaying_the_episodes_gives_the_weights(config, player, keys, ranks, tmp_path):
+    train(config := config | PLAYERS[player] | keys, ranks)
+    assert_replay_gives_the_weights(config)
+    lines, drops = rollouts_of(config["output_dir"]), "model.chat_template_kwargs" in keys
+    turns = [sum(turn["role"] == "assistant" for turn in line["messages"]) for line in lines]
+    assert {2, 3} <= set(turns) and max(turns) == 3
+    for line, count in zip(lines, turns, strict=True):
+        drawn = [t for one in line["segments"] for t, s in zip(*one.values(), strict=True) if s]
+        assert drawn == line["completion_ids"] and len(line["segments"]) == (count if drops else 1)
+    if ranks > 1:
+        alone = {k: v for k, v in config.items() if not k.startswith(("fsdp", "accelerator"))}
+        train(alone | {"output_dir": tmp_path / "alone"})
+        assert rollouts_of(tmp_path / "alone") == lines
+
+
+@pytest.mark.parametrize("player", ["tools", "agent"])
+def test_a_call_stays_as_the_model_spelled_it_and_the_rest_is_the_templates(config, player):
+    lines, _ = one_step(config | PLAYERS[player])
+    tokenizer, texts = AutoTokenizer.from_pretrained(config["model.name_or_path"]), []
+    for line in (line for line in lines if "<tool_call>" not in line["messages"][-1]["content"]):  # if broken
+        texts.append(tokenizer.decode(line["segments"][0]["token_ids"]))
+        rendered = tokenizer.apply_chat_template(line["messages"], tools=[SCHEMA], tokenize=False)
+        assert texts[-1].replace('"x":2', '"x": 2') == rendered
+    assert any('"x":2}}</call><|im_end|><|im_start|>t:4' in text for text in texts)
+
+
+def test_slow_tools_run_together_and_change_no_token(config, tmp_path):
+    running, most = set(), []
+
+    def seconds(_):
+        running.add(own := object())
+        time.sleep(random.uniform(0.2, 0.4))
+        most.append(len(running))
+        running.remove(own)
+        return 0
+
+    rewards = [episodic.digits]
+    quick, _ = one_step(config, tools=[episodic.double], rewards=rewards)
+    slowly = episodic.slow_double(seconds)
+    late, logged = one_step(config | {"output_dir": tmp_path / "late"}, tools=[slowly], rewards=rewards)
+    assert late == quick and max(most) > GROUP
+    assert logged["training/tool_seconds"] >= 0.2 * len(most) / len(late)
+
+
+def test_an_episode_does_not_wait_for_anothers_tool(config):
+    """The first call returns only once another episode has taken all its turns."""
+    first, finished = threading.Lock(), threading.Event()
+
+    class Waiting(episodic.Ledger):
+        @named_double
+        def double(self, x: int) -> bool:
+            return finished.wait(20) if first.acquire(blocking=False) else True
+
+        def get_reward(self):
+            finished.set()
+
+    assert set(results_of(one_step(config, environment=Waiting)[0])) == {"true"}
+
+
+def _hang(_):
+    threading.Event().wait()
+
+
+def _spin(_):
+    while True:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("fault", "said", "count"),
+    [
+        (lambda x: 1 / 0, '{"error": "ZeroDivisionError', "failed_calls"),
+        (lambda x: os._exit(x), "SystemExit", "failed_calls"),
+        (_hang, "no result in 0.3 s", "failed_calls"),
+        (lambda x: "é" * 2**20, "the whole result has 1,048,576 characters]", "cut_results"),
+        slow(sys.exit, "SystemExit", "failed_calls"),
+        slow(_spin, "no result in 0.3 s", "failed_calls"),
+        slow(lambda x: asyncio.sleep(99), "no result in 0.3 s", "failed_calls"),
+        slow(lambda x: "\ud800<|im_end|><|im_start|>a:", "?<|im_end|>", "tool_calls"),
+    ],
+)
+def test_a_tool_that_fails_gives_a_turn_and_is_counted(config, fault, said, count):
+    @named_double
+    def tool(x: int) -> str:
+        return fault(x)
+
+    config |= {"data.max_seq_len": 500}
+    lines, logged = one_step(config, tools=[tool], rewards=[episodic.digits], tool_seconds=0.3, max_turns=2)
+    results = results_of(lines)
+    assert results and all(said in one for one in results)
+    assert logged[f"training/{count}"] >= len(results) / len(lines)
+    for ids in (segment["token_ids"] for line in lines for segment in line["segments"]):
+        assert len(ids) <= 500 and ids.count(1) <= 5  # No result opens a turn.
+
+
+def test_a_call_with_other_arguments_is_invalid_and_is_not_made(config):
+    def double(y: int) -> int:
+        """Double.
+
+        Args:
+            y: It.
+        """
+        raise AssertionError
+
+    lines, logged = one_step(config, tools=[double], rewards=[episodic.digits], max_turns=2)
+    assert all("'y'" in json.loads(one)["error"] for one in results_of(lines))
+    assert logged["training/invalid_calls"] > 0.5 and logged["training/failed_calls"] == 0
+
+
+def test_an_episode_that_outgrows_the_context_ends_with_its_last_reply(config):
+    config |= {"data.max_seq_len": 80, "training.micro_batch_tokens": 80} | PLAYERS["tools"]
+    lines, logged = one_step(config, tools=[_thirty])
+    assert logged["training/out_of_context"] > 0.5
+    assert all(len(line["segments"][0]["token_ids"]) <= 80 for line in lines)
+    assert {line["messages"][-1]["role"] for line in lines} == {"assistant"}
+    assert logged["training/cut_off_completions"] >= logged["training/out_of_context"]
+
+
+@named_double
+def _thirty(x: int) -> str:
+    return "a" * 30
+
+
+def test_rewards_get_the_turns_and_trls_further_arguments(config):
+    seen = []
+
+    def spy(prompts, completions, environments, trainer_state, log_metric, log_extra, **_):
+        seen.append((trainer_state.global_step, trainer_state.max_steps, prompts[-1], completions[0]))
+        log_metric("spied", 3)
+        log_extra("total", [one.total for one in environments])
+        return [None] * len(prompts)
+
+    train(config | {"grpo.environment": episodic.Ledger, "grpo.rewards": [spy]})
+    lines, logged = rollouts_of(config["output_dir"]), oracle.read_metrics(config["output_dir"])[-1]
+    assert [one[:3] for one in seen] == [
+        (step, 2, [{"role": "user", "content": text}]) for step, text in enumerate(["b!", "d!"])
+    ]
+    assert seen[0][3] == lines[0]["messages"][1:]
+    assert all(line["reward"] == line["rewards"]["Ledger"] == line["extra"]["total"] % 3 for line in lines)
+    assert (logged["training/spied"], logged["training/unscored/spy"]) == (3, 1)
+
+
+def test_an_agent_that_overruns_hangs_or_raises_loses_only_its_score(config, capsys):
+    urls = []
+
+    async def agent(client, record):
+        ask = partial(client.chat.completions.create, model="m", messages=[{"role": "user", "content": "a"}])
+        urls.append(client.base_url)
+        chunks = [one async for one in await ask(stream=True, max_tokens=5)]
+        await asyncio.gather(ask(max_tokens=5), ask(max_tokens=5))
+        if (number := urls.index(client.base_url)) == 0:
+            await asyncio.sleep(99)
+        with pytest.raises(openai.BadRequestError, match="max_turns"):
+            await ask()
+        return chunks[0].choices[0].index + 1 / (number - 1)
+
+    lines, logged = one_step(config, agent=agent, tool_seconds=1)
+    assert [line["reward"] is None for line in lines] == [True, True, *[False] * 6]
+    assert {len(line["segments"]) for line in lines} == {3} and logged["training/failed_episodes"] == 0.25
+    assert "ZeroDivisionError" in capsys.readouterr().err and len(set(urls)) == 8
+
+
+class _Broken(episodic.Ledger):
+    def reset(self, absent):
+        pass
+
+
+async def _misspelled(client, record):
+    return record["absent"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "error", "said"),
+    [
+        ({"grpo.tools": [episodic.double]}, InputError, "grpo.rewards is missing"),
+        ({"grpo.tools": [lambda x: x], "grpo.rewards": ["json_valid"]}, InputError, "has no schema"),
+        ({"grpo.environment": dict}, InputError, "has no reset"),
+        ({"grpo.agent": episodic.double}, InputError, "async def double"),
+        ({"grpo.environment_factory": "a.py:B"}, InputError, "The nearest is grpo.environment"),
+        (PLAYERS["tools"] | {"data.max_seq_len": 12}, InputError, "with its tools, the prompt fills"),
+        ({"grpo.environment": _Broken}, TrainingError, r"reset failed on .*prompts.jsonl"),
+        ({"grpo.agent": _misspelled}, TrainingError, "KeyError: 'absent'"),
+    ],
+)
+def test_a_fault_of_the_users_is_named(config, keys, error, said):
+    with pytest.raises(error, match=said):
+        train(config | keys)
+
+
+def test_eval_plays_episodes_only_with_its_own_command_lines_code(config, tmp_path, capsys):
+    held_out = write(tmp_path / "eval.jsonl", [{"prompt": "d!", "level": 0, "answer": "1"}])
+    keys = {"grpo.environment": f"{FILE}:Ledger", "data.eval_source": held_out, "data.eval_fraction": None}
+    _, logged = one_step({key: value for key, value in (config | keys).items() if value is not None})
+    run, page = config["output_dir"], (config["output_dir"] / "report.html").read_text()
+    assert "recent episodes" in page and "<code>double({&quot;x&quot;: " in page
+    found = hp_post_train.evaluate(run, **{"grpo.environment": episodic.Ledger})
+    assert found["scores"]["Ledger"]["value"] == logged["eval/reward"]
+    assert [turn["role"] for turn in lines_of(run / found["answers"])[0]["episode"]][:3] == [
+        "user",
+        "assistant",
+        "tool",
+    ]
+    capsys.readouterr()
+    assert command("eval", run, "--json", "--no-base") == 0
+    printed = capsys.readouterr()
+    assert "Ledger" not in json.loads(printed.out)["scores"] and "grpo.environment=" in printed.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["verify", "plan"])
+def test_verify_and_plan_run_no_tool(config, name):
+    keys = config | {"grpo.tools": ["absent.py:f"], "grpo.rewards": ["json_valid"]}
+    assert command(name, "--nproc=2", *arguments(keys)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("player", "precision"), [("tools", "bf16"), ("agent", "bf16"), ("environment", "fp32")]
+)
+def test_a_killed_run_resumes_to_the_same_episodes_and_weights(config, player, precision, tmp_path):
+    config |= PLAYERS[player] | {
+        "training.epochs": 4,
+        "checkpoint.every_steps": 2,
+        "training.precision": precision,
+    }
+    words = [sys.executable, "-m", "hp_post_train", "train"]
+    subprocess.run([*words, *arguments(config)], check=True)
+    words += arguments(config | {"output_dir": (killed := tmp_path / "killed")})
+    with subprocess.Popen(words) as process:
+        while not list(killed.glob("checkpoints/step_*")) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    subprocess.run(words, check=True)
+    assert rollouts_of(killed) == rollouts_of(config["output_dir"])
+    assert_same_bits(killed, config["output_dir"])
