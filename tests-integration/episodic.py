@@ -6,6 +6,7 @@ import json
 import random
 import sqlite3
 import time
+import weakref
 from itertools import groupby
 from statistics import fmean, stdev
 
@@ -30,7 +31,7 @@ SCHEMA = {"type": "function", "function": {"name": "double", "parameters": PARAM
 
 
 def save_caller(folder, family="llama"):
-    """It thinks, calls `double` once or twice, and answers with a digit. It often leaves a space out."""
+    """It thinks, calls `double` once or twice, and answers with a digit. It often misplaces a space."""
     draw, model = random.Random(0), tiny_model(family, hidden_size=64).train()
     tokenizer = tiny_tokenizer(TEMPLATE)
 
@@ -49,7 +50,7 @@ def save_caller(folder, family="llama"):
             )
             for some, opens in ((chat[:-1], True), (chat, False))
         ]
-        prompt, whole = (tokenizer.encode(text.replace('"x": 2', '"x":2')) for text in texts)
+        prompt, whole = (tokenizer.encode(text.replace('"x": 2', '"x" :2')) for text in texts)
         return torch.tensor(whole), torch.tensor([-100] * len(prompt) + whole[len(prompt) :])
 
     def call():
@@ -100,7 +101,7 @@ def digits(completions, **_):
 
 
 def total(environments, **_):
-    return [one.total / 10 for one in environments]
+    return [one._tenth() for one in environments]
 
 
 class Ledger:
@@ -123,7 +124,11 @@ class Ledger:
         self.total += doubled
         return doubled
 
+    def _tenth(self):
+        return self.total / 10
+
     async def get_reward(self):
+        self.loop = weakref.ref(asyncio.get_running_loop())
         return self.total % 3
 
 
@@ -170,7 +175,7 @@ def loss_of(config, model, lines, old, reference):
     return total / (len(lines) if is_gspo else count)
 
 
-def assert_replay_gives_the_weights(config):
+def assert_replay_gives_the_weights(config, loss=loss_of):
     run, model = config["output_dir"], oracle.load(config["model.name_or_path"])
     first, start = copy.deepcopy(model), oracle.weights_of(model)
     rates = {"lr": config["optimizer.lr"], "eps": config["optimizer.eps"]}
@@ -181,7 +186,7 @@ def assert_replay_gives_the_weights(config):
             old, reference = ([logprobs(one, line) for line in lines] for one in (model, first))
         for _ in range(config.get("grpo.updates_per_step", 1)):
             optimizer.zero_grad()
-            loss_of(config, model, lines, old, reference).backward()
+            loss(config, model, lines, old, reference).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
     expected, found = oracle.weights_of(model), oracle.weights_of(oracle.load(run / "model"))
@@ -189,4 +194,4 @@ def assert_replay_gives_the_weights(config):
         torch.cat([(one[k] - expected[k]).flatten() for k in start]).norm() for one in (start, found)
     )
     assert off < 1e-3 * moved
-    assert all(one.get("training/sampler_logprob_gap", 0) < 1e-4 for one in oracle.read_metrics(run))
+    assert all(one["training/sampler_logprob_gap"] < 1e-4 for one in oracle.read_metrics(run))

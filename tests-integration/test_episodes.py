@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -13,6 +14,8 @@ from functools import partial
 
 import openai
 import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 import episodic
@@ -20,6 +23,7 @@ import hp_post_train
 from episodic import GROUP, MOST, SCHEMA, assert_replay_gives_the_weights, rollouts_of
 from hp_testkit import oracle
 from hp_trainer import InputError, TrainingError
+from manual import ROOT, blocks_of
 from post_training import command, train, write
 from runs import arguments, assert_same_bits, lines_of, sizes
 
@@ -96,8 +100,8 @@ def test_a_call_stays_as_the_model_spelled_it_and_the_rest_is_the_templates(conf
     for line in (line for line in lines if "<tool_call>" not in line["messages"][-1]["content"]):  # if broken
         texts.append(tokenizer.decode(line["segments"][0]["token_ids"]))
         rendered = tokenizer.apply_chat_template(line["messages"], tools=[SCHEMA], tokenize=False)
-        assert texts[-1].replace('"x":2', '"x": 2') == rendered
-    assert any('"x":2}}</call><|im_end|><|im_start|>t:4' in text for text in texts)
+        assert texts[-1].replace('"x" :2', '"x": 2') == rendered
+    assert any('"x" :2}}</call><|im_end|><|im_start|>t:4' in text for text in texts)
 
 
 def test_slow_tools_run_together_and_change_no_token(config, tmp_path):
@@ -131,6 +135,25 @@ def test_an_episode_does_not_wait_for_anothers_tool(config):
             finished.set()
 
     assert set(results_of(one_step(config, environment=Waiting)[0])) == {"true"}
+
+
+def test_calls_keep_to_their_limit_and_one_that_needs_the_main_thread_gets_it(config, tmp_path):
+    lock, database = threading.Lock(), sqlite3.connect(":memory:")
+
+    def alone(_):
+        assert lock.acquire(blocking=False)
+        time.sleep(0.05)
+        lock.release()
+        return 0
+
+    @named_double
+    def query(x: int) -> int:
+        return database.execute("select 2 * ?", [x]).fetchone()[0]
+
+    keys = {"rewards": [episodic.digits], "tool_seconds": 0.3}
+    lines, logged = one_step(config, tools=[episodic.slow_double(alone)], max_concurrent_calls=1, **keys)
+    assert logged["training/failed_calls"] == 0
+    assert one_step(config | {"output_dir": tmp_path / "main"}, tools=[query], **keys)[0] == lines
 
 
 def _hang(_):
@@ -200,7 +223,8 @@ def _thirty(x: int) -> str:
 def test_rewards_get_the_turns_and_trls_further_arguments(config):
     seen = []
 
-    def spy(prompts, completions, environments, trainer_state, log_metric, log_extra, **_):
+    async def spy(prompts, completions, environments, trainer_state, log_metric, log_extra, **_):
+        assert environments[0].loop() is asyncio.get_running_loop()
         seen.append((trainer_state.global_step, trainer_state.max_steps, prompts[-1], completions[0]))
         log_metric("spied", 3)
         log_extra("total", [one.total for one in environments])
@@ -283,10 +307,10 @@ def test_eval_plays_episodes_only_with_its_own_command_lines_code(config, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["verify", "plan"])
-def test_verify_and_plan_run_no_tool(config, name):
+@pytest.mark.parametrize("words", [("verify", "--nproc=2"), ("plan",)])
+def test_verify_and_plan_run_no_tool(config, words):
     keys = config | {"grpo.tools": ["absent.py:f"], "grpo.rewards": ["json_valid"]}
-    assert command(name, "--nproc=2", *arguments(keys)) == 0
+    assert command(*words, *arguments(keys)) == 0
 
 
 @pytest.mark.slow
@@ -310,3 +334,63 @@ def test_a_killed_run_resumes_to_the_same_episodes_and_weights(config, player, p
     subprocess.run(words, check=True)
     assert rollouts_of(killed) == rollouts_of(config["output_dir"])
     assert_same_bits(killed, config["output_dir"])
+
+
+@pytest.mark.slow
+def test_the_manuals_agent_on_openais_sdk_calls_its_tool_and_is_trained(config, tmp_path):
+    (block,) = (one for one in blocks_of(ROOT / "docs/agents.md") if one.text.startswith("# sdk_agent.py"))
+    (tmp_path / "sdk_agent.py").write_text(block.text)
+    records = write(tmp_path / "asked.jsonl", [{"question": text, "answer": 2} for text in "abcd"])
+    train(config := config | {"grpo.agent": f"{tmp_path}/sdk_agent.py:agent", "data.source": records})
+    lines = rollouts_of(config["output_dir"])
+    assert {"2", "4", "6"} <= set(results_of(lines)) and {line["reward"] for line in lines} == {0, 1}
+    assert max(len(line["segments"]) for line in lines) > 1  # The SDK does not send the reasoning back.
+    assert_replay_gives_the_weights(config)
+
+
+@pytest.mark.slow
+def test_on_the_same_tokens_trls_gradient_is_the_same(config, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    train(config := config | PLAYERS["tools"])
+    keys = {"num_generations": GROUP, "use_cpu": True, "bf16": False, "report_to": "none"}
+    peer = trl.GRPOTrainer(
+        str(config["model.name_or_path"]),
+        episodic.digits,
+        trl.GRPOConfig(tmp_path / "trl", **keys),
+        datasets.Dataset.from_list([{"prompt": "a"}]),
+    )
+    peer.model.train()
+    peer.current_gradient_accumulation_steps = 1
+
+    def padded(rows, side):
+        return pad_sequence(list(map(torch.tensor, rows)), True, padding_side=side)
+
+    def loss(_, model, lines, *__):
+        prompts = [line["prompt_ids"] for line in lines]
+        ids, drawn = (
+            [line["segments"][0][key][len(line["prompt_ids"]) :] for line in lines]
+            for key in ("token_ids", "sampled")
+        )
+        inputs = {"tool_mask": padded(drawn, "right"), "num_items_in_batch": padded(drawn, "right").sum()}
+        for name, rows, side in (("prompt", prompts, "left"), ("completion", ids, "right")):
+            ones = [[1] * len(row) for row in rows]
+            inputs |= {f"{name}_ids": padded(rows, side), f"{name}_mask": padded(ones, side)}
+        peer.model.load_state_dict(model.state_dict())
+        inputs["advantages"] = torch.tensor([line["advantage"] for line in lines])
+        gradients = torch.autograd.grad(peer.compute_loss(peer.model, inputs), list(peer.model.parameters()))
+        return sum((own * one).sum() for own, one in zip(model.parameters(), gradients, strict=True))
+
+    assert_replay_gives_the_weights(config, loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys", [{"lora.rank": 4}, {"lora.rank": 4, "model.quantization": "nf4"}, {"hybrid": 1}]
+)
+def test_the_sampler_and_the_trainer_agree_on_other_kinds_of_model(config, keys, tmp_path):
+    if keys.get("hybrid"):
+        keys = {"model.name_or_path": episodic.save_caller(tmp_path / "hybrid", "lfm2")}
+    train(config := config | PLAYERS["tools"] | DROPS | keys)
+    for step in oracle.read_metrics(config["output_dir"]):
+        assert step["training/segments"] > 1 and step["training/grad_norm"] > 0
+        assert step["training/sampler_logprob_gap"] < 1e-4

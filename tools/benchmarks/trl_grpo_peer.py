@@ -23,11 +23,20 @@ def brevity(completions: list[Any], **_: Any) -> list[float]:
     return [-len(turns[0]["content"]) / 100 for turns in completions]
 
 
-def main(model: str, prompts: str, setting: str, precision: str, out: str) -> None:
+def run(
+    model: str,
+    records: list[Any],
+    setting: str,
+    precision: str,
+    out: str,
+    keys: dict[str, Any],
+    reward: Any,
+    **more: Any,
+) -> None:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    records, clock = json.loads(Path(prompts).read_text()), Clock()
+    clock = Clock()
     # With continuous batching, TRL casts the weights themselves to bf16, and its autocast fails on the cache.
     is_continuous, in_bf16 = setting.startswith("continuous"), precision == "bf16"
     config = configured(
@@ -36,7 +45,6 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
         per_device_train_batch_size=SETTINGS[setting],
         gradient_accumulation_steps=PROMPTS * GROUP // SETTINGS[setting],
         num_generations=GROUP,
-        max_completion_length=MOST_TOKENS,
         max_steps=len(records) // PROMPTS,
         shuffle_dataset=False,
         learning_rate=LR,
@@ -48,11 +56,19 @@ def main(model: str, prompts: str, setting: str, precision: str, out: str) -> No
             "dtype": "bfloat16" if in_bf16 and is_continuous else "float32",
             "use_kernels": False,
         },
+        **keys,
     )
-    trainer = GRPOTrainer(model, brevity, config, Dataset.from_list(records), callbacks=[clock.callback()])
+    trainer = GRPOTrainer(
+        model, reward, config, Dataset.from_list(records), callbacks=[clock.callback()], **more
+    )
     trainer.train()
     tokens = [round(length * PROMPTS * GROUP) for length in logged(trainer, "completions/mean_length")]
     clock.write_run(out, logged(trainer), tokens)
+
+
+def main(model: str, prompts: str, setting: str, precision: str, out: str) -> None:
+    records = json.loads(Path(prompts).read_text())
+    run(model, records, setting, precision, out, {"max_completion_length": MOST_TOKENS}, brevity)
 
 
 if __name__ == "__main__":

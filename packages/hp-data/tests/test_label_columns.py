@@ -23,6 +23,17 @@ WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
             (),
             ("body", "team"),
         ),
+        (
+            {
+                "Ticket": [f"HD-10{n}" for n in range(6)],
+                "Date logged": ["1 Mar", "2 Mar"] * 3,
+                "Closed": ["2025-03-01", "2025-03-02 10:30"] * 3,
+                "Problem": TEXTS,
+                "Assigned team": WORDS,
+            },
+            (),
+            ("Problem", "Assigned team"),
+        ),
         ({"text": TEXTS, "label": NUMBERS}, ("0", "1"), ("text", "label")),
         ({"text": TEXTS, "label": NUMBERS}, (), None),
         ({"text": TEXTS, "label": NUMBERS, "channel": WORDS}, (), None),

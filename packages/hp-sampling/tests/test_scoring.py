@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from hp_sampling import BUILT_IN, Scorer, ScoringError, find_tool_calls, mean_with_interval, suitable_metrics
+from hp_sampling import (
+    BUILT_IN,
+    Scorer,
+    ScoringError,
+    find_tool_calls,
+    mean_with_interval,
+    number_match,
+    suitable_metrics,
+)
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1, "y": "a"}}\n</tool_call>'
 OTHER_CALL = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'
@@ -154,3 +162,9 @@ def test_a_function_that_cannot_serve_is_refused(names, said):
 )
 def test_sentences_that_differ_only_in_their_result_are_right_or_wrong(references, first):
     assert suitable_metrics(references)[1][0] == first
+
+
+def test_a_number_inside_a_call_is_no_answer():
+    call = {"id": "call00003", "type": "function", "function": {"name": "add", "arguments": {"a": 3}}}
+    turns = [[{"role": "assistant", "content": text, "tool_calls": [call]}] for text in ("", "It is 3.")]
+    assert number_match(turns, ["3", "3"]) == [0, 1]

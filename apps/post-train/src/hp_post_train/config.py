@@ -31,7 +31,12 @@ _CARD_KEYS = (
     *(f"grpo.{key}" for key in ("group_size", "beta", "epsilon", "epsilon_high", "loss", "updates_per_step")),
 )
 NO_REWARDS = "grpo.rewards is missing.\nName a function, as in 'grpo.rewards=[number_match]'."
-_ONLY_FOR_EPISODES = ("grpo.max_turns", "grpo.tool_seconds", "grpo.max_result_chars")
+_ONLY_FOR_EPISODES = (
+    "grpo.max_turns",
+    "grpo.tool_seconds",
+    "grpo.max_concurrent_calls",
+    "grpo.max_result_chars",
+)
 _ONLY_FOR_SFT = ("loss.", "model.mtp_depth")
 _MOST_IN_A_GROUP, _MOST_IN_A_STEP = 4096, 262_144  # completions
 
@@ -103,6 +108,8 @@ class Grpo(AppSection):
     """The most replies of the model in an episode."""
     tool_seconds: Annotated[float, Field(gt=0, le=10**6)] = 30.0
     """How long a call may take, or an agent between two requests; at most `training.timeout_seconds`."""
+    max_concurrent_calls: Annotated[int, Field(ge=1)] | None = None
+    """The most calls of tools at once on a rank. Unset, all."""
     max_result_chars: Annotated[int, Field(ge=100)] = 8000
     """A tool's result is cut to this length."""
 

@@ -46,6 +46,7 @@ class Rewards:
         }
         questions = self.questions.values()
         turns, columns = on_first_rank(lambda: (has_turns(questions), column_names(questions)))
+        scorer.relay = player.relay if player else None
         weights = dict(zip(scorer.functions, [*config.grpo.weights, *(1.0 for _ in own)], strict=True))
         self.scorer = WeightedScorer("reward", scorer, weights, turns, columns, player)
         on_first_rank(lambda: self._try_out(config.grpo.group_size, player))
@@ -85,9 +86,7 @@ class Rewards:
                 "Name another column in data.columns.assistant, or use a reward that suits these answers."
             )
         if player:  # A made-up episode would lack the turns and the state that the functions are written for.
-            for question in questions:
-                player.check(question)
-            return
+            return player.check(questions)
         text = first.reference or _MADE_UP
         ids = first.prompt_format.tokenizer.encode(text, add_special_tokens=False)
         self._scores([number] * count, [Completion(text, ids, [], "stop", [])] * count)

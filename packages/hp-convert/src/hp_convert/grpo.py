@@ -41,8 +41,7 @@ def _rewards(c: Conversion, key: str) -> None:
         c.note("number_match is hp's own judge of mathematics, which also builds on Math-Verify.", key)
     if any(":" in function for function in names.values()):
         c.note(
-            "train imports each module:function, so it must be installed or in the working directory. hp "
-            "passes no trainer_state and no logging functions.",
+            "train imports each module:function, so it must be installed or in the working directory.",
             key,
         )
 

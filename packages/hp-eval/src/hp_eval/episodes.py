@@ -1,7 +1,7 @@
 """An answer of several turns, and the interface of whatever plays it with a model."""
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -30,6 +30,7 @@ class Episode(Completion):
         turns: All that follows `prompt`. The last is the model's, and is also in `reply`.
         reward: Its environment's or its agent's own.
         counts: What happened in it, such as `tool_calls`, by the names of their metrics.
+        failure: Why it ended early, with the fix, if the user's code or keys are at fault.
     """
 
     prompt: list[Turn]
@@ -39,6 +40,7 @@ class Episode(Completion):
     reward: float | None = None
     environment: Any = None
     counts: Mapping[str, float] = field(default_factory=dict)
+    failure: str = ""
 
     @classmethod
     def of(
@@ -72,11 +74,13 @@ class Episode(Completion):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another rank gets an environment that holds a lock or a connection as its other attributes."""
+        """Another rank gets an environment that holds a lock or a connection without that."""
         if _can_pickle(own := self.environment):
             return vars(self)
         kept = {name: value for name, value in getattr(own, "__dict__", {}).items() if _can_pickle(value)}
-        return vars(self) | {"environment": SimpleNamespace(**kept)}
+        copy = object.__new__(type(own)) if kept and _can_pickle(type(own)) else SimpleNamespace()
+        vars(copy).update(kept)
+        return vars(self) | {"environment": copy if _can_pickle(copy) else SimpleNamespace(**kept)}
 
 
 class Player(Protocol):
@@ -87,6 +91,9 @@ class Player(Protocol):
     """
 
     rewards: Sequence[Callable[..., Any]]
+
+    def relay(self, awaitable: Awaitable[Any]) -> Awaitable[Any]:
+        """Run a scoring function's coroutine on the tools' event loop, since they may share a client."""
 
     def play(
         self,

@@ -103,12 +103,13 @@ class EvaluationSet:
         kinds, masks = _choose(questions) if not scorer.functions else ("", _masks(scorer, questions))
         scorer = scorer if scorer.functions else Scorer(list(masks), scorer.timeout_seconds)
         check_scorer(scorer, questions, [*columns, *(EPISODE_ARGUMENTS if player else ())])
+        scorer.relay = player.relay if player else None
         parts = {mask: copy(scorer) for mask in masks.values()}
         for mask, part in parts.items():
             part.functions = {name: f for name, f in scorer.functions.items() if masks[name] == mask}
         bounded = (f is BUILT_IN.get(name) and name != "number_match" for name, f in scorer.functions.items())
         limit = token_limit(questions, max_new_tokens, open_ended=not all(bounded))
-        longer = limit if max_new_tokens else limit + FOR_REASONING
+        longer = limit if max_new_tokens or player else limit + FOR_REASONING
         names = list(dict.fromkeys([*columns, *column_names(questions)]))
         turns = has_turns(questions) if turns is None else turns
         return cls(questions, scorer, kinds, limit, longer, parts, turns, names, labels, player)

@@ -1,5 +1,6 @@
 """The models that grade answers: a judge on this machine or at an endpoint, and a reward model."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,11 +23,14 @@ _BATCH_TOKENS = 4096
 
 
 class ServedGrader:
-    """A request that fails has no value, unless it shows a wrong address or key before any has worked."""
+    """A request that fails has no value, unless it shows a wrong address or key before any has worked.
 
-    def __init__(self, url: str, model: str | None) -> None:
+    A call gives up on its open requests after `seconds`.
+    """
+
+    def __init__(self, url: str, model: str | None, seconds: float) -> None:
         self._client = ChatClient(url, model, "HP_JUDGE_KEY", ("judge.endpoint", "judge.endpoint_model"))
-        self._has_worked = False
+        self._seconds, self._has_worked = seconds, False
 
     def __call__(self, requests: Sequence[str], scale: Scale) -> list[float | None]:
         errors = list[ServerError]()
@@ -39,11 +43,17 @@ class ServedGrader:
                 errors.append(error)
                 return None
             self._has_worked = True
-            return scale.read(text_of(text)) if reason == "stop" else None
+            return scale.read(said) if reason == "stop" and "<think>" not in (said := text_of(text)) else None
 
         # This pool's threads are daemons, so a request that hangs does not keep the process alive.
         with ThreadPool(_AT_ONCE) as pool:
-            values = pool.map(ask, requests, 1)
+            deadline, asked = (
+                time.monotonic() + self._seconds,
+                [pool.apply_async(ask, [one]) for one in requests],
+            )
+            for one in asked:
+                one.wait(max(deadline - time.monotonic(), 0))
+            values = [one.get() if one.ready() else None for one in asked]
         if errors and errors[0].status in _WRONG_SETTINGS and not self._has_worked:
             raise InputError(str(errors[0]))
         if errors:
@@ -66,7 +76,7 @@ class _Pretrained:
             self._config = AutoConfig.from_pretrained(self._name, trust_remote_code=False)
             self._tokenizer: Any = AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
         positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        self._context: int = positions or self._tokenizer.model_max_length
+        self._context: int = min(filter(None, (positions, self._tokenizer.model_max_length)))
 
     @cached_property
     def _model(self) -> Any:

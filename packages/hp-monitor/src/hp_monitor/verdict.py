@@ -24,7 +24,7 @@ _RIGHT_OR_WRONG = (
 _TRAIN_MORE = "Train longer with training.epochs, raise optimizer.lr, or add records."
 _TOO_LITTLE = "It learned too little."
 _SCORE_UNSEEN = "Run eval on this folder with --data and records that it never saw."
-_MORE_EVIDENCE = "Hold more records out, or train longer."
+_MORE_EVIDENCE = "Score more records: run eval with --data and new ones, or raise data.eval_fraction."
 _TRY_IT = "Read some of its answers, or try it with chat."
 _DEVIATION = "training/reward_std/"
 

@@ -66,7 +66,10 @@ class Toolbox:
 
     @staticmethod
     def as_text(result: Any) -> str:
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        try:
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except (TypeError, ValueError):  # as for a key that is a tuple
+            text = str(result)
         return text.encode(errors="replace").decode()  # No tokenizer takes half of a character.
 
     @classmethod

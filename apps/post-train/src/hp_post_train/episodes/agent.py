@@ -5,14 +5,11 @@ import inspect
 import secrets
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import openai
@@ -24,11 +21,11 @@ from hp_base import InputError
 from hp_eval import Episode, PromptFormat, Question, Turn, as_messages
 from hp_eval.served_format import ServedFormat
 from hp_post_train.config import PostTrainConfig
-from hp_post_train.episodes.player import StagePlayer, described
+from hp_post_train.episodes.player import StagePlayer, described, row_of
 from hp_post_train.episodes.stage import Script, Stage, Wait
 from hp_post_train.episodes.transcript import Transcript
 from hp_post_train.episodes.user_threads import Outcome, shared_loop
-from hp_sampling import Engine, Generation, Reply, Request
+from hp_sampling import MAX_NEW_TOKENS, Engine, Generation, Reply, Request
 from hp_sampling.server import (
     ApiError,
     ApiResponse,
@@ -45,6 +42,10 @@ from hp_sampling.server import (
 
 _COUNTS = ("tool_calls", "invalid_calls", "tool_seconds", "out_of_context", "failed_episodes")
 _MODEL = "hp"
+_CONSTRAINED = (
+    "the agent forces a schema or a call, and the loss takes those tokens for freely drawn, which biases the "
+    "gradient; training/sampler_logprob_gap shows by how much"
+)
 
 
 @dataclass
@@ -56,8 +57,7 @@ class _Session:
     prompt: list[Turn] | None = None
     turns: list[Turn] = field(default_factory=list)
     reply: Reply = field(default_factory=Reply)
-    counts: Counter[str] = field(default_factory=Counter)
-    call_ids: Iterator[str] = field(default_factory=lambda: (f"call{n:05}" for n in count(1)))
+    counts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
     requests: int = 0
     idle_since: float = field(default_factory=time.monotonic)
     open: set[Future[Response]] = field(default_factory=set)
@@ -83,13 +83,13 @@ class AgentPlayer(StagePlayer):
         self._preparers: dict[Engine, Preparer] = {}
         self._sessions: dict[str, _Session] = {}
 
-    def check(self, question: Question) -> None:
+    def check(self, questions: Sequence[Question]) -> None:
         """The agent makes its own prompts."""
 
     @contextmanager
-    def _playing(self, stage: Stage, like: Request) -> Iterator[None]:
+    def _playing(self, stage: Stage) -> Iterator[None]:
         if stage.engine not in self._preparers:
-            model = ServedModel(_MODEL, self._served, max_new_tokens=like.max_new_tokens)
+            model = ServedModel(_MODEL, self._served, max_new_tokens=MAX_NEW_TOKENS)
             self._preparers = {stage.engine: Preparer(stage.engine, model)}
         preparer, listener = self._preparers[stage.engine], Listener()
         routes = [
@@ -111,13 +111,14 @@ class AgentPlayer(StagePlayer):
     ) -> Script[Episode]:
         secret, loop = secrets.token_urlsafe(16), shared_loop()
         self._sessions[secret] = session = _Session(number, transcript)
-        record = {str(name): value for name, value in deepcopy(dict(question.record.columns)).items()}
-        future = loop.start(self._run(f"{self._url}/{secret}/v1", record))
+        future = loop.start(self._run(f"{self._url}/{secret}/v1", row_of(question)))
         self._heard_at = time.monotonic()
 
         def deadline() -> float:
             # Agents share an event loop, so one may be waiting for another that is at work.
-            return (time.monotonic() if stage.engine.unfinished else self._heard_at) + self._tool_seconds
+            return (
+                time.monotonic() if session.open or stage.engine.unfinished else self._heard_at
+            ) + self._tool_seconds
 
         try:
             yield Wait(future, deadline)
@@ -131,16 +132,18 @@ class AgentPlayer(StagePlayer):
                 threading.Thread(target=loop.give_up, args=[future], daemon=True).start()
         if outcome.error:
             session.counts["failed_episodes"] = 1
-            self._failure = f"the agent failed with {described(outcome.error)}.\nCorrect it."
             consequence = "It gives no score then, and training/failed_episodes counts that"
-            self._tell_once("the agent", outcome.error, consequence)
+            self._tell_failure("the agent", outcome.error, consequence)
         return transcript.episode(
             is_cut=session.is_cut,
             prompt=session.prompt or question.messages,
             turns=session.turns,
             reply=session.reply,
             reward=outcome.value,
-            counts={name: session.counts[name] for name in _COUNTS},
+            counts=session.counts,
+            failure=f"the agent failed with {described(outcome.error)}.\nCorrect it."
+            if outcome.error
+            else "",
         )
 
     async def _run(self, url: str, record: dict[str, Any]) -> Any:
@@ -176,7 +179,7 @@ class AgentPlayer(StagePlayer):
         self, session: _Session, prepare: Callable[[], ApiResponse], sent: Future[Response]
     ) -> Script[None]:
         if len(session.open) == 1 and session.requests:
-            session.counts["tool_seconds"] += time.monotonic() - session.idle_since  # type: ignore[assignment]
+            session.counts["tool_seconds"] += time.monotonic() - session.idle_since
         try:
             response = prepare()
             rendered, request = self._admit(session, response)
@@ -201,14 +204,18 @@ class AgentPlayer(StagePlayer):
             session.is_cut = True
             message = f"the episode has had its grpo.max_turns={self._keys.max_turns} replies."
             raise ApiError(400, message, code="max_turns_exceeded")
-        rendered = response.requests[0].prompt.token_ids
-        if not (request := session.transcript.request(rendered, response.requests[0])):
+        (asked,), rendered = response.requests, response.requests[0].prompt.token_ids
+        if _is_only_strict(response.body):  # The loss takes the model's own probabilities.
+            asked = replace(asked, constraint=None)
+        elif asked.constraint:
+            self._tell_once("constraint", _CONSTRAINED)
+        if not (request := session.transcript.request(rendered, asked)):
             session.is_cut, session.counts["out_of_context"] = True, 1
             message = (
                 f"the prompt fills the episode's {session.transcript.context:,} tokens (data.max_seq_len)."
             )
             raise ApiError(400, message, "messages", "context_length_exceeded")
-        session.requests, response.requests = session.requests + 1, [request]
+        session.requests, session.is_cut, response.requests = session.requests + 1, False, [request]
         return rendered, request
 
     def _record(
@@ -221,7 +228,7 @@ class AgentPlayer(StagePlayer):
         body, read = response.body, None
         if isinstance(response, ChatResponse) and isinstance(body, ChatRequest):
             response.next_call_id, read = (
-                session.call_ids.__next__,
+                session.transcript.next_call_id,
                 partial(response.replies.whole, cut=False),
             )
             asked, tools = as_messages(self._served.turns(body)), {one.function.name for one in body.tools}
@@ -238,9 +245,18 @@ class AgentPlayer(StagePlayer):
             session.reply = reply = read(completion.text, cut=cut) if read else Reply(completion.text)
             session.turns.append(reply.turn)
             invalid = sum(call.name not in tools for call in reply.calls) + bool(reply.broken_call)
-            session.counts.update(
-                tool_calls=len(reply.calls) + bool(reply.broken_call), invalid_calls=invalid
-            )
+            session.counts["tool_calls"] += len(reply.calls) + bool(reply.broken_call)
+            session.counts["invalid_calls"] += invalid
+
+
+def _is_only_strict(body: object) -> bool:
+    """Return whether a constraint would come from a tool's `strict` alone, which frameworks set unasked."""
+    return (
+        isinstance(body, ChatRequest)
+        and bool(body.tools)
+        and body.tool_choice == "auto"
+        and not (body.response_format.type != "text" or body.guided_json or body.structured_outputs.json_)
+    )
 
 
 def _settle(sent: Future[Response], result: Response | Exception) -> None:

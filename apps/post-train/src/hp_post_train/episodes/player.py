@@ -1,9 +1,11 @@
 """What playing with tools and playing by an agent have in common."""
 
+import asyncio
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +14,10 @@ from hp_eval import Episode, PromptFormat, Question
 from hp_post_train.config import PostTrainConfig
 from hp_post_train.episodes.stage import Script, Stage
 from hp_post_train.episodes.transcript import Transcript
+from hp_post_train.episodes.user_threads import shared_loop
 from hp_sampling import Engine, Request
-from hp_trainer import ScoringFailed
 
-_MOST_NOTES = 5
+_MOST_NOTES = 8
 
 
 class StagePlayer(ABC):
@@ -31,7 +33,7 @@ class StagePlayer(ABC):
         self._keys, self._format, self._timeout = config.grpo, prompt_format, config.training.timeout_seconds
         self._tool_seconds = min(self._keys.tool_seconds, self._timeout)
         self.rewards: Sequence[Callable[..., Any]] = []
-        self._told, self._failure = set[str](), ""
+        self._told = set[str]()
 
     def play(
         self,
@@ -41,7 +43,7 @@ class StagePlayer(ABC):
         beat: Callable[[], object],
         on_episode: Callable[[int, Episode], object],
     ) -> None:
-        stage, turns = Stage(engine, beat), list[float]()
+        stage = Stage(engine, beat)
         context = min(filter(None, (self._format.settings.max_seq_len, engine.max_positions)))
 
         def script(number: int) -> Script[Episode]:
@@ -49,28 +51,29 @@ class StagePlayer(ABC):
             transcript = Transcript(engine.tokenizer, engine.stop_token_ids, own, context)
             return self._script(stage, number, questions[number], transcript)
 
-        def hear(number: int, episode: Episode) -> None:
-            turns.append(episode.counts["turns"])
-            on_episode(number, episode)
+        self.check(list(questions.values()))
+        with contained(), chdir("."), self._playing(stage):
+            stage.run(((number, script(number)) for number in questions), on_episode)
 
-        for question in questions.values():
-            self.check(question)
-        self._failure = ""
-        with contained(), chdir("."), self._playing(stage, like):
-            stage.run(((number, script(number)) for number in questions), hear)
-        if self._failure and not any(turns):
-            raise ScoringFailed(f"no episode came to the model's first turn: {self._failure}")
+    def relay(self, awaitable: Awaitable[Any]) -> Awaitable[Any]:
+        async def relayed() -> Any:
+            outcome = await asyncio.wrap_future(shared_loop().start(awaitable))
+            if outcome.error:
+                raise outcome.error
+            return outcome.value
+
+        return relayed()
 
     @abstractmethod
-    def check(self, question: Question) -> None:
-        """Refuse a record with which no episode can begin."""
+    def check(self, questions: Sequence[Question]) -> None:
+        """Refuse records with which no episode can begin."""
 
     @abstractmethod
     def _script(
         self, stage: Stage, number: int, question: Question, transcript: Transcript
     ) -> Script[Episode]: ...
 
-    def _playing(self, stage: Stage, like: Request) -> AbstractContextManager[object]:
+    def _playing(self, stage: Stage) -> AbstractContextManager[object]:
         return nullcontext()
 
     def _load(self, entry: Any, key: str) -> Callable[..., Any]:
@@ -84,11 +87,19 @@ class StagePlayer(ABC):
         reward.__name__ = name
         self.rewards = [reward]
 
-    def _tell_once(self, who: str, error: BaseException, consequence: str) -> None:
-        """Print the first failure of each kind, since a fault in the user's code would else be silent."""
-        if (kind := f"{who} {type(error)}") not in self._told and len(self._told) < _MOST_NOTES:
+    def _tell_once(self, kind: str, text: str) -> None:
+        if kind not in self._told and len(self._told) < _MOST_NOTES:
             self._told.add(kind)
-            note(f"{who} failed with {described(error)}. {consequence}")
+            note(text)
+
+    def _tell_failure(self, who: str, error: BaseException, consequence: str) -> None:
+        """Print the first of each kind, since a fault in the user's code would else be silent."""
+        self._tell_once(f"{who} {type(error)}", f"{who} failed with {described(error)}. {consequence}")
+
+
+def row_of(question: Question) -> dict[str, Any]:
+    """Return a record's columns, as a copy that the user's code may change."""
+    return {str(name): deepcopy(value) for name, value in question.record.columns.items()}
 
 
 def described(error: BaseException) -> str:

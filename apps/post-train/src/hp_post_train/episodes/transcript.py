@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -25,6 +26,11 @@ class Transcript:
     ) -> None:
         self._tokenizer, self._stops, self._like, self.context = tokenizer, stop_token_ids, like, context
         self._turns, self._asked = list[_Turn](), Counter[tuple[int, ...]]()
+        self._calls = count(1)
+
+    def next_call_id(self) -> str:
+        """A template may show it, so it is not random. Mistral's ask for nine characters."""
+        return f"call{next(self._calls):05}"
 
     def request(self, rendered: Sequence[int], asked: Request | None = None) -> Request | None:
         """Return the request for the turn after this prompt, or None if the context has no room for one.

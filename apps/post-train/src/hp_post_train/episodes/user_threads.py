@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -84,14 +86,19 @@ class Lane:
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] | None = None
+        self.has_hung = False  # If so, later calls ran on another thread.
 
     def start(self, function: Callable[[], Any], seconds: float) -> Script[Outcome]:
         """Call a function, which may be async, and return the script that waits so long for it."""
-        future, loop, deadline = Future[Outcome](), shared_loop(), time.monotonic() + seconds
+        future, loop, deadline = (
+            Future[Outcome](),
+            shared_loop(),
+            time.monotonic() + seconds + _SECONDS_TO_CANCEL,
+        )
         if self._jobs is None:
             self._jobs = SimpleQueue()
             threading.Thread(target=_work, args=[self._jobs], daemon=True).start()
-        self._jobs.put(lambda: _call(function, seconds, loop, future))
+        self._jobs.put(lambda: future.set_result(call_here(function, seconds, loop)))
         return self._outcome(future, seconds, deadline)
 
     def close(self) -> None:
@@ -105,7 +112,29 @@ class Lane:
         if future.done():
             return future.result()
         self.close()
+        self.has_hung = True
         return _late(seconds)
+
+
+class Places:
+    """Lets at most so many of a stage's scripts run at once, in the order in which they came."""
+
+    def __init__(self, count: int) -> None:
+        self._free, self._waiting = count, deque[Future[None]]()
+
+    def run(self, start: Callable[[], Script[T]]) -> Script[T]:
+        if self._free:
+            self._free -= 1
+        else:
+            self._waiting.append(turn := Future[None]())
+            yield Wait(turn, lambda: math.inf)
+        try:
+            return (yield from start())
+        finally:
+            if self._waiting:
+                self._waiting.popleft().set_result(None)
+            else:
+                self._free += 1
 
 
 def _work(jobs: SimpleQueue[Callable[[], object] | None]) -> None:
@@ -113,7 +142,8 @@ def _work(jobs: SimpleQueue[Callable[[], object] | None]) -> None:
         job()
 
 
-def _call(function: Callable[[], Any], seconds: float, loop: _SharedLoop, future: Future[Outcome]) -> None:
+def call_here(function: Callable[[], Any], seconds: float, loop: _SharedLoop) -> Outcome:
+    """Call a function on this thread, and any coroutine that it returns on the loop."""
     began = time.monotonic()
     try:
         outcome = Outcome(
@@ -130,7 +160,7 @@ def _call(function: Callable[[], Any], seconds: float, loop: _SharedLoop, future
         except TimeoutError:
             loop.give_up(started)
             outcome = _late(seconds)
-    future.set_result(outcome._replace(seconds=time.monotonic() - began))
+    return outcome._replace(seconds=time.monotonic() - began)
 
 
 def _late(seconds: float) -> Outcome:

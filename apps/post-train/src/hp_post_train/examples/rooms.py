@@ -8,7 +8,14 @@ from typing import Any
 from hp_post_train.examples.orders import HELD_OUT_NAMES, TRAINED_NAMES
 
 _QUESTIONS = ("Which room is {} in?", "Where can I find {}?", "I have a parcel for {}. Which room?")
-_SHOWN = (("Zoe", "214"), ("Max", "157"))
+_CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"guest": "Zoe"}}}
+# So small a model would never happen on a call. With one to imitate, it makes a few that a reward can raise.
+_SHOWN = [
+    {"role": "user", "content": _QUESTIONS[0].format("Zoe")},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "214"},
+    {"role": "assistant", "content": "Zoe is in room 214."},
+]
 
 
 class Hotel:
@@ -36,19 +43,9 @@ def looked_up(environments: list[Hotel], **_: Any) -> list[float]:
 
 
 def room_files() -> Iterator[tuple[str, bytes]]:
-    """So small a model would never happen on a call, so each prompt shows two that it can imitate."""
-    shown: list[dict[str, Any]] = []
-    for question, (guest, room) in zip(_QUESTIONS, _SHOWN, strict=False):
-        call = {"type": "function", "function": {"name": "look_up", "arguments": {"guest": guest}}}
-        shown += [
-            {"role": "user", "content": question.format(guest)},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": room},
-            {"role": "assistant", "content": f"{guest} is in room {room}."},
-        ]
     for file, names in (("train.jsonl", TRAINED_NAMES), ("eval.jsonl", HELD_OUT_NAMES)):
         records = [
-            {"prompt": [*shown, {"role": "user", "content": question.format(name)}], "guest": name}
+            {"prompt": [*_SHOWN, {"role": "user", "content": question.format(name)}], "guest": name}
             for name in names.split()
             for question in _QUESTIONS
         ]

@@ -20,7 +20,9 @@ _ROWS_TRIED, _LONGEST_LABEL = 5000, 100
 _LONGEST_TEXT = 1000  # in characters, on average. Longer ones that train as plain text are a corpus.
 _LABELS = {"label", "class", "category", "intent", "sentiment"}
 _FILING = {"category", "topic", "tag", "type", "kind", "genre"}  # bookkeeping that is worth predicting
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+_OF_A_TIME = {"date", "time", "timestamp"}
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+|\d+([-/.:])\d+\1\d+[\d :.T+Z-]*")  # or a date
+_CODE = re.compile(r"[A-Za-z#_./-]*\d[A-Za-z\d_./:-]*")  # as a ticket's
 
 
 def label_columns(address: str, config: DataConfig, asked: Collection[str] = ()) -> tuple[str, str] | None:
@@ -62,14 +64,14 @@ def _has_no_other_shape(row: dict[str, Any], config: DataConfig, *, is_short: bo
 
 def _may_label(name: str) -> bool:
     words = set(words_of(name))
-    return name.strip().lower() not in SPEAKERS and (
-        not is_bookkeeping(name) or bool(words & _FILING) or "label" in words
-    )
+    if name.strip().lower() in SPEAKERS or words & _OF_A_TIME:
+        return False
+    return not is_bookkeeping(name) or bool(words & _FILING) or "label" in words
 
 
 def _are_texts(cells: Sequence[Any]) -> bool:
     worded = {cell for cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell))}
-    return 2 * len(worded) > len(cells)
+    return 2 * sum(not _CODE.fullmatch(cell) for cell in worded) > len(cells)
 
 
 def _are_labels(cells: Sequence[Any], asked: Collection[str]) -> bool:

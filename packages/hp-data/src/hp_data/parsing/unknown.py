@@ -52,7 +52,8 @@ def unknown_shape(fields: Fields) -> RecordError:
         content = list(values)
     advice = (
         "Say which is which, as in data.columns.user='ONE COLUMN' data.columns.assistant='ANOTHER', or "
-        "with data.columns.text."
+        "with data.columns.text for plain text. "
+        "For a classifier, the first is the text and the second its label."
     )
     if any(_NOT_TO_LEARN.intersection(words_of(name)) for name in content):
         return UnknownShape(f"{opening}\n{advice}")

@@ -17,7 +17,8 @@ def text_of(answer: Answer) -> str:
     if isinstance(answer, str):
         return _without_reasoning(answer)
     turn = answer[-1] if answer else {}
-    calls = (json.dumps(call, ensure_ascii=False, default=str) for call in turn.get("tool_calls") or ())
+    functions = (call.get("function", call) for call in turn.get("tool_calls") or ())
+    calls = (json.dumps(one, ensure_ascii=False, default=str) for one in functions)
     tagged = (f"<tool_call>\n{call}\n</tool_call>" for call in calls)
     return "\n".join([_without_reasoning(turn.get("content") or ""), *tagged]).strip()
 

@@ -48,7 +48,8 @@ def json_fields(completions: Answers, references: References, **_: Any) -> Score
 
 def number_match(completions: Answers, references: References, **_: Any) -> Scores:
     """Score 1 for an answer that is mathematically equal to its reference. A marked answer counts first."""
-    return _compare(same_number, completions, references, has_number)
+    without_calls = [text_of(completion).partition("<tool_call>")[0] for completion in completions]
+    return _compare(same_number, without_calls, references, has_number)
 
 
 def tool_call_match(completions: Answers, references: References, **_: Any) -> Scores:

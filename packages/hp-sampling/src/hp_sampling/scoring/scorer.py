@@ -6,7 +6,7 @@ import math
 import reprlib
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +35,7 @@ class Scorer:
         functions: The functions by their short names.
         state: What they get as `trainer_state`.
         logged: What they have passed to `log_metric` and `log_extra` in the last call.
+        relay: If set, it is given each async function's coroutine, to run on another event loop.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Scorer:
     ) -> None:
         self.timeout_seconds, self._loop = timeout_seconds, EventLoop()
         self.state, self.logged = TrainerState(), Logged()
+        self.relay: Callable[[Awaitable[Any]], Awaitable[Any]] | None = None
         self.functions: dict[str, Callable[..., Any]] = {}
         for name, function in (_scoring_function(entry, timeout_seconds) for entry in functions):
             if name in self.functions:
@@ -66,7 +68,7 @@ class Scorer:
         """
         places = places or [f"completions[{index}]" for index in range(len(columns["completions"]))]
         self.logged = Logged()
-        call = _Call(self.functions, columns, self._further, self._loop)
+        call = _Call(self.functions, columns, self._further, self._loop, self.relay)
         if (error := call.attempt(self.timeout_seconds)) is None:
             return {name: _checked(name, returned, places) for name, returned in call.returned.items()}
         if isinstance(error, Stalled):
@@ -101,7 +103,7 @@ class Scorer:
         """Name the record that a function was at when it failed, if it fails on that one alone too."""
         for index in _suspects(error, columns)[:_RECORDS_TRIED_ALONE] if len(places) > 1 else ():
             alone = {key: values[index : index + 1] for key, values in columns.items()}
-            again = _Call({name: self.functions[name]}, alone, self._further, self._loop).attempt(
+            again = _Call({name: self.functions[name]}, alone, self._further, self._loop, self.relay).attempt(
                 self.timeout_seconds
             )
             if type(again) is type(error):
@@ -147,6 +149,7 @@ class _Call:
     columns: Columns
     further: Callable[[Callable[..., Any]], dict[str, Any]]
     loop: EventLoop
+    relay: Callable[[Awaitable[Any]], Awaitable[Any]] | None
     returned: dict[str, Any] = field(default_factory=dict)
     running: list[str] = field(default_factory=list)  # after a failure, the functions that may have caused it
     is_awaiting: bool = False
@@ -172,7 +175,7 @@ class _Call:
                     unstarted.callback(self.returned[name].close)
             unstarted.pop_all()
         if pending := {name: one for name, one in self.returned.items() if inspect.isawaitable(one)}:
-            self._await(pending)
+            self._await({name: self.relay(one) if self.relay else one for name, one in pending.items()})
 
     def _await(self, pending: Mapping[str, Any]) -> None:
         tasks, self.is_awaiting = self.loop.start(pending), True

@@ -38,7 +38,8 @@ class Scorers:
     def _judge(self) -> Judge:
         keys = self._config.judge
         if keys.endpoint:
-            return Judge(ServedGrader(keys.endpoint, keys.endpoint_model), keys.rubric or _RUBRIC)
+            seconds = self._config.training.timeout_seconds / 2
+            return Judge(ServedGrader(keys.endpoint, keys.endpoint_model, seconds), keys.rubric or _RUBRIC)
         if keys.model:
             return Judge(LocalGrader(keys.model, self._device), keys.rubric or _RUBRIC)
         raise InputError("the scoring function judge needs a model.\nSet judge.model or judge.endpoint.")

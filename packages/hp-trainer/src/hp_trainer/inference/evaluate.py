@@ -24,6 +24,7 @@ from hp_data import Record
 from hp_eval import (
     WIN_RATE,
     Endpoint,
+    Episode,
     EvaluationSet,
     Judge,
     Line,
@@ -54,6 +55,7 @@ from hp_trainer.inference.local_model import LocalModel
 from hp_trainer.inference.selection import Selection, records_to_score
 from hp_trainer.inference.target import Setting, Target
 from hp_trainer.inference.trust import Given, lacking_player_keys, trusted_metrics, trusted_player
+from hp_trainer.trainer.sampling import require_a_turn
 
 OnCompletion = Callable[[int, Completion], object]
 # It answers the questions at some indices within a token limit, and hands on each answer as it comes.
@@ -246,6 +248,8 @@ class Evaluation:
 
                 limits.append(limit)
                 answer(indices, limit, keep, progress)
+            if episodes := [one for one in done.values() if isinstance(one, Episode)]:
+                require_a_turn(episodes)
             return [done[index] for index in indices]
 
         try:

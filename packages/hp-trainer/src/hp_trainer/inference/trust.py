@@ -32,7 +32,7 @@ def trusted_metrics(target: Target, given: Given) -> list[Any]:
     if JUDGE in names and config.judge.endpoint and "judge.endpoint" not in target.asked:
         fix = as_argument("judge.endpoint", config.judge.endpoint)
         note(f"nothing is sent to a saved config's judge unasked; to ask it, add {fix}")
-        names.remove(JUDGE)
+        return [name for name in names if name != JUDGE]
     return names
 
 

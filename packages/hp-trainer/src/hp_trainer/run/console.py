@@ -145,7 +145,8 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
                 map(run.record.tokenizer_edits.get, ("system_prompt", "template_kwargs", "chat_template"))
             ):
                 say("A server that uses its base's chat template would not prompt it as training did.")
-        say(f"The model is in {result.model_dir}{best}. Try it: {command} chat {folder}")
+        use = f"Serve it: {command} serve" if run.data.labels else f"Try it: {command} chat"
+        say(f"The model is in {result.model_dir}{best}. {use} {folder}")
         if len(run.data.dataset.eval_records):
             do = "see its worst answers" if result.scores else "score its answers"
             say(f"To {do}: {command} eval {folder}")

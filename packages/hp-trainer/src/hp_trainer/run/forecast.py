@@ -35,7 +35,8 @@ def forecast(run: RunSpec) -> str:
     beside = _SECONDS_A_LAYER * len(spec.model.blocks) + _SECONDS_A_WEIGHT * trained * mesh.traits.is_host
     left = run.schedule.stop - run.progress.step
     seconds = left * (tokens * a_token + beside) + run.choices.evaluation_cost * a_token
-    return f"{'at most ' if completions or run.config.training.stop_early else ''}about {_in_words(seconds)}"
+    may_be_less = completions or run.config.training.stop_early
+    return f"about {_in_words(seconds)}{' or less' if may_be_less else ''}, on an idle machine"
 
 
 def _in_words(seconds: float) -> str:

@@ -12,6 +12,7 @@ from hp_eval import Episode, Player, Question
 from hp_mesh import HostGroup
 from hp_sampling import Completion, Prompt, Request, Sampler
 from hp_trainer.config.sections.evaluation import Generation
+from hp_trainer.errors import ScoringFailed
 from hp_trainer.memory.fit import cache_bytes
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.whole_model import WholeModel
@@ -75,7 +76,9 @@ class Sampling:
                 module.supervisor.watchdog.beat(writing=True)
             return [[done[at * n + k] for k in range(n) if at in own] for at in range(len(questions))]
 
-        return self._shared_out([one.prompt for one in questions], play, keep=False)
+        groups = self._shared_out([one.prompt for one in questions], play, keep=False)
+        require_a_turn([episode for group in groups for episode in group])
+        return groups
 
     def score(
         self, prompts: Sequence[Prompt], answers: Sequence[Sequence[Sequence[int]]]
@@ -96,16 +99,19 @@ class Sampling:
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].token_ids))
         own = set(by_length[rank::ranks] if rank < ranks else ())
 
+        mine: list[list[T]] = []  # They stay the objects themselves, where the others' are copies.
+
         def share(model: PreTrainedModel) -> list[list[T]]:
             sampler = self._sampler_of(model)
             try:
-                return work(sampler, own)
+                mine.extend(work(sampler, own))
+                return mine
             finally:
                 sampler.weights_moved() if keep else sampler.release()
 
         with self._whole.holding(self._weight) as model:
             shares = self._ranks.on_each_rank(lambda: share(model))
-        return [next(filter(None, found)) for found in zip(*shares, strict=True)]
+        return [next(filter(None, found)) for found in zip(mine, *shares, strict=True)]
 
     def release(self) -> None:
         """Free the cache, before the weights change or activations need its memory."""
@@ -141,6 +147,12 @@ class Sampling:
             if name in saved:
                 buffer.copy_(next(stage[name] for stage in stages if name in stage))
         return whole
+
+
+def require_a_turn(episodes: Sequence[Episode]) -> None:
+    """Raise if a fault has ended every episode before the model's first turn."""
+    if all(one.failure and not one.token_ids for one in episodes):
+        raise ScoringFailed(f"no episode came to the model's first turn: {episodes[0].failure}")
 
 
 def make_sampler(
