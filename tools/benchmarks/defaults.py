@@ -24,6 +24,7 @@ from workloads import MODEL
 
 TASKS = FITTED | APART
 _RATES = {"loss": (5e-5, 1.5e-4, 4e-4), "reward_accuracy": (3e-5, 1e-4, 3e-4)}
+_RATES["tool_call_match"] = _RATES["reward_accuracy"]
 _OTHER_RATES, _LORA_FACTOR = (1e-4, 3e-4, 1e-3), 5
 
 

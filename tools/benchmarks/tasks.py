@@ -156,10 +156,10 @@ FITTED = {
     "faq": Task("exact_match", (10, 20, 30), _faq),
     "prose": Task("loss", (1, 2, 4), _prose),
     "preferences": Task("reward_accuracy", (1, 3, 6), _pairs),
+    "tools": Task("tool_call_match", (4, 12), _calls, {"data.tool_format": "hermes"}),
 }
 APART = {
     "json": Task("json_match", (5, 10, 20), _bookings),
-    "tools": Task("tool_call_match", (4, 12), _calls, {"data.tool_format": "hermes"}),
     "replies": Task("loss", (2, 6), _replies),
     "dates": Task("json_match", (1, 3), _dates),
 }

@@ -66,7 +66,7 @@ def with_best_step(
         name = "reward_accuracy" if "reward_accuracy" in own else None
     elif scores and config.eval.metrics:
         name = scores[0]
-    elif scores and survey.kind in ("exact", "facts"):
+    elif scores and survey.has_clear_score:
         name = _GRADED.get(scores[0], scores[0])
     keys: dict[str, object] = {"checkpoint.export": "best", "checkpoint.later_on_tie": True}
     if name and not config.training.early_stopping_patience:

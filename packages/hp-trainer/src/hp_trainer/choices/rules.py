@@ -15,13 +15,15 @@ class _Rule(NamedTuple):
 # For answers in free prose, which is soon only memorized, and for those that follow a pattern.
 _RULES: dict[Kind, tuple[_Rule, _Rule]] = {
     "exact": (_EXACT := _Rule(11, 16, 1.0), _EXACT),
+    # Calls copy from their prompts, which a model can do already and a high rate spoils.
+    "calls": (_CALLS := _Rule(5, 8, 0.2), _CALLS),
     "facts": (_FACTS := _Rule(11, 16, 0.7), _FACTS),
     "prose": (_Rule(1.3, 3, 0.12), _EXACT),
     "preferences": (_Rule(2, 3, 0.04), _Rule(3.5, 4, 0.17)),
     "rewards": (_REWARDS := _Rule(3, 4, 0.06), _REWARDS),
 }
 _FREE_PROSE, _PATTERNED = 0.1, 0.8
-_LITTLE_PROSE, _MUCH_PROSE = 200, 20_000  # records
+_SMALL_FILE, _LARGE_FILE = 200, 20_000  # records
 # The rates for 100 steps of 8 records, on SmolLM2-135M, whose weights have this size and width.
 _FULL_RATE, _LORA_RATE, _LORA_ALPHA = 4e-4, 2e-3, 32
 _RMS, _WIDTH = 0.19, 576
@@ -68,7 +70,7 @@ def evaluations(survey: Survey, passes: float, held: int, count: int | None) -> 
     labels = len(survey.labels.names) * _SCORING_A_LABEL if survey.labels else 0
     answer = survey.tokens * _READING + survey.answer_tokens * (_WRITING + labels)
     most = (held or min(survey.records, _MOST_RECALLED)) if survey.answer_tokens else 0
-    fewest = min(_ENOUGH_SCORED if survey.kind in ("exact", "facts") else _FEWEST_SCORED, most)
+    fewest = min(_ENOUGH_SCORED if survey.has_clear_score else _FEWEST_SCORED, most)
     if count is None:
         # The best of many scores on a few records is mostly luck.
         wanted = 2 if held < _ENOUGH_SCORED / 2 else 3 if passes <= 1 or held < _ENOUGH_SCORED else 6
@@ -87,8 +89,8 @@ def rate(
     if rms is None:
         return _rounded(min(_FROM_SCRATCH / width, 3e-3))
     size, share = rms / _RMS, _rule(survey).rate
-    if survey.kind == "prose":  # A large file has enough to teach to bear the whole rate.
-        share **= 1 - _between(*map(math.log, (_LITTLE_PROSE, survey.records, _MUCH_PROSE)))
+    if survey.kind in ("prose", "calls"):  # A large file has enough to teach to bear the whole rate.
+        share **= 1 - _between(*map(math.log, (_SMALL_FILE, survey.records, _LARGE_FILE)))
     own = _FULL_RATE * share * size
     if lora_alpha:
         own = _LORA_RATE * math.sqrt(share * size * _LORA_ALPHA / lora_alpha)

@@ -15,8 +15,8 @@ from hp_sampling import Labels, count_words, normal_label, suitable_metrics
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.needs import Rules
 
-# An `exact` answer is right or wrong, as a label, JSON or a call is.
-Kind = Literal["exact", "facts", "prose", "preferences", "rewards"]
+# An `exact` answer is right or wrong, as a label or JSON is.
+Kind = Literal["exact", "calls", "facts", "prose", "preferences", "rewards"]
 
 _RECORDS_READ, _READ_AMONG = 200, 20_000
 _CHARACTERS_READ = 4000
@@ -38,6 +38,10 @@ class Survey:
     labels: Labels | None
     pattern: float  # the share of the answers' word triples that their prompts or other answers have too
 
+    @property
+    def has_clear_score(self) -> bool:
+        return self.kind in ("exact", "calls", "facts")
+
     @classmethod
     def of(cls, data: TrainingData, rules: Rules, labels: Labels | None) -> "Survey":
         corpus, prompt_format = data.dataset.corpus, data.prompt_format
@@ -54,6 +58,8 @@ class Survey:
             kind, words = rules, rules
         elif words in ("prose", "short labels") and len(kept) <= _MOST_FACTS and _are_facts(records):
             kind, words = "facts", "facts"
+        elif words == "tool calls":
+            kind = "calls"
         elif words not in ("prose", "plain text") and (words != "numbers" or targets <= _TOKENS_IN_A_NUMBER):
             kind, words = "exact", "short answers" if words == "short labels" else words
         has_answers = 4 * len(answered) > len(records)
