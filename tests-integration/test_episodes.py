@@ -104,6 +104,16 @@ def test_a_call_stays_as_the_model_spelled_it_and_the_rest_is_the_templates(conf
     assert any('"x" :2}}</call><|im_end|><|im_start|>t:4' in text for text in texts)
 
 
+def test_long_episodes_compute_their_common_prompt_once_in_the_update(config):
+    config |= {"data.system": "ab" * 400, "data.max_seq_len": 1024, "training.micro_batch_tokens": "auto"}
+
+    def in_turn(completions, **_):
+        return list(range(len(completions)))
+
+    _, logged = one_step(config, tools=[episodic.double], rewards=[in_turn])
+    assert logged["data/step_computed_tokens"] < 0.25 * logged["data/step_tokens"]
+
+
 def test_slow_tools_run_together_and_change_no_token(config, tmp_path):
     running, most = set(), []
 

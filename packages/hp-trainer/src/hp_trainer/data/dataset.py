@@ -23,6 +23,7 @@ from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.needs import OtherModel, needs_of
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile
+from hp_trainer.trainer.sharing import GROWTH
 
 # How much of the data `auto` looks at, to see whether shared prefixes pay for larger micro-batches.
 _STEPS_TRIED, _TOKENS_TRIED = 8, 200_000
@@ -96,7 +97,8 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
     if needs.group_size > 1 or needs.completions > 1:
         group = int(dataset.corpus.records["tokens"].max()) + needs.completions * sampled
     if needs.turns:
-        longest = group = preprocessor.settings.max_seq_len
+        longest = preprocessor.settings.max_seq_len
+        group = int(GROWTH[-1] * longest)
     profile = DataProfile(
         longest if family.extrapolates else min(longest, family.max_positions or longest),
         edits,

@@ -30,7 +30,7 @@ from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
 from hp_trainer.trainer.model.frozen_spec import FrozenSpec
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.replay import ReplayingEngine
-from hp_trainer.trainer.sharing import sharing_pays
+from hp_trainer.trainer.sharing import sharing_pays, tokens_to_share
 from hp_trainer.trainer.tally import Tally
 
 # Beside matmuls with such weights, giving the heap's holes back after each block costs next to nothing.
@@ -116,6 +116,10 @@ class TrainModule:
             spec.check_length(longest, self.mesh.layout)
             self._longest = longest
         packing = replace(self.packing, group_size=group_size)
+        if spec.sizes_each_step and samples and packing.max_tokens and (least := packing.min_shared):
+            usual = self.mesh.traits.most_tokens * self.mesh.cp.size
+            paying = tokens_to_share([samples], least, (), self.mesh.dp.size, usual)
+            packing = replace(packing, max_tokens=min(paying, packing.max_tokens))
         replayed = spec.replayed_tokens * self.mesh.dp.size
         if not sharing_pays(samples, packing, spec.config, self.mesh.device, replayed):
             packing = replace(packing, min_shared=None)

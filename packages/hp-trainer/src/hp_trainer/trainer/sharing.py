@@ -17,7 +17,7 @@ _PAYS_FROM = 16
 _PAYS_ON_AN_ACCELERATOR = 0.1
 # Micro-batches grow until they compute no more than this times the fewest tokens.
 _NEAR_ENOUGH = 1.1
-_GROWTH = (1, 1.25, 1.5, 2, 3, 4)
+GROWTH = (1, 1.25, 1.5, 2, 3, 4)
 
 
 def shortest_shared_run(config: Config) -> int:
@@ -57,6 +57,6 @@ def tokens_to_share(
         return sum(len(batch.input_ids) for some in batches for batch in some)
 
     longest = max(len(sample) for step in steps for sample in step)
-    sizes = [usual, *(int(max(usual, longest) * factor) for factor in _GROWTH)]
+    sizes = [usual, *(int(max(usual, longest) * factor) for factor in GROWTH)]
     enough = _NEAR_ENOUGH * computed(sizes[-1])
     return next(most for most in sizes if computed(most) <= enough)

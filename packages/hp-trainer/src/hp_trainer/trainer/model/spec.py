@@ -86,6 +86,7 @@ class ParallelModelSpec:
     embedding_on_host: bool = False
     keeps_reference: bool = False  # whether a reference's initial weights stay beside the trained ones
     replayed_tokens: int = 0  # the longest step that may run as a CUDA graph
+    sizes_each_step: bool = False  # whether `micro_batch_tokens` is only a bound, as for episodes
     sampling_room: SamplingRoom = SamplingRoom()  # noqa: RUF009 (it is frozen)
     frozen: FrozenModels = FrozenModels()  # noqa: RUF009
 
@@ -216,4 +217,5 @@ def build_spec(
         replayed_tokens=mesh.on_first_rank(lambda: replayed if model.capabilities.replay else 0),
         sampling_room=mesh.on_first_rank(lambda: SamplingRoom.of(model, held, device, config, parallel)),
         frozen=frozen,
+        sizes_each_step=bool(data.turns) and config.training.micro_batch_tokens == "auto",
     )
