@@ -172,7 +172,8 @@ def overridden(config: Config, overrides: Overrides) -> Config:
 
 def as_argument(key: str, value: Any) -> str:
     """Return KEY=VALUE as one word for a shell, which `parse_override` reads back as that value."""
-    return shlex.quote(f"{key}={as_one_line(value)}")
+    is_function = isinstance(value, str) and re.fullmatch(r"[\w./-]*[A-Za-z_]:[A-Za-z_]\w*", value)
+    return shlex.quote(f"{key}={value if is_function else as_one_line(value)}")
 
 
 def as_arguments(overrides: Overrides) -> list[str]:

@@ -10,6 +10,8 @@ from hp_eval import score_table
 from hp_mesh import MeshContext
 from hp_monitor import read_metrics
 from hp_trainer.checkpoint.state import Checkpoint, read_versioned
+from hp_trainer.config.reading import as_argument
+from hp_trainer.config.schema import Config
 from hp_trainer.data.report import print_choices, print_report
 from hp_trainer.events import Result
 from hp_trainer.run.forecast import forecast
@@ -149,12 +151,20 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
         say(f"The model is in {result.model_dir}{best}. {use} {folder}")
         if len(run.data.dataset.eval_records):
             do = "see its worst answers" if result.scores else "score its answers"
-            say(f"To {do}: {command} eval {folder}")
+            say(f"To {do}: {command} eval {folder}{_playing(run.config)}")
     else:
         say(f"To export the checkpoint: {command} export {folder} --to DIR")
     # The next step of a run that only pauses is to go on.
     if result.verdict and (result.model_dir or result.step >= run.schedule.total):
         say(f"\n{result.verdict}")
+
+
+def _playing(config: Config) -> str:
+    """Return the arguments with which `eval` plays a run's episodes, if the run names its code."""
+    values = config.flat()
+    named = [as_argument(key, values[key]) for key in config.function_keys if values[key]]
+    can_play = any(map(values.get, config.player_keys)) and not any("<" in one for one in named)
+    return "".join(f" {one}" for one in named) if can_play else ""
 
 
 def _ran_out_of_patience(result: Result, run: RunSpec) -> bool:
