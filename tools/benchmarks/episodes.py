@@ -6,6 +6,7 @@ uv run --group benchmark python tools/benchmarks/episodes.py FOLDER [--rounds N]
 import json
 import os
 import random
+import shutil
 import sys
 from functools import partial
 from importlib.resources import files
@@ -50,7 +51,10 @@ def _taught(model: str, folder: Path) -> Path:
     keys = ("training.epochs=1", "training.global_batch_size=2", "optimizer.lr=3e-4", "data.eval_fraction=0")
     flags = ("--model", model, "--data", lessons, "--out", folder / "taught")
     python("-m", "hp_text_sft", "train", *flags, f"model.chat_template={template}", *keys)
-    return folder / "taught" / "model"
+    # The export's template has gained the system prompt, and TRL knows a template by its exact text.
+    copy = Path(shutil.copytree(folder / "taught" / "model", folder / "model", dirs_exist_ok=True))
+    (copy / "chat_template.jinja").write_bytes(template.read_bytes())
+    return copy
 
 
 def _check(ours: Run, theirs: Run, name: str) -> None:
