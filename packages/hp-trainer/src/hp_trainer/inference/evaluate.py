@@ -119,7 +119,8 @@ def scorer_and_player(
     target: Target, app: App, generator: Generator, given: Given
 ) -> tuple[Scorer, Player | None]:
     scorers = Scorers(target.config, generator.device.torch)
-    scorers.state.global_step = scorers.state.max_steps = (target.run and target.run.exported_step()) or 0
+    step = (target.run and target.run.exported_step()) or 0
+    scorers.state.global_step, scorers.state.max_steps = step, max(step, 1)
     player = trusted_player(target, app, given, generator.prompt_format)
     return scorers([*trusted_metrics(target, given), *(player.rewards if player else ())]), player
 
