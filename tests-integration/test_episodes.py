@@ -167,7 +167,7 @@ def test_calls_keep_to_their_limit_and_one_that_needs_the_main_thread_gets_it(co
 
 
 def _hang(_):
-    threading.Event().wait()
+    time.sleep(5)
 
 
 def _spin(_):

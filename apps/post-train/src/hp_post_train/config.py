@@ -37,6 +37,8 @@ _ONLY_FOR_EPISODES = (
     "grpo.max_concurrent_calls",
     "grpo.max_result_chars",
 )
+# Configs that 0.1 saved lack these.
+_OF_EPISODES = {"tools", "environment", "agent", *(key.removeprefix("grpo.") for key in _ONLY_FOR_EPISODES)}
 _ONLY_FOR_SFT = ("loss.", "model.mtp_depth")
 _MOST_IN_A_GROUP, _MOST_IN_A_STEP = 4096, 262_144  # completions
 
@@ -196,7 +198,7 @@ class PostTrainConfig(Config):
             ("grpo", self.grpo),
             ("preference", self.preference),
         ):
-            is_saved = section.model_fields_set == set(type(section).model_fields)
+            is_saved = section.model_fields_set >= set(type(section).model_fields) - _OF_EPISODES
             values = section.model_dump(exclude_unset=True, exclude_defaults=is_saved)
             keys += [f"{name}.{key}" for key, value in values.items() if value not in (None, [])]
         return keys

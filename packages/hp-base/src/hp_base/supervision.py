@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
+from contextlib import ExitStack, chdir, contextmanager, redirect_stdout, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -94,8 +94,7 @@ class _Alarm:
             if self._by_signal and time.monotonic() > self._deadline:
                 signal.pthread_kill(self._thread, signal.SIGVTALRM)
             elif not self._by_signal and self._rings():
-                thread = ctypes.c_ulong(self._thread)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Interrupt))
+                _interrupt(self._thread)
 
     def _on_signal(self, *_: object) -> None:
         if self._rings():
@@ -109,6 +108,19 @@ class _Alarm:
             own = [frame for frame in frames[called:] if frame.filename != __file__]
             self.stack = "".join(traceback.format_list(own[-_FRAMES_SHOWN:])).rstrip()
         return self.is_armed and self.stack is not None
+
+
+def _interrupt(thread: int) -> None:
+    """Raise in another thread, once that next runs Python.
+
+    Until some thread takes such an exception, Python 3.11 keeps a flag up on which all threads spin under a
+    profiler. That thread may wait for ever, so this one takes one too.
+    """
+    with suppress(_Interrupt):
+        for each in (thread, threading.get_ident()):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(each), ctypes.py_object(_Interrupt))
+        while True:
+            pass
 
 
 @contextmanager
