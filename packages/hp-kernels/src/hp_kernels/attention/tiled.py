@@ -82,7 +82,7 @@ def _attend(tensors: list[Tensor], lse: Tensor, table: RangeTable, options: Atte
     value_at = _lines(key.shape[2]) * _LINE
     # An odd number of lines spreads the keys over all of a cache's sets.
     pitch = ((_lines(key.shape[2]) + _lines(value.shape[2])) | 1) * _LINE
-    packed = lse.new_empty(key_heads, keys + 3, pitch)
+    packed = lse.new_empty(key_heads, keys, pitch)
     sums = lse.new_empty(tables.summed_keys + 1, pitch) if len(tensors) > 4 else None
     call = array("q")
     for tensor in tensors:
@@ -164,8 +164,9 @@ def _divide_among_threads(
 def _trial() -> None:
     require_built(KERNELS)
     span, options = AttentionRange(0, 37, 0, 150, 1, 113, 0), AttentionOptions(scale=0.1, window=90)
-    shapes = (37, 4, 96), (150, 2, 96), (150, 2, 20), (37, 4, 20)
-    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 5e-3)):
+    cases = (torch.float32, 20, 1e-5), (torch.bfloat16, 20, 5e-3), (torch.bfloat16, 32, 5e-3)
+    for dtype, width, tolerance in cases:  # The last can run in pairs.
+        shapes = (37, 4, 96), (150, 2, 96), (150, 2, width), (37, 4, width)
         q, k, v, grad_output = random_tensors(shapes, torch.device("cpu"), dtype)
         saved = Saved(q, k, v, *forward(q, k, v, (span,), options))
         found = (saved.out, saved.lse, *backward(grad_output, saved, (span,), options))
