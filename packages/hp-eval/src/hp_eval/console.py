@@ -6,6 +6,7 @@ from typing import Any
 
 from hp_base import note, say
 from hp_eval.answers import Line, Summary, shown, worst_first
+from hp_eval.evaluation_set import FREE_ACCURACY
 
 _WORST, _WIDTH = 3, 200
 
@@ -23,7 +24,8 @@ def score_table(summary: Summary, heading: str) -> str:
         before = [cell(found["base"], found["base_low"], found["base_high"])] if with_base else []
         count = f"on {counts[name]:,}" if counts[name] and len(set(counts.values())) > 1 else ""
         rows.append([name, *before, cell(found["value"], found["low"], found["high"]), count])
-    return f"{heading}, with 95% intervals:\n{aligned(rows)}"
+    free = f"\n{FREE_ACCURACY} is without hp's choice among the labels, as on another server."
+    return f"{heading}, with 95% intervals:\n{aligned(rows)}{free if FREE_ACCURACY in summary else ''}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

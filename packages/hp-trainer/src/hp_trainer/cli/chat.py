@@ -6,6 +6,7 @@ from pathlib import Path
 from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments, count
+from hp_trainer.cli.starting import starting_to_generate
 
 USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --prompt 'When do you open?'"
@@ -28,9 +29,7 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
     if options.tools and options.data:
         raise InputError("--tools does not go with --data.\nGive the records a column `tools`.")
-    from hp_kernels import build_ahead
-
-    build_ahead()
+    starting_to_generate(aside=True)
     from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)

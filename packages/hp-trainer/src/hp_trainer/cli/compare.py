@@ -8,6 +8,7 @@ from pathlib import Path
 from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag
+from hp_trainer.cli.starting import starting_to_generate
 
 USAGE = "DIR DIR... [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a runs/b --data test.csv"
@@ -26,9 +27,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     names = [word for word in options.words if "=" not in word or os.path.lexists(word)]
     if len({os.path.realpath(name) for name in names}) < max(len(names), 2):
         raise InputError("compare takes two or more different runs.\nName each once.")
-    from hp_kernels import build_ahead
-
-    build_ahead()
+    starting_to_generate(aside=options.json)
     from hp_trainer.comparison.compare import compare
 
     settings, data = [word for word in options.words if word not in names], options.data and [options.data]

@@ -10,6 +10,7 @@ from datetime import date
 from hp_base import InputError, note
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of
+from hp_trainer.cli.starting import starting
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "--model MODEL --data train.jsonl --show 3"
@@ -26,6 +27,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     if show is not None and show < 0:
         raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
     show = show and min(show, sys.maxsize)
+    starting("the tokenizer and the data", aside=options.json)
     from hp_data import Report
     from hp_trainer.choices.from_data import read_and_choose
     from hp_trainer.data.dataset import with_app_choices

@@ -6,6 +6,7 @@ import json
 from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments, add_json_flag
+from hp_trainer.cli.starting import starting_to_generate
 
 USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --data test.csv eval.metrics=exact_match"
@@ -25,9 +26,7 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if options.endpoint_model and not options.endpoint:
         raise InputError("--endpoint-model names a server's model.\nAdd --endpoint URL.")
-    from hp_kernels import build_ahead
-
-    build_ahead()
+    starting_to_generate(aside=options.json)
     from hp_trainer.inference.evaluate import EvalOptions, evaluate
 
     data = [options.data] if options.data else None

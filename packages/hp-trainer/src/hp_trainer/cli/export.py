@@ -7,6 +7,7 @@ from pathlib import Path
 from hp_base import InputError, TrainingError, say
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments, count
+from hp_trainer.cli.starting import starting
 
 USAGE = "DIR [--to DIR] [--push OWNER/NAME] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --to mine --format gguf --quantize q8_0"
@@ -29,12 +30,13 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if options.quantize and options.format != "gguf":
         raise InputError("--quantize is for GGUF.\nAdd --format gguf, or leave it out.")
+    if options.push is None and options.public:
+        raise InputError("--public is for an upload.\nAdd --push OWNER/NAME, or leave it out.")
+    if options.push is None and options.to is None:
+        raise InputError("the export has nowhere to go.\nAdd --to DIR, or --push OWNER/NAME.")
+    starting("PyTorch and the model")
     if options.push is not None:
         _push(app, options)
-    elif options.public:
-        raise InputError("--public is for an upload.\nAdd --push OWNER/NAME, or leave it out.")
-    elif options.to is None:
-        raise InputError("the export has nowhere to go.\nAdd --to DIR, or --push OWNER/NAME.")
     else:
         _export(app, options, options.to.expanduser())
     return 0

@@ -4,6 +4,7 @@ import argparse
 
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count, size_in_bytes
+from hp_trainer.cli.starting import starting
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "--model MODEL --data train.jsonl --devices 8 --device-memory 80GB"
@@ -20,6 +21,7 @@ def add_arguments(parser: Parser) -> None:
 
 def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options)
+    starting("PyTorch, the data and the model's shapes", aside=options.json)
     from hp_trainer.plan.report import show_plan
 
     show_plan(config, app, devices=options.devices, memory=options.device_memory, as_json=options.json)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_folder_arguments
+from hp_trainer.cli.starting import starting_to_generate
 
 USAGE = "DIR [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "runs/a --port 8000"
@@ -29,9 +30,7 @@ def run(app: App, options: argparse.Namespace) -> int:
             "serve needs Starlette and Uvicorn.\n"
             "Install the app's extra serve, or run: pip install starlette uvicorn"
         )
-    from hp_kernels import build_ahead
-
-    build_ahead()
+    starting_to_generate(aside=True)
     from hp_sampling.server import Listener
     from hp_trainer.inference.serve import serve
 

@@ -12,6 +12,7 @@ from hp_base import InputError, without_secrets
 from hp_trainer.app import App
 from hp_trainer.cli import train
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count
+from hp_trainer.cli.starting import starting
 from hp_trainer.config.reading import parse_override
 
 USAGE = "[CONFIG.yaml] [--try KEY=V1,V2,...]... [OPTIONS] [KEY=VALUE ...]"
@@ -32,6 +33,7 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
     flags = {"--model": options.model, "--data": options.data, "--example": options.example}
     words = [*(f"{flag}={value}" for flag, value in flags.items() if value), *options.settings]
+    starting("PyTorch and the data", aside=options.json)
     from hp_trainer.comparison.sweep import Paused, sweep
     from hp_trainer.comparison.workers import Workers
 

@@ -6,6 +6,7 @@ from functools import partial
 from hp_base import InputError
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_run_arguments, config_of, count, example_of, launch_ranks
+from hp_trainer.cli.starting import starting
 from hp_trainer.runtime.signals import OUT_OF_TIME, process_began
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
@@ -21,6 +22,7 @@ def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options, trusted=True)
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
+    starting("PyTorch, the data and the model")
     if (status := launch_ranks(app, options)) is not None:
         return status
     from hp_kernels import build_ahead

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from hp_trainer.app import App
 from hp_trainer.cli.arguments import Parser, add_json_flag, add_run_arguments, config_of, count, launch_ranks
+from hp_trainer.cli.starting import starting
 
 USAGE = "[CONFIG.yaml] [OPTIONS] [KEY=VALUE ...]"
 EXAMPLE = "--model MODEL --data train.jsonl --nproc 2 accelerator.cp_size=2"
@@ -25,6 +26,7 @@ def add_arguments(parser: Parser) -> None:
 
 def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options)
+    starting("PyTorch, the data and the model", aside=options.json)
     if (status := launch_ranks(app, options)) is not None:
         return status
     from hp_monitor import as_strict_json

@@ -137,6 +137,8 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
         answers = counted(scores["records"], "held-out answer" if scores.get("held_out", True) else "answer")
         seen = ", to prompts that it was trained on" if scores.get("held_out") is False else ""
         say(score_table(scores["scores"], f"Scores on {answers} at step {scores['step']}{seen}"))
+        if not seen and scores["step"] == run.best_step:
+            say("These records also chose the step, so new ones may score a little lower.")
     if result.model_dir:
         best = _judge_best(run) if run.config.checkpoint.export == "best" else ""
         if run.setup.spec.model.adapter and not run.setup.loader.merges_adapter:
