@@ -1,6 +1,8 @@
 """A spreadsheet of labels, from `train` with no keys to `predict`, `eval`, `chat` and `serve`."""
 
+import csv
 import json
+import shlex
 from collections import Counter
 
 import pytest
@@ -126,6 +128,17 @@ def test_numbers_are_labels_only_if_asked_for_and_a_list_must_have_every_answer(
 
 
 @pytest.mark.slow
+def test_a_sheet_with_two_columns_of_labels_is_refused_with_both_ways_to_go_on(models, tmp_path, capsys):
+    rows = [(text, label, ["low", "high"][at % 2]) for at, (text, label) in enumerate(labelled_rows(12))]
+    with (data := tmp_path / "sheet.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([("What is it?", "Team", "Urgency"), *rows])
+    shown = ("data", "--model", models(), "--data", data)
+    assert command(*shown) == 2
+    by_team, by_urgency = map(shlex.split, capsys.readouterr().err.splitlines()[-2:])
+    assert command(*shown, *by_team) == 0 and "chosen among 3" in capsys.readouterr().out
+    assert command(*shown, *by_urgency) == 0 and "chosen among 2" in capsys.readouterr().out
+
+
 def test_two_ranks_score_and_calibrate_as_one_does(run, tmp_path):
     keys = {"output_dir": tmp_path / "two", "model.name_or_path": run / "model", "training.precision": "fp32"}
     keys |= {"data.source": run.with_name("tickets.csv"), "training.train_iters": 1, "optimizer.lr": 0}

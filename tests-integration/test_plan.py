@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hp_graph_train import APP as GRAPH
+from hp_parallel import activation_checkpoint
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_testkit.tiny import tiny_config, tiny_tokenizer
@@ -37,6 +38,24 @@ def weightless(config, tmp_path):
     tiny_config("llama", **shape).save_pretrained(folder := tmp_path / "large")
     tiny_tokenizer().save_pretrained(folder)
     return {"model.name_or_path": folder, "data.source": config["data.source"]}
+
+
+def test_a_dry_run_skips_the_middle_slices_and_finds_the_same_peak(config, plan, monkeypatch, tmp_path):
+    record = {"prompt_ids": [5], "completion_ids": [6 + at % 50 for at in range(99)]}
+    (data := tmp_path / "ids.jsonl").write_text(json.dumps(record))
+    config |= {"data.source": data, "model.mlp_chunk_tokens": 8, "data.max_seq_len": 100}
+    calls, real = [], activation_checkpoint._call
+    monkeypatch.setattr(activation_checkpoint, "_call", lambda *given: calls.append(1) or real(*given))
+
+    def planned():
+        calls.clear()
+        best = plan(config, "--device-memory", "8GB")["candidates"][0]
+        assert best["dry_run"], best["note"]
+        return best["memory_gb"]["activations"], len(calls)
+
+    peak, few = planned()
+    monkeypatch.setattr(activation_checkpoint, "is_dry_run", lambda _: False)
+    assert planned() == (pytest.approx(peak, rel=1e-3), few * 13 // 3)
 
 
 def pasted(answer):

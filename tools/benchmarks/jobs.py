@@ -1,18 +1,27 @@
 """One training run in a process of its own, and what was measured of it."""
 
 import json
-import statistics
+import os
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from hp_mesh import choose_device
 from hp_models import ModelSource
 
 LOSS_TOLERANCE = 0.03
+
+
+class JobFailed(SystemExit):
+    """Its message ends with the job's output."""
 
 
 @dataclass(frozen=True)
@@ -70,19 +79,44 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
 def run_peer(*arguments: object, executable: str = sys.executable) -> Run:
     """Run a peer's script. It gets a new folder for its run.json as its last argument."""
     with tempfile.TemporaryDirectory() as out:
-        python(*arguments, out, executable=executable)
+        python(*arguments, out, executable=executable, preexec_fn=_within_memory)
         return Run.read(out)
+
+
+def _within_memory() -> None:
+    """A job that does not fit then fails by itself, and the system kills no other."""
+    resource.setrlimit(resource.RLIMIT_DATA, (int(psutil.virtual_memory().available),) * 2)
+
+
+def timed(units: int, *arguments: object) -> Run:
+    """Time a whole process, whose input is so many units."""
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        if process.returncode:
+            output.seek(0)
+            raise JobFailed(f"{' '.join(map(str, arguments))} failed:\n{output.read()}")
+    return Run([], [0, units], [0, seconds], usage.ru_maxrss / 2**20)
+
+
+def samples_of(module: str, model: object, data: Path, settings: Mapping[str, object] = {}) -> list[Any]:
+    """Return each sample's tokens and weights, as hp trains on them."""
+    keys = (f"{key}={value}" for key, value in settings.items())
+    flags = ("--model", model, "--data", data, "--json", "--show", 10_000, "data.eval_fraction=0")
+    return list(json.loads(python("-m", module, "data", *flags, *keys))["samples"])
 
 
 def precision() -> str:
     return "bf16" if choose_device().fast_bf16 else "fp32"
 
 
-def python(*arguments: object, executable: str = sys.executable) -> str:
+def python(*arguments: object, executable: str = sys.executable, **options: Any) -> str:
     """Return what it prints. A fallback to a slower path is passed on, since it explains a figure."""
-    done = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True, **options)
     if done.returncode:
-        sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
+        raise JobFailed(f"{' '.join(map(str, arguments))} failed:\n{done.stdout}{done.stderr}")
     for line in dict.fromkeys((done.stdout + done.stderr).splitlines()):
         if "which is slower" in line or line.startswith("run: "):
             print(f"  {line}", flush=True)
@@ -114,15 +148,8 @@ def in_turns(
 
 
 def show(name: str, run: Run) -> Run:
-    losses = " ".join(f"{loss:.4f}" for loss in run.losses[:5])
+    losses = "".join(f" {loss:.4f}" for loss in run.losses[:5])
     mfu = f"  MFU {run.mfu:.0%}" if run.mfu else ""
-    print(f"{name:<26} {run.rate:8.1f} tokens/s {run.peak_gb:5.2f} GB  losses {losses}{mfu}", flush=True)
+    steps = f"{run.rate:8.1f} tokens/s  step 1 {run.seconds[0]:.1f} s  losses{losses}{mfu}"
+    print(f"{name:<26} {run.peak_gb:5.2f} GB {steps if losses else f'{run.seconds[1]:8.1f} s'}", flush=True)
     return run
-
-
-def show_medians(runs: Mapping[str, list[Run]]) -> None:
-    rates = {name: statistics.median(run.rate for run in some) for name, some in runs.items()}
-    for name in sorted(runs, key=rates.__getitem__, reverse=True):
-        memory = statistics.median(run.peak_gb for run in runs[name])
-        ratio = f"; hp is {rates['hp'] / rates[name]:.2f} times as fast" if name != "hp" else ""
-        print(f"median of {name}: {rates[name]:.1f} tokens/s in {memory:.2f} GB{ratio}")

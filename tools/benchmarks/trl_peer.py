@@ -1,11 +1,10 @@
 """One TRL run: trl_peer.py MODEL DATA SETTING PRECISION STEPS BATCH LORA_RANK OUT. Writes OUT/run.json.
 
-DATA holds Alpaca records, or tokens with their labels. A setting that ends in `+allocator` gets hp's.
+DATA holds Alpaca records, or tokens with their labels.
 The other peers share this file's helpers, some of them in an environment without hp.
 """
 
 import json
-import os
 import resource
 import sys
 import time
@@ -90,15 +89,10 @@ def main(
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from trl import SFTConfig, SFTTrainer
 
-    setting, _, allocator = setting.partition("+")
-    if allocator:
-        from hp_mesh import keep_freed_memory
-
-        keep_freed_memory()
-    clock, own = Clock(), batch // int(os.environ.get("WORLD_SIZE", 1))
+    clock = Clock()
     workload = {
-        "per_device_train_batch_size": own,
-        "gradient_accumulation_steps": own if setting == "accumulating" else 1,
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": batch if setting == "accumulating" else 1,
         "max_steps": steps,
         "router_aux_loss_coef": 0.0,
         "learning_rate": LR,
@@ -132,8 +126,7 @@ def main(
     collated = ({"input_ids": trainer.data_collator([row])["input_ids"][0]} for row in trainer.train_dataset)
     tokens = step_tokens(collated if sees else trainer.train_dataset, batch)
     trainer.train()
-    if trainer.is_world_process_zero():
-        clock.write_run(out, logged(trainer), tokens)
+    clock.write_run(out, logged(trainer), tokens)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What watching and saving cost a run, and whether its memory stays flat.
 
-uv run python tools/benchmarks/upkeep.py [ALPACA.json]
+uv run python tools/benchmarks/upkeep.py ALPACA.json
 
 The costs are far below the noise between two runs, so they are timed where they arise, inside one.
 """
@@ -28,7 +28,7 @@ from hp_trainer.run.callbacks.monitor import LocalMonitor
 from hp_trainer.run.callbacks.saver import Saver
 from hp_trainer.run.callbacks.sinks import Sinks
 from hp_trainer.trainer.tally import Tally
-from workloads import MODEL, write_alpaca
+from workloads import MODEL
 
 WATCHING = {
     LocalMonitor: "on_batch on_gradient",
@@ -72,9 +72,9 @@ def note_memory(_: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path, help="a JSON array of Alpaca records [made up]")
+    parser.add_argument("data", type=Path, help="a JSON array of Alpaca records")
     with tempfile.TemporaryDirectory() as name:
-        scratch, data = Path(name), write_alpaca(parser.parse_args().data, name)
+        scratch, data = Path(name), parser.parse_args().data
         model, chats = save_tiny(scratch / "tiny"), write_chats(scratch / "chats.jsonl", make_chats(500))
         training = {"train_iters": 2000, "global_batch_size": 2, "callbacks": ["__main__:note_memory"]}
         timed_run({}, scratch / "long", model, chats, training=training, checkpoint={"every_steps": 50})

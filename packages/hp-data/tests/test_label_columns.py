@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from hp_data import DataConfig, label_columns
+from hp_data import DataConfig, label_columns, read_records
 
 TEXTS = [f"Where is my parcel number {n}?" for n in range(6)]
 WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
@@ -34,6 +34,9 @@ WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
             (),
             ("Problem", "Assigned team"),
         ),
+        ({"Employee": WORDS, "What for?": TEXTS, "Expense Type": WORDS}, (), ("What for?", "Expense Type")),
+        ({"Customer name": TEXTS, "Sent by": WORDS, "Body": TEXTS, "Team": WORDS}, (), ("Body", "Team")),
+        ({"Customer type": WORDS, "Body": TEXTS, "Team": WORDS}, (), None),
         ({"text": TEXTS, "label": NUMBERS}, ("0", "1"), ("text", "label")),
         ({"text": TEXTS, "label": NUMBERS}, (), None),
         ({"text": TEXTS, "label": NUMBERS, "channel": WORDS}, (), None),
@@ -48,4 +51,13 @@ WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
 def test_only_a_table_with_one_text_and_one_label_is_mapped(columns, asked, found, tmp_path):
     with (file := tmp_path / "table.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows([columns, *zip(*columns.values(), strict=True)])
-    assert label_columns(str(file), DataConfig(), asked) == found
+    pairs = label_columns(str(file), DataConfig(), asked)
+    assert pairs == [found] if found else len(pairs) != 1
+
+
+def test_a_row_of_totals_is_no_record_but_one_without_its_label_is(tmp_path):
+    config = DataConfig(columns={"user": "Text", "assistant": "Team"}, ignore_columns=["id", "cost"])
+    (file := tmp_path / "t.csv").write_text("id,Text,cost,Team\n1,late,3,post\n,,,\nTotal,,3,\n")
+    assert [record.origin.line for record in read_records(str(file), config)] == [2]
+    file.write_text("id,Text,cost,Team\n1,late,3,post\n2,lost,3,\n")
+    assert [record.origin.line for record in read_records(str(file), config)] == [2, 3]

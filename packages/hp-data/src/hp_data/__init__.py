@@ -7,7 +7,7 @@ from hp_data.dataset.prompts import PromptSet, digests_of
 from hp_data.dataset.report import Report, Sharing
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
-from hp_data.errors import DataError, PreferenceData, RecordError
+from hp_data.errors import DataError, PreferenceData, RecordError, pair_setting
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.label_columns import label_columns
@@ -66,6 +66,7 @@ __all__ = [
     "load_dataset",
     "looks_like_address",
     "pack",
+    "pair_setting",
     "pin_source",
     "place_media",
     "preference_kind",

@@ -45,7 +45,7 @@ class ProgressMeter:
             tokens = f", {self._tokens:,} tokens" if self._tokens else ""
             if self._bar.disable:
                 print(
-                    f"{self._who}: {self._answers:,} of {self._total:,} answers{tokens}{self._times()}",
+                    f"{self._who}: {self._answers:,} of {self._total:,} answers ready{tokens}{self._times()}",
                     file=sys.stderr,
                     flush=True,
                 )

@@ -22,6 +22,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_dry_run(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has no values, and no graph is being made of what happens to it."""
+    keys = torch._C._TorchDispatchModeKey
+    tracing = any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
+    return isinstance(tensor, torch._subclasses.FakeTensor) and not tracing
+
+
 def checkpoint_by_hooks(module: nn.Module, **options: Callable[[], Any]) -> None:
     """Checkpoint a module's activations through hooks, without wrapping it in another module."""
     from torch.distributed._composable import checkpoint  # It is slow to import.

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import hp_kernels  # noqa: F401  (registers hp's operators)
-from hp_parallel._compat import FP8_MATMUL, checkpoint_by_hooks, ignoring_profiler_marks
+from hp_parallel._compat import FP8_MATMUL, checkpoint_by_hooks, ignoring_profiler_marks, is_dry_run
 from hp_parallel.wrapping import Forward, wrap_forward
+
+_MIDDLE = slice(1, -2)
 
 
 def checkpoint_block(block: nn.Module, *, selective: bool) -> None:
@@ -57,7 +59,13 @@ def _in_slices(forward: Forward, tokens: int, /, *args: Tensor, **kwargs: Tensor
     # What the checkpoints keep until the backward must hold no tensor.
     run = partial(_call, forward, list(kwargs))
     each = partial(checkpoint, run, use_reentrant=False) if torch.is_grad_enabled() else run
-    return torch.cat([each(*parts) for parts in zip(*(t.split(tokens, -2) for t in given), strict=True)], -2)
+    whole, rest = divmod(given[0].shape[-2], tokens)
+    sizes, calls = [tokens] * whole + [rest] * bool(rest), [each] * (whole + bool(rest))
+    if is_dry_run(given[0]) and sizes[_MIDDLE]:
+        # Memory peaks near one end. A slice in between leaves only its result, and its input's gradient.
+        sizes[_MIDDLE], calls[_MIDDLE] = [sum(sizes[_MIDDLE])], [lambda first, *_: first * 1]
+    slices = zip(*(tensor.split(sizes, -2) for tensor in given), strict=True)
+    return torch.cat([call(*parts) for call, parts in zip(calls, slices, strict=True)], -2)
 
 
 def _call(forward: Forward, names: list[str], *tensors: Tensor) -> Any:

@@ -21,19 +21,20 @@ _LONGEST_TEXT = 1000  # in characters, on average. Longer ones that train as pla
 _LABELS = {"label", "class", "category", "intent", "sentiment"}
 _FILING = {"category", "topic", "tag", "type", "kind", "genre"}  # bookkeeping that is worth predicting
 _OF_A_TIME = {"date", "time", "timestamp"}
+_OF_A_WRITER = {"employee", "customer", "client", "requester", "reporter", "sender", "author", "user", "name"}
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+|\d+([-/.:])\d+\1\d+[\d :.T+Z-]*")  # or a date
 _CODE = re.compile(r"[A-Za-z#_./-]*\d[A-Za-z\d_./:-]*")  # as a ticket's
 
 
-def label_columns(address: str, config: DataConfig, asked: Collection[str] = ()) -> tuple[str, str] | None:
-    """Return the columns of the text and of its label, if a table of no known shape has just one of each.
+def label_columns(address: str, config: DataConfig, asked: Collection[str] = ()) -> list[tuple[str, str]]:
+    """Return each pair of columns that could be a text and its label, in a table of no known shape.
 
     Numbers are labels only if they are among those `asked` for.
     """
     with locate(address, evaluation=False, old_rules=config.old_rules) as found:
         rows = [row.value for _, _, row in islice(source_rows(found, config), _ROWS_TRIED)]
     if not (rows := [row for row in rows if isinstance(row, dict)]):
-        return None
+        return []
     ignored = {name.strip().lower() for name in config.ignore_columns}
     columns = {
         name: [row[name] for row in rows if str(row.get(name, "")).strip() and row[name] is not None]
@@ -47,10 +48,20 @@ def label_columns(address: str, config: DataConfig, asked: Collection[str] = ())
     named = [name for name in columns if name not in texts and _LABELS.intersection(words_of(name))]
     labels = [name for name in labels if name in named or not named]
     labels = [name for name in labels if len(set(map(str, columns[name]))) > 1] or labels
-    if len(texts) != 1 or len(labels) != 1 or texts == labels:
-        return None
+    texts, labels = ([name for name in some if not _names_a_writer(name)] or some for some in (texts, labels))
+    if not (texts and labels):
+        return []
     is_short = fmean(len(str(cell)) for cell in columns[texts[0]]) <= _LONGEST_TEXT
-    return (texts[0], labels[0]) if _has_no_other_shape(rows[0], config, is_short=is_short) else None
+    pairs = [(text, label) for text in texts for label in labels if text != label]
+    return pairs if _has_no_other_shape(rows[0], config, is_short=is_short) else []
+
+
+def _names_a_writer(name: str) -> bool:
+    """Return whether a column says whose row it is, as "Customer name" and "Sent by" do."""
+    words = set(words_of(name))
+    return bool(words and words <= _OF_A_WRITER) or (
+        "by" in words and bool(words & {"sent", "submitted", "reported", "raised"})
+    )
 
 
 def _has_no_other_shape(row: dict[str, Any], config: DataConfig, *, is_short: bool) -> bool:

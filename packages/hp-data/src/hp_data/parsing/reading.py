@@ -99,9 +99,12 @@ def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int,
     """Yield the rows in the source's slice, up to `max_records`, each with its part's index and origin."""
     options = _options(found, config)
     origins = [part.origin for part in found.parts]
+    is_pair = config.columns.keys() == {"user", "assistant"} and config.reader_version >= 3
+    pair = [str(name).strip().lower() for name in config.columns.values()] if is_pair else []
 
     def rows() -> Iterator[tuple[int, Origin, Row]]:
-        return ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
+        every = ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
+        return (one for one in every if not _is_blank(one[2].value, pair)) if pair else every
 
     selection = found.selection or Selection()
     wanted = selection.rows(lambda: sum(1 for _ in rows()))
@@ -110,6 +113,12 @@ def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int,
         draws = selection.draws(found.name, sum(1 for _ in islice(rows(), wanted.start, wanted.stop)))
         chosen = chain.from_iterable(map(repeat, chosen, draws))
     return islice(chosen, config.max_records)
+
+
+def _is_blank(row: object, columns: Collection[str]) -> bool:
+    """Return whether a row has these columns and nothing in them, as a spreadsheet's row of totals has."""
+    cells = {str(name).strip().lower(): cell for name, cell in row.items()} if isinstance(row, dict) else {}
+    return all(name in cells and (cells[name] is None or not str(cells[name]).strip()) for name in columns)
 
 
 def refuse_stray_text(found: LocatedSource, config: DataConfig) -> None:

@@ -27,7 +27,7 @@ def mean_with_interval(scores: Sequence[float]) -> tuple[float, float, float]:
 
 
 def macro_f1(answers: Sequence[str], references: Sequence[str]) -> tuple[float, float, float]:
-    """Return the mean F1 of the references' labels, and the ends of its 95% bootstrap interval."""
+    """Return the mean F1 of the references' labels, and the ends of its 95% interval."""
     given, wanted = ([normal_label(text_of(text)) for text in texts] for texts in (answers, references))
     numbers = {label: number for number, label in enumerate(dict.fromkeys(wanted))}
     count = len(numbers)  # This number stands for every answer that is no label.
@@ -41,7 +41,9 @@ def macro_f1(answers: Sequence[str], references: Sequence[str]) -> tuple[float, 
         return float(np.mean(2 * true[actual > 0] / (predicted + actual)[actual > 0]))
 
     value, (low, high) = mean_f1(np.arange(len(right))), _bootstrap(mean_f1, len(right))
-    return value, min(low, value), max(high, value)
+    # Resampling sees no doubt where all answers are right, or all wrong, so the accuracy's is the least.
+    accuracy, below, above = mean_with_interval((made == right).tolist())
+    return value, max(min(low, value - accuracy + below), 0.0), min(max(high, value - accuracy + above), 1.0)
 
 
 def _bootstrap(statistic: Callable[[NDArray[np.int64]], float], count: int) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import date
 
 from hp_base import InputError, counted, first_line
-from hp_data import DataConfig, DataError, label_columns
+from hp_data import DataConfig, DataError, label_columns, pair_setting
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.choices import rules
@@ -19,6 +19,8 @@ from hp_trainer.data.labels import find_labels
 from hp_trainer.data.schedule import Schedule
 from hp_trainer.data.sources import sources_of
 from hp_trainer.needs import needs_of
+
+_PAIRS_SHOWN = 6
 
 
 def read_and_choose(
@@ -51,30 +53,36 @@ def _with_columns(choices: Choices, today: date, app: App) -> tuple[Choices, Tra
     """Read the data. A table of texts and labels would be refused, or be taken for plain text."""
     try:
         data = read_data(choices.config, today, app)
-    except DataError:
-        if not (mapped := _as_classifier(choices, app)):
+    except DataError as error:
+        if not (pairs := _texts_and_labels(choices.config, app)):
             raise
+        if len(pairs) > 1:
+            ways = "\n".join(f"  {pair_setting(*pair)}" for pair in pairs[:_PAIRS_SHOWN])
+            raise DataError(
+                f"{error}\nFor a classifier, add the text's column and the label's:\n{ways}"
+            ) from None
     else:
         shapes = {shape for store in data.dataset.corpus.stores for shape in store.shapes}
-        if shapes != {"text"} or not (mapped := _as_classifier(choices, app)):
+        if shapes != {"text"} or len(pairs := _texts_and_labels(choices.config, app)) != 1:
             return choices, data
-    return mapped, read_data(mapped.config, today, app)
+    columns = dict(zip(("data.columns.user", "data.columns.assistant"), pairs[0], strict=True))
+    choices = choices.making(columns, "since the table holds texts and their labels")
+    return choices, read_data(choices.config, today, app)
 
 
-def _as_classifier(choices: Choices, app: App) -> Choices | None:
-    keys = choices.config.data
+def _texts_and_labels(config: Config, app: App) -> list[tuple[str, str]]:
+    """Return the pairs of columns that could be a text and its label, if all sources have the same."""
+    keys = config.data
     if keys.about_reading["columns"] or app.algorithm:
-        return None
+        return []
     with suppress(InputError):
         reading, asked = (
             DataConfig(**keys.about_reading),
             keys.labels if isinstance(keys.labels, list) else (),
         )
-        found = {label_columns(source.address, reading, asked) for source in sources_of(keys.source)}
-        if len(found) == 1 and (pair := found.pop()):
-            columns = dict(zip(("data.columns.user", "data.columns.assistant"), pair, strict=True))
-            return choices.making(columns, "since the table holds texts and their labels")
-    return None
+        first, *others = (label_columns(source.address, reading, asked) for source in sources_of(keys.source))
+        return first if all(pairs == first for pairs in others) else []
+    return []
 
 
 def _with_hold_out(

@@ -29,8 +29,8 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("chat takes --prompt, or --data with --to, or neither.\nGive one of these.")
     if options.tools and options.data:
         raise InputError("--tools does not go with --data.\nGive the records a column `tools`.")
-    starting_to_generate(aside=True)
-    from hp_trainer.inference.chat import chat
+    with starting_to_generate(aside=True):
+        from hp_trainer.inference.chat import chat
 
     asked = (options.prompt, options.image, options.data, options.to)
     limit = [f"generation.max_new_tokens={options.max_new_tokens}"] if options.max_new_tokens else []

@@ -27,8 +27,8 @@ def run(app: App, options: argparse.Namespace) -> int:
     names = [word for word in options.words if "=" not in word or os.path.lexists(word)]
     if len({os.path.realpath(name) for name in names}) < max(len(names), 2):
         raise InputError("compare takes two or more different runs.\nName each once.")
-    starting_to_generate(aside=options.json)
-    from hp_trainer.comparison.compare import compare
+    with starting_to_generate(aside=options.json):
+        from hp_trainer.comparison.compare import compare
 
     settings, data = [word for word in options.words if word not in names], options.data and [options.data]
     found = compare(app, names, settings, data or None, options.to, as_json=options.json)

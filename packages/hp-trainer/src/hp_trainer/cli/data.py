@@ -27,11 +27,11 @@ def run(app: App, options: argparse.Namespace) -> int:
     if show is not None and show < 0:
         raise InputError(f"--show {show} is below 0.\nGive the number of samples to show.")
     show = show and min(show, sys.maxsize)
-    starting("the tokenizer and the data", aside=options.json)
-    from hp_data import Report
-    from hp_trainer.choices.from_data import read_and_choose
-    from hp_trainer.data.dataset import with_app_choices
-    from hp_trainer.data.report import prefix_savings, print_choices, print_report
+    with starting("the tokenizer and the data", aside=options.json):
+        from hp_data import Report
+        from hp_trainer.choices.from_data import read_and_choose
+        from hp_trainer.data.dataset import with_app_choices
+        from hp_trainer.data.report import prefix_savings, print_choices, print_report
 
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):

@@ -26,8 +26,8 @@ def add_arguments(parser: Parser) -> None:
 def run(app: App, options: argparse.Namespace) -> int:
     if options.endpoint_model and not options.endpoint:
         raise InputError("--endpoint-model names a server's model.\nAdd --endpoint URL.")
-    starting_to_generate(aside=options.json)
-    from hp_trainer.inference.evaluate import EvalOptions, evaluate
+    with starting_to_generate(aside=options.json):
+        from hp_trainer.inference.evaluate import EvalOptions, evaluate
 
     data = [options.data] if options.data else None
     asked = (data, options.endpoint, options.endpoint_model, not options.no_base, options.json)

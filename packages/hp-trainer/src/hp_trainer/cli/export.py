@@ -34,7 +34,8 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("--public is for an upload.\nAdd --push OWNER/NAME, or leave it out.")
     if options.push is None and options.to is None:
         raise InputError("the export has nowhere to go.\nAdd --to DIR, or --push OWNER/NAME.")
-    starting("PyTorch and the model")
+    with starting("PyTorch and the model"):
+        import hp_trainer.inference.export  # noqa: F401
     if options.push is not None:
         _push(app, options)
     else:

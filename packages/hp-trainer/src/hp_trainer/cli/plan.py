@@ -21,8 +21,8 @@ def add_arguments(parser: Parser) -> None:
 
 def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options)
-    starting("PyTorch, the data and the model's shapes", aside=options.json)
-    from hp_trainer.plan.report import show_plan
+    with starting("PyTorch, the data and the model's shapes", aside=options.json):
+        from hp_trainer.plan.report import show_plan
 
     show_plan(config, app, devices=options.devices, memory=options.device_memory, as_json=options.json)
     return 0

@@ -30,9 +30,9 @@ def run(app: App, options: argparse.Namespace) -> int:
             "serve needs Starlette and Uvicorn.\n"
             "Install the app's extra serve, or run: pip install starlette uvicorn"
         )
-    starting_to_generate(aside=True)
-    from hp_sampling.server import Listener
-    from hp_trainer.inference.serve import serve
+    with starting_to_generate(aside=True):
+        from hp_sampling.server import Listener
+        from hp_trainer.inference.serve import serve
 
     listener = Listener(options.host, options.port, os.environ.get("HP_SERVE_KEY", "").strip())
     with listener.socket:

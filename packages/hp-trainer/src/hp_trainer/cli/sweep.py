@@ -33,9 +33,9 @@ def run(app: App, options: argparse.Namespace) -> int:
         raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
     flags = {"--model": options.model, "--data": options.data, "--example": options.example}
     words = [*(f"{flag}={value}" for flag, value in flags.items() if value), *options.settings]
-    starting("PyTorch and the data", aside=options.json)
-    from hp_trainer.comparison.sweep import Paused, sweep
-    from hp_trainer.comparison.workers import Workers
+    with starting("PyTorch and the data", aside=options.json):
+        from hp_trainer.comparison.sweep import Paused, sweep
+        from hp_trainer.comparison.workers import Workers
 
     def train_here(arguments: Sequence[str]) -> int:
         train.add_arguments(parser := Parser())

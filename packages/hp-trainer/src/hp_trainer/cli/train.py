@@ -22,14 +22,14 @@ def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options, trusted=True)
     if config.output_dir is None:
         raise InputError("output_dir is missing.\nGive --out, or set it in a config.")
-    starting("PyTorch, the data and the model")
-    if (status := launch_ranks(app, options)) is not None:
-        return status
-    from hp_kernels import build_ahead
+    with starting("PyTorch, the data and the model"):
+        if (status := launch_ranks(app, options)) is not None:
+            return status
+        from hp_kernels import build_ahead
 
-    build_ahead(training=True)
-    from hp_trainer.inference.example import show_before_and_after
-    from hp_trainer.run.train import run_training
+        build_ahead(training=True)
+        from hp_trainer.inference.example import show_before_and_after
+        from hp_trainer.run.train import run_training
 
     example = example_of(app, options.example) if options.example else None
     result = run_training(

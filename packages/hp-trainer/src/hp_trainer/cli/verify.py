@@ -26,11 +26,11 @@ def add_arguments(parser: Parser) -> None:
 
 def run(app: App, options: argparse.Namespace) -> int:
     config = config_of(app, options)
-    starting("PyTorch, the data and the model", aside=options.json)
-    if (status := launch_ranks(app, options)) is not None:
-        return status
-    from hp_monitor import as_strict_json
-    from hp_trainer.verify.layout import describe, verify_layout
+    with starting("PyTorch, the data and the model", aside=options.json):
+        if (status := launch_ranks(app, options)) is not None:
+            return status
+        from hp_monitor import as_strict_json
+        from hp_trainer.verify.layout import describe, verify_layout
 
     with redirect_stdout(sys.stderr if options.json else sys.stdout):
         verdict = verify_layout(config, app, options.layers, options.precision)

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -172,8 +173,10 @@ def overridden(config: Config, overrides: Overrides) -> Config:
 
 def as_argument(key: str, value: Any) -> str:
     """Return KEY=VALUE as one word for a shell, which `parse_override` reads back as that value."""
-    is_function = isinstance(value, str) and re.fullmatch(r"[\w./-]*[A-Za-z_]:[A-Za-z_]\w*", value)
-    return shlex.quote(f"{key}={value if is_function else as_one_line(value)}")
+    with suppress(InputError):
+        if isinstance(value, str) and value.isprintable() and parse_override(f"{key}={value}")[1] == value:
+            return shlex.quote(f"{key}={value}")
+    return shlex.quote(f"{key}={as_one_line(value)}")
 
 
 def as_arguments(overrides: Overrides) -> list[str]:
