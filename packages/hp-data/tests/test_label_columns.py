@@ -36,6 +36,7 @@ WORDS, NUMBERS = ["late", "lost"] * 3, [0, 1] * 3
         ),
         ({"Employee": WORDS, "What for?": TEXTS, "Expense Type": WORDS}, (), ("What for?", "Expense Type")),
         ({"Customer name": TEXTS, "Sent by": WORDS, "Body": TEXTS, "Team": WORDS}, (), ("Body", "Team")),
+        ({"Cost": [f"1.{n}E+02" for n in range(6)], "Body": TEXTS, "Team": WORDS}, (), ("Body", "Team")),
         ({"Customer type": WORDS, "Body": TEXTS, "Team": WORDS}, (), None),
         ({"text": TEXTS, "label": NUMBERS}, ("0", "1"), ("text", "label")),
         ({"text": TEXTS, "label": NUMBERS}, (), None),

@@ -22,7 +22,7 @@ _LABELS = {"label", "class", "category", "intent", "sentiment"}
 _FILING = {"category", "topic", "tag", "type", "kind", "genre"}  # bookkeeping that is worth predicting
 _OF_A_TIME = {"date", "time", "timestamp"}
 _OF_A_WRITER = {"employee", "customer", "client", "requester", "reporter", "sender", "author", "user", "name"}
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+|\d+([-/.:])\d+\1\d+[\d :.T+Z-]*")  # or a date
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]\d+)?|\d+([-/.:])\d+\1\d+[\d :.T+Z-]*")  # or a date
 _CODE = re.compile(r"[A-Za-z#_./-]*\d[A-Za-z\d_./:-]*")  # as a ticket's
 
 
@@ -82,7 +82,7 @@ def _may_label(name: str) -> bool:
 
 def _are_texts(cells: Sequence[Any]) -> bool:
     worded = {cell for cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell))}
-    return 2 * sum(not _CODE.fullmatch(cell) for cell in worded) > len(cells)
+    return 2 * sum(not (_CODE.fullmatch(cell) or _NUMBER.fullmatch(cell)) for cell in worded) > len(cells)
 
 
 def _are_labels(cells: Sequence[Any], asked: Collection[str]) -> bool:
