@@ -60,6 +60,8 @@ def test_the_summary_finds_a_slow_rank(rank, tmp_path):
     run_ranks(3, with_slow_rank, tmp_path, rank)
     found = summarize(tmp_path)
     assert (found["bottleneck"], found["straggler"]) == ("straggler", rank)
+    waits = {one: causes.get("reduction", 0) for one, causes in found["idle"].items()}
+    assert min(waits, key=waits.get) == rank and waits[1] == pytest.approx(found["ranks"][1]["communication"])
 
 
 def test_an_accelerators_kernels_and_an_npus_table_are_read(tmp_path):

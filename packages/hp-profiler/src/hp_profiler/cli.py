@@ -40,5 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"\n{heading}")
         for name, seconds in listed:
             print(f"  {seconds / found['step_seconds']:6.1%} {seconds:9.4f} s  {name[:80]}")
+    print("\nidle")
+    for rank, causes in found["idle"].items():
+        step, longest = sum(found["ranks"][rank].values()), sorted(causes, key=causes.get, reverse=True)[:3]
+        why = ", ".join(f"{causes[cause] / step:.1%} for {cause}" for cause in longest)
+        print(f"  {sum(causes.values()) / step:6.1%} of rank {rank}, which waits {why}")
     print(f"\n{found['advice']}")
     return 0

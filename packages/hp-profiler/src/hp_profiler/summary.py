@@ -84,6 +84,9 @@ def summarize(folder: Path | str) -> dict[str, Any]:
         "seconds": seconds,
         "shares": {kind: value / step for kind, value in seconds.items()},
         "ranks": {rank: spent.seconds for rank, spent in ranks.items()},
+        "idle": {
+            rank: {cause: own for cause, own in spent.idle.items() if own} for rank, spent in ranks.items()
+        },
         "top_operators": [{"name": name, "seconds": own} for name, own in operators.most_common(_TOP)],
         "straggler": straggler,
         "bottleneck": bottleneck,

@@ -27,6 +27,15 @@ _MATMUL = re.compile(
     re.I,
 )
 _COMMUNICATION = re.compile("^gloo:|nccl|c10d|record_param_comms", re.I)
+# What a rank waits for, by the name of the operator that is under way.
+_CAUSES = {
+    "another stage": re.compile("send|recv", re.I),
+    "all-to-all": re.compile("all_?to_?all", re.I),
+    "all-gather": re.compile("all_?gather", re.I),
+    "reduction": re.compile("reduce", re.I),
+    "other collectives": re.compile(""),
+}
+_ORDER = (*KINDS[:-2], *_CAUSES, "overhead")
 _OPERATOR = re.compile(r"^\w+::\w+$|CompiledFxGraph")
 
 
@@ -37,6 +46,7 @@ class TimeBreakdown:
     steps: int
     seconds: dict[str, float]  # by kind of work
     operators: dict[str, float]  # each operator's self time
+    idle: dict[str, float]  # the time in which its device computed nothing, by cause
 
 
 def read_trace(file: Path) -> TimeBreakdown:
@@ -56,12 +66,17 @@ def read_trace(file: Path) -> TimeBreakdown:
         if event["name"] == PREFIX + name and name in KINDS and event["cat"] == side:
             spans.append((event, name))
         elif event["name"].startswith("gloo:"):
-            spans.append((event, "communication"))
+            spans.append((event, _kind(event["name"])))
+    spent = _seconds_per_step(_time_by_kind(spans + [(e, _kind(e["name"])) for e in work]), len(steps))
+    waits = {cause: spent[cause] for cause in _CAUSES}
+    seconds = {kind: spent.get(kind, sum(waits.values())) for kind in KINDS}
     return TimeBreakdown(
-        len(steps),
-        _seconds_per_step(_time_by_kind(spans + [(e, _kind(e["name"])) for e in work]), len(steps)),
-        _seconds_per_step(_self_times(work), len(steps)),
+        len(steps), seconds, _seconds_per_step(_self_times(work), len(steps)), _idle(seconds, waits)
     )
+
+
+def _idle(seconds: dict[str, float], waits: dict[str, float]) -> dict[str, float]:
+    return waits | {"data": seconds["data"], "Python": seconds["overhead"]}
 
 
 def read_npu_table(file: Path) -> TimeBreakdown:
@@ -76,7 +91,8 @@ def read_npu_table(file: Path) -> TimeBreakdown:
     totals = dict.fromkeys(KINDS, 0.0) | {
         kind: sum(float(row[column]) for row in rows) for kind, column in columns.items()
     }
-    return TimeBreakdown(len(rows), _seconds_per_step(totals, len(rows)), {})
+    seconds = _seconds_per_step(totals, len(rows))
+    return TimeBreakdown(len(rows), seconds, {}, _idle(seconds, {"collectives": seconds["communication"]}))
 
 
 def _seconds_per_step(microseconds: dict[str, float], steps: int) -> dict[str, float]:
@@ -84,17 +100,19 @@ def _seconds_per_step(microseconds: dict[str, float], steps: int) -> dict[str, f
 
 
 def _kind(name: str) -> str:
-    kinds = ((_COMMUNICATION, "communication"), (_ATTENTION, "attention"), (_MATMUL, "matmul"))
+    if _COMMUNICATION.search(name):
+        return next(cause for cause, pattern in _CAUSES.items() if pattern.search(name))
+    kinds = ((_ATTENTION, "attention"), (_MATMUL, "matmul"))
     return next((kind for pattern, kind in kinds if pattern.search(name)), "other_compute")
 
 
 def _time_by_kind(spans: list[tuple[dict[str, Any], str]]) -> dict[str, float]:
     """Return the microseconds of each kind, from a sweep over the starts and ends of the spans."""
     edges = sorted(edge for e, kind in spans for edge in ((e["ts"], 1, kind), (e["ts"] + e["dur"], -1, kind)))
-    active, totals, since = Counter[str](), dict.fromkeys(KINDS, 0.0), 0.0
+    active, totals, since = Counter[str](), dict.fromkeys(_ORDER, 0.0), 0.0
     for at, change, kind in edges:
         if active["overhead"] > 0:  # inside a step
-            totals[next(kind for kind in KINDS if active[kind] > 0)] += at - since
+            totals[next(kind for kind in _ORDER if active[kind] > 0)] += at - since
         active[kind] += change
         since = at
     return totals
