@@ -65,6 +65,16 @@ def test_ranks_get_even_work():
     assert [len(pack(samples, Packing(), rank=rank, ranks=2)[0].input_ids) for rank in (0, 1)] == [20, 20]
 
 
+def test_a_pipeline_gets_the_micro_batches_that_end_its_step_soonest():
+    def sizes(lengths, **needs):
+        packing = Packing(max_tokens=1024, min_count=2, equal_lengths=True, **needs)
+        return [len(batch.input_ids) for batch in pack(made_up(lengths), packing)]
+
+    assert sizes([200] * 8) == [800] * 2
+    assert sizes([200] * 8, idle_batches=1) == [400] * 4  # 5 x 464, against 3 x 864 and 9 x 264
+    assert sizes([800, *[200] * 4], idle_batches=1) == [800] * 2  # More would be padding.
+
+
 @given(lengths, packings, st.integers(1, 3), st.integers(1, 4), st.integers(1, 6))
 def test_padding_meets_an_engines_needs_and_is_never_learned(sizes, packing, ranks, stages, multiple):
     needs = {
@@ -72,6 +82,8 @@ def test_padding_meets_an_engines_needs_and_is_never_learned(sizes, packing, ran
         "count_multiple": stages,
         "length_multiple": multiple,
         "equal_lengths": True,
+        "idle_batches": stages - 1,
+        "batch_cost": 1,
     }
     per_rank = [
         pack(made_up(sizes), replace(packing, **needs), rank=rank, ranks=ranks) for rank in range(ranks)

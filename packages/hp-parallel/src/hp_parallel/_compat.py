@@ -43,6 +43,12 @@ def finish_fsdp_backward(root: Any) -> None:
     fully_shard.state(root)._root_post_backward_final_callback()  # type: ignore[attr-defined]
 
 
+def gathered_parameters(unit: Any) -> list[tuple[nn.Parameter, Any]]:
+    """Return a running FSDP unit's whole parameters, and what holds each `unsharded_accumulated_grad`."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return [(holder.unsharded_param, holder) for holder in group.fsdp_params] if group else []
+
+
 @contextmanager
 def ignoring_profiler_marks() -> Iterator[None]:
     """Let selective checkpointing pass over the profiler's operators, and restore torch's set afterwards."""

@@ -17,6 +17,8 @@ from hp_data.schema import Sample
 _ATTENTION_PARITY = 8192
 # One more micro-batch costs about as much as this many tokens.
 _BATCH_COST = 64
+# A pipeline tries these multiples of the fewest micro-batches.
+_MORE = (1, 1.25, 1.5, 2, 3, 4)
 
 # It divides some of a step's samples into the units that stay together: whole groups, and single samples.
 Units = Callable[[Sequence[Sample]], list[PrefixSharedPack]]
@@ -35,6 +37,8 @@ class Packing:
     min_length: int = 2
     length_multiple: int = 1
     equal_lengths: bool = False  # a rank's micro-batches are padded to one length
+    idle_batches: float = 0  # a pipeline waits so many micro-batches in each step, so it wants short ones
+    batch_cost: int = _BATCH_COST  # what one more micro-batch costs a pipeline, in tokens
     min_shared: int | None = None  # the shortest run of common tokens to compute once; None shares nothing
     media_tokens: Collection[int] = ()  # the token ids that image and video features replace
     group_size: int = 1  # so many consecutive samples share a micro-batch, if they fit into one
@@ -50,11 +54,30 @@ def micro_batches(
     count = max(len(split(shard)) for shard in shards) if packing.equal_counts else len(local)
     count = round_up(max(count, packing.min_count), packing.count_multiple)
     if packing.equal_lengths and count:
-        # Micro-batches of similar length need the least padding.
-        even = [split(group) for group in _balance(shards[rank].samples, count, packing, units)]
-        if all(len(groups) <= 1 for groups in even):
-            local = [group for groups in even for group in groups]
+        in_parts = partial(_in_even_parts, packing=packing, units=units)
+
+        def time(count: int) -> float:
+            parts = (part for shard in shards for part in in_parts(shard, count))
+            return (count + packing.idle_batches) * (
+                max((part.computed_tokens for part in parts), default=0) + packing.batch_cost
+            )
+
+        if packing.idle_batches:
+            shards, rank = (shards, rank) if packing.equal_counts else ([shards[rank]], 0)
+            count = min(
+                sorted({round_up(int(count * more), packing.count_multiple) for more in _MORE}), key=time
+            )
+        local = in_parts(shards[rank], count)
     return local + [PrefixSharedPack()] * (count - len(local))
+
+
+def _in_even_parts(
+    shard: PrefixSharedPack, count: int, packing: Packing, units: Units
+) -> list[PrefixSharedPack]:
+    """Return up to `count` micro-batches of similar length, which need the least padding."""
+    even = [_split(group, packing, units) for group in _balance(shard.samples, count, packing, units)]
+    fit = all(len(groups) <= 1 for groups in even)
+    return [group for groups in even for group in groups] if fit else _split(shard, packing, units)
 
 
 def fit_together(samples: Sequence[Sample], packing: Packing) -> bool:

@@ -14,6 +14,7 @@ from hp_mesh import Axis, MeshContext, Traits
 from hp_parallel._compat import finish_fsdp_backward
 from hp_parallel.config import ParallelConfig
 from hp_parallel.data_parallel.fsdp_check import FSDPRuntimeCheck
+from hp_parallel.data_parallel.fsdp_sums import UnshardedSums
 from hp_parallel.data_parallel.master_weights import MasterWeights
 from hp_parallel.data_parallel.parameters import Weights, trainable_and_frozen
 from hp_parallel.data_parallel.placement import ParameterPlacement
@@ -77,17 +78,22 @@ class FSDPParameters(Weights):
         for parameter in replicated.intersection(self.frozen.values()):
             parameter.data = parameter.data.to(mesh.device)
 
-        self._last_micro_batch, self._local_sums, self._hooked = False, dict[str, Tensor](), set[str]()
+        self._last_micro_batch, self._local_sums = False, dict[str, Tensor]()
+        self._hooked: dict[nn.Parameter, str] = {}
         prefixes = {part: f"{name}.".lstrip(".") for name, part in model.named_modules()}
         for unit in (*experts, *blocks, module):
             inner = model if unit is module else unit
             unit.register_forward_pre_hook(partial(self._hook_gradients, inner, prefixes[inner], names))
+        # Elsewhere no whole sums are kept, or a compiler makes the backward.
+        self._keeps_sums = mesh.traits.is_host and (config.reduce_once or mesh.pp.size > 1)
+        self._unsharded_sums = UnshardedSums((*experts, *blocks, module) if self._keeps_sums else ())
         self._check = None
         if config.check_runtime:
             self._check = FSDPRuntimeCheck(model, [*experts, *blocks], replicated, reshards=self._reshard)
 
     def before_micro_batch(self, *, last: bool) -> None:
         super().before_micro_batch(last=last)
+        self._offer_sums()
         self._root.set_requires_gradient_sync(last or not self._reduce_once)
         self._root.set_requires_all_reduce(last)
         self._last_micro_batch = last
@@ -97,11 +103,16 @@ class FSDPParameters(Weights):
 
     def before_pipeline(self) -> None:
         super().before_pipeline()
+        self._offer_sums()
         self._set_last_backward(False)
         if torch.is_grad_enabled():
             self._pipeline_ran = True
             if self._check:
                 self._check.before_micro_batch(reduces=True)
+
+    def _offer_sums(self) -> None:
+        if torch.is_grad_enabled():
+            self._unsharded_sums.open(keep=self.on_local_gradient is not None)
 
     def after_backward(self) -> None:
         finish_fsdp_backward(self._root)
@@ -113,6 +124,7 @@ class FSDPParameters(Weights):
         self._replicated.refresh()
 
     def _clear_gradients(self) -> None:
+        self._unsharded_sums.close()
         self._replicated.restart_sums(self._replicated.masters)
         for name, parameter in self.trainable.items():
             if name not in self._replicated_names:
@@ -123,6 +135,7 @@ class FSDPParameters(Weights):
             self._pipeline_ran = False
             self._set_last_backward(True)
             self.after_backward()
+        self._local_sums |= {self._hooked[p]: total for p, total in self._unsharded_sums.close().items()}
         while self._local_sums and self.on_local_gradient:
             self.on_local_gradient(*self._local_sums.popitem())
         if self._check:
@@ -143,10 +156,10 @@ class FSDPParameters(Weights):
     def _hook_gradients(self, unit: nn.Module, prefix: str, names: Mapping[str, str], *_: Any) -> None:
         """Hook a unit's gathered parameters, which are in the module only while it runs."""
         for key, parameter in unit.named_parameters() if self.on_local_gradient else ():
-            name = names[prefix + key]
-            if name not in self._hooked and parameter.requires_grad and not isinstance(parameter, DTensor):
-                self._hooked.add(name)
-                parameter.register_hook(partial(self._add_local_gradient, name))
+            if parameter.requires_grad and not (parameter in self._hooked or isinstance(parameter, DTensor)):
+                self._hooked[parameter] = name = names[prefix + key]
+                if not self._keeps_sums:
+                    parameter.register_hook(partial(self._add_local_gradient, name))
 
     def _add_local_gradient(self, name: str, gradient: Tensor | None) -> None:
         if self.on_local_gradient is None or gradient is None:
