@@ -138,11 +138,12 @@ def _images(bench: Bench) -> Contest:
 
 
 def _graph(bench: Bench) -> Contest:
-    """The first round compiles with a cold cache, and the others with a warm one."""
+    """The first round traces with a cold cache, and the others with a warm one."""
     job = _Job.of(bench, _alpaca)
 
     def ours() -> Run:
-        with patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(bench.scratch / "inductor")):
+        caches = {name: str(bench.scratch / name) for name in ("HP_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
+        with patch.dict(os.environ, caches):
             return replace(job, module="hp_graph_train").ours()
 
     return Contest(ours, {"hp eager": job.ours, **job.peers(of_trl=())})

@@ -39,7 +39,9 @@ def _if_it_runs(name: str, peer: Callable[[], Run]) -> Run | None:
     try:
         return peer()
     except JobFailed as failure:
-        print(f"{name} does not run here: {str(failure).splitlines()[-1]:.200}", flush=True)
+        lines = str(failure).splitlines()
+        cause = next((line for line in reversed(lines) if "Error" in line), lines[-1])
+        print(f"{name} does not run here: {cause:.200}", flush=True)
         return None
 
 

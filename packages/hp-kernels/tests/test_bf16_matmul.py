@@ -35,11 +35,11 @@ def test_two_products_and_a_bias_are_summed(
     large, small = ((matrix(rows, d, a_turned), matrix(d, columns, b_turned)) for d in (depth, second))
     bias = torch.randn(columns).bfloat16() if biased else None
     expected = sum(a.double() @ b.double() for a, b in (large, small)) + (bias if biased else 0)
-    found = matmul.sum_of_two(bias, small, large)
+    found = matmul.sum_of_two(bias, *small, *large)
     torch.testing.assert_close(found.double(), expected, rtol=2**-7, atol=2**-6 * second**0.5)
     torch.set_num_threads(1)
     if bf16_matmul.CHECK.passes():
-        assert torch.equal(found, matmul.sum_of_two(bias, small, large))
+        assert torch.equal(found, matmul.sum_of_two(bias, *small, *large))
 
 
 @given(sizes, sizes, depths, *[st.booleans()] * 3)

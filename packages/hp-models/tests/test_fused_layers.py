@@ -8,9 +8,10 @@ from transformers.models.cohere.modeling_cohere import CohereAttention
 
 import hp_kernels
 from hp_mesh import Layout, MeshContext
-from hp_models import ExecutionPath, Lora, ModelWithLoss
+from hp_models import ExecutionPath, Lora, ModelWithLoss, probe
 from hp_models.fused.layers import with_fused_rope
 from hp_parallel import distribute
+from hp_parallel.activation_checkpoint import checkpoint_block
 from hp_testkit.tiny import tiny_model
 
 
@@ -51,6 +52,35 @@ def test_fused_layers_give_the_models_own_gradients_and_keep_less(family, lora, 
     kept, found = kept_and_gradients(wrapper.model)
     assert kept < kept_before
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < tolerance
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_last_mlp_computes_only_the_targets_and_the_gradients_are_the_models_own(recomputes):
+    plain, ids, places = tiny_model("llama"), torch.arange(3, 43), torch.arange(40)
+    path = probe(plain.config)
+    wrapper = ModelWithLoss(copy.deepcopy(plain), path)
+    wrapper.model.set_attn_implementation(path.attention)
+    wrapper.fuse()
+    wrapper.narrow_last_layer()
+    seen, losses = [], []
+    for block in wrapper.blocks:
+        block.mlp.gate_proj.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[1]))
+        if recomputes:
+            checkpoint_block(block, selective=False)
+    # Both forwards come before a backward, as in a pipeline. Two targets follow one token.
+    for rows in (torch.tensor([30, 31, 31]), torch.arange(5, 12)):
+        inputs = wrapper.prepare(
+            ids, places, torch.tensor([0, 40]), rows, ids[rows + 1], torch.ones(len(rows))
+        )
+        losses.append(wrapper(inputs).total)
+        nn.functional.cross_entropy(
+            plain(ids[None]).logits[0, rows], ids[rows + 1], reduction="sum"
+        ).backward()
+    assert seen == [40, 2, 40, 7]
+    for loss in losses:
+        loss.backward()
+    for ours, theirs in zip(wrapper.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(

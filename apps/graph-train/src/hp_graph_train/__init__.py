@@ -1,6 +1,8 @@
 """Fine-tune a Hugging Face language model as one captured graph."""
 
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,11 @@ from hp_graph_train.dates import quickstart_files
 __all__ = ["APP", "main"]
 
 
-def _engine(*arguments: Any) -> Any:
+def _engine(*arguments: Any, stores: bool = False) -> Any:
     # It is imported here, so that --help needs no torch.
     from hp_graph_train.engine import GraphEngine
 
-    return GraphEngine(*arguments)
+    return GraphEngine(*arguments, stores=stores)
 
 
 def _limits() -> Any:
@@ -42,4 +44,5 @@ APP = hp_trainer.App(
 
 
 def main() -> None:
-    sys.exit(hp_trainer.main(APP))
+    # A program of the user's could hook or patch the model, which a stored graph would miss.
+    sys.exit(hp_trainer.main(replace(APP, engine=partial(_engine, stores=True))))

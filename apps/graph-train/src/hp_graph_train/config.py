@@ -30,7 +30,7 @@ class Graph(AppSection):
     ac_mode: Literal["none", "selective", "full"] | None = None
     """Unset, `model.activation_checkpointing`."""
     inductor_mode: Annotated[Literal["off", "default", "max-autotune"], _OFF] = "default"
-    """`off` runs the graph uncompiled."""
+    """`off` runs the graph uncompiled. On a CPU, `default` does too, with hp's kernels in it."""
     dump_path: Annotated[str, Field(min_length=1)] | None = None
     """A folder for the graph after each pass."""
 

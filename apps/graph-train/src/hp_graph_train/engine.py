@@ -11,8 +11,9 @@ from torch import Tensor
 from hp_base import first_line
 from hp_data import Batch
 from hp_graph import CaptureError, GraphCompiler, PassConfig
+from hp_graph_train.cache_key import cache_key
 from hp_graph_train.config import GraphConfig
-from hp_kernels import use_own_matmul
+from hp_kernels import has_cpu_layers, use_own_matmul
 from hp_mesh import MeshContext
 from hp_models import LossNormalizer, LossOutput, ModelInputs, ModelWithLoss, RouterOutputs
 from hp_parallel import ParallelConfig, Plan
@@ -22,7 +23,10 @@ from hp_trainer.extending import EagerEngine, EngineOutput
 
 
 class GraphEngine(EagerEngine):
-    """It leaves data parallelism and recomputation to the passes over the graph."""
+    """It leaves recomputation, and on several ranks data parallelism, to the passes over the graph.
+
+    One rank keeps eager mode's weights, whose gradients' sums the graph's kernels add to.
+    """
 
     def __init__(
         self,
@@ -31,39 +35,68 @@ class GraphEngine(EagerEngine):
         mesh: MeshContext,
         parallel: ParallelConfig,
         config: GraphConfig,
+        *,
+        stores: bool = False,
     ) -> None:
-        graph = config.graph
+        graph, self._is_alone = config.graph, mesh.size == 1
         assert parallel.activation_checkpointing != "offload"  # The support table refuses it.
+        model.check_kernels(mesh.device, parallel.compute_dtype, mesh=mesh)
+        # On a CPU, hp's kernels leave Inductor nothing that would repay its time.
+        may_fuse = mesh.traits.is_host and parallel.fuse_on_cpu and graph.inductor_mode != "max-autotune"
+        on_kernels = may_fuse and has_cpu_layers()
         passes = PassConfig(
             fsdp_reshard_after_forward=parallel.reshard_after_forward,
             fsdp_bucketing=graph.fsdp_bucketing,
             enable_overlap=graph.enable_overlap,
             ac_mode=parallel.activation_checkpointing,
-            inductor_mode=graph.inductor_mode,
+            inductor_mode="off" if on_kernels else graph.inductor_mode,
             gradient_reduction="sum",
             compute_dtype=parallel.compute_dtype,
             dump_dir=graph.dump_path,
-            extra_passes=[use_own_matmul] if mesh.device.type == "cpu" else [],
+            extra_passes=[use_own_matmul] if mesh.traits.is_host else [],
         )
+        self._speaks = mesh.rank == 0 and graph.inductor_mode != "off"
 
-        def shard() -> None:
+        def make_compiler() -> None:
+            key = cache_key(model, config) if stores and on_kernels else None
             self.compiler = GraphCompiler(
-                model, self._losses, passes, mesh_context=mesh, dynamic=True, on_progress=self._say
+                model,
+                self._losses,
+                passes,
+                mesh_context=mesh,
+                dynamic=True,
+                on_progress=self._say,
+                cache_key=key,
             )
 
-        super().__init__(model, plan, mesh, parallel, config, shard)
+        plain = replace(
+            parallel, activation_checkpointing="none", compile_blocks=False, fuse_on_cpu=on_kernels
+        )
+        super().__init__(model, plan, mesh, plain, config, None if self._is_alone else make_compiler)
+        if self._is_alone:
+            make_compiler()
         # A size of 1 would need a graph of its own.
         self.needs = replace(self.needs, min_length=2 * self._token_parts)
 
+    @property
+    def can_be_replayed(self) -> bool:
+        return self._is_alone
+
     def _say(self, text: str) -> None:
-        if self._mesh.rank == 0 and self.compiler.pass_config.inductor_mode != "off":
+        if self._speaks:
             print(f"graph: {text}", file=sys.stderr, flush=True)
 
     def _micro_batch(
         self, batch: Batch, totals: LossNormalizer | None, index: int, output: EngineOutput
     ) -> None:
-        self._current = inputs = self.inputs(_with_enough_targets(batch, 2 * self._mesh.tp.size), totals)
-        watcher = self._model.on_routing
+        padded = _with_enough_targets(batch, 2 * self._mesh.tp.size)
+        super()._micro_batch(padded, totals, index, output)
+        output.per_row[index] = output.per_row[index][: len(batch.targets)]
+
+    def _pass(self, inputs: ModelInputs, index: int, output: EngineOutput, *, learns: bool) -> None:
+        if self._is_alone and not learns:  # Evaluation is too short to repay a trace.
+            return super()._pass(inputs, index, output, learns=False)
+        self._current, watcher = inputs, self._model.on_routing
         try:
             with section("forward and backward"):
                 total, values = self.compiler.forward_backward(
@@ -73,17 +106,18 @@ class GraphEngine(EagerEngine):
             raise InputError(f"{first_line(error)}\nUse hp-text-sft for this model.") from None
         if watcher:
             watcher(inputs, RouterOutputs(chosen=values["chosen"]))
-        self._take(LossOutput(total, values["per_row"][: len(batch.targets)], values["terms"]), index, output)
+        self._take(LossOutput(total, values["per_row"], values["terms"]), index, output)
 
     def _tensors(self, inputs: ModelInputs) -> dict[str, Any]:
         """Return all of `inputs` that differs between micro-batches."""
-        documents, routed = inputs.documents, inputs.routed
+        documents, routed, predicting = inputs.documents, inputs.routed, inputs.documents.predicting
         balanced = self._model.objective.moe_balance_weight
         return {
             "input_ids": inputs.input_ids,
             "positions": inputs.positions,
             # One more range, which is empty, and one more document, which has no weight.
             "ranges": [F.pad(ranges, (0, 0, 0, 1)) for ranges in (documents.whole, documents.chunked)],
+            "predicting": None if predicting is None else torch.cat([torch.arange(2), predicting]).unique(),
             "routed": (routed.rows, routed.documents, F.pad(routed.document_weights, (0, 1)))
             if balanced and routed
             else None,
@@ -97,11 +131,12 @@ class GraphEngine(EagerEngine):
     ) -> tuple[Tensor, dict[str, Any]]:
         """Compute what the graph captures. It is captured anew for each `mode` of the loss."""
         like, chosen, watcher = self._current, dict[str, Tensor](), model.on_routing
+        whole, chunked = given["ranges"]
         inputs = replace(
             like,
             input_ids=given["input_ids"],
             positions=given["positions"],
-            documents=replace(like.documents, whole=given["ranges"][0], chunked=given["ranges"][1]),
+            documents=replace(like.documents, whole=whole, chunked=chunked, predicting=given["predicting"]),
             rows=[type(like.rows[0])(*rows) for rows in given["rows"]],
             computed=given["computed"],
             target_count=given["targets"].shape[0],

@@ -34,13 +34,19 @@ LIMITS = (
         ),
     ),
     Limit(
-        "quantized weights, model.activation_checkpointing=offload or model.mlp_chunk_tokens",
+        "quantized weights",
+        "graph mode on several ranks",
+        "it has no passes that shard them",
+        _FIX,
+        lambda case: case.model.frozen.formats and case.layout.world_size > 1,
+    ),
+    Limit(
+        "model.activation_checkpointing=offload or model.mlp_chunk_tokens",
         _MODE,
         "it has no passes for them",
         _FIX,
         lambda case: (
-            case.model.frozen.formats
-            or case.config.activation_checkpointing == "offload"
+            case.config.activation_checkpointing == "offload"
             or case.config.model.mlp_chunk_tokens not in ("auto", 0)
         ),
     ),

@@ -1,7 +1,7 @@
 """Forward and backward as one graph without mutation, traced on fake tensors as if on one device.
 
-Its inputs are the parameters, the buffers and the call's tensors. Its output is the loss, the named
-values, and the gradients by parameter name.
+Its inputs are the parameters, the buffers, the call's tensors and the gradients' sums. Its output is the
+loss, the named values, and by parameter name the gradients that no kernel has added to their sums.
 """
 
 import logging
@@ -33,6 +33,7 @@ from hp_graph.guards import PythonGuards, python_random_state
 from hp_graph.nodes import ROOT, NodePlace, aten, mutates, operator_of
 from hp_graph.sharding import GraphParameter
 from hp_graph.signature import FlatInputs
+from hp_graph.sums import Uses, fake_sums, offer_sums, with_sums
 from hp_kernels import sum_gradients_in_fp32
 
 log = logging.getLogger("hp_graph")
@@ -51,7 +52,7 @@ class CaptureTarget:
 
 
 def capture(target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> fx.GraphModule:
-    """Trace one step. The graph's `meta` has the `fake_mode`, symbolic `sizes` and `values`' structure."""
+    """Trace one step. `meta` has the `fake_mode`, symbolic `sizes`, `values`' structure and sums' `uses`."""
     shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True)
     buffers = dict(target.model.named_buffers())
@@ -68,6 +69,7 @@ def capture(target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> fx
         for path, tensor in call.tensors.items():
             shape = [sizes.get((path, dim), size) for dim, size in enumerate(tensor.shape)]
             fakes.append(torch.empty(shape, dtype=tensor.dtype, device=tensor.device))
+        fakes += (sums := fake_sums(with_sums(target.parameters)))
     step = _TracedStep(target, call, guards)
     try:
         with as_compiler():
@@ -80,8 +82,11 @@ def capture(target: CaptureTarget, call: FlatInputs, guards: PythonGuards) -> fx
         raise
     except Exception as error:  # The user's code may raise anything.
         raise as_capture_error(error) from error
-    _clean_up(graph, [*(parameter.name for parameter in target.parameters), *buffers, *call.tensors], step)
-    graph.meta.update(fake_mode=mode, sizes=list(sizes.values()), values=step.structure)
+    names = [*(parameter.name for parameter in target.parameters), *buffers, *call.tensors]
+    _clean_up(graph, names + ["sum"] * len(sums), step)
+    for node in graph.graph.find_nodes(op="placeholder")[len(names) :]:
+        node.meta["is_sum"] = True
+    graph.meta.update(fake_mode=mode, sizes=list(sizes.values()), values=step.structure, uses=step.uses)
     return graph
 
 
@@ -146,11 +151,15 @@ class _TracedStep:
         self._target, self._call, self._guards = target, call, guards
         self.gradient_names: list[str] = []
         self.structure = pytree.tree_structure({})
+        self.uses: Uses = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
         target, places, given = self._target, _PlaceRecorder(), iter(tensors)
         parameters = {parameter.name: next(given) for parameter in target.parameters}
         buffers = {name: next(given) for name, _ in target.model.named_buffers()}
+        inputs = self._call.with_tensors([next(given) for _ in self._call.tensors])
+        summed = {each.name: parameters[each.name] for each in with_sums(target.parameters)}
+        self.uses = offer_sums(summed, list(given))
         with ExitStack() as stack:
             stack.enter_context(self._swapped(parameters, buffers))
             for unit in target.units:
@@ -159,7 +168,7 @@ class _TracedStep:
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(places.leave, unit)))
             with target.autocast():
-                loss, values = _checked(target.function(target.model, **self._call.with_tensors(list(given))))
+                loss, values = _checked(target.function(target.model, **inputs))
             places.move_to(NodePlace("backward", ROOT))
             gradients = _gradients(loss, parameters) if torch.is_grad_enabled() else {}
         leaves, self.structure = pytree.tree_flatten(values)

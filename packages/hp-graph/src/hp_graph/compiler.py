@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from hp_base import seed_of
+from hp_base import digest, seed_of
 from hp_graph._compat import buffer_table, foreach_add_, has_cpp_compiler, pytree
 from hp_graph.capture import CaptureTarget, capture
 from hp_graph.config import GraphParallelPlan, Pass, PassConfig, TrainerConfig
@@ -26,10 +25,13 @@ from hp_graph.passes.data_parallel import data_parallel
 from hp_graph.passes.inductor import compile_segments
 from hp_graph.passes.overlap import overlap
 from hp_graph.passes.recompute import recompute
+from hp_graph.passes.repeats import join_repeats
 from hp_graph.passes.views import localize_views
+from hp_graph.programs import Signature, load, store
 from hp_graph.sharding import like, mesh_for, shard, units_of
 from hp_graph.signature import Dims, FlatInputs
 from hp_graph.summary import write
+from hp_graph.sums import claim_sums, with_sums
 from hp_mesh import MeshContext, MeshError, choose_device, local_part, process_group, traits_of
 
 log = logging.getLogger("hp_graph")
@@ -40,16 +42,11 @@ _GRAPHS_KEPT = 64
 class _CachedGraph:
     """A finished graph, with the conditions under which it may be used again."""
 
-    graph: GraphModule
+    graph: GraphModule | None  # A stored one is loaded as code alone.
     run: Callable[..., Any]
     static: dict[str, Hashable]
     guards: PythonGuards
-    size_guard: Any  # This code is true for the sizes that the graph is valid for.
-    schedule: int  # This is a digest of the order of its collectives.
-
-    def accepts_sizes(self, sizes: list[int]) -> bool:
-        symbols = {f"t{at}": size for at, size in enumerate(sizes)}
-        return bool(eval(self.size_guard, SYMPY_INTERP, {"L": symbols}))
+    signature: Signature
 
 
 class GraphCompiler:
@@ -58,6 +55,9 @@ class GraphCompiler:
     Making it moves `model` to the device and shards it, so make an optimizer afterwards.
     `train_fn(model, **inputs)` returns a loss, or a loss and a dict of named values. Every rank calls
     `forward_backward` equally often.
+
+    With `cache_key`, one process's uncompiled graphs are kept on disk. The key must change with all code and
+    settings that the step depends on, but for its inputs' kinds and the modules' plain attributes.
     """
 
     def __init__(
@@ -73,8 +73,9 @@ class GraphCompiler:
         dynamic_arg_dims: Dims | None = None,
         *,
         on_progress: Callable[[str], None] = log.info,
+        cache_key: str | None = None,
     ) -> None:
-        self.model, self._report = model, on_progress
+        self.model, self._report, self._cache_key = model, on_progress, cache_key
         self.pass_config = config = pass_config or PassConfig(
             fsdp_degree=trainer_config.dp_shard_size if trainer_config else None
         )
@@ -106,7 +107,7 @@ class GraphCompiler:
 
     @property
     def graph(self) -> GraphModule | None:
-        """Return the graph that was last used, as the passes gave it to Inductor."""
+        """Return the graph that was last used, as the passes gave it to Inductor, unless it was loaded."""
         return self._entries[0].graph if self._entries else None
 
     def compile(self, /, **inputs: Any) -> None:
@@ -120,13 +121,18 @@ class GraphCompiler:
         """
         call, parameters = self._flatten(inputs), self._target.parameters
         entry = self._entry_for(call)
-        self._check_ranks_agree(entry.schedule)
+        self._check_ranks_agree(entry.signature.schedule)
         tensors = [tensor.contiguous() for tensor in call.tensors.values()]
         # The graph has its casts in it.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             state = [local_part(each.parameter) for each in parameters]
             state += [table[key] for table, key in self._buffers]
-            loss, values, gradients = entry.run(*state, *tensors)
+            summed = with_sums(parameters)
+            loss, values, gradients = entry.run(*state, *tensors, *claim_sums(summed, entry.signature.uses))
+            gradients = dict(gradients)
+            # Autograd's hooks take the other gradients to their sums.
+            if left := [each for each in summed if each.name in gradients]:
+                torch.autograd.backward([e.parameter for e in left], [gradients.pop(e.name) for e in left])
             # A named value may be a buffer, which the next step writes to.
             values = [value.clone() if isinstance(value, Tensor) else value for value in values]
             sums, terms = [], []
@@ -139,7 +145,7 @@ class GraphCompiler:
                     terms.append(gradient)
             if sums:
                 foreach_add_(sums, terms)
-        return loss, pytree.tree_unflatten(values, entry.graph.meta["values"])
+        return loss, pytree.tree_unflatten(values, entry.signature.values)
 
     def _entry_for(self, call: FlatInputs) -> _CachedGraph:
         parameters, kind = [each.parameter for each in self._target.parameters], self.device.type
@@ -147,6 +153,7 @@ class GraphCompiler:
             "the gradient mode": torch.is_grad_enabled(),
             "autocast": torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             "what is trained, or its type": tuple((p.requires_grad, p.dtype, p.device) for p in parameters),
+            "which gradients have sums": tuple(each.name for each in with_sums(self._target.parameters)),
             "a buffer's shape": tuple(
                 (b.shape, b.dtype) for table, key in self._buffers if (b := table[key]) is not None
             ),
@@ -156,7 +163,8 @@ class GraphCompiler:
             if entry.static != static:
                 cause = next(key for key in static if static[key] != entry.static.get(key))
             else:
-                cause = entry.guards.changed() or ("" if entry.accepts_sizes(call.sizes) else "a size")
+                fits = entry.signature.accepts_sizes(call.sizes)
+                cause = entry.guards.changed() or ("" if fits else "a size")
             if not cause:
                 self._entries = [entry, *(other for other in self._entries if other is not entry)]
                 return entry
@@ -174,8 +182,12 @@ class GraphCompiler:
 
     def _build(self, target: CaptureTarget, call: FlatInputs, static: dict[str, Hashable]) -> _CachedGraph:
         config = self.pass_config
-        self._report("capturing the graph")
         guards = PythonGuards(self.model, target.function)
+        key = self._stored_as(static, guards)
+        for run, signature in load(key) if key else ():
+            if signature.accepts_sizes(call.sizes):
+                return _CachedGraph(None, run, static, guards, signature)
+        self._report("capturing the graph")
         graph = capture(target, call, guards)
         self.captures += 1
         for number, (name, apply) in enumerate(self._passes()):
@@ -196,12 +208,25 @@ class GraphCompiler:
         inputs = graph.graph.find_nodes(op="placeholder")
         used = [bool(node.users) for node in inputs[: len(target.parameters)]]
         schedule = seed_of((order, used, list(outputs_of(graph.graph)[2])))
-        code = compile(guard or "True", "<guard>", "eval")
-        return _CachedGraph(graph, runner.forward, static, guards, code, schedule)
+        signature = Signature(guard or "True", graph.meta["values"], graph.meta["uses"], schedule)
+        if key:
+            store(key, graph, signature)
+        return _CachedGraph(graph, runner.forward, static, guards, signature)
+
+    def _stored_as(self, static: dict[str, Hashable], guards: PythonGuards) -> str | None:
+        """A graph of several ranks names their process groups, and a dump needs the passes to run."""
+        config = self.pass_config
+        is_plain = config.inductor_mode == "off" and self.mesh.size == 1 and config.dump_dir is None
+        if not (self._cache_key and is_plain and (values := guards.describe())):
+            return None
+        shapes = [(each.name, each.shape) for each in self._target.parameters]
+        return digest(
+            [self._cache_key, config.ac_mode, str(config.compute_dtype), repr((static, shapes)), values]
+        )
 
     def _passes(self) -> Iterator[tuple[str, Pass]]:
         config = self.pass_config
-        yield "captured", localize_views
+        yield "captured", lambda graph: localize_views(join_repeats(graph))
         if config.ac_mode != "none":
             yield "recompute", partial(recompute, selective=config.ac_mode == "selective")
         reshard, mean = config.fsdp_reshard_after_forward, config.gradient_reduction == "mean"

@@ -39,6 +39,11 @@ class PythonGuards:
         changes = (n for n, read, old in self._watched if (new := read()) is not old and _differs(new, old))
         return next(changes, None)
 
+    def describe(self) -> str | None:
+        """Return the values as a text, or None if one is a tensor, which a graph would hold as a constant."""
+        values = [(name, value) for name, _, value in self._watched]
+        return None if any(isinstance(value, Tensor) for _, value in values) else repr(values)
+
     def drop_changed(self) -> tuple[list[str], list[str]]:
         """Stop watching what the traced step changed. Return the model's names and the function's."""
         changed = [at for at, (_, read, old) in enumerate(self._watched) if _differs(read(), old)]

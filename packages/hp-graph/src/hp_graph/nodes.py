@@ -67,6 +67,10 @@ def mutates(node: Node) -> bool:
     return (op := operator_of(node)) is not None and is_mutable(op)
 
 
+def adds_to_a_sum(node: Node) -> bool:
+    return any(given.meta.get("is_sum") for given in node.all_input_nodes)
+
+
 def is_size(node: Node) -> bool:
     """Return whether a node gives a number, such as a symbolic size, and not a tensor."""
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)

@@ -4,7 +4,7 @@ from hp_kernels._compat import compiler_is_disabled
 from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.attention.static import StaticDocuments
-from hp_kernels.checks import build_ahead, check_attention, check_cpu_layers
+from hp_kernels.checks import build_ahead, check_attention, check_cpu_layers, has_cpu_layers
 from hp_kernels.cpu.matmul import add_product, linear_forward, use_own_matmul
 from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.decoding.attention import paged_attention
@@ -13,8 +13,10 @@ from hp_kernels.decoding.pages import PAGE, Pages, PageTable, Scoring
 from hp_kernels.decoding.states import convolution_step, delta_rule_step
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
-from hp_kernels.gradient_sums import gradient_sum, set_gradient_sum
+from hp_kernels.gradient_sums import gradient_claim, gradient_sum, set_gradient_sum
+from hp_kernels.grouped.cpu import fused_grouped_linear
 from hp_kernels.grouped.op import grouped_matmul, grouped_workspace, torch_reads_group_sizes
+from hp_kernels.in_graphs import TOKENWISE
 from hp_kernels.layers import (
     fused_embedding,
     fused_gated_activation,
@@ -39,6 +41,7 @@ from hp_kernels.self_check import SelfCheck, require_close, require_compiler
 __all__ = [
     "MXFP4",
     "PAGE",
+    "TOKENWISE",
     "AttentionRange",
     "BlockFP8",
     "FourBit",
@@ -70,15 +73,18 @@ __all__ = [
     "document_ranges",
     "fused_embedding",
     "fused_gated_activation",
+    "fused_grouped_linear",
     "fused_linear",
     "fused_lora_linear",
     "fused_rms_norm",
     "fused_rope",
     "gated_delta_rule",
     "gated_linear_attention",
+    "gradient_claim",
     "gradient_sum",
     "grouped_matmul",
     "grouped_workspace",
+    "has_cpu_layers",
     "linear_forward",
     "noise_size",
     "paged_attention",

@@ -53,6 +53,11 @@ def check_cpu_layers(mesh: MeshContext | None = None) -> None:
     bf16_matmul.CHECK.decide(ranks=mesh)
 
 
+def has_cpu_layers() -> bool:
+    """Return whether the CPU's fused layers are built, and right."""
+    return tokenwise.CHECK.passes()
+
+
 def build_ahead(*, training: bool = False) -> None:
     """Build the CPU's kernels in the background, in the order of their use, while the caller starts up."""
     if torch.cuda.is_available():

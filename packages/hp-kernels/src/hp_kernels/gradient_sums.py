@@ -7,14 +7,15 @@ from torch import Tensor
 _ATTRIBUTE, _CLAIM = "_hp_gradient_sum", "_hp_claim_gradient_sum"
 
 # It returns a sum, and whether the caller must overwrite it, since this is the step's first gradient.
-Claim = Callable[[], tuple[Tensor, bool]]
+# While a graph is captured, the answer is a tensor, or None for no.
+Claim = Callable[[], tuple[Tensor, bool | Tensor | None]]
 
 
 def gradient_sum(parameter: Tensor) -> Callable[[], Tensor] | None:
     """Return the function that gives the fp32 sum of this step's gradients, if the parameter has one.
 
     A backward may add to that sum and return no gradient, which saves a tensor of the weight's size.
-    hp-parallel offers one from `before_micro_batch` to `finish_gradients`, unless FSDP holds the parameter.
+    hp-parallel offers one from `before_micro_batch` to `finish_gradients`, unless FSDP keeps no whole sum.
     """
     return vars(parameter).get(_ATTRIBUTE)
 

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from hp_kernels._compat import unsafe_view, version_counter
 from hp_kernels.cpu import tokenwise
-from hp_kernels.cpu.matmul import add_product, addmm, linear_forward, sum_of_two
+from hp_kernels.cpu.matmul import add_product, addmm, linear_forward, product, sum_of_two
 from hp_kernels.cpu.tokenwise import Activation
 from hp_kernels.decoding import layers as inference
 from hp_kernels.gradient_sums import Claim, gradient_claim, gradient_sum
+from hp_kernels.in_graphs import in_graphs
 from hp_kernels.quantized.formats import WeightFormat
 from hp_kernels.quantized.op import dequantize_briefly, quantized_matmul
 
@@ -175,9 +176,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _weight_gradient(claim: Claim | None, a: Tensor, b: Tensor) -> Tensor | None:
     """Return `a @ b`, or None once it has been added to the weight's sum."""
     if claim is None:
-        return addmm(None, a, b)
+        return product(None, a, b)
     total, first = claim()
-    add_product(total, a, b, overwrite=first)
+    add_product(total, a, b, first)
     return None
 
 
@@ -196,7 +197,7 @@ class _Linear(torch.autograd.Function):
         if needs_weight:
             x = ctx.recompute(*inputs).reshape(-1, weight.shape[1])
             grad_weight = _weight_gradient(ctx.claim, rows.T, x)
-        grad_x = _with_tokens_of(grad_output, addmm(None, rows, weight)) if needs_x else None
+        grad_x = _with_tokens_of(grad_output, product(None, rows, weight)) if needs_x else None
         return grad_x, grad_weight, rows.sum(0) if needs_bias else None, None
 
 
@@ -216,22 +217,22 @@ class _LoraLinear(torch.autograd.Function):
         stored: WeightFormat | None,
     ) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        low_rank = addmm(None, rows, a.T).mul_(scale)
+        low_rank = product(None, rows, a.T) * scale
         ctx.claims = gradient_claim(a), gradient_claim(b)
         ctx.save_for_backward(low_rank, weight, a, b, *of_x.inputs)
         ctx.scale, ctx.recompute, ctx.stored = scale, of_x.function, stored
         weight = dequantize_briefly(weight, stored, x.dtype) if stored else weight
-        return _with_tokens_of(x, sum_of_two(bias, (low_rank, b.T), (rows, weight.T)))
+        return _with_tokens_of(x, sum_of_two(bias, low_rank, b.T, rows, weight.T))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         low_rank, weight, a, b, *inputs = ctx.saved_tensors
         rows = grad_output.reshape(-1, grad_output.shape[-1])
-        grad_low_rank = addmm(None, rows, b).mul_(ctx.scale)
+        grad_low_rank = product(None, rows, b) * ctx.scale
         grad_x = None
         if ctx.needs_input_grad[0]:
             weight = dequantize_briefly(weight, ctx.stored, a.dtype) if ctx.stored else weight
-            grad_x = _with_tokens_of(grad_output, sum_of_two(None, (grad_low_rank, a), (rows, weight)))
+            grad_x = _with_tokens_of(grad_output, sum_of_two(None, grad_low_rank, a, rows, weight))
         x = ctx.recompute(*inputs).reshape(-1, a.shape[1])
         grad_a = _weight_gradient(ctx.claims[0], grad_low_rank.T, x)
         grad_b = _weight_gradient(ctx.claims[1], rows.T, low_rank)
@@ -253,5 +254,10 @@ class _Embedding(torch.autograd.Function):
         grad_rows = grad_output.reshape(-1, grad_output.shape[-1]).float()
         if ctx.padding_idx is not None:
             grad_rows = grad_rows.masked_fill((ids == ctx.padding_idx)[:, None], 0)
-        ctx.get_sum().index_add_(0, ids, grad_rows)
+        _add_rows(ctx.get_sum(), ids, grad_rows)
         return None, None, None
+
+
+@in_graphs("hp::add_rows", "(Tensor total, Tensor ids, Tensor rows) -> ()")
+def _add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    total.index_add_(0, ids, rows)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from hp_losses._compat import assert_without_waiting, is_fake, is_in_torch_dispatch_mode
 from hp_losses.distillation import Teacher, divergence_and_gradient
@@ -67,7 +69,8 @@ def chunked_cross_entropy(
     With `teacher`, the total is the weighted sum of the rows' divergences from it, and the cross-entropy
     counts only `teacher.sft_weight` times. The teacher's logits are made in the same chunks.
 
-    That and three more arguments are for eager code only. `linear` makes the logits in place of `F.linear`.
+    That is for eager code only, and three more arguments for that or `make_fx`, which records a function by
+    its module and name. `linear` makes the logits in place of `F.linear`.
     `head_gradient` is an fp32 sum that gains the head's gradient at once, so that this takes no memory of its
     own; the total must then enter the loss unscaled. `add_product(total, a, b)` adds `a @ b` to an fp32 sum;
     with it, `linear` makes the gradient of `hidden` too.
@@ -129,6 +132,9 @@ class _ChunkedHead(torch.autograd.Function):
         needed, head_sum = ctx.needs_input_grad[:4], head_sum if ctx.needs_input_grad[1] else None
         if head_sum is None and linear is None and teacher is None:
             losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *options)
+        elif get_proxy_mode() and teacher is None:
+            names = (f"{one.__module__}:{one.__name__}" if one else "" for one in (linear, add_product))
+            losses, lse, *gradients = _as_one_operator(*tensors, weights, needed, *options, head_sum, *names)
         else:
             losses, lse, *gradients = _in_chunks(
                 tensors, weights, needed, options, head_sum, linear or F.linear, add_product, teacher
@@ -179,12 +185,16 @@ def _as_one_operator(
     vocab_start: int,
     vocab_size: int,
     chunk_rows: int,
+    head_sum: Tensor | None = None,  # It is added to, which a tracer must not know, or it would copy it.
+    linear: str = "",
+    add_product: str = "",
 ) -> list[Tensor]:
     options = HeadOptions(
         scale, softcap, label_smoothing, z_loss, group, ranks, vocab_start, vocab_size, chunk_rows
     )
     tensors = hidden, head, bias, values, columns, targets
-    return _in_chunks(tensors, weights, needed, options, None, F.linear)
+    multiply, add = (resolve_name(name) if name else None for name in (linear, add_product))
+    return _in_chunks(tensors, weights, needed, options, head_sum, multiply or F.linear, add)
 
 
 def _in_chunks(
@@ -259,7 +269,8 @@ def _in_chunks(
 
 @_as_one_operator.register_fake
 def _fake_results(*arguments: Any) -> list[Tensor]:
-    weights, needed = arguments[6:8]
+    weights, needed = arguments[6], list(arguments[7])
+    needed[1] &= not any(isinstance(head_sum, Tensor) for head_sum in arguments[8:])
     learned = [tensor for tensor, wanted in zip(arguments[:4], needed, strict=True) if wanted]
     return [tensor.new_empty(tensor.shape) for tensor in (weights, weights, *learned)]
 

@@ -29,6 +29,7 @@ from hp_models.forward.inputs import ModelInputs
 from hp_models.forward.objective import LossMode, LossNormalizer, LossOutput, Objective
 from hp_models.forward.prepare import InputSharder, MicroBatch
 from hp_models.fused.checks import check_model_kernels
+from hp_models.fused.last_mlp import narrow_last_mlp
 from hp_models.fused.layers import fuse_layers, shorten_adapters
 from hp_models.io.loader import PretrainedLoader
 from hp_models.memory.frozen import FrozenWeights
@@ -87,6 +88,7 @@ class ModelWithLoss(nn.Module):
         routers, plain_lookup = self.routers.names.values(), not (self.vision or self.family.per_layer_inputs)
         self.frozen = FrozenWeights(model, self.adapter, self.layer_names, routers, plain_lookup=plain_lookup)
         self.mlps = tokenwise_mlps(self.blocks)
+        self._narrows = False
         self.mode = LossMode()
         self.on_routing: Callable[[ModelInputs, RouterOutputs], None] | None = None
 
@@ -183,6 +185,13 @@ class ModelWithLoss(nn.Module):
         fuse_layers(roots, adapters=adapters, linear=linear)
         self._head.fused = True
 
+    def narrow_last_layer(self) -> None:
+        """Compute the last MLP only where there is a target. Call it before `distribute`, without TP."""
+        is_plain = self.path.ends_on_last_layer and self.path.chunked_head
+        self._narrows = is_plain and not (self.stateful or self.unshared)
+        if self._narrows:
+            narrow_last_mlp(self.blocks[-1], self.mlps)
+
     def fuse_for_accelerator(self, *, adapters: bool, in_place: bool) -> None:
         """Do what `fuse` does for the head, and shorten LoRA's formula. A compiler fuses the rest."""
         shorten_adapters(self.blocks if adapters else (), in_place=in_place)
@@ -264,7 +273,11 @@ class ModelWithLoss(nn.Module):
         batch = MicroBatch(
             input_ids, positions, bounds, loss_positions, targets, weights, shared, documents, media
         )
-        return sharder.shard(batch, totals, plain=self.mode.plain)
+        inputs = sharder.shard(batch, totals, plain=self.mode.plain)
+        if not self._narrows:
+            return inputs
+        _, rows = inputs.documents.cut.rows(loss_positions)
+        return replace(inputs, documents=replace(inputs.documents, predicting=rows.unique()))
 
     def forward(self, inputs: ModelInputs) -> LossOutput:
         """Return the micro-batch's loss. A pipeline stage that does not hold the head raises `StageEnd`."""

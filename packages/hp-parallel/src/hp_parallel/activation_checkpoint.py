@@ -60,7 +60,8 @@ def _in_slices(forward: Forward, tokens: int, /, *args: Tensor, **kwargs: Tensor
     run = partial(_call, forward, list(kwargs))
     each = partial(checkpoint, run, use_reentrant=False) if torch.is_grad_enabled() else run
     whole, rest = divmod(given[0].shape[-2], tokens)
-    sizes, calls = [tokens] * whole + [rest] * bool(rest), [each] * (whole + bool(rest))
+    sizes = [tokens] * whole + [rest] * bool(rest)
+    calls: list[Forward] = [each] * len(sizes)
     if is_dry_run(given[0]) and sizes[_MIDDLE]:
         # Memory peaks near one end. A slice in between leaves only its result, and its input's gradient.
         sizes[_MIDDLE], calls[_MIDDLE] = [sum(sizes[_MIDDLE])], [lambda first, *_: first * 1]

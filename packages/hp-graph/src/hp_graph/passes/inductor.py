@@ -13,7 +13,17 @@ from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
 from hp_graph._compat import inductor_compile
-from hp_graph.nodes import add_before, aten, communicates, evaluate, is_size, is_view, mutates, place_of
+from hp_graph.nodes import (
+    add_before,
+    adds_to_a_sum,
+    aten,
+    communicates,
+    evaluate,
+    is_size,
+    is_view,
+    mutates,
+    place_of,
+)
 from hp_graph.passes.views import localize_views
 
 # Neighbours with fewer nodes are compiled together.
@@ -87,7 +97,7 @@ def _hoist_sizes(graph: GraphModule) -> list[Node]:
 def _number_segments(graph: GraphModule) -> None:
     def compiled_place(node: Node) -> Any:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        return None if communicates(source) or mutates(source) else place_of(node)
+        return None if communicates(source) or mutates(source) or adds_to_a_sum(source) else place_of(node)
 
     number, was_small = 0, False
     for place, run in groupby(list(graph.graph.nodes), compiled_place):

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 
 from hp_graph._compat import GROUPED_MM
 from hp_graph.nodes import ROOT, aten, communicates, copy_before, is_size, is_view, operator_of, place_of
+from hp_kernels import TOKENWISE
 
 _COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, GROUPED_MM)
 
@@ -50,4 +51,5 @@ def _is_kept(node: Node, selective: bool) -> bool:
     op = operator_of(node)
     if op is None or is_size(node) or communicates(node) or torch.Tag.nondeterministic_seeded in op.tags:
         return True
-    return selective and (op.namespace != "aten" or op.overloadpacket in _COSTLY or "attention" in op.name())
+    is_opaque = op.namespace not in ("aten", TOKENWISE)
+    return selective and (is_opaque or op.overloadpacket in _COSTLY or "attention" in op.name())

@@ -12,6 +12,7 @@ from hp_kernels._compat import is_in_torch_dispatch_mode
 from hp_kernels.cpu import bf16_matmul, few_rows
 from hp_kernels.cpu.allocation import new_output
 from hp_kernels.cpu.bf16_matmul import Product
+from hp_kernels.in_graphs import in_graphs
 from hp_kernels.self_check import (
     CPU_KERNELS_OFF,
     SelfCheck,
@@ -49,14 +50,36 @@ def addmm(start: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return torch.addmm(start, a, b) if start.ndim == 1 else start.addmm_(a, b)
 
 
-def sum_of_two(bias: Tensor | None, small: Product, large: Product) -> Tensor:
-    """Return `bias` plus both products. The large one is added in its matmul, which saves a pass."""
-    if _is_for_bf16_kernel(bias, [large, small]):
-        return _bf16_addmm(bias, [large, small])
-    return addmm(addmm(bias, *small), *large)
+def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Write `a @ b` to `out`, which is contiguous."""
+    if bf16_matmul.is_supported([(a, b)]):
+        bf16_matmul.add_products(out, [(a, b)], adds=False)
+    else:
+        torch.mm(a, b, out=out)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> None:
+def _fake_product(_: Tensor | None, a: Tensor, b: Tensor, *__: Tensor) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1])
+
+
+@in_graphs("hp::product", "(Tensor? bias, Tensor a, Tensor b) -> Tensor", _fake_product)
+def product(bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """Return `bias + a @ b` as a new tensor."""
+    return addmm(bias, a, b)
+
+
+@in_graphs(
+    "hp::sum_of_two", "(Tensor? bias, Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor", _fake_product
+)
+def sum_of_two(bias: Tensor | None, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """Return `bias + a @ b + c @ d`. The last is the large one, and is added in its matmul to save a pass."""
+    if _is_for_bf16_kernel(bias, [(c, d), (a, b)]):
+        return _bf16_addmm(bias, [(c, d), (a, b)])
+    return addmm(addmm(bias, a, b), c, d)
+
+
+@in_graphs("hp::add_product", "(Tensor total, Tensor a, Tensor b, Tensor? overwrite=None) -> ()")
+def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool | Tensor | None = None) -> None:
     """Add `a @ b` to an fp32 sum. With `overwrite` the sum counts as zero, whatever its memory holds."""
     if total.is_contiguous() and bf16_matmul.is_supported([(a, b)]):
         if b.shape[1] > _NARROW or len(a) <= _NARROW:
@@ -85,7 +108,7 @@ def has_fp32_output(a: Tensor) -> bool:
 
 def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return `F.linear` of `x` [tokens, width], outside autograd, for code that makes its own gradients."""
-    return addmm(bias, x, weight.T)
+    return product(bias, x, weight.T)
 
 
 def use_own_matmul(graph: GraphModule) -> GraphModule:
@@ -96,18 +119,8 @@ def use_own_matmul(graph: GraphModule) -> GraphModule:
         large = all(isinstance(size, int) and size >= _MIN_SIZE_IN_GRAPH for size in b.shape)
         check = {torch.float32: CHECK, torch.bfloat16: bf16_matmul.CHECK}.get(b.dtype)
         if large and b.is_cpu and check and check.passes():
-            node.target = torch.ops.hp.product.default
+            node.target, node.args = torch.ops.hp.product.default, (None, *node.args)
     return graph
-
-
-@torch.library.custom_op("hp::product", mutates_args=())
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return addmm(None, a, b)
-
-
-@_product.register_fake
-def _fake_product(a: Tensor, b: Tensor) -> Tensor:
-    return a.new_empty(a.shape[0], b.shape[1])
 
 
 def _is_for_bf16_kernel(start: Tensor | None, products: list[Product]) -> bool:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hp_kernels.cpu.allocation import new_output
+from hp_kernels.in_graphs import TOKENWISE, in_graphs, is_captured, like
 from hp_kernels.self_check import CPU_KERNELS_OFF, SelfCheck, random_tensors, require_built, require_close
 from hp_mesh import Kernels
 
@@ -31,11 +32,17 @@ _IN_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@in_graphs(f"{TOKENWISE}::rms_norm", "(Tensor x, Tensor weight, float eps) -> Tensor", like)
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Return the RMSNorm of `x`, computed in fp32."""
     return (_cpp_rms_norm if _is_supported(x, weight=weight) else _torch_rms_norm)(x, weight.float(), eps)
 
 
+@in_graphs(
+    f"{TOKENWISE}::rms_norm_backward",
+    "(Tensor grad_output, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
+    lambda _, x, weight, eps: (like(x), like(weight)),
+)
 def rms_norm_backward(grad_output: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return the gradients of `x` and `weight`."""
     supported = _is_supported(x, grad_output, weight=weight)
@@ -44,11 +51,17 @@ def rms_norm_backward(grad_output: Tensor, x: Tensor, weight: Tensor, eps: float
     return grad_x, grad_weight.to(weight.dtype)
 
 
+@in_graphs(f"{TOKENWISE}::gated", "(Tensor gate, Tensor? up, str activation) -> Tensor", like)
 def gated(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     """Return the activation of `gate`, times `up` if there is one."""
     return (_cpp_gated if _is_supported(gate, up) else _torch_gated)(gate, up, activation)
 
 
+@in_graphs(
+    f"{TOKENWISE}::gated_backward",
+    "(Tensor grad_output, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor?)",
+    lambda _, gate, up, activation: (like(gate), None if up is None else like(up)),
+)
 def gated_backward(
     grad_output: Tensor, gate: Tensor, up: Tensor | None, activation: Activation
 ) -> tuple[Tensor, Tensor | None]:
@@ -63,6 +76,7 @@ def supports_rope(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     return fits and x.dtype == cos.dtype and _is_supported(x) and _is_supported(cos, sin)
 
 
+@in_graphs(f"{TOKENWISE}::rope", "(Tensor x, Tensor cos, Tensor sin, *, bool backward=False) -> Tensor", like)
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool = False) -> Tensor:
     """Rotate `x` [batch, tokens, heads, head_dim]. With `backward`, `x` is the output's gradient."""
     out = new_output(x, x.shape)
@@ -150,7 +164,7 @@ def _is_supported(first: Tensor, *alike: Tensor | None, weight: Tensor | None = 
     every = (first, *others) if weight is None else (first, *others, weight)
     return (
         first.dtype in (torch.float32, torch.bfloat16)
-        and all(type(one) in (Tensor, nn.Parameter) and one.is_cpu for one in every)
+        and all((type(one) in (Tensor, nn.Parameter) or is_captured()) and one.is_cpu for one in every)
         and all((one.shape, one.dtype) == (first.shape, first.dtype) for one in others)
         and (weight is None or weight.shape == first.shape[-1:])
         and CHECK.passes()

@@ -1,10 +1,12 @@
-"""transformers' grouped experts with hp's matmul in them, on the GPUs where torch's makes the host wait."""
+"""transformers' grouped experts with hp's matmul in them, on a CPU and on GPUs where torch's would wait."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from hp_kernels import grouped_matmul, torch_reads_group_sizes
+from hp_kernels import fused_grouped_linear, grouped_matmul, torch_reads_group_sizes
 from hp_models import _compat
 from hp_models.architecture.rebinding import with_globals
 
@@ -19,6 +21,24 @@ def grouped_linear(
         return _compat.grouped_linear(x, weights, ends, bias=bias, is_transposed=is_transposed)
     out = grouped_matmul(x.to(weights.dtype), weights if is_transposed else weights.mT, ends)
     return out if bias is None else (out + bias).to(out.dtype)
+
+
+def _cpu_linear(
+    x: Tensor, weights: Tensor, ends: Tensor, *, bias: Tensor | None, is_transposed: bool
+) -> Tensor:
+    out = fused_grouped_linear(x.to(weights.dtype), weights, ends, transposed=is_transposed)
+    return out if bias is None else (out + bias).to(out.dtype)
+
+
+_ON_A_CPU = with_globals(_compat.grouped_experts_forward, {_compat.GROUPED_LINEAR: _cpu_linear})
+
+
+def fused_experts(module: Any, *args: Tensor, **kwargs: Tensor) -> Any:
+    """Run transformers' stacked experts. A replay and a dry run have to see torch's own grouped matmul."""
+    tokens, *_ = *args, *kwargs.values()
+    is_plain = type(tokens) is Tensor and tokens.is_cpu and torch.is_grad_enabled()
+    is_grouped = _compat.experts_implementation(module.config) == "grouped_mm"
+    return (_ON_A_CPU if is_plain and is_grouped else type(module).forward)(module, *args, **kwargs)
 
 
 def pin_grouped_experts(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> None:

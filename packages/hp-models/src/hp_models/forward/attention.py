@@ -23,6 +23,7 @@ class AttentionRanges:
     cut: ContextCut
     sliding: torch.Tensor | None = None  # for sliding layers, where those differ from `whole`
     positions: torch.Tensor | None = None  # [local tokens], for layers that scale their queries by them
+    predicting: torch.Tensor | None = None  # the local tokens whose last hidden states are read
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The choice of attention and output head that a model runs with, and what the model can then do exactly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hp_models.forward.attention import PACKED
 
@@ -14,12 +14,14 @@ class ExecutionPath:
         chunked_head: Whether the head and the loss run in chunks, without ever making the full logits.
         note: Why this is not the fast path.
         unshared: Why documents cannot share a prefix.
+        ends_on_last_layer: Whether a forward runs the last layer once, and after all others.
     """
 
     attention: str = PACKED
     chunked_head: bool = True
     note: str | None = None
     unshared: str | None = None
+    ends_on_last_layer: bool = field(default=False, compare=False)
 
     @property
     def packed(self) -> bool:

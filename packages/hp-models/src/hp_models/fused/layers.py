@@ -23,6 +23,7 @@ from hp_kernels import (
     require_close,
 )
 from hp_models._compat import shallow_copy
+from hp_models.architecture.grouped import fused_experts
 from hp_models.architecture.packed import formats_of
 from hp_models.architecture.rebinding import global_functions, with_globals
 from hp_parallel import is_forward_replaced, replace_forward
@@ -41,7 +42,7 @@ def fuse_layers(roots: Iterable[nn.Module], *, adapters: bool, linear: bool) -> 
     if adapters:
         matchers.append(_match_lora)
     if linear:
-        matchers.append(_match_linear)
+        matchers += [_match_linear, _match_experts]
     for module in (module for root in roots for module in root.modules()):
         matches = filter(None, (match(module) for match in matchers))
         if not is_forward_replaced(module) and (forward := next(matches, None)):
@@ -155,6 +156,11 @@ def _match_attention(module: nn.Module) -> Forward | None:
 
 def _match_linear(module: nn.Module) -> Forward | None:
     return _linear if type(module) is nn.Linear else None
+
+
+def _match_experts(module: nn.Module) -> Forward | None:
+    # transformers' common interface marks its experts so.
+    return fused_experts if "is_transposed" in vars(module) else None
 
 
 def _match_embedding(module: nn.Module) -> Forward | None:

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hp_models.architecture.families import Family
@@ -60,14 +60,24 @@ def probe(config: PreTrainedConfig, *, trust_remote_code: bool = False) -> Execu
         for path in _FASTEST_FIRST:
             try:
                 model = ModelWithLoss(random_model(tiny_config, path.attention, trust_remote_code), path)
+                calls = _recorded_calls(model)
                 mismatch, unshared = _try_path(model, documents, expected)
             except Exception as error:  # A model that does not take this path may fail in any way.
                 mismatch, unshared = model_fault(error), None
             if mismatch is None:
                 path = replace(path, unshared=(noise or unshared) if path.packed else None)
+                path = replace(path, ends_on_last_layer=calls == [*model.blocks, model])
                 return _with_note(path, faults[0]) if faults else path
             faults.append(mismatch)
         return _with_note(_OWN_CODE, faults[0])
+
+
+def _recorded_calls(model: ModelWithLoss) -> list[nn.Module]:
+    """Return a list to which each block, and the model itself, adds itself as its forward ends."""
+    calls: list[nn.Module] = []
+    for module in (*model.blocks, model):
+        module.register_forward_hook(lambda called, *_: calls.append(called))
+    return calls
 
 
 def _documents(vocab_size: int) -> list[Tensor]:

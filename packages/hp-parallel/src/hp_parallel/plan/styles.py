@@ -72,7 +72,7 @@ def is_stacked_experts(module: nn.Module) -> bool:
     return (
         any(is_expert_weight(name, parameter) for name, parameter in parameters.items())
         and all(parameter.shape[:1] == (count,) for parameter in parameters.values())
-        and len(inspect.signature(module.forward).parameters) == 3
+        and len(inspect.signature(type(module).forward).parameters) == 4
     )
 
 

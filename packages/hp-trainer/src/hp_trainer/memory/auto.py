@@ -80,7 +80,8 @@ def replayed_tokens(
     is_plain = parallel.activation_checkpointing == "none" and not parallel.mlp_chunk_tokens
     has_flash = device.traits.captures_graphs and device.fast_bf16 and size.element == 2
     watched = training.enable_full_determinism or training.empty_cache_before_backward
-    if watched or is_sharded or parallel.cpu_offload or not (is_plain and has_flash and size.is_eager):
+    has_sums = (size.is_eager or layout.world_size == 1) and not (is_sharded or parallel.cpu_offload)
+    if watched or not (is_plain and has_flash and has_sums):
         return 0
     room = FILLED_BY_AUTO * (device.memory or 0) - held(size, device, config, "none") - 2 * _FOR_THE_HEAD
     room -= size.activations("none", tokens, 0)

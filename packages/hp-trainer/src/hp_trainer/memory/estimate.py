@@ -170,7 +170,7 @@ class Footprint:
 
     def keeps_embedding_on_host(self, parallel: ParallelConfig, device: Device) -> bool:
         """Return whether the embedding is no parameter on the device. On a CPU it then stays in its file."""
-        lean_cpu = device.traits.is_host and self.decoded > 0
+        lean_cpu = device.traits.is_host and self.decoded > 0 and self.is_eager
         return self.embedding > 0 and (parallel.activation_checkpointing == "offload" or lean_cpu)
 
     def without_embedding(self) -> "Footprint":

@@ -70,12 +70,14 @@ class EagerEngine:
         in_place = parallel.activation_checkpointing != "selective"
         if shard is None and (not mesh.traits.is_host or parallel.compile_blocks):
             model.fuse_for_accelerator(adapters=mesh.tp.size == 1, in_place=in_place)
-        elif shard is None and parallel.fuse_on_cpu:
+        elif mesh.traits.is_host and parallel.fuse_on_cpu:
             model.fuse(
                 adapters=mesh.tp.size == 1 and in_place,
                 # The zero-bubble schedule has its own backward for linear layers.
                 linear=not (plan.stages and plan.schedule == "zero_bubble"),
             )
+            if mesh.tp.size == 1:
+                model.narrow_last_layer()
         self.weights = distribute(
             model,
             model.blocks,
@@ -93,6 +95,11 @@ class EagerEngine:
             length_multiple=self._token_parts,
             min_shared=min_shared(config, model),
         )
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether `learn_from` does all of a micro-batch's work, which a subclass has to say itself."""
+        return type(self) is EagerEngine and self.weights.sums is not None
 
     def forward_backward(self, batches: Sequence[Batch], totals: LossNormalizer) -> EngineOutput:
         output = replace(self._run(batches, totals), ended=time.perf_counter())
@@ -185,6 +192,8 @@ class PipelineEngine(EagerEngine):
             min_count=mesh.pp.size,
             count_multiple=self._pipeline.count_multiple,
             equal_lengths=True,
+            idle_batches=(mesh.pp.size - 1) * mesh.pp.size / len(plan.stages),
+            batch_cost=mesh.traits.busy_tokens // 4 * self._token_parts,
         )
 
     def _run(self, batches: Sequence[Batch], totals: LossNormalizer | None) -> EngineOutput:

@@ -67,7 +67,7 @@ class TrainModule:
         flops = supervisor and FlopCounter(spec.model)
         _choose_storage(spec, mesh)
         self.engine = spec.make_engine(self.model, spec.plan, mesh, spec.parallel, config)
-        if spec.replayed_tokens and type(self.engine) is EagerEngine and self.engine.weights.sums:
+        if spec.replayed_tokens and isinstance(self.engine, EagerEngine) and self.engine.can_be_replayed:
             self.engine = ReplayingEngine(self.engine, self.model, spec.replayed_tokens)
         self.parameters = parameters = self.engine.weights
         self.optimizer = Optimizer(
