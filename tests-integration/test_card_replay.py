@@ -20,6 +20,8 @@ KINDS = {
     "lora": Kind(LORA, "qwen3"),
     "windows": Kind({}, "gemma3_text"),
     "qlora": Kind(NF4, "mistral"),
+    "graph": Kind({"graph.inductor_mode": "off"}, app="hp-graph-train"),
+    "graph-qlora": Kind(NF4 | {"graph.inductor_mode": "off"}, "mistral", "hp-graph-train"),
 }
 # With three records a step, the first six steps are padded to 192 tokens, and the others to 256 or 192.
 TOTALS = (130, 190, 160, 192, 140, 171, 200, 250, 222, 150, 256, 240, 135, 180, 129)

@@ -16,6 +16,16 @@ def run(*words, launcher=()):
     return subprocess.run([*python, *map(str, words)], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.parametrize("flags", [(), pytest.param(("--json",), marks=pytest.mark.slow)], ids=str)
+def test_a_command_says_what_it_loads_before_its_imports_and_never_into_json(flags, config):
+    done = run("data", *flags, *arguments(config), launcher=("-X", "importtime"))
+    if flags:
+        assert json.loads(done.stdout)["samples"]
+        assert done.stderr.index("loading ") < done.stderr.index("transformers")
+    else:
+        assert done.stdout.startswith("loading ")
+
+
 def test_three_flags_are_enough(config, chats, capsys, monkeypatch):
     monkeypatch.delenv("UV_RUN_RECURSION_DEPTH", raising=False)
     out = config["output_dir"]

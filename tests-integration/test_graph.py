@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -52,9 +54,56 @@ def test_a_layout_matches_the_plain_loop(family, layout, models, config, chats, 
 
 @pytest.mark.slow
 def test_inductor_under_fsdp_matches_the_plain_loop(config, chats, capfd):
-    train(config | {"graph.inductor_mode": "default"}, 2, APP)
+    train(config | {"graph.inductor_mode": "max-autotune"}, 2, APP)
     assert "graph: compiling part 1" in capfd.readouterr().err
     assert_matches_plain_loop(config, chats)
+
+
+def traces(config):
+    """Run the command in a new process, and return whether it traced."""
+    words = [sys.executable, "-m", "hp_graph_train", "train", *map(str, arguments(config))]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return "graph: capturing" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_stored_graph_serves_another_rate_and_no_other_loss(config, chats, tmp_path, monkeypatch):
+    monkeypatch.setenv("HP_CACHE", str(tmp_path / "cache"))
+    config |= {"graph.inductor_mode": "default"}
+    assert traces(config)
+    warm = config | {"output_dir": tmp_path / "warm", "optimizer.lr": 0.01}
+    other = config | {"output_dir": tmp_path / "other", "loss.z_loss": 0.1}
+    damaged = config | {"output_dir": tmp_path / "damaged"}
+    assert (traces(warm), traces(other)) == (False, True)
+    assert_matches_plain_loop(warm, chats)
+    assert oracle.read_run(other["output_dir"]).losses[0] > oracle.read_run(warm["output_dir"]).losses[0]
+    for file in (tmp_path / "cache" / "graphs").iterdir():
+        file.write_bytes(file.read_bytes()[:1000])
+    assert traces(damaged)
+    assert_matches_plain_loop(damaged, chats)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"training.precision": "bf16"},
+        pytest.param({"training.precision": "bf16", "lora.rank": 4}, marks=pytest.mark.slow),
+        pytest.param({"model.activation_checkpointing": "full"}, marks=pytest.mark.slow),
+        pytest.param({"model.quantization": "nf4", "lora.rank": 4}, marks=pytest.mark.slow),
+        pytest.param({"model.freeze": [r"layers\.0\.mlp", "embed_tokens"]}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_one_rank_adds_up_micro_batches_as_eager_mode_does(keys, models, config, tmp_path):
+    """Both modes run the same kernels there, so even bf16 rounds alike."""
+    config |= keys | {"model.name_or_path": models(hidden_size=64, intermediate_size=128)}
+    config |= {"graph.inductor_mode": "default", "data.eval_fraction": 0.3}
+    train(config, app=APP)
+    train(config | {"output_dir": tmp_path / "eager"})
+    found, expected = map(oracle.read_run, (config["output_dir"], tmp_path / "eager"))
+    torch.testing.assert_close(found.losses, expected.losses, rtol=1e-5, atol=0)
+    torch.testing.assert_close(found.weights, expected.weights)
 
 
 @pytest.mark.slow

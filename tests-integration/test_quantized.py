@@ -180,7 +180,7 @@ def test_a_run_resumes_exports_and_verifies(config, tmp_path, capsys):
         (BNB | {"load_in_4bit": False, "load_in_8bit": True}, NF4, r"bitsandbytes, 8 bits"),
         (None, NF4 | {"training.low_precision": "fp8", "training.precision": "bf16"}, "a quantized model"),
         (None, NF4 | sizes(tp=2), r"a quantized model does not go with accelerator.tp_size"),
-        (None, NF4 | {"graph.inductor_mode": "off"}, "does not go with graph mode"),
+        (None, NF4 | {"graph.inductor_mode": "off"}, "does not go with graph mode on several ranks"),
     ],
 )
 def test_what_cannot_be_exact_is_refused(config, tmp_path, settings, keys, said):
@@ -189,8 +189,9 @@ def test_what_cannot_be_exact_is_refused(config, tmp_path, settings, keys, said)
         source, tmp_path / "m", load_file(source / "model.safetensors"), quantization_config=settings
     )
     app = hp_graph_train.APP if "graph.inductor_mode" in keys else None
+    ranks = 2 if app else keys.get("accelerator.tp_size", 1)
     with pytest.raises(InputError, match=said):
-        train(config | keys | {"model.name_or_path": folder}, keys.get("accelerator.tp_size", 1), app)
+        train(config | keys | {"model.name_or_path": folder}, ranks, app)
     assert not config["output_dir"].exists()
 
 

@@ -41,7 +41,8 @@ class PythonGuards:
 
     def describe(self) -> str | None:
         """Return the values as a text, or None if one is a tensor, which a graph would hold as a constant."""
-        values = [(name, value) for name, _, value in self._watched]
+        # transformers keeps a `hash` of a config, which differs in each process.
+        values = [(name, value) for name, _, value in self._watched if not name.endswith("_object_hash")]
         return None if any(isinstance(value, Tensor) for _, value in values) else repr(values)
 
     def drop_changed(self) -> tuple[list[str], list[str]]:

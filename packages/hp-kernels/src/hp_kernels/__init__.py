@@ -5,6 +5,7 @@ from hp_kernels.attention.op import attend, attention_workspace
 from hp_kernels.attention.ranges import AttentionRange, document_ranges
 from hp_kernels.attention.static import StaticDocuments
 from hp_kernels.checks import build_ahead, check_attention, check_cpu_layers, has_cpu_layers
+from hp_kernels.cpu.experts import fused_grouped_linear
 from hp_kernels.cpu.matmul import add_product, linear_forward, use_own_matmul
 from hp_kernels.cross_entropy.op import FusedCrossEntropy
 from hp_kernels.decoding.attention import paged_attention
@@ -14,7 +15,6 @@ from hp_kernels.decoding.states import convolution_step, delta_rule_step
 from hp_kernels.fp8 import convert_to_fp8
 from hp_kernels.fp32_sums import sum_gradients_in_fp32
 from hp_kernels.gradient_sums import gradient_claim, gradient_sum, set_gradient_sum
-from hp_kernels.grouped.cpu import fused_grouped_linear
 from hp_kernels.grouped.op import grouped_matmul, grouped_workspace, torch_reads_group_sizes
 from hp_kernels.in_graphs import TOKENWISE
 from hp_kernels.layers import (
