@@ -5,7 +5,7 @@ import pytest
 from card_jobs import APPS, GRPO, LORA, NF4, Kind, assert_close_runs, job, on_cpu, second_step, train_job
 from hp_testkit import vision
 from hp_testkit.cuda import needs_emulator, run_on
-from runs import arguments, command
+from runs import arguments, command, lines_of
 
 pytestmark = [needs_emulator, pytest.mark.cards]
 EXPERTS = {"lora.experts": True}
@@ -34,6 +34,20 @@ def test_a_tower_adds_no_wait(family, config, models, tmp_path):
 def test_a_tower_equals_plain_transformers(family, config, models, tmp_path):
     app, config = tower_job(family, config, models, tmp_path)
     assert run_on("A100", verified, app, config, ("fp32", "bf16")) == [0, 0]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_frozen_towers_kept_results_add_no_wait_and_change_nothing(family, config, models, tmp_path):
+    app, config = job(Kind({"training.epochs": 2}, family, "hp-vlm-sft"), config, models, tmp_path)
+    config |= {"training.global_batch_size": 64}
+    without = config | {"output_dir": tmp_path / "without", "model.tower_cache_gb": 0}
+    kept, computed = (run_on("A100", second_step, app, one, None) for one in (config, without))
+    assert kept.waits.total() == 1 and kept.launches.total() < computed.launches.total()
+    losses = [
+        [line["training/total_loss"] for line in lines_of(one["output_dir"] / "metrics.jsonl")]
+        for one in (config, without)
+    ]
+    assert losses[0] == losses[1]
 
 
 def test_a_tower_attends_in_one_launch_however_many_windows_it_has(config, models, tmp_path):

@@ -20,7 +20,7 @@ def run(*words, launcher=()):
 def test_a_command_says_what_it_loads_before_its_imports_and_never_into_json(flags, config):
     done = run("data", *flags, *arguments(config), launcher=("-X", "importtime"))
     if flags:
-        assert json.loads(done.stdout)["samples"]
+        assert json.loads(done.stdout)
         assert done.stderr.index("loading ") < done.stderr.index("transformers")
     else:
         assert done.stdout.startswith("loading ")

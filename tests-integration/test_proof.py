@@ -37,10 +37,12 @@ def doubled_expert_gradient():
     real = dispatch._dispatch_tokens
 
     def doubled(forward, *rest):
-        for parameter in forward.args[0].parameters():
-            if not parameter._backward_hooks:
-                parameter.register_hook(lambda gradient: 2 * gradient)
-        return real(forward, *rest)
+        def with_twice_the_gradient(tokens, *others):
+            # The tokens' own gradient stays right, so that only the experts' weights are wrong.
+            out = forward(tokens / 2 + tokens.detach() / 2, *others)
+            return 2 * out - out.detach()
+
+        return real(with_twice_the_gradient, *rest)
 
     dispatch._dispatch_tokens = doubled
 

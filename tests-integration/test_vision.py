@@ -7,6 +7,7 @@ import torch
 from transformers import AutoProcessor
 
 from hp_base import printable
+from hp_models.features.vision import Vision
 from hp_testkit import oracle, vision
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError
@@ -70,6 +71,60 @@ def test_one_process_matches_the_plain_loop_with_the_tower_frozen(family, mixed,
     model = oracle.load(config["model.name_or_path"])
     model.get_encoder("image").requires_grad_(False)
     assert_matches_plain_loop(config, documents, model)
+
+
+def train_and_count_tower_runs(config, monkeypatch):
+    runs, real = [], Vision._encode
+
+    def counted(self, model, *others):
+        first = next(
+            part for part in model.get_encoder("image").modules() if "Attention" in type(part).__name__
+        )
+        with first.register_forward_hook(lambda *_: runs.append(1)):
+            return real(self, model, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Vision, "_encode", counted)
+        train(config, app=APP)
+    return len(runs)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("idefics3", {"training.precision": "bf16"}),
+        ("qwen3_vl", {"lora.rank": 2}),
+        *(pytest.param(family, {}, marks=pytest.mark.slow) for family in vision.FAMILIES),
+    ],
+    ids=str,
+)
+def test_a_frozen_tower_runs_once_for_three_epochs_and_changes_no_bit(
+    family, keys, mixed, config, tmp_path, monkeypatch
+):
+    mixed(family)
+    config |= keys | {"training.epochs": 3}
+    without = config | {"output_dir": tmp_path / "without", "model.tower_cache_gb": 0}
+    kept, computed = (train_and_count_tower_runs(one, monkeypatch) for one in (config, without))
+    assert 0 < 3 * kept <= computed
+    assert_same_bits(config["output_dir"], without["output_dir"])
+    work, all_work = (
+        last["performance/tflops"] * last["performance/step_time"]
+        for last in (oracle.read_metrics(one["output_dir"])[-3] for one in (config, without))
+    )
+    assert work < 0.99 * all_work
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{"model.freeze": []}, {"model.tower_cache_gb": 1e-9}], ids=str)
+def test_a_tower_that_trains_or_has_no_room_runs_in_each_epoch(keys, mixed, config, tmp_path, monkeypatch):
+    mixed("idefics3")
+    once, twice = (
+        train_and_count_tower_runs(
+            config | keys | {"output_dir": tmp_path / str(epochs), "training.epochs": epochs}, monkeypatch
+        )
+        for epochs in (1, 2)
+    )
+    assert twice == 2 * once
 
 
 @pytest.mark.parametrize(

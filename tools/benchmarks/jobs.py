@@ -85,7 +85,7 @@ def run_peer(*arguments: object, executable: str = sys.executable) -> Run:
 
 def _within_memory() -> None:
     """A job that does not fit then fails by itself, and the system kills no other."""
-    resource.setrlimit(resource.RLIMIT_DATA, (int(psutil.virtual_memory().available),) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (int(0.85 * psutil.virtual_memory().available),) * 2)
 
 
 def timed(units: int, *arguments: object) -> Run:

@@ -15,7 +15,7 @@ from jobs import Run, python, timed
 from llama_8b import CONFIG, QLORA
 from rows_sft import ALPACA
 
-_HP = ("-m", "hp_text_sft")
+_HP, _SCRIPT = ("-m", "hp_text_sft"), "a plain script"
 _PLAIN = """
 import json, sys
 from transformers import AutoTokenizer
@@ -32,6 +32,25 @@ chats = [record["messages"][:1] for record in json.load(open(sys.argv[2]))]
 inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 print(tokenizer.batch_decode(model.generate(**inputs, do_sample=False, max_new_tokens=int(sys.argv[3]))))
 """
+_SAVES = f"""{_PLAIN}
+from transformers import AutoModelForCausalLM
+AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+tokenizer.save_pretrained(sys.argv[2])
+"""
+_GOES_ON = f"""{_PLAIN}
+import os, torch
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float32")
+optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
+if os.path.exists(sys.argv[3]):
+    for part, state in zip((model, optimizer), torch.load(sys.argv[3])):
+        part.load_state_dict(state)
+chat = json.load(open(sys.argv[2]))[0]["messages"]
+ids = tokenizer.apply_chat_template(chat, return_tensors="pt").input_ids
+model(ids, labels=ids).loss.backward()
+optimizer.step()
+torch.save((model.state_dict(), optimizer.state_dict()), sys.argv[3])
+"""
 _NEW_TOKENS, _RECORDS, _PLANNED_TOKENS = 16, 16, 10_000
 
 
@@ -44,7 +63,7 @@ def _chats(bench: Bench, count: int) -> Path:
 
 
 def _contest(bench: Bench, ours: tuple[object, ...], plain: tuple[object, ...] = ()) -> Contest:
-    peers = {"a plain script": partial(timed, 1, "-c", *plain)} if plain else {}
+    peers = {_SCRIPT: partial(timed, 1, "-c", *plain)} if plain else {}
     return Contest(partial(timed, bench.scale, *_HP, *ours), peers, in_seconds=True)
 
 
@@ -107,8 +126,14 @@ def _trained(bench: Bench) -> tuple[object, ...]:
 def _resume(bench: Bench) -> Contest:
     """It loads a checkpoint, trains on one record, and saves."""
     command, steps = _trained(bench), iter(range(2, _RECORDS))
+    plain = partial(
+        timed, 1, "-c", _GOES_ON, bench.model, bench.scratch / "records.json", bench.scratch / "state"
+    )
+    plain()
     return Contest(
-        lambda: timed(bench.scale, *command, f"training.train_iters={next(steps)}"), {}, in_seconds=True
+        lambda: timed(bench.scale, *command, f"training.train_iters={next(steps)}"),
+        {_SCRIPT: plain},
+        in_seconds=True,
     )
 
 
@@ -119,7 +144,8 @@ def _export(bench: Bench) -> Contest:
         shutil.rmtree(to := bench.scratch / "export", ignore_errors=True)
         return timed(bench.scale, *_HP, "export", bench.scratch / "run", "--to", to)
 
-    return Contest(ours, {}, in_seconds=True)
+    plain = partial(timed, 1, "-c", _SAVES, bench.model, bench.scratch / "saved")
+    return Contest(ours, {_SCRIPT: plain}, in_seconds=True)
 
 
 ROWS: dict[str, Row] = {

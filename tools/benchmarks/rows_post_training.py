@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import trl_distill_peer as distill
 import trl_dpo_peer as dpo
 import trl_episodes_peer as episodes
 import trl_grpo_peer as grpo
+import trl_kto_peer as kto
 from contests import Bench, Contest, Row
 from jobs import Run, fetched, precision, python, run_app, run_peer, samples_of
 from rows_sft import ALPACA
 from words import sentences
 
-_APP, _TEACHER = "hp_post_train", "HuggingFaceTB/SmolLM2-360M-Instruct"
+_APP = "hp_post_train"
 _MOST_CHARACTERS, _LESSONS = 2000, 48
 _SYSTEM = {"role": "system", "content": sentences(random.Random(0), 390)}
 
@@ -59,6 +61,23 @@ def _dpo(bench: Bench) -> Contest:
     ours, data = _on_records(bench, "dpo_en_demo.json", wanted=_is_short)
     tokens = bench.write(samples_of(_APP, bench.model, data), "tokens.json")
     return Contest(ours, _trl(dpo.__file__, dpo.SETTINGS, bench.model, tokens))
+
+
+def _kto(bench: Bench) -> Contest:
+    def is_short(record: dict[str, Any]) -> bool:
+        return sum(len(turn["content"]) for turn in record["messages"]) <= _MOST_CHARACTERS
+
+    ours, data = _on_records(bench, "kto_en_demo.json", wanted=is_short)
+    pairs = zip(samples_of(_APP, bench.model, data), json.loads(data.read_text()), strict=True)
+    tokens = bench.write((sample | {"label": record["label"]} for sample, record in pairs), "tokens.json")
+    return Contest(ours, _trl(kto.__file__, kto.SETTINGS, bench.model, tokens))
+
+
+def _distill(bench: Bench) -> Contest:
+    keys = {"distill.teacher": fetched(distill.TEACHER)}
+    ours, data = _on_records(bench, ALPACA, keys)
+    tokens = bench.write(samples_of(_APP, bench.model, data, keys), "tokens.json")
+    return Contest(ours, _trl(distill.__file__, dpo.SETTINGS, bench.model, tokens))
 
 
 def _on_prompts(
@@ -142,10 +161,8 @@ def _slow_tools(bench: Bench) -> Contest:
 
 ROWS: dict[str, Row] = {
     "dpo": _dpo,
-    "kto": lambda bench: Contest(_on_records(bench, "kto_en_demo.json")[0], {}),
-    "distill": lambda bench: Contest(
-        _on_records(bench, ALPACA, {"distill.teacher": fetched(_TEACHER)})[0], {}
-    ),
+    "kto": _kto,
+    "distill": _distill,
     "grpo": _grpo,
     "episodes": _episodes,
     "slow-tools": _slow_tools,

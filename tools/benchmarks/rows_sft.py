@@ -1,5 +1,6 @@
 """The scoreboard's rows for supervised training: kinds of data and of model, graph mode, and layouts."""
 
+import json
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping
@@ -11,14 +12,16 @@ from unittest.mock import patch
 
 import trl_peer
 import unsloth_peer
+import video_peer
 from contests import Bench, Contest, Row
-from hp_testkit.vision import picture
+from hp_testkit.vision import FPS, picture, write_video
 from jobs import LOSS_TOLERANCE, Run, check_same_job, fetched, precision, run_app, run_peer, samples_of
 from words import sentences, turns
 from workloads import random_qwen3_5, short_moe, wide_llama
 
 ALPACA = "alpaca_en_demo.json"
 _VLM, _UNQUANTIZED = "HuggingFaceTB/SmolVLM-256M-Instruct", "hp unquantized"
+_VIDEO_MODEL, _FRAMES = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", 4
 _LONG_TOKENS, _SYSTEM_TOKENS, _RECORDS_ON_RANKS = 8000, 600, 32
 
 Records = Callable[[Bench, int], list[Any]]
@@ -66,11 +69,7 @@ class _Job:
 
     def _for_peers(self) -> Path:
         """Write hp's tokens and targets, since a peer would render or mask some records otherwise."""
-        rows = (
-            {"input_ids": ids, "labels": [t if w else -100 for t, w in zip(ids, one["weights"], strict=True)]}
-            for one in samples_of("hp_text_sft", self.model, self.data, self.settings)
-            for ids in [one["input_ids"]]
-        )
+        rows = map(trl_peer.with_labels, samples_of("hp_text_sft", self.model, self.data, self.settings))
         return self.bench.write(rows, "tokens.json")
 
 
@@ -101,13 +100,22 @@ def _long(bench: Bench, count: int) -> list[Any]:
     return [{"text": _text_of(bench, draw, _LONG_TOKENS)} for _ in range(count)]
 
 
-def _pictures(bench: Bench, count: int) -> list[Any]:
+def _described(kind: str, make: Callable[[Path, int], Path], bench: Bench, count: int) -> list[Any]:
     draw, records = random.Random(bench.seed), []
     for number in range(count):
-        picture(640, 480, number).save(image := bench.scratch / f"{number}.jpg")
         question, answer = sentences(draw, draw.randint(5, 20)), sentences(draw, draw.randint(30, 120))
-        records.append({"instruction": question, "output": answer, "image": str(image)})
+        records.append({"instruction": question, "output": answer, kind: str(make(bench.scratch, number))})
     return records
+
+
+def _picture(folder: Path, number: int) -> Path:
+    picture(640, 480, number).save(file := folder / f"{number}.jpg")
+    return file
+
+
+def _clip(folder: Path, number: int) -> Path:
+    frames = [picture(640, 480, _FRAMES * number + at) for at in range(_FRAMES)]
+    return write_video(folder / f"{number}.mkv", frames)
 
 
 def _against_peers(job: _Job, **changes: Any) -> Contest:
@@ -132,9 +140,23 @@ def _chats(bench: Bench) -> Contest:
 
 def _images(bench: Bench) -> Contest:
     settings = {"data.processor.do_image_splitting": "false"}
-    return _against_peers(
-        _Job.of(bench, _pictures, 3), model=fetched(_VLM), settings=settings, module="hp_vlm_sft"
-    )
+    job = _Job.of(bench, partial(_described, "image", _picture), 3)
+    return _against_peers(job, model=fetched(_VLM), settings=settings, module="hp_vlm_sft")
+
+
+def _video(bench: Bench) -> Contest:
+    job = _Job.of(bench, partial(_described, "video", _clip), 3, 2)
+    # At this rate, the processor takes every frame.
+    settings = {"data.processor.fps": FPS}
+    job = replace(job, model=fetched(_VIDEO_MODEL), settings=settings, module="hp_vlm_sft")
+
+    def plain() -> Run:
+        samples = samples_of(job.module, job.model, job.data, settings)
+        pairs = zip(map(trl_peer.with_labels, samples), json.loads(job.data.read_text()), strict=True)
+        rows = bench.write((row | {"video": record["video"]} for row, record in pairs), "tokens.json")
+        return run_peer(video_peer.__file__, job.model, rows, precision(), job.batch)
+
+    return Contest(job.ours, {"a plain loop": plain})
 
 
 def _graph(bench: Bench) -> Contest:
@@ -171,6 +193,7 @@ ROWS: dict[str, Row] = {
         _Job.of(bench, _alpaca, 3), model=random_qwen3_5(bench.model, bench.kept)
     ),
     "images": _images,
+    "video": _video,
     "graph": _graph,
     "fsdp": partial(_on_two_ranks, None, lambda bench: bench.model),
     "pp": partial(_on_two_ranks, "pp", lambda bench: bench.model),

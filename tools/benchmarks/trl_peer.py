@@ -33,6 +33,15 @@ def as_chat(record: dict[str, Any]) -> dict[str, Any]:
     } | ({"image": record["image"]} if "image" in record else {})
 
 
+def with_labels(sample: dict[str, Any]) -> dict[str, list[int]]:
+    """Turn one of hp's samples into transformers' form."""
+    pairs = zip(sample["input_ids"], sample["weights"], strict=True)
+    return {
+        "input_ids": sample["input_ids"],
+        "labels": [token if weight else -100 for token, weight in pairs],
+    }
+
+
 def configured(kind: Any, out: object, **own: Any) -> Any:
     """Return a TRL config of this kind that trains at a constant rate, logs each step and saves nothing."""
     import torch

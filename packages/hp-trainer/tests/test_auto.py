@@ -1,9 +1,11 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
+from hp_data import Sample
 from hp_mesh import Device, Layout, traits_of
 from hp_models import ExecutionPath
 from hp_testkit.tiny import tiny_config
@@ -12,6 +14,7 @@ from hp_trainer.memory import auto
 from hp_trainer.memory.estimate import Footprint
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
+from hp_trainer.trainer.model.spec import DataProfile
 
 LONGEST, SLOWER = 2048, ["none", "selective", "full"]
 
@@ -33,6 +36,21 @@ def footprint():
         return Footprint.of(stage, plan_of(config, stage, Layout()), Layout(), torch.bfloat16, groups)
 
     return of
+
+
+@pytest.mark.parametrize(("prompt", "layers_beside_the_head"), [(1, 2), (50, 5), (99, 8)])
+def test_a_pipelines_last_stage_takes_more_layers_where_few_tokens_reach_the_head(
+    prompt, layers_beside_the_head
+):
+    """The head has twelve layers' weights, and there are sixteen layers."""
+    shape = tiny_config("llama", num_hidden_layers=16)
+    layer = ModelBuilder(config_with({}), shape, ExecutionPath()).build().trainable.blocks[0]
+    shape.vocab_size = 12 * sum(p.numel() for p in layer.parameters()) // shape.hidden_size
+    sample = Sample(np.ones(100, np.int32), np.float32(np.arange(100) >= prompt))
+    data = DataProfile(100, None, [], lambda: [[sample]])
+    builder = ModelBuilder(config_with({}), shape, ExecutionPath(), target_share=data.target_share)
+    _, last = plan_of(builder.config, builder.build().trainable, Layout.fit(2, pp=2)).stages
+    assert sum(".layers." in name for name in last) == layers_beside_the_head
 
 
 def chosen(size, gigabytes, keys=None, longest=LONGEST):

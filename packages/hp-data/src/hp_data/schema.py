@@ -151,6 +151,11 @@ class Attachment:
     path: str | None = None
     data: str | None = None  # base64, if it has no file
 
+    @property
+    def content(self) -> tuple[str, str]:
+        """What two attachments have in common if they give the same pixels."""
+        return self.kind, self.digest
+
 
 class MediaReader(Protocol):
     """Reads images and videos, as hp-data-vlm does. Its `str()` must change whenever its results may."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -32,6 +33,7 @@ __all__ = [
     "get_class_from_dynamic_module",
     "get_model_conversion_mapping",
     "get_relative_imports",
+    "pytree",
     "rename_source_key",
     "revert_weight_conversion",
     "tokenizer_class_from_name",

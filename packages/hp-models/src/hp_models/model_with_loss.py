@@ -52,6 +52,7 @@ class ModelWithLoss(nn.Module):
         mlps: The MLPs and stacked experts that are known to treat each token alone.
         mode: The current settings of `loss_mode`, as a hashable pair of `temperature` and `plain`.
         on_routing: If set, each forward calls it with its inputs and what the routers chose.
+        target_share: The share of the tokens that is expected to have a target, and so to reach the head.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class ModelWithLoss(nn.Module):
         self.frozen = FrozenWeights(model, self.adapter, self.layer_names, routers, plain_lookup=plain_lookup)
         self.mlps = tokenwise_mlps(self.blocks)
         self._narrows = False
-        self.mode = LossMode()
+        self.mode, self.target_share = LossMode(), 1.0
         self.on_routing: Callable[[ModelInputs, RouterOutputs], None] | None = None
 
     @property

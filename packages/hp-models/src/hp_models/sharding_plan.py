@@ -42,6 +42,7 @@ def plan_stage(
         hints[last] = "vocab"
     costs = {name: _cost_per_token(model.get_submodule(name), wrapper) for name in wrapper.layer_names}
     costs[last] = head.weight.numel() * (1 + wrapper.objective.mtp_depth)
+    costs[last] *= wrapper.target_share if wrapper.path.chunked_head else 1
     derive = partial(
         derive_plan,
         model,

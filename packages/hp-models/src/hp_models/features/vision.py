@@ -1,7 +1,7 @@
 """Images and video in a micro-batch. Hooks put the vision tower's features in their tokens' slots."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,6 +15,7 @@ from hp_mesh import Axis
 from hp_models.architecture.families import VISION
 from hp_models.architecture.modules import name_of
 from hp_models.features.tower import attends_in_windows, describes_shapes, shapes_on_host, without_tile_search
+from hp_models.features.tower_cache import TowerCache
 from hp_parallel import ContextCut
 
 
@@ -25,6 +26,7 @@ class MediumInput:
     document: int
     slots: int  # how many of the document's media tokens are this one's
     tensors: Mapping[str, Tensor]  # what the processor gives for it alone
+    key: Hashable = None  # equal only for media with equal tensors; with None, its features are never kept
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class LocalMedia:
 
     Attributes:
         tensors: What the processor gives for each. Those that describe shapes are on the host.
+        keys: Their `MediumInput.key`s.
         slots: The number of tokens that they have on all ranks together.
         features: Which of their features belong on this rank, [n].
         rows: The local tokens that those features replace, [n].
@@ -40,6 +43,7 @@ class LocalMedia:
     """
 
     tensors: list[Mapping[str, Tensor]]
+    keys: list[Hashable]
     slots: int
     features: Tensor
     rows: Tensor
@@ -53,6 +57,7 @@ class Vision:
     Attributes:
         parts: The names of the modules beside the decoder, which are the tower and its projector.
         deep_layers: The names of the decoder layers after which Qwen3-VL adds further features.
+        cache: The results of a frozen tower, after `keep_results`.
     """
 
     def __init__(self, model: PreTrainedModel, layers: Sequence[str]) -> None:
@@ -68,6 +73,14 @@ class Vision:
         self._two_way = self._family.two_way and (asked or not self._family.only_in_windows)
         self.has_dropout = any("drop" in key and value for key, value in tower.items())
         self.deep_layers = list(layers[: len(tower.get("deepstack_visual_indexes", ()))])
+        self.cache: TowerCache | None = None
+        self._projector_trains = False
+
+    def keep_results(self, model: PreTrainedModel, room: int) -> None:
+        """Keep up to `room` bytes of the tower's results on the host, if they cannot change."""
+        if room and not (self.has_dropout or _trainable([model.get_encoder("image")])):
+            self.cache = TowerCache(room)
+            self._projector_trains = bool(_trainable(map(model.get_submodule, self.parts)))
 
     def find_slots(self, input_ids: Tensor, cu_seqlens: Tensor, media: Sequence[MediumInput]) -> list[Tensor]:
         """Return the indices of each medium's tokens in the whole micro-batch."""
@@ -133,7 +146,8 @@ class Vision:
             for index in here
         ]
         features, rows = sharder.rows(whole)
-        return LocalMedia(tensors, len(whole), to_device(features), to_device(rows), tp, alone)
+        keys = [media[index].key for index in here]
+        return LocalMedia(tensors, keys, len(whole), to_device(features), to_device(rows), tp, alone)
 
     def inject(self, model: Any, local: LocalMedia, tokens: int, hooks: ExitStack) -> None:
         """Hook the features in, until `hooks` closes. The tower runs when this rank first needs them."""
@@ -159,19 +173,16 @@ class Vision:
 
     def _features(self, model: Any, local: LocalMedia) -> list[Tensor]:
         """Return the features, [local slots, width], for the embedding and then for each deep layer."""
-        found, windowed = [], model.config.vision_config if self._windowed else None
-        for tensors in local.tensors:
-            video = "pixel_values_videos" in tensors
-            encode = model.base_model.get_video_features if video else model.base_model.get_image_features
-            accepted = inspect.signature(encode).parameters
-            given = {key: tensor for key, tensor in tensors.items() if key in accepted}
-            with shapes_on_host(local.rows.device, windowed), ExitStack() as hooks:
-                if self._family.drops_blank_tiles:
-                    given = without_tile_search(model.base_model.vision_model, given, hooks)
-                out = encode(**given, return_dict=True)
-            depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
-            # Depending on the family and version, each is one tensor, or one for each image.
-            found.append([d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths])
+        found = []
+        for tensors, key in zip(local.tensors, local.keys, strict=True):
+            encode = partial(self._encode, model, tensors, local.rows.device)
+            if self.cache is None or key is None:
+                found.append(encode())
+            elif self._projector_trains:
+                with self.cache.answering_for(model.get_encoder("image"), key):
+                    found.append(encode())
+            else:
+                found.append(self.cache.result(key, encode))
         joined = [torch.cat(depth) for depth in zip(*found, strict=True)]
         if len(joined[0]) != local.slots:
             raise ValueError(
@@ -180,13 +191,28 @@ class Vision:
             )
         return [depth.index_select(0, local.features) for depth in joined]
 
+    def _encode(self, model: Any, tensors: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
+        video = "pixel_values_videos" in tensors
+        encode = model.base_model.get_video_features if video else model.base_model.get_image_features
+        accepted = inspect.signature(encode).parameters
+        given = {key: tensor for key, tensor in tensors.items() if key in accepted}
+        windowed = model.config.vision_config if self._windowed else None
+        with shapes_on_host(device, windowed), ExitStack() as hooks:
+            if self._family.drops_blank_tiles:
+                given = without_tile_search(model.base_model.vision_model, given, hooks)
+            out = encode(**given, return_dict=True)
+        depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
+        # Depending on the family and version, each is one tensor, or one for each image.
+        return [d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths]
+
     def _with_every_gradient(self, model: Any, hidden: Tensor, local: LocalMedia) -> Tensor:
         """Tie every weight of the tower into the graph, so that all ranks reach the same collectives."""
         if local.alone or not torch.is_grad_enabled():
             return hidden
-        trainable = [
-            p for name in self.parts for p in model.get_submodule(name).parameters() if p.requires_grad
-        ]
-        if not trainable:
+        if not (trainable := _trainable(map(model.get_submodule, self.parts))):
             return hidden
         return hidden + torch.stack([p.flatten()[:0].sum() for p in trainable]).sum().to(hidden.dtype)
+
+
+def _trainable(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    return [parameter for module in modules for parameter in module.parameters() if parameter.requires_grad]

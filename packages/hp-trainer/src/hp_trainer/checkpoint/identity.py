@@ -23,6 +23,7 @@ _MAY_CHANGE = (
     *("model.name_or_path", "model.revision", "model.chat_template", "data.source", "data.eval_source"),
     *("judge.model", "judge.endpoint"),
     *("model.trust_remote_code", "model.activation_checkpointing", "model.mlp_chunk_tokens"),
+    "model.tower_cache_gb",
     *(f"data.{key}" for key in ("packing", "share_prefixes", "on_error", "media_root", "fetch_urls")),
     *(f"training.{key}" for key in ("train_iters", "train_samples", "epochs", "stop_at_step", "max_minutes")),
     *(f"training.{key}" for key in ("micro_batch_tokens", "micro_batch_size", "device", "backend")),

@@ -35,6 +35,11 @@ class Schedule:
             self.total = done + self._steps_to(self._records)
         self.stop = max(min(self.total, training.stop_at_step or self.total), done)
 
+    @property
+    def repeats_records(self) -> bool:
+        """Whether the steps that are left go past one epoch."""
+        return self.stop - self._done > math.ceil(self._epoch_size / self._batch)
+
     def __iter__(self) -> Iterator[Step]:
         cursor = self._cursor
         for number in range(self._done + 1, self.stop + 1):

@@ -32,6 +32,7 @@ from hp_trainer.runtime.signals import OUT_OF_TIME
 from hp_trainer.trainer.trainer import Trainer
 
 C = TypeVar("C", bound=RunCallback)
+_TOWER_CACHE_SHARE = 0.1  # of a rank's host memory
 
 
 class Session:
@@ -41,6 +42,8 @@ class Session:
         self._run, self._mesh = run, run.setup.mesh
         self._profiling = Profiling(run.config, run.folder.path, self._mesh)
         self._trainer = Trainer(run.setup)
+        if run.schedule.repeats_records:
+            self._trainer.module.keep_tower_results(int(_TOWER_CACHE_SHARE * (run.device.host_memory or 0)))
         self._profiling.module = self._trainer.module
         self._invariants = Invariants(self._trainer.module, run.folder.path / "model_integration.json")
         self._user = UserCallbacks(users, run.supervisor)

@@ -155,7 +155,7 @@ class EagerEngine:
             batch.weights,
         )
         loaded = zip(batch.media, batch.pixels, strict=True)
-        media = [MediumInput(document, one.slots, pixels) for (document, one), pixels in loaded]
+        media = [MediumInput(document, one.slots, pixels, one.content) for (document, one), pixels in loaded]
         inputs = self._model.prepare(
             *tensors,
             shared=batch.shared,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class FlopCounter:
             layers,
             Matmuls(size, size if head.weight.requires_grad else 0, size),
         )
-        self._tower = _VisionTower(model, media) if media else None
+        self._vision, self._tower = wrapper.vision, _VisionTower(model, media) if media else None
 
     def of_text(self, batch: GlobalBatch) -> float:
         """Return the FLOPs of all ranks' text, as if no prefix were shared."""
@@ -76,11 +77,15 @@ class FlopCounter:
         return self._text.flops(prefixes, asked - sum(len(one.targets) for one in batches))
 
     def of_media(self, batch: GlobalBatch) -> float:
-        """Return the FLOPs of this rank's media, whose sizes only it has seen."""
-        loaded = (pair for one in batch.micro_batches for pair in zip(one.media, one.pixels, strict=True))
-        return (
-            sum(self._tower.flops(one.slots, pixels) for (_, one), pixels in loaded) if self._tower else 0.0
-        )
+        """Return the FLOPs of this rank's media, whose sizes only it has seen, less those that were kept."""
+        if not (self._tower and self._vision):
+            return 0.0
+        flops, hits = 0.0, self._vision.cache.hits.copy() if self._vision.cache else Counter()
+        for micro_batch in batch.micro_batches:
+            for (_, medium), pixels in zip(micro_batch.media, micro_batch.pixels, strict=True):
+                hits[medium.content] -= 1
+                flops += self._tower.flops(medium.slots, pixels) if hits[medium.content] < 0 else 0
+        return flops
 
 
 class _VisionTower:

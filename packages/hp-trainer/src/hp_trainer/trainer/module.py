@@ -104,6 +104,12 @@ class TrainModule:
             parameters.after_update()
         release_freed_memory()
 
+    def keep_tower_results(self, auto: int) -> None:
+        """Give a frozen tower's cache the bytes of `model.tower_cache_gb`, or else `auto`."""
+        if vision := self.model.vision:
+            asked = self.spec.config.model.tower_cache_gb
+            vision.keep_results(self.model.model, auto if asked == "auto" else int(asked * 2**30))
+
     def beat(self) -> None:
         """Tell a run's watchdog that work goes on."""
         if self.supervisor:

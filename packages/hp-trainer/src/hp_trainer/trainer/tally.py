@@ -72,6 +72,8 @@ class Tally:
 
     def before_pass(self, loss_scale: float, *, is_first: bool) -> None:
         self._loss_scale = loss_scale
+        if (vision := self._model.vision) and vision.cache:
+            vision.cache.hits.clear()
         for counts in self._routed.values() if is_first else ():  # A pass that overflowed is repeated.
             counts.zero_()
 

@@ -62,6 +62,7 @@ class Trainer:
             self._setup = setup = config if isinstance(config, Setup) else set_up(config, app or TEXT_SFT)
             spec, initial = setup.spec, setup.initial or pretrained(setup.spec, setup.loader)
             self.module = TrainModule(spec, setup.mesh, initial, setup.start, setup.supervisor)
+            self.module.keep_tower_results(auto=0)
             self.storage, self.reference = Storage(self.module, setup), Reference(self.module)
             self._teacher = spec.frozen.teacher and TeacherModel(spec.frozen.teacher, self.module)
         self._encoder = RecordEncoder(setup.preprocessor.tokenizer, setup.preprocessor.settings)

@@ -13,6 +13,7 @@ from hp_trainer.config.values import (
     Auto,
     BelowOne,
     Count,
+    NotNegative,
     Positive,
     Regex,
     Section,
@@ -52,6 +53,8 @@ class Model(Section):
     """
     mlp_chunk_tokens: Auto | Whole = "auto"
     """Run MLPs on slices of this many tokens; 0 is off."""
+    tower_cache_gb: Auto | NotNegative = "auto"
+    """Host memory, for each rank, that [keeps a frozen vision tower's results](vision.md#what-trains)."""
     mtp_depth: Annotated[int, Field(ge=0, le=16), NUMBER] = 0
     """The number of modules for [multi-token prediction](models.md#losses)."""
 

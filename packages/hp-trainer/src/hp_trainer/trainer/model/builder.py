@@ -46,6 +46,7 @@ class ModelBuilder:
     media: bool = False
     source: ModelSource | None = None  # None leaves out quantization, and a continued adapter's weights
     frozen: bool = False  # nothing of it is trained, as in a teacher
+    target_share: float = 1.0
 
     def build(self) -> BuiltModel:
         config = self.config
@@ -70,6 +71,7 @@ class ModelBuilder:
             )
         objective = Objective(mtp_depth=config.model.mtp_depth, **config.loss.terms)
         trainable = self._with_adapter(model, objective)
+        trainable.target_share = self.target_share
         if self.frozen and not trainable.adapter:
             model.requires_grad_(False)
         if source := self.source:

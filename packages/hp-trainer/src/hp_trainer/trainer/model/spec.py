@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -53,9 +54,15 @@ class DataProfile:
     ) -> ModelBuilder:
         """Return the builder of a model that can learn this data."""
         source, media = preprocessor.source, preprocessor.media is not None
-        return ModelBuilder(
-            config, source.config, path, dtype, self.edits.min_vocab_size, self.token_rows, media, source
-        )
+        rest = self.edits.min_vocab_size, self.token_rows, media, source
+        return ModelBuilder(config, source.config, path, dtype, *rest, target_share=self.target_share)
+
+    @property
+    def target_share(self) -> float:
+        """Sampled answers are not known ahead, and are mostly longer than their shared prompt."""
+        samples = [sample for step in self.first_steps() for sample in step]
+        targets = sum(int(np.count_nonzero(sample.weights)) for sample in samples)
+        return targets / sum(map(len, samples)) if targets and not self.completions else 1.0
 
     def micro_batch_tokens(
         self, config: Config, preprocessor: Preprocessor, model: ModelWithLoss, ranks: int, usual: int

@@ -1,0 +1,60 @@
+"""What a frozen vision tower gave for each image or video, kept on the host for the next epoch."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hp_models._compat import pytree
+
+R = TypeVar("R")
+
+
+class TowerCache:
+    """It fills `room` bytes and evicts nothing, since every epoch asks for all media once.
+
+    Attributes:
+        hits: How often each medium's result was reused. Its reader clears it.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room, self.hits = room, Counter[Hashable]()
+        self._kept: dict[tuple[Hashable, int], tuple[list[Any], list[Any], Any]] = {}
+
+    @torch.no_grad()
+    def result(self, medium: Hashable, compute: Callable[[], R], call: int = 0) -> R:
+        """Return a copy of the medium's earlier result, or else compute it."""
+        if kept := self._kept.get((medium, call)):
+            self.hits[medium] += not call
+            leaves, devices, structure = kept
+            copy: R = pytree.tree_unflatten(list(map(_copied, leaves, devices)), structure)
+            return copy
+        leaves, structure = pytree.tree_flatten(result := compute())
+        if (size := sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))) <= self._room:
+            self._room -= size
+            devices = [getattr(leaf, "device", None) for leaf in leaves]
+            self._kept[medium, call] = [_copied(leaf, "cpu") for leaf in leaves], devices, structure
+        return result
+
+    @contextmanager
+    def answering_for(self, tower: nn.Module, medium: Hashable) -> Iterator[None]:
+        """Keep the tower's own results, for a projector that trains on them."""
+        own, forward, calls = vars(tower).get("forward"), tower.forward, count()
+        tower.forward = lambda *args, **kwargs: self.result(
+            medium, partial(forward, *args, **kwargs), next(calls)
+        )
+        try:
+            yield
+        finally:
+            del tower.forward
+            vars(tower).update({"forward": own} if own else {})
+
+
+def _copied(leaf: Any, device: torch.device | str) -> Any:
+    """The host never reads a kept tensor, so it need not wait for the copy."""
+    return leaf.to(device, non_blocking=True, copy=True) if isinstance(leaf, Tensor) else leaf
