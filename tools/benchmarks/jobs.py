@@ -1,12 +1,10 @@
 """One training run in a process of its own, and what was measured of it."""
 
 import json
-import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +16,13 @@ from hp_mesh import choose_device
 from hp_models import ModelSource
 
 LOSS_TOLERANCE = 0.03
+# A child's peak memory starts from its parent's, so a small process stands between.
+_TIMER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(f"\\n{time.perf_counter() - began} {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}")
+"""
 
 
 class JobFailed(SystemExit):
@@ -90,15 +95,9 @@ def _within_memory() -> None:
 
 def timed(units: int, *arguments: object) -> Run:
     """Time a whole process, whose input is so many units."""
-    with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=output)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        if process.returncode:
-            output.seek(0)
-            raise JobFailed(f"{' '.join(map(str, arguments))} failed:\n{output.read()}")
-    return Run([], [0, units], [0, seconds], usage.ru_maxrss / 2**20)
+    printed = python("-c", _TIMER, sys.executable, *arguments)
+    seconds, peak_kb = map(float, printed.splitlines()[-1].split())
+    return Run([], [0, units], [0, seconds], peak_kb / 2**20)
 
 
 def samples_of(module: str, model: object, data: Path, settings: Mapping[str, object] = {}) -> list[Any]:

@@ -105,20 +105,9 @@ def _plan(bench: Bench) -> Contest:
 
 def _trained(bench: Bench) -> tuple[object, ...]:
     """Take one step and save it. Return the command that goes on."""
-    flags = (
-        "--model",
-        bench.model,
-        "--data",
-        _chats(bench, _RECORDS * bench.scale),
-        "--out",
-        bench.scratch / "run",
-    )
-    keys = (
-        "training.global_batch_size=1",
-        "training.epochs=1",
-        "data.eval_fraction=0",
-        "checkpoint.export=false",
-    )
+    data = _chats(bench, _RECORDS * bench.scale)
+    flags = ("--model", bench.model, "--data", data, "--out", bench.scratch / "run")
+    keys = ("training.global_batch_size=1", "data.eval_fraction=0", "checkpoint.export=false")
     python(*_HP, "train", *flags, *keys, "training.train_iters=1")
     return *_HP, "train", *flags, *keys
 
