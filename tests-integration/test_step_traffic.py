@@ -134,8 +134,8 @@ UNITS = LAYERS + 1
     ("ranks", "keys", "collectives"),
     [
         pytest.param(1, {}, {}, id="one"),
-        # Where they fit, weights are gathered and gradients reduced once a step.
-        pytest.param(2, FSDP, {"allgather": UNITS, "reducescatter": UNITS, "allreduce": 1}, id="fsdp"),
+        # Where they fit, weights are gathered and gradients reduced once a step, on a CPU by exchanges.
+        pytest.param(2, FSDP, {"alltoall": 2 * UNITS, "allreduce": 1}, id="fsdp"),
         # Two sums a layer and the embedding's, forward and backward; then the norms' gradients.
         pytest.param(
             2,
@@ -146,12 +146,7 @@ UNITS = LAYERS + 1
         pytest.param(
             2,
             FSDP | {"fsdp_config.reshard_after_forward": True, "optimizer.name": "muon"},
-            {
-                "allgather": MICRO_BATCHES * (UNITS + LAYERS),
-                "reducescatter": UNITS,
-                "allreduce": 1,
-                "alltoall": 2,
-            },
+            {"alltoall": MICRO_BATCHES * (UNITS + LAYERS) + UNITS + 2, "allreduce": 1},
             id="resharding-muon",
             marks=pytest.mark.slow,
         ),

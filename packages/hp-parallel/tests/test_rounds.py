@@ -5,6 +5,7 @@ import torch
 from own_model import Model, loss_of
 from torch import nn
 
+from hp_kernels import gradient_sum
 from hp_mesh import Layout, MeshContext, local_part
 from hp_parallel import ParallelConfig, Pipeline, derive_plan, distribute, keep_in_fp32
 from hp_testkit.ranks import run_ranks
@@ -35,6 +36,8 @@ def check_rounds(sizes, planning, settings):
         losses = []
 
         def forward(index):
+            if weights.sums and torch.is_grad_enabled():
+                assert all(map(gradient_sum, model.parameters()))
             out = model(batches[index])
             if out.shape[-1] == 13:
                 losses.append(out := loss_of(out, batches[index]).float())

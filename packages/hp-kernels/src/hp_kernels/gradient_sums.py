@@ -15,7 +15,7 @@ def gradient_sum(parameter: Tensor) -> Callable[[], Tensor] | None:
     """Return the function that gives the fp32 sum of this step's gradients, if the parameter has one.
 
     A backward may add to that sum and return no gradient, which saves a tensor of the weight's size.
-    hp-parallel offers one from `before_micro_batch` to `finish_gradients`, unless FSDP keeps no whole sum.
+    hp-parallel offers one from a round's start to `finish_gradients`, unless FSDP keeps no whole sum.
     """
     return vars(parameter).get(_ATTRIBUTE)
 

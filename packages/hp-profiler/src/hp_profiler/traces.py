@@ -30,9 +30,9 @@ _COMMUNICATION = re.compile("^gloo:|nccl|c10d|record_param_comms", re.I)
 # What a rank waits for, by the name of the operator that is under way.
 _CAUSES = {
     "another stage": re.compile("send|recv", re.I),
-    "all-to-all": re.compile("all_?to_?all", re.I),
     "all-gather": re.compile("all_?gather", re.I),
     "reduction": re.compile("reduce", re.I),
+    "all-to-all": re.compile("all_?to_?all", re.I),  # On a CPU, the two above are made of these.
     "other collectives": re.compile(""),
 }
 _ORDER = (*KINDS[:-2], *_CAUSES, "overhead")

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 from hp_mesh import Axis, MeshContext, Traits
 from hp_parallel._compat import finish_fsdp_backward
 from hp_parallel.config import ParallelConfig
+from hp_parallel.data_parallel import gloo
 from hp_parallel.data_parallel.fsdp_check import FSDPRuntimeCheck
 from hp_parallel.data_parallel.fsdp_sums import UnshardedSums
 from hp_parallel.data_parallel.master_weights import MasterWeights
@@ -218,6 +219,9 @@ def _shard(
     for sharded in units:
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if mesh.traits.is_host:
+            sharded.set_custom_all_gather(cast(Any, gloo.AllGather()))
+            sharded.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
     return units
 
 

@@ -45,6 +45,10 @@ class ReplicatedParameters(Weights):
             set_gradient_sum(parameter, *self._sums[name])
         self._offered = True
 
+    def before_pipeline(self) -> None:
+        if torch.is_grad_enabled():
+            self.before_micro_batch(last=False)
+
     def finish_gradients(self) -> None:
         super().finish_gradients()
         # Every copy now has the sum. A further round adds to the owner's, and overwrites the others.
