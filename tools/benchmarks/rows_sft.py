@@ -101,11 +101,8 @@ def _long(bench: Bench, count: int) -> list[Any]:
 
 
 def _described(kind: str, make: Callable[[Path, int], Path], bench: Bench, count: int) -> list[Any]:
-    draw, records = random.Random(bench.seed), []
-    for number in range(count):
-        question, answer = sentences(draw, draw.randint(5, 20)), sentences(draw, draw.randint(30, 120))
-        records.append({"instruction": question, "output": answer, kind: str(make(bench.scratch, number))})
-    return records
+    records = enumerate(bench.draw(ALPACA, count, lambda one: 150 < len(one["output"]) < 700))
+    return [record | {kind: str(make(bench.scratch, number))} for number, record in records]
 
 
 def _picture(folder: Path, number: int) -> Path:
@@ -147,7 +144,7 @@ def _images(bench: Bench) -> Contest:
 def _video(bench: Bench) -> Contest:
     job = _Job.of(bench, partial(_described, "video", _clip), 3, 2)
     # At this rate, the processor takes every frame.
-    settings = {"data.processor.fps": FPS}
+    settings = {"data.processor.video_processor.fps": FPS}
     job = replace(job, model=fetched(_VIDEO_MODEL), settings=settings, module="hp_vlm_sft")
 
     def plain() -> Run:

@@ -114,13 +114,13 @@ USUAL = [
     ({}, {}, BF16 | {"reshard_after_forward": False}),
     ({"tp": 2}, {"sequence_parallel": True}, {"cpu_offload": True}),
     ({"pp": 2}, {"schedule": "zero_bubble"}, {"cpu_offload": True}),
+    ({"pp": 2}, {}, {}),
 ]
 ON_TWO = [
     ({"dp_shard": 1}, {}, {}),
     ({"cp": 2, "dp_shard": 1}, {}, {}),
     ({"tp": 2}, {}, BF16),
     ({"ep": 2, "dp_shard": 1}, {}, {}),
-    ({"pp": 2}, {}, {}),
     ({"pp": 2}, {"schedule": "interleaved"}, BF16),
     ({"pp": 2}, {"schedule": "zero_bubble"}, {}),
 ]
