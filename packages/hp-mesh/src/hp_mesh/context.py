@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hp_mesh._compat import avoid_coalesced_gathers
 from hp_mesh.devices import to_device
 from hp_mesh.errors import MeshError
 from hp_mesh.layout import Layout
@@ -49,6 +50,8 @@ class MeshContext:
                 f"the layout ({layout}) needs {layout.world_size} ranks, and there are {self.size}.\n"
                 f"Use Layout.fit({self.size})."
             )
+        if has_group():
+            avoid_coalesced_gathers()
         self._timeout = timedelta(seconds=timeout_seconds)
         self._groups: dict[str, Any] = {}
         ranks = torch.arange(self.size, device="cpu")
