@@ -112,7 +112,8 @@ def _picture(folder: Path, number: int) -> Path:
 
 def _clip(folder: Path, number: int) -> Path:
     frames = [picture(640, 480, _FRAMES * number + at) for at in range(_FRAMES)]
-    return write_video(folder / f"{number}.mkv", frames)
+    # transformers needs a container that states its number of frames.
+    return write_video(folder / f"{number}.mp4", frames, "mpeg4")
 
 
 def _against_peers(job: _Job, **changes: Any) -> Contest:

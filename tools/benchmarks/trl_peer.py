@@ -8,7 +8,8 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,14 @@ def step_tokens(rows: Iterable[Any], batch: int) -> list[int]:
     return [sum(lengths[at : at + batch]) for at in range(0, len(lengths), batch)]
 
 
+def _without_last_target(collate: Callable[[Any], Any], rows: Any) -> Any:
+    """TRL would learn the newline after the end token too, which hp does not."""
+    batch = collate(rows)
+    for labels in batch["labels"]:
+        labels[(labels != -100).nonzero()[-1]] = -100
+    return batch
+
+
 def main(
     model: str, data: str, setting: str, precision: str, steps: int, batch: int, lora_rank: int, out: str
 ) -> None:
@@ -132,6 +141,8 @@ def main(
         callbacks=[clock.callback()],
         peft_config=lora,
     )
+    if sees:
+        trainer.data_collator = partial(_without_last_target, trainer.data_collator)
     collated = ({"input_ids": trainer.data_collator([row])["input_ids"][0]} for row in trainer.train_dataset)
     tokens = step_tokens(collated if sees else trainer.train_dataset, batch)
     trainer.train()
