@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import cast
 
 from hp_base import InputError, digest
+from hp_data import StreamedDataset
 from hp_eval import (
     EPISODE_ARGUMENTS,
     Question,
@@ -41,10 +42,10 @@ class Rewards:
         scorer, on_first_rank = run.scorer_of([*functions, *own]), run.mesh.on_first_rank
         numbers = dataset.records.tolist() if player or run.mesh.rank == 0 else []
         records = zip(numbers, dataset.corpus.read(numbers, dataset.config), strict=True)
-        self.questions = {
+        self._questions = {
             number: Question.of(one, run.prompt_format, encode=False) for number, one in records
         }
-        questions = self.questions.values()
+        questions = self._questions.values()
         turns, columns = on_first_rank(lambda: (has_turns(questions), column_names(questions)))
         scorer.relay = player.relay if player else None
         weights = dict(zip(scorer.functions, [*config.grpo.weights, *(1.0 for _ in own)], strict=True))
@@ -61,15 +62,23 @@ class Rewards:
 
         def score() -> tuple[Scores, Logged]:
             try:
-                return self._scores(records, completions), self.scorer.scorer.logged
+                return self._scores(self.questions(records), completions), self.scorer.scorer.logged
             except ScoringError as error:
                 raise ScoringFailed(str(error)) from error
 
         return cast(tuple[Scores, Logged], self._run.score(score))
 
+    def questions(self, records: Sequence[int]) -> list[Question]:
+        """Return the questions of a step's records. Of a stream, only the head was read ahead."""
+        dataset, known = self._run.dataset, self._questions
+        if isinstance(dataset, StreamedDataset):
+            form = self._run.prompt_format
+            known = {one: Question.of(dataset.record(one), form, encode=False) for one in set(records)}
+        return [known[record] for record in records]
+
     def _try_out(self, count: int, player: StagePlayer | None) -> None:
         """Refuse functions that cannot score `count` answers to the first record."""
-        questions, (number, first) = list(self.questions.values()), next(iter(self.questions.items()))
+        first, *_ = questions = list(self._questions.values())
         check_scorer(self.scorer.scorer, questions, EPISODE_ARGUMENTS if player else ())
         for name, unscorable in self._unscorable.items():
             if len(unscorable) < len(questions):
@@ -89,20 +98,19 @@ class Rewards:
             return player.check(questions)
         text = first.reference or _MADE_UP
         ids = first.prompt_format.tokenizer.encode(text, add_special_tokens=False)
-        self._scores([number] * count, [Completion(text, ids, [], "stop", [])] * count)
+        self._scores([first] * count, [Completion(text, ids, [], "stop", [])] * count)
 
     def cautions(self) -> list[str]:
         """Return a line for each built-in function that cannot score some records, on rank 0."""
         return [
-            f"the reward {name} cannot judge the answers of {len(some):,} of {len(self.questions):,} "
+            f"the reward {name} cannot judge the answers of {len(some):,} of {len(self._questions):,} "
             f"records, and gives their completions no score: {'; '.join(map(_quoted, some[:_SHOWN]))}"
             + ("; and others" if len(some) > _SHOWN else "")
             for name, some in self._unscorable.items()
             if some
         ]
 
-    def _scores(self, records: Sequence[int], completions: Sequence[Completion]) -> Scores:
-        questions = [self.questions[record] for record in records]
+    def _scores(self, questions: Sequence[Question], completions: Sequence[Completion]) -> Scores:
         replies = [(one, question.read(one)) for question, one in zip(questions, completions, strict=True)]
         columns = columns_of(questions, replies, self.scorer.turns, self.scorer.columns)
         return self.scorer.scorer(columns, [question.place for question in questions])
@@ -111,7 +119,7 @@ class Rewards:
     def _unscorable(self) -> dict[str, list[Question]]:
         """The records to which each built-in function gives no score, whatever their completions are."""
         return {
-            name: [one for one in self.questions.values() if not can_score(name, one.reference)]
+            name: [one for one in self._questions.values() if not can_score(name, one.reference)]
             for name, function in self.scorer.scorer.functions.items()
             if function is BUILT_IN.get(name)
         }

@@ -4,7 +4,6 @@ from hp_data.config import READER_VERSION, DataConfig, LearnFrom, Source
 from hp_data.dataset.corpus import Corpus
 from hp_data.dataset.loading import Dataset, load_dataset
 from hp_data.dataset.prompts import PromptSet, digests_of
-from hp_data.dataset.report import Report, Sharing
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, PreferenceData, RecordError, pair_setting
@@ -13,6 +12,7 @@ from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.label_columns import label_columns
 from hp_data.parsing.parts import place_media
 from hp_data.parsing.reading import preference_kind, read_records, records_at
+from hp_data.report import Report, Sharing
 from hp_data.schema import (
     MARKS,
     Attachment,
@@ -27,6 +27,10 @@ from hp_data.schema import (
 )
 from hp_data.sources.locate import looks_like_address, pin_source
 from hp_data.sources.saved import save_records
+from hp_data.streaming.head import first_rows
+from hp_data.streaming.loading import SavedStream, StreamedDataset, load_stream
+from hp_data.streaming.reader import Draw, Position
+from hp_data.streaming.sieve import Sifted
 from hp_data.templates.dialects import template_messages
 from hp_data.templates.hermes import servable_template
 from hp_data.templates.tokenizer import adapt_tokenizer
@@ -40,6 +44,7 @@ __all__ = [
     "DataConfig",
     "DataError",
     "Dataset",
+    "Draw",
     "EncodedRecords",
     "LearnFrom",
     "MediaReader",
@@ -47,6 +52,7 @@ __all__ = [
     "Message",
     "Origin",
     "Packing",
+    "Position",
     "PreferenceData",
     "PromptSet",
     "PromptSettings",
@@ -55,15 +61,20 @@ __all__ = [
     "RecordError",
     "Report",
     "Sample",
+    "SavedStream",
     "Sharing",
+    "Sifted",
     "Source",
+    "StreamedDataset",
     "ToolCall",
     "adapt_tokenizer",
     "as_parts",
     "digests_of",
+    "first_rows",
     "fit_together",
     "label_columns",
     "load_dataset",
+    "load_stream",
     "looks_like_address",
     "pack",
     "pair_setting",

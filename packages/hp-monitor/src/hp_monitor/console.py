@@ -52,6 +52,12 @@ class Console:
             loss = f" loss {metrics[eval_loss_of(metrics)]:.4f}" if "eval/loss" in metrics else ""
             self.say(f"step {step}/{self._total}  eval{loss}{scores}")
 
+    def expect(self, total_steps: int) -> None:
+        """Take a new estimate of the run's length."""
+        self._total = total_steps
+        if self._bar is not None:
+            self._bar.total = total_steps
+
     def say(self, line: str) -> None:
         """Print without breaking the bar."""
         tqdm.write(line, file=self._stream)

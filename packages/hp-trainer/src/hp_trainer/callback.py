@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.data.schedule import Step
-from hp_trainer.errors import AbnormalStep, ScoringFailed, ScoringInterrupted
+from hp_trainer.errors import AbnormalStep, ScoringFailed, ScoringInterrupted, StreamFailed
 from hp_trainer.events import StepOutput
 
 _BEFORE_TRAINING = Step(0, 0, 0, None, 0.0, False)
@@ -44,8 +44,8 @@ class RunState:
         """Return the state with these metrics added."""
         return replace(self, metrics=MappingProxyType({**self.metrics, **metrics}))
 
-    def ended_by(self, error: ScoringFailed, lacking: str = "") -> "RunState":
-        """Return the state after scoring has failed. The weights are a whole step's, and will be saved."""
+    def ended_by(self, error: ScoringFailed | StreamFailed, lacking: str = "") -> "RunState":
+        """Return the state after scoring or reading has failed. The last whole step will be saved."""
         if isinstance(error, ScoringInterrupted):
             return replace(self, exit_status=128 + error.args[0])
         if step := self.progress.step:

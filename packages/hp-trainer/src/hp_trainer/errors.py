@@ -20,6 +20,10 @@ class OtherRankFailed(TrainingError):
     """The cause is on another rank, which reports it."""
 
 
+class StreamFailed(InputError):
+    """A streamed source has a bad record, or cannot be read on. All ranks raise it, between two steps."""
+
+
 class AbnormalStep(TrainingError):
     """The guard has found a step unsound. Every rank raises this."""
 

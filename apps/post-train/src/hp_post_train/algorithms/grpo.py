@@ -119,7 +119,7 @@ class GRPO(Algorithm):
         size, keys = self.keys.group_size, self.config.generation
         if self._rewards and (player := self._rewards.scorer.player):
             options = (keys.max_new_tokens, self.temperature, keys.top_p, self.config.training.seed)
-            questions = [self._rewards.questions[one.record] for one in prompts]
+            questions = self._rewards.questions([one.record for one in prompts])
             return flat(trainer.play(player, questions, Request(Prompt(()), size, *options)))
         completions = complete(trainer, prompts, self.config, size)
         return made_up_episodes(trainer, completions, self.config) if self.keys.has_episodes else completions

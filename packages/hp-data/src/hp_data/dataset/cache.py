@@ -28,6 +28,7 @@ from hp_data.errors import DataError, as_data_error, listed
 from hp_data.parsing.reading import refuse_stray_text
 from hp_data.schema import Attachment, Origin, Sample
 from hp_data.sources.cache import NO_ROOM, drafting
+from hp_data.sources.limits import check_worth_holding
 from hp_data.sources.locate import LocatedSource, locate
 
 _LABELS = (Flag.LABELLED_GOOD, Flag.LABELLED_BAD)  # in the order of a pair's samples
@@ -104,12 +105,14 @@ class TokenStore:
 
 
 def open_store(
-    address: str, tokenizer: PreTrainedTokenizerBase, config: DataConfig, *, evaluation: bool
+    address: str | LocatedSource, tokenizer: PreTrainedTokenizerBase, config: DataConfig, *, evaluation: bool
 ) -> TokenStore:
     """Open a source's entry in the cache, tokenizing the source first if there is none."""
     root = cache_root() / "tokens"
     with locate(address, evaluation=evaluation, old_rules=config.old_rules) as found:
         refuse_stray_text(found, config)
+        if not (config.max_records or config.media or (found.selection and found.selection.stop)):
+            check_worth_holding(found.name, sum(getattr(part, "size", 0) for part in found.parts), root.name)
         identities = [part.identity() for part in found.parts]
         # Media is looked for beside each file.
         media_folders = [str(part.origin.folder.absolute()) for part in found.parts] if config.media else []

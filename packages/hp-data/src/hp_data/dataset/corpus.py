@@ -17,6 +17,7 @@ from hp_data.encoding.encoder import Flag
 from hp_data.errors import DataError, bad_record
 from hp_data.parsing.reading import records_at
 from hp_data.schema import Origin, Record, Sample
+from hp_data.sources.locate import LocatedSource
 
 RecordNumbers = NDArray[np.int64]
 _MAX_SHARE_LOSING_TARGETS = 0.05
@@ -35,11 +36,12 @@ class Corpus:
         config: DataConfig,
         *,
         evaluation: bool = False,
+        located: Sequence[LocatedSource] = (),
     ) -> None:
-        self.names, self._sources, self._evaluation = _names(sources), sources, evaluation
-        self.stores = [
-            open_store(source.address, tokenizer, config, evaluation=evaluation) for source in sources
-        ]
+        """`located` has what is read in place of each source, such as the head of a stream."""
+        self.names, self._evaluation = _names(sources), evaluation
+        self._sources: Sequence[str | LocatedSource] = located or [source.address for source in sources]
+        self.stores = [open_store(one, tokenizer, config, evaluation=evaluation) for one in self._sources]
         if config.refuses_long_records:
             _refuse_long_records(self.stores, config)
         for store in self.stores:
@@ -88,7 +90,7 @@ class Corpus:
         places, found = {self.place(record) for record in records}, []
         for source in sorted({source for source, _ in places}):
             wanted = {index for other, index in places if other == source}
-            found += records_at(self._sources[source].address, config, wanted, evaluation=self._evaluation)
+            found += records_at(self._sources[source], config, wanted, evaluation=self._evaluation)
         return found
 
     def origin(self, record: int) -> Origin:

@@ -16,7 +16,7 @@ from hp_data.dataset.split import hold_out
 from hp_data.encoding.encoder import Flag
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.errors import DataError
-from hp_data.schema import Record, Sample
+from hp_data.schema import Origin, Record, Sample
 
 Sources = str | Sequence[Source]
 
@@ -32,6 +32,20 @@ class Dataset:
     eval_corpus: Corpus  # `corpus` itself, unless evaluation has its own sources
     eval_split: RecordNumbers  # all of `eval_corpus` that is for evaluation, in file order
     trained_before: PromptSet = field(default_factory=PromptSet)  # by the runs that made the model
+
+    @property
+    def epoch_size(self) -> int:
+        """The records in an epoch, or an estimate of them for a stream."""
+        return self.order.epoch_size
+
+    @property
+    def files(self) -> list[str]:
+        """The names of all that the records come from."""
+        return [file for store in self.corpus.stores + self.eval_corpus.stores for file in store.part_names]
+
+    def origin(self, record: int) -> Origin:
+        """Return the place of a record that a step trains on."""
+        return self.corpus.origin(record)
 
     @cached_property
     def trained_prompts(self) -> PromptSet:
@@ -154,6 +168,15 @@ def load_dataset(
     `trained_before` has the prompts that the model has been trained on already, which are not held out.
     """
     config, trained_before = config or DataConfig(), trained_before or PromptSet()
+    sources, eval_sources = checked_sources(sources, eval_sources, config)
+    corpus = Corpus(sources, tokenizer, config)
+    held_out = hold_out(corpus, config, trained_before)
+    return assemble(corpus, held_out, sources, eval_sources, tokenizer, config, trained_before)
+
+
+def checked_sources(
+    sources: Sources, eval_sources: Sources, config: DataConfig
+) -> tuple[Sequence[Source], Sequence[Source]]:
     sources, eval_sources = ([Source(s)] if isinstance(s, str) else s for s in (sources, eval_sources))
     if eval_sources and config.eval_fraction:
         raise DataError("data.eval_source and data.eval_fraction are both set.\nKeep one.")
@@ -161,8 +184,20 @@ def load_dataset(
         raise DataError("an evaluation source has a weight, and each of its records counts once.\nRemove it.")
     if not sources or any(source.weight is not None and not 0 < source.weight < np.inf for source in sources):
         raise DataError("data.source needs at least one source, and weights above 0.\nCorrect it.")
-    corpus = Corpus(sources, tokenizer, config)
-    eval_corpus, eval_split = corpus, hold_out(corpus, config, trained_before)
+    return sources, eval_sources
+
+
+def assemble(
+    corpus: Corpus,
+    held_out: RecordNumbers,
+    sources: Sequence[Source],
+    eval_sources: Sequence[Source],
+    tokenizer: PreTrainedTokenizerBase,
+    config: DataConfig,
+    trained_before: PromptSet,
+) -> Dataset:
+    """Order a corpus's records but those that are `held_out`, and add the evaluation sources."""
+    eval_corpus, eval_split = corpus, held_out
     pools = [
         np.setdiff1d(corpus.kept(index), eval_split, assume_unique=True) for index in range(len(sources))
     ]

@@ -1,9 +1,10 @@
 """Reads a source's rows and records, without tokenizing them."""
 
 import glob
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Literal
@@ -31,7 +32,7 @@ def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: 
 
 
 def read_records(
-    address: str, config: DataConfig | None = None, *, to_learn: bool = True
+    address: str | LocatedSource, config: DataConfig | None = None, *, to_learn: bool = True
 ) -> Iterator[Record]:
     """Yield a source's records in order. A bad one raises DataError, unless `on_error` is `skip`.
 
@@ -51,7 +52,7 @@ def read_records(
                     raise bad_record(origin, str(error)) from None
 
 
-def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "labels"] | None:
+def preference_kind(address: str | LocatedSource, config: DataConfig) -> Literal["pairs", "labels"] | None:
     """Return whether a source begins with preference pairs or with labelled answers, if with either.
 
     Pairs count even if they are broken, so that reading them names the fault. A source without records, or
@@ -82,7 +83,7 @@ def preference_kind(address: str, config: DataConfig) -> Literal["pairs", "label
 
 
 def records_at(
-    address: str, config: DataConfig, wanted: Collection[int], *, evaluation: bool
+    address: str | LocatedSource, config: DataConfig, wanted: Collection[int], *, evaluation: bool
 ) -> list[Record]:
     """Return the records at these indices of a source that has been tokenized, to be answered."""
     parser = parser_for(config, to_learn=False)
@@ -97,14 +98,12 @@ def records_at(
 
 def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int, Origin, Row]]:
     """Yield the rows in the source's slice, up to `max_records`, each with its part's index and origin."""
-    options = _options(found, config)
+    options, is_blank = read_options(config, evaluation=found.evaluation), blank_test(config)
     origins = [part.origin for part in found.parts]
-    is_pair = config.columns.keys() == {"user", "assistant"} and config.reader_version >= 3
-    pair = [str(name).strip().lower() for name in config.columns.values()] if is_pair else []
 
     def rows() -> Iterator[tuple[int, Origin, Row]]:
         every = ((at, origins[at], row) for at, part in enumerate(found.parts) for row in part.rows(options))
-        return (one for one in every if not _is_blank(one[2].value, pair)) if pair else every
+        return (one for one in every if not is_blank(one[2].value))
 
     selection = found.selection or Selection()
     wanted = selection.rows(lambda: sum(1 for _ in rows()))
@@ -113,6 +112,13 @@ def source_rows(found: LocatedSource, config: DataConfig) -> Iterator[tuple[int,
         draws = selection.draws(found.name, sum(1 for _ in islice(rows(), wanted.start, wanted.stop)))
         chosen = chain.from_iterable(map(repeat, chosen, draws))
     return islice(chosen, config.max_records)
+
+
+def blank_test(config: DataConfig) -> Callable[[object], bool]:
+    """Return a function that says whether a row is no record, and is passed over in silence."""
+    if config.columns.keys() != {"user", "assistant"} or config.reader_version < 3:
+        return lambda row: False
+    return partial(_is_blank, columns=[str(name).strip().lower() for name in config.columns.values()])
 
 
 def _is_blank(row: object, columns: Collection[str]) -> bool:
@@ -126,7 +132,7 @@ def refuse_stray_text(found: LocatedSource, config: DataConfig) -> None:
     texts = [part for part in found.parts if suffix_of(part.origin.file) in DOCUMENT_SUFFIXES]
     if not found.is_folder or not texts or len(texts) == len(found.parts):
         return
-    parser, options = parser_for(config, to_learn=False), _options(found, config)
+    parser, options = parser_for(config, to_learn=False), read_options(config, evaluation=found.evaluation)
 
     def holds_text(part: Part) -> bool:
         row = next(part.rows(options), None)
@@ -158,7 +164,7 @@ def _without_text(found: LocatedSource, wanted: list[str]) -> str:
     return "To read the conversations alone, move the text files away."
 
 
-def _options(found: LocatedSource, config: DataConfig) -> ReadOptions:
+def read_options(config: DataConfig, *, evaluation: bool) -> ReadOptions:
     parser = RecordParser(config, to_learn=False)
     return ReadOptions(
         known_columns=parser.known_columns,
@@ -167,6 +173,6 @@ def _options(found: LocatedSource, config: DataConfig) -> ReadOptions:
         encoding=config.encoding,
         sheet=config.sheet,
         text_unit=config.text_unit,
-        evaluation=found.evaluation,
+        evaluation=evaluation,
         old_rules=config.old_rules,
     )

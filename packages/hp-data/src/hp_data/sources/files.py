@@ -46,13 +46,13 @@ SUFFIXES = (
 )
 
 
-def _with_arrow(codec: str, path: Path) -> Any:
+def _with_arrow(codec: str, file: Path | IO[bytes]) -> Any:
     import pyarrow as pa
 
-    return pa.input_stream(path, compression=codec)
+    return pa.input_stream(file, compression=codec)
 
 
-_OPENERS: dict[bytes, Callable[[Path], Any]] = {
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY": bz2.open,
     b"\xfd7zXZ|\x5d\0\0[\0-\x80]\0\xff": lzma.open,
@@ -66,13 +66,26 @@ def suffix_of(name: str) -> str:
     return Path(_COMPRESSED.sub("", name.lower().split("?")[0])).suffix
 
 
+def is_compressed(name: str) -> bool:
+    return bool(_COMPRESSED.search(name.lower()))
+
+
 def decompressed(path: Path) -> IO[bytes]:
     """Open a file, through the decompressor that its first bytes call for."""
     with path.open("rb") as file:
-        magic = file.read(8)
-    opener = next((opener for start, opener in _OPENERS.items() if re.match(start, magic)), None)
+        opener = _opener_for(file.read(8))
     stream: IO[bytes] = opener(path) if opener else path.open("rb")
     return stream
+
+
+def decompressing(stored: Any) -> IO[bytes]:
+    """Return a buffered file that stands at its start, or the decompressor that it calls for."""
+    opener = _opener_for(stored.peek(8))
+    return io.BufferedReader(opener(stored)) if opener else stored
+
+
+def _opener_for(magic: bytes) -> Callable[[Any], Any] | None:
+    return next((opener for start, opener in _OPENERS.items() if re.match(start, magic)), None)
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,11 @@ class DataFile:
     @property
     def origin(self) -> Origin:
         return Origin(self.name)
+
+    @property
+    def size(self) -> int:
+        with self._explained():
+            return self.path.stat().st_size
 
     def identity(self) -> str:
         with self._explained():

@@ -2,14 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyiceberg.catalog import load_catalog
-from pyiceberg.io.pyarrow import ArrowScan
-from pyiceberg.table import FileScanTask
+from pyiceberg.expressions import AlwaysTrue
+from pyiceberg.expressions.visitors import bind
+from pyiceberg.io import InputStream
+from pyiceberg.io.pyarrow import ArrowScan, expression_to_pyarrow
+from pyiceberg.manifest import FileFormat
+from pyiceberg.table import DataScan, FileScanTask
 
 from hp_base import first_line
 from hp_data.errors import DataError
@@ -17,6 +24,7 @@ from hp_data.schema import Origin
 from hp_data.sources.readers.arrow_rows import rows_of
 from hp_data.sources.rows import ReadOptions, Row
 
+_INDEX = "\ufdd3index"  # Unicode reserves that character, so no column has it.
 _ADDRESS = re.compile(r"iceberg://([^/?]+)/([^/?]+\.[^/?]+)(?:\?((?:filter|snapshot)=.*))?", re.S)
 
 
@@ -57,19 +65,76 @@ class IcebergSnapshot:
     def identity(self) -> str:
         return json.dumps([str(self._table.metadata.table_uuid), self._snapshot.snapshot_id, self._filter])
 
+    @property
+    def size(self) -> int:
+        return sum(self.data_files().values())
+
+    @cached_property
+    def filtered(self) -> tuple[str, ...]:
+        """The columns that the filter names."""
+        words = set(re.findall(r"\w+", self._filter))
+        return tuple(name for name in self._scan.projection().column_names if name in words)
+
     def rows(self, options: ReadOptions) -> Iterator[Row]:
-        with self._explained(
+        with self._reading():
+            yield from self._rows(self._tasks.values())
+
+    def data_files(self) -> dict[str, int]:
+        """Return the size of each file that may hold wanted rows, by its path, the oldest first."""
+        with self._reading():
+            return {path: task.file.file_size_in_bytes for path, task in self._tasks.items()}
+
+    def is_plain(self, path: str) -> bool:
+        """Return whether a data file is Parquet without deleted rows, which can be read in pieces."""
+        with self._reading():
+            task = self._tasks[path]
+        return task.file.file_format == FileFormat.PARQUET and not task.delete_files
+
+    def open(self, path: str) -> InputStream:
+        return self._table.io.new_input(path).open()
+
+    def file_rows(self, path: str) -> Iterator[Row]:
+        return self._rows([self._tasks[path]])
+
+    def as_scanned(self, path: str, stored: pa.RecordBatch) -> tuple[pa.RecordBatch, list[int]]:
+        """Return some rows of a plain data file as the table shows them, and which ones pass the filter.
+
+        pyiceberg maps columns only for a whole file, so it gets one that holds just these rows.
+        """
+        pq.write_table(pa.table(stored), piece := pa.BufferOutputStream(), compression="none")
+        io: Any = _OneFile(piece.getvalue())
+        reader = ArrowScan(self._table.metadata, io, self._scan.projection(), AlwaysTrue())
+        table = reader.to_table([self._tasks[path]]).append_column(_INDEX, pa.array(range(len(stored))))
+        table = table.filter(self._passes).combine_chunks()
+        batches = table.drop_columns(_INDEX).to_batches()
+        return batches[0] if batches else stored.slice(0, 0), table[_INDEX].to_pylist()
+
+    @cached_property
+    def _passes(self) -> Any:
+        schema = self._scan.projection()
+        return expression_to_pyarrow(bind(schema, self._scan.row_filter, case_sensitive=True), schema)
+
+    @cached_property
+    def _scan(self) -> DataScan:
+        return self._table.scan(row_filter=self._filter, snapshot_id=self._snapshot.snapshot_id)
+
+    @cached_property
+    def _tasks(self) -> dict[str, FileScanTask]:
+        age = self._ages()
+        tasks = sorted(self._scan.plan_files(), key=lambda task: age[task.file.file_path])
+        return {task.file.file_path: task for task in tasks}
+
+    def _rows(self, tasks: Iterable[FileScanTask]) -> Iterator[Row]:
+        scan = self._scan
+        reader = ArrowScan(self._table.metadata, self._table.io, scan.projection(), scan.row_filter)
+        for row in rows_of(batch for task in tasks for batch in _batches(reader, task)):
+            yield row._replace(noted=self.filtered)
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._explained(
             f"Check the filter ({self._filter}), and that the table's files can be reached. A column in the "
             "filter must have the same name now as in the snapshot"
-        ):
-            scan = self._table.scan(row_filter=self._filter, snapshot_id=self._snapshot.snapshot_id)
-            reader = ArrowScan(self._table.metadata, self._table.io, scan.projection(), scan.row_filter)
-            age = self._ages()
-            tasks = sorted(scan.plan_files(), key=lambda task: age[task.file.file_path])
-            words = set(re.findall(r"\w+", self._filter))
-            filtered = tuple(name for name in scan.projection().column_names if name in words)
-            for row in rows_of(batch for task in tasks for batch in _batches(reader, task)):
-                yield row._replace(noted=filtered)
+        )
 
     def _ages(self) -> dict[str, tuple[int, int, int]]:
         """Return a sort key for each data file: the oldest commit first, then the order of writing."""
@@ -93,6 +158,19 @@ class IcebergSnapshot:
             if "equality delete" in str(error).lower():
                 fix = "Compact the table, as Spark's rewrite_data_files does, and read the new snapshot"
             raise DataError(f"{self.name}: {first_line(error)}\n{fix}.") from None
+
+
+class _OneFile:
+    """It stands for pyiceberg's FileIO and InputFile, and gives these bytes for any path."""
+
+    def __init__(self, content: pa.Buffer) -> None:
+        self._content = content
+
+    def new_input(self, location: str) -> "_OneFile":
+        return self
+
+    def open(self) -> pa.BufferReader:
+        return pa.BufferReader(self._content)
 
 
 def _batches(reader: ArrowScan, task: FileScanTask) -> Iterator[pa.RecordBatch]:

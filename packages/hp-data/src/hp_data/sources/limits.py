@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from hp_base import cache_root, note
 from hp_data.errors import DataError, RecordError
 
 MAX_RECORD_CHARACTERS = 1 << 24
@@ -14,7 +15,9 @@ MAX_SHEET_CELLS = 1 << 25  # from A1 to the last row and column with a value, ea
 MAX_UNSTATED_DOWNLOAD = 1 << 30
 # Real data packs to a fifth or a fiftieth. Smaller results than this may have any ratio.
 MAX_PACKING_RATIO, ANY_RATIO_BELOW = 200, 1 << 28
+_SLOW_TO_READ = 1 << 30
 
+_STREAM = "set data.streaming=true, which reads it while it trains"
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters.\nSplit it into several."
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep.\nFlatten it."
 
@@ -30,12 +33,30 @@ def check_unpacked_size(name: str, packed: int, unpacked: int, fix: str) -> None
 
 def check_room(name: str, size: int, folder: Path, variable: str = "HP_CACHE") -> None:
     """Raise DataError if so many bytes would take most of the disk at `folder`, which `variable` sets."""
-    existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-    if size > (room := shutil.disk_usage(existing).free // 2):
+    if size > (room := _free(folder) // 2):
         raise DataError(
             f"{name} takes {size:,} bytes, which is over the limit of half the free disk in {folder} "
-            f"({room:,} bytes).\nMake room, or set {variable} to a folder that has it."
+            f"({room:,} bytes).\nMake room, set {variable} to a folder that has it, or {_STREAM}."
         )
+
+
+def check_worth_holding(name: str, size: int, kind: str) -> None:
+    """Refuse a source that the cache's folder `kind` could not hold, and note one that takes long."""
+    if size < _SLOW_TO_READ:
+        return
+    folder = cache_root() / kind
+    held = sum(file.stat().st_size for file in folder.glob("*/*"))  # The source may be among that.
+    if size > (room := _free(folder) + held):
+        raise DataError(
+            f"{name} takes {size / 1e9:,.1f} GB, which is too large to tokenize ahead: {folder} has room for "
+            f"{room / 1e9:,.1f} GB.\nSet HP_CACHE to a folder with room, or {_STREAM}."
+        )
+    if size > held:
+        note(f"{name} takes {size / 1e9:,.1f} GB, all of which is read before training. Or {_STREAM}.")
+
+
+def _free(folder: Path) -> int:
+    return shutil.disk_usage(next(one for one in (folder, *folder.absolute().parents) if one.exists())).free
 
 
 def check_depth(value: Any, text: str) -> None:

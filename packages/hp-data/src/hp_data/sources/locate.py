@@ -55,24 +55,35 @@ def pin_source(address: str) -> str:
     if (address := _with_scheme(address)).startswith("hf://"):
         place = split_address(address)[0]
         return remote.pinned_to_commit(place) + address.removeprefix(place)
-    return _iceberg(address).pinned if address.startswith("iceberg://") else address
+    return iceberg_table(address).pinned if address.startswith("iceberg://") else address
 
 
-@contextmanager
-def locate(address: str, *, evaluation: bool = False, old_rules: bool = False) -> Iterator[LocatedSource]:
-    """Find the parts of a source, in order. Remote files are fetched, and last as long as the context.
-
-    `old_rules` is that of `DataConfig`.
-    """
-    if address.startswith("iceberg://"):
-        yield LocatedSource(address, [_iceberg(address)], {}, evaluation)
-        return
+def request_for(address: str, *, evaluation: bool, old_rules: bool) -> tuple[str, FileRequest]:
+    """Return an address with its scheme and without its selection, and what is wanted of its files."""
     address, wanted = _with_scheme(address.removeprefix("file://")), None
     if address.startswith("hf://") or not ("://" in address or Path(address).exists()):
         address, wanted = split_address(address)
     if wanted and wanted.split:
         evaluation = is_training(wanted.split) is False
-    request = FileRequest(evaluation, wanted, old_rules)
+    return address, FileRequest(evaluation, wanted, old_rules)
+
+
+@contextmanager
+def locate(
+    address: str | LocatedSource, *, evaluation: bool = False, old_rules: bool = False
+) -> Iterator[LocatedSource]:
+    """Find the parts of a source, in order. Remote files are fetched, and last as long as the context.
+
+    `old_rules` is that of `DataConfig`.
+    """
+    if isinstance(address, LocatedSource):
+        yield address
+        return
+    if address.startswith("iceberg://"):
+        yield LocatedSource(address, [iceberg_table(address)], {}, evaluation)
+        return
+    address, request = request_for(address, evaluation=evaluation, old_rules=old_rules)
+    evaluation, wanted = request.evaluation, request.selection
     if "://" not in address:
         yield _local(address, request)
         return
@@ -106,7 +117,7 @@ def _with_scheme(address: str) -> str:
     return f"hf://datasets/{place}?{query}"
 
 
-def _iceberg(address: str) -> "IcebergSnapshot":
+def iceberg_table(address: str) -> "IcebergSnapshot":
     try:
         from hp_data.sources.iceberg import IcebergSnapshot
     except ImportError:

@@ -16,13 +16,14 @@ from hp_base import first_line
 from hp_data.errors import DataError, listed
 from hp_data.sources.cache import SETTLED_SECONDS, cached_folder, recall, remember
 from hp_data.sources.folders import choose, natural_key
-from hp_data.sources.limits import MAX_UNSTATED_DOWNLOAD, check_room
+from hp_data.sources.limits import MAX_UNSTATED_DOWNLOAD, check_room, check_worth_holding
 from hp_data.sources.selection import FileRequest
 
 _ON_THE_HUB = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(/.*)?")
+_WEB = ("http://", "https://")
 _COMMIT = re.compile("[0-9a-f]{40}")
 # What the file systems call a value that changes with the content.
-_VERSIONS = ("etag", "content-md5", "md5hash", "generation", "versionid", "mtime", "lastmodified")
+VERSIONS = ("etag", "content-md5", "md5hash", "generation", "versionid", "mtime", "lastmodified")
 
 
 class Fetched(NamedTuple):
@@ -30,6 +31,16 @@ class Fetched(NamedTuple):
 
     name: str
     files: dict[str, str]
+    left_out: dict[str, list[str]]
+    is_folder: bool
+
+
+class RemoteFiles(NamedTuple):
+    """A remote source's files: each one's path by its name, and what its file system says of each path."""
+
+    system: fsspec.AbstractFileSystem
+    files: dict[str, str]
+    infos: dict[str, dict[str, Any]]
     left_out: dict[str, list[str]]
     is_folder: bool
 
@@ -69,36 +80,57 @@ def fetch(address: str, scratch: Path, request: FileRequest) -> Fetched:
     return fetched
 
 
+def without_secrets(address: str) -> str:
+    """Return an address for messages. A URL may hold a password or a signature."""
+    return re.sub(r"//[^/]*@", "//", address.partition("?")[0] if address.startswith(_WEB) else address)
+
+
+def file_system(address: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Return an address's file system, and its path there."""
+    options = {"client_kwargs": {"trust_env": True}} if address.startswith(_WEB) else {}
+    system, root = fsspec.url_to_fs(re.sub("^hf://(datasets/)?", "hf://datasets/", address), **options)
+    return system, root
+
+
+def list_files(address: str, request: FileRequest) -> RemoteFiles:
+    """List a source's files in order. It raises the file system's own errors."""
+    (system, root), shown = file_system(address), without_secrets(address)
+    on_hub, on_web = address.startswith("hf://"), address.startswith(_WEB)
+    left_out, is_folder = dict[str, list[str]](), False
+    if not on_web and glob.has_magic(root):
+        infos = system.glob(root, detail=True)
+        paths = sorted((path for path in infos if system.isfile(path)), key=natural_key)
+    elif is_folder := not on_web and system.isdir(root):
+        root = root.rstrip("/") + "/"
+        infos = system.find(root, detail=True)
+        place, inside = re.sub(f"@{_COMMIT.pattern}", "", shown), [path.removeprefix(root) for path in infos]
+        chosen, left_out = choose(place, inside, lambda name: system.cat_file(root + name), request)
+        paths = [root + name for name in chosen]
+        subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
+        # Below a data set's root, no card says which folders belong together.
+        if on_hub and not request.selection and len(subsets) > 1 and root.strip("/").count("/") > 2:
+            named = listed(re.sub(f"@{_COMMIT.pattern}", "", f"hf://{subset}") for subset in subsets)
+            raise DataError(f"{shown} has several subsets.\nName one: {named}")
+    else:
+        paths, infos = [root], {root: system.info(root)}
+    if not paths:
+        raise FileNotFoundError("no file matches")
+    files = {shown if path == root else system.unstrip_protocol(path): path for path in paths}
+    return RemoteFiles(system, files, infos, left_out, is_folder)
+
+
 def _fetch(address: str, scratch: Path, request: FileRequest) -> Fetched:
-    wanted = request.selection
-    on_hub, on_web = address.startswith("hf://"), address.startswith(("http://", "https://"))
-    # A URL may hold a password or a signature, which no message should.
-    shown = re.sub(r"//[^/]*@", "//", address.partition("?")[0] if on_web else address)
+    wanted, shown = request.selection, without_secrets(address)
     try:
-        system, root = fsspec.url_to_fs(address, **({"client_kwargs": {"trust_env": True}} if on_web else {}))
-        paths, left_out, is_folder = [root], dict[str, list[str]](), False
-        if not on_web and glob.has_magic(root):
-            paths = sorted(filter(system.isfile, system.glob(root)), key=natural_key)
-        elif is_folder := not on_web and system.isdir(root):
-            root = root.rstrip("/") + "/"
-            inside = [path.removeprefix(root) for path in system.find(root)]
-            place = re.sub(f"@{_COMMIT.pattern}", "", shown)
-            chosen, left_out = choose(place, inside, lambda name: system.cat_file(root + name), request)
-            paths = [root + name for name in chosen]
-            subsets = sorted({str(PurePosixPath(path).parent) for path in paths})
-            # Below a data set's root, no card says which folders belong together.
-            if on_hub and not wanted and len(subsets) > 1 and root.strip("/").count("/") > 2:
-                named = listed(re.sub(f"@{_COMMIT.pattern}", "", f"hf://{subset}") for subset in subsets)
-                raise DataError(f"{shown} has several subsets.\nName one: {named}")
-        if not paths:
-            raise FileNotFoundError("no file matches")
-        if on_hub:
+        system, files, infos, left_out, is_folder = list_files(address, request)
+        paths = list(files.values())
+        if address.startswith("hf://"):
             _check_room_for_hub(system, paths, shown)
             copies = [_from_hub(system, path) for path in paths]
         else:
-            copies = [_copy(system, path, address, shown, scratch / str(at)) for at, path in enumerate(paths)]
-        names = [shown if path == root else system.unstrip_protocol(path) for path in paths]
-        return Fetched(shown, dict(zip(names, map(str, copies), strict=True)), left_out, is_folder)
+            check_worth_holding(shown, sum(infos[path].get("size") or 0 for path in paths), "copies")
+            copies = [_copy(system, path, address, scratch / str(at)) for at, path in enumerate(paths)]
+        return Fetched(shown, dict(zip(files, map(str, copies), strict=True)), left_out, is_folder)
     except DataError:
         raise
     except Exception as error:  # each file system has its own
@@ -151,10 +183,10 @@ class _DownloadLimit(fsspec.Callback):  # type: ignore[misc]
             )
 
 
-def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, shown: str, scratch: Path) -> Path:
+def _copy(system: fsspec.AbstractFileSystem, path: str, address: str, scratch: Path) -> Path:
     """Return a local copy of a file. If it has a version, one process fetches it for all, and for good."""
     info = {str(key).lower(): value for key, value in system.info(path).items()}
-    version = [str(info[key]) for key in _VERSIONS if info.get(key)]
+    shown, version = without_secrets(address), [str(info[key]) for key in VERSIONS if info.get(key)]
     with suppress(KeyError, ValueError):
         if time.time() - parsedate_to_datetime(info["last-modified"]).timestamp() > SETTLED_SECONDS:
             version.append(info["last-modified"])

@@ -82,7 +82,7 @@ class SavedRecords:
         with self._reading(), self._path.open("rb") as file:
             file.readline()
             for number, line in enumerate(file, 1):
-                value = json.loads(line, object_hook=_from_json)
+                value = json.loads(line, object_hook=from_json)
                 if value == number - 1:
                     return
                 yield Row(0, number, value, len(line))
@@ -110,19 +110,19 @@ def _lines(records: Any, name: str) -> Iterator[str]:
 
 def _cell(column: str, value: Any) -> str:
     try:
-        return json.dumps(value, default=_to_json)
+        return json.dumps(value, default=to_json)
     except Exception as error:  # Pillow decodes lazily, and each format's decoder has its own errors
         problem = f"the column {column} cannot be read ({first_line(error)}).\nReplace its value."
         return json.dumps({_ERROR: problem})
 
 
-def _to_json(value: Any) -> dict[str, str]:
+def to_json(value: Any) -> dict[str, str]:
     if isinstance(value, RecordError):
         return {_ERROR: str(value)}
     return {_BYTES: base64.b64encode(value if isinstance(value, bytes) else _image_bytes(value)).decode()}
 
 
-def _from_json(value: dict[str, Any]) -> Any:
+def from_json(value: dict[str, Any]) -> Any:
     if _ERROR in value:
         return RecordError(value[_ERROR])
     return base64.b64decode(value[_BYTES]) if _BYTES in value else value

@@ -52,6 +52,7 @@ _WORDS = {
     "draws": "the records that each source gives an epoch (the weights in data.source)",
     "columns": "the records' columns, which the reward functions see (data.source)",
     "evaluation": "the evaluation data, under checkpoint.export=best",
+    "unseen": "the evaluation data, whose prompts a stream has left out (data.eval_source)",
     "algorithm": "the algorithm, by its app",
     "rewards": "the reward functions",
     "player": "the tools' schemas, or the agent's name",

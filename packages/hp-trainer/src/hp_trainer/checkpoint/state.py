@@ -43,6 +43,7 @@ class Progress:
     evaluations_since_best: int = 0
     best_of: str = ""  # a digest of how that value was measured; empty for the loss under export=best
     lowest_loss: float | None = None  # of the evaluations, for `training.stop_early`
+    stream: dict[str, Any] | None = None  # a streamed run's `hp_data.Position`
 
 
 @dataclass(frozen=True)

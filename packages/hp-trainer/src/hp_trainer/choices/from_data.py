@@ -1,12 +1,15 @@
 """Reads a run's data, and chooses from it the columns, the hold-out, the length and the scoring."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from functools import partial
 
 from hp_base import InputError, counted, first_line
 from hp_data import DataConfig, DataError, label_columns, pair_setting
+from hp_mesh import MeshContext
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.choices import rules
@@ -21,24 +24,26 @@ from hp_trainer.data.sources import sources_of
 from hp_trainer.needs import needs_of
 
 _PAIRS_SHOWN = 6
+_LEAST_OF_A_STREAM = 0.005  # Its first records must give enough to evaluate.
+_Read = Callable[[Config], TrainingData]
 
 
 def read_and_choose(
-    config: Config, today: date, app: App, start: Checkpoint | None = None
+    config: Config, today: date, app: App, start: Checkpoint | None = None, mesh: MeshContext | None = None
 ) -> tuple[Choices, TrainingData]:
     """Return the data as the run reads it. A run that resumes from `start` chooses nothing anew."""
-    needs = needs_of(app, config)
+    needs, read = needs_of(app, config), partial(read_data, today=today, app=app, start=start, mesh=mesh)
     if start or not needs.rules:
         choices = Choices.resumed(config, start.record.chosen) if start else Choices(config)
         choices = _with_fraction_set(choices)
-        data = read_data(choices.config, today, app, start)
+        data = read(choices.config)
         return choices, replace(
             data, labels=find_labels(choices.config, data.dataset) if needs.rules else None
         )
-    choices, data = _with_columns(Choices(config), today, app)
+    choices, data = _with_columns(Choices(config), read, app)
     labels = find_labels(choices.config, data.dataset)
     choices = replace(choices, survey=Survey.of(data, needs.rules, labels))
-    choices, data = _with_hold_out(choices, data, today, app)
+    choices, data = _with_hold_out(choices, data, read)
     choices = _with_length(_with_fraction_set(choices), data, app)
     return _with_evaluations(choices, data), replace(data, labels=labels)
 
@@ -49,10 +54,10 @@ def _with_fraction_set(choices: Choices) -> Choices:
     return replace(choices, config=overridden(choices.config, settled))
 
 
-def _with_columns(choices: Choices, today: date, app: App) -> tuple[Choices, TrainingData]:
+def _with_columns(choices: Choices, read: _Read, app: App) -> tuple[Choices, TrainingData]:
     """Read the data. A table of texts and labels would be refused, or be taken for plain text."""
     try:
-        data = read_data(choices.config, today, app)
+        data = read(choices.config)
     except DataError as error:
         if not (pairs := _texts_and_labels(choices.config, app)):
             raise
@@ -67,13 +72,13 @@ def _with_columns(choices: Choices, today: date, app: App) -> tuple[Choices, Tra
             return choices, data
     columns = dict(zip(("data.columns.user", "data.columns.assistant"), pairs[0], strict=True))
     choices = choices.making(columns, "since the table holds texts and their labels")
-    return choices, read_data(choices.config, today, app)
+    return choices, read(choices.config)
 
 
 def _texts_and_labels(config: Config, app: App) -> list[tuple[str, str]]:
     """Return the pairs of columns that could be a text and its label, if all sources have the same."""
     keys = config.data
-    if keys.about_reading["columns"] or app.algorithm:
+    if keys.about_reading["columns"] or app.algorithm or keys.streaming:
         return []
     with suppress(InputError):
         reading, asked = (
@@ -85,30 +90,30 @@ def _texts_and_labels(config: Config, app: App) -> list[tuple[str, str]]:
     return []
 
 
-def _with_hold_out(
-    choices: Choices, data: TrainingData, today: date, app: App
-) -> tuple[Choices, TrainingData]:
+def _with_hold_out(choices: Choices, data: TrainingData, read: _Read) -> tuple[Choices, TrainingData]:
     config, survey = choices.config, choices.survey
     assert survey
     if config.sets("data.eval_fraction") or config.data.eval_source:
         return choices, data
     why = "since each fact is to be learned" if survey.kind == "facts" else "since there are too few records"
     if config.needs_evaluation or (survey.kind != "facts" and survey.records >= rules.FEWEST_TO_SPLIT):
-        key = {"data.eval_fraction": float(f"{min(rules.held_out(survey) / survey.records, 0.2):.2g}")}
+        share = max(rules.held_out(survey) / survey.records, _LEAST_OF_A_STREAM * config.data.streaming)
+        key = {"data.eval_fraction": float(f"{min(share, 0.2):.2g}")}
         try:
-            split = read_data(overridden(config, key), today, app)
+            split = read(overridden(config, key))
         except DataError as error:
             if config.needs_evaluation:
                 raise
             why = f"since {first_line(error)}"
         else:
             held = counted(len(split.dataset.eval_split), "record")
-            return choices.making(key, f"which holds out {held}"), split
+            why = f"which {'evaluates' if config.data.streaming else 'holds out'} {held}"
+            return choices.making(key, why), split
     return choices.making({"data.eval_fraction": 0.0}, why), data
 
 
 def _with_length(choices: Choices, data: TrainingData, app: App) -> Choices:
-    config, survey, records = choices.config, choices.survey, data.dataset.order.epoch_size
+    config, survey, records = choices.config, choices.survey, data.dataset.epoch_size
     assert survey
     if config.sets_length:
         return choices
@@ -126,8 +131,8 @@ def _with_evaluations(choices: Choices, data: TrainingData) -> Choices:
     training, held = config.training, len(dataset.eval_records)
     if not (held or config.eval.in_training or "data.eval_fraction" in choices.keys):
         return choices
-    steps = Schedule(config, dataset.order.epoch_size).total
-    passes = steps / math.ceil(dataset.order.epoch_size / training.global_batch_size)
+    steps = Schedule(config, dataset.epoch_size).total
+    passes = steps / math.ceil(dataset.epoch_size / training.global_batch_size)
     is_spaced = config.sets("training.eval_steps") or config.sets("training.eval_epochs")
     if not held:
         count: int | None = 1

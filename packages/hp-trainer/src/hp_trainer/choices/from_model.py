@@ -26,7 +26,7 @@ def with_rate(
     config, lora = choices.config, choices.config.lora
     if not choices.survey or config.sets("optimizer.lr"):
         return choices
-    steps = Schedule(config, dataset.order.epoch_size).total
+    steps = Schedule(config, dataset.epoch_size).total
     keys: dict[str, float] = {}
     if not config.sets("lr_scheduler.warmup_ratio"):
         keys["lr_scheduler.warmup_steps"] = rules.warm_up(steps)

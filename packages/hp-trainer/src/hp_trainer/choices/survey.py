@@ -46,6 +46,7 @@ class Survey:
     def of(cls, data: TrainingData, rules: Rules, labels: Labels | None) -> "Survey":
         corpus, prompt_format = data.dataset.corpus, data.prompt_format
         kept = corpus.kept()
+        count = data.dataset.epoch_size if data.profile.is_streamed else len(kept)
         some = [spread(corpus.kept(at)[:_READ_AMONG], _RECORDS_READ) for at in range(len(corpus.names))]
         records = corpus.read(np.concatenate(some), prompt_format.settings)
         answered = [one for one in records if one.answer and one.prompt and one.label is not False]
@@ -56,14 +57,14 @@ class Survey:
         pattern = _pattern(records) if words in ("prose", "plain text", "numbers") else 1
         if rules == "preferences" or rules == "rewards":
             kind, words = rules, rules
-        elif words in ("prose", "short labels") and len(kept) <= _MOST_FACTS and _are_facts(records):
+        elif words in ("prose", "short labels") and count <= _MOST_FACTS and _are_facts(records):
             kind, words = "facts", "facts"
         elif words == "tool calls":
             kind = "calls"
         elif words not in ("prose", "plain text") and (words != "numbers" or targets <= _TOKENS_IN_A_NUMBER):
             kind, words = "exact", "short answers" if words == "short labels" else words
         has_answers = 4 * len(answered) > len(records)
-        return cls(kind, words, len(kept), tokens, targets if has_answers else 0, labels, pattern)
+        return cls(kind, words, count, tokens, targets if has_answers else 0, labels, pattern)
 
 
 def spread(numbers: Sequence[Any] | np.ndarray, most: int) -> np.ndarray:

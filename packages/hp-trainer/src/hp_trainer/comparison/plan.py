@@ -97,7 +97,7 @@ class Plan:
         for keys in settings:
             choices, data = _read(app, overridden(config, shared | keys))
             held_out.add(data.dataset.eval_corpus.records["content"][data.dataset.eval_records].tobytes())
-            stops.append(_stops(choices.config, data.dataset.order.epoch_size, len(settings)))
+            stops.append(_stops(choices.config, data.dataset.epoch_size, len(settings)))
         if len(held_out) > 1:
             raise InputError(
                 "these settings would hold out different records, so their scores could not be compared.\n"

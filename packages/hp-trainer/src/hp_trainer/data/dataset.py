@@ -3,20 +3,31 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
+from operator import call
 from pathlib import Path
 
 from hp_base import PRIVATE, InputError, mode_for, say
-from hp_data import READER_VERSION, DataConfig, Dataset, PreferenceData, load_dataset, preference_kind
+from hp_data import (
+    READER_VERSION,
+    DataConfig,
+    Dataset,
+    PreferenceData,
+    first_rows,
+    load_dataset,
+    load_stream,
+    preference_kind,
+)
 from hp_eval import PromptFormat
-from hp_mesh import World
+from hp_mesh import MeshContext, World
 from hp_models import Family, TokenizerEdits
 from hp_sampling import Labels
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
+from hp_trainer.data import stream_file
 from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
 from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
 from hp_trainer.errors import NeedsPostTraining
@@ -39,6 +50,11 @@ class TrainingData:
     other_models: list[str]  # the keys that name a teacher or a reference
     labels: Labels | None = None
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of tokens that the model embeds."""
+        return max(Family.of(self.preprocessor.source.config).vocab_size, self.profile.edits.min_vocab_size)
+
     @cached_property
     def prompt_format(self) -> PromptFormat:
         """How the run's export will be prompted."""
@@ -50,7 +66,9 @@ def with_app_choices(config: Config, app: App) -> Config:
 
     def kind() -> str | None:
         reading = DataConfig(learn_from="labels", **config.data.about_reading)
-        kinds = {preference_kind(source.address, reading) for source in sources_of(config.data.source)}
+        addresses = (source.address for source in sources_of(config.data.source))
+        places = (first_rows(one, reading) if config.data.streaming else one for one in addresses)
+        kinds = {preference_kind(place, reading) for place in places}
         return "labels" if "labels" in kinds else "pairs" if "pairs" in kinds else None
 
     keys, lines = config.choose(kind)
@@ -62,8 +80,13 @@ def with_app_choices(config: Config, app: App) -> Config:
     return overridden(config, limit) if needs_of(app, config).sampling else config
 
 
-def read_data(config: Config, today: date, app: App, start: Checkpoint | None = None) -> TrainingData:
-    """Read and tokenize the config's sources, or open their cached tokens. A run may resume from `start`."""
+def read_data(
+    config: Config, today: date, app: App, start: Checkpoint | None = None, mesh: MeshContext | None = None
+) -> TrainingData:
+    """Read and tokenize the config's sources, or open their cached tokens. A run may resume from `start`.
+
+    With a `mesh`, every rank calls this, and rank 0 alone lists a stream's files.
+    """
     version = max(start.record.reader_version, OLD_RULES) if start else READER_VERSION
     needs = needs_of(app, config)
     preprocessor = open_preprocessor(config, today, app, version, needs.learn_from)
@@ -73,8 +96,17 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
     if not (before or config.model.from_scratch):
         before = trained_prompts(run_of(config.model.name_or_path), app, config)
     sources, held_out = sources_of(config.data.source), sources_of(config.data.eval_source)
+    load: Callable[..., Dataset] = load_dataset
+    if config.data.streaming:
+        load = partial(
+            load_stream,
+            shuffle_buffer=config.data.shuffle_buffer,
+            saved=stream_file.read(start.path.parent.parent) if start else None,
+            pin_anew=config.checkpoint.allow_changed_data,
+            once=mesh.on_first_rank if mesh else call,
+        )
     try:
-        dataset = load_dataset(
+        dataset = load(
             sources,
             preprocessor.tokenizer,
             preprocessor.settings,
@@ -96,6 +128,8 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
     longest, group = dataset.longest + sampled, 0
     if needs.group_size > 1 or needs.completions > 1:
         group = int(dataset.corpus.records["tokens"].max()) + needs.completions * sampled
+        if config.data.streaming:
+            group = needs.group_size * dataset.longest + needs.completions * sampled
     if needs.turns:
         longest = preprocessor.settings.max_seq_len
         group = int(GROWTH[-1] * longest)
@@ -105,7 +139,7 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
         [
             token
             for token in preprocessor.untrained_tokens(edits)
-            if token <= max(dataset.largest_token, *end_tokens, 0)
+            if config.data.streaming or token <= max(dataset.largest_token, *end_tokens, 0)
         ],
         lambda: list(
             islice(dataset.first_steps(config.training.global_batch_size, _TOKENS_TRIED), _STEPS_TRIED)
@@ -114,6 +148,7 @@ def read_data(config: Config, today: date, app: App, start: Checkpoint | None = 
         needs.group_size,
         needs.completions if needs.sampling else 0,
         needs.turns,
+        config.data.streaming,
     )
     others = [one.key for one in (needs.reference, needs.teacher) if isinstance(one, OtherModel)]
     return TrainingData(preprocessor, dataset, profile, others)

@@ -13,7 +13,9 @@ _MOST_SPELLINGS, _MOST_TOKENS = 4 * MOST_LABELS, 64
 def find_labels(config: Config, dataset: Dataset) -> Labels | None:
     """Return the labels that `data.labels` stands for. A list must have every answer of the data."""
     asked = config.data.labels
-    if asked == "off" or (dataset.config.learn_from != "answers" or config.data.train_on == "all"):
+    # A stream's head may lack a rare label.
+    is_off = asked == "off" or (asked == "auto" and config.data.streaming)
+    if is_off or (dataset.config.learn_from != "answers" or config.data.train_on == "all"):
         return listed_labels(config)
     counts = Counter[str]()
     for record, count in _distinct_answers(dataset, unasked=asked == "auto"):

@@ -1,10 +1,13 @@
 """How long a run is, and its learning rate at each step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
+from hp_data import Dataset, Draw, Position, Sifted, StreamedDataset
+from hp_trainer.checkpoint.state import Progress
 from hp_trainer.config.schema import Config
 
 
@@ -18,12 +21,18 @@ class Step:
     ends_epoch: int | None  # the epoch that it ends, from 1
     lr_factor: float
     last: bool
+    total: int = 0  # the run's steps, which a stream may only estimate
+    stream: dict[str, Any] | None = None  # a stream's position after it
+    left_out: Sequence[Sifted] = ()  # the records that the stream has cut or passed over for it
 
 
 class Schedule:
     """The steps that follow `done` steps over `cursor` records. A step never crosses an epoch's end."""
 
-    def __init__(self, config: Config, epoch_size: int, done: int = 0, cursor: int = 0) -> None:
+    def __init__(
+        self, config: Config, epoch_size: int, done: int = 0, cursor: int = 0, shift: int = 0
+    ) -> None:
+        """`cursor` is `shift` more than the records that were trained on."""
         training = config.training
         self._config, self._epoch_size, self._done, self._cursor = config, epoch_size, done, cursor
         self._batch = training.global_batch_size
@@ -31,9 +40,14 @@ class Schedule:
         if training.train_iters:
             self.total = max(training.train_iters, done)
         else:
-            self._records = training.train_samples or _share(training.epochs or 1, epoch_size)
+            samples = training.train_samples
+            self._records = samples + shift if samples else _share(training.epochs or 1, epoch_size)
             self.total = done + self._steps_to(self._records)
         self.stop = max(min(self.total, training.stop_at_step or self.total), done)
+
+    @property
+    def epochs_done(self) -> int:
+        return self._cursor // self._epoch_size
 
     @property
     def repeats_records(self) -> bool:
@@ -46,7 +60,8 @@ class Schedule:
             epoch_end = (cursor // self._epoch_size + 1) * self._epoch_size
             end = min(cursor + self._batch, epoch_end, self._records or epoch_end)
             epoch = end // self._epoch_size if end == epoch_end else None
-            yield Step(number, cursor, end - cursor, epoch, self.lr_factor(number), number == self.total)
+            factor, total = self.lr_factor(number), self.total
+            yield Step(number, cursor, end - cursor, epoch, factor, number == total, total)
             cursor = end
 
     def lr_factor(self, number: int, total: int | None = None) -> float:
@@ -76,6 +91,38 @@ class Schedule:
             math.ceil(count / self._batch) for count in (rest_of_epoch, self._epoch_size, tail)
         )
         return first + epochs * each + last
+
+
+class StreamSchedule(Schedule):
+    """A stream's epoch ends where its records do, so its size is estimated anew after each step."""
+
+    def __init__(self, config: Config, at: Position, done: int, records: int) -> None:
+        cursor = at.epoch * at.epoch_size + at.drawn
+        super().__init__(config, at.epoch_size, done, cursor, cursor - records)
+        self.position, self.records = at, records
+
+    @property
+    def wanted(self) -> int:
+        """The records of the next step, unless the epoch ends before."""
+        if self._records and (self._config.training.train_samples or self._records % self._epoch_size):
+            return min(self._batch, self._records - self._cursor)
+        return self._batch
+
+    def taking(self, draw: Draw) -> tuple[Step, "StreamSchedule"]:
+        """Return the next step as it has turned out, and the steps that follow it."""
+        number, count, at = self._done + 1, len(draw.records), draw.position
+        rest = StreamSchedule(self._config, at, number, self.records + count)
+        epoch, ending = None if at.drawn else at.epoch, (number == rest.total, rest.total)
+        step = Step(
+            number, self.records, count, epoch, rest.lr_factor(number), *ending, vars(at), draw.left_out
+        )
+        return step, rest
+
+
+def schedule_after(progress: Progress, config: Config, dataset: Dataset) -> Schedule:
+    if isinstance(dataset, StreamedDataset):
+        return StreamSchedule(config, dataset.position(progress.stream), progress.step, progress.records)
+    return Schedule(config, dataset.epoch_size, progress.step, progress.records)
 
 
 def is_due(count: int, every: int) -> bool:

@@ -26,7 +26,7 @@ def open_preprocessor(
     """Open the config's model for a whole data set, whose samples may be as long as the model's context."""
     preprocessor = Preprocessor.open(config, today, app.media, reader_version, learn_from)
     settings = replace(preprocessor.settings, deduplicate=config.data.deduplicate)
-    if not (config.data.max_seq_len or settings.old_rules):
+    if not (config.data.max_seq_len or settings.old_rules or config.data.streaming):
         context = Family.of(preprocessor.source.config).max_positions or _NO_LIMIT
         settings = replace(settings, max_seq_len=context, limit_is_context=True)
     return replace(preprocessor, settings=settings)

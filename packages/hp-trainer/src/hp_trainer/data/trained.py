@@ -118,7 +118,7 @@ def old_dataset(run: Path, app: App, config: Config, *, own: bool) -> Dataset | 
         with suppress(InputError, DataError, ModelError, OSError):
             saved = _saved_config(run, keys | given)
             sources = sources_of(saved.data.source)
-            if not own and any("://" in source.address for source in sources):
+            if saved.data.streaming or (not own and any("://" in source.address for source in sources)):
                 return None
             record = Checkpoint.read(states[-1].parent).record if states else None
             written = date.fromtimestamp((run / "config.yaml").stat().st_mtime)

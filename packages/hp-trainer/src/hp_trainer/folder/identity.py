@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hp_base import InputError, digest
+from hp_data import StreamedDataset
 from hp_trainer.app import App
 from hp_trainer.checkpoint.identity import differences, identify_model
 from hp_trainer.checkpoint.migrations import OLD_READER
@@ -27,6 +28,10 @@ def identify_run(
         "tokens": identify_tokens(dataset),
         "draws": dataset.order.draws,
     }
+    if isinstance(dataset, StreamedDataset):
+        # Records that join the evaluation later may have been trained on, and nobody could tell.
+        unseen = config.data.eval_source and dataset.eval_corpus.digest(dataset.eval_split)[:16]
+        identity |= {"tokens": dataset.identity, "draws": None, "unseen": unseen}
     for key in data.other_models:  # They are compared by their content.
         identity.pop(key, None)
     if data.profile.completions:

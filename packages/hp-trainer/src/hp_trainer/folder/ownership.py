@@ -15,6 +15,7 @@ _BEGINNINGS = {
     "metrics.jsonl": rb'\{"step": \d+, "\w+/|\{"step": [^\n]*\Z',
     "held_out.jsonl": rb'\{"record": \d+, "file": ',
     "trained_prompts.npy": rb"(?s)\x93NUMPY.*\('turns', '<u8'\), \('system', ",
+    "stream.json": rb'\{"format_version": \d+, "sources": \[\{"pin": ',
     "labels.json": rb'\{\s*"format_version": \d+,\s*"labels": ',
     "sweep.json": rb'\{\s*"format_version": \d+,\s*"settings": ',
     "answers.json": rb'\[\s*\{\s*"format_version": \d+,\s*"step": ',

@@ -7,9 +7,18 @@ from functools import partial
 from itertools import chain, zip_longest
 
 from hp_base import InputError
-from hp_data import DataConfig, PromptSet, Record, RecordError, digests_of, read_records, records_at
+from hp_data import (
+    DataConfig,
+    PromptSet,
+    Record,
+    RecordError,
+    SavedStream,
+    digests_of,
+    read_records,
+    records_at,
+)
 from hp_trainer.app import App
-from hp_trainer.data import held_out_list
+from hp_trainer.data import held_out_list, stream_file
 from hp_trainer.data.sources import sources_of
 from hp_trainer.data.trained import OLD_RULES, old_dataset, run_of, trained_prompts
 from hp_trainer.folder.files import RunFolder
@@ -32,12 +41,15 @@ def records_to_score(target: Target, data: list[str] | None, settings: DataConfi
     config, run = target.config, target.run
     if run and not data:
         settings = replace(settings, reader_version=run.noted("reader_version") or OLD_RULES)
+    stream = stream_file.read(run.path) if run and config.data.streaming and not data else None
     if addresses := data or [source.address for source in sources_of(config.data.eval_source)]:
         each: Iterable[Iterable[Record]] = [
             read_records(address, settings, to_learn=False) for address in addresses
         ]
     elif run and config.data.eval_fraction:
-        each = _held_out_by(run, target, settings, app)
+        each = _held_out_by(run, target, settings, app, stream)
+    elif stream and config.eval.in_training:
+        each = [read_records(head.located, settings, to_learn=False) for head in stream.heads]
     elif run and config.eval.in_training:  # It was trained on the whole file, and is scored on recall.
         each = [read_records(one.address, settings, to_learn=False) for one in sources_of(config.data.source)]
     else:
@@ -45,8 +57,12 @@ def records_to_score(target: Target, data: list[str] | None, settings: DataConfi
         raise InputError(
             f"{cause}, so there is nothing to score.\nGive records that it never saw with --data."
         )
-    trained = trained_prompts(
-        run.path if run else run_of(target.model), app, config, own=bool(run) and not data
+    trained = (
+        stream.unseen
+        if stream
+        else trained_prompts(
+            run.path if run else run_of(target.model), app, config, own=bool(run) and not data
+        )
     )
     # The sources take turns, so that each has some records under a limit.
     records = filter(None, chain.from_iterable(zip_longest(*each)))
@@ -73,17 +89,20 @@ def _select(
     return Selection(list(unseen.values()), counts[True], held_out, was_trained, counts[False] - len(unseen))
 
 
-def _held_out_by(run: RunFolder, target: Target, settings: DataConfig, app: App) -> list[list[Record]]:
+def _held_out_by(
+    run: RunFolder, target: Target, settings: DataConfig, app: App, stream: SavedStream | None
+) -> list[list[Record]]:
     """Read each source's listed records, and refuse if any is not what it was."""
     lines = held_out_list.read(run.path)
     if lines and "digest" not in lines[0]:
         dataset = old_dataset(run.path, app, target.config, own=True)
         lines = held_out_list.lines_of(dataset) if dataset else []
     each, digests = [], []
-    for number, source in enumerate(sources_of(target.config.data.source)):
+    addresses = [source.address for source in sources_of(target.config.data.source)]
+    for number, place in enumerate([head.located for head in stream.heads] if stream else addresses):
         if wanted := {line.get("index", 0) for line in lines if line.get("source") == number}:
             with suppress(RecordError):  # It is another record, then.
-                each.append(records_at(source.address, settings, wanted, evaluation=False))
+                each.append(records_at(place, settings, wanted, evaluation=False))
                 digests += [f"{digests_of(record, settings).content:016x}" for record in each[-1]]
     if not lines or digests != [line.get("digest") for line in lines]:
         raise InputError(

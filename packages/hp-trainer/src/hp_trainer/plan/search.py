@@ -284,7 +284,7 @@ class Search:
     def _other_models(self, size: Footprint, device: Device, config: Config) -> dict[str, float]:
         """Return the bytes of a teacher or a reference, which a dry run leaves out."""
         found = {one.key.rpartition(".")[2]: one.bytes_on_device(size.layout) for one in self._others}
-        if self._others.reads_initial_weights(self.model, self.data.profile.completions):
+        if self._others.reads_initial_weights(self.model, self.data.profile.is_known_ahead):
             kept = reference_bytes(size, device, config, self.data.profile.longest)
             found |= {"reference": kept} if kept else {}
         return found

@@ -42,7 +42,8 @@ class Workload:
             )
             for step in (usual, fullest, *heaviest)
         )
-        return cls(dataset, schedule.stop, usual_samples, fullest_samples, heaviest_samples)
+        length = Schedule(config, dataset.epoch_size).stop  # A stream's `order` is only its head's.
+        return cls(dataset, length, usual_samples, fullest_samples, heaviest_samples)
 
 
 def _as_trained(samples: list[Sample], config: Config, profile: DataProfile) -> list[Sample]:

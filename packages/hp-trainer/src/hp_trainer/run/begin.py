@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from hp_base import PRIVATE, PUBLIC, InputError, digest, mode_for, write_atomically
+from hp_data import StreamedDataset
 from hp_trainer.checkpoint.identity import OF_THE_UPDATES, differences
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.config.reading import to_yaml
 from hp_trainer.config.schema import Config
-from hp_trainer.data import held_out_list, trained
+from hp_trainer.data import held_out_list, stream_file, trained
 from hp_trainer.evaluation.card import note_evaluation
 from hp_trainer.folder import labels
 from hp_trainer.folder.files import RunFolder
@@ -48,11 +49,12 @@ def check_room(run: RunSpec) -> str | None:
 def refuse_foreign_files(run: RunSpec) -> None:
     """Refuse a run that would overwrite a file of the user's."""
     folder, config, served = run.folder, run.config, model_files(run.setup.loader)
-    epochs_done = run.progress.records // run.data.dataset.order.epoch_size
+    epochs_done = run.schedule.epochs_done
     written = {
         "metrics.jsonl": True,
         held_out_list.FILE: config.data.eval_fraction,
         trained.FILE: True,
+        stream_file.FILE: config.data.streaming,
         labels.FILE: run.data.labels,
         "answers.json": config.monitor.eval_answers,
         "model_integration.json": config.model_integration.mode != "off",
@@ -105,8 +107,7 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
                 f"another run has written to {folder.path} meanwhile.\nRun the same command again."
             )
         _write_config(folder, config)
-        stores = dataset.corpus.stores + dataset.eval_corpus.stores
-        mode = mode_for((file for store in stores for file in store.part_names), folder.path)
+        mode = mode_for(dataset.files, folder.path)
         mode = PRIVATE if record.tokenizer_edits.get("private_prompt") else mode
         folder.note(
             chosen=record.chosen,
@@ -144,9 +145,12 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
                 identity=identity, rolled_back_over=(is_same and folder.noted("rolled_back_over")) or []
             )
         # The earlier run's data may have been private.
-        trained.save_prompts(
-            folder.path, dataset.trained_prompts, PRIVATE if len(dataset.trained_before.table) else mode
-        )
+        prompts_mode = PRIVATE if len(dataset.trained_before.table) else mode
+        if isinstance(dataset, StreamedDataset):
+            (folder.path / trained.FILE).unlink(missing_ok=True)  # It would be another run's.
+            write_atomically(folder.path / stream_file.FILE, dataset.as_json(), prompts_mode)
+        else:
+            trained.save_prompts(folder.path, dataset.trained_prompts, prompts_mode)
         keeps_labels = start and (run.data.labels or config.data.labels == "off")
         if not keeps_labels and not is_foreign(stale := folder.path / labels.FILE):
             stale.unlink(missing_ok=True)

@@ -45,6 +45,7 @@ def print_banner(run: RunSpec, disk_caution: str | None) -> None:
     print_choices(run.choices.lines, run.data.labels)
     if spec.plan.styles or spec.plan.stages:
         say(labelled("plan", str(spec.plan)))
+    about = "about " if config.data.streaming and not config.training.train_iters else ""
     size = (
         f"{spec.micro_batch_tokens:,} tokens"
         if spec.micro_batch_tokens
@@ -52,7 +53,7 @@ def print_banner(run: RunSpec, disk_caution: str | None) -> None:
     )
     precision, here = run.record.identity["training.precision"], precision_on(device, config)
     say(
-        f"run: {counted(run.schedule.total, 'step')} of "
+        f"run: {about}{counted(run.schedule.total, 'step')} of "
         f"{counted(config.training.global_batch_size, 'record')} on {device.name}, "
         f"{mesh.layout}, {precision}; "
         f"micro-batches of {size if config.data.packing else 'one sample'}; "
@@ -90,8 +91,8 @@ def _metrics_of(run: RunSpec) -> dict[int, dict[str, float]]:
     return read_metrics(run.folder.metrics) if run.folder.metrics.is_file() else {}
 
 
-def print_outcome(result: Result, run: RunSpec, command: str) -> None:
-    """Print how the run ended, where its model is, and last the verdict."""
+def print_outcome(result: Result, run: RunSpec, command: str, total: int) -> None:
+    """Print how the run of `total` steps ended, where its model is, and last the verdict."""
     # Under `uv run`, the bare command is not on the user's PATH.
     if "UV_RUN_RECURSION_DEPTH" in os.environ:
         command = f"uv run {command}"
@@ -102,33 +103,27 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
             "To train on, raise training.epochs or training.train_iters. To start afresh, give another --out."
         )
     elif result.status in ("interrupted", "out of time") and not result.step:
-        kept = "" if run.data.profile.completions else ", with the reference's values so far"
+        kept = ", with the reference's values so far" if run.data.profile.is_known_ahead else ""
         say(f"{result.status} before step 1. The same command goes on{kept}.")
         return
     elif result.status in ("interrupted", "out of time"):
-        say(
-            f"{result.status} after step {result.step} of {run.schedule.total}, which is saved. The same "
-            "command goes on."
-        )
+        say(f"{result.status} after step {result.step} of {total}, which is saved. The same command goes on.")
     elif "stopped" in result.status and _ran_out_of_patience(result, run):
         say(
-            f"{result.status} early, at step {result.step} of {run.schedule.total}: {run.best.metric} has "
+            f"{result.status} early, at step {result.step} of {total}: {run.best.metric} has "
             f"not improved for {counted(run.best.patience or 0, 'evaluation')}. To go on, raise "
             "training.early_stopping_patience."
         )
     elif result.status == "stopped" and result.step != training.stop_at_step:
-        say(
-            f"a callback stopped the run at step {result.step} of {run.schedule.total}. "
-            "Run the same again to resume."
-        )
+        say(f"a callback stopped the run at step {result.step} of {total}. Run the same again to resume.")
     elif result.status != "finished":
         say(
-            f"{result.status} at step {result.step} of {run.schedule.total}. To go on, raise or remove "
+            f"{result.status} at step {result.step} of {total}. To go on, raise or remove "
             "training.stop_at_step."
         )
-    elif result.step < run.schedule.total:
+    elif result.step < total:
         say(
-            f"It ended at step {result.step} of {run.schedule.total}, since {run.best.metric} no longer "
+            f"It ended at step {result.step} of {total}, since {run.best.metric} no longer "
             "improves. training.stop_early=false goes on."
         )
     run.algorithm.conclude(_metrics_of(run), run.best_step)
@@ -157,7 +152,7 @@ def print_outcome(result: Result, run: RunSpec, command: str) -> None:
     else:
         say(f"To export the checkpoint: {command} export {folder} --to DIR")
     # The next step of a run that only pauses is to go on.
-    if result.verdict and (result.model_dir or result.step >= run.schedule.total):
+    if result.verdict and (result.model_dir or result.step >= total):
         say(f"\n{result.verdict}")
 
 

@@ -1,6 +1,6 @@
 """The training loop. It knows a method only as an Algorithm, and the rest of a run only as callbacks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -12,8 +12,8 @@ from hp_profiler import section
 from hp_trainer.algorithm import Algorithm
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.checkpoint.state import Progress
-from hp_trainer.data.schedule import Step
-from hp_trainer.errors import ScoringFailed
+from hp_trainer.data.schedule import Schedule, Step
+from hp_trainer.errors import ScoringFailed, StreamFailed
 from hp_trainer.events import StepOutput
 from hp_trainer.trainer.trainer import Trainer
 
@@ -22,12 +22,12 @@ class Loop:
     def __init__(self, trainer: Trainer, algorithm: Algorithm, callbacks: Sequence[RunCallback]) -> None:
         self._trainer, self._algorithm, self._callbacks = trainer, algorithm, callbacks
 
-    def run(self, steps: Iterable[Step], batches: Iterator[Any], progress: Progress) -> RunState:
-        """Take the steps, each on the next of `batches`, until a callback stops the run."""
+    def run(
+        self, plan: Callable[[Progress], Schedule], batches: Iterator[tuple[Step, Any]], progress: Progress
+    ) -> RunState:
+        """Take the steps that the `plan` has left, each on the next of `batches`, until one stops the run."""
         state = self._tell("on_run_start", RunState(progress))
-        for step in steps:
-            if state.stopping:
-                break
+        while not state.stopping and (step := next(iter(plan(state.progress)), None)):
             with ExitStack() as stack:
                 for callback in self._callbacks:
                     stack.enter_context(callback.around_step(step))
@@ -38,10 +38,13 @@ class Loop:
             raise state.error
         return state
 
-    def _step(self, state: RunState, batches: Iterator[Any]) -> RunState:
-        with section("data"):
-            batch = next(batches)
-        state = self._tell("on_batch", state)
+    def _step(self, state: RunState, batches: Iterator[tuple[Step, Any]]) -> RunState:
+        try:
+            with section("data"):
+                step, batch = next(batches)  # Only now does a stream know how the step ends.
+        except StreamFailed as error:
+            return state.ended_by(error)
+        state = self._tell("on_batch", replace(state, step=step))
         logged, each = state.metrics, []
         try:
             first = self._algorithm.step(self._trainer, batch)

@@ -23,7 +23,7 @@ from hp_trainer.choices.from_model import with_best_step, with_rate, without_sco
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData, with_addresses, with_app_choices
-from hp_trainer.data.schedule import Schedule
+from hp_trainer.data.schedule import Schedule, schedule_after
 from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.evaluation.best import Best
 from hp_trainer.evaluation.held_out import HeldOut
@@ -66,8 +66,10 @@ class RunSpec:
     @property
     def schedule(self) -> Schedule:
         """The steps that are left."""
-        done = self.progress
-        return Schedule(self.config, self.data.dataset.order.epoch_size, done.step, done.records)
+        return self.schedule_after(self.progress)
+
+    def schedule_after(self, progress: Progress) -> Schedule:
+        return schedule_after(progress, self.config, self.data.dataset)
 
     @property
     def best_step(self) -> int | None:
@@ -143,7 +145,7 @@ def _read(
     """Read the data as on the run's first day, with the keys that follow from it."""
     today = date.fromisoformat(start.record.today) if start else mesh.on_first_rank(date.today)
     try:
-        choices, data = read_and_choose(with_app_choices(config, app), today, app, start)
+        choices, data = read_and_choose(with_app_choices(config, app), today, app, start, mesh)
     except (DataError, NeedsPostTraining) as error:
         if start and start.record.reader_version == 1:
             raise InputError(

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from hp_mesh import HostGroup
 from hp_trainer.callback import RunCallback, RunState
-from hp_trainer.data.loader import DataLoader
-from hp_trainer.errors import AbnormalStep, RollBack, ScoringFailed
+from hp_trainer.data.loader import DataLoader, prepared
+from hp_trainer.errors import AbnormalStep, RollBack, ScoringFailed, StreamFailed
 from hp_trainer.evaluation.scorers import StateKeeper
 from hp_trainer.events import Callback, Result
 from hp_trainer.folder.files import RunFolder
@@ -18,6 +18,7 @@ from hp_trainer.folder.resume import roll_back
 from hp_trainer.run.callbacks.evaluator import Evaluator
 from hp_trainer.run.callbacks.guard import Guard
 from hp_trainer.run.callbacks.invariants import Invariants
+from hp_trainer.run.callbacks.left_out import LeftOut
 from hp_trainer.run.callbacks.meter import StepMeter
 from hp_trainer.run.callbacks.monitor import LocalMonitor
 from hp_trainer.run.callbacks.precompute import Precompute
@@ -48,6 +49,10 @@ class Session:
         self._invariants = Invariants(self._trainer.module, run.folder.path / "model_integration.json")
         self._user = UserCallbacks(users, run.supervisor)
         self._saving_ranks = HostGroup(self._mesh, run.config.training.timeout_seconds)
+        # A thread may read a step ahead, so its collectives need a group of their own.
+        is_streamed, seconds = run.config.data.streaming, run.config.training.timeout_seconds
+        self._reading_ranks = HostGroup(self._mesh, seconds) if is_streamed else None
+        self.total = run.schedule.total  # the run's steps, as they were last estimated
         self.history: dict[str, tuple[float, float]] = {}  # each metric's first and last value
 
     def train(self) -> Result:
@@ -56,10 +61,11 @@ class Session:
             self._invariants.check_build()
         with closing(self._profiling):
             state = self._with_rollbacks()
+        self.total = state.progress.planned_steps
         self._user.notify(result := with_findings(self._result(state), self._mesh))
         if error := self._user.heeded(state).error:
             raise error
-        for group in (self._saving_ranks, self._run.supervisor.ranks):
+        for group in filter(None, (self._saving_ranks, self._reading_ranks, self._run.supervisor.ranks)):
             group.close()
         return result
 
@@ -83,9 +89,10 @@ class Session:
             StepMeter(run, module),
             *([Precompute(run, trainer)] if module.spec.frozen.asks_reference else []),
             opened(LocalMonitor(module, folder.path, sinks)),
-            Guard(module, folder, run.data.dataset.corpus),
+            Guard(module, folder, run.data.dataset),
+            *([LeftOut(run.data.dataset.longest, mesh.rank)] if run.config.data.streaming else []),
             self._invariants,
-            StateKeeper(run.scorers.state, run.data.dataset.order.epoch_size),
+            StateKeeper(run.scorers.state, run.data.dataset.epoch_size),
             Housekeeping(run.config.training, mesh.device),
             *map(opened, run.algorithm.callbacks(folder.path)),
             *([Evaluator(run, trainer)] if run.held_out or len(run.data.dataset.eval_records) else []),
@@ -110,7 +117,7 @@ class Session:
             except Exception as error:
                 # The others leave soon after they hear of it, so all that takes time comes first.
                 self._profiling.close()
-                if not isinstance(error, AbnormalStep | ScoringFailed):
+                if not isinstance(error, AbnormalStep | ScoringFailed | StreamFailed):
                     self._run.supervisor.watchdog.tell_failure()
                 raise
             self._run = replace(self._run, setup=replace(self._run.setup, start=start), damaged={})
@@ -124,18 +131,17 @@ class Session:
             # On a CPU, a thread would only take cores from the step, unless it has images to decode.
             prefetch = dataset.config.media is not None or not self._mesh.traits.is_host
             prepare = partial(run.algorithm.prepare, self._trainer)
-            batches = stack.enter_context(
-                closing(DataLoader(dataset).batches(schedule, prepare, prefetch=prefetch))
-            )
+            steps = DataLoader(dataset).steps(schedule, run.data.vocabulary, self._reading_ranks)
+            batches = stack.enter_context(closing(prepared(steps, prepare, prefetch=prefetch)))
             stack.enter_context(run.supervisor.watchdog.watching())
-            return loop.run(schedule, batches, replace(run.progress, planned_steps=schedule.total))
+            return loop.run(run.schedule_after, batches, replace(run.progress, planned_steps=schedule.total))
 
     def _result(self, state: RunState) -> Result:
         folder, step = self._run.folder, state.progress.step
         if state.exit_status and not state.early:
             signal = 0 if state.exit_status == OUT_OF_TIME else state.exit_status - 128
             return Result("interrupted" if signal else "out of time", step, folder.path, None, signal)
-        finished = self._run.best.is_finished(state.progress, self._run.schedule.total)
+        finished = self._run.best.is_finished(state.progress, self.total)
         exported = (finished or state.early) and self._run.config.checkpoint.export
         return Result(
             "finished" if finished else "stopped", step, folder.path, folder.model if exported else None

@@ -63,15 +63,17 @@ def run_training(
             supervisor = Supervisor(mesh, training, began, owns_process=owns_process)
             run = prepare(config, app, folder, supervisor, device, functions)
             done = _already_done(run, mesh)
-            result = with_findings(done, mesh) if done else _train(run, lock, users)
+            result, total = (
+                (with_findings(done, mesh), run.schedule.total) if done else _train(run, lock, users)
+            )
             if mesh.rank == 0 and result.status != "finished":
-                print_outcome(result, run, app.name)
+                print_outcome(result, run, app.name, total)
             # Under torchrun, the first rank to leave with a status ends the others.
             mesh.gather_objects(None)
         if mesh.rank == 0 and result.status == "finished":
             if show_model and result.model_dir:
                 show_model(run)
-            print_outcome(result, run, app.name)
+            print_outcome(result, run, app.name, total)
     return result
 
 
@@ -90,7 +92,8 @@ def _already_done(run: RunSpec, mesh: MeshContext) -> Result | None:
     )
 
 
-def _train(run: RunSpec, lock: Lock, users: Sequence[Callback]) -> Result:
+def _train(run: RunSpec, lock: Lock, users: Sequence[Callback]) -> tuple[Result, int]:
+    """Also return the steps of the whole run, which a stream knows best at the end."""
     mesh, since = run.setup.mesh, time.monotonic()
     mesh.on_first_rank(lambda: refuse_foreign_files(run))
     caution = mesh.on_first_rank(lambda: check_room(run))
@@ -108,4 +111,4 @@ def _train(run: RunSpec, lock: Lock, users: Sequence[Callback]) -> Result:
     if mesh.rank == 0 and (phrases := run.algorithm.headline(session.history)):
         took = tqdm.format_interval(time.monotonic() - since)
         say(f"\ntrained steps {run.progress.step + 1} to {result.step} in {took}: {', '.join(phrases)}")
-    return result
+    return result, session.total

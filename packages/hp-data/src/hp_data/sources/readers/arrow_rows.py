@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +12,7 @@ from hp_data.sources.limits import MAX_RECORD_CHARACTERS, TOO_LARGE, check_unpac
 from hp_data.sources.readers.json_rows import parse_json
 from hp_data.sources.rows import Row
 
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 512, 1 << 22
 
 
 def read_arrow(stream: IO[bytes], name: str, magic: bytes, *, old_rules: bool) -> Iterator[Row]:
@@ -20,15 +20,52 @@ def read_arrow(stream: IO[bytes], name: str, magic: bytes, *, old_rules: bool) -
     errors = (pa.ArrowException, UnicodeDecodeError)
     with as_data_error(errors, f"{name}: the table is damaged or cut short", "Write or copy it again."):
         if magic.startswith(b"PAR1"):
-            parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            _check_sizes(parquet.metadata, name)
-            batches = parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+            batches = _parquet(stream, name).iter_batches(_ROWS_AT_ONCE, use_threads=False)
         elif magic.startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream)
             batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(stream)
-        yield from rows_of(batches) if old_rules else _bounded_rows(batches)
+        yield from rows_of(batches) if old_rules else bounded_rows(batches)
+
+
+class RowGroup(NamedTuple):
+    """One row group of an open Parquet file."""
+
+    file: pq.ParquetFile
+    number: int
+    first: int  # the file's rows before it
+    rows: int
+    stored_bytes: int
+    row_bytes: int  # unpacked, on average
+
+    def batches(self, after: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yield its part of what follows so many of the file's rows, each with the rows before it."""
+        at, size = self.first, min(max(_BYTES_AT_ONCE // self.row_bytes, 1), _ROWS_AT_ONCE)
+        if after < at + self.rows:
+            for batch in self.file.iter_batches(size, [self.number], use_threads=False):
+                if at + len(batch) > after:
+                    yield max(at, after), batch.slice(max(after - at, 0))
+                at += len(batch)
+
+
+def row_groups(stream: IO[bytes], name: str, within: range) -> Iterator[RowGroup]:
+    """Yield the row groups that begin within these bytes of a Parquet file."""
+    parquet, first = _parquet(stream, name), 0
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        if rows := group.num_rows:
+            columns = list(map(group.column, range(group.num_columns)))
+            if (columns[0].dictionary_page_offset or columns[0].data_page_offset) in within:
+                stored = sum(column.total_compressed_size for column in columns)
+                yield RowGroup(parquet, number, first, rows, stored, max(group.total_byte_size // rows, 1))
+        first += rows
+
+
+def _parquet(stream: IO[bytes], name: str) -> pq.ParquetFile:
+    parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    _check_sizes(parquet.metadata, name)
+    return parquet
 
 
 def _check_sizes(metadata: pq.FileMetaData, name: str) -> None:
@@ -42,7 +79,7 @@ def _check_sizes(metadata: pq.FileMetaData, name: str) -> None:
             )
 
 
-def _bounded_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+def bounded_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
     """Yield the batches' rows. One with too much text is an error, and is never made Python's strings."""
     numbers = count(1)
     for batch in batches:

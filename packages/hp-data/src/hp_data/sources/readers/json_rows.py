@@ -25,7 +25,7 @@ _ONE_CONVERSATION = re.compile(
 
 def read_json(open_text: OpenText, head: str, name: str, options: ReadOptions) -> Iterator[Row]:
     """Yield the records of a file that begins with `head`. A file of one object is held whole."""
-    by_line = _has_one_record_a_line(head)
+    by_line = has_one_record_a_line(head)
 
     @cache
     def may_be_wrapper() -> bool:
@@ -35,12 +35,14 @@ def read_json(open_text: OpenText, head: str, name: str, options: ReadOptions) -
             return _may_be_wrapper(again, name, by_line=by_line, any_size=options.old_rules)
 
     with open_text() as stream:
-        rows = map(_parsed, read_lines(stream, name)) if by_line else _values(stream, name, may_be_wrapper)
+        rows = (
+            map(parsed_line, read_lines(stream, name)) if by_line else _values(stream, name, may_be_wrapper)
+        )
         first = list(islice(rows, 1))
         if by_line and first and not first[0].size and may_be_wrapper():
             with open_text() as again:
                 line = again.read().strip()
-            first, rows = [_parsed(Row(first[0].line, 0, line, len(line)))], iter(())
+            first, rows = [parsed_line(Row(first[0].line, 0, line, len(line)))], iter(())
             del line
         # After a bad row nothing is read ahead, since that row may be endless.
         if first and head.lstrip().startswith("{") and isinstance(first[0].value, dict):
@@ -87,7 +89,7 @@ def _may_be_wrapper(stream: TextIO, name: str, *, by_line: bool, any_size: bool)
     return True
 
 
-def _has_one_record_a_line(head: str) -> bool:
+def has_one_record_a_line(head: str) -> bool:
     """Return whether a file that begins with `head` is JSON Lines."""
     first, second, *_ = [*filter(str.strip, head.lstrip().split("\n")), "", ""]
     if first.startswith("["):
@@ -107,7 +109,7 @@ def _is_list_of_turns(line: str) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
-def _parsed(row: Row) -> Row:
+def parsed_line(row: Row) -> Row:
     try:
         value = row.value if isinstance(row.value, RecordError) else parse_json(row.value, "the line")
     except RecordError as error:

@@ -174,6 +174,10 @@ class Data(Section):
     """`hermes` writes tools, calls and reasoning as text, for a template that has none."""
     shuffle: bool = True
     """Shuffle the records anew in each epoch."""
+    streaming: bool = False
+    """Read and tokenize `source` [while training](pretraining.md#streams), in bounded memory."""
+    shuffle_buffer: Annotated[int, Field(ge=1, le=10_000_000), NUMBER] = 10_000
+    """The records that a stream shuffles at a time."""
     packing: bool = True
     """false puts one sample in each micro-batch; the result is the same."""
     share_prefixes: Auto | bool = "auto"

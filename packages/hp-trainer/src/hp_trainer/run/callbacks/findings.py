@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hp_base import note, write_atomically
-from hp_data import Corpus
+from hp_data import Dataset
 from hp_mesh import local_part
 from hp_monitor import as_strict_json
 from hp_trainer.folder.files import RunFolder
@@ -28,7 +28,7 @@ class Finding:
     origins: list[str]  # each record's file and line
 
 
-def locate(step: int, loss: float, module: TrainModule, corpus: Corpus) -> list[Finding]:
+def locate(step: int, loss: float, module: TrainModule, dataset: Dataset) -> list[Finding]:
     """Return a finding for each rank that shows the fault before any reduction, else one for the step."""
     assert module.tally
     mesh, parameters, embedding = module.mesh, module.parameters, module.model.embedding_name
@@ -39,7 +39,7 @@ def locate(step: int, loss: float, module: TrainModule, corpus: Corpus) -> list[
     ) -> Finding:
         numbers = list(dict.fromkeys(records))
         return Finding(
-            step, rank, metric, value, numbers, parameter, [str(corpus.origin(n)) for n in numbers]
+            step, rank, metric, value, numbers, parameter, [str(dataset.origin(n)) for n in numbers]
         )
 
     pairs = [

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from hp_base import note
-from hp_data import Corpus
+from hp_data import Dataset
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.errors import AbnormalStep, RollBack
@@ -27,8 +27,8 @@ _OUTCOMES = {
 class Guard(RunCallback):
     """It applies the `monitor` section's thresholds and its `on_abnormal`, and moves the progress on."""
 
-    def __init__(self, module: TrainModule, folder: RunFolder, corpus: Corpus) -> None:
-        self._module, self._folder, self._corpus = module, folder, corpus
+    def __init__(self, module: TrainModule, folder: RunFolder, dataset: Dataset) -> None:
+        self._module, self._folder, self._dataset = module, folder, dataset
         self._settings, self._before = module.spec.config.monitor, Progress()
         self._rollbacks: Sequence[list[int]] = module.mesh.on_first_rank(
             lambda: folder.noted("rolled_back_over") if self._settings.on_abnormal == "rollback" else []
@@ -63,7 +63,7 @@ class Guard(RunCallback):
             tries = max(tries // len(offending), sum(steps[-1] > saved for steps in self._rollbacks))
         given_up = action in ("skip", "rollback") and tries >= settings.max_tries
         action = "stop" if given_up else action
-        findings = locate(state.step.number, state.output.loss, self._module, self._corpus)
+        findings = locate(state.step.number, state.output.loss, self._module, self._dataset)
         mesh.on_first_rank(
             lambda: write_record(findings, action, self._folder, settings.abnormal_record_path)
         )
@@ -87,6 +87,8 @@ class Guard(RunCallback):
             step=state.step.number,
             records=state.step.cursor + state.step.records,
             tokens=state.progress.tokens + sum(one.batch.tokens for one in self._module.passes),
+            planned_steps=state.step.total,
+            stream=state.step.stream,
             skipped=self._before.skipped + int(not update),
             skipped_in_a_row=0 if update else self._before.skipped_in_a_row + 1,
             spikes_in_a_row=spikes,

@@ -31,7 +31,7 @@ _OF_THE_INITIAL_WEIGHTS = (
 class Precompute(RunCallback):
     """It fills the reference's cache, where that saves a second model.
 
-    Under LoRA the reference costs no memory, and sampled answers are not known ahead.
+    Under LoRA the reference costs no memory, and sampled or streamed answers are not known ahead.
     """
 
     def __init__(self, run: RunSpec, trainer: Trainer) -> None:
@@ -40,7 +40,7 @@ class Precompute(RunCallback):
     def on_run_start(self, state: RunState) -> RunState:
         run, spec, began = self._run, self._run.setup.spec, time.perf_counter()
         shares_the_base = spec.model.adapter and not spec.frozen.reference
-        if not (shares_the_base or run.data.profile.completions or run.progress.step >= run.schedule.stop):
+        if run.data.profile.is_known_ahead and not shares_the_base and run.progress.step < run.schedule.stop:
             state = replace(state, exit_status=self._fill())
         self._seconds = time.perf_counter() - began
         return state

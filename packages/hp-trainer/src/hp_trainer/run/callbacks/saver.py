@@ -52,7 +52,7 @@ class Saver(RunCallback):
         self._in_background = self._config.async_save and fits
         self._thread, self._copies = ThreadPoolExecutor(1), dict[str, TensorShards]()
         self._pending: Future[Checkpoint] | None = None
-        self._stop = run.schedule.stop
+        self._stop = config.training.stop_at_step
         self._saved(max(ranks.broadcast(self._folder.steps()), default=0))
 
     def on_batch(self, state: RunState) -> RunState:
@@ -69,7 +69,7 @@ class Saver(RunCallback):
             self._export(step.number)
         if step.ends_epoch and is_due(step.ends_epoch, self._config.export_every_epochs):
             self._write_model(self._folder.epoch_export(step.ends_epoch), step.number)
-        last = state.stopping or step.number == self._stop
+        last = state.stopping or step.last or step.number == self._stop
         self._save_if_due(state.progress, by_the_clock=state.save_is_due, last=last)
         return self._user.heeded(state)
 
@@ -82,7 +82,7 @@ class Saver(RunCallback):
         elif state.stopping and step:
             self._save_if_due(state.progress, last=True)
             state = self._user.heeded(state)
-        complete = state.early or (step >= self._run.schedule.total and not state.exit_status)
+        complete = state.early or (step >= state.progress.planned_steps and not state.exit_status)
         owed = partial(self._folder.owes_export, step, self._config.export)
         if complete and not state.error and self._module.mesh.on_first_rank(owed):
             self._export(step)

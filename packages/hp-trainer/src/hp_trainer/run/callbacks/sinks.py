@@ -59,14 +59,17 @@ class Sinks(RunCallback):
                 )
 
             self._sinks.append(Forgiving(address, table))
-        self._sinks.append(
-            Console(total, done=done, every=config.training.logging_steps, style=metrics.log_style)
+        self._console = Console(
+            total, done=done, every=config.training.logging_steps, style=metrics.log_style
         )
+        self._sinks.append(self._console)
 
     def on_run_start(self, state: RunState) -> RunState:
         return self.on_step_end(state) if state.metrics else state
 
     def on_step_end(self, state: RunState) -> RunState:
+        if self._sinks:
+            self._console.expect(state.progress.planned_steps)
         for sink in self._sinks:
             sink.write(state.step.number, state.metrics)
         self._first = {**state.metrics, **self._first}

@@ -100,9 +100,9 @@ class FrozenModels:
     def __iter__(self) -> Iterator[FrozenSpec]:
         return filter(None, (self.reference, self.teacher))
 
-    def reads_initial_weights(self, trained: ModelWithLoss, completions: int) -> bool:
-        """Return whether each step does. An adapter's are small, and sampled answers are not known ahead."""
-        return self.asks_reference and not self.reference and bool(trained.adapter or completions)
+    def reads_initial_weights(self, trained: ModelWithLoss, is_known_ahead: bool) -> bool:
+        """Return whether each step does. An adapter's are small, and known samples are computed ahead."""
+        return self.asks_reference and not self.reference and bool(trained.adapter or not is_known_ahead)
 
 
 def frozen_config(config: Config, name_or_path: str, quantization: str = "auto") -> Config:

@@ -49,6 +49,8 @@ def idle_keys(config: Config, mesh: MeshContext) -> list[str]:
         and mesh.traits.is_host,
         "data.share_prefixes does nothing with one sample a micro-batch": config.data.share_prefixes is True
         and (not config.data.packing or config.training.micro_batch_size == 1),
+        "data.shuffle_buffer does nothing without data.streaming": not config.data.streaming
+        and config.data.shuffle_buffer != type(config.data).model_fields["shuffle_buffer"].default,
         "debug.check_fsdp_runtime has nothing to check without FSDP": config.debug.check_fsdp_runtime
         and unsharded,
     }

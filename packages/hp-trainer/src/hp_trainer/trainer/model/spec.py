@@ -44,6 +44,12 @@ class DataProfile:
     group_size: int = 1  # how many consecutive samples are packed together
     completions: int = 0  # how many answers a step samples for each record
     turns: int | None = None  # the most of an answer that is an episode
+    is_streamed: bool = False
+
+    @property
+    def is_known_ahead(self) -> bool:
+        """Whether all samples can be told before the first step."""
+        return not (self.completions or self.is_streamed)
 
     @property
     def samples_per_record(self) -> int:
@@ -184,7 +190,7 @@ def build_spec(
         check_fit(
             size, device, config, lambda: cheapest_savings(config, dtype, device, data.longest, size_with)
         )
-    reads = frozen.reads_initial_weights(model, data.completions)
+    reads = frozen.reads_initial_weights(model, data.is_known_ahead)
     kept = reference_bytes(size, device, config, data.longest) if reads else 0
     device = less_other_models(device, {"the reference": kept} if kept else {})
     grown = partial(data.micro_batch_tokens, config, preprocessor, model, layout.dp)

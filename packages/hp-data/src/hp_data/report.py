@@ -20,6 +20,7 @@ from hp_data.encoding.encoder import Flag
 from hp_data.errors import listed, one_line
 from hp_data.packing.prefixes import PrefixSharedPack
 from hp_data.schema import Sample
+from hp_data.streaming.loading import StreamedDataset
 
 _SKIPPED_SHOWN = 20
 _BAR_WIDTH = 40
@@ -97,23 +98,32 @@ class Report:
             | ({} if sample.label is None else {"label": sample.label})
             for sample in self._first(show)
         ]
+        if isinstance(dataset, StreamedDataset):
+            found["stream"] = [
+                {"files": len(head.pin.files), "bytes": head.pin.size, "estimated_records": head.expected}
+                for head in dataset.heads
+            ]
         return found | {"samples": samples} if show else found
 
     def summary(self) -> list[str]:
         """Return a line for each source, and one for the totals."""
         dataset, corpus, lines = self._dataset, self._corpus, []
         prompts = dataset.config.learn_from == "prompts"
-        for name, store, draws in zip(corpus.names, corpus.stores, dataset.order.draws, strict=True):
-            parts = store.part_names
-            line = one_line(parts[0] if len(parts) == 1 else f"{name} ({len(parts)} files)")
-            line += f": {counted(len(store.records), 'record')}, shape {one_line(' and '.join(store.shapes))}"
+        for name, store, (parts, records, share) in zip(
+            corpus.names, corpus.stores, self._sizes(), strict=True
+        ):
+            line = one_line(parts[0] if len(parts) == 1 else f"{name} ({len(parts):,} files)")
+            line += f": {records}, shape {one_line(' and '.join(store.shapes))}"
             if len(corpus.names) > 1:
-                line += f"; {draws / dataset.order.epoch_size:.0%} of each epoch"
+                line += f"; {share:.0%} of each epoch"
             if store.unused_columns:
                 heading = "further columns" if prompts else "columns not used"
                 line += f"; {heading}: {listed(store.unused_columns)}"
             lines.append(line)
         total = f"training on {counted(len(dataset.records), 'record')}: {self._tokens:,} tokens"
+        if isinstance(dataset, StreamedDataset):
+            lines.append(f"a sample of a stream has at most data.max_seq_len={dataset.longest} tokens")
+            total = total.replace("training on", "these figures are of", 1)
         learned = f", {self._supervised:,} of them learned ({self._supervised / self._tokens:.0%})"
         total += " of prompts, to which the model samples its own answers" if prompts else learned
         if dataset.config.learn_from == "labels":
@@ -191,6 +201,19 @@ class Report:
             shown.append(f"--- {one_line(str(self._corpus.origin(sample.record)))}: {counts}\n{text}")
         return shown
 
+    def _sizes(self) -> list[tuple[list[str], str, float]]:
+        """Return each source's files, its records in words, and its share of an epoch."""
+        dataset = self._dataset
+        if isinstance(dataset, StreamedDataset):
+            return [
+                ([file.name for file in head.pin.files], f"streamed, about {head.expected:,} records", share)
+                for head, share in zip(dataset.heads, dataset.shares, strict=True)
+            ]
+        return [
+            (store.part_names, counted(len(store.records), "record"), draws / dataset.epoch_size)
+            for store, draws in zip(self._corpus.stores, dataset.order.draws, strict=True)
+        ]
+
     def _without_repeats(self, text: str) -> str:
         """Abbreviate each run of one media token."""
         media = self._dataset.config.media
@@ -227,7 +250,8 @@ class Report:
     def _uneven_shares(self) -> list[str]:
         """Return a line for each source that holds out far more or less than was asked for."""
         fraction, lines = self._dataset.config.eval_fraction, []
-        for source, name in enumerate(self._corpus.names if fraction else ()):
+        is_split = fraction and not isinstance(self._dataset, StreamedDataset)
+        for source, name in enumerate(self._corpus.names if is_split else ()):
             kept = self._corpus.kept(source)
             held, asked = int(np.isin(kept, self._dataset.eval_split).sum()), share_of(len(kept), fraction)
             if not asked / 2 <= held <= asked * 2:

@@ -1,0 +1,1 @@
+"""Reads sources while they are trained on, in bounded memory."""
