@@ -49,6 +49,8 @@ def users_files(models, tmp_path_factory):
         vision.picture(24, 24).save(folder / name)
     for name in ("chats.jsonl", "support.jsonl"):
         oracle.write_chats(folder / name, chats)
+    (folder / "corpus").mkdir()
+    write(folder / "corpus" / "part.jsonl", [{"text": str(chat)} for chat in chats])
     write(folder / "pairs.jsonl", make_pairs())
     write(folder / "questions.jsonl", [{"question": f"{n} + {n}?", "answer": 2 * n} for n in range(4)])
     pq.write_table(pa.Table.from_pylist([{"messages": chat} for chat in chats]), folder / "general.parquet")

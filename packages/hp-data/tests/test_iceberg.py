@@ -1,5 +1,7 @@
 """Tables in a real SQLite catalog."""
 
+from contextlib import closing
+
 import pyarrow as pa
 import pytest
 from loading import calling, load, said, tokens_of, turns
@@ -7,7 +9,7 @@ from pyiceberg import catalog as catalogs
 from pyiceberg.utils.config import Config
 from styles import styled
 
-from hp_data import DataError, load_dataset, pin_source
+from hp_data import DataConfig, DataError, load_dataset, load_stream, pin_source
 
 ADDRESS = "iceberg://lake/sft.chats"
 
@@ -85,3 +87,35 @@ def test_each_fault_is_named(catalog):
     for address, cause in faults.items():
         with pytest.raises(DataError, match=cause):
             load_dataset(address, styled("chatml"))
+
+
+def streamed(address, **options):
+    dataset, tokenizer = load_stream(address, styled("chatml"), DataConfig(), **options), styled("chatml")
+    with closing(dataset.reader(dataset.position(None))) as reader:
+        while not reader.position.epoch:
+            for _, one in reader.take(5).records:
+                (sample,) = one.samples
+                yield int(tokenizer.decode(sample.input_ids[sample.weights > 0][:-1])), one.origin
+
+
+def test_a_stream_keeps_its_snapshot_while_the_table_is_appended_to(catalog):
+    groups = {"write.parquet.row-group-limit": "7"}
+    table = table_of(catalog, rows(*range(30)), rows(*range(30, 45)), **groups)
+    found = [next(stream := streamed(pin_source(ADDRESS), shuffle_buffer=4))]
+    table.append(rows(99))
+    assert sorted(number for number, _ in [*found, *stream]) == list(range(45))
+
+
+def test_a_stream_follows_filters_partitions_and_renamed_columns(catalog):
+    def old(*numbers):
+        return rows(*numbers).rename_columns(["n", "prompt", "old"])
+
+    table = table_of(catalog, old(*range(20)))
+    with table.update_schema() as schema:
+        schema.rename_column("old", "completion")
+    with table.update_spec() as spec:
+        spec.add_identity("n")
+    table.append(rows(20, 21, 3))
+    found = list(streamed(address := f"{ADDRESS}?filter=n >= 15 or n = 3"))
+    assert sorted(n for n, _ in found) == sorted(numbers(address)) == [3, 3, 15, 16, 17, 18, 19, 20, 21]
+    assert dict(found)[17].row == 18

@@ -175,7 +175,7 @@ class Data(Section):
     shuffle: bool = True
     """Shuffle the records anew in each epoch."""
     streaming: bool = False
-    """Read and tokenize `source` [while training](pretraining.md#streams), in bounded memory."""
+    """Read and tokenize `source` [while training](streams.md), in bounded memory."""
     shuffle_buffer: Annotated[int, Field(ge=1, le=10_000_000), NUMBER] = 10_000
     """The records that a stream shuffles at a time."""
     packing: bool = True
