@@ -11,12 +11,6 @@ from torch import Tensor, nn
 from hp_parallel.plan.styles import PlanError
 
 
-def combine(results: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    """Return each token's sum over its experts' `results`, which `order` has sorted by expert."""
-    by_token = results[order.argsort()].view(*weights.shape, results.shape[1])
-    return (by_token * weights[..., None]).sum(1).to(results.dtype)
-
-
 def stack_experts(experts: Sequence[nn.Module]) -> nn.Module:
     """Return the experts as one module that expert parallelism can shard.
 
@@ -50,7 +44,9 @@ class _StackedExperts(nn.Module):
         for module in self.modules():
             if isinstance(module, _GroupedLinear):
                 module.experts = experts
-        return combine(self.expert(tokens[order // chosen.shape[1]]), order, weights)
+        results: Tensor = self.expert(tokens[order // chosen.shape[1]])
+        by_token = results[order.argsort()].view(*weights.shape, results.shape[1])
+        return (by_token * weights[..., None]).sum(1).to(results.dtype)
 
 
 class _GroupedLinear(nn.Module):

@@ -121,7 +121,7 @@ class _Faking(TorchDispatchMode):
         kind = func.overloadpacket
         if func.namespace == "c10d" and not any_fake and kind.__name__ == "alltoall_base_":
             # Every rank routes as this one does.
-            args[0].fill_(args[1].float().mean().ceil())
+            args[0].copy_(args[1].float().mean(0).ceil())
         if not any_fake and not _makes_weights(kind, args, kwargs):
             return func(*args, **kwargs)
         if kind is _compat.ITEM and args[0].is_floating_point():
