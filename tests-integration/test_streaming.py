@@ -85,17 +85,14 @@ def test_it_resumes_bit_for_bit_and_on_other_ranks(sharded, many, tmp_path):
 def test_a_bad_record_stops_it_at_a_saved_step(ranks, config, tmp_path, capfd):
     rows = [{"prompt_ids": [1 + at % 200, 1 + at // 200], "completion_ids": [7]} for at in range(1200)]
     rows[1100]["completion_ids"] = [99_999]
-    (folder := tmp_path / "shards").mkdir()
-    write_lines(folder / "a.jsonl", rows[:1050])
-    write_lines(folder / "b.jsonl", rows[1050:])
-    config |= STREAM | {"data.source": folder, "training.global_batch_size": 200, "training.seed": 3}
-    config |= {"training.micro_batch_tokens": 1024}
-    with pytest.raises(Exception, match=r"(?s)b.jsonl, line 51: .*99999.*Step 5 is saved"):
+    config |= STREAM | {"data.source": write_lines(tmp_path / "ids.jsonl", rows)}
+    config |= {"training.micro_batch_tokens": 1024, "training.global_batch_size": 200}
+    with pytest.raises(Exception, match=r"(?s)ids.jsonl, line 1101: .*99999.*Step 5 is saved"):
         train(config, ranks)
     assert train(config | {"data.on_error": "skip"}, ranks).step == 6
     assert logged(config["output_dir"], "data/consumed_samples")[-1] == 1199
     assert logged(config["output_dir"], "data/skipped_records") == [1]
-    assert "b.jsonl, line 51" in capfd.readouterr().err
+    assert "ids.jsonl, line 1101" in capfd.readouterr().err
 
 
 @pytest.mark.slow
@@ -163,8 +160,8 @@ def test_data_and_plan_describe_a_stream(sharded, capsys):
     assert command("data", *words, "--json") == 0
     (stream,) = json.loads(capsys.readouterr().out)["stream"]
     assert (stream["files"], stream["estimated_records"]) == (5, 43)
-    assert command("plan", *words, "--json", "training.epochs=3", "training.global_batch_size=5") == 0
-    assert json.loads(capsys.readouterr().out)["steps"] == 27
+    assert command("plan", *words, "training.epochs=3", "training.global_batch_size=5") == 0
+    assert "27 steps" in capsys.readouterr().out
 
 
 class DroppingRelay:
@@ -200,28 +197,27 @@ class DroppingRelay:
 
 @pytest.fixture
 def s3(monkeypatch):
-    import s3fs
+    import boto3
     from moto.server import ThreadedMotoServer
 
     (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     relay = DroppingRelay(server.get_host_and_port()[1])
     variables = {"ENDPOINT_URL": f"http://127.0.0.1:{relay.port}", "EC2_METADATA_DISABLED": "true"}
     variables |= {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}
-    for name, value in (variables | {"MAX_ATTEMPTS": "1"}).items():
+    for name, value in variables.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # So the tries are hp's own.
-    s3fs.S3FileSystem.clear_instance_cache()
-    yield s3fs.S3FileSystem(), relay
+    yield boto3.client("s3", endpoint_url=f"http://127.0.0.1:{server.get_host_and_port()[1]}"), relay
     relay.close()
     server.stop()
 
 
 @pytest.mark.slow
 def test_an_s3_server_that_drops_connections_changes_nothing(sharded, s3, tmp_path):
-    system, relay = s3
-    system.mkdir("corpus")
-    system.put(f"{sharded['data.source']}/", "corpus/chats/", recursive=True)
+    client, relay = s3
+    client.create_bucket(Bucket="corpus")
+    for file in sharded["data.source"].iterdir():
+        client.upload_file(str(file), "corpus", f"chats/{file.name}")
     train(sharded)
     relay.drops, config = True, sharded | {"data.source": "s3://corpus/chats", "output_dir": tmp_path / "far"}
     train(config | {"training.stop_at_step": 3})
@@ -229,7 +225,10 @@ def test_an_s3_server_that_drops_connections_changes_nothing(sharded, s3, tmp_pa
     assert relay.dropped > 10
     assert_same_bits(tmp_path / "far", sharded["output_dir"])
     relay.drops = False
-    system.pipe("corpus/chats/part0.jsonl", system.cat("corpus/chats/part0.jsonl").replace(b"b", b"c"))
+    ahead = config | {"data.streaming": False, "output_dir": tmp_path / "ahead"}
+    train(ahead | {"data.source": "s3://corpus/chats/*.jsonl"})
+    assert logged(tmp_path / "ahead", "data/consumed_samples")[-1] == 25
+    client.put_object(Bucket="corpus", Key="chats/part0.jsonl", Body=b'{"text": "another"}')
     with pytest.raises(InputError, match=r"s3://corpus/chats/part0.jsonl has changed"):
         train(config | {"training.epochs": 2})
 

@@ -177,8 +177,7 @@ def test_the_epochs_size_is_estimated_well_all_along(suffix, tmp_path, monkeypat
     dataset = opened(in_files(tmp_path / "data", numbered(range(1500)), suffix, count=30), buffer=300)
     sizes = [draw.position.epoch_size for draw in draws(dataset, size=50)]
     assert sizes[-1] == 1500
-    # These files are so small that their footers count.
-    assert all(1100 < size < 3500 for size in [dataset.epoch_size, *sizes]), (dataset.epoch_size, sizes)
+    assert all(1350 < size < 1650 for size in [dataset.epoch_size, *sizes]), (dataset.epoch_size, sizes)
 
 
 def test_weights_are_shares_and_a_source_that_runs_out_starts_again(tmp_path):

@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -75,9 +76,13 @@ def fetch(address: str, scratch: Path, request: FileRequest) -> Fetched:
     if (known := recall("hub", key)) and all(Path(file).is_file() for file in Fetched(*known).files.values()):
         return Fetched(*known)
     fetched = _fetch(address, scratch, request)
-    if (match := _ON_THE_HUB.fullmatch(address)) and _COMMIT.fullmatch(match[2] or ""):
+    if is_at_a_commit(address):
         remember("hub", key, fetched)
     return fetched
+
+
+def is_at_a_commit(address: str) -> bool:
+    return bool((match := _ON_THE_HUB.fullmatch(address)) and _COMMIT.fullmatch(match[2] or ""))
 
 
 def without_secrets(address: str) -> str:
@@ -87,6 +92,10 @@ def without_secrets(address: str) -> str:
 
 def file_system(address: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """Return an address's file system, and its path there."""
+    if address.startswith("s3://") and not find_spec("s3fs"):
+        from hp_data.sources.s3 import ArrowS3
+
+        return ArrowS3.at(address)
     options = {"client_kwargs": {"trust_env": True}} if address.startswith(_WEB) else {}
     system, root = fsspec.url_to_fs(re.sub("^hf://(datasets/)?", "hf://datasets/", address), **options)
     return system, root
@@ -99,7 +108,8 @@ def list_files(address: str, request: FileRequest) -> RemoteFiles:
     left_out, is_folder = dict[str, list[str]](), False
     if not on_web and glob.has_magic(root):
         infos = system.glob(root, detail=True)
-        paths = sorted((path for path in infos if system.isfile(path)), key=natural_key)
+        found = (path for path, info in infos.items() if info["type"] == "file" or system.isfile(path))
+        paths = sorted(found, key=natural_key)
     elif is_folder := not on_web and system.isdir(root):
         root = root.rstrip("/") + "/"
         infos = system.find(root, detail=True)

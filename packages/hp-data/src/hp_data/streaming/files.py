@@ -137,7 +137,7 @@ class Store:
 
     def retrying(self, name: str, read: Callable[[], T], progress: Callable[[], object] = int) -> T:
         """Call `read` until it succeeds. It fails for good if `progress` stays the same through all tries."""
-        pauses, reached = iter(()), object()
+        pauses, reached = iter(list[float]()), object()
         while True:
             try:
                 return read()
@@ -176,7 +176,9 @@ class Store:
             info = _lower(listing.infos[path])
             if info.get("size") is None:
                 raise DataError(f"{name}: the server states no size.\nDownload it, or remove data.streaming.")
-            keys = () if self._address.startswith("hf://") else (*remote.VERSIONS, "last-modified")
+            keys = (
+                () if remote.is_at_a_commit(self._address) else (*remote.VERSIONS, "last-modified", "blob_id")
+            )
             version = next((f"{key}={info[key]}" for key in keys if info.get(key)), "")
             files.append(File(name, int(info["size"]), version, path))
         return files, listing.left_out

@@ -16,7 +16,7 @@ from hp_data.dataset.prompts import digests_of
 from hp_data.errors import DataError
 from hp_data.parsing.reading import parser_for
 from hp_data.schema import Origin
-from hp_data.sources.locate import LocatedSource
+from hp_data.sources.locate import LocatedSource, pin_source
 from hp_data.sources.rows import ReadOptions, Row
 from hp_data.sources.saved import from_json, to_json
 from hp_data.streaming.files import File, Pin, Store
@@ -117,7 +117,7 @@ class Head:
 
 def first_rows(address: str, config: DataConfig) -> LocatedSource:
     """Return some rows of a source of any size, for `preference_kind` and the like."""
-    store = Store(address)
+    store = Store(pin_source(address))
     return Head.read(store, store.pin(config), replace(config, eval_fraction=0)).located
 
 

@@ -19,6 +19,7 @@ from hp_data.errors import DataError, as_data_error
 from hp_data.parsing.reading import parser_for
 from hp_data.parsing.shapes import RecordParser
 from hp_data.schema import Origin, Record, Sample
+from hp_data.sources.locate import pin_source
 from hp_data.sources.saved import from_json
 from hp_data.streaming.files import Store
 from hp_data.streaming.head import Head
@@ -200,6 +201,7 @@ def load_stream(
             f"data.{key} needs all records at once, and data.streaming reads them as it trains.\n"
             "Remove one of the two. training.train_samples sets a stream's length."
         )
+    sources = [replace(source, address=pin_source(source.address)) for source in sources]
     earlier = {} if pin_anew or not saved else dict(enumerate(saved.heads))
     heads = once(lambda: [_head(one, config, earlier.get(n), len(sources)) for n, one in enumerate(sources)])
     corpus = Corpus(sources, tokenizer, config, located=[head.located for head in heads])

@@ -125,22 +125,21 @@ class Shards:
     def _row_groups(self, stored: IO[bytes], shard: Shard, at: Place) -> Iterator[tuple[Row | None, Place]]:
         from hp_data.sources.readers.arrow_rows import bounded_rows, row_groups
 
-        covered = 0
-        for group in row_groups(stored, shard.file.name, range(shard.start, shard.end)):
-            share = group.stored_bytes / group.rows
-            for first, batch in group.batches(at.rows):
-                numbers = range(first + 1, first + len(batch) + 1)
-                if self.store.is_table:
-                    batch, kept = self.store.table.as_scanned(shard.file.path, batch)
-                rows = bounded_rows([batch]) if len(batch) else ()
-                noted = self.store.table.filtered if self.store.is_table else ()
-                chosen = [numbers[index] for index in kept] if self.store.is_table else numbers
-                for number, row in zip(chosen, rows, strict=True):
+        file, table, before = shard.file, self.store.table if self.store.is_table else None, 0
+
+        def place(number: int) -> Place:
+            passed = before + number - group.first
+            return Place(0, number, passed * file.size // group.rows_in_file)
+
+        for group in row_groups(stored, file.name, range(shard.start, shard.end)):
+            for first, whole in group.batches(at.rows):
+                batch, kept = table.as_scanned(file.path, whole) if table else (whole, range(len(whole)))
+                for index, row in zip(kept, bounded_rows([batch]), strict=True):
                     # The size decides where a window ends, so it must not depend on the batch.
-                    row = row._replace(number=number, size=group.row_bytes, noted=noted)
-                    yield row, Place(0, number, covered + int((number - group.first) * share))
-                yield None, Place(0, numbers[-1], covered + int((numbers[-1] - group.first) * share))
-            covered += group.stored_bytes
+                    number, noted = first + index + 1, table.filtered if table else ()
+                    yield row._replace(number=number, size=group.row_bytes, noted=noted), place(number)
+                yield None, place(first + len(whole))
+            before += group.rows
 
 
 class Lane:

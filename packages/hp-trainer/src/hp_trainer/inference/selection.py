@@ -99,7 +99,8 @@ def _held_out_by(
         lines = held_out_list.lines_of(dataset) if dataset else []
     each, digests = [], []
     addresses = [source.address for source in sources_of(target.config.data.source)]
-    for number, place in enumerate([head.located for head in stream.heads] if stream else addresses):
+    for number, address in enumerate(addresses):
+        place = stream.heads[number].located if stream else address
         if wanted := {line.get("index", 0) for line in lines if line.get("source") == number}:
             with suppress(RecordError):  # It is another record, then.
                 each.append(records_at(place, settings, wanted, evaluation=False))

@@ -36,7 +36,7 @@ class RowGroup(NamedTuple):
     number: int
     first: int  # the file's rows before it
     rows: int
-    stored_bytes: int
+    rows_in_file: int
     row_bytes: int  # unpacked, on average
 
     def batches(self, after: int) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -55,10 +55,16 @@ def row_groups(stream: IO[bytes], name: str, within: range) -> Iterator[RowGroup
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         if rows := group.num_rows:
-            columns = list(map(group.column, range(group.num_columns)))
-            if (columns[0].dictionary_page_offset or columns[0].data_page_offset) in within:
-                stored = sum(column.total_compressed_size for column in columns)
-                yield RowGroup(parquet, number, first, rows, stored, max(group.total_byte_size // rows, 1))
+            column = group.column(0)
+            if (column.dictionary_page_offset or column.data_page_offset) in within:
+                yield RowGroup(
+                    parquet,
+                    number,
+                    first,
+                    rows,
+                    parquet.metadata.num_rows,
+                    max(group.total_byte_size // rows, 1),
+                )
         first += rows
 
 

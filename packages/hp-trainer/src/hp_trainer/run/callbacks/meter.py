@@ -37,11 +37,12 @@ class StepMeter(RunCallback):
         self._module.beat()
         self._stopper.begin_step()
         self._meter.restart_clock()
+        self._began = time.perf_counter()
         yield
 
     def on_batch(self, state: RunState) -> RunState:
         self._tally.loaded = time.perf_counter()
-        return state
+        return state.logging({"performance/data_time": self._tally.loaded - self._began})
 
     def on_gradient(self, state: RunState) -> RunState:
         module, step, last = self._module, state.step, self._module.passes[-1]
