@@ -45,7 +45,9 @@ def test_an_archive_that_unpacks_to_far_more_than_data_does_is_refused(tmp_path,
         said(tmp_path / "d.zip")
 
 
-@pytest.mark.parametrize(("length", "limit"), [(None, "1,048,576 bytes"), (10**17, "half the free disk")])
+@pytest.mark.parametrize(
+    ("length", "limit"), [(None, "1,048,576 bytes"), (10**17, "too large to tokenize ahead")]
+)
 def test_a_download_without_end_is_refused(length, limit, monkeypatch):
     class Endless(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -65,7 +67,7 @@ def test_a_download_without_end_is_refused(length, limit, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Endless) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            with pytest.raises(DataError, match=f"over the limit of {limit}"):
+            with pytest.raises(DataError, match=limit):
                 said(f"http://127.0.0.1:{server.server_port}/d.txt")
         finally:
             server.shutdown()
