@@ -19,7 +19,7 @@ from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_text_sft import APP
 from hp_trainer import Trainer
-from hp_trainer.checkpoint import tensors
+from hp_trainer.checkpoint import writer
 from hp_trainer.config.reading import validate
 from hp_trainer.memory import auto
 from hp_trainer.runtime.process import allocator_defaults
@@ -127,17 +127,9 @@ def test_auto_replicates_a_frozen_base_that_fits(config, chats, capfd):
     assert_lora_matches_plain_peft(config, chats)
 
 
-def test_a_save_from_an_accelerator_keeps_and_pins_no_copies(config, chats, tmp_path, monkeypatch):
-    real, on_device = (
-        tensors._writer,
-        tensors.TensorShards((1,), [tensors.LocalShard((0,), torch.empty(1, device="meta"))]),
-    )
-    assert (
-        real(tmp_path, {}).per_thread_copy_ahead
-        == real(tmp_path, {"x": on_device}).per_thread_copy_ahead
-        == 0
-    )
-    monkeypatch.setattr(tensors, "_writer", lambda draft, _: real(draft, {"x": on_device}))
+def test_a_save_keeps_only_one_file_s_copies_and_pins_none(config, chats, tmp_path, monkeypatch):
+    assert writer.Writer(tmp_path).per_thread_copy_ahead == 0
+    monkeypatch.setattr(writer, "_FILE_BYTES", 1)
     train(config | {"training.stop_at_step": 1})
     (saved,) = (config["output_dir"] / "checkpoints").iterdir()
     assert len(list(saved.glob("*.distcp"))) == 3 * len(

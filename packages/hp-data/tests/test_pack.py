@@ -7,7 +7,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hp_data import Packing, Sample, pack
+from hp_data import Packing, Sample, deal_records, pack
+from hp_data.packing.dealing import deal_in_turn
 
 lengths = st.lists(st.integers(2, 30), min_size=1, max_size=12)
 packings = st.builds(
@@ -100,3 +101,18 @@ def test_padding_meets_an_engines_needs_and_is_never_learned(sizes, packing, ran
             assert max(documents[batch.documents :], default=0) <= min(sizes)
             assert not batch.weights[batch.loss_positions >= batch.bounds[batch.documents]].any()
     assert sorted(real) == sorted(sizes)
+
+
+@given(st.lists(st.integers(0, 12), max_size=60), st.integers(1, 9))
+def test_dealing_in_rounds_equals_dealing_one_at_a_time(costs, ranks):
+    loads, expected = [0] * ranks, []
+    for cost in costs:
+        expected.append(loads.index(min(loads)))
+        loads[expected[-1]] += cost
+    assert deal_in_turn(np.array(costs, np.int64), ranks).tolist() == expected
+
+
+def test_records_are_dealt_by_their_cost_with_attention_s_square():
+    # The third record is the first one's tokens in four samples, which attend to less.
+    tokens, samples = np.array([8192, 4096, 8192]), np.array([1, 1, 4])
+    assert deal_records(tokens, samples, 2).tolist() == [0, 1, 1]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from hp_trainer import _compat
-from hp_trainer.checkpoint.tensors import _SafeReader
+from hp_trainer.checkpoint.index import SafeReader
 
 
 def test_a_backward_pass_is_told_from_a_forward_one():
@@ -59,4 +59,4 @@ def test_the_fake_process_group_opens_and_has_a_store():
 def test_the_safe_reader_knows_every_class_in_torchs_index(tmp_path):
     dcp.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
     expected = pickle.loads((tmp_path / ".metadata").read_bytes())
-    assert _SafeReader(tmp_path).read_metadata().storage_data == expected.storage_data
+    assert SafeReader(tmp_path).read_metadata().storage_data == expected.storage_data

@@ -8,6 +8,7 @@ from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
 from hp_data.errors import DataError, PreferenceData, RecordError, pair_setting
 from hp_data.packing.batches import Batch, pack
+from hp_data.packing.dealing import deal_records
 from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.label_columns import label_columns
 from hp_data.parsing.parts import place_media
@@ -69,6 +70,7 @@ __all__ = [
     "ToolCall",
     "adapt_tokenizer",
     "as_parts",
+    "deal_records",
     "digests_of",
     "first_rows",
     "fit_together",

@@ -75,6 +75,14 @@ class LoadPlanner(DefaultLoadPlanner):
         return _values(self._tensors, index)
 
 
+def elements_found(stored: object, own: TensorShards) -> int:
+    """Return how many elements of these shards an index's entry holds. One of another shape holds none."""
+    if not isinstance(stored, TensorStorageMetadata) or stored.size != own.shape:
+        return 0
+    items = create_read_items_for_chunk_list("", stored, [_chunk(shard) for shard in own.shards])
+    return sum(item.lengths.numel() for item in items)
+
+
 def _chunk(shard: LocalShard) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(shard.offsets), shard.values.shape)
 

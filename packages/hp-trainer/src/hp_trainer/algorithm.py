@@ -17,6 +17,7 @@ from hp_mesh import MeshContext
 from hp_sampling import Scorer
 from hp_trainer.callback import RunCallback
 from hp_trainer.config.schema import Config
+from hp_trainer.data.loader import Share
 from hp_trainer.events import StepOutput
 from hp_trainer.needs import Needs
 from hp_trainer.trainer.trainer import Trainer
@@ -72,6 +73,11 @@ class Algorithm(ABC):
     def needs(self) -> Needs:
         """What the run must read, load and make room for."""
         return Needs()
+
+    @property
+    def takes_shares(self) -> bool:
+        """Whether `prepare` may get a `Share` in place of all records, as only hp's own SFT does."""
+        return False
 
     def start(self, run: RunContext) -> None:  # noqa: B027
         """Load what the steps need beside the models, or raise InputError. No weights are loaded yet."""
@@ -144,15 +150,21 @@ class Algorithm(ABC):
 class SFT(Algorithm):
     """The weighted mean cross-entropy of the targets. Every app that names no algorithm has this one."""
 
+    @property
+    def takes_shares(self) -> bool:
+        return type(self) is SFT and self.config.training.loss_aggregation != "rank_average"
+
     def prepare(self, trainer: Trainer, records: Records) -> Sequence[Sample]:
+        is_share = isinstance(records, Share)
         if weight := self.config.loss.prompt_weight:
             records = [[_with_prompt(sample, weight) for sample in record] for record in records]
         if self.config.training.loss_aggregation == "rank_average":
             records = _rank_averaged(records, self._ranks)
-        return trainer.pack([sample for record in records for sample in record])
+        samples = [sample for record in records for sample in record]
+        return trainer.module.pack_share(samples, self._sources) if is_share else trainer.pack(samples)
 
     def start(self, run: RunContext) -> None:
-        self._ranks = run.mesh.dp.size
+        self._ranks, self._sources = run.mesh.dp.size, len(run.dataset.corpus.names)
 
     def step(self, trainer: Trainer, records: Sequence[Sample]) -> StepOutput:
         return trainer.forward_backward(records)

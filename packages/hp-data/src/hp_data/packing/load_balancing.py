@@ -1,6 +1,5 @@
 """Balances a step's samples across ranks, and groups each rank's samples into micro-batches."""
 
-import heapq
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -10,11 +9,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from hp_data.packing.dealing import cost_of, deal_in_turn
 from hp_data.packing.prefixes import PrefixSharedPack
 from hp_data.schema import Sample
 
-# At this length, a document's attention costs about as much as its matmuls.
-_ATTENTION_PARITY = 8192
 # One more micro-batch costs about as much as this many tokens.
 _BATCH_COST = 64
 # A pipeline tries these multiples of the fewest micro-batches.
@@ -111,12 +109,8 @@ def _units_of(samples: Sequence[Sample], packing: Packing) -> Units:
     return units
 
 
-def _cost(length: int) -> int:
-    return length * (_ATTENTION_PARITY + length)
-
-
 def _load(shard: PrefixSharedPack) -> int:
-    return sum(_cost(len(sample)) for sample in shard.samples) - sum(map(_cost, shard.shared))
+    return sum(cost_of(len(sample)) for sample in shard.samples) - sum(map(cost_of, shard.shared))
 
 
 def _balance(samples: Sequence[Sample], ranks: int, packing: Packing, units: Units) -> list[PrefixSharedPack]:
@@ -126,11 +120,10 @@ def _balance(samples: Sequence[Sample], ranks: int, packing: Packing, units: Uni
     with a common prefix together.
     """
     assigned: list[list[Sample]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for unit in units(samples):
-        load, rank = loads[0]
+    longest_first = units(samples)
+    owners = deal_in_turn(np.array([_load(unit) for unit in longest_first], np.int64), ranks)
+    for unit, rank in zip(longest_first, owners, strict=True):
         assigned[rank] += unit.samples
-        heapq.heapreplace(loads, (load + _load(unit), rank))
     candidates = [[_share_prefixes(shard, packing) for shard in assigned]]
     if ranks > 1 and packing.group_size == 1 and any((whole := _share_prefixes(samples, packing)).shared):
         candidates.append(_balanced_slices(whole, ranks))
@@ -139,8 +132,8 @@ def _balance(samples: Sequence[Sample], ranks: int, packing: Packing, units: Uni
 
 def _balanced_slices(whole: PrefixSharedPack, count: int) -> list[PrefixSharedPack]:
     """Divide a pack into `count` consecutive slices, minimizing the largest load."""
-    alone = [_cost(len(sample)) for sample in whole.samples]
-    added = [cost - _cost(shared) for cost, shared in zip(alone, whole.shared, strict=True)]
+    alone = [cost_of(len(sample)) for sample in whole.samples]
+    added = [cost - cost_of(shared) for cost, shared in zip(alone, whole.shared, strict=True)]
 
     def starts(max_load: int) -> list[int]:
         found, load = [0], 0

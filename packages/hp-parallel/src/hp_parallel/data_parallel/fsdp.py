@@ -219,7 +219,7 @@ def _shard(
     for sharded in units:
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-        if mesh.traits.is_host:
+        if mesh.traits.is_host and max(mesh.dp_shard.size, mesh.edp_shard.size) <= gloo.MOST_RANKS:
             sharded.set_custom_all_gather(cast(Any, gloo.AllGather()))
             sharded.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
     return units

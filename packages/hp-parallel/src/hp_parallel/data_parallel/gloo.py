@@ -11,6 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+# The exchanges take one call for each other rank, so more ranks than this use gloo's own collectives.
+MOST_RANKS = 8
+
 
 class _Collective:
     """What FSDP asks of a custom one. It has ended when it returns."""

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from hp_base import InputError
 from hp_mesh import MeshContext
+from hp_trainer.checkpoint.index import FIRST_OWN, JOINT
 
 FILE = "checksums.json"
-_ALWAYS = {"state.json", ".metadata"}
 
 
 def of(files: Iterable[Path]) -> dict[str, list[int]]:
@@ -33,7 +33,8 @@ def damage(folder: Path, mesh: MeshContext | None = None) -> str | None:
     fault = None
     try:
         listed = dict(json.loads((folder / FILE).read_bytes()))
-        for name in sorted(listed.keys() | _ALWAYS)[rank::size]:
+        always = {"state.json", FIRST_OWN if FIRST_OWN in listed else JOINT}
+        for name in sorted(listed.keys() | always)[rank::size]:
             if of([folder / Path(name).name]) != {name: listed.get(name)}:
                 fault = fault or f"{name} does not have its checksum"
     except FileNotFoundError as error:

@@ -1,32 +1,25 @@
 """A checkpoint's tensors, through torch's distributed checkpoint. Any layout loads what another saved."""
 
 import json
-import pathlib
-import pickle
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import metadata
 
 from hp_base import InputError, TrainingError, first_line, ran_out_of_memory, write_atomically
 from hp_mesh import HostGroup, MeshContext
 from hp_parallel import LocalShard, Weights
-from hp_parallel.checkpoint import LoadPlanner, SavePlanner, TensorShards
-from hp_trainer._compat import LAYOUT_IN_PICKLES, checkpoint_index_types
-from hp_trainer.checkpoint import checksums, packed_moments
+from hp_parallel.checkpoint import LoadPlanner, SavePlanner, TensorShards, elements_found
+from hp_trainer.checkpoint import checksums, index, packed_moments
 from hp_trainer.checkpoint.state import Checkpoint
+from hp_trainer.checkpoint.writer import Writer
 from hp_trainer.optim.optimizer import Optimizer
 
-_INDEX_TYPES: tuple[type, ...] = (
-    *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta, metadata.TensorStorageMetadata),
-    *(metadata.ChunkStorageMetadata, metadata.TensorProperties, torch.Size, *checkpoint_index_types()),
-)
+T = TypeVar("T")
 
 
 def save(
@@ -39,20 +32,28 @@ def save(
 ) -> None:
     """Write, sync and checksum a draft on every rank. Rank 0 then calls `publish`, or else `discard`."""
 
+    writer, planner, joint = Writer(draft), SavePlanner(shards), ranks.size <= index.MOST_RANKS_IN_ONE
+
+    def write() -> dict[str, list[int]]:
+        if not joint:
+            writer.save_alone(planner, ranks.rank)
+        return checksums.of(writer.files)
+
     def finish(sums: list[dict[str, list[int]]]) -> None:
         checkpoint.write_state(draft)
-        sums.append(checksums.of([draft / "state.json", draft / ".metadata"]))
-        write_atomically(draft / checksums.FILE, json.dumps(dict(ChainMap(*sums))))
+        sums.append(checksums.of([draft / "state.json", *([draft / index.JOINT] if joint else [])]))
+        write_atomically(
+            draft / checksums.FILE, json.dumps(dict(pair for own in sums for pair in own.items()))
+        )
         publish()
 
     fix = "The earlier checkpoints are whole. Make room, and run the same command again"
     with _explained(TrainingError, f"{checkpoint.path} cannot be written", fix):
         try:
-            writer, planner = _writer(draft, shards), SavePlanner(shards)
-            dcp.save(
-                {}, storage_writer=writer, planner=planner, process_group=ranks.group, no_dist=not ranks.group
-            )
-            sums = ranks.on_each_rank(lambda: checksums.of(draft.glob(f"__{ranks.rank}_*")))
+            if joint:
+                group = ranks.group
+                dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=not group)
+            sums = ranks.on_each_rank(write)
             ranks.on_first_rank(lambda: finish(sums))
         except BaseException:
             if ranks.rank == 0:
@@ -61,44 +62,67 @@ def save(
             raise
 
 
-def _writer(draft: Path, shards: Mapping[str, TensorShards]) -> dcp.FileSystemWriter:
-    """Return a writer that holds one tensor's copy on the host at a time, and never touches another GPU.
-
-    torch keeps the copies until their file ends. Copying ahead would pin them, on the first GPU's stream.
-    """
-    on_host = all(shard.values.is_cpu for tensor in shards.values() for shard in tensor.shards)
-    return dcp.FileSystemWriter(draft, single_file_per_rank=on_host, sync_files=True, per_thread_copy_ahead=0)
-
-
 def load(checkpoint: Checkpoint, parameters: Weights, optimizer: Optimizer, mesh: MeshContext) -> None:
     """Fill the trainable parameters and their moments. A checkpoint that does not fit changes nothing."""
-    reader = _open(checkpoint)
+    shards = _shards(parameters, optimizer, parameters.trainable)
+
+    def check() -> index.SafeReader:
+        reader = _open(checkpoint, shards, mesh.rank, mesh.size)
+        _check_fit(checkpoint, reader.read_metadata(), parameters, optimizer)
+        return reader
+
+    reader = _on_every_rank(mesh, check)
     stored = reader.read_metadata().state_dict_metadata
-    packed = packed_moments.saved_shards(stored)
-    for name, shape in parameters.shapes.items():
-        moments = optimizer.moment_names(name)
-        lacking = [
-            key
-            for key in keys_of(name, moments)
-            if not isinstance(entry := stored.get(key), dcp.TensorStorageMetadata) or entry.size != shape
-        ]
-        if not (moments or packed_moments.covers(packed.get(name, ()), shape)):
-            lacking.append(packed_moments.PREFIX + name)
-        if lacking:
-            raise InputError(
-                f"{checkpoint.path} does not fit this model: it has no {lacking[0]} of shape "
-                f"{tuple(shape)}.\nUse the model, the LoRA keys and the optimizer that it was saved with."
-            )
-    with _reading(checkpoint):
-        shards = _shards(parameters, optimizer, parameters.trainable)
-        planner = LoadPlanner({key: own for key, own in shards.items() if key in stored})
-        dcp.load({}, storage_reader=reader, planner=planner, no_dist=mesh.size == 1)
+
+    @_reading(checkpoint)
+    def fill() -> None:
+        planner = LoadPlanner({key: own for key, own in shards.items() if key in stored and own.shards})
+        dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
+        packed = packed_moments.saved_shards(stored)
         for name, own in optimizer.packed.items():
             for shard, moments_8bit in zip(parameters.pieces(name), own, strict=True):
                 if packed_moments.key_of(name, shard) not in stored:
                     packed_moments.requantize(
                         moments_8bit, shard.offsets, packed[name], partial(_read, reader)
                     )
+
+    _on_every_rank(mesh, fill)
+
+
+def _check_fit(
+    checkpoint: Checkpoint, found: dcp.Metadata, parameters: Weights, optimizer: Optimizer
+) -> None:
+    """Refuse a checkpoint that lacks any element of this rank's shards."""
+    stored = found.state_dict_metadata
+    packed = packed_moments.saved_shards(stored)
+    for name in parameters.trainable:
+        own, moments = (
+            TensorShards(parameters.shapes[name], parameters.pieces(name)),
+            optimizer.moment_names(name),
+        )
+        elements = sum(shard.values.numel() for shard in own.shards)
+        lacking = [key for key in keys_of(name, moments) if elements_found(stored.get(key), own) != elements]
+        as_saved = all(packed_moments.key_of(name, shard) in stored for shard in own.shards)
+        if not (moments or as_saved or packed_moments.covers(packed.get(name, ()), own.shape)):
+            lacking.append(packed_moments.PREFIX + name)
+        if lacking:
+            raise InputError(
+                f"{checkpoint.path} does not fit this model: it has no {lacking[0]} of shape "
+                f"{tuple(own.shape)}.\nUse the model, the LoRA keys and the optimizer that it was saved with."
+            )
+
+
+def _on_every_rank(mesh: MeshContext, work: Callable[[], T]) -> T:
+    """Return what `work` gives on this rank. If it fails on any, all raise."""
+    try:
+        result = work()
+    except Exception as error:
+        mesh.gather_objects(error)
+        raise
+    failures: list[Exception | None] = mesh.gather_objects(None)
+    if failure := next(filter(None, failures), None):
+        raise failure
+    return result
 
 
 def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
@@ -115,6 +139,8 @@ def weight_reader(checkpoint: Checkpoint) -> Callable[[str], torch.Tensor]:
 def _read(reader: dcp.FileSystemReader, key: str) -> torch.Tensor:
     stored = reader.read_metadata().state_dict_metadata[key]
     assert isinstance(stored, dcp.TensorStorageMetadata)
+    if sum(chunk.sizes.numel() for chunk in stored.chunks) != stored.size.numel():
+        raise ValueError(f"its index lacks a part of {key}")
     tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
     dcp.load({key: tensor}, storage_reader=reader, no_dist=True)
     return tensor
@@ -145,41 +171,11 @@ def _shards(parameters: Weights, optimizer: Optimizer, names: Iterable[str]) -> 
     return found
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    """It admits only the classes of an index. torch stores that as a pickle, which could run anything."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == LAYOUT_IN_PICKLES:
-            return super().find_class(module, name)
-        if module.partition(".")[0] == "pathlib":
-            return pathlib.PurePosixPath
-        for known in _INDEX_TYPES:
-            if (module, name) == (known.__module__, known.__name__):
-                return known
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
-        raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which no checkpoint needs")
-
-
-class _SafeReader(dcp.FileSystemReader):
-    """It reads a checkpoint that may be somebody else's."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        with (path / ".metadata").open("rb") as file:
-            self._metadata: dcp.Metadata = _IndexUnpickler(file).load()
-        # torch would import an extension by its name.
-        for stored in self._metadata.storage_data.values():
-            if stored.transform_descriptors or Path(stored.relative_path).name != stored.relative_path:
-                raise ValueError("its index points outside it")
-
-    def read_metadata(self, *_: object, **__: object) -> dcp.Metadata:
-        return self._metadata
-
-
-def _open(checkpoint: Checkpoint) -> _SafeReader:
+def _open(
+    checkpoint: Checkpoint, wanted: Mapping[str, TensorShards] | None = None, rank: int = 0, ranks: int = 1
+) -> index.SafeReader:
     with _explained(InputError, f"{checkpoint.path} is damaged", "Move it away to go on from the one before"):
-        return _SafeReader(checkpoint.path)
+        return index.SafeReader(checkpoint.path, wanted, rank, ranks)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from operator import call
 from pathlib import Path
@@ -34,7 +34,7 @@ from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.needs import OtherModel, needs_of
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.spec import DataProfile
-from hp_trainer.trainer.sharing import GROWTH
+from hp_trainer.trainer.sharing import GROWTH, RECORDS_TRIED
 
 # How much of the data `auto` looks at, to see whether shared prefixes pay for larger micro-batches.
 _STEPS_TRIED, _TOKENS_TRIED = 8, 200_000
@@ -133,6 +133,7 @@ def read_data(
     if needs.turns:
         longest = preprocessor.settings.max_seq_len
         group = int(GROWTH[-1] * longest)
+    tried = min(config.training.global_batch_size, RECORDS_TRIED)
     profile = DataProfile(
         longest if family.extrapolates else min(longest, family.max_positions or longest),
         edits,
@@ -141,9 +142,7 @@ def read_data(
             for token in preprocessor.untrained_tokens(edits)
             if config.data.streaming or token <= max(dataset.largest_token, *end_tokens, 0)
         ],
-        lambda: list(
-            islice(dataset.first_steps(config.training.global_batch_size, _TOKENS_TRIED), _STEPS_TRIED)
-        ),
+        cache(lambda: list(islice(dataset.first_steps(tried, _TOKENS_TRIED), _STEPS_TRIED))),
         group,
         needs.group_size,
         needs.completions if needs.sampling else 0,

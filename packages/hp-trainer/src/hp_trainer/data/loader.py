@@ -6,9 +6,10 @@ from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from hp_data import DataError, Dataset, Sample, StreamedDataset
-from hp_mesh import HostGroup
+from hp_data import DataError, Dataset, Sample, StreamedDataset, deal_records
+from hp_mesh import Axis, HostGroup
 from hp_trainer.config.sections.training import Training
 from hp_trainer.data.schedule import Schedule, Step, StreamSchedule
 from hp_trainer.errors import StreamFailed
@@ -17,16 +18,33 @@ T = TypeVar("T")
 Records = list[list[Sample]]  # each record's samples
 Steps = Generator[tuple[Step, T], None, None]
 
+# Up to so many data-parallel ranks, each reads the whole step. That spares a collective, and keeps records
+# with a common prefix on one rank.
+MOST_RANKS_READING_ALL = 8
+
+
+class Share(Records):
+    """The records of a step that are one data-parallel rank's own. It may have none."""
+
 
 class DataLoader:
-    """Every rank loads all of a step's records, so their order does not depend on the layout."""
+    """A step has the same records in any layout. With `dp`, each of many ranks reads only its `Share`."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Dataset, dp: Axis | None = None) -> None:
+        self.dataset, self._dp = dataset, dp if dp and dp.size > MOST_RANKS_READING_ALL else None
 
     def records(self, step: Step) -> Records:
-        numbers = self.dataset.order.take(step.cursor, step.records)
-        return [self.dataset.corpus.samples([number]) for number in numbers]
+        corpus, numbers = self.dataset.corpus, self.dataset.order.take(step.cursor, step.records)
+        if not self._dp:
+            return [corpus.samples([number]) for number in numbers]
+        own = self._own(corpus.records["tokens"][numbers], corpus.records["samples"][numbers])
+        return Share(corpus.samples([number]) for number in numbers[own])
+
+    def _own(self, tokens: ArrayLike, samples: ArrayLike) -> NDArray[np.intp]:
+        """Return which of a step's records are this rank's, from the tokens and samples of each."""
+        assert self._dp
+        owners = deal_records(np.asarray(tokens, np.int64), np.asarray(samples, np.int64), self._dp.size)
+        return np.flatnonzero(owners == self._dp.rank)
 
     def steps(self, schedule: Schedule, vocabulary: int, ranks: HostGroup | None) -> Steps[Records]:
         """Yield each step with its records. The `ranks` share the reading of a stream."""
@@ -41,7 +59,11 @@ class DataLoader:
                 except DataError as error:
                     raise StreamFailed(str(error)) from None
                 step, schedule = schedule.taking(draw)
-                yield step, dataset.numbered(draw, step.cursor)
+                records = dataset.numbered(draw, step.cursor)
+                if self._dp:
+                    own = self._own([sum(map(len, one)) for one in records], list(map(len, records)))
+                    records = Share(records[at] for at in own)
+                yield step, records
 
     def held_out(self, most: int | None) -> list[int]:
         """Return the evaluation records' numbers. Under a limit the sources take turns, so each has some."""

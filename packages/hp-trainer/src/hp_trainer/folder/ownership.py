@@ -25,7 +25,8 @@ _BEGINNINGS = {
     ABNORMAL_RECORD: rb'\[\s*\{\s*"step": \d+,\s*"rank": \d+,\s*"metric": ',
 }
 _IN_CHECKPOINTS = re.compile(
-    rf"__\d+_\d+\.distcp|\.metadata(\.tmp)?|(state\.json|{checksums.FILE})|\.(state|checksums)\.json\.draft"
+    r"__\d+_\d+\.distcp|(__\d+)?\.metadata(\.tmp)?|"
+    rf"(state\.json|{checksums.FILE})|\.(state|checksums)\.json\.draft"
 )
 
 

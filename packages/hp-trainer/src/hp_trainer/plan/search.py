@@ -8,8 +8,7 @@ from functools import cache, partial
 import psutil
 
 from hp_base import InputError, first_line
-from hp_data import Packing
-from hp_mesh import Axis, Device, Layout
+from hp_mesh import Device, Layout
 from hp_models import ExecutionPath, ModelError
 from hp_parallel import ParallelConfig, Plan
 from hp_sampling import first_cache_bytes
@@ -27,7 +26,6 @@ from hp_trainer.plan.machines import Machines
 from hp_trainer.plan.pace import Pace, pace
 from hp_trainer.plan.workload import Workload, lengths
 from hp_trainer.runtime.mesh import layout_of
-from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.flops import FlopCounter
 from hp_trainer.trainer.model.builder import DTYPES, plan_of, precision_on
 from hp_trainer.trainer.model.idle_keys import check_settings
@@ -114,8 +112,8 @@ class Search:
         self._groups = group_parameters(self.model.model, config.optimizer)
         check_settings(config, self.model, machines.count)
         self.workload = Workload.of(data.dataset, config, data.profile)
-        usual = GlobalBatch.pack(self.workload.usual, Packing(), Axis())
-        self._flops_a_token = FlopCounter(self.model).of_text(usual) / usual.tokens
+        usual = self.workload.usual
+        self._flops_a_token = FlopCounter(self.model).of_samples(usual) / sum(map(len, usual))
         self._others = frozen = frozen_models(config, app, data.preprocessor, self.dtype)
         for other in self._others:
             other.check(data.profile.longest, self.model)

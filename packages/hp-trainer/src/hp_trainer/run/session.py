@@ -131,7 +131,8 @@ class Session:
             # On a CPU, a thread would only take cores from the step, unless it has images to decode.
             prefetch = dataset.config.media is not None or not self._mesh.traits.is_host
             prepare = partial(run.algorithm.prepare, self._trainer)
-            steps = DataLoader(dataset).steps(schedule, run.data.vocabulary, self._reading_ranks)
+            loader = DataLoader(dataset, self._mesh.dp if run.algorithm.takes_shares else None)
+            steps = loader.steps(schedule, run.data.vocabulary, self._reading_ranks)
             batches = stack.enter_context(closing(prepared(steps, prepare, prefetch=prefetch)))
             stack.enter_context(run.supervisor.watchdog.watching())
             return loop.run(run.schedule_after, batches, replace(run.progress, planned_steps=schedule.total))

@@ -86,6 +86,10 @@ class GlobalBatch(Sequence[Sample]):
     def tokens(self) -> int:
         return sum(map(len, self.samples))
 
+    @property
+    def targets(self) -> int:
+        return sum(self.target_counts)
+
     def source_sums(self, losses: Sequence[Tensor], device: torch.device) -> Tensor:
         """Return this rank's weighted sums [sources] of each micro-batch's `losses` [targets]."""
         sums = torch.zeros(len(self.source_weights), device=device)

@@ -61,16 +61,13 @@ class FlopCounter:
         )
         self._vision, self._tower = wrapper.vision, _VisionTower(model, media) if media else None
 
-    def of_text(self, batch: GlobalBatch) -> float:
-        """Return the FLOPs of all ranks' text, as if no prefix were shared."""
-        return self._text.flops([len(sample) for sample in batch], sum(batch.target_counts) * self._depths)
-
     def of_samples(self, samples: Sequence[Sample]) -> float:
+        """Return the FLOPs of the samples' text, as if no prefix were shared."""
         targets = sum(int(np.count_nonzero(sample.weights)) for sample in samples)
         return self._text.flops([len(sample) for sample in samples], targets * self._depths)
 
     def saved(self, batch: GlobalBatch) -> float:
-        """Return the FLOPs of `of_text` that this rank's shared prefixes save."""
+        """Return the FLOPs of `of_samples` that this rank's shared prefixes save."""
         batches = [one for one in batch.micro_batches if one.shared.any()]
         asked = sum(int(np.count_nonzero(sample.weights)) for one in batches for sample in one.samples)
         prefixes = [count for one in batches for count in one.shared.tolist()]

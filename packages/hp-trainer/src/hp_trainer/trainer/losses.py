@@ -21,6 +21,7 @@ from hp_trainer.events import StepOutput
 from hp_trainer.trainer.batch import GlobalBatch
 from hp_trainer.trainer.checks import on_all_ranks
 from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.share import BatchShare
 
 Result = Tensor | tuple[Tensor, Mapping[str, Any]]
 _TOLERANCE = 1e-3  # Machines may round differently, but no more than this.
@@ -186,6 +187,8 @@ def custom_loss(module: TrainModule, batch: GlobalBatch, loss: Loss, samples: Se
 
 def cross_entropy(module: TrainModule, batch: GlobalBatch) -> StepOutput:
     """Add the gradient of the weighted mean cross-entropy, with the config's further terms."""
+    if isinstance(batch, BatchShare):
+        batch = batch.joined(module.mesh, module.spec.media)
     done = module.forward_backward(batch)
     return mean_cross_entropy(done.source_sums, batch.source_weights, done.terms)
 

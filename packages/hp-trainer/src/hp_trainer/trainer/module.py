@@ -14,7 +14,7 @@ from torch import Tensor
 from hp_base import seed_of
 from hp_data import Sample
 from hp_kernels import convert_to_fp8
-from hp_mesh import MeshContext, release_freed_memory, traits_of
+from hp_mesh import Axis, MeshContext, release_freed_memory, traits_of
 from hp_parallel import ParallelConfig
 from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Counters
@@ -30,6 +30,7 @@ from hp_trainer.trainer.model.builder import DTYPES, fp8_layers
 from hp_trainer.trainer.model.frozen_spec import FrozenSpec
 from hp_trainer.trainer.model.spec import ParallelModelSpec
 from hp_trainer.trainer.replay import ReplayingEngine
+from hp_trainer.trainer.share import BatchShare
 from hp_trainer.trainer.sharing import sharing_pays, tokens_to_share
 from hp_trainer.trainer.tally import Tally
 
@@ -117,6 +118,13 @@ class TrainModule:
 
     def pack(self, samples: Sequence[Sample], group_size: int = 1) -> GlobalBatch:
         """Pack the samples for this rank. Groups of `group_size` stay together where they fit."""
+        return replace(self._pack(samples, group_size, self.mesh.dp), packed_for=self.packing)
+
+    def pack_share(self, samples: Sequence[Sample], sources: int) -> BatchShare:
+        """Pack the samples that this data-parallel rank alone has, of a run with so many sources."""
+        return replace(BatchShare.of(self._pack(samples, 1, Axis()), sources), packed_for=self.packing)
+
+    def _pack(self, samples: Sequence[Sample], group_size: int, dp: Axis) -> GlobalBatch:
         spec = self.spec
         if (longest := max(map(len, samples), default=0)) > self._longest:
             spec.check_length(longest, self.mesh.layout)
@@ -124,13 +132,12 @@ class TrainModule:
         packing = replace(self.packing, group_size=group_size)
         if spec.sizes_each_step and samples and packing.max_tokens and (least := packing.min_shared):
             usual = self.mesh.traits.most_tokens * self.mesh.cp.size
-            paying = tokens_to_share([samples], least, (), self.mesh.dp.size, usual)
+            paying = tokens_to_share([samples], least, (), dp.size, usual)
             packing = replace(packing, max_tokens=min(paying, packing.max_tokens))
-        replayed = spec.replayed_tokens * self.mesh.dp.size
+        replayed = spec.replayed_tokens * dp.size
         if not sharing_pays(samples, packing, spec.config, self.mesh.device, replayed):
             packing = replace(packing, min_shared=None)
-        batch = GlobalBatch.pack(samples, packing, self.mesh.dp, self.model.objective.mtp_depth, spec.media)
-        return replace(batch, packed_for=self.packing)
+        return GlobalBatch.pack(samples, packing, dp, self.model.objective.mtp_depth, spec.media)
 
     def forward_backward(self, batch: GlobalBatch) -> BackwardPass:
         """Add the batch's gradient to the earlier ones, and sum its losses and the norm over the ranks.

@@ -18,6 +18,8 @@ _PAYS_ON_AN_ACCELERATOR = 0.1
 # Micro-batches grow until they compute no more than this times the fewest tokens.
 _NEAR_ENOUGH = 1.1
 GROWTH = (1, 1.25, 1.5, 2, 3, 4)
+# Of a larger step, `auto` looks at only so many.
+RECORDS_TRIED = 512
 
 
 def shortest_shared_run(config: Config) -> int:
@@ -33,16 +35,17 @@ def min_shared(config: Config, model: ModelWithLoss) -> int | None:
 def sharing_pays(
     samples: Sequence[Sample], packing: Packing, config: Config, device: torch.device, replayed: int = 0
 ) -> bool:
-    """Return whether a step should share its prefixes. All ranks come to the same answer.
+    """Return whether a step should share its prefixes. Ranks with the same samples agree.
 
     A step of up to `replayed` tokens waits for the host, and sharing would keep it from a CUDA graph.
     """
     if not packing.min_shared or config.data.share_prefixes is True or traits_of(device).is_host:
         return True
-    if (tokens := sum(map(len, samples))) <= replayed:
+    if sum(map(len, samples)) <= replayed:
         return False
-    saved = sum(int(batch.shared.sum()) for batch in pack(samples, packing))
-    return saved >= _PAYS_ON_AN_ACCELERATOR * tokens
+    tried = samples[:RECORDS_TRIED]
+    saved = sum(int(batch.shared.sum()) for batch in pack(tried, packing))
+    return saved >= _PAYS_ON_AN_ACCELERATOR * sum(map(len, tried))
 
 
 def tokens_to_share(

@@ -24,7 +24,7 @@ class Sums(NamedTuple):
     """What one rank adds to the sums over all ranks, and then those sums."""
 
     busy_seconds: Tensor  # [ranks], zero but for its own
-    flops_correction: Tensor  # for its media, less what shared prefixes saved
+    flops: Tensor  # of its text and media, less what shared prefixes saved
     shared_tokens: Tensor  # [2] two digits to RADIX, each of which an fp32 sum holds exactly
     embedding_over_threshold: Tensor
     save_is_due: Tensor
@@ -84,7 +84,8 @@ class Tally:
         busy[mesh.rank] = (self.loaded if in_lockstep else output.ended) - self.synchronized
         # Of the ranks that compute the same micro-batches, the first reports them.
         if not (mesh.tp.rank or mesh.cp.rank or mesh.pp.rank):
-            flops = self.flops.of_media(batch) - self.flops.saved(batch)
+            own = [sample for micro_batch in batch.micro_batches for sample in micro_batch.samples]
+            flops = self.flops.of_samples(own) + self.flops.of_media(batch) - self.flops.saved(batch)
             shared = sum(int(micro_batch.shared.sum()) for micro_batch in batch.micro_batches)
         self.gradient_stats = self.local.measure()
         return Sums(

@@ -13,6 +13,7 @@ from hp_monitor import as_strict_json
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.ownership import ABNORMAL_RECORD, is_foreign
 from hp_trainer.trainer.module import TrainModule
+from hp_trainer.trainer.share import BatchShare
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def locate(step: int, loss: float, module: TrainModule, dataset: Dataset) -> lis
     found = [one for one in mesh.gather_objects(mine) if one]
     # A bad loss spoils the gradients of all ranks that share its micro-batch.
     found = [one for one in found if one.metric == "loss/local_loss"] or found
-    every = (sample.record for one in module.passes for sample in one.batch)
+    every = [sample.record for one in module.passes for sample in one.batch]
+    if not found and isinstance(module.passes[-1].batch, BatchShare):
+        every = sorted(record for theirs in mesh.gather_objects(every) for record in theirs)
     return found or [finding(0, "grad/global_grad_norm", grad_norm, every, first)]
 
 

@@ -68,8 +68,8 @@ class StepMeter(RunCallback):
         sizes = StepSizes(
             state.step.records,
             sum(batch.tokens for batch in batches),
-            sum(sum(batch.target_counts) for batch in batches),
-            sum(map(self._tally.flops.of_text, batches)) + sum(float(one.flops_correction) for one in sums),
+            sum(batch.targets for batch in batches),
+            sum(float(one.flops) for one in sums),
             sum(int(high) * RADIX + int(low) for high, low in (one.shared_tokens.tolist() for one in sums)),
         )
         return state.logging(metrics | self._meter.record(sizes))

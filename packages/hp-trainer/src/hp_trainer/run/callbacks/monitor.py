@@ -4,6 +4,10 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import torch
+import torch.distributed as dist
+
+from hp_mesh import to_device
 from hp_monitor import Forgiving, Sink, TensorBoard, expert_metrics
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.run.callbacks.sinks import Sinks
@@ -78,9 +82,10 @@ class LocalMonitor(RunCallback):
         # A custom loss's weights may be negative.
         mesh, weights = self._mesh, [micro_batch.weights.abs() for micro_batch in batch.micro_batches]
         own = [float(losses.cpu() @ w) for w, losses in zip(weights, output.per_row, strict=True)]
-        parts = [sums for rank, sums in mesh.gather_objects((mesh.dp.rank, own)) if rank == mesh.dp.rank]
-        totals = map(sum, zip(*parts, strict=True))
-        return [total / float(w.sum()) for total, w in zip(totals, weights, strict=True) if w.any()]
+        totals = to_device(torch.tensor(own), mesh.device)
+        for axis in (axis for axis in (mesh.tp, mesh.cp, mesh.pp) if axis.size > 1 and own):
+            dist.all_reduce(totals, group=axis.group)
+        return [total / float(w.sum()) for total, w in zip(totals.tolist(), weights, strict=True) if w.any()]
 
     def _write_local(self, step: int, tag: str, value: float) -> None:
         settings = self._settings

@@ -1,5 +1,6 @@
 """All that is decided and checked about a model before its weights load."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +30,7 @@ from hp_trainer.trainer.model.builder import ModelBuilder, plan_of
 from hp_trainer.trainer.model.frozen_spec import FrozenModels
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 from hp_trainer.trainer.model.support import Case, check_support
-from hp_trainer.trainer.sharing import min_shared, tokens_to_share
+from hp_trainer.trainer.sharing import RECORDS_TRIED, min_shared, tokens_to_share
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class DataProfile:
         if not (least and config.data.packing and (steps := self.first_steps())):
             return usual
         media_tokens = preprocessor.media.feature_tokens if preprocessor.media else ()
+        ranks = math.ceil(ranks * min(RECORDS_TRIED / config.training.global_batch_size, 1))
         return tokens_to_share(steps, least, media_tokens, ranks, usual)
 
 
