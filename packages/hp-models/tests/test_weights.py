@@ -1,5 +1,7 @@
+import hashlib
 import logging
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,10 +17,11 @@ from hp_models import (
     Objective,
     PretrainedLoader,
     build_model,
+    dither,
     export_model,
     probe,
 )
-from hp_models.io.tensor_files import write_safetensors
+from hp_models.io.tensor_files import TensorFiles, write_safetensors
 from hp_parallel import ParallelConfig, distribute
 from hp_testkit import oracle
 from hp_testkit.tiny import FAMILIES, VOCABULARY, save_tiny, tiny_model
@@ -149,3 +152,25 @@ def test_a_parameter_that_transformers_keeps_in_fp32_computes_in_fp32(trained, t
     loader.load(parameters.assign, buffers_of=model)
     parameters.after_update()
     torch.testing.assert_close(dict(model.named_parameters()), dict(plain.named_parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("box", [(0, 5, 0, 301, 0, 307), (1, 3, 0, 301, 0, 307), (2, 5, 100, 250, 7, 30)])
+def test_any_part_is_dithered_as_within_the_whole(box):
+    whole, part = torch.randn(5, 301, 307).bfloat16(), tuple(map(slice, box[::2], box[1::2]))
+    table = np.frombuffer(hashlib.shake_128(b"w").digest(2 * 65521), np.int16).clip(min=-32767)
+    bits = whole.float().view(torch.int32) + torch.from_numpy(np.resize(table, whole.shape))
+    assert torch.equal(dither("w", whole), bits.view(torch.float32).where(whole != 0, 0))
+    assert torch.equal(dither("w", whole[part], box[::2], whole.shape), dither("w", whole)[part])
+
+
+@pytest.mark.parametrize("rows", [slice(0, 10), slice(10, 20), slice(20, 32), slice(0, 32)])
+def test_a_slice_of_stacked_experts_reads_only_their_files(rows, tmp_path, monkeypatch):
+    model, start, whole = start_from(save_tiny(tmp_path, "qwen3_moe", num_experts=12))
+    keys, read, stacks = [], TensorFiles.read, {}
+    monkeypatch.setattr(TensorFiles, "read", lambda files, key: keys.append(key) or read(files, key))
+    start.load(stacks.__setitem__, buffers_of=model, lazily=True)
+    box = (slice(9, 11), rows, slice(3, 9))
+    for name in ("gate_up_proj", "down_proj"):
+        name = f"model.layers.1.mlp.experts.{name}"
+        assert torch.equal(stacks[name][box], whole[name][box])
+    assert {key.split(".")[5] for key in keys if ".experts." in key} == {"9", "10"}

@@ -205,9 +205,13 @@ class ModelWithLoss(nn.Module):
         *,
         seed: int,
         wanted: Callable[[str], bool],
+        lazily: bool = False,
     ) -> None:
-        """Call `assign(name, full tensor)` with each wanted parameter's initial value, and fill buffers."""
-        self.frozen.load(start, assign, wanted)
+        """Call `assign(name, full tensor)` with each wanted parameter's initial value, and fill buffers.
+
+        `lazily` is as in `PretrainedLoader.load`.
+        """
+        self.frozen.load(start, assign, wanted, lazily=lazily)
         for name, value in self.new_weights(seed):
             if wanted(name):
                 assign(name, value)

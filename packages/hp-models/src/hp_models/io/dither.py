@@ -7,6 +7,9 @@ same in every layout.
 """
 
 import hashlib
+import math
+import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,17 +21,22 @@ _HALF_SPACING = 1 << 15  # in fp32's bits, of which bf16 is the upper half
 SPACING = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}  # in fp32's bits
 
 
-def dither(name: str, value: Tensor) -> Tensor:
-    """Return a whole parameter in fp32, with values that round to the same bf16 ones as before.
+def dither(name: str, value: Tensor, offsets: Sequence[int] = (), whole: Sequence[int] = ()) -> Tensor:
+    """Return a parameter in fp32, with values that round to the same bf16 ones as before.
 
-    Checkpoints hold the result, and exports subtract the offsets, so these must never change.
+    `value` may be the part at `offsets` of a parameter of the shape `whole`. Checkpoints hold the result, and
+    exports subtract what was added, so that must never change.
     """
     random = bytearray(hashlib.shake_128(name.encode()).digest(2 * _PERIOD))
     table = torch.frombuffer(random, dtype=torch.int16).clamp(min=1 - _HALF_SPACING).to(value.device)
-    offsets = table.repeat(-(-value.numel() // _PERIOD))[: value.numel()].view(value.shape)
+    # The table repeats along the flattened parameter.
+    strides = [math.prod((whole or value.shape)[dim + 1 :]) % _PERIOD for dim in range(value.ndim)]
+    first = sum(map(operator.mul, offsets, strides)) % _PERIOD
+    last = first + sum(map(operator.mul, value.shape, strides))
+    noise = table.repeat(last // _PERIOD + 1).as_strided(value.shape, strides, first)
     stays = (value == 0) | value.isinf() | (value.bfloat16() != value)
     bits = value.detach().to(torch.float32, copy=True).view(torch.int32)
-    return bits.add_(offsets.masked_fill_(stays, 0)).view(torch.float32)
+    return bits.add_(noise.masked_fill(stays, 0)).view(torch.float32)
 
 
 def stochastic_round(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:

@@ -1,6 +1,7 @@
 """Loads a run's initial weights one tensor at a time, and gives trained ones back in the files' format."""
 
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,16 +64,25 @@ class PretrainedLoader:
         skip: Collection[str] = (),
         buffers_of: torch.nn.Module,
         packed: Collection[str] = (),
+        lazily: bool = False,
     ) -> None:
         """Call `assign(name, full tensor)` for each parameter not in `skip`, and fill a model's buffers.
 
-        The parameters in `packed` are given as bytes, in their `formats`.
+        The parameters in `packed` are given as bytes, in their `formats`. If `assign` only takes slices,
+        `lazily` lets it read no more of a stack of experts than those.
         """
         buffers, index = dict(buffers_of.named_buffers(remove_duplicate=False)), self._index
         as_stored = set(packed) - self._nf4.keys() - set(skip)
         for group in (group for group, _ in index.groups if group.first_name in as_stored):
             assign(group.first_name, index.read_packed(group, self.formats[group.first_name]))
-        for name, tensor in self._values({*skip, *as_stored}):
+        done = {*skip, *as_stored}
+        for group, _ in index.groups if lazily and self._seed is None else ():
+            name = group.first_name
+            stack: Any = None if name in done or name in packed or name in self._nf4 else index.unread(group)
+            if stack:
+                assign(name, stack)
+                done.add(name)
+        for name, tensor in self._values(done):
             if name in packed:
                 assign(name, self._packed(name, tensor))
             elif name in index.shapes:

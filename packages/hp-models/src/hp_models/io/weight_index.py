@@ -17,6 +17,7 @@ from hp_models.io.conversion import TensorGroup, WeightConversion, only_stacks
 from hp_models.io.embedded_adapter import EmbeddedAdapter
 from hp_models.io.quantized_files import QuantizedFiles
 from hp_models.io.source import ModelSource
+from hp_models.io.stacked import StackedInFiles
 from hp_models.io.tensor_files import TensorFiles
 
 _UNQUANTIZED_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -67,6 +68,14 @@ class WeightIndex:
             rows, values = self._new_rows[name]
             tensors[name] = tensors[name].float().index_copy(0, rows, values.float())
         return tensors
+
+    def unread(self, group: TensorGroup) -> StackedInFiles | None:
+        """Return a stand-in for a group's one tensor, if it is of experts that can be read in parts."""
+        name, files = group.first_name, self.files
+        is_plain = isinstance(files, TensorFiles) and not self.adapter and name not in self._new_rows
+        if not (is_plain and StackedInFiles.suits(group) and len(self.shapes.get(name, ())) == 3):
+            return None
+        return StackedInFiles(self.shapes[name], group, self.conversion, files.read, self.meta_tensors)
 
     def stored_format(self, group: TensorGroup) -> WeightFormat | None:
         """Return the format in which a quantized checkpoint's group can stay in memory, if there is one."""

@@ -104,7 +104,12 @@ class FrozenWeights:
         _pack_weights(self._model, formats, self._adapter.lora.scale if self._adapter else 0.0)
 
     def load(
-        self, loader: PretrainedLoader, assign: Callable[[str, Tensor], None], wanted: Callable[[str], bool]
+        self,
+        loader: PretrainedLoader,
+        assign: Callable[[str, Tensor], None],
+        wanted: Callable[[str], bool],
+        *,
+        lazily: bool = False,
     ) -> None:
         """Call `assign(name, full tensor)` for each of the source's wanted parameters, and fill buffers."""
         names = {name: self.name_in_model(name) for name in loader.names}
@@ -117,7 +122,11 @@ class FrozenWeights:
                 embedding.weight, embedding.hp_loaded = loader.value(name).to(embedding.weight.dtype), True
         skip = [name for name in loader.names if name not in names or not wanted(names[name])]
         loader.load(
-            lambda n, value: assign(names[n], value), skip=skip, buffers_of=self._model, packed=self.formats
+            lambda n, value: assign(names[n], value),
+            skip=skip,
+            buffers_of=self._model,
+            packed=self.formats,
+            lazily=lazily,
         )
 
 

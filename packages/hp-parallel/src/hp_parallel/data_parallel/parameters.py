@@ -122,10 +122,17 @@ class Weights(ABC):
 
     def assign(self, name: str, whole: Tensor) -> None:
         """Keep this rank's shards of a parameter's value. Call `after_update` or `refresh` after the last."""
+        for shard, part in self.parts_of(name, whole):
+            shard.values.copy_(part)
+
+    def parts_of(
+        self, name: str, whole: Tensor, like: Tensor | None = None
+    ) -> Iterator[tuple[LocalShard, Tensor]]:
+        """Yield each of `pieces` with its part of a whole value. No other part of that is read."""
         if whole.shape != (shape := self._placements[name].shape):
             raise ValueError(f"{name} has the shape {tuple(shape)}, not {tuple(whole.shape)}")
-        for shard in self.pieces(name):
-            shard.values.copy_(shard.of(whole.detach()))
+        for shard in self.pieces(name, like):
+            yield shard, shard.of(whole.detach())
 
     def gather(self, name: str, *, gradient: bool = False, keep: bool = True) -> Tensor:
         """Return a trainable parameter or its gradient, whole and on the host. Every rank must call this.

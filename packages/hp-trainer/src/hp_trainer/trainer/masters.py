@@ -1,6 +1,6 @@
 """The master weights' first values, rounded or dithered so that bf16 hides no small update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -18,9 +18,12 @@ class InitialWeights(Protocol):
     def __call__(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None: ...
 
 
-def pretrained(spec: ParallelModelSpec, loader: PretrainedLoader) -> InitialWeights:
-    """Return the source's weights, with seeded ones for what the source lacks, such as an adapter."""
-    return partial(spec.model.load, loader, seed=spec.config.training.seed)
+def pretrained(spec: ParallelModelSpec, loader: PretrainedLoader, *, lazily: bool = True) -> InitialWeights:
+    """Return the source's weights, with seeded ones for what the source lacks, such as an adapter.
+
+    If they come `lazily`, they may only be sliced.
+    """
+    return partial(spec.model.load, loader, seed=spec.config.training.seed, lazily=lazily)
 
 
 class Masters:
@@ -39,22 +42,27 @@ class Masters:
         in_source = set() if is_plain else {name for name, _ in spec.as_in_source.named_parameters()}
         self.dithered = self._to_dither = [name for name in in_bf16 if name in in_source]
 
-    def initial(self, assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
-        """Call `assign` with the first value of each wanted parameter, as its master holds it."""
+    def initial(
+        self, weights: Weights, wanted: Callable[[str], bool], into: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Give this rank's shards of each wanted parameter, or their like in `into`, their first values."""
 
-        def as_master(name: str, value: Tensor) -> None:
-            value = value.bfloat16() if name in self.rounded else value  # FSDP holds even these in fp32.
-            assign(name, dither(name, value) if name in self._to_dither else value)
+        def assign(name: str, whole: Tensor) -> None:
+            for shard, part in weights.parts_of(name, whole, into[name] if into else None):
+                part = part.bfloat16() if name in self.rounded else part  # FSDP holds even these in fp32.
+                shard.values.copy_(
+                    dither(name, part, shard.offsets, whole.shape) if name in self._to_dither else part
+                )
 
-        self._from_source(as_master, wanted=wanted)
+        self._from_source(assign, wanted=wanted)
 
     def restored(self, weights: Weights, dithered: list[str] | None) -> None:
         """Follow a checkpoint with these `dithered` weights, or with None a return to the initial ones."""
 
         def subtract(name: str, initial: Tensor) -> None:
-            offsets = dither(name, initial) - initial
-            for shard in weights.pieces(name):
-                shard.values.sub_(shard.of(offsets).to(shard.values.device))
+            for shard, part in weights.parts_of(name, initial):
+                added = dither(name, part, shard.offsets, initial.shape) - part
+                shard.values.sub_(added.to(shard.values.device))
 
         self.dithered = dithered if dithered is not None and self._to_dither else self._to_dither
         if dithered and not self._to_dither:  # It was saved in another precision.

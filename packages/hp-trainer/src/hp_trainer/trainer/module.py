@@ -97,7 +97,7 @@ class TrainModule:
         self.counters = self._first_counters = Counters(loss_scale=loss_scale.first_scale(self._dtype))
         self.is_initial = True  # whether the weights are those that training began with
         self.masters.initial(
-            parameters.assign, wanted=lambda n: parameters.holds(n) and not (start and n in parameters.shapes)
+            parameters, lambda n: parameters.holds(n) and not (start and n in parameters.shapes)
         )
         if start:
             self.restore(start)
@@ -212,7 +212,7 @@ class TrainModule:
         if checkpoint:
             tensors.load(checkpoint, self.parameters, self.optimizer, self.mesh)
         else:
-            self.masters.initial(self.parameters.assign, wanted=self.parameters.trainable.__contains__)
+            self.masters.initial(self.parameters, self.parameters.trainable.__contains__)
             self.optimizer.clear()
         self.masters.restored(self.parameters, checkpoint.dithered if checkpoint else None)
         counters = checkpoint.counters if checkpoint else self._first_counters

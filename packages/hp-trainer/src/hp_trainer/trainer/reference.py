@@ -97,10 +97,5 @@ class Reference:
         shards = {
             name: torch.empty_like(weights.as_computed(name), device=place) for name in weights.trainable
         }
-
-        def assign(name: str, whole: Tensor) -> None:
-            for shard in weights.pieces(name, shards[name]):
-                shard.values.copy_(shard.of(whole.detach()))
-
-        self._module.masters.initial(assign, wanted=shards.__contains__)
+        self._module.masters.initial(weights, shards.__contains__, into=shards)
         return shards

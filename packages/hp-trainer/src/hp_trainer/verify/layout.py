@@ -123,7 +123,9 @@ def _layout_side(
             note(builder.path.note)
 
     def initial(assign: Callable[[str, Tensor], None], *, wanted: Callable[[str], bool]) -> None:
-        pretrained(spec, loader)(lambda name, value: assign(name, away_from_zero(name, value)), wanted=wanted)
+        pretrained(spec, loader, lazily=False)(
+            lambda name, value: assign(name, away_from_zero(name, value)), wanted=wanted
+        )
 
     trainer = _Recording(
         Setup(spec, mesh, preprocessor, data.profile, loader, [], data.profile.edits, initial=initial)
