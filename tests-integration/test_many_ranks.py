@@ -10,13 +10,14 @@ import torch
 
 from hp_base import InputError
 from hp_data.dataset.cache import TokenStore
+from hp_parallel.data_parallel import gloo
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.simulation import Counting, as_first_of
 from hp_trainer.checkpoint import index
 from hp_trainer.data import loader
 from hp_trainer.run.loop import Loop
-from runs import assert_matches_plain_loop, assert_same_bits, command, sizes, train, write_lines
+from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, sizes, train, write_lines
 
 
 def slow(*values, id):
@@ -37,6 +38,12 @@ def train_as_among_many(config):
         slow("llama", 4, sizes(cp=2), id="cp"),
         slow("llama", 4, sizes(pp=2) | {"data.packing": False}, id="pp"),
         slow("llama", 4, sizes(pp=2) | {"training.micro_batch_tokens": 100}, id="pp-packed"),
+        slow(
+            "llama",
+            3,
+            {"data.streaming": True, "data.max_seq_len": 512, "training.train_iters": 3},
+            id="streamed",
+        ),
         slow("mixtral", 4, sizes(ep=2), id="ep"),
     ],
 )
@@ -173,3 +180,36 @@ def test_a_lost_index_is_damage_and_no_shard_is_passed_over(config, tmp_path):
     (saved / "checksums.json").write_text(json.dumps(listed))
     with pytest.raises(InputError, match="does not fit this model"):
         train(config, 2)
+
+
+@pytest.mark.slow
+def test_plan_forecasts_the_bytes_that_a_rank_of_many_sends(models, config, tmp_path, capsys):
+    rows = [{"prompt_ids": [3 + at % 250], "completion_ids": [5] * 127} for at in range(3 * 64)]
+    config |= sizes(tp=1, cp=1, pp=1) | {
+        "model.name_or_path": models(hidden_size=128, intermediate_size=256, num_hidden_layers=8),
+        "data.source": write_lines(tmp_path / "ids.jsonl", rows),
+        "training.train_iters": 3,
+        "fsdp_config.reshard_after_forward": True,
+        "checkpoint.export": False,
+    }
+
+    def forecast(*flags):
+        capsys.readouterr()
+        keys = config | {"training.global_batch_size": 8, "training.device": "auto"}
+        keys["fsdp_config.dp_shard_size"] = 8
+        assert command("plan", *arguments(keys), "--devices", 8, "--device-memory", "80GB", *flags) == 0
+        return capsys.readouterr().out
+
+    usual, slower = (json.loads(forecast("--json", *flags))["forecast"] for flags in ([], ["--network", 1]))
+    assert [row["devices"] for row in usual] == [8, 16, 64, 256, 1024]
+    assert usual[2]["layout"] == "HSDP, 8 replicas of 8 shards"
+    config |= {"training.global_batch_size": 64, "fsdp_config.dp_shard_size": 8}
+    with patch.object(gloo, "MOST_RANKS", 0):
+        assert usual[2]["communicated_gb"] * 2**30 == pytest.approx(second_step(config, 64)["sent"], rel=0.03)
+    # Only the gradients' sum over the replicas leaves a node.
+    between = 2 * 7 / 8 * 4 * oracle.load(config["model.name_or_path"]).num_parameters() / 8
+    assert slower[2]["step_seconds"] - usual[2]["step_seconds"] == pytest.approx(
+        between * 8 * (1 - 1 / 320) / 1e9
+    )
+    assert slower[0] == usual[0]
+    assert "A forecast, not a measurement" in forecast()

@@ -91,7 +91,7 @@ def _more_devices(search: Search, machines: Machines) -> Advice | None:
     if machines.shared:
         config = overridden(search.config, {"training.device": "auto"})
         keys = {"training.device": "auto"} if search.config.training.device == "cpu" else {}
-        machines = Machines.meant(config, machines.count, _USUAL_GPU)
+        machines = Machines.meant(config, machines.count, _USUAL_GPU, machines.network)
         search = Search(config, search.app, search.data, search.path, machines, search.process)
     else:
         keys, machines = {}, replace(machines, count=2 * machines.count)

@@ -22,9 +22,10 @@ class Machines:
     count: int
     shared: bool
     here: bool  # whether the device is this machine's own
+    network: float  # the bytes a second that a device sends to other nodes
 
     @classmethod
-    def meant(cls, config: Config, count: int, memory: int | None) -> "Machines":
+    def meant(cls, config: Config, count: int, memory: int | None, network: float) -> "Machines":
         if count > MAX_RANKS:
             raise InputError(
                 f"a plan for {count:,} devices is over the limit of {MAX_RANKS:,}.\n"
@@ -34,14 +35,14 @@ class Machines:
         if memory and kind != "cpu":
             name = "NPU" if kind == "npu" else "GPU"
             device = Device(torch.device("npu" if kind == "npu" else "cuda"), name, True, memory, None)
-            return cls(device, count, shared=False, here=False)
+            return cls(device, count, shared=False, here=False, network=network)
         device = choose_device("cpu" if kind == "cpu" else "auto", World())
         if kind not in ("auto", device.torch.type) or not (memory or device.memory):
             lacks = "does not tell its memory" if kind in ("auto", "cpu") else f"has no {kind} device"
             raise InputError(f"this machine {lacks}.\nGive a device's memory, as with --device-memory 80GB.")
         on_cpu = device.traits.is_host
         device = replace(device, name="CPU" if on_cpu else device.name, memory=memory or device.memory)
-        return cls(device, count, shared=on_cpu and not memory, here=True)
+        return cls(device, count, shared=on_cpu and not memory, here=True, network=network)
 
     @property
     def on_cpu(self) -> bool:

@@ -1,6 +1,7 @@
 """A step's traffic and its rough time, by arithmetic."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hp_mesh import Layout
 from hp_models import ModelWithLoss
@@ -10,7 +11,8 @@ from hp_trainer.plan.machines import NODE, Machines
 
 _SHARE_OF_PEAK = 0.4
 # Bytes a second that a rank sends.
-_IN_A_NODE, _BETWEEN_NODES, _BETWEEN_CPUS = 200e9, 40e9, 1e9
+_IN_A_NODE, _BETWEEN_CPUS = 200e9, 1e9
+_HOP_SECONDS = 5e-6  # for each rank that a ring over several nodes passes
 _RECOMPUTED = {"none": 1.0, "selective": 1.1, "full": 4 / 3, "offload": 4 / 3}
 _SLICED = 0.2  # MLPs in slices run forward once more.
 # An accelerator spends about as long on starting a micro-batch's kernels as on so many tokens.
@@ -25,14 +27,23 @@ class Pace:
     seconds: float
 
 
+class _Traffic(NamedTuple):
+    """One kind of a step's collectives."""
+
+    sent: float  # bytes, by a rank
+    span: int  # the consecutive ranks that its groups reach over
+    hops: float = 0  # from rank to rank, in all of its rings
+
+
 def assumptions(machines: Machines, tflops: float) -> str:
     """Return the rates that the estimate assumes, in words."""
     rate = f"{_SHARE_OF_PEAK:.0%} of {round(tflops, 3):g} TFLOPS a rank (metrics.peak_tflops)"
     if machines.on_cpu:
         return f"{rate}, and {_BETWEEN_CPUS / 1e9:.0f} GB/s between ranks"
     return (
-        f"{rate}, {_IN_A_NODE / 1e9:.0f} GB/s inside a node of {NODE} and {_BETWEEN_NODES / 1e9:.0f} between "
-        "nodes, and that FSDP's traffic hides behind compute"
+        f"{rate}, {_IN_A_NODE / 1e9:.0f} GB/s inside a node of {NODE}, {machines.network * 8 / 1e9:g} Gbit/s "
+        f"(--network) and {_HOP_SECONDS * 1e6:g} microseconds a hop between nodes, and that FSDP's traffic "
+        "hides behind compute"
     )
 
 
@@ -55,16 +66,16 @@ def pace(
     compute *= _RECOMPUTED[parallel.activation_checkpointing] + _SLICED * bool(parallel.mlp_chunk_tokens)
     compute *= (count + layout.pp - 1) / count
 
-    def seconds(traffic: list[tuple[float, int]]) -> float:
-        if machines.on_cpu:
-            return sum(sent for sent, _ in traffic) / _BETWEEN_CPUS
-        return sum(sent / (_IN_A_NODE if span <= NODE else _BETWEEN_NODES) for sent, span in traffic)
+    def seconds(traffic: _Traffic) -> float:
+        if machines.on_cpu or traffic.span <= NODE:
+            return traffic.sent / (_BETWEEN_CPUS if machines.on_cpu else _IN_A_NODE)
+        return traffic.sent / machines.network + traffic.hops * _HOP_SECONDS
 
-    sharding, at_the_end = _of_weights(size, parallel, count)
+    sharding, at_the_end = _of_weights(model, size, parallel, count)
     inline = [at_the_end, *_of_activations(model, layout, parallel, sum(lengths))]
-    hidden = seconds([sharding])
+    hidden = seconds(sharding)
     overlapped = compute + hidden if machines.on_cpu or layout.pp > 1 else max(compute, hidden)
-    return Pace(sum(sent for sent, _ in (sharding, *inline)), overlapped + seconds(inline))
+    return Pace(sum(one.sent for one in (sharding, *inline)), overlapped + sum(map(seconds, inline)))
 
 
 def _others(ranks: int) -> float:
@@ -72,20 +83,28 @@ def _others(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
-def _of_weights(size: Footprint, parallel: ParallelConfig, count: int) -> list[tuple[float, int]]:
-    """Return the bytes sent, and the ranks that they span: among FSDP's shards, then among replicas."""
+def _of_weights(
+    model: ModelWithLoss, size: Footprint, parallel: ParallelConfig, count: int
+) -> list[_Traffic]:
+    """Return the traffic among FSDP's shards, and that among replicas."""
     layout, once = size.layout, size.layout.pp > 1
     gathers = 2 * count if parallel.reshard_after_forward and not once else 1
     reductions = 1 if parallel.reduce_once or once else count
     theirs = size.trainable - size.own_trainable
     sharding = gathers * size.element * (theirs + size.frozen - size.own_frozen) + reductions * 4 * theirs
     copies = 2 * 4 * size.own_trainable * _others(layout.dp_replicate)
-    return [(sharding, layout.dp_shard * layout.tp), (copies, layout.world_size // layout.pp)]
+    # Each block has a collective, and so have the root and a block's experts.
+    dense, experts = size.blocks / layout.pp + 1, len(model.routers.names) / layout.pp if layout.ep > 1 else 0
+    hops = dense * (layout.dp_shard - 1) + experts * (layout.edp_shard - 1)
+    return [
+        _Traffic(sharding, layout.dp_shard * layout.tp, (gathers + reductions) * hops),
+        _Traffic(copies, layout.world_size // layout.pp, 2 * (dense + experts) * (layout.dp_replicate - 1)),
+    ]
 
 
 def _of_activations(
     model: ModelWithLoss, layout: Layout, parallel: ParallelConfig, tokens: int
-) -> list[tuple[float, int]]:
+) -> list[_Traffic]:
     text = model.model.config.get_text_config(decoder=True)
     heads = vars(text).get("num_attention_heads") or 1
     hidden = tokens / layout.cp * text.hidden_size * parallel.compute_dtype.itemsize
@@ -93,8 +112,10 @@ def _of_activations(
     passes = (2 if parallel.activation_checkpointing == "none" else 3) / layout.pp
     layers, routed = passes * len(model.blocks), passes * len(model.routers.names)
     return [
-        (layers * 2 * 2 * hidden * _others(layout.tp), layout.tp),
-        (layers * 2 * keys * _others(layout.cp), layout.tp * layout.cp),
-        (routed * 2 * hidden / layout.tp * model.family.active_experts * _others(layout.ep), layout.ep),
-        (2 * hidden * _others(layout.pp), layout.world_size),
+        _Traffic(layers * 2 * 2 * hidden * _others(layout.tp), layout.tp),
+        _Traffic(layers * 2 * keys * _others(layout.cp), layout.tp * layout.cp),
+        _Traffic(
+            routed * 2 * hidden / layout.tp * model.family.active_experts * _others(layout.ep), layout.ep
+        ),
+        _Traffic(2 * hidden * _others(layout.pp), layout.world_size),
     ]

@@ -10,6 +10,7 @@ from typing import Any
 
 from hp_base import counted, note, say
 from hp_data import Report
+from hp_mesh import Layout
 from hp_models import probe
 from hp_trainer.app import App
 from hp_trainer.choices.from_data import read_and_choose
@@ -21,17 +22,19 @@ from hp_trainer.memory.estimate import GB, USABLE
 from hp_trainer.plan.advice import Advice, advise
 from hp_trainer.plan.layouts import fewest_ranks
 from hp_trainer.plan.machines import NODE, Machines
-from hp_trainer.plan.pace import assumptions
+from hp_trainer.plan.pace import Pace, assumptions
 from hp_trainer.plan.search import Candidate, Search, process_memory
 from hp_trainer.trainer.model.builder import with_adapter_settings
 
 _ROWS = 8
 
 
-def show_plan(config: Config, app: App, *, devices: int | None, memory: int | None, as_json: bool) -> None:
+def show_plan(
+    config: Config, app: App, *, devices: int | None, memory: int | None, network: float, as_json: bool
+) -> None:
     """Search the layouts, and print what fits or what would."""
     with redirect_stdout(sys.stderr):
-        machines = Machines.meant(config, devices or fewest_ranks(config), memory)
+        machines = Machines.meant(config, devices or fewest_ranks(config), memory, network)
         choices, data = read_and_choose(with_app_choices(config, app), date.today(), app)
         source = data.preprocessor.source
         config = with_adapter_settings(choices.config, source)
@@ -41,6 +44,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
         candidates = search.checked(search.ranked(machines), machines, spare=app.engine is None)
         best = candidates[0]
         advice = [] if best.fits else list(advise(search, machines, best))
+        forecast = _forecast(search.forecast(best, machines)) if best.fits and not machines.on_cpu else []
     assumed = assumptions(machines, machines.tflops(config, search.dtype))
     records, ranks = config.training.global_batch_size, best.size.layout.dp
     sharing = prefix_savings(Report(data.dataset, data.preprocessor.tokenizer), config)
@@ -64,6 +68,7 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
             "precision": search.precision,
             "candidates": [_row(candidate) for candidate in candidates],
             "advice": [{"change": a.change, **_as_json(a.machines), **_row(a.candidate)} for a in advice],
+            "forecast": forecast,
             "sharing": asdict(sharing) | {"text": str(sharing)},
             "assumptions": assumed,
         }
@@ -72,6 +77,8 @@ def show_plan(config: Config, app: App, *, devices: int | None, memory: int | No
     _describe(search, machines, str(sharing))
     _tabulate(candidates)
     print(f"\nA layout fits in {USABLE:.0%} of a device's memory. Step times assume {assumed}.\n")
+    if forecast and machines.count > 1:
+        _tabulate_forecast(forecast)
     if best.fits:
         _recommend(best, machines, search.workload.steps)
     else:
@@ -97,6 +104,19 @@ def _row(one: Candidate) -> dict[str, Any]:
         "dry_run": one.dry_run,
         "note": one.note,
     }
+
+
+def _forecast(paces: list[tuple[Layout, Pace]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "devices": layout.world_size,
+            "layout": str(layout),
+            "communicated_gb": pace.sent / GB,
+            "step_seconds": pace.seconds,
+            "efficiency": paces[0][1].seconds / pace.seconds,
+        }
+        for layout, pace in paces
+    ]
 
 
 def _describe(search: Search, machines: Machines, sharing: str) -> None:
@@ -129,15 +149,33 @@ def _tabulate(candidates: list[Candidate]) -> None:
                 ("yes" if one.fits else "no") + ("" if one.dry_run else "*"),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *others in rows:
-        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
+    _print_table(rows)
     if not all(one.dry_run for one in shown):
         print("* by arithmetic alone")
     for one in (one for one in shown if one.note):
         print(f"* {one.size.layout}: {one.note}")
     if len(candidates) > len(shown):
         print(f"--json lists all {len(candidates)} layouts.")
+
+
+def _tabulate_forecast(forecast: list[dict[str, Any]]) -> None:
+    print("A forecast, not a measurement, for more devices with the same tokens on each:")
+    forms = {
+        "layout": "",
+        "devices": ",",
+        "communicated_gb": ",.1f",
+        "step_seconds": ",.1f",
+        "efficiency": ".0%",
+    }
+    rows = [[format(one[key], form) for key, form in forms.items()] for one in forecast]
+    _print_table([["layout", "devices", "sent GB", "step s", "efficiency"], *rows])
+    print()
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *others in rows:
+        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
 
 
 def _arguments(one: Candidate, machines: Machines) -> str:

@@ -13,6 +13,7 @@ from hp_models import ExecutionPath, ModelError
 from hp_parallel import ParallelConfig, Plan
 from hp_sampling import first_cache_bytes
 from hp_trainer.app import App
+from hp_trainer.config.limits import MAX_RANKS
 from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
@@ -37,6 +38,7 @@ _WORTH_A_KEY = 1.1
 # Once one layout fits, others are dry-run until so many tensors have been made, which takes some seconds.
 _TENSORS_TO_SPARE = 10_000
 _MOST_DRY_RUNS = 3
+_FORECAST = (2, 8, 32, 128)  # times the devices
 # Measured on CPU runs: the holes in glibc's heap, as a share of what a step allocates and frees again,
 # and the kernels' code and buffers, which a dry run never loads.
 _FRAGMENTATION, _KERNELS = 0.3, 100 << 20
@@ -162,6 +164,31 @@ class Search:
             left = [replace(one, ruled_out=True) for one in left]
         return tried + left
 
+    def forecast(self, one: Candidate, machines: Machines) -> list[tuple[Layout, Pace]]:
+        """Return the pace of a layout, and on more devices with the same micro-batches on each.
+
+        Those hold replicas of it, or further shards if that is faster. Neither takes more memory.
+        """
+        config, own = overridden(self.config, one.overrides), one.size.layout
+        usual = lengths(self.workload.usual, config, one.tokens, own.dp)
+        seconds = self._flops_a_token / (machines.tflops(config, self.dtype) * 1e12)
+        plan, found = self._plan(config, own), [(own, one.pace)]
+        for times in (times for times in _FORECAST if times * machines.count <= MAX_RANKS):
+            sizes = [replace(one.size, layout=replace(own, dp_replicate=times * own.dp_replicate))]
+            if own.dp_shard > 1 and not (self.config.dp_shard_size or config.fsdp_config.edp_shard_size):
+                wide = replace(own, dp_shard=times * own.dp_shard, edp_shard=times * own.edp_shard)
+                sizes.append(Footprint.of(self.model, plan, wide, self.dtype, self._groups, config))
+            paces = ((s.layout, pace(self.model, s, one.parallel, usual, seconds, machines)) for s in sizes)
+            found.append(min(paces, key=lambda pair: pair[1].seconds))
+        return found
+
+    def _plan(self, config: Config, layout: Layout) -> Plan:
+        if (
+            key := (layout.tp, layout.pp, layout.ep, config.accelerator.sequence_parallel)
+        ) not in self._plans:
+            self._plans[key] = plan_of(config, self.model, layout)
+        return self._plans[key]
+
     def _leanest(self, one: Candidate, machines: Machines) -> Candidate:
         """Return the same layout, with each setting that was left on `auto` chosen for the least memory."""
         recomputation, chunk = auto.recomputations(one.size, machines.device, self.config)[-1]
@@ -198,14 +225,12 @@ class Search:
         """Estimate one layout. It raises what `train` would for these keys, except for a lack of memory."""
         config, longest = overridden(self.config, overrides), self.data.profile.longest
         device = machines.device
-        layout, sizes = layout_of(config, machines.count), config.accelerator
+        layout = layout_of(config, machines.count)
         case = Case(config, layout, self.model, longest, self._builder.media)
         check_support(case, self.app.limits())
-        if (key := (layout.tp, layout.pp, layout.ep, sizes.sequence_parallel)) not in self._plans:
-            self._plans[key] = plan_of(config, self.model, layout)
         size = Footprint.of(
             self.model,
-            self._plans[key],
+            self._plan(config, layout),
             layout,
             self.dtype,
             self._groups,
