@@ -87,7 +87,7 @@ class Server:
 
 
 @contextmanager
-def server_of(folder, *settings, key=None, max_queue=8, app=APP):
+def server_of(folder, *settings, key=None, max_queue=8, app=APP, adapters=None):
     listener, done, stepping = Listener("127.0.0.1", 0, key), threading.Event(), threading.Lock()
 
     def step():
@@ -96,7 +96,7 @@ def server_of(folder, *settings, key=None, max_queue=8, app=APP):
                 dispatcher.step(0.01)
 
     keys = ["training.device=cpu", "generation.cache_gb=0.05", *settings]
-    with serving(app, str(folder), keys, listener, max_queue) as dispatcher:
+    with serving(app, str(folder), keys, listener, max_queue, adapters) as dispatcher:
         (thread := threading.Thread(target=step)).start()
         try:
             options = {"api_key": key or "none", "max_retries": 0, "timeout": 60}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from hp_sampling import Completion, Engine, Reply, Request
+from hp_sampling import Completion, Reply, Request, SamplingClient
 
 if TYPE_CHECKING:
     from hp_eval.questions import Question
@@ -97,7 +97,7 @@ class Player(Protocol):
 
     def play(
         self,
-        engine: Engine,
+        engine: SamplingClient,
         questions: Mapping[int, "Question"],
         like: Request,
         beat: Callable[[], object],

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_LEAST_DEVIATION = 1e-4
+_LEAST_DEVIATION, _MOST_CORRECTION = 1e-4, 2
 
 
 def group_advantages(rewards: Tensor, *, scaled: bool = True) -> Tensor:
@@ -39,6 +39,11 @@ def policy_loss(
     if reference_logprobs is None:
         raise ValueError("a KL term needs reference_logprobs")
     return loss + beta * ratio * kl_estimate(logprobs, reference_logprobs)
+
+
+def sampler_correction(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """Return the truncated importance weight of each token that another implementation of the policy drew."""
+    return (old_logprobs - sampler_logprobs).detach().exp().clamp(max=_MOST_CORRECTION)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

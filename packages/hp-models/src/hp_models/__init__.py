@@ -13,8 +13,9 @@ from hp_models.forward.inputs import HeadTask, HiddenStates, ModelInputs, Reweig
 from hp_models.forward.objective import LossNormalizer, LossOutput, Objective
 from hp_models.fused.layers import fuse_for_generation
 from hp_models.gguf.export import GgufExport
+from hp_models.io.attached_adapter import AttachedAdapter
 from hp_models.io.dither import dither
-from hp_models.io.export import export_model
+from hp_models.io.export import ADAPTER_FILES, export_model, write_adapter
 from hp_models.io.hub_repository import HubRepository
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.model_card import CardContent
@@ -29,7 +30,9 @@ from hp_models.probing.tiny import tiny_model
 from hp_models.sharding_plan import plan_stage
 
 __all__ = [
+    "ADAPTER_FILES",
     "VISION",
+    "AttachedAdapter",
     "CardContent",
     "ExecutionPath",
     "Family",
@@ -66,4 +69,5 @@ __all__ = [
     "tiny_model",
     "use_torch_operators",
     "with_vision_tower",
+    "write_adapter",
 ]

@@ -2,8 +2,10 @@
 
 from hp_sampling.classifying import MOST_LABELS, Labels, commonest_spellings
 from hp_sampling.clients.chat import ChatClient
+from hp_sampling.clients.vllm import RemoteSampler, VllmClient
 from hp_sampling.constraints import Constraints
 from hp_sampling.engine.batch import first_cache_bytes
+from hp_sampling.engine.client import SamplingClient
 from hp_sampling.engine.engine import Engine
 from hp_sampling.engine.generation import Generation
 from hp_sampling.errors import SamplingError, ScoringError, ServerError
@@ -11,7 +13,7 @@ from hp_sampling.replies.layout import Layout
 from hp_sampling.replies.reader import ReplyReader
 from hp_sampling.replies.reply import Call, Reply
 from hp_sampling.replies.streaming import ReplyStream, TextStream
-from hp_sampling.sampler import Sampler
+from hp_sampling.sampler import Completer, Sampler
 from hp_sampling.scoring.answers import Answer, text_of
 from hp_sampling.scoring.choice import metrics_by_record, suitable_metrics
 from hp_sampling.scoring.functions import (
@@ -44,6 +46,7 @@ __all__ = [
     "Answer",
     "Call",
     "ChatClient",
+    "Completer",
     "Completion",
     "Constraints",
     "Engine",
@@ -53,11 +56,13 @@ __all__ = [
     "Logged",
     "Matcher",
     "Prompt",
+    "RemoteSampler",
     "Reply",
     "ReplyReader",
     "ReplyStream",
     "Request",
     "Sampler",
+    "SamplingClient",
     "SamplingError",
     "Scorer",
     "ScoringError",
@@ -65,6 +70,7 @@ __all__ = [
     "TextStream",
     "Toolbox",
     "TrainerState",
+    "VllmClient",
     "accuracy",
     "can_score",
     "chrf",

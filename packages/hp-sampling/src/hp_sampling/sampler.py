@@ -1,17 +1,18 @@
-"""The Sampler, which drives an engine through one list of prompts."""
+"""Drives an engine, or a server, through one list of prompts."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
+from hp_sampling.engine.client import SamplingClient
 from hp_sampling.engine.engine import Engine
 from hp_sampling.engine.generation import Generation
 from hp_sampling.sequences import Completion, Matcher, Prompt, Request
 
 
-class Sampler(Engine):
-    """An engine that also completes whole lists of prompts, from the model's current weights.
+class Completer(SamplingClient):
+    """A client that also completes whole lists of prompts.
 
     Attributes:
         keeps_cache: Whether a call may use what earlier ones computed. Then say when the weights change.
@@ -112,3 +113,7 @@ class Sampler(Engine):
         finally:
             if not self.keeps_cache:
                 self.reset()
+
+
+class Sampler(Engine, Completer):
+    """An engine that also completes whole lists of prompts, from the model's current weights."""

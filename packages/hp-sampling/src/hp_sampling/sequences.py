@@ -1,7 +1,7 @@
 """What the engine takes and returns."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Literal, Protocol
@@ -62,6 +62,7 @@ class Request:
         constraint: It starts a matcher for each completion, which must allow a stop token at the end.
         top_logprobs: How many of the likeliest tokens are reported at each position.
         forced: For each of the `n` completions, the tokens that it is given, to learn their `logprobs`.
+        stop_token_ids: The tokens that end an answer, in place of the engine's.
     """
 
     prompt: Prompt
@@ -75,6 +76,7 @@ class Request:
     constraint: Callable[[], Matcher] | None = None
     top_logprobs: int = 0
     forced: Sequence[Sequence[int]] = ()
+    stop_token_ids: Collection[int] | None = None
 
     @classmethod
     def scoring(cls, prompt: Prompt, answers: Sequence[Sequence[int]], top_logprobs: int = 0) -> "Request":

@@ -36,6 +36,10 @@ class ScoringFailed(TrainingError):
     """A scoring function has failed. Every rank raises this, and the run saves its last whole step."""
 
 
+class SamplerFailed(ScoringFailed):
+    """The server at `generation.endpoint` has failed, or is not what it should be. The run ends alike."""
+
+
 class ScoringInterrupted(ScoringFailed):
     """A signal has ended the wait for a scoring function. Its argument is the signal's number."""
 

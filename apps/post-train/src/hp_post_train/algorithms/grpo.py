@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hp_data import Dataset, Sample
 from hp_eval import Episode, PromptFormat
-from hp_losses import group_advantages, kl_estimate, policy_loss
+from hp_losses import group_advantages, kl_estimate, policy_loss, sampler_correction
 from hp_post_train.algorithms.answers import (
     Records,
     beside,
@@ -45,6 +45,7 @@ class _Experience:
     advantages: list[float]
     scales: list[float]  # on the sum of its tokens' losses
     reference: list[Tensor] | None
+    served: list[Tensor] | None  # the log-probabilities of a server that drew the tokens
     old: list[Tensor] | None = None  # the log-probabilities at the step's start, once an update has seen them
 
 
@@ -102,7 +103,7 @@ class GRPO(Algorithm):
         learned = [at for at, rollout in enumerate(rollouts) if self._has_loss(rollout)]
         self._experience = self._gather(trainer, prompts, completions, rollouts, learned)
         output = self._learn(trainer)
-        sampled = torch.tensor([value for at in learned for value in completions[at].sampled_logprobs])
+        sampled = _sampled(completions, learned)
         gap = (torch.cat(old) - sampled).abs().mean().item() if (old := self._experience.old) else 0.0
         metrics = step_metrics(rollouts, completions, self.keys.group_size) | {"sampler_logprob_gap": gap}
         users = {name: fmean(values) for name, values in logged.metrics.items()}
@@ -190,7 +191,10 @@ class GRPO(Algorithm):
         )
         owners = [at for at, _ in segments]
         advantages = [rollouts[at].advantage for at in owners]
-        return _Experience(samples, owners, advantages, (1 / divisors[owners]).tolist(), reference)
+        served = None
+        if self.config.generation.endpoint and segments:
+            served = list(_sampled(completions, learned).split([sum(one.sampled) for _, one in segments]))
+        return _Experience(samples, owners, advantages, (1 / divisors[owners]).tolist(), reference, served)
 
     def _learn(self, trainer: Trainer) -> StepOutput:
         """Leave the gradient of one update."""
@@ -199,25 +203,26 @@ class GRPO(Algorithm):
             trainer.add_zero_gradient()
             return StepOutput(0.0)
 
-        is_linear = not (batch.old or keys.beta)
+        is_linear = not (batch.old or keys.beta or batch.served)
         # Past its linear start, GSPO's ratio ties all of an episode's segments together.
         are_tied = keys.loss == "gspo" and not is_linear and len(set(batch.owners)) < len(batch.owners)
 
         def loss(logprobs: list[Tensor], indices: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
             total, estimates = logprobs[0].new_zeros(()), []
             seen.update(zip(indices, map(Tensor.detach, logprobs), strict=True))
-            olds, references = (
-                _beside_each(logprobs, each, indices) for each in (batch.old, batch.reference)
+            others = (
+                _beside_each(logprobs, each, indices) for each in (batch.old, batch.reference, batch.served)
             )
-            rows = zip(indices, logprobs, olds, references, strict=True)
+            rows = zip(indices, logprobs, *others, strict=True)
             for _, together in groupby(rows, lambda row: batch.owners[row[0]] if are_tied else row[0]):
                 (at, *_), *parts = zip(*together, strict=True)
-                own, old, reference = (
+                own, old, reference, served = (
                     part[0] if len(part) == 1 or part[0] is None else torch.cat(part) for part in parts
                 )
+                old = own.detach() if old is None else old
                 losses = policy_loss(
                     own,
-                    own.detach() if old is None else old,
+                    old,
                     batch.advantages[at],
                     epsilon=keys.clipping[0],
                     epsilon_high=keys.clipping[1],
@@ -225,6 +230,7 @@ class GRPO(Algorithm):
                     reference_logprobs=reference,
                     sequence_level=keys.loss == "gspo",
                 )
+                losses = losses if served is None else losses * sampler_correction(old, served)
                 total = total + batch.scales[at] * losses.sum()
                 estimates += [] if reference is None else [kl_estimate(own, reference)]
             return total, {"kl": torch.cat(estimates).mean()} if estimates else {}
@@ -235,6 +241,10 @@ class GRPO(Algorithm):
         )
         batch.old = batch.old or [seen[at] for at in range(len(batch.samples))]
         return output
+
+
+def _sampled(completions: Sequence[Completion], learned: list[int]) -> Tensor:
+    return torch.tensor([value for at in learned for value in completions[at].sampled_logprobs])
 
 
 def _beside_each(

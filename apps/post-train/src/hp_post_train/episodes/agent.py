@@ -25,7 +25,7 @@ from hp_post_train.episodes.player import StagePlayer, described, row_of
 from hp_post_train.episodes.stage import Script, Stage, Wait
 from hp_post_train.episodes.transcript import Transcript
 from hp_post_train.episodes.user_threads import Outcome, shared_loop
-from hp_sampling import MAX_NEW_TOKENS, Engine, Generation, Reply, Request
+from hp_sampling import MAX_NEW_TOKENS, Generation, Reply, Request, SamplingClient
 from hp_sampling.server import (
     ApiError,
     ApiResponse,
@@ -80,7 +80,7 @@ class AgentPlayer(StagePlayer):
             ) from None
         self._own_reward(name)
         self._served = ServedFormat(prompt_format)
-        self._preparers: dict[Engine, Preparer] = {}
+        self._preparers: dict[SamplingClient, Preparer] = {}
         self._sessions: dict[str, _Session] = {}
 
     def check(self, questions: Sequence[Question]) -> None:
@@ -102,7 +102,7 @@ class AgentPlayer(StagePlayer):
                 )
             ),
         ]
-        self._url, self._heard_at = listener.url, time.monotonic()
+        self._url, self._heard_at, self._has_logits = listener.url, time.monotonic(), stage.engine.has_logits
         with listener.socket, hosting(app_of(routes), listener):
             yield
 
@@ -207,7 +207,10 @@ class AgentPlayer(StagePlayer):
         (asked,), rendered = response.requests, response.requests[0].prompt.token_ids
         if _is_only_strict(response.body):  # The loss takes the model's own probabilities.
             asked = replace(asked, constraint=None)
-        elif asked.constraint:
+        if (asked.constraint or asked.top_logprobs) and not self._has_logits:
+            message = "generation.endpoint takes no schema, forced call or top_logprobs.\nLeave that out."
+            raise ApiError(400, message)
+        if asked.constraint:
             self._tell_once("constraint", _CONSTRAINED)
         if not (request := session.transcript.request(rendered, asked)):
             session.is_cut, session.counts["out_of_context"] = True, 1

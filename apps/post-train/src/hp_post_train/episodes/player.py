@@ -15,7 +15,7 @@ from hp_post_train.config import PostTrainConfig
 from hp_post_train.episodes.stage import Script, Stage
 from hp_post_train.episodes.transcript import Transcript
 from hp_post_train.episodes.user_threads import shared_loop
-from hp_sampling import Engine, Request
+from hp_sampling import Request, SamplingClient
 
 _MOST_NOTES = 8
 
@@ -37,7 +37,7 @@ class StagePlayer(ABC):
 
     def play(
         self,
-        engine: Engine,
+        engine: SamplingClient,
         questions: Mapping[int, Question],
         like: Request,
         beat: Callable[[], object],

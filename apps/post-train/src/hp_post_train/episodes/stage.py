@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from hp_sampling import Engine, Generation, Request
+from hp_sampling import Generation, Request, SamplingClient
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Stage:
     in the episodes' order, which makes a step repeat itself. Once one turns out slow, none is waited for.
     """
 
-    def __init__(self, engine: Engine, beat: Callable[[], object]) -> None:
+    def __init__(self, engine: SamplingClient, beat: Callable[[], object]) -> None:
         self.engine, self._beat = engine, beat
         self._woken = SimpleQueue[tuple[_Task, Wait | None]]()
         self._live: dict[int, list[_Task]] = {}  # by episode

@@ -1,7 +1,7 @@
 """Exports a trained model as a folder that any server of the source model can serve."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from hp_models.io.tensor_files import write_safetensors
 
 _MTP_FORMAT_VERSION = 1
 _SMALL_SHARD_BYTES = 1 << 28
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def export_model(
@@ -100,6 +101,13 @@ def export_model(
             depth = len({name.split(".")[1] for name in mtp_weights})
             described = {"format_version": _MTP_FORMAT_VERSION, "depth": depth}
             (folder / "mtp_config.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
+
+
+def write_adapter(folder: Path, adapter: Adapter, trained: Mapping[str, torch.Tensor], base: str) -> None:
+    """Write only the `ADAPTER_FILES`, for an adapter that has no token rows and no whole modules."""
+    state = adapter.peft_state_dict(trained, trained.__getitem__)
+    write_safetensors(state.items(), folder, 1 << 62, "adapter_model")
+    adapter.save_peft_config(folder, base, None)
 
 
 def _releasing_memory(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -88,6 +88,10 @@ class SavedAdapter:
         return {key: tensor for key, tensor in self._state.items() if ".lora_" in key}
 
     @property
+    def has_more_than_factors(self) -> bool:
+        return len(self.factors) < len(self._state)
+
+    @property
     def targets(self) -> list[str]:
         """The linear layers that it adapts."""
         owners = (key.removesuffix(".lora_A.weight") for key in self._state if key.endswith(".lora_A.weight"))

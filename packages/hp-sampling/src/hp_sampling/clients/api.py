@@ -18,11 +18,19 @@ _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-
 class ApiClient:
     """`url` is the server's root, or ends with /v1. `key_variable` names the key in the environment.
 
-    Errors call the address by its `setting`.
+    Errors call the address by its `setting`. A reply may take `seconds`, and have `largest` bytes.
     """
 
-    def __init__(self, url: str, key_variable: str, setting: str = "--endpoint") -> None:
-        self._setting = setting
+    def __init__(
+        self,
+        url: str,
+        key_variable: str,
+        setting: str = "--endpoint",
+        *,
+        seconds: float | None = _TIMEOUT_SECONDS,
+        largest: int = _LARGEST_REPLY,
+    ) -> None:
+        self._setting, self._largest = setting, largest
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -44,18 +52,21 @@ class ApiClient:
             api_key=self._key or "none",  # Without one, the library takes OpenAI's.
             base_url=self.url,
             max_retries=_RETRIES,
-            timeout=openai.Timeout(_TIMEOUT_SECONDS, connect=5),
-            http_client=_Http(self._key, self.is_openai),
+            timeout=openai.Timeout(seconds, connect=5),
+            http_client=_Http(self._key, self.is_openai, largest),
         )
 
-    def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def text(self, path: str, body: dict[str, Any] | None = None, retries: int | None = None) -> str:
         """Return the reply to a POST of `body`, or to a GET without one."""
         try:
             if body is None:
                 content = self._client.get(path, cast_to=bytes, options={"max_retries": 2})
             else:
                 content = self._client.post(
-                    path, cast_to=bytes, body=json.loads(json.dumps(body, default=str))
+                    path,
+                    cast_to=bytes,
+                    body=json.loads(json.dumps(body, default=str)),
+                    options={} if retries is None else {"max_retries": retries},
                 )
         except openai.APIStatusError as error:
             said = error.response.headers.get("location") or error.response.text
@@ -67,10 +78,14 @@ class ApiClient:
             ) from None
         except _TooLarge:
             raise ServerError(
-                f"the reply of {self.url} is over the limit of {_LARGEST_REPLY >> 20} MiB.\n"
+                f"the reply of {self.url} is over the limit of {self._largest >> 20} MiB.\n"
                 "Name a server that obeys the request's token limit."
             ) from None
-        text = content.decode(errors="replace")
+        return content.decode(errors="replace")
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return such a reply's JSON object."""
+        text = self.text(path, body)
         try:
             reply = json.loads(text)
         except (ValueError, RecursionError):
@@ -103,9 +118,9 @@ class _TooLarge(openai.OpenAIError):
 class _Http(openai.DefaultHttpxClient):
     """It follows no redirect, bounds each reply, and keeps the headers from OpenAI's variables for OpenAI."""
 
-    def __init__(self, key: str, is_openai: bool) -> None:
+    def __init__(self, key: str, is_openai: bool, largest: int) -> None:
         super().__init__(follow_redirects=False)
-        self._key, self._is_openai = key, is_openai
+        self._key, self._is_openai, self._largest = key, is_openai, largest
 
     def send(self, request: Any, **options: Any) -> Any:
         if not self._is_openai:
@@ -116,7 +131,7 @@ class _Http(openai.DefaultHttpxClient):
         with closing(super().send(request, **options)) as response:
             for chunk in response.iter_bytes():
                 body += chunk
-                if len(body) > _LARGEST_REPLY:
+                if len(body) > self._largest:
                     raise _TooLarge
         response.headers.pop("content-encoding", None)
         return type(response)(

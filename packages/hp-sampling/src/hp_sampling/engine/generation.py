@@ -38,10 +38,10 @@ class Generation:
         on_token: Callable[["Generation"], object] | None,
     ) -> None:
         self.request, self.number = request, number
-        self._tokenizer, self._stop_token_ids, self._on_token = tokenizer, stop_token_ids, on_token
+        self._tokenizer, self.stop_token_ids, self._on_token = tokenizer, stop_token_ids, on_token
         self.token_ids, self.logprobs = list[int](), list[float]()
         self.top_logprobs: list[list[tuple[int, float]]] = []
-        self._sampled_logprobs, self._entropies = list[float](), list[float]()
+        self.sampled_logprobs, self._entropies = list[float](), list[float]()
         self.finish_reason: Literal["stop", "length"] | None = None
         self.error: Exception | None = None
         self.ended, self.cached_tokens = False, 0
@@ -92,12 +92,12 @@ class Generation:
         if not math.isfinite(logprob):
             return self.fail(SamplingError(_NOT_FINITE))
         self.token_ids.append(token)
-        self.logprobs.append(logprob)
-        self._sampled_logprobs.append(sampled_logprob)
+        self.sampled_logprobs.append(sampled_logprob)
+        self.logprobs.append(logprob)  # A stream's thread takes its length for the others'.
         self._entropies.append(entropy)
         if self._forced:
             self.finish_reason = "stop" if len(self.token_ids) == len(self._forced) else None
-        elif token in self._stop_token_ids or self._reached_stop_string():
+        elif token in self.stop_token_ids or self._reached_stop_string():
             self.finish_reason = "stop"
         elif len(self.token_ids) == self.request.max_new_tokens:
             self.finish_reason = "length"
@@ -116,9 +116,9 @@ class Generation:
             raise self.error or SamplingError("the answer has not finished.\nCall `step` until it has.")
         ids, prompt_ids = self.token_ids, list(self.request.prompt.token_ids)
         # Other special tokens may be part of the answer, as around a tool call.
-        text = self._text(ids[:-1] if ids[-1] in self._stop_token_ids else ids)
+        text = self._text(ids[:-1] if ids[-1] in self.stop_token_ids else ids)
         end = min((text.index(stop) for stop in self.request.stop if stop in text), default=None)
-        lists = list(self._sampled_logprobs), list(self._entropies)
+        lists = list(self.sampled_logprobs), list(self._entropies)
         return Completion(text[:end], list(ids), list(self.logprobs), self.finish_reason, prompt_ids, *lists)
 
     def allowed(self) -> Tensor | None:

@@ -14,20 +14,26 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hp_base import InputError
+from hp_base import InputError, printable
 from hp_sampling.engine.generation import Generation
 from hp_sampling.server.access import Listener
+from hp_sampling.server.adapters import Adapters
 from hp_sampling.server.dispatcher import Dispatcher, Job
 from hp_sampling.server.errors import ApiError
 from hp_sampling.server.preparing import Preparer
 from hp_sampling.server.responses import ApiResponse, Json
 
-_SECONDS_FOR_A_BODY, _DONE = 60, b"data: [DONE]\n\n"
+_SECONDS_FOR_A_BODY, _MOST_BYTES_OF_NAMES, _DONE = 60, 1 << 16, b"data: [DONE]\n\n"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-def make_app(dispatcher: Dispatcher, preparer: Preparer, listener: Listener) -> ASGIApp:
-    """Return OpenAI's API as an ASGI app. Whoever owns the engine steps `dispatcher`."""
+def make_app(
+    dispatcher: Dispatcher, preparer: Preparer, listener: Listener, adapters: Adapters | None = None
+) -> ASGIApp:
+    """Return OpenAI's API as an ASGI app, and with `adapters` vLLM's routes for those.
+
+    Whoever owns the engine steps `dispatcher`.
+    """
     model, worker = preparer.model, ThreadPoolExecutor(1, "prompts")  # A tokenizer encodes for one thread.
     card = {"object": "model", "created": int(time.time()), "owned_by": "hp", "max_model_len": model.context}
 
@@ -38,10 +44,22 @@ def make_app(dispatcher: Dispatcher, preparer: Preparer, listener: Listener) -> 
         listener.check(request.method, request.headers)
         if name := request.path_params.get("name"):
             return _json(card | {"id": name})
-        return _json({"object": "list", "data": [card | {"id": model.name}]})
+        loaded = [
+            card | {"id": one, "parent": model.name} for one in list(adapters.loaded if adapters else ())
+        ]
+        return _json({"object": "list", "data": [card | {"id": model.name}, *loaded]})
+
+    def managing(path: str, change: Callable[[bytes], str]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            listener.check(request.method, request.headers)
+            body = await read_body(request, _MOST_BYTES_OF_NAMES)
+            said = await asyncio.wrap_future(worker.submit(change, body))
+            return Response(printable(said), media_type="text/plain")
+
+        return Route(path, endpoint, methods=["POST"])
 
     def generating(path: str, prepare: Callable[[bytes], ApiResponse]) -> Route:
-        endpoint = _Generating(dispatcher, listener, worker, prepare, model.max_body_bytes)
+        endpoint = _Generating(dispatcher, listener, worker, prepare, model.max_body_bytes, adapters)
         return Route(path, endpoint, methods=["POST"])
 
     routes = [
@@ -51,6 +69,9 @@ def make_app(dispatcher: Dispatcher, preparer: Preparer, listener: Listener) -> 
         generating("/v1/chat/completions", preparer.chat),
         generating("/v1/completions", preparer.completion),
     ]
+    if adapters:
+        routes.append(managing("/v1/load_lora_adapter", adapters.load))
+        routes.append(managing("/v1/unload_lora_adapter", adapters.unload))
     return app_of(routes)
 
 
@@ -70,9 +91,10 @@ class _Generating:
         worker: Executor,
         prepare: Callable[[bytes], ApiResponse],
         max_bytes: int,
+        adapters: Adapters | None,
     ) -> None:
         self._dispatcher, self._listener, self._worker = dispatcher, listener, worker
-        self._prepare, self._max_bytes = prepare, max_bytes
+        self._prepare, self._max_bytes, self._adapters = prepare, max_bytes, adapters
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -87,6 +109,7 @@ class _Generating:
             try:
                 await _change_of(job)
                 response = preparing.result()
+                job.adapter = self._adapters.named(response.body.model) if self._adapters else None
                 self._dispatcher.start(job, response.requests, streams=response.streams)
                 if response.streams:
                     await _stream(job, response, send)

@@ -5,13 +5,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
 from hp_base import InputError, first_line, note
 from hp_sampling.engine.engine import Engine
 from hp_sampling.engine.generation import Generation
 from hp_sampling.sequences import Request
+from hp_sampling.server.adapters import Adapter
 from hp_sampling.server.errors import ApiError
 
 # Sending a chunk holds the GIL, which the engine needs. So the more streams, the more tokens in a chunk.
@@ -26,6 +27,7 @@ class Job:
         self.loop, self.changed = asyncio.get_running_loop(), asyncio.Event()
         self.requests: Sequence[Request] = ()
         self.generations: Sequence[Generation] = ()
+        self.adapter: Adapter | None = None
         self.error: ApiError | None = None
         self.places, self.tokens_announced = 1, 0
         self.streams = self.ended = self.abandoned = False
@@ -41,6 +43,8 @@ class Dispatcher:
         self.engine, self._capacity = engine, engine.max_batch_size + max_queue
         self.places_taken, self._next_chunks, self._closed = 0, 0.0, False
         self._inbox, self._running, self._has_mail = deque[Job](), list[Job](), threading.Event()
+        self._adapter: Adapter | None = None  # the one that the engine computes with
+        self._attached = ExitStack()
 
     @contextmanager
     def job(self) -> Iterator[Job]:
@@ -84,9 +88,7 @@ class Dispatcher:
         if not (self.engine.unfinished or self._inbox or self._has_mail.wait(timeout)):
             return
         self._has_mail.clear()
-        while self._inbox:
-            self._running.append(job := self._inbox.popleft())
-            self._submit(job)
+        self._admit()
         for job in self._running:
             for generation in job.generations if job.abandoned else ():
                 self.engine.cancel(generation)
@@ -105,6 +107,25 @@ class Dispatcher:
             job.error = _shutting_down()
         self._announce()
 
+    def _admit(self) -> None:
+        """Start the jobs that can run together. Adapters take turns, in the order of their first requests."""
+        if self._inbox and not self.engine.unfinished:
+            first, *others = [self._inbox.popleft() for _ in range(len(self._inbox))]
+            later = sorted(others, key=lambda job: job.adapter is not first.adapter)
+            self._inbox.extendleft(reversed([first, *later]))
+        while self._inbox and (self._inbox[0].adapter is self._adapter or not self.engine.unfinished):
+            self._running.append(job := self._inbox.popleft())
+            self._submit(job)
+
+    def _attach(self, adapter: Adapter | None) -> None:
+        if adapter is not self._adapter:
+            self.engine.reset()
+            self._attached.close()
+            self._adapter = None
+            if adapter:
+                self._attached.enter_context(adapter())
+            self._adapter = adapter
+
     def _take(self, places: int) -> None:
         if self.places_taken + places > self._capacity:
             raise ApiError(429, "the server's queue is full.\nTry again shortly.", code="queue_full")
@@ -115,6 +136,7 @@ class Dispatcher:
         on_token = (lambda _: self._announce()) if job.streams and self.engine.unbatched else None
         generations: list[Generation] = []
         try:
+            self._attach(job.adapter)
             for request in () if job.abandoned else job.requests:
                 generations += self.engine.submit(request, on_token)
         except Exception as error:

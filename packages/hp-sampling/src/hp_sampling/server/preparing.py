@@ -3,12 +3,12 @@
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from hp_sampling.classifying import Labels
 from hp_sampling.constraints import Constraint, Constraints
-from hp_sampling.engine.engine import Engine
+from hp_sampling.engine.client import SamplingClient
 from hp_sampling.replies.layout import Layout
 from hp_sampling.replies.reader import ReplyReader, Tools
 from hp_sampling.replies.streaming import ReplyStream
@@ -40,12 +40,15 @@ class ServedModel:
     top_p: float = 1.0
     max_body_bytes: int = 4 << 20
     labels: Labels | None = None  # what a chat's answer is chosen among, unless it asks for another form
+    is_sampler: bool = (
+        False  # whether a completion's `token_logprobs` are at its temperature, as training needs
+    )
 
 
 class Preparer:
     """It renders prompts and compiles grammars, which takes a while and so has a thread of its own."""
 
-    def __init__(self, engine: Engine, model: ServedModel) -> None:
+    def __init__(self, engine: SamplingClient, model: ServedModel) -> None:
         self._engine, self.model = engine, model
         self._constraints = Constraints(engine.tokenizer, engine.vocab_size, engine.stop_token_ids)
         self._vocabulary = Vocabulary(engine.tokenizer, engine.stop_token_ids, self._constraints.token_bytes)
@@ -79,8 +82,17 @@ class Preparer:
             tokenizer.encode(one, verbose=False) if isinstance(one, str) else one for one in body.prompt
         )
         prompts = [self._checked(Prompt(ids), "prompt") for ids in encoded]
-        requests = self._requests(body, prompts, self._for_answer(body, Layout(), ()), body.logprobs or 0)
-        return CompletionResponse(body, requests, self.model.name, self._vocabulary)
+        constraint, model = self._for_answer(body, Layout(), ()), self.model
+        requests = self._requests(body, prompts, constraint, body.logprobs or 0)
+        if body.ignore_eos or body.stop_token_ids:
+            if constraint:
+                message = (
+                    "a constrained answer ends at the model's own tokens.\nLeave ignore_eos and these out."
+                )
+                raise ApiError(400, message, "stop_token_ids")
+            stops = {*body.stop_token_ids, *(() if body.ignore_eos else self._engine.stop_token_ids)}
+            requests = [replace(request, stop_token_ids=stops) for request in requests]
+        return CompletionResponse(body, requests, model.name, self._vocabulary, as_sampled=model.is_sampler)
 
     def _checked(self, prompt: Prompt, field: str) -> Prompt:
         length, context = len(prompt.token_ids), self.model.context

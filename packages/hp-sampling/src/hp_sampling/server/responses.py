@@ -63,7 +63,8 @@ class ApiResponse(ABC):
             "model": body.model or name,
         }
         self._sent = [_Sent() for _ in range(body.n * len(requests))]
-        decoding = (vocabulary.tokenizer, vocabulary.stop_token_ids, body.stop)
+        own = requests[0].stop_token_ids
+        decoding = (vocabulary.tokenizer, vocabulary.stop_token_ids if own is None else own, body.stop)
         self._texts = [TextStream(*decoding) for _ in self._sent if body.stream]
 
     def whole(self, generations: Sequence[Generation]) -> Json:
@@ -207,10 +208,17 @@ class CompletionResponse(ApiResponse):
     _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, body: CompletionRequest, requests: Sequence[Request], name: str, vocabulary: Vocabulary
+        self,
+        body: CompletionRequest,
+        requests: Sequence[Request],
+        name: str,
+        vocabulary: Vocabulary,
+        *,
+        as_sampled: bool = False,
     ) -> None:
+        """With `as_sampled`, the chosen tokens' log-probabilities are those at the request's temperature."""
         super().__init__(body, requests, name, vocabulary)
-        self._body = body
+        self._body, self._as_sampled = body, as_sampled and requests[0].temperature > 0
         self._echoes = [
             one if isinstance(one, str) else str(vocabulary.tokenizer.decode(one))
             for one in body.prompt
@@ -242,7 +250,7 @@ class CompletionResponse(ApiResponse):
         ]
         return {
             "tokens": tokens,
-            "token_logprobs": generation.logprobs[new],
+            "token_logprobs": (generation.sampled_logprobs if self._as_sampled else generation.logprobs)[new],
             "top_logprobs": [dict(sorted(some.items(), key=lambda item: -item[1])) for some in likeliest],
             "text_offset": offsets,
         }

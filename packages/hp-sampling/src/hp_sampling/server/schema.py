@@ -23,6 +23,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "modalities": (["text"],),
+    "watermarking": (False,),
+    "skip_special_tokens": (False,),
+    "spaces_between_special_tokens": (False,),
 }
 
 
@@ -144,7 +147,30 @@ class StreamOptions(_Object):
     include_obfuscation: bool = False
 
 
-class Body(_Object):
+class _Parsed(_Object):
+    @classmethod
+    def parse(cls, text: bytes) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            # pydantic also names the member of a union that it tried.
+            parts = (str(part) for part in fault["loc"] if part != "str" and "[" not in str(part))
+            place = ".".join(parts)[:200]
+            if fault["type"] == "extra_forbidden":
+                raise ApiError(400, f"{place} is not supported.\nLeave it out.", place) from None
+            raise ApiError(400, f"{place or 'the body'}: {fault['msg']:.300}.", place or None) from None
+
+
+class UnloadRequest(_Parsed):
+    lora_name: Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class Body(_Parsed):
     """What both kinds of request have."""
 
     model: str | None = None
@@ -170,19 +196,6 @@ class Body(_Object):
             return given
         return {k: v for k, v in given.items() if k not in _IGNORED and v not in _UNSUPPORTED.get(k, ())}
 
-    @classmethod
-    def parse(cls, text: bytes) -> Self:
-        try:
-            return cls.model_validate_json(text)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            # pydantic also names the member of a union that it tried.
-            parts = (str(part) for part in fault["loc"] if part != "str" and "[" not in str(part))
-            place = ".".join(parts)[:200]
-            if fault["type"] == "extra_forbidden":
-                raise ApiError(400, f"{place} is not supported.\nLeave it out.", place) from None
-            raise ApiError(400, f"{place or 'the body'}: {fault['msg']:.300}.", place or None) from None
-
 
 class ChatRequest(Body):
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=2000)]
@@ -207,3 +220,5 @@ class CompletionRequest(Body):
     ]
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    stop_token_ids: Annotated[list[int], Field(max_length=1024)] = []
+    ignore_eos: bool = False

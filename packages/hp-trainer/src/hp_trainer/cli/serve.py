@@ -3,6 +3,7 @@
 import argparse
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from hp_base import InputError
 from hp_trainer.app import App
@@ -22,6 +23,12 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--max-queue", type=_up_to_65535, default=256, metavar="N", help="the most answers that wait; 256"
     )
+    parser.add_argument(
+        "--sampler",
+        type=_folder,
+        metavar="DIR",
+        help="sample for training runs, whose adapters are under DIR",
+    )
 
 
 def run(app: App, options: argparse.Namespace) -> int:
@@ -36,7 +43,13 @@ def run(app: App, options: argparse.Namespace) -> int:
 
     listener = Listener(options.host, options.port, os.environ.get("HP_SERVE_KEY", "").strip())
     with listener.socket:
-        serve(app, options.dir, options.settings, listener, options.max_queue)
+        serve(app, options.dir, options.settings, listener, options.max_queue, options.sampler)
+
+
+def _folder(text: str) -> Path:
+    if not (text and (path := Path(text).expanduser()).is_dir()):
+        raise argparse.ArgumentTypeError(f"{text!r} is no folder; make it first")
+    return path
 
 
 def _up_to_65535(text: str) -> int:

@@ -11,6 +11,7 @@ from hp_trainer.algorithm import Algorithm
 from hp_trainer.callback import RunCallback, RunState
 from hp_trainer.checkpoint.state import Progress
 from hp_trainer.config.schema import Config
+from hp_trainer.config.sections.evaluation import OF_THE_ENDPOINT
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.evaluation.held_out import HeldOut
 
@@ -54,7 +55,8 @@ class Best(RunCallback):
             )
         how: list[object] = [name, exports, dataset.eval_corpus.digest(dataset.eval_records)]
         if held_out and (name in held_out.scorer.functions or held_out.own):
-            how += [config.eval.max_records, config.generation.model_dump(exclude={"batch_size", "cache_gb"})]
+            sampled = config.generation.model_dump(exclude={"batch_size", "cache_gb", *OF_THE_ENDPOINT})
+            how += [config.eval.max_records, sampled]
             how += filter(None, [config.eval.in_training, data.labels and data.labels.names])
         else:
             how.append(config.training.eval_iters)

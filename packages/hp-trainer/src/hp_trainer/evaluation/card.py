@@ -9,6 +9,7 @@ from hp_eval import read_lines
 from hp_models import CardContent
 from hp_monitor import read_metrics
 from hp_trainer.config.schema import Config
+from hp_trainer.config.sections.evaluation import OF_THE_ENDPOINT
 from hp_trainer.folder.files import RunFolder
 
 # A metric of one source, `eval/loss/SOURCE`, is left out, since that names a file.
@@ -18,7 +19,9 @@ _SCORE = re.compile(r"eval/((?:reward/)?\w+)")
 def note_evaluation(folder: RunFolder, config: Config, dataset: Dataset, first_step: int) -> None:
     """Note what the steps from `first_step` on are scored on, unless the earlier ones were scored alike."""
     how = config.model_dump(
-        mode="json", include={"eval": True, "generation": True, "training": {"eval_iters"}}
+        mode="json",
+        include={"eval": True, "generation": True, "training": {"eval_iters"}},
+        exclude={"generation": OF_THE_ENDPOINT},
     )
     # Where the scores are measured as earlier releases did, their note must still hold.
     how["eval"] = {k: v for k, v in how["eval"].items() if k != "base_dir" and (v or k != "in_training")}

@@ -11,6 +11,7 @@ from hp_trainer.checkpoint.migrations import OLD_READER
 from hp_trainer.checkpoint.state import RunRecord
 from hp_trainer.config.reading import NO_SOURCE
 from hp_trainer.config.schema import Config
+from hp_trainer.config.sections.evaluation import OF_THE_ENDPOINT
 from hp_trainer.config.sections.training import Group
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.data.trained import identify_tokens
@@ -35,7 +36,9 @@ def identify_run(
     for key in data.other_models:  # They are compared by their content.
         identity.pop(key, None)
     if data.profile.completions:
-        sampled = config.generation.model_dump(mode="json", exclude={"batch_size", "cache_gb"})
+        sampled = config.generation.model_dump(
+            mode="json", exclude={"batch_size", "cache_gb", *OF_THE_ENDPOINT}
+        )
         identity |= {f"generation.{key}": value for key, value in sampled.items()}
     if app.algorithm:
         identity["algorithm"] = app.name

@@ -42,6 +42,10 @@ def open_target(
         raise InputError(
             f"{key} is for training, and cannot change a model that is answering.\nLeave it out."
         )
+    if "generation.endpoint" in target.asked and target.config.generation.endpoint:
+        raise InputError(
+            "generation.endpoint is for training.\nLeave it out; `eval --endpoint` scores a server."
+        )
     if not data:
         return target
     saved = target.config.data

@@ -74,6 +74,8 @@ class SamplingRoom:
     def of(
         cls, model: ModelWithLoss, size: Footprint, device: Device, config: Config, parallel: ParallelConfig
     ) -> "SamplingRoom":
+        if config.generation.endpoint:
+            return cls()
         layout, formats = size.layout, model.frozen.formats.values()
         split = max(layout.tp, layout.pp, layout.ep, 1 if parallel.replicate else layout.dp_shard) > 1
         unquantized = size.whole - sum(math.prod(one.shape) for one in formats)
@@ -91,7 +93,7 @@ class SamplingRoom:
             raise InputError(
                 f"{needed_by} needs the whole model on each device, which takes {self.copy / GB:,.1f} GB, "
                 f"and this layout leaves {max(self.spare, 0) / GB:,.1f} GB.\n"
-                "Shard the training over more devices, or export the model and generate elsewhere."
+                "Shard the training over more devices, or with LoRA sample on a server (generation.endpoint)."
             )
 
 

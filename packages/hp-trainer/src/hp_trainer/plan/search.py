@@ -289,7 +289,7 @@ class Search:
     def _sampling_bytes(
         self, size: Footprint, parallel: ParallelConfig, device: Device, config: Config
     ) -> float:
-        if not self.data.profile.completions:
+        if not self.data.profile.completions or config.generation.endpoint:
             return 0
         room = SamplingRoom.of(self.model, size, device, config, parallel)
         prompts = math.ceil(config.training.global_batch_size / size.layout.world_size)

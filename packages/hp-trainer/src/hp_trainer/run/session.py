@@ -15,6 +15,7 @@ from hp_trainer.evaluation.scorers import StateKeeper
 from hp_trainer.events import Callback, Result
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.resume import roll_back
+from hp_trainer.run.callbacks.endpoint import AdapterOwner
 from hp_trainer.run.callbacks.evaluator import Evaluator
 from hp_trainer.run.callbacks.guard import Guard
 from hp_trainer.run.callbacks.invariants import Invariants
@@ -94,6 +95,7 @@ class Session:
             self._invariants,
             StateKeeper(run.scorers.state, run.data.dataset.epoch_size),
             Housekeeping(run.config.training, mesh.device),
+            *([opened(AdapterOwner(trainer.remote.adapters, folder))] if trainer.remote and run_id else []),
             *map(opened, run.algorithm.callbacks(folder.path)),
             *([Evaluator(run, trainer)] if run.held_out or len(run.data.dataset.eval_records) else []),
             sinks,

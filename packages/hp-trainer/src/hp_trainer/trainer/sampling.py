@@ -1,6 +1,7 @@
-"""Sampling in any layout: each rank gathers the model, and completes its share of the prompts alone."""
+"""Sampling in any layout: each rank completes its share of the prompts alone."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hp_eval import Episode, Player, Question
 from hp_mesh import HostGroup
-from hp_sampling import Completion, Prompt, Request, Sampler
+from hp_sampling import Completer, Completion, Prompt, Request, Sampler
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.errors import ScoringFailed
 from hp_trainer.memory.fit import cache_bytes
@@ -20,22 +21,11 @@ from hp_trainer.trainer.whole_model import WholeModel
 T = TypeVar("T")
 
 
-class Sampling:
-    """Every rank makes each call. With `on_host`, rank 0 alone generates, on its CPU."""
+class Sampling(ABC):
+    """It shares the prompts out among the first `generating_ranks`. Every rank makes each call."""
 
-    def __init__(
-        self,
-        module: TrainModule,
-        tokenizer: PreTrainedTokenizerBase,
-        ranks: HostGroup,
-        *,
-        on_host: bool = False,
-    ) -> None:
-        self._module, self._tokenizer, self._ranks = module, tokenizer, ranks
-        self._device = torch.device("cpu") if on_host else module.mesh.device
-        self._generating_ranks = 1 if on_host else module.mesh.size
-        self._whole = self._build()
-        self._sampler: Sampler | None = None
+    def __init__(self, module: TrainModule, ranks: HostGroup, generating_ranks: int) -> None:
+        self._module, self._ranks, self._generating_ranks = module, ranks, generating_ranks
 
     def sample(
         self,
@@ -53,13 +43,13 @@ class Sampling:
         """Return every prompt's completions, on every rank. With `keep`, the cache stays until `release`."""
         options = (n, max_new_tokens, temperature, top_p, (seed, self._module.counters.steps))
 
-        def complete(sampler: Sampler, own: set[int]) -> list[list[Completion]]:
+        def complete(sampler: Completer, own: set[int]) -> list[list[Completion]]:
             sampler.stop_token_ids = set(stop_token_ids)
             return sampler.sample(
                 prompts, *options, stop=stop, only=own, on_token=lambda *_: self._module.beat()
             )
 
-        return self._shared_out(prompts, complete, keep=keep)
+        return self._shared_out(prompts, temperature, complete, keep=keep)
 
     def play(
         self, player: Player, questions: Sequence[Question], stop_token_ids: Collection[int], like: Request
@@ -68,15 +58,14 @@ class Sampling:
         n, module = like.n, self._module
         like = replace(like, n=1, seed=(*like.seeds, module.counters.steps))
 
-        def play(sampler: Sampler, own: set[int]) -> list[list[Episode]]:
+        def play(sampler: Completer, own: set[int]) -> list[list[Episode]]:
             sampler.stop_token_ids, done = set(stop_token_ids), dict[int, Episode]()
             asked = {at * n + k: questions[at] for at in sorted(own) for k in range(n)}
             player.play(sampler, asked, like, module.beat, done.__setitem__)
-            if module.supervisor:  # Another rank's tools may take much longer.
-                module.supervisor.watchdog.beat(writing=True)
+            self._wait_long()  # Another rank's tools may take much longer.
             return [[done[at * n + k] for k in range(n) if at in own] for at in range(len(questions))]
 
-        groups = self._shared_out([one.prompt for one in questions], play, keep=False)
+        groups = self._shared_out([one.prompt for one in questions], like.temperature, play)
         require_a_turn([episode for group in groups for episode in group])
         return groups
 
@@ -86,13 +75,19 @@ class Sampling:
         """Return the log-probability of each of each prompt's answers, on every rank."""
         beat = self._module.beat
         return self._shared_out(
-            prompts,
-            lambda sampler, own: sampler.score(prompts, answers, only=own, on_scored=beat),
-            keep=False,
+            prompts, 0, lambda sampler, own: sampler.score(prompts, answers, only=own, on_scored=beat)
         )
 
+    def release(self) -> None:  # noqa: B027 (a server has none here)
+        """Free the cache, before the weights change or activations need its memory."""
+
     def _shared_out(
-        self, prompts: Sequence[Prompt], work: Callable[[Sampler, set[int]], list[list[T]]], *, keep: bool
+        self,
+        prompts: Sequence[Prompt],
+        temperature: float,
+        work: Callable[[Completer, set[int]], list[list[T]]],
+        *,
+        keep: bool = False,
     ) -> list[list[T]]:
         rank, ranks = self._module.mesh.rank, self._generating_ranks
         # Neighbours in this order go to different ranks, which evens out their work.
@@ -101,20 +96,54 @@ class Sampling:
 
         mine: list[list[T]] = []  # They stay the objects themselves, where the others' are copies.
 
-        def share(model: PreTrainedModel) -> list[list[T]]:
+        def share(sampler: Completer) -> list[list[T]]:
+            mine.extend(work(sampler, own))
+            return mine
+
+        shares = self._on_each_rank(prompts, temperature, share, keep=keep)
+        return [next(filter(None, found)) for found in zip(mine, *shares, strict=True)]
+
+    def _wait_long(self) -> None:
+        if self._module.supervisor:
+            self._module.supervisor.watchdog.beat(writing=True)
+
+    @abstractmethod
+    def _on_each_rank(
+        self, prompts: Sequence[Prompt], temperature: float, work: Callable[[Completer], T], *, keep: bool
+    ) -> list[T]:
+        """Return each rank's result of `work`, which gets a sampler of the current weights."""
+
+
+class LocalSampling(Sampling):
+    """Each rank gathers the model. With `on_host`, rank 0 alone generates, on its CPU."""
+
+    def __init__(
+        self,
+        module: TrainModule,
+        tokenizer: PreTrainedTokenizerBase,
+        ranks: HostGroup,
+        *,
+        on_host: bool = False,
+    ) -> None:
+        super().__init__(module, ranks, 1 if on_host else module.mesh.size)
+        self._tokenizer, self._device = tokenizer, torch.device("cpu") if on_host else module.mesh.device
+        self._whole = self._build()
+        self._sampler: Sampler | None = None
+
+    def _on_each_rank(
+        self, prompts: Sequence[Prompt], temperature: float, work: Callable[[Completer], T], *, keep: bool
+    ) -> list[T]:
+        def share(model: PreTrainedModel) -> T:
             sampler = self._sampler_of(model)
             try:
-                mine.extend(work(sampler, own))
-                return mine
+                return work(sampler)
             finally:
                 sampler.weights_moved() if keep else sampler.release()
 
         with self._whole.holding(self._weight) as model:
-            shares = self._ranks.on_each_rank(lambda: share(model))
-        return [next(filter(None, found)) for found in zip(mine, *shares, strict=True)]
+            return self._ranks.on_each_rank(lambda: share(model))
 
     def release(self) -> None:
-        """Free the cache, before the weights change or activations need its memory."""
         if self._sampler:
             self._sampler.release()
 

@@ -17,6 +17,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.needs import OtherModel, needs_of
 from hp_trainer.runtime.mesh import join_mesh
 from hp_trainer.runtime.supervisor import Supervisor
+from hp_trainer.trainer.endpoint import check_sendable
 from hp_trainer.trainer.masters import InitialWeights
 from hp_trainer.trainer.model.builder import DTYPES, precision_on, with_adapter_settings
 from hp_trainer.trainer.model.frozen_spec import FrozenModels, FrozenSpec
@@ -82,6 +83,8 @@ def resolve_model(
     """Decide how the model is laid out, and try that on a tiny copy. Also return `Setup.notes`."""
     frozen = frozen_models(config, app, preprocessor, dtype, mesh.on_first_rank)
     spec = build_spec(config, app, preprocessor, profile, mesh, device, dtype, frozen)
+    if config.generation.endpoint:
+        check_sendable(spec)
     if key := needs_of(app, config).sampling:
         spec.sampling_room.check(key)
     untried = check_parity(spec, preprocessor.source, mesh)

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -26,6 +27,7 @@ from hp_trainer.events import StepOutput, UpdateOutput
 from hp_trainer.runtime.process import exact_arithmetic, quiet_libraries
 from hp_trainer.trainer import checks
 from hp_trainer.trainer.batch import GlobalBatch
+from hp_trainer.trainer.endpoint import check_server
 from hp_trainer.trainer.engine import without_dropout
 from hp_trainer.trainer.loss_scale import OVERFLOWS
 from hp_trainer.trainer.losses import (
@@ -40,7 +42,8 @@ from hp_trainer.trainer.losses import (
 from hp_trainer.trainer.masters import pretrained
 from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.reference import Reference
-from hp_trainer.trainer.sampling import Sampling
+from hp_trainer.trainer.remote_sampling import RemoteSampling
+from hp_trainer.trainer.sampling import LocalSampling, Sampling
 from hp_trainer.trainer.setup import Setup, set_up
 from hp_trainer.trainer.storage import EncodedSample, Storage
 from hp_trainer.trainer.teacher import Distillation, TeacherModel
@@ -61,12 +64,20 @@ class Trainer:
             # hp's commands have checked their config against its data, and hand in the result.
             self._setup = setup = config if isinstance(config, Setup) else set_up(config, app or TEXT_SFT)
             spec, initial = setup.spec, setup.initial or pretrained(setup.spec, setup.loader)
+            if spec.config.generation.endpoint:
+                longest = spec.longest if setup.supervisor and setup.profile.completions else 0
+                setup.mesh.on_first_rank(lambda: check_server(spec.config, longest))
             self.module = TrainModule(spec, setup.mesh, initial, setup.start, setup.supervisor)
             self.module.keep_tower_results(auto=0)
             self.storage, self.reference = Storage(self.module, setup), Reference(self.module)
             self._teacher = spec.frozen.teacher and TeacherModel(spec.frozen.teacher, self.module)
         self._encoder = RecordEncoder(setup.preprocessor.tokenizer, setup.preprocessor.settings)
         self._ranks_agree = setup.edits is not None
+        self.remote: RemoteSampling | None = None  # with `generation.endpoint`
+        if spec.config.generation.endpoint:
+            self.remote = RemoteSampling(self.module, self._prompt_format.tokenizer, self.storage.ranks)
+            if not setup.supervisor:  # A run does that itself.
+                weakref.finalize(self, self.remote.adapters.close)
         for note in setup.notes if setup.mesh.rank == 0 and setup is not config else ():
             warnings.warn(note, stacklevel=2)
 
@@ -204,7 +215,7 @@ class Trainer:
 
     @cached_property
     def _sampling(self) -> Sampling:
-        return Sampling(self.module, self._prompt_format.tokenizer, self.storage.ranks)
+        return self.remote or LocalSampling(self.module, self._prompt_format.tokenizer, self.storage.ranks)
 
     @cached_property
     def _prompt_format(self) -> PromptFormat:

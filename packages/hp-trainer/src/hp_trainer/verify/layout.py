@@ -23,6 +23,7 @@ from hp_sampling import Completion
 from hp_trainer.algorithm import SFT, RunContext
 from hp_trainer.app import App
 from hp_trainer.choices.from_data import read_and_choose
+from hp_trainer.config.reading import overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import with_app_choices
 from hp_trainer.data.loader import DataLoader
@@ -102,7 +103,7 @@ def _layout_side(
     The gradients go to files, so that the two sides need not fit in memory together.
     """
     choices, data = read_and_choose(with_app_choices(config, app), date.today(), app)
-    config = choices.config
+    config = overridden(choices.config, {"generation.endpoint": None})  # A server has not these weights.
     source = copy.copy(data.preprocessor.source)
     source.config = _first_layers(source.config, layers)
     config = with_adapter_settings(config, source)

@@ -4,7 +4,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
 from hp_base import without_secrets
 from hp_trainer.config.values import (
@@ -18,6 +18,18 @@ from hp_trainer.config.values import (
     Text,
     Whole,
 )
+
+# These keys of `generation` say where training samples, which a resume may change.
+OF_THE_ENDPOINT = {"endpoint", "adapter_dir", "max_logprob_gap"}
+
+
+def _without_secret(variable: str) -> AfterValidator:
+    def check(address: str) -> str:
+        if without_secrets(address) != address:
+            raise ValueError(f"should have no password or query, which the run would save; use {variable}")
+        return address
+
+    return AfterValidator(check)
 
 
 class Eval(Section):
@@ -55,6 +67,12 @@ class Generation(Section):
     """The KV cache's limit. `auto` is half of what the weights and the optimizer leave, and on a CPU at most
     2.
     """
+    endpoint: Annotated[Text, _without_secret("HP_SAMPLER_KEY")] | None = None
+    """A [server that samples](grpo.md#sampling-on-a-server) in training. Its key is in `HP_SAMPLER_KEY`."""
+    adapter_dir: Text | None = None
+    """A folder that it sees under the same path. Unset, `sampler/` in the run's."""
+    max_logprob_gap: Auto | Positive = "auto"
+    """How far its log-probabilities may be from the trainer's, on average."""
 
 
 class Judge(Section):
@@ -62,16 +80,9 @@ class Judge(Section):
 
     model: Text | None = None
     """A chat model that hp runs, on the Hub or in a folder."""
-    endpoint: Text | None = None
+    endpoint: Annotated[Text, _without_secret("HP_JUDGE_KEY")] | None = None
     """A server with OpenAI's chat API. Its key is in `HP_JUDGE_KEY`."""
     endpoint_model: Text | None = None
     """The model's name there, if the server has several."""
     rubric: Text | None = None
     """What makes an answer good. Unset, that it is correct, helpful and clear."""
-
-    @field_validator("endpoint")
-    @classmethod
-    def _holds_no_secret(cls, address: str | None) -> str | None:
-        if address and without_secrets(address) != address:
-            raise ValueError("should have no password or query, which the run would save; use HP_JUDGE_KEY")
-        return address

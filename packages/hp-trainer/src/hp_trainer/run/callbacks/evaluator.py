@@ -16,7 +16,7 @@ from hp_trainer.evaluation.held_out import HeldOut
 from hp_trainer.evaluation.sample_answers import write_sample_answers
 from hp_trainer.folder.files import RunFolder
 from hp_trainer.run.prepare import RunSpec
-from hp_trainer.trainer.sampling import Sampling
+from hp_trainer.trainer.sampling import LocalSampling, Sampling
 from hp_trainer.trainer.trainer import Trainer
 
 
@@ -67,11 +67,13 @@ class Evaluator(RunCallback):
                 has_records = len(run.data.dataset.eval_records)
                 output = run.algorithm.evaluate(self._trainer, self._batches()) if has_records else None
                 scores = self._score(run.held_out, step) if run.held_out else {}
+                if count := run.config.monitor.eval_answers:
+                    run.supervisor.watchdog.beat(writing=True)
+                    write_sample_answers(
+                        self._sampling, run.data, count, step, run.folder, run.supervisor.ranks
+                    )
             except ScoringFailed as error:
                 return state.ended_by(error, " without its evaluation")
-            if count := run.config.monitor.eval_answers:
-                run.supervisor.watchdog.beat(writing=True)
-                write_sample_answers(self._sampling, run.data, count, step, run.folder, run.supervisor.ranks)
         metrics = output.named("eval", "loss", run.data.dataset.eval_corpus.names) if output else {}
         return state.logging(metrics | {f"eval/{name}": value for name, value in scores.items()})
 
@@ -79,7 +81,9 @@ class Evaluator(RunCallback):
     def _sampling(self) -> Sampling:
         run, module = self._run, self._trainer.module
         on_host = not module.spec.sampling_room.fits
-        return Sampling(module, run.data.preprocessor.tokenizer, run.supervisor.ranks, on_host=on_host)
+        return self._trainer.remote or LocalSampling(
+            module, run.data.preprocessor.tokenizer, run.supervisor.ranks, on_host=on_host
+        )
 
     def _batches(self) -> Iterator[Records]:
         for records in DataLoader(self._run.data.dataset).evaluation(self._run.config.training):

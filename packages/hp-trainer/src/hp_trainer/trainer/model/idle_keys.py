@@ -69,6 +69,10 @@ def idle_keys(config: Config, mesh: MeshContext) -> list[str]:
             config.checkpoint.export != "best" and not config.training.early_stopping_patience,
             r"checkpoint\.best_metric",
         ),
+        "no generation.endpoint": (
+            not config.generation.endpoint,
+            r"generation\.(adapter_dir|max_logprob_gap)",
+        ),
         "tp_size=1": (layout.tp == 1, r"accelerator\.(sequence|loss)_parallel"),
         "pp_size=1": (layout.pp == 1, r"accelerator\.pp_schedule"),
         "a constant rate": (config.lr_scheduler.name == "constant", r"lr_scheduler\.min_lr"),
