@@ -1,24 +1,18 @@
 """Streams: each record once, in an order that no rank and no resume changes."""
 
-import gzip
 import json
 import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from loading import pairs, turns, write
-from styles import styled
+from streamed import TOKENIZER, draws, in_files, number_of, numbered, numbers_in, opened
 
-from hp_data import DataConfig, DataError, SavedStream, Source, load_dataset, load_stream
+from hp_data import DataConfig, DataError, SavedStream, Source, load_dataset
 from hp_data.sources import limits
 from hp_data.streaming import files, head, shards
-
-TOKENIZER = styled("chatml")
 
 
 @pytest.fixture(autouse=True)
@@ -26,49 +20,6 @@ def _small_and_quick(monkeypatch):
     monkeypatch.setattr(shards, "_LINE_BYTES", 700)
     monkeypatch.setattr(shards, "_PARQUET_BYTES", 900)
     monkeypatch.setattr(files.time, "sleep", lambda _: None)
-
-
-def numbered(numbers):
-    """Records that are their own tokens."""
-    return [{"prompt_ids": [1 + n // 200, 1 + n % 200], "completion_ids": [7]} for n in numbers]
-
-
-def number_of(sample):
-    return int(sample.input_ids[0] - 1) * 200 + int(sample.input_ids[1] - 1)
-
-
-def in_files(folder, rows, suffix=".jsonl", count=3):
-    folder.mkdir(exist_ok=True)
-    for at in range(count):
-        part, file = rows[at * len(rows) // count : (at + 1) * len(rows) // count], folder / f"p{at}{suffix}"
-        text = "".join(json.dumps(row) + "\n" for row in part).encode()
-        if suffix == ".parquet":
-            pq.write_table(pa.Table.from_pylist(part), file, row_group_size=13)
-        elif suffix == ".json.gz":
-            file.write_bytes(gzip.compress(text))
-        elif suffix == ".jsonl.zst":
-            file.write_bytes(pa.compress(text, "zstd", asbytes=True))
-        else:
-            write(file, part)
-    return str(folder)
-
-
-def opened(sources, buffer=40, saved=None, eval_sources=(), **settings):
-    config = DataConfig(**settings)
-    return load_stream(
-        sources, TOKENIZER, config, shuffle_buffer=buffer, saved=saved, eval_sources=eval_sources
-    )
-
-
-def draws(dataset, stored=None, size=7, epochs=1, ranks=None):
-    """Up to the end of that epoch."""
-    with closing(dataset.reader(dataset.position(stored), ranks=ranks)) as reader:
-        while reader.position.epoch < epochs:
-            yield reader.take(size)
-
-
-def numbers_in(some):
-    return [number_of(one.samples[0]) for draw in some for _, one in draw.records]
 
 
 def stored(draw):
@@ -284,13 +235,6 @@ def test_a_read_that_fails_is_tried_again(fault, suffix, tmp_path, memory, monke
     monkeypatch.setattr(files.Store, "open", lambda *_: plain(None, None))
     with pytest.raises(DataError, match=r"p\d\.\S+ cannot be read, in several tries"):
         list(draws(dataset))
-
-
-def test_the_hub_is_streamed_at_one_commit(tmp_path, hub_folder, monkeypatch):
-    in_files(tmp_path / "data", numbered(range(90)), ".parquet")
-    name = hub_folder(tmp_path / "data")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    assert sorted(numbers_in(draws(opened(name)))) == list(range(90))
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,11 @@ class Store:
         else:
             raw = self._system.open(file.path, cache_type="none", size=file.size)
         with raw:
-            yield raw if self.is_table else io.BufferedReader(raw, _BLOCK)
+            yield (
+                raw
+                if self.is_table
+                else io.BufferedReader(raw, _BLOCK * (4 if is_compressed(file.name) else 1))
+            )
 
     def check(self, file: File) -> None:
         """Raise if the file is no longer the one that was listed."""

@@ -41,7 +41,8 @@ def records_to_score(target: Target, data: list[str] | None, settings: DataConfi
     config, run = target.config, target.run
     if run and not data:
         settings = replace(settings, reader_version=run.noted("reader_version") or OLD_RULES)
-    stream = stream_file.read(run.path) if run and config.data.streaming and not data else None
+    is_own = not data and "data.eval_source" not in target.asked
+    stream = stream_file.read(run.path) if run and config.data.streaming and is_own else None
     if addresses := data or [source.address for source in sources_of(config.data.eval_source)]:
         each: Iterable[Iterable[Record]] = [
             read_records(address, settings, to_learn=False) for address in addresses
