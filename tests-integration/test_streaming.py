@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import hp_vlm_sft
 import post_training
 from hp_base import InputError
-from hp_testkit import oracle
-from runs import assert_matches_plain_loop, assert_same_bits, command, lines_of, train, write_lines
+from hp_testkit import oracle, vision
+from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, lines_of, train, write_lines
 
 STREAM = {"data.streaming": True, "data.max_seq_len": 160}
 SHUFFLED = STREAM | {"data.shuffle": True, "data.shuffle_buffer": 12}
@@ -253,3 +254,27 @@ def test_a_table_that_grows_meanwhile_gives_its_snapshot_once(config, many, tmp_
         train(config)
         assert len(table.snapshots()) > 10
     assert_matches_plain_loop(config, many)
+
+
+@pytest.mark.slow
+def test_verify_and_sweep_take_a_stream(sharded, capsys):
+    assert command("verify", *arguments(sharded)) == 0
+    keys = {key: value for key, value in sharded.items() if key != "optimizer.lr"}
+    keys |= {"data.eval_fraction": 0.2, "training.epochs": 2}
+    capsys.readouterr()
+    assert command("sweep", "--json", "--try", "optimizer.lr=1e-9,0.02", *arguments(keys)) == 0
+    found = json.loads(capsys.readouterr().out)
+    (best,) = (run for run in found["runs"] if run["path"] == found["best"])
+    assert best["settings"] == {"optimizer.lr": 0.02}
+
+
+@pytest.mark.slow
+def test_images_stream(config, tmp_path):
+    model, (file, *_) = (
+        vision.save_tiny_vlm(tmp_path / "vlm", "idefics3"),
+        vision.write_mixed_records(tmp_path, video=False),
+    )
+    config |= {"model.name_or_path": model, "data.source": file, "training.global_batch_size": 2}
+    train(config, app=hp_vlm_sft.APP)
+    train(config | {"data.streaming": True, "output_dir": tmp_path / "streamed"}, app=hp_vlm_sft.APP)
+    assert_same_bits(tmp_path / "streamed", config["output_dir"])
