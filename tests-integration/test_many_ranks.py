@@ -45,6 +45,7 @@ def train_as_among_many(config):
             id="streamed",
         ),
         slow("mixtral", 4, sizes(ep=2), id="ep"),
+        slow("llama", 4, sizes(tp=2) | {"data.streaming": True, "data.max_seq_len": 160}, id="stream"),
     ],
 )
 def test_ranks_that_read_only_their_shares_match_the_plain_loop(family, ranks, keys, models, config, chats):

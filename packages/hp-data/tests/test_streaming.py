@@ -5,12 +5,13 @@ import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from loading import pairs, turns, write
 from streamed import TOKENIZER, draws, in_files, number_of, numbered, numbers_in, opened
 
-from hp_data import DataConfig, DataError, SavedStream, Source, load_dataset
+from hp_data import DataConfig, DataError, Dealer, SavedStream, Source, load_dataset
 from hp_data.sources import limits
 from hp_data.streaming import files, head, shards
 
@@ -84,6 +85,23 @@ class Threads:
         results = list(self.results)
         self.barrier.wait(10)
         return results
+
+    def exchange(self, outgoing):
+        return [theirs[self.rank] for theirs in self.on_each_rank(lambda: outgoing) if self.rank in theirs]
+
+
+def test_with_a_dealer_a_rank_gets_only_its_groups_records(tmp_path):
+    dataset = opened(in_files(tmp_path / "data", numbered(range(90))))
+    shared = threading.Barrier(3), [None] * 3
+    dealer = Dealer([[0, 2], [1]], lambda tokens, _: [at % 2 for at in range(len(tokens))])
+
+    def first_step(rank):
+        with closing(dataset.reader(dataset.position(None), ranks=Threads(rank, *shared))) as reader:
+            return [number_of(one) for (one,) in dataset.numbered(reader.take(20, dealer), 0)]
+
+    whole = numbers_in([next(draws(dataset, size=20))])
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(first_step, range(3))) == [whole[::2], whole[1::2], whole[::2]]
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

@@ -30,7 +30,7 @@ from hp_data.sources.locate import looks_like_address, pin_source
 from hp_data.sources.saved import save_records
 from hp_data.streaming.head import first_rows
 from hp_data.streaming.loading import SavedStream, StreamedDataset, load_stream
-from hp_data.streaming.reader import Draw, Position
+from hp_data.streaming.reader import Dealer, Draw, Position
 from hp_data.streaming.sieve import Sifted
 from hp_data.templates.dialects import template_messages
 from hp_data.templates.hermes import servable_template
@@ -45,6 +45,7 @@ __all__ = [
     "DataConfig",
     "DataError",
     "Dataset",
+    "Dealer",
     "Draw",
     "EncodedRecords",
     "LearnFrom",

@@ -1,9 +1,12 @@
 """A process group for slow work on the host."""
 
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from hp_mesh.context import MeshContext
@@ -44,6 +47,20 @@ class HostGroup:
         for failure in (failure for _, failure in outcomes if failure is not None):
             raise failure
         return [result for result, _ in outcomes]
+
+    def exchange(self, outgoing: Mapping[int, T]) -> list[T]:
+        """Send each value to the rank that is its key, and return those that came."""
+        if not self.group:
+            return list(outgoing.values())
+        packed = [pickle.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(self.size)]
+        sent = torch.tensor(list(map(len, packed)), device="cpu")
+        dist.all_to_all_single(sizes := torch.empty_like(sent), sent, group=self.group)
+        ours = torch.from_numpy(np.frombuffer(bytearray().join(packed), np.uint8))
+        theirs = ours.new_empty(int(sizes.sum()))
+        dist.all_to_all_single(theirs, ours, sizes.tolist(), sent.tolist(), self.group)
+        return [
+            pickle.loads(part.data) for part in np.split(theirs.numpy(), sizes.cumsum(0)[:-1]) if len(part)
+        ]
 
     def on_first_rank(self, work: Callable[[], object]) -> None:
         """Run `work` on rank 0 while the others wait. If it fails, all raise."""

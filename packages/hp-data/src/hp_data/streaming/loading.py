@@ -148,8 +148,8 @@ class StreamedDataset(Dataset):
         return [weight / sum(weights) for weight in weights]
 
     def numbered(self, draw: Draw, first: int) -> list[list[Sample]]:
-        """Return each record's samples. `origin` and `record` know their numbers for the next few steps."""
-        numbers = dict(enumerate(draw.records, first))
+        """Return the samples of each record that this rank has. `origin` and `record` know the latest."""
+        numbers = {number: one for number, one in enumerate(draw.records, first) if one[1].samples}
         self._recent[:] = [*self._recent[1 - _STEPS_KEPT :], {n: one for n, (_, one) in numbers.items()}]
         return [
             [replace(sample, record=number, source=source) for sample in one.samples]
@@ -157,16 +157,16 @@ class StreamedDataset(Dataset):
         ]
 
     def origin(self, record: int) -> Origin:
-        return self._drawn(record).origin
+        return self._drawn(record).origin or Origin("the stream", row=record + 1)
 
     def record(self, number: int) -> Record:
         """Return a prompt that was drawn of late, to be answered."""
         drawn = self._drawn(number)
         assert drawn.row
-        return self._parser.parse(drawn.row.value, drawn.origin, drawn.row.noted)
+        return self._parser.parse(drawn.row.value, self.origin(number), drawn.row.noted)
 
     def _drawn(self, number: int) -> Sifted:
-        return next(step[number] for step in self._recent[::-1] if number in step)
+        return next((step[number] for step in self._recent[::-1] if number in step), Sifted("kept"))
 
     @cached_property
     def _parser(self) -> RecordParser:

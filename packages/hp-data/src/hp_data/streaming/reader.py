@@ -1,7 +1,7 @@
 """Draws a run's records from its streamed sources, and says where it stands, so that a resume can seek."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,9 +45,16 @@ class Position:
 class Draw(NamedTuple):
     """A step's records."""
 
-    records: list[tuple[int, Sifted]]  # each with the index of its source
+    records: list[tuple[int, Sifted]]  # each with the index of its source; other ranks' have no samples
     left_out: list[Sifted]  # those that were cut, dropped or skipped on the way
     position: Position
+
+
+class Dealer(NamedTuple):
+    """It divides a step's records among groups of ranks, so that no rank gets all."""
+
+    groups: Sequence[Sequence[int]]  # each one's ranks
+    deal: Callable[[list[int], list[int]], Sequence[int]]  # each record's group, by its tokens and samples
 
 
 class _Next(NamedTuple):
@@ -61,7 +68,7 @@ class Feed:
     """One source's records, pass after pass."""
 
     def __init__(self, name: str, windows: Windows, sieve: Sieve, ranks: Ranks, cursor: Cursor) -> None:
-        self.name, self.windows, self._sieve, self._ranks, self.cursor = name, windows, sieve, ranks, cursor
+        self.name, self.windows, self._sieve, self.ranks, self.cursor = name, windows, sieve, ranks, cursor
         self.at_once = _FEWEST_SIFTED  # It changes how often the ranks meet, and nothing else.
         self._rows = self._all(cursor.start, cursor.taken)
         self._next: _Next | None = None
@@ -72,7 +79,7 @@ class Feed:
 
     def pop(self) -> None:
         head, self._next = self.peek(), None
-        is_drawn = bool(head.sifted and head.sifted.samples)
+        is_drawn = bool(head.sifted and head.sifted.sample_count)
         self.cursor = Cursor(head.start, head.taken, self.cursor.drawn + is_drawn)
 
     def _all(self, start: Start, taken: int) -> Iterator[_Next]:
@@ -80,17 +87,22 @@ class Feed:
             window = self.windows.read(start)
             while taken < window.size:
                 places = range(taken, min(taken + self.at_once, window.size))
-                found = self._ranks.on_each_rank(partial(self._sift, window, places))
-                for _, sifted in sorted(one for some in found for one in some):
-                    yield _Next(sifted, start, taken + 1, window.expected - start.rows - taken)
-                    taken += 1
+                own: dict[int, Sifted] = {}
+                found = self.ranks.on_each_rank(partial(self._sift, window, places, own))
+                outlines = {at: outline for some in found for at, outline in some}
+                for at in places:
+                    sifted = own.pop(at, None) or Sifted(*outlines[at])
+                    yield _Next(sifted, start, at + 1, window.expected - start.rows - at)
+                taken = places.stop
             if window.ends_pass:
                 yield _Next(None, window.after, 0, 0)
             start, taken = window.after, 0
             del window  # Two would take twice the memory.
 
-    def _sift(self, window: Window, places: range) -> list[tuple[int, Sifted]]:
-        return [(at, self._sieve(*window.own[at])) for at in places if at in window.own]
+    def _sift(self, window: Window, places: range, own: dict[int, Sifted]) -> list[tuple[int, Any]]:
+        """Put this rank's rows in `own`, and return their outlines, as plain tuples, which travel faster."""
+        own |= {at: self._sieve(*window.own[at]) for at in places if at in window.own}
+        return [(at, tuple(sifted.outline())) for at, sifted in own.items()]
 
 
 class StreamReader:
@@ -106,7 +118,7 @@ class StreamReader:
         self._feeds, self._weights, self._kept, self._cycles = feeds, weights, kept, cycles
         self.position, self._fates, self._left_out = at, Counter(at.fates), list[Sifted]()
 
-    def take(self, count: int) -> Draw:
+    def take(self, count: int, dealer: Dealer | None = None) -> Draw:
         """Return up to `count` records. There are fewer where the epoch ends."""
         feeds, at, records = self._feeds, self.position, list[tuple[int, Sifted]]()
         for feed in feeds:
@@ -132,16 +144,33 @@ class StreamReader:
         cursors = tuple(feed.cursor for feed in feeds)
         self.position = Position(epoch, drawn, size, at.shards, cursors, dict(self._fates))
         left_out, self._left_out = self._left_out, []
-        return Draw(records, left_out, self.position)
+        return Draw(self._delivered(records, dealer), left_out, self.position)
 
     def close(self) -> None:
         for feed in self._feeds:
             feed.windows.close()
 
+    def _delivered(
+        self, records: list[tuple[int, Sifted]], dealer: Dealer | None
+    ) -> list[tuple[int, Sifted]]:
+        """Send the content of the records that this rank has read to the ranks that need it."""
+        ranks, own = self._feeds[0].ranks, {at: one for at, one in enumerate(records) if one[1].samples}
+        if dealer:
+            groups = dealer.deal([one.tokens for _, one in records], [one.sample_count for _, one in records])
+            outgoing = defaultdict[int, dict[int, tuple[int, Sifted]]](dict)
+            for at, (source, sifted) in own.items():
+                records[at] = source, sifted.outline()
+                for rank in dealer.groups[groups[at]]:
+                    outgoing[rank][at] = source, sifted
+        for some in ranks.exchange(outgoing) if dealer else ranks.on_each_rank(lambda: own):
+            for at, record in some.items():
+                records[at] = record
+        return records
+
     def _has_more(self, feed: Feed) -> bool:
         """Pass over the rows that give nothing, and return whether one follows in this epoch."""
         ends = 0
-        while not ((sifted := feed.peek().sifted) and (sifted.samples or sifted.fate == "refused")):
+        while not ((sifted := feed.peek().sifted) and (sifted.sample_count or sifted.fate == "refused")):
             if sifted:
                 self._pop(feed)
             elif not self._cycles:
@@ -161,7 +190,7 @@ class StreamReader:
         if sifted.fate != "kept":
             self._fates[sifted.fate] += 1
         if sifted.fate not in ("kept", "held_out"):
-            self._left_out.append(sifted._replace(samples=(), row=None))
+            self._left_out.append(sifted.outline())
         return sifted
 
 

@@ -20,13 +20,20 @@ Fate = Literal["kept", "cut", "held_out", "dropped", "skipped", "refused"]
 
 
 class Sifted(NamedTuple):
-    """A row's fate, which one rank finds and all ranks get."""
+    """A row's fate, and its content where this rank has that."""
 
     fate: Fate
-    origin: Origin
-    samples: tuple[Sample, ...] = ()
+    tokens: int = 0
+    sample_count: int = 0
+    origin: Origin | None = None
     problem: str = ""
+    samples: tuple[Sample, ...] = ()
     row: Row | None = None  # where reward functions will see its columns
+
+    def outline(self) -> "Sifted":
+        """Return what every rank must know of it."""
+        is_usual = self.fate in ("kept", "held_out")
+        return Sifted(*self[:3]) if is_usual else self._replace(samples=(), row=None)
 
 
 def is_held_out(digests: Digests, config: DataConfig) -> bool:
@@ -54,10 +61,10 @@ class Sieve:
             return self._sift(row, origin)
         except RecordError as error:
             if self._config.on_error == "skip":
-                return Sifted("skipped", origin, problem=str(error))
-            return Sifted("refused", origin, problem=str(bad_record(origin, str(error))))
+                return Sifted("skipped", origin=origin, problem=str(error))
+            return Sifted("refused", origin=origin, problem=str(bad_record(origin, str(error))))
         except DataError as error:  # It is raised when its turn comes, however far ahead it was read.
-            return Sifted("refused", origin, problem=str(error))
+            return Sifted("refused", origin=origin, problem=str(error))
         finally:
             if self._config.media:
                 self._config.media.files_seen()
@@ -66,14 +73,15 @@ class Sieve:
         config, record = self._config, self._parser.parse(row.value, origin, row.noted)
         encoded = self._encoder(record)
         if not (samples := encoded.samples):
-            return Sifted("dropped", origin)
+            return Sifted("dropped", origin=origin)
         if config.eval_fraction or len(self._unseen.table):
             digests = digests_of(record, config, [one.digest for one in samples[-1].media])
             if is_held_out(digests, config) or self._unseen.holds(np.array(digests.prompts, PROMPT)).any():
-                return Sifted("held_out", origin)
+                return Sifted("held_out", origin=origin)
         if (largest := max(int(sample.input_ids.max()) for sample in samples)) >= self._vocabulary:
             raise RecordError(
                 f"it holds the token {largest}, and the model embeds only {self._vocabulary}.\nRemove that."
             )
         fate: Fate = "cut" if Flag.TOO_LONG in encoded.flags else "kept"
-        return Sifted(fate, origin, tuple(samples), row=row if config.learn_from == "prompts" else None)
+        columns = row if config.learn_from == "prompts" else None
+        return Sifted(fate, sum(map(len, samples)), len(samples), origin, "", tuple(samples), columns)

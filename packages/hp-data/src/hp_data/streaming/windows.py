@@ -3,7 +3,7 @@
 The order depends on no rank. Each shard is read by one rank, and the others learn only its count of rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -32,6 +32,9 @@ class Ranks(Protocol):
     def on_each_rank(self, work: Callable[[], T]) -> list[T]:
         """Return each rank's result of `work`. If any rank fails, all raise."""
 
+    def exchange(self, outgoing: Mapping[int, T]) -> list[T]:
+        """Send each value to the rank that is its key, and return those that came."""
+
 
 class Alone:
     """The `Ranks` of one process."""
@@ -40,6 +43,9 @@ class Alone:
 
     def on_each_rank(self, work: Callable[[], T]) -> list[T]:
         return [work()]
+
+    def exchange(self, outgoing: Mapping[int, T]) -> list[T]:
+        return list(outgoing.values())
 
 
 class Start(NamedTuple):

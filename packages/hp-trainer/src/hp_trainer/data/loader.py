@@ -3,12 +3,12 @@
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from hp_data import DataError, Dataset, Sample, StreamedDataset, deal_records
+from hp_data import DataError, Dataset, Dealer, Sample, StreamedDataset, deal_records
 from hp_mesh import Axis, HostGroup
 from hp_trainer.config.sections.training import Training
 from hp_trainer.data.schedule import Schedule, Step, StreamSchedule
@@ -37,14 +37,21 @@ class DataLoader:
         corpus, numbers = self.dataset.corpus, self.dataset.order.take(step.cursor, step.records)
         if not self._dp:
             return [corpus.samples([number]) for number in numbers]
-        own = self._own(corpus.records["tokens"][numbers], corpus.records["samples"][numbers])
-        return Share(corpus.samples([number]) for number in numbers[own])
+        owners = self._owners(corpus.records["tokens"][numbers], corpus.records["samples"][numbers])
+        return Share(corpus.samples([number]) for number in numbers[owners == self._dp.rank])
 
-    def _own(self, tokens: ArrayLike, samples: ArrayLike) -> NDArray[np.intp]:
-        """Return which of a step's records are this rank's, from the tokens and samples of each."""
+    def _owners(self, tokens: ArrayLike, samples: ArrayLike) -> Any:
+        """Return the data-parallel rank of each of a step's records, from the tokens and samples of each."""
         assert self._dp
-        owners = deal_records(np.asarray(tokens, np.int64), np.asarray(samples, np.int64), self._dp.size)
-        return np.flatnonzero(owners == self._dp.rank)
+        return deal_records(np.asarray(tokens, np.int64), np.asarray(samples, np.int64), self._dp.size)
+
+    def _dealer(self, ranks: HostGroup | None) -> Dealer | None:
+        if not ((dp := self._dp) and ranks):
+            return None
+        groups: list[list[int]] = [[] for _ in range(dp.size)]
+        for rank, group in enumerate(ranks.on_each_rank(lambda: dp.rank)):
+            groups[group].append(rank)
+        return Dealer(groups, self._owners)
 
     def steps(self, schedule: Schedule, vocabulary: int, ranks: HostGroup | None) -> Steps[Records]:
         """Yield each step with its records. The `ranks` share the reading of a stream."""
@@ -52,18 +59,16 @@ class DataLoader:
         if not (isinstance(dataset, StreamedDataset) and isinstance(schedule, StreamSchedule)):
             yield from ((step, self.records(step)) for step in schedule)
             return
+        dealer = self._dealer(ranks)
         with closing(dataset.reader(schedule.position, vocabulary, ranks)) as reader:
             while any(schedule):
                 try:
-                    draw = reader.take(schedule.wanted)
+                    draw = reader.take(schedule.wanted, dealer)
                 except DataError as error:
                     raise StreamFailed(str(error)) from None
                 step, schedule = schedule.taking(draw)
                 records = dataset.numbered(draw, step.cursor)
-                if self._dp:
-                    own = self._own([sum(map(len, one)) for one in records], list(map(len, records)))
-                    records = Share(records[at] for at in own)
-                yield step, records
+                yield step, Share(records) if dealer else records
 
     def held_out(self, most: int | None) -> list[int]:
         """Return the evaluation records' numbers. Under a limit the sources take turns, so each has some."""

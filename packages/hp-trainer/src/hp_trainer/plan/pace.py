@@ -111,11 +111,10 @@ def _of_activations(
     keys = hidden * layout.cp * (vars(text).get("num_key_value_heads") or heads) / heads / layout.tp
     passes = (2 if parallel.activation_checkpointing == "none" else 3) / layout.pp
     layers, routed = passes * len(model.blocks), passes * len(model.routers.names)
+    reached = layout.ep * (1 - _others(layout.ep) ** model.family.active_experts)  # ranks, by a token
     return [
         _Traffic(layers * 2 * 2 * hidden * _others(layout.tp), layout.tp),
         _Traffic(layers * 2 * keys * _others(layout.cp), layout.tp * layout.cp),
-        _Traffic(
-            routed * 2 * hidden / layout.tp * model.family.active_experts * _others(layout.ep), layout.ep
-        ),
+        _Traffic(routed * 2 * hidden / layout.tp * reached * _others(layout.ep), layout.ep),
         _Traffic(2 * hidden * _others(layout.pp), layout.world_size),
     ]

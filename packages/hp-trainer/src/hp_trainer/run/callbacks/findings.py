@@ -34,14 +34,14 @@ def locate(step: int, loss: float, module: TrainModule, dataset: Dataset) -> lis
     assert module.tally
     mesh, parameters, embedding = module.mesh, module.parameters, module.model.embedding_name
     norms, grad_norm = module.tally.local.norms, module.passes[-1].grad_norm
+    every = (sample.record for one in module.passes for sample in one.batch)
+    origins = {record: str(dataset.origin(record)) for record in every}
 
     def finding(
         rank: int, metric: str, value: float, records: Iterable[int], parameter: str | None
     ) -> Finding:
         numbers = list(dict.fromkeys(records))
-        return Finding(
-            step, rank, metric, value, numbers, parameter, [str(dataset.origin(n)) for n in numbers]
-        )
+        return Finding(step, rank, metric, value, numbers, parameter, [origins[n] for n in numbers])
 
     pairs = [
         pair
@@ -74,10 +74,9 @@ def locate(step: int, loss: float, module: TrainModule, dataset: Dataset) -> lis
     found = [one for one in mesh.gather_objects(mine) if one]
     # A bad loss spoils the gradients of all ranks that share its micro-batch.
     found = [one for one in found if one.metric == "loss/local_loss"] or found
-    every = [sample.record for one in module.passes for sample in one.batch]
     if not found and isinstance(module.passes[-1].batch, BatchShare):
-        every = sorted(record for theirs in mesh.gather_objects(every) for record in theirs)
-    return found or [finding(0, "grad/global_grad_norm", grad_norm, every, first)]
+        origins = dict(sorted(one for theirs in mesh.gather_objects(origins) for one in theirs.items()))
+    return found or [finding(0, "grad/global_grad_norm", grad_norm, origins, first)]
 
 
 def describe(finding: Finding) -> str:

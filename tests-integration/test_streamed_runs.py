@@ -97,6 +97,25 @@ def test_a_bad_record_stops_it_at_a_saved_step(ranks, config, tmp_path, capfd):
 
 
 @pytest.mark.slow
+def test_a_rollback_seeks_back_and_names_the_records(config, tmp_path):
+    config |= {
+        "training.global_batch_size": 2,
+        "checkpoint.every_steps": 1,
+        "monitor.on_abnormal": "rollback",
+    }
+    norms = logged(train(config | {"output_dir": tmp_path / "plain"}).output_dir, "training/grad_norm")
+    config |= {"monitor.global_norm_spike_threshold": 0.999 * max(norms)}
+    config |= {"monitor.global_norm_spike_count_threshold": 1}
+    runs = [
+        train(config).output_dir,
+        train(config | STREAM | {"output_dir": tmp_path / "streamed"}).output_dir,
+    ]
+    assert_same_bits(*runs)
+    found, expected = (next(run.glob("abnormal*.json")).read_text() for run in runs)
+    assert json.loads(found)[0]["origins"] == json.loads(expected)[0]["origins"] != []
+
+
+@pytest.mark.slow
 def test_a_changed_file_is_named_and_may_be_accepted(sharded):
     train(sharded | {"training.stop_at_step": 2})
     with (sharded["data.source"] / "part18.jsonl").open("a") as file:
