@@ -27,6 +27,14 @@ FILES = {
     ),
     "head": (TRL + "use_peft: true\nlora_modules_to_save: [embed_tokens, lm_head]", "chats", 4),
     "dpo": (TRL + "beta: 0.2\nuse_peft: true", "pairs", 4),
+    "rm": (FACTORY + "stage: rm\nper_device_train_batch_size: 2", "pairs", 2),
+    "seq-cls": (TRL + "use_peft: true\nlora_task_type: SEQ_CLS\ndataset_streaming: true", "pairs", 4),
+    "bradley-terry": (
+        AXOLOTL + "reward_model: true\nnum_labels: 1\nmodel_type: AutoModelForSequenceClassification\n"
+        "datasets: [{{path: {data}.jsonl, type: bradley_terry.chat_template}}]",
+        "orca",
+        2,
+    ),
     "grpo": (
         TRL + "reward_funcs: [own.rewards.size]\nnum_generations: 2\nmax_completion_length: 4",
         "chats",
@@ -47,6 +55,8 @@ def test_a_converted_config_trains(name, models, tmp_path, monkeypatch, capsys):
     )
     oracle.write_chats(tmp_path / "chats.jsonl", oracle.make_chats(24))
     write(tmp_path / "pairs.jsonl", make_pairs())
+    orca = [{"system": "", "input": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(6)]
+    write(tmp_path / "orca.jsonl", orca)
     info = {data: {"file_name": f"{data}.jsonl", "formatting": "sharegpt"}}
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))
     (tmp_path / "in.yaml").write_text(text.format(data=data))
@@ -59,4 +69,7 @@ def test_a_converted_config_trains(name, models, tmp_path, monkeypatch, capsys):
         line for line in map(json.loads, (out / "metrics.jsonl").read_text().splitlines()) if line["step"]
     ]
     assert [line["data/step_samples"] for line in steps] == [batch, batch]
-    assert (out / "adapter").exists() == (name in ("lora+", "orpo", "qlora", "head", "dpo"))
+    assert (out / "adapter").exists() == (name in ("lora+", "orpo", "qlora", "head", "dpo", "rm", "seq-cls"))
+    is_classifier = "Classification" in (out / "model/config.json").read_text()
+    assert is_classifier == (name in ("rm", "seq-cls", "bradley-terry"))
+    assert (out / "stream.json").exists() == (name == "seq-cls")

@@ -18,6 +18,7 @@ import trl_dpo_peer as dpo
 import trl_episodes_peer as episodes
 import trl_grpo_peer as grpo
 import trl_kto_peer as kto
+import trl_reward_peer as reward
 from contests import Bench, Contest, Row
 from jobs import Run, fetched, precision, python, run_app, run_peer, samples_of
 from rows_sft import ALPACA
@@ -57,10 +58,10 @@ def _on_records(
     return partial(_ours, bench.model, data, settings), data
 
 
-def _dpo(bench: Bench) -> Contest:
-    ours, data = _on_records(bench, "dpo_en_demo.json", wanted=_is_short)
-    tokens = bench.write(samples_of(_APP, bench.model, data), "tokens.json")
-    return Contest(ours, _trl(dpo.__file__, dpo.SETTINGS, bench.model, tokens))
+def _on_pairs(method: str, peer: str, bench: Bench) -> Contest:
+    ours, data = _on_records(bench, "dpo_en_demo.json", keys := {"method": method}, _is_short)
+    tokens = bench.write(samples_of(_APP, bench.model, data, keys), "tokens.json")
+    return Contest(ours, _trl(peer, dpo.SETTINGS, bench.model, tokens))
 
 
 def _kto(bench: Bench) -> Contest:
@@ -160,7 +161,8 @@ def _slow_tools(bench: Bench) -> Contest:
 
 
 ROWS: dict[str, Row] = {
-    "dpo": _dpo,
+    "dpo": partial(_on_pairs, "dpo", dpo.__file__),
+    "reward": partial(_on_pairs, "reward", reward.__file__),
     "kto": _kto,
     "distill": _distill,
     "grpo": _grpo,

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from loading import learned, load, plain_ids, samples_of, tokens_of, turns, write
-from styles import styled
+from styles import STYLES, styled
 
 from hp_data import (
     DataConfig,
@@ -236,3 +236,24 @@ def test_a_record_that_asks_nothing_is_bad(learn_from):
         load(rows, learn_from=learn_from, system="Be brief.")
     assert load(rows, learn_from=learn_from, on_error="skip").records.tolist() == [1]
     assert load(rows, learn_from=learn_from, reader_version=2).records.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_reward_models_sample_is_the_whole_rendering_up_to_its_padding(style):
+    tokenizer = styled(style)
+    rows, pad = [{"prompt": EARLIER, "chosen": BLUE, "rejected": GREEN}], tokenizer.eos_token_id
+    samples = samples_of(load(rows, tokenizer, learn_from="pairs", scored_before=pad))
+    for sample, answer in zip(samples, (BLUE, GREEN), strict=True):
+        whole = plain_ids(tokenizer, EARLIER + answer)
+        last = max(at for at, token in enumerate(whole) if token != pad)
+        assert sample.input_ids.tolist() == [*whole[: last + 1], pad]
+        assert np.flatnonzero(sample.weights).tolist() == [last + 1]
+
+
+@pytest.mark.parametrize(("policy", "kept"), [("drop", 1), ("cut", 2), ("shorten", 2)])
+def test_a_reward_models_samples_keep_the_limit(policy, kept):
+    rows = [{"prompt": "Sky?", **SIDES}, {"prompt": "Sea?", "chosen": "x y z " * 30, "rejected": "No."}]
+    dataset = load(rows, learn_from="pairs", scored_before=0, max_seq_len=60, too_long=policy)
+    assert len(dataset.records) == kept
+    assert dataset.longest == 60 or policy == "drop"
+    assert all(np.flatnonzero(one.weights).tolist() == [len(one) - 1] for one in samples_of(dataset))

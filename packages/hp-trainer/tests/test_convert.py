@@ -318,7 +318,7 @@ def test_settings_and_the_tools_defaults_are_carried_over(base, more, want):
 @pytest.mark.parametrize(
     ("base", "more", "said"),
     [
-        (FACTORY, "{stage: rm}", 'line 2: stage="rm": hp trains no reward models'),
+        (FACTORY, "{stage: ppo}", 'line 2: stage="ppo": hp has no PPO'),
         (FACTORY, "{use_dora: true, neftune_noise_alpha: 5}", "has 2 errors.*use_dora.*neftune_noise_alpha"),
         (FACTORY, "{learning_rat: 1}", "The nearest is learning_rate"),
         (FACTORY, "{dataset: gone}", "no valid entry gone"),

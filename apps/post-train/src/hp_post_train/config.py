@@ -20,6 +20,7 @@ _KEYS = {
     "simpo": ("preference.beta", "preference.sft_weight", "preference.margin"),
     "orpo": ("preference.beta", "preference.sft_weight"),
     "kto": ("preference.beta", "preference.reference", "preference.good_weight", "preference.bad_weight"),
+    "reward": (),
     "distill": ("distill.",),
     "grpo": ("grpo.",),
 }
@@ -140,11 +141,15 @@ class PostTrainConfig(Config):
     player_keys = ("grpo.tools", "grpo.environment", "grpo.agent")
     function_keys = ("grpo.rewards", *player_keys)
 
-    method: Literal["auto", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"] = "auto"
+    method: Literal["auto", "dpo", "ipo", "simpo", "orpo", "kto", "reward", "distill", "grpo"] = "auto"
     """`auto` goes by the keys that are set, and then takes DPO for pairs and KTO for labels."""
     preference: Preference = Preference()
     distill: Distill = Distill()
     grpo: Grpo = Grpo()
+
+    @property
+    def head(self) -> Literal["vocabulary", "score"]:
+        return "score" if self.method == "reward" else "vocabulary"
 
     @property
     def beta(self) -> float:
@@ -234,6 +239,10 @@ class PostTrainConfig(Config):
                     f"{key} is for {', '.join(readers)}, and the method is {self.method}.\n"
                     "Remove it, or change the method."
                 )
+        answering = {"eval.metrics": self.eval.metrics, "eval.in_training": self.eval.in_training}
+        for key, value in (answering | {"monitor.eval_answers": self.monitor.eval_answers}).items():
+            if value and self.head == "score":
+                raise ValueError(f"{key} is about answers, and a reward model writes none.\nRemove it.")
         plain = self.model_dump(include={"loss", "model"}, exclude_defaults=True)
         for key in (f"{name}.{key}" for name, section in plain.items() for key in section):
             if key.startswith(_ONLY_FOR_SFT):

@@ -158,7 +158,7 @@ def _data_sets(c: Conversion, key: str, entry: _Entry) -> list[DataSet]:
             key, f"the type {kind} reads no {min(formats)}.\nRemove it, or put it under type, as a mapping."
         )
     c.facts.add("text" if "text" in columns else "conversations")
-    if "text" not in columns and not kind.startswith("chat_template"):
+    if "text" not in columns and "chat_template" not in kind:
         set_template(c, key, "the type's own")
     mappings = {
         "role": entry.message_field_role,

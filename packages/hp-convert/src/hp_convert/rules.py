@@ -93,7 +93,7 @@ def freeze_vision_parts(c: Conversion, tower: str, projector: str, language_mode
 
 def set_beta(c: Conversion, name: str) -> None:
     """TRL's `beta` belongs to whichever method runs."""
-    if c.method != "sft" and (beta := c.get(name, float)) is not None:
+    if c.method not in ("sft", "reward") and (beta := c.get(name, float)) is not None:
         c.set(f"{c.method if c.method in ('grpo', 'distill') else 'preference'}.beta", beta, name)
 
 

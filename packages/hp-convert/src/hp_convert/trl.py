@@ -25,10 +25,10 @@ class _Entry(BaseModel, extra="forbid"):
 
 def choose_method(c: Conversion, *, post_training: bool) -> None:
     """Tell the trainer by the keys, since TRL's file does not name it."""
-    loss = "loss_type=" + ",".join(c.names("loss_type"))
+    values = {f"{name}={','.join(c.names(name))}".lower() for name in ("loss_type", "lora_task_type")}
     for method, signs in c.table.lists["methods"].items():
         signs = f"{signs} {c.table.lists['further_signs'].get(method, '')}"
-        if found := [sign.partition("=")[0] for sign in signs.split() if c.has(sign) or sign == loss]:
+        if found := [sign.partition("=")[0] for sign in signs.split() if c.has(sign) or sign in values]:
             if method != "sft":
                 c.set("method", method, *found)
             if method == "distill" and any(map(c.has, ("lmbda", "seq_kd", "max_new_tokens"))):
@@ -77,7 +77,7 @@ def _long_records(c: Conversion) -> None:
         c.set("data.too_long", "auto", "packing_strategy")
         c.note("A long text is split. At a long conversation, hp stops before it trains.", "packing_strategy")
     elif c.method != "grpo":
-        c.set("data.too_long", "cut")
+        c.set("data.too_long", "drop" if c.method == "reward" else "cut")
     elif c.raw("max_prompt_length"):
         stop_at_long_records(c, "cuts off a long prompt's start", "max_prompt_length")
 

@@ -6,7 +6,7 @@ from hp_data.dataset.loading import Dataset, load_dataset
 from hp_data.dataset.prompts import PromptSet, digests_of
 from hp_data.encoding.prompt_settings import PromptSettings
 from hp_data.encoding.record_encoder import EncodedRecords, RecordEncoder
-from hp_data.errors import DataError, PreferenceData, RecordError, pair_setting
+from hp_data.errors import DataError, PreferenceData, RecordError, bad_record, pair_setting
 from hp_data.packing.batches import Batch, pack
 from hp_data.packing.dealing import deal_records
 from hp_data.packing.load_balancing import Packing, fit_together
@@ -71,6 +71,7 @@ __all__ = [
     "ToolCall",
     "adapt_tokenizer",
     "as_parts",
+    "bad_record",
     "deal_records",
     "digests_of",
     "first_rows",

@@ -48,6 +48,8 @@ class DataConfig:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     today: date = field(default_factory=date.today)  # for templates that print the date
     stop_token_ids: tuple[int, ...] = ()  # what generation stops on, beside the tokenizer's end token
+    # For a reward model's pairs, the pad token. It is a sample's one target, after its last other token.
+    scored_before: int | None = None
     deduplicate: bool = False
     eval_fraction: float = 0.0
     shuffle: bool = True

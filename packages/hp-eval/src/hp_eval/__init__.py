@@ -29,6 +29,7 @@ from hp_eval.questions import (
     columns_of,
     has_turns,
 )
+from hp_eval.ranking import against_length, pair_scores
 from hp_eval.streaming import ReplyPrinter
 from hp_eval.token_limit import token_limit
 from hp_eval.weighted import WeightedScorer
@@ -53,6 +54,7 @@ __all__ = [
     "ServedGrader",
     "Turn",
     "WeightedScorer",
+    "against_length",
     "aligned",
     "as_line",
     "as_messages",
@@ -64,6 +66,7 @@ __all__ = [
     "has_turns",
     "note_missing_answers",
     "outcome",
+    "pair_scores",
     "paired",
     "print_labels",
     "print_worst",

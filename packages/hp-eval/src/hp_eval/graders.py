@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from hp_base import InputError, first_line, note
-from hp_data import DataConfig
+from hp_data import DataConfig, as_parts
 from hp_eval.judge import Scale
 from hp_eval.prompt_format import PromptFormat
 from hp_sampling import Answer, ChatClient, Labels, Prompt, Sampler, ServerError, text_of
@@ -76,7 +76,7 @@ class _Pretrained:
             self._config = AutoConfig.from_pretrained(self._name, trust_remote_code=False)
             self._tokenizer: Any = AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
         positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        self._context: int = min(filter(None, (positions, self._tokenizer.model_max_length)))
+        self.context: int = min(filter(None, (positions, self._tokenizer.model_max_length)))
 
     @cached_property
     def _model(self) -> Any:
@@ -126,7 +126,7 @@ class LocalGrader(_Pretrained):
     def __call__(self, requests: Sequence[str], scale: Scale) -> list[float | None]:
         labels = Labels(tuple(scale.values))
         replies = self._format.answer_ids(labels.names, {})
-        room = self._context - max(map(len, replies))
+        room = self.context - max(map(len, replies))
         prompts = {at: one for at, text in enumerate(requests) if (one := self._prompt(text, room))}
         with self._on_device() as model:
             logprobs = Sampler(model, self._tokenizer).score([*prompts.values()], [replies] * len(prompts))
@@ -162,17 +162,24 @@ class RewardModel(_Pretrained):
         self, prompts: Sequence[Answer], completions: Sequence[Answer], **_: Any
     ) -> list[float | None]:
         encoded = list(map(self._encode, prompts, completions))
-        lengths = {
-            at: size for at, one in enumerate(encoded) if (size := len(one["input_ids"])) <= self._context
-        }
-        if too_long := len(encoded) - len(lengths):
+        fitting = [at for at, one in enumerate(encoded) if len(one["input_ids"]) <= self.context]
+        if too_long := len(encoded) - len(fitting):
             note(
-                f"{self._setting} gives no score to {too_long:,} answers past its {self._context:,} positions"
+                f"{self._setting} gives no score to {too_long:,} answers past its {self.context:,} positions"
             )
+        scores = dict(zip(fitting, self.score([encoded[at] for at in fitting]), strict=True))
+        return [scores.get(at) for at in range(len(encoded))]
+
+    @property
+    def pad_token_id(self) -> int | None:
+        found: int | None = getattr(self._config.get_text_config(), "pad_token_id", None)
+        return found
+
+    def score(self, encoded: Sequence[Any]) -> list[float]:
+        """Return the output for each of the tokenizer's encodings."""
+        lengths = {at: len(one["input_ids"]) for at, one in enumerate(encoded)}
         # A decoder finds the last token by the config's pad token.
-        pads = self._tokenizer.pad_token_id is not None and self._tokenizer.pad_token_id == getattr(
-            self._config.get_text_config(), "pad_token_id", None
-        )
+        pads = self.pad_token_id is not None and self._tokenizer.pad_token_id == self.pad_token_id
         queue, scores = sorted(lengths, key=lengths.__getitem__, reverse=True), dict[int, float]()
         with self._on_device() as model:
             while queue:
@@ -182,7 +189,7 @@ class RewardModel(_Pretrained):
                     [encoded[at] for at in some], padding=pads, padding_side="right", return_tensors="pt"
                 )
                 scores.update(zip(some, model(**batch.to(self._device)).logits[:, 0].tolist(), strict=True))
-        return [scores.get(at) for at in range(len(encoded))]
+        return [scores[at] for at in range(len(encoded))]
 
     def _encode(self, prompt: Answer, completion: Answer) -> Any:
         if not self._tokenizer.chat_template:
@@ -192,5 +199,13 @@ class RewardModel(_Pretrained):
             for role, part in (("user", prompt), ("assistant", completion))
             for turn in ([{"role": role, "content": part}] if isinstance(part, str) else part)
         ]
+        if self._takes_only_parts:
+            turns = [{**turn, "content": as_parts(str(turn.get("content") or ""))} for turn in turns]
         text = self._tokenizer.apply_chat_template(turns, tokenize=False)
         return self._tokenizer(text, add_special_tokens=False, return_token_type_ids=False, verbose=False)
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some vision-language templates write nothing for a text that is no list of parts."""
+        turns = [{"role": role, "content": "Xyzzy"} for role in ("user", "assistant")]
+        return "Xyzzy" not in self._tokenizer.apply_chat_template(turns, tokenize=False)

@@ -6,6 +6,7 @@ from hp_models.architecture.families import VISION, Family
 from hp_models.architecture.grouped import pin_grouped_experts
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs
+from hp_models.features.score import is_classifier, to_score
 from hp_models.features.stateful import use_torch_operators
 from hp_models.features.vision import MediumInput
 from hp_models.forward.execution_path import ExecutionPath
@@ -62,11 +63,13 @@ __all__ = [
     "export_model",
     "freeze",
     "fuse_for_generation",
+    "is_classifier",
     "pin_grouped_experts",
     "plan_stage",
     "probe",
     "special_text_tokens",
     "tiny_model",
+    "to_score",
     "use_torch_operators",
     "with_vision_tower",
     "write_adapter",

@@ -15,11 +15,12 @@ from hp_mesh import Axis, MeshContext, to_device
 from hp_models.adapters.lora import Adapter
 from hp_models.adapters.settings import Lora
 from hp_models.architecture.families import VISION, Family
-from hp_models.architecture.modules import decoder_blocks, name_of
+from hp_models.architecture.modules import SCORE_WEIGHT, decoder_blocks, name_of
 from hp_models.architecture.random_init import preserved_rng
 from hp_models.errors import ModelError
 from hp_models.features.moe import RouterOutputs, Routers
 from hp_models.features.mtp import MTPModules
+from hp_models.features.score import ScoreHead, is_classifier, record_last_hidden
 from hp_models.features.stateful import StatefulLayers, known_to_be_ones, packed_documents
 from hp_models.features.vision import MediumInput, Vision
 from hp_models.forward.attention import take_over_query_scaling
@@ -52,6 +53,8 @@ class ModelWithLoss(nn.Module):
         mlps: The MLPs and stacked experts that are known to treat each token alone.
         mode: The current settings of `loss_mode`, as a hashable pair of `temperature` and `plain`.
         on_routing: If set, each forward calls it with its inputs and what the routers chose.
+        score: With `scores`, a reward model's head. Minus the score of the token before a target then takes
+            the place of the target's cross-entropy.
         target_share: The share of the tokens that is expected to have a target, and so to reach the head.
     """
 
@@ -61,6 +64,8 @@ class ModelWithLoss(nn.Module):
         path: ExecutionPath,
         objective: Objective | None = None,
         lora: Lora | None = None,
+        *,
+        scores: bool = False,
     ) -> None:
         super().__init__()
         self.model, self.path, self.family = model, path, Family.of(model.config)
@@ -79,9 +84,13 @@ class ModelWithLoss(nn.Module):
         with preserved_rng(model.device):
             self.routers = Routers(model, for_balance=objective.moe_balance_weight > 0)
             self.predictors = MTPModules(model, self.layer_names, objective.mtp_depth)
-            self.adapter = Adapter(model, lora, self.layer_names, self.routers.names) if lora else None
+            self.score = ScoreHead(model) if scores else None
+            routed = self.routers.names
+            self.adapter = Adapter(model, lora, self.layer_names, routed, scores=scores) if lora else None
         # peft would have frozen the MTP modules, had they been attached before it came.
         self.predictors.attach(model)
+        if self.score:
+            self.score.attach(model)
         self._head = OutputHead(model, self.head_name, self.family, self.adapter, path.chunked_head)
         self.blocks = [*layers.values(), *self.predictors.blocks]
         self.stateful = StatefulLayers(model.get_decoder(), self.blocks, packed=path.packed)
@@ -114,7 +123,7 @@ class ModelWithLoss(nn.Module):
             context_parallel=packed and not self.stateful,
             compilation=compilation,
             chunked_head=self.path.chunked_head,
-            replay=compilation and not (more_inputs or self.alone_above),
+            replay=compilation and not (more_inputs or self.alone_above or self.score),
         )
 
     @property
@@ -212,13 +221,16 @@ class ModelWithLoss(nn.Module):
         `lazily` is as in `PretrainedLoader.load`.
         """
         self.frozen.load(start, assign, wanted, lazily=lazily)
+        if self.score and is_classifier(start.source.config):
+            self.score.start = start.unused_value(SCORE_WEIGHT).float()
         for name, value in self.new_weights(seed):
             if wanted(name):
                 assign(name, value)
 
     def new_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Yield the initial weights of the MTP modules and the adapter, drawn from the seed and the names."""
+        """Yield the initial weights that the source lacks. Random ones follow from the seed and names."""
         yield from self.predictors.initial_weights(seed)
+        yield from self.score.initial_weights() if self.score else ()
         if self.adapter:
             yield from self.adapter.initial_weights(seed)
 
@@ -295,6 +307,7 @@ class ModelWithLoss(nn.Module):
             self.frozen.expect_ids(inputs.input_ids, inputs.host_ids, hooks)
             routing = self.routers.record(hooks) if balanced or self.on_routing else RouterOutputs()
             last_layer_calls = self.predictors.record_last_layer_call(self.model, hooks)
+            last_hidden = record_last_hidden(self.model, hooks) if self.score else []
             if self.adapter:
                 self.adapter.add_token_rows(self.model, hooks)
             if self.vision and inputs.media:
@@ -309,6 +322,8 @@ class ModelWithLoss(nn.Module):
                     self.on_routing(inputs, routing)
             future_ids = inputs.input_ids[1 : 1 + objective.mtp_depth]
             mtp_outputs = self.predictors.run(self.model, output, future_ids, last_layer_calls)
+        if self.score:
+            return self._head.scores(last_hidden[-1], inputs)
         loss = self._head.loss(output, mtp_outputs, inputs, objective, self.mode.temperature)
         if balanced and (balance := self.routers.balance_loss(routing, inputs.routed)) is not None:
             terms = loss.terms | {"moe_balance_loss": balance.detach()}

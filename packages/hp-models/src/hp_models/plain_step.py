@@ -86,7 +86,7 @@ class PlainStep:
         ]
         for ids, weights, arguments in documents:
             logits = self.logits((ids, weights, arguments), routes, follow)
-            per_token = cross_entropy(logits, ids[1:], loss.label_smoothing)
+            per_token = self.losses(logits, ids[1:], loss.label_smoothing)
             value = (per_token + loss.z_loss * logits.logsumexp(-1).square()) @ weights[1:] / weight_at[0]
             if loss.moe_balance_weight:
                 value = value + loss.moe_balance_weight * self._balance() / len(documents)
@@ -116,7 +116,10 @@ class PlainStep:
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[name]))
 
     def logits(self, document: Document, routes: Routes, follow: bool) -> Tensor:
-        """Return the logits that predict each of a document's tokens after the first, in fp32."""
+        """Return the logits that predict each of a document's tokens after the first, in fp32.
+
+        A reward model's one logit is its score.
+        """
         model, seen, (ids, _, arguments) = self._model, self._seen, document
         routers = {
             name: (model.get_submodule(router), model.get_submodule(f"{name}.experts"))
@@ -125,6 +128,8 @@ class PlainStep:
         with ExitStack() as hooks:
             head = model.get_output_embeddings()
             hooks.enter_context(head.register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0])))
+            decoder = model.get_decoder()
+            hooks.enter_context(decoder.register_forward_hook(lambda _, __, out: seen.update(last=out[0])))
             if self._layers:
                 layer = model.get_submodule(self._last_layer)
                 hooks.enter_context(
@@ -132,7 +137,13 @@ class PlainStep:
                 )
             with self._watching_routers(routers, ids, routes, follow):
                 logits: Tensor = model(**arguments(), use_cache=False).logits
+        if "score.weight" in self._added:
+            logits = F.linear(seen["last"], self._added["score.weight"])
         return logits[0, :-1].float()
+
+    def losses(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Return each row's cross-entropy, or minus its score."""
+        return -logits[:, 0] if "score.weight" in self._added else cross_entropy(logits, targets, smoothing)
 
     def _mtp_routers(self, index: int) -> dict[str, tuple[nn.Module, nn.Module]]:
         layer, prefix = self._layers[index], f"{self._last_layer}."

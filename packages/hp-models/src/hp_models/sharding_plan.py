@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from hp_mesh import Layout
-from hp_models.architecture.modules import name_of
+from hp_models.architecture.modules import SCORE, name_of
 from hp_models.errors import ModelError
 from hp_models.features.mtp import MTP_PREFIX
 from hp_models.model_with_loss import ModelWithLoss
@@ -35,7 +35,7 @@ def plan_stage(
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     first, last = name_of(model, embedding), wrapper.head_name
     hints = _hints(wrapper)
-    shard_head = loss_parallel and wrapper.path.chunked_head
+    shard_head = loss_parallel and wrapper.path.chunked_head and not wrapper.score
     if isinstance(embedding, nn.Embedding) and (shard_head or embedding.weight is not head.weight):
         hints[first] = "vocab"
     if shard_head and (first in hints or embedding.weight is not head.weight):
@@ -43,6 +43,7 @@ def plan_stage(
     costs = {name: _cost_per_token(model.get_submodule(name), wrapper) for name in wrapper.layer_names}
     costs[last] = head.weight.numel() * (1 + wrapper.objective.mtp_depth)
     costs[last] *= wrapper.target_share if wrapper.path.chunked_head else 1
+    score = [SCORE] if wrapper.score else []
     derive = partial(
         derive_plan,
         model,
@@ -52,7 +53,7 @@ def plan_stage(
         overrides=overrides,
         sequence_parallel=sequence_parallel,
         schedule=schedule,
-        last=[last, first, MTP_PREFIX] if wrapper.objective.mtp_depth else [last],
+        last=[last, first, MTP_PREFIX] if wrapper.objective.mtp_depth else [last, *score],
         costs=costs,
         same_output=False,
     )

@@ -12,7 +12,7 @@ from hp_monitor.peaks import peak_tflops
 from hp_monitor.report import read_verdict, write_report
 from hp_monitor.sinks import Forgiving, JsonLines, Sink, TensorBoard, WandB, as_strict_json, read_metrics
 from hp_monitor.state import StateMonitor, expert_metrics
-from hp_monitor.verdict import CHANCE, Verdict, sign_test, sign_test_in_words
+from hp_monitor.verdict import CHANCE, Verdict, judge_ranking, sign_test, sign_test_in_words
 
 __all__ = [
     "CHANCE",
@@ -34,6 +34,7 @@ __all__ = [
     "WandB",
     "as_strict_json",
     "expert_metrics",
+    "judge_ranking",
     "peak_tflops",
     "read_metrics",
     "read_verdict",

@@ -17,7 +17,7 @@ from hp_base import PUBLIC, write_atomically
 from hp_monitor import outcome
 from hp_monitor.plots import Line, plot
 from hp_monitor.sinks import as_strict_json, eval_loss_of, is_further_score, read_metrics
-from hp_monitor.verdict import Verdict, findings, reward_findings
+from hp_monitor.verdict import Verdict, findings, ranking_findings, reward_findings
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#a16207", "#0891b2", "#db2777", "#64748b")
 _REWARDS = ("training/reward", "eval/reward")
@@ -92,6 +92,8 @@ class Run:
         scores, step = ({}, exported) if is_stale else (self.scores, scored or exported)
         if self.series(_REWARDS[0]) or self.series("training/unscored_completions"):
             found = reward_findings(self.steps, scores, step)
+        elif self.notes.get("reward_model"):
+            found = ranking_findings(self.steps, step, held_out=bool(self.notes.get("held_out")))
         else:
             found = findings(self.series(self.losses[0]), self.series(self.losses[1]), scores, step)
         return Verdict.of(found, scores) if found else None
@@ -215,7 +217,9 @@ def _is_report(file: Path) -> bool:
 def _notes(file: Path) -> dict[str, Any]:
     """Return the whole numbers in a run.json, or none if the file is absent or is somebody else's."""
     try:
-        return {key: value for key, value in json.loads(file.read_bytes()).items() if isinstance(value, int)}
+        notes = json.loads(file.read_bytes())
+        notes = [*notes.items(), *(notes.get("evaluation") or {}).items()]
+        return {key: value for key, value in notes if isinstance(value, int)}
     except (OSError, ValueError, AttributeError):
         return {}
 

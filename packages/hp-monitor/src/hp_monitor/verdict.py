@@ -110,6 +110,34 @@ def reward_findings(steps: Mapping[int, Metrics], scores: Summary, step: int | N
     return [verdict, *further]
 
 
+def ranking_findings(steps: Mapping[int, Metrics], step: int | None, *, held_out: bool) -> list[Finding]:
+    """Judge a reward model by its last evaluation up to `step`, or else by its losses."""
+    curves = curves_of(steps)
+    losses, evaluations = (
+        _up_to(step, curves.get(f"{kind}/total_loss", {})) for kind in ("training", "eval")
+    )
+    if not (held_out and (last := max(evaluations, default=0))):
+        unjudged = Finding("open", "Its ranking has not been scored on other pairs.", "", _SCORE_UNSEEN)
+        return [*filter(None, [_judge_losses(losses, {})]), unjudged]
+    return [judge_ranking({name.removeprefix("eval/"): value for name, value in steps[last].items()})]
+
+
+def judge_ranking(scores: Metrics) -> Finding:
+    """Judge a reward model against the rule that goes by the answers' lengths, on the same pairs."""
+    better, worse = int(scores["better_than_length"]), int(scores["worse_than_length"])
+    said = (
+        f"It ranks {scores['reward_accuracy']:.0%} of the evaluation pairs right, and the answers' length "
+        f"alone {scores['length_accuracy']:.0%}. It is right on {better:,} that the length gets wrong, and "
+        f"wrong on {worse:,} that it gets right ({sign_test_in_words(better, worse)})."
+    )
+    if better > worse and sign_test(better, worse) < CHANCE:
+        return Finding("good", "It worked.", said, "Use it as the scoring function model:FOLDER.")
+    if scores["reward_accuracy"] <= 0.5:
+        return Finding("bad", "It ranks no better than chance.", said, _TRAIN_MORE)
+    advice = "Add pairs, above all ones of about equal length."
+    return Finding("open", "It is not clearly better than the answers' length.", said, advice)
+
+
 def _constant_rewards(steps: Mapping[int, Metrics]) -> dict[str, str]:
     """Return the reward functions that differed within no group, each with a phrase on what it did."""
     curves, found = curves_of(steps), {}

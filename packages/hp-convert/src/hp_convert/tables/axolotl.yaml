@@ -33,6 +33,7 @@ keys:
       orpo: {method: orpo, note: "ORPO's cross-entropy is on the chosen answer alone, and not on the prompt."}
       kto: {method: kto}
       grpo: {method: grpo}
+  reward_model: {values: {"true": {method: reward}, "false": {}}}
   dpo_loss_type:
     when: dpo
     kind: names
@@ -105,6 +106,7 @@ keys:
       dr_grpo: {grpo.loss: dr_grpo}
       grpo: {}
       bnpo: {grpo.loss: dapo, note: "hp's dapo averages over a step's tokens, and this over a micro-batch's."}
+  streaming: {values: {"true": {data.streaming: true}, "false": {}}}
 
 rules: >
   datasets test_datasets pretraining_dataset val_set_size sample_packing batch_size chat_template
@@ -157,7 +159,6 @@ differs:
   hp saves every 30 minutes and at the end; checkpoint.every_steps adds to that.: saves_per_epoch
   hp stops on a loss that is not finite; monitor.global_norm_spike_threshold watches the gradient.: loss_watchdog_*
   hp uploads nothing; `hf upload NAME RUN/model` does.: hub_model_id
-  hp reads each source whole before it trains.: streaming
   hp shuffles all sources together, unless data.shuffle is false.: >
     shuffle_merged_datasets=true shuffle_before_merging_datasets
   data.max_seq_len holds for evaluation too.: eval_sequence_len
@@ -177,7 +178,7 @@ differs:
 
 refused:
   "hp's warm-up is linear.\nRemove it.": lr_quadratic_warmup
-  "hp trains no reward models.\nLearn from the pairs themselves with rl: dpo.": reward_model process_reward_model
+  "hp's reward models score whole answers.\nUse reward_model, on pairs.": process_reward_model
   "hp has plain LoRA and rsLoRA, of one rank, in every layer.\nRemove it.": >
     peft_use_dora peft_layers_to_transform peft_layer_replication peft_init_lora_weights=true peft.loftq_config
     lora_rank_pattern lora_alpha_pattern peft_trainable_token_indices relora jagged_restart_*
@@ -210,6 +211,7 @@ lists:
       {system: system_prompt, user: question, assistant: response}
     chat_template chat_template.default sharegpt: {messages: messages}
     completion pretrain: {text: text}
+    bradley_terry.chat_template: {system: system, user: input, chosen: chosen, rejected: rejected}
     custom: {user: instruction, assistant: output}
     custom_pairs: {user: prompt, chosen: chosen, rejected: rejected}
     custom_labels: {user: prompt, assistant: completion, label: label}

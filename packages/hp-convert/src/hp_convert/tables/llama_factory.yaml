@@ -23,12 +23,13 @@ defaults:
 
 keys:
   stage:
-    otherwise: "hp trains no reward models, and has no PPO.\nLearn from the pairs themselves with stage: dpo, or from a reward function with hp-post-train's GRPO."
+    otherwise: "hp has no PPO.\nUse sft, pt, rm, dpo or kto. hp-post-train's GRPO learns from a reward model, as model:FOLDER."
     values:
       sft: {}
       pt: {fact: text}
       dpo: {method: dpo}
       kto: {method: kto}
+      rm: {method: reward}
   pref_loss:
     when: dpo
     otherwise: "hp's losses on pairs are sigmoid, ipo, orpo and simpo.\nChoose one."
@@ -87,6 +88,7 @@ keys:
   kto_rejected_weight: {to: preference.bad_weight, kind: number, when: kto}
   ref_model: {to: preference.reference, when: dpo ipo kto}
   enable_torch_profiler: profiler.enable
+  streaming: {values: {"true": {data.streaming: true}, "false": {}}}
 
 rules: >
   dataset eval_dataset dataset_dir media_dir val_size mix_strategy interleave_probs template packing neat_packing
@@ -117,7 +119,6 @@ unneeded:
     eaft_alpha loraplus_lr_embedding audio_sampling_rate
 
 differs:
-  hp reads each source whole before it trains.: streaming
   hp tokenizes the data sets itself, and does not read this folder.: tokenized_path
   To score generated answers, set eval.metrics or run the eval command.: predict_with_generate compute_accuracy
   hp logs to metrics.jsonl, TensorBoard, W&B and Iceberg, and to no other service.: use_swanlab

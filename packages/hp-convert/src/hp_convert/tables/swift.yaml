@@ -30,12 +30,13 @@ defaults:
 
 keys:
   rlhf_type:
-    otherwise: "hp trains no reward models, and has no PPO.\nUse dpo, orpo, simpo, kto, grpo or gkd."
+    otherwise: "hp has no PPO.\nUse dpo, orpo, simpo, kto, rm, grpo or gkd."
     values:
       dpo: {method: dpo}
       orpo: {method: orpo}
       simpo cpo: {method: simpo}
       kto: {method: kto}
+      rm: {method: reward}
       grpo: {method: grpo}
       gkd: {method: distill}
   tuner_type: &tuner
@@ -122,6 +123,7 @@ keys:
   response_length: *completion
   top_p: {to: generation.top_p, when: grpo distill}
   temperature: {to: generation.temperature, when: grpo distill}
+  streaming: {values: {"true": {data.streaming: true}, "false": {}}}
 
 rules: >
   template dataset val_dataset split_dataset_ratio columns use_hf interleave_prob stopping_strategy system
@@ -158,7 +160,6 @@ unneeded:
     ref_model_sync_steps ref_model_mixup_alpha max_resample_times max_turns tau_pos tau_neg discopop_tau
 
 differs:
-  hp reads each source whole before it trains.: streaming
   hp shuffles all sources together, unless data.shuffle is false.: dataset_shuffle=true
   Set these variables in your shell. For the size of images, hp has data.max_image_tokens.: ENV model_kwargs
   Media get the processor's own settings; data.processor and data.max_image_tokens change them.: max_pixels
@@ -187,8 +188,9 @@ refused:
     rope_scaling init_strategy ref_model_revision teacher_model_revision teacher_adapters
   "hp has no equal of this way to write or count the records.\nRemove it.": >
     response_prefix norm_bbox disable_auto_column_mapping packing_length max_epochs
-  "hp's rewards are functions, and it trains no reward models.\nCall the model from a function in reward_funcs, or use DPO.": >
-    reward_model* reward_adapters reward_template center_rewards_coefficient
+  "hp names a reward model among its rewards.\nRemove it, and add model:NAME to grpo.rewards in the result.": >
+    reward_model* reward_adapters reward_template
+  "hp's reward models have no term that centres their scores.\nRemove it.": center_rewards_coefficient
   "hp has no such loss.\nRemove it.": >
     enable_dft_loss loss_weights ld_alpha delta top_entropy_quantile=1.0 advantage_estimator=grpo kl_in_reward
     advantage_reweight rlsd_* sdar_* fipo_* real_tau chord_sft_* chord_enable_phi_function seq_kd gkd_logits_topk

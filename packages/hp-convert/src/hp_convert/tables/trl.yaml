@@ -15,6 +15,7 @@ defaults:
     lora_alpha: 32
     lora_dropout: 0.05
   sft: {learning_rate: 2e-5}
+  reward: {learning_rate: 1e-4}
   simpo: {beta: 0.1, cpo_alpha: 1.0}
   kto: {train_sampling_strategy: sequential}
   grpo: {epsilon: 0.2}
@@ -23,6 +24,9 @@ defaults:
 
 keys:
   use_peft: {values: {"true": {fact: lora}, "false": {}}}
+  lora_task_type:
+    otherwise: "hp trains language models and reward models.\nUse CAUSAL_LM or SEQ_CLS."
+    values: {causal_lm seq_cls: {}}
   model_name_or_path: model.name_or_path
   model_init_kwargs.revision: model.revision
   chat_template_path: model.chat_template
@@ -82,6 +86,8 @@ keys:
   max_completion_length: {to: generation.max_new_tokens, when: grpo distill}
   top_p: {to: generation.top_p, when: grpo distill}
   temperature: {to: generation.temperature, when: grpo distill}
+  streaming: {values: {"true": {data.streaming: true}, "false": {}}}
+  dataset_streaming: {values: {"true": {data.streaming: true}, "false": {}}}
 
 rules: >
   dataset_name dataset_config dataset_train_split dataset_test_split datasets test_split_size dataset_text_field
@@ -108,7 +114,6 @@ unneeded:
     entropy_coef_*
 
 differs:
-  hp reads each source whole before it trains.: dataset_streaming streaming
   hp turns all dropout off for preferences and GRPO, and keeps it for distillation.: disable_dropout=true
   Evaluation scores one answer to each prompt.: num_generations_eval
   To score generated answers, set eval.metrics or run the eval command.: generate_during_eval
@@ -116,9 +121,10 @@ differs:
   Set these variables in your shell.: env
 
 refused:
-  "hp has plain LoRA and rsLoRA, on causal language models.\nRemove it.": use_dora lora_task_type=causal_lm
-  "hp's rewards are functions, and it trains no reward models.\nCall the model from a function in reward_funcs, or use DPO.": >
-    reward_model_name_or_path reward_model_path center_rewards_coefficient
+  "hp has plain LoRA and rsLoRA, on causal language models.\nRemove it.": use_dora
+  "hp names a reward model among its rewards.\nRemove it, and add model:NAME to grpo.rewards in the result.": >
+    reward_model_name_or_path reward_model_path
+  "hp's reward models have no term that centres their scores.\nRemove it.": center_rewards_coefficient
   "hp has no such loss.\nRemove it.": >
     loss_weights ld_alpha f_divergence_type=reverse_kl use_weighting alpha delta top_entropy_quantile=1.0
     entropy_coef use_adaptive_entropy off_policy_mask_threshold seq_kd
@@ -137,7 +143,7 @@ refused:
 
 lists:
   # Without a sign of its method, a file is taken for this one in hp-post-train.
-  post_training: {method: dpo, note: "No key names TRL's trainer, and this is taken for DPO. For KTO, change the method."}
+  post_training: {method: dpo, note: "No key names TRL's trainer, and this is taken for DPO. For KTO or a reward model, change the method."}
   further_signs: {}
   # What to say if the file has no other sign of its method than these keys, which several trainers take.
   doubts:
@@ -145,6 +151,7 @@ lists:
     This is taken for GRPO. RLOO takes the same keys, and hp does not have its loss.: reward_funcs num_generations
   # The first method of which the file has a key.
   methods:
+    reward: lora_task_type=seq_cls center_rewards_coefficient
     distill: teacher_model_name_or_path
     grpo: reward_funcs reward_model_name_or_path num_generations loss_type=dapo loss_type=dr_grpo loss_type=grpo loss_type=bnpo
     kto: desirable_weight undesirable_weight loss_type=kto

@@ -8,12 +8,16 @@ from transformers import PreTrainedTokenizerBase
 
 from hp_data.config import DataConfig
 from hp_data.encoding.encoder import Encoded, Encoder, Flag
+from hp_data.encoding.expansion import MediaExpansion
 from hp_data.errors import RecordError
 from hp_data.schema import Record, Sample
+from hp_data.templates.prompts import refuse_rendered
 
 
 def encoder_for(tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> Encoder:
     """Return the encoder of the records that `config.learn_from` asks for."""
+    if config.scored_before is not None:
+        return ScoreEncoder(tokenizer, config)
     kind = {"answers": Encoder, "prompts": PromptEncoder}.get(config.learn_from, PreferenceEncoder)
     return kind(tokenizer, config)
 
@@ -75,6 +79,41 @@ class PreferenceEncoder(Encoder):
         return replace(
             encoded, samples=[replace(s, label=record.label) for s in encoded.samples], flags=flags
         )
+
+
+class ScoreEncoder(PreferenceEncoder):
+    """Each answer gives the template's whole rendering, as any program will give it to the reward model."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+        super().__init__(tokenizer, replace(config, max_seq_len=max(config.max_seq_len - 1, 2)))
+
+    def __call__(self, record: Record) -> Encoded:
+        encoded = super().__call__(record)
+        samples = list(map(self._scored, encoded.samples))
+        return replace(encoded, samples=samples, length=encoded.length + 1, end_tokens=frozenset())
+
+    def _scored(self, sample: Sample) -> Sample:
+        pad = self._config.scored_before
+        end = int(np.flatnonzero(sample.input_ids != pad).max(initial=0)) + 1
+        ids = np.append(sample.input_ids[:end], np.int32(pad or 0))
+        return replace(sample, input_ids=ids, weights=(np.arange(end + 1) == end).astype(np.float32))
+
+    def _encode(self, record: Record) -> Encoded:
+        if record.text is not None or record.completion_ids:
+            return super()._encode(record)
+        refuse_rendered(record, self._markers)
+        expansion = MediaExpansion(record, self._config.media) if self._config.media else None
+        (whole,) = self._finder.renderings(expansion.record if expansion else record, [], to_the_end=False)
+        ids, _, media = self._with_media(whole, expansion) if expansion else (*self._tokens.locate(whole), [])
+        weights, limit = np.ones(len(ids), np.float32), self._config.max_seq_len
+        sample = Sample(np.array(ids, np.int32), weights, media=tuple(one for one, _ in media))
+        if len(ids) <= limit:
+            return Encoded([sample], Flag(0), len(ids))
+        if (policy := self._config.too_long) == "error":
+            raise self._too_long(len(ids))
+        weights[: min(len(self.prompt(record)[0]), len(ids) - 1)] = 0  # Shortening tells the answer by these.
+        kept = [] if media else {"shorten": [sample], "cut": [sample.head(limit)]}.get(policy, [])
+        return Encoded(kept, Flag.TOO_LONG | Flag.LOST_TARGETS, len(ids))
 
 
 def _are_equal(first: Sample, second: Sample) -> bool:

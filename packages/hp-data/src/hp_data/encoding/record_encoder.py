@@ -93,6 +93,10 @@ class RecordEncoder:
             warnings.warn("; ".join(counts), stacklevel=2)
         return EncodedRecords(samples, sorted(end_tokens), settings)
 
+    def samples(self, record: Record) -> list[Sample]:
+        """Return the samples of a record that is parsed already. A bad one raises RecordError."""
+        return self._encode(record).samples
+
     def question(self, row: Mapping[str, Any], origin: Origin) -> Record:
         """Parse a record that is to be answered, and not learned. A bad one raises RecordError."""
         return parser_for(self._config, prefer_token_ids=True, to_learn=False).parse(plain_row(row), origin)

@@ -19,7 +19,7 @@ from hp_base import first_line, seed_of
 from hp_kernels import bitsandbytes
 from hp_models.adapters.experts import ExpertAdapters, factors_of, stacked_from_peft
 from hp_models.adapters.settings import Lora, is_inside, matching_modules, read_directly, target_modules
-from hp_models.architecture.modules import name_of
+from hp_models.architecture.modules import SCORE, SCORE_WEIGHT, name_of
 from hp_models.errors import ModelError
 from hp_parallel import fp32_parameters, is_expert_weight, keep_in_fp32
 
@@ -30,16 +30,24 @@ PEFT_PREFIX = "base_model.model."
 class Adapter:
     """Adds a LoRA adapter to `model`, and later merges or exports it. A frozen layer gets no adapter.
 
-    `layers` names the decoder's layers, and `routers` the router of each MoE module.
+    `layers` names the decoder's layers, and `routers` the router of each MoE module. A model that `scores`
+    has no head for its vocabulary in the export.
     """
 
     def __init__(
-        self, model: PreTrainedModel, lora: Lora, layers: Sequence[str], routers: Mapping[str, str]
+        self,
+        model: PreTrainedModel,
+        lora: Lora,
+        layers: Sequence[str],
+        routers: Mapping[str, str],
+        *,
+        scores: bool = False,
     ) -> None:
         self.lora, modules = lora, dict(model.named_modules())
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._vocab_layers = {"embedding": name_of(model, embedding), "head": name_of(model, head)}
-        self._tied = embedding.weight is head.weight
+        self._vocab_layers = {"embedding": name_of(model, embedding)}
+        self._vocab_layers |= {} if scores else {"head": name_of(model, head)}
+        self._tied, self._scores = embedding.weight is head.weight and not scores, scores
         self._embedding_scale = float(getattr(embedding, "embed_scale", 1.0))  # peft reads it the same way.
 
         # peft calls the modules that are trained in full "modules to save".
@@ -176,7 +184,8 @@ class Adapter:
         if "embedding" in self._token_layers:
             embedding = model.get_submodule(self._vocab_layers["embedding"])
             hooks.enter_context(embedding.register_forward_hook(after_embedding))
-        hooks.enter_context(model.get_submodule(self._vocab_layers["head"]).register_forward_hook(after_head))
+        if head := self._vocab_layers.get("head"):
+            hooks.enter_context(model.get_submodule(head).register_forward_hook(after_head))
 
     @property
     def head_rows(self) -> str | None:
@@ -194,6 +203,7 @@ class Adapter:
     def read_trained(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Return every parameter that is trained, for `merged` and `peft_state_dict`."""
         names = dict.fromkeys([*self._shapes, *filter(None, self._saved_state.values())])
+        names |= {SCORE_WEIGHT: None} if self._scores else {}
         return {name: read(name).float() for name in names}
 
     def merged(self, trained: Mapping[str, Tensor], name: str, pretrained: Tensor) -> Tensor:
@@ -221,6 +231,7 @@ class Adapter:
             state[f"{layer}.token_adapter.trainable_tokens_delta"] = weight[list(self.lora.tokens)]
         # peft loads a saved module's buffers too. Those in the live model may never have been loaded.
         state |= {key: trained[name] if name else pretrained(key) for key, name in self._saved_state.items()}
+        state |= {SCORE_WEIGHT: trained[SCORE_WEIGHT]} if self._scores else {}
         return {PEFT_PREFIX + key: tensor for key, tensor in state.items()}
 
     def _peft_factors(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -233,6 +244,8 @@ class Adapter:
         config.base_model_name_or_path, config.revision, config.inference_mode = base_model, revision, True
         config.target_parameters = self._experts.weights or None
         config.modules_to_save = self._modules_to_save or None
+        if self._scores:
+            config.task_type, config.modules_to_save = "SEQ_CLS", [*self._modules_to_save, SCORE]
         tokens = {self._vocab_layers[kind]: list(self.lora.tokens) for kind in self._token_layers}
         config.trainable_token_indices = tokens or None
         config.save_pretrained(str(folder))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedModel
 
+SCORE, SCORE_WEIGHT = "score", "score.weight"  # a reward model's head, as transformers names it
+
 
 def decoder_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Return the decoder's layers by name. They are the children of its largest ModuleList."""

@@ -14,6 +14,7 @@ from hp_losses import Teacher, TokenLoss, VocabShard, chunked_cross_entropy
 from hp_mesh import to_device
 from hp_models.adapters.lora import Adapter
 from hp_models.architecture.families import Family
+from hp_models.architecture.modules import SCORE_WEIGHT
 from hp_models.forward.inputs import HeadTargets, HiddenStates, ModelInputs, Reweighting
 from hp_models.forward.objective import LossOutput, Objective
 
@@ -64,6 +65,15 @@ class OutputHead:
             total, terms["mtp_loss"] = total + mtp_loss, mtp_loss.detach()
         terms = {name: _reported(term, shard) for name, term in terms.items()}
         return LossOutput(total, _per_target(main.per_row, inputs), terms)
+
+    def scores(self, hidden: Tensor, inputs: ModelInputs) -> LossOutput:
+        """Return the weighted sum of minus the scores, from the decoder's output [1, local tokens, width]."""
+        targets, weight = inputs.rows[0], self.model.get_parameter(SCORE_WEIGHT)
+        values = -(hidden.squeeze(0).index_select(0, targets.rows).float() * weight.float()).sum(-1)
+        weights, each = targets.weights, _per_target(values.detach(), inputs)
+        if isinstance(inputs.task, Reweighting):
+            weights = weights * inputs.task.factors(each.clone())[inputs.computed]
+        return LossOutput(values.dot(weights), each, {})
 
     def _chunked_loss(
         self,

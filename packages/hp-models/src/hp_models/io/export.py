@@ -10,7 +10,9 @@ import torch
 
 from hp_mesh import release_freed_memory
 from hp_models.adapters.lora import Adapter
+from hp_models.architecture.modules import SCORE_WEIGHT
 from hp_models.features.mtp import MTP_PREFIX
+from hp_models.io.classifier import describe_classifier, with_score
 from hp_models.io.file_names import SERVED_FILES, matching
 from hp_models.io.loader import PretrainedLoader
 from hp_models.io.model_card import CardContent, write_card
@@ -51,6 +53,8 @@ def export_model(
     mtp_weights = {name: read(name) for name in trained if name.startswith(f"{MTP_PREFIX}.")}
     merged = partial(adapter.merged, adapter_weights) if adapter else None
     tensors = start.as_in_source(trained, read, dtype, merged, dithered)
+    if scores := SCORE_WEIGHT in trained:
+        tensors = with_score(tensors, read(SCORE_WEIGHT), start)
     if to is None:
         for _ in tensors:
             pass
@@ -65,7 +69,7 @@ def export_model(
 
         draft = begin(to)
         if card:
-            write_card(draft, card.text(start.source.config.model_type))
+            write_card(draft, card.text(start.source.config.model_type, scores=scores))
 
         def own_folder(name: str) -> Path:
             if beside:
@@ -79,9 +83,13 @@ def export_model(
         else:
             write_safetensors(tensors, draft)
         write_served_files(start.source, draft, edits, start.vocab_size, dtype)
+        if scores:
+            describe_classifier(start.source, draft, edits)
         # On a source with an adapter of its own, peft would put the new one in that one's place.
         if adapter and not start.merges_adapter:
             write_served_files(start.source, folder := own_folder("adapter"), edits, start.vocab_size, dtype)
+            if scores:
+                describe_classifier(start.source, folder, edits)
             # With a config, transformers would take the folder for a whole model.
             (folder / "config.json").unlink()
             state = adapter.peft_state_dict(adapter_weights, start.value)
@@ -91,7 +99,7 @@ def export_model(
             base_model = source.name if source.revision else str(source.folder.absolute())
             adapter.save_peft_config(folder, base_model, source.revision)
             if card:
-                write_card(folder, card.text(source.config.model_type, adapter=True))
+                write_card(folder, card.text(source.config.model_type, adapter=True, scores=scores))
         if mtp_weights:
             folder = own_folder(MTP_PREFIX)
             cast = {

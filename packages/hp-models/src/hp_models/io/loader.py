@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hp_kernels import FourBit, WeightFormat
 from hp_models.architecture.build import build_model, stays_in_fp32
+from hp_models.architecture.modules import SCORE_WEIGHT, name_of
 from hp_models.architecture.random_init import random_weights
 from hp_models.errors import ModelError
 from hp_models.io.dither import SPACING, dither, stochastic_round
@@ -54,7 +55,9 @@ class PretrainedLoader:
         self.formats: dict[str, WeightFormat] = {name: own for name, own in stored.items() if own}
         self.formats |= self._nf4
         self.nbytes = sum(tensor.nbytes for tensor in index.meta_tensors.values())
-        self.unused = [key for key in index.conversion.unused if key.endswith("weight")]
+        self.unused = [
+            key for key in index.conversion.unused if key.endswith("weight") and key != SCORE_WEIGHT
+        ]
         self.quantizes, self.merges_adapter = bool(self._nf4), index.adapter is not None
 
     def load(
@@ -102,6 +105,25 @@ class PretrainedLoader:
         if canonical in index.shapes:
             return self._rounded(canonical, dict(self._values(set(self.names) - {canonical}))[canonical])
         return index.model.get_buffer(name).cpu()
+
+    def unused_value(self, key: str) -> Tensor:
+        """Return a tensor of the files that the model has no place for."""
+        if key not in self._index.conversion.unused:
+            raise ModelError(f"the files of {self.source.name} lack {key}.\nCopy the model again.")
+        return self._index.files.read(key)
+
+    def head_keys(self) -> dict[str, str | None]:
+        """Return the keys of the vocabulary's head. One that alone holds the embedding has its name."""
+        model, index = self._index.model, self._index
+        head = name_of(model, model.get_output_embeddings()) + "."
+        others = {name for _, names in index.groups for name in names if not name.startswith(head)}
+        return {
+            key: None if first.startswith(head) or first in others else first
+            for group, names in index.groups
+            for first in [index.canonical.get(names[0], "")]
+            for key in group.patterns
+            if names[0].startswith(head)
+        }
 
     def stays_in_fp32(self, name: str) -> bool:
         """Return whether transformers keeps a tensor of this name in fp32 under the model's dtype."""

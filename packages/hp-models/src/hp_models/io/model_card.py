@@ -37,12 +37,13 @@ class CardContent:
     scores_before: Mapping[str, float] = field(default_factory=dict)
     scored_on: str = ""
 
-    def text(self, model_type: str, *, adapter: bool = False) -> str:
+    def text(self, model_type: str, *, adapter: bool = False, scores: bool = False) -> str:
         """Return the card of a model of this family, or of its adapter."""
         has_parent = self.revision and not self.from_scratch
+        task = "image-text-to-text" if model_type in VISION else "text-generation"
         metadata = ModelCardData(
             library_name="peft" if adapter else "transformers",
-            pipeline_tag="image-text-to-text" if model_type in VISION else "text-generation",
+            pipeline_tag="text-classification" if scores else task,
             base_model=self.base if has_parent else None,
             tags=["hp", "lora"] if adapter else ["hp"],
         )

@@ -35,6 +35,7 @@ class TokenizerEdits:
         template_kwargs: The variables that it was trained with, which the template assumes too.
         printed_tokens: The special tokens that it learned to write, and that decoding should not skip.
         private_prompt: Whether only their owner may read the files that hold the system prompt.
+        scored_before: For a reward model, the pad token: its score is that of the last other token.
     """
 
     chat_template: str | dict[str, str] | None
@@ -47,6 +48,7 @@ class TokenizerEdits:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     printed_tokens: list[str] = field(default_factory=list)
     private_prompt: bool = False
+    scored_before: int | None = None
 
     @classmethod
     def between(

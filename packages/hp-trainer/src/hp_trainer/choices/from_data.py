@@ -147,7 +147,7 @@ def _with_evaluations(choices: Choices, data: TrainingData) -> Choices:
         keys |= {"training.eval_steps": math.ceil(steps / plan.times), "training.eval_epochs": 0}
     elif not held:
         keys["training.eval_epochs"] = 0
-    is_own = config.sets("eval.metrics") or survey.kind == "rewards"
+    is_own = config.sets("eval.metrics") or survey.kind == "rewards" or config.head == "score"
     if not held and config.eval.metrics:
         keys["eval.in_training"] = plan.scored or survey.records
     elif plan.scored and not is_own and (held or survey.kind != "preferences"):

@@ -16,11 +16,10 @@ from hp_trainer.inference.evaluate import (
     Evaluation,
     add_win_rates,
     evaluation_set,
-    new_file,
     scorer_and_player,
 )
 from hp_trainer.inference.generator import Generator, open_target
-from hp_trainer.inference.selection import Selection, records_to_score
+from hp_trainer.inference.selection import Selection, new_file, records_to_score
 from hp_trainer.inference.trust import trusted_player
 
 # These differ between runs that train alike.

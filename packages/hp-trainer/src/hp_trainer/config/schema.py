@@ -88,6 +88,11 @@ class Config(Section):
         super().__init_subclass__(**options)
 
     @property
+    def head(self) -> Literal["vocabulary", "score"]:
+        """What the model gives for a token. With a `score`, that takes the place of each log-probability."""
+        return "vocabulary"
+
+    @property
     def asked_token_limit(self) -> int | None:
         """`generation.max_new_tokens` if it is set. Otherwise scoring takes it from the references."""
         return (

@@ -1,23 +1,17 @@
 """`eval`: scores on generated answers, of a model, of a server, or of a run before and after."""
 
-import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hp_base import (
-    PRIVATE,
     InputError,
-    TrainingError,
     counted,
     first_line,
-    mode_for,
     note,
     printable,
-    private_cache,
     say,
 )
 from hp_data import Record
@@ -42,6 +36,7 @@ from hp_eval import (
     summarize,
     write_lines,
 )
+from hp_models import is_classifier
 from hp_monitor import read_verdict, write_report
 from hp_sampling import BUILT_IN, ChatClient, Completion, Labels, Prompt, Request, Scorer
 from hp_trainer.app import App
@@ -52,9 +47,11 @@ from hp_trainer.folder.files import RunFolder
 from hp_trainer.folder.ownership import is_foreign
 from hp_trainer.inference.generator import Generator, classify, complete, open_target
 from hp_trainer.inference.local_model import LocalModel
-from hp_trainer.inference.selection import Selection, records_to_score
+from hp_trainer.inference.ranking import evaluate_ranking
+from hp_trainer.inference.selection import Selection, new_file, records_to_score
 from hp_trainer.inference.target import Setting, Target
 from hp_trainer.inference.trust import Given, lacking_player_keys, trusted_metrics, trusted_player
+from hp_trainer.trainer.model.preprocessor import open_model
 from hp_trainer.trainer.sampling import require_a_turn
 
 OnCompletion = Callable[[int, Completion], object]
@@ -80,6 +77,8 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     """Generate and score the answers, write them to a new file, and print and return the scores."""
     target = open_target(options.name, options.settings, app.schema, options.data)
     config = target.config
+    if not options.endpoint and is_classifier(open_model(target.as_exported.model).config):
+        return evaluate_ranking(target, options.data, app, quiet=options.quiet)
     generator = Generator(target, app)
     scorer, player = scorer_and_player(target, app, generator, options.functions)
     if player and options.endpoint:
@@ -276,30 +275,6 @@ def _original(target: Target, generator: Generator) -> LocalModel | None:
     except InputError as error:
         note(f"the base model is not scored: {first_line(error)}")
         return None
-
-
-def new_file(target: Target, selection: Selection) -> tuple[Path, int]:
-    """Reserve a name for the answers, in the run's folder or else in hp's cache. Also return their mode."""
-    if run := target.run:
-        mode = run.data_mode & mode_for({record.origin.file for record in selection.records}, run.path)
-        with suppress(OSError):
-            return _reserve(run.scores.parent, mode), mode
-    try:
-        return _reserve(private_cache("answers"), PRIVATE), PRIVATE
-    except OSError as error:
-        raise TrainingError(
-            f"{error.filename} cannot be written ({error.strerror}).\nSet HP_CACHE to a folder with room."
-        ) from None
-
-
-def _reserve(folder: Path, mode: int) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in (folder / f"answers_{number}.jsonl" for number in itertools.count(1)):
-        if not any(folder.glob(f"{file.stem}.*")):
-            with suppress(FileExistsError):  # Another `eval` took it.
-                file.touch(mode, exist_ok=False)
-                break
-    return file.absolute()
 
 
 def _heading(selection: Selection, lines: Sequence[Line]) -> str:

@@ -73,6 +73,7 @@ def converting(
                 trust = f"model.trust_remote_code={config.model.trust_remote_code}"
                 target = Target.open(str(draft / "model"), [trust], app.schema)
             preprocessor = Preprocessor.open(target.as_exported, date.today(), app.media)
+            target.require_language_model(preprocessor.source)
             if preprocessor.source.continued:
                 raise InputError(f"{name} is an adapter alone.\nName its run, or the merged model.")
             is_private = preprocessor.has_private_prompt

@@ -71,6 +71,7 @@ class Generator:
         # A run may have been trained on a device that this machine lacks.
         self.device = choose_device(config.training.device if "training.device" in asked else "auto")
         self.preprocessor = open_to_answer(config, app)
+        target.require_language_model(self.preprocessor.source)
         self.prompt_format, source = self.preprocessor.prompt_format(), self.preprocessor.source
         if len(self.preprocessor.tokenizer) > len(source.continued_tokenizer or source.tokenizer):
             raise InputError(

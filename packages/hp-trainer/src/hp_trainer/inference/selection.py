@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, count, zip_longest
+from pathlib import Path
 
-from hp_base import InputError
+from hp_base import PRIVATE, InputError, TrainingError, mode_for, private_cache
 from hp_data import (
     DataConfig,
     PromptSet,
@@ -80,8 +81,9 @@ def _select(
             continue
         counts[is_seen := was_trained(record)] += 1
         if len(kept := seen if is_seen else unseen) != most:
-            # Pairs that differ only in their rejected answers ask one question.
-            kept.setdefault(digests_of(replace(record, rejected=None), settings).copy, record)
+            # Pairs that differ only in their rejected answers ask a language model one question.
+            asked = replace(record, rejected=None) if settings.scored_before is None else record
+            kept.setdefault(digests_of(asked, settings).copy, record)
         if len(unseen) == most:
             break
     if seen and not unseen:
@@ -112,3 +114,27 @@ def _held_out_by(
             "been trained on.\nRestore the run's data and keys, or give other records with --data."
         )
     return each
+
+
+def new_file(target: Target, selection: Selection) -> tuple[Path, int]:
+    """Reserve a name for the answers, in the run's folder or else in hp's cache. Also return their mode."""
+    if run := target.run:
+        mode = run.data_mode & mode_for({record.origin.file for record in selection.records}, run.path)
+        with suppress(OSError):
+            return _reserve(run.scores.parent, mode), mode
+    try:
+        return _reserve(private_cache("answers"), PRIVATE), PRIVATE
+    except OSError as error:
+        raise TrainingError(
+            f"{error.filename} cannot be written ({error.strerror}).\nSet HP_CACHE to a folder with room."
+        ) from None
+
+
+def _reserve(folder: Path, mode: int) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (folder / f"answers_{number}.jsonl" for number in count(1)):
+        if not any(folder.glob(f"{file.stem}.*")):
+            with suppress(FileExistsError):  # Another `eval` took it.
+                file.touch(mode, exist_ok=False)
+                break
+    return file.absolute()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hp_base import InputError
+from hp_models import ModelSource, is_classifier
 from hp_trainer.checkpoint.state import Checkpoint, read_versioned
 from hp_trainer.config.reading import NO_SOURCE, parse_override, read_saved, validate
 from hp_trainer.config.schema import Config
@@ -55,6 +56,13 @@ class Target:
         with suppress(InputError, IndexError, TypeError):
             saved = with_trained_prompt(saved, Checkpoint.read(folder.checkpoint(folder.steps()[-1])))
         return cls(str(folder.model), validate(saved, overrides, schema), folder, asked)
+
+    def require_language_model(self, source: ModelSource) -> None:
+        if is_classifier(source.config):
+            raise InputError(
+                f"{self.model} is a reward model, which writes no text.\n"
+                "`eval` gives its accuracy on pairs, and model:FOLDER scores other models' answers with it."
+            )
 
     @property
     def as_exported(self) -> Config:

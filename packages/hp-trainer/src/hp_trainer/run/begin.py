@@ -114,6 +114,7 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
             data_mode=mode,
             reader_version=record.reader_version,
             algorithm=type(run.algorithm).__name__,
+            reward_model=config.head == "score",
         )
         facts = {k: v for k, v in record.identity.items() if not k.startswith(OF_THE_UPDATES)}
         alike = digest([facts, run.data.labels and run.data.labels.names])

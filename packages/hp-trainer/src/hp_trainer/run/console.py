@@ -145,9 +145,11 @@ def print_outcome(result: Result, run: RunSpec, command: str, total: int) -> Non
             ):
                 say("A server that uses its base's chat template would not prompt it as training did.")
         use = f"Serve it: {command} serve" if run.data.labels else f"Try it: {command} chat"
-        say(f"The model is in {result.model_dir}{best}. {use} {folder}")
+        use = f"Score with it: model:{folder}" if run.config.head == "score" else f"{use} {folder}"
+        say(f"The model is in {result.model_dir}{best}. {use}")
         if len(run.data.dataset.eval_records):
             do = "see its worst answers" if result.scores else "score its answers"
+            do = "score its ranking of pairs" if run.config.head == "score" else do
             say(f"To {do}: {command} eval {folder}{_playing(run.config)}")
     else:
         say(f"To export the checkpoint: {command} export {folder} --to DIR")

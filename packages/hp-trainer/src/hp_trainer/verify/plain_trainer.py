@@ -86,7 +86,7 @@ class PlainTrainer:
 
     def _logprobs(self, document: Document, temperature: float, other: PlainStep | None = None) -> Tensor:
         ids, weights, _ = document
-        return -cross_entropy(self._logits(document, other) / temperature, ids[weights > 0])
+        return -self.model.losses(self._logits(document, other) / temperature, ids[weights > 0])
 
     def _distil(self, document: Document, loss: Distillation, total: float) -> float:
         ids, weights, _ = document

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from hp_models import (
     build_model,
     freeze,
     plan_stage,
+    to_score,
 )
 from hp_parallel import Plan, fp32_parameters
 from hp_trainer.config.reading import overridden
@@ -51,7 +53,7 @@ class ModelBuilder:
     def build(self) -> BuiltModel:
         config = self.config
         model = build_model(
-            self.model_config,
+            to_score(self.model_config) if config.head == "score" else self.model_config,
             attention=self.path.attention,
             dtype=self.dtype,
             min_vocab_size=self.min_vocab_size,
@@ -82,13 +84,14 @@ class ModelBuilder:
 
     def _with_adapter(self, model: PreTrainedModel, objective: Objective) -> ModelWithLoss:
         given, continued = self.config.lora, self.source.continued if self.source else None
+        with_loss = partial(ModelWithLoss, model, self.path, objective, scores=self.config.head == "score")
         if not given.rank:
-            return ModelWithLoss(model, self.path, objective)
+            return with_loss()
         alpha = given.alpha or 2 * given.rank
         lora = Lora(**given.model_dump(exclude={"alpha"}), alpha=alpha, tokens=self.token_rows)
         if not continued:
-            return ModelWithLoss(model, self.path, objective, lora)
-        trainable = ModelWithLoss(model, self.path, objective, continued.as_lora(lora, model))
+            return with_loss(lora)
+        trainable = with_loss(continued.as_lora(lora, model))
         assert trainable.adapter
         try:
             trainable.adapter.start_from(continued.factors)

@@ -27,6 +27,7 @@ from hp_models import (
     ModelSource,
     PromptDefaults,
     TokenizerEdits,
+    is_classifier,
     special_text_tokens,
     with_vision_tower,
 )
@@ -104,6 +105,7 @@ class Preprocessor:
             seed=config.training.seed,
             media=media,
             reader_version=reader_version,
+            scored_before=_pad_token(source, tokenizer) if config.head == "score" else None,
             **data.about_reading,
         )
         # A run that an earlier release began did not inherit them.
@@ -130,6 +132,7 @@ class Preprocessor:
             processor_files=self.media.edited_files if self.media else {},
             system_prompt=system_prompt or settings.system,
             template_kwargs={**settings.template_kwargs, **(template_kwargs or {})},
+            scored_before=settings.scored_before,
             printed_tokens=sorted({*edits.printed_tokens, *printed}),
         )
         return with_servable_template(replace(edits, private_prompt=self.has_private_prompt), self.source)
@@ -163,6 +166,8 @@ class Preprocessor:
     def end_of_turn(self) -> list[int]:
         """Return the token that the chat template ends an answer with, if there is a template that works."""
         settings = replace(self.settings, columns={}, max_seq_len=_LONGEST_BY_DEFAULT, on_error="error")
+        if settings.scored_before is not None:
+            return []
         try:
             with warnings.catch_warnings(action="ignore"):  # they would be about a made-up record
                 return sorted(RecordEncoder(self.tokenizer, settings).encode([_SMALLEST_CHAT]).end_tokens)
@@ -188,6 +193,15 @@ class Preprocessor:
             tokens |= {i for i, token in added.items() if token.content.strip() and token.content in template}
             tokens |= set(edits.end_tokens)
         return sorted(tokens)
+
+
+def _pad_token(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> int:
+    """A reward model keeps its own. A new one takes the tokenizer's, or else the end token, as TRL does."""
+    own = vars(source.config.get_text_config()).get("pad_token_id") if is_classifier(source.config) else None
+    for token in (own, tokenizer.pad_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return int(token)
+    raise InputError(f"{source.name} has no pad token and no end token.\nSet model.eos_token.")
 
 
 def with_prompt_defaults(settings: DataConfig, defaults: PromptDefaults) -> DataConfig:
