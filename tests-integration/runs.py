@@ -42,6 +42,11 @@ def arguments(flat):
     ]
 
 
+def write_config(file, flat):
+    file.write_text(json.dumps(nested(flat), default=str))
+    return file
+
+
 def command(*words, app=APP):
     return hp_trainer.main(app, [str(word) for word in words])
 

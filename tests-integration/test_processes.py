@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 
+from hosts import gone
 from hp_testkit import oracle
 from runs import arguments, assert_same_bits, train
 
@@ -58,17 +59,6 @@ def ranks_after_a_step(launcher, config, steps=1):
         assert launcher.poll() is None, launcher.communicate()
         time.sleep(0.05)
     return sorted(launcher.children(), key=lambda rank: rank.environ()["RANK"])
-
-
-def gone(ranks):
-    def lives(rank):
-        with suppress(psutil.NoSuchProcess):
-            return rank.status() != psutil.STATUS_ZOMBIE
-
-    until = time.monotonic() + 20
-    while any(map(lives, ranks)) and time.monotonic() < until:
-        time.sleep(0.1)
-    return not any(map(lives, ranks))
 
 
 @pytest.mark.parametrize(
@@ -174,6 +164,15 @@ def test_nodes_that_do_not_share_the_folder_are_refused(start, config, port, tmp
         (tmp_path / name).mkdir()
         nodes.append(start("dawdle", before=[*node("2", port), "--max-restarts=0"], cwd=tmp_path / name))
     assert "storage that all machines share" in "".join(one.communicate(timeout=120)[1] for one in nodes)
+
+
+@slow
+def test_a_restart_does_not_renew_the_time_that_a_run_was_given(port):
+    program = "from hp_trainer.runtime.signals import process_began; print(process_began()); exit(75)"
+    line = [sys.executable, *node("1", port), "--no-python", sys.executable, "-c", program]
+    agent = psutil.Popen(line, stdout=subprocess.PIPE, text=True)
+    began = agent.create_time()
+    assert list(map(float, agent.communicate(timeout=120)[0].split())) == pytest.approx([began] * 4, abs=0.1)
 
 
 @slow

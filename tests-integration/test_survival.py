@@ -9,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -94,6 +95,25 @@ def test_a_killed_qlora_run_with_a_lean_optimizer_resumes_bit_for_bit(models, co
     assert list((config["output_dir"] / "checkpoints").glob("step*"))
     train(config, 2)
     assert_same_bits(config["output_dir"], whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_a_short_soak_of_kills_leaves_the_files_of_an_undisturbed_run(method, tmp_path):
+    line = [sys.executable, Path(__file__).with_name("soak.py"), tmp_path, "--kills=30", "--methods", method]
+    done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True)
+    assert json.loads(done.stdout.splitlines()[-1])["kills"] == 30
+
+
+def test_a_run_that_dies_after_its_last_save_still_gets_its_scores_and_report(config, monkeypatch):
+    config |= {"data.eval_fraction": 0.2, "eval.metrics": ["exact_match"], "training.train_iters": 1}
+    config["generation.max_new_tokens"] = 2
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("hp_trainer.evaluation.held_out.HeldOut.summarize", lambda *_: 1 / 0)
+        train(config)
+    (report := config["output_dir"] / "report.html").unlink()
+    assert "exact_match" in train(config).scores and report.is_file()
+    assert train(config).status == "already finished"
 
 
 def flip(file):

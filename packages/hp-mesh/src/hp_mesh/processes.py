@@ -1,6 +1,8 @@
 """Joining the processes that torchrun started."""
 
+import ipaddress
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,6 +63,8 @@ def process_group(
     if has_group() or (world.size == 1 and not even_alone):
         yield
         return
+    if world.local_size < world.size:
+        _refuse_loopback()
     dist.init_process_group(
         # Offloaded shards and checkpoint plans travel between hosts.
         backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
@@ -78,3 +82,22 @@ def process_group(
         # Closing on an error would fail the other ranks before this one has said why.
         if finished or world.size == 1:
             dist.destroy_process_group()
+
+
+def _refuse_loopback() -> None:
+    """gloo listens at the address of the machine's name, which Debian and Ubuntu set to 127.0.1.1."""
+    name, first = socket.gethostname(), os.environ.get("MASTER_ADDR", "localhost")
+    if "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(name) or _is_loopback(first) is not False:
+        return
+    cards = [card for _, card in socket.if_nameindex() if not card.startswith("lo")]
+    raise MeshError(
+        f"the name {name} leads to a loopback address here, at which the other machines cannot reach it.\n"
+        f"On each machine, set GLOO_SOCKET_IFNAME to the interface that joins them; here: {', '.join(cards)}."
+    )
+
+
+def _is_loopback(name: str) -> bool | None:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(name, None)[0][4][0]).is_loopback
+    except OSError:
+        return None

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hp_base import first_line, ran_out_of_memory
@@ -72,11 +73,17 @@ class Decoder:
         """
         if self._inputs.make_room(self._max_rows, rows):
             self.bind()
-        shape = self._shape_for(len(rows), coming, strategy)
+        # A replay rounds otherwise than a plain step or another size, and a resumed run has none as yet.
+        exact = torch.are_deterministic_algorithms_enabled()
+        shape = (
+            _Shape(self.bucket(len(rows)), strategy)
+            if exact
+            else self._shape_for(len(rows), coming, strategy)
+        )
         if replay := self._replay_of(shape):
             self._inputs.upload(shape.rows, rows)
             return replay()
-        if self.fallback or (self._traits.is_host and self._steps[shape] < _PATIENCE_ON_A_CPU):
+        if self.fallback or (self._traits.is_host and not exact and self._steps[shape] < _PATIENCE_ON_A_CPU):
             return self._plain(shape, rows)
         return self._capture(shape, rows)
 

@@ -18,7 +18,8 @@ def starting(what: str, *, aside: bool = False) -> Iterator[None]:
     if "torch" in sys.modules:
         yield
         return
-    if "TORCHELASTIC_RUN_ID" not in os.environ:  # A rank leaves that to its launcher.
+    # torchrun's ranks leave that to their launcher, and Slurm's to the first.
+    if "TORCHELASTIC_RUN_ID" not in os.environ and os.environ.get("RANK", "0") == "0":
         with unbreakable_output():
             print(f"loading {what} ...", file=sys.stderr if aside else sys.stdout, flush=True)
     gc.disable()

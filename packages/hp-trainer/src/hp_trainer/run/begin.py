@@ -110,6 +110,7 @@ def begin_run(run: RunSpec, lock: Lock) -> None:
         mode = mode_for(dataset.files, folder.path)
         mode = PRIVATE if record.tokenizer_edits.get("private_prompt") else mode
         folder.note(
+            under_way=True,
             chosen=record.chosen,
             data_mode=mode,
             reader_version=record.reader_version,

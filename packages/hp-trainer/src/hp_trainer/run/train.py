@@ -61,11 +61,12 @@ def run_training(
             with suppress(OSError):  # `prepare` refuses such a folder with a better message.
                 mesh.on_first_rank(lambda: lock.take(create=False))
             supervisor = Supervisor(mesh, training, began, owns_process=owns_process)
-            run = prepare(config, app, folder, supervisor, device, functions)
-            done = _already_done(run, mesh)
-            result, total = (
-                (with_findings(done, mesh), run.schedule.total) if done else _train(run, lock, users)
-            )
+            with supervisor.watchdog.watching_machines():
+                run = prepare(config, app, folder, supervisor, device, functions)
+                done = _already_done(run, mesh)
+                result, total = (
+                    (with_findings(done, mesh), run.schedule.total) if done else _train(run, lock, users)
+                )
             if mesh.rank == 0 and result.status != "finished":
                 print_outcome(result, run, app.name, total)
             # Under torchrun, the first rank to leave with a status ends the others.
@@ -82,7 +83,8 @@ def _already_done(run: RunSpec, mesh: MeshContext) -> Result | None:
     finished = run.best.is_finished(run.progress, run.schedule.total)
     if not (finished or run.best.out_of_patience(run.progress)):
         return None if step < run.schedule.stop else Result("already stopped", step, folder.path, None)
-    if mesh.on_first_rank(lambda: folder.owes_export(step, export)):
+    # A kill may have come after the last save, and before the scores and the report.
+    if mesh.on_first_rank(lambda: folder.owes_export(step, export) or folder.noted("under_way")):
         return None
     return Result(
         "already finished" if finished else "already stopped",
@@ -95,6 +97,7 @@ def _already_done(run: RunSpec, mesh: MeshContext) -> Result | None:
 def _train(run: RunSpec, lock: Lock, users: Sequence[Callback]) -> tuple[Result, int]:
     """Also return the steps of the whole run, which a stream knows best at the end."""
     mesh, since = run.setup.mesh, time.monotonic()
+    folder = RunFolder(run.folder.path.absolute())  # The user's code may change the working directory.
     mesh.on_first_rank(lambda: refuse_foreign_files(run))
     caution = mesh.on_first_rank(lambda: check_room(run))
     if mesh.rank == 0:
@@ -108,6 +111,8 @@ def _train(run: RunSpec, lock: Lock, users: Sequence[Callback]) -> tuple[Result,
         run.supervisor.stopper.restart_clock()
         with handling(run.supervisor.stopper.on_signal):
             result = session.train()
+        with suppress(OSError):  # On a full disk, the next start repeats the run's end.
+            mesh.on_first_rank(lambda: folder.note(under_way=False))
     if mesh.rank == 0 and (phrases := run.algorithm.headline(session.history)):
         took = tqdm.format_interval(time.monotonic() - since)
         say(f"\ntrained steps {run.progress.step + 1} to {result.step} in {took}: {', '.join(phrases)}")

@@ -1,14 +1,18 @@
 """From the config to a mesh of ranks."""
 
 import atexit
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 
-from hp_base import InputError
+from hp_base import InputError, note
 from hp_mesh import GRACE_SECONDS, Device, Layout, MeshContext, World, choose_device, process_group
 from hp_trainer.config.schema import Config
+
+# Without it, torchrun keeps one store for all attempts, and never tells a new machine where that is.
+_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 def layout_of(config: Config, ranks: int) -> Layout:
@@ -32,6 +36,9 @@ def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
     device, timeout = choose_device(training.device, world), training.timeout_seconds + GRACE_SECONDS
     if training.init_device not in ("meta", "cpu", device.torch.type):
         raise InputError(f"training.init_device={training.init_device} is not this run's device.\nUse meta.")
+    restarts = world.size > 1 and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if restarts and world.rank == 0 and os.environ.get(_OWN_STORE) != "1":
+        note(f"torchrun's restarts may fail, and a machine that joins may end the job; export {_OWN_STORE}=1")
     with process_group(
         device.torch, backend=training.backend, timeout_seconds=timeout, even_alone=fsdp.cpu_offload
     ):

@@ -137,7 +137,9 @@ class Stopper:
 
 def process_began() -> float:
     """Return when this process, or its launcher, started. psutil's answer may be a second off."""
-    return float(psutil.Process(int(os.environ.get(LAUNCHER, os.getpid()))).create_time())
+    # torchrun starts the ranks again when they run out of time, which must not give them that time anew.
+    first = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid()
+    return float(psutil.Process(int(os.environ.get(LAUNCHER, first))).create_time())
 
 
 def end_with_parent() -> None:

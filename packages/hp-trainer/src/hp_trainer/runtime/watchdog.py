@@ -8,18 +8,17 @@ import sys
 import threading
 import time
 import traceback
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from os import _exit  # `os._exit` raises SystemExit while a scoring function runs.
 
 import torch
-import torch.distributed as dist
 
 from hp_base import TrainingError, labelled
-from hp_mesh import SECONDS_FOR_WRITING, MeshContext
-from hp_trainer._compat import default_store
+from hp_mesh import SECONDS_FOR_WRITING, MeshContext, World
 from hp_trainer.errors import RESUMES, OtherRankFailed
+from hp_trainer.runtime.board import Board
+from hp_trainer.runtime.heartbeat import heartbeat
 from hp_trainer.runtime.launcher import claim_failure
 
 _POLL_SECONDS, _ANSWER_SECONDS, _DEEPEST = 0.5, 2.0, 12
@@ -41,8 +40,7 @@ class Watchdog:
     def __init__(self, mesh: MeshContext, seconds: float, *, owns_process: bool) -> None:
         self._mesh, self._seconds, self._owns_process = mesh, seconds, owns_process
         self._due, self._done, self._error = 0.0, threading.Event(), list[TrainingError]()
-        self._watched, prefix = threading.get_ident(), mesh.on_first_rank(lambda: uuid.uuid4().hex)
-        self._store = dist.PrefixStore(prefix, default_store()) if mesh.size > 1 else None
+        self._watched, self._board = threading.get_ident(), Board(mesh)
         # Unlike an asynchronous exception, a signal also wakes a thread that sleeps or waits for a file.
         on_main = threading.current_thread() is threading.main_thread()
         self._by_signal = on_main and sys.platform != "win32" and not owns_process
@@ -57,7 +55,13 @@ class Watchdog:
 
     def tell_failure(self) -> None:
         """Let the other ranks' watchdogs know that this rank has failed."""
-        self._tell("failed", "1")
+        self._board.post("failed", "1")
+
+    def watching_machines(self) -> AbstractContextManager[None]:
+        """End a command whose machines lose each other, even where it may wait long for a disk."""
+        if self._owns_process and World.current().local_size < self._mesh.size:
+            return heartbeat(self._mesh, self._seconds / 2, self._end)
+        return nullcontext()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -84,15 +88,16 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._done.wait(_POLL_SECONDS):
-            if time.monotonic() > self._due or self._heard("stalled"):
+            heard = self._board.read(["stalled", "failed"]) or {}
+            if time.monotonic() > self._due or "stalled" in heard:
                 return self._end(TrainingError(self._describe_stall()))
             # A failure that all ranks share brings this one out by itself.
-            if self._heard("failed") and not self._done.wait(5):
+            if "failed" in heard and not self._done.wait(5):
                 return self._end(OtherRankFailed(f"another rank has failed.\n{RESUMES}"))
 
     def _end(self, error: TrainingError) -> None:
         # A rank that waits in a collective may not get to raise for a long time, so it prints as well.
-        if (self._owns_process or self._store) and not isinstance(error, OtherRankFailed):
+        if (self._owns_process or self._mesh.size > 1) and not isinstance(error, OtherRankFailed):
             with claim_failure(1) as first:
                 if first:
                     print(labelled("error", str(error)), file=sys.stderr, flush=True)
@@ -112,10 +117,11 @@ class Watchdog:
             bool(_WAITING.search(frames[-1].filename)) or self._device_is_busy(),
             "".join(traceback.format_list(frames)),
         ]
-        self._tell(f"rank {self._mesh.rank}", json.dumps(own))
-        self._tell("stalled", "1")
-        time.sleep(_ANSWER_SECONDS if self._store else 0)
-        answers = {rank: json.loads(self._heard(f"rank {rank}") or "null") for rank in range(self._mesh.size)}
+        self._board.post(str(self._mesh.rank), json.dumps(own))
+        self._board.post("stalled", "1")
+        time.sleep(_ANSWER_SECONDS if self._mesh.size > 1 else 0)
+        posted = self._board.read(map(str, range(self._mesh.size))) or {}
+        answers = {rank: json.loads(posted.get(str(rank), "null")) for rank in range(self._mesh.size)}
         answers[self._mesh.rank] = own
         stalled = [rank for rank, answer in answers.items() if not (answer and answer[0])]
         what = f"rank {', '.join(map(str, stalled))} stalled" if stalled else "all ranks wait for each other"
@@ -134,14 +140,3 @@ class Watchdog:
         with suppress(RuntimeError):
             return self._mesh.traits.pins_memory and not torch.cuda.default_stream(device).query()
         return False
-
-    def _tell(self, key: str, value: str) -> None:
-        with suppress(RuntimeError):  # the store may have gone with its machine
-            if self._store:
-                self._store.set(key, value)
-
-    def _heard(self, key: str) -> bytes | None:
-        with suppress(RuntimeError):
-            if self._store and self._store.check([key]):
-                return self._store.get(key)
-        return None

@@ -69,7 +69,7 @@ class Training(Section):
     seed: Annotated[int, NUMBER] = 42
     """It seeds the order, the held-out records, new weights, dropout and stochastic rounding."""
     enable_full_determinism: bool = False
-    """Use torch's deterministic algorithms."""
+    """Use torch's deterministic algorithms, and sample alike before and after a resume."""
     eval_steps: Whole = 0
     """The steps between evaluations; 0 is never. Evaluation always comes before and after training."""
     eval_epochs: Whole = 1
