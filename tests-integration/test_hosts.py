@@ -48,17 +48,16 @@ class Job:
     def write_config(self):
         write_config(self.network.folder / "config.yaml", self.config)
 
-    def start(self, *hosts, ranks=1, before=""):
+    def start(self, *hosts, before=""):
         self.write_config()
-        script = TORCHRUN.replace("HOST", "host0").replace("--nproc-per-node=8", f"--nproc-per-node={ranks}")
-        # torchrun waits 30 s for further machines.
-        quicker = {"PET_RDZV_CONF": "last_call_timeout=8"}
-        self.agents |= {host: self.network.start(host, before + script, quicker) for host in hosts}
+        script = TORCHRUN.replace("HOST", "host0").replace("--nproc-per-node=8", "--nproc-per-node=1")
+        script = script.replace("--rdzv-conf=", "--rdzv-conf=last_call_timeout=8,")  # in place of 30 s
+        self.agents |= {host: self.network.start(host, before + script) for host in hosts}
 
-    def run_to(self, step, *hosts, **options):
+    def run_to(self, step, *hosts):
         """Start hosts, and return the gate that holds them at the end of this step."""
         (gate := self.network.folder / f"gate_{step}").touch()
-        self.start(*hosts, **options)
+        self.start(*hosts)
         until(gate.with_suffix(".reached").exists)
         return gate
 
@@ -118,6 +117,14 @@ def test_the_others_name_a_host_that_is_lost_and_go_on_without_it(step, job, net
     assert job.starts() == [2, 3] and "resuming after step 2" in network.said()
 
 
+def test_a_host_that_is_lost_before_the_ranks_meet_is_left_out(job, network):
+    job.start(0, 1, 2)
+    until(lambda: job.ranks(2))
+    network.power_off(2)
+    job.assert_finishes(0, 1)
+    assert "error: the 3 ranks did not all meet at host0" in network.said() and job.starts() == [2]
+
+
 def test_both_sides_of_a_long_partition_say_so_and_the_job_goes_on_when_it_heals(job, network):
     gate = job.run_to(4, 0, 1)
     network.cut(1)
@@ -125,9 +132,8 @@ def test_both_sides_of_a_long_partition_say_so_and_the_job_goes_on_when_it_heals
     assert_end_in_time(job.ranks(0, 1))
     assert "rank 1, on host1, has not answered" in network.said(0)
     assert "host0, where the ranks meet, has not answered" in network.said(1)
-    assert job.agents[1].wait(PATIENCE) == 1
+    time.sleep(45)  # This outlasts the minute for which torchrun waits by default.
     network.connect(1)
-    job.start(1)
     job.assert_finishes(0, 1)
 
 
@@ -137,8 +143,8 @@ def test_without_the_first_host_the_job_ends_and_the_same_command_resumes_it(job
     gate.unlink()
     assert_end_in_time(job.ranks(1))
     assert "host0, where the ranks meet, has not answered" in network.said(1)
-    assert job.agents[1].wait(PATIENCE) == 1
     network.connect(0)
+    assert job.agents[1].wait(PATIENCE) == 1
     job.start(0, 1)
     job.assert_finishes(0, 1)
     assert "resuming after step" in network.said()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 
-from hp_base import InputError, note
+from hp_base import InputError, TrainingError, first_line, note
 from hp_mesh import GRACE_SECONDS, Device, Layout, MeshContext, World, choose_device, process_group
 from hp_trainer.config.schema import Config
 
@@ -39,9 +39,17 @@ def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
     restarts = world.size > 1 and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     if restarts and world.rank == 0 and os.environ.get(_OWN_STORE) != "1":
         note(f"torchrun's restarts may fail, and a machine that joins may end the job; export {_OWN_STORE}=1")
-    with process_group(
+    group = process_group(
         device.torch, backend=training.backend, timeout_seconds=timeout, even_alone=fsdp.cpu_offload
-    ):
+    )
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(group)
+        except (dist.DistStoreError, dist.DistNetworkError) as error:
+            raise TrainingError(
+                f"the {world.size} ranks did not all meet at {os.environ.get('MASTER_ADDR')} "
+                f"({first_line(error)}).\nCheck that each machine runs this command and can reach it."
+            ) from None
         yield MeshContext(layout, device.torch, timeout_seconds=timeout), device
 
 
