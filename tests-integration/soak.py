@@ -25,6 +25,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 import hp_post_train
 import hp_text_sft
@@ -179,7 +180,7 @@ def contents(keys):
     run = keys["output_dir"]
     ignored = MEASURED if keys.get("training.enable_full_determinism") else MEASURED + OF_THE_SAMPLER
     files = (file for file in run.rglob("*") if file.is_file())
-    found = {str(f.relative_to(run)): f.name in UNREPEATABLE or f.read_bytes() for f in files}
+    found = {str(f.relative_to(run)): f.name.endswith(UNREPEATABLE) or f.read_bytes() for f in files}
     for line, row in enumerate(lines_of(run / "metrics.jsonl")):
         found |= {f"{key} in line {line}": row[key] for key in row if not key.startswith(ignored)}
     return found
@@ -241,6 +242,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
     status = 0
+    tqdm.set_lock(threading.RLock())  # The forks would share its own, which a kill may leave locked.
     for name in options.methods:
         share, seed = options.kills // len(options.methods), f"{name} {options.seed}"
         counted = soak(name, options.folder.absolute() / name, share, seed)
