@@ -23,12 +23,24 @@ def _algorithm(config: hp_trainer.Config) -> "hp_trainer.Algorithm":
     return ALGORITHMS[by_keys if config.method == "auto" else config.method](config)
 
 
+def _media(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
+    try:
+        from hp_data_vlm import Media, MediaConfig
+    except ImportError as error:
+        raise hp_trainer.InputError(
+            f"images and video need hp-data-vlm ({error}).\nInstall hp-post-train[vision]."
+        ) from None
+    return Media(folder, MediaConfig(**settings), trust_remote_code=trust_remote_code)
+
+
 APP = hp_trainer.App(
     name="hp-post-train",
     module="hp_post_train",
     description="Tune a language model on preferences (DPO, KTO and others), a teacher, or rewards (GRPO).",
     examples=EXAMPLES,
     algorithm=_algorithm,
+    media=_media,
+    media_on_demand=True,
     config=PostTrainConfig,
     starter=Path(__file__).with_name("starter.yaml"),
 )

@@ -12,7 +12,7 @@ from hp_data.packing.dealing import deal_records
 from hp_data.packing.load_balancing import Packing, fit_together
 from hp_data.parsing.label_columns import label_columns
 from hp_data.parsing.parts import place_media
-from hp_data.parsing.reading import preference_kind, read_records, records_at
+from hp_data.parsing.reading import holds_media, preference_kind, read_records, records_at
 from hp_data.report import Report, Sharing
 from hp_data.schema import (
     MARKS,
@@ -76,6 +76,7 @@ __all__ = [
     "digests_of",
     "first_rows",
     "fit_together",
+    "holds_media",
     "label_columns",
     "load_dataset",
     "load_stream",

@@ -27,6 +27,10 @@ class RecordError(DataError):
     """One record is bad, so `on_error=skip` can pass over it. Whoever catches the error adds the place."""
 
 
+class UnreadMedia(RecordError):
+    """The record has media that this parser cannot hand to a media reader."""
+
+
 class Unsettled(RecordError):
     """The file needs a decision from the user. The parser adds the place, and raises it past `on_error`."""
 

@@ -19,7 +19,7 @@ from hp_eval.evaluation_set import EvaluationSet, questions_of
 from hp_eval.graders import LocalGrader, RewardModel, ServedGrader
 from hp_eval.judge import WIN_RATE, Judge
 from hp_eval.progress import ProgressMeter
-from hp_eval.prompt_format import PromptFormat, PromptLike
+from hp_eval.prompt_format import MediaPrompt, PromptFormat, PromptLike
 from hp_eval.questions import (
     EPISODE_ARGUMENTS,
     Question,
@@ -43,6 +43,7 @@ __all__ = [
     "Judge",
     "Line",
     "LocalGrader",
+    "MediaPrompt",
     "Player",
     "ProgressMeter",
     "PromptFormat",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from hp_data import Attachment
 from hp_sampling import Completion, Reply, Request, SamplingClient
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ class Segment(NamedTuple):
 
     token_ids: list[int]
     sampled: list[int]
+    media: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +46,31 @@ class Episode(Completion):
 
     @classmethod
     def of(
-        cls, completions: Sequence[Completion], turns: list[Turn], counts: Mapping[str, float], **fields: Any
+        cls,
+        completions: Sequence[Completion],
+        turns: list[Turn],
+        counts: Mapping[str, float],
+        media: Sequence[tuple[Attachment, ...]] = (),
+        **fields: Any,
     ) -> "Episode":
-        """Join the model's turns. One whose prompt extends no segment so far starts another."""
+        """Join the model's turns. One whose prompt extends no segment so far starts another.
+
+        `media` has those of each turn's prompt, if any has some.
+        """
         segments, drawn = list[Segment](), list[list[Completion]]()
-        for turn in completions:
+        for turn, seen in zip(completions, media or [()] * len(completions), strict=True):
             ids = turn.prompt_ids
-            extended = [at for at, one in enumerate(segments) if ids[: len(one.token_ids)] == one.token_ids]
+            extended = [
+                at
+                for at, one in enumerate(segments)
+                if ids[: len(one.token_ids)] == one.token_ids and seen[: len(one.media)] == one.media
+            ]
             if not extended:
                 segments.append(Segment([], []))
                 drawn.append([])
             at = max(extended, key=lambda at: len(segments[at].token_ids), default=-1)
             sampled = segments[at].sampled + [0] * (len(ids) - len(segments[at].sampled))
-            segments[at] = Segment(ids + turn.token_ids, sampled + [1] * len(turn.token_ids))
+            segments[at] = Segment(ids + turn.token_ids, sampled + [1] * len(turn.token_ids), seen)
             drawn[at].append(turn)
         for name in ("token_ids", "logprobs", "sampled_logprobs", "entropies"):
             fields[name] = [value for some in drawn for turn in some for value in getattr(turn, name)]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,13 +12,37 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hp_base import InputError
-from hp_data import DataConfig, DataError, Message, Origin, Record, RecordEncoder, RecordError
+from hp_data import (
+    Attachment,
+    DataConfig,
+    DataError,
+    MediaReader,
+    Message,
+    Origin,
+    Record,
+    RecordEncoder,
+    RecordError,
+    Sample,
+)
 from hp_eval.replies import reply_reader
 from hp_sampling import Prompt, ReplyReader
 
-PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Record
+PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Record | Sample
 
 _MOST_READERS = 100  # Each record may have template variables of its own.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaPrompt(Prompt):
+    """A prompt with images or video, which says what they are so that its answer can be trained on."""
+
+    media: tuple[Attachment, ...]
+    reader: MediaReader
+
+    @classmethod
+    def of(cls, ids: Sequence[int], media: Sequence[Attachment], reader: MediaReader) -> "MediaPrompt":
+        inputs = partial(reader.model_inputs, torch.tensor(ids), media)
+        return cls(ids, inputs, media=tuple(media), reader=reader)
 
 
 class PromptFormat:
@@ -55,7 +79,10 @@ class PromptFormat:
     def encode(self, prompt: PromptLike, place: str, *, to_fit: bool = True) -> Prompt:
         """Return one prompt's tokens, which are `to_fit` the model. An error names it by `place`."""
         with _naming(place):
-            ids, attachments = self._encoder.prompt(self._record(prompt))
+            if isinstance(prompt, Sample):
+                ids, attachments = prompt.input_ids.tolist(), list(prompt.media)
+            else:
+                ids, attachments = self._encoder.prompt(self._record(prompt))
             if not ids:
                 raise RecordError("it has no tokens.\nGive another.")
             if to_fit and self._max_positions and len(ids) >= self._max_positions:
@@ -64,7 +91,7 @@ class PromptFormat:
                 )
         if not (attachments and self.settings.media):
             return Prompt(ids)
-        return Prompt(ids, partial(self.settings.media.model_inputs, torch.tensor(ids), attachments))
+        return MediaPrompt.of(ids, attachments, self.settings.media)
 
     def plain_ids(self) -> Sequence[int]:
         """Return the tokens of a short question, which show how every prompt begins."""

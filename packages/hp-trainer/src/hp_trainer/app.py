@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hp_base import cache_root
 from hp_trainer.config.schema import Config, config_class
@@ -15,7 +15,7 @@ from hp_trainer.config.values import AppSection
 if TYPE_CHECKING:
     from hp_trainer.algorithm import Algorithm
     from hp_trainer.trainer.engine import EngineFactory
-    from hp_trainer.trainer.model.preprocessor import Processor
+    from hp_trainer.trainer.model.preprocessor import MediaFactory
     from hp_trainer.trainer.model.support import Limit
 
 
@@ -61,7 +61,8 @@ class App:
     algorithm: "Callable[[Config], Algorithm] | None" = None  # None: supervised fine-tuning
     engine: "EngineFactory | None" = None  # None: the eager engine
     # It takes a model's folder, the `data` keys about media, and whether its code may run. None: text only.
-    media: "Callable[[Path, dict[str, Any], bool], Processor] | None" = None
+    media: "MediaFactory | None" = None
+    media_on_demand: bool = False  # whether `media` is used only where the keys or the data ask for it
     limits: "Callable[[], Sequence[Limit]]" = tuple  # its own rows of the support table
     sections: Mapping[str, type[AppSection]] = field(default_factory=dict)  # of the config, by name
     # Further commands. Each names a module with `add_arguments`, `run`, `USAGE` and `EXAMPLE`, as in cli/.
@@ -72,6 +73,11 @@ class App:
     def schema(self) -> type[Config]:
         """The config's class, with this app's sections."""
         return config_class(self.config, tuple(self.sections.items()))
+
+    def media_for(self, config: Config) -> "MediaFactory | None":
+        """Return the maker of the config's media reader, or None if the model reads only text."""
+        is_idle = config.data.media is False or (self.media_on_demand and not config.data.media_key)
+        return None if is_idle else self.media
 
 
 TEXT_SFT = App(name="hp-text-sft", module="hp_text_sft", description="")

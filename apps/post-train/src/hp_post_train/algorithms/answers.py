@@ -1,7 +1,7 @@
 """Answers as the methods use them: their log-probabilities, where they begin, and how they are sampled."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -71,12 +71,13 @@ def first_target(sample: Sample) -> int:
 
 
 def with_answer(prompt: Sample, start: int, ids: np.ndarray, weights: np.ndarray) -> Sample:
-    """Return the sample's first `start` tokens as context, followed by another answer."""
+    """Return the sample's first `start` tokens as context, with its media, followed by another answer."""
     return Sample(
         np.concatenate([prompt.input_ids[:start], ids]).astype(np.int32),
         np.concatenate([np.zeros(start), weights]).astype(np.float32),
         prompt.record,
         prompt.source,
+        prompt.media,
     )
 
 
@@ -86,30 +87,38 @@ def temperature_of(config: Config) -> float:
 
 def complete(trainer: Trainer, samples: Sequence[Sample], config: Config, n: int = 1) -> list[Completion]:
     """Return the model's own `n` answers to each sample's prompt, one group after the other."""
-    return _complete(trainer, [one.input_ids[: one.last_answer_start].tolist() for one in samples], config, n)
+    return _complete(trainer, [one.head(one.last_answer_start) for one in samples], config, n)
 
 
-def _complete(trainer: Trainer, prompts: Sequence[list[int]], config: Config, n: int) -> list[Completion]:
+def _complete(trainer: Trainer, prompts: Sequence[Sample], config: Config, n: int) -> list[Completion]:
     keys = config.generation
     options = (keys.max_new_tokens, temperature_of(config), keys.top_p, config.training.seed)
     return flat(trainer.sample(prompts, n, *options))
 
 
-def segments_of(completion: Completion) -> list[Segment]:
+def segments_of(prompt: Sample, completion: Completion) -> list[Segment]:
     if isinstance(completion, Episode):
         return completion.segments
-    prompt, drawn = completion.prompt_ids, completion.token_ids
-    return [Segment(prompt + drawn, [0] * len(prompt) + [1] * len(drawn))]
+    given, drawn = completion.prompt_ids, completion.token_ids
+    return [Segment(given + drawn, [0] * len(given) + [1] * len(drawn), prompt.media)]
 
 
-def made_up_episodes(trainer: Trainer, firsts: Sequence[Completion], config: Config) -> list[Completion]:
+def as_sample(prompt: Sample, segment: Segment) -> Sample:
+    sample = with_answer(prompt, 0, np.array(segment.token_ids), np.array(segment.sampled))
+    return replace(sample, media=segment.media)
+
+
+def made_up_episodes(
+    trainer: Trainer, prompts: Sequence[Sample], firsts: Sequence[Completion], config: Config
+) -> list[Completion]:
     """Give each answer a second turn without any tool. Every other one starts a new segment."""
     room = trainer.max_seq_len - config.generation.max_new_tokens
     kept = (one.token_ids[: -1 if at % 2 else None] for at, one in enumerate(firsts))
-    prompts = [
-        (one.prompt_ids + ids + one.prompt_ids[-8:])[:room] for one, ids in zip(firsts, kept, strict=True)
-    ]
+    longer = []
+    for prompt, one, ids in zip(prompts, firsts, kept, strict=True):
+        added = ids + ([] if prompt.media else one.prompt_ids[-8:])  # Those may be an image's.
+        longer.append(with_answer(prompt, len(prompt), np.array(added), np.zeros(len(added))).head(room))
     return [
-        Episode.of(turns, prompt=[], turns=[], counts={})
-        for turns in zip(firsts, _complete(trainer, prompts, config, 1), strict=True)
+        Episode.of(turns, prompt=[], turns=[], counts={}, media=[prompt.media] * 2)
+        for prompt, *turns in zip(prompts, firsts, _complete(trainer, longer, config, 1), strict=True)
     ]

@@ -18,13 +18,13 @@ from hp_eval import Episode, PromptFormat
 from hp_losses import group_advantages, kl_estimate, policy_loss, sampler_correction
 from hp_post_train.algorithms.answers import (
     Records,
+    as_sample,
     beside,
     complete,
     flat,
     made_up_episodes,
     segments_of,
     temperature_of,
-    with_answer,
 )
 from hp_post_train.config import PostTrainConfig
 from hp_post_train.episodes import player_of
@@ -123,7 +123,10 @@ class GRPO(Algorithm):
             questions = self._rewards.questions([one.record for one in prompts])
             return flat(trainer.play(player, questions, Request(Prompt(()), size, *options)))
         completions = complete(trainer, prompts, self.config, size)
-        return made_up_episodes(trainer, completions, self.config) if self.keys.has_episodes else completions
+        if not self.keys.has_episodes:
+            return completions
+        each = [prompt for prompt in prompts for _ in range(size)]
+        return made_up_episodes(trainer, each, completions, self.config)
 
     def _rollouts(
         self, prompts: list[Sample], completions: Sequence[Completion], scores: Scores, logged: Logged
@@ -180,10 +183,8 @@ class GRPO(Algorithm):
             "dr_grpo": np.full_like(lengths, len(rollouts) * self.config.generation.max_new_tokens),
             "gspo": len(rollouts) * lengths,
         }[self.keys.loss]
-        segments = [(at, segment) for at in learned for segment in segments_of(completions[at])]
-        samples: Sequence[Sample] = [
-            with_answer(prompts[at], 0, np.array(ids), np.array(sampled)) for at, (ids, sampled) in segments
-        ]
+        segments = [(at, segment) for at in learned for segment in segments_of(prompts[at], completions[at])]
+        samples: Sequence[Sample] = [as_sample(prompts[at], segment) for at, segment in segments]
         samples = samples and trainer.pack(samples)
         with_kl = self.keys.beta and samples
         reference = (
@@ -260,7 +261,9 @@ def _further(completion: Completion, extra: Mapping[str, Any]) -> dict[str, Any]
     found: dict[str, Any] = {"extra": extra} if extra else {}
     if isinstance(completion, Episode):
         found["messages"] = [*completion.prompt, *completion.turns]
-        found["segments"] = [segment._asdict() for segment in completion.segments]
+        found["segments"] = [
+            {"token_ids": one.token_ids, "sampled": one.sampled} for one in completion.segments
+        ]
     # Tools' arguments and logged values may be of any type.
     return dict(json.loads(json.dumps(found, default=str)))
 

@@ -1,8 +1,10 @@
 """KTO, which learns from single answers that are labelled good or bad."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from hp_data import Dataset, Sample
 from hp_losses import kto_loss
 from hp_post_train.algorithms.answers import Answers, Records, beside, first_target, flat, summed, with_answer
 from hp_post_train.algorithms.pairwise import Preference
-from hp_trainer import GroupLoss, Needs, StepOutput, Trainer
+from hp_trainer import GroupLoss, Needs, RunContext, StepOutput, Trainer
 
 _FAR_OUT_OF_BALANCE = 2
 
@@ -22,9 +24,14 @@ class KTO(Preference):
         {"total_loss": False, "reward_accuracy": True, "reward_margin": True}
     )
 
+    _media_tokens: Collection[int] = ()
+
     @property
     def needs(self) -> Needs:
         return Needs(learn_from="labels", reference=self.reference, rules="preferences")
+
+    def start(self, run: RunContext) -> None:
+        self._media_tokens = run.dataset.media_tokens
 
     def review(self, dataset: Dataset) -> list[str]:
         good, bad = dataset.label_counts
@@ -43,7 +50,7 @@ class KTO(Preference):
         ]
 
     def reference_samples(self, trainer: Trainer, records: Records) -> list[Sample]:
-        return flat(records) + _mismatched(records, trainer.max_seq_len)
+        return flat(records) + _mismatched(records, trainer.max_seq_len, list(self._media_tokens))
 
     def step(self, trainer: Trainer, records: Records) -> StepOutput:
         samples = flat(records)
@@ -95,13 +102,20 @@ class KTO(Preference):
         return {"reward_accuracy": right.double().mean(), "reward_margin": of_good - of_bad}
 
 
-def _mismatched(records: Records, max_seq_len: int) -> list[Sample]:
-    """Return each record's prompt with the previous record's answer, as far as that fits."""
+def _mismatched(records: Records, max_seq_len: int, media_tokens: list[int]) -> list[Sample]:
+    """Return each record's prompt with the previous record's answer, as far as that fits.
+
+    An answer with a tool's image in it ends before that.
+    """
     found = []
     for index, record in enumerate(records if len(records) > 1 else ()):
         previous: Sequence[Sample] = records[index - 1]
         for side, sample in enumerate(record):
             other = previous[side % len(previous)]
-            answer = other.input_ids[first_target(other) :], other.weights[first_target(other) :]
-            found.append(with_answer(sample, first_target(sample), *answer).head(max_seq_len))
+            start, begin = first_target(sample), first_target(other)
+            end = begin + min([len(other), *np.flatnonzero(np.isin(other.input_ids[begin:], media_tokens))])
+            joined = with_answer(sample, start, other.input_ids[begin:end], other.weights[begin:end])
+            slots = np.isin(sample.input_ids[:start], media_tokens).sum()
+            seen = int((np.cumsum([one.slots for one in sample.media]) <= slots).sum())
+            found.append(replace(joined.head(max_seq_len), media=sample.media[:seen]))
     return found

@@ -25,7 +25,7 @@ from hp_post_train.episodes.player import StagePlayer, described, row_of
 from hp_post_train.episodes.stage import Script, Stage, Wait
 from hp_post_train.episodes.transcript import Transcript
 from hp_post_train.episodes.user_threads import Outcome, shared_loop
-from hp_sampling import MAX_NEW_TOKENS, Generation, Reply, Request, SamplingClient
+from hp_sampling import MAX_NEW_TOKENS, Generation, Prompt, Reply, Request, SamplingClient
 from hp_sampling.server import (
     ApiError,
     ApiResponse,
@@ -197,14 +197,14 @@ class AgentPlayer(StagePlayer):
         session.open.discard(sent)
         session.idle_since = self._heard_at = time.monotonic()
 
-    def _admit(self, session: _Session, response: ApiResponse) -> tuple[Sequence[int], Request]:
+    def _admit(self, session: _Session, response: ApiResponse) -> tuple[Prompt, Request]:
         if len(response.requests) > 1:
             raise ApiError(400, "a request in an episode has one prompt.\nSend each on its own.", "prompt")
         if session.requests == self._keys.max_turns:
             session.is_cut = True
             message = f"the episode has had its grpo.max_turns={self._keys.max_turns} replies."
             raise ApiError(400, message, code="max_turns_exceeded")
-        (asked,), rendered = response.requests, response.requests[0].prompt.token_ids
+        (asked,), rendered = response.requests, response.requests[0].prompt
         if _is_only_strict(response.body):  # The loss takes the model's own probabilities.
             asked = replace(asked, constraint=None)
         if (asked.constraint or asked.top_logprobs) and not self._has_logits:
@@ -225,7 +225,7 @@ class AgentPlayer(StagePlayer):
         self,
         session: _Session,
         response: ApiResponse,
-        rendered: Sequence[int],
+        rendered: Prompt,
         generations: Sequence[Generation],
     ) -> None:
         body, read = response.body, None
@@ -236,7 +236,10 @@ class AgentPlayer(StagePlayer):
             )
             asked, tools = as_messages(self._served.turns(body)), {one.function.name for one in body.tools}
         else:
-            asked, tools = [{"role": "user", "content": self._format.tokenizer.decode(list(rendered))}], set()
+            asked, tools = (
+                [{"role": "user", "content": self._format.tokenizer.decode(list(rendered.token_ids))}],
+                set(),
+            )
         if session.prompt is None:
             session.prompt = asked
         else:  # What follows the model's last turn is new.

@@ -17,7 +17,7 @@ from hp_post_train.episodes.player import StagePlayer, described, row_of
 from hp_post_train.episodes.stage import Script, Stage
 from hp_post_train.episodes.transcript import Transcript
 from hp_post_train.episodes.user_threads import Lane
-from hp_sampling import Reply, Request, Toolbox
+from hp_sampling import Prompt, Reply, Request, Toolbox
 from hp_trainer import ScoringFailed
 
 _COUNTS = ("tool_calls", "invalid_calls", "failed_calls", "cut_results", "tool_seconds", "out_of_context")
@@ -109,7 +109,10 @@ class ToolPlayer(StagePlayer):
                 return
             rendered, request = asked
             (generation,) = yield request
-            completion, prompt = generation.completion(), str(self._format.tokenizer.decode(list(rendered)))
+            completion, prompt = (
+                generation.completion(),
+                str(self._format.tokenizer.decode(list(rendered.token_ids))),
+            )
             read = partial(self._format.reader(play.question.record).read, prompt=prompt, tools=self._schemas)
             play.reply = reply = read(completion.text, cut=completion.finish_reason == "length")
             play.transcript.add(rendered, completion, read)
@@ -129,7 +132,7 @@ class ToolPlayer(StagePlayer):
                     self._tell_failure(f"the tool {call.name}", result.error, told)
             texts = [result.text for result in results]
 
-    def _request(self, play: _Play, results: Sequence[str]) -> tuple[Sequence[int], Request] | None:
+    def _request(self, play: _Play, results: Sequence[str]) -> tuple[Prompt, Request] | None:
         """Add the results as turns, if a reply fits after them. Those that are cut anyway are cut to fit."""
         most = limit = self._keys.max_result_chars
         while limit >= _SHORTEST_CUT:
@@ -138,7 +141,7 @@ class ToolPlayer(StagePlayer):
             added = [Message("tool", text, name=call.name, tool_call_id=call.id) for call, text in calls]
             record = self._record(play.question.record, [*play.turns, *added])
             try:
-                rendered = self._format.encode(record, play.question.place, to_fit=False).token_ids
+                rendered = self._format.encode(record, play.question.place, to_fit=False)
             except InputError as error:
                 if not results:
                     raise ScoringFailed(str(error)) from None

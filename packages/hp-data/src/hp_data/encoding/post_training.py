@@ -28,12 +28,12 @@ class PromptEncoder(Encoder):
     def __call__(self, record: Record) -> Encoded:
         if record.label is False:  # Its answer would be the reference.
             return Encoded([], Flag.LABELLED_BAD)
-        if not (ids := self.prompt(record)[0]):
+        ids, media = self.prompt(record)
+        if not ids:
             raise RecordError("the prompt is empty.\nWrite one in.")
         if len(ids) < self._config.max_seq_len:
-            return Encoded(
-                [Sample(np.array(ids, np.int32), np.zeros(len(ids), np.float32))], Flag.CONVERSATION, len(ids)
-            )
+            sample = Sample(np.array(ids, np.int32), np.zeros(len(ids), np.float32), media=tuple(media))
+            return Encoded([sample], Flag.CONVERSATION, len(ids))
         if self._config.too_long == "error":
             raise self._too_long(len(ids) + 1)
         # A prompt that is cut would ask something else.

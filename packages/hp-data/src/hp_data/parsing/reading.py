@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from hp_data.config import DataConfig
-from hp_data.errors import DataError, RecordError, bad_record, listed, setting
+from hp_data.errors import DataError, RecordError, UnreadMedia, bad_record, listed, setting
 from hp_data.parsing.preference_parser import PreferenceParser
 from hp_data.parsing.prompt_parser import PromptParser
 from hp_data.parsing.shapes import RecordParser
@@ -52,13 +52,31 @@ def read_records(
                     raise bad_record(origin, str(error)) from None
 
 
-def preference_kind(address: str | LocatedSource, config: DataConfig) -> Literal["pairs", "labels"] | None:
+def holds_media(address: str | LocatedSource, config: DataConfig, *, evaluation: bool = False) -> bool:
+    """Return whether any record of a source has images or video. Its faults are left to the real reading."""
+    parser = parser_for(replace(config, media=None), to_learn=False)
+    with suppress(DataError), locate(address, evaluation=evaluation, old_rules=config.old_rules) as found:
+        for _, part_origin, row in source_rows(found, config):
+            try:
+                parser.parse(row.value, row.place_in(part_origin), row.noted)
+            except UnreadMedia:
+                return True
+            except DataError:
+                continue
+    return False
+
+
+def preference_kind(
+    address: str | LocatedSource, config: DataConfig, *, takes_media: bool = False
+) -> Literal["pairs", "labels"] | None:
     """Return whether a source begins with preference pairs or with labelled answers, if with either.
 
     Pairs count even if they are broken, so that reading them names the fault. A source without records, or
     with another fault that hides its kind, raises DataError.
     """
-    any_kind = PreferenceParser(replace(config, learn_from="labels", train_on="assistant"), to_learn=False)
+    any_kind = PreferenceParser(
+        replace(config, learn_from="labels", train_on="assistant"), to_learn=False, takes_media=takes_media
+    )
     pairs = PreferenceParser(replace(config, learn_from="pairs", train_on="assistant"))
     has_rows, has_sides, faults = False, False, []
     with locate(address, evaluation=False, old_rules=config.old_rules) as found:

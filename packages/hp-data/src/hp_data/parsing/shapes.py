@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hp_data.config import DataConfig
-from hp_data.errors import PreferenceData, RecordError, Unsettled, setting
+from hp_data.errors import PreferenceData, RecordError, UnreadMedia, Unsettled, setting
 from hp_data.parsing import pairs, preferences, unknown
 from hp_data.parsing.fields import Fields, as_data, as_text, keys_of, maybe_data
 from hp_data.parsing.logs import REQUESTS, reply_turns, with_request_unwrapped
@@ -40,6 +40,7 @@ _SYSTEM = ("system", "system_prompt", "system_message", "systeminstruction", "sy
 _TOOLS = ("tools", "functions", "toolconfig")
 _REASONING = (*REASONING, "cot", "complex_cot", "chain_of_thought", "rationale", "reasoning_trace")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_TO_READ_MEDIA = ", or use hp-vlm-sft, or hp-post-train with a vision-language model and data.media=true"
 _LEADING_THOUGHT = re.compile(r"\A\s*<think>.*?</think>\s*", re.S)
 _PARTS_IN_TEXT = re.compile(r"""\s*(\[\s*\{\s*["'](type|text)|\{\s*["'](parts|role))["']\s*:""")
 
@@ -66,10 +67,17 @@ class RecordParser:
     may hold content or a verdict, and is not used, is refused, unless `to_learn` is false.
     """
 
-    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        *,
+        prefer_token_ids: bool = False,
+        to_learn: bool = True,
+        takes_media: bool = False,
+    ) -> None:
         self._columns = ColumnMap(config.columns, prompt_alone=config.learn_from != "answers" or not to_learn)
         self._system, self._old_rules, self._is_trained_on = config.system, config.old_rules, to_learn
-        self._takes_media, self._prefer_token_ids = config.media is not None, prefer_token_ids
+        self._takes_media, self._prefer_token_ids = takes_media or config.media is not None, prefer_token_ids
         self._strips_reasoning = config.strip_reasoning
         self._needs_pairs = to_learn and config.learn_from == "pairs"
         self._ignored, self._to_learn = tuple(config.ignore_columns), to_learn
@@ -279,13 +287,13 @@ class RecordParser:
             columns = {k: self._columns.optional(fields, f"{k}s", f"{k}s", k) for k in ("image", "video")}
             turns = place_media(turns, columns)
         elif kinds := [medium.kind for turn in turns for medium in turn.media]:
-            raise RecordError(
+            raise UnreadMedia(
                 f"a turn has a part of type {kinds[0]!r}, which a text model cannot read.\n"
-                "Remove it, or use hp-vlm-sft."
+                f"Remove it{_TO_READ_MEDIA}."
             )
         if left := fields.find(*_MEDIA):
-            model, other = ("the model", "") if self._takes_media else ("a text model", ", or use hp-vlm-sft")
-            raise RecordError(
+            model, other = ("the model", "") if self._takes_media else ("a text model", _TO_READ_MEDIA)
+            raise UnreadMedia(
                 f"the record has {left}, which {model} cannot read.\nRemove that column{other}."
             )
         return turns

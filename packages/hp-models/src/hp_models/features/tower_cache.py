@@ -18,13 +18,25 @@ R = TypeVar("R")
 class TowerCache:
     """It fills `room` bytes and evicts nothing, since every epoch asks for all media once.
 
+    Up to `for_a_step` further bytes stay until `end_step`, and of those the oldest make way.
+
     Attributes:
         hits: How often each medium's result was reused. Its reader clears it.
     """
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, for_a_step: int = 0) -> None:
         self._room, self.hits = room, Counter[Hashable]()
         self._kept: dict[tuple[Hashable, int], tuple[list[Any], list[Any], Any]] = {}
+        self._for_a_step, self._passing = for_a_step, dict[tuple[Hashable, int], int]()  # each one's bytes
+
+    def end_step(self) -> None:
+        """Drop the results that were kept only for the step's further passes."""
+        while self._passing:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        self._for_a_step += self._passing.pop(key := next(iter(self._passing)))
+        del self._kept[key]
 
     @torch.no_grad()
     def result(self, medium: Hashable, compute: Callable[[], R], call: int = 0) -> R:
@@ -37,8 +49,15 @@ class TowerCache:
         leaves, structure = pytree.tree_flatten(result := compute())
         if (size := sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))) <= self._room:
             self._room -= size
-            devices = [getattr(leaf, "device", None) for leaf in leaves]
-            self._kept[medium, call] = [_copied(leaf, "cpu") for leaf in leaves], devices, structure
+        else:
+            while self._passing and size > self._for_a_step:
+                self._drop_oldest()
+            if size > self._for_a_step:
+                return result
+            self._for_a_step -= size
+            self._passing[medium, call] = size
+        devices = [getattr(leaf, "device", None) for leaf in leaves]
+        self._kept[medium, call] = [_copied(leaf, "cpu") for leaf in leaves], devices, structure
         return result
 
     @contextmanager

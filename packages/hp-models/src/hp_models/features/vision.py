@@ -76,10 +76,10 @@ class Vision:
         self.cache: TowerCache | None = None
         self._projector_trains = False
 
-    def keep_results(self, model: PreTrainedModel, room: int) -> None:
+    def keep_results(self, model: PreTrainedModel, room: int, for_a_step: int = 0) -> None:
         """Keep up to `room` bytes of the tower's results on the host, if they cannot change."""
-        if room and not (self.has_dropout or _trainable([model.get_encoder("image")])):
-            self.cache = TowerCache(room)
+        if (room or for_a_step) and not (self.has_dropout or _trainable([model.get_encoder("image")])):
+            self.cache = TowerCache(room, for_a_step)
             self._projector_trains = bool(_trainable(map(model.get_submodule, self.parts)))
 
     def find_slots(self, input_ids: Tensor, cu_seqlens: Tensor, media: Sequence[MediumInput]) -> list[Tensor]:

@@ -15,13 +15,14 @@ from hp_data import (
     Dataset,
     PreferenceData,
     first_rows,
+    holds_media,
     load_dataset,
     load_stream,
     preference_kind,
 )
 from hp_eval import PromptFormat
 from hp_mesh import MeshContext, World
-from hp_models import Family, TokenizerEdits
+from hp_models import VISION, Family, TokenizerEdits
 from hp_sampling import Labels
 from hp_trainer.app import App
 from hp_trainer.checkpoint.state import Checkpoint
@@ -32,7 +33,7 @@ from hp_trainer.data.sources import Sources, open_preprocessor, sources_of
 from hp_trainer.data.trained import OLD_RULES, run_of, saved_prompts, trained_prompts
 from hp_trainer.errors import NeedsPostTraining
 from hp_trainer.needs import OtherModel, needs_of
-from hp_trainer.trainer.model.preprocessor import Preprocessor
+from hp_trainer.trainer.model.preprocessor import Preprocessor, open_model
 from hp_trainer.trainer.model.spec import DataProfile
 from hp_trainer.trainer.sharing import GROWTH, RECORDS_TRIED
 
@@ -61,14 +62,16 @@ class TrainingData:
         return self.preprocessor.prompt_format(self.profile.edits)
 
 
-def with_app_choices(config: Config, app: App) -> Config:
+def with_app_choices(config: Config, app: App, start: Checkpoint | None = None) -> Config:
     """Return the config with the keys that its app chooses, such as a method that suits the data."""
+    if app.media_on_demand and config.data.media == "auto" and _has_media(config, app, start):
+        config = overridden(config, {"data.media": True})
 
     def kind() -> str | None:
         reading = DataConfig(learn_from="labels", **config.data.about_reading)
         addresses = (source.address for source in sources_of(config.data.source))
         places = (first_rows(one, reading) if config.data.streaming else one for one in addresses)
-        kinds = {preference_kind(place, reading) for place in places}
+        kinds = {preference_kind(place, reading, takes_media=bool(app.media_for(config))) for place in places}
         return "labels" if "labels" in kinds else "pairs" if "pairs" in kinds else None
 
     keys, lines = config.choose(kind)
@@ -78,6 +81,21 @@ def with_app_choices(config: Config, app: App) -> Config:
     # A method that samples is scored with the limit that it was trained with.
     limit = {"generation.max_new_tokens": config.generation.max_new_tokens}
     return overridden(config, limit) if needs_of(app, config).sampling else config
+
+
+def _has_media(config: Config, app: App, start: Checkpoint | None) -> bool:
+    """Return whether a run needs a media reader. Of a stream, only the first records are looked at."""
+    data = config.data
+    if start:
+        return "processor" in start.record.identity
+    if data.media_key or open_model(config.model).config.model_type not in VISION:
+        return bool(data.media_key)
+    reading = DataConfig(learn_from=needs_of(app, config).learn_from, **data.about_reading)
+    addresses = (source.address for source in sources_of(data.source))
+    places = (first_rows(one, reading) if data.streaming else one for one in addresses)
+    return any(holds_media(place, reading) for place in places) or any(
+        holds_media(source.address, reading, evaluation=True) for source in sources_of(data.eval_source)
+    )
 
 
 def read_data(
@@ -155,7 +173,9 @@ def read_data(
 
 def open_to_answer(config: Config, app: App) -> Preprocessor:
     """Open a model for `eval` or `chat`, which read records as the config's method does."""
-    return Preprocessor.open(config, date.today(), app.media, learn_from=needs_of(app, config).learn_from)
+    return Preprocessor.open(
+        config, date.today(), app.media_for(config), learn_from=needs_of(app, config).learn_from
+    )
 
 
 def with_addresses(config: Config, change: Callable[[str], str]) -> Config:

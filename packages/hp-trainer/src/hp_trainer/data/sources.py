@@ -24,7 +24,7 @@ def open_preprocessor(
     config: Config, today: date, app: App, reader_version: int, learn_from: LearnFrom
 ) -> Preprocessor:
     """Open the config's model for a whole data set, whose samples may be as long as the model's context."""
-    preprocessor = Preprocessor.open(config, today, app.media, reader_version, learn_from)
+    preprocessor = Preprocessor.open(config, today, app.media_for(config), reader_version, learn_from)
     settings = replace(preprocessor.settings, deduplicate=config.data.deduplicate)
     if not (config.data.max_seq_len or settings.old_rules or config.data.streaming):
         context = Family.of(preprocessor.source.config).max_positions or _NO_LIMIT

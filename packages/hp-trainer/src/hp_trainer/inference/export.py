@@ -63,7 +63,7 @@ def converting(
         if from_checkpoint := needs_checkpoint(run := RunFolder(name), step, app):
             overrides = [parse_override(setting, app.schema) for setting in settings]
             config = validate(read_saved(run.config, app.schema), overrides, app.schema)
-            check(Preprocessor.open(config, date.today(), app.media))
+            check(Preprocessor.open(config, date.today(), app.media_for(config)))
         else:
             target = Target.open(str(name), settings, app.schema)
         with _writing(to), OutputFolder(to).writing() as draft:
@@ -72,7 +72,7 @@ def converting(
                 # That model has the command line's keys in it.
                 trust = f"model.trust_remote_code={config.model.trust_remote_code}"
                 target = Target.open(str(draft / "model"), [trust], app.schema)
-            preprocessor = Preprocessor.open(target.as_exported, date.today(), app.media)
+            preprocessor = Preprocessor.open(target.as_exported, date.today(), app.media_for(target.config))
             target.require_language_model(preprocessor.source)
             if preprocessor.source.continued:
                 raise InputError(f"{name} is an adapter alone.\nName its run, or the merged model.")

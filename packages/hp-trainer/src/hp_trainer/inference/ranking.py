@@ -23,7 +23,7 @@ def evaluate_ranking(target: Target, data: list[str] | None, app: App, *, quiet:
         raise InputError(f"{target.model} is a reward model, and writes no answers.\nRemove eval.metrics.")
     device = choose_device(config.training.device if "training.device" in target.asked else "auto")
     model = RewardModel(target.model, device.torch)
-    preprocessor = Preprocessor.open(config, date.today(), app.media, learn_from="pairs")
+    preprocessor = Preprocessor.open(config, date.today(), app.media_for(config), learn_from="pairs")
     settings = replace(
         preprocessor.settings, scored_before=-1 if model.pad_token_id is None else model.pad_token_id
     )

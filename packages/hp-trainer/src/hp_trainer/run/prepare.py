@@ -145,7 +145,7 @@ def _read(
     """Read the data as on the run's first day, with the keys that follow from it."""
     today = date.fromisoformat(start.record.today) if start else mesh.on_first_rank(date.today)
     try:
-        choices, data = read_and_choose(with_app_choices(config, app), today, app, start, mesh)
+        choices, data = read_and_choose(with_app_choices(config, app, start), today, app, start, mesh)
     except (DataError, NeedsPostTraining) as error:
         if start and start.record.reader_version == 1:
             raise InputError(

@@ -22,7 +22,7 @@ from hp_trainer.run.callbacks.invariants import Invariants
 from hp_trainer.run.callbacks.left_out import LeftOut
 from hp_trainer.run.callbacks.meter import StepMeter
 from hp_trainer.run.callbacks.monitor import LocalMonitor
-from hp_trainer.run.callbacks.precompute import Precompute
+from hp_trainer.run.callbacks.precompute import Precompute, precomputes
 from hp_trainer.run.callbacks.resources import Housekeeping, Profiling
 from hp_trainer.run.callbacks.saver import Saver
 from hp_trainer.run.callbacks.sinks import Sinks
@@ -44,7 +44,7 @@ class Session:
         self._run, self._mesh = run, run.setup.mesh
         self._profiling = Profiling(run.config, run.folder.path, self._mesh)
         self._trainer = Trainer(run.setup)
-        if run.schedule.repeats_records:
+        if run.schedule.repeats_records or precomputes(run):
             self._trainer.module.keep_tower_results(int(_TOWER_CACHE_SHARE * (run.device.host_memory or 0)))
         self._profiling.module = self._trainer.module
         self._invariants = Invariants(self._trainer.module, run.folder.path / "model_integration.json")

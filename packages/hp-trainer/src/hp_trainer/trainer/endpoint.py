@@ -32,7 +32,7 @@ def check_sendable(spec: ParallelModelSpec) -> None:
         "model.mtp_depth adds modules.\nRemove that key": config.model.mtp_depth,
         "this run also trains the rows of tokens that the model never learned.\n"
         "Start from a model that was fine-tuned with this chat template": lora.tokens,
-        "this model's prompts have images.\nTrain on text": spec.media,
+        "this run's prompts have images or video.\nTrain on text": spec.media,
     }
     for cause in (cause for cause, holds in causes.items() if holds):
         raise InputError(

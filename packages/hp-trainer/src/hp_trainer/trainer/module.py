@@ -36,6 +36,7 @@ from hp_trainer.trainer.tally import Tally
 
 # Beside matmuls with such weights, giving the heap's holes back after each block costs next to nothing.
 _LARGE_WEIGHT_BYTES = 1 << 23
+_TOWER_BYTES_OF_A_STEP = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,14 @@ class TrainModule:
         release_freed_memory()
 
     def keep_tower_results(self, auto: int) -> None:
-        """Give a frozen tower's cache the bytes of `model.tower_cache_gb`, or else `auto`."""
+        """Give a frozen tower's cache the bytes of `model.tower_cache_gb`, or else `auto`.
+
+        Whatever a method's next pass may ask for again is also kept, until the update.
+        """
         if vision := self.model.vision:
             asked = self.spec.config.model.tower_cache_gb
-            vision.keep_results(self.model.model, auto if asked == "auto" else int(asked * 2**30))
+            for_a_step = _TOWER_BYTES_OF_A_STEP if asked and self.spec.app.algorithm else 0
+            vision.keep_results(self.model.model, auto if asked == "auto" else int(asked * 2**30), for_a_step)
 
     def beat(self) -> None:
         """Tell a run's watchdog that work goes on."""
@@ -225,6 +230,8 @@ class TrainModule:
     def clear_gradients(self) -> None:
         self.passes = []
         self.parameters.after_update()
+        if (vision := self.model.vision) and vision.cache:
+            vision.cache.end_step()
 
     @contextmanager
     def _seeded_dropout(self) -> Iterator[None]:
@@ -253,6 +260,7 @@ def load_frozen(frozen: FrozenSpec, beside: TrainModule) -> TrainModule:
     tokens = trained.micro_batch_tokens and max(trained.micro_batch_tokens // beside.mesh.cp.size, 1)
     parallel = ParallelConfig(compute_dtype=frozen.builder.dtype)
     spec = ParallelModelSpec.of(frozen.builder, layout, parallel, tokens, trained.longest)
+    spec = replace(spec, media=frozen.preprocessor.media)
     module = TrainModule(spec, mesh, pretrained(spec, spec.open_weights(frozen.preprocessor, mesh.device)))
     module.model.register_forward_pre_hook(lambda *_: beside.beat())
     return module

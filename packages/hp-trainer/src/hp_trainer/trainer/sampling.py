@@ -19,6 +19,7 @@ from hp_trainer.trainer.module import TrainModule
 from hp_trainer.trainer.whole_model import WholeModel
 
 T = TypeVar("T")
+_IMPOSSIBLE = -1e4  # a logit that fp16 holds
 
 
 class Sampling(ABC):
@@ -168,6 +169,8 @@ class LocalSampling(Sampling):
         whole.ready(embedding_on_host=trained.frozen.host_embedding is not None)
         if trained.frozen.host_embedding is not None:
             whole.model.frozen.host_embedding.weight = trained.frozen.host_embedding.weight
+        if (media := module.spec.media) and module.spec.app.algorithm:
+            _never_draw(whole.model.model, media.feature_tokens, self._device)
         # A checkpoint may hold buffers, and a pipeline's stage has only its own.
         held = {name: buffer.cpu() for name, buffer in trained.model.named_buffers() if not buffer.is_meta}
         stages = module.mesh.gather_objects(held) if module.mesh.pp.size > 1 else [held]
@@ -176,6 +179,14 @@ class LocalSampling(Sampling):
             if name in saved:
                 buffer.copy_(next(stage[name] for stage in stages if name in stage))
         return whole
+
+
+def _never_draw(model: PreTrainedModel, tokens: Collection[int], device: torch.device) -> None:
+    """Keep an image's tokens out of the answers, since no model can read one that has no pixels."""
+    ids = torch.tensor(sorted(tokens), device=device)
+    model.get_output_embeddings().register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, ids, _IMPOSSIBLE)
+    )
 
 
 def require_a_turn(episodes: Sequence[Episode]) -> None:

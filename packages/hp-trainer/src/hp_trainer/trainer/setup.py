@@ -52,7 +52,7 @@ def set_up(given: ConfigLike, app: App) -> Setup:
     config = validate(content, schema=app.schema)
     (mesh, device), needs = join_mesh(config), needs_of(app, config)
     preprocessor = Preprocessor.open(
-        config, mesh.on_first_rank(date.today), app.media, learn_from=needs.learn_from
+        config, mesh.on_first_rank(date.today), app.media_for(config), learn_from=needs.learn_from
     )
     preprocessor.require_trainable(config)
     source, precision = preprocessor.source, precision_on(device, config)
@@ -103,7 +103,9 @@ def frozen_models(
     def spec_of(wanted: OtherModel | bool | None, *, keeps_head: bool) -> FrozenSpec | None:
         if not isinstance(wanted, OtherModel):
             return None
-        return FrozenSpec.of(wanted, config, trained, dtype, once, keeps_head=keeps_head)
+        return FrozenSpec.of(
+            wanted, config, trained, app.media_for(config), dtype, once, keeps_head=keeps_head
+        )
 
     needs = needs_of(app, config)
     reference, teacher = spec_of(needs.reference, keeps_head=False), spec_of(needs.teacher, keeps_head=True)

@@ -78,10 +78,12 @@ class TeacherModel:
         for axis in axes:
             team = Axis(team.size * axis.size, team.rank * axis.size + axis.rank)
         samples = list(map(self._readable, samples))
-        batch = GlobalBatch.pack(samples, module.packing, team)
+        batch = GlobalBatch.pack(samples, module.packing, team, media=module.spec.media)
         if module.packing.equal_counts:
             count = max(module.mesh.gather_objects(len(batch.micro_batches)))
-            batch = GlobalBatch.pack(samples, replace(module.packing, min_count=count), team)
+            batch = GlobalBatch.pack(
+                samples, replace(module.packing, min_count=count), team, media=module.spec.media
+            )
         batch = batch.with_tasks([HiddenStates()] * len(batch.micro_batches))
         found = module.engine.evaluate(batch.micro_batches).per_row
         hidden = self._head_weight.new_zeros(sum(batch.target_counts), self._head_weight.shape[1])

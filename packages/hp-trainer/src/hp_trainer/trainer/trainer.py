@@ -190,8 +190,9 @@ class Trainer:
         """Return `n` completions of each prompt, from the current weights. Temperature 0 is greedy.
 
         A prompt is a user's message, a list of turns, a list of token ids, or a record of any shape, whose
-        last answer is left out. The random numbers depend on `seed`, the step, the prompt, the completion
-        and the position, and never on the batch or the rank. An answer also ends before any string of `stop`.
+        last answer is left out, or a whole Sample with its media. The random numbers depend on `seed`, the
+        step, the prompt, the completion and the position, and never on the batch or the rank. An answer also
+        ends before any string of `stop`.
         """
         options = (n, max_new_tokens, temperature, top_p, seed, stop)
 

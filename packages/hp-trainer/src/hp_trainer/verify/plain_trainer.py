@@ -89,10 +89,12 @@ class PlainTrainer:
         return -self.model.losses(self._logits(document, other) / temperature, ids[weights > 0])
 
     def _distil(self, document: Document, loss: Distillation, total: float) -> float:
-        ids, weights, _ = document
+        ids, weights, arguments = document
         with torch.no_grad():
             known = ids.clamp(max=self.vocab_size - 1)
-            taught = self._logits((known, weights, lambda: {"input_ids": known[None]}), self.teacher)
+            taught = self._logits(
+                (known, weights, lambda: {**arguments(), "input_ids": known[None]}), self.teacher
+            )
         logits = self._logits(document)
         losses = in_pieces(
             partial(_divergence, loss), logits[:, : self.vocab_size], taught[:, : self.vocab_size]

@@ -127,7 +127,7 @@ class Columns(Section):
 
 
 class Data(Section):
-    """See [Data](data.md). The last five keys are for [images and video](vision.md)."""
+    """See [Data](data.md). The last six keys are for [images and video](vision.md)."""
 
     source: Sources
     """A file, folder, glob, URL, data set on the Hub or `iceberg://` table, or a list of them; `--data`. From
@@ -182,6 +182,8 @@ class Data(Section):
     """false puts one sample in each micro-batch; the result is the same."""
     share_prefixes: Auto | bool = "auto"
     """Compute once the [prefixes](prefixes.md) that a step's samples share; the result is the same."""
+    media: Auto | bool = "auto"
+    """Whether the model's processor and tower are used. In hp-post-train, `auto` goes by the data."""
     media_root: Text | None = None
     """Where relative paths start. Unset, the data file's folder."""
     processor: dict[str, JsonValue] = {}
@@ -210,6 +212,13 @@ class Data(Section):
             "on_error",
         }
         return self.model_dump(include=keys, exclude_none=True)
+
+    @property
+    def media_key(self) -> str | None:
+        """The first key that is set and needs a media reader."""
+        columns = {"columns.images": self.columns.images, "columns.videos": self.columns.videos}
+        given = {"media": self.media is True} | self.about_media | columns
+        return next((key for key, value in given.items() if value), None)
 
     @property
     def about_media(self) -> dict[str, Any]:

@@ -38,9 +38,8 @@ class Precompute(RunCallback):
         self._run, self._trainer, self._seconds = run, trainer, 0.0
 
     def on_run_start(self, state: RunState) -> RunState:
-        run, spec, began = self._run, self._run.setup.spec, time.perf_counter()
-        shares_the_base = spec.model.adapter and not spec.frozen.reference
-        if run.data.profile.is_known_ahead and not shares_the_base and run.progress.step < run.schedule.stop:
+        began = time.perf_counter()
+        if precomputes(self._run):
             state = replace(state, exit_status=self._fill())
         self._seconds = time.perf_counter() - began
         return state
@@ -76,6 +75,14 @@ class Precompute(RunCallback):
         return 0
 
 
+def precomputes(run: RunSpec) -> bool:
+    """Return whether the reference's values for the whole run come before its first step."""
+    spec = run.setup.spec
+    shares_the_base = spec.model.adapter and not spec.frozen.reference
+    is_possible = spec.frozen.asks_reference and run.data.profile.is_known_ahead
+    return is_possible and not shares_the_base and run.progress.step < run.schedule.stop
+
+
 def _batches(run: RunSpec) -> Iterator[Records]:
     """Past steps come too, so that a resume without the cache computes each sample in the same company."""
     loader = DataLoader(run.data.dataset)
@@ -90,4 +97,5 @@ def _content(run: RunSpec) -> dict[str, Any]:
     other = run.setup.spec.frozen.reference
     own = (f"model:{other.key}",) if other else _OF_THE_INITIAL_WEIGHTS
     seed = ("training.seed",) if run.config.model.from_scratch else ()
-    return {k: v for k, v in run.record.identity.items() if k.startswith(("training.precision", *own, *seed))}
+    deciding = ("training.precision", "processor", *own, *seed)
+    return {key: value for key, value in run.record.identity.items() if key.startswith(deciding)}

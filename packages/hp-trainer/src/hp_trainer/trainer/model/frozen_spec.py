@@ -16,7 +16,7 @@ from hp_trainer.config.schema import Config
 from hp_trainer.memory.estimate import Footprint
 from hp_trainer.needs import OtherModel
 from hp_trainer.trainer.model.builder import ModelBuilder, with_adapter_settings
-from hp_trainer.trainer.model.preprocessor import Preprocessor
+from hp_trainer.trainer.model.preprocessor import MediaFactory, Preprocessor
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class FrozenSpec:
         wanted: OtherModel,
         config: Config,
         trained: Preprocessor,
+        make_media: MediaFactory | None,
         dtype: torch.dtype,
         once: Callable[[Callable[[], ExecutionPath]], ExecutionPath],
         *,
@@ -43,7 +44,7 @@ class FrozenSpec:
         """Refuse a model that cannot read the tokens of the one that is `trained`. `once` runs the probe."""
         try:
             settings = frozen_config(config, wanted.name_or_path, wanted.quantization)
-            own = Preprocessor.open(settings, trained.settings.today, None)
+            own = Preprocessor.open(settings, trained.settings.today, make_media)
             path = once(lambda: probe(own.source.config, trust_remote_code=own.source.trust_remote_code))
             builder = frozen_builder(settings, own, path, dtype)
             model = builder.build().trainable
@@ -54,6 +55,12 @@ class FrozenSpec:
                 f"{wanted.key}: the tokenizer of {wanted.name_or_path} differs from that of "
                 f"{trained.source.name}, so their probabilities are about other tokens: {difference}.\n"
                 "Name a model with the same tokenizer, or fine-tune on answers that this one has written."
+            )
+        if own.media and trained.media and own.media.settings != trained.media.settings:
+            raise InputError(
+                f"{wanted.key}: the processor of {wanted.name_or_path} has other settings than that of "
+                f"{trained.source.name}, so an image may take other tokens.\n"
+                "Name a model with the same processor, or settle the difference in data.processor."
             )
         return cls(wanted.key, own, builder, model, keeps_head)
 
@@ -111,7 +118,7 @@ def frozen_config(config: Config, name_or_path: str, quantization: str = "auto")
     return validate(
         {
             "model": model | config.model.model_dump(include={"trust_remote_code"}),
-            "data": {"source": NO_SOURCE, "packing": config.data.packing},
+            "data": {"source": NO_SOURCE, "packing": config.data.packing, **config.data.about_media},
             "training": config.training.model_dump(include={"micro_batch_size", "init_device"}),
             "lora": {"dropout": 0},
         }

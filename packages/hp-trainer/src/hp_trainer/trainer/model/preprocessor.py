@@ -218,11 +218,9 @@ def open_media(config: Config, source: ModelSource, make_media: MediaFactory | N
     """Return the model's processor in an app that takes media. The source's tokenizer becomes its own."""
     data = config.data
     if make_media is None:
-        given = data.about_media | {
-            "columns.images": data.columns.images,
-            "columns.videos": data.columns.videos,
-        }
-        if key := next((key for key, value in given.items() if value), None):
+        if (key := data.media_key) and data.media is False:
+            raise InputError(f"data.{key} is about media, and data.media is false.\nRemove one of them.")
+        if key:
             raise InputError(
                 f"data.{key} is about media, and this command trains on text.\nRemove it, or use hp-vlm-sft."
             )

@@ -1,0 +1,330 @@
+"""Preferences, GRPO and distillation on images and video, against their formulas in plain transformers."""
+
+import copy
+import json
+import shutil
+from functools import cache, partial
+from itertools import groupby
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from transformers import AutoProcessor
+
+import post_training
+from hp_base import cache_root
+from hp_testkit import oracle, vision
+from hp_trainer import InputError
+from post_training import KEYS, assert_follows, command, preference_loss, train, write
+from runs import arguments, assert_same_bits
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+FAMILIES, GROUP = ("idefics3", "qwen3_vl", "gemma3"), 3
+
+
+@pytest.fixture(scope="session")
+def vlms(tmp_path_factory):
+    return cache(lambda family, _=0: vision.save_tiny_vlm(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def config(config):
+    shutil.rmtree(cache_root() / "reference", ignore_errors=True)
+    return config | {"optimizer.lr": 0.005, "training.micro_batch_tokens": 500}
+
+
+def said(text):
+    return [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
+
+
+@pytest.fixture
+def mixed(vlms, config, tmp_path, monkeypatch):
+    """Points `config` at a family, and at records of LLaMA-Factory's shape. Returns them as typed turns."""
+
+    def use(family, method):
+        file, chats = vision.write_mixed_records(tmp_path, video=family in vision.WITH_VIDEO)
+        text = file.read_text()
+        rows = json.loads(text) if text.startswith("[") else list(map(json.loads, text.splitlines()))
+        pairs = []
+        for at, (row, chat) in enumerate(zip(rows, chats, strict=True)):
+            worse, good = "hgfedcba"[at % 5 :], at % 3 != 1
+            pair = {"prompt": chat[:-1], "chosen": chat[-1:], "rejected": said(worse)}
+            pairs.append(pair | {"completion": chat[-1:], "label": good})
+            if method == "kto":
+                row["label"] = good
+            elif method in KEYS:
+                row |= {"chosen": row["conversations"].pop(), "rejected": {"from": "gpt", "value": worse}}
+        config.update(
+            {"model.name_or_path": vlms(family), "data.source": write(tmp_path / "rows.jsonl", rows)}
+        )
+        config.update({f"preference.{key}": value for key, value in KEYS.get(method, {}).items()})
+        if method == "grpo":
+            keys = {"grpo.rewards": [f"{__file__}:parity"], "grpo.group_size": GROUP, "grpo.beta": 0.3}
+            config.update(keys | {"generation.max_new_tokens": 6})
+        elif method not in ("dpo", "kto"):
+            config["method"] = method
+        monkeypatch.setattr(post_training, "logprob", partial(logprob, vlms(family)))
+        return pairs
+
+    return use
+
+
+def parity(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def last_answer(folder, chat):
+    """Return a conversation as the processor gives it, and where its last answer begins and ends."""
+    if (key := (folder, repr(chat))) not in _DOCUMENTS:
+        _DOCUMENTS[key] = vision.as_documents(folder, [chat])[0], chat  # A repr holds the images' addresses.
+    document = _DOCUMENTS[key][0]
+    targets = document.weights.nonzero()[:, 0].tolist()
+    return document, max(at for at in targets if at - 1 not in targets), targets[-1] + 1
+
+
+_DOCUMENTS = {}
+
+
+def rows_after(model, document, start, answer):
+    """Return the log-probabilities of all tokens at each place of an answer to the document's prompt."""
+    ids, given = torch.cat([document.ids[:start], torch.as_tensor(answer)]), {}
+    for name, value in document.media.items():
+        if name.endswith("type_ids"):
+            given[name] = torch.nn.functional.pad(value[:, :start], (0, len(answer)))
+        elif name != "attention_mask":
+            given[name] = value
+    return model(input_ids=ids[None], **given).logits[0, start - 1 : -1].double().log_softmax(-1)
+
+
+def logprob(folder, model, prompt, answer):
+    document, start, end = last_answer(folder, prompt + answer)
+    ids = document.ids[start:end]
+    return rows_after(model, document, start, ids)[range(len(ids)), ids].sum(), len(ids)
+
+
+def plain_model(config):
+    model = oracle.load(config["model.name_or_path"])
+    model.get_encoder("image").requires_grad_("model.freeze" in config)
+    return model
+
+
+def cases(*quick):
+    """One process has the tower frozen, as by default, and two ranks train it."""
+    every = [(family, ranks) for family in FAMILIES for ranks in (1, 2)]
+    return [case if case in quick else slow(*case) for case in every]
+
+
+@pytest.mark.parametrize(("family", "ranks"), cases())
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+def test_preferences_follow_the_formula(method, family, ranks, mixed, config):
+    records = mixed(family, method)
+    config |= {"model.freeze": []} if ranks > 1 else {}
+    train(config, ranks)
+    assert_follows(config, records, partial(preference_loss, method), plain_model(config))
+
+
+@pytest.mark.slow
+def test_trls_shape_and_a_reference_of_its_own_follow_the_formula(vlms, mixed, config, tmp_path):
+    records, rows = mixed("llava", "ipo"), []
+    for at, record in enumerate(records):
+        prompt, images = copy.deepcopy(record["prompt"]), []
+        for part in (part for turn in prompt for part in turn["content"] if part["type"] == "image"):
+            images.append(f"trl_{at}_{len(images)}.png")
+            part.pop("image").save(tmp_path / images[-1])
+            part["text"] = None
+        rows.append({"images": images, "prompt": prompt} | {k: record[k] for k in ("chosen", "rejected")})
+    other = changed_copy(config["model.name_or_path"], tmp_path / "other")
+    config |= {"data.source": write(tmp_path / "trl.jsonl", rows), "preference.reference": other}
+    train(config)
+    assert_follows(config, records, lambda _: preference_loss("ipo", oracle.load(other)), plain_model(config))
+
+
+def changed_copy(folder, to):
+    model, noise = oracle.load(shutil.copytree(folder, to)), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += 0.01 * torch.randn(parameter.shape, generator=noise)
+    model.save_pretrained(to)
+    return to
+
+
+def rollouts_of(run):
+    return [json.loads(line) for line in (run / "rollouts.jsonl").read_text().splitlines()]
+
+
+def assert_replay_gives_the_weights(config, logprobs):
+    """`logprobs(model, line)` returns those of a rollout's own tokens."""
+    run, model = config["output_dir"], plain_model(config)
+    first, steps = (
+        copy.deepcopy(model),
+        [list(some) for _, some in groupby(rollouts_of(run), lambda x: x["step"])],
+    )
+
+    def loss(model, lines):
+        total = 0
+        for at, line in enumerate(lines):
+            group = [other["reward"] for other in lines[at - at % GROUP :][:GROUP]]
+            advantage, new = (line["reward"] - fmean(group)) / (stdev(group) + 1e-4), logprobs(model, line)
+            ratio, u = (new - new.detach()).exp(), logprobs(first, line).detach() - new
+            total = total + (ratio * (config["grpo.beta"] * (u.exp() - u - 1) - advantage)).sum()
+        return total / sum(len(line["completion_ids"]) for line in lines)
+
+    expected = oracle.train_plainly(
+        model, steps, loss=loss, lr=config["optimizer.lr"], eps=config["optimizer.eps"]
+    )
+    oracle.assert_same_training(oracle.read_run(run), expected, oracle.weights_of(first))
+
+
+@pytest.mark.parametrize(("family", "ranks"), cases())
+def test_replaying_the_rollouts_with_their_images_gives_the_weights(family, ranks, mixed, config):
+    records = mixed(family, "grpo")
+    config |= {"model.freeze": []} if ranks > 1 else {}
+    train(config, ranks)
+    folder = config["model.name_or_path"]
+    processor = AutoProcessor.from_pretrained(folder)
+    banned = list({*processor.image_token_ids, *processor.video_token_ids} - {None})
+
+    def rows(model, line):
+        record = records[line["record"]]
+        document, start, _ = last_answer(folder, record["prompt"] + record["chosen"])
+        assert document.ids[:start].tolist() == line["prompt_ids"]
+        return rows_after(model, document, start, line["completion_ids"])
+
+    assert_replay_gives_the_weights(
+        config,
+        lambda model, line: rows(model, line)[range(len(line["completion_ids"])), line["completion_ids"]],
+    )
+    # The sampler saw the same images, and could draw all tokens but theirs.
+    model, lines = plain_model(config), [one for one in rollouts_of(config["output_dir"]) if one["step"] == 1]
+    drawn = (
+        torch.cat([rows(model, line) for line in lines]).index_fill(1, torch.tensor(banned), -1e4).softmax(-1)
+    )
+    logged = next(one for one in oracle.read_metrics(config["output_dir"]) if one["step"] == 1)
+    assert logged["training/entropy"] == pytest.approx(
+        torch.special.entr(drawn).sum(-1).mean().item(), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(("family", "ranks"), [slow("idefics3", 1), slow("qwen3_vl", 2)])
+def test_the_teacher_sees_the_images_too(family, ranks, mixed, config, tmp_path):
+    records, folder = mixed(family, "distill"), config["model.name_or_path"]
+    config["distill.teacher"] = changed_copy(folder, tmp_path / "teacher")
+    train(config, ranks)
+    teacher = oracle.load(config["distill.teacher"])
+
+    def loss(model, documents):
+        total = 0
+        for ids, weights, media in documents:
+            s, t = (
+                m(input_ids=ids[None], **media).logits[0, :-1].double().log_softmax(-1)
+                for m in (model, teacher)
+            )
+            total = total + (t.exp() * (t - s)).sum(-1) @ weights[1:].double()
+        return total / sum(one.weights.sum() for one in documents)
+
+    teacher.requires_grad_(False)
+    documents = vision.as_documents(folder, [one["prompt"] + one["chosen"] for one in records])
+    assert_follows(config, documents, lambda _: loss, plain_model(config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "family", "precision", "keys"),
+    [
+        ("dpo", "idefics3", "bf16", {}),
+        ("kto", "qwen3_vl", "bf16", {"lora.rank": 2}),
+        ("grpo", "gemma3", "bf16", {"model.freeze": []}),
+        ("distill", "idefics3", "fp32", {"distill.on_policy": True, "generation.max_new_tokens": 6}),
+    ],
+    ids=str,
+)
+def test_verify_compares_every_gradient(method, family, precision, keys, mixed, config, tmp_path):
+    mixed(family, method)
+    if method == "distill":
+        config["distill.teacher"] = changed_copy(config["model.name_or_path"], tmp_path / "teacher")
+    assert command("verify", "--precision", precision, *arguments(config | keys)) == 0
+
+
+@pytest.fixture
+def tower_runs():
+    runs = []
+
+    def count(module, *_):
+        if type(module).__name__ == "Idefics3VisionEmbeddings" and module.patch_embedding.weight.is_cpu:
+            runs.append(1)
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield runs
+
+
+@pytest.mark.parametrize(
+    ("method", "keys", "expected"),
+    [
+        ("dpo", {"lora.rank": 2}, 6),
+        slow("dpo", {}, 6),  # The reference of all steps comes first.
+        slow("dpo", {"lora.rank": 2, "model.tower_cache_gb": 0}, 12),
+        slow("simpo", {"model.freeze": []}, 6),
+        slow("kto", {"lora.rank": 2}, 6),
+        slow("grpo", {"grpo.updates_per_step": 2}, 6 + 5),  # The sampler takes a prompt's images at once.
+    ],
+    ids=str,
+)
+def test_each_of_six_images_goes_through_the_tower_once(method, keys, expected, mixed, config, tower_runs):
+    mixed("idefics3", method)
+    train(config | keys | {"training.micro_batch_tokens": "auto"})
+    assert len(tower_runs) == expected
+
+
+@pytest.mark.slow
+def test_the_references_cache_tells_processors_apart(mixed, config, tmp_path):
+    mixed("idefics3", "dpo")
+    config |= {"training.train_iters": 1}
+    for name, keys in {"first": {}, "second": {"data.processor": {"image_mean": [0.1, 0.1, 0.1]}}}.items():
+        train(config | keys | {"output_dir": tmp_path / name})
+        assert oracle.read_metrics(tmp_path / name)[-1]["training/reward_margin"] == pytest.approx(
+            0, abs=1e-5
+        )
+
+
+@pytest.mark.slow
+def test_text_alone_leaves_the_tower_out_and_a_resume_does_not_choose_again(vlms, mixed, config, tmp_path):
+    mixed("gemma3", "dpo")
+    config |= {"data.on_error": "skip", "training.global_batch_size": 2}
+    rows = [json.loads(line) for line in config["data.source"].read_text().splitlines()]
+    texts = [row for row in rows if not any(key.startswith("image") for key in row)]
+    write(config["data.source"], texts)
+    train(config | {"output_dir": tmp_path / "whole", "data.media": False})
+    train(config | {"training.stop_at_step": 1})
+    write(config["data.source"], [*texts, rows[0]])  # as an earlier release would have skipped it
+    train(config)
+    assert_same_bits(config["output_dir"], tmp_path / "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["kto", "grpo"])
+def test_a_streamed_run_resumes_and_the_commands_open_it(method, mixed, config, tmp_path, capsys):
+    mixed("idefics3", method)
+    run, data = config["output_dir"], config["data.source"]
+    config |= {"data.streaming": True, "training.train_iters": 2, "lora.rank": 2}
+    train(config | {"output_dir": tmp_path / "whole"})
+    train(config | {"training.stop_at_step": 1})
+    train(config)
+    assert_same_bits(run, tmp_path / "whole")
+    image, short = next(tmp_path.glob("*.png")), "generation.max_new_tokens=3"
+    assert command("chat", run, "--image", image, "--prompt", "abc", short) == 0
+    assert command("export", run, "--step", 2, "--to", tmp_path / "exported") == 0
+    assert AutoProcessor.from_pretrained(tmp_path / "exported").image_processor
+    capsys.readouterr()
+    assert command("eval", run, "--data", data, "--json", "--metrics", "chrf", short) == 0
+    assert json.loads(capsys.readouterr().out)["records"]
+
+
+def test_a_server_is_refused_as_the_sampler_of_images(mixed, config):
+    mixed("idefics3", "grpo")
+    with pytest.raises(InputError, match="this run's prompts have images"):
+        train(config | {"lora.rank": 2, "generation.endpoint": "http://127.0.0.1:9"})
+
+
+def test_a_text_model_is_refused_images(mixed, config, models):
+    mixed("idefics3", "dpo")
+    with pytest.raises(InputError, match="hp-post-train with a vision-language model"):
+        train(config | {"model.name_or_path": models()})
