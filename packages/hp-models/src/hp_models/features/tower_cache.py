@@ -18,7 +18,7 @@ R = TypeVar("R")
 class TowerCache:
     """It fills `room` bytes and evicts nothing, since every epoch asks for all media once.
 
-    Up to `for_a_step` further bytes stay until `end_step`, and of those the oldest make way.
+    Up to `for_a_step` further bytes stay while each update asks for them, and of those the oldest make way.
 
     Attributes:
         hits: How often each medium's result was reused. Its reader clears it.
@@ -28,19 +28,22 @@ class TowerCache:
         self._room, self.hits = room, Counter[Hashable]()
         self._kept: dict[tuple[Hashable, int], tuple[list[Any], list[Any], Any]] = {}
         self._for_a_step, self._passing = for_a_step, dict[tuple[Hashable, int], int]()  # each one's bytes
+        self._asked: set[Hashable] = set()  # since the last update
 
     def end_step(self) -> None:
-        """Drop the results that were kept only for the step's further passes."""
-        while self._passing:
-            self._drop_oldest()
+        """Drop the passing results that this update did not use. The next may be on the same samples."""
+        for key in [key for key in self._passing if key[0] not in self._asked]:
+            self._drop(key)
+        self._asked.clear()
 
-    def _drop_oldest(self) -> None:
-        self._for_a_step += self._passing.pop(key := next(iter(self._passing)))
+    def _drop(self, key: tuple[Hashable, int]) -> None:
+        self._for_a_step += self._passing.pop(key)
         del self._kept[key]
 
     @torch.no_grad()
     def result(self, medium: Hashable, compute: Callable[[], R], call: int = 0) -> R:
         """Return a copy of the medium's earlier result, or else compute it."""
+        self._asked.add(medium)
         if kept := self._kept.get((medium, call)):
             self.hits[medium] += not call
             leaves, devices, structure = kept
@@ -51,7 +54,7 @@ class TowerCache:
             self._room -= size
         else:
             while self._passing and size > self._for_a_step:
-                self._drop_oldest()
+                self._drop(next(iter(self._passing)))
             if size > self._for_a_step:
                 return result
             self._for_a_step -= size

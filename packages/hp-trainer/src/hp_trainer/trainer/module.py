@@ -109,7 +109,7 @@ class TrainModule:
     def keep_tower_results(self, auto: int) -> None:
         """Give a frozen tower's cache the bytes of `model.tower_cache_gb`, or else `auto`.
 
-        Whatever a method's next pass may ask for again is also kept, until the update.
+        Whatever a method's next pass may ask for again is also kept, for a step.
         """
         if vision := self.model.vision:
             asked = self.spec.config.model.tower_cache_gb
