@@ -1,7 +1,10 @@
 """Preferences, GRPO and distillation on images and video, against their formulas in plain transformers."""
 
+import base64
 import copy
+import io
 import json
+import re
 import shutil
 from functools import cache, partial
 from itertools import groupby
@@ -9,12 +12,16 @@ from statistics import fmean, stdev
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoProcessor
 
+import episodic
+import hp_vlm_sft
 import post_training
+import runs
 from hp_base import cache_root
 from hp_testkit import oracle, vision
-from hp_trainer import InputError
+from hp_trainer import InputError, TrainingError
 from post_training import KEYS, assert_follows, command, preference_loss, train, write
 from runs import arguments, assert_same_bits
 
@@ -246,14 +253,14 @@ def test_verify_compares_every_gradient(method, family, precision, keys, mixed, 
 
 @pytest.fixture
 def tower_runs():
-    runs = []
+    seen = []
 
     def count(module, *_):
         if type(module).__name__ == "Idefics3VisionEmbeddings" and module.patch_embedding.weight.is_cpu:
-            runs.append(1)
+            seen.append(1)
 
     with torch.nn.modules.module.register_module_forward_hook(count):
-        yield runs
+        yield seen
 
 
 @pytest.mark.parametrize(
@@ -314,7 +321,7 @@ def test_a_streamed_run_resumes_and_the_commands_open_it(method, mixed, config, 
     assert command("export", run, "--step", 2, "--to", tmp_path / "exported") == 0
     assert AutoProcessor.from_pretrained(tmp_path / "exported").image_processor
     capsys.readouterr()
-    assert command("eval", run, "--data", data, "--json", "--metrics", "chrf", short) == 0
+    assert command("eval", run, "--data", data, "--json", short, "eval.metrics=[chrf]") == 0
     assert json.loads(capsys.readouterr().out)["records"]
 
 
@@ -328,3 +335,127 @@ def test_a_text_model_is_refused_images(mixed, config, models):
     mixed("idefics3", "dpo")
     with pytest.raises(InputError, match="hp-post-train with a vision-language model"):
         train(config | {"model.name_or_path": models()})
+
+
+def test_rewards_get_the_images_and_the_report_shows_them(mixed, config):
+    records, seen = mixed("idefics3", "grpo"), {}
+
+    def looking(images, prompts, completion_ids, **_):
+        seen.update((json.dumps(prompt), own) for prompt, own in zip(prompts, images, strict=True))
+        return parity(completion_ids)
+
+    rows = config["data.source"].read_text().splitlines(keepends=True)
+    (held_out := config["data.source"].with_name("eval.jsonl")).write_text(rows[1])
+    config["data.source"].write_text("".join([rows[0], rows[2]]))
+    train(config | {"grpo.rewards": [looking], "data.eval_source": held_out})
+    expected = [
+        [part["image"].tobytes() for turn in one["prompt"] for part in turn["content"] if "image" in part]
+        for one in records[:3]
+    ]
+    assert sorted([image.tobytes() for image in own] for own in seen.values()) == sorted(expected)
+    page = (config["output_dir"] / "report.html").read_text()
+    shown = [Image.open(io.BytesIO(base64.b64decode(one))) for one in re.findall('base64,([^"]+)"', page)]
+    assert [one.size for one in shown] == [one.size for one in max(seen.values(), key=len)]
+    assert len(shown) == 2 and "img-src data:" in page
+
+
+PARTS = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+TEMPLATE = episodic.TEMPLATE.replace("{{ m.content }}", PARTS)
+
+
+def double(x: int) -> list:
+    """Double a number.
+
+    Args:
+        x: The number.
+    """
+    return [{"type": "image", "image": vision.picture(16, 16, x)}, {"type": "text", "text": "!"}]
+
+
+@pytest.fixture(scope="module")
+def looker(tmp_path_factory):
+    """A tiny LLaVA that calls `double`, and answers with a digit."""
+    folder = tmp_path_factory.mktemp("looker")
+    model = vision.save_tiny_vlm(folder / "base", "llava", hidden_size=64)
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    vision.picture(16, 16, 9).save(folder / "a.png")
+
+    def lesson(at):
+        call = {"function": {"name": "double", "arguments": {"x": 1 + at % 3}}}
+        turns = [("user", "<image>a" if at % 2 else "a"), ("assistant", ""), ("tool", "<image>!")]
+        turns = [{"role": role, "content": text} for role, text in [*turns, ("assistant", str(at % 5))]]
+        turns[1]["tool_calls"] = [call]
+        return {"messages": turns, "tools": [episodic.SCHEMA], "images": ["a.png"] * (1 + at % 2)}
+
+    keys = {"model.name_or_path": model, "data.source": write(folder / "data.jsonl", map(lesson, range(30)))}
+    keys |= {"output_dir": folder / "run", "training.epochs": 20, "training.global_batch_size": 6}
+    runs.train(
+        keys | {"optimizer.lr": 0.01, "data.eval_fraction": 0, "data.labels": "off"}, app=hp_vlm_sft.APP
+    )
+    return folder / "run" / "model"
+
+
+@pytest.fixture
+def episodes(config, looker, tmp_path):
+    vision.picture(16, 16, 9).save(tmp_path / "a.png")
+    records = [{"prompt": "a", "image": "a.png"}, {"prompt": "a"}]
+    return config | {
+        "model.name_or_path": looker,
+        "data.source": write(tmp_path / "prompts.jsonl", records),
+        "grpo.rewards": [f"{__file__}:parity"],
+        "grpo.tools": [f"{__file__}:double"],
+        "grpo.group_size": GROUP,
+        "grpo.beta": 0.3,
+        "grpo.max_turns": 2,
+        "generation.max_new_tokens": 50,
+        "training.epochs": 2,
+        "optimizer.lr": 0.0005,
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_tools_image_is_seen_in_sampling_and_in_the_update(ranks, episodes, looker):
+    train(episodes, ranks)
+    processor, counts = AutoProcessor.from_pretrained(looker), set()
+
+    def logprobs(model, line):
+        calls = line["messages"][1].get("tool_calls", []) if len(line["messages"]) > 2 else []
+        results = zip(calls, line["messages"][2:], strict=False)
+        seeds = [9] * (line["record"] == 0)
+        seeds += [
+            call["function"]["arguments"]["x"] for call, turn in results if turn["content"] == "<image>!"
+        ]
+        found = []
+        for segment in line["segments"]:
+            ids, sampled = torch.tensor(segment["token_ids"]), torch.tensor(segment["sampled"]).bool()
+            images = [
+                vision.picture(16, 16, x) for x in seeds[: (ids == processor.image_token_id).sum() // 16]
+            ]
+            pixels = processor.image_processor(images, return_tensors="pt") if images else {}
+            rows = model(input_ids=ids[None], **pixels).logits[0, :-1].double().log_softmax(-1)
+            found.append(rows[range(len(rows)), ids[1:]][sampled[1:]])
+            counts.add((line["record"], len(images)))
+        return torch.cat(found)
+
+    assert_replay_gives_the_weights(episodes, logprobs)
+    assert {(0, 2), (1, 1)} <= counts
+    assert oracle.read_metrics(episodes["output_dir"])[-1]["training/sampler_logprob_gap"] < 1e-3
+    assert command("verify", *arguments(episodes)) == 0
+
+
+@pytest.mark.slow
+def test_a_tools_image_that_the_model_would_not_see_stops_the_run(episodes, looker, tmp_path):
+    blind = shutil.copytree(looker, tmp_path / "blind")
+    (blind / "chat_template.jinja").write_text(
+        TEMPLATE.replace("== 'image'", "== 'image' and m.role != 'tool'")
+    )
+    with pytest.raises(TrainingError, match="cannot be shown the image of the tool double"):
+        train(episodes | {"model.name_or_path": blind})
+
+
+@pytest.mark.slow
+def test_a_tools_image_stops_a_run_on_text(episodes, caller, tmp_path):
+    write(episodes["data.source"], [{"prompt": "a"}, {"prompt": "b"}])
+    with pytest.raises(TrainingError, match="returned an image, and this run reads only text"):
+        train(episodes | {"model.name_or_path": caller, "generation.max_new_tokens": episodic.MOST})

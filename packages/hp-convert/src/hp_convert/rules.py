@@ -280,7 +280,7 @@ def _method(c: Conversion) -> None:
         if c.get(name, float):
             c.refuse(name, f"hp's {c.method} has no load-balancing loss.\nSet it to 0.")
     if c.method != "sft" and "vlm" in c.facts:
-        c.errors.append(f"{c.file}: {c.method} takes text only in hp.\nLeave out the images and videos.")
+        c.note("Images and video need the extra hp-post-train[vision].")
     if c.method not in ("sft", "distill") and c.value("lora.dropout"):
         c.note(f"hp turns all dropout off for {c.method}.", "lora_dropout")
     if c.method == "kto":

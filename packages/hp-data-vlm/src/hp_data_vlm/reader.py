@@ -123,6 +123,11 @@ class Media:
         held = None if path else base64.b64encode(data).decode()
         return text, Attachment(medium.kind, slots, hashlib.sha256(data).hexdigest()[:32], path, held)
 
+    def picture(self, medium: Medium, origin: Origin) -> Image.Image:
+        data, path = self._find(medium.value, origin)
+        self._seen = self._seen[:-1] if path else self._seen  # Only the token cache needs that list.
+        return decode_image(data, path or "the record's image")
+
     def files_seen(self) -> list[str]:
         seen, self._seen = self._seen, []
         return seen

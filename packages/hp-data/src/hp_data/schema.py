@@ -173,6 +173,9 @@ class MediaReader(Protocol):
         Raises RecordError if the medium cannot be read.
         """
 
+    def picture(self, medium: Medium, origin: Origin) -> Any:
+        """Return an image as a viewer shows it, as a Pillow image."""
+
     def files_seen(self) -> list[str]:
         """Return the paths that `describe` has looked for since the last call."""
 

@@ -1,5 +1,7 @@
 """Scored answers: their files, and their summary."""
 
+import base64
+import io
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hp_base import TrainingError, write_atomically
+from hp_base import InputError, TrainingError, write_atomically
 from hp_eval.classes import by_label
 from hp_eval.episodes import Episode
 from hp_eval.questions import Question
@@ -17,6 +19,7 @@ Line = dict[str, Any]  # one record's line in a file of answers
 Summary = dict[str, dict[str, float | None]]  # each metric's `value`, `low` and `high`, and the base's
 
 _EXAMPLES, _LONGEST_EXAMPLE = 12, 2000
+_THUMBNAILS, _THUMBNAIL_SIZE = 4, (320, 320)  # of each example
 
 
 def as_line(question: Question, completion: Completion, reply: Reply) -> Line:
@@ -140,15 +143,20 @@ def outcome(
 
 
 def for_report(
-    step: int | None, lines: Sequence[Line], base: Sequence[Line], signs: Mapping[str, int]
+    step: int | None,
+    lines: Sequence[Line],
+    base: Sequence[Line],
+    signs: Mapping[str, int],
+    questions: Sequence[Question] = (),
 ) -> dict[str, Any]:
     """Return what the report shows beside the `outcome`: some answers, from the worst to the best."""
-    order = worst_first(lines, signs)
+    order, asked = worst_first(lines, signs), {one.place: one for one in questions}
     last, count = len(order) - 1, min(_EXAMPLES, len(order))
     examples = [
         {key: lines[at][key] and lines[at][key][:_LONGEST_EXAMPLE] for key in ("prompt", "reference")}
         | {"answer": shown(lines[at], _LONGEST_EXAMPLE), "scores": lines[at]["scores"]}
         | {"base": shown(base[at], _LONGEST_EXAMPLE) if base else None}
+        | _thumbnails(asked.get(lines[at].get("record", "")))
         for at in (order[number * last // max(count - 1, 1)] for number in range(count))
     ]
     better, worse = paired(lines, base, signs)
@@ -160,6 +168,17 @@ def for_report(
         "commonest_share": {name: _commonest_share(lines, name) for name in signs},
         "examples": examples,
     }
+
+
+def _thumbnails(question: Question | None) -> dict[str, list[str]]:
+    """Return a question's first images as small JPEG files in base64, if it has any that can be read."""
+    found = []
+    with suppress(InputError):
+        for image in question.images()[:_THUMBNAILS] if question else ():
+            image.thumbnail(_THUMBNAIL_SIZE)
+            image.save(file := io.BytesIO(), "JPEG")
+            found.append(base64.b64encode(file.getvalue()).decode())
+    return {"images": found} if found else {}
 
 
 def _commonest_share(lines: Sequence[Line], name: str) -> float:

@@ -59,6 +59,18 @@ class Question:
         return str(last[0]["content"] if last else list(self.prompt.token_ids))
 
     @property
+    def gives_images(self) -> bool:
+        """Whether scoring functions get `images`, as rewards do in a run with media."""
+        settings = self.prompt_format.settings
+        return bool(settings.media) and settings.learn_from == "prompts"
+
+    def images(self) -> list[Any]:
+        """Read the prompt's images, as Pillow's."""
+        reader = self.prompt_format.settings.media
+        media = (one for turn in self.record.prompt for one in turn.media if one.kind == "image")
+        return [reader.picture(one, self.record.origin) for one in media] if reader else []
+
+    @property
     def is_conversation(self) -> bool:
         """Whether the row holds turns. As in TRL, one that holds plain strings is scored on strings."""
         record = self.record
@@ -145,7 +157,8 @@ def has_turns(questions: Iterable[Question]) -> bool:
 
 
 def column_names(questions: Iterable[Question]) -> list[str]:
-    return list(dict.fromkeys(str(name) for question in questions for name in question.record.columns))
+    each = ([*one.record.columns, *(["images"] if one.gives_images else [])] for one in questions)
+    return list(dict.fromkeys(str(name) for names in each for name in names))
 
 
 def columns_of(
@@ -158,6 +171,11 @@ def columns_of(
     rows = [{str(name): value for name, value in one.record.columns.items()} for one in questions]
     # A function may change what it is given, and a record may come again.
     columns = {name: [deepcopy(row.get(name)) for row in rows] for name in names}
+    if questions and questions[0].gives_images:
+        read = {key: one.images() for key, one in {id(one): one for one in questions}.items()}
+        columns["images"] = images = [[image.copy() for image in read[id(one)]] for one in questions]
+        if "image" in columns:
+            columns["image"] = [own[0] if len(own) == 1 else own or None for own in images]
     own: tuple[list[Any], ...] = (
         [question.messages if turns else question.text for question in questions],
         [[deepcopy(reply.turn)] if turns else reply.text for _, reply in replies],

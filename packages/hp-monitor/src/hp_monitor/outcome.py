@@ -22,6 +22,7 @@ STYLE = """
 .example { border-top: 1px solid #8884; display: grid; gap: .3em 1.2em; padding: .5em 0;
   grid-template-columns: repeat(auto-fit, minmax(min(14em, 100%), 1fr)) }
 .example p { margin: 0; max-height: 9em; overflow: auto; overflow-wrap: anywhere; white-space: pre-wrap }
+.example img { margin: 0 .3em .3em 0; max-height: 9em; max-width: 100% }
 .episode p { border-left: .2em solid #8886; margin: .4em 0; max-height: 12em; overflow: auto; padding: 0 .6em;
   overflow-wrap: anywhere; white-space: pre-wrap } .episode .own { border-color: #2563eb; margin-left: 1em }
 """
@@ -151,5 +152,9 @@ def examples_html(summary: Mapping[str, Any]) -> str:
             for key, label in _COLUMNS.items()
             if example[key] is not None
         )
-        rows.append(f'<div class="example">{"".join(cells)}</div>')
+        images = "".join(
+            f'<img alt="an image of the prompt" src="data:image/jpeg;base64,{escape(one)}">'
+            for one in example.get("images", ())
+        )
+        rows.append(f'<div class="example">{images and f"<div>{images}</div>"}{"".join(cells)}</div>')
     return f"<h2>Answers, from the worst to the best</h2>{''.join(rows)}"

@@ -2,12 +2,14 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
 from hp_base import note
+from hp_data import MARKS, Medium
 from hp_post_train.episodes.stage import Script
 from hp_post_train.episodes.user_threads import Lane, Outcome, Places, call_here, shared_loop
 from hp_sampling import Call, Toolbox
@@ -21,6 +23,7 @@ class Result(NamedTuple):
     error: BaseException | None = None
     is_valid: bool = True
     seconds: float = 0.0
+    images: tuple[Medium, ...] = ()  # `text` has a mark for each
 
 
 class Caller:
@@ -37,7 +40,7 @@ class Caller:
         found, started = dict[int, Result](), dict[int, tuple[Callable[[], Any], Script[Outcome]]]()
         for at, call in enumerate(calls):
             try:
-                function: Callable[[], Any] = partial(_as_text, toolbox.bound(call))
+                function: Callable[[], Any] = partial(_written, toolbox.bound(call))
             except (LookupError, TypeError, ValueError) as error:
                 found[at] = Result(Toolbox.failure(error), is_valid=False)
             else:
@@ -47,13 +50,13 @@ class Caller:
                 )
         for at, (function, script) in started.items():
             outcome, name = (yield from script), calls[at].name
-            if _WRONG_THREAD.search(str(outcome.error or outcome.value)[:1000]):
+            if _WRONG_THREAD.search(str(outcome.error or outcome.value.text)[:1000]):
                 if name not in self._unthreaded:
                     note(f"the tool {name} needs the main thread, so sampling waits for each of its calls")
                 self._unthreaded.add(name)
                 outcome = call_here(function, self._seconds, shared_loop())
-            text = Toolbox.failure(outcome.error) if outcome.error else outcome.value
-            found[at] = Result(text, outcome.error, seconds=outcome.seconds)
+            result = Result(Toolbox.failure(outcome.error), outcome.error) if outcome.error else outcome.value
+            found[at] = result._replace(seconds=outcome.seconds)
         return [found[at] for at in range(len(calls))]
 
     def _start(self, name: str, function: Callable[[], Any], lane: Lane | None) -> Script[Outcome]:
@@ -71,10 +74,31 @@ class Caller:
         return in_its_turn() if lane or self._places or name in self._unthreaded else start()
 
 
-def _as_text(function: Callable[[], Any]) -> Any:
+def _written(function: Callable[[], Any]) -> Any:
     """Writing a result out runs the user's code too."""
 
-    async def awaited() -> str:
-        return Toolbox.as_text(await result)
+    async def awaited() -> Result:
+        return _as_result(await result)
 
-    return awaited() if inspect.isawaitable(result := function()) else Toolbox.as_text(result)
+    return awaited() if inspect.isawaitable(result := function()) else _as_result(result)
+
+
+def _as_result(value: Any) -> Result:
+    """A tool may return a Pillow image, or as in TRL a list of typed parts that holds some."""
+    parts = [_content(part) for part in (value if isinstance(value, list | tuple) else [value])]
+    if not any(map(_is_image, parts)):
+        return Result(Toolbox.as_text(value))
+    mark = MARKS["image"]
+    text = "".join(mark if _is_image(part) else Toolbox.as_text(part).replace(mark, "") for part in parts)
+    # An environment may go on drawing on the image that it has returned.
+    return Result(text, images=tuple(Medium("image", part.copy()) for part in parts if _is_image(part)))
+
+
+def _content(part: Any) -> Any:
+    is_typed = isinstance(part, dict) and part.get("type") in ("image", "text")
+    return part.get(part["type"], part) if is_typed else part
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # It is an extra.
+    return pillow is not None and isinstance(value, pillow.Image)

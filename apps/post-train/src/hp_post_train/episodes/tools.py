@@ -9,10 +9,10 @@ from heapq import nlargest
 from typing import Any
 
 from hp_base import InputError, digest, load_functions
-from hp_data import Message, Record, ToolCall
+from hp_data import MARKS, Message, Record, ToolCall
 from hp_eval import Episode, PromptFormat, Question, as_messages
 from hp_post_train.config import PostTrainConfig
-from hp_post_train.episodes.calls import Caller
+from hp_post_train.episodes.calls import Caller, Result
 from hp_post_train.episodes.player import StagePlayer, described, row_of
 from hp_post_train.episodes.stage import Script, Stage
 from hp_post_train.episodes.transcript import Transcript
@@ -55,6 +55,7 @@ class ToolPlayer(StagePlayer):
         if hasattr(probe, "get_reward"):
             self._own_reward(type(probe).__name__)
         self._caller, self._is_tried = Caller(self._tool_seconds, self._keys.max_concurrent_calls), False
+        self._shows_images = False  # whether the template is known to, in a tool's turn
 
     def check(self, questions: Sequence[Question]) -> None:
         if odd := next((one for one in questions if not one.record.prompt or one.record.prefill), None):
@@ -102,9 +103,9 @@ class ToolPlayer(StagePlayer):
 
     def _take_turns(self, play: _Play, methods: Mapping[str, Callable[..., Any]], lane: Lane) -> Script[None]:
         """The last reply's calls, if it has any, get no result."""
-        toolbox, counts, texts = Toolbox([*self._tools, *methods.values()]), play.counts, list[str]()
+        toolbox, counts, results = Toolbox([*self._tools, *methods.values()]), play.counts, list[Result]()
         for turn in range(1, self._keys.max_turns + 1):
-            if not (asked := self._request(play, texts)):
+            if not (asked := self._request(play, results)):
                 counts["out_of_context"] = 1
                 return
             rendered, request = asked
@@ -126,36 +127,53 @@ class ToolPlayer(StagePlayer):
             for call, result in zip(calls, results, strict=True):
                 counts["invalid_calls"] += not result.is_valid
                 counts["tool_seconds"] += result.seconds
+                if result.images:
+                    self._require_place_for(result, call, play)
                 if result.error:
                     counts["failed_calls"] += 1
                     told = "The model is told, and training/failed_calls counts it"
                     self._tell_failure(f"the tool {call.name}", result.error, told)
-            texts = [result.text for result in results]
 
-    def _request(self, play: _Play, results: Sequence[str]) -> tuple[Prompt, Request] | None:
+    def _request(self, play: _Play, results: Sequence[Result]) -> tuple[Prompt, Request] | None:
         """Add the results as turns, if a reply fits after them. Those that are cut anyway are cut to fit."""
         most = limit = self._keys.max_result_chars
         while limit >= _SHORTEST_CUT:
-            texts = (_cut(text, limit) if len(text) > most else text for text in results)
-            calls = zip(play.turns[-1].tool_calls, texts, strict=True) if results else ()
-            added = [Message("tool", text, name=call.name, tool_call_id=call.id) for call, text in calls]
+            texts = (_cut(one.text, limit) if len(one.text) > most else one.text for one in results)
+            calls = zip(play.turns[-1].tool_calls, texts, results, strict=True) if results else ()
+            added = [_tool_turn(*each) for each in calls]
             record = self._record(play.question.record, [*play.turns, *added])
             try:
                 rendered = self._format.encode(record, play.question.place, to_fit=False)
             except InputError as error:
                 if not results:
                     raise ScoringFailed(str(error)) from None
-                if results == (failures := [Toolbox.failure(_UNWRITABLE)] * len(results)):
+                if results == (failures := [Result(Toolbox.failure(_UNWRITABLE))] * len(results)):
                     return None  # The template refuses the model's own turn.
                 results = failures
                 continue
-            cut = sum(len(text) > most for text in results)
+            cut = sum(len(one.text) > most for one in results)
             if request := play.transcript.request(rendered):
                 play.turns += added
                 play.counts["cut_results"] += cut
                 return rendered, request
             limit = limit // 2 if cut else 0
         return None
+
+    def _require_place_for(self, result: Result, call: ToolCall, play: _Play) -> None:
+        """Stop the run if the model could not see a tool's image, since it would learn to do without."""
+        if not self._format.settings.media:
+            raise ScoringFailed(
+                f"the tool {call.name} returned an image, and this run reads only text.\n"
+                "Name a vision-language model, and set data.media=true."
+            )
+        if not self._shows_images:
+            turn = _tool_turn(call, MARKS["image"], result)
+            turns = [Message("user", "a"), Message("assistant", "", "", (replace(call, arguments={}),)), turn]
+            try:
+                self._format.encode(self._record(play.question.record, turns), call.name, to_fit=False)
+            except InputError as error:
+                raise ScoringFailed(f"the model cannot be shown the image of the tool {error}") from None
+            self._shows_images = True
 
     def _needed(self, lane: Lane, function: Callable[[], Any], question: Question, name: str) -> Script[Any]:
         """A fault ends the run as a reward's does, unless a tool's call still hangs in the instance."""
@@ -195,6 +213,12 @@ class ToolPlayer(StagePlayer):
                 "Add `def reset(self, **columns)`."
             )
         return probe
+
+
+def _tool_turn(call: ToolCall, text: str, result: Result) -> Message:
+    """Return a result as a turn, with the images that are left in its `text`."""
+    images = result.images[: text.count(MARKS["image"])]
+    return Message("tool", text, name=call.name, tool_call_id=call.id, media=images)
 
 
 def _cut(text: str, limit: int) -> str:

@@ -131,4 +131,5 @@ class HeldOut:
             signs = self.questions.signs | (self.own.signs if self.own else {})
             trained_on = self.dataset.trained_on if len(self.dataset.eval_records) else len(lines)
             found = outcome(lines, base, signs, self.dataset.held_out, trained_on)
-            write_versioned(folder.scores, found | for_report(step, lines, base, signs), folder.data_mode)
+            shown = for_report(step, lines, base, signs, self.questions.questions)
+            write_versioned(folder.scores, found | shown, folder.data_mode)

@@ -104,7 +104,7 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     found = outcome(lines, base, signs, selection.held_out, selection.trained_on)
     report = None
     if target.run and not (server or lacking_player_keys(target)):
-        shown = for_report(target.run.exported_step(), lines, base, signs)
+        shown = for_report(target.run.exported_step(), lines, base, signs, questions.questions)
         report = _update_report(target.run, found | shown, evaluation.mode)
     found["answers"] = str(evaluation.file)
     if not options.quiet:
