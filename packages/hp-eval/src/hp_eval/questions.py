@@ -173,7 +173,8 @@ def columns_of(
     columns = {name: [deepcopy(row.get(name)) for row in rows] for name in names}
     if questions and questions[0].gives_images:
         read = {key: one.images() for key, one in {id(one): one for one in questions}.items()}
-        columns["images"] = images = [[image.copy() for image in read[id(one)]] for one in questions]
+        images = [[image.copy() for image in read[id(one)]] for one in questions]
+        columns["images"] = list(images)
         if "image" in columns:
             columns["image"] = [own[0] if len(own) == 1 else own or None for own in images]
     own: tuple[list[Any], ...] = (

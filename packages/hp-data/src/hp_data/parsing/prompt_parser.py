@@ -51,8 +51,15 @@ class PromptParser(RecordParser):
     A record's last turn is its reference, if it has one. The start of an answer is its `prefill`.
     """
 
-    def __init__(self, config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = False) -> None:
-        super().__init__(config, prefer_token_ids=prefer_token_ids, to_learn=False)
+    def __init__(
+        self,
+        config: DataConfig,
+        *,
+        prefer_token_ids: bool = False,
+        to_learn: bool = False,
+        takes_media: bool = False,
+    ) -> None:
+        super().__init__(config, prefer_token_ids=prefer_token_ids, to_learn=False, takes_media=takes_media)
         self._is_trained_on = to_learn
 
     def _record(self, fields: Fields, origin: Origin, noted: set[str], mapped: bool) -> Record:

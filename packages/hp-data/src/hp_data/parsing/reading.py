@@ -27,7 +27,8 @@ _ROWS_TRIED = 100
 
 def parser_for(config: DataConfig, *, prefer_token_ids: bool = False, to_learn: bool = True) -> RecordParser:
     """Return the parser of the records that `config.learn_from` asks for."""
-    kind = {"answers": RecordParser, "prompts": PromptParser}.get(config.learn_from, PreferenceParser)
+    kinds: dict[str, type[RecordParser]] = {"answers": RecordParser, "prompts": PromptParser}
+    kind = kinds.get(config.learn_from, PreferenceParser)
     return kind(config, prefer_token_ids=prefer_token_ids, to_learn=to_learn)
 
 
@@ -66,17 +67,14 @@ def holds_media(address: str | LocatedSource, config: DataConfig, *, evaluation:
     return False
 
 
-def preference_kind(
-    address: str | LocatedSource, config: DataConfig, *, takes_media: bool = False
-) -> Literal["pairs", "labels"] | None:
+def preference_kind(address: str | LocatedSource, config: DataConfig) -> Literal["pairs", "labels"] | None:
     """Return whether a source begins with preference pairs or with labelled answers, if with either.
 
     Pairs count even if they are broken, so that reading them names the fault. A source without records, or
     with another fault that hides its kind, raises DataError.
     """
-    any_kind = PreferenceParser(
-        replace(config, learn_from="labels", train_on="assistant"), to_learn=False, takes_media=takes_media
-    )
+    labels = replace(config, learn_from="labels", train_on="assistant")
+    any_kind, with_media = (PreferenceParser(labels, to_learn=False, takes_media=on) for on in (False, True))
     pairs = PreferenceParser(replace(config, learn_from="pairs", train_on="assistant"))
     has_rows, has_sides, faults = False, False, []
     with locate(address, evaluation=False, old_rules=config.old_rules) as found:
@@ -84,7 +82,10 @@ def preference_kind(
             origin = row.place_in(part_origin)
             has_rows, has_sides = True, has_sides or pairs.has_sides(row.value)
             try:
-                record = any_kind.parse(row.value, origin, row.noted)
+                try:
+                    record = any_kind.parse(row.value, origin, row.noted)
+                except UnreadMedia:
+                    record = with_media.parse(row.value, origin, row.noted)
                 if record.label is not None:
                     return "pairs" if record.rejected else "labels"
             except UnknownShape:

@@ -64,20 +64,20 @@ class TrainingData:
 
 def with_app_choices(config: Config, app: App, start: Checkpoint | None = None) -> Config:
     """Return the config with the keys that its app chooses, such as a method that suits the data."""
-    if app.media_on_demand and config.data.media == "auto" and _has_media(config, app, start):
-        config = overridden(config, {"data.media": True})
 
     def kind() -> str | None:
         reading = DataConfig(learn_from="labels", **config.data.about_reading)
         addresses = (source.address for source in sources_of(config.data.source))
         places = (first_rows(one, reading) if config.data.streaming else one for one in addresses)
-        kinds = {preference_kind(place, reading, takes_media=bool(app.media_for(config))) for place in places}
+        kinds = {preference_kind(place, reading) for place in places}
         return "labels" if "labels" in kinds else "pairs" if "pairs" in kinds else None
 
     keys, lines = config.choose(kind)
     for line in lines if World.current().rank == 0 else ():
         say(line)
     config = overridden(config, keys) if keys else config
+    if app.media_on_demand and config.data.media == "auto" and _has_media(config, app, start):
+        config = overridden(config, {"data.media": True})
     # A method that samples is scored with the limit that it was trained with.
     limit = {"generation.max_new_tokens": config.generation.max_new_tokens}
     return overridden(config, limit) if needs_of(app, config).sampling else config
