@@ -13,7 +13,7 @@ from statistics import fmean, stdev
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import AutoModelForSequenceClassification, AutoProcessor
 
 import episodic
 import hp_vlm_sft
@@ -59,7 +59,7 @@ def mixed(vlms, config, tmp_path, monkeypatch):
             pairs.append(pair | {"completion": chat[-1:], "label": good})
             if method == "kto":
                 row["label"] = good
-            elif method in KEYS:
+            elif method in (*KEYS, "reward"):
                 row |= {"chosen": row["conversations"].pop(), "rejected": {"from": "gpt", "value": worse}}
         config.update(
             {"model.name_or_path": vlms(family), "data.source": write(tmp_path / "rows.jsonl", rows)}
@@ -144,6 +144,36 @@ def test_trls_shape_and_a_reference_of_its_own_follow_the_formula(vlms, mixed, c
     config |= {"data.source": write(tmp_path / "trl.jsonl", rows), "preference.reference": other}
     train(config)
     assert_follows(config, records, lambda _: preference_loss("ipo", oracle.load(other)), plain_model(config))
+
+
+@pytest.mark.parametrize(("family", "ranks"), [slow("gemma3", 1), slow("qwen3_5", 2)])
+def test_a_reward_model_follows_the_formula_and_loads_with_its_tower(family, ranks, mixed, config, tmp_path):
+    records, folder = mixed(family, "reward"), config["model.name_or_path"]
+    train(config, ranks)
+    train(config | {"output_dir": tmp_path / "start", "optimizer.lr": 0, "training.train_iters": 1})
+    model, found = (
+        AutoModelForSequenceClassification.from_pretrained(run / "model", attn_implementation="eager")
+        for run in (tmp_path / "start", config["output_dir"])
+    )
+    model.model.get_submodule("visual" if "qwen" in family else "vision_tower").requires_grad_(False)
+    # The export names a pad token, whose row would get no gradient.
+    model.get_input_embeddings().padding_idx = oracle.load(folder).get_input_embeddings().padding_idx
+
+    def score(model, chat):
+        ids, _, media = last_answer(folder, chat)[0]
+        return model(input_ids=ids[None], **media).logits[0, 0]
+
+    def loss(model, pairs):
+        margins = [
+            score(model, p["prompt"] + p["chosen"]) - score(model, p["prompt"] + p["rejected"]) for p in pairs
+        ]
+        return -torch.stack(margins).sigmoid().log().mean()
+
+    start, rates = oracle.weights_of(model), {"lr": config["optimizer.lr"], "eps": config["optimizer.eps"]}
+    expected = oracle.train_plainly(model, [records[:5], records[5:10], records[10:]], loss=loss, **rates)
+    steps = [line for line in oracle.read_metrics(config["output_dir"]) if line["step"]]
+    logged = ([step[f"training/{key}"] for step in steps] for key in ("total_loss", "grad_norm"))
+    oracle.assert_same_training(oracle.Trained(*logged, oracle.weights_of(found)), expected, start)
 
 
 def changed_copy(folder, to):
