@@ -145,7 +145,7 @@ class Simulation:
         self._tracker = MemoryTracker()
         self.found: dict[str, float] = {}
 
-    def run(self, config: dict[str, Any], ranks: int) -> None:
+    def run(self, config: dict[str, Any], ranks: int, whole_steps: bool) -> None:
         device = Device(torch.device("cpu"), "simulated", True, 1 << 50, 1 << 50)
         settings = {
             "hp_trainer.runtime.mesh.choose_device": lambda *_: device,
@@ -158,6 +158,8 @@ class Simulation:
             "hp_trainer.trainer.setup.check_parity": lambda *_: None,
             "hp_trainer.checkpoint.index.MOST_RANKS_IN_ONE": 0,
         }
+        if whole_steps:
+            settings["hp_trainer.data.loader.MOST_RANKS_READING_ALL"] = ranks
         with self._stack as stack, as_first_of(ranks), redirect_stdout(io.StringIO()):
             for name, value in settings.items():
                 stack.enter_context(patch(name, value))
@@ -246,7 +248,7 @@ def _changes(tracker: MemoryTracker) -> Iterator[int]:
         sizes[block] = size
 
 
-def measure(model: Path, data: Path, records: int, ranks: int) -> dict[str, float]:
+def measure(model: Path, data: Path, records: int, ranks: int, whole_steps: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir=data.parent) as out:
         config = {
             "output_dir": out,
@@ -261,7 +263,7 @@ def measure(model: Path, data: Path, records: int, ranks: int) -> dict[str, floa
             "eval": {"metrics": []},
             "metrics": {"peak_tflops": 312, "tensorboard": False},
         }
-        (simulation := Simulation()).run(config, ranks)
+        (simulation := Simulation()).run(config, ranks, whole_steps)
     return simulation.found
 
 
@@ -286,6 +288,7 @@ def main() -> None:
     parser.add_argument("--records", nargs="+", choices=RECORDS, default=list(RECORDS))
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, MOST_RANKS])
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick look")
+    parser.add_argument("--whole-steps", action="store_true", help="read them on every rank, as DPO does")
     given = parser.parse_args()
     os.environ["HP_CACHE"] = str((folder := given.folder.absolute()) / "cache")
     print("| model | records | ranks |", " | ".join(COLUMNS), "|\n|" + " --- |" * (3 + len(COLUMNS)))
@@ -297,7 +300,7 @@ def main() -> None:
                 write_records(data, RECORDS[kind])
             apart(tokenize, model, data)
             for ranks in given.ranks:
-                found = apart(measure, model, data, RECORDS[kind], ranks)
+                found = apart(measure, model, data, RECORDS[kind], ranks, given.whole_steps)
                 cells = (show(found) for show in COLUMNS.values())
                 print(f"| {name} | {kind} | {ranks:,} |", " | ".join(cells), "|", flush=True)
 

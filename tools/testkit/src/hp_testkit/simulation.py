@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers the backend)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 def as_first_of(ranks: int) -> Iterator[None]:
     """Make this process rank 0, with 8 ranks to a machine. The others seem to send what it sends."""
     new_group: Any = dist.new_group
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    # The fake store claims to hold every key, which the watchdog would take for a stall.
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         with (
             patch.dict(os.environ, LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(min(ranks, 8))),

@@ -54,7 +54,7 @@ class GlobalBatch(Sequence[Sample]):
         weights = np.zeros(1 + max((sample.source for sample in samples), default=0))
         for sample in samples:
             weights[sample.source] += sample.weights.sum(dtype=np.float64)
-        scales = multi_token_scales([torch.from_numpy(sample.weights) for sample in samples], mtp_depth)
+        scales = multi_token_scales([torch.from_numpy(s.weights) for s in samples if mtp_depth], mtp_depth)
         batches = pack(samples, packing, rank=dp.rank, ranks=dp.size)
         normalizer = LossNormalizer(float(weights.sum()), len(samples), scales)
         return cls(
