@@ -13,6 +13,7 @@ from hp_monitor import judge_ranking
 from hp_trainer.app import App
 from hp_trainer.inference.selection import new_file, records_to_score
 from hp_trainer.inference.target import Target
+from hp_trainer.runtime.process import no_progress_bars
 from hp_trainer.trainer.model.preprocessor import Preprocessor
 
 
@@ -39,8 +40,8 @@ def evaluate_ranking(target: Target, data: list[str] | None, app: App, *, quiet:
         note(f"the scores leave out {counted(count, 'pair')} with equal answers, or too long a one")
     if selection.trained_on and selection.held_out:
         note(f"the scores leave out {counted(selection.trained_on, 'record')} whose prompt training saw")
-    # A sample ends on a token that only stands for its score.
-    rewards = model.score([{"input_ids": one.input_ids[:-1].tolist()} for _, pair in pairs for one in pair])
+    with no_progress_bars():  # A sample ends on a token that only stands for its score.
+        rewards = model.score([{"input_ids": s.input_ids[:-1].tolist()} for _, pair in pairs for s in pair])
     both = list(zip(rewards[0::2], rewards[1::2], strict=True))
     longer_by = [len(chosen) - len(rejected) for _, (chosen, rejected) in pairs]
     each = pair_scores([chosen - rejected for chosen, rejected in both], longer_by)
