@@ -31,6 +31,7 @@ from hp_sampling import Prompt
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError, StepEnded, Trainer, TrainingError
+from hp_trainer.memory.fit import SamplingRoom
 from hp_trainer.trainer import sampling
 from post_training import adapted, command, train, write
 from runs import arguments, assert_same_bits, lines_of, nested, sizes
@@ -347,6 +348,22 @@ def test_a_trainer_samples_between_its_gradient_and_its_update(config, exact, ch
     assert adapters_on(exact) == []
 
 
+def _train_on_a_full_device(config):
+    with pytest.MonkeyPatch.context() as patch:
+        real = SamplingRoom.of
+        patch.setattr(SamplingRoom, "of", lambda *given: SamplingRoom(1000, real(*given).copy))
+        with pytest.raises(InputError, match="(?s)needs the whole model on each device.*generation.endpoint"):
+            train(config | {"generation.endpoint": None})
+        return _train_rank(config).status
+
+
+@slow
+def test_a_model_that_does_not_fit_one_device_trains_and_is_evaluated(config, exact):
+    config |= {"generation.endpoint": exact.url, "fsdp_config.dp_shard_size": 2, "data.eval_fraction": 0.3}
+    assert run_ranks(2, _train_on_a_full_device, config) == ["finished"] * 2
+    assert "eval/reward" in oracle.read_metrics(config["output_dir"])[-1]
+
+
 def after_step(number, action):
     def callback(event):
         if isinstance(event, StepEnded) and event.step == number:
@@ -435,6 +452,21 @@ def in_between(url, edit):
             server.shutdown()
 
 
+@slow
+def test_no_setting_is_left_to_a_servers_defaults(config, exact):
+    """`serve` refuses each of these values, which vLLM may take from the model's files."""
+    defaults = {
+        "top_k": 2,
+        "min_p": 0.3,
+        "repetition_penalty": 2,
+        "presence_penalty": 1,
+        "watermarking": True,
+    }
+    defaults |= {"frequency_penalty": 1, "top_p": 0, "temperature": -1, "max_tokens": 0}
+    with in_between(exact.url, lambda _, body: defaults | body if "prompt" in body else {}) as url:
+        assert train(config | {"generation.endpoint": url}).status == "finished"
+
+
 def without_mlps(folder):
     file = folder / "adapter_model.safetensors"
     save_file({key: one.clone() for key, one in load_file(file).items() if ".mlp." not in key}, file)
@@ -495,6 +527,7 @@ def test_another_base_a_wrong_key_and_a_short_context_are_refused(config, inexac
     [
         ({"lora.rank": 0}, "trains the weights themselves"),
         ({"lora.also_train": ["norm"]}, "lora.also_train trains whole modules"),
+        ({"model.new_tokens": ["<new>"], "data.system": "<new>"}, "the rows of tokens"),
         ({"password": "me:secret@"}, "use HP_SAMPLER_KEY"),
         pytest.param({}, "gives no reply", marks=slow),
     ],
