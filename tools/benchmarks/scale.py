@@ -2,7 +2,7 @@
 
     python tools/benchmarks/scale.py FOLDER [--models dense moe] [--records long short] [--ranks 8 64 1024]
 
-FOLDER gets about 0.3 GB of data, and sparse files of the models' sizes. docs/scaling.md has the method.
+FOLDER gets about 1 GB of data, and sparse files of the models' sizes. docs/scaling.md has the method.
 """
 
 import argparse
