@@ -1,6 +1,7 @@
 """What a rank does must not grow with the number of ranks, and what keeps it so must change no result."""
 
 import json
+import shutil
 import sys
 from collections import Counter
 from unittest.mock import patch
@@ -14,7 +15,8 @@ from hp_parallel.data_parallel import gloo
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_testkit.simulation import Counting, as_first_of
-from hp_trainer.checkpoint import index
+from hp_trainer.checkpoint import index, tensors
+from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.data import loader
 from hp_trainer.run.loop import Loop
 from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, sizes, train, write_lines
@@ -214,3 +216,19 @@ def test_plan_forecasts_the_bytes_that_a_rank_of_many_sends(models, config, tmp_
     )
     assert slower[0] == usual[0]
     assert "A forecast, not a measurement" in forecast()
+
+
+@pytest.mark.slow
+def test_ranks_that_read_only_their_shards_begin_on_one_process_s_masters(models, config, tmp_path):
+    config |= {"model.name_or_path": tmp_path / "model", "training.precision": "bf16", "optimizer.lr": 0}
+    shutil.copytree(models("mixtral"), tmp_path / "model")
+    oracle.load(models("mixtral")).bfloat16().save_pretrained(tmp_path / "model")
+    config["training.stop_at_step"] = 1
+    train(config | {"output_dir": tmp_path / "alone"})
+    train(config | sizes(tp=2, ep=2), 6)
+    alone, shared = (Checkpoint.read(next(tmp_path.glob(f"{to}/checkpoints/*"))) for to in ("alone", "run"))
+    for name in alone.trained:
+        expected = tensors.weight_reader(alone)(name)
+        assert not torch.equal(expected, expected.bfloat16().float()) or name not in alone.dithered
+        assert torch.equal(tensors.weight_reader(shared)(name), expected), name
+    assert alone.dithered
