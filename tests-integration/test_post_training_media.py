@@ -8,6 +8,7 @@ import re
 import shutil
 from functools import cache, partial
 from itertools import groupby
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -16,10 +17,12 @@ from PIL import Image
 from transformers import AutoModelForSequenceClassification, AutoProcessor
 
 import episodic
+import hp_post_train
 import hp_vlm_sft
 import post_training
 import runs
 from hp_base import cache_root
+from hp_eval import RewardModel
 from hp_testkit import oracle, vision
 from hp_trainer import InputError, TrainingError
 from post_training import KEYS, assert_follows, command, preference_loss, train, write
@@ -174,6 +177,25 @@ def test_a_reward_model_follows_the_formula_and_loads_with_its_tower(family, ran
     steps = [line for line in oracle.read_metrics(config["output_dir"]) if line["step"]]
     logged = ([step[f"training/{key}"] for step in steps] for key in ("total_loss", "grad_norm"))
     oracle.assert_same_training(oracle.Trained(*logged, oracle.weights_of(found)), expected, start)
+
+    scored = hp_post_train.evaluate(config["output_dir"], data=config["data.source"])
+    lines = [json.loads(line) for line in Path(scored["answers"]).read_text().splitlines()]
+    rejected = [score(found, pair["prompt"] + pair["rejected"]).item() for pair in records]
+    assert [line["rejected"] for line in lines] == pytest.approx(rejected, rel=1e-3, abs=1e-6)
+
+    # As a reward, it is given what any reward is.
+    shown = [at for at, pair in enumerate(records) if "'video'" not in repr(pair)]
+    turns = [records[at]["prompt"] for at in shown]
+
+    def tagged(turn):
+        return turn | {"content": "".join(part.get("text", "<image>") for part in turn["content"])}
+
+    rewards = RewardModel(str(config["output_dir"]), torch.device("cpu"))(
+        [list(map(tagged, own)) for own in turns],
+        [records[at]["rejected"][0]["content"][0]["text"] for at in shown],
+        images=[[p["image"] for t in own for p in t["content"] if "image" in p] for own in turns],
+    )
+    assert rewards == pytest.approx([rejected[at] for at in shown], rel=1e-3, abs=1e-6)
 
 
 def changed_copy(folder, to):

@@ -3,13 +3,19 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 from hp_base import InputError, first_line, note
 from hp_data import DataConfig, as_parts
@@ -159,10 +165,11 @@ class RewardModel(_Pretrained):
             )
 
     def __call__(
-        self, prompts: Sequence[Answer], completions: Sequence[Answer], **_: Any
+        self, prompts: Sequence[Answer], completions: Sequence[Answer], images: Sequence[Any] = (), **_: Any
     ) -> list[float | None]:
-        encoded = list(map(self._encode, prompts, completions))
-        fitting = [at for at, one in enumerate(encoded) if len(one["input_ids"]) <= self.context]
+        seen = images if images and hasattr(self._config, "vision_config") else [()] * len(prompts)
+        encoded = list(map(self._encode, prompts, completions, seen))
+        fitting = [at for at, one in enumerate(encoded) if _length(one) <= self.context]
         if too_long := len(encoded) - len(fitting):
             note(
                 f"{self._setting} gives no score to {too_long:,} answers past its {self.context:,} positions"
@@ -176,12 +183,16 @@ class RewardModel(_Pretrained):
         return found
 
     def score(self, encoded: Sequence[Any]) -> list[float]:
-        """Return the output for each of the tokenizer's encodings."""
-        lengths = {at: len(one["input_ids"]) for at, one in enumerate(encoded)}
+        """Return the output for each of the tokenizer's encodings, or for a `Prompt` with media."""
+        media = {at: one.inputs for at, one in enumerate(encoded) if isinstance(one, Prompt) and one.inputs}
+        lengths = {at: _length(one) for at, one in enumerate(encoded) if at not in media}
         # A decoder finds the last token by the config's pad token.
         pads = self.pad_token_id is not None and self._tokenizer.pad_token_id == self.pad_token_id
         queue, scores = sorted(lengths, key=lengths.__getitem__, reverse=True), dict[int, float]()
         with self._on_device() as model:
+            for at, inputs in media.items():
+                given = {name: value.to(self._device) for name, value in inputs().items()}
+                scores[at] = model(**given).logits.item()
             while queue:
                 count = max(_BATCH_TOKENS // lengths[queue[0]], 1) if pads else 1
                 some, queue = queue[:count], queue[count:]
@@ -191,21 +202,51 @@ class RewardModel(_Pretrained):
                 scores.update(zip(some, model(**batch.to(self._device)).logits[:, 0].tolist(), strict=True))
         return [scores[at] for at in range(len(encoded))]
 
-    def _encode(self, prompt: Answer, completion: Answer) -> Any:
-        if not self._tokenizer.chat_template:
+    def _encode(self, prompt: Answer, completion: Answer, images: Sequence[Any]) -> Any:
+        if not (self._tokenizer.chat_template or images):
             return self._tokenizer(text_of(prompt), text_of(completion), verbose=False)
         turns = [
             turn
             for role, part in (("user", prompt), ("assistant", completion))
             for turn in ([{"role": role, "content": part}] if isinstance(part, str) else part)
         ]
+        if images:  # Pixels are large, so they are made again when their turn comes.
+            inputs = partial(
+                self._processor.apply_chat_template,
+                _with_images(turns, images),
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+            )
+            return Prompt(inputs()["input_ids"][0].tolist(), inputs)
         if self._takes_only_parts:
             turns = [{**turn, "content": as_parts(str(turn.get("content") or ""))} for turn in turns]
         text = self._tokenizer.apply_chat_template(turns, tokenize=False)
         return self._tokenizer(text, add_special_tokens=False, return_token_type_ids=False, verbose=False)
 
     @cached_property
+    def _processor(self) -> Any:
+        with self._loading():
+            return AutoProcessor.from_pretrained(self._name, trust_remote_code=False)
+
+    @cached_property
     def _takes_only_parts(self) -> bool:
         """Some vision-language templates write nothing for a text that is no list of parts."""
         turns = [{"role": role, "content": "Xyzzy"} for role in ("user", "assistant")]
         return "Xyzzy" not in self._tokenizer.apply_chat_template(turns, tokenize=False)
+
+
+def _length(encoded: Any) -> int:
+    return len(encoded.token_ids if isinstance(encoded, Prompt) else encoded["input_ids"])
+
+
+def _with_images(turns: Sequence[Any], images: Sequence[Any]) -> list[dict[str, Any]]:
+    """Return the turns as typed parts, with each image where the text says `<image>`."""
+    left, typed = list(images), []
+    for turn in turns:
+        first, *rest = str(turn.get("content") or "").split("<image>", len(left))
+        parts = [{"type": "text", "text": first}]
+        for text in rest:
+            parts += [{"type": "image", "image": left.pop(0)}, {"type": "text", "text": text}]
+        typed.append({**turn, "content": [part for part in parts if part.get("text") != ""] or parts})
+    return typed

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from hp_base import InputError, counted, note, say
-from hp_data import Record, RecordEncoder, RecordError, Sample, bad_record
-from hp_eval import RewardModel, against_length, pair_scores, score_table, summarize, write_lines
+from hp_data import MediaReader, Record, RecordEncoder, RecordError, Sample, bad_record
+from hp_eval import MediaPrompt, RewardModel, against_length, pair_scores, score_table, summarize, write_lines
 from hp_mesh import choose_device
 from hp_monitor import judge_ranking
 from hp_trainer.app import App
@@ -40,8 +40,8 @@ def evaluate_ranking(target: Target, data: list[str] | None, app: App, *, quiet:
         note(f"the scores leave out {counted(count, 'pair')} with equal answers, or too long a one")
     if selection.trained_on and selection.held_out:
         note(f"the scores leave out {counted(selection.trained_on, 'record')} whose prompt training saw")
-    with no_progress_bars():  # A sample ends on a token that only stands for its score.
-        rewards = model.score([{"input_ids": s.input_ids[:-1].tolist()} for _, pair in pairs for s in pair])
+    with no_progress_bars():
+        rewards = model.score([_encoding(one, settings.media) for _, pair in pairs for one in pair])
     both = list(zip(rewards[0::2], rewards[1::2], strict=True))
     longer_by = [len(chosen) - len(rejected) for _, (chosen, rejected) in pairs]
     each = pair_scores([chosen - rejected for chosen, rejected in both], longer_by)
@@ -69,3 +69,8 @@ def _pair(encoder: RecordEncoder, record: Record) -> list[Sample]:
         return encoder.samples(record)
     except RecordError as error:
         raise bad_record(record.origin, str(error)) from None
+
+
+def _encoding(sample: Sample, reader: MediaReader | None) -> Any:
+    ids = sample.input_ids[:-1].tolist()  # The last token only stands for the score.
+    return MediaPrompt.of(ids, sample.media, reader) if sample.media and reader else {"input_ids": ids}
