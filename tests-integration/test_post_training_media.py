@@ -496,6 +496,30 @@ def test_a_tools_image_is_seen_in_sampling_and_in_the_update(ranks, episodes, lo
     assert command("verify", *arguments(episodes)) == 0
 
 
+async def showing(client, record):
+    vision.picture(16, 16, 9).save(file := io.BytesIO(), "PNG")
+    image = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": record["prompt"]}]
+    await client.chat.completions.create(model="any", messages=[{"role": "user", "content": parts}])
+
+
+@pytest.mark.slow
+def test_an_agents_image_is_trained_on(episodes, looker):
+    write(episodes["data.source"], [{"prompt": "a"}, {"prompt": "b"}])
+    keys = {"grpo.tools": [], "grpo.agent": f"{__file__}:showing", "data.media": True}
+    train(episodes := episodes | keys | {"generation.max_new_tokens": 6, "generation.temperature": 3})
+    pixels = AutoProcessor.from_pretrained(looker).image_processor(
+        vision.picture(16, 16, 9), return_tensors="pt"
+    )
+
+    def logprobs(model, line):
+        ids, own = torch.tensor([line["prompt_ids"] + line["completion_ids"]]), line["completion_ids"]
+        logits = model(input_ids=ids, **pixels).logits[0, -len(own) - 1 : -1].double() / 3
+        return logits.log_softmax(-1)[range(len(own)), own]
+
+    assert_replay_gives_the_weights(episodes, logprobs)
+
+
 @pytest.mark.slow
 def test_a_tools_image_that_the_model_would_not_see_stops_the_run(episodes, looker, tmp_path):
     blind = shutil.copytree(looker, tmp_path / "blind")

@@ -21,6 +21,7 @@ from hp_data_vlm.processor import MediaConfig, folder_of, load_processor
 
 MAX_BYTES, MAX_FETCHED_BYTES = 1 << 31, 1 << 29
 _MAX_UNSAMPLED_PIXELS = 100_000_000  # pixels of a video whose every frame the processor would take
+_RENDERING_ARGUMENTS = ("tools", "add_generation_prompt")
 _TEXT_OUTPUTS = (
     "input_ids",
     "attention_mask",
@@ -95,6 +96,8 @@ class Media:
         ]
         # Left to itself, SmolVLM's processor takes another template for video.
         chosen = None if template == self.processor.chat_template else template
+        # The processor warns of each variable that the template does not read.
+        options = {k: v for k, v in options.items() if k in template or k in _RENDERING_ARGUMENTS}
         settled = {"processor_kwargs": {"return_tensors": None}}
         text = str(
             self.processor.apply_chat_template(

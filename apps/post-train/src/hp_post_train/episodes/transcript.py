@@ -48,7 +48,8 @@ class Transcript:
         limit = min(asked.max_new_tokens, like.max_new_tokens, room)
         drawing: dict[str, Any] = {"temperature": like.temperature, "top_p": like.top_p, "seed": like.seed}
         prompt = Prompt(ids)
-        if isinstance(rendered, MediaPrompt):
+        if rendered.inputs:
+            assert isinstance(rendered, MediaPrompt)  # Else its images could not be trained on.
             prompt = MediaPrompt.of(ids, rendered.media, rendered.reader)
         return replace(asked, prompt=prompt, max_new_tokens=limit, first=first, **drawing)
 

@@ -62,7 +62,7 @@ class Preparer:
         prompt = self._checked(prompt, "messages")
         if prompt.inputs:  # Images are decoded here, and not between the engine's steps.
             inputs = prompt.inputs()
-            prompt = Prompt(prompt.token_ids, lambda: inputs)
+            prompt = replace(prompt, inputs=lambda: inputs)
         rendered = str(self._engine.tokenizer.decode(list(prompt.token_ids)))
         replies = ReplyStream(reader, rendered, body.shown_tools)
         constraint, labels = self._for_chat(body, replies.layout), self.model.labels
