@@ -17,15 +17,17 @@ import trl_distill_peer as distill
 import trl_dpo_peer as dpo
 import trl_episodes_peer as episodes
 import trl_grpo_peer as grpo
+import trl_images_peer as images
 import trl_kto_peer as kto
 import trl_reward_peer as reward
 from contests import Bench, Contest, Row
 from jobs import Run, fetched, precision, python, run_app, run_peer, samples_of
-from rows_sft import ALPACA
+from rows_sft import ALPACA, VLM, write_picture
 from words import sentences
 
 _APP = "hp_post_train"
 _MOST_CHARACTERS, _LESSONS = 2000, 48
+_ONE_TILE = {"data.processor.do_image_splitting": "false"}
 _SYSTEM = {"role": "system", "content": sentences(random.Random(0), 390)}
 
 
@@ -81,17 +83,20 @@ def _distill(bench: Bench) -> Contest:
     return Contest(ours, _trl(distill.__file__, dpo.SETTINGS, bench.model, tokens))
 
 
-def _on_prompts(
-    bench: Bench, model: object, prompts: list[Any], keys: Mapping[str, object], script: str, tolerance: float
-) -> Contest:
-    data = bench.write({"prompt": prompt} for prompt in prompts)
-    settings = {
+def _grpo_keys(bench: Bench, script: str) -> dict[str, object]:
+    return {
         "grpo.rewards": f"{script}:brevity",
         "grpo.group_size": grpo.GROUP,
         "training.global_batch_size": grpo.PROMPTS * bench.scale,
         "optimizer.lr": grpo.LR,
     }
-    ours = partial(run_app, _APP, model, data, {**settings, **keys})
+
+
+def _on_prompts(
+    bench: Bench, model: object, prompts: list[Any], keys: Mapping[str, object], script: str, tolerance: float
+) -> Contest:
+    data = bench.write({"prompt": prompt} for prompt in prompts)
+    ours = partial(run_app, _APP, model, data, {**_grpo_keys(bench, script), **keys})
     return Contest(ours, _trl(script, grpo.SETTINGS, model, data), partial(_check_sampled, tolerance))
 
 
@@ -100,6 +105,38 @@ def _grpo(bench: Bench) -> Contest:
     prompts = [[{"role": "user", "content": record["question"]}] for record in records]
     keys = {"generation.max_new_tokens": grpo.MOST_TOKENS}
     return _on_prompts(bench, bench.model, prompts, keys, grpo.__file__, 0.1)
+
+
+def _with_images(bench: Bench, records: list[dict[str, Any]]) -> Path:
+    return bench.write(
+        one | {"image": str(write_picture(bench.scratch, at))} for at, one in enumerate(records)
+    )
+
+
+def _asked(record: dict[str, Any]) -> dict[str, Any]:
+    return {"prompt": [{"role": "user", "content": record["instruction"]}]}
+
+
+def _dpo_on_images(bench: Bench) -> Contest:
+    model, batch = fetched(VLM), dpo.BATCH * bench.scale
+    records = bench.draw(ALPACA, bench.steps(3) * batch, lambda one: 150 < len(one["output"]) < 700)
+    answers = [[{"role": "assistant", "content": one["output"]}] for one in records]
+    pairs = [
+        _asked(one) | {"chosen": answers[at], "rejected": answers[at - 1]} for at, one in enumerate(records)
+    ]
+    data, keys = _with_images(bench, pairs), {"training.global_batch_size": batch, "optimizer.lr": dpo.LR}
+    return Contest(
+        partial(_ours, model, data, keys | _ONE_TILE), _trl(images.__file__, dpo.SETTINGS, model, data)
+    )
+
+
+def _grpo_on_images(bench: Bench) -> Contest:
+    model, count = fetched(VLM), bench.steps(3) * grpo.PROMPTS * bench.scale
+    data = _with_images(bench, [_asked({"instruction": "Describe this image in detail."})] * count)
+    keys = _grpo_keys(bench, grpo.__file__) | _ONE_TILE | {"generation.max_new_tokens": grpo.MOST_TOKENS}
+    settings = [one for one in grpo.SETTINGS if not one.startswith("continuous")]  # That takes no images.
+    peers = _trl(images.__file__, settings, model, data)
+    return Contest(partial(run_app, _APP, model, data, keys), peers, partial(_check_sampled, 0.15))
 
 
 def _prompt(draw: random.Random) -> list[dict[str, Any]]:
@@ -166,6 +203,8 @@ ROWS: dict[str, Row] = {
     "kto": _kto,
     "distill": _distill,
     "grpo": _grpo,
+    "dpo-images": _dpo_on_images,
+    "grpo-images": _grpo_on_images,
     "episodes": _episodes,
     "slow-tools": _slow_tools,
 }

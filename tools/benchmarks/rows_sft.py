@@ -20,7 +20,7 @@ from words import sentences, turns
 from workloads import random_qwen3_5, short_moe, wide_llama
 
 ALPACA = "alpaca_en_demo.json"
-_VLM, _UNQUANTIZED = "HuggingFaceTB/SmolVLM-256M-Instruct", "hp unquantized"
+VLM, _UNQUANTIZED = "HuggingFaceTB/SmolVLM-256M-Instruct", "hp unquantized"
 _VIDEO_MODEL, _FRAMES = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", 4
 _LONG_TOKENS, _SYSTEM_TOKENS, _RECORDS_ON_RANKS = 8000, 600, 32
 
@@ -105,7 +105,7 @@ def _described(kind: str, make: Callable[[Path, int], Path], bench: Bench, count
     return [record | {kind: str(make(bench.scratch, number))} for number, record in records]
 
 
-def _picture(folder: Path, number: int) -> Path:
+def write_picture(folder: Path, number: int) -> Path:
     picture(640, 480, number).save(file := folder / f"{number}.jpg")
     return file
 
@@ -138,8 +138,8 @@ def _chats(bench: Bench) -> Contest:
 
 def _images(bench: Bench) -> Contest:
     settings = {"data.processor.do_image_splitting": "false"}
-    job = _Job.of(bench, partial(_described, "image", _picture), 3)
-    return _against_peers(job, model=fetched(_VLM), settings=settings, module="hp_vlm_sft")
+    job = _Job.of(bench, partial(_described, "image", write_picture), 3)
+    return _against_peers(job, model=fetched(VLM), settings=settings, module="hp_vlm_sft")
 
 
 def _video(bench: Bench) -> Contest:

@@ -24,7 +24,7 @@ def brevity(completions: list[Any], **_: Any) -> list[float]:
 
 
 def run(
-    model: str,
+    model: Any,
     records: list[Any],
     setting: str,
     precision: str,
