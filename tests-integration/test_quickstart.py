@@ -58,6 +58,14 @@ def test_the_dpo_example_prefers_the_right_team_for_messages_that_it_never_saw(t
 
 
 @pytest.mark.slow
+def test_the_vision_example_learns_to_name_colors_from_a_reward(tmp_path):
+    torch.set_num_threads(2)
+    assert command("train", "--example", "vision-grpo", "--out", tmp_path, app=hp_post_train.APP) == 0
+    first, *_, last = oracle.read_metrics(tmp_path)
+    assert first["eval/reward"] < 0.4 and last["eval/reward"] > 0.8
+
+
+@pytest.mark.slow
 def test_the_distillation_example_comes_nearer_to_its_teacher_than_fine_tuning_does(tmp_path):
     torch.set_num_threads(2)
     config = yaml.safe_load(hp_post_train.APP.examples["distill"].text())

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hp_post_train.examples.colors import color_files
 from hp_post_train.examples.orders import order_files
 from hp_post_train.examples.questions import question_files
 from hp_post_train.examples.rooms import room_files
@@ -21,4 +22,5 @@ EXAMPLES = {
         make_data=order_files,
     ),
     "agent": Example(_HERE / "agent.yaml", make_data=room_files),
+    "vision-grpo": Example(_HERE / "vision-grpo.yaml", make_data=color_files),
 }
