@@ -27,7 +27,8 @@ from safetensors.torch import load_file, save_file
 
 import episodic
 import runs
-from hp_sampling import Prompt
+from hp_sampling import Prompt, RemoteSampler, VllmClient
+from hp_sampling.clients import api
 from hp_testkit import oracle
 from hp_testkit.ranks import run_ranks
 from hp_trainer import InputError, StepEnded, Trainer, TrainingError
@@ -547,6 +548,17 @@ def test_plan_and_verify_need_no_server_and_no_room_for_a_copy(config, nobody, c
     capsys.readouterr()
     assert command("plan", "--json", *given) == 0
     assert json.loads(capsys.readouterr().out)["candidates"][0]["sampling_memory_gb"] == 0
+
+
+@slow
+def test_a_full_queue_is_waited_out(models, monkeypatch):
+    monkeypatch.setattr(api, "_RETRIES", 0)  # The library's own would hide the client's.
+    with server_of(models(), "generation.batch_size=2", max_queue=0) as server:
+        client = VllmClient(f"http://127.0.0.1:{server.port}", "HP_SAMPLER_KEY", 30, ("url", "seconds"))
+        engine = server.dispatcher.engine
+        sampler = RemoteSampler(client, engine.model.config, engine.tokenizer)
+        sampler.model = client.names().base
+        assert [len(one.token_ids) for one in sampler.sample([[5, 6]], 6, 4)[0]] == [4] * 6
 
 
 def saved_adapter(model, folder, seed, **options):
