@@ -98,7 +98,7 @@ def test_a_killed_qlora_run_with_a_lean_optimizer_resumes_bit_for_bit(models, co
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "stream"])
 def test_a_short_soak_of_kills_leaves_the_files_of_an_undisturbed_run(method, tmp_path):
     line = [sys.executable, Path(__file__).with_name("soak.py"), tmp_path, "--kills=30", "--methods", method]
     done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True)
