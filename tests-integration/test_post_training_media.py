@@ -129,8 +129,10 @@ def cases(*quick):
 def test_preferences_follow_the_formula(method, family, ranks, mixed, config):
     records = mixed(family, method)
     config |= {"model.freeze": []} if ranks > 1 else {}
-    train(config, ranks)
+    train(config := config | {"training.epochs": 2}, ranks)
     assert_follows(config, records, partial(preference_loss, method), plain_model(config))
+    if method == "kto":  # Only a baseline above 0 shows the images of the mismatched samples.
+        assert oracle.read_metrics(config["output_dir"])[-3]["training/kl"] > 0
 
 
 @pytest.mark.slow
