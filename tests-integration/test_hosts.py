@@ -121,6 +121,7 @@ def test_a_host_that_is_lost_before_the_ranks_meet_is_left_out(job, network):
     job.start(0, 1, 2)
     until(lambda: job.ranks(2))
     network.power_off(2)
+    assert_end_in_time(until(lambda: job.ranks(0)))
     job.assert_finishes(0, 1)
     assert "error: the 3 ranks did not all meet at host0" in network.said() and job.starts() == [2]
 

@@ -48,10 +48,11 @@ def process_group(
     backend: str | None = None,
     timeout_seconds: float = 1800,
     even_alone: bool = False,
+    meeting_seconds: float | None = None,
 ) -> Iterator[None]:
     """Hold the default process group open. One that exists already is used, and left open.
 
-    One process gets no group, unless `even_alone`.
+    One process gets no group, unless `even_alone`. Several machines wait `meeting_seconds` for each other.
     """
     offered = traits_of(device).backends
     backend = backend or offered[0]
@@ -63,13 +64,17 @@ def process_group(
     if has_group() or (world.size == 1 and not even_alone):
         yield
         return
+    timeout = timedelta(seconds=timeout_seconds)
+    store: dist.Store | None = dist.HashStore() if world.size == 1 else None
     if world.local_size < world.size:
         _refuse_loopback()
+        store = _meet(world, timedelta(seconds=meeting_seconds or timeout_seconds))
+        store.set_timeout(timeout)
     dist.init_process_group(
         # Offloaded shards and checkpoint plans travel between hosts.
         backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
-        timeout=timedelta(seconds=timeout_seconds),
-        store=dist.HashStore() if world.size == 1 else None,
+        timeout=timeout,
+        store=store,
         rank=world.rank,
         world_size=world.size,
         device_id=device if backend == "nccl" else None,  # Without it, NCCL guesses the rank's GPU.
@@ -82,6 +87,12 @@ def process_group(
         # Closing on an error would fail the other ranks before this one has said why.
         if finished or world.size == 1:
             dist.destroy_process_group()
+
+
+def _meet(world: World, within: timedelta) -> dist.Store:
+    """Return the ranks' store. torch's own meeting would take as long as a collective may."""
+    store, _, _ = next(dist.rendezvous("env://", world.rank, world.size, timeout=within))
+    return dist.PrefixStore("default_pg", store)
 
 
 def _refuse_loopback() -> None:

@@ -40,7 +40,11 @@ def open_mesh(config: Config) -> Iterator[tuple[MeshContext, Device]]:
     if restarts and world.rank == 0 and os.environ.get(_OWN_STORE) != "1":
         note(f"torchrun's restarts may fail, and a machine that joins may end the job; export {_OWN_STORE}=1")
     group = process_group(
-        device.torch, backend=training.backend, timeout_seconds=timeout, even_alone=fsdp.cpu_offload
+        device.torch,
+        backend=training.backend,
+        timeout_seconds=timeout,
+        even_alone=fsdp.cpu_offload,
+        meeting_seconds=training.timeout_seconds / 2,
     )
     with ExitStack() as stack:
         try:
