@@ -37,9 +37,9 @@ def doubled_expert_gradient():
     real = dispatch._dispatch_tokens
 
     def doubled(forward, *rest):
-        def with_twice_the_gradient(tokens, *others):
-            # The tokens' own gradient stays right, so that only the experts' weights are wrong.
-            out = forward(tokens / 2 + tokens.detach() / 2, *others)
+        def with_twice_the_gradient(tokens, chosen, scales):
+            # The inputs' own gradients stay right, so that only the experts' weights are wrong.
+            out = forward(tokens / 2 + tokens.detach() / 2, chosen, scales / 2 + scales.detach() / 2)
             return 2 * out - out.detach()
 
         return real(with_twice_the_gradient, *rest)
