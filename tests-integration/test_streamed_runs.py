@@ -197,14 +197,14 @@ class DroppingRelay:
         with suppress(OSError):
             while True:
                 near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._to))
-                cuts = self.drops and next(self._replies) % 3 == 0
-                for ends in ((near, far, False), (far, near, cuts)):
+                for ends in ((near, far, False), (far, near, self.drops)):
                     threading.Thread(target=self._pass, args=ends, daemon=True).start()
 
     def _pass(self, source, sink, cuts):
         with suppress(OSError), source:
             while data := source.recv(1 << 16):
-                if cuts and not data.endswith(b"\r\n\r\n"):
+                has_body = not data.endswith(b"\r\n\r\n")  # A reply to HEAD has nothing to cut.
+                if cuts and has_body and (cuts := next(self._replies) % 3 == 0):
                     self.dropped += 1
                     sink.sendall(data[:-20])
                     break
