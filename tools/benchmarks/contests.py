@@ -23,8 +23,8 @@ class Bench:
     unsloth: str | None
 
     def steps(self, usual: int) -> int:
-        """The first is not timed, and one large step is long enough."""
-        return usual if self.scale == 1 else 2
+        """One large step is long enough, and its warm-up can only count against hp."""
+        return usual if self.scale == 1 else 1
 
     def draw(self, file: str, count: int, wanted: Callable[[Any], bool] = bool) -> list[Any]:
         """Return records that the seed picks from one of the public files."""

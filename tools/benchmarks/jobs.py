@@ -43,8 +43,12 @@ class Run:
 
     @property
     def rate(self) -> float:
-        """Step 1 is not timed."""
-        return sum(self.tokens[1:]) / sum(self.seconds[1:])
+        return sum(_timed(self.tokens)) / sum(_timed(self.seconds))
+
+
+def _timed(steps: list[Any]) -> list[Any]:
+    """Step 1 is not timed, unless there is no other."""
+    return steps[1:] or steps
 
 
 Check = Callable[[Run, Run, str], None]  # It exits if hp and the named peer did different jobs.
@@ -77,8 +81,9 @@ def run_app(module: str, model: object, data: object, settings: Mapping[str, obj
     seconds = [own + ahead * count for own, count in zip(seconds, tokens, strict=True)]
     if not all(step["training/grad_norm"] for step in steps):
         sys.exit("void: a step of hp's had no gradient")
-    at_peak = sum(step["performance/mfu"] * step["performance/step_time"] for step in steps[1:])
-    return Run(losses, tokens, seconds, steps[-1]["memory/host_peak_rss_gb"], at_peak / sum(seconds[1:]))
+    at_peak = sum(step["performance/mfu"] * step["performance/step_time"] for step in _timed(steps))
+    peak_gb = steps[-1]["memory/host_peak_rss_gb"]
+    return Run(losses, tokens, seconds, peak_gb, at_peak / sum(_timed(seconds)))
 
 
 def run_peer(*arguments: object, executable: str = sys.executable) -> Run:

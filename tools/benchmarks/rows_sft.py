@@ -39,9 +39,14 @@ class _Job:
 
     @classmethod
     def of(
-        cls, bench: Bench, records: Records, steps: int = trl_peer.STEPS, batch: int = trl_peer.BATCH
+        cls,
+        bench: Bench,
+        records: Records,
+        steps: int = trl_peer.STEPS,
+        batch: int = trl_peer.BATCH,
+        least: int = 1,
     ) -> "_Job":
-        steps, batch = bench.steps(steps), batch * bench.scale
+        steps, batch = max(bench.steps(steps), least), batch * bench.scale
         return cls(bench, bench.model, bench.write(records(bench, steps * batch)), steps, batch)
 
     def ours(self, further: Mapping[str, object] = {}, ranks: int = 1) -> Run:
@@ -159,7 +164,7 @@ def _video(bench: Bench) -> Contest:
 
 def _graph(bench: Bench) -> Contest:
     """The first round traces with a cold cache, and the others with a warm one."""
-    job = _Job.of(bench, _alpaca)
+    job = _Job.of(bench, _alpaca, least=2)  # Tracing takes as long for any input.
 
     def ours() -> Run:
         caches = {name: str(bench.scratch / name) for name in ("HP_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
