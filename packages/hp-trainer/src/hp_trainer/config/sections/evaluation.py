@@ -36,33 +36,33 @@ class Eval(Section):
     """See [Evaluation](evaluation.md)."""
 
     metrics: Annotated[list[Text], ONE_OR_MANY] = []
-    """[Scoring functions](scoring.md). Each evaluation in training logs them as
-    `eval/NAME`. Unset, those that suit the references. With `[]`, only `eval` scores answers.
+    """[Scoring functions](scoring.md), logged in training as `eval/NAME`. Unset, those that suit the
+    references. With `[]`, only `eval` scores answers.
     """
     in_training: Whole | None = None
-    """The records whose answers each evaluation in training scores; 0 is none. Without evaluation data they
-    are training records, and the scores are recall. Unset, all under your `metrics`, and else
+    """How many records each evaluation in training scores; 0 is none. Without evaluation data they are
+    training records, and the scores are recall. Unset, all under your `metrics`, and else
     [chosen](defaults.md#evaluation).
     """
     base_dir: Text | None = None
-    """Another run, whose evaluation before training this one copies if the two began alike."""
+    """Another run, whose first evaluation is copied if both began alike."""
     max_records: Count | None = None
-    """Score the answers to at most this many records. Unset, to all."""
+    """The most records to score. Unset, all."""
 
 
 class Generation(Section):
     """How answers are [generated](evaluation.md#generation) by `eval`, by `chat` and in training."""
 
     max_new_tokens: Annotated[int, Field(ge=1, le=262_144), NUMBER] = 512
-    """The most tokens in an answer. Unless you set it, scoring takes it
-    [from the references](evaluation.md#the-token-limit).
+    """The most tokens in an answer. Unset, scoring takes it [from the
+    references](evaluation.md#the-token-limit).
     """
     temperature: NotNegative | None = None
     """0 is greedy. Unset, `eval`, `chat` and `eval.metrics` are greedy, and training samples at 1."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
-    """The threshold of nucleus sampling."""
+    """Nucleus sampling's threshold."""
     batch_size: Count = 128
-    """The most answers that a device works on at once."""
+    """The most concurrent answers on a device."""
     cache_gb: Auto | Positive = "auto"
     """The KV cache's limit. `auto` is half of what the weights and the optimizer leave, and on a CPU at most
     2.
@@ -72,7 +72,7 @@ class Generation(Section):
     adapter_dir: Text | None = None
     """A folder that it sees under the same path. Unset, `sampler/` in the run's."""
     max_logprob_gap: Auto | Positive = "auto"
-    """How far its log-probabilities may be from the trainer's, on average."""
+    """The largest mean gap between its log-probabilities and the trainer's."""
 
 
 class Judge(Section):

@@ -32,9 +32,9 @@ class Model(Section):
     trust_remote_code: bool = False
     """Let the model's own Python files run."""
     from_scratch: bool = False
-    """Start from random weights, made from the model's config and `training.seed`."""
+    """Start from random weights, seeded by `training.seed`."""
     chat_template: Text | None = None
-    """`chatml`, Jinja text or a file of it, or a model to take it from. Unset, the model's own."""
+    """`chatml`, Jinja text, a Jinja file, or another model. Unset, the model's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Template variables such as `enable_thinking`. They override the model's defaults, and a record's own
     override them.
@@ -44,7 +44,7 @@ class Model(Section):
     eos_token: Text | None = None
     """Another end token, which is added if it is new."""
     freeze: Annotated[list[Regex] | None, ONE_OR_MANY] = None
-    """Freeze the parameters whose names match these regexes. Unset, only a vision tower is frozen."""
+    """Regexes of parameter names to freeze. Unset, only a vision tower."""
     quantization: Literal["auto", "none", "nf4"] = "auto"
     """The format of LoRA's [frozen weights](memory.md#quantized-weights). `auto` keeps the checkpoint's."""
     activation_checkpointing: Literal["auto", "none", "selective", "full", "offload"] = "auto"
@@ -54,18 +54,18 @@ class Model(Section):
     mlp_chunk_tokens: Auto | Whole = "auto"
     """Run MLPs on slices of this many tokens; 0 is off."""
     tower_cache_gb: Auto | NotNegative = "auto"
-    """Host memory, for each rank, that [keeps a frozen vision tower's results](vision.md#what-trains)."""
+    """Each rank's host memory for [a frozen vision tower's results](vision.md#what-trains)."""
     mtp_depth: Annotated[int, Field(ge=0, le=16), NUMBER] = 0
-    """The number of modules for [multi-token prediction](models.md#losses)."""
+    """The depth of [multi-token prediction](models.md#losses)."""
 
 
 class Source(Section):
     source: Text
-    """The address of one source in a list."""
+    """One listed source's address."""
     weight: Positive | None = None
-    """Its share of the records drawn. If no source has one, each record comes once an epoch."""
+    """Its share of the records drawn. Without weights, each record comes once an epoch."""
     name: Text | None = None
-    """Its name in `training/loss/NAME`. Unset, that of its file."""
+    """Its name in `training/loss/NAME`. Unset, its file's."""
 
 
 def _as_sources(value: Any) -> Any:
@@ -101,9 +101,7 @@ class Columns(Section):
     system: Column = None
     """The system message."""
     user: Column = None
-    """The user's turn. Each of these keys takes a [column, a pattern or a
-    mapping](shapes.md#mapping-columns).
-    """
+    """The user's turn. Each key takes a [column, a pattern or a mapping](shapes.md#mapping-columns)."""
     assistant: Column = None
     """The answer."""
     reasoning: Column = None
@@ -113,11 +111,11 @@ class Columns(Section):
     rejected: Column = None
     """The worse one, which fine-tuning refuses."""
     label: Column = None
-    """Whether the answer is good. Fine-tuning leaves out those that are not, and KTO learns from both."""
+    """Whether the answer is good. Fine-tuning skips bad ones; KTO learns from both."""
     messages: Column = None
     """A whole conversation."""
     tools: Column = None
-    """The list of tools."""
+    """The tools."""
     text: Column = None
     """Plain text."""
     images: Column = None
@@ -130,27 +128,27 @@ class Data(Section):
     """See [Data](data.md). The last six keys are for [images and video](vision.md)."""
 
     source: Sources
-    """A file, folder, glob, URL, data set on the Hub or `iceberg://` table, or a list of them; `--data`. From
+    """A file, folder, glob, URL, Hub data set or `iceberg://` table, or a list of them; `--data`. From
     Python, also [records in memory](python.md#data-in-memory).
     """
     eval_source: Sources | None = None
     """Evaluation data, given like `source`."""
     eval_fraction: BelowOne = 0.0
-    """The share of each source to [hold out](data.md#held-out-records) for evaluation; 0 is none. Unset,
-    it is [chosen](defaults.md#evaluation).
+    """The share of each source to [hold out](data.md#held-out-records); 0 is none. Unset,
+    [chosen](defaults.md#evaluation).
     """
     labels: Annotated[Literal["auto", "off"] | _Labels, OFF] = "auto"
-    """The answers that a [classifier](classification.md) chooses among. `auto` takes the distinct answers,
-    where they are few, short and no numbers.
+    """A [classifier's](classification.md) labels. `auto` takes the distinct answers, if they are few, short
+    and not numbers.
     """
     encoding: Text | None = None
-    """The encoding of text files, such as `cp1252`. Unset, UTF-8 or UTF-16."""
+    """Text files' encoding, such as `cp1252`. Unset, UTF-8 or UTF-16."""
     sheet: Text | None = None
     """A workbook's sheet. Unset, the only one with data."""
     text_unit: Literal["line", "paragraph", "file"] | None = None
     """A text file's record. Unset, each line, and a Markdown file whole."""
     max_records: Count | None = None
-    """The most records to read from the start of each source."""
+    """How many records to read from each source's start."""
     columns: Columns = Columns()
     ignore_columns: Annotated[list[Text], ONE_OR_MANY] = []
     """[Columns to leave out](shapes.md#columns-that-are-not-used)."""
@@ -161,7 +159,7 @@ class Data(Section):
     strip_reasoning: bool = False
     """Leave the reasoning out of every answer."""
     deduplicate: bool = False
-    """Keep only the first of the records that give the same tokens."""
+    """Drop records that repeat an earlier one's tokens."""
     max_seq_len: Annotated[int, Field(ge=2), NUMBER] | None = None
     """The most tokens in a sample. Unset, [the model's context](data.md#long-records)."""
     too_long: Literal["auto", "cut", "shorten", "drop", "error"] = "auto"
@@ -171,9 +169,9 @@ class Data(Section):
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """The targets: every assistant turn, the last one, or every token."""
     tool_format: Literal["template", "hermes"] = "template"
-    """`hermes` writes tools, calls and reasoning as text, for a template that has none."""
+    """`hermes` writes tools, calls and reasoning as text, for templates without them."""
     shuffle: bool = True
-    """Shuffle the records anew in each epoch."""
+    """Shuffle anew in each epoch."""
     streaming: bool = False
     """Read and tokenize `source` [while training](streams.md), in bounded memory."""
     shuffle_buffer: Annotated[int, Field(ge=1, le=10_000_000), NUMBER] = 10_000
@@ -187,7 +185,7 @@ class Data(Section):
     media_root: Text | None = None
     """Where relative paths start. Unset, the data file's folder."""
     processor: dict[str, JsonValue] = {}
-    """Settings of the image processor, as `{do_image_splitting: false}`; those for video go under
+    """Image processor settings, such as `{do_image_splitting: false}`; those for video go under
     `video_processor`.
     """
     max_image_tokens: Count | None = None

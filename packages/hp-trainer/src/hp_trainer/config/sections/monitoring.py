@@ -17,8 +17,8 @@ class Metrics(Section):
     iceberg: Annotated[str, Field(pattern=r"^iceberg://[^/?]+/[^/?]+\.[^/?]+$")] | None = None
     """A table, as `iceberg://CATALOG/NAMESPACE.TABLE`."""
     log_style: Literal["auto", "bar", "line", "megatron"] = "auto"
-    """`auto` is a `bar` on a terminal or in a notebook, and a `line` elsewhere; `megatron` is for that
-    trainer's log parsers.
+    """`auto` is a `bar` on a terminal or in a notebook, and a `line` elsewhere; `megatron` suits Megatron's
+    log parsers.
     """
     peak_tflops: Positive | None = None
     """One device's peak, for MFU. Unset, it is looked up for bf16, or else measured at start-up."""
@@ -32,7 +32,7 @@ class WandB(Section):
     project: Text | None = None
     """Unset, W&B's own default."""
     entity: Text | None = None
-    """The user or team. Unset, W&B's own default."""
+    """The user or team. Unset, W&B's default."""
 
 
 def _as_formats(value: Any) -> Any:
@@ -53,9 +53,9 @@ class Monitor(Section):
     dump_path: Text | None = None
     """Where their `tensorboard/rank_N` goes. Unset, the run's folder."""
     step_interval: Count = 1
-    """The steps between two records."""
+    """Steps between records."""
     target: Annotated[list[Regex], ONE_OR_MANY] = [".*"]
-    """Regexes for the parameters that get a norm of their own."""
+    """Regexes of parameters that get their own norm."""
     invert: bool = False
     """Choose those that `target` does not match."""
     local_loss_format: Formats = ["tensorboard"]
@@ -68,19 +68,19 @@ class Monitor(Section):
     device_local_norm_format: Formats = ["tensorboard"]
     """Where `grad/device_local_norm`, `grad/device_nan_count` and `grad/device_inf_count` go."""
     check_for_nan_in_loss_and_grad: bool = False
-    """Check local gradients in each step, to trace a bad one to its rank."""
+    """Check each step's local gradients, to name a bad one's rank."""
     embedding_local_norm_threshold: Positive | None = None
     """A step is abnormal if any rank's embedding gradient is over it."""
     global_norm_spike_threshold: Positive | None = None
-    """A step is a spike if the gradient norm is over it."""
+    """A gradient norm over it is a spike."""
     global_norm_spike_count_threshold: Count = 1
-    """This many spikes in a row are abnormal."""
+    """This many consecutive spikes are abnormal."""
     abnormal_record_path: Text | None = None
-    """An extra `.json` file or folder for the list of abnormal steps."""
+    """An extra `.json` file or folder for listing abnormal steps."""
     on_abnormal: Literal["stop", "warn", "skip", "rollback"] = "stop"
     """What all ranks then do, before the update."""
     max_tries: Count = 5
-    """Skips or rollbacks in a row, or rollbacks to one checkpoint, after which the run stops."""
+    """Stop after this many consecutive skips or rollbacks, or rollbacks to one checkpoint."""
     eval_answers: Whole = 0
     """At each evaluation, write the first 64 tokens of this many answers to `answers.json`."""
 
@@ -102,19 +102,19 @@ class Profiler(Section):
     stop_step: Count = 10
     """Its last. A run that ends inside the window still writes."""
     warmup_steps: Whole = 1
-    """Traced and thrown away, before `start_step`."""
+    """Discarded steps before `start_step`."""
     memory: bool = False
-    """Put allocations in the trace."""
+    """Trace allocations too."""
     rank_ids: Ranks | None = None
     """The ranks that record. Unset, all."""
     output_path: Text | None = None
-    """A folder, or an fsspec URL to which the local files are copied. Unset, `profile` in the run."""
+    """A folder, or an fsspec URL that gets a copy. Unset, `profile` in the run."""
     with_stack: bool = False
-    """Put Python stacks in the trace."""
+    """Trace Python stacks too."""
     level: Annotated[int, Field(ge=0, le=2), NUMBER] = 0
     """On an [NPU](npu.md), torch_npu's level of detail."""
     data_simplification: bool = True
-    """On an NPU, delete the raw data after the analysis."""
+    """On an NPU, delete raw data after the analysis."""
     analysis: Analysis = Analysis()
 
 
@@ -134,7 +134,7 @@ class Memory(Section):
     stacks: Literal["python", "all"] = "python"
     """The frames in an accelerator's snapshot."""
     mem_info: bool = False
-    """Print the peaks after each step of the window."""
+    """Print the peaks after each recorded step."""
 
 
 class Debug(Section):
@@ -147,7 +147,7 @@ class Debug(Section):
     check_nan_inf: bool = False
     """As `monitor.check_for_nan_in_loss_and_grad`."""
     check_fsdp_runtime: bool = False
-    """Check on every step that each layer is released and reduced as planned."""
+    """Check that each step releases and reduces every layer as planned."""
 
 
 class ModelIntegration(Section):

@@ -26,9 +26,9 @@ class Accelerator(Section):
     cp_size: Count = 1
     """Context parallelism: the ranks that shard each sample's tokens."""
     pp_size: Count = 1
-    """Pipeline parallelism: the ranks among which the layers are divided."""
+    """Pipeline parallelism: the ranks that divide the layers."""
     ep_size: Count = 1
-    """Expert parallelism: the ranks among which the experts are divided."""
+    """Expert parallelism: the ranks that divide the experts."""
     sequence_parallel: bool = False
     """With TP, shard the activations between layers by token too."""
     loss_parallel: bool = True

@@ -26,22 +26,22 @@ from hp_trainer.config.values import (
 
 
 class Training(Section):
-    """A step never crosses an epoch's end, so an epoch's last step may be short."""
+    """A step never crosses epochs, so an epoch's last step may be short."""
 
     train_iters: Count | None = None
     """The run's length in steps."""
     train_samples: Count | None = None
     """The run's length in records."""
     epochs: Annotated[Positive, NOT_HUGE] | None = None
-    """The run's length in passes over the data. If none of the three is set, it is [chosen](defaults.md)."""
+    """The run's length in epochs. With all three unset, it is [chosen](defaults.md)."""
     lr_scheduler_iters: Count | None = None
     """The schedule's length in steps. Unset, the run's."""
     stop_at_step: Count | None = None
-    """Save and exit at this step, with the schedule unchanged."""
+    """Save and exit at this step, keeping the schedule."""
     max_minutes: Positive | None = None
     """Save and exit with 75 within this many minutes of the start. Unset, Slurm's limit, if any."""
     global_batch_size: Count = 8
-    """The records in one optimizer step, over all devices."""
+    """A step's records, over all devices."""
     micro_batch_tokens: Auto | Count = "auto"
     """The most tokens in a micro-batch. A longer sample goes alone."""
     micro_batch_size: Count | None = None
@@ -51,49 +51,48 @@ class Training(Section):
     loss_aggregation: Literal["token_weighted", "rank_average"] = "token_weighted"
     """How a step's [loss](models.md#losses) is averaged."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], DTYPE] = "auto"
-    """`auto` is bf16 where the device has instructions for it, [fp16](memory.md#fp16) on other GPUs, and else
-    fp32. Gradient sums are always fp32.
+    """`auto` is bf16 where it is native, [fp16](memory.md#fp16) on other GPUs, and else fp32. Gradient sums
+    are always fp32.
     """
     master_weights: Annotated[Literal["fp32", "bf16"], DTYPE] = "fp32"
-    """`bf16` [saves memory](memory.md#optimizer-state) by keeping no fp32 copy."""
+    """`bf16` [keeps no fp32 copy](memory.md#optimizer-state)."""
     low_precision: Annotated[Literal["off", "fp8"], OFF] = "off"
-    """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8); it needs the extra `fp8`."""
+    """`fp8` runs the decoder's linear layers in [FP8](gpu.md#fp8), with the extra `fp8`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     """`auto` is a GPU, else an [NPU](npu.md), else the CPU."""
     backend: Literal["gloo", "nccl", "hccl"] | None = None
-    """The backend of torch.distributed. Unset, the usual one for the device."""
+    """torch.distributed's backend. Unset, the device's usual one."""
     init_device: Literal["meta", "cpu", "cuda", "npu"] = "meta"
-    """Choose a real device if the model's constructor needs real tensors. Each rank then briefly holds the
-    whole model.
+    """A real device serves constructors that need real tensors. Each rank then briefly holds the whole model.
     """
     seed: Annotated[int, NUMBER] = 42
-    """It seeds the order, the held-out records, new weights, dropout and stochastic rounding."""
+    """Seeds the order, held-out records, new weights, dropout and stochastic rounding."""
     enable_full_determinism: bool = False
-    """Use torch's deterministic algorithms, and sample alike before and after a resume."""
+    """Use torch's deterministic algorithms."""
     eval_steps: Whole = 0
-    """The steps between evaluations; 0 is never. Evaluation always comes before and after training."""
+    """Steps between evaluations; 0 is never. One always runs before and after training."""
     eval_epochs: Whole = 1
-    """The epochs between evaluations; 0 is never."""
+    """Epochs between evaluations; 0 is never."""
     eval_at: Annotated[list[Count], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)] = []
     """Further steps to evaluate at."""
     eval_iters: Count | None = None
-    """Evaluate on at most this many batches of `global_batch_size` records. Unset, on all."""
+    """The most batches of `global_batch_size` records to evaluate. Unset, all."""
     early_stopping_patience: Count | None = None
-    """End the run after this many evaluations in a row without a better `checkpoint.best_metric`."""
+    """Stop after this many consecutive evaluations without a better `checkpoint.best_metric`."""
     stop_early: bool = False
-    """End the run once [more would not help](defaults.md#the-best-step). It is true with a chosen length."""
+    """Stop once [more would not help](defaults.md#the-best-step). It is true with a chosen length."""
     logging_steps: Count = 1
     """Steps between the console's reports; the files get every step."""
     gc_steps: Whole = 0
-    """Collect garbage only at this interval of steps, on all ranks together; 0 leaves it to Python."""
+    """Steps between garbage collections, on all ranks together; 0 leaves it to Python."""
     empty_cache_steps: Whole = 0
-    """Release an accelerator's cache at this interval of steps; 0 is never."""
+    """Steps between releases of an accelerator's cache; 0 is never."""
     empty_cache_before_backward: bool = False
     """Release that cache before each backward pass."""
     timeout_seconds: Annotated[float, Field(gt=0, le=10**9), NUMBER] = 1800
     """A [stalled run](runs.md#when-something-goes-wrong) ends after this long without progress."""
     callbacks: Annotated[list[Text], ONE_OR_MANY] = []
-    """Functions that take an [event](python.md#callbacks), each as `module:name` or, from Python, itself."""
+    """Functions that take an [event](python.md#callbacks): `module:name`, or from Python the function."""
 
 
 class Group(Section):
@@ -111,19 +110,19 @@ class Optimizer(Section):
     """See [Optimizers](optimizers.md)."""
 
     name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
-    """`adamw_8bit` has 8-bit moments. `muon` trains the hidden matrices, and leaves the rest to AdamW."""
+    """`adamw_8bit` has 8-bit moments. `muon` trains the hidden matrices, and AdamW the rest."""
     lr: NotNegative = 2e-5
-    """The peak learning rate. Unset, a run [chooses it](defaults.md#the-rate). In a loop of your own it is
-    2e-5, and with LoRA 2e-4.
+    """The peak learning rate. Unset, a run [chooses it](defaults.md#the-rate). Your own loop gets 2e-5, or
+    2e-4 with LoRA.
     """
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    """The decay rates of AdamW's two moments."""
+    """AdamW's decay rates."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: NotNegative = 0.0
     """It applies to every parameter, norms and biases too."""
     groups: list[Group] = []
-    """Parameters with settings of their own; the first group that matches wins."""
+    """Parameters with their own settings; the first match wins."""
 
 
 class Scheduler(Section):
@@ -132,30 +131,30 @@ class Scheduler(Section):
     name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """`wsd` holds the rate, and then decays linearly."""
     warmup_steps: Whole = 0
-    """Step k of w gets k/w of the rate, so no step gets 0."""
+    """Step k of w gets k/w of the rate, never 0."""
     warmup_ratio: Fraction = 0.0
-    """The warm-up as a share of the schedule's length."""
+    """The warm-up's share of the schedule."""
     min_lr: NotNegative = 0.0
     """Where the decay ends. Groups with another rate keep their ratio to it."""
     decay_ratio: Annotated[float, Field(gt=0, le=1), NUMBER] = 0.1
-    """The share of the steps in which `wsd` decays."""
+    """The decay's share of `wsd`'s steps."""
 
 
 class Loss(Section):
     """The weights of [further terms](models.md#losses)."""
 
     mtp_weight: NotNegative = 0.3
-    """The weight of multi-token prediction, with `model.mtp_depth`."""
+    """Multi-token prediction, with `model.mtp_depth`."""
     moe_balance_weight: NotNegative = 0.0
-    """The weight of the experts' load-balancing loss."""
+    """The experts' load-balancing loss."""
     label_smoothing: Fraction = 0.0
     """As in `F.cross_entropy`."""
     prompt_weight: Fraction = 0.0
-    """The weight that a run's steps give to the other tokens before a record's last answer. A small
-    file of labels [gets one](defaults.md#labels).
+    """A run's weight for the other tokens before a record's last answer. A small file of labels [gets
+    one](defaults.md#labels).
     """
     z_loss: NotNegative = 0.0
-    """The weight of the logits' mean squared log-sum-exp."""
+    """The logits' mean squared log-sum-exp."""
 
     @property
     def terms(self) -> dict[str, float]:
@@ -177,7 +176,7 @@ class Lora(Section):
     also_train: Annotated[list[Text], ONE_OR_MANY] = []
     """Modules to train whole, named the same way."""
     experts: bool = False
-    """Also adapt stacked experts, each with factors of its own."""
+    """Also adapt stacked experts, each separately."""
     use_rslora: bool = False
     """Scale by alpha / sqrt(rank) instead."""
 
@@ -191,33 +190,31 @@ class Checkpoint(Section):
     """See [Runs](runs.md). The last step is always saved."""
 
     every_steps: Whole = 0
-    """The steps between checkpoints; 0 is never."""
+    """Steps between checkpoints; 0 is never."""
     every_minutes: NotNegative = 30
-    """The minutes between checkpoints; 0 is never."""
+    """Minutes between checkpoints; 0 is never."""
     keep: Count = 2
-    """How many of the newest checkpoints stay."""
+    """Keep this many newest checkpoints."""
     async_save: bool = True
     """Write in the background."""
     resume: Text = "auto"
-    """`auto` goes on with the folder's run; `never` refuses a used folder; a path branches from another run
-    or checkpoint.
+    """`auto` resumes the folder's run; `never` refuses a used folder; a path branches from another run or
+    checkpoint.
     """
     allow_changed_data: bool = False
-    """Resume even if the data has changed, from the same position in it. This applies to one start, and is
-    not saved.
-    """
+    """Resume from the same position even if the data has changed. This is not saved for later starts."""
     export: Literal["best"] | bool = True
-    """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`. Unset,
-    `best` where there are evaluation records.
+    """Write `model/` at the end, or with `best` at the evaluation with the best `best_metric`. Unset, `best`
+    given evaluation records.
     """
     best_metric: Text = "eval/loss"
     """What `export=best` and early stopping [go by](evaluation.md#in-training): a loss, or `eval/NAME` for
-    one of `eval.metrics`. In hp-post-train the default is `eval/total_loss`, and for GRPO `eval/reward`.
-    Where `export` is chosen, [this is too](defaults.md#the-best-step).
+    one of `eval.metrics`. hp-post-train defaults to `eval/total_loss`, and GRPO to `eval/reward`. Where
+    `export` is chosen, [this is too](defaults.md#the-best-step).
     """
     later_on_tie: bool = False
-    """Of steps with an equal `best_metric`, export the later. It is true where `export` is chosen."""
+    """Export the later step when `best_metric` ties. It is true where `export` is chosen."""
     export_every_epochs: Whole = 0
-    """The epochs between exports to `exports/epoch_N`; 0 is never."""
+    """Epochs between exports to `exports/epoch_N`; 0 is never."""
     export_dtype: Annotated[Literal["bf16", "fp16", "fp32"], DTYPE] | None = None
-    """The type of the exported weights. Unset, the source model's."""
+    """The exported weights' type. Unset, the source model's."""
