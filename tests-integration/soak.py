@@ -45,8 +45,6 @@ CHANGES = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.rmt
 # These hold times, or the run's random id.
 UNREPEATABLE = ("metrics.jsonl", "report.html", "run.json", ".metadata", "checksums.json")
 MEASURED = ("performance/", "memory/")
-# Their last bits depend on which decoding steps a process has captured, except under full determinism.
-OF_THE_SAMPLER = ("training/entropy", "training/sampler_logprob_gap")
 
 
 class Moment(NamedTuple):
@@ -94,7 +92,7 @@ def configs_of(method, folder):
     best = {"data.eval_fraction": 0.2, "training.eval_steps": 3, "checkpoint.export": "best"}
     lora = {"lora.rank": 2, "checkpoint.async_save": False, "checkpoint.keep": 1}
     if method == "grpo":
-        lora |= {"training.precision": "bf16", "training.enable_full_determinism": True}
+        lora |= {"training.precision": "bf16"}
     return app, [keys | best, keys | lora]
 
 
@@ -178,11 +176,10 @@ def attempt(ranks, app, keys, folder, moment=None):
 
 def contents(keys):
     run = keys["output_dir"]
-    ignored = MEASURED if keys.get("training.enable_full_determinism") else MEASURED + OF_THE_SAMPLER
     files = (file for file in run.rglob("*") if file.is_file())
     found = {str(f.relative_to(run)): f.name.endswith(UNREPEATABLE) or f.read_bytes() for f in files}
     for line, row in enumerate(lines_of(run / "metrics.jsonl")):
-        found |= {f"{key} in line {line}": row[key] for key in row if not key.startswith(ignored)}
+        found |= {f"{key} in line {line}": row[key] for key in row if not key.startswith(MEASURED)}
     return found
 
 

@@ -204,7 +204,9 @@ def kill_after_step_3(event):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"training.precision": "bf16"}, slow({"lora.rank": 4, "model.quantization": "nf4"})], ids=str
+    "keys",
+    [{"training.precision": "bf16"}, slow({}), slow({"lora.rank": 4, "model.quantization": "nf4"})],
+    ids=str,
 )
 def test_a_killed_run_resumes_to_the_same_rollouts_and_weights(keys, config, tmp_path):
     config |= keys | TWICE | {"grpo.beta": 0.1, "checkpoint.every_steps": 2, "checkpoint.async_save": False}
@@ -219,6 +221,15 @@ def test_a_killed_run_resumes_to_the_same_rollouts_and_weights(keys, config, tmp
     train(config)
     assert rollouts_of(config["output_dir"]) == rollouts_of(tmp_path / "whole")
     assert_same_bits(config["output_dir"], tmp_path / "whole")
+    # These show the last bits of the sampler's logits, which might have drawn other tokens.
+    resumed, whole = (
+        [
+            (line.get("training/entropy"), line.get("training/sampler_logprob_gap"))
+            for line in oracle.read_metrics(run)
+        ]
+        for run in (config["output_dir"], tmp_path / "whole")
+    )
+    assert resumed == whole
 
 
 def counted(completions, prompt, notes, references, log, **_):

@@ -35,7 +35,9 @@ class Batch:
         refused: The generations with images that this model's passes cannot take.
     """
 
-    def __init__(self, batching: Batching, max_rows: int, cache_bytes: int) -> None:
+    def __init__(
+        self, batching: Batching, max_rows: int, cache_bytes: int, *, repeatable: bool = False
+    ) -> None:
         self._runner = runner = batching.runner
         # States get up to a half of the bytes for the rows, and an eighth for their snapshots.
         states = cache_bytes // runner.state_bytes if runner.state_bytes else 0
@@ -43,7 +45,7 @@ class Batch:
         left = cache_bytes - (rows + states // 8) * runner.state_bytes
         self._chunk = min(traits_of(runner.device).chunk_tokens, batching.max_tokens)
         limits = Limits(rows, max(left // runner.cache.page_bytes, 2), states // 8, batching.continues)
-        self.scheduler, self.decoder = Scheduler(runner, limits), Decoder(runner, rows)
+        self.scheduler, self.decoder = Scheduler(runner, limits), Decoder(runner, rows, repeatable=repeatable)
         first = first_cache_bytes(runner.cache.page_bytes / PAGE, _memory_of(runner.device))
         self._size = min(max(first // runner.cache.page_bytes, 2), limits.pages)
         self._bound_to: list[int] = []

@@ -34,8 +34,10 @@ class Decoder:
         fallback: Why every step runs through Python, or None.
     """
 
-    def __init__(self, runner: ModelRunner, max_rows: int) -> None:
+    def __init__(self, runner: ModelRunner, max_rows: int, *, repeatable: bool = False) -> None:
         self._runner, self._max_rows, self._traits = runner, max_rows, traits_of(runner.device)
+        # Only a CPU keeps its captures when the caches are released.
+        self._repeatable = repeatable and self._traits.is_host
         self._inputs = StepInputs(runner.device, runner.vocabulary, runner.host_embedding)
         self._replays: dict[_Shape, Replay] = {}
         self._steps, self._mismatches = Counter[_Shape](), 0
@@ -74,7 +76,7 @@ class Decoder:
         if self._inputs.make_room(self._max_rows, rows):
             self.bind()
         # A replay rounds otherwise than a plain step or another size, and a resumed run has none as yet.
-        exact = torch.are_deterministic_algorithms_enabled()
+        exact = self._repeatable or torch.are_deterministic_algorithms_enabled()
         shape = (
             _Shape(self.bucket(len(rows)), strategy)
             if exact

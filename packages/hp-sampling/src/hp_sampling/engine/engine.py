@@ -24,7 +24,11 @@ class Engine(SamplingClient):
 
     Attributes:
         cache_bytes: The bound on the keys, values and states. A sequence that needs more runs alone.
+        repeatable: Whether no bit of a result depends on the requests before the last `release`. On a CPU,
+            each size of batch is then captured when it first comes. Set it before the first request.
     """
+
+    repeatable = False
 
     def __init__(
         self,
@@ -110,7 +114,9 @@ class Engine(SamplingClient):
     def _batched(self) -> Batch:
         assert isinstance(self._batching, Batching)
         with torch.inference_mode(False):
-            self._batch = self._batch or Batch(self._batching, self.max_batch_size, self.cache_bytes)
+            self._batch = self._batch or Batch(
+                self._batching, self.max_batch_size, self.cache_bytes, repeatable=self.repeatable
+            )
         return self._batch
 
     def _generate_alone(self, generation: Generation) -> None:

@@ -116,7 +116,10 @@ class Sampling(ABC):
 
 
 class LocalSampling(Sampling):
-    """Each rank gathers the model. With `on_host`, rank 0 alone generates, on its CPU."""
+    """Each rank gathers the model. With `on_host`, rank 0 alone generates, on its CPU.
+
+    `repeatable` is the sampler's, for answers that a run trains on, and so must get again after a resume.
+    """
 
     def __init__(
         self,
@@ -125,10 +128,11 @@ class LocalSampling(Sampling):
         ranks: HostGroup,
         *,
         on_host: bool = False,
+        repeatable: bool = False,
     ) -> None:
         super().__init__(module, ranks, 1 if on_host else module.mesh.size)
         self._tokenizer, self._device = tokenizer, torch.device("cpu") if on_host else module.mesh.device
-        self._whole = self._build()
+        self._whole, self._repeatable = self._build(), repeatable
         self._sampler: Sampler | None = None
 
     def _on_each_rank(
@@ -158,6 +162,7 @@ class LocalSampling(Sampling):
         if self._sampler is None:
             spare = spec.sampling_room.spare - spec.sampling_room.copy
             self._sampler = make_sampler(model, self._tokenizer, spec.config.generation, spare)
+            self._sampler.repeatable = self._repeatable
             if self._module.mesh.rank == 0 and (why := self._sampler.unbatched):
                 warnings.warn(f"answers are generated one at a time, since {why}", stacklevel=2)
         return self._sampler

@@ -216,7 +216,10 @@ class Trainer:
 
     @cached_property
     def _sampling(self) -> Sampling:
-        return self.remote or LocalSampling(self.module, self._prompt_format.tokenizer, self.storage.ranks)
+        tokenizer, is_trained_on = self._prompt_format.tokenizer, self._setup.profile.completions > 0
+        return self.remote or LocalSampling(
+            self.module, tokenizer, self.storage.ranks, repeatable=is_trained_on
+        )
 
     @cached_property
     def _prompt_format(self) -> PromptFormat:
