@@ -139,8 +139,11 @@ class Store:
         if now != (file.size, file.version):
             raise _changed(file)
 
-    def retrying(self, name: str, read: Callable[[], T], progress: Callable[[], object] = int) -> T:
-        """Call `read` until it succeeds. It fails for good if `progress` stays the same through all tries."""
+    def retrying(self, name: str, read: Callable[[], T], progress: Callable[[], object] | None = None) -> T:
+        """Call `read` until it succeeds. It fails for good if `progress` stays the same through all tries.
+
+        Without `progress`, the source is being opened, and a wrong address is given up on soon.
+        """
         pauses, reached = iter(list[float]()), object()
         while True:
             try:
@@ -148,8 +151,8 @@ class Store:
             except DataError:
                 raise
             except Exception as error:  # each file system has its own
-                if reached != (reached := progress()):
-                    is_brief = self.is_local or (progress is int and isinstance(error, _NO_SUCH_SOURCE))
+                if reached != (reached := progress and progress()):
+                    is_brief = self.is_local or (progress is None and isinstance(error, _NO_SUCH_SOURCE))
                     pauses = iter(_LOCAL_PAUSES if is_brief else _PAUSES)
                 if (pause := next(pauses, None)) is None:
                     cause = first_line(error, named=True).replace(self._address, self.name)
