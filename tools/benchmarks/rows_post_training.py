@@ -60,8 +60,9 @@ def _on_records(
     return partial(_ours, bench.model, data, settings), data
 
 
-def _on_pairs(method: str, peer: str, bench: Bench) -> Contest:
-    ours, data = _on_records(bench, "dpo_en_demo.json", keys := {"method": method}, _is_short)
+def _on_pairs(method: str, peer: str, rate: float, bench: Bench) -> Contest:
+    keys = {"method": method, "optimizer.lr": rate}
+    ours, data = _on_records(bench, "dpo_en_demo.json", keys, _is_short)
     tokens = bench.write(samples_of(_APP, bench.model, data, keys), "tokens.json")
     return Contest(ours, _trl(peer, dpo.SETTINGS, bench.model, tokens))
 
@@ -198,8 +199,8 @@ def _slow_tools(bench: Bench) -> Contest:
 
 
 ROWS: dict[str, Row] = {
-    "dpo": partial(_on_pairs, "dpo", dpo.__file__),
-    "reward": partial(_on_pairs, "reward", reward.__file__),
+    "dpo": partial(_on_pairs, "dpo", dpo.__file__, dpo.LR),
+    "reward": partial(_on_pairs, "reward", reward.__file__, reward.LR),
     "kto": _kto,
     "distill": _distill,
     "grpo": _grpo,

@@ -7,8 +7,10 @@ import json
 import sys
 from pathlib import Path
 
-from trl_dpo_peer import BATCH, LR, SETTINGS, USUAL, micro_batches, on_tokens
+from trl_dpo_peer import BATCH, SETTINGS, USUAL, micro_batches, on_tokens
 from trl_peer import Clock, configured, logged, step_tokens
+
+LR = 1e-4  # The head starts at zero, so at DPO's rate any two runs' losses would agree.
 
 
 def main(model: str, tokens: str, setting: str, precision: str, out: str) -> None:
