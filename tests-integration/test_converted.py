@@ -5,8 +5,9 @@ import re
 
 import pytest
 import yaml
+from transformers import AutoProcessor
 
-from hp_testkit import oracle
+from hp_testkit import oracle, vision
 from manual import APPS
 from post_training import make_pairs, write
 from runs import command
@@ -73,3 +74,27 @@ def test_a_converted_config_trains(name, models, tmp_path, monkeypatch, capsys):
     is_classifier = "Classification" in (out / "model/config.json").read_text()
     assert is_classifier == (name in ("rm", "seq-cls", "bradley-terry"))
     assert (out / "stream.json").exists() == (name == "seq-cls")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "family"), [("dpo", "qwen2_5_vl"), ("rm", "qwen3_5")])
+def test_a_converted_config_trains_on_pairs_with_images(stage, family, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    vision.save_tiny_vlm(tmp_path / "MODEL", family)
+    vision.picture(16, 16).save("a.png")
+    sides = {side: {"from": "gpt", "value": side} for side in ("chosen", "rejected")}
+    asked = ([{"from": "human", "value": f"<image>q{n}"}] for n in range(4))
+    write(tmp_path / "pairs.jsonl", [{"conversations": one, "images": ["a.png"], **sides} for one in asked])
+    columns = {"messages": "conversations", "chosen": "chosen", "rejected": "rejected", "images": "images"}
+    info = {"file_name": "pairs.jsonl", "formatting": "sharegpt", "ranking": True, "columns": columns}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"pairs": info}))
+    text = FACTORY.format(data="pairs").replace("template: qwen", "template: qwen2_vl")
+    (tmp_path / "in.yaml").write_text(f"{text}stage: {stage}\nper_device_train_batch_size: 2")
+
+    assert command("init", "--from", "in.yaml") == 0
+    (tmp_path / "hp.yaml").write_text(result := capsys.readouterr().out)
+    assert "hp-post-train[vision]" in result
+    assert command("train", "hp.yaml", app=APPS["hp-post-train"]) == 0
+    out = tmp_path / yaml.safe_load(result)["output_dir"]
+    assert oracle.read_metrics(out)[-1]["training/reward_margin"] > 0
+    assert AutoProcessor.from_pretrained(out / "model").image_processor

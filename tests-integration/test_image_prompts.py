@@ -7,10 +7,11 @@ from hp_sampling.engine.model_runner import ModelRunner
 from hp_testkit.vision import FAMILIES, picture, save_tiny_vlm
 
 QUICK = ("qwen2_5_vl", "gemma3")
+BATCHED = [family for family in FAMILIES if family != "qwen4"]  # Its attention is its own.
 
 
 @pytest.mark.parametrize(
-    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in BATCHED]
 )
 def test_prompts_with_images_join_the_batch_and_keep_their_pages_apart(family, tmp_path, monkeypatch):
     model = AutoModelForImageTextToText.from_pretrained(save_tiny_vlm(tmp_path, family))

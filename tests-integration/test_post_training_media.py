@@ -151,7 +151,11 @@ def test_trls_shape_and_a_reference_of_its_own_follow_the_formula(vlms, mixed, c
     assert_follows(config, records, lambda _: preference_loss("ipo", oracle.load(other)), plain_model(config))
 
 
-@pytest.mark.parametrize(("family", "ranks"), [slow("gemma3", 1), slow("qwen3_5", 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen3_5", "qwen4"]
+)  # all that transformers has a classifier for
 def test_a_reward_model_follows_the_formula_and_loads_with_its_tower(family, ranks, mixed, config, tmp_path):
     records, folder = mixed(family, "reward"), config["model.name_or_path"]
     train(config, ranks)
@@ -235,7 +239,7 @@ def assert_replay_gives_the_weights(config, logprobs):
     oracle.assert_same_training(oracle.read_run(run), expected, oracle.weights_of(first))
 
 
-@pytest.mark.parametrize(("family", "ranks"), cases())
+@pytest.mark.parametrize(("family", "ranks"), [*cases(), slow("qwen4", 1)])
 def test_replaying_the_rollouts_with_their_images_gives_the_weights(family, ranks, mixed, config):
     records = mixed(family, "grpo")
     config |= {"model.freeze": []} if ranks > 1 else {}

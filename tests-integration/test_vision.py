@@ -38,7 +38,8 @@ DEFAULT = {
     *("cp-gemma3", "pp-qwen3_vl", "pp+fsdp-idefics3"),
 }
 REFUSED = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "lfm2_vl"), ("sp", "cp")) | {
-    "gemma4": ("sp", "pp", "pp+fsdp")
+    "gemma4": ("sp", "pp", "pp+fsdp"),
+    "qwen4": ("sp", "cp", "pp", "pp+fsdp"),
 }
 
 
@@ -138,7 +139,8 @@ def test_a_tower_that_trains_or_has_no_room_runs_in_each_epoch(keys, mixed, conf
 def test_a_layout_matches_the_plain_loop_with_the_tower_trained(axis, family, mixed, config):
     documents, (ranks, keys) = mixed(family), AXES[axis]
     if axis in REFUSED.get(family, ()):
-        with pytest.raises(InputError, match="does not go with"):
+        by_trial = family == "qwen4" and "pp" in axis  # Its layers hand on several residual streams.
+        with pytest.raises(InputError, match="the one-device result" if by_trial else "does not go with"):
             train(config | keys, ranks, APP)
         return
     train(config | keys | {"model.freeze": []}, ranks, APP)

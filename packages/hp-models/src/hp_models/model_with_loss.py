@@ -132,6 +132,10 @@ class ModelWithLoss(nn.Module):
         return self.family.rope_changes_above if self.path.packed else 0
 
     @property
+    def takes_media(self) -> bool:
+        return self.vision is not None and (self.path.packed or not self.vision.needs_packing)
+
+    @property
     def unshared(self) -> str | None:
         """Why computing a common prefix only once would change the result, or None if it would not."""
         if not self.path.packed:
@@ -285,7 +289,7 @@ class ModelWithLoss(nn.Module):
             raise ValueError("stateful layers take all of a document's tokens on one rank")
         if shared.any() and self.unshared:
             raise ValueError(f"documents cannot share a prefix, since {self.unshared}")
-        if media and not (self.vision and self.path.packed):
+        if media and not self.takes_media:
             raise ValueError("this model takes no media")
         batch = MicroBatch(
             input_ids, positions, bounds, loss_positions, targets, weights, shared, documents, media
@@ -337,8 +341,9 @@ class ModelWithLoss(nn.Module):
             # Without a mask, transformers would read the positions back from the device to find documents.
             mask = torch.ones_like(inputs.input_ids[0], dtype=torch.bool)[None]
             arguments["attention_mask"] = known_to_be_ones(mask) if self.stateful else mask
-            arguments["position_ids"] = inputs.positions.unsqueeze(-2)
             arguments["hp_documents"] = inputs.documents
+        if self.path.packed or inputs.positions.ndim > 1:
+            arguments["position_ids"] = inputs.positions.unsqueeze(-2)
         if not self.path.chunked_head:
             logits: Tensor = self.model(**arguments).logits
             return logits

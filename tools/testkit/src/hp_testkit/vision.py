@@ -15,15 +15,19 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from transformers.video_utils import VideoMetadata
 
 from hp_testkit.oracle import Chat, Document, make_chats
-from hp_testkit.tiny import tiny_config, tiny_tokenizer, with_large_weights
+from hp_testkit.tiny import HYBRIDS, tiny_config, tiny_tokenizer, with_large_weights
 
-WITH_VIDEO = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma4")
+# The oldest transformers that hp admits lacks it.
+_QWEN4 = ("qwen4",) if "qwen4" in tf.CONFIG_MAPPING else ()
+WITH_VIDEO = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma4", *_QWEN4)
 FRAMES, FPS = 4, 2
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TOWER |= {"image_size": 16, "patch_size": 4}
 _QWEN_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _QWEN_TOKENS |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+_INDEXED = HYBRIDS["qwen3_5_text"] | {"hc_count": 2, "hc_lowrank": 4}
+_INDEXED |= {"indexer_n_heads": 2, "indexer_head_dim": 8, "indexer_budget": 1024}
 _SMOL_TOKENS = {"image": "<image>", "fake_image": "<fake_token_around_image>", "global_image": "<global-img>"}
 _SMOL_TOKENS |= {"end_of_utterance": "<end_of_utterance>"}
 
@@ -102,7 +106,7 @@ def _qwen(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any
     )
     tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4}
     tower |= {"out_hidden_size": 32}
-    if family.startswith("qwen3"):
+    if family != "qwen2_5_vl":
         make, videos = tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor(**sizes)
         tower |= {"num_position_embeddings": 16}
         tower |= {"deepstack_visual_indexes": [0, 1]} if family == "qwen3_vl" else {}
@@ -110,8 +114,8 @@ def _qwen(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any
         make, videos = tf.Qwen2_5_VLProcessor, tf.Qwen2VLVideoProcessor(**sizes)
         tower |= {"window_size": 16, "fullatt_block_indexes": [1]}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    rope |= {"partial_rotary_factor": 0.5} if family.startswith("qwen3_5") else {}
-    extra = {"head_dim": 8} if family == "qwen3_vl" else {}
+    rope |= {"partial_rotary_factor": 0.5} if family.startswith(("qwen3_5", "qwen4")) else {}
+    extra = {"qwen3_vl": {"head_dim": 8}, "qwen4": _INDEXED}.get(family, {})
     text = _text(f"{family}_text", tokenizer, rope_parameters=rope, **extra, **changes)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in _QWEN_TOKENS}
     processor = make(tf.Qwen2VLImageProcessor(**sizes), tokenizer, videos, template)
@@ -166,7 +170,7 @@ def _lfm(family: str, language: str, changes: dict[str, Any]) -> tuple[Any, Any]
 
 _MAKERS = {
     **dict.fromkeys(("idefics3", "smolvlm"), _smol),
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _qwen),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", *_QWEN4), _qwen),
     **{"llava": _llava, "gemma3": _gemma, "gemma4": _gemma4, "mistral3": _mistral, "lfm2_vl": _lfm},
 }
 FAMILIES = tuple(_MAKERS)

@@ -25,6 +25,7 @@ class VisionFamily:
     three_axes: bool = False  # Positions count time, height and width (M-RoPE).
     only_in_windows: bool = False  # It is bidirectional only in sliding layers, and if the config says so.
     drops_blank_tiles: bool = False  # It reads the pixels to find the tiles that pad a batch.
+    needs_packing: bool = True  # Its media are tested only with hp's attention, which also has their masks.
 
 
 # No probe can make up a family's pixels, so these are the ones that tests compare with their own forward.
@@ -32,6 +33,7 @@ VISION = {
     **dict.fromkeys(("llava", "mistral3", "lfm2_vl"), VisionFamily()),
     **dict.fromkeys(("idefics3", "smolvlm"), VisionFamily(drops_blank_tiles=True)),
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), VisionFamily(three_axes=True)),
+    "qwen4": VisionFamily(three_axes=True, needs_packing=False),
     "gemma3": VisionFamily(two_way=True),
     "gemma4": VisionFamily(two_way=True, only_in_windows=True),
 }

@@ -68,6 +68,7 @@ class Vision:
         self.parts = [name_of(model, part) for part in model.base_model.children() if part is not decoder]
         self._windowed = any(attends_in_windows(model.get_submodule(name)) for name in self.parts)
         tower = config.vision_config.to_dict() if config.vision_config else {}
+        self.needs_packing = self._family.needs_packing
         self.two_way_only_in_windows = self._family.only_in_windows
         asked = vars(config.text_config).get("use_bidirectional_attention") == "vision"
         self._two_way = self._family.two_way and (asked or not self._family.only_in_windows)

@@ -1,6 +1,6 @@
 """Which layouts, models and options do not go together: one table, checked before weights load.
 
-`python -m hp_trainer.trainer.model.support` prints it for the docs. Whatever it does not list goes together.
+`python tools/config_reference.py support` prints it for the docs. Whatever it does not list goes together.
 """
 
 import importlib.util
@@ -69,10 +69,10 @@ LIMITS = (
     ),
     Limit(
         "images and video",
-        UNPACKED,
+        f"{UNPACKED}, other than Qwen4",
         "their positions and masks come from our attention",
         "Use another language model",
-        lambda case: case.media and not case.model.path.packed,
+        lambda case: case.media and not case.model.takes_media,
     ),
     Limit(
         "accelerator.cp_size",
