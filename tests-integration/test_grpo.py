@@ -205,7 +205,7 @@ def kill_after_step_3(event):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"training.precision": "bf16"}, slow({}), slow({"lora.rank": 4, "model.quantization": "nf4"})],
+    [{}, slow({"training.precision": "bf16"}), slow({"lora.rank": 4, "model.quantization": "nf4"})],
     ids=str,
 )
 def test_a_killed_run_resumes_to_the_same_rollouts_and_weights(keys, config, tmp_path):
