@@ -23,11 +23,15 @@ def test_a_minor_bump_moves_the_ranges_that_would_leave_it_out(repo):
     assert '"hp-base[fast]~=0.2.0"' in repo.read(f"{TOP}/pyproject.toml")
     for folder, top in {
         BASE: "## 0.2.0\n\n- Faster.",
-        MIDDLE: "## Unreleased\n\n- Needs hp-base 0.2.0.",
-        TOP: "## Unreleased\n\n- Needs hp-base 0.2.0.\n- Its own.",
+        MIDDLE: "## Unreleased\n\n### Needs\n\n- hp-base 0.2.0",
+        TOP: "## Unreleased\n\n- Its own.\n\n### Needs\n\n- hp-base 0.2.0",
     }.items():
         assert repo.read(f"{folder}/CHANGELOG.md") == f"# Changes\n\n{top}\n\n## 0.1.0\n\n- First.\n"
     assert repo.run("check") == ""
+    repo.run("bump", "hp-middle", "minor")
+    assert "- Its own.\n\n### Needs\n\n- hp-base 0.2.0\n- hp-middle 0.2.0\n\n## 0.1.0" in repo.read(
+        f"{TOP}/CHANGELOG.md"
+    )
 
 
 def test_a_patch_leaves_the_siblings_alone(repo):

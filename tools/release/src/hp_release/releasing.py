@@ -11,7 +11,7 @@ from packaging.version import Version
 from hp_release.checks import changes, faults
 from hp_release.workspace import Member, ReleaseError, Workspace
 
-_NEXT = "Unreleased"
+_NEXT, _NEEDS = "Unreleased", "### Needs"
 
 
 def bump(workspace: Workspace, name: str, to: str, *, dry_run: bool) -> None:
@@ -27,17 +27,23 @@ def bump(workspace: Workspace, name: str, to: str, *, dry_run: bool) -> None:
     for other in workspace.members.values():
         if any(need.name == name and version not in need.specifier for need in other.declared):
             ranges = rf"""(["']{name}(?:\[[^]]*\])?) *[~=<>!][^"';]*"""
-            # The note joins the coming section, or begins one.
-            top = rf"^## {_NEXT}\n+" if changes(other, _NEXT) else rf"^(## {_NEXT}\s+)?(?=## )"
-            note = f"## {_NEXT}\n\n- Needs {name} {version}.\n" + ("" if changes(other, _NEXT) else "\n")
             edits |= _edit(other.folder / "pyproject.toml", ranges, rf"\1~={version}")
-            edits |= _edit(other.folder / "CHANGELOG.md", top, note, 1)
+            edits |= _with_need(other, f"{name} {version}")
     for file, text in edits.items():
         place = file.relative_to(workspace.root).as_posix()
         before = file.read_text(encoding="utf-8").splitlines()
         print(*difflib.unified_diff(before, text.splitlines(), place, place, n=0, lineterm=""), sep="\n")
         if not dry_run:
             file.write_text(text, encoding="utf-8")
+
+
+def _with_need(member: Member, need: str) -> dict[Path, str]:
+    """List it at the end of the coming section, whose upgrade steps must stay first."""
+    file, coming = member.folder / "CHANGELOG.md", changes(member, _NEXT)
+    if not coming:
+        return _edit(file, rf"^(## {_NEXT}\s+)?(?=## )", f"## {_NEXT}\n\n{_NEEDS}\n\n- {need}\n\n", 1)
+    heading = "" if _NEEDS in coming else f"\n{_NEEDS}\n\n"
+    return _edit(file, rf"(^## {_NEXT}\s+{re.escape(coming)})", rf"\1\n{heading}- {need}", 1)
 
 
 def _next_version(now: Version, to: str) -> Version:
