@@ -1,6 +1,7 @@
 """The limits on what a source may hold, unpack to or download, with their messages."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,16 @@ def check_unpacked_size(name: str, packed: int, unpacked: int, fix: str) -> None
         )
 
 
-def check_room(name: str, size: int, folder: Path, variable: str = "HP_CACHE") -> None:
+def check_room(
+    name: str, size: int, folder: Path, variable: str = "HP_CACHE", *, can_stream: bool = False
+) -> None:
     """Raise DataError if so many bytes would take most of the disk at `folder`, which `variable` sets."""
     if size > (room := _free(folder) // 2):
+        ways = f"set {variable} to a folder that has it"
+        ways = f"{ways}, or {_STREAM}" if can_stream else f"or {ways}"
         raise DataError(
             f"{name} takes {size:,} bytes, which is over the limit of half the free disk in {folder} "
-            f"({room:,} bytes).\nMake room, set {variable} to a folder that has it, or {_STREAM}."
+            f"({room:,} bytes).\nMake room, {ways}."
         )
 
 
@@ -44,8 +49,10 @@ def check_worth_holding(name: str, size: int, kind: str) -> None:
     """Refuse a source that the cache's folder `kind` could not hold, and note one that takes long."""
     if size < _SLOW_TO_READ:
         return
-    folder = cache_root() / kind
-    held = sum(file.stat().st_size for file in folder.glob("*/*"))  # The source may be among that.
+    folder, held = cache_root() / kind, 0
+    for file in folder.glob("*/*"):  # The source may be among these.
+        with suppress(OSError):  # Another process has moved its draft.
+            held += file.stat().st_size
     if size > (room := _free(folder) + held):
         raise DataError(
             f"{name} takes {size / 1e9:,.1f} GB, which is too large to tokenize ahead: {folder} has room for "

@@ -168,7 +168,7 @@ def _check_room_for_hub(system: fsspec.AbstractFileSystem, paths: list[str], sho
         return isinstance(found, str)
 
     size = sum(system.size(path) for path in paths if not is_cached(path))
-    check_room(shown, size, Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE")
+    check_room(shown, size, Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE", can_stream=True)
 
 
 class _DownloadLimit(fsspec.Callback):  # type: ignore[misc]
@@ -181,7 +181,7 @@ class _DownloadLimit(fsspec.Callback):  # type: ignore[misc]
 
     def set_size(self, size: int | None) -> None:
         if size:
-            check_room(self._name, size, self._folder, self._variable)
+            check_room(self._name, size, self._folder, self._variable, can_stream=True)
             self.size = size
 
     def call(self, *_: Any, **__: Any) -> None:
