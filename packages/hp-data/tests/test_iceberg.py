@@ -9,7 +9,7 @@ from pyiceberg import catalog as catalogs
 from pyiceberg.utils.config import Config
 from styles import styled
 
-from hp_data import DataConfig, DataError, load_dataset, load_stream, pin_source
+from hp_data import DataConfig, DataError, SavedStream, load_dataset, load_stream, pin_source
 
 ADDRESS = "iceberg://lake/sft.chats"
 
@@ -104,6 +104,18 @@ def test_a_stream_keeps_its_snapshot_while_the_table_is_appended_to(catalog):
     found = [next(stream := streamed(pin_source(ADDRESS), shuffle_buffer=4))]
     table.append(rows(99))
     assert sorted(number for number, _ in [*found, *stream]) == list(range(45))
+
+
+def test_a_stream_that_resumes_with_another_filter_has_other_data(catalog, tmp_path):
+    table_of(catalog, rows(*range(9)))
+
+    def opened(least, saved=None):
+        return load_stream(f"{ADDRESS}?filter=n >= {least}", styled("chatml"), DataConfig(), saved=saved)
+
+    (file := tmp_path / "stream").write_text((first := opened(2)).as_json())
+    same, other = (opened(least, SavedStream.read(file)) for least in (2, 5))
+    assert first.identity == same.identity != other.identity
+    assert other.epoch_size == 4
 
 
 @pytest.mark.parametrize("in_pieces", [True, False], ids=["plain", "as-with-deletes"])

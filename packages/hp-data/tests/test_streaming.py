@@ -1,5 +1,6 @@
 """Streams: each record once, in an order that no rank and no resume changes."""
 
+import gzip
 import json
 import os
 import threading
@@ -162,6 +163,13 @@ def test_weights_are_shares_and_a_source_that_runs_out_starts_again(tmp_path):
     assert numbers_in(draws(dataset, stored(steps[30]), size=8, epochs=2)) == numbers_in(steps[31:])
 
 
+def test_new_weights_hold_from_the_next_step(tmp_path):
+    a, b = (in_files(tmp_path / str(at), numbered(range(at, at + 100))) for at in (0, 100))
+    place = stored(list(draws(opened([Source(a, 3), Source(b, 1)]), size=8))[15])
+    step = next(draws(opened([Source(a, 1), Source(b, 1)]), place, size=8))
+    assert sum(n < 100 for n in numbers_in([step])) == 4
+
+
 def test_without_weights_sources_are_spread_over_one_pass(tmp_path):
     small, large = (
         in_files(tmp_path / "a", numbered(range(30))),
@@ -212,6 +220,48 @@ def test_a_bad_record_is_named_in_its_turn_or_skipped(tmp_path, monkeypatch):
     places = [f"{file}, line 5", f"{file}, the line at byte {file.read_text().index('{]')}"]
     assert [str(one.origin) for draw in steps for one in draw.left_out] == places
     assert steps[-1].position.fates == {"skipped": 2}
+
+
+def test_a_resume_that_skips_the_last_record_goes_on_to_the_next_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(head, "_ROWS", 1)
+    (file := tmp_path / "data.jsonl").write_text("\n".join([*map(json.dumps, numbered(range(4))), "{]"]))
+    place = stored(next(draws(opened(str(file), shuffle=False), size=4)))
+    (step,) = draws(opened(str(file), shuffle=False, on_error="skip"), place, size=3)
+    assert (numbers_in([step]), step.position.epoch, len(step.left_out)) == ([0, 1, 2], 1, 1)
+
+
+def test_a_json_array_may_lie_beside_json_lines(tmp_path):
+    source = in_files(tmp_path / "data", numbered(range(90)))
+    (tmp_path / "data" / "p3.json").write_text(json.dumps(numbered([90, 91]), indent=1))
+    assert sorted(numbers_in(draws(opened(source)))) == list(range(92))
+
+
+def test_a_compressed_file_must_be_named_as_one(tmp_path):
+    text = "\n".join(map(json.dumps, numbered(range(900))))
+    (file := tmp_path / "data.jsonl").write_bytes(gzip.compress(text.encode()))
+    with pytest.raises(DataError, match=r"(?s)data.jsonl is compressed.*\.gz"):
+        opened(str(file), on_error="skip")
+    assert sorted(numbers_in(draws(opened(str(file.rename(f"{file}.gz")))))) == list(range(900))
+
+
+def test_a_resume_in_a_changed_compressed_file_starts_at_a_line(tmp_path):
+    rows = numbered(range(100))
+    source = in_files(tmp_path / "data", rows, ".json.gz", 1)
+    place = stored(list(draws(opened(source, shuffle=False), size=10))[5])
+    in_files(tmp_path / "data", [rows[0] | {"completion_ids": [7, 7]}, *rows[1:]], ".json.gz", 1)
+    assert numbers_in(draws(opened(source, shuffle=False), place)) == list(range(60, 100))
+
+
+def test_a_resume_at_a_wider_address_has_other_data(tmp_path, monkeypatch):
+    source = in_files(tmp_path / "data", numbered(range(90)))
+    saved = resumed(dataset := opened(f"{source}/p[01].jsonl"), tmp_path)
+    wider = opened(source, saved=saved)
+    assert wider.identity != dataset.identity
+    assert sorted(numbers_in(draws(wider))) == list(range(90))
+    monkeypatch.chdir(tmp_path)
+    saved = resumed(wider, tmp_path)
+    write(tmp_path / "data" / "p9.jsonl", numbered([999]))
+    assert opened("data/", saved=saved).identity == wider.identity
 
 
 def test_files_are_pinned(tmp_path):

@@ -2,9 +2,9 @@
 
 import io
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hp_data.sources.iceberg import IcebergSnapshot
 
 T = TypeVar("T")
-PARQUET_SUFFIXES, JSON_SUFFIXES = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+_PARQUET_SUFFIXES, _JSON_SUFFIXES = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 _GO_ON = "Restore it, or set checkpoint.allow_changed_data=true to go on with the files as they are now."
 _BLOCK, _SNIFFED = 1 << 19, 1 << 20
 _PAUSES, _LOCAL_PAUSES = (0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30), (0.1, 1)  # seconds
@@ -43,9 +43,10 @@ class Pin:
     """What a run keeps of a source, so that it reads the same to its end."""
 
     name: str
+    asked: str  # a digest of the address, which chose the files
     files: list[File]
     left_out: dict[str, list[str]]
-    by_line: bool = False  # whether its JSON files hold a record a line
+    by_line: Sequence[str] = ()  # the suffixes of the files that hold a JSON record a line
     ratio: float = 1.0  # by which its compressed files unpack
 
     @property
@@ -63,8 +64,7 @@ class Pin:
         for file in self.files:
             if present.get(file.name, file)[:3] != file[:3]:
                 raise _changed(file)
-        files = [present.get(file.name, file) for file in self.files]
-        return Pin(self.name, files, self.left_out, self.by_line, self.ratio)
+        return replace(self, files=[present.get(file.name, file) for file in self.files])
 
 
 class Store:
@@ -88,16 +88,19 @@ class Store:
     def pin(self, config: DataConfig) -> Pin:
         """List the files. Of their content, only the start of one or two is read."""
         if self.is_table:
-            files = [File(path, size, "", path) for path, size in self.table.data_files().items()]
-            return Pin(self.table.name, files, {})
+            asked = digest(self.table.identity())  # The snapshot and the filter decide a file's rows.
+            files = [File(path, size, asked, path) for path, size in self.table.data_files().items()]
+            return Pin(self.table.name, asked, files, {})
         files, left_out = self._local(config) if self.is_local else self.retrying(self.name, self._remote)
         files = [file for file in files if file.size]
-        json_files = [file for file in files if suffix_of(file.name) in JSON_SUFFIXES]
+        kinds = {one: [file for file in files if suffix_of(file.name) == one] for one in _JSON_SUFFIXES}
+        by_line = [one for one, some in kinds.items() if some and _is_by_line(*self._sniff(some)[:2])]
         packed = [file for file in files if is_compressed(file.name)]
-        by_line = bool(json_files) and _is_by_line(*self._sniff(json_files)[:2])
-        pin = Pin(self.name, files, left_out, by_line, self._sniff(packed)[2] if packed else 1.0)
+        place = str(Path(self._address).expanduser().absolute()) if self.is_local else self.name.rstrip("/")
+        asked = digest([place, repr(self._request.selection)])
+        pin = Pin(self.name, asked, files, left_out, by_line, self._sniff(packed)[2] if packed else 1.0)
         for file in () if self.is_local else files:
-            if not (is_parquet(file) or (by_line and suffix_of(file.name) in JSON_SUFFIXES)):
+            if not (is_parquet(file) or suffix_of(file.name) in by_line):
                 raise DataError(
                     f"{file.name} is neither Parquet nor JSON Lines, and only those are streamed from afar.\n"
                     "Convert it, download it, or remove data.streaming."
@@ -123,7 +126,7 @@ class Store:
         """Raise if the file is no longer the one that was listed."""
         if not file.path:
             raise _changed(file, "is gone")
-        if not file.version:  # A commit's files never change, nor do a snapshot's.
+        if self.is_table or not file.version:  # A commit's files never change, nor do a snapshot's.
             return
         try:
             if self.is_local:
@@ -204,7 +207,7 @@ class Store:
 
 
 def is_parquet(file: File) -> bool:
-    return suffix_of(file.name) in PARQUET_SUFFIXES and not is_compressed(file.name)
+    return suffix_of(file.name) in _PARQUET_SUFFIXES and not is_compressed(file.name)
 
 
 def _is_by_line(file: File, start: bytes) -> bool:

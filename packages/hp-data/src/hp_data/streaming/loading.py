@@ -115,14 +115,17 @@ class StreamedDataset(Dataset):
     def position(self, stored: dict[str, Any] | None) -> Position:
         """Return the place that a checkpoint holds, or the first. A source with other shards starts anew."""
         shards, fresh = tuple(map(len, self._shards)), (Cursor(),) * len(self.heads)
+        shares = tuple(self.shares)
         if not stored:
-            return Position(0, 0, self.epoch_size, shards, fresh, {})
+            return Position(0, 0, self.epoch_size, shards, shares, fresh, {})
         at = Position.of(stored)
-        if at.shards == shards:
+        if (at.shards, at.shares) == (shards, shares):
             return at
+        # The counts start again, or one source would give every record until it had its new share of all.
         kept = dict(zip(enumerate(at.shards), at.cursors, strict=True))
         cursors = tuple(kept.get(key, Cursor())._replace(drawn=0) for key in enumerate(shards))
-        return replace(at, epoch_size=at.drawn + self.epoch_size, shards=shards, cursors=cursors)
+        size = at.epoch_size if at.shards == shards else at.drawn + self.epoch_size
+        return replace(at, epoch_size=size, shards=shards, shares=shares, cursors=cursors)
 
     def reader(self, at: Position, vocabulary: int = 2**31, ranks: Ranks | None = None) -> StreamReader:
         """Return a reader that goes on from `at`. A record's tokens must be below `vocabulary`."""
@@ -133,7 +136,7 @@ class StreamedDataset(Dataset):
             seed = (config.seed, index) if config.shuffle else None
             windows = Windows(shards, -(-size // len(self.heads)), seed, ranks)
             feeds.append(Feed(shards.pin.name, windows, sieve, ranks, cursor))
-        return StreamReader(feeds, self.shares, at, 1 - config.eval_fraction, cycles=self.cycles)
+        return StreamReader(feeds, at, 1 - config.eval_fraction, cycles=self.cycles)
 
     @property
     def cycles(self) -> bool:
@@ -230,7 +233,8 @@ def _head(source: Source, config: DataConfig, earlier: Head | None, sources: int
     pin = store.pin(config)
     if not pin.files:
         raise DataError(f"{pin.name} holds no records.\nAdd some, or name another source.")
-    # Without a file in common it is another source, or the same one in another place.
-    if earlier and not {file.name for file in pin.files}.isdisjoint(file.name for file in earlier.pin.files):
+    # Any other is read anew, and the run's identity then tells whether it is the same data in another place.
+    names = {file.name for file in pin.files}
+    if earlier and earlier.pin.asked == pin.asked and any(file.name in names for file in earlier.pin.files):
         return replace(earlier, pin=earlier.pin.within(pin))
     return Head.read(store, pin, config, sources)

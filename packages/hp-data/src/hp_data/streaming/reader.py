@@ -30,6 +30,7 @@ class Position:
     drawn: int  # in that epoch
     epoch_size: int  # its records, as far as can be told by now
     shards: tuple[int, ...]  # how many each source has
+    shares: tuple[float, ...]  # each source's, which the cursors' counts have kept to
     cursors: tuple[Cursor, ...]
     fates: Mapping[str, int]  # the count of each kind of record that was not trained on whole
 
@@ -39,7 +40,8 @@ class Position:
             Cursor(Start(*start[:-1], tuple((turn, Place(*at)) for turn, at in start[-1])), *counts)  # type: ignore[call-arg]
             for start, *counts in stored["cursors"]
         )
-        return cls(**{**stored, "shards": tuple(stored["shards"]), "cursors": tuple(cursors)})
+        sources = {key: tuple(stored[key]) for key in ("shards", "shares")}
+        return cls(**{**stored, **sources, "cursors": tuple(cursors)})
 
 
 class Draw(NamedTuple):
@@ -108,14 +110,12 @@ class Feed:
 class StreamReader:
     """Every rank makes each call, and gets the same records.
 
-    With `cycles`, the sources have shares by their `weights`, each starts again when it runs out, and an
-    epoch is a fixed number of draws. Without, the weights only spread the sources over one pass of each.
+    With `cycles`, the sources have the position's `shares`, each starts again when it runs out, and an
+    epoch is a fixed number of draws. Without, the shares only spread the sources over one pass of each.
     """
 
-    def __init__(
-        self, feeds: Sequence[Feed], weights: Sequence[float], at: Position, kept: float, *, cycles: bool
-    ) -> None:
-        self._feeds, self._weights, self._kept, self._cycles = feeds, weights, kept, cycles
+    def __init__(self, feeds: Sequence[Feed], at: Position, kept: float, *, cycles: bool) -> None:
+        self._feeds, self._kept, self._cycles = feeds, kept, cycles
         self.position, self._fates, self._left_out = at, Counter(at.fates), list[Sifted]()
 
     def take(self, count: int, dealer: Dealer | None = None) -> Draw:
@@ -127,10 +127,10 @@ class StreamReader:
         while (open_ := [n for n, feed in enumerate(feeds) if self._has_more(feed)]) and len(
             records
         ) < wanted:
-            source = min(open_, key=lambda n: (feeds[n].cursor.drawn + 0.5) / self._weights[n])
+            source = min(open_, key=lambda n: (feeds[n].cursor.drawn + 0.5) / at.shares[n])
             records.append((source, self._pop(feeds[source])))
         epoch, drawn, size = at.epoch, at.drawn + len(records), at.epoch_size
-        if not records:
+        if not drawn:
             raise _nothing_in(" and ".join(feed.name for feed in feeds))
         if not open_:
             for feed in feeds:
@@ -142,7 +142,9 @@ class StreamReader:
         if drawn == size:
             epoch, drawn = epoch + 1, 0
         cursors = tuple(feed.cursor for feed in feeds)
-        self.position = Position(epoch, drawn, size, at.shards, cursors, dict(self._fates))
+        self.position = Position(epoch, drawn, size, at.shards, at.shares, cursors, dict(self._fates))
+        if not records:  # A resume has found the rest of the epoch skipped, or gone.
+            return self.take(count, dealer)
         left_out, self._left_out = self._left_out, []
         return Draw(self._delivered(records, dealer), left_out, self.position)
 

@@ -16,7 +16,7 @@ from hp_data.sources.files import DataFile, decompressing, is_compressed, suffix
 from hp_data.sources.limits import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, TOO_LARGE
 from hp_data.sources.readers.json_rows import parsed_line
 from hp_data.sources.rows import Row, within_limit
-from hp_data.streaming.files import JSON_SUFFIXES, File, Pin, Store, is_parquet
+from hp_data.streaming.files import File, Pin, Store, is_parquet
 
 # A run's order follows from these, so they never change. A Parquet shard has the row groups that begin in it.
 _LINE_BYTES, _PARQUET_BYTES, _MOST_CUTS = 1 << 22, 1 << 26, 1 << 18
@@ -89,7 +89,7 @@ class Shards:
         return DataFile(file.name, Path(file.path)).rows(self._options)
 
     def _has_lines(self, file: File) -> bool:
-        return self.pin.by_line and suffix_of(file.name) in JSON_SUFFIXES
+        return suffix_of(file.name) in self.pin.by_line
 
     def _has_row_groups(self, file: File) -> bool:
         return self.store.table.is_plain(file.name) if self.store.is_table else is_parquet(file)
@@ -105,11 +105,17 @@ class Shards:
     def _lines(self, stored: IO[bytes], shard: Shard, place: Place) -> Iterator[tuple[Row, Place]]:
         stream, file = decompressing(stored), shard.file
         at, number, is_packed = place.offset or shard.start, place.rows, stream is not stored
-        if is_packed:
-            for start in range(0, at, _LINE_BYTES):
-                stream.read(min(at - start, _LINE_BYTES))
-        elif at:
-            stream.seek(at - 1)
+        if is_packed and not is_compressed(file.name):  # It was cut into shards by its name.
+            raise DataError(
+                f"{file.name} is compressed, and a stream tells that by a file's name.\n"
+                "Add its suffix, such as .gz or .zst."
+            )
+        if at:  # A shard begins within a line, and so may a place in a file that has changed.
+            if is_packed:
+                for start in range(1, at, _LINE_BYTES):
+                    stream.read(min(at - start, _LINE_BYTES))
+            else:
+                stream.seek(at - 1)
             at += _line(stream, file)[1] - 1
         while is_packed or at < shard.end:
             line, length = _line(stream, file)

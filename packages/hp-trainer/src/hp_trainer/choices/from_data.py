@@ -97,7 +97,9 @@ def _with_hold_out(choices: Choices, data: TrainingData, read: _Read) -> tuple[C
         return choices, data
     why = "since each fact is to be learned" if survey.kind == "facts" else "since there are too few records"
     if config.needs_evaluation or (survey.kind != "facts" and survey.records >= rules.FEWEST_TO_SPLIT):
-        share = max(rules.held_out(survey) / survey.records, _LEAST_OF_A_STREAM * config.data.streaming)
+        share = max(
+            rules.held_out(survey) / survey.records, _LEAST_OF_A_STREAM if config.data.streaming else 0
+        )
         key = {"data.eval_fraction": float(f"{min(share, 0.2):.2g}")}
         try:
             split = read(overridden(config, key))
