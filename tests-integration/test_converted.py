@@ -76,6 +76,14 @@ def test_a_converted_config_trains(name, models, tmp_path, monkeypatch, capsys):
     assert (out / "stream.json").exists() == (name == "seq-cls")
 
 
+def test_a_term_that_centres_the_rewards_is_not_dropped_in_silence(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text = FILES["bradley-terry"][0].format(data="orca")
+    (tmp_path / "in.yaml").write_text(f"{text}\ncenter_rewards_coefficient: 0.01")
+    assert command("init", "--from", "in.yaml") == 2
+    assert "no term that centres" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("stage", "family"), [("dpo", "qwen2_5_vl"), ("rm", "qwen3_5")])
 def test_a_converted_config_trains_on_pairs_with_images(stage, family, tmp_path, monkeypatch, capsys):

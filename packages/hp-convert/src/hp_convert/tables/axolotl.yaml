@@ -152,7 +152,7 @@ unneeded:
   They belong to a method that is switched off.: >
     qgalore_* dion_* relora_* lisa_step_interval lisa_layers_attribute pose_* eaft_* scaling_softmax_* ebft
     adam_epsilon2 adam_beta3 lr_div_factor torchdistx_path loraplus_lr_embedding bench_* num_labels
-    center_rewards_coefficient trl.ref_model_* trl.entropy_target trl.entropy_coef_* max_prompt_len
+    trl.ref_model_* trl.entropy_target trl.entropy_coef_* max_prompt_len
 
 differs:
   hp evaluates after each epoch; training.eval_steps makes that more often.: evals_per_epoch
@@ -179,6 +179,7 @@ differs:
 refused:
   "hp's warm-up is linear.\nRemove it.": lr_quadratic_warmup
   "hp's reward models score whole answers.\nUse reward_model, on pairs.": process_reward_model
+  "hp's reward models have no term that centres their scores.\nRemove it.": center_rewards_coefficient
   "hp has plain LoRA and rsLoRA, of one rank, in every layer.\nRemove it.": >
     peft_use_dora peft_layers_to_transform peft_layer_replication peft_init_lora_weights=true peft.loftq_config
     lora_rank_pattern lora_alpha_pattern peft_trainable_token_indices relora jagged_restart_*
