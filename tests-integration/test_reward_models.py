@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import AutoPeftModelForSequenceClassification
+from peft import AutoPeftModelForSequenceClassification, PeftModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import hp_post_train
@@ -12,10 +12,12 @@ from hp_data import as_parts
 from hp_eval import RewardModel, against_length, pair_scores
 from hp_testkit import oracle, vision
 from post_training import command, make_pairs, train, write
+from quantized import dequantized
 from runs import arguments, sizes
 
 SIDES = ("chosen", "rejected")
 slow = pytest.mark.slow
+NF4 = {"model.quantization": "nf4"}
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def margins(model, tokenizer, pairs):
     return torch.stack([score(p["prompt"] + p["chosen"]) - score(p["prompt"] + p["rejected"]) for p in pairs])
 
 
-def assert_matches_the_formula(config, model):
+def assert_matches_the_formula(config, model, load=lambda run: exported(run / "model")):
     tokenizer, pairs = AutoTokenizer.from_pretrained(config["model.name_or_path"]), make_pairs()
     start, run = oracle.weights_of(model), config["output_dir"]
     expected = oracle.train_plainly(
@@ -63,7 +65,7 @@ def assert_matches_the_formula(config, model):
     )
     steps = [line for line in oracle.read_metrics(run) if line["step"]]
     losses, norms = ([step[f"training/{key}"] for step in steps] for key in ("total_loss", "grad_norm"))
-    weights = dict(oracle.weights_of(exported(run / "model")))
+    weights = dict(oracle.weights_of(load(run)))
     # A pair's two scores cancel the last norm's bias, so its true update is 0.
     cancelled = {name: expected.weights[name] for name in weights if name.endswith("ln_f.bias")}
     oracle.assert_same_training(oracle.Trained(losses, norms, weights | cancelled), expected, start)
@@ -97,6 +99,44 @@ def test_it_learns_as_the_formula_says(family, changes, ranks, keys, models, con
     config |= keys | {"model.name_or_path": models(family, **changes)}
     train(config, ranks)
     assert_matches_the_formula(config, new_classifier(config["model.name_or_path"]))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        pytest.param("llama", {"lora.also_train": ["score"]}, id="fsdp"),  # as TRL's manual has it
+        pytest.param("llama", sizes(tp=2) | {"accelerator.sequence_parallel": True}, id="sp"),
+        pytest.param("llama", sizes(pp=2) | {"accelerator.pp_schedule": "zero_bubble"}, id="zero_bubble"),
+        pytest.param("mixtral", sizes(ep=2), id="ep"),
+        pytest.param("llama", NF4, id="nf4-fsdp"),
+        pytest.param("llama", NF4 | sizes(cp=2), id="nf4-cp"),
+        pytest.param("llama", NF4 | sizes(pp=2), id="nf4-pp"),
+    ],
+)
+def test_an_adapter_learns_as_peft_does_in_each_layout(family, keys, models, config, tmp_path):
+    folder = models(family, **{"num_hidden_layers": 4} if "accelerator.pp_schedule" in keys else {})
+    config |= {"model.name_or_path": folder, "lora.rank": 4}
+    train(config | {"output_dir": tmp_path / "start", "optimizer.lr": 0, "training.train_iters": 1})
+    train(config | keys, 2)
+
+    def adapted(run):
+        base = new_classifier(folder)
+        if "model.quantization" in keys:
+            base.model.load_state_dict(dequantized(folder).model.state_dict())
+        return PeftModel.from_pretrained(base, run / "adapter", is_trainable=True)
+
+    assert_matches_the_formula(config, adapted(tmp_path / "start"), adapted)
+
+
+@slow
+def test_neither_it_nor_its_adapter_is_taken_for_a_language_model(models, config, tmp_path, capsys):
+    config |= {"model.name_or_path": models(tie_word_embeddings=True), "training.train_iters": 1}
+    run = train(config | {"lora.rank": 4}).output_dir
+    with pytest.raises(InputError, match="is a sequence classifier, which writes no text"):
+        train(config | {"method": "dpo", "model.name_or_path": run / "model", "output_dir": tmp_path / "dpo"})
+    assert command("chat", run / "adapter", "--prompt", "a") == 2
+    assert "is a reward model's adapter" in capsys.readouterr().err
 
 
 @slow

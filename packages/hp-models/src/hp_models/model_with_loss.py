@@ -224,9 +224,14 @@ class ModelWithLoss(nn.Module):
 
         `lazily` is as in `PretrainedLoader.load`.
         """
-        self.frozen.load(start, assign, wanted, lazily=lazily)
-        if self.score and is_classifier(start.source.config):
+        if is_classifier(start.source.config):
+            if not self.score:  # With tied embeddings no weight would be missing.
+                raise ModelError(
+                    f"{start.source.name} is a sequence classifier, which writes no text.\n"
+                    "Name a language model, or go on training a reward model with method=reward."
+                )
             self.score.start = start.unused_value(SCORE_WEIGHT).float()
+        self.frozen.load(start, assign, wanted, lazily=lazily)
         for name, value in self.new_weights(seed):
             if wanted(name):
                 assign(name, value)

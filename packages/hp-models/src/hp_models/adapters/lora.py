@@ -51,7 +51,8 @@ class Adapter:
         self._embedding_scale = float(getattr(embedding, "embed_scale", 1.0))  # peft reads it the same way.
 
         # peft calls the modules that are trained in full "modules to save".
-        chosen = [n for pattern in lora.also_train for n in matching_modules(pattern, modules, "also_train")]
+        patterns = [one for one in lora.also_train if not (scores and one == SCORE)]  # It trains anyway.
+        chosen = [n for pattern in patterns for n in matching_modules(pattern, modules, "also_train")]
         in_full = {parameter for name in chosen for parameter in modules[name].parameters()}
         chosen += [name for name in self._vocab_layers.values() if modules[name].weight in in_full]
         self._modules_to_save = [

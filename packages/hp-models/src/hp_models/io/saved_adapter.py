@@ -88,6 +88,10 @@ class SavedAdapter:
         return {key: tensor for key, tensor in self._state.items() if ".lora_" in key}
 
     @property
+    def is_classifier(self) -> bool:
+        return self._config.get("task_type") == "SEQ_CLS"
+
+    @property
     def has_more_than_factors(self) -> bool:
         return len(self.factors) < len(self._state)
 

@@ -58,6 +58,8 @@ class Target:
         return cls(str(folder.model), validate(saved, overrides, schema), folder, asked)
 
     def require_language_model(self, source: ModelSource) -> None:
+        if source.continued and source.continued.is_classifier:
+            raise InputError(f"{self.model} is a reward model's adapter.\nName its run, or the merged model.")
         if is_classifier(source.config):
             raise InputError(
                 f"{self.model} is a reward model, which writes no text.\n"
