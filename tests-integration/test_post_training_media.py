@@ -22,11 +22,11 @@ import hp_vlm_sft
 import post_training
 import runs
 from hp_base import cache_root
-from hp_eval import RewardModel
+from hp_eval import Judge, RewardModel
 from hp_testkit import oracle, vision
 from hp_trainer import InputError, TrainingError
 from post_training import KEYS, assert_follows, command, preference_loss, train, write
-from runs import arguments, assert_same_bits
+from runs import arguments, assert_same_bits, lines_of, sizes
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 FAMILIES, GROUP = ("idefics3", "qwen3_vl", "gemma3"), 3
@@ -118,21 +118,34 @@ def plain_model(config):
     return model
 
 
-def cases(*quick):
-    """One process has the tower frozen, as by default, and two ranks train it."""
-    every = [(family, ranks) for family in FAMILIES for ranks in (1, 2)]
-    return [case if case in quick else slow(*case) for case in every]
-
-
-@pytest.mark.parametrize(("family", "ranks"), cases())
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", ["dpo", "kto"])
 def test_preferences_follow_the_formula(method, family, ranks, mixed, config):
+    """One process has the tower frozen, as by default, and two ranks train it."""
     records = mixed(family, method)
     config |= {"model.freeze": []} if ranks > 1 else {}
     train(config := config | {"training.epochs": 2}, ranks)
     assert_follows(config, records, partial(preference_loss, method), plain_model(config))
     if method == "kto":  # Only a baseline above 0 shows the images of the mismatched samples.
         assert oracle.read_metrics(config["output_dir"])[-3]["training/kl"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "family", "axis"),
+    [
+        ("dpo", "qwen3_vl", "cp"),
+        ("dpo", "idefics3", "pp"),
+        ("kto", "gemma3", "tp"),
+        ("kto", "qwen3_vl", "pp"),
+    ],
+)
+def test_preferences_follow_the_formula_on_each_axis(method, family, axis, mixed, config):
+    records = mixed(family, method)
+    train(config := config | sizes(**{axis: 2}), 2)
+    assert_follows(config, records, partial(preference_loss, method), plain_model(config))
 
 
 @pytest.mark.slow
@@ -152,13 +165,21 @@ def test_trls_shape_and_a_reference_of_its_own_follow_the_formula(vlms, mixed, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
-    "family", ["gemma3", "qwen3_5", "qwen4"]
-)  # all that transformers has a classifier for
-def test_a_reward_model_follows_the_formula_and_loads_with_its_tower(family, ranks, mixed, config, tmp_path):
+    ("family", "ranks", "axis"),
+    [
+        # These are all that transformers has a classifier for.
+        *((family, ranks, "") for family in ("gemma3", "qwen3_5", "qwen4") for ranks in (1, 2)),
+        ("gemma3", 2, "cp"),
+        ("gemma3", 2, "pp"),
+        ("qwen3_5", 2, "tp"),
+    ],
+)
+def test_a_reward_model_follows_the_formula_and_loads_with_its_tower(
+    family, ranks, axis, mixed, config, tmp_path
+):
     records, folder = mixed(family, "reward"), config["model.name_or_path"]
-    train(config, ranks)
+    train(config | (sizes(**{axis: 2}) if axis else {}), ranks)
     train(config | {"output_dir": tmp_path / "start", "optimizer.lr": 0, "training.train_iters": 1})
     model, found = (
         AutoModelForSequenceClassification.from_pretrained(run / "model", attn_implementation="eager")
@@ -204,6 +225,45 @@ def test_a_reward_model_follows_the_formula_and_loads_with_its_tower(family, ran
     assert rewards == pytest.approx([rejected[at] for at in shown], rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.slow
+def test_a_reward_model_sees_the_images_outside_grpo(vlms, mixed, config, tmp_path, capsys):
+    records, run = mixed("idefics3", "distill"), config["output_dir"]
+    folder = shutil.copytree(vlms("gemma3"), tmp_path / "grader")
+    grader = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    grader.save_pretrained(folder)
+    rows = lines_of(config["data.source"])
+    write(config["data.source"], rows[3:6])
+    scoring = {"eval.metrics": [f"model:{folder}"], "generation.max_new_tokens": 3}
+    keys = {"distill.teacher": vlms("idefics3"), "data.eval_source": write(tmp_path / "eval.jsonl", rows[:3])}
+    train(config | keys | scoring)
+    in_training = set((run / "eval").glob("*.jsonl"))
+    assert command("eval", run, "--no-base", *arguments(scoring)) == 0
+    files = set((run / "eval").glob("*.jsonl"))
+    assert set() < in_training < files
+    for file in files:
+        for record, line in zip(records[:3], lines_of(file), strict=True):
+            ids, _, media = vision.as_documents(folder, [record["prompt"] + said(line["answer"])])[0]
+            expected = grader(input_ids=ids[None], **media).logits.item()
+            assert line["scores"]["grader"] == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    assert "cannot see" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_grader_that_cannot_see_says_so_once(models, tmp_path, capsys):
+    folder = shutil.copytree(models(), tmp_path / "blind")
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    episode = [{"role": "tool", "content": "<image>"}, {"role": "assistant", "content": "b"}]
+    for function, prompt, answer in [
+        (RewardModel(str(folder), torch.device("cpu")), "<video>a", "b"),
+        (Judge(lambda requests, _: [1.0] * len(requests), "Be right."), "a", episode),
+    ]:
+        function(["a"], ["<image>"], references=[None])
+        assert "cannot see" not in capsys.readouterr().err
+        for _ in range(2):
+            function([prompt], [answer], references=[None])
+        assert capsys.readouterr().err.count("cannot see") == 1
+
+
 def changed_copy(folder, to):
     model, noise = oracle.load(shutil.copytree(folder, to)), torch.Generator().manual_seed(0)
     for parameter in model.parameters():
@@ -239,11 +299,21 @@ def assert_replay_gives_the_weights(config, logprobs):
     oracle.assert_same_training(oracle.read_run(run), expected, oracle.weights_of(first))
 
 
-@pytest.mark.parametrize(("family", "ranks"), [*cases(), slow("qwen4", 1)])
-def test_replaying_the_rollouts_with_their_images_gives_the_weights(family, ranks, mixed, config):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "ranks", "keys"),
+    [
+        *((family, 1, {}) for family in (*FAMILIES, "qwen4")),
+        *((family, 2, {"model.freeze": []}) for family in FAMILIES),
+        ("idefics3", 2, sizes(tp=2)),
+        ("gemma3", 2, sizes(cp=2)),
+        ("qwen3_vl", 2, sizes(pp=2)),
+    ],
+    ids=str,
+)
+def test_replaying_the_rollouts_with_their_images_gives_the_weights(family, ranks, keys, mixed, config):
     records = mixed(family, "grpo")
-    config |= {"model.freeze": []} if ranks > 1 else {}
-    train(config, ranks)
+    train(config := config | keys, ranks)
     folder = config["model.name_or_path"]
     processor = AutoProcessor.from_pretrained(folder)
     banned = list({*processor.image_token_ids, *processor.video_token_ids} - {None})
@@ -524,6 +594,14 @@ def test_an_agents_image_is_trained_on(episodes, looker):
         return logits.log_softmax(-1)[range(len(own)), own]
 
     assert_replay_gives_the_weights(episodes, logprobs)
+
+
+@pytest.mark.slow
+def test_a_trial_of_episodes_keeps_an_image_whole_where_the_context_is_short(mixed, config, tmp_path):
+    mixed("llava", "grpo")
+    write(config["data.source"], [{"prompt": "a", "image": "0_0.png"}])
+    keys = {"grpo.agent": f"{__file__}:showing", "data.max_seq_len": 64, "generation.max_new_tokens": 52}
+    assert command("verify", *arguments(config | keys)) == 0
 
 
 @pytest.mark.slow

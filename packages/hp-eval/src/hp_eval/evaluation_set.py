@@ -10,6 +10,7 @@ from hp_base import InputError
 from hp_data import Record
 from hp_eval.answers import Line, as_line, signs_of, write_lines
 from hp_eval.episodes import Player
+from hp_eval.graders import RewardModel
 from hp_eval.prompt_format import PromptFormat
 from hp_eval.questions import (
     EPISODE_ARGUMENTS,
@@ -98,6 +99,8 @@ class EvaluationSet:
         Without `max_new_tokens`, the limit follows from the references.
         Rewards keep the form that training gives them: its `turns` or strings, and its `columns`.
         """
+        if any(isinstance(one, RewardModel) and one.has_tower for one in scorer.functions.values()):
+            questions = [replace(question, needs_images=True) for question in questions]
         if labels and not scorer.functions:
             scorer = Scorer(["accuracy", "exact_match"], scorer.timeout_seconds)
         kinds, masks = _choose(questions) if not scorer.functions else ("", _masks(scorer, questions))

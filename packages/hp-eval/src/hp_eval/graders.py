@@ -16,10 +16,11 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
 )
+from transformers.image_utils import is_pil_image
 
 from hp_base import InputError, first_line, note
 from hp_data import DataConfig, as_parts
-from hp_eval.judge import Scale
+from hp_eval.judge import Scale, UnseenMedia
 from hp_eval.prompt_format import PromptFormat
 from hp_sampling import Answer, ChatClient, Labels, Prompt, Sampler, ServerError, text_of
 
@@ -158,6 +159,7 @@ class RewardModel(_Pretrained):
     def __init__(self, name: str, device: torch.device) -> None:
         super().__init__(name, "model:", device)
         self.__name__ = Path(name).name or "model"
+        self.has_tower, self._unseen = hasattr(self._config, "vision_config"), UnseenMedia(self._setting)
         if self._config.num_labels != 1:
             raise InputError(
                 f"model:{name} is no reward model, which is a sequence classifier with one output.\n"
@@ -167,7 +169,10 @@ class RewardModel(_Pretrained):
     def __call__(
         self, prompts: Sequence[Answer], completions: Sequence[Answer], images: Sequence[Any] = (), **_: Any
     ) -> list[float | None]:
-        seen = images if images and hasattr(self._config, "vision_config") else [()] * len(prompts)
+        seen: list[list[Any]] = [[]] * len(prompts)
+        if images and self.has_tower:  # A run on text hands on any column of that name as it is.
+            seen = [list(filter(is_pil_image, own or ())) for own in images]
+        self._unseen.tell(prompts, completions, list(map(len, seen)))
         encoded = list(map(self._encode, prompts, completions, seen))
         fitting = [at for at, one in enumerate(encoded) if _length(one) <= self.context]
         if too_long := len(encoded) - len(fitting):

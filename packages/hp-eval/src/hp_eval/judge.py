@@ -20,6 +20,7 @@ _LABELS = ("grade", "score", "rating", "verdict", "winner")
 _LABEL = rf"(?i:\b(?:{'|'.join(_LABELS)})\b(?: is)?)[\s:=*`]*"
 # A server's tokenizer would take these for the end of a turn.
 _TURN_MARKER = re.compile(r"<(?=[|\uff5c]|/?s>|\w+[|\uff5c]>|\w+_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT)])")
+_MEDIA_TAG = re.compile("<image>|<video>")
 _CHOICES = {"A": 1.0, "B": 0.0, "tie": 0.5}
 
 
@@ -35,13 +36,35 @@ class Grader(Protocol):
         """Return the value of the reply to each request, or None where there is none."""
 
 
+class UnseenMedia:
+    """It says once that the model called `name` scores answers without some of their images or video."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._is_told = name, False
+
+    def tell(self, prompts: Sequence[Answer], completions: Sequence[Answer], shown: Sequence[int]) -> None:
+        """Say so if a prompt and its tools' results have more media than the number that are `shown`."""
+        if self._is_told:
+            return
+        counts = map(_count_media, prompts, completions)
+        if any(count > seen for count, seen in zip(counts, shown, strict=True)):
+            note(f"{self._name} cannot see some images or video, and scores by the text around them")
+            self._is_told = True
+
+
+def _count_media(prompt: Answer, completion: Answer) -> int:
+    turns = [] if isinstance(completion, str) else completion
+    given = [turn for turn in turns if turn.get("role") in ("tool", "user")]
+    return len(_MEDIA_TAG.findall(f"{prompt}{given}"))
+
+
 class Judge:
     """A scoring function. Equal requests are made once."""
 
     __name__ = "judge"
 
     def __init__(self, grader: Grader, rubric: str) -> None:
-        self._grader, self._rubric = grader, rubric
+        self._grader, self._rubric, self._unseen = grader, rubric, UnseenMedia("the judge")
 
     def __call__(
         self,
@@ -50,6 +73,7 @@ class Judge:
         references: Sequence[str | None],
         **_: Any,
     ) -> list[float | None]:
+        self._unseen.tell(prompts, completions, [0] * len(prompts))
         task = "Grade the answer from 0 (worst) to 1 (best). Reply with only that number."
         requests = [
             self._request(prompt, reference, {"answer": answer}, task)

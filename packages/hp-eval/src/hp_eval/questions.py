@@ -25,6 +25,7 @@ class Question:
         written: The record's own last answer, if it has one, with its calls as the template writes them.
         turn: Where the record is the start of a longer conversation, the number of its last turn.
         served: Whether a server answers, which may have parsed its reply already.
+        needs_images: Whether a model with a vision tower scores the answer.
     """
 
     record: Record
@@ -33,6 +34,7 @@ class Question:
     prompt_format: PromptFormat
     turn: int = 0
     served: bool = False
+    needs_images: bool = False
 
     @classmethod
     def of(
@@ -60,9 +62,9 @@ class Question:
 
     @property
     def gives_images(self) -> bool:
-        """Whether scoring functions get `images`, as rewards do in a run with media."""
+        """Whether scoring functions get `images`, as rewards do, and not the data's own column."""
         settings = self.prompt_format.settings
-        return bool(settings.media) and settings.learn_from == "prompts"
+        return bool(settings.media) and (self.needs_images or settings.learn_from == "prompts")
 
     def images(self) -> list[Any]:
         """Read the prompt's images, as Pillow's."""

@@ -117,7 +117,8 @@ def made_up_episodes(
     longer = []
     for prompt, one, ids in zip(prompts, firsts, kept, strict=True):
         added = ids + ([] if prompt.media else one.prompt_ids[-8:])  # Those may be an image's.
-        longer.append(with_answer(prompt, len(prompt), np.array(added), np.zeros(len(added))).head(room))
+        added = added[: max(room - len(prompt), 0)]  # A cut in the prompt could split an image.
+        longer.append(with_answer(prompt, len(prompt), np.array(added), np.zeros(len(added))))
     return [
         Episode.of(turns, prompt=[], turns=[], counts={}, media=[prompt.media] * 2)
         for prompt, *turns in zip(prompts, firsts, _complete(trainer, longer, config, 1), strict=True)

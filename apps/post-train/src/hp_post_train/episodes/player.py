@@ -51,7 +51,7 @@ class StagePlayer(ABC):
             transcript = Transcript(engine.tokenizer, engine.stop_token_ids, own, context)
             return self._script(stage, number, questions[number], transcript)
 
-        self.check(list(questions.values()))
+        self.check(list(questions.values()))  # A stream's and an evaluation's were not seen at the start.
         with contained(), chdir("."), self._playing(stage):
             stage.run(((number, script(number)) for number in questions), on_episode)
 

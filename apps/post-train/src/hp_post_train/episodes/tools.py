@@ -63,8 +63,11 @@ class ToolPlayer(StagePlayer):
                 f"{odd.place}: an episode begins with whole turns, and not with ids or a prefill.\n"
                 "Give the prompt as text or as turns."
             )
-        longest = nlargest(_MEASURED, questions, lambda one: sum(len(t.content) for t in one.record.prompt))
-        for question in () if self._is_tried else longest:
+        if self._is_tried:
+            return
+        for question in nlargest(
+            _MEASURED, questions, lambda q: sum(len(t.content) for t in q.record.prompt)
+        ):
             self._format.require_tool_support(shown := self._record(question.record, question.record.prompt))
             if len(self._format.encode(shown, question.place).token_ids) >= self._format.settings.max_seq_len:
                 raise InputError(self._too_long(question))
