@@ -152,6 +152,8 @@ def test_never_refuses_a_used_folder(config):
 def test_a_later_format_is_refused(config):
     train(config | {"training.stop_at_step": 1})
     state = config["output_dir"] / "checkpoints/step_000001/state.json"
+    # The releases that read version 1 would call this checkpoint damaged, and might set it aside.
+    assert json.loads(state.read_text())["format_version"] > 1
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):
         train(config)

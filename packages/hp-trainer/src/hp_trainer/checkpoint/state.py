@@ -8,7 +8,9 @@ from typing import Any
 from hp_base import PRIVATE, PUBLIC, InputError, write_atomically
 from hp_trainer.checkpoint.migrations import upgraded
 
-FORMAT_VERSION = 1  # of the run folder and the checkpoint
+FORMAT_VERSION = 1  # of a run folder's other files
+# Version 2 has more keys, and may have an index for each rank. Earlier releases would take either for damage.
+CHECKPOINT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        state = read_versioned(path / "state.json")
+        state = read_versioned(path / "state.json", CHECKPOINT_VERSION)
         try:
             state = upgraded(state)
             record, progress = RunRecord(**state["run"]), Progress(**state["progress"])
@@ -85,32 +87,34 @@ class Checkpoint:
         state = asdict(self)
         del state["path"]
         mode = PRIVATE if self.record.tokenizer_edits.get("private_prompt") else PUBLIC
-        write_versioned(folder / "state.json", {"run": state.pop("record")} | state, mode)
+        write_versioned(folder / "state.json", {"run": state.pop("record")} | state, mode, CHECKPOINT_VERSION)
 
 
 def refuse_newer_format(checkpoint: Path) -> None:
     """Call this before the checksums are read, since a later format may keep them otherwise."""
     try:
-        newer = json.loads((checkpoint / "state.json").read_bytes())["format_version"] > FORMAT_VERSION
+        newer = json.loads((checkpoint / "state.json").read_bytes())["format_version"] > CHECKPOINT_VERSION
     except (OSError, ValueError, KeyError, TypeError):
         return
     if newer:
-        read_versioned(checkpoint / "state.json")
+        read_versioned(checkpoint / "state.json", CHECKPOINT_VERSION)
 
 
-def write_versioned(file: Path, content: dict[str, Any], mode: int = 0o666) -> None:
-    write_atomically(file, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n", mode)
+def write_versioned(
+    file: Path, content: dict[str, Any], mode: int = 0o666, version: int = FORMAT_VERSION
+) -> None:
+    write_atomically(file, json.dumps({"format_version": version, **content}, indent=1) + "\n", mode)
 
 
-def read_versioned(file: Path) -> dict[str, Any]:
-    """Read a JSON file of hp's, and refuse one of another format version."""
+def read_versioned(file: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
+    """Read a JSON file of hp's, and refuse one whose format version is not from 1 to `newest`."""
     try:
         content = dict(json.loads(file.read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{file} cannot be read ({error}).\nRestore it, or move its folder away.") from None
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, newest + 1):
         raise InputError(
             f"{file} has format version {content.get('format_version')}, and this hp reads "
-            f"{FORMAT_VERSION}.\nUpgrade hp."
+            f"up to {newest}.\nUpgrade hp."
         )
     return content
