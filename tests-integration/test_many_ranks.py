@@ -3,7 +3,10 @@
 import json
 import shutil
 import sys
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -19,6 +22,8 @@ from hp_trainer.checkpoint import index, tensors
 from hp_trainer.checkpoint.state import Checkpoint
 from hp_trainer.data import loader
 from hp_trainer.run.loop import Loop
+from hp_trainer.runtime import board
+from hp_trainer.runtime.watchdog import Watchdog
 from runs import arguments, assert_matches_plain_loop, assert_same_bits, command, sizes, train, write_lines
 
 
@@ -232,3 +237,31 @@ def test_ranks_that_read_only_their_shards_begin_on_one_process_s_masters(models
         assert not torch.equal(expected, expected.bfloat16().float()) or name not in alone.dithered
         assert torch.equal(tensors.weight_reader(shared)(name), expected), name
     assert alone.dithered
+
+
+class SlowStore:
+    """A store that many ranks keep busy."""
+
+    def __init__(self):
+        self._store = torch.distributed.HashStore()
+
+    def __getattr__(self, name):
+        time.sleep(0.05)
+        return getattr(self._store, name)
+
+
+@pytest.mark.slow
+def test_a_busy_store_still_tells_which_of_many_ranks_stalled(monkeypatch):
+    store, size, busy, dead = SlowStore(), 40, 17, 31
+    monkeypatch.setattr(board, "default_store", lambda: store)
+    monkeypatch.setattr(torch.distributed, "PrefixStore", lambda _, store: store)
+    monkeypatch.setattr(Watchdog, "_device_is_busy", lambda self: self._mesh.rank != busy)
+
+    def describe(rank):
+        mesh = SimpleNamespace(rank=rank, size=size, on_first_rank=lambda work: work())
+        return Watchdog(mesh, 5, owns_process=False)._describe_stall()
+
+    with ThreadPoolExecutor(size) as threads:
+        (said,) = set(threads.map(describe, set(range(size)) - {dead}))
+    assert said.startswith("rank 17, 31 stalled")
+    assert "Rank 17 is at:" in said and "Rank 31 does not answer." in said

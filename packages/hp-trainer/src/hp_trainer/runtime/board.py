@@ -3,7 +3,7 @@
 import threading
 import uuid
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -30,6 +30,9 @@ class Board:
 
     def post(self, key: str, value: str) -> None:
         self._ask(lambda store: store.set(key, value))
+
+    def append(self, key: str, value: str) -> None:
+        self._ask(lambda store: cast(Any, store).append(key, value))  # torch's stubs lack it.
 
     def read(self, keys: Iterable[str]) -> dict[str, str] | None:
         """Return those of the keys that have been posted, or None if the store does not answer."""

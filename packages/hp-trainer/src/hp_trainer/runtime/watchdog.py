@@ -1,7 +1,6 @@
 """A thread on each rank that ends the run when one stalls or fails, since the others would wait for ever."""
 
 import ctypes
-import json
 import re
 import signal
 import sys
@@ -113,23 +112,24 @@ class Watchdog:
     def _describe_stall(self) -> str:
         """Exchange stacks with the other ranks, and name those that are not just waiting."""
         frames = traceback.extract_stack(sys._current_frames()[self._watched])[-_DEEPEST:]
-        own = [
-            bool(_WAITING.search(frames[-1].filename)) or self._device_is_busy(),
-            "".join(traceback.format_list(frames)),
-        ]
-        self._board.post(str(self._mesh.rank), json.dumps(own))
+        own, ranks, stack = self._mesh.rank, range(self._mesh.size), "".join(traceback.format_list(frames))
+        is_waiting = bool(_WAITING.search(frames[-1].filename)) or self._device_is_busy()
+        self._board.post(str(own), stack)
+        if is_waiting:  # They share a key, since many ranks could not all read each other's in time.
+            self._board.append("waiting", f"{own} ")
         self._board.post("stalled", "1")
-        time.sleep(_ANSWER_SECONDS if self._mesh.size > 1 else 0)
-        posted = self._board.read(map(str, range(self._mesh.size))) or {}
-        answers = {rank: json.loads(posted.get(str(rank), "null")) for rank in range(self._mesh.size)}
-        answers[self._mesh.rank] = own
-        stalled = [rank for rank, answer in answers.items() if not (answer and answer[0])]
+        time.sleep(_ANSWER_SECONDS if len(ranks) > 1 else 0)
+        posted = (self._board.read(["waiting"]) or {}).get("waiting", "")
+        waiting = {*map(int, posted.split()), *([own] if is_waiting else [])}
+        stalled = [rank for rank in ranks if rank not in waiting]
+        shown = [str(rank) for rank in (stalled or ranks)[:4]]
+        stacks = (self._board.read(shown) or {}) | {str(own): stack}
         what = f"rank {', '.join(map(str, stalled))} stalled" if stalled else "all ranks wait for each other"
         lines = [f"{what}: no progress in training.timeout_seconds={self._seconds:g}."]
-        for rank in (stalled or list(answers))[:4]:
+        for rank in shown:
             lines.append(
-                f"Rank {rank} is at:\n{answers[rank][1].rstrip()}"
-                if answers[rank]
+                f"Rank {rank} is at:\n{stacks[rank].rstrip()}"
+                if rank in stacks
                 else f"Rank {rank} does not answer."
             )
         return "\n".join([*lines, RESUMES])
