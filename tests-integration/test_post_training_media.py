@@ -619,3 +619,17 @@ def test_a_tools_image_stops_a_run_on_text(episodes, caller, tmp_path):
     write(episodes["data.source"], [{"prompt": "a"}, {"prompt": "b"}])
     with pytest.raises(TrainingError, match="returned an image, and this run reads only text"):
         train(episodes | {"model.name_or_path": caller, "generation.max_new_tokens": episodic.MOST})
+
+
+@pytest.mark.slow
+def test_plan_counts_the_tower_s_results_that_a_step_keeps(config, mixed, capsys, monkeypatch):
+    mixed("idefics3", "dpo")
+    monkeypatch.setattr("hp_trainer.plan.report.process_memory", lambda: 0)
+
+    def host_memory(keys):
+        capsys.readouterr()
+        keys = config | {"training.device": "auto"} | keys
+        assert command("plan", *arguments(keys), "--device-memory", "80GB", "--json") == 0
+        return json.loads(capsys.readouterr().out)["host_memory_gb"]
+
+    assert host_memory({}) - host_memory({"model.tower_cache_gb": 0}) == pytest.approx(1)

@@ -21,6 +21,8 @@ USABLE = 0.9
 FILLED_BY_AUTO = 0.8
 # The share of a rank's host memory that the copy for a background save may take.
 MOST_STAGED = 0.3
+# The most host memory for a frozen tower's results that a method's next pass may ask for again.
+_TOWER_BYTES_OF_A_STEP = GB
 # Saved activations, as a multiple of the widths that enter and leave a layer's matmuls.
 _SAVED = {"none": 1.5, "selective": 0.7, "full": 0.06, "offload": 0.0}
 _SAVED_IF_COMPILED = 0.9  # without recomputation
@@ -227,3 +229,11 @@ class Footprint:
                 parallel.activation_checkpointing, tokens, parallel.mlp_chunk_tokens
             ),
         }
+
+
+def tower_bytes_of_a_step(model: ModelWithLoss, config: Config, *, has_algorithm: bool) -> int:
+    """Return the bound on the tower's results that a rank keeps for a step. SFT asks for none twice."""
+    if not (has_algorithm and model.vision and config.model.tower_cache_gb):
+        return 0
+    trains = any(one.requires_grad for one in model.model.get_encoder("image").parameters())
+    return 0 if trains else _TOWER_BYTES_OF_A_STEP

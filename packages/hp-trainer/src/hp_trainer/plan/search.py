@@ -18,7 +18,7 @@ from hp_trainer.config.reading import Overrides, overridden
 from hp_trainer.config.schema import Config
 from hp_trainer.data.dataset import TrainingData
 from hp_trainer.memory import auto
-from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint, keys_and_values
+from hp_trainer.memory.estimate import MOST_STAGED, USABLE, Footprint, keys_and_values, tower_bytes_of_a_step
 from hp_trainer.memory.fit import SamplingRoom, cache_bytes, check_fit, less_other_models, reference_bytes
 from hp_trainer.optim.groups import group_parameters
 from hp_trainer.plan.dry_run import Trace, dry_run
@@ -111,6 +111,8 @@ class Search:
         except ModelError:
             self._builder = replace(self._builder, config=config)
             self.model = self._builder.build().trainable
+        tower = tower_bytes_of_a_step(self.model, config, has_algorithm=app.algorithm is not None)
+        self._on_host = process + tower  # in any layout
         self._groups = group_parameters(self.model.model, config.optimizer)
         check_settings(config, self.model, machines.count)
         self.workload = Workload.of(data.dataset, config, data.profile)
@@ -259,9 +261,9 @@ class Search:
         on_device = size.without_embedding() if on_host else size
         parts = on_device.parts(parallel, most, len(fullest), offload=offload) | others
         offloaded = size.offloaded(most) if parallel.activation_checkpointing == "offload" else 0
-        host = self.process + offloaded + on_host * size.element * size.embedding + offload * size.state
+        host = self._on_host + offloaded + on_host * size.element * size.embedding + offload * size.state
         if machines.on_cpu:
-            parts |= {"process": self.process, "activations": parts["activations"] + offloaded}
+            parts |= {"process": self._on_host, "activations": parts["activations"] + offloaded}
             host = sum(parts.values())
         sampling = self._sampling_bytes(size, parallel, device, config)
         parts = _with_sampling(parts, sampling)
@@ -340,7 +342,7 @@ class Search:
             held = _total(trace.as_pinned().peak(without=set(range(len(trace.labels))) - away))
             host = max(host, held + trace.saved * self._saves_in_background(config))
         parts = _with_sampling(max(on_device, key=_total) | others, one.sampling)
-        return replace(one, parts=parts, host=self.process + host, tensors=tensors)
+        return replace(one, parts=parts, host=self._on_host + host, tensors=tensors)
 
     def _saves_in_background(self, config: Config) -> bool:
         """Such a save copies the weights and the moments."""
@@ -350,7 +352,7 @@ class Search:
         # In the type that it is computed in, an embedding stays in its file.
         mapped = [trace.embedding] if self.data.preprocessor.source.config.dtype == self.dtype else []
         parts = trace.peak(without=mapped)
-        parts["process"] = self.process + _FRAGMENTATION * (_total(trace.peak()) - trace.at_rest)
+        parts["process"] = self._on_host + _FRAGMENTATION * (_total(trace.peak()) - trace.at_rest)
         if self._saves_in_background(config):
             parts["process"] += trace.saved if trace.saved <= MOST_STAGED * machines.memory else 0
         return parts

@@ -19,6 +19,7 @@ from hp_parallel import ParallelConfig
 from hp_trainer.checkpoint import tensors
 from hp_trainer.checkpoint.state import Checkpoint, Counters
 from hp_trainer.events import UpdateOutput
+from hp_trainer.memory.estimate import tower_bytes_of_a_step
 from hp_trainer.optim.optimizer import Optimizer, clip_divisor
 from hp_trainer.runtime.supervisor import Supervisor
 from hp_trainer.trainer import loss_scale
@@ -36,7 +37,6 @@ from hp_trainer.trainer.tally import Tally
 
 # Beside matmuls with such weights, giving the heap's holes back after each block costs next to nothing.
 _LARGE_WEIGHT_BYTES = 1 << 23
-_TOWER_BYTES_OF_A_STEP = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ class TrainModule:
         """
         if vision := self.model.vision:
             asked = self.spec.config.model.tower_cache_gb
-            for_a_step = _TOWER_BYTES_OF_A_STEP if asked and self.spec.app.algorithm else 0
+            for_a_step = tower_bytes_of_a_step(
+                self.model, self.spec.config, has_algorithm=bool(self.spec.app.algorithm)
+            )
             vision.keep_results(self.model.model, auto if asked == "auto" else int(asked * 2**30), for_a_step)
 
     def beat(self) -> None:
