@@ -14,7 +14,7 @@ from statistics import fmean, stdev
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForSequenceClassification, AutoProcessor
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor
 
 import episodic
 import hp_post_train
@@ -24,6 +24,7 @@ import runs
 from hp_base import cache_root
 from hp_eval import Judge, RewardModel
 from hp_testkit import oracle, vision
+from hp_testkit.cuda import needs_emulator, run_on
 from hp_trainer import InputError, TrainingError
 from post_training import KEYS, assert_follows, command, preference_loss, train, write
 from runs import arguments, assert_same_bits, lines_of, sizes
@@ -303,8 +304,9 @@ def assert_replay_gives_the_weights(config, logprobs):
 @pytest.mark.parametrize(
     ("family", "ranks", "keys"),
     [
-        *((family, 1, {}) for family in (*FAMILIES, "qwen4")),
+        *((family, 1, {}) for family in vision.FAMILIES),
         *((family, 2, {"model.freeze": []}) for family in FAMILIES),
+        ("qwen3_vl", 2, {}),
         ("idefics3", 2, sizes(tp=2)),
         ("gemma3", 2, sizes(cp=2)),
         ("qwen3_vl", 2, sizes(pp=2)),
@@ -315,8 +317,8 @@ def test_replaying_the_rollouts_with_their_images_gives_the_weights(family, rank
     records = mixed(family, "grpo")
     train(config := config | keys, ranks)
     folder = config["model.name_or_path"]
-    processor = AutoProcessor.from_pretrained(folder)
-    banned = list({*processor.image_token_ids, *processor.video_token_ids} - {None})
+    ids = AutoConfig.from_pretrained(folder)
+    banned = list({ids.image_token_id, getattr(ids, "video_token_id", None)} - {None})
 
     def rows(model, line):
         record = records[line["record"]]
@@ -368,6 +370,7 @@ def test_the_teacher_sees_the_images_too(family, ranks, mixed, config, tmp_path)
         ("dpo", "idefics3", "bf16", {}),
         ("kto", "qwen3_vl", "bf16", {"lora.rank": 2}),
         ("grpo", "gemma3", "bf16", {"model.freeze": []}),
+        ("grpo", "qwen3_vl", "bf16", {"lora.rank": 2}),
         ("distill", "idefics3", "fp32", {"distill.on_policy": True, "generation.max_new_tokens": 6}),
     ],
     ids=str,
@@ -399,7 +402,8 @@ def tower_runs():
         slow("dpo", {"lora.rank": 2, "model.tower_cache_gb": 0}, 12),
         slow("simpo", {"model.freeze": []}, 6),
         slow("kto", {"lora.rank": 2}, 6),
-        slow("grpo", {"grpo.updates_per_step": 2}, 6 + 5),  # The sampler takes a prompt's images at once.
+        slow("grpo", {"grpo.updates_per_step": 2}, 6),
+        slow("grpo", {"lora.rank": 2}, 6),
     ],
     ids=str,
 )
@@ -485,6 +489,20 @@ def test_rewards_get_the_images_and_the_report_shows_them(mixed, config):
     shown = [Image.open(io.BytesIO(base64.b64decode(one))) for one in re.findall('base64,([^"]+)"', page)]
     assert [one.size for one in shown] == [one.size for one in max(seen.values(), key=len)]
     assert len(shown) == 2 and "img-src data:" in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [0o600, 0o644], ids=oct)
+def test_the_report_is_no_more_readable_than_its_images(mode, mixed, config, tmp_path):
+    mixed("idefics3", "grpo")
+    for image in tmp_path.glob("*.png"):
+        image.chmod(mode)
+    run = config["output_dir"]
+    train(config | {"data.eval_source": config["data.source"], "training.train_iters": 1})
+    files = [run / "report.html", run / "eval" / "scores.json"]
+    assert [file.stat().st_mode & 0o777 for file in files] == [mode] * 2
+    assert command("eval", run) == 0
+    assert [file.stat().st_mode & 0o777 for file in files] == [mode] * 2
 
 
 PARTS = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
@@ -633,3 +651,13 @@ def test_plan_counts_the_tower_s_results_that_a_step_keeps(config, mixed, capsys
         return json.loads(capsys.readouterr().out)["host_memory_gb"]
 
     assert host_memory({}) - host_memory({"model.tower_cache_gb": 0}) == pytest.approx(1)
+
+
+@pytest.mark.cards
+@needs_emulator
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_cards_sampler_and_update_see_the_same_images(family, mixed, config):
+    mixed(family, "grpo")
+    run_on("H100", train, config | {"lora.rank": 2, "training.train_iters": 1})
+    step = oracle.read_metrics(config["output_dir"])[-1]
+    assert step["training/grad_norm"] > 0 and step["training/sampler_logprob_gap"] < 0.05

@@ -12,6 +12,7 @@ from typing import Any
 from hp_base import InputError, TrainingError, write_atomically
 from hp_eval.classes import by_label
 from hp_eval.episodes import Episode
+from hp_eval.prompt_format import MediaPrompt
 from hp_eval.questions import Question
 from hp_sampling import Completion, Reply, Scorer, macro_f1, mean_with_interval
 
@@ -168,6 +169,12 @@ def for_report(
         "commonest_share": {name: _commonest_share(lines, name) for name in signs},
         "examples": examples,
     }
+
+
+def image_files(questions: Sequence[Question]) -> list[str]:
+    """Return the files that `for_report` may show small copies of, beside the records' own."""
+    prompts = (one.prompt for one in questions if isinstance(one.prompt, MediaPrompt))
+    return [medium.path for prompt in prompts for medium in prompt.media if medium.path]
 
 
 def _thumbnails(question: Question | None) -> dict[str, list[str]]:

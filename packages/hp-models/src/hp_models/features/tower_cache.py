@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
@@ -36,6 +36,13 @@ class TowerCache:
             self._drop(key)
         self._asked.clear()
 
+    def holds(self, medium: Hashable) -> bool:
+        return (medium, 0) in self._kept
+
+    def drop_passing(self) -> None:
+        self._asked.clear()
+        self.end_step()
+
     def _drop(self, key: tuple[Hashable, int]) -> None:
         self._for_a_step += self._passing.pop(key)
         del self._kept[key]
@@ -63,18 +70,26 @@ class TowerCache:
         self._kept[medium, call] = [_copied(leaf, "cpu") for leaf in leaves], devices, structure
         return result
 
-    @contextmanager
-    def answering_for(self, tower: nn.Module, medium: Hashable) -> Iterator[None]:
+    def answering_for(self, tower: nn.Module, medium: Hashable) -> AbstractContextManager[None]:
         """Keep the tower's own results, for a projector that trains on them."""
-        own, forward, calls = vars(tower).get("forward"), tower.forward, count()
-        tower.forward = lambda *args, **kwargs: self.result(
-            medium, partial(forward, *args, **kwargs), next(calls)
-        )
-        try:
-            yield
-        finally:
-            del tower.forward
-            vars(tower).update({"forward": own} if own else {})
+        forward, calls = tower.forward, count()
+
+        def answer(*args: Any, **kwargs: Any) -> Any:
+            return self.result(medium, partial(forward, *args, **kwargs), next(calls))
+
+        return with_method(tower, "forward", answer)
+
+
+@contextmanager
+def with_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Put another method in the place of one module's own, for a while."""
+    own = vars(module).get(name)
+    setattr(module, name, method)
+    try:
+        yield
+    finally:
+        delattr(module, name)
+        vars(module).update({name: own} if own else {})
 
 
 def _copied(leaf: Any, device: torch.device | str) -> Any:

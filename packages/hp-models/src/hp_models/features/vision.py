@@ -1,21 +1,23 @@
 """Images and video in a micro-batch. Hooks put the vision tower's features in their tokens' slots."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, wraps
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hp_mesh import Axis
+from hp_mesh import Axis, to_device
 from hp_models.architecture.families import VISION
 from hp_models.architecture.modules import name_of
 from hp_models.features.tower import attends_in_windows, describes_shapes, shapes_on_host, without_tile_search
-from hp_models.features.tower_cache import TowerCache
+from hp_models.features.tower_cache import TowerCache, with_method
 from hp_parallel import ContextCut
 
 
@@ -58,6 +60,8 @@ class Vision:
         parts: The names of the modules beside the decoder, which are the tower and its projector.
         deep_layers: The names of the decoder layers after which Qwen3-VL adds further features.
         cache: The results of a frozen tower, after `keep_results`.
+        sampled: Those that a copy of the model got when it last sampled, which the update takes first. A copy
+            may round otherwise, so they stay apart, and no bit depends on what earlier steps have left.
     """
 
     def __init__(self, model: PreTrainedModel, layers: Sequence[str]) -> None:
@@ -75,12 +79,14 @@ class Vision:
         self.has_dropout = any("drop" in key and value for key, value in tower.items())
         self.deep_layers = list(layers[: len(tower.get("deepstack_visual_indexes", ()))])
         self.cache: TowerCache | None = None
+        self.sampled: TowerCache | None = None
         self._projector_trains = False
 
     def keep_results(self, model: PreTrainedModel, room: int, for_a_step: int = 0) -> None:
         """Keep up to `room` bytes of the tower's results on the host, if they cannot change."""
         if (room or for_a_step) and not (self.has_dropout or _trainable([model.get_encoder("image")])):
-            self.cache = TowerCache(room, for_a_step)
+            self.cache, self.sampled = TowerCache(room, for_a_step), TowerCache(0, for_a_step)
+            self.sampled.hits = self.cache.hits
             self._projector_trains = bool(_trainable(map(model.get_submodule, self.parts)))
 
     def find_slots(self, input_ids: Tensor, cu_seqlens: Tensor, media: Sequence[MediumInput]) -> list[Tensor]:
@@ -142,10 +148,7 @@ class Vision:
         """Return the media that have tokens on this rank, with their pixels on the device."""
         here = [index for index, own in enumerate(slots) if len(sharder.rows(own)[0])]
         whole = torch.cat([torch.zeros(0, dtype=torch.long), *(slots[index] for index in here)])
-        tensors: list[Mapping[str, Tensor]] = [
-            {k: t if describes_shapes(t) else to_device(t) for k, t in media[index].tensors.items()}
-            for index in here
-        ]
+        tensors = [_uploaded(media[index].tensors, to_device) for index in here]
         features, rows = sharder.rows(whole)
         keys = [media[index].key for index in here]
         return LocalMedia(tensors, keys, len(whole), to_device(features), to_device(rows), tp, alone)
@@ -172,18 +175,30 @@ class Vision:
                 hook = partial(after_layer, depth) if depth else after_embedding
                 hooks.enter_context(module.register_forward_hook(hook))
 
+    @contextmanager
+    def sampling_on(self, copy: Any, media: Sequence[MediumInput]) -> Iterator[None]:
+        """Give a whole copy's own forward the features of a prompt's media, by way of `sampled`."""
+        found, upload = defaultdict[str, list[Any]](list), partial(to_device, device=copy.device)
+        for medium in media:
+            tensors = _uploaded(medium.tensors, upload)
+            found[_encoder_of(tensors)].append(
+                self._through(self.sampled, copy, tensors, medium.key, copy.device)
+            )
+        with ExitStack() as stack:
+            for name, each in found.items():
+                # `generate` reads the method's signature.
+                answer = wraps(getattr(copy.base_model, name))(partial(_joined, each))
+                stack.enter_context(with_method(copy.base_model, name, answer))
+            yield
+
     def _features(self, model: Any, local: LocalMedia) -> list[Tensor]:
         """Return the features, [local slots, width], for the embedding and then for each deep layer."""
         found = []
         for tensors, key in zip(local.tensors, local.keys, strict=True):
-            encode = partial(self._encode, model, tensors, local.rows.device)
-            if self.cache is None or key is None:
-                found.append(encode())
-            elif self._projector_trains:
-                with self.cache.answering_for(model.get_encoder("image"), key):
-                    found.append(encode())
-            else:
-                found.append(self.cache.result(key, encode))
+            kept = self.sampled if self.sampled and self.sampled.holds(key) else self.cache
+            out = self._through(kept, model, tensors, key, local.rows.device)
+            depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
+            found.append([d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths])
         joined = [torch.cat(depth) for depth in zip(*found, strict=True)]
         if len(joined[0]) != local.slots:
             raise ValueError(
@@ -192,9 +207,28 @@ class Vision:
             )
         return [depth.index_select(0, local.features) for depth in joined]
 
-    def _encode(self, model: Any, tensors: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
-        video = "pixel_values_videos" in tensors
-        encode = model.base_model.get_video_features if video else model.base_model.get_image_features
+    def _through(
+        self,
+        kept: TowerCache | None,
+        model: Any,
+        tensors: Mapping[str, Tensor],
+        key: Hashable,
+        device: torch.device,
+    ) -> Any:
+        encode = partial(self._encode, model, tensors, device)
+        if kept is None or key is None:
+            return encode()
+        if not self._projector_trains:
+            return kept.result(key, encode)
+        with kept.answering_for(model.get_encoder("image"), key):
+            return encode()
+
+    def _encode(self, model: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
+        """Return the family's own output for one medium, with only its features.
+
+        Depending on the family and version, those of a depth are one tensor, or one for each image.
+        """
+        encode = getattr(model.base_model, _encoder_of(tensors))
         accepted = inspect.signature(encode).parameters
         given = {key: tensor for key, tensor in tensors.items() if key in accepted}
         windowed = model.config.vision_config if self._windowed else None
@@ -202,9 +236,9 @@ class Vision:
             if self._family.drops_blank_tiles:
                 given = without_tile_search(model.base_model.vision_model, given, hooks)
             out = encode(**given, return_dict=True)
-        depths = (out.pooler_output, *(out.deepstack_features if self.deep_layers else ()))
-        # Depending on the family and version, each is one tensor, or one for each image.
-        return [d.flatten(0, -2) if isinstance(d, Tensor) else torch.cat(d) for d in depths]
+        return type(out)(
+            **{name: out[name] for name in ("pooler_output", "deepstack_features") if name in out}
+        )
 
     def _with_every_gradient(self, model: Any, hidden: Tensor, local: LocalMedia) -> Tensor:
         """Tie every weight of the tower into the graph, so that all ranks reach the same collectives."""
@@ -213,6 +247,28 @@ class Vision:
         if not (trainable := _trainable(map(model.get_submodule, self.parts))):
             return hidden
         return hidden + torch.stack([p.flatten()[:0].sum() for p in trainable]).sum().to(hidden.dtype)
+
+
+def _encoder_of(tensors: Mapping[str, Tensor]) -> str:
+    return "get_video_features" if "pixel_values_videos" in tensors else "get_image_features"
+
+
+def _uploaded(tensors: Mapping[str, Tensor], upload: Callable[[Tensor], Tensor]) -> Mapping[str, Tensor]:
+    return {name: one if describes_shapes(one) else upload(one) for name, one in tensors.items()}
+
+
+def _joined(outputs: Sequence[Any], *_: Any, **__: Any) -> Any:
+    """Return what the family would give for several media at once, from its outputs for each."""
+
+    def join(parts: Sequence[Any]) -> Any:
+        return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else tuple(chain.from_iterable(parts))
+
+    fields = {"pooler_output": join([one.pooler_output for one in outputs])}
+    if "deepstack_features" in outputs[0]:
+        fields["deepstack_features"] = list(
+            map(join, zip(*(one.deepstack_features for one in outputs), strict=True))
+        )
+    return type(outputs[0])(**fields)
 
 
 def _trainable(modules: Iterable[nn.Module]) -> list[nn.Parameter]:

@@ -9,6 +9,7 @@ from hp_kernels import PAGE
 from hp_mesh import traits_of
 from hp_sampling.engine.decoder import Decoder
 from hp_sampling.engine.generation import Generation, choose_from
+from hp_sampling.engine.media import AroundMedia
 from hp_sampling.engine.scheduler import Limits, Scheduler, Sequence
 from hp_sampling.engine.step_inputs import Row
 from hp_sampling.engine.trial import Batching
@@ -36,9 +37,16 @@ class Batch:
     """
 
     def __init__(
-        self, batching: Batching, max_rows: int, cache_bytes: int, *, repeatable: bool = False
+        self,
+        batching: Batching,
+        max_rows: int,
+        cache_bytes: int,
+        around_media: AroundMedia,
+        *,
+        repeatable: bool = False,
     ) -> None:
         self._runner = runner = batching.runner
+        self._around_media = around_media
         # States get up to a half of the bytes for the rows, and an eighth for their snapshots.
         states = cache_bytes // runner.state_bytes if runner.state_bytes else 0
         rows = max(1, min(max_rows, states // 2)) if runner.state_bytes else max_rows
@@ -124,9 +132,9 @@ class Batch:
             prompt = generation.request.prompt
             chunk = sequence.chunk(len(prompt.token_ids))
             try:
-                logits, shift, states = self._runner.prefill_with_media(
-                    chunk, scheduler.media.inputs_of(prompt)
-                )
+                with self._around_media(prompt):
+                    inputs = scheduler.media.inputs_of(prompt)
+                    logits, shift, states = self._runner.prefill_with_media(chunk, inputs)
             except Exception as error:  # Each family fails in its own way, and `generate` has the last word.
                 if ran_out_of_memory(error):
                     raise

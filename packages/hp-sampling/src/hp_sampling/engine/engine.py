@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from hp_base import ran_out_of_memory
 from hp_sampling.engine.batch import Batch
 from hp_sampling.engine.client import SamplingClient
 from hp_sampling.engine.generation import Generation, choose_from
+from hp_sampling.engine.media import AroundMedia
 from hp_sampling.engine.model_runner import generate
 from hp_sampling.engine.trial import Batching, try_batching
 
@@ -25,7 +27,9 @@ class Engine(SamplingClient):
     Attributes:
         cache_bytes: The bound on the keys, values and states. A sequence that needs more runs alone.
         repeatable: Whether no bit of a result depends on the requests before the last `release`. On a CPU,
-            each size of batch is then captured when it first comes. Set it before the first request.
+            each size of batch is then captured when it first comes.
+        around_media: It gives a context in which the model reads a prompt with `inputs`. Set both of these
+            before the first request.
     """
 
     repeatable = False
@@ -44,6 +48,7 @@ class Engine(SamplingClient):
         self.model: PreTrainedModel = unwrap()
         super().__init__(self.model.config, tokenizer, max_batch_size)
         self.cache_bytes = cache_bytes
+        self.around_media: AroundMedia = nullcontext
         if stop_token_ids is None:
             own = vars(self.model.generation_config).get("eos_token_id")
             stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
@@ -115,7 +120,11 @@ class Engine(SamplingClient):
         assert isinstance(self._batching, Batching)
         with torch.inference_mode(False):
             self._batch = self._batch or Batch(
-                self._batching, self.max_batch_size, self.cache_bytes, repeatable=self.repeatable
+                self._batching,
+                self.max_batch_size,
+                self.cache_bytes,
+                self.around_media,
+                repeatable=self.repeatable,
             )
         return self._batch
 
@@ -137,14 +146,15 @@ class Engine(SamplingClient):
         if generation.ended:
             return
         try:
-            generate(
-                self.model,
-                [*prompt.token_ids, *generation.token_ids],
-                prompt.inputs() if prompt.inputs else {},
-                max_new_tokens=generation.request.max_new_tokens,
-                logits_processor=LogitsProcessorList([force_choice]),
-                stopping_criteria=StoppingCriteriaList([has_ended]),
-            )
+            with self.around_media(prompt) if prompt.inputs else nullcontext():
+                generate(
+                    self.model,
+                    [*prompt.token_ids, *generation.token_ids],
+                    prompt.inputs() if prompt.inputs else {},
+                    max_new_tokens=generation.request.max_new_tokens,
+                    logits_processor=LogitsProcessorList([force_choice]),
+                    stopping_criteria=StoppingCriteriaList([has_ended]),
+                )
         except Exception as error:
             if ran_out_of_memory(error) or not prompt.inputs:
                 raise

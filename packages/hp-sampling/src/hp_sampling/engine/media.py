@@ -3,7 +3,8 @@
 import hashlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from hp_sampling.engine.prefix_cache import Page
 from hp_sampling.sequences import Prompt
 
+AroundMedia = Callable[[Prompt], AbstractContextManager[object]]
 _MOST_TREES = 64
 
 

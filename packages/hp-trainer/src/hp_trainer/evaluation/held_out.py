@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from hp_base import InputError
+from hp_base import InputError, mode_for
 from hp_data import Dataset, Record, digests_of
 from hp_eval import (
     EvaluationSet,
     WeightedScorer,
     for_report,
+    image_files,
     outcome,
     questions_of,
     read_lines,
@@ -132,4 +133,5 @@ class HeldOut:
             trained_on = self.dataset.trained_on if len(self.dataset.eval_records) else len(lines)
             found = outcome(lines, base, signs, self.dataset.held_out, trained_on)
             shown = for_report(step, lines, base, signs, self.questions.questions)
-            write_versioned(folder.scores, found | shown, folder.data_mode)
+            mode = folder.data_mode & mode_for(image_files(self.questions.questions), folder.path)
+            write_versioned(folder.scores, found | shown, mode)

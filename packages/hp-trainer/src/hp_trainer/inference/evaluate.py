@@ -10,6 +10,7 @@ from hp_base import (
     InputError,
     counted,
     first_line,
+    mode_for,
     note,
     printable,
     say,
@@ -27,6 +28,7 @@ from hp_eval import (
     Question,
     as_line,
     for_report,
+    image_files,
     note_missing_answers,
     outcome,
     print_labels,
@@ -105,7 +107,8 @@ def evaluate(app: App, options: EvalOptions) -> dict[str, Any]:
     report = None
     if target.run and not (server or lacking_player_keys(target)):
         shown = for_report(target.run.exported_step(), lines, base, signs, questions.questions)
-        report = _update_report(target.run, found | shown, evaluation.mode)
+        mode = evaluation.mode & mode_for(image_files(questions.questions), target.run.path)
+        report = _update_report(target.run, found | shown, mode)
     found["answers"] = str(evaluation.file)
     if not options.quiet:
         _tell(

@@ -3,14 +3,16 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hp_eval import Episode, Player, Question
+from hp_eval import Episode, MediaPrompt, Player, Question
 from hp_mesh import HostGroup
+from hp_models import MediumInput
 from hp_sampling import Completer, Completion, Prompt, Request, Sampler
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.errors import ScoringFailed
@@ -118,7 +120,7 @@ class Sampling(ABC):
 class LocalSampling(Sampling):
     """Each rank gathers the model. With `on_host`, rank 0 alone generates, on its CPU.
 
-    `repeatable` is the sampler's, for answers that a run trains on, and so must get again after a resume.
+    Answers that are `trained_on` are the same after a resume, and leave the tower's results to the update.
     """
 
     def __init__(
@@ -128,11 +130,11 @@ class LocalSampling(Sampling):
         ranks: HostGroup,
         *,
         on_host: bool = False,
-        repeatable: bool = False,
+        trained_on: bool = False,
     ) -> None:
         super().__init__(module, ranks, 1 if on_host else module.mesh.size)
         self._tokenizer, self._device = tokenizer, torch.device("cpu") if on_host else module.mesh.device
-        self._whole, self._repeatable = self._build(), repeatable
+        self._whole, self._trained_on = self._build(), trained_on
         self._sampler: Sampler | None = None
 
     def _on_each_rank(
@@ -145,12 +147,21 @@ class LocalSampling(Sampling):
             finally:
                 sampler.weights_moved() if keep else sampler.release()
 
+        if self._trained_on and (vision := self._module.model.vision) and vision.sampled:
+            vision.sampled.drop_passing()
         with self._whole.holding(self._weight) as model:
             return self._ranks.on_each_rank(lambda: share(model))
 
     def release(self) -> None:
         if self._sampler:
             self._sampler.release()
+
+    def _sharing_the_tower(self, prompt: Prompt) -> AbstractContextManager[None]:
+        vision = self._module.model.vision
+        if not (self._trained_on and vision and vision.sampled and isinstance(prompt, MediaPrompt)):
+            return nullcontext()
+        media = [MediumInput(0, one.slots, prompt.reader.load(one), one.content) for one in prompt.media]
+        return vision.sampling_on(self._whole.model.model, media)
 
     def _weight(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         self._module.beat()
@@ -162,7 +173,8 @@ class LocalSampling(Sampling):
         if self._sampler is None:
             spare = spec.sampling_room.spare - spec.sampling_room.copy
             self._sampler = make_sampler(model, self._tokenizer, spec.config.generation, spare)
-            self._sampler.repeatable = self._repeatable
+            self._sampler.repeatable = self._trained_on
+            self._sampler.around_media = self._sharing_the_tower
             if self._module.mesh.rank == 0 and (why := self._sampler.unbatched):
                 warnings.warn(f"answers are generated one at a time, since {why}", stacklevel=2)
         return self._sampler

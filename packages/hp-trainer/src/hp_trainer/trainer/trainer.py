@@ -218,7 +218,7 @@ class Trainer:
     def _sampling(self) -> Sampling:
         tokenizer, is_trained_on = self._prompt_format.tokenizer, self._setup.profile.completions > 0
         return self.remote or LocalSampling(
-            self.module, tokenizer, self.storage.ranks, repeatable=is_trained_on
+            self.module, tokenizer, self.storage.ranks, trained_on=is_trained_on
         )
 
     @cached_property
