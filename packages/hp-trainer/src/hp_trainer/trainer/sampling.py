@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -201,9 +201,12 @@ class LocalSampling(Sampling):
 def _never_draw(model: PreTrainedModel, tokens: Collection[int], device: torch.device) -> None:
     """Keep an image's tokens out of the answers, since no model can read one that has no pixels."""
     ids = torch.tensor(sorted(tokens), device=device)
-    model.get_output_embeddings().register_forward_hook(
-        lambda _, __, logits: logits.index_fill(-1, ids, _IMPOSSIBLE)
-    )
+
+    # The head's own output would not do, since a soft cap comes after it.
+    def rule_out(_: Any, __: Any, output: Any) -> None:
+        output.logits = output.logits.index_fill(-1, ids, _IMPOSSIBLE)
+
+    model.register_forward_hook(rule_out)
 
 
 def require_a_turn(episodes: Sequence[Episode]) -> None:
