@@ -120,6 +120,7 @@ def replicated_by_auto(config):
         train(config)
 
 
+@pytest.mark.slow
 def test_auto_replicates_a_frozen_base_that_fits(config, chats, capfd):
     config |= {"lora.rank": 1, "optimizer.lr": 0.1, "model_integration.mode": "runtime"}
     run_ranks(2, replicated_by_auto, config)

@@ -143,6 +143,7 @@ def train_and_use(app, config):
     return decoded, used.matmuls.keys() - {torch.float32}
 
 
+@pytest.mark.cards
 def test_a_qlora_run_answers_on_the_t4_that_could_not_hold_its_export(config, models, tmp_path, capsys):
     app, config = sized_job(
         "qlora", 40, config, models, tmp_path, hidden_size=256, intermediate_size=768, vocab_size=259

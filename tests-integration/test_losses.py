@@ -60,8 +60,11 @@ def test_prediction_modules_match_the_plain_formulas(family, models, config, cap
 @pytest.mark.parametrize(
     "keys",
     [
-        {"accelerator.tp_size": 2, "accelerator.pp_size": 2, "accelerator.sequence_parallel": True},
-        pytest.param({"accelerator.cp_size": 2}, marks=pytest.mark.slow),
+        {"accelerator.cp_size": 2},
+        pytest.param(
+            {"accelerator.tp_size": 2, "accelerator.pp_size": 2, "accelerator.sequence_parallel": True},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=str,
 )
