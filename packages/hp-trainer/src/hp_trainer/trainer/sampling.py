@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hp_eval import Episode, MediaPrompt, Player, Question
 from hp_mesh import HostGroup
-from hp_models import MediumInput
+from hp_models import MediumInput, ModelWithLoss
 from hp_sampling import Completer, Completion, Prompt, Request, Sampler
 from hp_trainer.config.sections.evaluation import Generation
 from hp_trainer.errors import ScoringFailed
@@ -156,13 +157,6 @@ class LocalSampling(Sampling):
         if self._sampler:
             self._sampler.release()
 
-    def _sharing_the_tower(self, prompt: Prompt) -> AbstractContextManager[None]:
-        vision = self._module.model.vision
-        if not (self._trained_on and vision and vision.sampled and isinstance(prompt, MediaPrompt)):
-            return nullcontext()
-        media = [MediumInput(0, one.slots, prompt.reader.load(one), one.content) for one in prompt.media]
-        return vision.sampling_on(self._whole.model.model, media)
-
     def _weight(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         self._module.beat()
         whole = self._module.parameters.whole(name, dtype, self._device)
@@ -174,7 +168,8 @@ class LocalSampling(Sampling):
             spare = spec.sampling_room.spare - spec.sampling_room.copy
             self._sampler = make_sampler(model, self._tokenizer, spec.config.generation, spare)
             self._sampler.repeatable = self._trained_on
-            self._sampler.around_media = self._sharing_the_tower
+            if self._trained_on:  # A bound method would make a cycle, which keeps a dropped model's memory.
+                self._sampler.around_media = partial(_sharing_the_tower, self._module.model, model)
             if self._module.mesh.rank == 0 and (why := self._sampler.unbatched):
                 warnings.warn(f"answers are generated one at a time, since {why}", stacklevel=2)
         return self._sampler
@@ -196,6 +191,15 @@ class LocalSampling(Sampling):
             if name in saved:
                 buffer.copy_(next(stage[name] for stage in stages if name in stage))
         return whole
+
+
+def _sharing_the_tower(
+    trained: ModelWithLoss, whole: PreTrainedModel, prompt: Prompt
+) -> AbstractContextManager[None]:
+    if not (trained.vision and trained.vision.sampled and isinstance(prompt, MediaPrompt)):
+        return nullcontext()
+    media = [MediumInput(0, one.slots, prompt.reader.load(one), one.content) for one in prompt.media]
+    return trained.vision.sampling_on(whole, media)
 
 
 def _never_draw(model: PreTrainedModel, tokens: Collection[int], device: torch.device) -> None:
